@@ -1,0 +1,23 @@
+"""Diffusion models on ONNX Runtime, without PyTorch."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from ortdiffusion.errors import OrtDiffusionError
+
+if TYPE_CHECKING:
+    from ortdiffusion.runtime import Pipeline, Request, Result, Step
+
+__version__ = "0.1.0"
+__all__ = ["OrtDiffusionError", "Pipeline", "Request", "Result", "Step"]
+
+# ONNX Runtime reads this once, as it is imported, and onnxslim imports it too.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+def __getattr__(name: str) -> object:
+    # Late, so that `--help` doesn't wait for numpy.
+    if name in __all__:
+        return getattr(importlib.import_module("ortdiffusion.runtime"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from ortdiffusion.cli import main
+
+main()

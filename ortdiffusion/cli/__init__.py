@@ -1,0 +1,60 @@
+"""The command line: parsing and display only. Commands import late, to keep `--help` quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ortdiffusion import __version__
+from ortdiffusion.cli import doctor, export, generate, info, merge, models
+from ortdiffusion.cli.display import report, start_logging
+from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (
+    generate.generate,
+    export.export,
+    models.models,
+    info.info,
+    doctor.doctor,
+    merge.merge,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"ortdiffusion {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
+) -> None:
+    """Export diffusion models to ONNX, and generate images without PyTorch."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # Taken here so that it works after the command's name too.
+    debug = "--debug" in arguments[: arguments.index("--") if "--" in arguments else None]
+    if debug:
+        arguments.remove("--debug")
+    start_logging()
+    try:
+        app(arguments, prog_name="ortdiffusion")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if debug:
+            raise
+        if isinstance(error, OrtDiffusionError):
+            report("Error", str(error))
+        else:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            report("Error", f"{cause}. Run again with --debug for the details.")
+        sys.exit(2 if isinstance(error, InputError) else 1)

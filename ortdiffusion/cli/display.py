@@ -1,0 +1,50 @@
+"""Terminal output. Results go to stdout and all else to stderr; text is never read as markup."""
+
+import io
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+messages = Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
+
+
+def report(label: str, message: str) -> None:
+    style = "bold red" if label == "Error" else "yellow"
+    messages.print(Text.assemble((f"{label}: ", style), message))
+
+
+class _Messages(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            messages.print(message)
+        elif message not in self._warned:  # SDXL reads a prompt up to three times
+            self._warned.add(message)
+            report("Warning", message)
+
+
+def start_logging() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")
+    logger = logging.getLogger("ortdiffusion")
+    logger.handlers = [_Messages()]
+    logger.setLevel(logging.INFO)
+
+
+def print_rows(rows: Iterable[Sequence[str]]) -> None:
+    table = list(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

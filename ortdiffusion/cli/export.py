@@ -1,0 +1,59 @@
+"""`ortdiffusion export`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def _control(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="For other compilers")
+
+
+def export(
+    source: Annotated[
+        str,
+        Argument(
+            help="sd15, sd21, sdxl, sdxl-refiner, sdxl-turbo, a hub id or a diffusers folder."
+        ),
+    ],
+    output: Annotated[Path | None, Option("--output", "-o", help="Default: models/NAME.")] = None,
+    precision: Annotated[str, Option(help="fp32, fp16, or auto: fp16 for a GPU.")] = "auto",
+    cfg: Annotated[str, Option(help="Where guidance happens: host, split or if.")] = "host",
+    vae: Annotated[str | None, Option(help="Another VAE: hub id, folder or file.")] = None,
+    checkpoint: Annotated[Path | None, Option(help="Fine-tuned denoiser weights.")] = None,
+    validate: Annotated[str, Option(help="quick, full or none.")] = "quick",
+    provider: Annotated[str, Option(help="The provider to validate on.")] = "auto",
+    revision: Annotated[str | None, Option(help="A hub branch, tag or commit.")] = None,
+    offline: Annotated[bool, Option("--offline", help="Use only the download cache.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace an existing export.")] = False,
+    keep_failed: Annotated[
+        bool, Option("--keep-failed", help="Keep an export that fails validation.")
+    ] = False,
+    only: Annotated[
+        str | None, _control("text_encoder, text_encoder_2, unet, vae_decoder or vae_encoder.")
+    ] = None,
+    target: Annotated[str, _control("ort, or portable for standard operators only.")] = "ort",
+    opset: Annotated[int, _control("14 to 23.")] = 20,
+    io_dtype: Annotated[str, _control("fp32, or native for fp16 inputs and outputs.")] = "fp32",
+    static: Annotated[bool, _control("Fix every dimension.", "--static")] = False,
+    width: Annotated[int | None, _control("Static width in pixels.")] = None,
+    height: Annotated[int | None, _control("Static height in pixels.")] = None,
+    latent_width: Annotated[int | None, _control("Static width in latents.")] = None,
+    latent_height: Annotated[int | None, _control("Static height in latents.")] = None,
+    batch: Annotated[int | None, _control("Static batch size. Default: 1.")] = None,
+    sequence_length: Annotated[int | None, _control("Static prompt length. Default: 77.")] = None,
+    scalar_timestep: Annotated[
+        bool, _control("A timestep of rank 0.", "--scalar-timestep")
+    ] = False,
+    slim: Annotated[bool, _control("Run onnxslim.")] = True,
+    external_data: Annotated[bool, _control("Keep weights in a file beside the graph.")] = True,
+    save_calibration: Annotated[Path | None, _control("A folder for every step's inputs.")] = None,
+    calibration_prompts: Annotated[Path | None, _control("A file of prompts, one a line.")] = None,
+    save_parameters: Annotated[Path | None, _control("An .npz file for the weights.")] = None,
+) -> None:
+    """Export a model to ONNX, and prove it by drawing an image."""
+    arguments = dict(locals())
+    from ortdiffusion.export import export_model
+
+    print(export_model(**arguments))

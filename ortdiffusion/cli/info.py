@@ -1,0 +1,61 @@
+"""`ortdiffusion info`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from ortdiffusion.cli.display import print_rows, size_text
+
+if TYPE_CHECKING:
+    from ortdiffusion.manifest import Manifest
+
+
+def info(
+    model: Annotated[str, Argument(help="A name, folder, hub id or 'demo'.")],
+    verify: Annotated[bool, Option("--verify", help="Check every file's SHA-256.")] = False,
+) -> None:
+    """Describe an export, and how it did in validation."""
+    from ortdiffusion.manifest import Manifest
+    from ortdiffusion.runtime.catalog import locate
+
+    folder = locate(model)
+    manifest = Manifest.read(folder)
+    manifest.check_files(folder, hashes=verify)
+    files = "all hashes match" if verify else "all sizes match"
+    print_rows([("Folder", str(folder)), *_describe(manifest), ("Files", files)])
+
+
+def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
+    yield "Source", manifest.source + (f" at {manifest.revision}" if manifest.revision else "")
+    yield "Kind", ", ".join(filter(None, (manifest.family, manifest.kind)))
+    if manifest.description:
+        yield "About", manifest.description
+    if manifest.subjects:
+        yield "Subjects", ", ".join(manifest.subjects)
+    yield "Size", size_text(sum(record.size for record in manifest.files.values()))
+    if manifest.recipe:
+        defaults = manifest.recipe.defaults
+        sampler = " ".join(filter(None, (defaults.sampler, defaults.schedule)))
+        size = f"{defaults.width} x {defaults.height}"
+        yield (
+            "Defaults",
+            f"{size}, {defaults.steps} steps, guidance {defaults.guidance:g}, {sampler}",
+        )
+    if static := manifest.static:
+        size = f"{static.width} x {static.height}"
+        yield "Static", f"{size}, batch {static.batch}, {static.sequence_length} tokens"
+    validation = manifest.validation
+    for name, part in manifest.parts.items():
+        facts = [part.precision, part.target, f"opset {part.opset}"]
+        if name == "unet":
+            facts.append(f"guidance: {part.cfg}")
+        if part.source != manifest.source:
+            facts.append(f"from {part.source}")
+        if validation and name in validation.graph_errors:
+            facts.append(f"relative error {validation.graph_errors[name]:.1e}")
+        yield name, ", ".join(facts)
+    yield "Validation", f"{validation.mode}, on {validation.provider}" if validation else "none"
+    if validation and (image := validation.image):
+        likeness = "" if image.psnr is None else f", {image.psnr:g} dB against diffusers"
+        yield "Image", f"{image.width} x {image.height}, {image.steps} steps{likeness}"

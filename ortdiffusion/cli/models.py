@@ -1,0 +1,26 @@
+"""`ortdiffusion models`."""
+
+from ortdiffusion.cli.display import print_rows, report, size_text
+from ortdiffusion.errors import ModelError
+
+
+def models() -> None:
+    """List the exports here, and the presets."""
+    from ortdiffusion.export.presets import PRESETS
+    from ortdiffusion.manifest import Manifest
+    from ortdiffusion.runtime.catalog import DEMO_FOLDER, local_exports
+
+    rows = [("NAME", "FAMILY", "KIND", "PRECISION", "SIZE", "SOURCE")]
+    for folder in (*local_exports(), DEMO_FOLDER):
+        try:
+            manifest = Manifest.read(folder)
+            manifest.check_files(folder)
+        except ModelError as error:
+            report("Warning", str(error))
+            rows.append((folder.name, "-", "damaged", "-", "-", "-"))
+            continue
+        size = size_text(sum(record.size for record in manifest.files.values()))
+        family = manifest.family or "-"
+        rows.append((folder.name, family, manifest.kind, manifest.precision, size, manifest.source))
+    print_rows(rows)
+    print(f"\nPresets for `ortdiffusion export`: {', '.join(PRESETS)}")

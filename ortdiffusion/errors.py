@@ -1,0 +1,61 @@
+"""Every error the package raises. A message gives the cause, then the remedy."""
+
+import difflib
+import numbers
+from collections.abc import Collection
+
+
+class OrtDiffusionError(Exception):
+    """The base of all errors."""
+
+
+class InputError(OrtDiffusionError, ValueError):
+    """What was asked for can't be done as given."""
+
+
+class ModelError(InputError):
+    """A model is missing, damaged or of a kind that isn't supported."""
+
+
+class SetupError(InputError):
+    """A package or an execution provider that the job needs isn't available."""
+
+
+class DownloadError(OrtDiffusionError):
+    """The hub couldn't be reached, or a transfer failed."""
+
+
+class GenerationError(OrtDiffusionError):
+    """A graph failed to run, or produced values that aren't finite."""
+
+
+class OutOfMemoryError(GenerationError):
+    """A graph didn't fit in the device's memory."""
+
+
+class ExportError(OrtDiffusionError):
+    """An export couldn't be written, or failed its validation."""
+
+
+def suggestion(given: object, choices: Collection[str]) -> str:
+    """The choice nearest to a mistyped name, if one is near, and then all of them."""
+    nearest = difflib.get_close_matches(str(given).lower(), choices, n=1, cutoff=0.5)
+    guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    return f"{guess}Choose from: {', '.join(choices)}."
+
+
+def check_choice(what: str, given: object, choices: Collection[str]) -> None:
+    if not isinstance(given, str) or given not in choices:
+        raise InputError(f"Unknown {what} {given!r}. {suggestion(given, choices)}")
+
+
+def check_whole(what: str, given: object, low: int, high: int) -> None:
+    whole = isinstance(given, numbers.Integral) and not isinstance(given, bool)
+    if not whole or not low <= int(str(given)) <= high:
+        raise InputError(f"{what} must be a whole number from {low} to {high}, not {given!r}.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message, cut down to fit inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400].rstrip(". ") if lines else type(error).__name__

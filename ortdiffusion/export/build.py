@@ -1,0 +1,119 @@
+"""An export from start to finish: plan, write, prove, publish."""
+
+import dataclasses
+import logging
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import diffusers
+import transformers
+
+from ortdiffusion.errors import ExportError
+from ortdiffusion.export import calibration, replacement
+from ortdiffusion.export.contents import read_contents
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.parts import record_files, write_part
+from ortdiffusion.export.plan import Plan, make_plan
+from ortdiffusion.export.ranges import measure_peaks
+from ortdiffusion.export.sources import Source
+from ortdiffusion.export.staging import Staging
+from ortdiffusion.export.validation import validate
+from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, Manifest
+from ortdiffusion.runtime.catalog import is_export
+
+log = logging.getLogger(__name__)
+
+
+def build_export(
+    source: Source, options: ExportOptions, precision: str, provider: str, staging: Staging
+) -> None:
+    folder, scratch = staging.folder, staging.scratch
+    with _quiet_libraries():
+        contents = read_contents(source, options, precision, scratch)
+        plan = make_plan(source, contents, options, precision)
+        existing = _export_to_update(plan, staging.destination)
+        calibration.check_side_files(plan, staging.destination)
+        _check_disk_space(plan, folder)
+        needs_helpers = options.save_calibration or precision == "fp16"
+        for part in (*plan.parts, *(calibration.helper_parts(plan) if needs_helpers else ())):
+            contents.networks[part].check_weights()
+
+        peaks = measure_peaks(plan, scratch)
+        parts = {}
+        for part in plan.parts:
+            log.info("Writing %s (%s)", part, plan.precision_of(part))
+            parts[part] = write_part(plan, part, folder, peaks.get(part, {}))
+        manifest = plan.manifest({})
+        if existing:
+            manifest = replacement.adopt(plan, existing, staging.destination, folder, parts)
+        manifest = record_files(manifest, folder, parts)
+        manifest.write(folder)
+
+        if options.validate != "none":
+            manifest = _validated(plan, manifest, existing, staging, provider)
+            manifest.write(folder)
+        recorded = None
+        if options.save_calibration:
+            recorded = calibration.record_calibration(plan, manifest, folder, scratch, provider)
+        staging.publish()
+        if recorded and options.save_calibration:
+            calibration.deliver_calibration(recorded, Path(options.save_calibration))
+        if options.save_parameters:
+            calibration.save_parameters(plan, Path(options.save_parameters))
+
+
+def _export_to_update(plan: Plan, destination: Path) -> Manifest | None:
+    if plan.options.only is None or not is_export(destination):
+        return None
+    existing = Manifest.read(destination)
+    replacement.check_fits(plan, existing)
+    return existing
+
+
+def _validated(
+    plan: Plan, manifest: Manifest, existing: Manifest | None, staging: Staging, provider: str
+) -> Manifest:
+    validation = validate(plan, manifest, staging.folder, staging.scratch, provider)
+    if existing and existing.validation:
+        errors = existing.validation.graph_errors | validation.graph_errors
+        validation = dataclasses.replace(validation, graph_errors=errors)
+    files = dict(manifest.files)
+    if validation.image:
+        files[VALIDATION_IMAGE] = FileRecord.of(staging.folder / VALIDATION_IMAGE)
+    return dataclasses.replace(manifest, validation=validation, files=files)
+
+
+def _check_disk_space(plan: Plan, folder: Path) -> None:
+    # fp16 is measured on an fp32 draft, which is deleted before the export itself is written.
+    needed = sum(weight.size for part in plan.parts for weight in plan.graph(part).weights.values())
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise ExportError(
+            f"The export needs {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB is free. "
+            "Make room, or choose another disk with -o."
+        )
+
+
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """Their notices are about loading and deprecations, which a user of ours can't act on."""
+    logs = (diffusers.utils.logging, transformers.utils.logging)
+    before = [(each.get_verbosity(), each.is_progress_bar_enabled()) for each in logs]
+    for each in logs:
+        each.set_verbosity_error()
+    # transformers' own switch would hide the hub's download bars too.
+    hook = logs[1].set_tqdm_hook(lambda make, args, named: make(*args, **named | {"disable": True}))
+    logs[0].disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        for each, (verbosity, _) in zip(logs, before, strict=True):
+            each.set_verbosity(verbosity)
+        logs[1].set_tqdm_hook(hook)
+        if before[0][1]:
+            logs[0].enable_progress_bar()

@@ -1,0 +1,169 @@
+"""What a source holds: a whole model, or one bare network. Reads configs, never weights."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ortdiffusion.errors import InputError, ModelError
+from ortdiffusion.export.families import FAMILIES
+from ortdiffusion.export.families.family import Family
+from ortdiffusion.export.networks.clip import ClipText
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.unet import UNet
+from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.scheduler import SchedulerChoice, read_scheduler
+from ortdiffusion.export.sources import INDEX_FILE, NOTES_FILE, Component, Source, not_a_model
+from ortdiffusion.export.vae_swap import open_vae
+from ortdiffusion.manifest import Defaults, LatentSpace, Recipe
+from ortdiffusion.runtime.request import Request
+
+log = logging.getLogger(__name__)
+
+_CLIP_CLASSES = ("CLIPModel", "CLIPTextModel", "CLIPTextModelWithProjection")
+_XL_POOLED_WIDTH = 1280
+
+
+@dataclass
+class Contents:
+    networks: dict[str, Network]
+    downscale: int
+    size: tuple[int, int]  # the width and height it was trained at
+    # The rest is for whole models.
+    family: Family | None = None
+    scheduler: SchedulerChoice | None = None
+    recipe: Recipe | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+def read_contents(
+    source: Source, options: ExportOptions, precision: str, scratch: Path
+) -> Contents:
+    if INDEX_FILE not in source.files:
+        return _bare_network(source, options)
+    index = source.read_json(INDEX_FILE)
+    pipeline = str(index.get("_class_name"))
+    if pipeline not in FAMILIES:
+        raise ModelError(
+            f"{source.label} is a {pipeline}, which isn't supported. "
+            "Use a Stable Diffusion 1.x, 2.x or XL model."
+        )
+    family = FAMILIES[pipeline](source, index)
+    own_vae = VaeDecoder(Component(source, "vae"))
+    vae = own_vae.component
+    wants_vae = options.only is None or options.only.startswith("vae")
+    preset_vae = source.preset.fp16_vae if source.preset and precision == "fp16" else None
+    if wants_vae and (name := options.vae or preset_vae):
+        log.info("VAE: %s", name)
+        vae = open_vae(name, own_vae, family, scratch, options.offline)
+    networks: dict[str, Network] = {**family.text_encoders, "unet": family.unet}
+    networks |= {"vae_decoder": VaeDecoder(vae), "vae_encoder": VaeEncoder(vae)}
+    if options.only and options.only not in networks:
+        raise InputError(f"{source.label} has no {options.only}. It has: {', '.join(networks)}.")
+
+    size = _trained_size(family.unet, own_vae.downscale)
+    if family.unet.config.in_channels != own_vae.channels:
+        if options.only is None:
+            raise ModelError(
+                f"The UNet of {source.label} takes {family.unet.config.in_channels} channels, as "
+                "inpainting models do. Use a text-to-image model, or export one graph with --only."
+            )
+        return Contents({options.only: networks[options.only]}, own_vae.downscale, size)
+    scheduler = read_scheduler(
+        family.scheduler_config(source.read_json("scheduler/scheduler_config.json"))
+    )
+    notes = _read_notes(source)
+    recipe = Recipe(
+        needs=[part for part in networks if part != "vae_encoder"],
+        is_refiner=family.is_refiner,
+        defaults=_defaults(family, scheduler, size, notes),
+        conditioning=family.conditioning,
+        latents=_latent_space(own_vae, family),
+        training=scheduler.training,
+    )
+    return Contents(networks, own_vae.downscale, size, family, scheduler, recipe, notes)
+
+
+def _read_notes(source: Source) -> dict[str, Any]:
+    notes = source.preset.notes if source.preset else {}
+    if NOTES_FILE in source.files:
+        notes = notes | source.read_json(NOTES_FILE)
+    try:
+        Request(
+            notes.get("description", ""), steps=notes.get("steps"), guidance=notes.get("guidance")
+        )
+        subjects = notes.get("subjects", [])
+        if not isinstance(subjects, list) or not all(isinstance(item, str) for item in subjects):
+            raise InputError("subjects must be a list of words.")
+    except InputError as error:
+        raise ModelError(f"In {NOTES_FILE} of {source.label}: {error}") from error
+    return {key: value for key, value in notes.items() if value is not None}
+
+
+def _defaults(
+    family: Family, scheduler: SchedulerChoice, size: tuple[int, int], notes: dict[str, Any]
+) -> Defaults:
+    steps, guidance = 50, family.default_guidance  # as in diffusers
+    if scheduler.sampler == "lcm":
+        steps, guidance = 4, 8.5 if family.conditioning.guidance_embedding_width else 1.0
+    return Defaults(
+        *size,
+        steps=notes.get("steps", steps),
+        guidance=float(notes.get("guidance", guidance)),
+        sampler=scheduler.sampler,
+        schedule=scheduler.curve,
+    )
+
+
+def _latent_space(vae: Vae, family: Family) -> LatentSpace:
+    config = vae.skeleton.config
+    # A model that ships TAESD doesn't state the scale, which a swapped-in VAE would need.
+    factor = family.vae_scale if vae.is_tiny else config.scaling_factor
+    scale, shift = [factor], [config.shift_factor or 0.0]
+    if config.get("latents_mean") and config.get("latents_std"):
+        scale, shift = [factor / std for std in config.latents_std], list(config.latents_mean)
+    return LatentSpace(vae.channels, vae.downscale, scale, shift)
+
+
+def _trained_size(network: Network, scale: int) -> tuple[int, int]:
+    size = network.component.config.get("sample_size") or 512 // scale
+    height, width = (size, size) if isinstance(size, int) else size
+    return width * scale, height * scale
+
+
+def _bare_network(source: Source, options: ExportOptions) -> Contents:
+    if "config.json" not in source.files:
+        raise not_a_model(source.label)
+    component = Component(source)
+    kind = component.class_name
+    if kind in _CLIP_CLASSES:
+        parts = ["text_encoder", "text_encoder_2"]
+    elif kind.startswith("Autoencoder"):
+        parts = ["vae_decoder", "vae_encoder"]
+    elif kind == "UNet2DConditionModel":
+        parts = ["unet"]
+    else:
+        raise ModelError(
+            f"{source.label} is a {kind}, which isn't supported. Use a Stable Diffusion 1.x, 2.x "
+            "or XL model, or its VAE, UNet or CLIP."
+        )
+    part = options.only
+    if part is None or part not in parts:
+        flags = " or ".join(f"--only {part}" for part in parts)
+        raise InputError(f"{source.label} is a bare {kind}, not a whole model. Use {flags}.")
+    if options.vae:
+        raise InputError(f"--vae conflicts with {source.label}, itself a VAE. Leave it out.")
+
+    if kind in _CLIP_CLASSES:
+        beside = source.folder.with_name(source.folder.name.replace("text_encoder", "tokenizer"))
+        projected = kind == "CLIPTextModelWithProjection" or part == "text_encoder_2"
+        return Contents({part: ClipText(component, beside, projected)}, 8, (512, 512))
+    if part == "unet":
+        config = component.config
+        ids_width = (config.get("projection_class_embeddings_input_dim") or 0) - _XL_POOLED_WIDTH
+        is_refiner = ids_width == 5 * (config.get("addition_time_embed_dim") or 0)
+        unet = UNet(component, time_id_count=5 if is_refiner else 6)
+        return Contents({part: unet}, 8, _trained_size(unet, 8))
+    vae = (VaeDecoder if part == "vae_decoder" else VaeEncoder)(component)
+    return Contents({part: vae}, vae.downscale, _trained_size(vae, 1))

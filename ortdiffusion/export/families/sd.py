@@ -1,0 +1,44 @@
+"""Stable Diffusion 1.x and 2.x, and the latent consistency models distilled from them."""
+
+from typing import Any
+
+import diffusers
+
+from ortdiffusion.export.families.family import Family
+from ortdiffusion.export.networks.clip import ClipText
+from ortdiffusion.export.networks.unet import UNet
+from ortdiffusion.export.sources import Component, Source
+from ortdiffusion.manifest import Conditioning
+
+_LCM_PIPELINE = "LatentConsistencyModelPipeline"
+
+
+class StableDiffusion(Family):
+    name = "sd"
+    pipelines = (
+        "StableDiffusionPipeline",
+        "StableDiffusionImg2ImgPipeline",
+        "StableDiffusionInpaintPipeline",
+        _LCM_PIPELINE,
+    )
+    default_guidance = 7.5
+    vae_scale = 0.18215
+    fp16_vae = "stabilityai/sd-vae-ft-mse"
+    embedding_names = ("prompt_embeds", "negative_prompt_embeds")
+
+    def __init__(self, source: Source, index: dict[str, Any]) -> None:
+        encoder = ClipText(Component(source, "text_encoder"), source.folder / "tokenizer", False)
+        self.text_encoders = {"text_encoder": encoder}
+        self.unet = UNet(Component(source, "unet"))
+        self.conditioning = Conditioning(
+            guidance_embedding_width=self.unet.config.time_cond_proj_dim
+        )
+        self._is_lcm = index["_class_name"] == _LCM_PIPELINE
+
+    def scheduler_config(self, stated: dict[str, Any]) -> dict[str, Any]:
+        return stated if self._is_lcm else {**stated, "steps_offset": 1, "clip_sample": False}
+
+    def stock_pipeline(self, **modules: Any) -> Any:
+        names = ("vae", "text_encoder", "tokenizer", "unet", "safety_checker", "feature_extractor")
+        pipeline = getattr(diffusers, _LCM_PIPELINE if self._is_lcm else self.pipelines[0])
+        return pipeline(**dict.fromkeys(names) | modules, requires_safety_checker=False)

@@ -1,0 +1,72 @@
+"""Stable Diffusion XL and its refiner."""
+
+from typing import Any
+
+import diffusers
+import torch
+
+from ortdiffusion.export.families.family import Family
+from ortdiffusion.export.networks.clip import ClipText
+from ortdiffusion.export.networks.unet import UNet
+from ortdiffusion.export.presets import FP16_SDXL_VAE
+from ortdiffusion.export.sources import Component, Source
+from ortdiffusion.manifest import Conditioning
+
+_AESTHETIC_SCORES = [6.0, 2.5]  # diffusers' defaults
+
+
+class StableDiffusionXL(Family):
+    name = "sdxl"
+    pipelines = (
+        "StableDiffusionXLPipeline",
+        "StableDiffusionXLImg2ImgPipeline",
+        "StableDiffusionXLInpaintPipeline",
+    )
+    default_guidance = 5.0
+    vae_scale = 0.13025
+    fp16_vae = FP16_SDXL_VAE
+    embedding_names = (
+        "prompt_embeds",
+        "negative_prompt_embeds",
+        "pooled_prompt_embeds",
+        "negative_pooled_prompt_embeds",
+    )
+
+    def __init__(self, source: Source, index: dict[str, Any]) -> None:
+        self.is_refiner = bool(index.get("requires_aesthetics_score"))
+        self.text_encoders = {
+            f"text_encoder{suffix}": ClipText(
+                Component(source, f"text_encoder{suffix}"),
+                source.folder / f"tokenizer{suffix}",
+                projected=bool(suffix),
+            )
+            for suffix in ("", "_2")
+            if suffix or (index.get("text_encoder") or [None])[0]
+        }
+        self.unet = UNet(Component(source, "unet"), time_id_count=5 if self.is_refiner else 6)
+        self.conditioning = Conditioning(
+            zero_absent_negative=bool(index.get("force_zeros_for_empty_prompt", True)),
+            aesthetic_scores=_AESTHETIC_SCORES if self.is_refiner else None,
+            guidance_embedding_width=self.unet.config.time_cond_proj_dim,
+        )
+
+    def stock_pipeline(self, **modules: Any) -> Any:
+        names = ("vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2", "unet")
+        arguments = dict.fromkeys(names) | modules
+        arguments["force_zeros_for_empty_prompt"] = self.conditioning.zero_absent_negative
+        if self.is_refiner:
+            return diffusers.StableDiffusionXLImg2ImgPipeline(
+                **arguments, requires_aesthetics_score=True, add_watermarker=False
+            )
+        return diffusers.StableDiffusionXLPipeline(**arguments, add_watermarker=False)
+
+    def stock_arguments(self, pipeline: Any, call: dict[str, Any]) -> dict[str, Any]:
+        if not self.is_refiner:
+            return call
+        # The refiner's pipeline only continues from latents, so hand it the first ones.
+        call = dict(call)
+        sides = (call.pop(side) // pipeline.vae_scale_factor for side in ("height", "width"))
+        pipeline.scheduler.set_timesteps(call["num_inference_steps"])
+        noise = torch.randn(1, self.unet.config.in_channels, *sides, generator=call["generator"])
+        latents = noise * pipeline.scheduler.init_noise_sigma
+        return {**call, "image": latents, "latents": latents, "strength": 1.0}

@@ -1,0 +1,149 @@
+"""A graph under construction. Its weights are only promises until they are written."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from ortdiffusion import __version__
+from ortdiffusion.runtime.arrays import Array
+
+FLOAT, FLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16
+INT32, INT64, BOOL = TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
+CONTRIB_DOMAIN = "com.microsoft"
+
+Dimensions: TypeAlias = Sequence[int | str]
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    dtype: int
+    load: Callable[[], Array]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * int(helper.tensor_dtype_to_np_dtype(self.dtype).itemsize)
+
+    def mapped(self, function: Callable[[Array], Array], **changes: Any) -> "Weight":
+        return dataclasses.replace(self, load=lambda: function(self.load()), **changes)
+
+
+class Graph:
+    """Values are names. Those of nodes follow the module that they come from."""
+
+    def __init__(self, name: str, opset: int, fused: bool) -> None:
+        self.name, self.opset, self.fused = name, opset, fused
+        self.nodes: list[onnx.NodeProto] = []
+        self.inputs: dict[str, Dimensions] = {}
+        self.outputs: dict[str, Dimensions] = {}
+        self.constants: dict[str, Array] = {}
+        self.weights: dict[str, Weight] = {}
+        self.dtypes: dict[str, int] = {}
+        self.precise: set[str] = set()  # nodes and inputs that stay fp32 at any precision
+        self._scope, self._in_precise_scope = "", False
+        self._uses: Counter[str] = Counter()
+        self._constant_names: dict[object, str] = {}
+
+    def input(
+        self, name: str, dimensions: Dimensions, dtype: int = FLOAT, precise: bool = False
+    ) -> str:
+        self.inputs[name], self.dtypes[name] = dimensions, dtype
+        if precise:
+            self.precise.add(name)
+        return name
+
+    def output(self, name: str, value: str, dimensions: Dimensions) -> None:
+        self.op("Identity", value, name=name)
+        self.outputs[name] = dimensions
+
+    def weight(self, name: str, weight: Weight) -> str:
+        self.weights[name], self.dtypes[name] = weight, weight.dtype
+        return name
+
+    def constant(self, value: Any) -> str:
+        """Python's integers become int64, and its floats float32."""
+        array = np.asarray(value)
+        array = array.astype(np.int64 if array.dtype.kind == "i" else np.float32)
+        key = (array.dtype, array.shape, array.tobytes())
+        name = self._constant_names.setdefault(key, f"constant_{len(self._constant_names)}")
+        self.constants[name] = array
+        self.dtypes[name] = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return name
+
+    def op(
+        self,
+        op_type: str,
+        *inputs: Any,
+        name: str | None = None,
+        dtype: int | None = None,
+        **attributes: Any,
+    ) -> str:
+        """Add a node. Inputs that aren't names become constants; the type is the first one's."""
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        name = name or self.fresh_name(op_type)
+        self.nodes.append(helper.make_node(op_type, names, [name], name=name, **attributes))
+        self.dtypes[name] = dtype or attributes.get("to") or self.dtypes[names[0]]
+        if self._in_precise_scope:
+            self.precise.add(name)
+        return name
+
+    def fresh_name(self, label: str) -> str:
+        name = f"{self._scope}/{label}"
+        self._uses[name] += 1
+        return name if self._uses[name] == 1 else f"{name}_{self._uses[name]}"
+
+    @contextmanager
+    def scope(self, name: str | None = None, precise: bool = False) -> Iterator[None]:
+        outer = self._scope, self._in_precise_scope
+        self._scope, self._in_precise_scope = name or self._scope, precise or outer[1]
+        try:
+            yield
+        finally:
+            self._scope, self._in_precise_scope = outer
+
+    def shape(self, value: str, start: int = 0, stop: int | None = None) -> str:
+        whole = self.op("Shape", value, dtype=INT64)
+        return whole if stop is None else self.op("Slice", whole, [start], [stop])
+
+    def reduce(self, op_type: str, value: str, axes: list[int]) -> str:
+        if self.opset >= 18 or op_type == "ReduceSum":
+            return self.op(op_type, value, axes)
+        return self.op(op_type, value, axes=axes)
+
+    def to_model(self) -> onnx.ModelProto:
+        """The weights appear as inputs: tools then keep their names, and never need their bytes."""
+        declared = {**self.inputs, **{name: weight.shape for name, weight in self.weights.items()}}
+        used = {name for node in self.nodes for name in node.input}
+        graph = helper.make_graph(
+            self.nodes,
+            self.name,
+            [self._declare(name, dimensions) for name, dimensions in declared.items()],
+            [self._declare(name, dimensions) for name, dimensions in self.outputs.items()],
+            [
+                numpy_helper.from_array(v, name)
+                for name, v in self.constants.items()
+                if name in used
+            ],
+        )
+        opsets = [helper.make_opsetid("", self.opset)]
+        ir_version = helper.find_min_ir_version_for(opsets)
+        if any(node.domain == CONTRIB_DOMAIN for node in self.nodes):
+            opsets.append(helper.make_opsetid(CONTRIB_DOMAIN, 1))
+        return helper.make_model(
+            graph,
+            opset_imports=opsets,
+            ir_version=ir_version,
+            producer_name="ortdiffusion",
+            producer_version=__version__,
+        )
+
+    def _declare(self, name: str, dimensions: Dimensions) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, self.dtypes[name], list(dimensions))

@@ -1,0 +1,1 @@
+"""Each network as ONNX nodes, read off its weightless torch module."""

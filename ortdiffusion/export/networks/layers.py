@@ -1,0 +1,155 @@
+"""torch's layers as ONNX nodes, for any opset from 14 on."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ortdiffusion.errors import ModelError
+from ortdiffusion.export.graph import CONTRIB_DOMAIN, FLOAT, Graph, Weight
+from ortdiffusion.runtime.arrays import Array
+
+Module: TypeAlias = Any  # a torch module on the meta device
+
+
+class Layers:
+    """Writes the layers of `root` into `graph`. `read` gives a parameter's values by name."""
+
+    def __init__(self, graph: Graph, root: Module, read: Callable[[str], Array]) -> None:
+        self.graph, self.op = graph, graph.op
+        self._read = read
+        self._names = {module: name for name, module in root.named_modules()}
+
+    def inside(self, module: Module, precise: bool = False) -> AbstractContextManager[None]:
+        return self.graph.scope(self._names[module], precise)
+
+    def parameter(self, module: Module, attribute: str, trailing_axes: int = 0) -> str:
+        name = f"{self._names[module]}.{attribute}"
+        shape = (*getattr(module, attribute).shape, *[1] * trailing_axes)
+        return self.graph.weight(
+            name, Weight(shape, FLOAT, lambda: self._read(name).reshape(shape))
+        )
+
+    def linear(self, module: Module, x: str) -> str:
+        name = self.parameter(module, "weight")
+        weight = self.graph.weights[name]
+        self.graph.weight(name, weight.mapped(np.transpose, shape=weight.shape[::-1]))
+        with self.inside(module):
+            x = self.op("MatMul", x, name)
+            return x if module.bias is None else self.op("Add", x, self.parameter(module, "bias"))
+
+    def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
+        attributes = ["weight"] if module.bias is None else ["weight", "bias"]
+        with self.inside(module):
+            return self.op(
+                "Conv",
+                x,
+                *(self.parameter(module, attribute) for attribute in attributes),
+                kernel_shape=module.kernel_size,
+                strides=module.stride,
+                pads=pads or [*module.padding, *module.padding],
+            )
+
+    def group_norm(self, module: Module, x: str) -> str:
+        # GroupNormalization itself is expanded inexactly on the CPU, and missing elsewhere.
+        groups = module.num_groups
+        with self.inside(module):
+            grouped = self.op("Reshape", x, [0, groups, -1])
+            with self.graph.scope(precise=True):
+                normal = self.op(
+                    "InstanceNormalization",
+                    grouped,
+                    np.ones(groups),
+                    np.zeros(groups),
+                    epsilon=float(module.eps),
+                )
+            return self._affine(module, self.op("Reshape", normal, self.graph.shape(x)), 2)
+
+    def layer_norm(self, module: Module, x: str) -> str:
+        with self.inside(module):
+            if self.graph.opset >= 17:  # its statistics are fp32 whatever the input's type
+                affine = (self.parameter(module, "weight"), self.parameter(module, "bias"))
+                return self.op("LayerNormalization", x, *affine, epsilon=module.eps, stash_type=1)
+            with self.graph.scope(precise=True):
+                centred = self.op("Sub", x, self.graph.reduce("ReduceMean", x, [-1]))
+                variance = self.graph.reduce("ReduceMean", self.op("Pow", centred, 2.0), [-1])
+                deviation = self.op("Sqrt", self.op("Add", variance, module.eps))
+                normal = self.op("Div", centred, deviation)
+            return self._affine(module, normal, 0)
+
+    def _affine(self, module: Module, x: str, trailing_axes: int) -> str:
+        x = self.op("Mul", x, self.parameter(module, "weight", trailing_axes))
+        return self.op("Add", x, self.parameter(module, "bias", trailing_axes))
+
+    def activation(self, name: str, x: str) -> str:
+        if name in ("silu", "swish"):
+            return self.op("Mul", x, self.op("Sigmoid", x))
+        if name == "quick_gelu":
+            return self.op("Mul", x, self.op("Sigmoid", self.op("Mul", x, 1.702)))
+        if name == "relu":
+            return self.op("Relu", x)
+        if name != "gelu":
+            raise ModelError(f"The activation {name!r} isn't supported.")
+        if self.graph.opset >= 20:
+            return self.op("Gelu", x)
+        gate = self.op("Add", self.op("Erf", self.op("Div", x, math.sqrt(2))), 1.0)
+        return self.op("Mul", self.op("Mul", x, gate), 0.5)
+
+    def attention(
+        self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
+    ) -> str:
+        """On [batch, tokens, heads * width]. Fused or not, the result has the same name."""
+        name = self.graph.fresh_name("attention")
+        if self.graph.fused:
+            optional = [] if bias is None else ["", "", bias]
+            return self.op(
+                "MultiHeadAttention",
+                *(query, key, value, *optional),
+                name=name,
+                domain=CONTRIB_DOMAIN,
+                num_heads=heads,
+            )
+
+        def by_head(x: str, order: list[int]) -> str:
+            return self.op("Transpose", self.op("Reshape", x, [0, 0, heads, width]), perm=order)
+
+        with self.graph.scope(name):
+            query, key = by_head(query, [0, 2, 1, 3]), by_head(key, [0, 2, 3, 1])
+            scores = self.op(
+                "Mul", self.op("MatMul", query, key, name=scores_of(name)), width**-0.5
+            )
+            if bias is not None:
+                scores = self.op("Add", scores, bias)
+            shares = self.op("Softmax", scores, axis=-1)
+            mixed = self.op("MatMul", shares, by_head(value, [0, 2, 1, 3]))
+            merged = self.op("Transpose", mixed, perm=[0, 2, 1, 3])
+            return self.op("Reshape", merged, [0, 0, heads * width], name=name)
+
+    def to_tokens(self, x: str, channels: int) -> str:
+        return self.op("Transpose", self.op("Reshape", x, [0, channels, -1]), perm=[0, 2, 1])
+
+    def to_map(self, tokens: str, like: str) -> str:
+        return self.op(
+            "Reshape", self.op("Transpose", tokens, perm=[0, 2, 1]), self.graph.shape(like)
+        )
+
+    def upsample(self, x: str, like: str | None = None) -> str:
+        """Nearest neighbour, to twice the size or to the height and width of `like`."""
+        target: list[Any] = [[1.0, 1.0, 2.0, 2.0]]
+        if like is not None:
+            sizes = (self.graph.shape(x, 0, 2), self.graph.shape(like, 2, 4))
+            target = ["", self.op("Concat", *sizes, axis=0)]
+        return self.op(
+            "Resize",
+            *(x, "", *target),
+            mode="nearest",
+            nearest_mode="floor",
+            coordinate_transformation_mode="asymmetric",
+        )
+
+
+def scores_of(attention: str) -> str:
+    """The name of an unfused attention's raw scores, which the fused one never shows."""
+    return f"{attention}/scores"

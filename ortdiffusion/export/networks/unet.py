@@ -1,0 +1,156 @@
+"""The UNet of Stable Diffusion 1.x, 2.x and XL."""
+
+import math
+
+import diffusers
+import numpy as np
+import torch
+
+from ortdiffusion.export.networks import blocks
+from ortdiffusion.export.networks.layers import Layers, Module
+from ortdiffusion.export.networks.network import Network, Sizes
+from ortdiffusion.export.overlay import Overlay
+from ortdiffusion.export.sources import Component
+from ortdiffusion.runtime.arrays import Array
+
+_FREE_OPTIONS = (
+    "addition_embed_type_num_heads addition_time_embed_dim attention_head_dim block_out_channels "
+    "conv_in_kernel conv_out_kernel cross_attention_dim downsample_padding dropout flip_sin_to_cos "
+    "freq_shift in_channels layers_per_block norm_eps norm_num_groups num_attention_heads "
+    "out_channels projection_class_embeddings_input_dim reverse_transformer_layers_per_block "
+    "sample_size time_cond_proj_dim time_embedding_dim transformer_layers_per_block "
+    "upcast_attention use_linear_projection"
+)
+_CHOICES: dict[str, set[str | None]] = {
+    "down_block_types": {"DownBlock2D", "CrossAttnDownBlock2D"},
+    "up_block_types": {"UpBlock2D", "CrossAttnUpBlock2D"},
+    "mid_block_type": {"UNetMidBlock2DCrossAttn", "UNetMidBlock2D", None},
+    "addition_embed_type": {"text_time", None},
+    "act_fn": {"silu", "swish"},
+}
+
+
+class UNet(Network):
+    def __init__(self, component: Component, time_id_count: int = 6) -> None:
+        self._time_id_count = time_id_count
+        self.overlay: Overlay | None = None
+        super().__init__(component)
+        self.config = self.skeleton.config
+
+    def make_skeleton(self) -> Module:
+        config = self.component.config
+        self.check_options(diffusers.UNet2DConditionModel, [*_FREE_OPTIONS.split(), *_CHOICES])
+        for option in _CHOICES.keys() & config.keys():
+            for value in config[option] if isinstance(config[option], list) else [config[option]]:
+                if value not in _CHOICES[option]:
+                    raise self.unsupported(f"{option}={value!r}")
+        if isinstance(config.get("cross_attention_dim"), list):
+            raise self.unsupported("a cross_attention_dim for each block")
+        return diffusers.UNet2DConditionModel.from_config(config)
+
+    def interface(self) -> dict[str, int]:
+        config = self.config
+        widths = {"sample": config.in_channels, "encoder_hidden_states": config.cross_attention_dim}
+        if config.time_cond_proj_dim:
+            widths["timestep_cond"] = config.time_cond_proj_dim
+        if config.addition_embed_type:
+            embedded_ids = self._time_id_count * config.addition_time_embed_dim
+            widths["text_embeds"] = config.projection_class_embeddings_input_dim - embedded_ids
+            widths["time_ids"] = self._time_id_count
+        return widths
+
+    def read(self, name: str) -> Array:
+        return (
+            self.overlay.read(name) if self.overlay and name in self.overlay else super().read(name)
+        )
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, unet, widths = layers.graph, self.skeleton, self.interface()
+        x = graph.input("sample", sizes.latents(widths.pop("sample")))
+        graph.input(
+            "timestep", [sizes.batch] if sizes.timestep is None else sizes.timestep, precise=True
+        )
+        context = graph.input(
+            "encoder_hidden_states",
+            [sizes.batch, sizes.sequence, widths.pop("encoder_hidden_states")],
+        )
+        for name, width in widths.items():
+            graph.input(name, [sizes.batch, width], precise=name == "time_ids")
+        with graph.scope("time", precise=True):
+            time = layers.activation("silu", self._time_embedding(layers))
+
+        def unit(block: Module, index: int, x: str) -> str:
+            x = blocks.resnet(layers, block.resnets[index], x, time)
+            attentions = getattr(block, "attentions", [])
+            if index >= len(attentions) or attentions[index] is None:
+                return x
+            if getattr(block, "has_cross_attention", False):
+                return blocks.map_transformer(layers, attentions[index], x, context)
+            return blocks.map_attention(layers, attentions[index], x)
+
+        skips = [x := layers.conv(unet.conv_in, x)]
+        for block in unet.down_blocks:
+            for index in range(len(block.resnets)):
+                skips.append(x := unit(block, index, x))
+            if block.downsamplers:
+                skips.append(x := blocks.downsample(layers, block, x))
+        for index in range(len(unet.mid_block.resnets) if unet.mid_block else 0):
+            x = unit(unet.mid_block, index, x)
+        for block in unet.up_blocks:
+            for index in range(len(block.resnets)):
+                with layers.inside(block):
+                    x = unit(block, index, layers.op("Concat", x, skips.pop(), axis=1))
+            if skips:  # an odd side was rounded up on the way down
+                x = blocks.upsample(layers, block, x, like=skips[-1])
+        x = layers.conv(unet.conv_out, blocks.normed_silu(layers, unet.conv_norm_out, x))
+        graph.output("out_sample", x, sizes.latents(self.config.out_channels))
+
+    def _time_embedding(self, layers: Layers) -> str:
+        unet = self.skeleton
+        waves = _sinusoids(layers, unet.time_proj, "timestep")
+        if self.config.time_cond_proj_dim:
+            guidance = layers.linear(unet.time_embedding.cond_proj, "timestep_cond")
+            waves = layers.op("Add", waves, guidance)
+        embedding = _perceptron(layers, unet.time_embedding, waves)
+        if not self.config.addition_embed_type:
+            return embedding
+        width = self._time_id_count * self.config.addition_time_embed_dim
+        ids = layers.op("Reshape", _sinusoids(layers, unet.add_time_proj, "time_ids"), [-1, width])
+        added = layers.op("Concat", "text_embeds", ids, axis=1)
+        return layers.op("Add", embedding, _perceptron(layers, unet.add_embedding, added))
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        if name in ("timestep", "time_ids"):
+            return np.asarray(rng.uniform(0, 999, shape), np.float32)
+        return super().made_up_input(name, shape, rng)
+
+    def load_stock(self) -> Module:
+        module = diffusers.UNet2DConditionModel.from_pretrained(
+            self.component.folder, dtype=torch.float32, **self.component.loader_options()
+        )
+        if self.overlay:
+            for name, parameter in module.named_parameters():
+                if name in self.overlay:
+                    parameter.data = torch.from_numpy(self.overlay.read(name))
+        return module
+
+    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        inputs = dict(inputs)
+        added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
+        return {"out_sample": module(**inputs, added_cond_kwargs=added).sample}
+
+
+def _sinusoids(layers: Layers, module: Module, times: str) -> str:
+    half = module.num_channels // 2
+    # By torch, in float32: at timestep 999 one bit of a frequency shows in the result.
+    exponents = -math.log(10000) * torch.arange(half, dtype=torch.float32)
+    frequencies = torch.exp(exponents / (half - module.downscale_freq_shift)).numpy()
+    angles = layers.op("Mul", layers.op("Reshape", times, [-1, 1]), frequencies)
+    order = ("Cos", "Sin") if module.flip_sin_to_cos else ("Sin", "Cos")
+    return layers.op("Concat", *(layers.op(wave, angles) for wave in order), axis=1)
+
+
+def _perceptron(layers: Layers, module: Module, x: str) -> str:
+    return layers.linear(
+        module.linear_2, layers.activation("silu", layers.linear(module.linear_1, x))
+    )

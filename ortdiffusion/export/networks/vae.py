@@ -1,0 +1,152 @@
+"""The two halves of a VAE: diffusers' AutoencoderKL, or TAESD."""
+
+import diffusers
+import numpy as np
+import torch
+
+from ortdiffusion.export.networks import blocks
+from ortdiffusion.export.networks.layers import Layers, Module
+from ortdiffusion.export.networks.network import Network, Sizes
+from ortdiffusion.runtime.arrays import Array
+
+_KL_OPTIONS = (
+    "block_out_channels down_block_types force_upcast latent_channels latents_mean latents_std "
+    "layers_per_block mid_block_add_attention norm_num_groups sample_size scaling_factor "
+    "shift_factor up_block_types use_post_quant_conv use_quant_conv"
+)
+_TINY_OPTIONS = (
+    "decoder_block_out_channels encoder_block_out_channels force_upcast latent_channels "
+    "latent_magnitude latent_shift num_decoder_blocks num_encoder_blocks scaling_factor shift_factor"
+)
+_OLD_ATTENTION_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+_TINY_LOG_VARIANCE = -30.0  # TAESD is deterministic; this is the least that diffusers allows
+
+
+class Vae(Network):
+    @property
+    def is_tiny(self) -> bool:
+        return self.component.class_name == "AutoencoderTiny"
+
+    @property
+    def channels(self) -> int:
+        return int(self.skeleton.config.latent_channels)
+
+    @property
+    def downscale(self) -> int:
+        return 1 << (len(self.skeleton.config.block_out_channels) - 1)
+
+    @property
+    def needs_fp32(self) -> bool:
+        """Only where the file says so: diffusers assumes it of every VAE."""
+        return self.component.config.get("force_upcast") is True and not self.is_tiny
+
+    def make_skeleton(self) -> Module:
+        config = self.component.config
+        if self.component.class_name not in ("AutoencoderKL", "AutoencoderTiny"):
+            raise self.unsupported(f"the class {self.component.class_name}")
+        library_class = getattr(diffusers, self.component.class_name)
+        self.check_options(library_class, (_TINY_OPTIONS if self.is_tiny else _KL_OPTIONS).split())
+        for block in (*config.get("down_block_types", ()), *config.get("up_block_types", ())):
+            if block not in ("DownEncoderBlock2D", "UpDecoderBlock2D"):
+                raise self.unsupported(block)
+        return library_class.from_config(config)
+
+    def stored_names(self, name: str) -> list[str]:
+        renamed = (
+            name.replace(f".{new}.", f".{old}.") for new, old in _OLD_ATTENTION_NAMES.items()
+        )
+        return [name, *renamed]
+
+    def interface(self) -> dict[str, int]:
+        return {"channels": self.channels, "downscale": self.downscale}
+
+    def load_stock(self) -> Module:
+        return type(self.skeleton).from_pretrained(
+            self.component.folder, dtype=torch.float32, **self.component.loader_options()
+        )
+
+
+class VaeDecoder(Vae):
+    foreign_prefixes = ("encoder.", "quant_conv.")
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        vae, decoder = self.skeleton, self.skeleton.decoder
+        x = layers.graph.input("latent_sample", sizes.latents(self.channels))
+        if self.is_tiny:
+            x = layers.op("Mul", layers.op("Tanh", layers.op("Div", x, 3.0)), 3.0)
+            x = layers.op("Sub", layers.op("Mul", _tiny(layers, decoder.layers, x), 2.0), 1.0)
+        else:
+            if vae.post_quant_conv is not None:
+                x = layers.conv(vae.post_quant_conv, x)
+            x = _middle(layers, decoder.mid_block, layers.conv(decoder.conv_in, x))
+            for block in decoder.up_blocks:
+                x = blocks.upsample(layers, block, _resnets(layers, block, x))
+            x = layers.conv(decoder.conv_out, blocks.normed_silu(layers, decoder.conv_norm_out, x))
+        layers.graph.output("sample", x, sizes.pixels(3, self.downscale))
+
+    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {"sample": module.decode(inputs["latent_sample"]).sample}
+
+
+class VaeEncoder(Vae):
+    foreign_prefixes = ("decoder.", "post_quant_conv.")
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        vae, encoder = self.skeleton, self.skeleton.encoder
+        x = layers.graph.input("sample", sizes.pixels(3, self.downscale))
+        if self.is_tiny:
+            x = _tiny(layers, encoder.layers, layers.op("Div", layers.op("Add", x, 1.0), 2.0))
+            log_variance = layers.op("Expand", _TINY_LOG_VARIANCE, layers.graph.shape(x))
+            x = layers.op("Concat", x, log_variance, axis=1)
+        else:
+            x = layers.conv(encoder.conv_in, x)
+            for block in encoder.down_blocks:
+                x = blocks.downsample(layers, block, _resnets(layers, block, x))
+            x = _middle(layers, encoder.mid_block, x)
+            x = layers.conv(encoder.conv_out, blocks.normed_silu(layers, encoder.conv_norm_out, x))
+            if vae.quant_conv is not None:
+                x = layers.conv(vae.quant_conv, x)
+        layers.graph.output("latent_parameters", x, sizes.latents(2 * self.channels))
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        return rng.uniform(-1, 1, shape).astype(np.float32)
+
+    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        encoded = module.encode(inputs["sample"])
+        if not self.is_tiny:
+            return {"latent_parameters": encoded.latent_dist.parameters}
+        log_variance = torch.full_like(encoded.latents, _TINY_LOG_VARIANCE)
+        return {"latent_parameters": torch.cat([encoded.latents, log_variance], dim=1)}
+
+
+def _resnets(layers: Layers, block: Module, x: str) -> str:
+    for resnet in block.resnets:
+        x = blocks.resnet(layers, resnet, x)
+    return x
+
+
+def _middle(layers: Layers, block: Module, x: str) -> str:
+    x = blocks.resnet(layers, block.resnets[0], x)
+    if block.attentions[0] is not None:
+        x = blocks.map_attention(layers, block.attentions[0], x)
+    return blocks.resnet(layers, block.resnets[1], x)
+
+
+def _tiny(layers: Layers, module: Module, x: str) -> str:
+    match type(module).__name__:
+        case "Sequential":
+            with layers.inside(module):
+                for child in module:
+                    x = _tiny(layers, child, x)
+            return x
+        case "Conv2d":
+            return layers.conv(module, x)
+        case "ReLU":
+            return layers.activation("relu", x)
+        case "Upsample":
+            return layers.upsample(x)
+        case "Identity":
+            return x
+        case _:  # AutoencoderTinyBlock
+            paths = (_tiny(layers, module.conv, x), _tiny(layers, module.skip, x))
+            return layers.activation("relu", layers.op("Add", *paths))

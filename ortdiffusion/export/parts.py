@@ -1,0 +1,98 @@
+"""Writing one part of an export, and the manifest that lists the files."""
+
+import dataclasses
+import logging
+import typing
+from pathlib import Path
+from typing import Any
+
+from ortdiffusion.export.networks.clip import ClipText
+from ortdiffusion.export.networks.vae import Vae
+from ortdiffusion.export.passes.guidance import fix_batch, with_guidance
+from ortdiffusion.export.passes.precision import to_fp16
+from ortdiffusion.export.passes.slim import slim
+from ortdiffusion.export.plan import Plan, check_fits_inline
+from ortdiffusion.export.writer import store_weights, write_graph
+from ortdiffusion.manifest import (
+    DATA_FILE,
+    GRAPH_FILE,
+    GUIDED_GRAPH_FILE,
+    TOKENIZER_FILE,
+    FileRecord,
+    Manifest,
+    Part,
+    Tokenization,
+)
+
+log = logging.getLogger(__name__)
+
+
+def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> Part:
+    """`peaks` are the measured ranges that fp16 needs."""
+    options, network, cfg = plan.options, plan.contents.networks[part], plan.cfg_of(part)
+    graph = plan.graph(part)
+    kept = 0
+    if plan.precision_of(part) == "fp16":
+        kept = to_fp16(graph, peaks, native_io=options.io_dtype == "native")
+        if kept:
+            log.info("%s: %d nodes come near fp16's limit and stay in fp32", part, kept)
+    check_fits_inline(plan, part, sum(weight.size for weight in graph.weights.values()))
+
+    body = graph.to_model()
+    if options.slim:
+        body = slim(body, keep_shapes=options.static and cfg == "host")
+    models = {GRAPH_FILE: body}
+    if cfg != "host":
+        file = GRAPH_FILE if cfg == "if" else GUIDED_GRAPH_FILE
+        models[file] = with_guidance(body, graph.weights, optional=cfg == "if")
+
+    (folder / part).mkdir(parents=True)
+    data_path = folder / part / DATA_FILE if options.external_data else None
+    initializers = store_weights(graph.weights, data_path)
+    for file, model in models.items():
+        if plan.static:
+            fix_batch(model, plan.static.batch)
+        write_graph(model, initializers, folder / part / file)
+
+    label = network.component.source.label
+    if part == "unet" and options.checkpoint:
+        label += f" + {Path(options.checkpoint).name}"
+    return Part(
+        source=label,
+        precision=plan.precision_of(part),
+        target=options.target,
+        opset=options.opset,
+        interface=network.interface(),
+        cfg=typing.cast(Any, cfg),
+        tokenization=_write_tokenizer(plan, part, folder),
+        scaled_latents=isinstance(network, Vae) and network.is_tiny,
+        nodes_kept_in_fp32=kept,
+    )
+
+
+def _write_tokenizer(plan: Plan, part: str, folder: Path) -> Tokenization | None:
+    network = plan.contents.networks[part]
+    if not isinstance(network, ClipText):
+        return None
+    name = part.replace("text_encoder", "tokenizer")
+    (folder / name).mkdir()
+    (folder / name / TOKENIZER_FILE).write_bytes(
+        network.tokenizer.backend_tokenizer.to_str().encode()
+    )
+    length = plan.static.sequence_length if plan.static else network.length
+    return Tokenization(name, length, network.tokenizer.pad_token_id)
+
+
+def folders_of(name: str, part: Part) -> list[str]:
+    return [name, part.tokenization.folder] if part.tokenization else [name]
+
+
+def record_files(manifest: Manifest, folder: Path, parts: dict[str, Part]) -> Manifest:
+    """The manifest with these newly written parts, in place of any of the same names."""
+    renewed = tuple(f"{top}/" for name, part in parts.items() for top in folders_of(name, part))
+    files = {
+        name: record for name, record in manifest.files.items() if not name.startswith(renewed)
+    }
+    for top in renewed:
+        files |= {top + path.name: FileRecord.of(path) for path in sorted((folder / top).iterdir())}
+    return dataclasses.replace(manifest, parts=manifest.parts | parts, files=files)

@@ -1,0 +1,78 @@
+"""Measuring how large each value gets in fp32, so that fp16 is used only where it is safe."""
+
+import dataclasses
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.parts import write_part
+from ortdiffusion.export.passes.peaks import report_peaks
+from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.trials import PROMPTS, trial_inputs, trial_request
+from ortdiffusion.export.worker import run_without_torch
+from ortdiffusion.export.writer import write_graph
+from ortdiffusion.manifest import GRAPH_FILE
+
+log = logging.getLogger(__name__)
+
+_STEPS = 4
+
+
+def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
+    """For each fp16 part, the largest magnitude of every value and weight."""
+    parts = [part for part in plan.parts if plan.precision_of(part) == "fp16"]
+    if not parts:
+        return {}
+    log.info("Measuring activation ranges in fp32")
+    # Unfused, to show attention's scores. Values have the same names as in the final graph.
+    options = ExportOptions(target="portable", opset=plan.options.opset, slim=False)
+    draft = dataclasses.replace(plan, options=options, precision="fp32", static=None)
+    folder, inputs = scratch / "fp32", scratch / "inputs"
+    recipe = plan.contents.recipe
+    draws = recipe is not None and not all(part.startswith("text_encoder") for part in parts)
+    needed = dict.fromkeys([*(recipe.needs if recipe and draws else ()), *parts])
+    draft.manifest({part: write_part(draft, part, folder, {}) for part in needed}).write(folder)
+
+    if recipe and draws:
+        # `trailing` starts at full noise, and four steps of it cover the whole range of timesteps.
+        base = trial_request(recipe, None, quick=True) | {"steps": _STEPS}
+        base |= {"sampler": "euler", "schedule": "trailing"}
+        requests = [base | {"prompt": text, "seed": seed} for seed, text in enumerate(PROMPTS[:2])]
+        run_without_torch(
+            "record",
+            scratch,
+            folder=folder,
+            provider="cpu",
+            requests=requests,
+            parts=parts,
+            to=inputs,
+        )
+    else:
+        (part,) = parts
+        (inputs / part).mkdir(parents=True)
+        np.savez(
+            inputs / part / "made-up.npz",
+            allow_pickle=False,
+            **trial_inputs(draft, part, {}, False),
+        )
+        if not part.startswith("text_encoder"):
+            log.warning("A bare %s can't run real steps: ranges come from random inputs.", part)
+
+    peaks = {part: _peaks(draft, part, folder / part, inputs / part, scratch) for part in parts}
+    shutil.rmtree(folder)
+    return peaks
+
+
+def _peaks(draft: Plan, part: str, folder: Path, inputs: Path, scratch: Path) -> dict[str, float]:
+    graph = draft.graph(part)
+    names = report_peaks(graph)
+    stored = onnx.load(folder / GRAPH_FILE, load_external_data=False).graph.initializer
+    probe = folder / "peaks.onnx"
+    write_graph(graph.to_model(), [t for t in stored if t.name in graph.weights], probe)
+    found = run_without_torch("measure", scratch, graph=probe, inputs=sorted(inputs.iterdir()))
+    weights = {name: float(np.abs(weight.load()).max()) for name, weight in graph.weights.items()}
+    return weights | dict(zip(names, found, strict=True))

@@ -1,0 +1,66 @@
+"""The prompts, sizes and inputs that an export is tried on."""
+
+from typing import Any
+
+import numpy as np
+
+from ortdiffusion.export.plan import Plan
+from ortdiffusion.manifest import Recipe, StaticSizes
+from ortdiffusion.runtime.arrays import Array, Tensors
+
+VALIDATION_PROMPT = "Draw a dog"
+PROMPTS = (
+    "a photo of a dog on a sunlit beach",
+    "a city street at night, neon signs, rain",
+    "a watercolour portrait of an old woman",
+    "a red apple on a white background",
+)
+_QUICK_SIDE, _QUICK_STEPS = 256, 4
+
+
+def trial_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> dict[str, Any]:
+    """The model's defaults, cut down if it is large and the trial is to be quick."""
+    defaults = recipe.defaults
+    width, height, steps = defaults.width, defaults.height, defaults.steps
+    if quick and max(width, height) > _QUICK_SIDE:
+        width = height = _QUICK_SIDE
+        steps = min(steps, _QUICK_STEPS)
+    if static:
+        width, height = static.width, static.height
+    return {
+        "prompt": VALIDATION_PROMPT,
+        "seed": 0,
+        "steps": steps,
+        "guidance": defaults.guidance,
+        "width": width,
+        "height": height,
+    }
+
+
+def trial_inputs(plan: Plan, part: str, real: Tensors, is_static: bool) -> Tensors:
+    """Inputs at the static sizes, or at odd ones that no default shares.
+
+    They are cut or tiled from `real` where that has them, and made up where not.
+    """
+    downscale = plan.contents.downscale
+    if is_static and (static := plan.static):
+        sizes = plan.sizes(static.batch, static.width, static.height, static.sequence_length)
+    else:
+        sizes = plan.sizes(3, 11 * downscale, 17 * downscale, 19)
+    network, rng = plan.contents.networks[part], np.random.default_rng(0)
+    inputs = {}
+    for name, dimensions in plan.graph(part, sizes).inputs.items():
+        shape = [int(dimension) for dimension in dimensions]
+        if name in real:
+            inputs[name] = _tiled(real[name], shape)
+        else:
+            inputs[name] = network.made_up_input(name, shape, rng)
+    return inputs
+
+
+def _tiled(values: Array, shape: list[int]) -> Array:
+    if not shape:
+        return np.asarray(values.flat[0])
+    return values[
+        np.ix_(*(np.arange(n) % have for n, have in zip(shape, values.shape, strict=True)))
+    ]

@@ -1,0 +1,120 @@
+"""Proving an export: each graph against torch, then a picture drawn without torch."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ortdiffusion.errors import ExportError, GenerationError
+from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.reference import Reference, run_reference
+from ortdiffusion.export.trials import trial_request
+from ortdiffusion.export.worker import run_without_torch
+from ortdiffusion.manifest import VALIDATION_IMAGE, ImageCheck, Manifest, Validation
+from ortdiffusion.runtime.arrays import Array
+
+log = logging.getLogger(__name__)
+
+# A graph beyond its bound fails the export. A low PSNR only warns, since real models drift to
+# other pictures that are just as good.
+ERROR_BOUNDS = {"fp32": 1e-3, "fp16": 5e-2}
+EXPECTED_PSNR = {"fp32": 50.0, "fp16": 25.0}
+IDENTICAL_PSNR = 100.0
+_FLAT_DEVIATION = 0.5  # of 255 levels
+_KEEP_HINT = "Nothing was published; --keep-failed keeps the files to inspect."
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    expected = expected.astype(np.float64)
+    return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+
+
+def psnr(first: Image.Image, second: Image.Image) -> float:
+    square = np.mean((np.asarray(first, np.float64) - np.asarray(second, np.float64)) ** 2)
+    return min(10 * math.log10(255**2 / square), IDENTICAL_PSNR) if square else IDENTICAL_PSNR
+
+
+def validate(
+    plan: Plan, manifest: Manifest, folder: Path, scratch: Path, provider: str
+) -> Validation:
+    mode, request = plan.options.validate, None
+    if manifest.recipe and manifest.kind != "part":
+        request = trial_request(manifest.recipe, manifest.static, quick=mode == "quick")
+    log.info("Running the reference in torch")
+    reference = run_reference(plan, None if plan.options.only else request)
+
+    log.info("Running the export on %s, without torch", provider)
+    cases = []
+    for number, case in enumerate(reference.cases):
+        if not all(np.isfinite(values).all() for values in case.expected.values()):
+            raise ExportError(
+                f"The {case.part} gives NaN or infinite values in torch too, so the checkpoint "
+                "itself is broken. Get it again."
+            )
+        inputs = scratch / f"inputs-{number}.npz"
+        np.savez(inputs, allow_pickle=False, **case.inputs)
+        cases.append({"part": case.part, "file": case.file, "inputs": inputs})
+    try:
+        run_without_torch(
+            "prove",
+            scratch,
+            folder=folder,
+            provider=provider,
+            cases=cases,
+            request=request,
+            to=scratch,
+        )
+    except GenerationError as error:
+        raise ExportError(f"Validation failed. {error} {_KEEP_HINT}") from error
+
+    errors = _graph_errors(plan, reference, scratch)
+    image = _check_image(plan, reference, request, folder, scratch) if request else None
+    return Validation(mode, provider, errors, image)
+
+
+def _graph_errors(plan: Plan, reference: Reference, scratch: Path) -> dict[str, float]:
+    errors: dict[str, float] = {}
+    for number, case in enumerate(reference.cases):
+        with np.load(scratch / f"outputs-{number}.npz") as actual:
+            found = [relative_error(actual[name], values) for name, values in case.expected.items()]
+        errors[case.part] = max(errors.get(case.part, 0), *found)
+    for part, error in errors.items():
+        precision = plan.precision_of(part)
+        bound = ERROR_BOUNDS[precision]
+        log.info("%s: relative error %.1e (bound %.0e)", part, error, bound)
+        if error > bound:
+            remedy = "--precision fp32" if precision != "fp32" else "--provider cpu or --no-slim"
+            raise ExportError(
+                f"The {part} differs from torch by {error:.1e}, and the bound for {precision} is "
+                f"{bound:.0e}. Try {remedy}. {_KEEP_HINT}"
+            )
+    return errors
+
+
+def _check_image(
+    plan: Plan, reference: Reference, request: dict[str, Any], folder: Path, scratch: Path
+) -> ImageCheck:
+    with Image.open(folder / VALIDATION_IMAGE) as image:
+        image.load()
+    if np.asarray(image).std(axis=(0, 1)).max() < _FLAT_DEVIATION:
+        raise ExportError(
+            f"The validation image is one flat colour. Check the model's VAE. {_KEEP_HINT}"
+        )
+    likeness = latent_error = None
+    if reference.image is not None and reference.latents is not None:
+        likeness = round(psnr(image, reference.image), 1)
+        latent_error = relative_error(np.load(scratch / "latents.npy"), reference.latents)
+        log.info("Image: %.1f dB against diffusers, latent error %.1e", likeness, latent_error)
+        if likeness < EXPECTED_PSNR[plan.precision]:
+            log.warning(
+                "The image is further from diffusers' than usual (%.1f dB). Each graph is within "
+                "its bound, so look at %s to judge it.",
+                likeness,
+                VALIDATION_IMAGE,
+            )
+    fields = (request[name] for name in ("prompt", "seed", "width", "height", "steps"))
+    prompt, seed, width, height, steps = fields
+    return ImageCheck(prompt, seed, width, height, steps, likeness, latent_error)

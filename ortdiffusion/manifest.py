@@ -1,0 +1,234 @@
+"""The export folder's format: the only thing that export and runtime share."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import types
+import typing
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, Literal
+
+from ortdiffusion.errors import ModelError, first_line
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "ortdiffusion.json"
+VALIDATION_IMAGE = "validation.png"
+GRAPH_FILE = "model.onnx"
+GUIDED_GRAPH_FILE = "guided.onnx"
+DATA_FILE = "model.onnx.data"
+TOKENIZER_FILE = "tokenizer.json"
+PARTS = ("text_encoder", "text_encoder_2", "unet", "vae_decoder", "vae_encoder")
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "FileRecord":
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    folder: str
+    length: int
+    pad_id: int
+
+
+@dataclass(frozen=True)
+class StaticSizes:
+    width: int
+    height: int
+    batch: int
+    sequence_length: int
+
+
+@dataclass(frozen=True)
+class Part:
+    source: str
+    precision: str
+    target: str
+    opset: int
+    # The fixed widths of its inputs and outputs. A graph that replaces it must have the same.
+    interface: dict[str, int]
+    cfg: Literal["host", "split", "if"] = "host"
+    tokenization: Tokenization | None = None
+    # TAESD works on the denoiser's own latents, without the scale and shift.
+    scaled_latents: bool = False
+    nodes_kept_in_fp32: int = 0
+
+
+@dataclass(frozen=True)
+class Defaults:
+    width: int
+    height: int
+    steps: int
+    guidance: float
+    sampler: str
+    schedule: str | None
+
+
+@dataclass(frozen=True)
+class Training:
+    """The noise schedule that the denoiser learnt. None leaves a choice to each sampler."""
+
+    prediction: Literal["epsilon", "v"]
+    spacing: Literal["leading", "linspace", "trailing"] | None
+    steps_offset: int
+    ends_at_zero: bool | None
+    lcm_steps: int
+    lcm_timestep_scale: float
+    sigmas: list[float]
+
+
+@dataclass(frozen=True)
+class LatentSpace:
+    """The denoiser sees `(vae_latents - shift) * scale`, per channel."""
+
+    channels: int
+    downscale: int
+    scale: list[float]
+    shift: list[float]
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    zero_absent_negative: bool = False
+    aesthetic_scores: list[float] | None = None  # the prompt's, then the negative prompt's
+    guidance_embedding_width: int | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the graphs make an image together."""
+
+    needs: list[str]
+    is_refiner: bool
+    defaults: Defaults
+    conditioning: Conditioning
+    latents: LatentSpace
+    training: Training
+
+
+@dataclass(frozen=True)
+class ImageCheck:
+    prompt: str
+    seed: int
+    width: int
+    height: int
+    steps: int
+    # None where diffusers has no model to compare with: the graphs come from several exports.
+    psnr: float | None
+    latent_error: float | None
+
+
+@dataclass(frozen=True)
+class Validation:
+    mode: str
+    provider: str
+    graph_errors: dict[str, float]
+    image: ImageCheck | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    family: str | None  # None, like `recipe`, for a graph from a bare VAE, UNet or CLIP
+    source: str
+    revision: str | None
+    created: str
+    precision: str
+    target: str
+    providers: list[str]
+    parts: dict[str, Part]
+    static: StaticSizes | None = None
+    description: str = ""
+    subjects: list[str] = field(default_factory=list)
+    validation: Validation | None = None
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    recipe: Recipe | None = None
+
+    @property
+    def kind(self) -> Literal["text-to-image", "refiner", "part"]:
+        if self.recipe is None or not set(self.recipe.needs) <= set(self.parts):
+            return "part"
+        return "refiner" if self.recipe.is_refiner else "text-to-image"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST_FILE
+        try:
+            content = json.loads(path.read_bytes())
+            version = content.get("format_version") if isinstance(content, dict) else None
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise ModelError(
+                    f"{folder} has export format {version}, and this version reads up to "
+                    f"{FORMAT_VERSION}. Upgrade ortdiffusion."
+                )
+            manifest: Manifest = _parse(cls, content, "the manifest")
+            manifest._check_paths()
+        except ModelError:
+            raise
+        except (OSError, ValueError, RecursionError) as error:
+            raise ModelError(
+                f"Can't read {path}: {first_line(error)}. Export the model again."
+            ) from error
+        return manifest
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps(dataclasses.asdict(self), indent=2, allow_nan=False)
+        # A list of numbers takes one line: there are a thousand sigmas.
+        text = re.sub(r"\[\n[-+.,e\d\s]+\]", lambda match: "".join(match[0].split()), text)
+        (folder / MANIFEST_FILE).write_bytes(f"{text}\n".encode())
+
+    def check_files(self, folder: Path, *, hashes: bool = False) -> None:
+        """Raise if a file is missing or changed. Those that no image needs may be deleted."""
+        for name, record in self.files.items():
+            path = folder / name
+            top = PurePosixPath(name).parts[0]
+            if top in (VALIDATION_IMAGE, "vae_encoder") and not (folder / top).exists():
+                continue
+            if not path.is_file():
+                fault = "is missing"
+            elif path.stat().st_size != record.size:
+                fault = f"has {path.stat().st_size:,} bytes instead of {record.size:,}"
+            elif hashes and FileRecord.of(path) != record:
+                fault = "has changed since the export"
+            else:
+                continue
+            raise ModelError(f"{path} {fault}. Copy or export the model again.")
+
+    def _check_paths(self) -> None:
+        tokenizers = [part.tokenization.folder for part in self.parts.values() if part.tokenization]
+        for name in (*self.files, *self.parts, *tokenizers):
+            path = PureWindowsPath(name)  # knows both kinds of separator
+            if path.anchor or ".." in path.parts or not path.parts:
+                raise ValueError(f"{name!r} points outside the export")
+
+
+def _parse(kind: Any, value: Any, where: str) -> Any:
+    """Build `kind` from JSON, checking every type on the way."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _parse(arguments[0], value, where)
+    if origin is Literal and value in arguments:
+        return value
+    if origin is list and isinstance(value, list):
+        return [_parse(arguments[0], item, where) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return {key: _parse(arguments[1], item, key) for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        known = {entry.name: entry.type for entry in dataclasses.fields(kind)}
+        given = {key: _parse(known[key], value[key], key) for key in known if key in value}
+        try:
+            return kind(**given)
+        except TypeError:
+            raise ValueError(f"{where} lacks {', '.join(known.keys() - given)}") from None
+    if type(value) is kind or (kind is float and type(value) is int):
+        return kind(value)
+    raise ValueError(f"{where} has an unexpected value")

@@ -1,0 +1,113 @@
+"""The one loop: from noise, through each model's share of the schedule, to images."""
+
+import dataclasses
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from PIL import Image
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.runtime import vae
+from ortdiffusion.runtime.arrays import Array, Predict, require_finite
+from ortdiffusion.runtime.families import FAMILIES
+from ortdiffusion.runtime.images import to_image
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.noise import Noise
+from ortdiffusion.runtime.predictions import PREDICTIONS, signal_scale
+from ortdiffusion.runtime.request import Request
+from ortdiffusion.runtime.results import Result, Step
+from ortdiffusion.runtime.samplers import SAMPLERS
+from ortdiffusion.runtime.schedules import Level, Schedule, make_schedule
+from ortdiffusion.runtime.settings import Settings
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One model's share of a run: the first `steps` of its schedule."""
+
+    model: Model
+    schedule: Schedule
+    steps: int
+
+    def denoise(self, predict: Predict, x: Array, level: Level) -> Array:
+        output = predict(x * signal_scale(level.sigma), level.timestep)
+        return PREDICTIONS[self.schedule.training.prediction].clean(x, level.sigma, output)
+
+
+def plan_stages(
+    base: Model, refiner: Model | None, settings: Settings, refiner_start: float | None
+) -> list[Stage]:
+    def schedule_of(model: Model) -> Schedule:
+        settings.check_static(model.manifest.static)
+        convention = SAMPLERS[settings.sampler].convention
+        return make_schedule(model.recipe.training, convention, settings.schedule, settings.steps)
+
+    schedule = schedule_of(base)
+    if refiner is None or refiner_start is None or refiner_start == 1:
+        return [Stage(base, schedule, schedule.steps)]
+    handover = schedule.steps_before(refiner_start)
+    if not 0 < handover < schedule.steps:
+        idle, change = ("refiner", "lower") if handover else ("base model", "higher")
+        raise InputError(
+            f"With {schedule.steps} steps and a refiner start of {refiner_start}, the {idle} gets "
+            f"no step. Use more steps or a {change} --refiner-start."
+        )
+    whole = schedule_of(refiner)
+    rest = dataclasses.replace(whole, levels=whole.levels[handover:])
+    return [Stage(base, schedule, handover), Stage(refiner, rest, rest.steps)]
+
+
+def generate(
+    stages: list[Stage], settings: Settings, request: Request
+) -> Generator[Step, None, None]:
+    timings = dict.fromkeys(("encode", "denoise", "decode"), 0.0)
+    space = stages[0].model.recipe.latents
+    shape = (
+        1,
+        space.channels,
+        settings.height // space.downscale,
+        settings.width // space.downscale,
+    )
+    seeds = [(settings.seed + offset) % 2**64 for offset in range(request.count)]
+    noises = [Noise(seed, shape) for seed in seeds]
+    latents = [noise() * stages[0].schedule.noise_scale for noise in noises]
+    draw = partial(_draw, stages[-1].model)
+    done, total = 0, settings.steps * request.count
+
+    # Each graph does all of its work before the next starts, so low memory loads it only once.
+    # Images go one by one, so that none depends on what it was batched with.
+    for stage in stages:
+        with _timed(timings, "encode"):
+            predict = FAMILIES[stage.model.manifest.family](stage.model, settings)
+        denoise = partial(stage.denoise, predict)
+        for image, noise in enumerate(noises):
+            steps = SAMPLERS[settings.sampler].run(denoise, latents[image], stage.schedule, noise)
+            for _ in range(stage.steps):
+                with _timed(timings, "denoise"), np.errstate(over="ignore", invalid="ignore"):
+                    latents[image], clean = next(steps)
+                require_finite(latents[image], "sampler", "Try a lower guidance or more steps.")
+                done += 1
+                if done < total:
+                    yield Step(done, total, partial(draw, clean))
+
+    final = np.concatenate(latents) * signal_scale(stages[-1].schedule.levels[-1].sigma)
+    with _timed(timings, "decode"):
+        images = [draw(row[None]) for row in final]
+    timings["total"] = sum(timings.values())
+    result = Result(images, settings.fill(request), seeds, timings, final)
+    yield Step(total, total, lambda: images[-1], result)
+
+
+def _draw(model: Model, latents: Array) -> Image.Image:
+    return to_image(vae.decode(model, latents))
+
+
+@contextmanager
+def _timed(timings: dict[str, float], stage: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    timings[stage] += time.perf_counter() - start

@@ -1,0 +1,72 @@
+"""How much memory is free for graphs, and handing it back."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from ortdiffusion.runtime.providers import Provider
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_memory(provider: Provider) -> int | None:
+    """Free bytes where this provider keeps weights, if that can be known.
+
+    Only NVIDIA cards can be asked. Others count as sharing the host's memory, and a graph that
+    then doesn't fit is retried alone.
+    """
+    return _free_on_nvidia_card() if provider.extra == "gpu" else free_host_memory()
+
+
+def free_host_memory() -> int | None:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[2])
+    elif sys.platform == "darwin":  # macOS compresses and pages freely: leave it a quarter
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+    else:
+        available = _number(Path("/proc/meminfo"), r"MemAvailable:\s+(\d+)")
+        amounts = [available and available * 1024, _free_in_container()]
+        return min((amount for amount in amounts if amount is not None), default=None)
+
+
+def release_memory() -> None:
+    """Give freed weights back to the system: glibc would keep them for this process."""
+    gc.collect()
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def _free_in_container() -> int | None:
+    for limit_file, usage_file, usage_key in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        limit = _number(_CGROUP / limit_file, r"(\d+)")
+        if limit is not None:
+            return limit - (_number(_CGROUP / usage_file, rf"{usage_key} (\d+)") or 0)
+    return None
+
+
+def _number(path: Path, pattern: str) -> int | None:
+    try:
+        match = re.search(f"^{pattern}", path.read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(match[1]) if match else None
+
+
+def _free_on_nvidia_card() -> int | None:
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0] or "0"
+    query = ["nvidia-smi", "-i", card, "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+    try:
+        return int(subprocess.run(query, capture_output=True, timeout=10).stdout) * 2**20
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None

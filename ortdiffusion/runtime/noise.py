@@ -1,0 +1,54 @@
+"""Gaussian noise equal to `torch.randn` with a seeded CPU generator."""
+
+import math
+
+import numpy as np
+
+from ortdiffusion.runtime.arrays import Array
+
+_BLOCK = 16
+
+
+class Noise:
+    """Successive draws of one shape, continuing one stream as a `torch.Generator` does."""
+
+    def __init__(self, seed: int, shape: tuple[int, ...]) -> None:
+        # torch seeds MT19937 from the low 32 bits, in the way that RandomState does.
+        self._twister = np.random.RandomState(seed & 0xFFFFFFFF)
+        self._shape = shape
+        self._spare: list[float] = []
+
+    def __call__(self) -> Array:
+        size = math.prod(self._shape)
+        values = self._few(size) if size < _BLOCK else self._many(size)
+        return values.reshape(self._shape)
+
+    def _words(self, count: int) -> Array:
+        return self._twister.randint(0, 2**32, count, dtype=np.uint32)
+
+    def _many(self, size: int) -> Array:
+        whole = size - size % _BLOCK
+        values = np.empty(size, np.float32)
+        values[:whole] = _box_muller(self._words(size)[:whole])
+        if whole < size:  # torch draws the last 16 afresh
+            values[-_BLOCK:] = _box_muller(self._words(_BLOCK))
+        return values
+
+    def _few(self, size: int) -> Array:
+        """Below one block torch works in double precision, a pair at a time."""
+        while len(self._spare) < size:
+            turn, depth = (
+                ((int(high) << 32 | int(low)) % 2**53) / 2**53
+                for high, low in self._words(4).reshape(2, 2)
+            )
+            radius = math.sqrt(-2 * math.log1p(-depth))
+            self._spare += [radius * math.cos(math.tau * turn), radius * math.sin(math.tau * turn)]
+        values, self._spare = self._spare[:size], self._spare[size:]
+        return np.array(values, np.float32)
+
+
+def _box_muller(words: Array) -> Array:
+    uniform = (words & 0xFFFFFF).astype(np.float32).reshape(-1, 2, _BLOCK // 2) / 2**24
+    radius = np.sqrt(-2 * np.log(1 - uniform[:, 0]))
+    angle = np.float32(math.tau) * uniform[:, 1]
+    return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).ravel()

@@ -1,0 +1,132 @@
+"""The runtime's front door."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Generator
+from typing import Any, Self
+
+from ortdiffusion.errors import InputError, ModelError, check_choice, check_whole
+from ortdiffusion.runtime.catalog import locate
+from ortdiffusion.runtime.families import FAMILIES
+from ortdiffusion.runtime.generation import generate, plan_stages
+from ortdiffusion.runtime.graphs import Graphs
+from ortdiffusion.runtime.memory import free_memory
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.providers import choose_provider
+from ortdiffusion.runtime.request import Request, as_request
+from ortdiffusion.runtime.results import Result, Step
+from ortdiffusion.runtime.samplers import SAMPLERS
+from ortdiffusion.runtime.settings import Settings
+
+log = logging.getLogger(__name__)
+
+DEFAULT_REFINER_START = 0.8
+# The VAE decoder's activations, the largest of any graph: about five maps of 256 channels.
+_WORKING_BYTES_PER_PIXEL = 5 * 256 * 4
+
+
+class Pipeline:
+    """Draws images with an export. Graphs load when first needed and stay until `close()`.
+
+    `model` and `refiner` are each a folder, a name under `models/`, a hub id or "demo".
+    `low_memory` holds one graph at a time; None turns it on if they don't fit together.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        provider: str = "auto",
+        refiner: str | os.PathLike[str] | None = None,
+        threads: int | None = None,
+        low_memory: bool | None = None,
+    ) -> None:
+        if threads is not None:
+            check_whole("threads", threads, 1, 1024)
+        folders = [locate(name) for name in (model, refiner) if name is not None]
+        self._graphs = Graphs(choose_provider(provider), threads, bool(low_memory))
+        models = [Model(folder, self._graphs) for folder in folders]
+        for each in models:
+            _check_can_draw(each)
+        self._model, self._refiner = models[0], None if refiner is None else models[1]
+        if self._refiner:
+            _check_can_refine(self._model, self._refiner)
+        elif self._model.recipe.is_refiner:
+            log.warning("This is a refiner: it draws best after a base model, with --refiner.")
+        if low_memory is None:
+            self._graphs.low_memory = not _fit_together(models)
+        self._closed = False
+
+    @property
+    def provider(self) -> str:
+        return self._graphs.provider.name
+
+    @property
+    def low_memory(self) -> bool:
+        return self._graphs.low_memory
+
+    def generate(self, request: Request | str, /, **options: Any) -> Result:
+        """Draw a prompt or a `Request`. Keywords are the fields of `Request`."""
+        result = next(step.result for step in self.stream(request, **options) if step.result)
+        return result
+
+    def stream(self, request: Request | str, /, **options: Any) -> Generator[Step, None, None]:
+        """Like `generate`, a step at a time. Leaving the loop stops the work."""
+        if self._closed:
+            raise InputError("This pipeline is closed. Open a new one.")
+        request = as_request(request, options)
+        if request.refiner_start is None and self._refiner:
+            request = dataclasses.replace(request, refiner_start=DEFAULT_REFINER_START)
+        elif request.refiner_start is not None and not self._refiner:
+            raise InputError("A refiner start needs a refiner. Add --refiner MODEL.")
+        settings = Settings.resolve(request, self._model.recipe)
+        stages = plan_stages(self._model, self._refiner, settings, request.refiner_start)
+        return generate(stages, settings, request)
+
+    def close(self) -> None:
+        self._closed = True
+        self._graphs.unload()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _check_can_draw(model: Model) -> None:
+    check_choice("sampler in the manifest", model.recipe.defaults.sampler, SAMPLERS)
+    if model.manifest.family not in FAMILIES:
+        raise ModelError(
+            f"{model.folder} is of the unknown family {model.manifest.family!r}. "
+            "Upgrade ortdiffusion."
+        )
+
+
+def _check_can_refine(base: Model, refiner: Model) -> None:
+    if base.manifest.family != refiner.manifest.family:
+        fault = f"it is of the {refiner.manifest.family} family, not {base.manifest.family}"
+    elif base.recipe.latents != refiner.recipe.latents:
+        fault = "their latents differ in shape or scale"
+    else:
+        return
+    raise ModelError(
+        f"{refiner.folder.name} can't refine {base.folder.name}: {fault}. "
+        "Use a refiner made for this model, as sdxl-refiner is for sdxl."
+    )
+
+
+def _fit_together(models: list[Model]) -> bool:
+    defaults = models[0].recipe.defaults
+    needed = sum(model.weight_bytes() for model in models)
+    needed += defaults.width * defaults.height * _WORKING_BYTES_PER_PIXEL
+    free = free_memory(models[0].graphs.provider)
+    if free is None or needed <= free:
+        return True
+    log.info(
+        "Holding one graph at a time: together they need about %.1f GB, and %.1f GB is free.",
+        needed / 1e9,
+        free / 1e9,
+    )
+    return False

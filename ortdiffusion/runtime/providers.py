@@ -1,0 +1,170 @@
+"""Execution providers: choosing one, and making sure that it is the one that runs."""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import io
+import logging
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from ortdiffusion.errors import SetupError, check_choice, first_line
+
+log = logging.getLogger(__name__)
+
+_WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-directml")
+# A serialised one-node model, y = Relu(x): enough to see whether a provider starts.
+_PROBE_MODEL = bytes.fromhex(
+    "08073a330a0c0a0178120179220452656c751201705a0f0a0178120a0a080801"
+    "12040a020801620f0a0179120a0a08080112040a02080142040a00100e"
+)
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    ort_name: str
+    extra: str
+    is_gpu: bool = True
+    options: dict[str, str] = field(default_factory=dict)
+
+
+PROVIDERS = {
+    provider.name: provider
+    for provider in (
+        Provider("cpu", "CPUExecutionProvider", "cpu", is_gpu=False),
+        # TF32 would round fp32 graphs to ten bits.
+        Provider("cuda", "CUDAExecutionProvider", "gpu", options={"use_tf32": "0"}),
+        Provider("tensorrt", "TensorrtExecutionProvider", "gpu"),
+        Provider("openvino", "OpenVINOExecutionProvider", "openvino", is_gpu=False),
+        Provider("webgpu", "WebGpuExecutionProvider", "webgpu"),
+        Provider("directml", "DmlExecutionProvider", "directml"),
+        Provider("coreml", "CoreMLExecutionProvider", "cpu", options={"ModelFormat": "MLProgram"}),
+    )
+}
+# TensorRT and Core ML compile for minutes, so they run only when asked for.
+_AUTO_ORDER = ("cuda", "directml", "openvino", "webgpu")
+
+
+def installed_wheels() -> dict[str, str]:
+    versions = {}
+    for wheel in _WHEELS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[wheel] = importlib.metadata.version(wheel)
+    return versions
+
+
+@functools.cache
+def onnxruntime() -> Any:
+    wheels = installed_wheels()
+    if len(wheels) > 1:
+        raise SetupError(
+            f"{' and '.join(wheels)} are both installed, and overwrite each other. "
+            f"Run `pip uninstall {' '.join(wheels)}`, then install one of them."
+        )
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise SetupError(
+            f"ONNX Runtime can't be imported ({first_line(error)}). Install ortdiffusion with "
+            "one of its extras [cpu], [gpu], [directml], [openvino] or [webgpu]."
+        ) from error
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+        onnxruntime.disable_telemetry_events()  # older versions don't read the variable
+    return onnxruntime
+
+
+def choose_provider(name: str) -> Provider:
+    check_choice("provider", name, ("auto", *PROVIDERS))
+    if name != "auto":
+        check_starts(PROVIDERS[name])
+        return PROVIDERS[name]
+    chosen = PROVIDERS["cpu"]
+    for candidate in map(PROVIDERS.__getitem__, _AUTO_ORDER):
+        if not is_installed(candidate) or (candidate.name == "webgpu" and not _has_webgpu_card()):
+            continue
+        try:
+            check_starts(candidate)
+        except SetupError as error:
+            log.warning("%s", error)
+        else:
+            chosen = candidate
+            break
+    log.info("Provider: %s (chosen automatically)", chosen.name)
+    return chosen
+
+
+def is_installed(provider: Provider) -> bool:
+    available = onnxruntime().get_available_providers()
+    if provider.name == "webgpu":
+        return importlib.util.find_spec("onnxruntime_ep_webgpu") is not None
+    return provider.ort_name in available
+
+
+def check_starts(provider: Provider) -> None:
+    if not is_installed(provider):
+        remedy = f"Install ortdiffusion's [{provider.extra}] extra in place of the present one"
+        if provider.name == "coreml":
+            remedy = "It exists only on macOS"
+        raise SetupError(f"The {provider.name} provider isn't installed. {remedy}.")
+    try:
+        open_session(_PROBE_MODEL, provider, onnxruntime().SessionOptions())
+    except SetupError:
+        raise
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        raise _not_started(provider, first_line(error)) from error
+
+
+def open_session(model: str | bytes, provider: Provider, options: Any) -> Any:
+    ort = onnxruntime()
+    options.log_severity_level = 4  # failures reach us as exceptions
+    providers: list[tuple[str, dict[str, str]]] | None = [(provider.ort_name, provider.options)]
+    if provider.name == "webgpu":
+        if not _webgpu_devices():
+            raise _not_started(provider, "it found no graphics adapter")
+        options.add_provider_for_devices(_webgpu_devices()[:1], provider.options)
+        providers = None  # naming any would drop the plugin again
+    elif provider.name == "directml":
+        options.enable_mem_pattern = False
+    elif provider.extra == "gpu":
+        _preload_cuda()
+        if provider.name == "tensorrt" and providers:  # CUDA takes the nodes that TensorRT can't
+            providers.append((PROVIDERS["cuda"].ort_name, PROVIDERS["cuda"].options))
+    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    if provider.ort_name not in session.get_providers():
+        raise _not_started(provider, "ONNX Runtime fell back to the CPU")
+    return session
+
+
+def _not_started(provider: Provider, reason: str) -> SetupError:
+    return SetupError(
+        f"The {provider.name} provider didn't start: {reason}. Check its driver and libraries, "
+        "or use --provider cpu."
+    )
+
+
+@functools.cache
+def _preload_cuda() -> None:
+    # Without torch nothing else loads the CUDA wheels' libraries. This prints its failures.
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        onnxruntime().preload_dlls()
+    if printed.getvalue():
+        log.warning("%s", printed.getvalue().strip())
+
+
+@functools.cache
+def _webgpu_devices() -> list[Any]:
+    import onnxruntime_ep_webgpu as plugin
+
+    ort = onnxruntime()
+    if all(device.ep_name != plugin.get_ep_name() for device in ort.get_ep_devices()):
+        ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
+
+
+def _has_webgpu_card() -> bool:
+    """A software adapter is far slower than the CPU provider."""
+    card = onnxruntime().OrtHardwareDeviceType.GPU
+    return any(device.device.type == card for device in _webgpu_devices())

@@ -1,0 +1,141 @@
+"""The noise levels of a run.
+
+diffusers' schedulers each read a schedule's name in their own way. A `Convention` holds those
+differences, so that the same seed gives the same picture with every sampler.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.manifest import Training
+from ortdiffusion.runtime.arrays import Array
+
+SPACINGS = ("leading", "linspace", "trailing")
+CURVES = ("karras", "exponential")
+SCHEDULES = (*SPACINGS, *CURVES)
+_KARRAS_RHO = 7
+
+
+class Level(NamedTuple):
+    sigma: float
+    timestep: float
+
+
+@dataclass(frozen=True)
+class Convention:
+    # euler: fractional timesteps. solver: one more point, then the last is dropped.
+    # ddim: whole timesteps a fixed stride apart. lcm: those that the model was distilled on.
+    grid: Literal["euler", "solver", "ddim", "lcm"]
+    # Whether diffusers' scheduler has the curves, and so inherits one from the model's config.
+    has_curves: bool = False
+    ends_at_zero: bool = True
+
+    def default_schedule(self, training: Training, models_own: str | None) -> str | None:
+        if self.grid == "lcm":
+            return None
+        if models_own in CURVES and self.has_curves:
+            return models_own
+        return self.spacing(training)
+
+    def spacing(self, training: Training) -> str:
+        return training.spacing or ("leading" if self.grid == "ddim" else "linspace")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    levels: tuple[Level, ...]  # one for each step, then the one that the run ends on
+    noise_scale: float  # takes unit noise to the first latents
+    training: Training
+    stride: int | None = None
+
+    @property
+    def steps(self) -> int:
+        return len(self.levels) - 1
+
+    def aim(self, index: int) -> float:
+        """The sigma that DDIM and PNDM step to: a fixed stride down, wherever the next level is."""
+        if self.stride is None:
+            return self.levels[index + 1].sigma
+        timestep = int(self.levels[index].timestep) - self.stride
+        return self.training.sigmas[timestep] if timestep >= 0 else self.levels[-1].sigma
+
+    def origin(self, index: int) -> float:
+        """The sigma one stride above a level."""
+        if self.stride is None:
+            return self.levels[index - 1].sigma
+        sigmas = self.training.sigmas
+        return sigmas[min(int(self.levels[index].timestep) + self.stride, len(sigmas) - 1)]
+
+    def steps_before(self, fraction: float) -> int:
+        """How many steps fall in the first `fraction` of the training timesteps."""
+        total = len(self.training.sigmas)
+        cutoff = round(total - fraction * total)
+        return sum(level.timestep >= cutoff for level in self.levels[:-1])
+
+
+def make_schedule(
+    training: Training, convention: Convention, name: str | None, steps: int
+) -> Schedule:
+    table = np.array(training.sigmas)
+    spacing = name if name in SPACINGS else convention.spacing(training)
+    if name is None:
+        timesteps = _distilled_timesteps(training, steps)
+    else:
+        timesteps = _spaced_timesteps(training, convention, spacing, steps)
+    sigmas = np.interp(timesteps, np.arange(len(table)), table)
+    if name in CURVES:
+        ends = (table[-1], table[0]) if convention.grid == "solver" else (sigmas[0], sigmas[-1])
+        sigmas = _curve(name, *ends, steps)
+        timesteps = np.interp(np.log(sigmas), np.log(table), np.arange(len(table)))
+        if convention.grid == "solver":
+            timesteps = timesteps.round() if name == "karras" else np.floor(timesteps + 1e-9)
+
+    end, stride = 0.0, None
+    if convention.grid == "ddim":
+        stated = training.ends_at_zero
+        end = 0.0 if (convention.ends_at_zero if stated is None else stated) else training.sigmas[0]
+        stride = None if name in CURVES else len(table) // steps
+    first = float(sigmas[0])
+    starts_at_sigma = convention.grid == "euler" and spacing != "leading"
+    return Schedule(
+        levels=(*map(Level, sigmas.tolist(), timesteps.tolist()), Level(end, 0)),
+        noise_scale=first if starts_at_sigma else math.hypot(1, first),
+        training=training,
+        stride=stride,
+    )
+
+
+def _spaced_timesteps(
+    training: Training, convention: Convention, spacing: str, steps: int
+) -> Array:
+    total = len(training.sigmas)
+    points = steps + (convention.grid == "solver")
+    timesteps: Array
+    if spacing == "trailing":
+        timesteps = np.arange(total, 0, -total / steps).round() - 1
+    elif spacing == "leading":
+        timesteps = np.arange(points)[::-1] * (total // points) + training.steps_offset
+    else:
+        timesteps = np.linspace(0, total - 1, points)[::-1]
+        if convention.grid != "euler":
+            timesteps = timesteps.round()
+    return timesteps[:steps].astype(np.float32)
+
+
+def _distilled_timesteps(training: Training, steps: int) -> Array:
+    known = training.lcm_steps
+    if steps > known:
+        raise InputError(f"The lcm sampler has only {known} timesteps. Use --steps 4 to 8.")
+    skipped = np.floor(np.linspace(0, known, steps, endpoint=False))
+    return (known - skipped) * (len(training.sigmas) // known) - 1
+
+
+def _curve(name: str, high: float, low: float, steps: int) -> Array:
+    if name == "exponential":
+        return np.geomspace(high, low, steps)
+    # Karras et al. 2022, equation 5
+    return np.linspace(high ** (1 / _KARRAS_RHO), low ** (1 / _KARRAS_RHO), steps) ** _KARRAS_RHO

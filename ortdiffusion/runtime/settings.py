@@ -1,0 +1,61 @@
+"""A request with the model's defaults filled in, checked against what the model can do."""
+
+import dataclasses
+import secrets
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.manifest import Recipe, StaticSizes
+from ortdiffusion.runtime.request import Request, check_side
+from ortdiffusion.runtime.samplers import SAMPLERS
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    prompt: str
+    negative: str | None
+    steps: int
+    seed: int
+    guidance: float
+    width: int
+    height: int
+    sampler: str
+    schedule: str | None
+
+    @classmethod
+    def resolve(cls, request: Request, recipe: Recipe) -> "Settings":
+        defaults = recipe.defaults
+        sampler = request.sampler or defaults.sampler
+        convention = SAMPLERS[sampler].convention
+        settings = cls(
+            prompt=request.prompt,
+            negative=request.negative,
+            steps=request.steps or defaults.steps,
+            seed=_given(request.seed, secrets.randbits(32)),
+            guidance=_given(request.guidance, defaults.guidance),
+            width=request.width or defaults.width,
+            height=request.height or defaults.height,
+            sampler=sampler,
+            schedule=request.schedule
+            or convention.default_schedule(recipe.training, defaults.schedule),
+        )
+        check_side("width", settings.width, recipe.latents.downscale)
+        check_side("height", settings.height, recipe.latents.downscale)
+        return settings
+
+    def check_static(self, static: StaticSizes | None) -> None:
+        if static and (self.width, self.height) != (static.width, static.height):
+            raise InputError(
+                f"This export is static and draws only {static.width} x {static.height}, not "
+                f"{self.width} x {self.height}. Use that size, or export without --static."
+            )
+
+    def fill(self, request: Request) -> Request:
+        return dataclasses.replace(request, **dataclasses.asdict(self))
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value

@@ -1,0 +1,47 @@
+"""Running an image-to-image function on overlapping tiles. Sizes here count latents."""
+
+import math
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+
+from ortdiffusion.runtime.arrays import Array
+
+
+def in_tiles(
+    function: Callable[[Array], Array], values: Array, tile: int, scale_in: int, scale_out: int
+) -> Array:
+    """Each side of `values` is `scale_in` times the latents', and the result's `scale_out` times."""
+    height, width = (side // scale_in for side in values.shape[2:])
+    total: Array | None = None
+    for (rows, row_weights), (columns, column_weights) in product(
+        _spans(height, tile, scale_out), _spans(width, tile, scale_out)
+    ):
+        piece = function(values[..., _scaled(rows, scale_in), _scaled(columns, scale_in)])
+        if total is None:
+            total = np.zeros((*piece.shape[:2], height * scale_out, width * scale_out), np.float32)
+        weights = np.outer(row_weights, column_weights)
+        total[..., _scaled(rows, scale_out), _scaled(columns, scale_out)] += piece * weights
+    assert total is not None
+    return total
+
+
+def _spans(length: int, tile: int, scale: int) -> list[tuple[range, Array]]:
+    """Equal tiles along one side, each with weights that add up to one where they overlap."""
+    overlap = tile // 4
+    count = max(1, math.ceil((length - overlap) / (tile - overlap)))
+    size = math.ceil((length + (count - 1) * overlap) / count)
+    starts = np.linspace(0, length - size, count).round().astype(int).tolist()
+    spans = [range(start, start + size) for start in starts]
+    # A tile's rim is wrong, as it saw padding there, so its weight fades in slowly at first.
+    from_rim = np.minimum(np.arange(size * scale), np.arange(size * scale)[::-1]) + 0.5
+    fade = np.sin(np.minimum(from_rim / (overlap * scale), 1) * np.pi / 2) ** 2
+    sums = np.zeros(length * scale)
+    for span in spans:
+        sums[_scaled(span, scale)] += fade
+    return [(span, (fade / sums[_scaled(span, scale)]).astype(np.float32)) for span in spans]
+
+
+def _scaled(span: range, scale: int) -> slice:
+    return slice(span.start * scale, span.stop * scale)

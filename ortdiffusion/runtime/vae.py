@@ -1,0 +1,62 @@
+"""Between the denoiser's latents and pixels from -1 to 1."""
+
+import logging
+
+import numpy as np
+
+from ortdiffusion.errors import ModelError, OutOfMemoryError
+from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.tiles import in_tiles
+
+log = logging.getLogger(__name__)
+
+# In latents. SDXL's usual sizes run whole, since tiles don't give exactly diffusers' picture.
+LARGEST_WHOLE_AREA = 136 * 136
+TILE = 96
+_SMALLEST_TILE = 24
+
+
+def decode(model: Model, latents: Array) -> Array:
+    scale, shift = _scale_and_shift(model, "vae_decoder")
+    downscale = model.recipe.latents.downscale
+    return _run(model, "vae_decoder", "latent_sample", latents / scale + shift, 1, downscale)
+
+
+def encode(model: Model, pixels: Array) -> Array:
+    """The mean of the encoder's distribution."""
+    if not (model.folder / "vae_encoder").is_dir():
+        raise ModelError(f"{model.folder} has no vae_encoder. Export the model again.")
+    scale, shift = _scale_and_shift(model, "vae_encoder")
+    space = model.recipe.latents
+    parameters = _run(model, "vae_encoder", "sample", pixels, space.downscale, 1)
+    latents: Array = (parameters[:, : space.channels] - shift) * scale
+    return latents
+
+
+def _scale_and_shift(model: Model, part: str) -> Array:
+    space = model.recipe.latents
+    pair = (
+        [[1.0], [0.0]] if model.manifest.parts[part].scaled_latents else [space.scale, space.shift]
+    )
+    return np.array(pair, np.float32)[..., None, None]
+
+
+def _run(model: Model, part: str, name: str, values: Array, scale_in: int, scale_out: int) -> Array:
+    def whole(piece: Array) -> Array:
+        (output,) = model.run(part, {name: piece}).values()
+        return output
+
+    if model.manifest.static:
+        return whole(values)
+    height, width = (side // scale_in for side in values.shape[2:])
+    tile = TILE if height * width > LARGEST_WHOLE_AREA else None
+    while True:
+        try:
+            return in_tiles(whole, values, tile, scale_in, scale_out) if tile else whole(values)
+        except OutOfMemoryError:
+            tile = min(tile or max(height, width), TILE) * 2 // 3
+            if tile < _SMALLEST_TILE:
+                raise
+        log.warning("The %s ran out of memory: trying again in smaller tiles.", part)
+        model.graphs.unload()
