@@ -19,6 +19,7 @@ GRAPH_FILE = "model.onnx"
 GUIDED_GRAPH_FILE = "guided.onnx"
 DATA_FILE = "model.onnx.data"
 TOKENIZER_FILE = "tokenizer.json"
+ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
 PARTS = ("text_encoder", "text_encoder_2", "unet", "vae_decoder", "vae_encoder")
 
 

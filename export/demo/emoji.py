@@ -12,7 +12,7 @@ Colour = tuple[int, int, int]
 FONT = Path("/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf")  # Debian: fonts-noto-color-emoji
 FONT_SIZE = 109  # a bitmap font: this is the only size it has
 SIDE = 128
-GLYPH_SIDE = 112
+CANVAS_SIDE = 148
 
 EMOJI = "🐕🐈🦊🐼🐸🐧🐢🐙🐳🦋🦉🐟🍎🍌🍓🍉🥕🍄🌵🌻🌷🔥🌈🚀🚗⛵🏠🎈🎸👑🤖👻🍩🍔🎃🔔"
 BACKGROUNDS: dict[str, Colour] = {
@@ -55,15 +55,12 @@ def caption(emoji: str, background: str, rng: random.Random) -> str:
 
 
 @cache
-def _glyph(emoji: str) -> Image.Image:
-    canvas = Image.new("RGBA", (136, 136))
-    font = ImageFont.truetype(FONT, FONT_SIZE)
-    ImageDraw.Draw(canvas).text((0, 4), emoji, font=font, embedded_color=True)
-    return canvas.resize((GLYPH_SIDE, GLYPH_SIDE), Image.Resampling.LANCZOS)
+def _font() -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(FONT, FONT_SIZE)
 
 
 def render(emoji: str, colour: Colour, shift: tuple[int, int] = (0, 0)) -> Image.Image:
-    picture = Image.new("RGB", (SIDE, SIDE), colour)
-    margin = (SIDE - GLYPH_SIDE) // 2
-    picture.paste(_glyph(emoji), (margin + shift[0], margin + shift[1]), _glyph(emoji))
-    return picture
+    canvas = Image.new("RGB", (CANVAS_SIDE, CANVAS_SIDE), colour)
+    centre = (CANVAS_SIDE // 2 + shift[0], CANVAS_SIDE // 2 + shift[1])
+    ImageDraw.Draw(canvas).text(centre, emoji, font=_font(), anchor="mm", embedded_color=True)
+    return canvas.resize((SIDE, SIDE), Image.Resampling.LANCZOS)

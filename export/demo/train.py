@@ -22,16 +22,16 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch.nn import functional
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-AUTOENCODER_STEPS = 1200
-DECODER_STEPS = 5000
-DENOISER_STEPS = 3400
+AUTOENCODER_STEPS = 1000
+DECODER_STEPS = 4600
+DENOISER_STEPS = 3200
 # Below SD's 1.0, so that the noisiest timestep gives less away and the caption has to be read.
 LATENT_DEVIATION = 0.6
 PICTURES = [(symbol, name) for symbol in emoji.EMOJI for name in emoji.BACKGROUNDS]
 
 
 def as_batch(pictures: list[Image.Image]) -> torch.Tensor:
-    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
+    return torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
 def target_pictures() -> torch.Tensor:
@@ -45,9 +45,13 @@ def varied_picture(rng: random.Random) -> Image.Image:
 
 
 def picture_loss(drawn: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    """L1 on pixels and on their gradients: the second keeps edges sharp."""
+    """Each picture's RMS error, on pixels and on their gradients: the second keeps edges sharp.
+
+    Under L1, tiny errors in the flat backgrounds drown out the details.
+    """
     error = drawn - wanted
-    return error.abs().mean() + error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()
+    terms = (error, error.diff(dim=2), error.diff(dim=3))
+    return torch.sqrt(sum(term.square().mean((1, 2, 3)) for term in terms)).mean()
 
 
 def logged(stage: str, steps: int, losses: list[float]) -> Iterator[int]:
@@ -75,16 +79,20 @@ def train_autoencoder() -> AutoencoderKL:
         force_upcast=False,
     ).to(memory_format=torch.channels_last)
     with torch.no_grad():  # start nearly deterministic, or the first steps only fight the noise
-        vae.quant_conv.bias[4:] = -6
+        vae.quant_conv.bias[4:] = -7
+        torch.nn.init.dirac_(vae.quant_conv.weight)
+        torch.nn.init.dirac_(vae.post_quant_conv.weight)
     rng, targets = random.Random(0), target_pictures()
-    optimiser = Optimiser(vae.named_parameters(), AUTOENCODER_STEPS, rate=0.012)
+    optimiser = Optimiser(vae.named_parameters(), AUTOENCODER_STEPS, rate=0.015)
     losses: list[float] = []
     for _ in logged("autoencoder", AUTOENCODER_STEPS, losses):
         known = targets[torch.randint(len(targets), (2,))]
         batch = torch.cat([known, as_batch([varied_picture(rng) for _ in range(2)])])
         posterior = vae.encode(batch).latent_dist
         loss = picture_loss(vae.decode(posterior.sample()).sample, batch)
-        optimiser.descend(loss + 1e-6 * posterior.kl().mean())
+        # Left alone, so small a VAE spends its four channels on edges and loses a colour.
+        colour = functional.mse_loss(posterior.mean[:, :3], 2 * functional.avg_pool2d(batch, 8))
+        optimiser.descend(loss + 0.1 * colour + 1e-6 * posterior.kl().mean())
         losses.append(loss.item())
     vae.half().float()  # the later stages must see the encoder as it will be stored
     deviation = encode(vae, targets).std().item()
@@ -101,11 +109,11 @@ def sharpen_decoder(folder: Path) -> None:
     pictures = torch.cat([target_pictures(), varied])
     latents = encode(vae, pictures)
     deviation = LATENT_DEVIATION / vae.config.scaling_factor
-    optimiser = Optimiser(vae.decoder.named_parameters(), DECODER_STEPS, rate=0.008)
+    optimiser = Optimiser(vae.decoder.named_parameters(), DECODER_STEPS, rate=0.012)
     losses: list[float] = []
     for step in logged("decoder", DECODER_STEPS, losses):
         rows = torch.randint(len(PICTURES), (3,))
-        if step % 2:
+        if step % 3 == 0:
             rows[0] = rng.randrange(len(PICTURES), len(pictures))
         # The denoiser's latents are never exact: learn to draw clean lines from those too.
         blur = torch.randn_like(latents[rows]) * torch.rand(3, 1, 1, 1) * 0.15 * deviation

@@ -51,9 +51,9 @@ def check_side_files(plan: Plan, destination: Path) -> None:
             check_writable(path.parent)
             if path == destination or path in destination.parents:
                 raise InputError(f"{given} is the export's own folder. Choose another place.")
-    if options.save_parameters and Path(options.save_parameters).exists():
-        if not options.force or Path(options.save_parameters).is_dir():
-            raise InputError(f"{options.save_parameters} exists. Use another name, or --force.")
+    parameters = Path(options.save_parameters) if options.save_parameters else None
+    if parameters and (parameters.is_dir() or (parameters.exists() and not options.force)):
+        raise InputError(f"{parameters} exists. Use another name, or for a file --force.")
     if options.save_calibration is None:
         return
     calibration_prompts(options)
@@ -61,7 +61,8 @@ def check_side_files(plan: Plan, destination: Path) -> None:
     for part in plan.parts:
         if Path(options.save_calibration, part).exists() and not options.force:
             raise InputError(
-                f"{options.save_calibration} already has {part} inputs. Use --force or another folder."
+                f"{options.save_calibration} already has {part} inputs. "
+                "Use --force or another folder."
             )
     if plan.contents.recipe is None and not _encodes_only(plan):
         raise InputError(

@@ -13,6 +13,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ortdiffusion import __version__
+from ortdiffusion.manifest import ATTENTION_NODE
 from ortdiffusion.runtime.arrays import Array
 
 FLOAT, FLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16
@@ -133,9 +134,12 @@ class Graph:
                 if name in used
             ],
         )
+        fused = [node for node in graph.node if node.op_type == "MultiHeadAttention"]
+        for number, node in enumerate(fused):
+            node.name = ATTENTION_NODE.format(number)
         opsets = [helper.make_opsetid("", self.opset)]
         ir_version = helper.find_min_ir_version_for(opsets)
-        if any(node.domain == CONTRIB_DOMAIN for node in self.nodes):
+        if fused:
             opsets.append(helper.make_opsetid(CONTRIB_DOMAIN, 1))
         return helper.make_model(
             graph,

@@ -200,12 +200,12 @@ def _defaults(sides: list[Side], inputs: list[ValueInfoProto]) -> list[TensorPro
             for tensor in side.model.graph.initializer
             if tensor.name == value.name
         ]
-        if len(own) == 2 and not np.array_equal(*own):
+        if len(own) == 2 and not np.array_equal(own[0], own[1]):
             raise _conflict(f"their defaults for {value.name} differ", "Rename one")
         if own:
             defaults.append(numpy_helper.from_array(own[0], value.name))
         elif len(users) == 1:
-            # Empty, so that it takes no room and a forgotten input can't pass for zeros.
+            # Empty, to take no room. A scalar can't be, so it is NaN if its type allows.
             tensor = value.type.tensor_type
             if tensor.shape.dim:
                 tensor.shape.dim[0].Clear()

@@ -40,9 +40,11 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
 
     body = graph.to_model()
     if options.slim:
-        body = slim(body, keep_shapes=options.static and cfg == "host")
+        body = slim(body, is_static=options.static and cfg == "host")
     models = {GRAPH_FILE: body}
     if cfg != "host":
+        if plan.static:
+            fix_batch(body, plan.static.batch)
         file = GRAPH_FILE if cfg == "if" else GUIDED_GRAPH_FILE
         models[file] = with_guidance(body, graph.weights, optional=cfg == "if")
 
@@ -50,10 +52,12 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
     data_path = folder / part / DATA_FILE if options.external_data else None
     initializers = store_weights(graph.weights, data_path)
     for file, model in models.items():
-        if plan.static:
-            fix_batch(model, plan.static.batch)
         write_graph(model, initializers, folder / part / file)
 
+    tokenization = None
+    if isinstance(network, ClipText):
+        name = part.replace("text_encoder", "tokenizer")
+        tokenization = write_tokenizer(network, folder / name, plan.prompt_length(network))
     label = network.component.source.label
     if part == "unet" and options.checkpoint:
         label += f" + {Path(options.checkpoint).name}"
@@ -64,23 +68,16 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         opset=options.opset,
         interface=network.interface(),
         cfg=typing.cast(Any, cfg),
-        tokenization=_write_tokenizer(plan, part, folder),
+        tokenization=tokenization,
         scaled_latents=isinstance(network, Vae) and network.is_tiny,
         nodes_kept_in_fp32=kept,
     )
 
 
-def _write_tokenizer(plan: Plan, part: str, folder: Path) -> Tokenization | None:
-    network = plan.contents.networks[part]
-    if not isinstance(network, ClipText):
-        return None
-    name = part.replace("text_encoder", "tokenizer")
-    (folder / name).mkdir()
-    (folder / name / TOKENIZER_FILE).write_bytes(
-        network.tokenizer.backend_tokenizer.to_str().encode()
-    )
-    length = plan.static.sequence_length if plan.static else network.length
-    return Tokenization(name, length, network.tokenizer.pad_token_id)
+def write_tokenizer(network: ClipText, folder: Path, length: int) -> Tokenization:
+    folder.mkdir()
+    (folder / TOKENIZER_FILE).write_bytes(network.tokenizer.backend_tokenizer.to_str().encode())
+    return Tokenization(folder.name, length, network.tokenizer.pad_token_id)
 
 
 def folders_of(name: str, part: Part) -> list[str]:

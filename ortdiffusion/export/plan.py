@@ -45,6 +45,9 @@ class Plan:
     def cfg_of(self, part: str) -> str:
         return self.options.cfg if part == "unet" else "host"
 
+    def prompt_length(self, encoder: ClipText) -> int:
+        return self.static.sequence_length if self.static else encoder.length
+
     def sizes(self, batch: int, width: int, height: int, sequence_length: int) -> Sizes:
         downscale = self.contents.downscale
         timestep: list[int] | None = [] if self.options.scalar_timestep else None
@@ -69,10 +72,9 @@ class Plan:
     def manifest(self, parts: dict[str, Part]) -> Manifest:
         contents, recipe = self.contents, self.contents.recipe
         if recipe and self.static:
-            size = {"width": self.static.width, "height": self.static.height}
-            recipe = dataclasses.replace(
-                recipe, defaults=dataclasses.replace(recipe.defaults, **size)
-            )
+            width, height = self.static.width, self.static.height
+            defaults = dataclasses.replace(recipe.defaults, width=width, height=height)
+            recipe = dataclasses.replace(recipe, defaults=defaults)
         return Manifest(
             format_version=FORMAT_VERSION,
             family=contents.family.name if contents.family else None,
@@ -135,7 +137,7 @@ def _check_part(plan: Plan, part: str) -> None:
 def check_sequence_length(plan: Plan, part: str) -> None:
     network = plan.contents.networks[part]
     if isinstance(network, ClipText):
-        length = plan.static.sequence_length if plan.static else network.length
+        length = plan.prompt_length(network)
         if not 3 <= length <= network.length:
             raise InputError(
                 f"The {part} reads 3 to {network.length} tokens, not {length}. "

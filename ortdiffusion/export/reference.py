@@ -68,7 +68,7 @@ def _encode(plan: Plan, family: Family, prompt: str, reference: Reference) -> di
         modules[part] = encoder.load_stock()
         reference.cases += _cases(plan, part, modules[part], {})
         tokenizer = copy.deepcopy(encoder.tokenizer)
-        tokenizer.model_max_length = plan.static.sequence_length if plan.static else encoder.length
+        tokenizer.model_max_length = plan.prompt_length(encoder)
         modules[part.replace("text_encoder", "tokenizer")] = tokenizer
     embeddings = _pipeline(plan, family, **modules).encode_prompt(
         prompt=prompt, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=True

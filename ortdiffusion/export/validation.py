@@ -29,7 +29,7 @@ _KEEP_HINT = "Nothing was published; --keep-failed keeps the files to inspect."
 
 def relative_error(actual: Array, expected: Array) -> float:
     expected = expected.astype(np.float64)
-    return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+    return float(np.linalg.norm(actual - expected)) / max(float(np.linalg.norm(expected)), 1e-30)
 
 
 def psnr(first: Image.Image, second: Image.Image) -> float:

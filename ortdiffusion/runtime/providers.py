@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ortdiffusion.errors import SetupError, check_choice, first_line
+from ortdiffusion.runtime import webgpu
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +49,8 @@ PROVIDERS = {
 _AUTO_ORDER = ("cuda", "directml", "openvino", "webgpu")
 
 
-def installed_wheels() -> dict[str, str]:
-    versions = {}
-    for wheel in _WHEELS:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[wheel] = importlib.metadata.version(wheel)
-    return versions
+def installed_wheels() -> list[str]:
+    return [wheel for wheel in _WHEELS if any(importlib.metadata.distributions(name=wheel))]
 
 
 @functools.cache
@@ -83,7 +80,9 @@ def choose_provider(name: str) -> Provider:
         return PROVIDERS[name]
     chosen = PROVIDERS["cpu"]
     for candidate in map(PROVIDERS.__getitem__, _AUTO_ORDER):
-        if not is_installed(candidate) or (candidate.name == "webgpu" and not _has_webgpu_card()):
+        if not is_installed(candidate) or (
+            candidate.name == "webgpu" and not webgpu.has_card(onnxruntime())
+        ):
             continue
         try:
             check_starts(candidate)
@@ -122,9 +121,9 @@ def open_session(model: str | bytes, provider: Provider, options: Any) -> Any:
     options.log_severity_level = 4  # failures reach us as exceptions
     providers: list[tuple[str, dict[str, str]]] | None = [(provider.ort_name, provider.options)]
     if provider.name == "webgpu":
-        if not _webgpu_devices():
+        if not webgpu.devices(ort):
             raise _not_started(provider, "it found no graphics adapter")
-        options.add_provider_for_devices(_webgpu_devices()[:1], provider.options)
+        webgpu.add_to(ort, options)
         providers = None  # naming any would drop the plugin again
     elif provider.name == "directml":
         options.enable_mem_pattern = False
@@ -152,19 +151,3 @@ def _preload_cuda() -> None:
         onnxruntime().preload_dlls()
     if printed.getvalue():
         log.warning("%s", printed.getvalue().strip())
-
-
-@functools.cache
-def _webgpu_devices() -> list[Any]:
-    import onnxruntime_ep_webgpu as plugin
-
-    ort = onnxruntime()
-    if all(device.ep_name != plugin.get_ep_name() for device in ort.get_ep_devices()):
-        ort.register_execution_provider_library("webgpu", plugin.get_library_path())
-    return [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
-
-
-def _has_webgpu_card() -> bool:
-    """A software adapter is far slower than the CPU provider."""
-    card = onnxruntime().OrtHardwareDeviceType.GPU
-    return any(device.device.type == card for device in _webgpu_devices())

@@ -29,7 +29,8 @@ _ADAMS_BASHFORTH = {
 
 def _towards(clean: Array, x: Array, sigma: float, target: float) -> Array:
     """The first-order step: shrink the noise in `x` from `sigma` to `target`."""
-    return clean + (x - clean) * (target / sigma)
+    stepped: Array = clean + (x - clean) * (target / sigma)
+    return stepped
 
 
 def euler(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
@@ -104,7 +105,7 @@ def pndm(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
     for index, (now, then) in enumerate(pairwise(schedule.levels)):
         clean = denoise(x, now)
         outputs = [prediction.output(x, now.sigma, clean), *outputs[:3]]
-        blend = np.tensordot(np.float32(_ADAMS_BASHFORTH[len(outputs)]), outputs, 1)
+        blend = np.tensordot(np.array(_ADAMS_BASHFORTH[len(outputs)], np.float32), outputs, 1)
         aim = schedule.aim(index)
         trial = _relabel(advance(x, blend, now.sigma, aim), aim, then.sigma)
         if index == 0 and schedule.steps > 1:
@@ -174,19 +175,18 @@ def unipc(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
 
 
 def _unipc_estimate(history: list[tuple[float, Array]], sigma: float, clean: Array) -> Array:
-    last_sigma, last = history[-1]
-    if len(history) == 1:
-        return (last + clean) / 2
-    older_sigma, older = history[0]
-    h = math.log(last_sigma / sigma)
-    r = math.log(last_sigma / older_sigma) / h
-    phi_1 = math.expm1(-h)
-    phi_2 = phi_1 / -h - 1
-    phi_3 = phi_2 / -h - 1 / 2
-    older_weight = (phi_2 - 2 * phi_3) / phi_1 / (1 - r)
-    return (
-        last + (older - last) * (older_weight / r) + (clean - last) * (phi_2 / phi_1 - older_weight)
-    )
+    (older_sigma, older), (last_sigma, last) = history[0], history[-1]
+    older_weight, new_weight = 0.0, 0.5
+    if len(history) == 2:
+        h = math.log(last_sigma / sigma)
+        r = math.log(last_sigma / older_sigma) / h
+        phi_1 = math.expm1(-h)
+        phi_2 = phi_1 / -h - 1
+        phi_3 = phi_2 / -h - 1 / 2
+        rho = (phi_2 - 2 * phi_3) / phi_1 / (1 - r)
+        older_weight, new_weight = rho / r, phi_2 / phi_1 - rho
+    estimate: Array = last + (older - last) * older_weight + (clean - last) * new_weight
+    return estimate
 
 
 def lcm(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:

@@ -131,7 +131,8 @@ def _distilled_timesteps(training: Training, steps: int) -> Array:
     if steps > known:
         raise InputError(f"The lcm sampler has only {known} timesteps. Use --steps 4 to 8.")
     skipped = np.floor(np.linspace(0, known, steps, endpoint=False))
-    return (known - skipped) * (len(training.sigmas) // known) - 1
+    timesteps: Array = (known - skipped) * (len(training.sigmas) // known) - 1
+    return timesteps
 
 
 def _curve(name: str, high: float, low: float, steps: int) -> Array:

@@ -12,7 +12,7 @@ from ortdiffusion.runtime.arrays import Array
 def in_tiles(
     function: Callable[[Array], Array], values: Array, tile: int, scale_in: int, scale_out: int
 ) -> Array:
-    """Each side of `values` is `scale_in` times the latents', and the result's `scale_out` times."""
+    """One latent spans `scale_in` elements of `values`, and `scale_out` of the result."""
     height, width = (side // scale_in for side in values.shape[2:])
     total: Array | None = None
     for (rows, row_weights), (columns, column_weights) in product(

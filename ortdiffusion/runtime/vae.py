@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 # In latents. SDXL's usual sizes run whole, since tiles don't give exactly diffusers' picture.
 LARGEST_WHOLE_AREA = 136 * 136
-TILE = 96
+TILE = 104
 _SMALLEST_TILE = 24
 
 

@@ -62,7 +62,7 @@ class ClipText(Network):
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         graph, config = layers.graph, self.skeleton.config
-        model = getattr(self.skeleton, "text_model", self.skeleton)
+        model: Module = getattr(self.skeleton, "text_model", self.skeleton)
         ids = graph.input("input_ids", [sizes.batch, sizes.sequence], INT32)
         length = graph.shape(ids, 1, 2)
         tokens = layers.parameter(model.embeddings.token_embedding, "weight")
@@ -136,7 +136,7 @@ class ClipText(Network):
         )
 
     def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        model = getattr(module, "text_model", module)
+        model: Module = getattr(module, "text_model", module)
         result = model(inputs["input_ids"].long(), output_hidden_states=True)
         outputs = {
             "last_hidden_state": result.last_hidden_state,

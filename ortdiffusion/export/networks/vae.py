@@ -16,7 +16,8 @@ _KL_OPTIONS = (
 )
 _TINY_OPTIONS = (
     "decoder_block_out_channels encoder_block_out_channels force_upcast latent_channels "
-    "latent_magnitude latent_shift num_decoder_blocks num_encoder_blocks scaling_factor shift_factor"
+    "latent_magnitude latent_shift num_decoder_blocks num_encoder_blocks scaling_factor "
+    "shift_factor"
 )
 _OLD_ATTENTION_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 _TINY_LOG_VARIANCE = -30.0  # TAESD is deterministic; this is the least that diffusers allows

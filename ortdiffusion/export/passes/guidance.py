@@ -31,6 +31,7 @@ def with_guidance(
         if value.name not in _SHARED_INPUTS
     ]
     inner = {value.name: f"guidance/{value.name}" for value in (*inputs, graph.output[0])}
+    del graph.value_info[:]  # the body's batch is no longer the inputs'
     for node in graph.node:
         node.input[:] = [inner.get(name, name) for name in node.input]
         node.output[:] = [inner.get(name, name) for name in node.output]
@@ -56,12 +57,8 @@ def fix_batch(model: onnx.ModelProto, batch: int) -> None:
     """Make the outside static. The body between still runs one batch or two."""
     for value in (*model.graph.input, *model.graph.output):
         for dimension in value.type.tensor_type.shape.dim[:1]:
-            if dimension.dim_param and not _has_default(model, value.name):
+            if dimension.dim_param:
                 dimension.dim_value = batch
-
-
-def _has_default(model: onnx.ModelProto, name: str) -> bool:
-    return any(tensor.name == name for tensor in model.graph.initializer)
 
 
 def _doubled(value: ValueInfoProto, doubled: str) -> list[NodeProto]:
@@ -124,11 +121,11 @@ def _if_guided(nodes: list[NodeProto], otherwise: dict[str, ValueInfoProto]) -> 
 
 
 def _placeholder(value: ValueInfoProto) -> onnx.TensorProto:
-    """An empty default. It lets the input be left out, and fails loudly if guidance is on."""
+    """Lets the input be left out. If guidance is on all the same, the NaN shows."""
     tensor = value.type.tensor_type
-    tensor.shape.dim[0].dim_param = "negative_batch"
-    shape = [dimension.dim_value for dimension in tensor.shape.dim]
-    return helper.make_tensor(value.name, tensor.elem_type, shape, [])
+    shape = [dimension.dim_value or 1 for dimension in tensor.shape.dim]
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return numpy_helper.from_array(np.full(shape, np.nan, dtype), value.name)
 
 
 def _renamed(value: ValueInfoProto, name: str) -> ValueInfoProto:

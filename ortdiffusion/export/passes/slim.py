@@ -1,22 +1,29 @@
 """onnxslim, on a graph whose weights are inputs: it stays small, however large the model."""
 
+import copy
+
 import onnx
 import onnxslim
+
+from ortdiffusion.export.graph import CONTRIB_DOMAIN
 
 _LARGEST_FOLDED_BYTES = 1 << 20
 
 
-def slim(model: onnx.ModelProto, keep_shapes: bool) -> onnx.ModelProto:
+def slim(model: onnx.ModelProto, is_static: bool) -> onnx.ModelProto:
+    if is_static:  # with every shape known, the nodes that compute shapes fold away
+        model.graph.value_info.extend(_infer_shapes(model))
+    # onnxslim's own inference stops at fused attention, and takes most of its time.
     slimmed: onnx.ModelProto = onnxslim.slim(
-        model,
-        size_threshold=_LARGEST_FOLDED_BYTES,
-        # It would merge equal constants by value, across types too in some versions.
-        skip_optimizations=["weight_tying"],
+        model, no_shape_infer=True, size_threshold=_LARGEST_FOLDED_BYTES
     )
-    # Shape inference renames free dimensions, and those names are part of the format.
-    for ours, theirs in zip(model.graph.output, slimmed.graph.output, strict=True):
-        theirs.CopyFrom(ours)
-    if not keep_shapes:
-        del slimmed.graph.value_info[:]
     slimmed.ir_version = model.ir_version
     return slimmed
+
+
+def _infer_shapes(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    standard = copy.deepcopy(model)
+    for node in standard.graph.node:
+        if node.domain == CONTRIB_DOMAIN:  # attention: the result has the query's shape
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
+    return list(onnx.shape_inference.infer_shapes(standard, data_prop=True).graph.value_info)

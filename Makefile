@@ -1,0 +1,36 @@
+PYTHON ?= python3
+DEV := .venv/bin
+DEMO := .venv-demo/bin
+export ORT_DISABLE_TELEMETRY ?= 1
+export HF_HUB_DISABLE_TELEMETRY ?= 1
+
+.PHONY: demo test test-full lint demo-export
+
+demo: .venv-demo/installed
+	$(DEMO)/ortdiffusion generate "Draw a dog" --steps 20 -m demo
+
+test: .venv/installed
+	$(DEV)/pytest -q
+
+# Full-size models with random weights: see docs/development.md for what it takes.
+test-full: .venv/installed
+	$(DEV)/pytest -s -v -m full_size
+
+lint: .venv/installed
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy
+	$(DEV)/lint-imports
+
+demo-export: .venv/installed
+	$(DEV)/ortdiffusion export models/demo-source -o ortdiffusion/demo --provider cpu --force
+
+.venv-demo/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	$(DEMO)/pip install -q -c constraints.txt -e ".[cpu]"
+	touch $@
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(DEV)/pip install -q --no-compile -c constraints.txt -e ".[webgpu,export,dev]"
+	touch $@

@@ -1,0 +1,124 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.hub import StandInHub
+
+# Before huggingface_hub is imported: no test may reach the real hub, or the user's cache.
+HUB = StandInHub()
+HF_HOME = Path(tempfile.mkdtemp(prefix="hf-home-"))
+for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "ORTDIFFUSION_MODELS"):
+    os.environ.pop(name, None)
+os.environ.update(
+    HF_ENDPOINT=HUB.url,
+    HF_HOME=str(HF_HOME),
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_ETAG_TIMEOUT="10",
+    ORT_DISABLE_TELEMETRY="1",
+)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HF_HOME, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def hub():
+    yield HUB
+    HUB.reset()
+    shutil.rmtree(HF_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def model_configs():
+    folder = Path(os.environ.get("ORTDIFFUSION_TEST_DATA", "absent"), "model-configs")
+    if not folder.is_dir():
+        pytest.skip("ORTDIFFUSION_TEST_DATA doesn't name a folder with model-configs/")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def webgpu():
+    from ortdiffusion.errors import SetupError
+    from ortdiffusion.runtime.providers import choose_provider
+
+    try:
+        return choose_provider("webgpu").name
+    except SetupError as error:
+        if os.environ.get("ORTDIFFUSION_REQUIRE_WEBGPU"):
+            raise
+        pytest.skip(f"fp16 overflow shows only on WebGPU. {error}")
+
+
+@pytest.fixture(scope="session")
+def demo():
+    from ortdiffusion import Pipeline
+
+    with Pipeline("demo", provider="cpu") as pipeline:
+        yield pipeline
+
+
+@pytest.fixture
+def demo_copy(tmp_path):
+    from ortdiffusion.runtime.catalog import DEMO_FOLDER
+
+    return Path(shutil.copytree(DEMO_FOLDER, tmp_path / "copy"))
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """small(name): a small checkpoint with random weights, laid out like the published one."""
+    pytest.importorskip("diffusers")
+    from tests.support.checkpoints import write_small
+
+    root = tmp_path_factory.mktemp("checkpoints")
+
+    def get(name):
+        if not (root / name).exists():
+            write_small(name, root / name)
+        return root / name
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """exported(source, **options): an export that tests share, and so must leave as it is."""
+    pytest.importorskip("diffusers")
+    from ortdiffusion.export import export_model
+
+    done = {}
+
+    def get(source, **options):
+        key = (source, *sorted(options.items()))
+        if key not in done:
+            folder = tmp_path_factory.mktemp("export") / Path(source).name
+            done[key] = export_model(source, folder, **{"provider": "cpu", **options})
+        return done[key]
+
+    return get
+
+
+@pytest.fixture
+def cli(capsys):
+    """cli(*arguments) gives the exit status, stdout and stderr."""
+    import logging
+
+    from ortdiffusion.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        return stop.value.code, *capsys.readouterr()
+
+    yield run
+    logging.getLogger("ortdiffusion").handlers.clear()

@@ -1,0 +1,90 @@
+"""The published architectures with random weights, through the command line: `make test-full`."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from benchmarks.memory import measure, report
+from ortdiffusion.manifest import Manifest
+from tests.support.checkpoints import write_network
+from tests.support.graphs import session
+from tests.support.paths import ROOT, read_json
+
+pytestmark = pytest.mark.full_size
+
+
+@pytest.fixture(autouse=True)
+def delete_afterwards(tmp_path):
+    yield
+    shutil.rmtree(tmp_path)
+
+
+def run(*arguments):
+    print("\nortdiffusion", *arguments)
+    stages = measure([sys.executable, "-m", "ortdiffusion", *map(str, arguments)])
+    report(stages)
+    return stages
+
+
+def export(configs):
+    source = Path("source", configs.name).absolute()
+    build = [sys.executable, "-m", "tests.support.checkpoints", configs, source]
+    subprocess.run(build, check=True, cwd=ROOT)
+    stages = run("export", source, "--provider", "cpu")
+    shutil.rmtree(source)
+    validation = Manifest.read(Path("models", configs.name)).validation
+    assert max(validation.graph_errors.values()) <= 1e-4
+    assert validation.image.latent_error <= 1e-4
+    return stages
+
+
+def generate(side, *arguments):
+    stages = run(
+        "generate", "Draw a dog", "--seed", 1, "--provider", "cpu", "-o", "out.png", *arguments
+    )
+    with Image.open("out.png") as image:
+        assert image.size == (side, side)
+        assert np.asarray(image).std() > 5
+    return stages["start"]
+
+
+def test_sd15(model_configs):
+    assert export(model_configs / "sd15")["write"].private_gb < 2.5
+    generate(512, "--steps", 2)
+
+    # Two graphs of 3.4 GB: past what one protobuf holds, and stored once.
+    unet = Path("models/sd15/unet/model.onnx")
+    assert run("merge", unet, unet, "-o", "merged.onnx")["start"].private_gb < 2.5
+    assert (
+        2**31
+        < Path("merged.onnx.data").stat().st_size
+        < 1.01 * unet.with_suffix(".onnx.data").stat().st_size
+    )
+    onnx.checker.check_model("merged.onnx")
+    inputs = {"sample": np.ones((1, 4, 8, 8), np.float32), "timestep": np.float32([500])}
+    inputs["encoder_hidden_states"] = np.ones((1, 77, 768), np.float32)
+    (merged,) = session("merged.onnx").run(None, inputs | {"use_first": np.array(False)})
+    np.testing.assert_allclose(merged, session(unet).run(None, inputs)[0], atol=1e-3)
+
+
+def test_sdxl_with_its_refiner(model_configs):
+    for name in ("sdxl", "sdxl-refiner"):
+        stages = export(model_configs / name)
+        assert stages["write"].private_gb < 3
+        assert stages["validate"].private_gb < 12
+    arguments = ("--refiner", "sdxl-refiner", "--refiner-start", 0.6, "--steps", 2)
+    assert generate(1024, *arguments).private_gb < 22
+
+
+def test_2048_decodes_in_under_6_gb(model_configs, small):
+    # The real VAE behind a small denoiser, which has no attention at full resolution.
+    source = shutil.copytree(small("sdxl"), "source")
+    write_network(Path(source, "vae"), read_json(model_configs / "sdxl" / "vae" / "config.json"))
+    run("export", source, "--provider", "cpu", "--validate", "none")
+    assert generate(2048, "--width", 2048, "--height", 2048, "--steps", 1).resident_gb < 6

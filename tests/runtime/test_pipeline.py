@@ -1,0 +1,178 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ortdiffusion import OrtDiffusionError, Pipeline, Request
+from ortdiffusion.errors import GenerationError, InputError, ModelError
+from ortdiffusion.runtime import graphs, pipeline
+
+
+def watch(pipe):
+    """Each run's graph, batch size and the number of graphs loaded."""
+    runs = []
+    pipe._graphs.observer = lambda path, inputs: runs.append(
+        (path.parent.name, len(next(iter(inputs.values()))), len(pipe._graphs.loaded))
+    )
+    return runs
+
+
+def test_a_result_carries_the_settings_that_repeat_it(demo):
+    result = demo.generate("Draw a cat", steps=3)
+    assert result.request.seed is not None
+    assert (result.request.width, result.request.sampler) == (128, "euler")
+    assert demo.generate(result.request).image == result.image
+    assert result.timings.keys() == {"encode", "denoise", "decode", "total"}
+
+
+def test_image_i_has_seed_plus_i(demo):
+    options = {"steps": 3, "sampler": "euler-a"}
+    result = demo.generate("a cat", seed=7, count=2, **options)
+    assert result.seeds == [7, 8]
+    assert result.images == [demo.generate("a cat", seed=s, **options).image for s in (7, 8)]
+    assert result.images[0] != result.images[1]
+
+
+def test_stream_counts_steps_and_ends_with_the_result(demo):
+    steps = list(demo.stream(Request("a cat", steps=3, seed=1, count=2, sampler="heun")))
+    assert [(step.index, step.total) for step in steps] == [(i, 6) for i in range(1, 7)]
+    assert [step.result is None for step in steps] == [True] * 5 + [False]
+    assert steps[0].preview().size == (128, 128)
+    assert steps[0].preview() != steps[2].preview()
+    assert steps[-1].preview() == steps[-1].result.images[-1]
+
+
+@pytest.mark.parametrize(("guidance", "batch"), [(0, 1), (1, 1), (1.01, 2)])
+def test_guidance_is_one_batched_call_and_off_at_1(guidance, batch):
+    with Pipeline("demo", provider="cpu") as pipe:
+        runs = watch(pipe)
+        pipe.generate("a cat", steps=3, guidance=guidance)
+    assert [rows for part, rows, _ in runs if part == "unet"] == [batch] * 3
+
+
+def test_an_unused_negative_prompt_warns(demo, caplog):
+    demo.generate("a cat", negative="a dog", guidance=1, steps=1)
+    assert "no effect" in caplog.text
+
+
+def test_two_processes_give_identical_pixels_without_torch(demo):
+    samplers = ["euler", "euler-a", "dpmpp-2m-sde", "lcm"]
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers", "onnx"]))
+from ortdiffusion import Pipeline
+with Pipeline("demo", provider="cpu") as pipe:
+    for sampler in {samplers}:
+        pipe.generate("a dog", seed=4, steps=4, sampler=sampler).save(sampler + ".png")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    for sampler in samplers:
+        ours = demo.generate("a dog", seed=4, steps=4, sampler=sampler).image
+        with Image.open(f"{sampler}.png") as theirs:
+            assert np.array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sampler": "eular"}, "Did you mean 'euler'"),
+        ({"schedule": "karas"}, "Did you mean 'karras'"),
+        ({"stpes": 3}, "Did you mean 'steps'"),
+        ({"width": 100}, "Use 96 or 104"),
+        ({"height": 3}, "Use 8"),
+        ({"width": 0}, "from 1 to"),
+        ({"guidance": float("nan")}, "guidance must be a number"),
+        ({"guidance": float("inf")}, "guidance must be a number"),
+        ({"guidance": "7"}, "guidance must be a number"),
+        ({"steps": 2.5}, "whole number"),
+        ({"steps": True}, "whole number"),
+        ({"seed": -1}, "whole number"),
+        ({"count": None}, "whole number"),
+        ({"negative": ["a"]}, "must be text"),
+        ({"negative": "\udcff"}, "UTF-8"),
+        ({"rng": "gpu"}, "cpu"),
+        ({"sampler": "lcm", "steps": 51}, "only 50"),
+        ({"refiner_start": 0.5}, "needs a refiner"),
+    ],
+)
+def test_bad_requests_are_refused_before_any_graph_loads(options, message):
+    pipe = Pipeline("demo", provider="cpu")
+    with pytest.raises(InputError, match=message):
+        pipe.stream("a dog", **options)
+    assert not pipe._graphs.loaded
+
+
+@pytest.mark.parametrize("part", ["text_encoder", "unet", "vae_decoder"])
+def test_non_finite_values_name_their_stage(demo_copy, part):
+    data = demo_copy / part / "model.onnx.data"
+    data.write_bytes(b"\xff" * data.stat().st_size)
+    with pytest.raises(GenerationError, match=f"The {part} produced NaN"):
+        Pipeline(demo_copy, provider="cpu").generate("a dog", steps=1)
+
+
+def test_an_export_works_after_a_move_and_without_its_encoder(demo, demo_copy):
+    moved = demo_copy.rename(demo_copy.with_name("ein Modell é 模型"))
+    shutil.rmtree(moved / "vae_encoder")
+    options = {"seed": 1, "steps": 2}
+    drawn = Pipeline(moved, provider="cpu").generate("a dog", **options).image
+    assert drawn == demo.generate("a dog", **options).image
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: m.update(format_version=99), "Upgrade"),
+        (lambda m: m.update(family="flux"), "unknown family"),
+        (lambda m: m.pop("parts"), "lacks"),
+        (lambda m: m["recipe"]["defaults"].update(steps="many"), "steps has an unexpected"),
+        (lambda m: m["files"].update({"../x": {"size": 0, "sha256": ""}}), "outside"),
+        (lambda m: m["files"]["unet/model.onnx"].update(size=1), "instead of 1"),
+    ],
+)
+def test_a_damaged_manifest_is_explained(demo_copy, edit, message):
+    manifest = json.loads((demo_copy / "ortdiffusion.json").read_bytes())
+    edit(manifest)
+    (demo_copy / "ortdiffusion.json").write_text(json.dumps(manifest))
+    with pytest.raises(ModelError, match=message):
+        Pipeline(demo_copy, provider="cpu")
+
+
+def test_low_memory_holds_one_graph_and_draws_the_same(demo):
+    with Pipeline("demo", provider="cpu", low_memory=True) as pipe:
+        runs = watch(pipe)
+        result = pipe.generate("a dog", seed=1, steps=2, count=2)
+    assert {loaded for _, _, loaded in runs} == {1}
+    assert [part for part, _, _ in runs] == ["text_encoder", *["unet"] * 4, *["vae_decoder"] * 2]
+    assert result.images == demo.generate(result.request).images
+
+
+@pytest.mark.parametrize(("free", "expected"), [(10**7, True), (10**10, False), (None, False)])
+def test_low_memory_turns_itself_on(monkeypatch, free, expected):
+    monkeypatch.setattr(pipeline, "free_memory", lambda provider: free)
+    assert Pipeline("demo", provider="cpu").low_memory is expected
+
+
+def test_a_graph_that_does_not_fit_is_retried_alone(demo, monkeypatch):
+    pipe, open_session = Pipeline("demo", provider="cpu"), graphs.open_session
+
+    def one_at_most(*arguments):
+        if pipe._graphs.loaded:
+            raise RuntimeError("CUDA failure 2: out of memory")
+        return open_session(*arguments)
+
+    monkeypatch.setattr(graphs, "open_session", one_at_most)
+    result = pipe.generate("a dog", seed=1, steps=2)
+    assert pipe.low_memory
+    assert result.image == demo.generate(result.request).image
+
+
+def test_closing_unloads():
+    with Pipeline("demo", provider="cpu") as pipe:
+        pipe.generate("a dog", steps=1)
+    assert not pipe._graphs.loaded
+    with pytest.raises(OrtDiffusionError, match="closed"):
+        pipe.generate("a dog")

@@ -1,0 +1,55 @@
+import random
+
+import pytest
+
+from ortdiffusion.manifest import Tokenization
+from ortdiffusion.runtime.prompts import PromptTokenizer
+
+PROMPTS = [
+    "",
+    "  \t\n ",
+    "Wow!!! It's a dog, isn't it? (really...) #1 $3.50 a_b!",
+    "Café naïve ÅNGSTRÖM Straße e\u0301",
+    "一只在草地上奔跑的狗 いぬ 개",
+    "🐕 👨‍👩‍👧 ❤️",
+    "a <|endoftext|> b <|startoftext|> &amp;",
+    *("dog " * count for count in (74, 75, 76, 300)),
+    "dog " * 74 + "antidisestablishmentarianism",
+]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{model}/tokenizer" for model in ("sd15", "sd15-inpaint", "sd21", "lcm-dreamshaper")),
+        *(f"{model}/tokenizer{n}" for model in ("sdxl", "sdxl-turbo") for n in ("", "_2")),
+        "sdxl-refiner/tokenizer_2",
+    ],
+)
+def test_ids_equal_transformers(name, model_configs, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from ortdiffusion.export.networks.clip import ClipText
+    from ortdiffusion.export.parts import write_tokenizer
+    from ortdiffusion.export.sources import Component, open_folder
+
+    folder = model_configs / name
+    part = Component(open_folder(folder.parent), folder.name.replace("tokenizer", "text_encoder"))
+    written = write_tokenizer(ClipText(part, folder, False), tmp_path / "t", 77)
+    ours = PromptTokenizer(tmp_path / "t" / "tokenizer.json", written)
+    rng = random.Random(0)
+    prompts = PROMPTS + ["".join(rng.choices("".join(PROMPTS[:7]), k=60)) for _ in range(50)]
+    stock = transformers.CLIPTokenizer.from_pretrained(folder)
+    expected = stock(prompts, padding="max_length", max_length=77, truncation=True).input_ids
+    assert ours(prompts).tolist() == expected
+    assert expected[0][-1] == (0 if name.endswith("_2") or "sd21" in name else 49407)
+
+
+def test_a_cut_prompt_warns_with_what_was_left_out(caplog):
+    from ortdiffusion.runtime.catalog import DEMO_FOLDER
+
+    path = DEMO_FOLDER / "tokenizer" / "tokenizer.json"
+    tokenizer = PromptTokenizer(path, Tokenization("tokenizer", 77, 0))
+    tokenizer(["dog " * 75])
+    assert not caplog.records
+    tokenizer(["dog " * 75 + "green cat"])
+    assert caplog.messages[0].endswith("Left out: green cat")

@@ -1,0 +1,230 @@
+"""Checkpoints with random weights, keyed and laid out as the published ones are.
+
+For a full-size one: python -m tests.support.checkpoints CONFIG_FOLDER OUTPUT_FOLDER
+"""
+
+import math
+import shutil
+import sys
+from pathlib import Path
+
+import diffusers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support.paths import DEMO_SOURCE, read_json, write_json
+
+OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+VAE = {
+    "_class_name": "AutoencoderKL",
+    "block_out_channels": [8, 16, 16, 16],
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+    "latent_channels": 4,
+    "layers_per_block": 1,
+    "norm_num_groups": 4,
+    "sample_size": 64,
+}
+XL_VAE = VAE | {"scaling_factor": 0.13025, "force_upcast": True}
+TINY_VAE = {
+    "_class_name": "AutoencoderTiny",
+    "decoder_block_out_channels": [8] * 4,
+    "encoder_block_out_channels": [8] * 4,
+    "num_decoder_blocks": [1] * 4,
+    "num_encoder_blocks": [1] * 4,
+}
+UNET = {
+    "_class_name": "UNet2DConditionModel",
+    "attention_head_dim": 2,
+    "block_out_channels": [16, 32, 32],
+    "cross_attention_dim": 32,
+    "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D", "DownBlock2D"],
+    "up_block_types": ["UpBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"],
+    "layers_per_block": 1,
+    "norm_num_groups": 4,
+    "sample_size": 8,
+}
+XL_UNET = UNET | {
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 8,
+    "attention_head_dim": [2, 4],
+    "block_out_channels": [16, 32],
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
+    "transformer_layers_per_block": [1, 2],
+    "use_linear_projection": True,
+    "upcast_attention": None,
+}
+CLIP = {
+    "architectures": ["CLIPTextModel"],
+    "model_type": "clip_text_model",
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": 1,
+    "hidden_act": "quick_gelu",
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+    "projection_dim": 24,
+    "vocab_size": len(read_json(DEMO_SOURCE / "tokenizer" / "vocab.json")),
+}
+CLIP_2 = CLIP | {"architectures": ["CLIPTextModelWithProjection"], "hidden_act": "gelu"}
+PNDM = {"_class_name": "PNDMScheduler", "skip_prk_steps": True, "set_alpha_to_one": False}
+EULER = {"_class_name": "EulerDiscreteScheduler", "timestep_spacing": "leading", "steps_offset": 1}
+SD = {"text_encoder": CLIP, "unet": UNET, "vae": VAE, "scheduler": PNDM}
+SD_INDEX = {"_class_name": "StableDiffusionPipeline"}
+
+# name -> (index, configs)
+SMALL = {
+    "sd15": (SD_INDEX, SD),
+    "sd21": (
+        SD_INDEX,
+        {
+            "text_encoder": CLIP | {"hidden_act": "gelu"},
+            "unet": UNET
+            | {
+                "attention_head_dim": [2, 4, 4],
+                "use_linear_projection": True,
+                "upcast_attention": True,
+            },
+            "vae": VAE,
+            "scheduler": PNDM
+            | {
+                "_class_name": "DDIMScheduler",
+                "prediction_type": "v_prediction",
+                "steps_offset": 1,
+            },
+        },
+    ),
+    "lcm": (
+        {"_class_name": "LatentConsistencyModelPipeline"},
+        SD
+        | {"unet": UNET | {"time_cond_proj_dim": 16}, "scheduler": {"_class_name": "LCMScheduler"}},
+    ),
+    # As segmind/tiny-sd: no middle block.
+    "distilled": (
+        SD_INDEX,
+        SD
+        | {
+            "unet": UNET | {"mid_block_type": None},
+            "scheduler": {"_class_name": "DPMSolverMultistepScheduler", "use_karras_sigmas": True},
+        },
+    ),
+    "sdxl": (
+        {"_class_name": "StableDiffusionXLPipeline", "force_zeros_for_empty_prompt": True},
+        {
+            "text_encoder": CLIP,
+            "text_encoder_2": CLIP_2,
+            "unet": XL_UNET
+            | {"cross_attention_dim": 64, "projection_class_embeddings_input_dim": 24 + 6 * 8},
+            "vae": XL_VAE,
+            "scheduler": EULER,
+        },
+    ),
+    "refiner": (
+        {
+            "_class_name": "StableDiffusionXLImg2ImgPipeline",
+            "force_zeros_for_empty_prompt": False,
+            "requires_aesthetics_score": True,
+            "text_encoder": [None, None],
+            "tokenizer": [None, None],
+        },
+        {
+            "text_encoder_2": CLIP_2,
+            "unet": XL_UNET | {"projection_class_embeddings_input_dim": 24 + 5 * 8},
+            "vae": XL_VAE,
+            "scheduler": EULER,
+        },
+    ),
+}
+
+
+def random_tensors(config, seed, dtype=torch.float32):
+    """Every parameter is random, biases and norms too, so that a dropped one shows."""
+    with torch.device("meta"):
+        if "architectures" in config:
+            library_class = getattr(transformers, config["architectures"][0])
+            module = library_class(transformers.CLIPTextConfig(**config))
+        else:
+            module = getattr(diffusers, config["_class_name"]).from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for name, parameter in module.named_parameters():
+        values = torch.randn(parameter.shape, generator=generator)
+        if values.ndim > 1:
+            values /= math.sqrt(values[0].numel())
+        else:
+            values = values / 10 + name.endswith("weight")
+        tensors[name] = values.to(dtype)
+    return tensors
+
+
+def write_network(folder, config, seed=0, dtype=torch.float32, old_vae_names=False):
+    tensors = random_tensors(config, seed, dtype)
+    stem = "diffusion_pytorch_model"
+    if "architectures" in config:
+        stem = "model"
+        tensors = {
+            name if name.startswith("text_") else f"text_model.{name}": values
+            for name, values in tensors.items()
+        }
+        tensors["text_model.embeddings.position_ids"] = torch.arange(77)[None]
+    elif old_vae_names:
+        for new, old in OLD_VAE_NAMES.items():
+            tensors = {name.replace(f".{new}.", f".{old}."): v for name, v in tensors.items()}
+    write_json(folder / "config.json", config)
+    variant = ".fp16" if dtype == torch.float16 else ""
+    save_file(tensors, folder / f"{stem}{variant}.safetensors", {"format": "pt"})
+    return folder
+
+
+def write_small(name, folder):
+    index, configs = SMALL[name]
+    index = dict(index)
+    for seed, (part, config) in enumerate(configs.items(), start=10 * list(SMALL).index(name)):
+        if part == "scheduler":
+            write_json(folder / part / "scheduler_config.json", BETAS | config)
+        else:
+            write_network(
+                folder / part, config, seed, old_vae_names=name == "sd15" and part == "vae"
+            )
+        if part.startswith("text_encoder"):
+            tokenizer = folder / part.replace("text_encoder", "tokenizer")
+            shutil.copytree(DEMO_SOURCE / "tokenizer", tokenizer)
+            if config["hidden_act"] == "gelu":  # OpenCLIP's pad token
+                write_json(tokenizer / "special_tokens_map.json", {"pad_token": "!"})
+            index[part] = ["transformers", config["architectures"][0]]
+            index[tokenizer.name] = ["transformers", "CLIPTokenizer"]
+        else:
+            index[part] = ["diffusers", config["_class_name"]]
+    write_json(folder / "model_index.json", index)
+    if name != "lcm":
+        write_json(folder / "model_notes.json", {"steps": 4})
+
+
+def write_full_size(configs, folder):
+    """SD 1.5 in fp32; SDXL as its fp16 variant, which halves the disk it takes."""
+    shutil.copytree(configs, folder, copy_function=shutil.copyfile)
+    for path in (folder, *folder.iterdir()):
+        path.chmod(0o755)
+    dtype = torch.float16 if "xl" in configs.name else torch.float32
+    for seed, part in enumerate(("text_encoder", "text_encoder_2", "unet", "vae")):
+        if (folder / part).is_dir():
+            old_names = part == "vae" and configs.name == "sd15"
+            config = read_json(folder / part / "config.json")
+            write_network(folder / part, config, seed, dtype, old_names)
+
+
+def edit_tensors(folder, edit):
+    (path,) = folder.glob("*.safetensors")
+    tensors = {name: values.float().clone() for name, values in load_file(path).items()}
+    edit(tensors)
+    path.unlink()
+    save_file(tensors, path, {"format": "pt"})
+
+
+if __name__ == "__main__":
+    write_full_size(*map(Path, sys.argv[1:]))

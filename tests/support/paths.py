@@ -1,0 +1,22 @@
+import json
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+DEMO_SOURCE = ROOT / "models" / "demo-source"
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+def write_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content), encoding="utf-8")
+
+
+def edit_json(path, **changes):
+    write_json(path, read_json(path) | changes)
+
+
+def snapshot(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
