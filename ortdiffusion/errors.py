@@ -55,6 +55,10 @@ def check_whole(what: str, given: object, low: int, high: int) -> None:
         raise InputError(f"{what} must be a whole number from {low} to {high}, not {given!r}.")
 
 
+def size_text(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
 def first_line(error: BaseException) -> str:
     """A library's message, cut down to fit inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -20,7 +20,9 @@ GUIDED_GRAPH_FILE = "guided.onnx"
 DATA_FILE = "model.onnx.data"
 TOKENIZER_FILE = "tokenizer.json"
 ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
-PARTS = ("text_encoder", "text_encoder_2", "unet", "vae_decoder", "vae_encoder")
+DENOISERS = ("unet", "transformer")
+PARTS = ("text_encoder", "text_encoder_2", *DENOISERS, "vae_decoder", "vae_encoder")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Tokenization:
     folder: str
     length: int
     pad_id: int
+    padded: bool = True  # to `length`
+    # A chat template: the text before the prompt, and the text after it.
+    prefix: str = ""
+    suffix: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,11 +63,14 @@ class Part:
     opset: int
     # The fixed widths of its inputs and outputs. A graph that replaces it must have the same.
     interface: dict[str, int]
+    # The size of its weights at each precision that it can be exported in.
+    weight_bytes: dict[str, int]
     cfg: Literal["host", "split", "if"] = "host"
     tokenization: Tokenization | None = None
     # TAESD works on the denoiser's own latents, without the scale and shift.
     scaled_latents: bool = False
     nodes_kept_in_fp32: int = 0
+    takes_prompt_length: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,13 +87,14 @@ class Defaults:
 class Training:
     """The noise schedule that the denoiser learnt. None leaves a choice to each sampler."""
 
-    prediction: Literal["epsilon", "v"]
+    prediction: Literal["epsilon", "v", "flow"]
     spacing: Literal["leading", "linspace", "trailing"] | None
-    steps_offset: int
-    ends_at_zero: bool | None
-    lcm_steps: int
-    lcm_timestep_scale: float
-    sigmas: list[float]
+    steps_offset: int = 0
+    ends_at_zero: bool | None = None
+    lcm_steps: int = 0
+    lcm_timestep_scale: float = 0.0
+    flow_shift: float = 1.0
+    sigmas: list[float] = field(default_factory=list)  # flow matching has no table
 
 
 @dataclass(frozen=True)
@@ -110,6 +120,7 @@ class Recipe:
 
     needs: list[str]
     is_refiner: bool
+    side_multiple: int
     defaults: Defaults
     conditioning: Conditioning
     latents: LatentSpace

@@ -12,6 +12,7 @@ HUB = StandInHub()
 HF_HOME = Path(tempfile.mkdtemp(prefix="hf-home-"))
 for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "ORTDIFFUSION_MODELS"):
     os.environ.pop(name, None)
+os.environ.pop("ORTDIFFUSION_MEMORY_GB", None)
 os.environ.update(
     HF_ENDPOINT=HUB.url,
     HF_HOME=str(HF_HOME),
@@ -88,6 +89,16 @@ def small(tmp_path_factory):
         return root / name
 
     return get
+
+
+@pytest.fixture(scope="session")
+def z_image(model_configs, tmp_path_factory):
+    """A small Z-Image with the real tokenizer."""
+    pytest.importorskip("diffusers")
+    from tests.support.checkpoints import SMALL_Z_IMAGE, write_z_image
+
+    folder = tmp_path_factory.mktemp("checkpoints") / "z-image"
+    return write_z_image(model_configs / "z-image-turbo", folder, SMALL_Z_IMAGE)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -13,7 +14,7 @@ messages = Console(stderr=True, soft_wrap=True, highlight=False, markup=False, e
 
 def report(label: str, message: str) -> None:
     style = "bold red" if label == "Error" else "yellow"
-    messages.print(Text.assemble((f"{label}: ", style), message))
+    messages.print(Text.assemble((f"{label}: ", style), _inert(message)))
 
 
 class _Messages(logging.Handler):
@@ -24,7 +25,7 @@ class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno < logging.WARNING:
-            messages.print(message)
+            messages.print(_inert(message))
         elif message not in self._warned:  # SDXL reads a prompt up to three times
             self._warned.add(message)
             report("Warning", message)
@@ -39,12 +40,13 @@ def start_logging() -> None:
     logger.setLevel(logging.INFO)
 
 
+def _inert(text: str) -> str:
+    """A model's text may come from anyone, and mustn't steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
 def print_rows(rows: Iterable[Sequence[str]]) -> None:
-    table = list(rows)
+    table = [list(map(_inert, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def size_text(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

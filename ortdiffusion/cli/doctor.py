@@ -6,8 +6,8 @@ import platform
 from collections.abc import Iterator
 
 from ortdiffusion import __version__
-from ortdiffusion.cli.display import print_rows, size_text
-from ortdiffusion.errors import SetupError
+from ortdiffusion.cli.display import print_rows
+from ortdiffusion.errors import SetupError, size_text
 
 
 def doctor() -> None:

@@ -14,11 +14,14 @@ def export(
     source: Annotated[
         str,
         Argument(
-            help="sd15, sd21, sdxl, sdxl-refiner, sdxl-turbo, a hub id or a diffusers folder."
+            help="sd15, sd21, sdxl, sdxl-refiner, sdxl-turbo, z-image-turbo, a hub id or a "
+            "diffusers folder."
         ),
     ],
     output: Annotated[Path | None, Option("--output", "-o", help="Default: models/NAME.")] = None,
-    precision: Annotated[str, Option(help="fp32, fp16, or auto: fp16 for a GPU.")] = "auto",
+    precision: Annotated[
+        str, Option(help="auto, fp32 or fp16; for Z-Image also bf16, int8 or int4.")
+    ] = "auto",
     cfg: Annotated[str, Option(help="Where guidance happens: host, split or if.")] = "host",
     vae: Annotated[str | None, Option(help="Another VAE: hub id, folder or file.")] = None,
     checkpoint: Annotated[Path | None, Option(help="Fine-tuned denoiser weights.")] = None,
@@ -31,7 +34,8 @@ def export(
         bool, Option("--keep-failed", help="Keep an export that fails validation.")
     ] = False,
     only: Annotated[
-        str | None, _control("text_encoder, text_encoder_2, unet, vae_decoder or vae_encoder.")
+        str | None,
+        _control("text_encoder, text_encoder_2, unet, transformer, vae_decoder or vae_encoder."),
     ] = None,
     target: Annotated[str, _control("ort, or portable for standard operators only.")] = "ort",
     opset: Annotated[int, _control("14 to 23.")] = 20,
@@ -42,7 +46,15 @@ def export(
     latent_width: Annotated[int | None, _control("Static width in latents.")] = None,
     latent_height: Annotated[int | None, _control("Static height in latents.")] = None,
     batch: Annotated[int | None, _control("Static batch size. Default: 1.")] = None,
-    sequence_length: Annotated[int | None, _control("Static prompt length. Default: 77.")] = None,
+    sequence_length: Annotated[
+        int | None, _control("Static prompt length. Default: 77, or 512 for Z-Image.")
+    ] = None,
+    frames: Annotated[int | None, _control("Z-Image: static frames. Default: 1.")] = None,
+    patch_size: Annotated[int | None, _control("Z-Image: a patch's side.")] = None,
+    f_patch_size: Annotated[int | None, _control("Z-Image: a patch's depth in frames.")] = None,
+    prompt_length: Annotated[
+        bool, _control("Static Z-Image: an input for how many rows are the caption.")
+    ] = True,
     scalar_timestep: Annotated[
         bool, _control("A timestep of rank 0.", "--scalar-timestep")
     ] = False,

@@ -33,9 +33,11 @@ def generate(
     negative: Annotated[str | None, Option(help="What to steer away from.")] = None,
     steps: Annotated[int | None, Option(help="Denoising steps.")] = None,
     seed: Annotated[int | None, Option(help="Default: random. Image i has seed + i.")] = None,
-    guidance: Annotated[float | None, Option(help="Prompt strength; off at 1 or less.")] = None,
-    width: Annotated[int | None, Option(help="In pixels, a multiple of 8.")] = None,
-    height: Annotated[int | None, Option(help="In pixels, a multiple of 8.")] = None,
+    guidance: Annotated[
+        float | None, Option(help="Prompt strength; off at 1 or less (Z-Image: 0).")
+    ] = None,
+    width: Annotated[int | None, Option(help="Pixels: a multiple of 8 (Z-Image: 16).")] = None,
+    height: Annotated[int | None, Option(help="Pixels: a multiple of 8 (Z-Image: 16).")] = None,
     count: Annotated[int, Option(help="How many images.")] = 1,
     sampler: Annotated[str | None, Option(help=_SAMPLERS)] = None,
     schedule: Annotated[

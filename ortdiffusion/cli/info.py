@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ortdiffusion.cli.display import print_rows, size_text
+from ortdiffusion.cli.display import print_rows
+from ortdiffusion.errors import size_text
 
 if TYPE_CHECKING:
     from ortdiffusion.manifest import Manifest

@@ -1,7 +1,7 @@
 """`ortdiffusion models`."""
 
-from ortdiffusion.cli.display import print_rows, report, size_text
-from ortdiffusion.errors import ModelError
+from ortdiffusion.cli.display import print_rows, report
+from ortdiffusion.errors import ModelError, size_text
 
 
 def models() -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,34 +10,35 @@ from pathlib import Path
 import diffusers
 import transformers
 
-from ortdiffusion.errors import ExportError
 from ortdiffusion.export import calibration, replacement
 from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.parts import record_files, write_part
 from ortdiffusion.export.plan import Plan, make_plan
-from ortdiffusion.export.ranges import measure_peaks
+from ortdiffusion.export.ranges import draft_parts, measure_peaks
+from ortdiffusion.export.room import check_room
 from ortdiffusion.export.sources import Source
 from ortdiffusion.export.staging import Staging
 from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, Manifest
 from ortdiffusion.runtime.catalog import is_export
+from ortdiffusion.runtime.providers import Provider
 
 log = logging.getLogger(__name__)
 
 
 def build_export(
-    source: Source, options: ExportOptions, precision: str, provider: str, staging: Staging
+    source: Source, options: ExportOptions, provider: Provider, staging: Staging
 ) -> None:
     folder, scratch = staging.folder, staging.scratch
     with _quiet_libraries():
-        contents = read_contents(source, options, precision, scratch)
-        plan = make_plan(source, contents, options, precision)
+        contents = read_contents(source, options, options.plain_precision(provider), scratch)
+        plan = make_plan(source, contents, options, provider)
         existing = _export_to_update(plan, staging.destination)
         calibration.check_side_files(plan, staging.destination)
-        _check_disk_space(plan, folder)
-        needs_helpers = options.save_calibration or precision == "fp16"
-        for part in (*plan.parts, *(calibration.helper_parts(plan) if needs_helpers else ())):
+        check_room(plan, folder, provider)
+        helpers = calibration.helper_parts(plan) if options.save_calibration else []
+        for part in dict.fromkeys([*plan.parts, *helpers, *draft_parts(plan)]):
             contents.networks[part].check_weights()
 
         peaks = measure_peaks(plan, scratch)
@@ -53,11 +53,13 @@ def build_export(
         manifest.write(folder)
 
         if options.validate != "none":
-            manifest = _validated(plan, manifest, existing, staging, provider)
+            manifest = _validated(plan, manifest, existing, staging, provider.name)
             manifest.write(folder)
         recorded = None
         if options.save_calibration:
-            recorded = calibration.record_calibration(plan, manifest, folder, scratch, provider)
+            recorded = calibration.record_calibration(
+                plan, manifest, folder, scratch, provider.name
+            )
         staging.publish()
         if recorded and options.save_calibration:
             calibration.deliver_calibration(recorded, Path(options.save_calibration))
@@ -84,17 +86,6 @@ def _validated(
     if validation.image:
         files[VALIDATION_IMAGE] = FileRecord.of(staging.folder / VALIDATION_IMAGE)
     return dataclasses.replace(manifest, validation=validation, files=files)
-
-
-def _check_disk_space(plan: Plan, folder: Path) -> None:
-    # fp16 is measured on an fp32 draft, which is deleted before the export itself is written.
-    needed = sum(weight.size for part in plan.parts for weight in plan.graph(part).weights.values())
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise ExportError(
-            f"The export needs {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB is free. "
-            "Make room, or choose another disk with -o."
-        )
 
 
 @contextmanager

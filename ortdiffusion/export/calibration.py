@@ -1,6 +1,5 @@
 """Files for other compilers and quantisers: real inputs, and the parameters."""
 
-import codecs
 import dataclasses
 import logging
 import shutil
@@ -13,34 +12,19 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.parts import write_part
 from ortdiffusion.export.plan import Plan, check_sequence_length
+from ortdiffusion.export.prompt_file import read_prompts
 from ortdiffusion.export.staging import link_files
 from ortdiffusion.export.trials import PROMPTS
 from ortdiffusion.export.worker import run_without_torch
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
 from ortdiffusion.runtime.images import check_writable
-from ortdiffusion.runtime.request import Request
 
 log = logging.getLogger(__name__)
 
 
 def calibration_prompts(options: ExportOptions) -> list[str]:
-    """One prompt to a line, in UTF-8, UTF-16 or Windows-1252."""
-    if options.calibration_prompts is None:
-        return list(PROMPTS)
-    path = Path(options.calibration_prompts)
-    data = path.read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-        log.warning("%s isn't UTF-8: reading it as Windows-1252.", path)
-    if "\0" in text:
-        raise InputError(f"{path} isn't plain text. Save it as UTF-8, one prompt to a line.")
-    prompts = [Request(line.strip()).prompt for line in text.splitlines() if line.strip()]
-    if not prompts:
-        raise InputError(f"{path} holds no prompts. Write one to a line.")
-    return prompts
+    path = options.calibration_prompts
+    return list(PROMPTS) if path is None else read_prompts(Path(path))
 
 
 def check_side_files(plan: Plan, destination: Path) -> None:
@@ -87,9 +71,8 @@ def record_calibration(
     log.info("Recording calibration inputs")
     cast, recorded = scratch / "whole", scratch / "calibration"
     link_files(folder, cast, skip={MANIFEST_FILE})
-    plain = dataclasses.replace(plan, options=ExportOptions(slim=False), precision="fp32")
     missing = [part for part in helper_parts(plan) if part not in manifest.parts]
-    helpers = {part: write_part(plain, part, cast, {}) for part in missing}
+    helpers = {part: write_part(plan.draft(), part, cast, {}) for part in missing}
     dataclasses.replace(manifest, parts=manifest.parts | helpers).write(cast)
     prompts = calibration_prompts(plan.options)
     requests = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]

@@ -16,8 +16,9 @@ from ortdiffusion import __version__
 from ortdiffusion.manifest import ATTENTION_NODE
 from ortdiffusion.runtime.arrays import Array
 
-FLOAT, FLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16
-INT32, INT64, BOOL = TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
+FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
+INT32, INT64 = TensorProto.INT32, TensorProto.INT64
+BOOL, UINT8 = TensorProto.BOOL, TensorProto.UINT8
 CONTRIB_DOMAIN = "com.microsoft"
 
 Dimensions: TypeAlias = Sequence[int | str]
@@ -49,7 +50,7 @@ class Graph:
         self.weights: dict[str, Weight] = {}
         self.dtypes: dict[str, int] = {}
         self.precise: set[str] = set()  # nodes and inputs that stay fp32 at any precision
-        self._scope, self._in_precise_scope = "", False
+        self._scope, self.in_precise_scope = "", False
         self._uses: Counter[str] = Counter()
         self._constant_names: dict[object, str] = {}
 
@@ -92,7 +93,7 @@ class Graph:
         name = name or self.fresh_name(op_type)
         self.nodes.append(helper.make_node(op_type, names, [name], name=name, **attributes))
         self.dtypes[name] = dtype or attributes.get("to") or self.dtypes[names[0]]
-        if self._in_precise_scope:
+        if self.in_precise_scope:
             self.precise.add(name)
         return name
 
@@ -103,12 +104,12 @@ class Graph:
 
     @contextmanager
     def scope(self, name: str | None = None, precise: bool = False) -> Iterator[None]:
-        outer = self._scope, self._in_precise_scope
-        self._scope, self._in_precise_scope = name or self._scope, precise or outer[1]
+        outer = self._scope, self.in_precise_scope
+        self._scope, self.in_precise_scope = name or self._scope, precise or outer[1]
         try:
             yield
         finally:
-            self._scope, self._in_precise_scope = outer
+            self._scope, self.in_precise_scope = outer
 
     def shape(self, value: str, start: int = 0, stop: int | None = None) -> str:
         whole = self.op("Shape", value, dtype=INT64)
@@ -139,7 +140,7 @@ class Graph:
             node.name = ATTENTION_NODE.format(number)
         opsets = [helper.make_opsetid("", self.opset)]
         ir_version = helper.find_min_ir_version_for(opsets)
-        if fused:
+        if any(node.domain == CONTRIB_DOMAIN for node in graph.node):
             opsets.append(helper.make_opsetid(CONTRIB_DOMAIN, 1))
         return helper.make_model(
             graph,

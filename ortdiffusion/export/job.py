@@ -1,6 +1,5 @@
 """The start of an export: every check that can be made without waiting for torch."""
 
-import logging
 from pathlib import Path
 
 from ortdiffusion.errors import ExportError, InputError, first_line
@@ -9,9 +8,7 @@ from ortdiffusion.export.presets import PRESETS
 from ortdiffusion.export.sources import open_source
 from ortdiffusion.export.staging import Staging
 from ortdiffusion.runtime.catalog import DEMO, models_folder
-from ortdiffusion.runtime.providers import choose_provider
-
-log = logging.getLogger(__name__)
+from ortdiffusion.runtime.providers import Provider, choose_provider, providers_for
 
 
 def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:
@@ -21,24 +18,30 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
         staging = Staging(destination)
         staging.check(may_replace)
         provider = choose_provider(options.provider)
-        precision = options.precision
-        if precision == "auto":
-            precision = "fp16" if provider.is_gpu else "fp32"
-            log.info("Precision: %s (chosen for %s)", precision, provider.name)
+        _check_runs_on(provider, options)
         source = open_source(name, options.revision, options.offline)
-        source.prefer_half = precision == "fp16"
+        source.prefer_half = options.plain_precision(provider) == "fp16"
         if staging.destination in source.folder.resolve().parents:
             raise InputError(f"{name} lies inside {destination}. Choose another folder with -o.")
         with staging.claimed(may_replace, options.keep_failed):
             from ortdiffusion.export.build import build_export
 
-            build_export(source, options, precision, provider.name, staging)
+            build_export(source, options, provider, staging)
     except OSError as error:
         raise ExportError(
             f"Can't write the export to {destination}: {first_line(error)}. "
             "Check the free disk space and the folder's permissions."
         ) from error
     return destination
+
+
+def _check_runs_on(provider: Provider, options: ExportOptions) -> None:
+    able = providers_for([options.precision])
+    if provider.name not in able and (options.validate != "none" or options.save_calibration):
+        raise InputError(
+            f"{options.precision} runs on {', '.join(able)}, so it can't be run on "
+            f"{provider.name}. Choose one with --provider, or write it with --validate none."
+        )
 
 
 def _default_destination(name: PathLike) -> Path:

@@ -1,19 +1,20 @@
 """The export's options. They check themselves, before anything is downloaded."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from ortdiffusion.errors import InputError, check_choice, check_whole
-from ortdiffusion.manifest import PARTS
-from ortdiffusion.runtime.providers import PROVIDERS
+from ortdiffusion.manifest import DENOISERS, PARTS, PRECISIONS
+from ortdiffusion.runtime.providers import PROVIDERS, Provider
 from ortdiffusion.runtime.request import MAX_SIDE
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _CHOICES = {
-    "precision": ("auto", "fp32", "fp16"),
+    "precision": ("auto", *PRECISIONS),
     "target": ("ort", "portable"),
     "cfg": ("host", "split", "if"),
     "io_dtype": ("fp32", "native"),
@@ -27,13 +28,18 @@ _STATIC_LIMITS = {
     "latent_height": MAX_SIDE // 8,
     "batch": 64,
     "sequence_length": 4096,
+    "frames": 256,
 }
 # The parts that an option acts on, where that isn't all of them.
 _ACTS_ON = {
-    "cfg": ("unet",),
-    "checkpoint": ("unet",),
-    "scalar_timestep": ("unet",),
+    "cfg": DENOISERS,
+    "checkpoint": DENOISERS,
+    "scalar_timestep": DENOISERS,
     "vae": ("vae_decoder", "vae_encoder"),
+    "frames": ("transformer",),
+    "patch_size": ("transformer",),
+    "f_patch_size": ("transformer",),
+    "prompt_length": ("transformer",),
 }
 
 
@@ -55,6 +61,10 @@ class ExportOptions:
     latent_height: int | None = None
     batch: int | None = None
     sequence_length: int | None = None
+    frames: int | None = None
+    patch_size: int | None = None
+    f_patch_size: int | None = None
+    prompt_length: bool = True
     scalar_timestep: bool = False
     # From 21, ONNX Runtime's CPU and DirectML providers lose kernels that these graphs use.
     opset: int = 20
@@ -75,13 +85,10 @@ class ExportOptions:
             check_choice(_flag(name), getattr(self, name), choices)
         check_whole("--opset", self.opset, 14, 23)
         self._check_sizes()
+        self._check_precision()
         if self.only is not None:
             check_choice("part", self.only, PARTS)
-            for name, parts in _ACTS_ON.items():
-                if getattr(self, name) != getattr(ExportOptions, name) and self.only not in parts:
-                    raise InputError(
-                        f"{_flag(name)} has no effect with --only {self.only}. Leave one out."
-                    )
+            self.check_all_apply([self.only], f"with --only {self.only}")
         if self.cfg == "split" and not self.external_data:
             raise InputError(
                 "--cfg split shares one weights file, so it conflicts with --no-external-data. "
@@ -93,7 +100,37 @@ class ExportOptions:
             if (path := getattr(self, name)) and not Path(path).is_file():
                 raise InputError(f"{_flag(name)}: there is no file {path}. Check the path.")
 
+    def plain_precision(self, provider: Provider) -> str:
+        """What `auto` means, for a model that fits in memory without quantisation."""
+        if self.precision != "auto":
+            return self.precision
+        return "fp16" if provider.is_gpu else "fp32"
+
+    def check_all_apply(self, parts: Collection[str], where: str) -> None:
+        for name, acts_on in _ACTS_ON.items():
+            is_given = getattr(self, name) != getattr(ExportOptions, name)
+            if is_given and not any(part in parts for part in acts_on):
+                raise InputError(f"{_flag(name)} has no effect {where}. Leave it out.")
+
+    def _check_precision(self) -> None:
+        if self.precision.startswith("int") and self.target == "portable":
+            raise InputError(
+                f"--precision {self.precision} needs ONNX Runtime's own operators, so it conflicts "
+                "with --target portable. Use fp16 or fp32, and quantise with --save-calibration."
+            )
+        if self.precision == "bf16" and self.io_dtype == "native":
+            raise InputError(
+                "--io-dtype native conflicts with bf16, which numpy can't pass. Leave it out."
+            )
+
     def _check_sizes(self) -> None:
+        for name in ("patch_size", "f_patch_size"):
+            if getattr(self, name) is not None:
+                check_whole(_flag(name), getattr(self, name), 1, 64)
+        if not self.prompt_length and not self.static:
+            raise InputError(
+                "--no-prompt-length needs --static. A dynamic graph has no such input."
+            )
         for name, limit in _STATIC_LIMITS.items():
             if getattr(self, name) is not None:
                 check_whole(_flag(name), getattr(self, name), 1, limit)
@@ -107,4 +144,5 @@ class ExportOptions:
 
 
 def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    negated = "no-" if getattr(ExportOptions, name) is True else ""
+    return f"--{negated}{name.replace('_', '-')}"

@@ -10,7 +10,7 @@ from ortdiffusion.runtime.arrays import Array
 log = logging.getLogger(__name__)
 
 # What training wrappers put before a parameter's name, in any order.
-_WRAPPERS = ("module", "_orig_mod", "model", "unet")
+_WRAPPERS = ("module", "_orig_mod", "model", "unet", "transformer", "diffusion_model")
 
 
 class Overlay:

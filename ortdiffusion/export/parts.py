@@ -6,15 +6,17 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.export.networks.clip import ClipText
+from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.passes.guidance import fix_batch, with_guidance
+from ortdiffusion.export.passes.narrow_io import narrow_io
 from ortdiffusion.export.passes.precision import to_fp16
 from ortdiffusion.export.passes.slim import slim
 from ortdiffusion.export.plan import Plan, check_fits_inline
 from ortdiffusion.export.writer import store_weights, write_graph
 from ortdiffusion.manifest import (
     DATA_FILE,
+    DENOISERS,
     GRAPH_FILE,
     GUIDED_GRAPH_FILE,
     TOKENIZER_FILE,
@@ -23,6 +25,7 @@ from ortdiffusion.manifest import (
     Part,
     Tokenization,
 )
+from ortdiffusion.runtime.providers import providers_for
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +35,12 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
     options, network, cfg = plan.options, plan.contents.networks[part], plan.cfg_of(part)
     graph = plan.graph(part)
     kept = 0
-    if plan.precision_of(part) == "fp16":
+    if plan.needs_ranges(part):
         kept = to_fp16(graph, peaks, native_io=options.io_dtype == "native")
         if kept:
             log.info("%s: %d nodes come near fp16's limit and stay in fp32", part, kept)
+    elif plan.precision_of(part) == "fp16" and options.io_dtype == "native":
+        narrow_io(graph)
     check_fits_inline(plan, part, sum(weight.size for weight in graph.weights.values()))
 
     body = graph.to_model()
@@ -55,11 +60,12 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         write_graph(model, initializers, folder / part / file)
 
     tokenization = None
-    if isinstance(network, ClipText):
+    if isinstance(network, TextEncoder):
         name = part.replace("text_encoder", "tokenizer")
-        tokenization = write_tokenizer(network, folder / name, plan.prompt_length(network))
+        static_length = plan.static.sequence_length if plan.static else None
+        tokenization = write_tokenizer(network, folder / name, static_length)
     label = network.component.source.label
-    if part == "unet" and options.checkpoint:
+    if part in DENOISERS and options.checkpoint:
         label += f" + {Path(options.checkpoint).name}"
     return Part(
         source=label,
@@ -67,17 +73,19 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         target=options.target,
         opset=options.opset,
         interface=network.interface(),
+        weight_bytes=plan.weight_bytes(part),
         cfg=typing.cast(Any, cfg),
         tokenization=tokenization,
         scaled_latents=isinstance(network, Vae) and network.is_tiny,
         nodes_kept_in_fp32=kept,
+        takes_prompt_length="prompt_length" in graph.inputs,
     )
 
 
-def write_tokenizer(network: ClipText, folder: Path, length: int) -> Tokenization:
+def write_tokenizer(network: TextEncoder, folder: Path, static_length: int | None) -> Tokenization:
     folder.mkdir()
     (folder / TOKENIZER_FILE).write_bytes(network.tokenizer.backend_tokenizer.to_str().encode())
-    return Tokenization(folder.name, length, network.tokenizer.pad_token_id)
+    return network.tokenization(folder.name, static_length)
 
 
 def folders_of(name: str, part: Part) -> list[str]:
@@ -92,4 +100,6 @@ def record_files(manifest: Manifest, folder: Path, parts: dict[str, Part]) -> Ma
     }
     for top in renewed:
         files |= {top + path.name: FileRecord.of(path) for path in sorted((folder / top).iterdir())}
-    return dataclasses.replace(manifest, parts=manifest.parts | parts, files=files)
+    parts = manifest.parts | parts
+    providers = providers_for([part.precision for part in parts.values()])
+    return dataclasses.replace(manifest, parts=parts, files=files, providers=providers)

@@ -20,4 +20,5 @@ PRESETS = {
     "sdxl": Preset("stabilityai/stable-diffusion-xl-base-1.0", FP16_SDXL_VAE),
     "sdxl-refiner": Preset("stabilityai/stable-diffusion-xl-refiner-1.0", FP16_SDXL_VAE),
     "sdxl-turbo": Preset("stabilityai/sdxl-turbo", FP16_SDXL_VAE, {"steps": 1, "guidance": 0.0}),
+    "z-image-turbo": Preset("Tongyi-MAI/Z-Image-Turbo", notes={"steps": 8, "guidance": 0.0}),
 }

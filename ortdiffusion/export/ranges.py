@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.parts import write_part
 from ortdiffusion.export.passes.peaks import report_peaks
 from ortdiffusion.export.plan import Plan
@@ -22,22 +21,27 @@ log = logging.getLogger(__name__)
 _STEPS = 4
 
 
+def draft_parts(plan: Plan) -> list[str]:
+    """The parts that measuring writes, and deletes again."""
+    parts, recipe = list(filter(plan.needs_ranges, plan.parts)), plan.contents.recipe
+    if recipe is None or all(part.startswith("text_encoder") for part in parts):
+        return parts
+    return list(dict.fromkeys([*recipe.needs, *parts]))
+
+
 def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
     """For each fp16 part, the largest magnitude of every value and weight."""
-    parts = [part for part in plan.parts if plan.precision_of(part) == "fp16"]
+    parts = [part for part in plan.parts if plan.needs_ranges(part)]
     if not parts:
         return {}
     log.info("Measuring activation ranges in fp32")
     # Unfused, to show attention's scores. Values have the same names as in the final graph.
-    options = ExportOptions(target="portable", opset=plan.options.opset, slim=False)
-    draft = dataclasses.replace(plan, options=options, precision="fp32", static=None)
+    draft = dataclasses.replace(plan.draft("portable"), static=None)
     folder, inputs = scratch / "fp32", scratch / "inputs"
-    recipe = plan.contents.recipe
-    draws = recipe is not None and not all(part.startswith("text_encoder") for part in parts)
-    needed = dict.fromkeys([*(recipe.needs if recipe and draws else ()), *parts])
+    recipe, needed = plan.contents.recipe, draft_parts(plan)
     draft.manifest({part: write_part(draft, part, folder, {}) for part in needed}).write(folder)
 
-    if recipe and draws:
+    if recipe and set(recipe.needs) <= set(needed):
         # `trailing` starts at full noise, and four steps of it cover the whole range of timesteps.
         base = trial_request(recipe, None, quick=True) | {"steps": _STEPS}
         base |= {"sampler": "euler", "schedule": "trailing"}
@@ -57,7 +61,7 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
         np.savez(
             inputs / part / "made-up.npz",
             allow_pickle=False,
-            **trial_inputs(draft, part, {}, False),
+            **trial_inputs(draft, part, {}),
         )
         if not part.startswith("text_encoder"):
             log.warning("A bare %s can't run real steps: ranges come from random inputs.", part)

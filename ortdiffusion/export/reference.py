@@ -43,7 +43,7 @@ def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
             (part,) = plan.parts
             reference.cases += _cases(plan, part, contents.networks[part].load_stock(), {})
         else:
-            embeddings = _encode(plan, contents.family, request["prompt"], reference)
+            embeddings = _encode(plan, contents.family, request, reference)
             release_memory()
             latents = _denoise(plan, contents.family, request, embeddings, reference)
             release_memory()
@@ -62,17 +62,18 @@ def _pipeline(plan: Plan, family: Family, **modules: Module) -> Any:
     return pipeline
 
 
-def _encode(plan: Plan, family: Family, prompt: str, reference: Reference) -> dict[str, Any]:
+def _encode(
+    plan: Plan, family: Family, request: dict[str, Any], reference: Reference
+) -> dict[str, Any]:
     modules = {}
     for part, encoder in family.text_encoders.items():
         modules[part] = encoder.load_stock()
         reference.cases += _cases(plan, part, modules[part], {})
-        tokenizer = copy.deepcopy(encoder.tokenizer)
-        tokenizer.model_max_length = plan.prompt_length(encoder)
+        tokenizer = copy.copy(encoder.tokenizer)
+        tokenizer.model_max_length = plan.static.sequence_length if plan.static else encoder.length
         modules[part.replace("text_encoder", "tokenizer")] = tokenizer
-    embeddings = _pipeline(plan, family, **modules).encode_prompt(
-        prompt=prompt, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=True
-    )
+    pipeline = _pipeline(plan, family, **modules)
+    embeddings = family.stock_embeddings(pipeline, request["prompt"], request["guidance"])
     return dict(zip(family.embedding_names, embeddings, strict=True))
 
 
@@ -83,16 +84,13 @@ def _denoise(
     embeddings: dict[str, Any],
     reference: Reference,
 ) -> torch.Tensor:
-    unet = family.unet.load_stock()
+    denoiser, stock = family.denoiser, family.denoiser.load_stock()
     calls: list[Tensors] = []
 
     def note(module: Module, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
-        sample, timestep = positional
-        given = {**named, **(named.get("added_cond_kwargs") or {})}
-        given |= {"sample": sample, "timestep": timestep.expand(len(sample))}
-        calls.append({k: v.float().numpy() for k, v in given.items() if torch.is_tensor(v)})
+        calls.append(denoiser.inputs_of(positional, named))
 
-    pipeline = _pipeline(plan, family, unet=unet)
+    pipeline = _pipeline(plan, family, **{denoiser.part: stock})
     call = {
         **embeddings,
         "width": request["width"],
@@ -102,12 +100,12 @@ def _denoise(
         "generator": torch.Generator().manual_seed(request["seed"]),
         "output_type": "latent",
     }
-    with unet.register_forward_pre_hook(note, with_kwargs=True):
+    with stock.register_forward_pre_hook(note, with_kwargs=True):
         latents = pipeline(**family.stock_arguments(pipeline, call)).images
     # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
     picked = [(calls[0], -1), (calls[len(calls) // 2], 0), (calls[-1], -1)]
     real = {name: np.stack([inputs[name][row] for inputs, row in picked]) for name in calls[0]}
-    reference.cases += _cases(plan, "unet", unet, real)
+    reference.cases += _cases(plan, denoiser.part, stock, real)
     reference.latents = latents.numpy()
     return latents
 
@@ -136,7 +134,7 @@ def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
         outputs = plan.contents.networks[part].run_stock(module, tensors)
         return {name: values.numpy() for name, values in outputs.items()}
 
-    inputs = trial_inputs(plan, part, real, is_static=True)
+    inputs = trial_inputs(plan, part, real)
     cases = [Case(part, GRAPH_FILE, inputs, stock(inputs))]
     if plan.cfg_of(part) != "host":
         others = {

@@ -7,7 +7,7 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.parts import folders_of
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.staging import link_files
-from ortdiffusion.manifest import MANIFEST_FILE, VALIDATION_IMAGE, Manifest, Part
+from ortdiffusion.manifest import DENOISERS, MANIFEST_FILE, VALIDATION_IMAGE, Manifest, Part
 
 
 def check_fits(plan: Plan, existing: Manifest) -> None:
@@ -40,7 +40,7 @@ def adopt(plan: Plan, existing: Manifest, old: Path, new: Path, parts: dict[str,
     files = {name: record for name, record in existing.files.items() if name.startswith(kept)}
     link_files(old, new, skip={*existing.files.keys() - files, MANIFEST_FILE, VALIDATION_IMAGE})
     # The schedule, scale and defaults belong with the denoiser.
-    has_new_recipe = fresh.recipe and ("unet" in parts or existing.recipe is None)
+    has_new_recipe = fresh.recipe and (parts.keys() & DENOISERS or existing.recipe is None)
     return dataclasses.replace(
         fresh if has_new_recipe else existing, parts=others, files=files, validation=None
     )

@@ -8,11 +8,15 @@ import diffusers
 
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import Training
-from ortdiffusion.runtime.schedules import CURVES, SPACINGS
+from ortdiffusion.runtime.schedules import CURVES, FLOW_TIMESTEPS, SPACINGS
 
 log = logging.getLogger(__name__)
 
+SCHEDULER_FILE = "scheduler/scheduler_config.json"
+_MOST_SHIFT = 100  # far past that, the first timesteps can't be told apart in float32
+_FLOW = "FlowMatchEulerDiscreteScheduler"
 _SAMPLERS = {
+    _FLOW: "euler",
     "PNDMScheduler": "pndm",
     "DDIMScheduler": "ddim",
     "EulerDiscreteScheduler": "euler",
@@ -52,6 +56,16 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "use_beta_sigmas": (False,),
     "use_lu_lambdas": (False,),
 }
+_IMPLEMENTED_FOR_FLOW: dict[str, tuple[Any, ...]] = {
+    "invert_sigmas": (False,),
+    "num_train_timesteps": (FLOW_TIMESTEPS,),
+    "shift_terminal": (None,),
+    "stochastic_sampling": (False,),
+    "use_beta_sigmas": (False,),
+    "use_dynamic_shifting": (False,),
+    "use_exponential_sigmas": (False,),
+    "use_karras_sigmas": (False,),
+}
 _PREDICTIONS: dict[str, Any] = {"epsilon": "epsilon", "v_prediction": "v"}
 
 
@@ -63,9 +77,16 @@ class SchedulerChoice:
     stock: Any  # diffusers' scheduler for the same choice
 
 
-def read_scheduler(stated: dict[str, Any]) -> SchedulerChoice:
-    stock = _stock_scheduler(stated)
+def read_scheduler(stated: dict[str, Any], is_flow: bool = False) -> SchedulerChoice:
+    stock = _stock_scheduler(stated, is_flow)
     config = stock.config
+    if is_flow:
+        if not 0 < config.shift <= _MOST_SHIFT:
+            raise ModelError(
+                f"The scheduler's shift is {config.shift}. Set it above 0, up to {_MOST_SHIFT}."
+            )
+        training = Training("flow", "trailing", flow_shift=float(config.shift))
+        return SchedulerChoice(_SAMPLERS[_FLOW], None, training, stock)
     if config.prediction_type not in _PREDICTIONS:
         raise ModelError(
             f"The prediction type {config.prediction_type!r} isn't supported. "
@@ -94,20 +115,19 @@ def read_scheduler(stated: dict[str, Any]) -> SchedulerChoice:
     return SchedulerChoice(sampler, next(iter(curves), None), training, stock)
 
 
-def _stock_scheduler(stated: dict[str, Any]) -> Any:
+def _stock_scheduler(stated: dict[str, Any], is_flow: bool) -> Any:
     given = str(stated.get("_class_name"))
     name = _NEAREST.get(given, given)
-    if name not in _SAMPLERS:
-        raise ModelError(
-            f"The scheduler {given} isn't supported. Use a model with Stable Diffusion's schedule."
-        )
+    if name not in _SAMPLERS or is_flow != (name == _FLOW):
+        remedy = f"Use {_FLOW}" if is_flow else "Use a model with Stable Diffusion's schedule"
+        raise ModelError(f"The scheduler {given} isn't supported. {remedy}.")
     library_class = getattr(diffusers, name)
     try:
         config = library_class.from_config(stated).config
         known = library_class._get_init_keys(library_class)
         changes = {
             key: allowed[0]
-            for key, allowed in _IMPLEMENTED.items()
+            for key, allowed in (_IMPLEMENTED_FOR_FLOW if is_flow else _IMPLEMENTED).items()
             if key in known and config[key] not in allowed
         }
         stock = library_class.from_config({**stated, **changes})

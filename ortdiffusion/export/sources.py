@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 INDEX_FILE = "model_index.json"
 NOTES_FILE = "model_notes.json"
 _SMALL_FILE = re.compile(
-    r"((text_encoder|tokenizer)(_2)?/|unet/|vae/|scheduler/)?"
+    r"((text_encoder|tokenizer)(_2)?/|unet/|transformer/|vae/|scheduler/)?"
     r"(model_index|model_notes|config|scheduler_config|vocab|merges|added_tokens|tokenizer"
-    r"|tokenizer_config|special_tokens_map)\.(json|txt)"
+    r"|tokenizer_config|special_tokens_map|chat_template)\.(json|txt|jinja)"
 )
 _WEIGHT_FILE = re.compile(
     r"(diffusion_pytorch_model|pytorch_model|model)(\.(?P<variant>fp16|bf16))?(-\d+-of-\d+)?"
@@ -37,6 +37,7 @@ class Source:
     revision: str | None = None
     is_remote: bool = False
     prefer_half: bool = False
+    sizes: dict[str, int] = field(default_factory=dict)  # of the files on the hub
 
     @property
     def preset(self) -> Preset | None:
@@ -94,6 +95,14 @@ class Component:
         paths = [self._path(name, self.subfolder) for name in names]
         self.source.fetch([*index, *paths])
         return [self.source.folder / path for path in paths]
+
+    def pending_downloads(self) -> dict[Path, int]:
+        """The weight files that aren't here yet, with their sizes."""
+        if not self.source.is_remote:
+            return {}
+        names = (self._path(name, self.subfolder) for name in self._weights[2])
+        files = {self.source.folder / name: self.source.sizes[name] for name in names}
+        return {path: size for path, size in files.items() if not path.exists()}
 
     def loader_options(self) -> dict[str, Any]:
         """Makes `from_pretrained` take those same files."""
@@ -158,6 +167,7 @@ def open_folder(folder: Path, label: str | None = None, revision: str | None = N
 
 def _open_repository(repository: str, revision: str | None, offline: bool) -> Source:
     import huggingface_hub as hub
+    from huggingface_hub.hf_api import RepoFile
 
     if offline or hub.constants.HF_HUB_OFFLINE:
         for name in (INDEX_FILE, "config.json"):
@@ -166,13 +176,15 @@ def _open_repository(repository: str, revision: str | None, offline: bool) -> So
                 return open_folder(Path(cached).parent, repository, Path(cached).parent.name)
         raise ModelError(f"{repository} isn't in the download cache. Export it once while online.")
     with hub_errors(repository):
-        files = sorted(hub.list_repo_files(repository, revision=revision))
+        tree = hub.list_repo_tree(repository, recursive=True, revision=revision)
+        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        files = sorted(sizes)
         first = next((name for name in (INDEX_FILE, "config.json") if name in files), None)
         if first is None:
             raise not_a_model(repository)
         log.info("Reading %s from the hub", repository)
         folder = Path(hub.hf_hub_download(repository, first, revision=revision)).parent
-    source = Source(repository, folder, files, revision=folder.name, is_remote=True)
+    source = Source(repository, folder, files, revision=folder.name, is_remote=True, sizes=sizes)
     source.fetch([name for name in files if _SMALL_FILE.fullmatch(name) and name != first])
     return source
 

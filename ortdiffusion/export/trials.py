@@ -37,19 +37,11 @@ def trial_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> di
     }
 
 
-def trial_inputs(plan: Plan, part: str, real: Tensors, is_static: bool) -> Tensors:
-    """Inputs at the static sizes, or at odd ones that no default shares.
-
-    They are cut or tiled from `real` where that has them, and made up where not.
-    """
-    downscale = plan.contents.downscale
-    if is_static and (static := plan.static):
-        sizes = plan.sizes(static.batch, static.width, static.height, static.sequence_length)
-    else:
-        sizes = plan.sizes(3, 11 * downscale, 17 * downscale, 19)
+def trial_inputs(plan: Plan, part: str, real: Tensors) -> Tensors:
+    """Cut or tiled from `real` where that has them, and made up where not."""
     network, rng = plan.contents.networks[part], np.random.default_rng(0)
     inputs = {}
-    for name, dimensions in plan.graph(part, sizes).inputs.items():
+    for name, dimensions in plan.graph(part, plan.trial_sizes(part)).inputs.items():
         shape = [int(dimension) for dimension in dimensions]
         if name in real:
             inputs[name] = _tiled(real[name], shape)

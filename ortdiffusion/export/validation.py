@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 # A graph beyond its bound fails the export. A low PSNR only warns, since real models drift to
 # other pictures that are just as good.
-ERROR_BOUNDS = {"fp32": 1e-3, "fp16": 5e-2}
-EXPECTED_PSNR = {"fp32": 50.0, "fp16": 25.0}
+ERROR_BOUNDS = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 0.1, "int8": 0.1, "int4": 0.6}
+EXPECTED_PSNR = {"fp32": 50.0, "fp16": 25.0, "bf16": 20.0, "int8": 20.0, "int4": 14.0}
 IDENTICAL_PSNR = 100.0
 _FLAT_DEVIATION = 0.5  # of 255 levels
 _KEEP_HINT = "Nothing was published; --keep-failed keeps the files to inspect."
@@ -78,15 +78,20 @@ def validate(
 def _graph_errors(plan: Plan, reference: Reference, scratch: Path) -> dict[str, float]:
     errors: dict[str, float] = {}
     for number, case in enumerate(reference.cases):
+        weigh = plan.contents.networks[case.part].comparable
         with np.load(scratch / f"outputs-{number}.npz") as actual:
-            found = [relative_error(actual[name], values) for name, values in case.expected.items()]
+            found = [
+                relative_error(weigh(actual[name], values), weigh(values, values))
+                for name, values in case.expected.items()
+            ]
         errors[case.part] = max(errors.get(case.part, 0), *found)
     for part, error in errors.items():
         precision = plan.precision_of(part)
         bound = ERROR_BOUNDS[precision]
-        log.info("%s: relative error %.1e (bound %.0e)", part, error, bound)
+        log.info("%s in %s: relative error %.1e (bound %.0e)", part, precision, error, bound)
         if error > bound:
-            remedy = "--precision fp32" if precision != "fp32" else "--provider cpu or --no-slim"
+            remedies = {"fp32": "--provider cpu or --no-slim", "int4": "--precision int8"}
+            remedy = remedies.get(precision, "--precision fp32")
             raise ExportError(
                 f"The {part} differs from torch by {error:.1e}, and the bound for {precision} is "
                 f"{bound:.0e}. Try {remedy}. {_KEEP_HINT}"

@@ -44,7 +44,7 @@ def store_weights(weights: dict[str, Weight], data_path: Path | None) -> list[Te
         return [numpy_helper.from_array(_load(name, w), name) for name, w in weights.items()]
     with DataFile(data_path) as file:
         return [
-            file.append(name, weight.dtype, weight.shape, _load(name, weight).data)
+            file.append(name, weight.dtype, weight.shape, _load(name, weight).view(np.uint8).data)
             for name, weight in weights.items()
         ]
 

@@ -34,8 +34,9 @@ class Stage:
     steps: int
 
     def denoise(self, predict: Predict, x: Array, level: Level) -> Array:
-        output = predict(x * signal_scale(level.sigma), level.timestep)
-        return PREDICTIONS[self.schedule.training.prediction].clean(x, level.sigma, output)
+        prediction = PREDICTIONS[self.schedule.training.prediction]
+        output = predict(x * prediction.input_scale(level.sigma), level.timestep)
+        return prediction.clean(x, level.sigma, output)
 
 
 def plan_stages(

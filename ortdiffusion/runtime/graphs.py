@@ -138,6 +138,6 @@ def _ort_errors(
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise OutOfMemoryError(
                 f"There isn't enough memory to {action} the {path.parent.name}. Try a smaller "
-                "image, --low-memory, or on a GPU an fp16 export."
+                "image, --low-memory, or an export with a lower --precision."
             ) from error
         raise kind(f"Can't {action} {path}: {first_line(error)}. {remedy}") from error

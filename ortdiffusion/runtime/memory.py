@@ -9,30 +9,41 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.providers import Provider
 
+MEMORY_VARIABLE = "ORTDIFFUSION_MEMORY_GB"  # takes the place of what is measured
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def free_memory(provider: Provider) -> int | None:
+def free_memory(provider: Provider, with_swap: bool = False) -> int | None:
     """Free bytes where this provider keeps weights, if that can be known.
 
     Only NVIDIA cards can be asked. Others count as sharing the host's memory, and a graph that
     then doesn't fit is retried alone.
     """
-    return _free_on_nvidia_card() if provider.extra == "gpu" else free_host_memory()
+    if stated := os.environ.get(MEMORY_VARIABLE):
+        try:
+            return max(round(float(stated) * 1e9), 0)
+        except (ValueError, OverflowError):
+            raise InputError(
+                f"{MEMORY_VARIABLE} is {stated!r}. Set it to a number of gigabytes, such as 16."
+            ) from None
+    return _free_on_nvidia_card() if provider.extra == "gpu" else free_host_memory(with_swap)
 
 
-def free_host_memory() -> int | None:
+def free_host_memory(with_swap: bool = False) -> int | None:
     if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return int(status[2])
+        return int(status[4 if with_swap else 2])
     elif sys.platform == "darwin":  # macOS compresses and pages freely: leave it a quarter
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return installed if with_swap else installed * 3 // 4
     else:
         available = _number(Path("/proc/meminfo"), r"MemAvailable:\s+(\d+)")
-        amounts = [available and available * 1024, _free_in_container()]
+        swap = _number(Path("/proc/meminfo"), r"SwapFree:\s+(\d+)") if with_swap else 0
+        amounts = [available and (available + (swap or 0)) * 1024, _free_in_container()]
         return min((amount for amount in amounts if amount is not None), default=None)
 
 

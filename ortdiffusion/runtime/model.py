@@ -1,12 +1,17 @@
 """An export folder, opened for running."""
 
+import functools
 from pathlib import Path
+
+import numpy as np
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import GRAPH_FILE, TOKENIZER_FILE, Manifest, Recipe
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.graphs import Graphs
 from ortdiffusion.runtime.prompts import PromptTokenizer
+
+_CACHED_PROMPTS = 16  # Z-Image's longest takes 5 MB
 
 
 class Model:
@@ -16,6 +21,7 @@ class Model:
         self.manifest = Manifest.read(folder)
         self.manifest.check_files(folder)
         self._tokenizers: dict[str, PromptTokenizer] = {}
+        self._encode = functools.lru_cache(_CACHED_PROMPTS)(self._run_encoder)
 
     @property
     def recipe(self) -> Recipe:
@@ -30,20 +36,22 @@ class Model:
         return self.graphs.run(self.folder / part / file, inputs)
 
     def encode_prompts(self, part: str, prompts: list[str]) -> Tensors:
+        """The encoder's outputs, and as `prompt_length` how many tokens aren't padding."""
         if part not in self._tokenizers:
             tokenization = self.manifest.parts[part].tokenization
             if tokenization is None:
                 raise ModelError(f"{self.folder / part} has no tokenizer. Export the model again.")
             path = self.folder / tokenization.folder / TOKENIZER_FILE
             self._tokenizers[part] = PromptTokenizer(path, tokenization)
-        return self.run(part, {"input_ids": self._tokenizers[part](prompts)})
+        ids, lengths = self._tokenizers[part](prompts)
+        return self._encode(part, tuple(map(tuple, ids.tolist()))) | {"prompt_length": lengths}
 
-    def weight_bytes(self) -> int:
-        """About what its graphs take once loaded. The CPU provider widens fp16 to fp32."""
-        total = 0
-        for name, record in self.manifest.files.items():
-            part = name.partition("/")[0]
-            if part in self.recipe.needs:
-                is_half = self.manifest.parts[part].precision == "fp16"
-                total += record.size * (2 if is_half and not self.graphs.provider.is_gpu else 1)
-        return total
+    def close(self) -> None:
+        self._encode.cache_clear()
+        self._tokenizers.clear()
+
+    def _run_encoder(self, part: str, ids: tuple[tuple[int, ...], ...]) -> Tensors:
+        outputs = self.run(part, {"input_ids": np.array(ids, np.int32)})
+        for values in outputs.values():
+            values.flags.writeable = False  # later requests get these same arrays
+        return outputs

@@ -6,12 +6,12 @@ import os
 from collections.abc import Generator
 from typing import Any, Self
 
-from ortdiffusion.errors import InputError, ModelError, check_choice, check_whole
+from ortdiffusion.errors import InputError, ModelError, SetupError, check_choice, check_whole
 from ortdiffusion.runtime.catalog import locate
 from ortdiffusion.runtime.families import FAMILIES
+from ortdiffusion.runtime.fit import check_each_fits, fit_together
 from ortdiffusion.runtime.generation import generate, plan_stages
 from ortdiffusion.runtime.graphs import Graphs
-from ortdiffusion.runtime.memory import free_memory
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.providers import choose_provider
 from ortdiffusion.runtime.request import Request, as_request
@@ -22,8 +22,6 @@ from ortdiffusion.runtime.settings import Settings
 log = logging.getLogger(__name__)
 
 DEFAULT_REFINER_START = 0.8
-# The VAE decoder's activations, the largest of any graph: about five maps of 256 channels.
-_WORKING_BYTES_PER_PIXEL = 5 * 256 * 4
 
 
 class Pipeline:
@@ -54,8 +52,9 @@ class Pipeline:
             _check_can_refine(self._model, self._refiner)
         elif self._model.recipe.is_refiner:
             log.warning("This is a refiner: it draws best after a base model, with --refiner.")
+        check_each_fits(models)
         if low_memory is None:
-            self._graphs.low_memory = not _fit_together(models)
+            self._graphs.low_memory = not fit_together(models)
         self._closed = False
 
     @property
@@ -86,6 +85,8 @@ class Pipeline:
 
     def close(self) -> None:
         self._closed = True
+        for model in filter(None, (self._model, self._refiner)):
+            model.close()
         self._graphs.unload()
 
     def __enter__(self) -> Self:
@@ -102,6 +103,11 @@ def _check_can_draw(model: Model) -> None:
             f"{model.folder} is of the unknown family {model.manifest.family!r}. "
             "Upgrade ortdiffusion."
         )
+    if (provider := model.graphs.provider.name) not in model.manifest.providers:
+        raise SetupError(
+            f"{model.folder.name} runs on {', '.join(model.manifest.providers)}, not on "
+            f"{provider}. Use one of those, or export it with another --precision."
+        )
 
 
 def _check_can_refine(base: Model, refiner: Model) -> None:
@@ -115,18 +121,3 @@ def _check_can_refine(base: Model, refiner: Model) -> None:
         f"{refiner.folder.name} can't refine {base.folder.name}: {fault}. "
         "Use a refiner made for this model, as sdxl-refiner is for sdxl."
     )
-
-
-def _fit_together(models: list[Model]) -> bool:
-    defaults = models[0].recipe.defaults
-    needed = sum(model.weight_bytes() for model in models)
-    needed += defaults.width * defaults.height * _WORKING_BYTES_PER_PIXEL
-    free = free_memory(models[0].graphs.provider)
-    if free is None or needed <= free:
-        return True
-    log.info(
-        "Holding one graph at a time: together they need about %.1f GB, and %.1f GB is free.",
-        needed / 1e9,
-        free / 1e9,
-    )
-    return False

@@ -18,6 +18,7 @@ class Prediction:
 
     skip: Callable[[float], float]
     weight: Callable[[float], float]
+    input_scale: Callable[[float], float] = signal_scale
 
     def clean(self, x: Array, sigma: float, output: Array) -> Array:
         return self.skip(sigma) * x - self.weight(sigma) * output
@@ -31,5 +32,12 @@ PREDICTIONS = {
     "v": Prediction(
         skip=lambda sigma: signal_scale(sigma) ** 2,
         weight=lambda sigma: sigma * signal_scale(sigma),
+    ),
+    # The denoiser sees `(1 - t) * clean + t * noise`, which is x / (1 + sigma), and gives
+    # `noise - clean` (Liu et al. 2022).
+    "flow": Prediction(
+        skip=lambda sigma: 1 / (1 + sigma),
+        weight=lambda sigma: sigma / (1 + sigma),
+        input_scale=lambda sigma: 1 / (1 + sigma),
     ),
 }

@@ -24,21 +24,32 @@ class PromptTokenizer:
             ) from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._length, self._pad_id = tokenization.length, tokenization.pad_id
+        self._tokenization = tokenization
 
-    def __call__(self, prompts: list[str]) -> Array:
-        ids = np.full((len(prompts), self._length), self._pad_id, np.int32)
-        for row, prompt in zip(ids, prompts, strict=True):
-            encoding = self._tokenizer.encode(prompt)
-            tokens = encoding.ids
-            if len(tokens) > self._length:
-                rest = prompt[encoding.offsets[self._length - 1][0] :]
-                log.warning(
-                    "The prompt has %d tokens and the model reads %d. Left out: %s",
-                    len(tokens) - 2,
-                    self._length - 2,
-                    textwrap.wrap(rest, 80, max_lines=1, placeholder="...")[0],
-                )
-                tokens = [*tokens[: self._length - 1], tokens[-1]]
-            row[: len(tokens)] = tokens
-        return ids
+    def __call__(self, prompts: list[str]) -> tuple[Array, Array]:
+        """A row of ids for each prompt, and how many in each row aren't padding."""
+        rows = [self._tokens(prompt) for prompt in prompts]
+        lengths = np.array([len(row) for row in rows], np.int32)
+        width = self._tokenization.length if self._tokenization.padded else lengths.max()
+        ids = np.full((len(rows), width), self._tokenization.pad_id, np.int32)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
+        return ids, lengths
+
+    def _tokens(self, prompt: str) -> list[int]:
+        prefix, limit = self._tokenization.prefix, self._tokenization.length
+        encoding = self._tokenizer.encode(prefix + prompt + self._tokenization.suffix)
+        tokens: list[int] = encoding.ids
+        if len(tokens) <= limit:
+            return tokens
+        # As transformers cuts: CLIP keeps its end token, and a chat template loses its close.
+        kept = limit - encoding.special_tokens_mask[-1]
+        rest = prompt[max(encoding.offsets[kept][0] - len(prefix), 0) :]
+        shown = textwrap.wrap(rest.strip(), 80, max_lines=1, placeholder="...")
+        log.warning(
+            "The prompt takes %d tokens with its markers, and the model reads %d. Left out: %s",
+            len(tokens),
+            limit,
+            shown[0] if shown else "the closing markers",
+        )
+        return tokens[:kept] + tokens[len(tokens) - (limit - kept) :]

@@ -7,6 +7,7 @@ import importlib.util
 import io
 import logging
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +48,18 @@ PROVIDERS = {
 }
 # TensorRT and Core ML compile for minutes, so they run only when asked for.
 _AUTO_ORDER = ("cuda", "directml", "openvino", "webgpu")
+# Elsewhere a bf16 graph doesn't load, and quantised products fall back to the CPU.
+_QUANTISED_PROVIDERS = ("cpu", "cuda", "tensorrt", "openvino", "webgpu", "directml")
+_ONLY_ON = {
+    "bf16": ("cuda", "tensorrt"),
+    "int8": _QUANTISED_PROVIDERS,
+    "int4": _QUANTISED_PROVIDERS,
+}
+
+
+def providers_for(precisions: Collection[str]) -> list[str]:
+    limits = [_ONLY_ON[precision] for precision in precisions if precision in _ONLY_ON]
+    return [name for name in PROVIDERS if all(name in limit for limit in limits)]
 
 
 def installed_wheels() -> list[str]:

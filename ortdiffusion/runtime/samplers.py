@@ -218,3 +218,5 @@ SAMPLERS = {
     "unipc": Sampler(unipc, Convention("solver", has_curves=True)),
     "lcm": Sampler(lcm, Convention("lcm")),
 }
+# Flow matching starts at an infinite sigma. The others integrate over sigma, or need its table.
+FLOW_SAMPLERS = ("euler", "euler-a", "dpmpp-2m", "dpmpp-2m-sde", "unipc")

@@ -17,7 +17,9 @@ from ortdiffusion.runtime.arrays import Array
 SPACINGS = ("leading", "linspace", "trailing")
 CURVES = ("karras", "exponential")
 SCHEDULES = (*SPACINGS, *CURVES)
+FLOW_TIMESTEPS = 1000
 _KARRAS_RHO = 7
+_PURE_NOISE_SIGMA = 2.0**24  # stands for infinity: in float32 nothing of the picture is left
 
 
 class Level(NamedTuple):
@@ -72,7 +74,7 @@ class Schedule:
 
     def steps_before(self, fraction: float) -> int:
         """How many steps fall in the first `fraction` of the training timesteps."""
-        total = len(self.training.sigmas)
+        total = len(self.training.sigmas) or FLOW_TIMESTEPS
         cutoff = round(total - fraction * total)
         return sum(level.timestep >= cutoff for level in self.levels[:-1])
 
@@ -80,7 +82,9 @@ class Schedule:
 def make_schedule(
     training: Training, convention: Convention, name: str | None, steps: int
 ) -> Schedule:
-    table = np.array(training.sigmas)
+    if training.prediction == "flow":
+        return _flow_schedule(training, name, steps)
+    table = np.array(training.sigmas, np.float32)
     spacing = name if name in SPACINGS else convention.spacing(training)
     if name is None:
         timesteps = _distilled_timesteps(training, steps)
@@ -89,10 +93,10 @@ def make_schedule(
     sigmas = np.interp(timesteps, np.arange(len(table)), table)
     if name in CURVES:
         ends = (table[-1], table[0]) if convention.grid == "solver" else (sigmas[0], sigmas[-1])
-        sigmas = _curve(name, *ends, steps)
+        sigmas = _curve(name, float(ends[0]), float(ends[1]), steps)
         timesteps = np.interp(np.log(sigmas), np.log(table), np.arange(len(table)))
-        if convention.grid == "solver":
-            timesteps = timesteps.round() if name == "karras" else np.floor(timesteps + 1e-9)
+        if convention.grid == "solver":  # the table's float32 logarithms can make 999 into 998
+            timesteps = timesteps.round() if name == "karras" else np.floor(timesteps)
 
     end, stride = 0.0, None
     if convention.grid == "ddim":
@@ -107,6 +111,19 @@ def make_schedule(
         training=training,
         stride=stride,
     )
+
+
+def _flow_schedule(training: Training, name: str | None, steps: int) -> Schedule:
+    """Even steps from pure noise, shifted towards it (Esser et al. 2024, equation 23)."""
+    if name != training.spacing:
+        raise InputError(
+            f"A flow-matching model has one schedule, {training.spacing}. Leave out --schedule."
+        )
+    even = np.linspace(1, 1 / steps, steps, dtype=np.float32)
+    times = training.flow_shift * even / (1 + (training.flow_shift - 1) * even)
+    sigmas = [_PURE_NOISE_SIGMA, *(time / (1 - time) for time in times[1:].tolist())]
+    levels = map(Level, sigmas, (times * FLOW_TIMESTEPS).tolist())
+    return Schedule((*levels, Level(0, 0)), 1 + _PURE_NOISE_SIGMA, training)
 
 
 def _spaced_timesteps(

@@ -8,7 +8,7 @@ from typing import TypeVar
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Recipe, StaticSizes
 from ortdiffusion.runtime.request import Request, check_side
-from ortdiffusion.runtime.samplers import SAMPLERS
+from ortdiffusion.runtime.samplers import FLOW_SAMPLERS, SAMPLERS
 
 T = TypeVar("T")
 
@@ -29,6 +29,11 @@ class Settings:
     def resolve(cls, request: Request, recipe: Recipe) -> "Settings":
         defaults = recipe.defaults
         sampler = request.sampler or defaults.sampler
+        if recipe.training.prediction == "flow" and sampler not in FLOW_SAMPLERS:
+            raise InputError(
+                f"The {sampler} sampler doesn't work with a flow-matching model. "
+                f"Choose from: {', '.join(FLOW_SAMPLERS)}."
+            )
         convention = SAMPLERS[sampler].convention
         settings = cls(
             prompt=request.prompt,
@@ -42,8 +47,8 @@ class Settings:
             schedule=request.schedule
             or convention.default_schedule(recipe.training, defaults.schedule),
         )
-        check_side("width", settings.width, recipe.latents.downscale)
-        check_side("height", settings.height, recipe.latents.downscale)
+        check_side("width", settings.width, recipe.side_multiple)
+        check_side("height", settings.height, recipe.side_multiple)
         return settings
 
     def check_static(self, static: StaticSizes | None) -> None:

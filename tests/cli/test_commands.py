@@ -10,6 +10,7 @@ from PIL import Image
 from ortdiffusion import Pipeline
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.samplers import SAMPLERS
+from tests.support.paths import edit_json
 
 QUICK = ("--steps", 2, "--provider", "cpu")
 
@@ -109,3 +110,8 @@ def test_help_names_every_sampler_and_imports_nothing_heavy(cli):
     assert all(name in cli("generate", "--help")[1] for name in SAMPLERS)
     script = "import sys, ortdiffusion.cli; assert not {'numpy', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_models_text_cannot_steer_the_terminal(cli, demo_copy):
+    edit_json(demo_copy / "ortdiffusion.json", description="\x1b[2Jcafé\nSource")
+    assert "\\x1b[2Jcafé\\nSource" in cli("info", demo_copy)[1]

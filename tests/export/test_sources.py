@@ -204,3 +204,14 @@ def test_published_configs_translate_whole(name, model_configs, tmp_path, caplog
     assert recipe.latents.scale == [0.13025 if "xl" in name else 0.18215]
     assert recipe.training.prediction == ("v" if name == "sd21" else "epsilon")
     assert "no exact match" not in caplog.text
+
+
+def test_notes_as_people_type_them(small, tmp_path, caplog):
+    source = shutil.copytree(small("sd15"), tmp_path / "noted")
+    write_json(source / "model_notes.json", {"Steps": 3, "guidance": 2, "description": None})
+    folder = export_model(source, "out", only="vae_decoder", validate="none")
+    assert "Did you mean 'steps'" in caplog.text
+    assert Manifest.read(folder).recipe.defaults.guidance == 2
+    write_json(source / "model_notes.json", {"steps": "3"})
+    with pytest.raises(ModelError, match=r"model_notes\.json.*whole number"):
+        export_model(source, "other")

@@ -32,12 +32,17 @@ def run(*arguments):
     return stages
 
 
-def export(configs):
+def export(configs, *arguments):
     source = Path("source", configs.name).absolute()
     build = [sys.executable, "-m", "tests.support.checkpoints", configs, source]
     subprocess.run(build, check=True, cwd=ROOT)
-    stages = run("export", source, "--provider", "cpu")
+    stages = run("export", source, "--provider", "cpu", *arguments)
     shutil.rmtree(source)
+    return stages
+
+
+def export_exactly(configs):
+    stages = export(configs)
     validation = Manifest.read(Path("models", configs.name)).validation
     assert max(validation.graph_errors.values()) <= 1e-4
     assert validation.image.latent_error <= 1e-4
@@ -55,7 +60,7 @@ def generate(side, *arguments):
 
 
 def test_sd15(model_configs):
-    assert export(model_configs / "sd15")["write"].private_gb < 2.5
+    assert export_exactly(model_configs / "sd15")["write"].private_gb < 2.5
     generate(512, "--steps", 2)
 
     # Two graphs of 3.4 GB: past what one protobuf holds, and stored once.
@@ -75,11 +80,19 @@ def test_sd15(model_configs):
 
 def test_sdxl_with_its_refiner(model_configs):
     for name in ("sdxl", "sdxl-refiner"):
-        stages = export(model_configs / name)
+        stages = export_exactly(model_configs / name)
         assert stages["write"].private_gb < 3
         assert stages["validate"].private_gb < 12
     arguments = ("--refiner", "sdxl-refiner", "--refiner-start", 0.6, "--steps", 2)
     assert generate(1024, *arguments).private_gb < 22
+
+
+def test_z_image_as_int4(model_configs):
+    stages = export(model_configs / "z-image-turbo", "--precision", "int4")
+    assert stages["write"].private_gb < 4
+    assert stages["validate"].private_gb < 8
+    size = ("--width", 512, "--height", 512, "--steps", 2)
+    assert generate(512, *size, "--low-memory").resident_gb < 8
 
 
 def test_2048_decodes_in_under_6_gb(model_configs, small):

@@ -40,7 +40,7 @@ def test_ids_equal_transformers(name, model_configs, tmp_path):
     prompts = PROMPTS + ["".join(rng.choices("".join(PROMPTS[:7]), k=60)) for _ in range(50)]
     stock = transformers.CLIPTokenizer.from_pretrained(folder)
     expected = stock(prompts, padding="max_length", max_length=77, truncation=True).input_ids
-    assert ours(prompts).tolist() == expected
+    assert ours(prompts)[0].tolist() == expected
     assert expected[0][-1] == (0 if name.endswith("_2") or "sd21" in name else 49407)
 
 

@@ -5,10 +5,11 @@ import inspect
 import numpy as np
 import pytest
 
+from ortdiffusion.manifest import Training
 from ortdiffusion.runtime.generation import Stage
 from ortdiffusion.runtime.noise import Noise
 from ortdiffusion.runtime.predictions import signal_scale
-from ortdiffusion.runtime.samplers import SAMPLERS
+from ortdiffusion.runtime.samplers import FLOW_SAMPLERS, SAMPLERS
 from ortdiffusion.runtime.schedules import CURVES, SCHEDULES, SPACINGS, make_schedule
 from tests.support.measures import relative_error
 
@@ -110,3 +111,24 @@ def test_every_schedule_stays_finite_at_any_step_count(sampler):
             walked = list(our_steps(config, sampler, steps, schedule))
             assert len(walked) == steps
             assert np.isfinite(walked[-1]).all()
+
+
+@pytest.mark.parametrize("sampler", FLOW_SAMPLERS)
+def test_flow_samplers_reach_a_known_distribution(sampler):
+    mean, deviation = 0.7, 0.5
+
+    def exact_velocity(x, timestep):
+        t = timestep / 1000
+        variance = ((1 - t) * deviation) ** 2 + t**2
+        return (t - (1 - t) * deviation**2) / variance * (x - (1 - t) * mean) - mean
+
+    run, convention = SAMPLERS[sampler]
+    schedule = make_schedule(
+        Training("flow", "trailing", flow_shift=3), convention, "trailing", 300
+    )
+    noise, stage = Noise(3, (100, 100)), Stage(None, schedule, 300)
+    start = noise() * schedule.noise_scale
+    *_, (x, _) = run(
+        lambda x, level: stage.denoise(exact_velocity, x, level), start, schedule, noise
+    )
+    assert (x.mean(), x.std()) == pytest.approx((mean, deviation), abs=0.02)

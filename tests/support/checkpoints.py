@@ -76,6 +76,29 @@ PNDM = {"_class_name": "PNDMScheduler", "skip_prk_steps": True, "set_alpha_to_on
 EULER = {"_class_name": "EulerDiscreteScheduler", "timestep_spacing": "leading", "steps_offset": 1}
 SD = {"text_encoder": CLIP, "unet": UNET, "vae": VAE, "scheduler": PNDM}
 SD_INDEX = {"_class_name": "StableDiffusionPipeline"}
+# As in the published encoder, heads share keys and are together wider than the model.
+SMALL_Z_IMAGE = {
+    "text_encoder": {
+        "hidden_size": 32,
+        "intermediate_size": 80,
+        "head_dim": 16,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 3,
+    },
+    "transformer": {
+        "all_patch_size": [4, 2, 2],
+        "all_f_patch_size": [1, 1, 2],
+        "axes_dims": [8, 12, 12],
+        "cap_feat_dim": 32,
+        "dim": 96,
+        "n_heads": 3,
+        "n_kv_heads": 3,
+        "n_layers": 2,
+        "n_refiner_layers": 1,
+    },
+    "vae": {"block_out_channels": [4, 8, 8, 8], "layers_per_block": 1, "norm_num_groups": 2},
+}
 
 # name -> (index, configs)
 SMALL = {
@@ -143,23 +166,49 @@ SMALL = {
 
 
 def random_tensors(config, seed, dtype=torch.float32):
+    return dict(random_parameters(config, seed, dtype))
+
+
+def random_parameters(config, seed, dtype):
     """Every parameter is random, biases and norms too, so that a dropped one shows."""
     with torch.device("meta"):
         if "architectures" in config:
             library_class = getattr(transformers, config["architectures"][0])
-            module = library_class(transformers.CLIPTextConfig(**config))
+            module = library_class(library_class.config_class.from_dict(dict(config)))
         else:
             module = getattr(diffusers, config["_class_name"]).from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    tensors = {}
     for name, parameter in module.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
         if values.ndim > 1:
             values /= math.sqrt(values[0].numel())
         else:
             values = values / 10 + name.endswith("weight")
-        tensors[name] = values.to(dtype)
-    return tensors
+        yield name, values.to(dtype)
+
+
+def write_shards(folder, config, seed, dtype, shard_bytes):
+    """One shard in memory at a time."""
+    stem = "model" if "architectures" in config else "diffusion_pytorch_model"
+    write_json(folder / "config.json", config)
+    shards, tensors = [], {}
+
+    def flush():
+        save_file(tensors, folder / str(len(shards)), {"format": "pt"})
+        shards.append(list(tensors))
+        tensors.clear()
+
+    for name, values in random_parameters(config, seed, dtype):
+        if sum(each.nbytes for each in tensors.values()) >= shard_bytes:
+            flush()
+        tensors[name] = values
+    flush()
+    files = {}
+    for number, names in enumerate(shards):
+        file = f"{stem}-{number + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(number)).rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    write_json(folder / f"{stem}.safetensors.index.json", {"metadata": {}, "weight_map": files})
 
 
 def write_network(folder, config, seed=0, dtype=torch.float32, old_vae_names=False):
@@ -205,11 +254,31 @@ def write_small(name, folder):
         write_json(folder / "model_notes.json", {"steps": 4})
 
 
-def write_full_size(configs, folder):
-    """SD 1.5 in fp32; SDXL as its fp16 variant, which halves the disk it takes."""
+def copy_configs(configs, folder):
     shutil.copytree(configs, folder, copy_function=shutil.copyfile)
     for path in (folder, *folder.iterdir()):
         path.chmod(0o755)
+
+
+def write_z_image(configs, folder, changes=None):
+    """Full size in bf16, or with `changes` to its configs a small one with fp32 shards."""
+    copy_configs(configs, folder)
+    for seed, part in enumerate(("text_encoder", "transformer", "vae")):
+        config = read_json(folder / part / "config.json") | (changes or {}).get(part, {})
+        dtype = torch.float32 if changes and part == "transformer" else torch.bfloat16
+        if part == "vae":
+            write_network(folder / part, config, seed, dtype)
+        else:
+            write_shards(folder / part, config, seed, dtype, 2e6 if changes else 2e9)
+    return folder
+
+
+def write_full_size(configs, folder):
+    """SD 1.5 in fp32; SDXL as its fp16 variant, which halves the disk it takes."""
+    if (configs / "transformer").is_dir():
+        write_z_image(configs, folder)
+        return
+    copy_configs(configs, folder)
     dtype = torch.float16 if "xl" in configs.name else torch.float32
     for seed, part in enumerate(("text_encoder", "text_encoder_2", "unet", "vae")):
         if (folder / part).is_dir():
@@ -219,11 +288,14 @@ def write_full_size(configs, folder):
 
 
 def edit_tensors(folder, edit):
-    (path,) = folder.glob("*.safetensors")
-    tensors = {name: values.float().clone() for name, values in load_file(path).items()}
+    shards = {path: load_file(path) for path in folder.glob("*.safetensors")}
+    tensors = {name: v.float().clone() for shard in shards.values() for name, v in shard.items()}
     edit(tensors)
-    path.unlink()
-    save_file(tensors, path, {"format": "pt"})
+    elsewhere = {path: shards[path].keys() for path in list(shards)[1:]}
+    first = tensors.keys() - {name for names in elsewhere.values() for name in names}
+    for path in shards:
+        path.unlink()
+        save_file({n: tensors[n] for n in elsewhere.get(path, first)}, path, {"format": "pt"})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from tests.support.measures import psnr, relative_error
 
 def load(folder, **modules):
     index = diffusers.DiffusionPipeline.load_config(folder)
-    if "XL" not in index["_class_name"]:
+    if not any(family in index["_class_name"] for family in ("XL", "ZImage")):
         modules |= {"safety_checker": None, "feature_extractor": None}
         modules["requires_safety_checker"] = False
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32, **modules)

@@ -1,10 +1,12 @@
 """The questions that a family answers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ortdiffusion.export.networks.clip import ClipText
-from ortdiffusion.export.networks.unet import UNet
+from ortdiffusion.export.networks.denoiser import Denoiser
+from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources import Source
 from ortdiffusion.manifest import Conditioning
 
@@ -12,19 +14,22 @@ from ortdiffusion.manifest import Conditioning
 class Family(ABC):
     name: ClassVar[str]
     pipelines: ClassVar[tuple[str, ...]]
-    default_guidance: ClassVar[float]
+    is_flow: ClassVar[bool] = False
     vae_scale: ClassVar[float]  # what its VAEs' configs state, which tells the families apart
-    fp16_vae: ClassVar[str]  # a VAE for this family that isn't marked force_upcast
+    vae_shift: ClassVar[float] = 0.0
+    fp16_vae: ClassVar[str]  # a VAE for this family that needn't stay in fp32
     # The results of diffusers' `encode_prompt`, as the pipeline's keywords.
-    embedding_names: ClassVar[tuple[str, ...]]
+    embedding_names: ClassVar[tuple[str, ...]] = ("prompt_embeds", "negative_prompt_embeds")
 
-    text_encoders: dict[str, ClipText]
-    unet: UNet
+    default_guidance: float
+    default_steps = 50  # as in diffusers
+    text_encoders: dict[str, TextEncoder]
+    denoiser: Denoiser
     conditioning: Conditioning
     is_refiner = False
 
     @abstractmethod
-    def __init__(self, source: Source, index: dict[str, Any]) -> None: ...
+    def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None: ...
 
     def scheduler_config(self, stated: dict[str, Any]) -> dict[str, Any]:
         """The config as the family's pipeline corrects it."""
@@ -33,6 +38,13 @@ class Family(ABC):
     @abstractmethod
     def stock_pipeline(self, **modules: Any) -> Any:
         """diffusers' pipeline around these modules. Those not given are left empty."""
+
+    def stock_embeddings(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
+        """One for each of `embedding_names`."""
+        embeddings: Sequence[Any] = pipeline.encode_prompt(
+            prompt=prompt, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=True
+        )
+        return embeddings
 
     def stock_arguments(self, pipeline: Any, call: dict[str, Any]) -> dict[str, Any]:
         """The pipeline's keywords for drawing from noise, given the usual ones."""

@@ -7,6 +7,7 @@ import diffusers
 from ortdiffusion.export.families.family import Family
 from ortdiffusion.export.networks.clip import ClipText
 from ortdiffusion.export.networks.unet import UNet
+from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources import Component, Source
 from ortdiffusion.manifest import Conditioning
 
@@ -24,14 +25,13 @@ class StableDiffusion(Family):
     default_guidance = 7.5
     vae_scale = 0.18215
     fp16_vae = "stabilityai/sd-vae-ft-mse"
-    embedding_names = ("prompt_embeds", "negative_prompt_embeds")
 
-    def __init__(self, source: Source, index: dict[str, Any]) -> None:
+    def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
         encoder = ClipText(Component(source, "text_encoder"), source.folder / "tokenizer", False)
         self.text_encoders = {"text_encoder": encoder}
-        self.unet = UNet(Component(source, "unet"))
+        self.denoiser = UNet(Component(source, "unet"))
         self.conditioning = Conditioning(
-            guidance_embedding_width=self.unet.config.time_cond_proj_dim
+            guidance_embedding_width=self.denoiser.config.time_cond_proj_dim
         )
         self._is_lcm = index["_class_name"] == _LCM_PIPELINE
 

@@ -8,6 +8,7 @@ import torch
 from ortdiffusion.export.families.family import Family
 from ortdiffusion.export.networks.clip import ClipText
 from ortdiffusion.export.networks.unet import UNet
+from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.presets import FP16_SDXL_VAE
 from ortdiffusion.export.sources import Component, Source
 from ortdiffusion.manifest import Conditioning
@@ -32,7 +33,7 @@ class StableDiffusionXL(Family):
         "negative_pooled_prompt_embeds",
     )
 
-    def __init__(self, source: Source, index: dict[str, Any]) -> None:
+    def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
         self.is_refiner = bool(index.get("requires_aesthetics_score"))
         self.text_encoders = {
             f"text_encoder{suffix}": ClipText(
@@ -43,11 +44,11 @@ class StableDiffusionXL(Family):
             for suffix in ("", "_2")
             if suffix or (index.get("text_encoder") or [None])[0]
         }
-        self.unet = UNet(Component(source, "unet"), time_id_count=5 if self.is_refiner else 6)
+        self.denoiser = UNet(Component(source, "unet"), time_id_count=5 if self.is_refiner else 6)
         self.conditioning = Conditioning(
             zero_absent_negative=bool(index.get("force_zeros_for_empty_prompt", True)),
             aesthetic_scores=_AESTHETIC_SCORES if self.is_refiner else None,
-            guidance_embedding_width=self.unet.config.time_cond_proj_dim,
+            guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
         )
 
     def stock_pipeline(self, **modules: Any) -> Any:
@@ -67,6 +68,8 @@ class StableDiffusionXL(Family):
         call = dict(call)
         sides = (call.pop(side) // pipeline.vae_scale_factor for side in ("height", "width"))
         pipeline.scheduler.set_timesteps(call["num_inference_steps"])
-        noise = torch.randn(1, self.unet.config.in_channels, *sides, generator=call["generator"])
+        noise = torch.randn(
+            1, self.denoiser.config.in_channels, *sides, generator=call["generator"]
+        )
         latents = noise * pipeline.scheduler.init_noise_sigma
         return {**call, "image": latents, "latents": latents, "strength": 1.0}

@@ -1,50 +1,38 @@
 """CLIP's text encoder."""
 
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.errors import ModelError, first_line
-from ortdiffusion.export.graph import BOOL, FLOAT, INT32, INT64
+from ortdiffusion.errors import InputError
+from ortdiffusion.export.graph import BOOL, INT32, INT64
 from ortdiffusion.export.networks.layers import Layers, Module
-from ortdiffusion.export.networks.network import Network, Sizes
+from ortdiffusion.export.networks.network import Sizes
+from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.sources import Component
-from ortdiffusion.runtime.arrays import Array
-
-_MASKED = -1e9
-_PROMPTS = ["A photo of a dog, on the beach!", "", "an oil painting of two cats " * 20]
 
 
-class ClipText(Network):
+class ClipText(TextEncoder):
+    tokenizer_class = "CLIPTokenizer"
+
     def __init__(self, component: Component, tokenizer_folder: Path, projected: bool) -> None:
-        self.tokenizer_folder, self.projected = tokenizer_folder, projected
+        self.projected = projected
         name = "CLIPTextModelWithProjection" if projected else "CLIPTextModel"
         self._class = getattr(transformers, name)
-        super().__init__(component)
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        # Without its files transformers would quietly make an empty tokenizer.
-        folder = self.tokenizer_folder
-        try:
-            if not any((folder / name).is_file() for name in ("vocab.json", "tokenizer.json")):
-                raise FileNotFoundError("it has no vocab.json or tokenizer.json")
-            return transformers.CLIPTokenizer.from_pretrained(folder)
-        except Exception as error:
-            raise ModelError(
-                f"Can't load the tokenizer in {folder}: {first_line(error)}. "
-                "Download the model again."
-            ) from error
+        super().__init__(component, tokenizer_folder)
 
     @property
     def length(self) -> int:
         return int(
             min(self.tokenizer.model_max_length, self.skeleton.config.max_position_embeddings)
         )
+
+    def check_sequence_length(self, length: int) -> None:
+        if not 3 <= length <= self.length:
+            raise InputError(
+                f"CLIP reads 3 to {self.length} tokens, not {length}. Change --sequence-length."
+            )
 
     def make_skeleton(self) -> Module:
         config = self.component.config
@@ -65,12 +53,10 @@ class ClipText(Network):
         model: Module = getattr(self.skeleton, "text_model", self.skeleton)
         ids = graph.input("input_ids", [sizes.batch, sizes.sequence], INT32)
         length = graph.shape(ids, 1, 2)
-        tokens = layers.parameter(model.embeddings.token_embedding, "weight")
+        tokens = layers.embedding(model.embeddings.token_embedding, ids)
         positions = layers.parameter(model.embeddings.position_embedding, "weight")
-        x = layers.op(
-            "Add", layers.op("Gather", tokens, ids), layers.op("Slice", positions, [0], length)
-        )
-        bias = self._causal_bias(layers, ids, length)
+        x = layers.op("Add", tokens, layers.op("Slice", positions, [0], length))
+        bias = layers.causal_bias(ids, config.num_attention_heads)
         penultimate = x
         for layer in model.encoder.layers:
             penultimate, x = x, self._layer(layers, layer, x, bias)
@@ -84,17 +70,6 @@ class ClipText(Network):
         if self.projected:
             embeds = layers.linear(self.skeleton.text_projection, pooled)
             graph.output("text_embeds", embeds, [sizes.batch, config.projection_dim])
-
-    def _causal_bias(self, layers: Layers, ids: str, length: str) -> str:
-        # A full bias and not the `unidirectional` attribute, which a provider may ignore.
-        config = self.skeleton.config
-        order = layers.op("Slice", np.arange(config.max_position_embeddings) * 1.0, [0], length)
-        with layers.graph.scope("mask", precise=True):
-            is_later = layers.op("Greater", order, layers.op("Unsqueeze", order, [1]), dtype=BOOL)
-            bias = layers.op("Mul", layers.op("Cast", is_later, to=FLOAT), _MASKED)
-            batch = layers.graph.shape(ids, 0, 1)
-            shape = layers.op("Concat", batch, [config.num_attention_heads], length, length, axis=0)
-            return layers.op("Expand", bias, shape)
 
     def _layer(self, layers: Layers, layer: Module, x: str, bias: str) -> str:
         attention = layer.self_attn
@@ -119,13 +94,6 @@ class ClipText(Network):
         is_end = layers.op("Cast", layers.op("Equal", ids, end, dtype=BOOL), to=INT32)
         first = layers.op("ArgMax", is_end, axis=1, dtype=INT64)
         return layers.op("GatherND", x, first, batch_dims=1)
-
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        prompts = [_PROMPTS[row % len(_PROMPTS)] for row in range(shape[0])]
-        encoded = self.tokenizer(
-            prompts, padding="max_length", max_length=shape[1], truncation=True
-        )
-        return np.array(encoded.input_ids, np.int32)
 
     def load_stock(self) -> Module:
         return self._class.from_pretrained(

@@ -6,12 +6,16 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.graph import CONTRIB_DOMAIN, FLOAT, Graph, Weight
+from ortdiffusion.export.graph import BOOL, CONTRIB_DOMAIN, FLOAT, Graph, Weight
 from ortdiffusion.runtime.arrays import Array
 
 Module: TypeAlias = Any  # a torch module on the meta device
+
+RMS_NORM = "SimplifiedLayerNormalization"  # ONNX Runtime's, though in the standard domain
+_MASKED = -1e9
 
 
 class Layers:
@@ -26,19 +30,38 @@ class Layers:
         return self.graph.scope(self._names[module], precise)
 
     def parameter(self, module: Module, attribute: str, trailing_axes: int = 0) -> str:
-        name = f"{self._names[module]}.{attribute}"
+        name = f"{self._names[module]}.{attribute}".removeprefix(".")
         shape = (*getattr(module, attribute).shape, *[1] * trailing_axes)
         return self.graph.weight(
             name, Weight(shape, FLOAT, lambda: self._read(name).reshape(shape))
         )
 
     def linear(self, module: Module, x: str) -> str:
-        name = self.parameter(module, "weight")
+        with self.inside(module):
+            x = self.product(x, self.parameter(module, "weight"))
+            return x if module.bias is None else self.op("Add", x, self.parameter(module, "bias"))
+
+    def product(self, x: str, name: str) -> str:
+        """`x` times a weight that is still in torch's layout, [out, in]."""
         weight = self.graph.weights[name]
         self.graph.weight(name, weight.mapped(np.transpose, shape=weight.shape[::-1]))
-        with self.inside(module):
-            x = self.op("MatMul", x, name)
-            return x if module.bias is None else self.op("Add", x, self.parameter(module, "bias"))
+        return self.op("MatMul", x, name)
+
+    def embedding(self, module: Module, ids: str) -> str:
+        return self.op("Gather", self.parameter(module, "weight"), ids)
+
+    def sinusoids(self, times: str, width: int, shift: float = 0, cos_first: bool = True) -> str:
+        half = width // 2
+        # By torch, in float32: at timestep 999 one bit of a frequency shows in the result.
+        exponents = -math.log(10000) * torch.arange(half, dtype=torch.float32)
+        frequencies = torch.exp(exponents / (half - shift)).numpy()
+        angles = self.op("Mul", self.op("Reshape", times, [-1, 1]), frequencies)
+        order = ("Cos", "Sin") if cos_first else ("Sin", "Cos")
+        return self.op("Concat", *(self.op(wave, angles) for wave in order), axis=1)
+
+    def count_to(self, length: str) -> str:
+        """0, 1, 2 and so on, as int64, up to the one element of `length`."""
+        return self.op("Range", 0, self.op("Squeeze", length, [0]), 1)
 
     def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
         attributes = ["weight"] if module.bias is None else ["weight", "bias"]
@@ -70,14 +93,25 @@ class Layers:
     def layer_norm(self, module: Module, x: str) -> str:
         with self.inside(module):
             if self.graph.opset >= 17:  # its statistics are fp32 whatever the input's type
-                affine = (self.parameter(module, "weight"), self.parameter(module, "bias"))
+                affine: list[Any] = [np.ones(module.normalized_shape)]
+                if module.elementwise_affine:
+                    affine = [self.parameter(module, "weight"), self.parameter(module, "bias")]
                 return self.op("LayerNormalization", x, *affine, epsilon=module.eps, stash_type=1)
             with self.graph.scope(precise=True):
                 centred = self.op("Sub", x, self.graph.reduce("ReduceMean", x, [-1]))
-                variance = self.graph.reduce("ReduceMean", self.op("Pow", centred, 2.0), [-1])
-                deviation = self.op("Sqrt", self.op("Add", variance, module.eps))
-                normal = self.op("Div", centred, deviation)
-            return self._affine(module, normal, 0)
+                normal = self._over_rms(centred, module.eps)
+            return self._affine(module, normal, 0) if module.elementwise_affine else normal
+
+    def rms_norm(self, module: Module, x: str, epsilon: float) -> str:
+        weight = self.parameter(module, "weight")
+        with self.inside(module):
+            if self.graph.fused:
+                return self.op(RMS_NORM, x, weight, axis=-1, epsilon=epsilon, stash_type=1)
+            return self.op("Mul", self._over_rms(x, epsilon), weight)
+
+    def _over_rms(self, x: str, epsilon: float) -> str:
+        square = self.graph.reduce("ReduceMean", self.op("Pow", x, 2.0), [-1])
+        return self.op("Div", x, self.op("Sqrt", self.op("Add", square, epsilon)))
 
     def _affine(self, module: Module, x: str, trailing_axes: int) -> str:
         x = self.op("Mul", x, self.parameter(module, "weight", trailing_axes))
@@ -101,6 +135,18 @@ class Layers:
         self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
     ) -> str:
         """On [batch, tokens, heads * width]. Fused or not, the result has the same name."""
+        return self._attend(query, key, value, heads, width, bias, is_scaled=False)
+
+    def _attend(
+        self,
+        query: str,
+        key: str,
+        value: str,
+        heads: int,
+        width: int,
+        bias: str | None,
+        is_scaled: bool,
+    ) -> str:
         name = self.graph.fresh_name("attention")
         if self.graph.fused:
             optional = [] if bias is None else ["", "", bias]
@@ -110,6 +156,7 @@ class Layers:
                 name=name,
                 domain=CONTRIB_DOMAIN,
                 num_heads=heads,
+                scale=1.0 if is_scaled else None,
             )
 
         def by_head(x: str, order: list[int]) -> str:
@@ -117,15 +164,28 @@ class Layers:
 
         with self.graph.scope(name):
             query, key = by_head(query, [0, 2, 1, 3]), by_head(key, [0, 2, 3, 1])
-            scores = self.op(
-                "Mul", self.op("MatMul", query, key, name=scores_of(name)), width**-0.5
-            )
+            scores = self.op("MatMul", query, key, name=scores_of(name))
+            if not is_scaled:
+                scores = self.op("Mul", scores, width**-0.5)
             if bias is not None:
                 scores = self.op("Add", scores, bias)
             shares = self.op("Softmax", scores, axis=-1)
             mixed = self.op("MatMul", shares, by_head(value, [0, 2, 1, 3]))
             merged = self.op("Transpose", mixed, perm=[0, 2, 1, 3])
             return self.op("Reshape", merged, [0, 0, heads * width], name=name)
+
+    def mask(self, hidden: str) -> str:
+        """The attention bias that hides the keys where this is true."""
+        return self.op("Mul", self.op("Cast", hidden, to=FLOAT), _MASKED)
+
+    def causal_bias(self, ids: str, heads: int) -> str:
+        # A full bias and not the `unidirectional` attribute, which a provider may ignore.
+        with self.graph.scope("mask", precise=True):
+            batch, length = self.graph.shape(ids, 0, 1), self.graph.shape(ids, 1, 2)
+            order = self.count_to(length)
+            is_later = self.op("Greater", order, self.op("Unsqueeze", order, [1]), dtype=BOOL)
+            shape = self.op("Concat", batch, [heads], length, length, axis=0)
+            return self.op("Expand", self.mask(is_later), shape)
 
     def to_tokens(self, x: str, channels: int) -> str:
         return self.op("Transpose", self.op("Reshape", x, [0, channels, -1]), perm=[0, 2, 1])

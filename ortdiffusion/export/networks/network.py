@@ -17,6 +17,8 @@ from ortdiffusion.export.networks.layers import Layers, Module
 from ortdiffusion.export.sources import Component
 from ortdiffusion.runtime.arrays import Array
 
+SUPPORTED = "Stable Diffusion 1.x, 2.x or XL, or Z-Image"
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -26,7 +28,9 @@ class Sizes:
     sequence: int | str = "sequence"
     latent_height: int | str = "latent_height"
     latent_width: int | str = "latent_width"
+    frames: int | str = "frames"
     timestep: Dimensions | None = None  # None for [batch]
+    prompt_length: bool = False  # whether an input says how much of `sequence` is the prompt
 
     def latents(self, channels: int) -> Dimensions:
         return [self.batch, channels, self.latent_height, self.latent_width]
@@ -42,7 +46,11 @@ class Sizes:
 
 class Network(ABC):
     # Parameters under these names belong to another graph.
-    foreign_prefixes: ClassVar[tuple[str, ...]] = ()
+    foreign_prefixes: tuple[str, ...] = ()
+    # Whether its work is nearly all products with weights, so that a precision applies to those.
+    reduces_products: ClassVar[bool] = False
+    # Validation's shape for a dynamic graph, which no default shares.
+    odd_sizes = Sizes(batch=3, sequence=19, latent_height=17, latent_width=11)
 
     def __init__(self, component: Component) -> None:
         self.component = component
@@ -77,6 +85,13 @@ class Network(ABC):
     def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """The stock module's results, under the graph's names."""
 
+    def check_sequence_length(self, length: int) -> None:  # noqa: B027 (most have no limit)
+        """Raise unless a static graph can have this many tokens."""
+
+    def comparable(self, values: Array, expected: Array) -> Array:
+        """An output as validation weighs it."""
+        return values
+
     def stored_names(self, name: str) -> list[str]:
         """What a parameter may be called in a published file."""
         return [name]
@@ -88,6 +103,12 @@ class Network(ABC):
     @cached_property
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.component.weight_files())
+
+    def sample_size(self, scale: int) -> tuple[int, int]:
+        """The width and height that the config states, times `scale`."""
+        size = self.component.config.get("sample_size") or 512 // scale
+        height, width = (size, size) if isinstance(size, int) else size
+        return width * scale, height * scale
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {
@@ -108,9 +129,8 @@ class Network(ABC):
                     f"config implies {list(shape)}. Use the config that came with the weights."
                 )
 
-    def build(self, name: str, opset: int, fused: bool, sizes: Sizes) -> Graph:
-        graph = Graph(name, opset, fused)
-        self.emit(Layers(graph, self.skeleton, self.read), sizes)
+    def build(self, graph: Graph, sizes: Sizes, layers: type[Layers] = Layers) -> Graph:
+        self.emit(layers(graph, self.skeleton, self.read), sizes)
         if unused := [name for name in self.shapes() if name not in graph.weights]:
             raise self.unsupported(f"layers such as {unused[0]}")
         return graph
@@ -128,7 +148,7 @@ class Network(ABC):
     def unsupported(self, feature: str) -> ModelError:
         return ModelError(
             f"{self.component.label} uses {feature}, which isn't supported. "
-            "Use a model of the Stable Diffusion 1.x, 2.x or XL architecture."
+            f"Use a model with the architecture of {SUPPORTED}."
         )
 
     def _stored_name(self, name: str) -> str:

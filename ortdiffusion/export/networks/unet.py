@@ -1,17 +1,17 @@
 """The UNet of Stable Diffusion 1.x, 2.x and XL."""
 
-import math
+from typing import Any
 
 import diffusers
 import numpy as np
 import torch
 
 from ortdiffusion.export.networks import blocks
+from ortdiffusion.export.networks.denoiser import Denoiser
 from ortdiffusion.export.networks.layers import Layers, Module
-from ortdiffusion.export.networks.network import Network, Sizes
-from ortdiffusion.export.overlay import Overlay
+from ortdiffusion.export.networks.network import Sizes
 from ortdiffusion.export.sources import Component
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.arrays import Array, Tensors
 
 _FREE_OPTIONS = (
     "addition_embed_type_num_heads addition_time_embed_dim attention_head_dim block_out_channels "
@@ -30,12 +30,12 @@ _CHOICES: dict[str, set[str | None]] = {
 }
 
 
-class UNet(Network):
+class UNet(Denoiser):
+    part = "unet"
+
     def __init__(self, component: Component, time_id_count: int = 6) -> None:
         self._time_id_count = time_id_count
-        self.overlay: Overlay | None = None
         super().__init__(component)
-        self.config = self.skeleton.config
 
     def make_skeleton(self) -> Module:
         config = self.component.config
@@ -59,10 +59,13 @@ class UNet(Network):
             widths["time_ids"] = self._time_id_count
         return widths
 
-    def read(self, name: str) -> Array:
-        return (
-            self.overlay.read(name) if self.overlay and name in self.overlay else super().read(name)
-        )
+    def trained_size(self, downscale: int) -> tuple[int, int]:
+        return self.sample_size(downscale)
+
+    def why_no_guidance_inside(self) -> str | None:
+        if self.config.time_cond_proj_dim:
+            return "this model has guidance built in, and never runs a negative prompt"
+        return None
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         graph, unet, widths = layers.graph, self.skeleton, self.interface()
@@ -134,6 +137,12 @@ class UNet(Network):
                     parameter.data = torch.from_numpy(self.overlay.read(name))
         return module
 
+    def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+        sample, timestep = positional
+        given = {**named, **(named.get("added_cond_kwargs") or {})}
+        given |= {"sample": sample, "timestep": timestep.expand(len(sample))}
+        return {name: each.float().numpy() for name, each in given.items() if torch.is_tensor(each)}
+
     def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         inputs = dict(inputs)
         added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
@@ -141,13 +150,8 @@ class UNet(Network):
 
 
 def _sinusoids(layers: Layers, module: Module, times: str) -> str:
-    half = module.num_channels // 2
-    # By torch, in float32: at timestep 999 one bit of a frequency shows in the result.
-    exponents = -math.log(10000) * torch.arange(half, dtype=torch.float32)
-    frequencies = torch.exp(exponents / (half - module.downscale_freq_shift)).numpy()
-    angles = layers.op("Mul", layers.op("Reshape", times, [-1, 1]), frequencies)
-    order = ("Cos", "Sin") if module.flip_sin_to_cos else ("Sin", "Cos")
-    return layers.op("Concat", *(layers.op(wave, angles) for wave in order), axis=1)
+    shift, cos_first = module.downscale_freq_shift, module.flip_sin_to_cos
+    return layers.sinusoids(times, module.num_channels, shift, cos_first)
 
 
 def _perceptron(layers: Layers, module: Module, x: str) -> str:

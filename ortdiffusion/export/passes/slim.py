@@ -5,7 +5,8 @@ import copy
 import onnx
 import onnxslim
 
-from ortdiffusion.export.graph import CONTRIB_DOMAIN
+from ortdiffusion.export.graph import FLOAT
+from ortdiffusion.export.networks.layers import RMS_NORM
 
 _LARGEST_FOLDED_BYTES = 1 << 20
 
@@ -24,6 +25,11 @@ def slim(model: onnx.ModelProto, is_static: bool) -> onnx.ModelProto:
 def _infer_shapes(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     standard = copy.deepcopy(model)
     for node in standard.graph.node:
-        if node.domain == CONTRIB_DOMAIN:  # attention: the result has the query's shape
+        if node.op_type == "MatMulNBits":
+            shape = [onnx.helper.get_node_attr_value(node, side) for side in ("K", "N")]
+            name = f"{node.output[0]}/weight"
+            standard.graph.input.append(onnx.helper.make_tensor_value_info(name, FLOAT, shape))
+            node.CopyFrom(onnx.helper.make_node("MatMul", [node.input[0], name], node.output))
+        elif node.op_type in ("MultiHeadAttention", RMS_NORM):  # shaped like their first input
             node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
     return list(onnx.shape_inference.infer_shapes(standard, data_prop=True).graph.value_info)

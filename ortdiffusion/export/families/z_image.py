@@ -1,0 +1,62 @@
+"""Z-Image and Z-Image-Turbo."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import diffusers
+import torch
+
+from ortdiffusion.export.families.family import Family
+from ortdiffusion.export.networks.qwen3 import Qwen3Text
+from ortdiffusion.export.networks.z_transformer import ZTransformer
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.scheduler import SCHEDULER_FILE
+from ortdiffusion.export.sources import NOTES_FILE, Component, Source
+from ortdiffusion.manifest import Conditioning
+
+log = logging.getLogger(__name__)
+
+_TURBO_SHIFT = 3
+
+
+class ZImage(Family):
+    name = "z-image"
+    pipelines = ("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline")
+    default_guidance = 5.0
+    is_flow = True
+    vae_scale = 0.3611
+    vae_shift = 0.1159
+    fp16_vae = "madebyollin/taef1"
+
+    def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
+        self._encoder = Qwen3Text(Component(source, "text_encoder"), source.folder / "tokenizer")
+        self.text_encoders = {"text_encoder": self._encoder}
+        self.denoiser = ZTransformer(Component(source, "transformer"), options)
+        self.conditioning = Conditioning()
+        self._pads_with_zeros = not options.prompt_length
+        # Nothing else in the configs tells a distilled model.
+        if source.read_json(SCHEDULER_FILE).get("shift") == _TURBO_SHIFT:
+            self.default_steps, self.default_guidance = 8, 0.0
+            if not source.preset and NOTES_FILE not in source.files:
+                log.info("Its schedule is Turbo's, so the defaults are 8 steps and no guidance.")
+
+    def stock_pipeline(self, **modules: Any) -> Any:
+        names = ("vae", "text_encoder", "tokenizer", "transformer")
+        return diffusers.ZImagePipeline(**dict.fromkeys(names) | modules)
+
+    def stock_embeddings(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
+        rows, rules = pipeline.tokenizer.model_max_length, self._encoder.tokenization("", None)
+        tokens = pipeline.tokenizer(rules.prefix + prompt + rules.suffix).input_ids
+        embeddings: Sequence[Any] = pipeline.encode_prompt(
+            prompt,
+            device="cpu",
+            do_classifier_free_guidance=guidance > 0,
+            max_sequence_length=min(len(tokens), rows),  # padding changes nothing but the time
+        )
+        if not self._pads_with_zeros:
+            return embeddings
+        return [
+            [torch.nn.functional.pad(each, (0, 0, 0, rows - len(each))) for each in captions]
+            for captions in embeddings
+        ]

@@ -1,0 +1,36 @@
+"""What UNets and transformers have in common."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.overlay import Overlay
+from ortdiffusion.export.sources import Component
+from ortdiffusion.runtime.arrays import Array, Tensors
+
+
+class Denoiser(Network):
+    part: ClassVar[str]
+    patch = 1  # the latents' sides are multiples of this
+
+    def __init__(self, component: Component) -> None:
+        self.overlay: Overlay | None = None
+        super().__init__(component)
+        self.config = self.skeleton.config
+
+    def read(self, name: str) -> Array:
+        if self.overlay and name in self.overlay:
+            return self.overlay.read(name)
+        return super().read(name)
+
+    @abstractmethod
+    def trained_size(self, downscale: int) -> tuple[int, int]:
+        """Width and height, in pixels."""
+
+    @abstractmethod
+    def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+        """A call that the stock pipeline makes, as the graph's inputs."""
+
+    @abstractmethod
+    def why_no_guidance_inside(self) -> str | None:
+        """The reason that `--cfg split` and `--cfg if` don't apply, if there is one."""

@@ -1,0 +1,62 @@
+"""What text encoders have in common: each comes with a tokenizer."""
+
+from abc import abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import transformers
+
+from ortdiffusion.errors import ModelError, first_line
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.sources import Component
+from ortdiffusion.manifest import Tokenization
+from ortdiffusion.runtime.arrays import Array
+
+_PROMPTS = ["A photo of a dog, on the beach!", "", "an oil painting of two cats " * 20]
+
+
+class TextEncoder(Network):
+    tokenizer_class: ClassVar[str]
+
+    def __init__(self, component: Component, tokenizer_folder: Path) -> None:
+        self.tokenizer_folder = tokenizer_folder
+        super().__init__(component)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        # Without its files transformers would quietly make an empty tokenizer.
+        folder = self.tokenizer_folder
+        try:
+            if not any((folder / name).is_file() for name in ("vocab.json", "tokenizer.json")):
+                raise FileNotFoundError("it has no vocab.json or tokenizer.json")
+            return getattr(transformers, self.tokenizer_class).from_pretrained(folder)
+        except Exception as error:
+            raise ModelError(
+                f"Can't load the tokenizer in {folder}: {first_line(error)}. "
+                "Download the model again."
+            ) from error
+
+    @property
+    @abstractmethod
+    def length(self) -> int:
+        """The most tokens that the stock pipeline reads."""
+
+    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
+        return Tokenization(folder, static_length or self.length, self.tokenizer.pad_token_id)
+
+    def check_weights(self) -> None:
+        self.tokenization("", None)  # a bad tokenizer shouldn't wait for the download
+        super().check_weights()
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        rules = self.tokenization("", None)
+        prompts = [_PROMPTS[row % len(_PROMPTS)] for row in range(shape[0])]
+        encoded = self.tokenizer(
+            [rules.prefix + prompt + rules.suffix for prompt in prompts],
+            padding="max_length",
+            max_length=shape[1],
+            truncation=True,
+        )
+        return np.array(encoded.input_ids, np.int32)

@@ -1,0 +1,97 @@
+"""Z-Image's token sequences: patches, padding and rotary positions, for any size."""
+
+from typing import Any
+
+import numpy as np
+
+from ortdiffusion.export.graph import BOOL, FLOAT
+from ortdiffusion.export.networks.layers import Layers
+from ortdiffusion.export.networks.rotary import signed
+from ortdiffusion.runtime.arrays import Array
+
+# Image and caption are each padded to a multiple of this, with learnt tokens that are attended to.
+TOKEN_MULTIPLE = 32
+
+
+def axis_frequencies(widths: list[int], theta: float) -> list[Array]:
+    """For time, height and width: a frequency for each channel, zero in those of other axes."""
+    own = [signed(theta ** -(np.arange(0, width, 2) / width), True) for width in widths]
+    return [
+        np.concatenate([each * (other == axis) for other, each in enumerate(own)])
+        for axis in range(len(own))
+    ]
+
+
+def padded_length(layers: Layers, length: str) -> str:
+    multiples = layers.op("Div", layers.op("Add", length, TOKEN_MULTIPLE - 1), TOKEN_MULTIPLE)
+    return layers.op("Mul", multiples, TOKEN_MULTIPLE)
+
+
+def pad(layers: Layers, tokens: str, pad_token: str, batch: str, length: str) -> str:
+    # Too many and then cut, since some providers can't take an empty tensor.
+    shape = layers.op("Concat", batch, [TOKEN_MULTIPLE, 1], axis=0)
+    longer = layers.op("Concat", tokens, layers.op("Expand", pad_token, shape), axis=1)
+    return layers.op("Slice", longer, [0], length, [1])
+
+
+def positions(layers: Layers, length: str) -> str:
+    """[1, tokens, 1] of int64."""
+    return layers.op("Unsqueeze", layers.count_to(length), [0, 2])
+
+
+class Patches:
+    """The grid of patches over [batch, channels, frames, height, width] latents.
+
+    No step has more than five axes, which is the most that some compilers take.
+    """
+
+    def __init__(self, layers: Layers, latents: str, channels: int, side: int, depth: int) -> None:
+        self._layers, self._op = layers, layers.op
+        self._channels, self._side, self._depth = channels, side, depth
+        self.batch, _, *self._extent = (layers.graph.shape(latents, n, n + 1) for n in range(5))
+        slices, rows, self._columns = (
+            self._op("Div", size, step)
+            for size, step in zip(self._extent, (depth, side, side), strict=True)
+        )
+        self._area = self._op("Mul", rows, self._columns)
+        self.count = self._op("Mul", slices, self._area)
+        self.padded = padded_length(layers, self.count)
+
+    def cut(self, latents: str) -> str:
+        side, depth, channels = self._side, self._depth, self._channels
+        x = self._op("Transpose", latents, perm=[0, 2, 3, 4, 1])
+        x = self._swap(x, side, self._columns, side * channels)
+        if depth > 1:
+            x = self._swap(x, depth, self._area, side * side * channels)
+        return self._reshape(x, self.batch, self.count, depth * side * side * channels)
+
+    def join(self, tokens: str) -> str:
+        side, depth, channels = self._side, self._depth, self._channels
+        if depth > 1:
+            tokens = self._swap(tokens, self._area, depth, side * side * channels)
+        x = self._swap(tokens, self._columns, side, side * channels)
+        x = self._reshape(x, self.batch, *self._extent, channels)
+        return self._op("Transpose", x, perm=[0, 4, 1, 2, 3])
+
+    def angles(self, first_time: str, frequencies: list[Array]) -> str:
+        """Padding sits at the origin."""
+        op, index = self._op, positions(self._layers, self.padded)
+        within = op("Mod", index, self._area)
+        steps = (
+            op("Add", op("Div", index, self._area), first_time),
+            op("Div", within, self._columns),
+            op("Mod", within, self._columns),
+        )
+        time, row, column = (
+            op("Mul", op("Cast", step, to=FLOAT), each)
+            for step, each in zip(steps, frequencies, strict=True)
+        )
+        is_real = op("Cast", op("Less", index, self.count, dtype=BOOL), to=FLOAT)
+        return op("Mul", op("Add", time, op("Add", row, column)), is_real)
+
+    def _swap(self, x: str, first: Any, second: Any, last: int) -> str:
+        return self._op("Transpose", self._reshape(x, -1, first, second, last), perm=[0, 2, 1, 3])
+
+    def _reshape(self, x: str, *sizes: Any) -> str:
+        pieces = (size if isinstance(size, str) else [size] for size in sizes)
+        return self._op("Reshape", x, self._op("Concat", *pieces, axis=0))

@@ -1,0 +1,272 @@
+"""Z-Image's single-stream transformer."""
+
+import math
+from typing import Any, NamedTuple
+
+import diffusers
+import numpy as np
+import torch
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.export.graph import BOOL, FLOAT, INT32, INT64
+from ortdiffusion.export.networks import z_tokens
+from ortdiffusion.export.networks.denoiser import Denoiser
+from ortdiffusion.export.networks.layers import Layers, Module
+from ortdiffusion.export.networks.network import Sizes
+from ortdiffusion.export.networks.rotary import Rotation
+from ortdiffusion.export.networks.streaming import streamed
+from ortdiffusion.export.networks.z_tokens import TOKEN_MULTIPLE, Patches
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.passes.precision import SAFE_PEAK
+from ortdiffusion.export.sources import Component
+from ortdiffusion.runtime.arrays import Array, Tensors
+
+CAPTION_LENGTH = 512
+_TRAINED_SIZE = (1024, 1024)
+_OPTIONS = (
+    "all_f_patch_size all_patch_size axes_dims axes_lens cap_feat_dim dim in_channels n_heads "
+    "n_kv_heads n_layers n_refiner_layers norm_eps qk_norm rope_theta t_scale"
+)
+
+
+class _Stream(NamedTuple):
+    """Tokens, and what attention needs to know about them."""
+
+    tokens: str
+    length: str
+    angles: str
+    mask: str | None = None  # [batch, 1, 1, tokens]
+
+
+def check_caption_length(length: int, most: int) -> None:
+    most -= most % TOKEN_MULTIPLE
+    if length % TOKEN_MULTIPLE or length > most:
+        below = min(length - length % TOKEN_MULTIPLE, most)
+        fits = (fit for fit in (below, below + TOKEN_MULTIPLE) if 0 < fit <= most)
+        raise InputError(
+            f"Z-Image's --sequence-length must be a multiple of {TOKEN_MULTIPLE} up to {most}, "
+            f"not {length}. Use {' or '.join(map(str, fits))}."
+        )
+
+
+class ZTransformer(Denoiser):
+    part = "transformer"
+    reduces_products = True
+
+    def __init__(self, component: Component, options: ExportOptions) -> None:
+        super().__init__(component)
+        self._side, self._depth = self._choose_patch(options.patch_size, options.f_patch_size)
+        self.frames = options.frames or self._depth
+        if self.frames % self._depth:
+            raise InputError(
+                f"--frames must be a multiple of the patches' depth, {self._depth}. Change it."
+            )
+        self.patch = math.lcm(2, self._side)  # the stock pipeline takes only even latents
+        self.odd_sizes = Sizes(3, 19, 3 * self._side, 7 * self._side, frames=2 * self._depth)
+        self._key = f"{self._side}-{self._depth}"
+        self.foreign_prefixes = tuple(
+            f"{group}.{key}."
+            for group in ("all_x_embedder", "all_final_layer")
+            for key in self.skeleton.all_x_embedder
+            if key != self._key
+        )
+        self._bounded: set[Module] = set()  # attention whose scores are sure to fit in fp16
+
+    def _choose_patch(self, side: int | None, depth: int | None) -> tuple[int, int]:
+        known = list(zip(self.config.all_patch_size, self.config.all_f_patch_size, strict=True))
+        for pair in sorted(known, key=lambda pair: pair != (2, 1)):  # diffusers' default first
+            if (side or pair[0], depth or pair[1]) == pair:
+                return pair
+        flags = " or ".join(f"--patch-size {s} --f-patch-size {d}" for s, d in known)
+        raise InputError(f"{self.component.label} has no patches of that size. Use {flags}.")
+
+    def make_skeleton(self) -> Module:
+        self.check_options(diffusers.ZImageTransformer2DModel, _OPTIONS.split())
+        return diffusers.ZImageTransformer2DModel.from_config(self.component.config)
+
+    def interface(self) -> dict[str, int]:
+        return {
+            "latent_model_input": self.config.in_channels,
+            "prompt_embeds": self.config.cap_feat_dim,
+            "patch_size": self._side,
+            "frames": self.frames,
+        }
+
+    def trained_size(self, downscale: int) -> tuple[int, int]:
+        return _TRAINED_SIZE
+
+    def why_no_guidance_inside(self) -> str | None:
+        return "Z-Image's two captions differ in length, so guidance takes two calls"
+
+    def check_sequence_length(self, length: int) -> None:
+        # The image's positions follow the caption's, on the same axis.
+        check_caption_length(length, self.config.axes_lens[0] - 1 - self.frames // self._depth)
+
+    def check_weights(self) -> None:
+        super().check_weights()
+        for name, module in self.skeleton.named_modules():
+            if getattr(module, "norm_q", None) is not None:
+                query, key = (np.abs(self.read(f"{name}.norm_{n}.weight")).max() for n in "qk")
+                # After its norm, a head is no longer than the root of its width times the gain.
+                root = math.sqrt(module.inner_dim // module.heads)
+                if root * max(query, key, query * key) < SAFE_PEAK:
+                    self._bounded.add(module)
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, op, model, config = layers.graph, layers.op, self.skeleton, self.config
+        shape = list(sizes.latents(config.in_channels))
+        shape.insert(2, sizes.frames)
+        latents = graph.input("latent_model_input", shape)
+        timestep = [sizes.batch] if sizes.timestep is None else sizes.timestep
+        graph.input("timestep", timestep, precise=True)
+        graph.input("prompt_embeds", [sizes.batch, sizes.sequence, config.cap_feat_dim])
+        if sizes.prompt_length:
+            graph.input("prompt_length", [sizes.batch], INT32)
+
+        frequencies = z_tokens.axis_frequencies(config.axes_dims, config.rope_theta)
+        with graph.scope("embedding", precise=True):
+            time = self._time(layers)
+            patches = Patches(layers, latents, config.in_channels, self._side, self._depth)
+            caption, last_time = self._caption(layers, sizes, patches.batch, frequencies[0])
+            x = layers.linear(model.all_x_embedder[self._key], patches.cut(latents))
+            pad_token = layers.parameter(model, "x_pad_token")
+            x = z_tokens.pad(layers, x, pad_token, patches.batch, patches.padded)
+            image = _Stream(x, patches.padded, patches.angles(op("Add", last_time, 1), frequencies))
+        image = self._blocks(layers, model.noise_refiner, image, time)
+        caption = self._blocks(layers, model.context_refiner, caption, time)
+        both = _joined(layers, image, caption, patches.batch)
+        x = self._blocks(layers, model.layers, both, time).tokens
+
+        final = model.all_final_layer[self._key]
+        with layers.inside(final, precise=True):
+            x = layers.layer_norm(final.norm_final, op("Slice", x, [0], patches.count, [1]))
+            scale = layers.linear(final.adaLN_modulation[1], layers.activation("silu", time))
+            x = layers.linear(final.linear, op("Mul", x, op("Add", scale, 1.0)))
+        graph.output("sample", patches.join(x), shape)
+
+    def _time(self, layers: Layers) -> str:
+        embedder = self.skeleton.t_embedder
+        scaled = layers.op("Mul", "timestep", float(self.config.t_scale))
+        x = layers.sinusoids(scaled, embedder.frequency_embedding_size)
+        x = layers.activation("silu", layers.linear(embedder.mlp[0], x))
+        return layers.op("Unsqueeze", layers.linear(embedder.mlp[2], x), [1])
+
+    def _caption(
+        self, layers: Layers, sizes: Sizes, batch: str, frequencies: Array
+    ) -> tuple[_Stream, str]:
+        """With the position of its last token."""
+        op, (norm, projection) = layers.op, self.skeleton.cap_embedder
+        x = layers.linear(projection, layers.rms_norm(norm, "prompt_embeds", norm.eps))
+        pad_token = layers.parameter(self.skeleton, "cap_pad_token")
+        length = z_tokens.padded_length(layers, layers.graph.shape("prompt_embeds", 1, 2))
+        index = z_tokens.positions(layers, length)
+        angles = op("Mul", op("Cast", op("Add", index, 1), to=FLOAT), frequencies)
+        if not sizes.prompt_length:
+            return _Stream(
+                z_tokens.pad(layers, x, pad_token, batch, length), length, angles
+            ), length
+        # Rows past the padding exist only to fill the static shape, so they are hidden.
+        given = op("Unsqueeze", op("Cast", "prompt_length", to=INT64), [1, 2])
+        used = z_tokens.padded_length(layers, given)
+        x = op("Where", op("Less", index, given, dtype=BOOL), x, pad_token, dtype=FLOAT)
+        mask = layers.mask(op("GreaterOrEqual", index, used, dtype=BOOL))
+        angles = op("Expand", angles, op("Concat", batch, [1, 1], axis=0))
+        return _Stream(x, length, angles, op("Reshape", mask, [0, 1, 1, -1])), used
+
+    def _blocks(self, layers: Layers, blocks: Module, stream: _Stream, time: str) -> _Stream:
+        x, bias = stream.tokens, stream.mask
+        with layers.inside(blocks):
+            rotate = Rotation(layers, stream.angles, sum(self.config.axes_dims), interleaved=True)
+            if bias and layers.graph.fused:  # which wants a row for each query
+                bias = layers.op("Expand", bias, layers.op("Concat", stream.length, [1], axis=0))
+        for block in blocks:
+            with layers.inside(block):
+                x = self._block(layers, block, x, time, rotate, bias)
+        return stream._replace(tokens=x)
+
+    def _block(
+        self, layers: Layers, block: Module, x: str, time: str, rotate: Rotation, bias: str | None
+    ) -> str:
+        op, feed = layers.op, block.feed_forward
+        gains = _modulation(layers, block, time)
+
+        def norm(module: Module, x: str) -> str:
+            x = layers.rms_norm(module, x, module.eps)
+            return op("Mul", x, gains[module]) if gains else x
+
+        h = self._attend(layers, block.attention, norm(block.attention_norm1, x), rotate, bias)
+        x = op("Add", x, norm(block.attention_norm2, h))
+        h = norm(block.ffn_norm1, x)
+        gate = layers.activation("silu", layers.linear(feed.w1, h))
+        h = layers.linear(feed.w2, op("Mul", gate, layers.linear(feed.w3, h)))
+        return op("Add", x, norm(block.ffn_norm2, h))
+
+    def _attend(
+        self, layers: Layers, module: Module, x: str, rotate: Rotation, bias: str | None
+    ) -> str:
+        heads, width = module.heads, module.inner_dim // module.heads
+
+        def placed(projection: Module, norm: Module) -> str:
+            h = layers.op("Reshape", layers.linear(projection, x), [0, 0, heads, width])
+            h = h if norm is None else layers.rms_norm(norm, h, norm.eps)
+            return layers.op("Reshape", rotate(h), [0, 0, heads * width])
+
+        query, key = placed(module.to_q, module.norm_q), placed(module.to_k, module.norm_k)
+        value = layers.linear(module.to_v, x)
+        with layers.inside(module, precise=module not in self._bounded):
+            mixed = layers.attention(query, key, value, heads, width, bias)
+        return layers.linear(module.to_out[0], mixed)
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        if name == "timestep":
+            return np.asarray(rng.uniform(0, 1, shape), np.float32)
+        if name == "prompt_length":
+            return rng.integers(1, TOKEN_MULTIPLE, shape, np.int32)
+        return super().made_up_input(name, shape, rng)
+
+    def load_stock(self) -> Module:
+        module = streamed(self.make_skeleton, self.read)
+        patch = {"patch_size": self._side, "f_patch_size": self._depth}
+        module.register_forward_pre_hook(
+            lambda _, positional, named: (positional, named | patch), with_kwargs=True
+        )
+        return module
+
+    def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+        # Only the prompt's row: the negative prompt's has another length.
+        names = ("latent_model_input", "timestep", "prompt_embeds")
+        return {n: rows[0][None].numpy() for n, rows in zip(names, positional, strict=True)}
+
+    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        latents, captions = list(inputs["latent_model_input"]), list(inputs["prompt_embeds"])
+        if "prompt_length" in inputs:
+            captions = [c[:n] for c, n in zip(captions, inputs["prompt_length"], strict=True)]
+        time = inputs["timestep"].expand(len(latents))
+        return {"sample": torch.stack(module(latents, time, captions).sample)}
+
+
+def _modulation(layers: Layers, block: Module, time: str) -> dict[Module, str]:
+    """What the timestep multiplies each norm's result by."""
+    if not block.modulation:
+        return {}
+    with layers.graph.scope(precise=True):
+        whole = layers.linear(block.adaLN_modulation[0], time)
+    norms = (block.attention_norm1, block.attention_norm2, block.ffn_norm1, block.ffn_norm2)
+    gains = {}
+    for number, norm in enumerate(norms):
+        share = layers.op("Slice", whole, [number * block.dim], [(number + 1) * block.dim], [2])
+        gains[norm] = layers.op("Tanh", share) if number % 2 else layers.op("Add", share, 1.0)
+    return gains
+
+
+def _joined(layers: Layers, image: _Stream, caption: _Stream, batch: str) -> _Stream:
+    op, mask = layers.op, caption.mask
+    if mask:
+        visible = op("Expand", 0.0, op("Concat", batch, [1, 1], image.length, axis=0))
+        mask = op("Concat", visible, mask, axis=3)
+    return _Stream(
+        op("Concat", image.tokens, caption.tokens, axis=1),
+        op("Add", image.length, caption.length),
+        op("Concat", image.angles, caption.angles, axis=1),
+        mask,
+    )

@@ -1,0 +1,13 @@
+"""Reduced precision for large transformers: their products shrink, and all else stays fp32."""
+
+from ortdiffusion.export.networks.layers import Layers
+from ortdiffusion.export.products.floats import BFloat16Layers, Float16Layers
+from ortdiffusion.export.products.integers import Int4Layers, Int8Layers
+
+LAYERS: dict[str, type[Layers]] = {
+    "fp32": Layers,
+    "fp16": Float16Layers,
+    "bf16": BFloat16Layers,
+    "int8": Int8Layers,
+    "int4": Int4Layers,
+}
