@@ -10,7 +10,7 @@ demo: .venv-demo/installed
 	$(DEMO)/ortdiffusion generate "Draw a dog" --steps 20 -m demo
 
 test: .venv/installed
-	$(DEV)/pytest -q
+	OMP_NUM_THREADS=1 $(DEV)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 # Full-size models with random weights: see docs/development.md for what it takes.
 test-full: .venv/installed

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -21,6 +22,10 @@ os.environ.update(
     HF_HUB_ETAG_TIMEOUT="10",
     ORT_DISABLE_TELEMETRY="1",
 )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # unloading a graph collects garbage, and would walk all of torch each time
 
 
 def pytest_unconfigure():

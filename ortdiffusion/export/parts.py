@@ -45,7 +45,7 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
 
     body = graph.to_model()
     if options.slim:
-        body = slim(body, is_static=options.static and cfg == "host")
+        body = slim(body, graph.weights, is_static=options.static and cfg == "host")
     models = {GRAPH_FILE: body}
     if cfg != "host":
         if plan.static:

@@ -9,6 +9,7 @@ from ortdiffusion.errors import DownloadError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.presets import FP16_SDXL_VAE, PRESETS
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.providers import PROVIDERS
 from tests.support.checkpoints import XL_VAE, edit_tensors, write_network
 from tests.support.hub import COMMIT
 from tests.support.paths import edit_json, write_json
@@ -196,9 +197,8 @@ def test_published_configs_translate_whole(name, model_configs, tmp_path, caplog
     from ortdiffusion.export.sources import open_folder
 
     source, options = open_folder(model_configs / name), ExportOptions()
-    recipe = make_plan(
-        source, read_contents(source, options, "fp32", tmp_path), options, "fp32"
-    ).contents.recipe
+    contents = read_contents(source, options, "fp32", tmp_path)
+    recipe = make_plan(source, contents, options, PROVIDERS["cpu"]).contents.recipe
     sides = {"sd15": 512, "sd21": 768, "lcm-dreamshaper": 768, "sdxl-turbo": 512}
     assert recipe.defaults.width == sides.get(name, 1024)
     assert recipe.latents.scale == [0.13025 if "xl" in name else 0.18215]

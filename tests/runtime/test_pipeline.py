@@ -9,7 +9,7 @@ from PIL import Image
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request
 from ortdiffusion.errors import GenerationError, InputError, ModelError
-from ortdiffusion.runtime import graphs, pipeline
+from ortdiffusion.runtime import fit, graphs
 
 
 def watch(pipe):
@@ -150,9 +150,9 @@ def test_low_memory_holds_one_graph_and_draws_the_same(demo):
     assert result.images == demo.generate(result.request).images
 
 
-@pytest.mark.parametrize(("free", "expected"), [(10**7, True), (10**10, False), (None, False)])
+@pytest.mark.parametrize(("free", "expected"), [(5 * 10**7, True), (10**10, False), (None, False)])
 def test_low_memory_turns_itself_on(monkeypatch, free, expected):
-    monkeypatch.setattr(pipeline, "free_memory", lambda provider: free)
+    monkeypatch.setattr(fit, "free_memory", lambda provider, **_: free)
     assert Pipeline("demo", provider="cpu").low_memory is expected
 
 

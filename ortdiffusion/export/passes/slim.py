@@ -1,6 +1,7 @@
-"""onnxslim, on a graph whose weights are inputs: it stays small, however large the model."""
+"""onnxslim, on a graph without its weights: it stays small, however large the model."""
 
 import copy
+from collections.abc import Collection
 
 import onnx
 import onnxslim
@@ -11,14 +12,23 @@ from ortdiffusion.export.networks.layers import RMS_NORM
 _LARGEST_FOLDED_BYTES = 1 << 20
 
 
-def slim(model: onnx.ModelProto, is_static: bool) -> onnx.ModelProto:
+def slim(model: onnx.ModelProto, weights: Collection[str], is_static: bool) -> onnx.ModelProto:
     if is_static:  # with every shape known, the nodes that compute shapes fold away
         model.graph.value_info.extend(_infer_shapes(model))
+    # Its time grows with inputs times nodes, which for SDXL is minutes: it sees weights as values.
+    declared = list(model.graph.input)
+    model.graph.ClearField("input")
+    for value in declared:
+        (model.graph.value_info if value.name in weights else model.graph.input).append(value)
     # onnxslim's own inference stops at fused attention, and takes most of its time.
     slimmed: onnx.ModelProto = onnxslim.slim(
         model, no_shape_infer=True, size_threshold=_LARGEST_FOLDED_BYTES
     )
     slimmed.ir_version = model.ir_version
+    values = [value for value in slimmed.graph.value_info if value.name not in weights]
+    for field, entries in (("value_info", values), ("input", declared)):
+        slimmed.graph.ClearField(field)
+        getattr(slimmed.graph, field).extend(entries)
     return slimmed
 
 
