@@ -16,7 +16,8 @@ import psutil
 
 # The export's progress messages that start a stage.
 _STAGES = {"Measuring": "measure", "Writing": "write", "Running": "validate"}
-_INTERVAL = 0.02
+_INTERVAL = 0.05
+_FAMILY_INTERVAL = 1.0  # finding children scans all processes, which would slow what is timed
 
 
 @dataclass
@@ -41,11 +42,14 @@ def measure(command: list[str]) -> dict[str, Usage]:
 
         reader = threading.Thread(target=follow)
         reader.start()
-        last = time.monotonic()
+        last = searched = time.monotonic()
+        pids = [child.pid]
         while child.poll() is None:
             usage, now = current, time.monotonic()
             usage.seconds, last = usage.seconds + now - last, now
-            private, resident = _gigabytes(child.pid)
+            if now - searched > _FAMILY_INTERVAL:
+                pids, searched = _family(child.pid), now
+            private, resident = _gigabytes(pids)
             usage.private_gb = max(usage.private_gb, private)
             usage.resident_gb = max(usage.resident_gb, resident)
             time.sleep(_INTERVAL)
@@ -63,12 +67,17 @@ def report(stages: dict[str, Usage]) -> None:
         )
 
 
-def _gigabytes(pid: int) -> tuple[float, float]:
+def _family(pid: int) -> list[int]:
+    with contextlib.suppress(psutil.Error):
+        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    return []
+
+
+def _gigabytes(pids: list[int]) -> tuple[float, float]:
     status = ""
-    with contextlib.suppress(psutil.Error, OSError):
-        parent = psutil.Process(pid)
-        for process in (parent, *parent.children(recursive=True)):
-            status += Path(f"/proc/{process.pid}/status").read_text()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            status += Path(f"/proc/{pid}/status").read_text()
     private, resident = (
         sum(map(int, re.findall(rf"{field}:\s+(\d+)", status))) * 1024 / 1e9
         for field in ("RssAnon", "VmRSS")
