@@ -3,6 +3,8 @@ DEV := .venv/bin
 DEMO := .venv-demo/bin
 export ORT_DISABLE_TELEMETRY ?= 1
 export HF_HUB_DISABLE_TELEMETRY ?= 1
+# Packages are installed uncompiled, so without this every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full lint demo-export
 
