@@ -167,9 +167,10 @@ def open_folder(folder: Path, label: str | None = None, revision: str | None = N
 
 def _open_repository(repository: str, revision: str | None, offline: bool) -> Source:
     import huggingface_hub as hub
+    from huggingface_hub import constants
     from huggingface_hub.hf_api import RepoFile
 
-    if offline or hub.constants.HF_HUB_OFFLINE:
+    if offline or constants.HF_HUB_OFFLINE:
         for name in (INDEX_FILE, "config.json"):
             cached = hub.try_to_load_from_cache(repository, name, revision=revision)
             if isinstance(cached, str):

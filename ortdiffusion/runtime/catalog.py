@@ -67,9 +67,10 @@ def locate(model: str | os.PathLike[str]) -> Path:
 
 def _download(repository: str) -> Path:
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
     # A plain folder: ONNX Runtime refuses weights reached through the hub cache's links.
-    folder = Path(hub.constants.HF_HOME, "ortdiffusion", *repository.split("/"))
+    folder = Path(constants.HF_HOME, "ortdiffusion", *repository.split("/"))
     try:
         with hub_errors(repository):
             info = hub.model_info(repository)
