@@ -17,12 +17,19 @@ MANIFEST_FILE = "ortdiffusion.json"
 VALIDATION_IMAGE = "validation.png"
 GRAPH_FILE = "model.onnx"
 GUIDED_GRAPH_FILE = "guided.onnx"
+STAGE_FILE = "stage.{}.onnx"
 DATA_FILE = "model.onnx.data"
 TOKENIZER_FILE = "tokenizer.json"
 ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
 DENOISERS = ("unet", "transformer")
 PARTS = ("text_encoder", "text_encoder_2", *DENOISERS, "vae_decoder", "vae_encoder")
+CALIBRATED_PARTS = ("unet", "vae_decoder")  # their int8 runs only on the CPU provider
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
+
+
+def cpu_variant(file: str) -> str:
+    """The name of a graph that the CPU provider runs in this one's place, if it is there."""
+    return file.replace(".onnx", ".cpu.onnx")
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,8 @@ class Part:
     scaled_latents: bool = False
     nodes_kept_in_fp32: int = 0
     takes_prompt_length: bool = False
+    has_stages: bool = False
+    int8_share: float | None = None  # of a calibrated graph's multiplications
 
 
 @dataclass(frozen=True)

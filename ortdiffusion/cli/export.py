@@ -20,7 +20,7 @@ def export(
     ],
     output: Annotated[Path | None, Option("--output", "-o", help="Default: models/NAME.")] = None,
     precision: Annotated[
-        str, Option(help="auto, fp32 or fp16; for Z-Image also bf16, int8 or int4.")
+        str, Option(help="auto, fp32, fp16 or int8; for Z-Image also bf16 or int4.")
     ] = "auto",
     cfg: Annotated[str, Option(help="Where guidance happens: host, split or if.")] = "host",
     vae: Annotated[str | None, Option(help="Another VAE: hub id, folder or file.")] = None,
@@ -37,7 +37,9 @@ def export(
         str | None,
         _control("text_encoder, text_encoder_2, unet, transformer, vae_decoder or vae_encoder."),
     ] = None,
-    target: Annotated[str, _control("ort, or portable for standard operators only.")] = "ort",
+    target: Annotated[
+        str, _control("ort; cuda for NVIDIA cards alone; portable for standard operators only.")
+    ] = "ort",
     opset: Annotated[int, _control("14 to 23.")] = 20,
     io_dtype: Annotated[str, _control("fp32, or native for fp16 inputs and outputs.")] = "fp32",
     static: Annotated[bool, _control("Fix every dimension.", "--static")] = False,

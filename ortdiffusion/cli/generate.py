@@ -48,6 +48,12 @@ def generate(
     refiner_start: Annotated[
         float | None, Option(help="Where the refiner takes over, from 0 to 1. Default: 0.8.")
     ] = None,
+    guidance_end: Annotated[
+        float | None, Option(help="The share of the steps that are guided, from 0 to 1.")
+    ] = None,
+    fast: Annotated[
+        bool, Option("--fast", help="Reuse work between steps. Changes the picture a little.")
+    ] = False,
     provider: Annotated[str, Option(help=_PROVIDERS)] = "auto",
     threads: Annotated[int | None, Option(help="CPU threads. Default: one a core.")] = None,
     low_memory: Annotated[

@@ -49,6 +49,8 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     validation = manifest.validation
     for name, part in manifest.parts.items():
         facts = [part.precision, part.target, f"opset {part.opset}"]
+        if part.int8_share is not None:
+            facts[0] += f" for {part.int8_share:.0%} of the work"
         if name == "unet":
             facts.append(f"guidance: {part.cfg}")
         if part.source != manifest.source:

@@ -12,11 +12,12 @@ import transformers
 
 from ortdiffusion.export import calibration, replacement
 from ortdiffusion.export.contents import read_contents
+from ortdiffusion.export.int8.calibrate import calibrate
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.parts import record_files, write_part
 from ortdiffusion.export.plan import Plan, make_plan
-from ortdiffusion.export.ranges import draft_parts, measure_peaks
-from ortdiffusion.export.room import check_room
+from ortdiffusion.export.ranges import measure_peaks
+from ortdiffusion.export.room import check_room, parts_read
 from ortdiffusion.export.sources import Source
 from ortdiffusion.export.staging import Staging
 from ortdiffusion.export.validation import validate
@@ -34,13 +35,14 @@ def build_export(
     with _quiet_libraries():
         contents = read_contents(source, options, options.plain_precision(provider), scratch)
         plan = make_plan(source, contents, options, provider)
+        provider = options.provider_among(plan.providers, provider)
         existing = _export_to_update(plan, staging.destination)
         calibration.check_side_files(plan, staging.destination)
         check_room(plan, folder, provider)
-        helpers = calibration.helper_parts(plan) if options.save_calibration else []
-        for part in dict.fromkeys([*plan.parts, *helpers, *draft_parts(plan)]):
+        for part in parts_read(plan):
             contents.networks[part].check_weights()
 
+        plan = dataclasses.replace(plan, schemes=calibrate(plan))
         peaks = measure_peaks(plan, scratch)
         parts = {}
         for part in plan.parts:

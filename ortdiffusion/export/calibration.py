@@ -59,7 +59,7 @@ def check_side_files(plan: Plan, destination: Path) -> None:
 
 def helper_parts(plan: Plan) -> list[str]:
     """The parts that a calibration run needs besides those being exported."""
-    if plan.contents.recipe is None or _encodes_only(plan):
+    if plan.contents.recipe is None or _encodes_only(plan) or not plan.options.save_calibration:
         return []
     return [part for part in plan.contents.recipe.needs if part not in plan.parts]
 
@@ -73,7 +73,8 @@ def record_calibration(
     link_files(folder, cast, skip={MANIFEST_FILE})
     missing = [part for part in helper_parts(plan) if part not in manifest.parts]
     helpers = {part: write_part(plan.draft(), part, cast, {}) for part in missing}
-    dataclasses.replace(manifest, parts=manifest.parts | helpers).write(cast)
+    whole = {name: dataclasses.replace(p, has_stages=False) for name, p in manifest.parts.items()}
+    dataclasses.replace(manifest, parts=whole | helpers).write(cast)
     prompts = calibration_prompts(plan.options)
     requests = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
     run_without_torch(

@@ -15,7 +15,7 @@ from ortdiffusion.export.networks.qwen3 import Qwen3Text
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
-from ortdiffusion.export.networks.z_transformer import CAPTION_LENGTH, ZTransformer
+from ortdiffusion.export.networks.z_transformer import CAPTION_LENGTH, TRAINED_SIZE, ZTransformer
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.scheduler import SCHEDULER_FILE, SchedulerChoice, read_scheduler
 from ortdiffusion.export.sources import INDEX_FILE, NOTES_FILE, Component, Source, not_a_model
@@ -110,7 +110,7 @@ def read_contents(
 def _why_it_cannot_draw(denoiser: Denoiser, vae: Vae) -> str | None:
     if (channels := denoiser.config.in_channels) != vae.channels:
         return f"takes {channels} channels, as inpainting models do. Use a text-to-image model"
-    if (frames := denoiser.interface().get("frames", 1)) > 1:
+    if (frames := denoiser.frames) > 1:
         return f"would take {frames} frames, and an image has one. Use one frame"
     return None
 
@@ -188,7 +188,7 @@ def _bare_network(source: Source, options: ExportOptions) -> Contents:
 
     beside = source.folder.with_name(source.folder.name.replace("text_encoder", "tokenizer"))
     if kind in _QWEN_CLASSES:
-        return Contents({part: Qwen3Text(component, beside)}, 8, (1024, 1024))
+        return Contents({part: Qwen3Text(component, beside)}, 8, TRAINED_SIZE)
     if part == "transformer":
         transformer = ZTransformer(component, options)
         return Contents({part: transformer}, 8, transformer.trained_size(8))

@@ -18,7 +18,7 @@ from ortdiffusion.runtime.arrays import Array
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
 INT32, INT64 = TensorProto.INT32, TensorProto.INT64
-BOOL, UINT8 = TensorProto.BOOL, TensorProto.UINT8
+BOOL, INT8, UINT8 = TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8
 CONTRIB_DOMAIN = "com.microsoft"
 
 Dimensions: TypeAlias = Sequence[int | str]
@@ -37,15 +37,23 @@ class Weight:
     def mapped(self, function: Callable[[Array], Array], **changes: Any) -> "Weight":
         return dataclasses.replace(self, load=lambda: function(self.load()), **changes)
 
+    def as_type(self, dtype: int) -> "Weight":
+        kind = helper.tensor_dtype_to_np_dtype(dtype)
+        return self.mapped(lambda values: values.astype(kind, copy=False), dtype=dtype)
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Weight":
+        return self.mapped(lambda values: values.reshape(shape), shape=shape)
+
 
 class Graph:
     """Values are names. Those of nodes follow the module that they come from."""
 
-    def __init__(self, name: str, opset: int, fused: bool) -> None:
-        self.name, self.opset, self.fused = name, opset, fused
+    def __init__(self, name: str, opset: int, fused: bool, staged: bool = False) -> None:
+        self.name, self.opset, self.fused, self.staged = name, opset, fused, staged
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: dict[str, Dimensions] = {}
         self.outputs: dict[str, Dimensions] = {}
+        self.handovers: dict[str, dict[str, Dimensions]] = {}  # each stage's outputs
         self.constants: dict[str, Array] = {}
         self.weights: dict[str, Weight] = {}
         self.dtypes: dict[str, int] = {}
@@ -53,6 +61,10 @@ class Graph:
         self._scope, self.in_precise_scope = "", False
         self._uses: Counter[str] = Counter()
         self._constant_names: dict[object, str] = {}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.size for weight in self.weights.values())
 
     def input(
         self, name: str, dimensions: Dimensions, dtype: int = FLOAT, precise: bool = False
@@ -66,14 +78,25 @@ class Graph:
         self.op("Identity", value, name=name)
         self.outputs[name] = dimensions
 
+    def hand_over(self, stage: str, label: str, value: str, dimensions: Dimensions) -> str:
+        """Mark a value that one stage computes for later ones."""
+        if not self.staged:
+            return value
+        name = self.op("Identity", value, name=f"{stage}.{label}")
+        self.handovers.setdefault(stage, {})[name] = dimensions
+        return name
+
     def weight(self, name: str, weight: Weight) -> str:
         self.weights[name], self.dtypes[name] = weight, weight.dtype
         return name
 
     def constant(self, value: Any) -> str:
-        """Python's integers become int64, and its floats float32."""
+        """Python's integers become int64, and all floats float32."""
         array = np.asarray(value)
-        array = array.astype(np.int64 if array.dtype.kind == "i" else np.float32)
+        if array.dtype.kind == "f":
+            array = array.astype(np.float32)
+        elif not isinstance(value, np.ndarray | np.generic):
+            array = array.astype(np.int64)
         key = (array.dtype, array.shape, array.tobytes())
         name = self._constant_names.setdefault(key, f"constant_{len(self._constant_names)}")
         self.constants[name] = array
@@ -114,6 +137,11 @@ class Graph:
     def shape(self, value: str, start: int = 0, stop: int | None = None) -> str:
         whole = self.op("Shape", value, dtype=INT64)
         return whole if stop is None else self.op("Slice", whole, [start], [stop])
+
+    def reshape(self, value: str, *sizes: int | str) -> str:
+        """Each size is a number, or a value that holds some."""
+        pieces = (size if isinstance(size, str) else [size] for size in sizes)
+        return self.op("Reshape", value, self.op("Concat", *pieces, axis=0))
 
     def reduce(self, op_type: str, value: str, axes: list[int]) -> str:
         if self.opset >= 18 or op_type == "ReduceSum":

@@ -8,7 +8,7 @@ from ortdiffusion.export.presets import PRESETS
 from ortdiffusion.export.sources import open_source
 from ortdiffusion.export.staging import Staging
 from ortdiffusion.runtime.catalog import DEMO, models_folder
-from ortdiffusion.runtime.providers import Provider, choose_provider, providers_for
+from ortdiffusion.runtime.providers import choose_provider, providers_for
 
 
 def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:
@@ -18,7 +18,8 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
         staging = Staging(destination)
         staging.check(may_replace)
         provider = choose_provider(options.provider)
-        _check_runs_on(provider, options)
+        able = providers_for([("transformer", options.precision, options.target)])  # the widest
+        provider = options.provider_among(able, provider)
         source = open_source(name, options.revision, options.offline)
         source.prefer_half = options.plain_precision(provider) == "fp16"
         if staging.destination in source.folder.resolve().parents:
@@ -33,15 +34,6 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
             "Check the free disk space and the folder's permissions."
         ) from error
     return destination
-
-
-def _check_runs_on(provider: Provider, options: ExportOptions) -> None:
-    able = providers_for([options.precision])
-    if provider.name not in able and (options.validate != "none" or options.save_calibration):
-        raise InputError(
-            f"{options.precision} runs on {', '.join(able)}, so it can't be run on "
-            f"{provider.name}. Choose one with --provider, or write it with --validate none."
-        )
 
 
 def _default_destination(name: PathLike) -> Path:

@@ -15,7 +15,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 _CHOICES = {
     "precision": ("auto", *PRECISIONS),
-    "target": ("ort", "portable"),
+    "target": ("ort", "cuda", "portable"),
     "cfg": ("host", "split", "if"),
     "io_dtype": ("fp32", "native"),
     "validate": ("quick", "full", "none"),
@@ -104,7 +104,19 @@ class ExportOptions:
         """What `auto` means, for a model that fits in memory without quantisation."""
         if self.precision != "auto":
             return self.precision
-        return "fp16" if provider.is_gpu else "fp32"
+        return "fp16" if provider.is_gpu or self.target == "cuda" else "fp32"
+
+    def provider_among(self, able: list[str], chosen: Provider) -> Provider:
+        """The one that runs the new graphs, if they are to be run."""
+        if chosen.name in able or (self.validate == "none" and not self.save_calibration):
+            return chosen
+        if self.provider == "auto" and "cpu" in able:
+            return PROVIDERS["cpu"]
+        what = "--target cuda" if self.target == "cuda" else self.precision
+        raise InputError(
+            f"{what} runs on {', '.join(able)}, so it can't be run on {chosen.name}. "
+            "Choose one with --provider, or write it with --validate none."
+        )
 
     def check_all_apply(self, parts: Collection[str], where: str) -> None:
         for name, acts_on in _ACTS_ON.items():

@@ -6,12 +6,16 @@ import typing
 from pathlib import Path
 from typing import Any
 
+import onnx
+
+from ortdiffusion.export.graph import Graph
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.passes.guidance import fix_batch, with_guidance
 from ortdiffusion.export.passes.narrow_io import narrow_io
 from ortdiffusion.export.passes.precision import to_fp16
 from ortdiffusion.export.passes.slim import slim
+from ortdiffusion.export.passes.stages import cut_into_stages
 from ortdiffusion.export.plan import Plan, check_fits_inline
 from ortdiffusion.export.writer import store_weights, write_graph
 from ortdiffusion.manifest import (
@@ -19,11 +23,13 @@ from ortdiffusion.manifest import (
     DENOISERS,
     GRAPH_FILE,
     GUIDED_GRAPH_FILE,
+    STAGE_FILE,
     TOKENIZER_FILE,
     FileRecord,
     Manifest,
     Part,
     Tokenization,
+    cpu_variant,
 )
 from ortdiffusion.runtime.providers import providers_for
 
@@ -41,17 +47,14 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
             log.info("%s: %d nodes come near fp16's limit and stay in fp32", part, kept)
     elif plan.precision_of(part) == "fp16" and options.io_dtype == "native":
         narrow_io(graph)
-    check_fits_inline(plan, part, sum(weight.size for weight in graph.weights.values()))
+    check_fits_inline(plan, part, graph.weight_bytes)
 
-    body = graph.to_model()
-    if options.slim:
-        body = slim(body, graph.weights, is_static=options.static and cfg == "host")
-    models = {GRAPH_FILE: body}
-    if cfg != "host":
-        if plan.static:
-            fix_batch(body, plan.static.batch)
-        file = GRAPH_FILE if cfg == "if" else GUIDED_GRAPH_FILE
-        models[file] = with_guidance(body, graph.weights, optional=cfg == "if")
+    models = _models(plan, part, graph, options.slim)
+    if (
+        plan.has_cpu_variant(part)
+        and (tuned := plan.graph(part, for_cpu=True)).nodes != graph.nodes
+    ):
+        models |= {cpu_variant(file): m for file, m in _models(plan, part, tuned, False).items()}
 
     (folder / part).mkdir(parents=True)
     data_path = folder / part / DATA_FILE if options.external_data else None
@@ -73,13 +76,32 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         target=options.target,
         opset=options.opset,
         interface=network.interface(),
-        weight_bytes=plan.weight_bytes(part),
+        weight_bytes=plan.weight_bytes(part) | {plan.precision_of(part): graph.weight_bytes},
         cfg=typing.cast(Any, cfg),
         tokenization=tokenization,
         scaled_latents=isinstance(network, Vae) and network.is_tiny,
         nodes_kept_in_fp32=kept,
         takes_prompt_length="prompt_length" in graph.inputs,
+        has_stages=plan.has_stages(part),
+        int8_share=plan.schemes[part].share if part in plan.schemes else None,
     )
+
+
+def _models(plan: Plan, part: str, graph: Graph, slimmed: bool) -> dict[str, onnx.ModelProto]:
+    """By file name. They all read the same weights."""
+    body, cfg = graph.to_model(), plan.cfg_of(part)
+    if slimmed:
+        body = slim(body, graph.weights, is_static=plan.options.static and cfg == "host")
+    models = {GRAPH_FILE: body}
+    if cfg != "host":
+        if plan.static:
+            fix_batch(body, plan.static.batch)
+        file = GRAPH_FILE if cfg == "if" else GUIDED_GRAPH_FILE
+        models[file] = with_guidance(body, graph.weights, optional=cfg == "if")
+    if plan.has_stages(part):
+        for name, stage in cut_into_stages(graph).items():
+            models[STAGE_FILE.format(name)] = stage.to_model()
+    return models
 
 
 def write_tokenizer(network: TextEncoder, folder: Path, static_length: int | None) -> Tokenization:
@@ -101,5 +123,5 @@ def record_files(manifest: Manifest, folder: Path, parts: dict[str, Part]) -> Ma
     for top in renewed:
         files |= {top + path.name: FileRecord.of(path) for path in sorted((folder / top).iterdir())}
     parts = manifest.parts | parts
-    providers = providers_for([part.precision for part in parts.values()])
+    providers = providers_for((name, part.precision, part.target) for name, part in parts.items())
     return dataclasses.replace(manifest, parts=parts, files=files, providers=providers)

@@ -4,24 +4,44 @@ import dataclasses
 import datetime
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ortdiffusion.errors import InputError, size_text
 from ortdiffusion.export.contents import Contents
 from ortdiffusion.export.graph import Graph
+from ortdiffusion.export.int8.layers import CalibratedLayers, Scheme
+from ortdiffusion.export.int8.rounding import candidates
+from ortdiffusion.export.networks.layers import Layers
 from ortdiffusion.export.networks.network import Sizes
+from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.overlay import Overlay
 from ortdiffusion.export.products import LAYERS
 from ortdiffusion.export.sources import Source
+from ortdiffusion.export.tuning.cpu import CpuLayers
+from ortdiffusion.export.tuning.cuda import CudaLayers
+from ortdiffusion.export.tuning.general import TunedLayers
 from ortdiffusion.export.writer import PROTOBUF_LIMIT
-from ortdiffusion.manifest import DENOISERS, FORMAT_VERSION, PRECISIONS, Manifest, Part, StaticSizes
-from ortdiffusion.runtime.providers import PROVIDERS, Provider
+from ortdiffusion.manifest import (
+    CALIBRATED_PARTS,
+    DENOISERS,
+    FORMAT_VERSION,
+    PRECISIONS,
+    Manifest,
+    Part,
+    StaticSizes,
+)
+from ortdiffusion.runtime.providers import Provider, providers_for
 from ortdiffusion.runtime.request import check_side
 
 log = logging.getLogger(__name__)
+
+_TARGET_LAYERS = {"portable": Layers, "ort": TunedLayers, "cuda": CudaLayers}
 
 
 @dataclass(frozen=True)
@@ -31,36 +51,71 @@ class Plan:
     options: ExportOptions
     precision: str
     static: StaticSizes | None
+    is_draft: bool = False
+    fused: bool = True  # where the target allows it
+    schemes: dict[str, Scheme] = field(default_factory=dict)  # for int8, once it is calibrated
     _sizes: dict[str, dict[str, int]] = field(default_factory=dict)  # shared with its variants
 
     @property
     def parts(self) -> list[str]:
         return [self.options.only] if self.options.only else list(self.contents.networks)
 
-    def draft(self, target: str = "ort") -> "Plan":
+    @property
+    def calibrated_parts(self) -> list[str]:
+        int8 = (part for part in self.parts if self.precision_of(part) == "int8")
+        return [part for part in int8 if part in CALIBRATED_PARTS]
+
+    @property
+    def providers(self) -> list[str]:
+        target = self.options.target
+        return providers_for((part, self.precision_of(part), target) for part in self.parts)
+
+    def draft(self, target: str = "ort", fused: bool = True) -> "Plan":
         """Graphs that only supply real inputs: fp32, or int8 where that is too large."""
         options = ExportOptions(target=target, opset=self.options.opset, slim=False)
-        return dataclasses.replace(self, options=options, precision="int8")
+        changes: dict[str, Any] = {"precision": "int8", "is_draft": True, "schemes": {}}
+        return dataclasses.replace(self, options=options, fused=fused, **changes)
 
     def precision_of(self, part: str) -> str:
+        if self.is_draft and part in CALIBRATED_PARTS:
+            return "fp32"
         return self.precision if self.precision in self.weight_bytes(part) else "fp32"
 
     def needs_ranges(self, part: str) -> bool:
         is_half = self.precision_of(part) == "fp16"
         return is_half and not self.contents.networks[part].reduces_products
 
+    def has_stages(self, part: str) -> bool:
+        options = self.options
+        is_plain = self.is_draft or options.target == "portable" or options.scalar_timestep
+        return part in DENOISERS and options.external_data and not is_plain
+
+    def has_cpu_variant(self, part: str) -> bool:
+        """Whether graphs that only suit the CPU provider may sit beside the others."""
+        is_shared = self.options.target == "ort" and self.options.external_data
+        is_fp32 = self.precision_of(part) == "fp32" and not self.is_draft
+        return is_shared and is_fp32 and isinstance(self.contents.networks[part], UNet | Vae)
+
     def weight_bytes(self, part: str) -> dict[str, int]:
-        """At each precision that the part can have."""
+        """At each precision that the part can have. Calibration may keep more layers in fp32."""
         if part not in self._sizes:
             network = self.contents.networks[part]
-            whole = 4 * sum(map(math.prod, network.shapes().values()))
-            sizes = {"fp32": whole}
+            counts = {name: math.prod(shape) for name, shape in network.shapes().items()}
+            sizes = {"fp32": 4 * sum(counts.values())}
             if network.reduces_products:
                 for precision in PRECISIONS[1:]:
                     graph = network.build(Graph(part, 20, True), Sizes(), LAYERS[precision])
-                    sizes[precision] = sum(weight.size for weight in graph.weights.values())
+                    sizes[precision] = graph.weight_bytes
             elif not (isinstance(network, Vae) and network.needs_fp32):
-                sizes["fp16"] = whole // 2
+                sizes["fp16"] = sizes["fp32"] // 2
+            if (
+                part in CALIBRATED_PARTS
+                and self.contents.recipe
+                and "unet" in self.contents.networks
+            ):
+                layers = candidates(network.skeleton, network.foreign_prefixes)
+                if saved := 3 * sum(counts[f"{name}.weight"] for name in layers):
+                    sizes["int8"] = sizes["fp32"] - saved
             self._sizes[part] = sizes
         return self._sizes[part]
 
@@ -70,12 +125,21 @@ class Plan:
     def cfg_of(self, part: str) -> str:
         return self.options.cfg if part in DENOISERS else "host"
 
-    def graph(self, part: str, sizes: Sizes | None = None) -> Graph:
+    def graph(self, part: str, sizes: Sizes | None = None, for_cpu: bool = False) -> Graph:
         """Without guidance, and in fp32 if it `needs_ranges`."""
+        is_tuned = self.options.target != "portable"
+        graph = Graph(part, self.options.opset, fused=is_tuned and self.fused, staged=is_tuned)
+        sizes = sizes or self._exported_sizes(part)
+        return self.contents.networks[part].build(graph, sizes, self._layers(part, for_cpu))
+
+    def _layers(self, part: str, for_cpu: bool) -> Callable[..., Layers]:
         network = self.contents.networks[part]
-        graph = Graph(part, self.options.opset, fused=self.options.target == "ort")
-        layers = LAYERS[self.precision_of(part) if network.reduces_products else "fp32"]
-        return network.build(graph, sizes or self._exported_sizes(part), layers)
+        if network.reduces_products:
+            return LAYERS[self.precision_of(part)]
+        area = math.prod(network.sample_size(1))
+        if part in self.schemes:
+            return partial(CalibratedLayers, area=area, scheme=self.schemes[part])
+        return partial(CpuLayers, area=area) if for_cpu else _TARGET_LAYERS[self.options.target]
 
     def trial_sizes(self, part: str) -> Sizes:
         """The static sizes, or for a dynamic graph some odd ones."""
@@ -87,7 +151,7 @@ class Plan:
                 sequence=static.sequence_length,
                 latent_height=static.height // downscale,
                 latent_width=static.width // downscale,
-                frames=denoiser.interface().get("frames", 1) if denoiser else 1,
+                frames=denoiser.frames if denoiser else 1,
                 prompt_length=self.options.prompt_length,
             )
         return dataclasses.replace(sizes, timestep=[] if self.options.scalar_timestep else None)
@@ -116,7 +180,7 @@ class Plan:
             created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
             precision=self.precision,
             target=self.options.target,
-            providers=list(PROVIDERS),
+            providers=self.providers,
             parts=parts,
             static=self.static,
             description=contents.notes.get("description", ""),
@@ -139,6 +203,10 @@ def make_plan(
         plan.graph(part)  # refuses a network with layers that aren't known
     if denoiser and options.checkpoint:
         denoiser.overlay = Overlay(Path(options.checkpoint), denoiser.shapes())
+    if not plan.providers:
+        raise InputError(
+            "This model's int8 runs only on the CPU, so it conflicts with --target cuda. Use fp16."
+        )
     if not options.prompt_length:
         log.warning(
             "With --no-prompt-length the padding counts as caption, so pictures differ from "
@@ -163,11 +231,11 @@ def _with_precision(plan: Plan, provider: Provider) -> Plan:
         if is_large and precision == "fp32" and options.target != "portable":
             precision = "int8"  # Z-Image takes 24 GB in fp32
         log.info("Precision: %s (chosen for %s)", precision, provider.name)
-    elif not is_large and precision not in ("fp32", "fp16"):
-        raise InputError(
-            f"--precision {precision} is for Z-Image's transformer and text encoder. "
-            "Use fp32 or fp16."
-        )
+    elif precision != "fp16" and all(precision not in plan.weight_bytes(p) for p in plan.parts):
+        able = "Z-Image's transformer and text encoder"
+        if precision == "int8":
+            able += ", and for the UNet and VAE decoder of a model that can draw"
+        raise InputError(f"--precision {precision} is for {able}. Use fp32 or fp16.")
     return dataclasses.replace(plan, precision=precision)
 
 

@@ -36,7 +36,7 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
         return {}
     log.info("Measuring activation ranges in fp32")
     # Unfused, to show attention's scores. Values have the same names as in the final graph.
-    draft = dataclasses.replace(plan.draft("portable"), static=None)
+    draft = dataclasses.replace(plan.draft(plan.options.target, fused=False), static=None)
     folder, inputs = scratch / "fp32", scratch / "inputs"
     recipe, needed = plan.contents.recipe, draft_parts(plan)
     draft.manifest({part: write_part(draft, part, folder, {}) for part in needed}).write(folder)
@@ -76,7 +76,7 @@ def _peaks(draft: Plan, part: str, folder: Path, inputs: Path, scratch: Path) ->
     names = report_peaks(graph)
     stored = onnx.load(folder / GRAPH_FILE, load_external_data=False).graph.initializer
     probe = folder / "peaks.onnx"
-    write_graph(graph.to_model(), [t for t in stored if t.name in graph.weights], probe)
+    write_graph(graph.to_model(), list(stored), probe)
     found = run_without_torch("measure", scratch, graph=probe, inputs=sorted(inputs.iterdir()))
     weights = {name: float(np.abs(weight.load()).max()) for name, weight in graph.weights.items()}
     return weights | dict(zip(names, found, strict=True))

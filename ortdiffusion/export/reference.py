@@ -1,6 +1,5 @@
-"""What stock diffusers computes, with one network in memory at a time."""
+"""What validation compares an export with."""
 
-import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,12 +7,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ortdiffusion.export.families.family import Family
 from ortdiffusion.export.networks.layers import Module
-from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.stock import stock_embeddings, stock_latents, vae_latents
 from ortdiffusion.export.trials import trial_inputs
-from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE, Recipe
+from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.memory import release_memory
 
@@ -23,7 +21,7 @@ _CASE_GUIDANCE = 2.0
 @dataclass(frozen=True)
 class Case:
     part: str
-    file: str
+    file: str | None  # None for the stages, one after another
     inputs: Tensors
     expected: Tensors
 
@@ -38,70 +36,31 @@ class Reference:
 def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
     """Cases for each exported graph, and for a request diffusers' picture too."""
     reference, contents = Reference(), plan.contents
+
+    def add_cases(part: str, module: Module) -> None:
+        reference.cases += _cases(plan, part, module, {})
+
     with torch.no_grad():
-        if request is None or contents.family is None or contents.recipe is None:
+        if request is None or contents.recipe is None:
             (part,) = plan.parts
-            reference.cases += _cases(plan, part, contents.networks[part].load_stock(), {})
+            add_cases(part, contents.networks[part].load_stock())
         else:
-            embeddings = _encode(plan, contents.family, request, reference)
+            (embeddings,) = stock_embeddings(plan, [request], add_cases)
             release_memory()
-            latents = _denoise(plan, contents.family, request, embeddings, reference)
+            latents = _denoise(plan, request, embeddings, reference)
             release_memory()
-            _decode(plan, contents.recipe, latents, reference)
+            _decode(plan, vae_latents(plan, latents), reference)
     release_memory()
     return reference
 
 
-def _pipeline(plan: Plan, family: Family, **modules: Module) -> Any:
-    assert plan.contents.scheduler is not None
-    pipeline = family.stock_pipeline(
-        scheduler=copy.deepcopy(plan.contents.scheduler.stock), **modules
-    )
-    pipeline.vae_scale_factor = plan.contents.downscale
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
-
-
-def _encode(
-    plan: Plan, family: Family, request: dict[str, Any], reference: Reference
-) -> dict[str, Any]:
-    modules = {}
-    for part, encoder in family.text_encoders.items():
-        modules[part] = encoder.load_stock()
-        reference.cases += _cases(plan, part, modules[part], {})
-        tokenizer = copy.copy(encoder.tokenizer)
-        tokenizer.model_max_length = plan.static.sequence_length if plan.static else encoder.length
-        modules[part.replace("text_encoder", "tokenizer")] = tokenizer
-    pipeline = _pipeline(plan, family, **modules)
-    embeddings = family.stock_embeddings(pipeline, request["prompt"], request["guidance"])
-    return dict(zip(family.embedding_names, embeddings, strict=True))
-
-
 def _denoise(
-    plan: Plan,
-    family: Family,
-    request: dict[str, Any],
-    embeddings: dict[str, Any],
-    reference: Reference,
+    plan: Plan, request: dict[str, Any], embeddings: dict[str, Any], reference: Reference
 ) -> torch.Tensor:
-    denoiser, stock = family.denoiser, family.denoiser.load_stock()
-    calls: list[Tensors] = []
-
-    def note(module: Module, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
-        calls.append(denoiser.inputs_of(positional, named))
-
-    pipeline = _pipeline(plan, family, **{denoiser.part: stock})
-    call = {
-        **embeddings,
-        "width": request["width"],
-        "height": request["height"],
-        "num_inference_steps": request["steps"],
-        "guidance_scale": request["guidance"],
-        "generator": torch.Generator().manual_seed(request["seed"]),
-        "output_type": "latent",
-    }
-    with stock.register_forward_pre_hook(note, with_kwargs=True):
-        latents = pipeline(**family.stock_arguments(pipeline, call)).images
+    denoiser = plan.contents.denoiser
+    assert denoiser is not None
+    stock = denoiser.load_stock()
+    latents, calls = stock_latents(plan, stock, request, embeddings)
     # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
     picked = [(calls[0], -1), (calls[len(calls) // 2], 0), (calls[-1], -1)]
     real = {name: np.stack([inputs[name][row] for inputs, row in picked]) for name in calls[0]}
@@ -110,18 +69,10 @@ def _denoise(
     return latents
 
 
-def _decode(plan: Plan, recipe: Recipe, latents: torch.Tensor, reference: Reference) -> None:
+def _decode(plan: Plan, latents: torch.Tensor, reference: Reference) -> None:
     from diffusers.image_processor import VaeImageProcessor
 
-    decoder = plan.contents.networks["vae_decoder"]
-    assert isinstance(decoder, Vae)
-    vae = decoder.load_stock()
-    if not decoder.is_tiny:
-        space = recipe.latents
-        scale, shift = (
-            torch.tensor(values)[:, None, None] for values in (space.scale, space.shift)
-        )
-        latents = latents / scale + shift
+    vae = plan.contents.networks["vae_decoder"].load_stock()
     pixels = vae.decode(latents).sample
     reference.image = VaeImageProcessor().postprocess(pixels.nan_to_num())[0]
     reference.cases += _cases(plan, "vae_decoder", vae, {"latent_sample": latents.numpy()})
@@ -136,6 +87,8 @@ def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
 
     inputs = trial_inputs(plan, part, real)
     cases = [Case(part, GRAPH_FILE, inputs, stock(inputs))]
+    if plan.has_stages(part):
+        cases.append(Case(part, None, inputs, cases[0].expected))
     if plan.cfg_of(part) != "host":
         others = {
             name: np.roll(values, 1, axis=-1)

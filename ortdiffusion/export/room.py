@@ -29,6 +29,13 @@ class Need(NamedTuple):
         return self.free is None or self.size <= self.free
 
 
+def parts_read(plan: Plan) -> list[str]:
+    """Those being exported, and those that supply their real inputs."""
+    recipe = plan.contents.recipe
+    drawing = recipe.needs if recipe and plan.calibrated_parts else []
+    return list(dict.fromkeys([*plan.parts, *helper_parts(plan), *draft_parts(plan), *drawing]))
+
+
 def check_room(plan: Plan, folder: Path, provider: Provider) -> None:
     def unmet(precision: str) -> Need | None:
         variant = dataclasses.replace(plan, precision=precision)
@@ -41,7 +48,8 @@ def check_room(plan: Plan, folder: Path, provider: Provider) -> None:
     offered = {name for part in plan.parts for name in plan.weight_bytes(part)}
     if plan.options.target == "portable":
         offered -= {"int8", "int4"}
-    lighter = precision_that_fits(offered, provider, lambda name: unmet(name) is None)
+    largest = max(plan.parts, key=plan.stored_bytes)
+    lighter = precision_that_fits(largest, offered, provider, lambda name: unmet(name) is None)
     choice = f"--precision {lighter} would fit; or" if lighter else "No precision would fit, so"
     raise ExportError(
         f"The {plan.precision} export needs {size_text(need.size)} of {need.what}, and "
@@ -51,12 +59,12 @@ def check_room(plan: Plan, folder: Path, provider: Provider) -> None:
 
 def _disk(plan: Plan, folder: Path) -> Iterator[Need]:
     options, draft = plan.options, plan.draft()
-    helpers = helper_parts(plan) if options.save_calibration else []
+    helpers = helper_parts(plan)
     written = sum(map(plan.stored_bytes, plan.parts)) + sum(map(draft.stored_bytes, helpers))
     # The draft for measuring is deleted before the export itself is written.
     files = {folder: max(written, sum(map(draft.stored_bytes, draft_parts(plan))))}
     downloads: dict[Path, int] = {}
-    for part in (*plan.parts, *helpers, *draft_parts(plan)):
+    for part in parts_read(plan):
         downloads |= plan.contents.networks[part].component.pending_downloads()
     if options.save_parameters:
         size = sum(plan.weight_bytes(part)["fp32"] for part in plan.parts)
@@ -92,7 +100,10 @@ def _memory(plan: Plan, provider: Provider) -> Iterator[Need]:
     if plan.options.validate != "none" or plan.options.save_calibration:
         yield Need(
             f"memory to run on {provider.name}",
-            largest_graph(plan, plan.parts, provider),
+            max(
+                largest_graph(plan, plan.parts, provider),
+                largest_graph(plan.draft(), helper_parts(plan), provider),
+            ),
             free_memory(provider, with_swap=True),
             "free some, or write it unproven with --validate none",
         )

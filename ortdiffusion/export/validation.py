@@ -88,7 +88,10 @@ def _graph_errors(plan: Plan, reference: Reference, scratch: Path) -> dict[str, 
     for part, error in errors.items():
         precision = plan.precision_of(part)
         bound = ERROR_BOUNDS[precision]
-        log.info("%s in %s: relative error %.1e (bound %.0e)", part, precision, error, bound)
+        share = f" ({plan.schemes[part].share:.0%} of its work)" if part in plan.schemes else ""
+        log.info(
+            "%s in %s%s: relative error %.1e (bound %.0e)", part, precision, share, error, bound
+        )
         if error > bound:
             remedies = {"fp32": "--provider cpu or --no-slim", "int4": "--precision int8"}
             remedy = remedies.get(precision, "--precision fp32")
@@ -112,7 +115,9 @@ def _check_image(
     if reference.image is not None and reference.latents is not None:
         likeness = round(psnr(image, reference.image), 1)
         latent_error = relative_error(np.load(scratch / "latents.npy"), reference.latents)
-        log.info("Image: %.1f dB against diffusers, latent error %.1e", likeness, latent_error)
+        log.info(
+            "Image: %.1f dB against diffusers in fp32, latent error %.1e", likeness, latent_error
+        )
         if likeness < EXPECTED_PSNR[plan.precision]:
             log.warning(
                 "The image is further from diffusers' than usual (%.1f dB). Each graph is within "

@@ -19,13 +19,14 @@ from ortdiffusion import errors
 from ortdiffusion.manifest import VALIDATION_IMAGE
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.arrays import Tensors
-from ortdiffusion.runtime.generation import generate, plan_stages
+from ortdiffusion.runtime.generation import generate, plan_turns
 from ortdiffusion.runtime.graphs import Graphs
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.providers import PROVIDERS, onnxruntime, open_session
 from ortdiffusion.runtime.request import Request
 from ortdiffusion.runtime.results import Result
 from ortdiffusion.runtime.settings import Settings
+from ortdiffusion.runtime.stages import Stages
 
 _START = """
 import json, sys
@@ -104,7 +105,12 @@ def prove(
         result.save(model.folder / VALIDATION_IMAGE)
         np.save(Path(to, "latents.npy"), result.latents)
     for number, case in enumerate(cases):
-        outputs: dict[str, Any] = model.run(case["part"], _load(case["inputs"]), case["file"])
+        part, inputs = case["part"], _load(case["inputs"])
+        outputs: dict[str, Any] = (
+            model.run(part, inputs, case["file"])
+            if case["file"]
+            else Stages(model, part, inputs)({})
+        )
         np.savez(Path(to, f"outputs-{number}.npz"), **outputs)
 
 
@@ -148,12 +154,13 @@ def measure(graph: str, inputs: list[str]) -> list[float]:
 
 
 def _open(folder: str, provider: str) -> Model:
-    return Model(Path(folder), Graphs(PROVIDERS[provider], threads=None, low_memory=True))
+    graphs = Graphs(PROVIDERS[provider], threads=None, low_memory=True, exact=True)
+    return Model(Path(folder), graphs)
 
 
 def _draw(model: Model, request: Request) -> Result:
     settings = Settings.resolve(request, model.recipe)
-    steps = generate(plan_stages(model, None, settings, None), settings, request)
+    steps = generate(plan_turns(model, None, settings, None), settings, request)
     return next(step.result for step in steps if step.result)
 
 

@@ -44,13 +44,15 @@ def store_weights(weights: dict[str, Weight], data_path: Path | None) -> list[Te
         return [numpy_helper.from_array(_load(name, w), name) for name, w in weights.items()]
     with DataFile(data_path) as file:
         return [
-            file.append(name, weight.dtype, weight.shape, _load(name, weight).view(np.uint8).data)
-            for name, weight in weights.items()
+            file.append(name, w.dtype, w.shape, _load(name, w).ravel().view(np.uint8).data)
+            for name, w in weights.items()
         ]
 
 
 def write_graph(model: onnx.ModelProto, initializers: list[TensorProto], path: Path) -> None:
     """Turn the inputs that stood for weights into those initializers, and save."""
+    declared = {value.name for value in model.graph.input}
+    initializers = [tensor for tensor in initializers if tensor.name in declared]
     names = {tensor.name for tensor in initializers}
     inputs = [value for value in model.graph.input if value.name not in names]
     del model.graph.input[:]
@@ -60,7 +62,7 @@ def write_graph(model: onnx.ModelProto, initializers: list[TensorProto], path: P
 
 
 def _load(name: str, weight: Weight) -> Array:
-    values = np.ascontiguousarray(weight.load())
+    values = np.asarray(weight.load(), order="C")
     if not np.isfinite(values).all():
         raise ModelError(f"The weight {name} holds NaN or infinite values. Get the model again.")
     return values

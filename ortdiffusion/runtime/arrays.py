@@ -1,7 +1,7 @@
 """The array types that pass between graphs."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,18 @@ from ortdiffusion.errors import GenerationError
 
 Array: TypeAlias = NDArray[Any]
 Tensors: TypeAlias = dict[str, Array]
+Values: TypeAlias = dict[str, Any]  # arrays, or ONNX Runtime's buffers on a device
+
+
+class Pace(NamedTuple):
+    """What a step may leave out."""
+
+    guided: bool = True
+    may_reuse: bool = False
+
+
 # The denoiser's output, guidance included, for scaled latents and a timestep.
-Predict: TypeAlias = Callable[[Array, float], Array]
+Predict: TypeAlias = Callable[[Array, float, Pace], Array]
 
 
 def require_finite(values: Array, stage: str, remedy: str) -> None:

@@ -22,11 +22,11 @@ def loaded_bytes(stored: int, precision: str, provider: Provider) -> int:
 
 
 def precision_that_fits(
-    offered: Iterable[str], provider: Provider, fits: Callable[[str], bool]
+    part: str, offered: Iterable[str], provider: Provider, fits: Callable[[str], bool]
 ) -> str | None:
     """The most exact one that the provider can run."""
     usable = [name for name in PRECISIONS if name in offered]
-    usable = [name for name in usable if provider.name in providers_for([name])]
+    usable = [name for name in usable if provider.name in providers_for([(part, name, "ort")])]
     return next(filter(fits, usable), None)
 
 
@@ -53,7 +53,10 @@ def check_each_fits(models: list[Model]) -> None:
     if free is None or needed <= free:
         return
     lighter = precision_that_fits(
-        part.weight_bytes, provider, lambda precision: _loaded(part, precision, provider) <= free
+        name,
+        part.weight_bytes,
+        provider,
+        lambda precision: _loaded(part, precision, provider) <= free,
     )
     remedy = "No precision would fit: free some memory"
     if lighter:

@@ -26,22 +26,33 @@ from ortdiffusion.runtime.settings import Settings
 
 
 @dataclass(frozen=True)
-class Stage:
+class Turn:
     """One model's share of a run: the first `steps` of its schedule."""
 
     model: Model
     schedule: Schedule
     steps: int
 
-    def denoise(self, predict: Predict, x: Array, level: Level) -> Array:
+    def run(
+        self, predict: Predict, settings: Settings, x: Array, noise: Noise
+    ) -> Iterator[tuple[Array, Array]]:
+        """After each step: the latents, and the estimate of the clean ones."""
         prediction = PREDICTIONS[self.schedule.training.prediction]
-        output = predict(x * prediction.input_scale(level.sigma), level.timestep)
-        return prediction.clean(x, level.sigma, output)
+
+        def denoise(x: Array, level: Level) -> Array:
+            output = predict(x * prediction.input_scale(level.sigma), level.timestep, pace)
+            return prediction.clean(x, level.sigma, output)
+
+        steps = SAMPLERS[settings.sampler].run(denoise, x, self.schedule, noise)
+        first = settings.steps - self.schedule.steps
+        for index in range(first, first + self.steps):
+            pace = settings.pace(index, is_models_first=index == first)
+            yield next(steps)
 
 
-def plan_stages(
+def plan_turns(
     base: Model, refiner: Model | None, settings: Settings, refiner_start: float | None
-) -> list[Stage]:
+) -> list[Turn]:
     def schedule_of(model: Model) -> Schedule:
         settings.check_static(model.manifest.static)
         convention = SAMPLERS[settings.sampler].convention
@@ -49,7 +60,7 @@ def plan_stages(
 
     schedule = schedule_of(base)
     if refiner is None or refiner_start is None or refiner_start == 1:
-        return [Stage(base, schedule, schedule.steps)]
+        return [Turn(base, schedule, schedule.steps)]
     handover = schedule.steps_before(refiner_start)
     if not 0 < handover < schedule.steps:
         idle, change = ("refiner", "lower") if handover else ("base model", "higher")
@@ -59,14 +70,14 @@ def plan_stages(
         )
     whole = schedule_of(refiner)
     rest = dataclasses.replace(whole, levels=whole.levels[handover:])
-    return [Stage(base, schedule, handover), Stage(refiner, rest, rest.steps)]
+    return [Turn(base, schedule, handover), Turn(refiner, rest, rest.steps)]
 
 
 def generate(
-    stages: list[Stage], settings: Settings, request: Request
+    turns: list[Turn], settings: Settings, request: Request
 ) -> Generator[Step, None, None]:
     timings = dict.fromkeys(("encode", "denoise", "decode"), 0.0)
-    space = stages[0].model.recipe.latents
+    space = turns[0].model.recipe.latents
     shape = (
         1,
         space.channels,
@@ -75,27 +86,27 @@ def generate(
     )
     seeds = [(settings.seed + offset) % 2**64 for offset in range(request.count)]
     noises = [Noise(seed, shape) for seed in seeds]
-    latents = [noise() * stages[0].schedule.noise_scale for noise in noises]
-    draw = partial(_draw, stages[-1].model)
+    latents = [noise() * turns[0].schedule.noise_scale for noise in noises]
+    draw = partial(_draw, turns[-1].model)
     done, total = 0, settings.steps * request.count
 
     # Each graph does all of its work before the next starts, so low memory loads it only once.
     # Images go one by one, so that none depends on what it was batched with.
-    for stage in stages:
+    for turn in turns:
         with _timed(timings, "encode"):
-            predict = FAMILIES[stage.model.manifest.family](stage.model, settings)
-        denoise = partial(stage.denoise, predict)
+            predict = FAMILIES[turn.model.manifest.family](turn.model, settings)
         for image, noise in enumerate(noises):
-            steps = SAMPLERS[settings.sampler].run(denoise, latents[image], stage.schedule, noise)
-            for _ in range(stage.steps):
+            steps = turn.run(predict, settings, latents[image], noise)
+            for _ in range(turn.steps):
                 with _timed(timings, "denoise"), np.errstate(over="ignore", invalid="ignore"):
                     latents[image], clean = next(steps)
                 require_finite(latents[image], "sampler", "Try a lower guidance or more steps.")
                 done += 1
                 if done < total:
                     yield Step(done, total, partial(draw, clean))
+        del predict, steps  # they hold features, and on a GPU the sessions that made them
 
-    final = np.concatenate(latents) * signal_scale(stages[-1].schedule.levels[-1].sigma)
+    final = np.concatenate(latents) * signal_scale(turns[-1].schedule.levels[-1].sigma)
     with _timed(timings, "decode"):
         images = [draw(row[None]) for row in final]
     timings["total"] = sum(timings.values())

@@ -5,10 +5,8 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from ortdiffusion.errors import (
     GenerationError,
@@ -17,13 +15,17 @@ from ortdiffusion.errors import (
     OutOfMemoryError,
     first_line,
 )
-from ortdiffusion.runtime.arrays import Array, Tensors, require_finite
+from ortdiffusion.runtime import arena
+from ortdiffusion.runtime.arrays import Values, require_finite
 from ortdiffusion.runtime.memory import release_memory
-from ortdiffusion.runtime.providers import Provider, onnxruntime, open_session
+from ortdiffusion.runtime.providers import Provider
+from ortdiffusion.runtime.sessions import Session
+from ortdiffusion.runtime.threads import usable_threads
+from ortdiffusion.runtime.tuning import GraphFile, Tuning
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int32)": np.int32}
+_NOT_FINITE = "Try a lower guidance or an fp32 export, and check the files with `info --verify`."
 _OUT_OF_MEMORY = re.compile(
     r"out.?of.?(device.?)?memory|bad.alloc|failed to allocate|alloc_failed|available memory of"
     r"|8007000E|max buffer size",
@@ -32,98 +34,71 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class Graphs:
-    """The sessions of a pipeline. Each loads when it is first run."""
+    """The sessions of a pipeline. Each loads when it is first run.
 
-    def __init__(self, provider: Provider, threads: int | None, low_memory: bool) -> None:
+    `exact` keeps a provider from lowering the precision of its own accord.
+    """
+
+    def __init__(
+        self, provider: Provider, threads: int | None, low_memory: bool, exact: bool = False
+    ) -> None:
         self.provider = provider
-        self.threads = threads
         self.low_memory = low_memory
         # Told of each run's inputs, exactly as the graph gets them.
-        self.observer: Callable[[Path, Tensors], None] | None = None
-        self._sessions: dict[Path, Any] = {}
+        self.observer: Callable[[Path, Values], None] | None = None
+        self._tuning = Tuning(provider, threads or usable_threads(), exact)
+        self._sessions: dict[Path, Session] = {}
         self._lock = threading.RLock()
 
     @property
     def loaded(self) -> list[Path]:
         return list(self._sessions)
 
-    def run(self, path: Path, inputs: Tensors) -> Tensors:
-        """Run a graph on any batch size. Outputs are finite and float32."""
+    def run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
         with self._lock:
             try:
-                return self._run(path, inputs)
+                return self._run(graph, inputs, keep)
             except OutOfMemoryError:
-                if self._sessions.keys() <= {path}:
+                if all(each.graph.group == graph.group for each in self._sessions.values()):
                     raise
             log.warning("Out of memory: holding one graph at a time from here on.")
             self.low_memory = True
             self.unload()
-            return self._run(path, inputs)
+            return self._run(graph, inputs, keep)
 
-    def unload(self, unwanted: Callable[[Path], bool] = lambda path: True) -> None:
+    def unload(self, unwanted: Callable[[GraphFile], bool] = lambda graph: True) -> None:
         with self._lock:
-            paths = list(filter(unwanted, self._sessions))
+            paths = [path for path, each in self._sessions.items() if unwanted(each.graph)]
             for path in paths:
                 del self._sessions[path]
             if paths:
+                arena.shrink()
                 release_memory()
 
-    def _run(self, path: Path, inputs: Tensors) -> Tensors:
+    def _run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
+        path = graph.path
         if path not in self._sessions:
-            # Graphs in one folder share weights, and each would hold its own copy of them.
-            self.unload(lambda other: self.low_memory or other.parent == path.parent)
-            self._sessions[path] = self._load(path)
-        stage = path.parent.name
+            self._load(graph)
+        observer = self.observer and partial(self.observer, path)
         with _ort_errors(path, GenerationError, "run", "Try --provider cpu."):
-            outputs = self._run_in_batches(path, inputs)
-        for values in outputs.values():
-            require_finite(
-                values,
-                stage,
-                "Try a lower guidance or an fp32 export, and check the files with `info --verify`.",
-            )
+            outputs = self._sessions[path].run(inputs, keep, observer)
+        if graph.is_vae:  # its gigabytes are needed once an image
+            arena.shrink()
+        for values in () if keep else outputs.values():
+            require_finite(values, graph.name, _NOT_FINITE)
         return outputs
 
-    def _load(self, path: Path) -> Any:
-        options = onnxruntime().SessionOptions()
-        options.intra_op_num_threads = self.threads or 0
-        # A memory pattern is a second copy of the working memory, for every shape seen.
-        options.enable_mem_pattern = False
-        # An arena would keep the VAE's gigabytes, which are needed once an image.
-        options.enable_cpu_mem_arena = not path.parent.name.startswith("vae")
-        with _ort_errors(path, ModelError, "load", "Check it with `ortdiffusion info --verify`."):
-            return open_session(str(path), self.provider, options)
-
-    def _run_in_batches(self, path: Path, inputs: Tensors) -> Tensors:
-        session = self._sessions[path]
-        declared = {entry.name: entry for entry in session.get_inputs()}
-        declared |= {entry.name: entry for entry in session.get_overridable_initializers()}
-        first = session.get_inputs()[0]
-        rows = len(inputs[first.name])
-        batch = first.shape[0] if isinstance(first.shape[0], int) else rows
-        results = []
-        for start in range(0, rows, batch):
-            # A static graph gets whole batches: the last row fills what is missing.
-            picked = np.minimum(np.arange(start, start + batch), rows - 1)
-            feeds = {
-                name: _as_declared(values, declared[name], None if batch == rows else picked)
-                for name, values in inputs.items()
-            }
-            if self.observer:
-                self.observer(path, feeds)
-            results.append(session.run(None, feeds))
-        return {
-            entry.name: np.concatenate(pieces, dtype=np.float32)[:rows]
-            for entry, *pieces in zip(session.get_outputs(), *results, strict=True)
-        }
-
-
-def _as_declared(values: Array, declared: Any, rows: Array | None) -> Array:
-    if values.ndim and rows is not None:
-        values = values[rows]
-    if values.ndim and not declared.shape:  # a scalar timestep
-        values = values[0]
-    return np.asarray(values, _DTYPES[declared.type], order="C")
+    def _load(self, graph: GraphFile) -> None:
+        # Other groups in its folder have the same weights, and would hold their own copy of them.
+        self.unload(
+            lambda other: (
+                other.group != graph.group
+                and (self.low_memory or other.path.parent == graph.path.parent)
+            )
+        )
+        remedy = "Check it with `ortdiffusion info --verify`."
+        with _ort_errors(graph.path, ModelError, "load", remedy):
+            self._sessions[graph.path] = Session(graph, self._tuning)
 
 
 @contextmanager

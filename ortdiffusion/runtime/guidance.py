@@ -5,30 +5,55 @@ import logging
 import numpy as np
 
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
-from ortdiffusion.runtime.arrays import Array, Predict, Tensors
+from ortdiffusion.runtime.arrays import Array, Pace, Predict, Tensors
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.settings import Settings
+from ortdiffusion.runtime.stages import Reuse, Stages, runs_in_stages
 
 log = logging.getLogger(__name__)
+
+_REUSE = Reuse(most_in_a_row=1)  # deep features change slowly (Ma et al. 2024)
 
 
 def is_guided(model: Model, settings: Settings) -> bool:
     """Whether each step also runs the negative prompt."""
     embedded = model.recipe.conditioning.guidance_embedding_width is not None
     guided = settings.guidance > 1 and not embedded
+    if embedded and settings.guidance_end < 1 and not settings.fast:
+        log.warning("--guidance-end has no effect: this model has guidance built in.")
     if settings.negative and not guided:
         reason = "this model has guidance built in" if embedded else "guidance isn't above 1"
         log.warning("The negative prompt has no effect: %s.", reason)
     return guided
 
 
-def unet_predictor(model: Model, conditions: Tensors, scale: float) -> Predict:
+def unet_predictor(model: Model, conditions: Tensors, settings: Settings) -> Predict:
     """`conditions` have the prompt's row, and for a guided run the negative prompt's after it."""
-    rows = len(conditions["encoder_hidden_states"])
-    mode = model.manifest.parts["unet"].cfg
-    file = GRAPH_FILE
+    scale = settings.guidance
     if width := model.recipe.conditioning.guidance_embedding_width:
         conditions = {**conditions, "timestep_cond": guidance_embedding(scale, width)}
+    make = _in_stages if runs_in_stages(model, "unet", settings) else _whole
+    unguided = make(model, {name: values[:1] for name, values in conditions.items()}, scale)
+    has_negative = len(conditions["encoder_hidden_states"]) == 2
+    guided = make(model, conditions, scale) if has_negative else unguided
+
+    def predict(x: Array, timestep: float, pace: Pace) -> Array:
+        output = (guided if pace.guided else unguided)(x, timestep, pace)
+        return output if len(output) == 1 else output[1:] + scale * (output[:1] - output[1:])
+
+    return predict
+
+
+def _in_stages(model: Model, conditions: Tensors, scale: float) -> Predict:
+    stages = Stages(model, "unet", conditions, _REUSE)
+    # One row serves both prompts, unless the batch is fixed.
+    rows = len(conditions["encoder_hidden_states"]) if model.manifest.static else 1
+    return lambda x, t, pace: stages(_inputs(x, t, rows), pace.may_reuse)["out_sample"]
+
+
+def _whole(model: Model, conditions: Tensors, scale: float) -> Predict:
+    rows, file = len(conditions["encoder_hidden_states"]), GRAPH_FILE
+    mode = model.manifest.parts["unet"].cfg
     if rows == 2 and mode != "host":
         conditions = {
             **{name: values[:1] for name, values in conditions.items()},
@@ -36,13 +61,11 @@ def unet_predictor(model: Model, conditions: Tensors, scale: float) -> Predict:
             "cfg_scale": np.array(scale, np.float32),
         }
         rows, file = 1, GUIDED_GRAPH_FILE if mode == "split" else GRAPH_FILE
+    return lambda x, t, _: model.run("unet", _inputs(x, t, rows) | conditions, file)["out_sample"]
 
-    def predict(x: Array, timestep: float) -> Array:
-        inputs = {"sample": x.repeat(rows, 0), "timestep": np.full(rows, timestep, np.float32)}
-        output = model.run("unet", inputs | conditions, file)["out_sample"]
-        return output if rows == 1 else output[1:] + scale * (output[:1] - output[1:])
 
-    return predict
+def _inputs(x: Array, timestep: float, rows: int) -> Tensors:
+    return {"sample": x.repeat(rows, 0), "timestep": np.full(rows, timestep, np.float32)}
 
 
 def guidance_embedding(scale: float, width: int) -> Array:

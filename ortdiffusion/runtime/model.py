@@ -1,15 +1,24 @@
 """An export folder, opened for running."""
 
 import functools
+import hashlib
 from pathlib import Path
 
 import numpy as np
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.manifest import GRAPH_FILE, TOKENIZER_FILE, Manifest, Recipe
-from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.manifest import (
+    DATA_FILE,
+    GRAPH_FILE,
+    TOKENIZER_FILE,
+    Manifest,
+    Recipe,
+    cpu_variant,
+)
+from ortdiffusion.runtime.arrays import Tensors, Values
 from ortdiffusion.runtime.graphs import Graphs
 from ortdiffusion.runtime.prompts import PromptTokenizer
+from ortdiffusion.runtime.tuning import GraphFile
 
 _CACHED_PROMPTS = 16  # Z-Image's longest takes 5 MB
 
@@ -21,6 +30,7 @@ class Model:
         self.manifest = Manifest.read(folder)
         self.manifest.check_files(folder)
         self._tokenizers: dict[str, PromptTokenizer] = {}
+        self._files: dict[tuple[str, str], GraphFile] = {}
         self._encode = functools.lru_cache(_CACHED_PROMPTS)(self._run_encoder)
 
     @property
@@ -32,8 +42,11 @@ class Model:
             )
         return self.manifest.recipe
 
-    def run(self, part: str, inputs: Tensors, file: str = GRAPH_FILE) -> Tensors:
-        return self.graphs.run(self.folder / part / file, inputs)
+    def run(self, part: str, inputs: Values, file: str = GRAPH_FILE, keep: bool = False) -> Values:
+        """Outputs are finite float32 arrays, unless they are to `keep` for another graph."""
+        if (part, file) not in self._files:
+            self._files[part, file] = self._describe(part, file)
+        return self.graphs.run(self._files[part, file], inputs, keep)
 
     def encode_prompts(self, part: str, prompts: list[str]) -> Tensors:
         """The encoder's outputs, and as `prompt_length` how many tokens aren't padding."""
@@ -49,6 +62,14 @@ class Model:
     def close(self) -> None:
         self._encode.cache_clear()
         self._tokenizers.clear()
+
+    def _describe(self, part: str, file: str) -> GraphFile:
+        files = self.manifest.files
+        if self.graphs.provider.name == "cpu" and f"{part}/{cpu_variant(file)}" in files:
+            file = cpu_variant(file)
+        records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))
+        digest = hashlib.sha256(" ".join(r.sha256 for r in records if r).encode()).hexdigest()
+        return GraphFile(self.folder / part / file, self.manifest.parts[part], digest[:32])
 
     def _run_encoder(self, part: str, ids: tuple[tuple[int, ...], ...]) -> Tensors:
         outputs = self.run(part, {"input_ids": np.array(ids, np.int32)})

@@ -7,10 +7,11 @@ from collections.abc import Generator
 from typing import Any, Self
 
 from ortdiffusion.errors import InputError, ModelError, SetupError, check_choice, check_whole
+from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import locate
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.fit import check_each_fits, fit_together
-from ortdiffusion.runtime.generation import generate, plan_stages
+from ortdiffusion.runtime.generation import generate, plan_turns
 from ortdiffusion.runtime.graphs import Graphs
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.providers import choose_provider
@@ -43,7 +44,8 @@ class Pipeline:
         if threads is not None:
             check_whole("threads", threads, 1, 1024)
         folders = [locate(name) for name in (model, refiner) if name is not None]
-        self._graphs = Graphs(choose_provider(provider), threads, bool(low_memory))
+        able = set.intersection(*(set(Manifest.read(folder).providers) for folder in folders))
+        self._graphs = Graphs(choose_provider(provider, able), threads, bool(low_memory))
         models = [Model(folder, self._graphs) for folder in folders]
         for each in models:
             _check_can_draw(each)
@@ -80,8 +82,8 @@ class Pipeline:
         elif request.refiner_start is not None and not self._refiner:
             raise InputError("A refiner start needs a refiner. Add --refiner MODEL.")
         settings = Settings.resolve(request, self._model.recipe)
-        stages = plan_stages(self._model, self._refiner, settings, request.refiner_start)
-        return generate(stages, settings, request)
+        turns = plan_turns(self._model, self._refiner, settings, request.refiner_start)
+        return generate(turns, settings, request)
 
     def close(self) -> None:
         self._closed = True
@@ -106,7 +108,7 @@ def _check_can_draw(model: Model) -> None:
     if (provider := model.graphs.provider.name) not in model.manifest.providers:
         raise SetupError(
             f"{model.folder.name} runs on {', '.join(model.manifest.providers)}, not on "
-            f"{provider}. Use one of those, or export it with another --precision."
+            f"{provider}. Use one of those, or export it with another --precision or --target."
         )
 
 

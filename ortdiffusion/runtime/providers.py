@@ -3,22 +3,22 @@
 import contextlib
 import functools
 import importlib.metadata
-import importlib.util
 import io
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ortdiffusion.errors import SetupError, check_choice, first_line
-from ortdiffusion.runtime import webgpu
+from ortdiffusion.manifest import CALIBRATED_PARTS
+from ortdiffusion.runtime import openvino, plugins, webgpu
 
 log = logging.getLogger(__name__)
 
 _WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-directml")
 # A serialised one-node model, y = Relu(x): enough to see whether a provider starts.
-_PROBE_MODEL = bytes.fromhex(
+PROBE_MODEL = bytes.fromhex(
     "08073a330a0c0a0178120179220452656c751201705a0f0a0178120a0a080801"
     "12040a020801620f0a0179120a0a08080112040a02080142040a00100e"
 )
@@ -31,6 +31,8 @@ class Provider:
     extra: str
     is_gpu: bool = True
     options: dict[str, str] = field(default_factory=dict)
+    device: str | None = None  # where IO binding keeps values between graphs
+    capture: str | None = None  # the option that records a graph's kernels, to replay them
 
 
 PROVIDERS = {
@@ -38,10 +40,17 @@ PROVIDERS = {
     for provider in (
         Provider("cpu", "CPUExecutionProvider", "cpu", is_gpu=False),
         # TF32 would round fp32 graphs to ten bits.
-        Provider("cuda", "CUDAExecutionProvider", "gpu", options={"use_tf32": "0"}),
-        Provider("tensorrt", "TensorrtExecutionProvider", "gpu"),
+        Provider(
+            "cuda",
+            "CUDAExecutionProvider",
+            "gpu",
+            options={"use_tf32": "0"},
+            device="cuda",
+            capture="enable_cuda_graph",
+        ),
+        Provider("tensorrt", "TensorrtExecutionProvider", "gpu", device="cuda"),
         Provider("openvino", "OpenVINOExecutionProvider", "openvino", is_gpu=False),
-        Provider("webgpu", "WebGpuExecutionProvider", "webgpu"),
+        Provider("webgpu", "WebGpuExecutionProvider", "webgpu", device="webgpu"),
         Provider("directml", "DmlExecutionProvider", "directml"),
         Provider("coreml", "CoreMLExecutionProvider", "cpu", options={"ModelFormat": "MLProgram"}),
     )
@@ -57,8 +66,13 @@ _ONLY_ON = {
 }
 
 
-def providers_for(precisions: Collection[str]) -> list[str]:
-    limits = [_ONLY_ON[precision] for precision in precisions if precision in _ONLY_ON]
+def providers_for(graphs: Iterable[tuple[str, str, str]]) -> list[str]:
+    """Those that can run all of these, each given as its part, precision and target."""
+    limits: list[Collection[str]] = []
+    for part, precision, target in graphs:
+        is_calibrated = precision == "int8" and part in CALIBRATED_PARTS
+        limits.append(("cpu",) if is_calibrated else _ONLY_ON.get(precision, PROVIDERS))
+        limits.append(("cuda",) if target == "cuda" else PROVIDERS)
     return [name for name in PROVIDERS if all(name in limit for limit in limits)]
 
 
@@ -86,13 +100,14 @@ def onnxruntime() -> Any:
     return onnxruntime
 
 
-def choose_provider(name: str) -> Provider:
+def choose_provider(name: str, able: Collection[str] = PROVIDERS) -> Provider:
+    """`auto` looks among those that are `able` to run the model."""
     check_choice("provider", name, ("auto", *PROVIDERS))
     if name != "auto":
         check_starts(PROVIDERS[name])
         return PROVIDERS[name]
     chosen = PROVIDERS["cpu"]
-    for candidate in map(PROVIDERS.__getitem__, _AUTO_ORDER):
+    for candidate in (PROVIDERS[name] for name in _AUTO_ORDER if name in able):
         if not is_installed(candidate) or (
             candidate.name == "webgpu" and not webgpu.has_card(onnxruntime())
         ):
@@ -111,8 +126,14 @@ def choose_provider(name: str) -> Provider:
 def is_installed(provider: Provider) -> bool:
     available = onnxruntime().get_available_providers()
     if provider.name == "webgpu":
-        return importlib.util.find_spec("onnxruntime_ep_webgpu") is not None
-    return provider.ort_name in available
+        return plugins.is_installed(webgpu.PLUGIN)
+    return provider.ort_name in available or _is_openvino_plugin(provider)
+
+
+def _is_openvino_plugin(provider: Provider) -> bool:
+    if provider.name != "openvino" or not plugins.is_installed(openvino.PLUGIN):
+        return False
+    return "onnxruntime-openvino" not in installed_wheels()
 
 
 def check_starts(provider: Provider) -> None:
@@ -122,29 +143,52 @@ def check_starts(provider: Provider) -> None:
             remedy = "It exists only on macOS"
         raise SetupError(f"The {provider.name} provider isn't installed. {remedy}.")
     try:
-        open_session(_PROBE_MODEL, provider, onnxruntime().SessionOptions())
+        open_session(PROBE_MODEL, provider, onnxruntime().SessionOptions())
     except SetupError:
         raise
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise _not_started(provider, first_line(error)) from error
 
 
-def open_session(model: str | bytes, provider: Provider, options: Any) -> Any:
+def open_session(
+    model: str | bytes,
+    provider: Provider,
+    options: Any,
+    settings: dict[str, str] | None = None,
+    disabled_optimizers: Collection[str] = (),
+) -> Any:
     ort = onnxruntime()
     options.log_severity_level = 4  # failures reach us as exceptions
-    providers: list[tuple[str, dict[str, str]]] | None = [(provider.ort_name, provider.options)]
+    settings = provider.options | (settings or {})
+    # Naming any provider would drop a plugin again.
+    providers: list[tuple[str, dict[str, str]]] = []
     if provider.name == "webgpu":
         if not webgpu.devices(ort):
             raise _not_started(provider, "it found no graphics adapter")
-        webgpu.add_to(ort, options)
-        providers = None  # naming any would drop the plugin again
+        webgpu.add_to(ort, options, settings)
+    elif _is_openvino_plugin(provider):
+        if not openvino.plugin_devices(ort):
+            raise _not_started(provider, "its plugin takes only Intel's CPUs, unlike its wheel")
+        options.add_provider_for_devices(openvino.plugin_devices(ort)[:1], settings)
+    elif provider.name == "openvino":
+        providers = [(provider.ort_name, {"device_type": "CPU", **settings})]
+    else:
+        providers = [(provider.ort_name, settings)]
+    if provider.name == "openvino":  # it optimises the graph itself, and knows few fused nodes
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     elif provider.name == "directml":
         options.enable_mem_pattern = False
     elif provider.extra == "gpu":
         _preload_cuda()
-        if provider.name == "tensorrt" and providers:  # CUDA takes the nodes that TensorRT can't
+        if provider.name == "tensorrt":  # CUDA takes the nodes that TensorRT can't
             providers.append((PROVIDERS["cuda"].ort_name, PROVIDERS["cuda"].options))
-    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    session = ort.InferenceSession(
+        model,
+        options,
+        providers=providers or None,
+        enable_fallback=False,
+        disabled_optimizers=set(disabled_optimizers),
+    )
     if provider.ort_name not in session.get_providers():
         raise _not_started(provider, "ONNX Runtime fell back to the CPU")
     return session

@@ -38,6 +38,8 @@ class Request:
     schedule: str | None = None
     rng: str = "cpu"
     refiner_start: float | None = None
+    guidance_end: float | None = None
+    fast: bool = False
 
     def __post_init__(self) -> None:
         _check_text("prompt", self.prompt)
@@ -48,7 +50,7 @@ class Request:
             if value is not None or name == "count":
                 check_whole(name, value, low, high)
                 object.__setattr__(self, name, int(value))  # numpy's integers aren't JSON
-        for name, high in (("guidance", MAX_GUIDANCE), ("refiner_start", 1)):
+        for name, high in (("guidance", MAX_GUIDANCE), ("refiner_start", 1), ("guidance_end", 1)):
             value = getattr(self, name)
             if value is not None:
                 if not isinstance(value, numbers.Real) or not 0 <= float(value) <= high:
@@ -59,6 +61,8 @@ class Request:
         if self.schedule is not None:
             check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("rng", self.rng, ("cpu",))
+        if not isinstance(self.fast, bool):
+            raise InputError(f"fast must be True or False, not {self.fast!r}.")
 
 
 def as_request(request: "Request | str", options: dict[str, Any]) -> Request:

@@ -1,16 +1,24 @@
 """A request with the model's defaults filled in, checked against what the model can do."""
 
 import dataclasses
+import logging
 import secrets
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Recipe, StaticSizes
+from ortdiffusion.runtime.arrays import Pace
 from ortdiffusion.runtime.request import Request, check_side
 from ortdiffusion.runtime.samplers import FLOW_SAMPLERS, SAMPLERS
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+_LEAST_FAST_STEPS = 10
+_FAST_GUIDANCE_END = 0.6
+_FAST_OPENING = 0.1  # the share of the steps that settle the composition, and always run whole
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,8 @@ class Settings:
     height: int
     sampler: str
     schedule: str | None
+    guidance_end: float
+    fast: bool
 
     @classmethod
     def resolve(cls, request: Request, recipe: Recipe) -> "Settings":
@@ -35,10 +45,14 @@ class Settings:
                 f"Choose from: {', '.join(FLOW_SAMPLERS)}."
             )
         convention = SAMPLERS[sampler].convention
+        steps = request.steps or defaults.steps
+        fast = request.fast and steps >= _LEAST_FAST_STEPS
+        if request.fast and not fast:
+            log.warning("--fast steps aside: below %d steps, each one counts.", _LEAST_FAST_STEPS)
         settings = cls(
             prompt=request.prompt,
             negative=request.negative,
-            steps=request.steps or defaults.steps,
+            steps=steps,
             seed=_given(request.seed, secrets.randbits(32)),
             guidance=_given(request.guidance, defaults.guidance),
             width=request.width or defaults.width,
@@ -46,10 +60,18 @@ class Settings:
             sampler=sampler,
             schedule=request.schedule
             or convention.default_schedule(recipe.training, defaults.schedule),
+            guidance_end=_given(request.guidance_end, _FAST_GUIDANCE_END if fast else 1.0),
+            fast=fast,
         )
         check_side("width", settings.width, recipe.side_multiple)
         check_side("height", settings.height, recipe.side_multiple)
         return settings
+
+    def pace(self, step: int, is_models_first: bool) -> Pace:
+        """`step` counts from 0."""
+        done = step / self.steps
+        may_reuse = self.fast and done >= _FAST_OPENING and not is_models_first
+        return Pace(guided=done < self.guidance_end, may_reuse=may_reuse)
 
     def check_static(self, static: StaticSizes | None) -> None:
         if static and (self.width, self.height) != (static.width, static.height):

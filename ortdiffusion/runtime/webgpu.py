@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from ortdiffusion.manifest import ATTENTION_NODE
+from ortdiffusion.runtime import plugins
 
 log = logging.getLogger(__name__)
 
+PLUGIN = "onnxruntime_ep_webgpu"
 # A serialised model: y = MultiHeadAttention(x, x, x), with one head and x of [1, 64, 16].
 _ATTENTION_MODEL = bytes.fromhex(
     "08073a780a410a01780a01780a017812017922124d756c746948656164417474656e74696f6e2a100a096e756d"
@@ -20,13 +22,8 @@ _ATTENTION_MODEL = bytes.fromhex(
 _MOST_ATTENTION_NODES = 500  # SDXL's UNet has 140, and an option holds 8,192 characters
 
 
-@functools.cache
 def devices(ort: Any) -> list[Any]:
-    import onnxruntime_ep_webgpu as plugin
-
-    if all(device.ep_name != plugin.get_ep_name() for device in ort.get_ep_devices()):
-        ort.register_execution_provider_library("webgpu", plugin.get_library_path())
-    return [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
+    return plugins.devices(ort, PLUGIN)
 
 
 def has_card(ort: Any) -> bool:
@@ -34,8 +31,8 @@ def has_card(ort: Any) -> bool:
     return any(device.device.type == ort.OrtHardwareDeviceType.GPU for device in devices(ort))
 
 
-def add_to(ort: Any, options: Any) -> None:
-    settings = {}
+def add_to(ort: Any, options: Any, settings: dict[str, str]) -> None:
+    settings = dict(settings)
     if not _attention_is_right(ort):
         names = map(ATTENTION_NODE.format, range(_MOST_ATTENTION_NODES))
         settings["forceCpuNodeNames"] = "\n".join(names)

@@ -12,6 +12,7 @@ from ortdiffusion.runtime.arrays import Array, Tensors
 class Denoiser(Network):
     part: ClassVar[str]
     patch = 1  # the latents' sides are multiples of this
+    frames = 1
 
     def __init__(self, component: Component) -> None:
         self.overlay: Overlay | None = None

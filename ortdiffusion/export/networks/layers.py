@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.graph import BOOL, CONTRIB_DOMAIN, FLOAT, Graph, Weight
+from ortdiffusion.export.graph import BOOL, CONTRIB_DOMAIN, FLOAT, Dimensions, Graph, Weight
 from ortdiffusion.runtime.arrays import Array
 
 Module: TypeAlias = Any  # a torch module on the meta device
@@ -21,25 +21,43 @@ _MASKED = -1e9
 class Layers:
     """Writes the layers of `root` into `graph`. `read` gives a parameter's values by name."""
 
+    channel_axis: ClassVar[int] = 1  # of a feature map
+
     def __init__(self, graph: Graph, root: Module, read: Callable[[str], Array]) -> None:
         self.graph, self.op = graph, graph.op
+        self.used: set[str] = set()  # the parameters that have found a place
         self._read = read
         self._names = {module: name for name, module in root.named_modules()}
 
     def inside(self, module: Module, precise: bool = False) -> AbstractContextManager[None]:
         return self.graph.scope(self._names[module], precise)
 
-    def parameter(self, module: Module, attribute: str, trailing_axes: int = 0) -> str:
+    def name_of(self, module: Module) -> str:
+        return str(self._names[module])
+
+    def take(self, module: Module, attribute: str) -> tuple[str, Weight]:
+        """A parameter and its name, for the caller to store in some form."""
         name = f"{self._names[module]}.{attribute}".removeprefix(".")
-        shape = (*getattr(module, attribute).shape, *[1] * trailing_axes)
-        return self.graph.weight(
-            name, Weight(shape, FLOAT, lambda: self._read(name).reshape(shape))
+        self.used.add(name)
+        return name, Weight(
+            tuple(getattr(module, attribute).shape), FLOAT, lambda: self._read(name)
         )
 
+    def parameter(self, module: Module, attribute: str, trailing_axes: int = 0) -> str:
+        name, weight = self.take(module, attribute)
+        return self.graph.weight(name, weight.reshaped((*weight.shape, *[1] * trailing_axes)))
+
     def linear(self, module: Module, x: str) -> str:
+        """Also for a 1 x 1 convolution, on tokens."""
         with self.inside(module):
-            x = self.product(x, self.parameter(module, "weight"))
+            name, weight = self.take(module, "weight")
+            x = self.product(x, self.graph.weight(name, weight.reshaped(weight.shape[:2])))
             return x if module.bias is None else self.op("Add", x, self.parameter(module, "bias"))
+
+    def geglu(self, module: Module, x: str) -> str:
+        both, width = self.linear(module, x), module.out_features // 2
+        values, gate = (self.op("Slice", both, [at], [at + width], [2]) for at in (0, width))
+        return self.op("Mul", values, self.activation("gelu", gate))
 
     def product(self, x: str, name: str) -> str:
         """`x` times a weight that is still in torch's layout, [out, in]."""
@@ -89,6 +107,10 @@ class Layers:
                     epsilon=float(module.eps),
                 )
             return self._affine(module, self.op("Reshape", normal, self.graph.shape(x)), 2)
+
+    def normed_silu(self, norm: Module, x: str) -> str:
+        with self.inside(norm):
+            return self.activation("silu", self.group_norm(norm, x))
 
     def layer_norm(self, module: Module, x: str) -> str:
         with self.inside(module):
@@ -187,20 +209,34 @@ class Layers:
             shape = self.op("Concat", batch, [heads], length, length, axis=0)
             return self.op("Expand", self.mask(is_later), shape)
 
+    def enter(self, x: str) -> str:
+        """From [batch, channels, height, width] to the layout of maps inside the graph."""
+        return x
+
+    def leave(self, x: str) -> str:
+        return x
+
+    def map_dimensions(self, outside: Dimensions) -> Dimensions:
+        return outside
+
+    def sides(self, x: str) -> str:
+        return self.graph.shape(x, 2, 4)
+
+    def per_channel(self, values: str) -> str:
+        """From [batch, channels] to what can be added to a map."""
+        return self.op("Unsqueeze", values, [2, 3])
+
     def to_tokens(self, x: str, channels: int) -> str:
         return self.op("Transpose", self.op("Reshape", x, [0, channels, -1]), perm=[0, 2, 1])
 
-    def to_map(self, tokens: str, like: str) -> str:
-        return self.op(
-            "Reshape", self.op("Transpose", tokens, perm=[0, 2, 1]), self.graph.shape(like)
-        )
+    def to_map(self, tokens: str, channels: int, sides: str) -> str:
+        return self.graph.reshape(self.op("Transpose", tokens, perm=[0, 2, 1]), 0, channels, sides)
 
-    def upsample(self, x: str, like: str | None = None) -> str:
-        """Nearest neighbour, to twice the size or to the height and width of `like`."""
+    def upsample(self, x: str, sides: str | None = None) -> str:
+        """Nearest neighbour, to twice the size or to `sides`."""
         target: list[Any] = [[1.0, 1.0, 2.0, 2.0]]
-        if like is not None:
-            sizes = (self.graph.shape(x, 0, 2), self.graph.shape(like, 2, 4))
-            target = ["", self.op("Concat", *sizes, axis=0)]
+        if sides is not None:
+            target = ["", self.op("Concat", self.graph.shape(x, 0, 2), sides, axis=0)]
         return self.op(
             "Resize",
             *(x, "", *target),
@@ -208,6 +244,9 @@ class Layers:
             nearest_mode="floor",
             coordinate_transformation_mode="asymmetric",
         )
+
+    def upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
+        return self.conv(module, self.upsample(x, sides))
 
 
 def scores_of(attention: str) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -129,9 +129,10 @@ class Network(ABC):
                     f"config implies {list(shape)}. Use the config that came with the weights."
                 )
 
-    def build(self, graph: Graph, sizes: Sizes, layers: type[Layers] = Layers) -> Graph:
-        self.emit(layers(graph, self.skeleton, self.read), sizes)
-        if unused := [name for name in self.shapes() if name not in graph.weights]:
+    def build(self, graph: Graph, sizes: Sizes, make_layers: Callable[..., Layers]) -> Graph:
+        layers = make_layers(graph, self.skeleton, self.read)
+        self.emit(layers, sizes)
+        if unused := [name for name in self.shapes() if name not in layers.used]:
             raise self.unsupported(f"layers such as {unused[0]}")
         return graph
 

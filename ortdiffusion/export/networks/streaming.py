@@ -10,7 +10,10 @@ from ortdiffusion.export.networks.layers import Module
 from ortdiffusion.runtime.arrays import Array
 
 
-def streamed(make: Callable[[], Module], read: Callable[[str], Array]) -> Module:
+def streamed(
+    make: Callable[[], Module], read: Callable[[str], Array], kept: str | None = None
+) -> Module:
+    """Pipelines take their device from the first parameter: the root's own, or those of `kept`."""
     with accelerate.init_empty_weights(include_buffers=False):
         root = make().float().eval()
 
@@ -22,9 +25,11 @@ def streamed(make: Callable[[], Module], read: Callable[[str], Array]) -> Module
     def empty(module: Module, *call: object) -> None:
         module.to_empty(device="meta", recurse=False)
 
-    fill("", root)  # for good: pipelines take their device from these
+    fill("", root)
     for name, module in root.named_modules():
-        if name and next(module.parameters(recurse=False), None) is not None:
+        if name == kept:
+            fill(f"{name}.", module)
+        elif name and next(module.parameters(recurse=False), None) is not None:
             module.register_forward_pre_hook(partial(fill, f"{name}."))
             module.register_forward_hook(empty)
     return root

@@ -29,6 +29,9 @@ _CHOICES: dict[str, set[str | None]] = {
     "act_fn": {"silu", "swish"},
 }
 
+# The first stage makes this many skip connections, and the last stage reads them.
+_SHALLOW_SKIPS = 2
+
 
 class UNet(Denoiser):
     part = "unet"
@@ -73,7 +76,7 @@ class UNet(Denoiser):
         graph.input(
             "timestep", [sizes.batch] if sizes.timestep is None else sizes.timestep, precise=True
         )
-        context = graph.input(
+        states = graph.input(
             "encoder_hidden_states",
             [sizes.batch, sizes.sequence, widths.pop("encoder_hidden_states")],
         )
@@ -81,32 +84,52 @@ class UNet(Denoiser):
             graph.input(name, [sizes.batch, width], precise=name == "time_ids")
         with graph.scope("time", precise=True):
             time = layers.activation("silu", self._time_embedding(layers))
+            width = unet.time_embedding.linear_2.out_features
+            time = graph.hand_over("time", "embedding", time, [sizes.batch, width])
+        context = blocks.Context(layers, states)
 
-        def unit(block: Module, index: int, x: str) -> str:
+        def unit(block: Module, index: int, x: str, is_first: bool = False) -> str:
             x = blocks.resnet(layers, block.resnets[index], x, time)
             attentions = getattr(block, "attentions", [])
             if index >= len(attentions) or attentions[index] is None:
                 return x
             if getattr(block, "has_cross_attention", False):
-                return blocks.map_transformer(layers, attentions[index], x, context)
+                return blocks.map_transformer(layers, attentions[index], x, context, is_first)
             return blocks.map_attention(layers, attentions[index], x)
 
-        skips = [x := layers.conv(unet.conv_in, x)]
+        def hand_over(stage: str, label: str, x: str, channels: int) -> str:
+            return graph.hand_over(stage, label, x, layers.map_dimensions(sizes.latents(channels)))
+
+        skips: list[str] = []
+        top_width = self.config.block_out_channels[0]
+
+        def keep(x: str) -> str:
+            if len(skips) >= _SHALLOW_SKIPS:
+                skips.append(x)
+            else:
+                wide = context.for_each_prompt(x, rank=4)
+                skips.append(hand_over("first", f"skip_{len(skips)}", wide, top_width))
+            return x if len(skips) < _SHALLOW_SKIPS else skips[-1]
+
+        x = keep(layers.conv(unet.conv_in, layers.enter(x)))
         for block in unet.down_blocks:
             for index in range(len(block.resnets)):
-                skips.append(x := unit(block, index, x))
+                x = keep(unit(block, index, x, is_first=len(skips) < _SHALLOW_SKIPS))
             if block.downsamplers:
-                skips.append(x := blocks.downsample(layers, block, x))
+                x = keep(blocks.downsample(layers, block, x))
         for index in range(len(unet.mid_block.resnets) if unet.mid_block else 0):
             x = unit(unet.mid_block, index, x)
         for block in unet.up_blocks:
-            for index in range(len(block.resnets)):
+            for index, resnet in enumerate(block.resnets):
+                if len(skips) == _SHALLOW_SKIPS:
+                    x = hand_over("deep", "features", x, resnet.in_channels - top_width)
                 with layers.inside(block):
-                    x = unit(block, index, layers.op("Concat", x, skips.pop(), axis=1))
+                    x = layers.op("Concat", x, skips.pop(), axis=layers.channel_axis)
+                    x = unit(block, index, x)
             if skips:  # an odd side was rounded up on the way down
-                x = blocks.upsample(layers, block, x, like=skips[-1])
-        x = layers.conv(unet.conv_out, blocks.normed_silu(layers, unet.conv_norm_out, x))
-        graph.output("out_sample", x, sizes.latents(self.config.out_channels))
+                x = blocks.upsample(layers, block, x, layers.sides(skips[-1]))
+        x = layers.conv(unet.conv_out, layers.normed_silu(unet.conv_norm_out, x))
+        graph.output("out_sample", layers.leave(x), sizes.latents(self.config.out_channels))
 
     def _time_embedding(self, layers: Layers) -> str:
         unet = self.skeleton

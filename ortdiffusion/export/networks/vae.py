@@ -72,7 +72,7 @@ class VaeDecoder(Vae):
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         vae, decoder = self.skeleton, self.skeleton.decoder
-        x = layers.graph.input("latent_sample", sizes.latents(self.channels))
+        x = layers.enter(layers.graph.input("latent_sample", sizes.latents(self.channels)))
         if self.is_tiny:
             x = layers.op("Mul", layers.op("Tanh", layers.op("Div", x, 3.0)), 3.0)
             x = layers.op("Sub", layers.op("Mul", _tiny(layers, decoder.layers, x), 2.0), 1.0)
@@ -82,8 +82,8 @@ class VaeDecoder(Vae):
             x = _middle(layers, decoder.mid_block, layers.conv(decoder.conv_in, x))
             for block in decoder.up_blocks:
                 x = blocks.upsample(layers, block, _resnets(layers, block, x))
-            x = layers.conv(decoder.conv_out, blocks.normed_silu(layers, decoder.conv_norm_out, x))
-        layers.graph.output("sample", x, sizes.pixels(3, self.downscale))
+            x = layers.conv(decoder.conv_out, layers.normed_silu(decoder.conv_norm_out, x))
+        layers.graph.output("sample", layers.leave(x), sizes.pixels(3, self.downscale))
 
     def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {"sample": module.decode(inputs["latent_sample"]).sample}
@@ -94,20 +94,20 @@ class VaeEncoder(Vae):
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         vae, encoder = self.skeleton, self.skeleton.encoder
-        x = layers.graph.input("sample", sizes.pixels(3, self.downscale))
+        x = layers.enter(layers.graph.input("sample", sizes.pixels(3, self.downscale)))
         if self.is_tiny:
             x = _tiny(layers, encoder.layers, layers.op("Div", layers.op("Add", x, 1.0), 2.0))
             log_variance = layers.op("Expand", _TINY_LOG_VARIANCE, layers.graph.shape(x))
-            x = layers.op("Concat", x, log_variance, axis=1)
+            x = layers.op("Concat", x, log_variance, axis=layers.channel_axis)
         else:
             x = layers.conv(encoder.conv_in, x)
             for block in encoder.down_blocks:
                 x = blocks.downsample(layers, block, _resnets(layers, block, x))
             x = _middle(layers, encoder.mid_block, x)
-            x = layers.conv(encoder.conv_out, blocks.normed_silu(layers, encoder.conv_norm_out, x))
+            x = layers.conv(encoder.conv_out, layers.normed_silu(encoder.conv_norm_out, x))
             if vae.quant_conv is not None:
                 x = layers.conv(vae.quant_conv, x)
-        layers.graph.output("latent_parameters", x, sizes.latents(2 * self.channels))
+        layers.graph.output("latent_parameters", layers.leave(x), sizes.latents(2 * self.channels))
 
     def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
         return rng.uniform(-1, 1, shape).astype(np.float32)

@@ -46,7 +46,7 @@ class Patches:
     """
 
     def __init__(self, layers: Layers, latents: str, channels: int, side: int, depth: int) -> None:
-        self._layers, self._op = layers, layers.op
+        self._layers, self._op, self._reshape = layers, layers.op, layers.graph.reshape
         self._channels, self._side, self._depth = channels, side, depth
         self.batch, _, *self._extent = (layers.graph.shape(latents, n, n + 1) for n in range(5))
         slices, rows, self._columns = (
@@ -91,7 +91,3 @@ class Patches:
 
     def _swap(self, x: str, first: Any, second: Any, last: int) -> str:
         return self._op("Transpose", self._reshape(x, -1, first, second, last), perm=[0, 2, 1, 3])
-
-    def _reshape(self, x: str, *sizes: Any) -> str:
-        pieces = (size if isinstance(size, str) else [size] for size in sizes)
-        return self._op("Reshape", x, self._op("Concat", *pieces, axis=0))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.graph import BOOL, FLOAT, INT32, INT64
+from ortdiffusion.export.graph import BOOL, FLOAT, INT32, INT64, Dimensions
 from ortdiffusion.export.networks import z_tokens
 from ortdiffusion.export.networks.denoiser import Denoiser
 from ortdiffusion.export.networks.layers import Layers, Module
@@ -22,7 +22,8 @@ from ortdiffusion.export.sources import Component
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 CAPTION_LENGTH = 512
-_TRAINED_SIZE = (1024, 1024)
+TRAINED_SIZE = (1024, 1024)
+_ALL = slice(None)
 _OPTIONS = (
     "all_f_patch_size all_patch_size axes_dims axes_lens cap_feat_dim dim in_channels n_heads "
     "n_kv_heads n_layers n_refiner_layers norm_eps qk_norm rope_theta t_scale"
@@ -93,7 +94,7 @@ class ZTransformer(Denoiser):
         }
 
     def trained_size(self, downscale: int) -> tuple[int, int]:
-        return _TRAINED_SIZE
+        return TRAINED_SIZE
 
     def why_no_guidance_inside(self) -> str | None:
         return "Z-Image's two captions differ in length, so guidance takes two calls"
@@ -125,17 +126,20 @@ class ZTransformer(Denoiser):
 
         frequencies = z_tokens.axis_frequencies(config.axes_dims, config.rope_theta)
         with graph.scope("embedding", precise=True):
-            time = self._time(layers)
+            width = model.t_embedder.mlp[2].out_features
+            time = graph.hand_over("time", "embedding", self._time(layers), [sizes.batch, 1, width])
             patches = Patches(layers, latents, config.in_channels, self._side, self._depth)
-            caption, last_time = self._caption(layers, sizes, patches.batch, frequencies[0])
+            caption, last_time = self._caption(layers, sizes, frequencies[0])
             x = layers.linear(model.all_x_embedder[self._key], patches.cut(latents))
             pad_token = layers.parameter(model, "x_pad_token")
             x = z_tokens.pad(layers, x, pad_token, patches.batch, patches.padded)
             image = _Stream(x, patches.padded, patches.angles(op("Add", last_time, 1), frequencies))
         image = self._blocks(layers, model.noise_refiner, image, time)
         caption = self._blocks(layers, model.context_refiner, caption, time)
-        both = _joined(layers, image, caption, patches.batch)
-        x = self._blocks(layers, model.layers, both, time).tokens
+        dimensions = [sizes.batch, "caption_tokens", config.dim]
+        refined = graph.hand_over("prompt", "caption", caption.tokens, dimensions)
+        both = _joined(layers, image, caption._replace(tokens=refined), patches.batch)
+        x = self._main_blocks(layers, both, time, [sizes.batch, "tokens", config.dim])
 
         final = model.all_final_layer[self._key]
         with layers.inside(final, precise=True):
@@ -144,6 +148,20 @@ class ZTransformer(Denoiser):
             x = layers.linear(final.linear, op("Mul", x, op("Add", scale, 1.0)))
         graph.output("sample", patches.join(x), shape)
 
+    def _main_blocks(
+        self, layers: Layers, stream: _Stream, time: str, dimensions: Dimensions
+    ) -> str:
+        graph, blocks = layers.graph, self.skeleton.layers
+        if not graph.staged:
+            return self._blocks(layers, blocks, stream, time).tokens
+        x = self._blocks(layers, blocks, stream, time, slice(1)).tokens
+        graph.hand_over("first", "change", graph.op("Sub", x, stream.tokens), dimensions)
+        x = graph.hand_over("first", "tokens", x, dimensions)
+        end = self._blocks(layers, blocks, stream._replace(tokens=x), time, slice(1, None)).tokens
+        # What the blocks add lasts from one step to the next better than their result does.
+        added = graph.hand_over("deep", "change", graph.op("Sub", end, x), dimensions)
+        return graph.op("Add", x, added)
+
     def _time(self, layers: Layers) -> str:
         embedder = self.skeleton.t_embedder
         scaled = layers.op("Mul", "timestep", float(self.config.t_scale))
@@ -151,13 +169,12 @@ class ZTransformer(Denoiser):
         x = layers.activation("silu", layers.linear(embedder.mlp[0], x))
         return layers.op("Unsqueeze", layers.linear(embedder.mlp[2], x), [1])
 
-    def _caption(
-        self, layers: Layers, sizes: Sizes, batch: str, frequencies: Array
-    ) -> tuple[_Stream, str]:
+    def _caption(self, layers: Layers, sizes: Sizes, frequencies: Array) -> tuple[_Stream, str]:
         """With the position of its last token."""
         op, (norm, projection) = layers.op, self.skeleton.cap_embedder
         x = layers.linear(projection, layers.rms_norm(norm, "prompt_embeds", norm.eps))
         pad_token = layers.parameter(self.skeleton, "cap_pad_token")
+        batch = layers.graph.shape("prompt_embeds", 0, 1)
         length = z_tokens.padded_length(layers, layers.graph.shape("prompt_embeds", 1, 2))
         index = z_tokens.positions(layers, length)
         angles = op("Mul", op("Cast", op("Add", index, 1), to=FLOAT), frequencies)
@@ -173,13 +190,15 @@ class ZTransformer(Denoiser):
         angles = op("Expand", angles, op("Concat", batch, [1, 1], axis=0))
         return _Stream(x, length, angles, op("Reshape", mask, [0, 1, 1, -1])), used
 
-    def _blocks(self, layers: Layers, blocks: Module, stream: _Stream, time: str) -> _Stream:
+    def _blocks(
+        self, layers: Layers, blocks: Module, stream: _Stream, time: str, which: slice = _ALL
+    ) -> _Stream:
         x, bias = stream.tokens, stream.mask
         with layers.inside(blocks):
             rotate = Rotation(layers, stream.angles, sum(self.config.axes_dims), interleaved=True)
             if bias and layers.graph.fused:  # which wants a row for each query
                 bias = layers.op("Expand", bias, layers.op("Concat", stream.length, [1], axis=0))
-        for block in blocks:
+        for block in blocks[which]:
             with layers.inside(block):
                 x = self._block(layers, block, x, time, rotate, bias)
         return stream._replace(tokens=x)

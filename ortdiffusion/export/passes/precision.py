@@ -3,12 +3,13 @@
 import numpy as np
 from onnx import NodeProto, helper
 
-from ortdiffusion.export.graph import FLOAT, FLOAT16, Graph, Weight
+from ortdiffusion.export.graph import FLOAT, FLOAT16, Graph
 from ortdiffusion.export.networks.layers import scores_of
 
 # Other prompts and sizes peak higher than the measured ones, and so do a product's partial sums.
 HEADROOM = 8
 SAFE_PEAK = float(np.finfo(np.float16).max) / HEADROOM
+_FP32_SCALES = ("Resize", "GroupNorm")  # their kernels take all but the first input in float32
 
 
 def to_fp16(graph: Graph, peaks: dict[str, float], native_io: bool) -> int:
@@ -37,7 +38,7 @@ def to_fp16(graph: Graph, peaks: dict[str, float], native_io: bool) -> int:
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         for position, name in enumerate(node.input):
-            is_scales = node.op_type == "Resize" and position > 0  # float32 by definition
+            is_scales = node.op_type in _FP32_SCALES and position > 0
             if name in floats and node.op_type != "Shape" and not is_scales:
                 node.input[position] = _as_type(graph, name, wanted[node.name])
         if node.name in floats:
@@ -50,7 +51,7 @@ def _as_type(graph: Graph, name: str, dtype: int) -> str:
     if graph.dtypes[name] == dtype:
         return name
     if name in graph.weights:  # each has one reader, so it changes type and keeps its name
-        return graph.weight(name, _halved(graph.weights[name]))
+        return graph.weight(name, graph.weights[name].as_type(FLOAT16))
     converted = f"{name}/{'fp16' if dtype == FLOAT16 else 'fp32'}"
     if converted not in graph.dtypes:
         graph.dtypes[converted] = dtype
@@ -59,7 +60,3 @@ def _as_type(graph: Graph, name: str, dtype: int) -> str:
         else:
             graph.nodes.append(helper.make_node("Cast", [name], [converted], converted, to=dtype))
     return converted
-
-
-def _halved(weight: Weight) -> Weight:
-    return weight.mapped(lambda values: values.astype(np.float16), dtype=FLOAT16)

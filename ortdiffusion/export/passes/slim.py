@@ -10,6 +10,7 @@ from ortdiffusion.export.graph import FLOAT
 from ortdiffusion.export.networks.layers import RMS_NORM
 
 _LARGEST_FOLDED_BYTES = 1 << 20
+_SHAPED_LIKE_FIRST_INPUT = ("MultiHeadAttention", "GroupNorm", RMS_NORM)
 
 
 def slim(model: onnx.ModelProto, weights: Collection[str], is_static: bool) -> onnx.ModelProto:
@@ -40,6 +41,6 @@ def _infer_shapes(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
             name = f"{node.output[0]}/weight"
             standard.graph.input.append(onnx.helper.make_tensor_value_info(name, FLOAT, shape))
             node.CopyFrom(onnx.helper.make_node("MatMul", [node.input[0], name], node.output))
-        elif node.op_type in ("MultiHeadAttention", RMS_NORM):  # shaped like their first input
+        elif node.op_type in _SHAPED_LIKE_FIRST_INPUT:
             node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
     return list(onnx.shape_inference.infer_shapes(standard, data_prop=True).graph.value_info)

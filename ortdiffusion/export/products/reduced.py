@@ -5,8 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
-from onnx import helper
-
 from ortdiffusion.export.graph import BFLOAT16, FLOAT, Graph, Weight
 from ortdiffusion.export.networks.layers import Layers, Module
 from ortdiffusion.runtime.arrays import Array
@@ -30,8 +28,7 @@ class ReducedLayers(Layers, ABC):
 
     def embedding(self, module: Module, ids: str) -> str:
         name = self.parameter(module, "weight")
-        dtype = helper.tensor_dtype_to_np_dtype(self.table_type)
-        table = self.graph.weights[name].mapped(lambda t: t.astype(dtype), dtype=self.table_type)
+        table = self.graph.weights[name].as_type(self.table_type)
         return self.op("Cast", self.op("Gather", self.graph.weight(name, table), ids), to=FLOAT)
 
     def piece(self, name: str, suffix: str, shape: tuple[int, ...], dtype: int) -> str:

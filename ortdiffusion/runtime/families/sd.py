@@ -11,4 +11,4 @@ def prepare(model: Model, settings: Settings) -> Predict:
     if is_guided(model, settings):
         prompts.append(settings.negative or "")
     states = model.encode_prompts("text_encoder", prompts)["last_hidden_state"]
-    return unet_predictor(model, {"encoder_hidden_states": states}, settings.guidance)
+    return unet_predictor(model, {"encoder_hidden_states": states}, settings)

@@ -30,4 +30,4 @@ def prepare(model: Model, settings: Settings) -> Predict:
     scores = conditioning.aesthetic_scores
     time_ids = [[*size, 0, 0, *([scores[row]] if scores else size)] for row in range(rows)]
     conditions["time_ids"] = np.array(time_ids, np.float32)
-    return unet_predictor(model, conditions, settings.guidance)
+    return unet_predictor(model, conditions, settings)

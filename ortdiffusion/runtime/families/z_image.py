@@ -1,15 +1,21 @@
 """Z-Image."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from ortdiffusion.runtime.arrays import Array, Predict, Tensors
+from ortdiffusion.runtime.arrays import Array, Pace, Predict, Tensors
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.schedules import FLOW_TIMESTEPS
 from ortdiffusion.runtime.settings import Settings
+from ortdiffusion.runtime.stages import Reuse, Stages, runs_in_stages
 
 log = logging.getLogger(__name__)
+
+# If the first block does much the same as at the last whole step, so will the others.
+_REUSE = Reuse(most_in_a_row=2, tolerance=0.08)
 
 
 def prepare(model: Model, settings: Settings) -> Predict:
@@ -19,17 +25,27 @@ def prepare(model: Model, settings: Settings) -> Predict:
     elif settings.negative:
         log.warning("The negative prompt has no effect: guidance isn't above 0.")
     captions = [_caption(model, prompt) for prompt in prompts]
+    calls: list[Callable[[Tensors, bool], Tensors]] = [partial(_whole, model, c) for c in captions]
+    if runs_in_stages(model, "transformer", settings):
+        calls = [
+            Stages(model, "transformer", c, _REUSE if settings.fast else None) for c in captions
+        ]
 
-    def predict(x: Array, timestep: float) -> Array:
+    def predict(x: Array, timestep: float, pace: Pace) -> Array:
         # Its time runs from noise at 0 to the picture at 1, so its velocity points the other way.
         time = (FLOW_TIMESTEPS - np.array([timestep], np.float32)) / FLOW_TIMESTEPS
         inputs = {"latent_model_input": x[:, :, None], "timestep": time}
         # A call for each caption, since their lengths differ.
-        outputs = [model.run("transformer", inputs | each)["sample"][:, :, 0] for each in captions]
+        needed = calls if pace.guided else calls[:1]
+        outputs = [call(inputs, pace.may_reuse)["sample"][:, :, 0] for call in needed]
         velocity: Array = outputs[0] + settings.guidance * (outputs[0] - outputs[-1])
         return -velocity
 
     return predict
+
+
+def _whole(model: Model, caption: Tensors, inputs: Tensors, may_reuse: bool) -> Tensors:
+    return model.run("transformer", inputs | caption)
 
 
 def _caption(model: Model, prompt: str) -> Tensors:

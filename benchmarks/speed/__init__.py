@@ -1,0 +1,1 @@
+"""ortdiffusion beside other ways to run the same model: `make bench`."""

@@ -1,0 +1,32 @@
+"""A denoiser cut into stages that share no weights, so that a step can leave some of them out."""
+
+import copy
+
+from ortdiffusion.export.graph import Dimensions, Graph
+
+
+def cut_into_stages(graph: Graph) -> dict[str, Graph]:
+    """Each stage has what its outputs need. Work on shapes is repeated wherever it is needed."""
+    handed = {name: each for values in graph.handovers.values() for name, each in values.items()}
+    stages = {}
+    for name, outputs in (graph.handovers | {"last": graph.outputs}).items():
+        given = {key: each for key, each in (graph.inputs | handed).items() if key not in outputs}
+        needed, nodes = set(outputs), []
+        for node in reversed(graph.nodes):
+            if node.name in needed and node.name not in given:
+                nodes.append(node)
+                needed.update(node.input)
+        stage = stages[name] = copy.copy(graph)
+        stage.name, stage.nodes = f"{graph.name}.{name}", nodes[::-1]
+        stage.inputs = _own_batches({key: each for key, each in given.items() if key in needed})
+        stage.outputs = _own_batches(outputs)
+        stage.weights = {key: weight for key, weight in graph.weights.items() if key in needed}
+    return stages
+
+
+def _own_batches(values: dict[str, Dimensions]) -> dict[str, Dimensions]:
+    """One row of latents may meet two of prompts, and a shared name would promise otherwise."""
+    return {
+        name: [batch if isinstance(batch, int) else f"{name}.batch", *rest]
+        for name, (batch, *rest) in values.items()
+    }

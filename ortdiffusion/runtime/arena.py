@@ -1,0 +1,41 @@
+"""The CPU's working memory: one arena for all graphs, since they run one after another."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from ortdiffusion.runtime.providers import PROBE_MODEL, PROVIDERS, onnxruntime, open_session
+
+
+def share(options: Any) -> None:
+    _register()
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    # Weights would pin the arena's regions.
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+
+
+def shrink() -> None:
+    """Return the regions that are free. ONNX Runtime does that only at the end of a run."""
+    run_options = onnxruntime().RunOptions()
+    run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    _probe().run(None, {"x": np.zeros(1, np.float32)}, run_options)
+
+
+@functools.cache
+def _register() -> None:
+    ort = onnxruntime()
+    arena, default = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
+    with contextlib.suppress(RuntimeError):  # the application has registered its own
+        ort.create_and_register_allocator(
+            ort.OrtMemoryInfo("Cpu", arena, 0, default), ort.OrtArenaCfg({})
+        )
+
+
+@functools.cache
+def _probe() -> Any:
+    options = onnxruntime().SessionOptions()
+    options.intra_op_num_threads = 1
+    share(options)
+    return open_session(PROBE_MODEL, PROVIDERS["cpu"], options)

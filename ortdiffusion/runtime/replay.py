@@ -1,0 +1,104 @@
+"""CUDA graphs: a run's kernels are recorded once for each set of shapes, and then replayed."""
+
+import itertools
+import logging
+import re
+from typing import Any
+
+import numpy as np
+
+from ortdiffusion.errors import first_line
+from ortdiffusion.runtime.arrays import Array, Values
+from ortdiffusion.runtime.binding import Binding, allocate, layout, to_host
+from ortdiffusion.runtime.providers import onnxruntime
+
+log = logging.getLogger(__name__)
+
+CAPTURE_REFUSED = re.compile(r"graph capture", re.IGNORECASE)
+_MOST_RECORDINGS = 8  # each keeps its buffers, so further shapes run as usual
+_UNRECORDED = -1
+_TOLERANCE = 0.02  # fp16 sums differ a little with their order; a stale buffer differs wholly
+
+
+class Replays:
+    """For a session with capture on. A recording is trusted once it has matched a usual run."""
+
+    def __init__(self, session: Any, device: str) -> None:
+        self._session, self._device = session, device
+        self._usual = Binding(session, device, _run_options(_UNRECORDED))
+        self._recordings: dict[object, _Recording] = {}
+        self._numbers = itertools.count(1)
+        self._is_dropped = False
+
+    def run(self, feeds: Values, keep: bool) -> list[Any]:
+        key = tuple((name, layout(value)[0]) for name, value in feeds.items())
+        recording = self._recordings.get(key)
+        if recording and recording.is_trusted:
+            return recording.run(feeds, keep)
+        outputs = self._usual.run(feeds, keep)
+        try:
+            if recording:  # these inputs are new to it, so a stale buffer shows
+                recording.check(feeds, outputs)
+            elif len(self._recordings) < _MOST_RECORDINGS and not self._is_dropped:
+                self._recordings[key] = _Recording(
+                    self._session, self._device, next(self._numbers), feeds, outputs
+                )
+        except Exception as error:  # whatever it was, the usual run has given the result
+            log.warning("Going on without CUDA graphs: %s.", first_line(error))
+            self._recordings.clear()
+            self._is_dropped = True
+        return outputs
+
+
+class _Recording:
+    """A replay reads and writes the very buffers that were recorded."""
+
+    def __init__(
+        self, session: Any, device: str, number: int, feeds: Values, outputs: list[Any]
+    ) -> None:
+        self.is_trusted = False
+        self._session, self._device, self._options = session, device, _run_options(number)
+        self._inputs = {name: allocate(value, device) for name, value in feeds.items()}
+        self._outputs = [allocate(value, device) for value in outputs]
+        self._held: Values = {}  # what each input's buffer holds
+        self._binding = session.io_binding()
+        for name, buffer in self._inputs.items():
+            self._binding.bind_ortvalue_input(name, buffer)
+        for entry, buffer in zip(session.get_outputs(), self._outputs, strict=True):
+            self._binding.bind_ortvalue_output(entry.name, buffer)
+        self.run(feeds, keep=False)
+
+    def run(self, feeds: Values, keep: bool) -> list[Any]:
+        for name, value in feeds.items():
+            if self._held.get(name) is not value:
+                self._inputs[name].update_inplace(value)
+                self._held[name] = value
+        self._session.run_with_iobinding(self._binding, self._options)
+        if not keep:
+            return list(self._binding.copy_outputs_to_cpu())
+        # Copies, since another generation may replay before these are used.
+        copies = [allocate(buffer, self._device) for buffer in self._outputs]
+        for copy, buffer in zip(copies, self._outputs, strict=True):
+            copy.update_inplace(buffer)
+        return copies
+
+    def check(self, feeds: Values, expected: list[Any]) -> None:
+        before = [_wide(each) for each in self._binding.copy_outputs_to_cpu()]
+        moved = []
+        for actual, right, old in zip(self.run(feeds, keep=True), expected, before, strict=True):
+            right = _wide(right)
+            margin = _TOLERANCE * np.linalg.norm(right)
+            if not np.linalg.norm(_wide(actual) - right) <= margin:
+                raise ValueError("a replay gave another result than the usual run")
+            moved.append(np.linalg.norm(old - right) > 2 * margin)
+        self.is_trusted = all(moved)  # or else a stale result would have passed too
+
+
+def _wide(value: Any) -> Array:
+    return to_host(value).astype(np.float32)
+
+
+def _run_options(number: int) -> Any:
+    options = onnxruntime().RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(number))
+    return options

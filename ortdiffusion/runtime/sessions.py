@@ -1,0 +1,83 @@
+"""One loaded graph: it takes any batch size, and values of any float type."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ortdiffusion.runtime.arrays import Array, Values
+from ortdiffusion.runtime.binding import Binding
+from ortdiffusion.runtime.replay import CAPTURE_REFUSED, Replays
+from ortdiffusion.runtime.tuning import GraphFile, Tuning
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int32)": np.int32}
+
+
+class Session:
+    def __init__(self, graph: GraphFile, tuning: Tuning) -> None:
+        self.graph = graph
+        self._session, self._on_device = _open(graph, tuning)
+        entries = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
+        self._inputs = {entry.name: (_DTYPES[entry.type], entry.shape) for entry in entries}
+        self._outputs = [entry.name for entry in self._session.get_outputs()]
+        self._first = entries[0].name
+        self._batch = entries[0].shape[0] if isinstance(entries[0].shape[0], int) else None
+
+    def run(self, values: Values, keep: bool, observer: Callable[[Values], None] | None) -> Values:
+        """Takes what it needs from `values`. Outputs to `keep` stay as and where they are made."""
+        first = values[self._first]
+        if self._batch is None or not isinstance(first, np.ndarray) or len(first) == self._batch:
+            outputs = self._run(self._feeds(values, None), keep, observer)
+        else:
+            # A static graph gets whole batches: the last row fills what is missing.
+            order = np.minimum(np.arange(len(first) + -len(first) % self._batch), len(first) - 1)
+            runs = [
+                self._run(self._feeds(values, rows), False, observer)
+                for rows in order.reshape(-1, self._batch)
+            ]
+            outputs = [np.concatenate(pieces)[: len(first)] for pieces in zip(*runs, strict=True)]
+        if not keep:
+            outputs = [np.array(each, np.float32) for each in outputs]  # a view would pin the arena
+        return dict(zip(self._outputs, outputs, strict=True))
+
+    def _feeds(self, values: Values, rows: Array | None) -> Values:
+        feeds = {name: values[name] for name in self._inputs if name in values}
+        for name, value in feeds.items():
+            if isinstance(value, np.ndarray):
+                dtype, shape = self._inputs[name]
+                if value.ndim and rows is not None:
+                    value = value[rows]
+                if value.ndim and not shape:  # a scalar timestep
+                    value = value[0]
+                feeds[name] = np.asarray(value, dtype, order="C")
+        return feeds
+
+    def _run(
+        self, feeds: Values, keep: bool, observer: Callable[[Values], None] | None
+    ) -> list[Any]:
+        if observer:
+            observer(feeds)
+        if self._on_device:
+            return self._on_device.run(feeds, keep)
+        outputs: list[Any] = self._session.run(self._outputs, feeds)
+        return outputs
+
+
+def _open(graph: GraphFile, tuning: Tuning) -> tuple[Any, Binding | Replays | None]:
+    provider = tuning.provider
+    if provider.device and provider.capture and graph.is_steps_work:
+        if graph.part.cfg == "if" and graph.group.name != "stage":
+            log.info("No CUDA graphs for the %s: they can't hold the If of --cfg if.", graph.name)
+        else:
+            try:
+                session = tuning.open(graph, {provider.capture: "1"})
+                return session, Replays(session, provider.device)
+            except Exception as error:  # ONNX Runtime's exceptions share no base class
+                if not CAPTURE_REFUSED.search(str(error)):
+                    raise
+                log.info("No CUDA graphs for %s: some of it runs on the host.", graph.path.name)
+    session = tuning.open(graph, {})
+    return session, Binding(session, provider.device) if provider.device else None

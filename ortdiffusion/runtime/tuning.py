@@ -1,0 +1,109 @@
+"""The options that each graph runs fastest with, on each provider."""
+
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ortdiffusion.manifest import DENOISERS, STAGE_FILE, Part
+from ortdiffusion.runtime import arena, openvino
+from ortdiffusion.runtime.providers import Provider, onnxruntime, open_session
+
+log = logging.getLogger(__name__)
+
+CACHE_VARIABLE = "ORTDIFFUSION_CACHE"
+_LARGE_WEIGHTS = 256 << 20
+_PREPARING = (STAGE_FILE.format("prompt"), STAGE_FILE.format("time"))
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    path: Path
+    part: Part
+    digest: str  # of the graph and its weights
+
+    @cached_property
+    def name(self) -> str:
+        return self.path.parent.name
+
+    @cached_property
+    def group(self) -> Path:
+        """The stages of a denoiser are one group, and any other graph is its own."""
+        return self.path.with_name(self.path.name.partition(".")[0])
+
+    @property
+    def is_vae(self) -> bool:
+        return self.name.startswith("vae")
+
+    @property
+    def is_steps_work(self) -> bool:
+        return self.name in DENOISERS and self.path.name not in _PREPARING
+
+
+@dataclass(frozen=True)
+class Tuning:
+    provider: Provider
+    threads: int | None
+    exact: bool
+
+    def open(self, graph: GraphFile, more: dict[str, str]) -> Any:
+        """`more` are options for the provider."""
+        options = onnxruntime().SessionOptions()
+        options.intra_op_num_threads = self.threads or 0
+        # A memory pattern is a second copy of the working memory, for every shape seen.
+        options.enable_mem_pattern = False
+        # Each session has its own threads, which would spin on while the next stage runs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        disabled = []
+        if self.provider.name == "cpu":
+            arena.share(options)
+            disabled = _tune_for_cpu(graph, options)
+        else:
+            options.enable_cpu_mem_arena = not graph.is_vae
+        settings = self._provider_options(graph) | more
+        return open_session(str(graph.path), self.provider, options, settings, disabled)
+
+    def _provider_options(self, graph: GraphFile) -> dict[str, str]:
+        if self.provider.name == "tensorrt":
+            cache = _cache_folder("tensorrt", graph)
+            cached = {"trt_engine_cache_enable": "True", "trt_timing_cache_enable": "True"}
+            return cached | {"trt_engine_cache_path": cache} if cache else {}
+        if self.provider.name == "openvino":
+            # bf16 can't tell timesteps, rotary angles or the text encoders' outliers apart.
+            is_coarse = graph.name == "unet" and graph.is_steps_work and graph.group.name == "stage"
+            may_round = (is_coarse or graph.is_vae) and not self.exact
+            return openvino.options(_cache_folder("openvino", graph), self.threads, may_round)
+        return {}
+
+
+def _tune_for_cpu(graph: GraphFile, options: Any) -> list[str]:
+    """Returns the optimisers to leave out."""
+    part = graph.part
+    if part.weight_bytes.get("fp32", 0) < _LARGE_WEIGHTS or part.target == "portable":
+        return []
+    # Large weights are used straight from the mapped file. Reordering or packing them takes many
+    # seconds, and makes steps no faster.
+    if part.precision == "fp32":
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return ["NchwcTransformer"]
+
+
+def _cache_folder(provider: str, graph: GraphFile) -> str | None:
+    """Named by content: the providers' own keys overlook weights that are in a data file."""
+    try:
+        folder = _cache_root() / provider / onnxruntime().__version__ / graph.digest
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:  # the latter if there is no home folder
+        log.warning("Compiled graphs can't be kept (%s). Set %s.", error, CACHE_VARIABLE)
+        return None
+    return str(folder)
+
+
+def _cache_root() -> Path:
+    if stated := os.environ.get(CACHE_VARIABLE):
+        return Path(stated).expanduser()
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return (Path(base) if base else Path.home() / ".cache") / "ortdiffusion"
