@@ -6,7 +6,7 @@ export HF_HUB_DISABLE_TELEMETRY ?= 1
 # Packages are installed uncompiled, so without this every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint demo-export
+.PHONY: demo test test-full lint demo-export bench
 
 demo: .venv-demo/installed
 	$(DEMO)/ortdiffusion generate "Draw a dog" --steps 20 -m demo
@@ -17,6 +17,18 @@ test: .venv/installed
 # Full-size models with random weights: see docs/development.md for what it takes.
 test-full: .venv/installed
 	$(DEV)/pytest -s -v -m full_size
+
+# BENCH_MODEL is a diffusers folder. By default it is made from SD 1.5's configs, with random weights.
+BENCH_MODEL ?= models/sd15-random
+bench: .venv/bench-installed .venv-openvino/installed $(BENCH_MODEL)
+	$(DEV)/python -m benchmarks.start
+	$(DEV)/python -m benchmarks.speed $(BENCH_MODEL) --openvino-python .venv-openvino/bin/python $(BENCH_FLAGS)
+
+models/%-random: | .venv/installed
+	@test -d "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" || { echo "Set BENCH_MODEL to a diffusers folder, or ORTDIFFUSION_TEST_DATA as docs/development.md says."; exit 2; }
+	rm -rf $@.partial
+	$(DEV)/python -m tests.support.checkpoints "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" $@.partial
+	mv $@.partial $@
 
 lint: .venv/installed
 	$(DEV)/ruff check .
@@ -30,6 +42,17 @@ demo-export: .venv/installed
 .venv-demo/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-demo
 	$(DEMO)/pip install -q -c constraints.txt -e ".[cpu]"
+	touch $@
+
+.venv-openvino/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-openvino
+	.venv-openvino/bin/pip install -q --no-compile -c constraints.txt -e ".[openvino,test]" psutil
+	touch $@
+
+# OpenVINO comes without its dependencies, since one of them sends usage reports.
+.venv/bench-installed: .venv/installed
+	$(DEV)/pip install -q -c constraints.txt matplotlib onnxscript
+	$(DEV)/pip install -q -c constraints.txt --no-deps openvino
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt

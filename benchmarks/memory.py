@@ -15,7 +15,12 @@ from pathlib import Path
 import psutil
 
 # The export's progress messages that start a stage.
-_STAGES = {"Measuring": "measure", "Writing": "write", "Running": "validate"}
+_STAGES = {
+    "Calibrating": "calibrate",
+    "Measuring": "measure",
+    "Writing": "write",
+    "Running": "validate",
+}
 _INTERVAL = 0.05
 _FAMILY_INTERVAL = 1.0  # finding children scans all processes, which would slow what is timed
 

@@ -27,9 +27,9 @@ CALIBRATED_PARTS = ("unet", "vae_decoder")  # their int8 runs only on the CPU pr
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
 
 
-def cpu_variant(file: str) -> str:
-    """The name of a graph that the CPU provider runs in this one's place, if it is there."""
-    return file.replace(".onnx", ".cpu.onnx")
+def variant_of(file: str, variant: str) -> str:
+    """A graph over the same weights, which some providers run in this one's place."""
+    return file.replace(".onnx", f".{variant}.onnx")
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,17 @@ import json
 import os
 import platform
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.memory import measure
-from benchmarks.speed.engines import Engine, Job, engines
+from benchmarks.speed.engines import ENGINES, Engine
+from benchmarks.speed.job import Job
 from benchmarks.speed.report import Figures, report
+from ortdiffusion.runtime.openvino import has_bf16
+from ortdiffusion.runtime.tuning import CACHE_VARIABLE
 
 _SHORT_STEPS = 3
 
@@ -22,61 +24,84 @@ _SHORT_STEPS = 3
 def time_engine(engine: Engine, job: Job, steps: int, short: bool) -> Figures:
     start = time.perf_counter()
     draw = engine.open(job)
-    draw(1)  # the warm-up
+    draw(1)
+    first_image = time.perf_counter() - start
+    if engine.on_gpu:  # recording and compiling take a few steps
+        draw(steps)
     warm = time.perf_counter()
-    ends = draw(_SHORT_STEPS if short else steps)
-    end = time.perf_counter()
-    step = statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
-    decode = end - ends[-1]
-    return {
+    drawing = draw(min(steps, _SHORT_STEPS) if short and not engine.is_uneven else steps)
+    end, ends = time.perf_counter(), drawing.ends
+    average = statistics.mean if engine.is_uneven else statistics.median
+    step = average(later - earlier for earlier, later in itertools.pairwise(ends))
+    return drawing.notes | {
         # Some engines load or compile on first use, so this is what the first image costs extra.
-        "load_s": (warm - start) - (ends[0] - warm + decode),
+        "load_s": first_image - (ends[0] - warm) - (end - ends[-1]),
         "step_s": step,
-        "decode_s": decode,
+        "decode_s": end - ends[-1],
         "image_s": end - warm + (steps - len(ends)) * step,
     }
 
 
 def compare(arguments: argparse.Namespace, job: Job) -> None:
-    suited = [n for n, e in engines().items() if e.only_for in (None, job.pipeline_class)]
-    names = [name for name in suited if name not in arguments.without]
-    child = [sys.executable, "-m", "benchmarks.speed", *sys.argv[1:], "--work", str(job.work)]
+    names = [
+        name
+        for name, engine in ENGINES.items()
+        if job.family in engine.families
+        and engine.on_gpu == arguments.gpu
+        and name not in arguments.without
+        and (name != "ours-openvino" or arguments.openvino_python)
+    ]
+    child = ["-m", "benchmarks.speed", *sys.argv[1:], "--work", str(job.work)]
     for name in names:
-        subprocess.run([*child, "--prepare", name], check=True)
+        if ENGINES[name].prepare:
+            measure([sys.executable, *child, "--prepare", name])
     rounds: dict[str, list[Figures]] = {name: [] for name in names}
     for number in range(arguments.rounds):
         for name in reversed(names) if number % 2 else names:
-            usage = measure([*child, "--time", name])["start"]
+            python = arguments.openvino_python if name == "ours-openvino" else sys.executable
+            usage = measure([python, *child, "--time", name])["start"]
             memory = {"private_gb": usage.private_gb, "resident_gb": usage.resident_gb}
             rounds[name].append(json.loads((job.work / "figures.json").read_text()) | memory)
-    setup = {name: getattr(arguments, name) for name in ("side", "steps", "guidance", "short")}
-    setup |= {"model": job.source.name, "machine": platform.platform(), "cores": os.cpu_count()}
+            print(f"Round {number + 1}, {name}: {rounds[name][-1]}", file=sys.stderr)
+    stated = ("side", "steps", "guidance", "rounds", "short", "steps_only")
+    setup = {"model": job.source.name} | {name: getattr(arguments, name) for name in stated}
+    setup |= {"machine": platform.machine(), "cores": os.cpu_count(), "bf16": has_bf16()}
     report(rounds, setup, arguments.output)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("source", type=Path, help="a diffusers folder")
-    parser.add_argument("--side", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--guidance", type=float, default=7.5)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--short", action="store_true", help="time 3 steps, and project the rest")
-    parser.add_argument("--without", nargs="+", default=[], choices=engines(), help="engines")
-    parser.add_argument("--output", type=Path, default=Path("samples/bench"))
-    for internal in ("--work", "--prepare", "--time"):
-        parser.add_argument(internal, help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("source", type=Path, help="a diffusers folder")
+    add("--side", type=int, default=512)
+    add("--steps", type=int, default=20)
+    add("--guidance", type=float, default=7.5)
+    add("--rounds", type=int, default=2)
+    add("--short", action="store_true", help="time 3 steps, and project the rest")
+    add("--steps-only", action="store_true", help="leave out the decoder")
+    add("--without", nargs="+", default=[], choices=ENGINES, metavar="ENGINE")
+    add("--gpu", action="store_true", help="compare on CUDA instead")
+    add("--openvino-python", help="an interpreter with ortdiffusion[openvino], for that row")
+    add("--work", type=Path, help="keeps the exports, for more runs of the same model and side")
+    add("--output", type=Path, default=Path("samples/bench"))
+    for internal in ("--prepare", "--time"):
+        add(internal, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.steps < _SHORT_STEPS or arguments.rounds < 1:
-        parser.error(f"it takes at least {_SHORT_STEPS} steps and one round")
+    if arguments.steps < 2 or arguments.rounds < 1:
+        parser.error("it takes at least two steps and one round")
+    if not (arguments.source / "model_index.json").is_file():
+        parser.error(f"{arguments.source} isn't a diffusers folder")
 
     with tempfile.TemporaryDirectory() as scratch:
-        work = Path(arguments.work or scratch)
-        job = Job(arguments.source, work, arguments.side, arguments.guidance)
-        if arguments.prepare:
-            engines()[arguments.prepare].prepare(job)
+        work = arguments.work or Path(scratch)
+        work.mkdir(parents=True, exist_ok=True)
+        os.environ[CACHE_VARIABLE] = str(work / "cache")
+        decodes = not arguments.steps_only
+        job = Job(arguments.source, work, arguments.side, arguments.guidance, decodes)
+        if arguments.prepare and (prepare := ENGINES[arguments.prepare].prepare):
+            prepare(job)
         elif arguments.time:
-            figures = time_engine(engines()[arguments.time], job, arguments.steps, arguments.short)
+            figures = time_engine(ENGINES[arguments.time], job, arguments.steps, arguments.short)
             (work / "figures.json").write_text(json.dumps(figures))
         else:
             compare(arguments, job)

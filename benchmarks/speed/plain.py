@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from benchmarks.speed.engines import NEGATIVE, PROMPT, Draw, Job, load_diffusers
+from benchmarks.speed import stock
+from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.images import to_image
 
@@ -21,10 +22,10 @@ def export(job: Job) -> None:
     import torch
 
     folder = job.work / "plain"
-    if folder.exists():
+    if (folder / f"{_PARTS[-1]}.onnx").exists():
         return
-    folder.mkdir()
-    pipeline = load_diffusers(job)
+    folder.mkdir(parents=True, exist_ok=True)
+    pipeline = stock.load(job)
     tokens = pipeline.tokenizer([PROMPT, NEGATIVE], padding="max_length", return_tensors="pt")
     np.save(folder / "ids.npy", tokens.input_ids.numpy())
     latents = torch.zeros(2, 4, job.side // 8, job.side // 8)
@@ -62,7 +63,7 @@ def _drawing(job: Job, load: Callable[[Path], Run]) -> Draw:
     encoder, unet, decoder = (load(job.work / "plain" / f"{part}.onnx") for part in _PARTS)
     ids = np.load(job.work / "plain" / "ids.npy")
 
-    def draw(steps: int) -> list[float]:
+    def draw(steps: int) -> Drawing:
         """The work of Euler steps, on a made-up schedule: only the time matters."""
         states, ends = encoder([ids]), []
         x = np.random.default_rng(0).standard_normal((1, 4, *[job.side // 8] * 2), np.float32)
@@ -70,7 +71,8 @@ def _drawing(job: Job, load: Callable[[Path], Run]) -> Draw:
             positive, negative = unet([x.repeat(2, 0), timestep[None], states])
             x = x - (negative + job.guidance * (positive - negative)) / steps
             ends.append(time.perf_counter())
-        to_image(decoder([x]))
-        return ends
+        if job.decodes:
+            to_image(decoder([x]))
+        return Drawing(ends)
 
     return draw

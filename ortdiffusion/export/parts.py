@@ -29,7 +29,7 @@ from ortdiffusion.manifest import (
     Manifest,
     Part,
     Tokenization,
-    cpu_variant,
+    variant_of,
 )
 from ortdiffusion.runtime.providers import providers_for
 
@@ -39,22 +39,16 @@ log = logging.getLogger(__name__)
 def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> Part:
     """`peaks` are the measured ranges that fp16 needs."""
     options, network, cfg = plan.options, plan.contents.networks[part], plan.cfg_of(part)
-    graph = plan.graph(part)
-    kept = 0
-    if plan.needs_ranges(part):
-        kept = to_fp16(graph, peaks, native_io=options.io_dtype == "native")
-        if kept:
-            log.info("%s: %d nodes come near fp16's limit and stay in fp32", part, kept)
-    elif plan.precision_of(part) == "fp16" and options.io_dtype == "native":
-        narrow_io(graph)
+    graph, kept = _final_graph(plan, part, peaks)
+    if kept:
+        log.info("%s: %d nodes come near fp16's limit and stay in fp32", part, kept)
     check_fits_inline(plan, part, graph.weight_bytes)
-
     models = _models(plan, part, graph, options.slim)
-    if (
-        plan.has_cpu_variant(part)
-        and (tuned := plan.graph(part, for_cpu=True)).nodes != graph.nodes
-    ):
-        models |= {cpu_variant(file): m for file, m in _models(plan, part, tuned, False).items()}
+    for name, variant in plan.variants(part).items():
+        other, _ = _final_graph(variant, part, peaks)
+        if other.nodes != graph.nodes:
+            others = _models(variant, part, other, slimmed=False).items()
+            models |= {variant_of(file, name): m for file, m in others if m != models[file]}
 
     (folder / part).mkdir(parents=True)
     data_path = folder / part / DATA_FILE if options.external_data else None
@@ -85,6 +79,16 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         has_stages=plan.has_stages(part),
         int8_share=plan.schemes[part].share if part in plan.schemes else None,
     )
+
+
+def _final_graph(plan: Plan, part: str, peaks: dict[str, float]) -> tuple[Graph, int]:
+    """With the number of nodes that were too large for fp16."""
+    graph, native_io = plan.graph(part), plan.options.io_dtype == "native"
+    if plan.needs_ranges(part):
+        return graph, to_fp16(graph, peaks, native_io)
+    if plan.precision_of(part) == "fp16" and native_io:
+        narrow_io(graph)
+    return graph, 0
 
 
 def _models(plan: Plan, part: str, graph: Graph, slimmed: bool) -> dict[str, onnx.ModelProto]:

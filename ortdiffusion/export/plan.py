@@ -17,7 +17,6 @@ from ortdiffusion.export.int8.layers import CalibratedLayers, Scheme
 from ortdiffusion.export.int8.rounding import candidates
 from ortdiffusion.export.networks.layers import Layers
 from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.overlay import Overlay
@@ -53,6 +52,7 @@ class Plan:
     static: StaticSizes | None
     is_draft: bool = False
     fused: bool = True  # where the target allows it
+    for_cpu: bool = False
     schemes: dict[str, Scheme] = field(default_factory=dict)  # for int8, once it is calibrated
     _sizes: dict[str, dict[str, int]] = field(default_factory=dict)  # shared with its variants
 
@@ -90,11 +90,16 @@ class Plan:
         is_plain = self.is_draft or options.target == "portable" or options.scalar_timestep
         return part in DENOISERS and options.external_data and not is_plain
 
-    def has_cpu_variant(self, part: str) -> bool:
-        """Whether graphs that only suit the CPU provider may sit beside the others."""
+    def variants(self, part: str) -> dict[str, "Plan"]:
+        """For graphs that suit some providers better, over the same weights."""
         is_shared = self.options.target == "ort" and self.options.external_data
-        is_fp32 = self.precision_of(part) == "fp32" and not self.is_draft
-        return is_shared and is_fp32 and isinstance(self.contents.networks[part], UNet | Vae)
+        if self.is_draft or not is_shared or part in self.schemes:
+            return {}
+        # Compilers fuse attention themselves, and would leave ONNX Runtime's node to the host.
+        variants = {"unfused": dataclasses.replace(self, fused=False)}
+        if self.precision_of(part) == "fp32":
+            variants["cpu"] = dataclasses.replace(self, for_cpu=True)
+        return variants
 
     def weight_bytes(self, part: str) -> dict[str, int]:
         """At each precision that the part can have. Calibration may keep more layers in fp32."""
@@ -125,21 +130,23 @@ class Plan:
     def cfg_of(self, part: str) -> str:
         return self.options.cfg if part in DENOISERS else "host"
 
-    def graph(self, part: str, sizes: Sizes | None = None, for_cpu: bool = False) -> Graph:
+    def graph(self, part: str, sizes: Sizes | None = None) -> Graph:
         """Without guidance, and in fp32 if it `needs_ranges`."""
         is_tuned = self.options.target != "portable"
         graph = Graph(part, self.options.opset, fused=is_tuned and self.fused, staged=is_tuned)
         sizes = sizes or self._exported_sizes(part)
-        return self.contents.networks[part].build(graph, sizes, self._layers(part, for_cpu))
+        return self.contents.networks[part].build(graph, sizes, self._layers(part))
 
-    def _layers(self, part: str, for_cpu: bool) -> Callable[..., Layers]:
+    def _layers(self, part: str) -> Callable[..., Layers]:
         network = self.contents.networks[part]
         if network.reduces_products:
             return LAYERS[self.precision_of(part)]
         area = math.prod(network.sample_size(1))
         if part in self.schemes:
             return partial(CalibratedLayers, area=area, scheme=self.schemes[part])
-        return partial(CpuLayers, area=area) if for_cpu else _TARGET_LAYERS[self.options.target]
+        if self.for_cpu:
+            return partial(CpuLayers, area=area)
+        return _TARGET_LAYERS[self.options.target]
 
     def trial_sizes(self, part: str) -> Sizes:
         """The static sizes, or for a dynamic graph some odd ones."""

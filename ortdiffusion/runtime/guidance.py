@@ -12,7 +12,7 @@ from ortdiffusion.runtime.stages import Reuse, Stages, runs_in_stages
 
 log = logging.getLogger(__name__)
 
-_REUSE = Reuse(most_in_a_row=1)  # deep features change slowly (Ma et al. 2024)
+_MANY_STEPS = 20
 
 
 def is_guided(model: Model, settings: Settings) -> bool:
@@ -33,9 +33,9 @@ def unet_predictor(model: Model, conditions: Tensors, settings: Settings) -> Pre
     if width := model.recipe.conditioning.guidance_embedding_width:
         conditions = {**conditions, "timestep_cond": guidance_embedding(scale, width)}
     make = _in_stages if runs_in_stages(model, "unet", settings) else _whole
-    unguided = make(model, {name: values[:1] for name, values in conditions.items()}, scale)
+    unguided = make(model, {name: values[:1] for name, values in conditions.items()}, settings)
     has_negative = len(conditions["encoder_hidden_states"]) == 2
-    guided = make(model, conditions, scale) if has_negative else unguided
+    guided = make(model, conditions, settings) if has_negative else unguided
 
     def predict(x: Array, timestep: float, pace: Pace) -> Array:
         output = (guided if pace.guided else unguided)(x, timestep, pace)
@@ -44,21 +44,23 @@ def unet_predictor(model: Model, conditions: Tensors, settings: Settings) -> Pre
     return predict
 
 
-def _in_stages(model: Model, conditions: Tensors, scale: float) -> Predict:
-    stages = Stages(model, "unet", conditions, _REUSE)
+def _in_stages(model: Model, conditions: Tensors, settings: Settings) -> Predict:
+    # Deep features change little from one short step to the next (Ma et al. 2024).
+    reuse = Reuse(most_in_a_row=2 if settings.steps >= _MANY_STEPS else 1)
+    stages = Stages(model, "unet", conditions, reuse)
     # One row serves both prompts, unless the batch is fixed.
     rows = len(conditions["encoder_hidden_states"]) if model.manifest.static else 1
     return lambda x, t, pace: stages(_inputs(x, t, rows), pace.may_reuse)["out_sample"]
 
 
-def _whole(model: Model, conditions: Tensors, scale: float) -> Predict:
+def _whole(model: Model, conditions: Tensors, settings: Settings) -> Predict:
     rows, file = len(conditions["encoder_hidden_states"]), GRAPH_FILE
     mode = model.manifest.parts["unet"].cfg
     if rows == 2 and mode != "host":
         conditions = {
             **{name: values[:1] for name, values in conditions.items()},
             **{f"negative_{name}": values[1:] for name, values in conditions.items()},
-            "cfg_scale": np.array(scale, np.float32),
+            "cfg_scale": np.array(settings.guidance, np.float32),
         }
         rows, file = 1, GUIDED_GRAPH_FILE if mode == "split" else GRAPH_FILE
     return lambda x, t, _: model.run("unet", _inputs(x, t, rows) | conditions, file)["out_sample"]

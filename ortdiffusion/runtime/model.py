@@ -13,7 +13,7 @@ from ortdiffusion.manifest import (
     TOKENIZER_FILE,
     Manifest,
     Recipe,
-    cpu_variant,
+    variant_of,
 )
 from ortdiffusion.runtime.arrays import Tensors, Values
 from ortdiffusion.runtime.graphs import Graphs
@@ -64,9 +64,9 @@ class Model:
         self._tokenizers.clear()
 
     def _describe(self, part: str, file: str) -> GraphFile:
-        files = self.manifest.files
-        if self.graphs.provider.name == "cpu" and f"{part}/{cpu_variant(file)}" in files:
-            file = cpu_variant(file)
+        files, variant = self.manifest.files, self.graphs.provider.variant
+        if variant and f"{part}/{variant_of(file, variant)}" in files:
+            file = variant_of(file, variant)
         records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))
         digest = hashlib.sha256(" ".join(r.sha256 for r in records if r).encode()).hexdigest()
         return GraphFile(self.folder / part / file, self.manifest.parts[part], digest[:32])

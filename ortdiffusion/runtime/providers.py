@@ -31,6 +31,7 @@ class Provider:
     extra: str
     is_gpu: bool = True
     options: dict[str, str] = field(default_factory=dict)
+    variant: str | None = None  # of the graphs, where an export has it
     device: str | None = None  # where IO binding keeps values between graphs
     capture: str | None = None  # the option that records a graph's kernels, to replay them
 
@@ -38,7 +39,7 @@ class Provider:
 PROVIDERS = {
     provider.name: provider
     for provider in (
-        Provider("cpu", "CPUExecutionProvider", "cpu", is_gpu=False),
+        Provider("cpu", "CPUExecutionProvider", "cpu", is_gpu=False, variant="cpu"),
         # TF32 would round fp32 graphs to ten bits.
         Provider(
             "cuda",
@@ -48,11 +49,19 @@ PROVIDERS = {
             device="cuda",
             capture="enable_cuda_graph",
         ),
-        Provider("tensorrt", "TensorrtExecutionProvider", "gpu", device="cuda"),
-        Provider("openvino", "OpenVINOExecutionProvider", "openvino", is_gpu=False),
+        Provider("tensorrt", "TensorrtExecutionProvider", "gpu", variant="unfused", device="cuda"),
+        Provider(
+            "openvino", "OpenVINOExecutionProvider", "openvino", is_gpu=False, variant="unfused"
+        ),
         Provider("webgpu", "WebGpuExecutionProvider", "webgpu", device="webgpu"),
         Provider("directml", "DmlExecutionProvider", "directml"),
-        Provider("coreml", "CoreMLExecutionProvider", "cpu", options={"ModelFormat": "MLProgram"}),
+        Provider(
+            "coreml",
+            "CoreMLExecutionProvider",
+            "cpu",
+            options={"ModelFormat": "MLProgram"},
+            variant="unfused",
+        ),
     )
 }
 # TensorRT and Core ML compile for minutes, so they run only when asked for.

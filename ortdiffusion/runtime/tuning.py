@@ -60,6 +60,8 @@ class Tuning:
         disabled = []
         if self.provider.name == "cpu":
             arena.share(options)
+            # Nodes run as they were written, which holds the fewest large values at once.
+            options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
             disabled = _tune_for_cpu(graph, options)
         else:
             options.enable_cpu_mem_arena = not graph.is_vae

@@ -44,6 +44,7 @@ def _scale_and_shift(model: Model, part: str) -> Array:
 
 def _run(model: Model, part: str, name: str, values: Array, scale_in: int, scale_out: int) -> Array:
     def whole(piece: Array) -> Array:
+        output: Array
         (output,) = model.run(part, {name: piece}).values()
         return output
 

@@ -162,6 +162,21 @@ SMALL = {
             "scheduler": EULER,
         },
     ),
+    # Wide enough for Winograd's method at both tile sizes, and for CUDA's fused GELU.
+    "wide": (
+        SD_INDEX,
+        SD
+        | {
+            "unet": UNET
+            | {
+                "block_out_channels": [320, 256],
+                "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],
+                "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D"],
+                "mid_block_type": None,
+                "sample_size": 32,
+            }
+        },
+    ),
 }
 
 

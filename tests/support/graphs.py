@@ -1,5 +1,11 @@
+from pathlib import Path
+
+import numpy as np
 import onnx
 import onnxruntime
+from onnx import numpy_helper
+
+from ortdiffusion.export.writer import store_weights, write_graph
 
 
 def load_graph(folder, part, file="model.onnx"):
@@ -42,6 +48,60 @@ def emulate_bf16(path):
             narrow.add(result)
         nodes.append(node)
     model.graph.ClearField("value_info")
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    return model.SerializeToString()
+
+
+def run_graph(graph, **inputs):
+    """One of the export's graphs, while it is still under construction."""
+    write_graph(graph.to_model(), store_weights(graph.weights, None), Path("graph.onnx"))
+    return session("graph.onnx").run(None, inputs)[0]
+
+
+def emulate_cuda(path):
+    """Rewrite a graph for the CPU, with the CUDA-only operators as their schemas describe them."""
+    model = onnx.load(path)
+    nodes = []
+
+    def op(kind, *inputs, **attributes):
+        names = []
+        for value in inputs:
+            if not isinstance(value, str):
+                value = op("Constant", value=numpy_helper.from_array(np.asarray(value)))
+            names.append(value)
+        nodes.append(onnx.helper.make_node(kind, names, [f"emulated_{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def nhwc_conv(x, weight, *bias, **attributes):
+        x, weight = (op("Transpose", each, perm=[0, 3, 1, 2]) for each in (x, weight))
+        return op("Transpose", op("Conv", x, weight, *bias, **attributes), perm=[0, 2, 3, 1])
+
+    def group_norm(x, gamma, beta, groups, epsilon, activation, channels_last):
+        (scales,) = (t for t in model.graph.initializer if t.name == gamma)
+        width = scales.dims[0] // groups
+        assert (channels_last, width % 2, scales.data_type) == (1, 0, onnx.TensorProto.FLOAT)
+        y = op("Reshape", op("Cast", x, to=onnx.TensorProto.FLOAT), [0, -1, groups, width])
+        y = op("Sub", y, op("ReduceMean", y, [1, 3]))
+        variance = op("ReduceMean", op("Mul", y, y), [1, 3])
+        y = op("Div", y, op("Sqrt", op("Add", variance, np.float32(epsilon))))
+        y = op("Add", op("Mul", op("Reshape", y, op("Shape", x)), gamma), beta)
+        return op("CastLike", op("Mul", y, op("Sigmoid", y)) if activation else y, x)
+
+    def bias_split_gelu(x, bias):
+        (width,) = (t.dims[0] for t in model.graph.initializer if t.name == bias)
+        assert width in (2560, 5120, 6144, 10240, 12288)
+        both, half = op("Add", x, bias), width // 2
+        left, right = (op("Slice", both, [at], [at + half], [2]) for at in (0, half))
+        return op("Mul", left, op("Gelu", right))
+
+    known = {"NhwcConv": nhwc_conv, "GroupNorm": group_norm, "BiasSplitGelu": bias_split_gelu}
+    for node in model.graph.node:
+        if node.op_type in known:
+            attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+            result = known[node.op_type](*node.input, **attributes)
+            node = onnx.helper.make_node("Identity", [result], node.output)
+        nodes.append(node)
     model.graph.ClearField("node")
     model.graph.node.extend(nodes)
     return model.SerializeToString()

@@ -24,7 +24,7 @@ from ortdiffusion.runtime.memory import release_memory
 
 log = logging.getLogger(__name__)
 
-ERROR_BUDGET = 0.03  # for one call of a network, relative to its output
+ERROR_BUDGET = 0.033  # for a network's worst call, relative to its output
 _STEPS = 4
 _SPACINGS = ("linspace", "trailing")  # a run for each: together, seven timesteps from 999 to 0
 # Sensitivity hardly depends on the size, so it is measured on this many latents a side.
@@ -66,22 +66,22 @@ class _Trial:
 
         ranges, work = self.watch.ranges, self.watch.work
         errors = squared_errors(self.module, run, self._kinds, ranges)
-        if not all(map(math.isfinite, errors.values())):
+        if not all(each.isfinite().all() for each in errors.values()):
             raise ExportError(
                 f"The {self.part} gives NaN or infinite values in torch, so the checkpoint itself "
                 "is broken. Get it again."
             )
-        chosen, spent = {}, 0.0
-        for name in sorted(errors, key=lambda name: errors[name] / work[name]):
-            if spent + errors[name] <= ERROR_BUDGET**2:
+        chosen, spent = {}, torch.zeros(1)
+        for name in sorted(errors, key=lambda name: float(errors[name].max()) / work[name]):
+            if (spent + errors[name]).max() <= ERROR_BUDGET**2:
                 chosen[name], spent = self._kinds[name], spent + errors[name]
-        share = sum(work[name] for name in chosen) / work.total()
+        share = round(sum(work[name] for name in chosen) / work.total(), 2)
         log.info(
-            "%s: %.0f%% of the work is int8, with an expected error of %.1f%%. "
+            "%s: %.0f%% of the work is int8, with an error of up to about %.1f%%. "
             "%d layers measured as sensitive and stay in fp32.",
-            *(self.part, 100 * share, 100 * math.sqrt(spent), len(errors) - len(chosen)),
+            *(self.part, 100 * share, 100 * math.sqrt(spent.max()), len(errors) - len(chosen)),
         )
-        return Scheme(chosen, ranges, round(share, 3))
+        return Scheme(chosen, ranges, share)
 
 
 def _calibrate_unet(plan: Plan) -> tuple[dict[str, Scheme], torch.Tensor]:

@@ -1,7 +1,8 @@
 """What each layer's rounding does to the network's output, all from one backward pass.
 
 For a random direction `v`, the expected square of `v . output_error` is that error's squared
-length. To first order it is the gradient at a layer's output times the layer's own error.
+length. To first order it is the gradient at a layer's output times the layer's own error. The
+layers' errors are independent, so their squares add up.
 """
 
 from collections.abc import Callable
@@ -18,9 +19,9 @@ from ortdiffusion.export.networks.layers import Module
 
 def squared_errors(
     root: Module, run: Callable[[], torch.Tensor], kinds: dict[str, Kind], ranges: dict[str, Ranges]
-) -> dict[str, float]:
-    """Relative to the output of `run`, whose input must want a gradient. They add up."""
-    errors: dict[str, float] = {}
+) -> dict[str, torch.Tensor]:
+    """Relative to each row of the output of `run`, whose input must want a gradient."""
+    errors: dict[str, torch.Tensor] = {}
 
     def on_forward(name: str, module: Module, inputs: tuple[torch.Tensor], y: torch.Tensor) -> None:
         if name in errors:  # the backward pass runs each block again
@@ -28,7 +29,7 @@ def squared_errors(
         with torch.no_grad():
             rounded = round_layer(kinds[name], module.weight, module.bias, ranges[name])
             own = rounded.simulate(channels_last(module, inputs[0])) - channels_last(module, y)
-        errors[name] = 0
+        errors[name] = torch.zeros(len(y))
         y.register_hook(partial(on_backward, name, module, [own.bfloat16()]))
 
     def on_backward(
@@ -36,7 +37,7 @@ def squared_errors(
     ) -> None:
         # Channels are rounded apart, but one channel's errors may add up across the picture.
         effects = (channels_last(module, gradient) * own.pop()).flatten(1, -2).sum(1)
-        errors[name] = float(effects.square().sum())
+        errors[name] = effects.square().sum(1)
 
     root.enable_gradient_checkpointing()  # so that only one block's weights are held
     with ExitStack() as hooks, torch.enable_grad(), set_checkpoint_early_stop(False):
@@ -46,5 +47,5 @@ def squared_errors(
         output = run()
         lengths = output.detach().flatten(1).norm(dim=1).clamp(min=1e-20)[:, None, None, None]
         direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-        output.backward(direction / lengths / len(output) ** 0.5)
+        output.backward(direction / lengths)
     return errors

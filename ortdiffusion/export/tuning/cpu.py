@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ortdiffusion.export.graph import CONTRIB_DOMAIN, Graph
+from ortdiffusion.export.graph import BOOL, CONTRIB_DOMAIN, INT64, Graph
 from ortdiffusion.export.networks.layers import Module
 from ortdiffusion.export.tuning.general import TunedLayers
 from ortdiffusion.runtime.arrays import Array
@@ -64,10 +64,11 @@ class CpuLayers(TunedLayers):
 
         pixels = op("Pad", op("Reshape", self.to_tokens(x, inputs), [-1, inputs]), [0, 0, 1, 0])
         tiles = op("MatMul", for_tiles, op("Reshape", op("Gather", pixels, gathering), [0, -1]))
-        # Made to depend on the data, or ONNX Runtime would keep the transformed weights.
-        zero = op("Mul", op("Slice", tiles, [0, 0], [1, 1]), 0.0)
-        weight = op("Reshape", self.parameter(module, "weight"), [-1, 9])
-        kernels = op("Gemm", op("Add", zero, for_kernels), weight, transB=1)
+        # A shape that seems to depend on the data, or ONNX Runtime would precompute all of this.
+        sample = op("Reshape", op("Slice", tiles, [0, 0], [1, 1]), [1])
+        zero = op("Cast", op("Less", op("Abs", sample), 0.0, dtype=BOOL), to=INT64)
+        weight = op("Reshape", self.parameter(module, "weight"), op("Add", zero, [-1, 9]))
+        kernels = op("Gemm", for_kernels, weight, transB=1)
         products = op(
             "FusedMatMul",
             op("Reshape", tiles, [points, -1, inputs]),

@@ -10,8 +10,8 @@ from ortdiffusion.runtime.request import MAX_SIDE
 
 HALVES = (".values", ".gate")
 _PADDING = np.array([-1], np.int32)  # a row and a column of zeros are appended to the map
-# Where each row of an upsampled map comes from, starting one before the first. Slices of a table
-# stay on a GPU, where arithmetic on shapes would run on the host and rule out CUDA graphs.
+# Where each row of an upsampled map comes from, starting one before the first. A table can be
+# sliced on a GPU, where arithmetic on shapes would run on the host and rule out CUDA graphs.
 _SOURCES = np.arange(-1, MAX_SIDE + 1, dtype=np.int32) // 2
 
 

@@ -1,0 +1,32 @@
+"""What every engine is asked to do."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+PROMPT, NEGATIVE = "a photo of a dog on a sunlit beach", "blurry"
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Path
+    work: Path
+    side: int
+    guidance: float
+    decodes: bool
+
+    @property
+    def family(self) -> str:
+        name = json.loads((self.source / "model_index.json").read_bytes())["_class_name"]
+        return "z-image" if "ZImage" in name else "sdxl" if "XL" in name else "sd"
+
+
+@dataclass
+class Drawing:
+    ends: list[float] = field(default_factory=list)  # the clock at the end of each step
+    notes: dict[str, float] = field(default_factory=dict)
+
+
+Draw: TypeAlias = Callable[[int], Drawing]  # an image in so many steps

@@ -1,0 +1,62 @@
+"""ortdiffusion, through its public API."""
+
+import itertools
+import statistics
+import time
+from typing import Any
+
+from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
+from ortdiffusion import Pipeline
+from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.providers import onnxruntime
+
+
+def export(precision: str, job: Job) -> None:
+    from ortdiffusion.export import export_model
+
+    if not (job.work / precision).exists():
+        target = "cuda" if precision == "fp16" else "ort"
+        options = {"precision": precision, "target": target, "provider": "cpu", "validate": "none"}
+        export_model(job.source, job.work / precision, **options)
+
+
+def open_pipeline(precision: str, provider: str, fast: bool, job: Job) -> Draw:
+    pipeline = Pipeline(job.work / precision, provider=provider)
+    parts = Manifest.read(job.work / precision).parts
+    shares = {f"{name}_int8_share": p.int8_share for name, p in parts.items() if p.int8_share}
+    options: dict[str, Any] = {"width": job.side, "height": job.side, "guidance": job.guidance}
+    options |= {"sampler": "euler", "seed": 0, "fast": fast, "negative": NEGATIVE}
+    in_graphs, numbers = _time_graphs(), itertools.count()
+
+    def draw(steps: int) -> Drawing:
+        ends, outside = [], []
+        # Another prompt each time, since the peers don't cache theirs.
+        run = pipeline.stream(
+            f"{PROMPT} {next(numbers)}", steps=steps + (not job.decodes), **options
+        )
+        for step in itertools.islice(run, steps):
+            ends.append(time.perf_counter() - (step.result.timings["decode"] if step.result else 0))
+            if not step.result:
+                outside.append(time.perf_counter() - sum(in_graphs))
+        gaps = [1000 * (later - earlier) for earlier, later in itertools.pairwise(outside)]
+        return Drawing(ends, shares | ({"python_ms": statistics.median(gaps)} if gaps else {}))
+
+    return draw
+
+
+def _time_graphs() -> list[float]:
+    """From now on, the seconds of each of ONNX Runtime's runs are added to this list."""
+    seconds: list[float] = []
+    session = onnxruntime().InferenceSession
+
+    def timed(method: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = method(*arguments)
+            seconds.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    session.run, session.run_with_iobinding = timed(session.run), timed(session.run_with_iobinding)
+    return seconds

@@ -1,0 +1,59 @@
+"""diffusers."""
+
+import time
+from typing import Any
+
+from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
+
+
+def load(job: Job, dtype: str = "float32") -> Any:
+    import diffusers
+    import torch
+    import transformers
+
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_error()
+        library.utils.logging.disable_progress_bar()
+    has_only_half = all(".fp16." in path.name for path in job.source.glob("vae/*.safetensors"))
+    unused = {"safety_checker": None, "feature_extractor": None} if job.family == "sd" else {}
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(
+        job.source, dtype=getattr(torch, dtype), variant="fp16" if has_only_half else None, **unused
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    if job.family != "z-image":  # one call a step, as for the others
+        pipeline.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipeline.scheduler.config)
+        if dtype != "float32":
+            pipeline.unet.to(memory_format=torch.channels_last)
+            pipeline.vae.to(memory_format=torch.channels_last)
+    return pipeline
+
+
+def open_pipeline(dtype: str, job: Job, on_gpu: bool = False, compiled: bool = False) -> Draw:
+    import torch
+
+    pipeline = load(job, dtype).to("cuda" if on_gpu else "cpu")
+    if compiled:
+        pipeline.unet = torch.compile(pipeline.unet, mode="reduce-overhead", fullgraph=True)
+
+    def draw(steps: int) -> Drawing:
+        drawing = Drawing()
+
+        def note(pipeline: Any, index: int, timestep: Any, tensors: Any) -> Any:
+            if on_gpu:
+                torch.cuda.synchronize()
+            drawing.ends.append(time.perf_counter())
+            return tensors
+
+        pipeline(
+            PROMPT,
+            negative_prompt=NEGATIVE,
+            width=job.side,
+            height=job.side,
+            guidance_scale=job.guidance,
+            num_inference_steps=steps,
+            callback_on_step_end=note,
+            output_type="pil" if job.decodes else "latent",
+        )
+        return drawing
+
+    return draw

@@ -1,0 +1,67 @@
+"""`--target cuda`, with its operators run by reference implementations."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ortdiffusion import Pipeline
+from ortdiffusion.errors import InputError, SetupError
+from ortdiffusion.export import export_model
+from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime import tuning, vae
+from tests.support import oracle
+from tests.support.graphs import emulate_cuda, load_graph, operators, session
+from tests.support.measures import psnr, relative_error
+from tests.support.paths import DEMO_SOURCE, edit_json
+
+UNPROVEN = {"target": "cuda", "validate": "none"}
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    open_session = tuning.open_session
+    monkeypatch.setattr(
+        tuning, "open_session", lambda path, *rest: open_session(emulate_cuda(path), *rest)
+    )
+
+    def open_pipeline(folder):
+        copy = Path(shutil.copytree(folder, "emulated"))
+        edit_json(copy / "ortdiffusion.json", providers=["cpu"])
+        return Pipeline(copy, provider="cpu")
+
+    return open_pipeline
+
+
+def test_fp32_matches_diffusers_through_all_the_fusions(small, exported, emulated):
+    folder = exported(small("wide"), precision="fp32", **UNPROVEN)
+    used = operators(load_graph(folder, "unet"))
+    assert used >= {"NhwcConv", "GroupNorm", "BiasSplitGelu", "MultiHeadAttention"}
+    assert not used & {"Conv", "InstanceNormalization"}
+    pipe, stock = emulated(folder), oracle.load(small("wide"))
+    result = pipe.generate("a dog", seed=1, steps=2, width=88, height=40)
+    oracle.assert_matches(result, stock)
+
+    pixels = stock.image_processor.preprocess(result.image)
+    expected = stock.vae.encode(pixels).latent_dist.mean * stock.vae.config.scaling_factor
+    assert relative_error(vae.encode(pipe._model, pixels.numpy()), expected.detach()) < 1e-4
+
+
+def test_auto_is_fp16_and_draws_the_demos_dog(exported, demo, emulated):
+    expected = demo.generate("Draw a dog", seed=1, steps=8)
+    folder = exported(DEMO_SOURCE, **UNPROVEN)
+    assert Manifest.read(folder).precision == "fp16"
+    # ONNX Runtime checks types against the schemas before it looks for kernels.
+    with pytest.raises(Exception, match="NOT_IMPLEMENTED"):
+        session(folder / "unet" / "model.onnx")
+    assert psnr(emulated(folder).generate(expected.request).image, expected.image) >= 45
+
+
+def test_other_providers_are_refused(exported):
+    folder = exported(DEMO_SOURCE, **UNPROVEN)
+    with pytest.raises(SetupError, match=r"runs on cuda, not on cpu.*--target"):
+        Pipeline(folder, provider="cpu")
+    with pytest.raises(InputError, match=r"--target cuda runs on cuda.*--validate none"):
+        export_model(DEMO_SOURCE, "out", target="cuda", provider="cpu")
+    with pytest.raises(InputError, match="conflicts with --target cuda"):
+        export_model(DEMO_SOURCE, "out", precision="int8", **UNPROVEN)

@@ -1,0 +1,57 @@
+"""These need the [openvino] extra, which can't share an environment with the others."""
+
+import json
+import os
+
+import pytest
+
+from ortdiffusion import Pipeline
+from ortdiffusion.runtime import openvino, providers, tuning
+from tests.support.measures import psnr, relative_error
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    is_there = providers.is_installed(providers.PROVIDERS["openvino"])
+    if not is_there and not os.environ.get("ORTDIFFUSION_REQUIRE_OPENVINO"):
+        pytest.skip("needs the [openvino] extra")
+    monkeypatch.setenv(tuning.CACHE_VARIABLE, str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_fp32_is_exact_at_any_size_and_is_compiled_once(demo, cache, monkeypatch):
+    monkeypatch.setattr(openvino, "has_bf16", lambda: False)
+    written = []
+    for options in ({}, {"width": 72, "height": 136, "fast": True}):
+        with Pipeline("demo", threads=2) as pipe:
+            result = pipe.generate("Draw a dog", seed=1, steps=10, **options)
+            assert pipe.provider == "openvino"
+            assert "stage.deep.unfused.onnx" in [path.name for path in pipe._graphs.loaded]
+        expected = demo.generate(result.request)
+        assert relative_error(result.latents, expected.latents) <= 1e-4
+        assert psnr(result.image, expected.image) >= 70
+        written.append({path: path.stat().st_mtime_ns for path in cache.rglob("*.blob")})
+    assert written[0] and written[0] == written[1]
+
+
+def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
+    monkeypatch.setattr(openvino, "has_bf16", lambda: True)
+    asked, open_session = {}, tuning.open_session
+
+    def note(model, provider, options, settings, *more):
+        hint = json.loads(settings["load_config"])["CPU"]["INFERENCE_PRECISION_HINT"]
+        asked.setdefault(hint, []).append(model.split(os.sep, model.count(os.sep) - 1)[-1])
+        return open_session(model, provider, options, settings, *more)
+
+    expected = demo.generate("Draw a dog", seed=1, steps=10)
+    monkeypatch.setattr(tuning, "open_session", note)
+    assert psnr(Pipeline("demo").generate(expected.request).image, expected.image) >= 35
+    exact = ("text_encoder/model.unfused.onnx", "unet/stage.prompt.onnx", "unet/stage.time.onnx")
+    assert asked["f32"] == list(map(os.path.normpath, exact))
+    assert len(asked["bf16"]) == 4
+
+
+def test_it_runs_without_a_cache_that_it_can_write(cache, caplog):
+    cache.write_text("a file is in the way")
+    assert Pipeline("demo").generate("a dog", steps=1).image.size == (128, 128)
+    assert "Compiled graphs can't be kept" in caplog.text
