@@ -46,7 +46,7 @@ demo-export: .venv/installed
 
 .venv-openvino/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-openvino
-	.venv-openvino/bin/pip install -q --no-compile -c constraints.txt -e ".[openvino,test]" psutil
+	.venv-openvino/bin/pip install -q --no-compile -c constraints.txt -e ".[openvino]" psutil
 	touch $@
 
 # OpenVINO comes without its dependencies, since one of them sends usage reports.

@@ -53,6 +53,6 @@ def trial_inputs(plan: Plan, part: str, real: Tensors) -> Tensors:
 def _tiled(values: Array, shape: list[int]) -> Array:
     if not shape:
         return np.asarray(values.flat[0])
-    return values[
-        np.ix_(*(np.arange(n) % have for n, have in zip(shape, values.shape, strict=True)))
-    ]
+    places = np.ix_(*(np.arange(n) % have for n, have in zip(shape, values.shape, strict=True)))
+    # In another layout, torch's group norm is far less exact.
+    return np.ascontiguousarray(values[places])

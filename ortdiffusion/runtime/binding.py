@@ -38,10 +38,7 @@ class Binding:
         for name, value in feeds.items():
             if isinstance(value, np.ndarray):
                 value = self._resident(name, value)
-            if isinstance(value, np.ndarray):
-                binding.bind_cpu_input(name, value)
-            else:
-                binding.bind_ortvalue_input(name, value)
+            binding.bind_ortvalue_input(name, value)
         for name in self._outputs:
             binding.bind_output(name, self._device if keep else "cpu")
         self._session.run_with_iobinding(binding, self._run_options)
@@ -52,7 +49,8 @@ class Binding:
         last, buffer = self._seen.get(name, (None, None))
         if last is not array or array.size < _LEAST_RESIDENT:
             self._seen[name] = (array, None)
-            return array
+            # Not `bind_cpu_input`, which knows no optional inputs.
+            return onnxruntime().OrtValue.ortvalue_from_numpy(array)
         if buffer is None:
             buffer = allocate(array, self._device)
             buffer.update_inplace(array)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -33,16 +33,16 @@ class Turn:
     schedule: Schedule
     steps: int
 
+    def denoise(self, predict: Callable[[Array, float], Array], x: Array, level: Level) -> Array:
+        prediction = PREDICTIONS[self.schedule.training.prediction]
+        output = predict(x * prediction.input_scale(level.sigma), level.timestep)
+        return prediction.clean(x, level.sigma, output)
+
     def run(
         self, predict: Predict, settings: Settings, x: Array, noise: Noise
     ) -> Iterator[tuple[Array, Array]]:
         """After each step: the latents, and the estimate of the clean ones."""
-        prediction = PREDICTIONS[self.schedule.training.prediction]
-
-        def denoise(x: Array, level: Level) -> Array:
-            output = predict(x * prediction.input_scale(level.sigma), level.timestep, pace)
-            return prediction.clean(x, level.sigma, output)
-
+        denoise = partial(self.denoise, lambda x, timestep: predict(x, timestep, pace))
         steps = SAMPLERS[settings.sampler].run(denoise, x, self.schedule, noise)
         first = settings.steps - self.schedule.steps
         for index in range(first, first + self.steps):

@@ -1,7 +1,8 @@
 """OpenVINO on the CPU, from the onnxruntime-openvino wheel or from the plugin."""
 
-import importlib
+import importlib.util
 import json
+from pathlib import Path
 from typing import Any
 
 from ortdiffusion.runtime import plugins
@@ -16,6 +17,17 @@ def options(cache: str | None, threads: int | None, may_round: bool) -> dict[str
     if threads:
         config["INFERENCE_NUM_THREADS"] = str(threads)
     return {"load_config": json.dumps({"CPU": config})}
+
+
+def can_read_cache(ort: Any) -> bool:
+    """A build without the IR front end writes its cache at every load, and never reads it."""
+    plugin = importlib.util.find_spec(PLUGIN)
+    files = (ort.__file__, plugin and plugin.origin)
+    folders = (Path(file).parent for file in files if file)
+    names = " ".join(
+        path.name for folder in folders for path in folder.rglob("*openvino*frontend*")
+    )
+    return "ir_frontend" in names or not names  # with none bundled, it uses a whole installation
 
 
 def has_bf16() -> bool:

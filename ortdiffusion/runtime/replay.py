@@ -17,11 +17,15 @@ log = logging.getLogger(__name__)
 CAPTURE_REFUSED = re.compile(r"graph capture", re.IGNORECASE)
 _MOST_RECORDINGS = 8  # each keeps its buffers, so further shapes run as usual
 _UNRECORDED = -1
-_TOLERANCE = 0.02  # fp16 sums differ a little with their order; a stale buffer differs wholly
+_TOLERANCE = 0.002  # the same kernels run, but some add in no fixed order
 
 
 class Replays:
-    """For a session with capture on. A recording is trusted once it has matched a usual run."""
+    """For a session with capture on.
+
+    A recording would miss the changes of an input that the host reads. So the first time that an
+    input changes, the replay is checked against a usual run.
+    """
 
     def __init__(self, session: Any, device: str) -> None:
         self._session, self._device = session, device
@@ -33,11 +37,11 @@ class Replays:
     def run(self, feeds: Values, keep: bool) -> list[Any]:
         key = tuple((name, layout(value)[0]) for name, value in feeds.items())
         recording = self._recordings.get(key)
-        if recording and recording.is_trusted:
+        if recording and recording.follows(feeds):
             return recording.run(feeds, keep)
         outputs = self._usual.run(feeds, keep)
         try:
-            if recording:  # these inputs are new to it, so a stale buffer shows
+            if recording:
                 recording.check(feeds, outputs)
             elif len(self._recordings) < _MOST_RECORDINGS and not self._is_dropped:
                 self._recordings[key] = _Recording(
@@ -56,11 +60,12 @@ class _Recording:
     def __init__(
         self, session: Any, device: str, number: int, feeds: Values, outputs: list[Any]
     ) -> None:
-        self.is_trusted = False
+        self._followed: set[str] = set()  # inputs whose changes have shown in a replay
         self._session, self._device, self._options = session, device, _run_options(number)
         self._inputs = {name: allocate(value, device) for name, value in feeds.items()}
         self._outputs = [allocate(value, device) for value in outputs]
         self._held: Values = {}  # what each input's buffer holds
+        self._fill(feeds)  # binding copies those that the host reads
         self._binding = session.io_binding()
         for name, buffer in self._inputs.items():
             self._binding.bind_ortvalue_input(name, buffer)
@@ -68,11 +73,11 @@ class _Recording:
             self._binding.bind_ortvalue_output(entry.name, buffer)
         self.run(feeds, keep=False)
 
+    def follows(self, feeds: Values) -> bool:
+        return self._changed(feeds) <= self._followed
+
     def run(self, feeds: Values, keep: bool) -> list[Any]:
-        for name, value in feeds.items():
-            if self._held.get(name) is not value:
-                self._inputs[name].update_inplace(value)
-                self._held[name] = value
+        self._fill(feeds)
         self._session.run_with_iobinding(self._binding, self._options)
         if not keep:
             return list(self._binding.copy_outputs_to_cpu())
@@ -84,14 +89,23 @@ class _Recording:
 
     def check(self, feeds: Values, expected: list[Any]) -> None:
         before = [_wide(each) for each in self._binding.copy_outputs_to_cpu()]
-        moved = []
+        changed, moved = self._changed(feeds), []
         for actual, right, old in zip(self.run(feeds, keep=True), expected, before, strict=True):
             right = _wide(right)
             margin = _TOLERANCE * np.linalg.norm(right)
             if not np.linalg.norm(_wide(actual) - right) <= margin:
                 raise ValueError("a replay gave another result than the usual run")
             moved.append(np.linalg.norm(old - right) > 2 * margin)
-        self.is_trusted = all(moved)  # or else a stale result would have passed too
+        if any(moved):  # or else a stale result would have passed too
+            self._followed |= changed
+
+    def _fill(self, feeds: Values) -> None:
+        for name in self._changed(feeds):
+            self._inputs[name].update_inplace(feeds[name])
+            self._held[name] = feeds[name]
+
+    def _changed(self, feeds: Values) -> set[str]:
+        return {name for name, value in feeds.items() if self._held.get(name) is not value}
 
 
 def _wide(value: Any) -> Array:

@@ -77,7 +77,9 @@ class Tuning:
             # bf16 can't tell timesteps, rotary angles or the text encoders' outliers apart.
             is_coarse = graph.name == "unet" and graph.is_steps_work and graph.group.name == "stage"
             may_round = (is_coarse or graph.is_vae) and not self.exact
-            return openvino.options(_cache_folder("openvino", graph), self.threads, may_round)
+            is_cached = openvino.can_read_cache(onnxruntime())
+            cache = _cache_folder("openvino", graph) if is_cached else None
+            return openvino.options(cache, self.threads, may_round)
         return {}
 
 

@@ -14,6 +14,7 @@ from tests.support import oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph, operators, shapes
 from tests.support.paths import DEMO_SOURCE, snapshot
+from tests.support.runs import watch_loaded
 
 SIZE = {"width": 88, "height": 72}
 
@@ -59,10 +60,8 @@ def test_the_folder_has_the_documented_graphs(small, exported):
         model = load_graph(folder, part)
         assert shapes(model.graph.input) == expected
         assert "MultiHeadAttention" in operators(model) and "Softmax" not in operators(model)
-        assert sorted(p.name for p in (folder / part).iterdir()) == [
-            "model.onnx",
-            "model.onnx.data",
-        ]
+        assert [p.name for p in (folder / part).glob("*.data")] == ["model.onnx.data"]
+        assert "MultiHeadAttention" not in operators(load_graph(folder, part, "model.unfused.onnx"))
     unet = load_graph(folder, "unet").graph
     assert shapes(unet.output) == {"out_sample": latents}
     stock = oracle.cached(small("sdxl")).unet
@@ -111,8 +110,7 @@ def test_the_refiner_alone_matches_diffusers(small, exported, caplog):
 def test_base_and_refiner_match_diffusers(small, exported, sampler, scheduler, start):
     folders = [exported(small(name)) for name in ("sdxl", "refiner")]
     with Pipeline(folders[0], refiner=folders[1], provider="cpu", low_memory=True) as pipe:
-        runs = []
-        pipe._graphs.observer = lambda path, _: runs.append((path.parent, len(pipe._graphs.loaded)))
+        runs = watch_loaded(pipe)
         result = pipe.generate(
             "a dog", seed=1, steps=10, sampler=sampler, refiner_start=start, **SIZE
         )

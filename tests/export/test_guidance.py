@@ -22,10 +22,17 @@ def test_modes_agree(small, exported, name, mode):
         assert denoisers == ["guided.onnx" if mode == "split" and guidance > 1 else "model.onnx"]
 
 
+def test_fast_uses_the_stages_beside_an_if_graph(small, exported):
+    pipes = (Pipeline(exported(small("sdxl"), **o), provider="cpu") for o in ({}, {"cfg": "if"}))
+    host, merged = (pipe.generate("a dog", seed=1, steps=10, fast=True).latents for pipe in pipes)
+    assert relative_error(merged, host) <= 1e-5
+
+
 def test_split_shares_one_weights_file(small, exported):
     folder = exported(small("sd15"), cfg="split")
     files = sorted(path.name for path in (folder / "unet").iterdir())
-    assert files == ["guided.onnx", "model.onnx", "model.onnx.data"]
+    assert {"guided.onnx", "model.onnx"} <= set(files)
+    assert [name for name in files if not name.endswith(".onnx")] == ["model.onnx.data"]
     assert "If" not in operators(load_graph(folder, "unet", "guided.onnx"))
 
 

@@ -93,8 +93,8 @@ def test_layers_that_outliers_would_ruin_stay_in_fp32(small):
             1000 * tensors[f"{name}.ff.net.0.proj.weight"][:, 0]
         )
 
-    def inflate_vae(tensors):  # a whole group, so that the next norm takes it out
-        tensors["decoder.up_blocks.0.resnets.0.conv1.bias"][:4] += 1000
+    def inflate_vae(tensors):  # a whole group; at 1000, torch's own norm would lose it
+        tensors["decoder.up_blocks.0.resnets.0.conv1.bias"][:4] += 250
 
     source = Path(shutil.copytree(small("sdxl"), "source"))
     edit_tensors(source / "unet", inflate_unet)

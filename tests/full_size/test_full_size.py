@@ -11,9 +11,12 @@ import pytest
 from PIL import Image
 
 from benchmarks.memory import measure, report
+from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.stages import Stages
 from tests.support.checkpoints import write_network
 from tests.support.graphs import session
+from tests.support.measures import relative_error
 from tests.support.paths import ROOT, read_json
 
 pytestmark = pytest.mark.full_size
@@ -76,6 +79,38 @@ def test_sd15(model_configs):
     inputs["encoder_hidden_states"] = np.ones((1, 77, 768), np.float32)
     (merged,) = session("merged.onnx").run(None, inputs | {"use_first": np.array(False)})
     np.testing.assert_allclose(merged, session(unet).run(None, inputs)[0], atol=1e-3)
+
+
+def test_one_int8_call_is_within_4_percent(model_configs):
+    source = Path("source").absolute()
+    build = [sys.executable, "-m", "tests.support.checkpoints", model_configs / "sd15", source]
+    subprocess.run(build, check=True, cwd=ROOT)
+    options = ("--provider", "cpu", "--validate", "none")
+    run("export", source, "-o", "fp32", *options)
+    assert (
+        run("export", source, "-o", "int8", "--precision", "int8", *options)["write"].private_gb
+        < 2.5
+    )
+    assert_int8_is_near(Path("int8"), Path("fp32"))
+    assert generate(512, "-m", "int8", "--steps", 2).resident_gb < 3
+
+
+def assert_int8_is_near(*folders):
+    """On a prompt, noise and timesteps that calibration never saw."""
+    sample = np.random.default_rng(1).standard_normal((2, 4, 64, 64), np.float32)
+    outputs = []
+    for folder in folders:
+        with Pipeline(folder, provider="cpu") as pipe:
+            encoded = pipe._model.encode_prompts("text_encoder", ["an astronaut on a horse", ""])
+            call = Stages(
+                pipe._model, "unet", {"encoder_hidden_states": encoded["last_hidden_state"]}
+            )
+            outputs.append(
+                call({"sample": sample, "timestep": np.float32([850, 120])})["out_sample"]
+            )
+    errors = list(map(relative_error, *outputs))
+    print(f"int8 against fp32: {errors[0]:.2%} and {errors[1]:.2%}")
+    assert max(errors) <= 0.04
 
 
 def test_sdxl_with_its_refiner(model_configs):

@@ -36,7 +36,7 @@ def test_features_and_conditions_stay_on_the_device(demo, webgpu):
         assert buffer.device_name() == "webgpu"
 
 
-def test_fixed_buffers_serve_interleaved_runs_and_several_shapes(demo, webgpu, monkeypatch, caplog):
+def test_fixed_buffers_serve_interleaved_runs_and_several_shapes(demo, webgpu, monkeypatch):
     with_capture(monkeypatch, "an option that it ignores")
     with Pipeline("demo", provider=webgpu) as pipe:
         options = SMALL | {"steps": 10, "fast": True}
@@ -44,30 +44,26 @@ def test_fixed_buffers_serve_interleaved_runs_and_several_shapes(demo, webgpu, m
         *_, last = zip(*streams, strict=True)
         for step in last:
             assert_same_as_on_the_cpu(demo, step.result)
-        replays = [s._on_device for s in pipe._graphs._sessions.values() if s.graph.is_steps_work]
-    assert "without CUDA graphs" not in caplog.text
-    trusted = [[each.is_trusted for each in r._recordings.values()] for r in replays]
-    assert trusted == [[True, True]] * 3, "three stages, each guided and not"
+        replays = {path.name: s._on_device for path, s in pipe._graphs._sessions.items()}
+    for stage in ("first", "last"):
+        recordings = replays[f"stage.{stage}.onnx"]._recordings.values()
+        assert [bool(each._followed) for each in recordings] == [True, True], "guided, and not"
 
 
-def test_a_replay_that_is_stale_is_dropped(demo, webgpu, monkeypatch, caplog):
+def test_a_replay_that_misses_a_new_prompt_is_dropped(demo, webgpu, monkeypatch, caplog):
     with_capture(monkeypatch, "an option that it ignores")
-
-    class Holds(dict):
-        def get(self, name):
-            return self.feeds[name] if name in self else None
-
     run = replay._Recording.run
 
-    def without_new_inputs(self, feeds, keep):
-        self._held = Holds(self._held)
-        self._held.feeds = feeds
-        return run(self, feeds, keep)
+    def with_the_first_prompt(self, feeds, keep):
+        old = {name: value for name, value in self._held.items() if name.startswith("prompt.")}
+        return run(self, feeds | old, keep)
 
-    monkeypatch.setattr(replay._Recording, "run", without_new_inputs)
-    result = Pipeline("demo", provider=webgpu).generate("a dog", seed=1, **SMALL)
+    monkeypatch.setattr(replay._Recording, "run", with_the_first_prompt)
+    with Pipeline("demo", provider=webgpu) as pipe:
+        pipe.generate("a dog", seed=1, **SMALL)
+        assert "without CUDA graphs" not in caplog.text
+        assert_same_as_on_the_cpu(demo, pipe.generate("an apple on blue", seed=1, **SMALL))
     assert "without CUDA graphs: a replay gave another result" in caplog.text
-    assert_same_as_on_the_cpu(demo, result)
 
 
 def test_real_capture_is_right_or_dropped(demo, webgpu, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -19,7 +20,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_fp32_is_exact_at_any_size_and_is_compiled_once(demo, cache, monkeypatch):
+def test_fp32_is_exact_at_any_size_and_no_cache_is_written_twice(demo, cache, monkeypatch):
     monkeypatch.setattr(openvino, "has_bf16", lambda: False)
     written = []
     for options in ({}, {"width": 72, "height": 136, "fast": True}):
@@ -31,7 +32,8 @@ def test_fp32_is_exact_at_any_size_and_is_compiled_once(demo, cache, monkeypatch
         assert relative_error(result.latents, expected.latents) <= 1e-4
         assert psnr(result.image, expected.image) >= 70
         written.append({path: path.stat().st_mtime_ns for path in cache.rglob("*.blob")})
-    assert written[0] and written[0] == written[1]
+    assert written[0] == written[1]
+    assert bool(written[0]) == openvino.can_read_cache(providers.onnxruntime())
 
 
 def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
@@ -51,7 +53,11 @@ def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
     assert len(asked["bf16"]) == 4
 
 
-def test_it_runs_without_a_cache_that_it_can_write(cache, caplog):
+def test_compiled_graphs_are_kept_if_there_is_a_place(cache, caplog, monkeypatch):
+    monkeypatch.setattr(openvino, "can_read_cache", lambda ort: True)
+    Pipeline("demo").generate("a dog", steps=1)
+    assert len({path.parent for path in cache.rglob("*.blob")}) == 7
+    shutil.rmtree(cache)
     cache.write_text("a file is in the way")
     assert Pipeline("demo").generate("a dog", steps=1).image.size == (128, 128)
     assert "Compiled graphs can't be kept" in caplog.text

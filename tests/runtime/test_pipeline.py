@@ -1,7 +1,9 @@
+import itertools
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,16 +11,8 @@ from PIL import Image
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request
 from ortdiffusion.errors import GenerationError, InputError, ModelError
-from ortdiffusion.runtime import fit, graphs
-
-
-def watch(pipe):
-    """Each run's graph, batch size and the number of graphs loaded."""
-    runs = []
-    pipe._graphs.observer = lambda path, inputs: runs.append(
-        (path.parent.name, len(next(iter(inputs.values()))), len(pipe._graphs.loaded))
-    )
-    return runs
+from ortdiffusion.runtime import fit, tuning
+from tests.support.runs import rows_of, watch, watch_loaded
 
 
 def test_a_result_carries_the_settings_that_repeat_it(demo):
@@ -51,7 +45,7 @@ def test_guidance_is_one_batched_call_and_off_at_1(guidance, batch):
     with Pipeline("demo", provider="cpu") as pipe:
         runs = watch(pipe)
         pipe.generate("a cat", steps=3, guidance=guidance)
-    assert [rows for part, rows, _ in runs if part == "unet"] == [batch] * 3
+    assert rows_of(runs, "unet/stage.deep", "first.skip_1") == [batch] * 3
 
 
 def test_an_unused_negative_prompt_warns(demo, caplog):
@@ -143,10 +137,11 @@ def test_a_damaged_manifest_is_explained(demo_copy, edit, message):
 
 def test_low_memory_holds_one_graph_and_draws_the_same(demo):
     with Pipeline("demo", provider="cpu", low_memory=True) as pipe:
-        runs = watch(pipe)
+        runs = watch_loaded(pipe)
         result = pipe.generate("a dog", seed=1, steps=2, count=2)
-    assert {loaded for _, _, loaded in runs} == {1}
-    assert [part for part, _, _ in runs] == ["text_encoder", *["unet"] * 4, *["vae_decoder"] * 2]
+    assert {loaded for _, loaded in runs} == {1}
+    order = [part.name for part, _ in itertools.groupby(folder for folder, _ in runs)]
+    assert order == ["text_encoder", "unet", "vae_decoder"]
     assert result.images == demo.generate(result.request).images
 
 
@@ -157,14 +152,14 @@ def test_low_memory_turns_itself_on(monkeypatch, free, expected):
 
 
 def test_a_graph_that_does_not_fit_is_retried_alone(demo, monkeypatch):
-    pipe, open_session = Pipeline("demo", provider="cpu"), graphs.open_session
+    pipe, open_session = Pipeline("demo", provider="cpu"), tuning.open_session
 
-    def one_at_most(*arguments):
-        if pipe._graphs.loaded:
+    def one_at_most(path, *arguments):
+        if any(other.parent != Path(path).parent for other in pipe._graphs.loaded):
             raise RuntimeError("CUDA failure 2: out of memory")
-        return open_session(*arguments)
+        return open_session(path, *arguments)
 
-    monkeypatch.setattr(graphs, "open_session", one_at_most)
+    monkeypatch.setattr(tuning, "open_session", one_at_most)
     result = pipe.generate("a dog", seed=1, steps=2)
     assert pipe.low_memory
     assert result.image == demo.generate(result.request).image

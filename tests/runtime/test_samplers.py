@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ortdiffusion.manifest import Training
-from ortdiffusion.runtime.generation import Stage
+from ortdiffusion.runtime.generation import Turn
 from ortdiffusion.runtime.noise import Noise
 from ortdiffusion.runtime.predictions import signal_scale
 from ortdiffusion.runtime.samplers import FLOW_SAMPLERS, SAMPLERS
@@ -76,9 +76,9 @@ def our_steps(config, sampler, steps, name=None):
     run, convention = SAMPLERS[sampler]
     name = name or convention.default_schedule(choice.training, choice.curve)
     schedule = make_schedule(choice.training, convention, name, steps)
-    noise, stage = Noise(3, SHAPE), Stage(None, schedule, steps)
+    noise, turn = Noise(3, SHAPE), Turn(None, schedule, steps)
     walk = run(
-        lambda x, level: stage.denoise(predict, x, level),
+        lambda x, level: turn.denoise(predict, x, level),
         noise() * schedule.noise_scale,
         schedule,
         noise,
@@ -126,9 +126,9 @@ def test_flow_samplers_reach_a_known_distribution(sampler):
     schedule = make_schedule(
         Training("flow", "trailing", flow_shift=3), convention, "trailing", 300
     )
-    noise, stage = Noise(3, (100, 100)), Stage(None, schedule, 300)
+    noise, turn = Noise(3, (100, 100)), Turn(None, schedule, 300)
     start = noise() * schedule.noise_scale
     *_, (x, _) = run(
-        lambda x, level: stage.denoise(exact_velocity, x, level), start, schedule, noise
+        lambda x, level: turn.denoise(exact_velocity, x, level), start, schedule, noise
     )
     assert (x.mean(), x.std()) == pytest.approx((mean, deviation), abs=0.02)

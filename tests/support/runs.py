@@ -7,6 +7,18 @@ def watch(pipe):
     return runs
 
 
+def watch_loaded(pipe):
+    """A list that gets the folder of each run's graph, and how many parts are loaded then."""
+    runs = []
+    pipe._graphs.observer = lambda path, _: runs.append(
+        (
+            path.parent,
+            len({each.group for each in (s.graph for s in pipe._graphs._sessions.values())}),
+        )
+    )
+    return runs
+
+
 def rows_of(runs, graph, name):
     return [len(inputs[name]) for each, inputs in runs if each == graph]
 

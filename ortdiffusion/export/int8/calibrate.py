@@ -30,7 +30,9 @@ _SPACINGS = ("linspace", "trailing")  # a run for each: together, seven timestep
 # Sensitivity hardly depends on the size, so it is measured on this many latents a side.
 _PROBE_SIDES = {"unet": 32, "vae_decoder": 16}
 _PROBE_ROWS = 4
-_DETAIL = 0.3  # four steps draw softly, so noise stands in for the texture of a finished picture
+# Four steps draw softly and off scale. So one of the decoder's inputs is brought to the unit
+# variance of finished latents, and this much noise stands in for their texture.
+_DETAIL = 0.3
 
 
 def calibrate(plan: Plan) -> dict[str, Scheme]:
@@ -115,7 +117,7 @@ def _calibrate_unet(plan: Plan) -> tuple[dict[str, Scheme], torch.Tensor]:
 
 def _calibrate_decoder(plan: Plan, latents: torch.Tensor) -> Scheme:
     noise = torch.randn(latents[-1].shape, generator=torch.Generator().manual_seed(0))
-    latents[-1] += noise * latents[-1].std() * _DETAIL
+    latents[-1] = latents[-1] / latents[-1].std().clamp(min=1e-6) + noise * _DETAIL
     latents = vae_latents(plan, latents)
     trial = _Trial("vae_decoder", plan.contents.networks["vae_decoder"])
     with trial.watch.running():

@@ -14,8 +14,23 @@ _SHAPED_LIKE_FIRST_INPUT = ("MultiHeadAttention", "GroupNorm", RMS_NORM)
 
 
 def slim(model: onnx.ModelProto, weights: Collection[str], is_static: bool) -> onnx.ModelProto:
-    if is_static:  # with every shape known, the nodes that compute shapes fold away
+    if not is_static:
+        return _slim(model, weights)
+    # With every shape known, the nodes that compute shapes fold away. Each round shows more.
+    while True:
+        before = _shape_nodes(model)
+        del model.graph.value_info[:]
         model.graph.value_info.extend(_infer_shapes(model))
+        model = _slim(model, weights)
+        if _shape_nodes(model) in (0, before):
+            return model
+
+
+def _shape_nodes(model: onnx.ModelProto) -> int:
+    return sum(node.op_type == "Shape" for node in model.graph.node)
+
+
+def _slim(model: onnx.ModelProto, weights: Collection[str]) -> onnx.ModelProto:
     # Its time grows with inputs times nodes, which for SDXL is minutes: it sees weights as values.
     declared = list(model.graph.input)
     model.graph.ClearField("input")
