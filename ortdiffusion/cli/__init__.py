@@ -10,7 +10,13 @@ from ortdiffusion.cli import doctor, export, generate, info, merge, models
 from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Plain help: importing rich for it would double the wait.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 for command in (
     generate.generate,
     export.export,

@@ -1,20 +1,29 @@
 """Terminal output. Results go to stdout and all else to stderr; text is never read as markup."""
 
+import functools
 import io
 import logging
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import Console
 
-messages = Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
+
+@functools.cache
+def messages() -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
 
 
 def report(label: str, message: str) -> None:
+    from rich.text import Text
+
     style = "bold red" if label == "Error" else "yellow"
-    messages.print(Text.assemble((f"{label}: ", style), _inert(message)))
+    messages().print(Text.assemble((f"{label}: ", style), _inert(message)))
 
 
 class _Messages(logging.Handler):
@@ -25,7 +34,7 @@ class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno < logging.WARNING:
-            messages.print(_inert(message))
+            messages().print(_inert(message))
         elif message not in self._warned:  # SDXL reads a prompt up to three times
             self._warned.add(message)
             report("Warning", message)

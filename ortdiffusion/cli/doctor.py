@@ -1,8 +1,6 @@
 """`ortdiffusion doctor`."""
 
-import importlib.metadata
 import os
-import platform
 from collections.abc import Iterator
 
 from ortdiffusion import __version__
@@ -11,7 +9,7 @@ from ortdiffusion.errors import SetupError, size_text
 
 
 def doctor() -> None:
-    """Check the installation: providers, export libraries, memory and a test image."""
+    """Check the installation, and draw a test image."""
     rows = []
     try:
         for row in _findings():
@@ -21,6 +19,9 @@ def doctor() -> None:
 
 
 def _findings() -> Iterator[tuple[str, str]]:
+    import importlib.metadata
+    import platform
+
     from ortdiffusion import Pipeline
     from ortdiffusion.runtime import catalog, memory, providers
 

@@ -1,13 +1,9 @@
 """`ortdiffusion export`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
-
-
-def _control(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="For other compilers")
 
 
 def export(
@@ -35,38 +31,45 @@ def export(
     ] = False,
     only: Annotated[
         str | None,
-        _control("text_encoder, text_encoder_2, unet, transformer, vae_decoder or vae_encoder."),
+        Option(help="text_encoder, text_encoder_2, unet, transformer, vae_decoder or vae_encoder."),
     ] = None,
     target: Annotated[
-        str, _control("ort; cuda for NVIDIA cards alone; portable for standard operators only.")
+        str, Option(help="ort; cuda for NVIDIA cards alone; portable for standard operators only.")
     ] = "ort",
-    opset: Annotated[int, _control("14 to 23.")] = 20,
-    io_dtype: Annotated[str, _control("fp32, or native for fp16 inputs and outputs.")] = "fp32",
-    static: Annotated[bool, _control("Fix every dimension.", "--static")] = False,
-    width: Annotated[int | None, _control("Static width in pixels.")] = None,
-    height: Annotated[int | None, _control("Static height in pixels.")] = None,
-    latent_width: Annotated[int | None, _control("Static width in latents.")] = None,
-    latent_height: Annotated[int | None, _control("Static height in latents.")] = None,
-    batch: Annotated[int | None, _control("Static batch size. Default: 1.")] = None,
+    opset: Annotated[int, Option(help="14 to 23.")] = 20,
+    io_dtype: Annotated[str, Option(help="fp32, or native for fp16 inputs and outputs.")] = "fp32",
+    static: Annotated[bool, Option("--static", help="Fix every dimension.")] = False,
+    width: Annotated[int | None, Option(help="Static width in pixels.")] = None,
+    height: Annotated[int | None, Option(help="Static height in pixels.")] = None,
+    latent_width: Annotated[int | None, Option(help="Static width in latents.")] = None,
+    latent_height: Annotated[int | None, Option(help="Static height in latents.")] = None,
+    batch: Annotated[int | None, Option(help="Static batch size. Default: 1.")] = None,
     sequence_length: Annotated[
-        int | None, _control("Static prompt length. Default: 77, or 512 for Z-Image.")
+        int | None, Option(help="Static prompt length. Default: 77, or 512 for Z-Image.")
     ] = None,
-    frames: Annotated[int | None, _control("Z-Image: static frames. Default: 1.")] = None,
-    patch_size: Annotated[int | None, _control("Z-Image: a patch's side.")] = None,
-    f_patch_size: Annotated[int | None, _control("Z-Image: a patch's depth in frames.")] = None,
+    frames: Annotated[int | None, Option(help="Z-Image: static frames. Default: 1.")] = None,
+    patch_size: Annotated[int | None, Option(help="Z-Image: a patch's side.")] = None,
+    f_patch_size: Annotated[int | None, Option(help="Z-Image: a patch's depth in frames.")] = None,
     prompt_length: Annotated[
-        bool, _control("Static Z-Image: an input for how many rows are the caption.")
+        bool, Option(help="Static Z-Image: an input for how many rows are the caption.")
     ] = True,
     scalar_timestep: Annotated[
-        bool, _control("A timestep of rank 0.", "--scalar-timestep")
+        bool, Option("--scalar-timestep", help="A timestep of rank 0.")
     ] = False,
-    slim: Annotated[bool, _control("Run onnxslim.")] = True,
-    external_data: Annotated[bool, _control("Keep weights in a file beside the graph.")] = True,
-    save_calibration: Annotated[Path | None, _control("A folder for every step's inputs.")] = None,
-    calibration_prompts: Annotated[Path | None, _control("A file of prompts, one a line.")] = None,
-    save_parameters: Annotated[Path | None, _control("An .npz file for the weights.")] = None,
+    slim: Annotated[bool, Option(help="Run onnxslim.")] = True,
+    external_data: Annotated[bool, Option(help="Keep weights in a file beside the graph.")] = True,
+    save_calibration: Annotated[
+        Path | None, Option(help="A folder for every step's inputs.")
+    ] = None,
+    calibration_prompts: Annotated[
+        Path | None, Option(help="A file of prompts, one a line.")
+    ] = None,
+    save_parameters: Annotated[Path | None, Option(help="An .npz file for the weights.")] = None,
 ) -> None:
-    """Export a model to ONNX, and prove it by drawing an image."""
+    """Export a model to ONNX, and prove it by drawing an image.
+
+    The options from --only on are mostly for other compilers.
+    """
     arguments = dict(locals())
     from ortdiffusion.export import export_model
 

@@ -80,7 +80,7 @@ def generate(
             save_under_new_name(image, Path(output), prompt, image_seed)
             for image, image_seed in zip(result.images, result.seeds, strict=True)
         ]
-    messages.print(f"Done in {result.timings['total']:.1f} s, with seed {result.request.seed}.")
+    messages().print(f"Done in {result.timings['total']:.1f} s, with seed {result.request.seed}.")
     if as_json:
         summary = {
             "images": list(map(str, paths)),
@@ -114,9 +114,9 @@ def _default_model() -> Path | str:
 
     newest = newest_export()
     if newest:
-        messages.print(f"Model: {newest.name} (the newest export)")
+        messages().print(f"Model: {newest.name} (the newest export)")
     else:
-        messages.print(
+        messages().print(
             "No export found, so this is the demo model, which knows only a few subjects "
             "(`ortdiffusion info demo`).\nFor Stable Diffusion 1.5, run `ortdiffusion export sd15`."
         )
@@ -136,10 +136,10 @@ def _show_progress(steps: "Iterator[Step]") -> "Result":
     # rich estimates from the last 30 s by default, and one step on a CPU can take longer.
     with progress.Progress(
         *columns,
-        console=messages,
+        console=messages(),
         transient=True,
         speed_estimate_period=3600,
-        disable=not messages.is_terminal,
+        disable=not messages().is_terminal,
     ) as bar:
         task = bar.add_task("", total=None)
         for step in steps:

@@ -12,7 +12,7 @@ def merge(
     output: Annotated[Path, Option("--output", "-o", help="The merged .onnx file.")],
     force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
 ) -> None:
-    """Join two ONNX graphs under an If, with equal weights stored once."""
+    """Join two ONNX graphs under an If. Equal weights are stored once."""
     from ortdiffusion.export import merge_graphs
 
     print(merge_graphs(first, second, output, force))

@@ -3,10 +3,10 @@
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from ortdiffusion.errors import (
     GenerationError,
@@ -76,19 +76,20 @@ class Graphs:
                 release_memory()
 
     def _run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
-        path = graph.path
-        if path not in self._sessions:
-            self._load(graph)
-        observer = self.observer and partial(self.observer, path)
-        with _ort_errors(path, GenerationError, "run", "Try --provider cpu."):
-            outputs = self._sessions[path].run(inputs, keep, observer)
+        session = self._sessions.get(graph.path) or self._load(graph)
+        try:
+            outputs = session.run(
+                inputs, keep, self.observer and partial(self.observer, graph.path)
+            )
+        except Exception as error:
+            _explain(error, graph, GenerationError, "run", "Try --provider cpu.")
         if graph.is_vae:  # its gigabytes are needed once an image
             arena.shrink()
         for values in () if keep else outputs.values():
             require_finite(values, graph.name, _NOT_FINITE)
         return outputs
 
-    def _load(self, graph: GraphFile) -> None:
+    def _load(self, graph: GraphFile) -> Session:
         # Other groups in its folder have the same weights, and would hold their own copy of them.
         self.unload(
             lambda other: (
@@ -96,23 +97,24 @@ class Graphs:
                 and (self.low_memory or other.path.parent == graph.path.parent)
             )
         )
-        remedy = "Check it with `ortdiffusion info --verify`."
-        with _ort_errors(graph.path, ModelError, "load", remedy):
+        try:
             self._sessions[graph.path] = Session(graph, self._tuning)
+        except Exception as error:
+            _explain(
+                error, graph, ModelError, "load", "Check it with `ortdiffusion info --verify`."
+            )
+        return self._sessions[graph.path]
 
 
-@contextmanager
-def _ort_errors(
-    path: Path, kind: type[OrtDiffusionError], action: str, remedy: str
-) -> Iterator[None]:
-    try:
-        yield
-    except (OrtDiffusionError, OSError):
-        raise
-    except Exception as error:  # ONNX Runtime's exceptions share no base class
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-            raise OutOfMemoryError(
-                f"There isn't enough memory to {action} the {path.parent.name}. Try a smaller "
-                "image, --low-memory, or an export with a lower --precision."
-            ) from error
-        raise kind(f"Can't {action} {path}: {first_line(error)}. {remedy}") from error
+def _explain(
+    error: Exception, graph: GraphFile, kind: type[OrtDiffusionError], action: str, remedy: str
+) -> NoReturn:
+    """ONNX Runtime's exceptions share no base class."""
+    if isinstance(error, OrtDiffusionError | OSError):
+        raise error
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        raise OutOfMemoryError(
+            f"There isn't enough memory to {action} the {graph.name}. Try a smaller "
+            "image, --low-memory, or an export with a lower --precision."
+        ) from error
+    raise kind(f"Can't {action} {graph.path}: {first_line(error)}. {remedy}") from error

@@ -21,7 +21,11 @@ class Session:
         self.graph = graph
         self._session, self._on_device = _open(graph, tuning)
         entries = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
-        self._inputs = {entry.name: (_DTYPES[entry.type], entry.shape) for entry in entries}
+        self._inputs = [entry.name for entry in entries]
+        # What an earlier stage made, named STAGE.LABEL, needs no conversion.
+        self._own_inputs = [
+            (e.name, _DTYPES[e.type], not e.shape) for e in entries if "." not in e.name
+        ]
         self._outputs = [entry.name for entry in self._session.get_outputs()]
         self._first = entries[0].name
         self._batch = entries[0].shape[0] if isinstance(entries[0].shape[0], int) else None
@@ -40,18 +44,18 @@ class Session:
             ]
             outputs = [np.concatenate(pieces)[: len(first)] for pieces in zip(*runs, strict=True)]
         if not keep:
-            outputs = [np.array(each, np.float32) for each in outputs]  # a view would pin the arena
+            # A result that lasts is copied, or it would pin its region of the arena.
+            as_float = np.asarray if self.graph.is_steps_work else np.array
+            outputs = [as_float(each, np.float32) for each in outputs]
         return dict(zip(self._outputs, outputs, strict=True))
 
     def _feeds(self, values: Values, rows: Array | None) -> Values:
         feeds = {name: values[name] for name in self._inputs if name in values}
-        for name, value in feeds.items():
-            if isinstance(value, np.ndarray):
-                dtype, shape = self._inputs[name]
-                if value.ndim and rows is not None:
-                    value = value[rows]
-                if value.ndim and not shape:  # a scalar timestep
-                    value = value[0]
+        if rows is not None:
+            feeds = {name: value[rows] if value.ndim else value for name, value in feeds.items()}
+        for name, dtype, is_scalar in self._own_inputs:
+            if (value := feeds.get(name)) is not None:
+                value = value[0] if is_scalar and value.ndim else value  # a scalar timestep
                 feeds[name] = np.asarray(value, dtype, order="C")
         return feeds
 

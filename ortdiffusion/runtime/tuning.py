@@ -34,11 +34,11 @@ class GraphFile:
         """The stages of a denoiser are one group, and any other graph is its own."""
         return self.path.with_name(self.path.name.partition(".")[0])
 
-    @property
+    @cached_property
     def is_vae(self) -> bool:
         return self.name.startswith("vae")
 
-    @property
+    @cached_property
     def is_steps_work(self) -> bool:
         return self.name in DENOISERS and self.path.name not in _PREPARING
 
