@@ -35,8 +35,9 @@ def build_export(
     with _quiet_libraries():
         contents = read_contents(source, options, options.plain_precision(provider), scratch)
         plan = make_plan(source, contents, options, provider)
-        provider = options.provider_among(plan.providers, provider)
         existing = _export_to_update(plan, staging.destination)
+        able = replacement.providers_with(plan, existing) if existing else plan.providers
+        provider = options.provider_among(able, provider)
         calibration.check_side_files(plan, staging.destination)
         check_room(plan, folder, provider)
         for part in parts_read(plan):

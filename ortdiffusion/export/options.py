@@ -112,9 +112,8 @@ class ExportOptions:
             return chosen
         if self.provider == "auto" and "cpu" in able:
             return PROVIDERS["cpu"]
-        what = "--target cuda" if self.target == "cuda" else self.precision
         raise InputError(
-            f"{what} runs on {', '.join(able)}, so it can't be run on {chosen.name}. "
+            f"This export runs on {', '.join(able)}, so it can't be run on {chosen.name}. "
             "Choose one with --provider, or write it with --validate none."
         )
 

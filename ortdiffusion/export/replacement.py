@@ -8,6 +8,7 @@ from ortdiffusion.export.parts import folders_of
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.staging import link_files
 from ortdiffusion.manifest import DENOISERS, MANIFEST_FILE, VALIDATION_IMAGE, Manifest, Part
+from ortdiffusion.runtime.providers import providers_for
 
 
 def check_fits(plan: Plan, existing: Manifest) -> None:
@@ -23,11 +24,20 @@ def check_fits(plan: Plan, existing: Manifest) -> None:
     elif existing.static != new.static and set(existing.parts) != {part}:
         sizes = existing.static and dataclasses.asdict(existing.static)
         fault = f"the export is static, with {sizes}" if sizes else "the export isn't static"
+    elif not providers_with(plan, existing):
+        fault = f"it runs on {', '.join(plan.providers)}, and the other graphs don't"
     else:
         return
     raise InputError(
         f"This {part} doesn't fit the export that is there: {fault}. Choose another folder with -o."
     )
+
+
+def providers_with(plan: Plan, existing: Manifest) -> list[str]:
+    """Those that run both the new graph and the ones that stay."""
+    parts = existing.parts.items()
+    others = providers_for((n, p.precision, p.target) for n, p in parts if n not in plan.parts)
+    return [name for name in plan.providers if name in others]
 
 
 def adopt(plan: Plan, existing: Manifest, old: Path, new: Path, parts: dict[str, Part]) -> Manifest:

@@ -11,8 +11,8 @@ from ortdiffusion.runtime.providers import Provider, providers_for
 
 log = logging.getLogger(__name__)
 
-# The VAE decoder's activations, the largest of any graph: about five maps of 256 channels.
-_WORKING_BYTES_PER_PIXEL = 5 * 256 * 4
+# The VAE decoder's activations, the largest of any graph: about six maps of 256 channels.
+_WORKING_BYTES_PER_PIXEL = 6 * 256 * 4
 # The CPU provider widens fp16 to fp32, and adds a sum to each quantised block.
 _GROWTH_ON_CPU = {"fp16": 2.0, "int8": 1.1, "int4": 1.2}
 

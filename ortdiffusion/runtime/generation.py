@@ -12,7 +12,7 @@ from PIL import Image
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime import vae
-from ortdiffusion.runtime.arrays import Array, Predict, require_finite
+from ortdiffusion.runtime.arrays import Array, Pace, Predict, require_finite
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.images import to_image
 from ortdiffusion.runtime.model import Model
@@ -42,6 +42,7 @@ class Turn:
         self, predict: Predict, settings: Settings, x: Array, noise: Noise
     ) -> Iterator[tuple[Array, Array]]:
         """After each step: the latents, and the estimate of the clean ones."""
+        pace = Pace()
         denoise = partial(self.denoise, lambda x, timestep: predict(x, timestep, pace))
         steps = SAMPLERS[settings.sampler].run(denoise, x, self.schedule, noise)
         first = settings.steps - self.schedule.steps

@@ -76,6 +76,10 @@ class Graphs:
                 release_memory()
 
     def _run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
+        if graph.is_vae and self.provider.name == "cpu":
+            # The peak of an image's memory is near, and a mapped encoder loads again at once.
+            self.unload(lambda other: other.is_mapped and other.name.startswith("text_encoder"))
+            arena.shrink()
         session = self._sessions.get(graph.path) or self._load(graph)
         try:
             outputs = session.run(

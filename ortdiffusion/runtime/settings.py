@@ -69,9 +69,10 @@ class Settings:
 
     def pace(self, step: int, is_models_first: bool) -> Pace:
         """`step` counts from 0."""
-        done = step / self.steps
-        may_reuse = self.fast and done >= _FAST_OPENING and not is_models_first
-        return Pace(guided=done < self.guidance_end, may_reuse=may_reuse)
+        was_guided, guided = (n / self.steps < self.guidance_end for n in (step - 1, step))
+        # At a change of model or of guidance, what could be reused is another image's.
+        goes_on = not is_models_first and guided == was_guided
+        return Pace(guided, may_reuse=self.fast and goes_on and step >= _FAST_OPENING * self.steps)
 
     def check_static(self, static: StaticSizes | None) -> None:
         if static and (self.width, self.height) != (static.width, static.height):

@@ -38,6 +38,15 @@ class GraphFile:
     def is_vae(self) -> bool:
         return self.name.startswith("vae")
 
+    @property
+    def is_mapped(self) -> bool:
+        """Whether the CPU uses its weights straight from the file.
+
+        Reordering or packing large ones takes many seconds, and makes steps no faster.
+        """
+        is_tuned_fp32 = self.part.precision == "fp32" and self.part.target != "portable"
+        return is_tuned_fp32 and self.part.weight_bytes.get("fp32", 0) >= _LARGE_WEIGHTS
+
     @cached_property
     def is_steps_work(self) -> bool:
         return self.name in DENOISERS and self.path.name not in _PREPARING
@@ -60,8 +69,6 @@ class Tuning:
         disabled = []
         if self.provider.name == "cpu":
             arena.share(options)
-            # Nodes run as they were written, which holds the fewest large values at once.
-            options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
             disabled = _tune_for_cpu(graph, options)
         else:
             options.enable_cpu_mem_arena = not graph.is_vae
@@ -85,14 +92,13 @@ class Tuning:
 
 def _tune_for_cpu(graph: GraphFile, options: Any) -> list[str]:
     """Returns the optimisers to leave out."""
-    part = graph.part
-    if part.weight_bytes.get("fp32", 0) < _LARGE_WEIGHTS or part.target == "portable":
-        return []
-    # Large weights are used straight from the mapped file. Reordering or packing them takes many
-    # seconds, and makes steps no faster.
-    if part.precision == "fp32":
+    # As written, nodes hold the fewest large values at once. In int8 many are added while loading.
+    if graph.part.int8_share is None:
+        options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
+    if graph.is_mapped:
         options.add_session_config_entry("session.disable_prepacking", "1")
-    return ["NchwcTransformer"]
+    # int8's few fp32 convolutions would each copy their maps to another layout and back.
+    return ["NchwcTransformer"] if graph.is_mapped or graph.part.int8_share else []
 
 
 def _cache_folder(provider: str, graph: GraphFile) -> str | None:

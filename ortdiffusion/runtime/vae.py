@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from ortdiffusion.errors import ModelError, OutOfMemoryError
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.tiles import in_tiles
 
@@ -44,8 +44,8 @@ def _scale_and_shift(model: Model, part: str) -> Array:
 
 def _run(model: Model, part: str, name: str, values: Array, scale_in: int, scale_out: int) -> Array:
     def whole(piece: Array) -> Array:
-        output: Array
-        (output,) = model.run(part, {name: piece}).values()
+        outputs: Tensors = model.run(part, {name: piece})
+        (output,) = outputs.values()
         return output
 
     if model.manifest.static:

@@ -55,7 +55,7 @@ def test_portable_fp16_passes_the_checker(small):
 
 
 @pytest.mark.parametrize(("batch", "cfg"), [(1, "host"), (3, "host"), (2, "if"), (1, "split")])
-def test_static_draws_the_same_and_refuses_other_sizes(small, batch, cfg):
+def test_static_draws_the_same_and_refuses_other_sizes(small, exported, batch, cfg):
     sizes = {"static": True, "width": 72, "latent_height": 5, "batch": batch}
     folder = export_model(small("sd15"), "out", cfg=cfg, provider="cpu", **sizes)
     for part in Manifest.read(folder).parts:
@@ -68,6 +68,9 @@ def test_static_draws_the_same_and_refuses_other_sizes(small, batch, cfg):
     result = pipe.generate("a dog", seed=1)
     assert result.image.size == (72, 40)
     oracle.assert_matches(result, oracle.cached(small("sd15")))
+    fast = pipe.generate("a dog", seed=1, steps=10, fast=True)
+    dynamic = Pipeline(exported(small("sd15")), provider="cpu").generate(fast.request)
+    assert relative_error(fast.latents, dynamic.latents) < 1e-5
     with pytest.raises(InputError, match="only 72 x 40"):
         pipe.stream("a dog", width=64)
 

@@ -61,7 +61,12 @@ def test_other_providers_are_refused(exported):
     folder = exported(DEMO_SOURCE, **UNPROVEN)
     with pytest.raises(SetupError, match=r"runs on cuda, not on cpu.*--target"):
         Pipeline(folder, provider="cpu")
-    with pytest.raises(InputError, match=r"--target cuda runs on cuda.*--validate none"):
+    with pytest.raises(InputError, match=r"runs on cuda.*--validate none"):
         export_model(DEMO_SOURCE, "out", target="cuda", provider="cpu")
     with pytest.raises(InputError, match="conflicts with --target cuda"):
         export_model(DEMO_SOURCE, "out", precision="int8", **UNPROVEN)
+    shutil.copytree(folder, "copy")
+    with pytest.raises(InputError, match="runs on cpu, and the other graphs don't"):
+        export_model(DEMO_SOURCE, "copy", only="vae_decoder", precision="int8", provider="cpu")
+    with pytest.raises(InputError, match="runs on cuda, so it can't be run on cpu"):
+        export_model(DEMO_SOURCE, "copy", only="vae_decoder", provider="cpu")

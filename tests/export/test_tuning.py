@@ -38,8 +38,9 @@ def test_winograd_at_any_size(monkeypatch, area):
         assert relative_error(run_graph(layers.graph, x=x.numpy()), module(x)) < 1e-5
 
 
-def test_upsampling_by_taps_to_even_and_odd_sides():
-    module, layers = convolution(TunedLayers)
+@pytest.mark.parametrize("make", [TunedLayers, functools.partial(cpu.CpuLayers, area=256 * 256)])
+def test_upsampling_by_taps_to_even_and_odd_sides(make):
+    module, layers = convolution(make)
     sides = layers.sides(layers.graph.input("like", [1, 1, "rows", "columns"]))
     y = layers.upsampled_conv(module, "x", sides)
     layers.graph.output("y", y, ["batch", 10, "rows", "columns"])

@@ -59,7 +59,7 @@ def test_fast_steps_aside_for_few_steps(demo, caplog):
 
 @pytest.mark.parametrize("sampler", ["euler-a", "heun", "pndm"])
 def test_nothing_is_reused_from_another_image(demo, sampler):
-    options = {"steps": 10, "fast": True, "guidance_end": 1, "sampler": sampler, "width": 64}
+    options = {"steps": 11, "fast": True, "guidance_end": 0.5, "sampler": sampler, "width": 64}
     alone = [demo.generate("a cat", seed=seed, **options).image for seed in (1, 2)]
     assert demo.generate("a cat", seed=1, count=2, **options).images == alone
     streams = [demo.stream("a cat", seed=seed, **options) for seed in (1, 2)]

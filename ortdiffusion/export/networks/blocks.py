@@ -32,15 +32,15 @@ class Context:
 def resnet(layers: Layers, block: Module, x: str, time: str | None = None) -> str:
     """`time` is the timestep's embedding, already through its activation."""
     with layers.inside(block):
+        # The shortcut first, so that a wide input is freed as soon as its norm is taken.
+        skip = x if block.conv_shortcut is None else layers.conv(block.conv_shortcut, x)
         h = layers.conv(block.conv1, layers.normed_silu(block.norm1, x))
         if time is not None:
             with layers.graph.scope(precise=True):
                 shift = layers.per_channel(layers.linear(block.time_emb_proj, time))
             h = layers.op("Add", h, shift)
         h = layers.conv(block.conv2, layers.normed_silu(block.norm2, h))
-        if block.conv_shortcut is not None:
-            x = layers.conv(block.conv_shortcut, x)
-        return layers.op("Add", x, h)
+        return layers.op("Add", skip, h)
 
 
 def downsample(layers: Layers, block: Module, x: str) -> str:

@@ -20,6 +20,7 @@ _LEAST_CHANNELS = 256
 # Weights are transformed on every run, so that they needn't be held at four times their size.
 # That pays only over enough tiles.
 _LEAST_TILES = 64
+_LARGE_AREA = 256 * 256
 _POINTS = {4: (0, 1, -1, 0.5, -2), 2: (0, 1, -1)}  # by the tile's side; these round the least
 
 
@@ -44,6 +45,11 @@ class CpuLayers(TunedLayers):
     def upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
         self._area *= 4
         return super().upsampled_conv(module, x, sides)
+
+    def channels_at_once(self, upsampler: Module) -> int:
+        """The sums of a VAE's last upsampler would be the peak of a whole image's memory."""
+        channels = int(upsampler.out_channels)
+        return channels // 2 if self._area > _LARGE_AREA and channels % 2 == 0 else channels
 
     def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
         self._area /= math.prod(module.stride)

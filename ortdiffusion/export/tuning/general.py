@@ -1,11 +1,14 @@
 """Savings for every provider."""
 
+from collections.abc import Callable
 from functools import partial, reduce
+from itertools import product
 
 import numpy as np
 
 from ortdiffusion.export.graph import Weight
 from ortdiffusion.export.networks.layers import Layers, Module
+from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.request import MAX_SIDE
 
 HALVES = (".values", ".gate")
@@ -19,6 +22,10 @@ def half_of(weight: Weight, index: int) -> Weight:
     """One half of a parameter's outputs."""
     shape = (weight.shape[0] // 2, *weight.shape[1:])
     return weight.mapped(lambda values: np.split(values, 2)[index], shape=shape)
+
+
+def _tap(row: int, column: int) -> Callable[[Array], Array]:
+    return lambda weight: weight[..., row, column].T
 
 
 class TunedLayers(Layers):
@@ -53,17 +60,35 @@ class TunedLayers(Layers):
         x = self.op("Pad", self.to_pixels(x), [0, 0, 0, 0, 0, 1, 1, 0])
         name, weight = self.take(module, "weight")
 
-        def tap(row: int, column: int) -> str:
-            piece = weight.mapped(lambda values: values[..., row, column], shape=weight.shape[:2])
-            product = self.product(x, self.graph.weight(f"{name}.{row}{column}", piece))
-            if row == column == 1:  # the only tap that never lands on padding
-                product = self.op("Add", product, self.parameter(module, "bias"))
-            return self.op("Gather", product, columns[column], axis=2)
+        taps = {
+            (row, column): self.graph.weight(
+                f"{name}.{row}{column}", weight.mapped(_tap(row, column), shape=weight.shape[1::-1])
+            )
+            for row, column in product(range(3), repeat=2)
+        }
+        bias, add = self.parameter(module, "bias"), partial(self.op, "Add")
 
-        add = partial(self.op, "Add")
-        across = (reduce(add, (tap(row, column) for column in range(3))) for row in range(3))
-        down = (self.op("Gather", line, rows[row], axis=1) for row, line in enumerate(across))
-        return self.from_pixels(reduce(add, down))
+        def some_channels(start: int, stop: int) -> str:
+            def cut(values: str) -> str:
+                is_all = stop - start == module.out_channels
+                return values if is_all else self.op("Slice", values, [start], [stop], [-1])
+
+            def tap(row: int, column: int) -> str:
+                y = self.op("MatMul", x, cut(taps[row, column]))
+                if row == column == 1:  # the only tap that never lands on padding
+                    y = add(y, cut(bias))
+                return self.op("Gather", y, columns[column], axis=2)
+
+            across = (reduce(add, (tap(row, column) for column in range(3))) for row in range(3))
+            down = (self.op("Gather", line, rows[row], axis=1) for row, line in enumerate(across))
+            return self.from_pixels(reduce(add, down))
+
+        step = self.channels_at_once(module)
+        pieces = [some_channels(at, at + step) for at in range(0, module.out_channels, step)]
+        return self.op("Concat", *pieces, axis=self.channel_axis) if pieces[1:] else pieces[0]
+
+    def channels_at_once(self, upsampler: Module) -> int:
+        return int(upsampler.out_channels)
 
     def _sources(self, side: str) -> list[str]:
         """Along one side: the rows that the taps before, at and after each output read."""
