@@ -121,6 +121,7 @@ class Conditioning:
     zero_absent_negative: bool = False
     aesthetic_scores: list[float] | None = None  # the prompt's, then the negative prompt's
     guidance_embedding_width: int | None = None
+    clip_layers_removed: int = 0  # SD 2 is published without its last, which clip skip counts
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ class Recipe:
     conditioning: Conditioning
     latents: LatentSpace
     training: Training
+    is_inpainting: bool = False  # its UNet also takes the mask and the masked picture
 
 
 @dataclass(frozen=True)
@@ -175,9 +177,11 @@ class Manifest:
     recipe: Recipe | None = None
 
     @property
-    def kind(self) -> Literal["text-to-image", "refiner", "part"]:
+    def kind(self) -> Literal["text-to-image", "inpainting", "refiner", "part"]:
         if self.recipe is None or not set(self.recipe.needs) <= set(self.parts):
             return "part"
+        if self.recipe.is_inpainting:
+            return "inpainting"
         return "refiner" if self.recipe.is_refiner else "text-to-image"
 
     @classmethod

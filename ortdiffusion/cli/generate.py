@@ -15,12 +15,15 @@ from ortdiffusion.errors import InputError
 if TYPE_CHECKING:
     from ortdiffusion import Result, Step
 
-_SAMPLERS = "pndm, ddim, euler, euler-a, heun, lms, dpmpp-2m, dpmpp-2m-sde, unipc or lcm."
+_SAMPLERS = (
+    "pndm, ddim, euler, euler-a, heun, lms, dpmpp-2m, dpmpp-2m-sde, unipc or lcm; "
+    "or the web UI's name, such as 'DPM++ 2M Karras'."
+)
 _PROVIDERS = "auto, cpu, cuda, tensorrt, openvino, webgpu, directml or coreml."
 
 
 def generate(
-    prompt: Annotated[str, Argument(help="What to draw.")],
+    prompt: Annotated[str | None, Argument(help="What to draw.")] = None,
     model: Annotated[
         str | None,
         Option(
@@ -38,12 +41,25 @@ def generate(
     ] = None,
     width: Annotated[int | None, Option(help="Pixels: a multiple of 8 (Z-Image: 16).")] = None,
     height: Annotated[int | None, Option(help="Pixels: a multiple of 8 (Z-Image: 16).")] = None,
-    count: Annotated[int, Option(help="How many images.")] = 1,
+    count: Annotated[int | None, Option(help="How many images. Default: 1.")] = None,
     sampler: Annotated[str | None, Option(help=_SAMPLERS)] = None,
     schedule: Annotated[
         str | None, Option(help="leading, linspace, trailing, karras or exponential.")
     ] = None,
-    rng: Annotated[str, Option(help="cpu: the noise of torch's CPU generator.")] = "cpu",
+    rng: Annotated[
+        str | None, Option(help="cpu (default): diffusers' noise. cuda: the web UI's.")
+    ] = None,
+    clip_skip: Annotated[
+        int | None, Option(help="Which of CLIP's layers to read, from the end, as in the web UI.")
+    ] = None,
+    weighting: Annotated[
+        bool | None, Option(help="Whether brackets weigh words, as in (dog:1.3). Default: they do.")
+    ] = None,
+    image: Annotated[Path | None, Option(help="A picture to start from.")] = None,
+    mask: Annotated[Path | None, Option(help="White where the picture is to change.")] = None,
+    strength: Annotated[
+        float | None, Option(help="How much it changes, up to 1. Default: 0.75; with a mask, 1.")
+    ] = None,
     refiner: Annotated[str | None, Option(help="A second model for the last steps.")] = None,
     refiner_start: Annotated[
         float | None, Option(help="Where the refiner takes over, from 0 to 1. Default: 0.8.")
@@ -52,8 +68,15 @@ def generate(
         float | None, Option(help="The share of the steps that are guided, from 0 to 1.")
     ] = None,
     fast: Annotated[
-        bool, Option("--fast", help="Reuse work between steps. Changes the picture a little.")
-    ] = False,
+        bool | None, Option(help="Reuse work between steps. Changes the picture a little.")
+    ] = None,
+    source: Annotated[
+        Path | None, Option("--from", help="Repeat an image's settings. Other flags override them.")
+    ] = None,
+    grid: Annotated[bool, Option("--grid", help="Also save a contact sheet.")] = False,
+    preview: Annotated[
+        Path | None, Option(help="An image file that shows each step, roughly.")
+    ] = None,
     provider: Annotated[str, Option(help=_PROVIDERS)] = "auto",
     threads: Annotated[int | None, Option(help="CPU threads. Default: one a core.")] = None,
     low_memory: Annotated[
@@ -64,35 +87,59 @@ def generate(
     """Draw an image. Settings left out come from the model."""
     given = locals()
     from ortdiffusion import Pipeline, Request
-    from ortdiffusion.runtime.images import save_under_new_name
+    from ortdiffusion.cli.repeat import recall
+    from ortdiffusion.runtime.images import check_image_path
+    from ortdiffusion.runtime.request import as_request, plain_fields
 
-    request = Request(**{field.name: given[field.name] for field in dataclasses.fields(Request)})
-    file = _output_file(output, count)
+    names = (field.name for field in dataclasses.fields(Request))
+    options = {name: given[name] for name in names if given[name] is not None}
+    request = Request("")
+    if source:
+        request, model, refiner = recall(source, options, model, refiner)
+    elif prompt is None:
+        raise InputError(
+            'Give a prompt, as in `ortdiffusion generate "Draw a dog"`, or --from IMAGE.'
+        )
+    request = as_request(request, options)
+    file = _output_file(output, request.count)
+    if preview:
+        check_image_path(preview)
+        if preview.resolve() in (path.resolve() for path in (image, mask, source) if path):
+            raise InputError(f"The preview would overwrite {preview}. Give --preview another file.")
     chosen = _default_model() if model is None else model
     with Pipeline(
         chosen, provider=provider, refiner=refiner, threads=threads, low_memory=low_memory
     ) as pipeline:
-        result = _show_progress(pipeline.stream(request))
-    if file:
-        paths = [result.save(file)]
-    else:
-        paths = [
-            save_under_new_name(image, Path(output), prompt, image_seed)
-            for image, image_seed in zip(result.images, result.seeds, strict=True)
-        ]
+        result = _show_progress(pipeline.stream(request), preview)
+    paths = _save(result, file, file.parent if file else Path(output), grid)
     messages().print(f"Done in {result.timings['total']:.1f} s, with seed {result.request.seed}.")
     if as_json:
         summary = {
-            "images": list(map(str, paths)),
+            "images": list(map(str, paths[: request.count])),
+            "grid": str(paths[-1]) if grid else None,
             "seeds": result.seeds,
             "model": str(chosen),
             "provider": pipeline.provider,
-            "request": dataclasses.asdict(result.request),
+            "request": plain_fields(result.request),
             "timings": result.timings,
         }
         print(json.dumps(summary))
     else:
         print(*paths, sep="\n")
+
+
+def _save(result: "Result", file: Path | None, folder: Path, grid: bool) -> list[Path]:
+    from ortdiffusion.runtime.images import contact_sheet, save_under_new_name
+    from ortdiffusion.runtime.results import record_of
+
+    paths = [
+        result.save(file) if file else save_under_new_name(image, folder, record_of(result, index))
+        for index, image in enumerate(result.images)
+    ]
+    if grid:
+        sheet = contact_sheet(result.images)
+        paths.append(save_under_new_name(sheet, folder, record_of(result, 0), "-grid"))
+    return paths
 
 
 def _output_file(output: str, count: int) -> Path | None:
@@ -123,8 +170,10 @@ def _default_model() -> Path | str:
     return newest or DEMO
 
 
-def _show_progress(steps: "Iterator[Step]") -> "Result":
+def _show_progress(steps: "Iterator[Step]", preview: Path | None) -> "Result":
     from rich import progress
+
+    from ortdiffusion.runtime.images import save_image
 
     columns = (
         progress.TextColumn("Drawing"),
@@ -144,5 +193,7 @@ def _show_progress(steps: "Iterator[Step]") -> "Result":
         task = bar.add_task("", total=None)
         for step in steps:
             bar.update(task, completed=step.index, total=step.total)
+            if preview:
+                save_image(step.preview(quick=True), preview)
     assert step.result is not None
     return step.result

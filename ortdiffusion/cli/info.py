@@ -1,6 +1,8 @@
 """`ortdiffusion info`."""
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -13,18 +15,34 @@ if TYPE_CHECKING:
 
 
 def info(
-    model: Annotated[str, Argument(help="A name, folder, hub id or 'demo'.")],
+    model: Annotated[str, Argument(help="A name, folder, hub id or 'demo'; or an image.")],
     verify: Annotated[bool, Option("--verify", help="Check every file's SHA-256.")] = False,
 ) -> None:
-    """Describe an export, and how it did in validation."""
+    """Describe an export, or how an image was made."""
     from ortdiffusion.manifest import Manifest
     from ortdiffusion.runtime.catalog import locate
+    from ortdiffusion.runtime.images import FORMATS
 
+    if Path(model).suffix.lower() in FORMATS and not os.path.isdir(model):  # noqa: PTH112
+        print_rows(_describe_image(Path(model)))
+        return
     folder = locate(model)
     manifest = Manifest.read(folder)
     manifest.check_files(folder, hashes=verify)
     files = "all hashes match" if verify else "all sizes match"
     print_rows([("Folder", str(folder)), *_describe(manifest), ("Files", files)])
+
+
+def _describe_image(path: Path) -> Iterator[tuple[str, str]]:
+    from ortdiffusion.runtime.metadata import read_record
+
+    record = read_record(path)
+    stated = (
+        vars(record.request) | record.pictures | {"model": record.model, "refiner": record.refiner}
+    )
+    del stated["count"]
+    yield from ((name, str(value)) for name, value in stated.items() if value is not None)
+    yield from ((name, f"{value} (can't be honoured)") for name, value in record.unhonoured.items())
 
 
 def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:

@@ -95,21 +95,23 @@ def read_contents(
     stated = family.scheduler_config(source.read_json(SCHEDULER_FILE))
     scheduler = read_scheduler(stated, family.is_flow)
     notes = _read_notes(source)
+    is_inpainting = denoiser.config.in_channels != own_vae.channels
     recipe = Recipe(
-        needs=[part for part in networks if part != "vae_encoder"],
+        needs=[part for part in networks if part != "vae_encoder" or is_inpainting],
         is_refiner=family.is_refiner,
         side_multiple=own_vae.downscale * denoiser.patch,
         defaults=_defaults(family, scheduler, size, notes),
         conditioning=family.conditioning,
         latents=_latent_space(own_vae, family),
         training=scheduler.training,
+        is_inpainting=is_inpainting,
     )
     return Contents(networks, own_vae.downscale, size, family, scheduler, recipe, notes)
 
 
 def _why_it_cannot_draw(denoiser: Denoiser, vae: Vae) -> str | None:
-    if (channels := denoiser.config.in_channels) != vae.channels:
-        return f"takes {channels} channels, as inpainting models do. Use a text-to-image model"
+    if (channels := denoiser.config.in_channels) not in (vae.channels, 2 * vae.channels + 1):
+        return f"takes {channels} channels. Use a text-to-image or inpainting model"
     if (frames := denoiser.frames) > 1:
         return f"would take {frames} frames, and an image has one. Use one frame"
     return None

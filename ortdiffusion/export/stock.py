@@ -9,6 +9,7 @@ import torch
 from ortdiffusion.export.networks.layers import Module
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.plan import Plan
+from ortdiffusion.manifest import Recipe
 from ortdiffusion.runtime.arrays import Tensors
 
 
@@ -37,14 +38,23 @@ def stock_latents(
     request: dict[str, Any],
     embeddings: dict[str, Any],
     scheduler: Any = None,
+    known: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, list[Tensors]]:
-    """The final latents, and the denoiser's calls as inputs for its graph."""
-    family = plan.contents.family
-    assert family is not None
+    """The final latents, and the denoiser's calls as inputs for its graph.
+
+    An inpainting model repaints a blank picture, or the right half of the `known` latents.
+    """
+    family, recipe = plan.contents.family, plan.contents.recipe
+    assert family is not None and recipe is not None
+    hints = _hints(plan, request, known) if recipe.is_inpainting else None
     calls: list[Tensors] = []
 
-    def note(module: Module, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
+    def note(module: Module, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if hints is not None:
+            sample, *rest = positional
+            positional = (torch.cat([sample, hints.expand(len(sample), -1, -1, -1)], 1), *rest)
         calls.append(family.denoiser.inputs_of(positional, named))
+        return positional, named
 
     pipeline = _pipeline(plan, scheduler, {family.denoiser.part: denoiser})
     call = {
@@ -56,6 +66,8 @@ def stock_latents(
         "generator": torch.Generator().manual_seed(request["seed"]),
         "output_type": "latent",
     }
+    if hints is not None:
+        call["latents"] = torch.randn(hints[:, 1:].shape, generator=call["generator"])
     with denoiser.register_forward_pre_hook(note, with_kwargs=True):
         return pipeline(**family.stock_arguments(pipeline, call)).images, calls
 
@@ -66,9 +78,30 @@ def vae_latents(plan: Plan, latents: torch.Tensor) -> torch.Tensor:
     assert isinstance(decoder, Vae) and recipe is not None
     if decoder.is_tiny:
         return latents
-    space = recipe.latents
-    scale, shift = (torch.tensor(values)[:, None, None] for values in (space.scale, space.shift))
+    scale, shift = _scale_and_shift(recipe)
     return latents / scale + shift
+
+
+def _hints(plan: Plan, request: dict[str, Any], known: torch.Tensor | None) -> torch.Tensor:
+    encoder, recipe = plan.contents.networks["vae_encoder"], plan.contents.recipe
+    assert isinstance(encoder, Vae) and recipe is not None
+    blank = {"sample": torch.zeros(1, 3, request["height"], request["width"])}
+    (parameters,) = encoder.run_stock(encoder.load_stock(), blank).values()
+    latents = parameters[:, : encoder.channels]
+    if not encoder.is_tiny:
+        scale, shift = _scale_and_shift(recipe)
+        latents = (latents - shift) * scale
+    mask = torch.ones_like(latents[:, :1])
+    if known is not None:
+        mask[..., : mask.shape[-1] // 2] = 0
+        latents = torch.where(mask > 0, latents, known / known.std())
+    return torch.cat([mask, latents], 1)
+
+
+def _scale_and_shift(recipe: Recipe) -> list[torch.Tensor]:
+    return [
+        torch.tensor(each)[:, None, None] for each in (recipe.latents.scale, recipe.latents.shift)
+    ]
 
 
 def _pipeline(plan: Plan, scheduler: Any, modules: dict[str, Module]) -> Any:

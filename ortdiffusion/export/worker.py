@@ -132,7 +132,7 @@ def record(
     for fields in requests:
         if all(part.startswith("text_encoder") for part in parts):
             for part in parts:
-                model.encode_prompts(part, [fields["prompt"]])
+                model.run(part, {"input_ids": model.tokenizer(part)([fields["prompt"]])[0]})
             continue
         image = _draw(model, Request(**fields)).image
         if "vae_encoder" in parts:

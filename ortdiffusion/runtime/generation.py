@@ -1,6 +1,5 @@
 """The one loop: from noise, through each model's share of the schedule, to images."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
@@ -13,16 +12,19 @@ from PIL import Image
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.arrays import Array, Pace, Predict, require_finite
+from ortdiffusion.runtime.canvas import Canvas
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.images import to_image
 from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.noise import Noise
+from ortdiffusion.runtime.noise import NOISES
 from ortdiffusion.runtime.predictions import PREDICTIONS, signal_scale
 from ortdiffusion.runtime.request import Request
 from ortdiffusion.runtime.results import Result, Step
-from ortdiffusion.runtime.samplers import SAMPLERS
+from ortdiffusion.runtime.samplers import SAMPLERS, Draw
 from ortdiffusion.runtime.schedules import Level, Schedule, make_schedule
 from ortdiffusion.runtime.settings import Settings
+from ortdiffusion.runtime.sketches import sketch
+from ortdiffusion.runtime.starts import Start, starts
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,22 @@ class Turn:
         return prediction.clean(x, level.sigma, output)
 
     def run(
-        self, predict: Predict, settings: Settings, x: Array, noise: Noise
+        self, predict: Predict, settings: Settings, x: Array, start: Start, noise: Draw
     ) -> Iterator[tuple[Array, Array]]:
         """After each step: the latents, and the estimate of the clean ones."""
+        hints = start.hints if self.model.recipe.is_inpainting else None
         pace = Pace()
-        denoise = partial(self.denoise, lambda x, timestep: predict(x, timestep, pace))
+
+        def with_hints(x: Array, timestep: float) -> Array:
+            return predict(x if hints is None else np.concatenate([x, hints], 1), timestep, pace)
+
+        def denoise(x: Array, level: Level) -> Array:
+            if hints is None and x is not start.latents:
+                x = start.pinned(x, level.sigma)
+            return self.denoise(with_hints, x, level)
+
         steps = SAMPLERS[settings.sampler].run(denoise, x, self.schedule, noise)
-        first = settings.steps - self.schedule.steps
+        first = settings.steps_run - self.schedule.steps
         for index in range(first, first + self.steps):
             pace = settings.pace(index, is_models_first=index == first)
             yield next(steps)
@@ -59,7 +70,7 @@ def plan_turns(
         convention = SAMPLERS[settings.sampler].convention
         return make_schedule(model.recipe.training, convention, settings.schedule, settings.steps)
 
-    schedule = schedule_of(base)
+    schedule = schedule_of(base).from_step(settings.skipped_steps, settings.sampler == "pndm")
     if refiner is None or refiner_start is None or refiner_start == 1:
         return [Turn(base, schedule, schedule.steps)]
     handover = schedule.steps_before(refiner_start)
@@ -69,13 +80,12 @@ def plan_turns(
             f"With {schedule.steps} steps and a refiner start of {refiner_start}, the {idle} gets "
             f"no step. Use more steps or a {change} --refiner-start."
         )
-    whole = schedule_of(refiner)
-    rest = dataclasses.replace(whole, levels=whole.levels[handover:])
+    rest = schedule_of(refiner).from_step(settings.skipped_steps + handover)
     return [Turn(base, schedule, handover), Turn(refiner, rest, rest.steps)]
 
 
 def generate(
-    turns: list[Turn], settings: Settings, request: Request
+    turns: list[Turn], settings: Settings, request: Request, canvas: Canvas | None = None
 ) -> Generator[Step, None, None]:
     timings = dict.fromkeys(("encode", "denoise", "decode"), 0.0)
     space = turns[0].model.recipe.latents
@@ -86,10 +96,12 @@ def generate(
         settings.width // space.downscale,
     )
     seeds = [(settings.seed + offset) % 2**64 for offset in range(request.count)]
-    noises = [Noise(seed, shape) for seed in seeds]
-    latents = [noise() * turns[0].schedule.noise_scale for noise in noises]
-    draw = partial(_draw, turns[-1].model)
-    done, total = 0, settings.steps * request.count
+    noises = [NOISES[request.rng](seed, shape) for seed in seeds]
+    with _timed(timings, "encode"):
+        beginnings = starts(turns[0].model, turns[0].schedule, settings, canvas, noises)
+    latents = [start.latents for start in beginnings]
+    draw = partial(_draw, turns[-1].model, canvas)
+    done, total = 0, settings.steps_run * request.count
 
     # Each graph does all of its work before the next starts, so low memory loads it only once.
     # Images go one by one, so that none depends on what it was batched with.
@@ -97,7 +109,7 @@ def generate(
         with _timed(timings, "encode"):
             predict = FAMILIES[turn.model.manifest.family](turn.model, settings)
         for image, noise in enumerate(noises):
-            steps = turn.run(predict, settings, latents[image], noise)
+            steps = turn.run(predict, settings, latents[image], beginnings[image], noise)
             for _ in range(turn.steps):
                 with _timed(timings, "denoise"), np.errstate(over="ignore", invalid="ignore"):
                     latents[image], clean = next(steps)
@@ -108,15 +120,21 @@ def generate(
         del predict, steps  # they hold features, and on a GPU the sessions that made them
 
     final = np.concatenate(latents) * signal_scale(turns[-1].schedule.levels[-1].sigma)
+    if not turns[-1].model.recipe.is_inpainting:
+        final = np.concatenate(
+            [s.pinned(row, 0) for s, row in zip(beginnings, final[:, None], strict=True)]
+        )
     with _timed(timings, "decode"):
-        images = [draw(row[None]) for row in final]
+        images = [draw(row[None], quick=False) for row in final]
     timings["total"] = sum(timings.values())
-    result = Result(images, settings.fill(request), seeds, timings, final)
-    yield Step(total, total, lambda: images[-1], result)
+    names = (turn.model.folder.name for turn in turns)
+    result = Result(images, settings.fill(request), seeds, timings, final, *names)
+    yield Step(total, total, lambda quick: images[-1], result)
 
 
-def _draw(model: Model, latents: Array) -> Image.Image:
-    return to_image(vae.decode(model, latents))
+def _draw(model: Model, canvas: Canvas | None, latents: Array, quick: bool) -> Image.Image:
+    image = sketch(model, latents) if quick else to_image(vae.decode(model, latents))
+    return canvas.finish(image) if canvas else image
 
 
 @contextmanager

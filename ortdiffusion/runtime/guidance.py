@@ -27,19 +27,24 @@ def is_guided(model: Model, settings: Settings) -> bool:
     return guided
 
 
-def unet_predictor(model: Model, conditions: Tensors, settings: Settings) -> Predict:
-    """`conditions` have the prompt's row, and for a guided run the negative prompt's after it."""
+def unet_predictor(model: Model, rows: list[Tensors], settings: Settings) -> Predict:
+    """`rows` are the prompt's conditions, and for a guided run the negative prompt's."""
     scale = settings.guidance
     if width := model.recipe.conditioning.guidance_embedding_width:
-        conditions = {**conditions, "timestep_cond": guidance_embedding(scale, width)}
+        rows = [row | {"timestep_cond": guidance_embedding(scale, width)} for row in rows]
     make = _in_stages if runs_in_stages(model, "unet", settings) else _whole
-    unguided = make(model, {name: values[:1] for name, values in conditions.items()}, settings)
-    has_negative = len(conditions["encoder_hidden_states"]) == 2
-    guided = make(model, conditions, settings) if has_negative else unguided
+    # Prompts of different lengths take a call each, since padding one would change its meaning.
+    calls = [make(model, row, settings) for row in rows]
+    unguided = calls[:1]
+    if len(rows) == 2 and len({row["encoder_hidden_states"].shape for row in rows}) == 1:
+        both = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+        calls = [make(model, both, settings)]
 
     def predict(x: Array, timestep: float, pace: Pace) -> Array:
-        output = (guided if pace.guided else unguided)(x, timestep, pace)
-        return output if len(output) == 1 else output[1:] + scale * (output[:1] - output[1:])
+        needed = calls if pace.guided else unguided
+        outputs = [row for call in needed for row in call(x, timestep, pace)[:, None]]
+        guided: Array = outputs[-1] + scale * (outputs[0] - outputs[-1])
+        return guided
 
     return predict
 

@@ -1,6 +1,8 @@
-"""Gaussian noise equal to `torch.randn` with a seeded CPU generator."""
+"""Gaussian noise equal to `torch.randn` with a seeded generator, on the CPU or on CUDA."""
 
+import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -52,3 +54,35 @@ def _box_muller(words: Array) -> Array:
     radius = np.sqrt(-2 * np.log(1 - uniform[:, 0]))
     angle = np.float32(math.tau) * uniform[:, 1]
     return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).ravel()
+
+
+class CudaNoise:
+    """The web UI's default. Element `i` of draw `n` comes from Philox's counter `(n, 0, i, 0)`."""
+
+    def __init__(self, seed: int, shape: tuple[int, ...]) -> None:
+        self._seed, self._shape, self._draws = seed, shape, itertools.count()
+
+    def __call__(self) -> Array:
+        counter = np.zeros((4, math.prod(self._shape)), np.uint64)
+        counter[0], counter[2] = next(self._draws), np.arange(counter.shape[1])
+        depth, turn = (philox(counter, self._seed)[:2] + 0.5) / 2**32
+        values: Array = np.sqrt(-2 * np.log(depth)) * np.sin(math.tau * turn)
+        return values.astype(np.float32).reshape(self._shape)
+
+
+def philox(counter: Array, key: int) -> Array:
+    """Philox4x32-10 (Salmon et al. 2011), on four rows of 32-bit words held in uint64."""
+    low, width = np.uint64(0xFFFFFFFF), np.uint64(32)
+    for number in range(10):
+        halves = ((key & 0xFFFFFFFF) + number * 0x9E3779B9, (key >> 32) + number * 0xBB67AE85)
+        keys = np.array(halves, np.uint64) & low
+        first, second = counter[0] * np.uint64(0xD2511F53), counter[2] * np.uint64(0xCD9E8D57)
+        mixed = (second >> width ^ counter[1] ^ keys[0], first >> width ^ counter[3] ^ keys[1])
+        counter = np.stack([mixed[0], second & low, mixed[1], first & low])
+    return counter
+
+
+NOISES: dict[str, Callable[[int, tuple[int, ...]], Callable[[], Array]]] = {
+    "cpu": Noise,
+    "cuda": CudaNoise,
+}

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ortdiffusion.errors import InputError, ModelError, SetupError, check_choice, check_whole
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.canvas import Canvas
 from ortdiffusion.runtime.catalog import locate
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.fit import check_each_fits, fit_together
@@ -52,8 +53,6 @@ class Pipeline:
         self._model, self._refiner = models[0], None if refiner is None else models[1]
         if self._refiner:
             _check_can_refine(self._model, self._refiner)
-        elif self._model.recipe.is_refiner:
-            log.warning("This is a refiner: it draws best after a base model, with --refiner.")
         check_each_fits(models)
         if low_memory is None:
             self._graphs.low_memory = not fit_together(models)
@@ -81,9 +80,15 @@ class Pipeline:
             request = dataclasses.replace(request, refiner_start=DEFAULT_REFINER_START)
         elif request.refiner_start is not None and not self._refiner:
             raise InputError("A refiner start needs a refiner. Add --refiner MODEL.")
+        canvas = Canvas.of(request)
+        if self._model.recipe.is_refiner and not canvas:
+            log.warning("This is a refiner: it draws best after a base model, or from an --image.")
+        if canvas and not self._model.manifest.static:
+            width, height = canvas.size_for(request, self._model.recipe)
+            request = dataclasses.replace(request, width=width, height=height)
         settings = Settings.resolve(request, self._model.recipe)
         turns = plan_turns(self._model, self._refiner, settings, request.refiner_start)
-        return generate(turns, settings, request)
+        return generate(turns, settings, request, canvas)
 
     def close(self) -> None:
         self._closed = True
@@ -117,6 +122,8 @@ def _check_can_refine(base: Model, refiner: Model) -> None:
         fault = f"it is of the {refiner.manifest.family} family, not {base.manifest.family}"
     elif base.recipe.latents != refiner.recipe.latents:
         fault = "their latents differ in shape or scale"
+    elif refiner.recipe.is_inpainting:
+        fault = "it is an inpainting model"
     else:
         return
     raise ModelError(

@@ -10,6 +10,8 @@ from tokenizers import Tokenizer
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import Tokenization
 from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.chunks import Token, in_chunks
+from ortdiffusion.runtime.weighting import Fragment
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,32 @@ class PromptTokenizer:
             padded[: len(row)] = row
         return ids, lengths
 
+    def chunks(self, passages: list[list[Fragment]], only_one: bool) -> list[list[Token]]:
+        """For CLIP: rows with their markers and padding. There is at least one."""
+        size = self._tokenization.length - 2
+        tokens = [
+            [Token(each, weight) for text, weight in passage for each in self._bare_ids(text)]
+            for passage in passages
+        ]
+        if not only_one:
+            return list(map(self.row, in_chunks(tokens, size, self._bare_ids(",")[0])))
+        joined = [token for passage in tokens for token in passage]
+        if len(passages) > 1:
+            log.warning("BREAK has no effect: a static export reads one chunk.")
+        if rest := joined[size:]:
+            text = self._tokenizer.decode([token.id for token in rest[:size]]).replace("</w>", " ")
+            _warn_of_cut(len(joined) + 2, size + 2, text)
+        return [self.row(joined[:size])]
+
+    def row(self, tokens: list[Token]) -> list[Token]:
+        start, end = map(Token, self._tokenizer.encode("").ids)
+        padding = [Token(self._tokenization.pad_id)] * (self._tokenization.length - 2 - len(tokens))
+        return [start, *tokens, end, *padding]
+
+    def _bare_ids(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
+
     def _tokens(self, prompt: str) -> list[int]:
         prefix, limit = self._tokenization.prefix, self._tokenization.length
         encoding = self._tokenizer.encode(prefix + prompt + self._tokenization.suffix)
@@ -44,12 +72,13 @@ class PromptTokenizer:
             return tokens
         # As transformers cuts: CLIP keeps its end token, and a chat template loses its close.
         kept = limit - encoding.special_tokens_mask[-1]
-        rest = prompt[max(encoding.offsets[kept][0] - len(prefix), 0) :]
-        shown = textwrap.wrap(rest.strip(), 80, max_lines=1, placeholder="...")
-        log.warning(
-            "The prompt takes %d tokens with its markers, and the model reads %d. Left out: %s",
-            len(tokens),
-            limit,
-            shown[0] if shown else "the closing markers",
-        )
+        _warn_of_cut(len(tokens), limit, prompt[max(encoding.offsets[kept][0] - len(prefix), 0) :])
         return tokens[:kept] + tokens[len(tokens) - (limit - kept) :]
+
+
+def _warn_of_cut(length: int, limit: int, rest: str) -> None:
+    shown = textwrap.wrap(rest.strip(), 80, max_lines=1, placeholder="...")
+    log.warning(
+        "The prompt takes %d tokens with its markers, and the model reads %d. Left out: %s",
+        *(length, limit, shown[0] if shown else "the closing markers"),
+    )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from PIL import Image
@@ -10,6 +10,7 @@ from PIL import Image
 from ortdiffusion.errors import check_whole
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.images import save_image
+from ortdiffusion.runtime.records import Record
 from ortdiffusion.runtime.request import Request
 
 
@@ -20,25 +21,33 @@ class Result:
     seeds: list[int]
     timings: dict[str, float]  # seconds: encode, denoise, decode and total, loading included
     latents: Array = field(repr=False)
+    model: str  # the export's name
+    refiner: str | None = None
 
     @property
     def image(self) -> Image.Image:
         return self.images[0]
 
     def save(self, path: str | os.PathLike[str], index: int = 0) -> Path:
-        """Write one image as PNG, JPEG or WebP, by the extension."""
+        """Write one image as PNG, JPEG or WebP, by the extension, with how it was made."""
         check_whole("index", index, 0, len(self.images) - 1)
-        save_image(self.images[index], Path(path))
+        save_image(self.images[index], Path(path), record_of(self, index))
         return Path(path)
+
+
+def record_of(result: Result, index: int) -> Record:
+    start = result.request.refiner_start if result.refiner else None
+    request = replace(result.request, seed=result.seeds[index], count=1, refiner_start=start)
+    return Record(request, result.model, result.refiner)
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     index: int  # steps done so far, from 1 to `total`, over all of the request's images
     total: int
-    _draw: Callable[[], Image.Image] = field(repr=False)
+    _draw: Callable[[bool], Image.Image] = field(repr=False)
     result: Result | None = None  # set on the last step
 
-    def preview(self) -> Image.Image:
-        """The picture as the model sees it now. Costs one run of the VAE decoder."""
-        return self._draw()
+    def preview(self, *, quick: bool = False) -> Image.Image:
+        """The picture as the model sees it now: by the VAE decoder, or if `quick` a blur of it."""
+        return self._draw(quick)

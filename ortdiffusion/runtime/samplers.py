@@ -107,13 +107,17 @@ def pndm(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
         outputs = [prediction.output(x, now.sigma, clean), *outputs[:3]]
         blend = np.tensordot(np.array(_ADAMS_BASHFORTH[len(outputs)], np.float32), outputs, 1)
         aim = schedule.aim(index)
-        trial = _relabel(advance(x, blend, now.sigma, aim), aim, then.sigma)
-        if index == 0 and schedule.steps > 1:
-            second = prediction.output(trial, then.sigma, denoise(trial, then))
-            origin = schedule.origin(1)
-            x = advance(_relabel(x, now.sigma, origin), (blend + second) / 2, origin, then.sigma)
-        else:
-            x = trial
+        stepped = advance(x, blend, now.sigma, aim)
+        if index == 0 and (schedule.steps > 1 or schedule.trial):
+            ahead = schedule.trial or then
+            trial, origin, aim = (
+                _relabel(stepped, aim, ahead.sigma),
+                schedule.origin(ahead),
+                ahead.sigma,
+            )
+            second = prediction.output(trial, aim, denoise(trial, ahead))
+            stepped = advance(_relabel(x, now.sigma, origin), (blend + second) / 2, origin, aim)
+        x = _relabel(stepped, aim, then.sigma)
         yield x, clean
 
 

@@ -5,7 +5,7 @@ differences, so that the same seed gives the same picture with every sampler.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -53,6 +53,7 @@ class Schedule:
     noise_scale: float  # takes unit noise to the first latents
     training: Training
     stride: int | None = None
+    trial: Level | None = None  # where PNDM's first step looks ahead to, if not the next level
 
     @property
     def steps(self) -> int:
@@ -65,12 +66,19 @@ class Schedule:
         timestep = int(self.levels[index].timestep) - self.stride
         return self.training.sigmas[timestep] if timestep >= 0 else self.levels[-1].sigma
 
-    def origin(self, index: int) -> float:
-        """The sigma one stride above a level."""
+    def origin(self, level: Level) -> float:
+        """The sigma one stride above a level, which the first step reaches."""
         if self.stride is None:
-            return self.levels[index - 1].sigma
+            return self.levels[0].sigma
         sigmas = self.training.sigmas
-        return sigmas[min(int(self.levels[index].timestep) + self.stride, len(sigmas) - 1)]
+        return sigmas[min(int(level.timestep) + self.stride, len(sigmas) - 1)]
+
+    def from_step(self, first: int, repeats_a_call: bool = False) -> "Schedule":
+        """diffusers skips calls and not steps, so for PNDM, which has one more, it skips less."""
+        if not (first and repeats_a_call and self.stride):
+            return replace(self, levels=self.levels[first:])
+        levels = (self.levels[max(first - 1, 1)], *self.levels[first + 1 :])
+        return replace(self, levels=levels, trial=self.levels[first])
 
     def steps_before(self, fraction: float) -> int:
         """How many steps fall in the first `fraction` of the training timesteps."""

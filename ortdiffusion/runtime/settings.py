@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_IMG2IMG_STRENGTH = 0.75
 _LEAST_FAST_STEPS = 10
 _FAST_GUIDANCE_END = 0.6
 _FAST_OPENING = 0.1  # the share of the steps that settle the composition, and always run whole
@@ -34,6 +35,10 @@ class Settings:
     schedule: str | None
     guidance_end: float
     fast: bool
+    clip_skip: int | None
+    weighting: bool
+    strength: float | None
+    skipped_steps: int  # those that the picture stands in for
 
     @classmethod
     def resolve(cls, request: Request, recipe: Recipe) -> "Settings":
@@ -46,7 +51,11 @@ class Settings:
             )
         convention = SAMPLERS[sampler].convention
         steps = request.steps or defaults.steps
-        fast = request.fast and steps >= _LEAST_FAST_STEPS
+        strength = request.strength
+        if request.image is not None:
+            strength = _given(strength, _IMG2IMG_STRENGTH if request.mask is None else 1.0)
+        skipped_steps = _skipped_steps(steps, _given(strength, 1.0), recipe)
+        fast = request.fast and steps - skipped_steps >= _LEAST_FAST_STEPS
         if request.fast and not fast:
             log.warning("--fast steps aside: below %d steps, each one counts.", _LEAST_FAST_STEPS)
         settings = cls(
@@ -62,17 +71,27 @@ class Settings:
             or convention.default_schedule(recipe.training, defaults.schedule),
             guidance_end=_given(request.guidance_end, _FAST_GUIDANCE_END if fast else 1.0),
             fast=fast,
+            clip_skip=request.clip_skip,
+            weighting=request.weighting,
+            strength=strength,
+            skipped_steps=skipped_steps,
         )
         check_side("width", settings.width, recipe.side_multiple)
         check_side("height", settings.height, recipe.side_multiple)
         return settings
 
+    @property
+    def steps_run(self) -> int:
+        return self.steps - self.skipped_steps
+
     def pace(self, step: int, is_models_first: bool) -> Pace:
         """`step` counts from 0."""
-        was_guided, guided = (n / self.steps < self.guidance_end for n in (step - 1, step))
+        was_guided, guided = (n / self.steps_run < self.guidance_end for n in (step - 1, step))
         # At a change of model or of guidance, what could be reused is another image's.
         goes_on = not is_models_first and guided == was_guided
-        return Pace(guided, may_reuse=self.fast and goes_on and step >= _FAST_OPENING * self.steps)
+        return Pace(
+            guided, may_reuse=self.fast and goes_on and step >= _FAST_OPENING * self.steps_run
+        )
 
     def check_static(self, static: StaticSizes | None) -> None:
         if static and (self.width, self.height) != (static.width, static.height):
@@ -82,7 +101,19 @@ class Settings:
             )
 
     def fill(self, request: Request) -> Request:
-        return dataclasses.replace(request, **dataclasses.asdict(self))
+        shared = vars(self).keys() & vars(request).keys()
+        return dataclasses.replace(request, **{name: getattr(self, name) for name in shared})
+
+
+def _skipped_steps(steps: int, strength: float, recipe: Recipe) -> int:
+    # diffusers rounds the steps that are left up for Z-Image, and down for the others.
+    is_flow = recipe.training.prediction == "flow"
+    skipped = int(steps - steps * strength) if is_flow else steps - int(steps * strength)
+    if skipped == steps:
+        raise InputError(
+            f"A strength of {strength:g} leaves none of {steps} steps. Raise --strength or --steps."
+        )
+    return skipped
 
 
 def _given(value: T | None, default: T) -> T:

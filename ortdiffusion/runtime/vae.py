@@ -1,6 +1,8 @@
 """Between the denoiser's latents and pixels from -1 to 1."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +17,7 @@ log = logging.getLogger(__name__)
 LARGEST_WHOLE_AREA = 136 * 136
 TILE = 104
 _SMALLEST_TILE = 24
+_LOG_VARIANCES = (-30, 20)  # as diffusers bounds them
 
 
 def decode(model: Model, latents: Array) -> Array:
@@ -23,15 +26,24 @@ def decode(model: Model, latents: Array) -> Array:
     return _run(model, "vae_decoder", "latent_sample", latents / scale + shift, 1, downscale)
 
 
-def encode(model: Model, pixels: Array) -> Array:
-    """The mean of the encoder's distribution."""
+@dataclass(frozen=True)
+class Encoded:
+    mean: Array
+    deviation: Array | None  # TAESD has none
+
+    def sample(self, noise: Callable[[], Array]) -> Array:
+        return self.mean if self.deviation is None else self.mean + self.deviation * noise()
+
+
+def encode(model: Model, pixels: Array) -> Encoded:
     if not (model.folder / "vae_encoder").is_dir():
         raise ModelError(f"{model.folder} has no vae_encoder. Export the model again.")
     scale, shift = _scale_and_shift(model, "vae_encoder")
-    space = model.recipe.latents
-    parameters = _run(model, "vae_encoder", "sample", pixels, space.downscale, 1)
-    latents: Array = (parameters[:, : space.channels] - shift) * scale
-    return latents
+    parameters = _run(model, "vae_encoder", "sample", pixels, model.recipe.latents.downscale, 1)
+    mean, log_variance = np.split(parameters, 2, axis=1)
+    deviation = np.exp(log_variance.clip(*_LOG_VARIANCES) / 2) * scale
+    is_tiny = model.manifest.parts["vae_encoder"].scaled_latents
+    return Encoded((mean - shift) * scale, None if is_tiny else deviation)
 
 
 def _scale_and_shift(model: Model, part: str) -> Array:

@@ -107,7 +107,8 @@ def test_doctor_draws(cli):
 
 
 def test_help_names_every_sampler_and_imports_nothing_heavy(cli):
-    assert all(name in cli("generate", "--help")[1] for name in SAMPLERS)
+    words = "".join(cli("generate", "--help")[1].split())  # a line may end at a hyphen
+    assert all(name in words for name in SAMPLERS)
     script = "import sys, ortdiffusion.cli; assert not {'numpy', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -44,7 +44,7 @@ def test_fp32_matches_diffusers_through_all_the_fusions(small, exported, emulate
 
     pixels = stock.image_processor.preprocess(result.image)
     expected = stock.vae.encode(pixels).latent_dist.mean * stock.vae.config.scaling_factor
-    assert relative_error(vae.encode(pipe._model, pixels.numpy()), expected.detach()) < 1e-4
+    assert relative_error(vae.encode(pipe._model, pixels.numpy()).mean, expected.detach()) < 1e-4
 
 
 def test_auto_is_fp16_and_draws_the_demos_dog(exported, demo, emulated):

@@ -126,7 +126,7 @@ def test_hub_failures_are_explained(hub, published):
         ("unet/config.json", {"center_input_sample": True}, "center_input_sample"),
         ("unet/config.json", {"resnet_time_scale_shift": "scale_shift"}, "scale_shift"),
         ("unet/config.json", {"mid_block_type": "UNetMidBlock2DSimpleCrossAttn"}, "mid_block"),
-        ("unet/config.json", {"in_channels": 9}, "inpainting"),
+        ("unet/config.json", {"in_channels": 8}, "takes 8 channels"),
         ("unet/config.json", {"block_out_channels": [16]}, "config.json"),
         ("vae/config.json", {"_class_name": "AsymmetricAutoencoderKL"}, "Asymmetric"),
         ("text_encoder/config.json", {"hidden_act": "gelu_new"}, "gelu_new"),

@@ -101,10 +101,9 @@ def assert_int8_is_near(*folders):
     outputs = []
     for folder in folders:
         with Pipeline(folder, provider="cpu") as pipe:
-            encoded = pipe._model.encode_prompts("text_encoder", ["an astronaut on a horse", ""])
-            call = Stages(
-                pipe._model, "unet", {"encoder_hidden_states": encoded["last_hidden_state"]}
-            )
+            ids, _ = pipe._model.tokenizer("text_encoder")(["an astronaut on a horse", ""])
+            states = pipe._model.run("text_encoder", {"input_ids": ids})["last_hidden_state"]
+            call = Stages(pipe._model, "unet", {"encoder_hidden_states": states})
             outputs.append(
                 call({"sample": sample, "timestep": np.float32([850, 120])})["out_sample"]
             )

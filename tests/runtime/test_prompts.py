@@ -4,6 +4,7 @@ import pytest
 
 from ortdiffusion.manifest import Tokenization
 from ortdiffusion.runtime.prompts import PromptTokenizer
+from ortdiffusion.runtime.weighting import Fragment
 
 PROMPTS = [
     "",
@@ -41,6 +42,7 @@ def test_ids_equal_transformers(name, model_configs, tmp_path):
     stock = transformers.CLIPTokenizer.from_pretrained(folder)
     expected = stock(prompts, padding="max_length", max_length=77, truncation=True).input_ids
     assert ours(prompts)[0].tolist() == expected
+    assert [[t.id for t in ours.chunks([[Fragment(p)]], True)[0]] for p in prompts] == expected
     assert expected[0][-1] == (0 if name.endswith("_2") or "sd21" in name else 49407)
 
 
@@ -52,4 +54,5 @@ def test_a_cut_prompt_warns_with_what_was_left_out(caplog):
     tokenizer(["dog " * 75])
     assert not caplog.records
     tokenizer(["dog " * 75 + "green cat"])
-    assert caplog.messages[0].endswith("Left out: green cat")
+    tokenizer.chunks([[Fragment("dog " * 75 + "green cat")]], only_one=True)
+    assert [message.partition("Left out: ")[2] for message in caplog.messages] == ["green cat"] * 2

@@ -44,12 +44,12 @@ def test_tiles_that_disagree_blend_without_a_step():
 
 def test_large_images_encode_and_decode_in_tiles(collage, monkeypatch):
     model = Pipeline("demo", provider="cpu")._model
-    whole = to_image(vae.decode(model, vae.encode(model, collage)))
+    whole = to_image(vae.decode(model, vae.encode(model, collage).mean))
     monkeypatch.setattr(vae, "LARGEST_WHOLE_AREA", 64 * 64)
     monkeypatch.setattr(vae, "TILE", 56)
     runs = []
     model.graphs.observer = lambda path, inputs: runs.append(path.parent.name)
-    tiled = to_image(vae.decode(model, vae.encode(model, collage)))
+    tiled = to_image(vae.decode(model, vae.encode(model, collage).mean))
     assert runs == ["vae_encoder"] * 4 + ["vae_decoder"] * 4
     assert psnr(tiled, whole) > 30
     assert psnr(tiled, to_image(collage)) > 20

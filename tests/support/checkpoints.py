@@ -177,6 +177,10 @@ SMALL = {
             }
         },
     ),
+    "inpaint": (
+        {"_class_name": "StableDiffusionInpaintPipeline", "_diffusers_version": "0.6.0"},
+        SD | {"unet": UNET | {"in_channels": 9}},
+    ),
 }
 
 

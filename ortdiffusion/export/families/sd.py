@@ -12,6 +12,7 @@ from ortdiffusion.export.sources import Component, Source
 from ortdiffusion.manifest import Conditioning
 
 _LCM_PIPELINE = "LatentConsistencyModelPipeline"
+_SD2_CLIP_LAYERS = 23
 
 
 class StableDiffusion(Family):
@@ -31,7 +32,8 @@ class StableDiffusion(Family):
         self.text_encoders = {"text_encoder": encoder}
         self.denoiser = UNet(Component(source, "unet"))
         self.conditioning = Conditioning(
-            guidance_embedding_width=self.denoiser.config.time_cond_proj_dim
+            guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
+            clip_layers_removed=int(encoder.skeleton.config.num_hidden_layers == _SD2_CLIP_LAYERS),
         )
         self._is_lcm = index["_class_name"] == _LCM_PIPELINE
 

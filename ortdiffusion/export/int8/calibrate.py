@@ -95,7 +95,8 @@ def _calibrate_unet(plan: Plan) -> tuple[dict[str, Scheme], torch.Tensor]:
     embeddings = stock_embeddings(plan, requests)
     release_memory()
     trial = _Trial("unet", contents.networks["unet"], kept="conv_in")
-    latents, calls = [], []
+    latents: list[torch.Tensor] = []
+    calls = []
     with trial.watch.running():
         for request, embedded, spacing in zip(requests, embeddings, _SPACINGS, strict=True):
             scheduler = contents.scheduler.stock
@@ -103,7 +104,8 @@ def _calibrate_unet(plan: Plan) -> tuple[dict[str, Scheme], torch.Tensor]:
                 euler: Callable[..., Any] = diffusers.EulerDiscreteScheduler.from_config
                 plain = {"use_karras_sigmas": False, "use_exponential_sigmas": False}
                 scheduler = euler(scheduler.config, timestep_spacing=spacing, **plain)
-            drawn, made = stock_latents(plan, trial.module, request, embedded, scheduler)
+            known = latents[-1] if latents else None
+            drawn, made = stock_latents(plan, trial.module, request, embedded, scheduler, known)
             latents.append(drawn)
             calls += made
     if "unet" not in plan.calibrated_parts:

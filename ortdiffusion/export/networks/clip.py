@@ -11,6 +11,7 @@ from ortdiffusion.export.networks.layers import Layers, Module
 from ortdiffusion.export.networks.network import Sizes
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.sources import Component
+from ortdiffusion.runtime.request import MAX_CLIP_SKIP
 
 
 class ClipText(TextEncoder):
@@ -57,16 +58,21 @@ class ClipText(TextEncoder):
         positions = layers.parameter(model.embeddings.position_embedding, "weight")
         x = layers.op("Add", tokens, layers.op("Slice", positions, [0], length))
         bias = layers.causal_bias(ids, config.num_attention_heads)
-        penultimate = x
+        hidden = [x]
         for layer in model.encoder.layers:
-            penultimate, x = x, self._layer(layers, layer, x, bias)
-        x = layers.layer_norm(model.final_layer_norm, x)
+            hidden.append(self._layer(layers, layer, hidden[-1], bias))
+        last = [layers.op("Unsqueeze", each, [1]) for each in hidden[-MAX_CLIP_SKIP:]]
+        stack = layers.op("Concat", *last, axis=1)
+        normed = layers.layer_norm(model.final_layer_norm, stack)
+        x = layers.op("Gather", normed, len(last) - 1, axis=1)
         pooled = self._at_end_token(layers, x, ids)
 
         states = [sizes.batch, sizes.sequence, config.hidden_size]
         graph.output("last_hidden_state", x, states)
         graph.output("pooler_output", pooled, [sizes.batch, config.hidden_size])
-        graph.output("penultimate_hidden_state", penultimate, states)
+        graph.output("penultimate_hidden_state", hidden[-2], states)
+        for name, value in (("hidden_states", stack), ("normed_hidden_states", normed)):
+            graph.output(name, value, [sizes.batch, len(last), *states[1:]])
         if self.projected:
             embeds = layers.linear(self.skeleton.text_projection, pooled)
             graph.output("text_embeds", embeds, [sizes.batch, config.projection_dim])
@@ -106,7 +112,10 @@ class ClipText(TextEncoder):
     def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         model: Module = getattr(module, "text_model", module)
         result = model(inputs["input_ids"].long(), output_hidden_states=True)
+        stack = torch.stack(result.hidden_states[-MAX_CLIP_SKIP:], dim=1)
         outputs = {
+            "hidden_states": stack,
+            "normed_hidden_states": model.final_layer_norm(stack),
             "last_hidden_state": result.last_hidden_state,
             "pooler_output": result.pooler_output,
             "penultimate_hidden_state": result.hidden_states[-2],

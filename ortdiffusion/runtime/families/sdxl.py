@@ -2,32 +2,30 @@
 
 import numpy as np
 
+from ortdiffusion.runtime import clip
 from ortdiffusion.runtime.arrays import Predict
 from ortdiffusion.runtime.guidance import is_guided, unet_predictor
-from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.model import Layer, Model
 from ortdiffusion.runtime.settings import Settings
+
+_TRAINED_CLIP_SKIP = 2
 
 
 def prepare(model: Model, settings: Settings) -> Predict:
     conditioning = model.recipe.conditioning
-    rows = 2 if is_guided(model, settings) else 1
-    zeroed = settings.negative is None and conditioning.zero_absent_negative
-    prompts = [settings.prompt, settings.negative or ""][: 1 if zeroed else rows]
     encoders = [part for part in ("text_encoder", "text_encoder_2") if part in model.recipe.needs]
-    encoded = [model.encode_prompts(part, prompts) for part in encoders]
-    states = [outputs["penultimate_hidden_state"] for outputs in encoded]
-    conditions = {
-        "encoder_hidden_states": np.concatenate(states, axis=-1),
-        "text_embeds": encoded[-1]["text_embeds"],
-    }
-    if len(prompts) < rows:
-        conditions = {
-            name: np.concatenate([values, np.zeros_like(values)])
-            for name, values in conditions.items()
-        }
+    layer = Layer(max(settings.clip_skip or 0, _TRAINED_CLIP_SKIP), is_normed=False)
+    rows = [clip.encode(model, encoders, settings.prompt, settings.weighting, layer)]
+    if is_guided(model, settings):
+        if settings.negative is None and conditioning.zero_absent_negative:
+            rows.append({name: np.zeros_like(values) for name, values in rows[0].items()})
+        else:
+            rows.append(
+                clip.encode(model, encoders, settings.negative or "", settings.weighting, layer)
+            )
     # The original size and the crop's corner, then the target size or an aesthetic score.
-    size = [settings.height, settings.width]
-    scores = conditioning.aesthetic_scores
-    time_ids = [[*size, 0, 0, *([scores[row]] if scores else size)] for row in range(rows)]
-    conditions["time_ids"] = np.array(time_ids, np.float32)
-    return unet_predictor(model, conditions, settings)
+    size, scores = [settings.height, settings.width], conditioning.aesthetic_scores
+    for index, row in enumerate(rows):
+        ids = [*size, 0, 0, *([scores[index]] if scores else size)]
+        row["time_ids"] = np.array([ids], np.float32)
+    return unet_predictor(model, rows, settings)

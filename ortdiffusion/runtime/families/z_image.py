@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Array, Pace, Predict, Tensors
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.schedules import FLOW_TIMESTEPS
@@ -19,6 +20,8 @@ _REUSE = Reuse(most_in_a_row=2, tolerance=0.08)
 
 
 def prepare(model: Model, settings: Settings) -> Predict:
+    if settings.clip_skip is not None:
+        raise InputError("Z-Image has no CLIP. Leave out --clip-skip.")
     prompts = [settings.prompt]
     if settings.guidance > 0:
         prompts.append(settings.negative or "")
@@ -49,8 +52,8 @@ def _whole(model: Model, caption: Tensors, inputs: Tensors, may_reuse: bool) -> 
 
 
 def _caption(model: Model, prompt: str) -> Tensors:
-    encoded = model.encode_prompts("text_encoder", [prompt])
-    embeds, length = encoded["prompt_embeds"].copy(), encoded["prompt_length"]
+    ids, length = model.tokenizer("text_encoder")([prompt])
+    embeds = model.encode("text_encoder", tuple(ids[0].tolist()), None)["prompt_embeds"].copy()
     embeds[:, length[0] :] = 0  # a static encoder's padding
     if model.manifest.parts["transformer"].takes_prompt_length:
         return {"prompt_embeds": embeds, "prompt_length": length}

@@ -1,0 +1,54 @@
+"""A prompt as CLIP's states: of any length, weighted, and from the layer that is asked for."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.runtime import weighting
+from ortdiffusion.runtime.arrays import Array, Tensors
+from ortdiffusion.runtime.chunks import Token
+from ortdiffusion.runtime.model import Layer, Model
+
+log = logging.getLogger(__name__)
+
+MAX_CHUNKS = 200
+MAX_WEIGHT = 100
+
+
+def encode(
+    model: Model, parts: Sequence[str], prompt: str, weighted: bool, layer: Layer
+) -> Tensors:
+    """`encoder_hidden_states`, the encoders' side by side, and the last one's `text_embeds`."""
+    passages = weighting.parse(prompt, weighted)
+    if not all(abs(each.weight) <= MAX_WEIGHT for passage in passages for each in passage):
+        raise InputError(
+            f"The prompt's brackets give a weight beyond {MAX_WEIGHT}. Use weights near 1, "
+            "or --no-weighting to take brackets literally."
+        )
+    if weighted and (syntax := weighting.unsupported_syntax(prompt)):
+        log.warning("The web UI's %r isn't supported, and is read as words.", syntax[:80])
+    tokenizers = [model.tokenizer(part) for part in parts]
+    rows = [each.chunks(passages, model.manifest.static is not None) for each in tokenizers]
+    count = max(map(len, rows))
+    if count > MAX_CHUNKS:
+        raise InputError(f"The prompt takes {count} chunks, and {MAX_CHUNKS} is the most. Cut it.")
+    states = []
+    for part, tokenizer, chunks in zip(parts, tokenizers, rows, strict=True):
+        chunks += [tokenizer.row([])] * (count - len(chunks))  # SDXL's two split "!" differently
+        outputs = [model.encode(part, tuple(t.id for t in chunk), layer) for chunk in chunks]
+        weighed = [_weighed(o["states"], chunk) for o, chunk in zip(outputs, chunks, strict=True)]
+        states.append(np.concatenate(weighed, axis=1))
+    pooled = {name: values for name, values in outputs[0].items() if name == "text_embeds"}
+    return {"encoder_hidden_states": np.concatenate(states, axis=-1), **pooled}
+
+
+def _weighed(states: Array, chunk: list[Token]) -> Array:
+    """The web UI's "Original" emphasis: each token is scaled, then the chunk's mean restored."""
+    weights = np.array([token.weight for token in chunk], np.float32)[:, None]
+    if (weights == 1).all():
+        return states
+    scaled: Array = states * weights
+    mean = float(scaled.mean(dtype=np.float64))
+    return scaled * (float(states.mean(dtype=np.float64)) / mean) if mean else scaled

@@ -1,0 +1,76 @@
+"""A prompt's brackets and BREAKs, with the meaning that they have in the AUTOMATIC1111 web UI."""
+
+import itertools
+import re
+from typing import NamedTuple
+
+_STEP = 1.1
+_PIECE = re.compile(
+    r"(?P<escaped>\\[][()\\])"
+    r"|(?P<open>[\[(])"
+    r"|(?P<close>\]|(?::\s*+(?P<weight>[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++))\s*+)?\))"
+    r"|(?P<pause>\bBREAK\b)"
+    r"|\w++|.",
+    re.DOTALL,
+)
+_OTHER_SYNTAX = re.compile(
+    r"\[[^\[\]|]*+\|[^\[\]]*+\]|\[(?:[^\[\]:]*+:){1,2}\s*+[0-9.]++\s*+\]|\bAND\b"
+    r"|<(?:lora|lyco|hypernet):[^<>]*+>"
+)
+
+
+class Fragment(NamedTuple):
+    text: str
+    weight: float = 1.0
+
+
+def parse(prompt: str, weighting: bool = True) -> list[list[Fragment]]:
+    """The passages between BREAKs. A bracket without a partner stays text."""
+    pieces = list(_PIECE.finditer(prompt))
+    factors = _pair_up(pieces) if weighting else {}
+    passages: list[list[Fragment]] = [[]]
+    # The two kinds of bracket may overlap, so each has its own running product.
+    products = {"(": [1.0], "[": [1.0]}
+    for index, piece in enumerate(pieces):
+        if piece["pause"]:
+            passages.append([])
+        elif index not in factors:
+            text = piece[0][1] if piece["escaped"] and weighting else piece[0]
+            passages[-1].append(Fragment(text, products["("][-1] * products["["][-1]))
+        elif piece["open"]:
+            products[piece[0]].append(products[piece[0]][-1] * factors[index])
+        else:
+            products[_opener(piece)].pop()
+    return list(map(_joined, passages))
+
+
+def escape(prompt: str) -> str:
+    return re.sub(r"[][()\\]", r"\\\g<0>", prompt)
+
+
+def unsupported_syntax(prompt: str) -> str | None:
+    """The first use of something else that the web UI would act on."""
+    match = _OTHER_SYNTAX.search(prompt)
+    return match[0] if match else None
+
+
+def _pair_up(pieces: list[re.Match[str]]) -> dict[int, float]:
+    """The factor of each bracket that has a partner, by its place."""
+    factors = {}
+    waiting: dict[str, list[int]] = {"(": [], "[": []}
+    for index, piece in enumerate(pieces):
+        if piece["open"]:
+            waiting[piece[0]].append(index)
+        elif piece["close"] and waiting[opener := _opener(piece)]:
+            factor = float(piece["weight"] or (_STEP if opener == "(" else 1 / _STEP))
+            factors[index] = factors[waiting[opener].pop()] = factor
+    return factors
+
+
+def _opener(closing: re.Match[str]) -> str:
+    return "[" if closing[0] == "]" else "("
+
+
+def _joined(fragments: list[Fragment]) -> list[Fragment]:
+    runs = itertools.groupby(fragments, lambda fragment: fragment.weight)
+    return [Fragment("".join(each.text for each in run), weight) for weight, run in runs]

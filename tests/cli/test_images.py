@@ -1,0 +1,92 @@
+"""`--from`, `info IMAGE`, `--grid` and `--preview`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, PngImagePlugin
+
+from ortdiffusion.runtime import images
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
+
+CPU = ("--provider", "cpu")
+
+
+def pixels(path):
+    with Image.open(path) as image:
+        return np.asarray(image)
+
+
+def test_from_gives_the_same_pixels_and_flags_override(cli):
+    flags = ("--sampler", "Euler a", "--rng", "cuda", "--clip-skip", 2, "--no-weighting", "--fast")
+    prompt = "a (cat)\nSteps: 3, Seed: 4, Size: 8x8"
+    out = cli("generate", prompt, *flags, "--steps", 10, "--width", 64, "--count", 2, *CPU)[1]
+    second = out.split()[1]
+    assert cli("generate", "--from", second, "-o", "again.png", *CPU)[0] == 0
+    assert np.array_equal(pixels("again.png"), pixels(second))
+    assert r"a (cat)\nSteps: 3" in cli("info", second)[1]
+
+    changes = ("a dog", "--steps", 2, "--no-fast", "--sampler", "DPM++ 2M Karras", "--json")
+    request = json.loads(cli("generate", "--from", second, *changes, *CPU)[1])["request"]
+    kept = {"width": 64, "clip_skip": 2, "weighting": False, "rng": "cuda"}
+    changed = {"prompt": "a dog", "steps": 2, "fast": False, "schedule": "karras"}
+    assert request == request | kept | changed
+
+
+def test_a_record_names_only_the_models_that_are_here(cli):
+    shutil.copytree(DEMO_FOLDER, "elsewhere")
+    cli("generate", "a dog", "-m", "elsewhere", "--steps", 1, "-o", "a.png", *CPU)
+    status, _, err = cli("generate", "--from", "a.png", *CPU)
+    assert status == 2 and "made with 'elsewhere'" in err
+    assert cli("generate", "--from", "a.png", "-m", "elsewhere", *CPU)[0] == 0
+    shutil.copytree(DEMO_FOLDER, "models/elsewhere")
+    assert json.loads(cli("generate", "--from", "a.png", "--json", *CPU)[1])["model"] == "elsewhere"
+
+
+def test_the_web_uis_png(cli, hub):
+    info = PngImagePlugin.PngInfo()
+    settings = "Steps: 2, Sampler: Euler a, Seed: 3, Size: 64x32, Model: a/b, Hires upscale: 2"
+    info.add_text("parameters", f"a fox\n{settings}")
+    Image.new("RGB", (8, 8)).save("theirs.png", pnginfo=info)
+    status, out, err = cli("generate", "--from", "theirs.png", *CPU)
+    assert (status, pixels(out.strip()).shape) == (0, (32, 64, 3))
+    assert "can't be honoured: Hires upscale: 2, Model: a/b" in err
+    assert "2 (can't be honoured)" in cli("info", "theirs.png")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "Give a prompt"),
+        (("a", "--image", "p.png", "--preview", "./p.png"), "would overwrite"),
+        (("--from", "no.png"), "no.png"),
+        (("a", "--preview", "p.gif"), ".png"),
+    ],
+)
+def test_bad_input(cli, arguments, message):
+    status, _, err = cli("generate", *arguments)
+    assert status == 2 and message in err
+
+
+def test_the_grid(cli):
+    *singles, grid = cli("generate", "a dog", "--count", 3, "--steps", 1, "--grid", *CPU)[1].split()
+    assert grid.endswith("-grid.png") and pixels(grid).shape == (256, 256, 3)
+    assert np.array_equal(pixels(grid)[128:, :128], pixels(singles[2]))
+    assert max(images.contact_sheet([Image.new("RGB", (5000, 10))] * 4).size) <= 8192
+
+
+def test_the_preview_follows_the_steps(cli, monkeypatch):
+    seen, save = [], images.save_image
+
+    def note(image, path, record=None):
+        save(image, path, record)
+        if path == Path("now.png"):
+            seen.append(pixels(path))
+
+    monkeypatch.setattr(images, "save_image", note)
+    flags = ("--steps", 6, "--seed", 1, "--preview", "now.png", "-o", "a.png")
+    assert cli("generate", "Draw a dog on blue", *flags, *CPU)[0] == 0
+    assert len(seen) == 6 and np.array_equal(seen[-1], pixels("a.png"))
+    assert np.corrcoef(seen[-2].ravel(), seen[-1].ravel())[0, 1] > 0.7
