@@ -58,6 +58,6 @@ def _chart(medians: dict[str, Figures], ours: list[str], setup: dict[str, Any], 
         bars = axes.barh(list(medians), [each[column] for each in medians.values()], color=colours)
         axes.bar_label(bars, fmt="%.1f", padding=3)
         axes.set_xlabel(label)
-        axes.margins(x=0.15)
+        axes.margins(x=0.2)
         axes.invert_yaxis()
     figure.savefig(path)
