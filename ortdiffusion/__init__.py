@@ -7,10 +7,19 @@ from typing import TYPE_CHECKING
 from ortdiffusion.errors import OrtDiffusionError
 
 if TYPE_CHECKING:
-    from ortdiffusion.runtime import Pipeline, Request, Result, Step
+    from ortdiffusion.runtime import ModelInfo, Pipeline, Request, Result, Step, Stream, model_info
 
 __version__ = "0.1.0"
-__all__ = ["OrtDiffusionError", "Pipeline", "Request", "Result", "Step"]
+__all__ = [
+    "ModelInfo",
+    "OrtDiffusionError",
+    "Pipeline",
+    "Request",
+    "Result",
+    "Step",
+    "Stream",
+    "model_info",
+]
 
 # ONNX Runtime reads this once, as it is imported, and onnxslim imports it too.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

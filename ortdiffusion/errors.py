@@ -33,6 +33,10 @@ class OutOfMemoryError(GenerationError):
     """A graph didn't fit in the device's memory."""
 
 
+class CancelledError(OrtDiffusionError):
+    """A generation was stopped before its end."""
+
+
 class ExportError(OrtDiffusionError):
     """An export couldn't be written, or failed its validation."""
 

@@ -6,6 +6,7 @@ import json
 import re
 import types
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal
@@ -19,6 +20,8 @@ GRAPH_FILE = "model.onnx"
 GUIDED_GRAPH_FILE = "guided.onnx"
 STAGE_FILE = "stage.{}.onnx"
 DATA_FILE = "model.onnx.data"
+LAYERS_FILE = "layers.json"
+LORA_VARIANT = "lora"
 TOKENIZER_FILE = "tokenizer.json"
 ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
 DENOISERS = ("unet", "transformer")
@@ -115,6 +118,15 @@ class LatentSpace:
     scale: list[float]
     shift: list[float]
 
+    @classmethod
+    def of_vae(cls, config: Mapping[str, Any], channels: int, downscale: int) -> "LatentSpace":
+        """From the config of diffusers' AutoencoderKL."""
+        factor = config.get("scaling_factor", 0.18215)
+        scale, shift = [factor], [config.get("shift_factor") or 0.0]
+        if config.get("latents_mean") and config.get("latents_std"):
+            scale, shift = [factor / std for std in config["latents_std"]], config["latents_mean"]
+        return cls(channels, downscale, scale, list(shift))
+
 
 @dataclass(frozen=True)
 class Conditioning:
@@ -183,6 +195,14 @@ class Manifest:
         if self.recipe.is_inpainting:
             return "inpainting"
         return "refiner" if self.recipe.is_refiner else "text-to-image"
+
+    def recipe_to_draw(self, folder: Path) -> Recipe:
+        if self.recipe is None or self.kind == "part":
+            raise ModelError(
+                f"{folder} holds only {', '.join(self.parts)}, so it can't draw. "
+                "Export the model without --only."
+            )
+        return self.recipe
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

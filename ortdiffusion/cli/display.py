@@ -5,7 +5,9 @@ import io
 import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ def start_logging() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")
+    warnings.filterwarnings("ignore", module="PIL")  # we refuse such images, or can use them
     logger = logging.getLogger("ortdiffusion")
     logger.handlers = [_Messages()]
     logger.setLevel(logging.INFO)
@@ -52,6 +55,30 @@ def start_logging() -> None:
 def _inert(text: str) -> str:
     """A model's text may come from anyone, and mustn't steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """A function that shows how many are done, of how many. Only a terminal gets the bar."""
+    from rich import progress
+
+    columns = (
+        progress.TextColumn("Drawing"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+    )
+    # rich estimates from the last 30 s by default, and one step on a CPU can take longer.
+    with progress.Progress(
+        *columns,
+        console=messages(),
+        transient=True,
+        speed_estimate_period=3600,
+        disable=not messages().is_terminal,
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def print_rows(rows: Iterable[Sequence[str]]) -> None:

@@ -10,8 +10,8 @@ def export(
     source: Annotated[
         str,
         Argument(
-            help="sd15, sd21, sdxl, sdxl-refiner, sdxl-turbo, z-image-turbo, a hub id or a "
-            "diffusers folder."
+            help="sd15, sd21, sdxl, sdxl-refiner, sdxl-turbo, z-image-turbo, a hub id, a "
+            "diffusers folder or a checkpoint file."
         ),
     ],
     output: Annotated[Path | None, Option("--output", "-o", help="Default: models/NAME.")] = None,
@@ -21,6 +21,15 @@ def export(
     cfg: Annotated[str, Option(help="Where guidance happens: host, split or if.")] = "host",
     vae: Annotated[str | None, Option(help="Another VAE: hub id, folder or file.")] = None,
     checkpoint: Annotated[Path | None, Option(help="Fine-tuned denoiser weights.")] = None,
+    lora: Annotated[
+        list[str] | None, Option(metavar="FILE[:SCALE]", help="A LoRA to bake in. Repeatable.")
+    ] = None,
+    config: Annotated[
+        str | None, Option(help="For a checkpoint file: the model whose configs it takes.")
+    ] = None,
+    prediction_type: Annotated[
+        str | None, Option(help="epsilon or v, in place of what the model states.")
+    ] = None,
     validate: Annotated[str, Option(help="quick, full or none.")] = "quick",
     provider: Annotated[str, Option(help="The provider to validate on.")] = "auto",
     revision: Annotated[str | None, Option(help="A hub branch, tag or commit.")] = None,

@@ -1,6 +1,5 @@
 """`ortdiffusion generate`."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Iterator
@@ -9,67 +8,41 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ortdiffusion.cli.display import messages
+from ortdiffusion.cli import options as flags
+from ortdiffusion.cli.display import messages, progress_bar
 from ortdiffusion.errors import InputError
 
 if TYPE_CHECKING:
     from ortdiffusion import Result, Step
 
-_SAMPLERS = (
-    "pndm, ddim, euler, euler-a, heun, lms, dpmpp-2m, dpmpp-2m-sde, unipc or lcm; "
-    "or the web UI's name, such as 'DPM++ 2M Karras'."
-)
-_PROVIDERS = "auto, cpu, cuda, tensorrt, openvino, webgpu, directml or coreml."
-
 
 def generate(
     prompt: Annotated[str | None, Argument(help="What to draw.")] = None,
-    model: Annotated[
-        str | None,
-        Option(
-            "--model", "-m", help="A name, folder, hub id or 'demo'. Default: the newest export."
-        ),
-    ] = None,
+    model: flags.Model = None,
     output: Annotated[
         str, Option("--output", "-o", help="An image file, or a folder for new files.")
     ] = "samples/",
-    negative: Annotated[str | None, Option(help="What to steer away from.")] = None,
-    steps: Annotated[int | None, Option(help="Denoising steps.")] = None,
-    seed: Annotated[int | None, Option(help="Default: random. Image i has seed + i.")] = None,
-    guidance: Annotated[
-        float | None, Option(help="Prompt strength; off at 1 or less (Z-Image: 0).")
-    ] = None,
-    width: Annotated[int | None, Option(help="Pixels: a multiple of 8 (Z-Image: 16).")] = None,
-    height: Annotated[int | None, Option(help="Pixels: a multiple of 8 (Z-Image: 16).")] = None,
-    count: Annotated[int | None, Option(help="How many images. Default: 1.")] = None,
-    sampler: Annotated[str | None, Option(help=_SAMPLERS)] = None,
-    schedule: Annotated[
-        str | None, Option(help="leading, linspace, trailing, karras or exponential.")
-    ] = None,
-    rng: Annotated[
-        str | None, Option(help="cpu (default): diffusers' noise. cuda: the web UI's.")
-    ] = None,
-    clip_skip: Annotated[
-        int | None, Option(help="Which of CLIP's layers to read, from the end, as in the web UI.")
-    ] = None,
-    weighting: Annotated[
-        bool | None, Option(help="Whether brackets weigh words, as in (dog:1.3). Default: they do.")
-    ] = None,
-    image: Annotated[Path | None, Option(help="A picture to start from.")] = None,
-    mask: Annotated[Path | None, Option(help="White where the picture is to change.")] = None,
-    strength: Annotated[
-        float | None, Option(help="How much it changes, up to 1. Default: 0.75; with a mask, 1.")
-    ] = None,
-    refiner: Annotated[str | None, Option(help="A second model for the last steps.")] = None,
-    refiner_start: Annotated[
-        float | None, Option(help="Where the refiner takes over, from 0 to 1. Default: 0.8.")
-    ] = None,
-    guidance_end: Annotated[
-        float | None, Option(help="The share of the steps that are guided, from 0 to 1.")
-    ] = None,
-    fast: Annotated[
-        bool | None, Option(help="Reuse work between steps. Changes the picture a little.")
-    ] = None,
+    negative: flags.Negative = None,
+    steps: flags.Steps = None,
+    seed: flags.Seed = None,
+    guidance: flags.Guidance = None,
+    width: flags.Side = None,
+    height: flags.Side = None,
+    count: flags.Count = None,
+    sampler: flags.Sampler = None,
+    schedule: flags.Schedule = None,
+    rng: flags.Rng = None,
+    clip_skip: flags.ClipSkip = None,
+    weighting: flags.Weighting = None,
+    image: flags.Picture = None,
+    mask: flags.Mask = None,
+    strength: flags.Strength = None,
+    lora: flags.Lora = None,
+    embedding: flags.Embedding = None,
+    refiner: flags.Refiner = None,
+    refiner_start: flags.RefinerStart = None,
+    guidance_end: flags.GuidanceEnd = None,
+    fast: flags.Fast = None,
     source: Annotated[
         Path | None, Option("--from", help="Repeat an image's settings. Other flags override them.")
     ] = None,
@@ -77,22 +50,19 @@ def generate(
     preview: Annotated[
         Path | None, Option(help="An image file that shows each step, roughly.")
     ] = None,
-    provider: Annotated[str, Option(help=_PROVIDERS)] = "auto",
-    threads: Annotated[int | None, Option(help="CPU threads. Default: one a core.")] = None,
-    low_memory: Annotated[
-        bool | None, Option(help="Hold one graph at a time. Default: when they don't all fit.")
-    ] = None,
+    provider: flags.Provider = "auto",
+    threads: flags.Threads = None,
+    low_memory: flags.LowMemory = None,
     as_json: Annotated[bool, Option("--json", help="Print paths and settings as JSON.")] = False,
 ) -> None:
     """Draw an image. Settings left out come from the model."""
-    given = locals()
+    given = dict(locals())
     from ortdiffusion import Pipeline, Request
     from ortdiffusion.cli.repeat import recall
     from ortdiffusion.runtime.images import check_image_path
     from ortdiffusion.runtime.request import as_request, plain_fields
 
-    names = (field.name for field in dataclasses.fields(Request))
-    options = {name: given[name] for name in names if given[name] is not None}
+    options = flags.request_options(given)
     request = Request("")
     if source:
         request, model, refiner = recall(source, options, model, refiner)
@@ -106,10 +76,8 @@ def generate(
         check_image_path(preview)
         if preview.resolve() in (path.resolve() for path in (image, mask, source) if path):
             raise InputError(f"The preview would overwrite {preview}. Give --preview another file.")
-    chosen = _default_model() if model is None else model
-    with Pipeline(
-        chosen, provider=provider, refiner=refiner, threads=threads, low_memory=low_memory
-    ) as pipeline:
+    opening = flags.pipeline_options(given | {"model": model, "refiner": refiner})
+    with Pipeline(**opening) as pipeline:
         result = _show_progress(pipeline.stream(request), preview)
     paths = _save(result, file, file.parent if file else Path(output), grid)
     messages().print(f"Done in {result.timings['total']:.1f} s, with seed {result.request.seed}.")
@@ -118,7 +86,7 @@ def generate(
             "images": list(map(str, paths[: request.count])),
             "grid": str(paths[-1]) if grid else None,
             "seeds": result.seeds,
-            "model": str(chosen),
+            "model": str(opening["model"]),
             "provider": pipeline.provider,
             "request": plain_fields(result.request),
             "timings": result.timings,
@@ -156,43 +124,12 @@ def _output_file(output: str, count: int) -> Path | None:
     return path
 
 
-def _default_model() -> Path | str:
-    from ortdiffusion.runtime.catalog import DEMO, newest_export
-
-    newest = newest_export()
-    if newest:
-        messages().print(f"Model: {newest.name} (the newest export)")
-    else:
-        messages().print(
-            "No export found, so this is the demo model, which knows only a few subjects "
-            "(`ortdiffusion info demo`).\nFor Stable Diffusion 1.5, run `ortdiffusion export sd15`."
-        )
-    return newest or DEMO
-
-
 def _show_progress(steps: "Iterator[Step]", preview: Path | None) -> "Result":
-    from rich import progress
-
     from ortdiffusion.runtime.images import save_image
 
-    columns = (
-        progress.TextColumn("Drawing"),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-    )
-    # rich estimates from the last 30 s by default, and one step on a CPU can take longer.
-    with progress.Progress(
-        *columns,
-        console=messages(),
-        transient=True,
-        speed_estimate_period=3600,
-        disable=not messages().is_terminal,
-    ) as bar:
-        task = bar.add_task("", total=None)
+    with progress_bar() as show:
         for step in steps:
-            bar.update(task, completed=step.index, total=step.total)
+            show(step.index, step.total)
             if preview:
                 save_image(step.preview(quick=True), preview)
     assert step.result is not None

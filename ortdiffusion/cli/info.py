@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from ortdiffusion.cli.display import print_rows
-from ortdiffusion.errors import size_text
+from ortdiffusion.errors import InputError, size_text
 
 if TYPE_CHECKING:
     from ortdiffusion.manifest import Manifest
@@ -19,17 +19,19 @@ def info(
     verify: Annotated[bool, Option("--verify", help="Check every file's SHA-256.")] = False,
 ) -> None:
     """Describe an export, or how an image was made."""
-    from ortdiffusion.manifest import Manifest
-    from ortdiffusion.runtime.catalog import locate
+    from ortdiffusion.runtime.catalog import is_export, locate, read_manifest
     from ortdiffusion.runtime.images import FORMATS
 
     if Path(model).suffix.lower() in FORMATS and not os.path.isdir(model):  # noqa: PTH112
         print_rows(_describe_image(Path(model)))
         return
     folder = locate(model)
-    manifest = Manifest.read(folder)
+    if verify and not is_export(folder):
+        raise InputError(f"{folder} has no manifest, and so no hashes. Leave out --verify.")
+    manifest = read_manifest(folder)
     manifest.check_files(folder, hashes=verify)
     files = "all hashes match" if verify else "all sizes match"
+    files = files if is_export(folder) else "not checked: it has no manifest"
     print_rows([("Folder", str(folder)), *_describe(manifest), ("Files", files)])
 
 
@@ -40,6 +42,8 @@ def _describe_image(path: Path) -> Iterator[tuple[str, str]]:
     stated = (
         vars(record.request) | record.pictures | {"model": record.model, "refiner": record.refiner}
     )
+    stated["lora"] = ", ".join(f"{name}:{scale:g}" for name, scale in record.loras) or None
+    stated["embedding"] = ", ".join(record.embeddings) or None
     del stated["count"]
     yield from ((name, str(value)) for name, value in stated.items() if value is not None)
     yield from ((name, f"{value} (can't be honoured)") for name, value in record.unhonoured.items())

@@ -7,13 +7,12 @@ from ortdiffusion.errors import ModelError, size_text
 def models() -> None:
     """List the exports here, and the presets."""
     from ortdiffusion.export.presets import PRESETS
-    from ortdiffusion.manifest import Manifest
-    from ortdiffusion.runtime.catalog import DEMO_FOLDER, local_exports
+    from ortdiffusion.runtime.catalog import DEMO_FOLDER, local_exports, read_manifest
 
     rows = [("NAME", "FAMILY", "KIND", "PRECISION", "SIZE", "SOURCE")]
     for folder in (*local_exports(), DEMO_FOLDER):
         try:
-            manifest = Manifest.read(folder)
+            manifest = read_manifest(folder)
             manifest.check_files(folder)
         except ModelError as error:
             report("Warning", str(error))

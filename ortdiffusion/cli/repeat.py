@@ -1,11 +1,14 @@
 """`generate --from`: what an image's record means on this machine."""
 
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from ortdiffusion.cli.display import report
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.catalog import DEMO, local_exports
+from ortdiffusion.runtime.adapters.files import find_by_name
+from ortdiffusion.runtime.catalog import DEMO, local_exports, lora_folder, models_folder
 from ortdiffusion.runtime.metadata import read_record
 from ortdiffusion.runtime.request import Request
 
@@ -36,4 +39,10 @@ def recall(
     if unhonoured:
         listed = ", ".join(f"{key}: {value[:60]}" for key, value in unhonoured.items())
         report("Warning", f"These settings of {path} can't be honoured: {listed}")
-    return record.request, model, refiner
+    files: dict[str, Any] = {}
+    if record.loras and "lora" not in flags:
+        files["lora"] = [(find_by_name(n, lora_folder(), "LoRA"), s) for n, s in record.loras]
+    if record.embeddings and "embedding" not in flags:
+        folder = models_folder() / "embeddings"
+        files["embedding"] = [find_by_name(n, folder, "embedding") for n in record.embeddings]
+    return dataclasses.replace(record.request, **files), model, refiner

@@ -17,11 +17,12 @@ from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
 from ortdiffusion.export.networks.z_transformer import CAPTION_LENGTH, TRAINED_SIZE, ZTransformer
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.scheduler import SCHEDULER_FILE, SchedulerChoice, read_scheduler
+from ortdiffusion.export.scheduler import PREDICTION_TYPES, SchedulerChoice, read_scheduler
 from ortdiffusion.export.sources import INDEX_FILE, NOTES_FILE, Component, Source, not_a_model
 from ortdiffusion.export.vae_swap import open_vae
 from ortdiffusion.manifest import Defaults, LatentSpace, Recipe
 from ortdiffusion.runtime.request import Request
+from ortdiffusion.runtime.scheduler_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,8 @@ def read_contents(
             )
         return Contents({options.only: networks[options.only]}, own_vae.downscale, size)
     stated = family.scheduler_config(source.read_json(SCHEDULER_FILE))
+    if options.prediction_type:
+        stated |= {"prediction_type": PREDICTION_TYPES[options.prediction_type]}
     scheduler = read_scheduler(stated, family.is_flow)
     notes = _read_notes(source)
     is_inpainting = denoiser.config.in_channels != own_vae.channels
@@ -119,9 +122,8 @@ def _why_it_cannot_draw(denoiser: Denoiser, vae: Vae) -> str | None:
 
 def _read_notes(source: Source) -> dict[str, Any]:
     notes = source.preset.notes if source.preset else {}
-    if NOTES_FILE in source.files:
-        stated = source.read_json(NOTES_FILE)
-        notes = notes | {key: value for key, value in stated.items() if value is not None}
+    stated = source.read_json(NOTES_FILE)
+    notes = notes | {key: value for key, value in stated.items() if value is not None}
     for key in notes.keys() - _NOTES:
         log.warning("%s has the unknown key %r. %s", NOTES_FILE, key, suggestion(key, _NOTES))
     try:
@@ -152,13 +154,9 @@ def _defaults(
 
 
 def _latent_space(vae: Vae, family: Family) -> LatentSpace:
-    config = vae.skeleton.config
-    # A model that ships TAESD doesn't state the scale, which a swapped-in VAE would need.
-    factor = family.vae_scale if vae.is_tiny else config.scaling_factor
-    scale, shift = [factor], [family.vae_shift if vae.is_tiny else config.shift_factor or 0.0]
-    if config.get("latents_mean") and config.get("latents_std"):
-        scale, shift = [factor / std for std in config.latents_std], list(config.latents_mean)
-    return LatentSpace(vae.channels, vae.downscale, scale, shift)
+    if vae.is_tiny:  # it doesn't state the scale, which a swapped-in VAE would need
+        return LatentSpace(vae.channels, vae.downscale, [family.vae_scale], [family.vae_shift])
+    return LatentSpace.of_vae(vae.skeleton.config, vae.channels, vae.downscale)
 
 
 def _bare_network(source: Source, options: ExportOptions) -> Contents:

@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ortdiffusion import __version__
 from ortdiffusion.manifest import ATTENTION_NODE
+from ortdiffusion.runtime.adapters.sites import Site
 from ortdiffusion.runtime.arrays import Array
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
@@ -57,6 +58,7 @@ class Graph:
         self.constants: dict[str, Array] = {}
         self.weights: dict[str, Weight] = {}
         self.dtypes: dict[str, int] = {}
+        self.sites: list[Site] = []
         self.precise: set[str] = set()  # nodes and inputs that stay fp32 at any precision
         self._scope, self.in_precise_scope = "", False
         self._uses: Counter[str] = Counter()

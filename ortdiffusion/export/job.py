@@ -1,11 +1,12 @@
 """The start of an export: every check that can be made without waiting for torch."""
 
+import os
 from pathlib import Path
 
 from ortdiffusion.errors import ExportError, InputError, first_line
 from ortdiffusion.export.options import ExportOptions, PathLike
 from ortdiffusion.export.presets import PRESETS
-from ortdiffusion.export.sources import open_source
+from ortdiffusion.export.sources import Source, open_source
 from ortdiffusion.export.staging import Staging
 from ortdiffusion.runtime.catalog import DEMO, models_folder
 from ortdiffusion.runtime.providers import choose_provider, providers_for
@@ -18,11 +19,12 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
         staging = Staging(destination)
         staging.check(may_replace)
         provider = choose_provider(options.provider)
-        able = providers_for([("transformer", options.precision, options.target)])  # the widest
+        able = providers_for([("text_encoder", options.precision, options.target)])  # the widest
         provider = options.provider_among(able, provider)
-        source = open_source(name, options.revision, options.offline)
+        source = _open(name, options)
         source.prefer_half = options.plain_precision(provider) == "fp16"
-        if staging.destination in source.folder.resolve().parents:
+        place = Path(name) if source.single_file else source.folder
+        if staging.destination in place.resolve().parents:
             raise InputError(f"{name} lies inside {destination}. Choose another folder with -o.")
         with staging.claimed(may_replace, options.keep_failed):
             from ortdiffusion.export.build import build_export
@@ -36,7 +38,23 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
     return destination
 
 
+def _open(name: PathLike, options: ExportOptions) -> Source:
+    if _is_file(name):
+        from ortdiffusion.export.single_file import open_single_file
+
+        return open_single_file(Path(name).expanduser(), options)
+    if options.config:
+        raise InputError(f"--config is for a single file, and {name} isn't one. Leave it out.")
+    return open_source(name, options.revision, options.offline)
+
+
+def _is_file(name: PathLike) -> bool:
+    return name not in PRESETS and os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
+
+
 def _default_destination(name: PathLike) -> Path:
     stem = str(name) if name in PRESETS else Path(name).resolve().name
+    if _is_file(name):
+        stem = Path(name).stem
     # `-m demo` always means the bundled model, and `models` passes over hidden folders.
     return models_folder() / (f"{stem}-export" if stem == DEMO else stem.lstrip("."))

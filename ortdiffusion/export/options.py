@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.manifest import DENOISERS, PARTS, PRECISIONS
+from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
 from ortdiffusion.runtime.providers import PROVIDERS, Provider
 from ortdiffusion.runtime.request import MAX_SIDE
 
@@ -35,6 +36,8 @@ _ACTS_ON = {
     "cfg": DENOISERS,
     "checkpoint": DENOISERS,
     "scalar_timestep": DENOISERS,
+    "lora": (*DENOISERS, "text_encoder", "text_encoder_2"),
+    "prediction_type": ("unet",),
     "vae": ("vae_decoder", "vae_encoder"),
     "frames": ("transformer",),
     "patch_size": ("transformer",),
@@ -52,6 +55,9 @@ class ExportOptions:
     cfg: str = "host"
     vae: PathLike | None = None
     checkpoint: PathLike | None = None
+    lora: LoraChoices | None = None
+    config: PathLike | None = None
+    prediction_type: str | None = None
     only: str | None = None
     io_dtype: str = "fp32"
     static: bool = False
@@ -84,6 +90,8 @@ class ExportOptions:
         for name, choices in _CHOICES.items():
             check_choice(_flag(name), getattr(self, name), choices)
         check_whole("--opset", self.opset, 14, 23)
+        if self.prediction_type is not None:
+            check_choice("--prediction-type", self.prediction_type, ("epsilon", "v"))
         self._check_sizes()
         self._check_precision()
         if self.only is not None:
@@ -99,6 +107,14 @@ class ExportOptions:
         for name in ("checkpoint", "calibration_prompts"):
             if (path := getattr(self, name)) and not Path(path).is_file():
                 raise InputError(f"{_flag(name)}: there is no file {path}. Check the path.")
+
+        for path, _ in self.loras:
+            if not Path(path).is_file():
+                raise InputError(f"--lora: there is no file {path}. Check the path.")
+
+    @property
+    def loras(self) -> tuple[tuple[str, float], ...]:
+        return lora_choices(self.lora or ())
 
     def plain_precision(self, provider: Provider) -> str:
         """What `auto` means, for a model that fits in memory without quantisation."""

@@ -1,6 +1,7 @@
 """Writing one part of an export, and the manifest that lists the files."""
 
 import dataclasses
+import json
 import logging
 import typing
 from pathlib import Path
@@ -14,6 +15,7 @@ from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.passes.guidance import fix_batch, with_guidance
 from ortdiffusion.export.passes.narrow_io import narrow_io
 from ortdiffusion.export.passes.precision import to_fp16
+from ortdiffusion.export.passes.sites import list_sites
 from ortdiffusion.export.passes.slim import slim
 from ortdiffusion.export.passes.stages import cut_into_stages
 from ortdiffusion.export.plan import Plan, check_fits_inline
@@ -23,6 +25,8 @@ from ortdiffusion.manifest import (
     DENOISERS,
     GRAPH_FILE,
     GUIDED_GRAPH_FILE,
+    LAYERS_FILE,
+    LORA_VARIANT,
     STAGE_FILE,
     TOKENIZER_FILE,
     FileRecord,
@@ -43,18 +47,15 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
     if kept:
         log.info("%s: %d nodes come near fp16's limit and stay in fp32", part, kept)
     check_fits_inline(plan, part, graph.weight_bytes)
-    models = _models(plan, part, graph, options.slim)
-    for name, variant in plan.variants(part).items():
-        other, _ = _final_graph(variant, part, peaks)
-        if other.nodes != graph.nodes:
-            others = _models(variant, part, other, slimmed=False).items()
-            models |= {variant_of(file, name): m for file, m in others if m != models[file]}
-
+    models = _all_models(plan, part, graph, peaks)
     (folder / part).mkdir(parents=True)
     data_path = folder / part / DATA_FILE if options.external_data else None
     initializers = store_weights(graph.weights, data_path)
     for file, model in models.items():
         write_graph(model, initializers, folder / part / file)
+
+    if plan.takes_adapters(part):
+        (folder / part / LAYERS_FILE).write_text(json.dumps(network.layer_shapes()), "utf-8")
 
     tokenization = None
     if isinstance(network, TextEncoder):
@@ -64,6 +65,8 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
     label = network.component.source.label
     if part in DENOISERS and options.checkpoint:
         label += f" + {Path(options.checkpoint).name}"
+    if network.lora:
+        label += "".join(f" + {Path(path).name}:{scale:g}" for path, scale in options.loras)
     return Part(
         source=label,
         precision=plan.precision_of(part),
@@ -91,20 +94,44 @@ def _final_graph(plan: Plan, part: str, peaks: dict[str, float]) -> tuple[Graph,
     return graph, 0
 
 
-def _models(plan: Plan, part: str, graph: Graph, slimmed: bool) -> dict[str, onnx.ModelProto]:
+def _all_models(
+    plan: Plan, part: str, graph: Graph, peaks: dict[str, float]
+) -> dict[str, onnx.ModelProto]:
     """By file name. They all read the same weights."""
-    body, cfg = graph.to_model(), plan.cfg_of(part)
-    if slimmed:
-        body = slim(body, graph.weights, is_static=plan.options.static and cfg == "host")
-    models = {GRAPH_FILE: body}
+    models = _whole_and_stages(plan, part, graph)
+    for name, variant in plan.variants(part).items():
+        other, _ = _final_graph(variant, part, peaks)
+        if other.nodes != graph.nodes:
+            others = _whole_and_stages(variant, part, other).items()
+            models |= {variant_of(file, name): m for file, m in others if m != models[file]}
+    if plan.options.slim:
+        is_static = plan.options.static and plan.cfg_of(part) == "host"
+        slimmed = _whole(plan, part, slim(graph.to_model(), graph.weights, is_static), graph)
+        if plan.takes_adapters(part) and plan.options.external_data:
+            models |= {variant_of(file, LORA_VARIANT): models[file] for file in slimmed}
+        models |= slimmed
+    return models
+
+
+def _whole_and_stages(plan: Plan, part: str, graph: Graph) -> dict[str, onnx.ModelProto]:
+    models = _whole(plan, part, graph.to_model(), graph)
+    if plan.has_stages(part):
+        for name, stage in cut_into_stages(graph).items():
+            models[STAGE_FILE.format(name)] = stage.to_model()
+    for model in models.values() if plan.takes_adapters(part) else ():
+        list_sites(model, graph)
+    return models
+
+
+def _whole(
+    plan: Plan, part: str, body: onnx.ModelProto, graph: Graph
+) -> dict[str, onnx.ModelProto]:
+    models, cfg = {GRAPH_FILE: body}, plan.cfg_of(part)
     if cfg != "host":
         if plan.static:
             fix_batch(body, plan.static.batch)
         file = GRAPH_FILE if cfg == "if" else GUIDED_GRAPH_FILE
         models[file] = with_guidance(body, graph.weights, optional=cfg == "if")
-    if plan.has_stages(part):
-        for name, stage in cut_into_stages(graph).items():
-            models[STAGE_FILE.format(name)] = stage.to_model()
     return models
 
 

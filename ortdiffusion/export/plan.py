@@ -21,6 +21,7 @@ from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.overlay import Overlay
 from ortdiffusion.export.products import LAYERS
+from ortdiffusion.export.products.rotated import RotatedInt8Layers
 from ortdiffusion.export.sources import Source
 from ortdiffusion.export.tuning.cpu import CpuLayers
 from ortdiffusion.export.tuning.cuda import CudaLayers
@@ -35,7 +36,8 @@ from ortdiffusion.manifest import (
     Part,
     StaticSizes,
 )
-from ortdiffusion.runtime.providers import Provider, providers_for
+from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
+from ortdiffusion.runtime.providers import Provider, is_cpu_int8, providers_for
 from ortdiffusion.runtime.request import check_side
 
 log = logging.getLogger(__name__)
@@ -90,6 +92,9 @@ class Plan:
         is_plain = self.is_draft or options.target == "portable" or options.scalar_timestep
         return part in DENOISERS and options.external_data and not is_plain
 
+    def takes_adapters(self, part: str) -> bool:
+        return not self.is_draft and not isinstance(self.contents.networks[part], Vae)
+
     def variants(self, part: str) -> dict[str, "Plan"]:
         """For graphs that suit some providers better, over the same weights."""
         is_shared = self.options.target == "ort" and self.options.external_data
@@ -109,7 +114,8 @@ class Plan:
             sizes = {"fp32": 4 * sum(counts.values())}
             if network.reduces_products:
                 for precision in PRECISIONS[1:]:
-                    graph = network.build(Graph(part, 20, True), Sizes(), LAYERS[precision])
+                    layers = self._reduced_layers(part, precision)
+                    graph = network.build(Graph(part, 20, True), Sizes(), layers)
                     sizes[precision] = graph.weight_bytes
             elif not (isinstance(network, Vae) and network.needs_fp32):
                 sizes["fp16"] = sizes["fp32"] // 2
@@ -118,8 +124,8 @@ class Plan:
                 and self.contents.recipe
                 and "unet" in self.contents.networks
             ):
-                layers = candidates(network.skeleton, network.foreign_prefixes)
-                if saved := 3 * sum(counts[f"{name}.weight"] for name in layers):
+                names = candidates(network.skeleton, network.foreign_prefixes)
+                if saved := 3 * sum(counts[f"{name}.weight"] for name in names):
                     sizes["int8"] = sizes["fp32"] - saved
             self._sizes[part] = sizes
         return self._sizes[part]
@@ -140,13 +146,17 @@ class Plan:
     def _layers(self, part: str) -> Callable[..., Layers]:
         network = self.contents.networks[part]
         if network.reduces_products:
-            return LAYERS[self.precision_of(part)]
+            return self._reduced_layers(part, self.precision_of(part))
         area = math.prod(network.sample_size(1))
         if part in self.schemes:
             return partial(CalibratedLayers, area=area, scheme=self.schemes[part])
         if self.for_cpu:
             return partial(CpuLayers, area=area)
         return _TARGET_LAYERS[self.options.target]
+
+    def _reduced_layers(self, part: str, precision: str) -> type[Layers]:
+        is_for_cpu = is_cpu_int8(part, precision, self.options.target)
+        return RotatedInt8Layers if is_for_cpu else LAYERS[precision]
 
     def trial_sizes(self, part: str) -> Sizes:
         """The static sizes, or for a dynamic graph some odd ones."""
@@ -210,6 +220,8 @@ def make_plan(
         plan.graph(part)  # refuses a network with layers that aren't known
     if denoiser and options.checkpoint:
         denoiser.overlay = Overlay(Path(options.checkpoint), denoiser.shapes())
+    if options.loras:
+        _bake(contents, options)
     if not plan.providers:
         raise InputError(
             "This model's int8 runs only on the CPU, so it conflicts with --target cuda. Use fp16."
@@ -228,6 +240,14 @@ def make_plan(
             f" For a faster one, add --vae {faster}" if faster else "",
         )
     return plan
+
+
+def _bake(contents: Contents, options: ExportOptions) -> None:
+    networks = {part: n for part, n in contents.networks.items() if not isinstance(n, Vae)}
+    shapes = {part: network.layer_shapes() for part, network in networks.items()}
+    lora = stack(Scaled(read_lora(path, shapes), scale, scale) for path, scale in options.loras)
+    for part, layers in lora.items():
+        networks[part].lora = layers
 
 
 def _with_precision(plan: Plan, provider: Provider) -> Plan:

@@ -7,12 +7,15 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortdiffusion.errors import ModelError, first_line, suggestion
 from ortdiffusion.export.presets import PRESETS, Preset
 from ortdiffusion.hub import hub_errors, is_hub_id
 from ortdiffusion.runtime.catalog import is_export
+
+if TYPE_CHECKING:
+    from ortdiffusion.export.single_file import SingleFile
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,8 @@ class Source:
     is_remote: bool = False
     prefer_half: bool = False
     sizes: dict[str, int] = field(default_factory=dict)  # of the files on the hub
+    single_file: "SingleFile | None" = None  # has the weights, and the folder only the configs
+    edits: dict[str, dict[str, Any]] = field(default_factory=dict)  # laid over its JSON files
 
     @property
     def preset(self) -> Preset | None:
@@ -45,6 +50,8 @@ class Source:
         return next((p for p in PRESETS.values() if is_hub and p.repository == self.label), None)
 
     def read_json(self, name: str) -> dict[str, Any]:
+        if name == NOTES_FILE and name not in self.files:
+            return self.edits.get(name, {})
         try:
             content = json.loads((self.folder / name).read_bytes())
             if not isinstance(content, dict):
@@ -53,7 +60,7 @@ class Source:
             raise ModelError(
                 f"Can't read {name} of {self.label}: {first_line(error)}. Restore that file."
             ) from error
-        return content
+        return content | self.edits.get(name, {})
 
     def fetch(self, names: list[str]) -> None:
         if self.is_remote:
@@ -147,14 +154,11 @@ def open_source(name: str | os.PathLike[str], revision: str | None, offline: boo
             raise ModelError(f"--revision is for hub models, and {name} is a folder. Leave it out.")
         return open_folder(path)
     if os.path.exists(path):  # noqa: PTH110
-        raise ModelError(
-            f"{name} is a single file, and only diffusers folders can be exported. Convert it with "
-            "diffusers' from_single_file and save_pretrained."
-        )
+        raise ModelError(f"{name} is a file. Give a diffusers folder, a hub id or a preset here.")
     if isinstance(name, str) and is_hub_id(name):
         return _open_repository(name, revision, offline)
     raise ModelError(
-        f"{os.fspath(name)!r} is no preset, folder or hub id (owner/name). "
+        f"{os.fspath(name)!r} is no preset, file, folder or hub id (owner/name). "
         f"{suggestion(name, PRESETS)}"
     )
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ortdiffusion import errors
-from ortdiffusion.manifest import VALIDATION_IMAGE
+from ortdiffusion.manifest import VALIDATION_IMAGE, Manifest
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.generation import generate, plan_turns
@@ -155,13 +155,13 @@ def measure(graph: str, inputs: list[str]) -> list[float]:
 
 def _open(folder: str, provider: str) -> Model:
     graphs = Graphs(PROVIDERS[provider], threads=None, low_memory=True, exact=True)
-    return Model(Path(folder), graphs)
+    return Model(Path(folder), Manifest.read(Path(folder)), graphs)
 
 
 def _draw(model: Model, request: Request) -> Result:
     settings = Settings.resolve(request, model.recipe)
     steps = generate(plan_turns(model, None, settings, None), settings, request)
-    return next(step.result for step in steps if step.result)
+    return next(step.result for step in steps if step and step.result)
 
 
 def _load(path: str) -> Tensors:

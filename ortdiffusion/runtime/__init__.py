@@ -1,7 +1,9 @@
-"""Generation from an export folder. Nothing here imports torch, transformers, diffusers or onnx."""
+"""Generating images from an export, on ONNX Runtime alone."""
 
+from ortdiffusion.runtime.descriptions import ModelInfo, model_info
 from ortdiffusion.runtime.pipeline import Pipeline
 from ortdiffusion.runtime.request import Request
 from ortdiffusion.runtime.results import Result, Step
+from ortdiffusion.runtime.streams import Stream
 
-__all__ = ["Pipeline", "Request", "Result", "Step"]
+__all__ = ["ModelInfo", "Pipeline", "Request", "Result", "Step", "Stream", "model_info"]

@@ -9,11 +9,11 @@ import numpy as np
 from ortdiffusion.runtime.providers import PROBE_MODEL, PROVIDERS, onnxruntime, open_session
 
 
-def share(options: Any) -> None:
+def sharing() -> dict[str, str]:
+    """The config entries of a session that uses it."""
     _register()
-    options.add_session_config_entry("session.use_env_allocators", "1")
     # Weights would pin the arena's regions.
-    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    return {"session.use_env_allocators": "1", "session.use_device_allocator_for_initializers": "1"}
 
 
 def shrink() -> None:
@@ -37,5 +37,6 @@ def _register() -> None:
 def _probe() -> Any:
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads = 1
-    share(options)
+    for name, value in sharing().items():
+        options.add_session_config_entry(name, value)
     return open_session(PROBE_MODEL, PROVIDERS["cpu"], options)

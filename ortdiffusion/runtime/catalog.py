@@ -2,11 +2,13 @@
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
 
 from ortdiffusion.errors import DownloadError, ModelError, suggestion
 from ortdiffusion.hub import hub_errors, is_hub_id
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
+from ortdiffusion.runtime.optimum.folders import MARKS, NEEDED_FILE, read_optimum
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +24,22 @@ def is_export(folder: Path) -> bool:
     return os.path.isfile(folder / MANIFEST_FILE)  # noqa: PTH113 (False for impossible names too)
 
 
+def is_model(folder: Path) -> bool:
+    """An export of ours, or of optimum-onnx."""
+    return is_export(folder) or all(os.path.isfile(folder / n) for n in MARKS)  # noqa: PTH113
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return Manifest.read(folder) if is_export(folder) else read_optimum(folder)
+
+
+def lora_folder() -> Path:
+    return models_folder() / "loras"
+
+
 def local_exports() -> list[Path]:
     # Hidden folders are exports still being built.
-    return sorted(folder for folder in models_folder().glob("[!.]*") if is_export(folder))
+    return sorted(folder for folder in models_folder().glob("[!.]*") if is_model(folder))
 
 
 def newest_export() -> Path | None:
@@ -32,7 +47,7 @@ def newest_export() -> Path | None:
     usable = []
     for folder in local_exports():
         try:
-            manifest = Manifest.read(folder)
+            manifest = read_manifest(folder)
             manifest.check_files(folder)
         except ModelError as error:
             log.warning("Passing over %s: %s", folder.name, error)
@@ -49,7 +64,7 @@ def locate(model: str | os.PathLike[str]) -> Path:
     given = Path(os.path.expanduser(name))  # noqa: PTH111 (leaves an unknown ~user alone)
     candidates = [models_folder() / given, given] if isinstance(model, str) else [given]
     for folder in candidates:
-        if is_export(folder):
+        if is_model(folder):
             return folder
     for folder in filter(os.path.exists, candidates):
         raise ModelError(
@@ -74,16 +89,22 @@ def _download(repository: str) -> Path:
     try:
         with hub_errors(repository):
             info = hub.model_info(repository)
-            if MANIFEST_FILE not in (file.rfilename for file in info.siblings or ()):
+            fetch = partial(hub.hf_hub_download, repository, revision=info.sha, local_dir=folder)
+            files = [file.rfilename for file in info.siblings or ()]
+            if MANIFEST_FILE in files:
+                fetch(MANIFEST_FILE)
+                files = list(Manifest.read(folder).files)
+            elif set(MARKS) <= set(files):  # these come last, as they mark a whole copy
+                files = sorted(filter(NEEDED_FILE.fullmatch, files), key=MARKS.__contains__)
+            else:
                 raise ModelError(
                     f"{repository} isn't an ortdiffusion export. "
                     f"Run `ortdiffusion export {repository}` first."
                 )
-            hub.hf_hub_download(repository, MANIFEST_FILE, revision=info.sha, local_dir=folder)
-            for name in Manifest.read(folder).files:
-                hub.hf_hub_download(repository, name, revision=info.sha, local_dir=folder)
+            for name in files:
+                fetch(name)
     except DownloadError:
-        if not is_export(folder):
+        if not is_model(folder):
             raise
         log.warning("The hub can't be reached: using the copy in %s", folder)
     return folder

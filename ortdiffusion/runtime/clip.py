@@ -20,7 +20,7 @@ MAX_WEIGHT = 100
 def encode(
     model: Model, parts: Sequence[str], prompt: str, weighted: bool, layer: Layer
 ) -> Tensors:
-    """`encoder_hidden_states`, the encoders' side by side, and the last one's `text_embeds`."""
+    """`prompt_embeds`, the encoders' side by side, and the last one's `pooled_prompt_embeds`."""
     passages = weighting.parse(prompt, weighted)
     if not all(abs(each.weight) <= MAX_WEIGHT for passage in passages for each in passage):
         raise InputError(
@@ -30,7 +30,8 @@ def encode(
     if weighted and (syntax := weighting.unsupported_syntax(prompt)):
         log.warning("The web UI's %r isn't supported, and is read as words.", syntax[:80])
     tokenizers = [model.tokenizer(part) for part in parts]
-    rows = [each.chunks(passages, model.manifest.static is not None) for each in tokenizers]
+    is_static, words = model.manifest.static is not None, model.adaptation.words
+    rows = [model.tokenizer(part).chunks(passages, is_static, words.get(part)) for part in parts]
     count = max(map(len, rows))
     if count > MAX_CHUNKS:
         raise InputError(f"The prompt takes {count} chunks, and {MAX_CHUNKS} is the most. Cut it.")
@@ -40,8 +41,10 @@ def encode(
         outputs = [model.encode(part, tuple(t.id for t in chunk), layer) for chunk in chunks]
         weighed = [_weighed(o["states"], chunk) for o, chunk in zip(outputs, chunks, strict=True)]
         states.append(np.concatenate(weighed, axis=1))
-    pooled = {name: values for name, values in outputs[0].items() if name == "text_embeds"}
-    return {"encoder_hidden_states": np.concatenate(states, axis=-1), **pooled}
+    embeds = {"prompt_embeds": np.concatenate(states, axis=-1)}
+    if parts[-1] == "text_encoder_2":
+        embeds["pooled_prompt_embeds"] = outputs[0]["text_embeds"]
+    return embeds
 
 
 def _weighed(states: Array, chunk: list[Token]) -> Array:

@@ -1,7 +1,7 @@
 """The one loop: from noise, through each model's share of the schedule, to images."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -86,7 +86,8 @@ def plan_turns(
 
 def generate(
     turns: list[Turn], settings: Settings, request: Request, canvas: Canvas | None = None
-) -> Generator[Step, None, None]:
+) -> Iterator[Step | None]:
+    """None comes before each network's work, where other generations can catch up."""
     timings = dict.fromkeys(("encode", "denoise", "decode"), 0.0)
     space = turns[0].model.recipe.latents
     shape = (
@@ -106,8 +107,10 @@ def generate(
     # Each graph does all of its work before the next starts, so low memory loads it only once.
     # Images go one by one, so that none depends on what it was batched with.
     for turn in turns:
+        yield None
         with _timed(timings, "encode"):
-            predict = FAMILIES[turn.model.manifest.family](turn.model, settings)
+            predict = FAMILIES[turn.model.manifest.family].prepare(turn.model, settings)
+        yield None
         for image, noise in enumerate(noises):
             steps = turn.run(predict, settings, latents[image], beginnings[image], noise)
             for _ in range(turn.steps):
@@ -124,11 +127,13 @@ def generate(
         final = np.concatenate(
             [s.pinned(row, 0) for s, row in zip(beginnings, final[:, None], strict=True)]
         )
+    yield None
     with _timed(timings, "decode"):
         images = [draw(row[None], quick=False) for row in final]
     timings["total"] = sum(timings.values())
-    names = (turn.model.folder.name for turn in turns)
-    result = Result(images, settings.fill(request), seeds, timings, final, *names)
+    model, refiner = turns[0].model.folder.name, turns[1].model.folder.name if turns[1:] else None
+    filled, supplied = settings.fill(request), tuple(settings.supplied.names)
+    result = Result(images, filled, seeds, timings, final, model, refiner, supplied)
     yield Step(total, total, lambda quick: images[-1], result)
 
 

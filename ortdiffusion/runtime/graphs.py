@@ -2,11 +2,10 @@
 
 import logging
 import re
-import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from ortdiffusion.errors import (
     GenerationError,
@@ -21,10 +20,12 @@ from ortdiffusion.runtime.memory import release_memory
 from ortdiffusion.runtime.providers import Provider
 from ortdiffusion.runtime.sessions import Session
 from ortdiffusion.runtime.threads import usable_threads
-from ortdiffusion.runtime.tuning import GraphFile, Tuning
+from ortdiffusion.runtime.tuning import GraphFile, Overrides, Tuning
+from ortdiffusion.runtime.worker import Cancellation
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _NOT_FINITE = "Try a lower guidance or an fp32 export, and check the files with `info --verify`."
 _OUT_OF_MEMORY = re.compile(
     r"out.?of.?(device.?)?memory|bad.alloc|failed to allocate|alloc_failed|available memory of"
@@ -34,80 +35,105 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class Graphs:
-    """The sessions of a pipeline. Each loads when it is first run.
+    """The sessions of a pipeline. Each loads when it is first run. For one thread at a time.
 
     `exact` keeps a provider from lowering the precision of its own accord.
     """
 
     def __init__(
-        self, provider: Provider, threads: int | None, low_memory: bool, exact: bool = False
+        self,
+        provider: Provider,
+        threads: int | None,
+        low_memory: bool,
+        exact: bool = False,
+        overrides: Overrides | None = None,
     ) -> None:
         self.provider = provider
         self.low_memory = low_memory
         # Told of each run's inputs, exactly as the graph gets them.
         self.observer: Callable[[Path, Values], None] | None = None
-        self._tuning = Tuning(provider, threads or usable_threads(), exact)
+        threads = threads or usable_threads()
+        self._tuning = Tuning(provider, threads, exact, overrides or Overrides())
         self._sessions: dict[Path, Session] = {}
-        self._lock = threading.RLock()
+        self._cancellation = Cancellation()
 
     @property
     def loaded(self) -> list[Path]:
         return list(self._sessions)
 
+    def under(self, cancellation: Cancellation, job: Callable[[], T]) -> T:
+        """Do a job whose runs stop if it is cancelled."""
+        outer, self._cancellation = self._cancellation, cancellation
+        try:
+            cancellation.check()
+            return job()
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                "There isn't enough memory. Try a smaller image, or a lower --count."
+            ) from error
+        finally:
+            self._cancellation = outer
+
     def run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
-        with self._lock:
-            try:
-                return self._run(graph, inputs, keep)
-            except OutOfMemoryError:
-                if all(each.graph.group == graph.group for each in self._sessions.values()):
-                    raise
-            log.warning("Out of memory: holding one graph at a time from here on.")
-            self.low_memory = True
-            self.unload()
+        try:
             return self._run(graph, inputs, keep)
+        except OutOfMemoryError:
+            if all(each.graph.group == graph.group for each in self._sessions.values()):
+                raise
+        log.warning("Out of memory: holding one graph at a time from here on.")
+        self.low_memory = True
+        self.unload()
+        return self._run(graph, inputs, keep)
 
     def unload(self, unwanted: Callable[[GraphFile], bool] = lambda graph: True) -> None:
-        with self._lock:
-            paths = [path for path, each in self._sessions.items() if unwanted(each.graph)]
-            for path in paths:
-                del self._sessions[path]
-            if paths:
-                arena.shrink()
-                release_memory()
+        paths = [path for path, each in self._sessions.items() if unwanted(each.graph)]
+        for path in paths:
+            del self._sessions[path]
+        if paths:
+            arena.shrink()
+            release_memory()
 
     def _run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
+        cancellation = self._cancellation
+        cancellation.check()
         if graph.is_vae and self.provider.name == "cpu":
-            # The peak of an image's memory is near, and a mapped encoder loads again at once.
-            self.unload(lambda other: other.is_mapped and other.name.startswith("text_encoder"))
+            # The peak of an image's memory is near, and a mapped graph loads again at once.
+            self.unload(lambda other: other.is_mapped and other.reads_prompts)
             arena.shrink()
-        session = self._sessions.get(graph.path) or self._load(graph)
+        if (
+            graph.path not in self._sessions
+            or self._sessions[graph.path].graph.digest != graph.digest
+        ):
+            self._load(graph)
+        observer = self.observer and partial(self.observer, graph.path)
         try:
-            outputs = session.run(
-                inputs, keep, self.observer and partial(self.observer, graph.path)
+            outputs = self._sessions[graph.path].run(
+                inputs, keep, observer, cancellation.run_options
             )
         except Exception as error:
+            cancellation.check()
             _explain(error, graph, GenerationError, "run", "Try --provider cpu.")
-        if graph.is_vae:  # its gigabytes are needed once an image
-            arena.shrink()
+        finally:
+            if graph.is_vae:  # its gigabytes are needed once an image
+                arena.shrink()
         for values in () if keep else outputs.values():
             require_finite(values, graph.name, _NOT_FINITE)
         return outputs
 
-    def _load(self, graph: GraphFile) -> Session:
-        # Other groups in its folder have the same weights, and would hold their own copy of them.
-        self.unload(
-            lambda other: (
-                other.group != graph.group
-                and (self.low_memory or other.path.parent == graph.path.parent)
-            )
-        )
+    def _load(self, graph: GraphFile) -> None:
+        def is_in_the_way(other: GraphFile) -> bool:
+            if other.path.parent != graph.path.parent:
+                return self.low_memory
+            # It has the same weights, and would hold its own copy of them.
+            return other.group != graph.group or other.branches != graph.branches
+
+        self.unload(is_in_the_way)
         try:
             self._sessions[graph.path] = Session(graph, self._tuning)
         except Exception as error:
             _explain(
                 error, graph, ModelError, "load", "Check it with `ortdiffusion info --verify`."
             )
-        return self._sessions[graph.path]
 
 
 def _explain(

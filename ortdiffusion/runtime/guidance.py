@@ -21,7 +21,7 @@ def is_guided(model: Model, settings: Settings) -> bool:
     guided = settings.guidance > 1 and not embedded
     if embedded and settings.guidance_end < 1 and not settings.fast:
         log.warning("--guidance-end has no effect: this model has guidance built in.")
-    if settings.negative and not guided:
+    if settings.has_negative and not guided:
         reason = "this model has guidance built in" if embedded else "guidance isn't above 1"
         log.warning("The negative prompt has no effect: %s.", reason)
     return guided

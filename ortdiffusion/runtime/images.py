@@ -1,10 +1,8 @@
 """Pixels to images, and images to files."""
 
+import io
 import itertools
 import math
-import os
-import re
-import secrets
 import tempfile
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ortdiffusion.errors import InputError, check_choice
+from ortdiffusion.files import slug, write_under_new_name, written_whole
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.metadata import save_options
 from ortdiffusion.runtime.records import Record
@@ -56,40 +55,31 @@ def check_image_path(path: Path) -> None:
         raise _unwritable(path, error) from error
 
 
+def encoded(image: Image.Image, suffix: str, record: Record | None) -> bytes:
+    image_format, file = FORMATS[suffix.lower()], io.BytesIO()
+    image.save(
+        file, image_format, quality=95, **save_options(record, image_format) if record else {}
+    )
+    return file.getvalue()
+
+
 def save_image(image: Image.Image, path: Path, record: Record | None = None) -> None:
     """The file is whole or absent, whatever happens."""
     check_image_path(path)
-    image_format = FORMATS[path.suffix.lower()]
-    options = save_options(record, image_format) if record else {}
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        image.save(partial, image_format, quality=95, **options)
-        partial.replace(path)
+        with written_whole(path) as file:
+            file.write(encoded(image, path.suffix, record))
     except OSError as error:
         raise _unwritable(path, error) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save_under_new_name(image: Image.Image, folder: Path, record: Record, label: str = "") -> Path:
-    prompt, seed = record.request.prompt, record.request.seed
-    words = "-".join(re.findall(r"\w+", prompt.lower()))[:48].strip("-") or "image"
-    for number in itertools.count(1):
-        path = folder / f"{words}-{seed}{label}{f'-{number}' if number > 1 else ''}.png"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            path.touch(exist_ok=False)  # claims the name against other processes
-            break
-        except OSError as error:
-            if not os.path.lexists(path):
-                raise _unwritable(path, error) from error
+    stem = f"{slug(record.request.prompt)}-{record.request.seed}{label}"
+    names = (f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
     try:
-        save_image(image, path, record)
-    except BaseException:
-        path.unlink()
-        raise
-    return path
+        return write_under_new_name(encoded(image, ".png", record), folder, names)
+    except OSError as error:
+        raise _unwritable(folder, error) from error
 
 
 def _unwritable(path: Path, error: OSError) -> InputError:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import warnings
 from typing import TypeAlias
 
 import numpy as np
@@ -14,21 +13,22 @@ from ortdiffusion.errors import InputError, first_line
 ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
+MAX_PICTURE_PIXELS = 89_478_485  # as Pillow's own limit
 _NEARLY_WHITE = 240
 
 
 def open_image(source: ImageLike) -> Image.Image:
-    """Loaded and upright. One past Pillow's limit of 89 megapixels is refused from its header."""
+    """Loaded and upright. One that is too large is refused from its header."""
     try:
-        with warnings.catch_warnings(), contextlib.ExitStack() as files:
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
+        with contextlib.ExitStack() as files:
             if isinstance(source, Image.Image):
                 image = source
             else:
                 image = files.enter_context(Image.open(source, formats=_FORMATS))
             if not image.width * image.height:
                 raise ValueError("it has no pixels")
+            if image.width * image.height > MAX_PICTURE_PIXELS:
+                raise ValueError(f"it has over {MAX_PICTURE_PIXELS // 10**6} megapixels")
             return ImageOps.exif_transpose(image)
     except Exception as error:  # Pillow raises many kinds for a damaged file
         name = "the image" if isinstance(source, Image.Image) else source

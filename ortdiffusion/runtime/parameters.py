@@ -5,9 +5,11 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 from ortdiffusion import __version__
+from ortdiffusion.runtime.adapters.choices import lora_choices
 from ortdiffusion.runtime.records import Record
 from ortdiffusion.runtime.request import Request, as_request
 from ortdiffusion.runtime.sampler_names import SAMPLER_TITLES, SCHEDULE_TITLES
@@ -27,12 +29,23 @@ _READERS: dict[str, Callable[[str], dict[str, Any]]] = {
     "RNG": lambda text: {"rng": {"CPU": "cpu", "GPU": "cuda", "NV": "cuda"}[text]},
     "Emphasis": lambda text: {"weighting": {"Original": True, "None": False}[text]},
 }
-_NO_EFFECT = ("Model", "Model hash", "Hashes", "Version", "User", "Template", "Negative Template")
+_NO_EFFECT = (
+    "Model",
+    "Model hash",
+    "Hashes",
+    "Lora hashes",
+    "Version",
+    "User",
+    "Template",
+    "Negative Template",
+)
 
 
 def write_parameters(record: Record) -> str:
     request = record.request
-    lines = [_prompt_text(request.prompt, request.weighting)]
+    loras = lora_choices(request.lora or ())
+    tags = "".join(f" <lora:{PurePath(path).stem}:{scale:g}>" for path, scale in loras)
+    lines = [_prompt_text(request.prompt, request.weighting) + _prompt_text(tags, True)]
     if request.negative:
         lines.append(f"{_NEGATIVE} {_prompt_text(request.negative, request.weighting)}")
     settings = {

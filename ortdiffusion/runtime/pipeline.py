@@ -1,29 +1,41 @@
 """The runtime's front door."""
 
-import dataclasses
-import logging
 import os
-from collections.abc import Generator
-from typing import Any, Self
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
-from ortdiffusion.errors import InputError, ModelError, SetupError, check_choice, check_whole
-from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.canvas import Canvas
-from ortdiffusion.runtime.catalog import locate
+from ortdiffusion.errors import (
+    CancelledError,
+    InputError,
+    ModelError,
+    OrtDiffusionError,
+    SetupError,
+    check_choice,
+    check_whole,
+)
+from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
+from ortdiffusion.runtime.adapters.shelf import Shelf
+from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.runtime.catalog import locate, read_manifest
+from ortdiffusion.runtime.descriptions import ModelInfo, info_of
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.fit import check_each_fits, fit_together
-from ortdiffusion.runtime.generation import generate, plan_turns
 from ortdiffusion.runtime.graphs import Graphs
 from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.preparation import prepare
 from ortdiffusion.runtime.providers import choose_provider
 from ortdiffusion.runtime.request import Request, as_request
 from ortdiffusion.runtime.results import Result, Step
 from ortdiffusion.runtime.samplers import SAMPLERS
-from ortdiffusion.runtime.settings import Settings
+from ortdiffusion.runtime.streams import Stream
+from ortdiffusion.runtime.supplied import Supplied
+from ortdiffusion.runtime.tuning import Overrides
+from ortdiffusion.runtime.worker import Cancellation, Worker
 
-log = logging.getLogger(__name__)
-
-DEFAULT_REFINER_START = 0.8
+T = TypeVar("T")
 
 
 class Pipeline:
@@ -31,6 +43,7 @@ class Pipeline:
 
     `model` and `refiner` are each a folder, a name under `models/`, a hub id or "demo".
     `low_memory` holds one graph at a time; None turns it on if they don't fit together.
+    Threads may share a pipeline: their generations take turns, a step at a time.
     """
 
     def __init__(
@@ -41,22 +54,33 @@ class Pipeline:
         refiner: str | os.PathLike[str] | None = None,
         threads: int | None = None,
         low_memory: bool | None = None,
+        lora_folder: str | os.PathLike[str] | None = None,
+        provider_options: Mapping[str, Any] | None = None,
+        session_options: Mapping[str, Any] | None = None,
     ) -> None:
         if threads is not None:
             check_whole("threads", threads, 1, 1024)
+        overrides = Overrides(dict(provider_options or {}), dict(session_options or {}))
         folders = [locate(name) for name in (model, refiner) if name is not None]
-        able = set.intersection(*(set(Manifest.read(folder).providers) for folder in folders))
-        self._graphs = Graphs(choose_provider(provider, able), threads, bool(low_memory))
-        models = [Model(folder, self._graphs) for folder in folders]
+        manifests = list(map(read_manifest, folders))
+        able = set.intersection(*(set(manifest.providers) for manifest in manifests))
+        chosen = choose_provider(provider, able)
+        self._graphs = Graphs(chosen, threads, bool(low_memory), overrides=overrides)
+        models = [Model(f, m, self._graphs) for f, m in zip(folders, manifests, strict=True)]
         for each in models:
             _check_can_draw(each)
-        self._model, self._refiner = models[0], None if refiner is None else models[1]
-        if self._refiner:
-            _check_can_refine(self._model, self._refiner)
+        for each in models[1:]:
+            _check_can_refine(models[0], each)
         check_each_fits(models)
         if low_memory is None:
             self._graphs.low_memory = not fit_together(models)
-        self._closed = False
+        self._model, self._models = models[0], models
+        self._shelf = Shelf(models, None if lora_folder is None else Path(lora_folder).absolute())
+        self._worker, self._closed, self._closing = Worker(), threading.Event(), threading.Lock()
+
+    @property
+    def info(self) -> ModelInfo:
+        return info_of(self._model.folder, self._model.manifest)
 
     @property
     def provider(self) -> str:
@@ -66,41 +90,100 @@ class Pipeline:
     def low_memory(self) -> bool:
         return self._graphs.low_memory
 
-    def generate(self, request: Request | str, /, **options: Any) -> Result:
-        """Draw a prompt or a `Request`. Keywords are the fields of `Request`."""
-        result = next(step.result for step in self.stream(request, **options) if step.result)
-        return result
+    def generate(
+        self, request: Request | str, /, *, cancel: threading.Event | None = None, **options: Any
+    ) -> Result:
+        """Draw a prompt or a `Request`. Setting `cancel` stops it with `CancelledError`.
 
-    def stream(self, request: Request | str, /, **options: Any) -> Generator[Step, None, None]:
+        Keywords are the fields of `Request`, and arrays of your own: `latents`, and what `encode`
+        returns, with `negative_` before each name for the negative prompt.
+        """
+        steps = self.stream(request, cancel=cancel, **options)
+        return next(step.result for step in steps if step.result)
+
+    def stream(
+        self, request: Request | str, /, *, cancel: threading.Event | None = None, **options: Any
+    ) -> Stream:
         """Like `generate`, a step at a time. Leaving the loop stops the work."""
-        if self._closed:
-            raise InputError("This pipeline is closed. Open a new one.")
-        request = as_request(request, options)
-        if request.refiner_start is None and self._refiner:
-            request = dataclasses.replace(request, refiner_start=DEFAULT_REFINER_START)
-        elif request.refiner_start is not None and not self._refiner:
-            raise InputError("A refiner start needs a refiner. Add --refiner MODEL.")
-        canvas = Canvas.of(request)
-        if self._model.recipe.is_refiner and not canvas:
-            log.warning("This is a refiner: it draws best after a base model, or from an --image.")
-        if canvas and not self._model.manifest.static:
-            width, height = canvas.size_for(request, self._model.recipe)
-            request = dataclasses.replace(request, width=width, height=height)
-        settings = Settings.resolve(request, self._model.recipe)
-        turns = plan_turns(self._model, self._refiner, settings, request.refiner_start)
-        return generate(turns, settings, request, canvas)
+        supplied = Supplied.take(options)
+        start = partial(prepare, self._shelf, as_request(request, options), supplied)
+        self._check_open()
+        cancellation = Cancellation(self._closed, cancel)
+        return Stream(self._run(start, cancellation), self._run, cancellation)
+
+    def generate_many(
+        self, requests: Iterable[Request], /, *, cancel: threading.Event | None = None
+    ) -> list[Result | OrtDiffusionError]:
+        """Each request's result, or its error. The pictures are those that `generate` draws.
+
+        Each network does its work for all of them in turn, so `low_memory` loads it only once.
+        """
+        self._check_open()
+        cancellation = Cancellation(self._closed, cancel)
+        runs = {n: self._steps(as_request(request, {})) for n, request in enumerate(requests)}
+        outcomes: dict[int, Result | OrtDiffusionError] = {}
+        while unfinished := [number for number in runs if number not in outcomes]:
+            for number in unfinished:
+                try:
+                    while step := self._run(partial(next, runs[number], None), cancellation):
+                        if step.result:
+                            outcomes[number] = step.result
+                except CancelledError:
+                    raise
+                except OrtDiffusionError as error:
+                    outcomes[number] = error
+        return [outcomes[number] for number in runs]
+
+    def encode(self, request: Request | str, /, **options: Any) -> Tensors:
+        """The prompt's embeddings, as keywords for `generate`."""
+        checked = as_request(request, options)
+
+        def run() -> Tensors:
+            prompt, (model, *_) = self._shelf.adapt(checked)
+            encode = FAMILIES[model.manifest.family].encode
+            embeds = encode(model, prompt, checked.weighting, checked.clip_skip)
+            return {name: values.copy() for name, values in embeds.items()}
+
+        return self._run(run)
+
+    def set_loras(self, loras: LoraChoices = ()) -> None:
+        """For later requests that name none: files, or pairs of a file and its scale."""
+        self._run(partial(self._shelf.choose, lora_choices(loras)))
 
     def close(self) -> None:
-        self._closed = True
-        for model in filter(None, (self._model, self._refiner)):
-            model.close()
-        self._graphs.unload()
+        """Cancel what is running, and give the memory back."""
+        with self._closing:
+            if not self._closed.is_set():
+                self._closed.set()
+                try:
+                    self._worker.run(self._unload, Cancellation())
+                finally:
+                    self._worker.stop()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _steps(self, request: Request) -> Iterator[Step | None]:
+        yield from prepare(self._shelf, request, Supplied())
+
+    def _run(self, job: Callable[[], T], cancellation: Cancellation | None = None) -> T:
+        if cancellation is None:
+            self._check_open()
+            cancellation = Cancellation(self._closed)
+        return self._worker.run(partial(self._graphs.under, cancellation, job), cancellation)
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise InputError("This pipeline is closed. Open a new one.")
+
+    def _unload(self) -> None:
+        self._shelf.choose(())
+        for model in self._models:
+            model.close()
+        self._graphs.unload()
 
 
 def _check_can_draw(model: Model) -> None:

@@ -2,24 +2,31 @@
 
 import logging
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from ortdiffusion.errors import ModelError, first_line
-from ortdiffusion.manifest import Tokenization
+from ortdiffusion.manifest import TOKENIZER_FILE, Tokenization
+from ortdiffusion.runtime.adapters.embeddings import Words
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.chunks import Token, in_chunks
+from ortdiffusion.runtime.optimum.tokenizer import clip_tokenizer
 from ortdiffusion.runtime.weighting import Fragment
 
 log = logging.getLogger(__name__)
 
 
 class PromptTokenizer:
-    def __init__(self, path: Path, tokenization: Tokenization) -> None:
+    def __init__(self, folder: Path, tokenization: Tokenization) -> None:
+        path = folder / TOKENIZER_FILE if (folder / TOKENIZER_FILE).exists() else folder
         try:
-            self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
+            if path == folder:
+                self._tokenizer = clip_tokenizer(folder)
+            else:
+                self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
         except Exception as error:  # tokenizers raises plain Exception
             raise ModelError(
                 f"Can't read {path}: {first_line(error)}. Export the model again."
@@ -38,11 +45,13 @@ class PromptTokenizer:
             padded[: len(row)] = row
         return ids, lengths
 
-    def chunks(self, passages: list[list[Fragment]], only_one: bool) -> list[list[Token]]:
+    def chunks(
+        self, passages: list[list[Fragment]], only_one: bool, words: Words | None = None
+    ) -> list[list[Token]]:
         """For CLIP: rows with their markers and padding. There is at least one."""
         size = self._tokenization.length - 2
         tokens = [
-            [Token(each, weight) for text, weight in passage for each in self._bare_ids(text)]
+            [token for fragment in passage for token in self._weighted(fragment, words)]
             for passage in passages
         ]
         if not only_one:
@@ -51,7 +60,8 @@ class PromptTokenizer:
         if len(passages) > 1:
             log.warning("BREAK has no effect: a static export reads one chunk.")
         if rest := joined[size:]:
-            text = self._tokenizer.decode([token.id for token in rest[:size]]).replace("</w>", " ")
+            known = [token.id for token in rest[:size] if token.id >= 0]
+            text = self._tokenizer.decode(known).replace("</w>", " ")
             _warn_of_cut(len(joined) + 2, size + 2, text)
         return [self.row(joined[:size])]
 
@@ -59,6 +69,13 @@ class PromptTokenizer:
         start, end = map(Token, self._tokenizer.encode("").ids)
         padding = [Token(self._tokenization.pad_id)] * (self._tokenization.length - 2 - len(tokens))
         return [start, *tokens, end, *padding]
+
+    def _weighted(self, fragment: Fragment, words: Words | None) -> Iterator[Token]:
+        for piece in words.split(fragment.text) if words else [fragment.text]:
+            if isinstance(piece, str):
+                yield from (Token(each, fragment.weight) for each in self._bare_ids(piece))
+            else:
+                yield from (Token(i, fragment.weight, len(piece) - n) for n, i in enumerate(piece))
 
     def _bare_ids(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids

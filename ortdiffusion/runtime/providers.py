@@ -35,6 +35,10 @@ class Provider:
     device: str | None = None  # where IO binding keeps values between graphs
     capture: str | None = None  # the option that records a graph's kernels, to replay them
 
+    @property
+    def compiles(self) -> bool:
+        return self.variant == "unfused"
+
 
 PROVIDERS = {
     provider.name: provider
@@ -75,12 +79,18 @@ _ONLY_ON = {
 }
 
 
+def is_cpu_int8(part: str, precision: str, target: str) -> bool:
+    """Whether a graph has the integer operators that only the CPU provider knows."""
+    is_transformer = part == "transformer" and target != "cuda"
+    return precision == "int8" and (part in CALIBRATED_PARTS or is_transformer)
+
+
 def providers_for(graphs: Iterable[tuple[str, str, str]]) -> list[str]:
     """Those that can run all of these, each given as its part, precision and target."""
     limits: list[Collection[str]] = []
     for part, precision, target in graphs:
-        is_calibrated = precision == "int8" and part in CALIBRATED_PARTS
-        limits.append(("cpu",) if is_calibrated else _ONLY_ON.get(precision, PROVIDERS))
+        is_for_cpu = is_cpu_int8(part, precision, target)
+        limits.append(("cpu",) if is_for_cpu else _ONLY_ON.get(precision, PROVIDERS))
         limits.append(("cuda",) if target == "cuda" else PROVIDERS)
     return [name for name in PROVIDERS if all(name in limit for limit in limits)]
 
@@ -167,7 +177,8 @@ def open_session(
     disabled_optimizers: Collection[str] = (),
 ) -> Any:
     ort = onnxruntime()
-    options.log_severity_level = 4  # failures reach us as exceptions
+    if options.log_severity_level < 0:  # not set
+        options.log_severity_level = 4  # failures reach us as exceptions
     settings = provider.options | (settings or {})
     # Naming any provider would drop a plugin again.
     providers: list[tuple[str, dict[str, str]]] = []

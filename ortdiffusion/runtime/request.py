@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import PurePath
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from PIL import Image
 
 from ortdiffusion.errors import InputError, check_choice, check_whole
+from ortdiffusion.runtime.adapters.choices import File, LoraChoices, embedding_choices, lora_choices
 from ortdiffusion.runtime.inputs import ImageLike
 from ortdiffusion.runtime.noise import NOISES
 from ortdiffusion.runtime.sampler_names import SCHEDULE_TITLES, own_name, sampler_and_schedule
@@ -17,6 +19,7 @@ from ortdiffusion.runtime.samplers import SAMPLERS
 from ortdiffusion.runtime.schedules import SCHEDULES
 
 MAX_SIDE = 8192
+MAX_TOTAL_PIXELS = 1000 * 1024 * 1024  # a result holds all of its images
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_GUIDANCE = 1000
 MAX_CLIP_SKIP = 12
@@ -55,6 +58,8 @@ class Request:
     image: ImageLike | None = None
     mask: ImageLike | None = None
     strength: float | None = None
+    lora: LoraChoices | None = None  # None takes the pipeline's
+    embedding: File | Sequence[File] | None = None
 
     def __post_init__(self) -> None:
         _check_text("prompt", self.prompt)
@@ -79,6 +84,9 @@ class Request:
         for name in PICTURES:
             if not isinstance(value := getattr(self, name), str | os.PathLike | Image.Image | None):
                 raise InputError(f"The {name} must be a path or a PIL image, not {type(value)}.")
+        for name, settled in (("lora", lora_choices), ("embedding", embedding_choices)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, settled(value))
         self._settle_sampler()
         check_choice("rng", self.rng, NOISES)
         for name in ("fast", "weighting"):
@@ -117,11 +125,15 @@ def as_request(request: "Request | str", options: dict[str, Any]) -> Request:
 
 
 def plain_fields(request: Request) -> dict[str, Any]:
-    """For JSON. A picture is given by its file's name alone, so that no path is given away."""
+    """For JSON. A file is given by its name alone, so that no path is given away."""
     fields = dict(vars(request))
     for name in PICTURES:
         if (source := fields[name]) is not None:
             fields[name] = name if isinstance(source, Image.Image) else PurePath(source).name
+    if request.lora is not None:
+        fields["lora"] = [[PurePath(path).name, scale] for path, scale in fields["lora"]]
+    if request.embedding is not None:
+        fields["embedding"] = [PurePath(path).name for path in fields["embedding"]]
     return fields
 
 

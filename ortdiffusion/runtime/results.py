@@ -7,9 +7,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from ortdiffusion.errors import check_whole
+from ortdiffusion.errors import check_choice, check_whole
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.images import save_image
+from ortdiffusion.runtime.images import FORMATS, encoded, save_image
 from ortdiffusion.runtime.records import Record
 from ortdiffusion.runtime.request import Request
 
@@ -23,6 +23,7 @@ class Result:
     latents: Array = field(repr=False)
     model: str  # the export's name
     refiner: str | None = None
+    _supplied: tuple[str, ...] = field(default=(), repr=False)  # the caller's arrays, by name
 
     @property
     def image(self) -> Image.Image:
@@ -34,11 +35,18 @@ class Result:
         save_image(self.images[index], Path(path), record_of(self, index))
         return Path(path)
 
+    def to_bytes(self, image_format: str = "png", index: int = 0) -> bytes:
+        """What `save` would write, for "png", "jpeg" or "webp"."""
+        check_whole("index", index, 0, len(self.images) - 1)
+        check_choice("image format", image_format, [suffix[1:] for suffix in FORMATS])
+        return encoded(self.images[index], f".{image_format}", record_of(self, index))
+
 
 def record_of(result: Result, index: int) -> Record:
     start = result.request.refiner_start if result.refiner else None
     request = replace(result.request, seed=result.seeds[index], count=1, refiner_start=start)
-    return Record(request, result.model, result.refiner)
+    supplied = dict.fromkeys(result._supplied, "supplied by the caller")
+    return Record(request, result.model, result.refiner, unhonoured=supplied)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,16 @@ from ortdiffusion.runtime.tuning import GraphFile, Tuning
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int32)": np.int32}
+_DTYPES: dict[str, type[np.generic]] = {
+    "tensor(float)": np.float32,
+    "tensor(float16)": np.float16,
+    "tensor(double)": np.float64,
+    "tensor(int32)": np.int32,
+    "tensor(int64)": np.int64,
+}
+
+
+Observer: TypeAlias = Callable[[Values], None] | None
 
 
 class Session:
@@ -22,24 +31,24 @@ class Session:
         self._session, self._on_device = _open(graph, tuning)
         entries = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
         self._inputs = [entry.name for entry in entries]
-        # What an earlier stage made, named STAGE.LABEL, needs no conversion.
+        # What an earlier stage or an adapter made has a dot in its name, and needs no conversion.
         self._own_inputs = [
-            (e.name, _DTYPES[e.type], not e.shape) for e in entries if "." not in e.name
+            (e.name, _DTYPES[e.type], e.shape) for e in entries if "." not in e.name
         ]
         self._outputs = [entry.name for entry in self._session.get_outputs()]
         self._first = entries[0].name
         self._batch = entries[0].shape[0] if isinstance(entries[0].shape[0], int) else None
 
-    def run(self, values: Values, keep: bool, observer: Callable[[Values], None] | None) -> Values:
+    def run(self, values: Values, keep: bool, observer: Observer, options: Any = None) -> Values:
         """Takes what it needs from `values`. Outputs to `keep` stay as and where they are made."""
         first = values[self._first]
         if self._batch is None or not isinstance(first, np.ndarray) or len(first) == self._batch:
-            outputs = self._run(self._feeds(values, None), keep, observer)
+            outputs = self._run(self._feeds(values, None), keep, observer, options)
         else:
             # A static graph gets whole batches: the last row fills what is missing.
             order = np.minimum(np.arange(len(first) + -len(first) % self._batch), len(first) - 1)
             runs = [
-                self._run(self._feeds(values, rows), False, observer)
+                self._run(self._feeds(values, rows), False, observer, options)
                 for rows in order.reshape(-1, self._batch)
             ]
             outputs = [np.concatenate(pieces)[: len(first)] for pieces in zip(*runs, strict=True)]
@@ -51,23 +60,27 @@ class Session:
 
     def _feeds(self, values: Values, rows: Array | None) -> Values:
         feeds = {name: values[name] for name in self._inputs if name in values}
-        if rows is not None:
-            feeds = {name: value[rows] if value.ndim else value for name, value in feeds.items()}
-        for name, dtype, is_scalar in self._own_inputs:
+        for name, dtype, shape in self._own_inputs:
             if (value := feeds.get(name)) is not None:
-                value = value[0] if is_scalar and value.ndim else value  # a scalar timestep
+                value = value[rows] if rows is not None and value.ndim else value
+                if name == "timestep":
+                    value = _timestep(value, dtype, shape)
                 feeds[name] = np.asarray(value, dtype, order="C")
         return feeds
 
-    def _run(
-        self, feeds: Values, keep: bool, observer: Callable[[Values], None] | None
-    ) -> list[Any]:
+    def _run(self, feeds: Values, keep: bool, observer: Observer, options: Any) -> list[Any]:
         if observer:
             observer(feeds)
         if self._on_device:
             return self._on_device.run(feeds, keep)
-        outputs: list[Any] = self._session.run(self._outputs, feeds)
+        outputs: list[Any] = self._session.run(self._outputs, feeds, options)
         return outputs
+
+
+def _timestep(values: Array, dtype: type[np.generic], shape: list[Any]) -> Array:
+    """Some graphs take one for the whole batch, and some only whole numbers."""
+    values = values.ravel()[:1].reshape(shape) if shape in ([], [1]) else values
+    return values.round() if np.issubdtype(dtype, np.integer) else values
 
 
 def _open(graph: GraphFile, tuning: Tuning) -> tuple[Any, Binding | Replays | None]:

@@ -3,14 +3,16 @@
 import dataclasses
 import logging
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Recipe, StaticSizes
-from ortdiffusion.runtime.arrays import Pace
+from ortdiffusion.runtime.arrays import Pace, Tensors
 from ortdiffusion.runtime.request import Request, check_side
 from ortdiffusion.runtime.samplers import FLOW_SAMPLERS, SAMPLERS
+from ortdiffusion.runtime.supplied import Supplied
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ _FAST_OPENING = 0.1  # the share of the steps that settle the composition, and a
 
 @dataclass(frozen=True)
 class Settings:
-    prompt: str
+    prompt: str  # without its LoRA tags
     negative: str | None
     steps: int
     seed: int
@@ -39,6 +41,7 @@ class Settings:
     weighting: bool
     strength: float | None
     skipped_steps: int  # those that the picture stands in for
+    supplied: Supplied = dataclasses.field(default_factory=Supplied)
 
     @classmethod
     def resolve(cls, request: Request, recipe: Recipe) -> "Settings":
@@ -93,6 +96,15 @@ class Settings:
             guided, may_reuse=self.fast and goes_on and step >= _FAST_OPENING * self.steps_run
         )
 
+    def embeds(self, negative: bool, encode: Callable[[str, bool, int | None], Tensors]) -> Tensors:
+        """One prompt's, as they were supplied or from the family's `encode`."""
+        prompt = (self.negative or "") if negative else self.prompt
+        return self.supplied.embeds(negative) or encode(prompt, self.weighting, self.clip_skip)
+
+    @property
+    def has_negative(self) -> bool:
+        return bool(self.negative or self.supplied.embeds(negative=True))
+
     def check_static(self, static: StaticSizes | None) -> None:
         if static and (self.width, self.height) != (static.width, static.height):
             raise InputError(
@@ -101,7 +113,7 @@ class Settings:
             )
 
     def fill(self, request: Request) -> Request:
-        shared = vars(self).keys() & vars(request).keys()
+        shared = vars(self).keys() & vars(request).keys() - {"prompt"}
         return dataclasses.replace(request, **{name: getattr(self, name) for name in shared})
 
 

@@ -12,9 +12,9 @@ _SWATCH_SIDE, _PATCH = 24, 2  # in latents
 
 
 def sketch(model: Model, latents: Array) -> Image.Image:
-    if model.palette is None:
-        model.palette = _fit_palette(model)
-    colours = (_with_constant(latents) @ model.palette).transpose(0, 3, 1, 2)
+    if "palette" not in model.tables:
+        model.tables["palette"] = _fit_palette(model)
+    colours = (_with_constant(latents) @ model.tables["palette"]).transpose(0, 3, 1, 2)
     downscale = model.recipe.latents.downscale
     height, width = (side * downscale for side in latents.shape[2:])
     return to_image(colours).resize((width, height), Image.Resampling.BILINEAR)

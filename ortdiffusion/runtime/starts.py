@@ -36,13 +36,17 @@ def starts(
     model: Model, schedule: Schedule, settings: Settings, canvas: Canvas | None, noises: list[Draw]
 ) -> list[Start]:
     size, step = (settings.width, settings.height), model.recipe.latents.downscale
-    takes_hints = model.recipe.is_inpainting
+    takes_hints, own = model.recipe.is_inpainting, settings.supplied.latents
+
+    def first_noise(index: int) -> Array:
+        return noises[index]() if own is None else own[index : index + 1]
+
     if canvas is None:
         hints = None
         if takes_hints:  # all of a blank picture is to be repainted
             blank = vae.encode(model, np.zeros((1, 3, *size[::-1]), np.float32)).mean
             hints = np.concatenate([np.ones_like(blank[:, :1]), blank], 1)
-        draws = (noise() for noise in noises)
+        draws = map(first_noise, range(len(noises)))
         return [Start(each * schedule.noise_scale, each, hints=hints) for each in draws]
 
     pixels, mask = canvas.pixels(size), canvas.repainted(size)
@@ -56,9 +60,9 @@ def starts(
     whole = None if is_from_noise and takes_hints else vae.encode(model, pixels)
     masked = vae.encode(model, pixels * ~mask) if takes_hints else None
 
-    def start(noise: Draw) -> Start:
+    def start(index: int, noise: Draw) -> Start:
         picture = whole.sample(noise) if whole else None
-        added, hints = noise(), None
+        added, hints = first_noise(index), None
         if masked:
             hints = np.concatenate([repainted, masked.sample(noise)], 1, dtype=np.float32)
         elif has_mask and whole:
@@ -68,4 +72,4 @@ def starts(
             latents = picture + schedule.levels[0].sigma * added
         return Start(latents, added, picture, repainted if has_mask else None, hints)
 
-    return list(map(start, noises))
+    return [start(index, noise) for index, noise in enumerate(noises)]

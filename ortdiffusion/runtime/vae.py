@@ -40,6 +40,8 @@ def encode(model: Model, pixels: Array) -> Encoded:
         raise ModelError(f"{model.folder} has no vae_encoder. Export the model again.")
     scale, shift = _scale_and_shift(model, "vae_encoder")
     parameters = _run(model, "vae_encoder", "sample", pixels, model.recipe.latents.downscale, 1)
+    if parameters.shape[1] == model.recipe.latents.channels:  # older optimum samples by itself
+        return Encoded((parameters - shift) * scale, None)
     mean, log_variance = np.split(parameters, 2, axis=1)
     deviation = np.exp(log_variance.clip(*_LOG_VARIANCES) / 2) * scale
     is_tiny = model.manifest.parts["vae_encoder"].scaled_latents

@@ -12,6 +12,7 @@ from ortdiffusion.errors import SetupError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.graph import Graph
 from ortdiffusion.export.products import LAYERS, integers
+from ortdiffusion.export.products.rotated import RotatedInt8Layers
 from ortdiffusion.export.writer import store_weights, write_graph
 from ortdiffusion.manifest import Manifest
 from tests.support import oracle
@@ -136,7 +137,11 @@ def test_quantised_exports_survive_outliers(inflated, exported, precision, bound
     assert manifest.validation.graph_errors["transformer"] > 1e-3, "it reports the cost"
     assert manifest.parts["vae_decoder"].precision == "fp32"
     graph = load_graph(folder, "transformer").graph
-    quantised = [node.input[1] for node in graph.node if node.op_type == "MatMulNBits"]
+    product, providers = {"int8": ("MatMulIntegerToFloat", 1), "int4": ("MatMulNBits", 6)}[
+        precision
+    ]
+    assert len(manifest.providers) == providers
+    quantised = [node.input[1] for node in graph.node if node.op_type == product]
     assert len(quantised) == 4 * 7
     assert all(".attention." in name or ".feed_forward." in name for name in quantised)
     stored = (folder / "transformer" / "model.onnx.data").stat().st_size
@@ -153,17 +158,21 @@ def product_errors(precision, weight, x, folder):
     """For each token, through one real graph."""
     module = torch.nn.Sequential(torch.nn.Linear(*weight.shape[::-1], bias=False))
     graph = Graph("product", 20, True)
-    layers = LAYERS[precision](graph, module, lambda name: weight)
+    layers = (LAYERS | {"rotated": RotatedInt8Layers})[precision](
+        graph, module, lambda name: weight
+    )
     graph.output("y", layers.linear(module[0], graph.input("x", x.shape)), [len(x), len(weight)])
     write_graph(graph.to_model(), store_weights(graph.weights, None), folder / "m.onnx")
     (actual,) = session(folder / "m.onnx").run(None, {"x": x})
     return list(map(relative_error, actual, x @ weight.T))
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.025), ("int4", 0.14)])
+@pytest.mark.parametrize(
+    ("precision", "bound"), [("int8", 0.025), ("rotated", 0.025), ("int4", 0.14)]
+)
 def test_outliers_anywhere_cost_no_more_than_a_fixed_share(precision, bound, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
-    for inputs in (64, 100, 520):
+    for inputs in (10240, 3840, 64, 100, 520):
         weight, x = (rng.standard_normal((n, inputs), np.float32) for n in (300, 9))
         cancelled = rng.choice(inputs, 3)
         weight[:, cancelled] /= 1000

@@ -11,9 +11,9 @@ from ortdiffusion.export.families.family import Family
 from ortdiffusion.export.networks.qwen3 import Qwen3Text
 from ortdiffusion.export.networks.z_transformer import ZTransformer
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.scheduler import SCHEDULER_FILE
 from ortdiffusion.export.sources import NOTES_FILE, Component, Source
 from ortdiffusion.manifest import Conditioning
+from ortdiffusion.runtime.scheduler_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 

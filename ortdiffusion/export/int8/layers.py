@@ -32,9 +32,11 @@ class CalibratedLayers(CpuLayers):
         # A layer's pieces are written one after another, so only the last need be kept.
         self._rounded = functools.lru_cache(1)(self._round)
 
-    def linear(self, module: Module, x: str) -> str:
+    def _linear(self, module: Module, x: str) -> str:
         return (
-            self._products(module, x, ("",))[0] if self._kind(module) else super().linear(module, x)
+            self._products(module, x, ("",))[0]
+            if self._kind(module)
+            else super()._linear(module, x)
         )
 
     def halves(self, module: Module, x: str) -> list[str]:
@@ -42,9 +44,9 @@ class CalibratedLayers(CpuLayers):
             self._products(module, x, HALVES) if self._kind(module) else super().halves(module, x)
         )
 
-    def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
+    def _conv(self, module: Module, x: str, pads: list[int]) -> str:
         if not self._kind(module):
-            return super().conv(module, x, pads)
+            return super()._conv(module, x, pads)
         piece = functools.partial(self._piece, module)
         inputs, outputs = (module.in_channels,), (module.out_channels,)
 

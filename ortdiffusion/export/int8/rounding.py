@@ -76,10 +76,7 @@ def round_layer(
     output_steps = span / (2 * LEVELS)
     output_zeros = (MIDDLE - (low + high) / 2 / output_steps).round().clamp(0, 255)
 
-    # Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates.
-    # That can't happen if each pair's sum is an int8 too, which costs less than a whole bit.
-    pairs = weight[:, 0::2] + weight[:, 1::2]
-    steps = torch.maximum(_largest(weight, (1, 2)), _largest(pairs, (1, 2))) / LEVELS
+    steps = unsaturated_steps(weight)
     bias = torch.zeros(len(weight)) if bias is None else bias
     steps = steps.maximum((bias.abs() + span) / 2**29)  # a convolution's bias is an int32
     levels = (weight / steps[:, None, None]).round_()
@@ -88,6 +85,16 @@ def round_layer(
     bias = bias + lost @ (ranges.input_mean / input_steps)
     stored = levels.to(torch.int8).reshape(shape)
     return Rounded(kind, input_steps, input_zero, stored, steps, bias, output_steps, output_zeros)
+
+
+def unsaturated_steps(weight: torch.Tensor) -> torch.Tensor:
+    """For each output of [out, in, taps].
+
+    Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates.
+    That can't happen if each pair's sum is an int8 too, which costs less than a whole bit.
+    """
+    pairs = weight[:, 0::2] + weight[:, 1::2]
+    return torch.maximum(_largest(weight, (1, 2)), _largest(pairs, (1, 2))) / LEVELS
 
 
 def _input_steps(weight: torch.Tensor, ranges: Ranges) -> tuple[torch.Tensor, int]:

@@ -1,6 +1,7 @@
 """CLIP's text encoder."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -11,6 +12,7 @@ from ortdiffusion.export.networks.layers import Layers, Module
 from ortdiffusion.export.networks.network import Sizes
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.sources import Component
+from ortdiffusion.runtime.adapters.sites import TOKEN_TABLE, Site
 from ortdiffusion.runtime.request import MAX_CLIP_SKIP
 
 
@@ -54,7 +56,9 @@ class ClipText(TextEncoder):
         model: Module = getattr(self.skeleton, "text_model", self.skeleton)
         ids = graph.input("input_ids", [sizes.batch, sizes.sequence], INT32)
         length = graph.shape(ids, 1, 2)
-        tokens = layers.embedding(model.embeddings.token_embedding, ids)
+        table = model.embeddings.token_embedding
+        tokens = layers.embedding(table, ids)
+        graph.sites.append(Site(TOKEN_TABLE, "table", ids, tokens, list(table.weight.shape)))
         positions = layers.parameter(model.embeddings.position_embedding, "weight")
         x = layers.op("Add", tokens, layers.op("Slice", positions, [0], length))
         bias = layers.causal_bias(ids, config.num_attention_heads)
@@ -101,13 +105,8 @@ class ClipText(TextEncoder):
         first = layers.op("ArgMax", is_end, axis=1, dtype=INT64)
         return layers.op("GatherND", x, first, batch_dims=1)
 
-    def load_stock(self) -> Module:
-        return self._class.from_pretrained(
-            self.component.folder,
-            config=self.skeleton.config,
-            dtype=torch.float32,
-            **self.component.loader_options(),
-        )
+    def loader_options(self) -> dict[str, Any]:
+        return {"config": self.skeleton.config, **super().loader_options()}
 
     def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         model: Module = getattr(module, "text_model", module)

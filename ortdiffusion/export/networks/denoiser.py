@@ -4,9 +4,8 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.overlay import Overlay
 from ortdiffusion.export.sources import Component
-from ortdiffusion.runtime.arrays import Array, Tensors
+from ortdiffusion.runtime.arrays import Tensors
 
 
 class Denoiser(Network):
@@ -15,14 +14,8 @@ class Denoiser(Network):
     frames = 1
 
     def __init__(self, component: Component) -> None:
-        self.overlay: Overlay | None = None
         super().__init__(component)
         self.config = self.skeleton.config
-
-    def read(self, name: str) -> Array:
-        if self.overlay and name in self.overlay:
-            return self.overlay.read(name)
-        return super().read(name)
 
     @abstractmethod
     def trained_size(self, downscale: int) -> tuple[int, int]:

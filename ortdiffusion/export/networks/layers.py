@@ -10,6 +10,7 @@ import torch
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.graph import BOOL, CONTRIB_DOMAIN, FLOAT, Dimensions, Graph, Weight
+from ortdiffusion.runtime.adapters.sites import Kind, Site
 from ortdiffusion.runtime.arrays import Array
 
 Module: TypeAlias = Any  # a torch module on the meta device
@@ -47,8 +48,17 @@ class Layers:
         name, weight = self.take(module, attribute)
         return self.graph.weight(name, weight.reshaped((*weight.shape, *[1] * trailing_axes)))
 
+    def site(self, module: Module, kind: Kind, x: str, y: str, **details: Any) -> str:
+        """Note where a LoRA for this layer would read and add."""
+        shape = list(module.weight.shape)
+        self.graph.sites.append(Site(self.name_of(module), kind, x, y, shape, **details))
+        return y
+
     def linear(self, module: Module, x: str) -> str:
         """Also for a 1 x 1 convolution, on tokens."""
+        return self.site(module, "linear", x, self._linear(module, x))
+
+    def _linear(self, module: Module, x: str) -> str:
         with self.inside(module):
             name, weight = self.take(module, "weight")
             x = self.product(x, self.graph.weight(name, weight.reshaped(weight.shape[:2])))
@@ -82,6 +92,18 @@ class Layers:
         return self.op("Range", 0, self.op("Squeeze", length, [0]), 1)
 
     def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
+        pads = pads or [*module.padding, *module.padding]
+        return self._conv_site(module, "conv", x, self._conv(module, x, pads), pads)
+
+    def upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
+        y = self._upsampled_conv(module, x, sides)
+        return self._conv_site(module, "upsampled", x, y, [*module.padding, *module.padding])
+
+    def _conv_site(self, module: Module, kind: Kind, x: str, y: str, pads: list[int]) -> str:
+        strides, is_last = list(module.stride), self.channel_axis != 1
+        return self.site(module, kind, x, y, strides=strides, pads=pads, channels_last=is_last)
+
+    def _conv(self, module: Module, x: str, pads: list[int]) -> str:
         attributes = ["weight"] if module.bias is None else ["weight", "bias"]
         with self.inside(module):
             return self.op(
@@ -90,7 +112,7 @@ class Layers:
                 *(self.parameter(module, attribute) for attribute in attributes),
                 kernel_shape=module.kernel_size,
                 strides=module.stride,
-                pads=pads or [*module.padding, *module.padding],
+                pads=pads,
             )
 
     def group_norm(self, module: Module, x: str) -> str:
@@ -245,8 +267,8 @@ class Layers:
             coordinate_transformation_mode="asymmetric",
         )
 
-    def upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
-        return self.conv(module, self.upsample(x, sides))
+    def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
+        return self._conv(module, self.upsample(x, sides), [*module.padding, *module.padding])
 
 
 def scores_of(attention: str) -> str:

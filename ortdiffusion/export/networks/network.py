@@ -14,7 +14,10 @@ from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.checkpoints import Checkpoint
 from ortdiffusion.export.graph import Dimensions, Graph
 from ortdiffusion.export.networks.layers import Layers, Module
+from ortdiffusion.export.networks.streaming import filled
+from ortdiffusion.export.overlay import Overlay
 from ortdiffusion.export.sources import Component
+from ortdiffusion.runtime.adapters.lora import Factors
 from ortdiffusion.runtime.arrays import Array
 
 SUPPORTED = "Stable Diffusion 1.x, 2.x or XL, or Z-Image"
@@ -54,6 +57,8 @@ class Network(ABC):
 
     def __init__(self, component: Component) -> None:
         self.component = component
+        self.overlay: Overlay | None = None
+        self.lora: dict[str, Factors] = {}
         try:
             with torch.device("meta"):
                 self.skeleton: Module = self.make_skeleton()
@@ -77,9 +82,14 @@ class Network(ABC):
     def interface(self) -> dict[str, int]:
         """See `manifest.Part.interface`."""
 
-    @abstractmethod
     def load_stock(self) -> Module:
-        """The library's module with its weights, loaded the library's way."""
+        """The library's module with its weights, loaded the library's way where that can be."""
+        if self.overlay or self.lora or self.component.source.single_file:
+            return filled(self.make_skeleton, self.read)
+        return type(self.skeleton).from_pretrained(self.component.folder, **self.loader_options())
+
+    def loader_options(self) -> dict[str, Any]:
+        return {"dtype": torch.float32, **self.component.loader_options()}
 
     @abstractmethod
     def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -102,6 +112,8 @@ class Network(ABC):
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
+        if file := self.component.source.single_file:
+            return file.converted(self.component.subfolder, self.skeleton)
         return Checkpoint(self.component.weight_files())
 
     def sample_size(self, scale: int) -> tuple[int, int]:
@@ -117,8 +129,22 @@ class Network(ABC):
             if not name.startswith(self.foreign_prefixes)
         }
 
+    def layer_shapes(self) -> dict[str, list[int]]:
+        """The weights that a LoRA may change."""
+        return {
+            name: list(module.weight.shape)
+            for name, module in self.skeleton.named_modules()
+            if isinstance(module, torch.nn.Linear | torch.nn.Conv2d)
+        }
+
     def read(self, name: str) -> Array:
-        return self.checkpoint.read(self._stored_name(name))
+        if self.overlay and name in self.overlay:
+            values = self.overlay.read(name)
+        else:
+            values = self.checkpoint.read(self._stored_name(name))
+        if factors := self.lora.get(name.removesuffix(".weight")):
+            values = values + (factors.up @ factors.down).reshape(values.shape)
+        return values
 
     def check_weights(self) -> None:
         for name, shape in self.shapes().items():

@@ -150,16 +150,6 @@ class UNet(Denoiser):
             return np.asarray(rng.uniform(0, 999, shape), np.float32)
         return super().made_up_input(name, shape, rng)
 
-    def load_stock(self) -> Module:
-        module = diffusers.UNet2DConditionModel.from_pretrained(
-            self.component.folder, dtype=torch.float32, **self.component.loader_options()
-        )
-        if self.overlay:
-            for name, parameter in module.named_parameters():
-                if name in self.overlay:
-                    parameter.data = torch.from_numpy(self.overlay.read(name))
-        return module
-
     def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
         sample, timestep = positional
         given = {**named, **(named.get("added_cond_kwargs") or {})}

@@ -61,11 +61,6 @@ class Vae(Network):
     def interface(self) -> dict[str, int]:
         return {"channels": self.channels, "downscale": self.downscale}
 
-    def load_stock(self) -> Module:
-        return type(self.skeleton).from_pretrained(
-            self.component.folder, dtype=torch.float32, **self.component.loader_options()
-        )
-
 
 class VaeDecoder(Vae):
     foreign_prefixes = ("encoder.", "quant_conv.")

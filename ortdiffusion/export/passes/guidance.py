@@ -16,6 +16,7 @@ from ortdiffusion.export.graph import FLOAT
 
 _SHARED_INPUTS = ("sample", "timestep")
 _OUTPUT = "out_sample"
+INNER = "guidance/{}"  # what the body calls an input
 
 
 def with_guidance(
@@ -30,7 +31,7 @@ def with_guidance(
         for value in inputs
         if value.name not in _SHARED_INPUTS
     ]
-    inner = {value.name: f"guidance/{value.name}" for value in (*inputs, graph.output[0])}
+    inner = {value.name: INNER.format(value.name) for value in (*inputs, graph.output[0])}
     del graph.value_info[:]  # the body's batch is no longer the inputs'
     for node in graph.node:
         node.input[:] = [inner.get(name, name) for name in node.input]

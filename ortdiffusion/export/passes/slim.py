@@ -50,12 +50,20 @@ def _slim(model: onnx.ModelProto, weights: Collection[str]) -> onnx.ModelProto:
 
 def _infer_shapes(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     standard = copy.deepcopy(model)
+    nodes = []
     for node in standard.graph.node:
         if node.op_type == "MatMulNBits":
             shape = [onnx.helper.get_node_attr_value(node, side) for side in ("K", "N")]
             name = f"{node.output[0]}/weight"
             standard.graph.input.append(onnx.helper.make_tensor_value_info(name, FLOAT, shape))
             node.CopyFrom(onnx.helper.make_node("MatMul", [node.input[0], name], node.output))
+        elif node.op_type == "MatMulIntegerToFloat":
+            sums = f"{node.output[0]}/sums"
+            nodes.append(onnx.helper.make_node("MatMulInteger", node.input[:2], [sums]))
+            node.CopyFrom(onnx.helper.make_node("Cast", [sums], node.output, to=FLOAT))
         elif node.op_type in _SHAPED_LIKE_FIRST_INPUT:
             node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
+        nodes.append(node)
+    standard.graph.ClearField("node")
+    standard.graph.node.extend(nodes)
     return list(onnx.shape_inference.infer_shapes(standard, data_prop=True).graph.value_info)

@@ -43,7 +43,7 @@ class IntegerLayers(ReducedLayers):
     def convert(self, weight: Array) -> dict[str, Array]:
         values = torch.from_numpy(weight)
         balance = channel_sizes(values)
-        evenly = _reciprocal(balance)
+        evenly = reciprocal(balance)
         chunks = values.split(max(_ELEMENTS_AT_A_TIME // values.shape[1], 1))
         levels, scales = zip(*(self._round(chunk * evenly) for chunk in chunks), strict=True)
         pieces = {"": np.concatenate(levels), ".scales": np.concatenate(scales)}
@@ -57,7 +57,7 @@ class IntegerLayers(ReducedLayers):
         # The largest weight takes the lowest level, which has no positive twin.
         zero = 1 << (self.bits - 1)
         scales = torch.where(-low > high, low, high) / -zero
-        blocks.mul_(_reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
+        blocks.mul_(reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
         levels = blocks.to(torch.uint8).numpy()
         if self.bits == 4:
             levels = levels[..., 0::2] | levels[..., 1::2] << 4
@@ -78,10 +78,10 @@ def channel_sizes(weight: torch.Tensor) -> torch.Tensor:
     outputs, inputs = weight.shape
     columns = torch.ones(inputs)
     for _ in range(_BALANCING_ROUNDS):
-        rows = squares @ _reciprocal(columns) / inputs
-        columns = _reciprocal(rows) @ squares / outputs
+        rows = squares @ reciprocal(columns) / inputs
+        columns = reciprocal(rows) @ squares / outputs
     return columns.sqrt()
 
 
-def _reciprocal(values: torch.Tensor) -> torch.Tensor:
+def reciprocal(values: torch.Tensor) -> torch.Tensor:
     return torch.where(values.abs() > 1e-30, 1 / values, 0)

@@ -42,22 +42,22 @@ class CpuLayers(TunedLayers):
         super().__init__(graph, root, read)
         self._area = float(area)  # of the present map: layers are written in the order they run
 
-    def upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
+    def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
         self._area *= 4
-        return super().upsampled_conv(module, x, sides)
+        return super()._upsampled_conv(module, x, sides)
 
     def channels_at_once(self, upsampler: Module) -> int:
         """The sums of a VAE's last upsampler would be the peak of a whole image's memory."""
         channels = int(upsampler.out_channels)
         return channels // 2 if self._area > _LARGE_AREA and channels % 2 == 0 else channels
 
-    def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
+    def _conv(self, module: Module, x: str, pads: list[int]) -> str:
         self._area /= math.prod(module.stride)
         tiles = [tile for tile in _POINTS if self._area / tile**2 >= _LEAST_TILES]
         is_wide = min(module.in_channels, module.out_channels) >= _LEAST_CHANNELS
         is_usual = (module.kernel_size, module.stride, module.padding) == ((3, 3), (1, 1), (1, 1))
         if not (tiles and is_wide and is_usual and module.bias is not None):
-            return super().conv(module, x, pads)
+            return super()._conv(module, x, pads)
         with self.inside(module):
             return self._winograd(module, x, tiles[0])
 

@@ -45,11 +45,11 @@ class CudaLayers(TunedLayers):
     def upsample(self, x: str, sides: str | None = None) -> str:
         return self.enter(super().upsample(self.leave(x), sides))
 
-    def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
+    def _conv(self, module: Module, x: str, pads: list[int]) -> str:
         with self.inside(module):
             result = self.graph.fresh_name("NhwcConv")
             if not self.graph.fused:
-                return self._named(result, super().conv(module, self.leave(x), pads))
+                return self._named(result, super()._conv(module, self.leave(x), pads))
             name, weight = self.take(module, "weight")
             shape = tuple(weight.shape[axis] for axis in _TO_LAST)
             weight = weight.mapped(lambda values: values.transpose(_TO_LAST), shape=shape)
@@ -61,7 +61,7 @@ class CudaLayers(TunedLayers):
                 domain=CONTRIB_DOMAIN,
                 kernel_shape=module.kernel_size,
                 strides=module.stride,
-                pads=pads or [*module.padding, *module.padding],
+                pads=pads,
             )
 
     def group_norm(self, module: Module, x: str) -> str:
@@ -95,7 +95,7 @@ class CudaLayers(TunedLayers):
             result = self.graph.fresh_name("BiasSplitGelu")
             if not self.graph.fused:
                 return self.op("Identity", Layers.geglu(self, module, x), name=result)
-            both = self.product(x, self.parameter(module, "weight"))
+            both = self.site(module, "linear", x, self.product(x, self.parameter(module, "weight")))
             bias = self.parameter(module, "bias")
             return self.op("BiasSplitGelu", both, bias, name=result, domain=CONTRIB_DOMAIN)
 

@@ -30,7 +30,11 @@ def _tap(row: int, column: int) -> Callable[[Array], Array]:
 
 class TunedLayers(Layers):
     def geglu(self, module: Module, x: str) -> str:
-        values, gate = self.halves(module, x)
+        half = module.out_features // 2
+        values, gate = (
+            self.site(module, "linear", x, y, rows=[index * half, (index + 1) * half])
+            for index, y in enumerate(self.halves(module, x))
+        )
         return self.op("Mul", values, self.activation("gelu", gate))
 
     def halves(self, module: Module, x: str) -> list[str]:
@@ -53,7 +57,7 @@ class TunedLayers(Layers):
     def from_pixels(self, x: str) -> str:
         return self.op("Transpose", x, perm=[0, 3, 1, 2])
 
-    def upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
+    def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
         """Multiplies by each of the nine taps before upsampling, which is a quarter of the work."""
         sides = sides or self.op("Mul", self.sides(x), 2)
         rows, columns = (self._sources(self.op("Slice", sides, [n], [n + 1])) for n in range(2))

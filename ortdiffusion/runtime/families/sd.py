@@ -1,17 +1,22 @@
 """Stable Diffusion 1.x and 2.x."""
 
+from functools import partial
+
 from ortdiffusion.runtime import clip
-from ortdiffusion.runtime.arrays import Predict
+from ortdiffusion.runtime.arrays import Predict, Tensors
 from ortdiffusion.runtime.guidance import is_guided, unet_predictor
 from ortdiffusion.runtime.model import Layer, Model
 from ortdiffusion.runtime.settings import Settings
 
 
-def prepare(model: Model, settings: Settings) -> Predict:
-    prompts = [settings.prompt]
-    if is_guided(model, settings):
-        prompts.append(settings.negative or "")
-    skipped = (settings.clip_skip or 1) - model.recipe.conditioning.clip_layers_removed
+def encode(model: Model, prompt: str, weighting: bool, clip_skip: int | None) -> Tensors:
+    skipped = (clip_skip or 1) - model.recipe.conditioning.clip_layers_removed
     layer = Layer(max(skipped, 1), is_normed=True)
-    rows = [clip.encode(model, ["text_encoder"], p, settings.weighting, layer) for p in prompts]
+    return clip.encode(model, ["text_encoder"], prompt, weighting, layer)
+
+
+def prepare(model: Model, settings: Settings) -> Predict:
+    sides = (False, True) if is_guided(model, settings) else (False,)
+    embeds = (settings.embeds(negative, partial(encode, model)) for negative in sides)
+    rows = [{"encoder_hidden_states": each["prompt_embeds"]} for each in embeds]
     return unet_predictor(model, rows, settings)

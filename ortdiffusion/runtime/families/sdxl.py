@@ -1,9 +1,11 @@
 """Stable Diffusion XL and its refiner."""
 
+from functools import partial
+
 import numpy as np
 
 from ortdiffusion.runtime import clip
-from ortdiffusion.runtime.arrays import Predict
+from ortdiffusion.runtime.arrays import Predict, Tensors
 from ortdiffusion.runtime.guidance import is_guided, unet_predictor
 from ortdiffusion.runtime.model import Layer, Model
 from ortdiffusion.runtime.settings import Settings
@@ -11,21 +13,32 @@ from ortdiffusion.runtime.settings import Settings
 _TRAINED_CLIP_SKIP = 2
 
 
+def encode(model: Model, prompt: str, weighting: bool, clip_skip: int | None) -> Tensors:
+    encoders = [part for part in ("text_encoder", "text_encoder_2") if part in model.recipe.needs]
+    layer = Layer(max(clip_skip or 0, _TRAINED_CLIP_SKIP), is_normed=False)
+    return clip.encode(model, encoders, prompt, weighting, layer)
+
+
 def prepare(model: Model, settings: Settings) -> Predict:
     conditioning = model.recipe.conditioning
-    encoders = [part for part in ("text_encoder", "text_encoder_2") if part in model.recipe.needs]
-    layer = Layer(max(settings.clip_skip or 0, _TRAINED_CLIP_SKIP), is_normed=False)
-    rows = [clip.encode(model, encoders, settings.prompt, settings.weighting, layer)]
+    embeds = [settings.embeds(False, partial(encode, model))]
     if is_guided(model, settings):
-        if settings.negative is None and conditioning.zero_absent_negative:
-            rows.append({name: np.zeros_like(values) for name, values in rows[0].items()})
+        is_absent = settings.negative is None and not settings.has_negative
+        if is_absent and conditioning.zero_absent_negative:
+            embeds.append({name: np.zeros_like(values) for name, values in embeds[0].items()})
         else:
-            rows.append(
-                clip.encode(model, encoders, settings.negative or "", settings.weighting, layer)
-            )
+            embeds.append(settings.embeds(True, partial(encode, model)))
+
+    # Of embeddings supplied for the base model, the refiner reads the second encoder's.
+    width = model.manifest.parts["unet"].interface["encoder_hidden_states"]
     # The original size and the crop's corner, then the target size or an aesthetic score.
     size, scores = [settings.height, settings.width], conditioning.aesthetic_scores
-    for index, row in enumerate(rows):
-        ids = [*size, 0, 0, *([scores[index]] if scores else size)]
-        row["time_ids"] = np.array([ids], np.float32)
+    rows = [
+        {
+            "encoder_hidden_states": np.ascontiguousarray(each["prompt_embeds"][..., -width:]),
+            "text_embeds": each["pooled_prompt_embeds"],
+            "time_ids": np.array([[*size, 0, 0, *([scores[n]] if scores else size)]], np.float32),
+        }
+        for n, each in enumerate(embeds)
+    ]
     return unet_predictor(model, rows, settings)

@@ -19,15 +19,20 @@ log = logging.getLogger(__name__)
 _REUSE = Reuse(most_in_a_row=2, tolerance=0.08)
 
 
-def prepare(model: Model, settings: Settings) -> Predict:
-    if settings.clip_skip is not None:
+def encode(model: Model, prompt: str, weighting: bool, clip_skip: int | None) -> Tensors:
+    if clip_skip is not None:
         raise InputError("Z-Image has no CLIP. Leave out --clip-skip.")
-    prompts = [settings.prompt]
-    if settings.guidance > 0:
-        prompts.append(settings.negative or "")
-    elif settings.negative:
+    ids, (length,) = model.tokenizer("text_encoder")([prompt])
+    embeds = model.encode("text_encoder", tuple(ids[0].tolist()), None)["prompt_embeds"]
+    return {"prompt_embeds": embeds[:, :length]}  # without a static encoder's padding
+
+
+def prepare(model: Model, settings: Settings) -> Predict:
+    sides = (False, True) if settings.guidance > 0 else (False,)
+    if settings.has_negative and not settings.guidance:
         log.warning("The negative prompt has no effect: guidance isn't above 0.")
-    captions = [_caption(model, prompt) for prompt in prompts]
+    embeds = (settings.embeds(negative, partial(encode, model)) for negative in sides)
+    captions = [_caption(model, each["prompt_embeds"]) for each in embeds]
     calls: list[Callable[[Tensors, bool], Tensors]] = [partial(_whole, model, c) for c in captions]
     if runs_in_stages(model, "transformer", settings):
         calls = [
@@ -51,10 +56,12 @@ def _whole(model: Model, caption: Tensors, inputs: Tensors, may_reuse: bool) -> 
     return model.run("transformer", inputs | caption)
 
 
-def _caption(model: Model, prompt: str) -> Tensors:
-    ids, length = model.tokenizer("text_encoder")([prompt])
-    embeds = model.encode("text_encoder", tuple(ids[0].tolist()), None)["prompt_embeds"].copy()
-    embeds[:, length[0] :] = 0  # a static encoder's padding
+def _caption(model: Model, embeds: Array) -> Tensors:
+    length = embeds.shape[1]
+    if static := model.manifest.static:
+        if (spare := static.sequence_length - length) < 0:
+            raise InputError(f"This export reads {static.sequence_length} tokens. Give it fewer.")
+        embeds = np.pad(embeds, [(0, 0), (0, spare), (0, 0)])
     if model.manifest.parts["transformer"].takes_prompt_length:
-        return {"prompt_embeds": embeds, "prompt_length": length}
+        return {"prompt_embeds": embeds, "prompt_length": np.array([length], np.int32)}
     return {"prompt_embeds": embeds}

@@ -1,0 +1,67 @@
+"""Writing files so that each is whole or absent, under names that any system takes."""
+
+import os
+import re
+import secrets
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+PARTIAL_FILES = ".*.partial"  # what a killed writer leaves
+
+
+def slug(text: str) -> str:
+    words = "-".join(re.findall(r"\w+", text[:1000].lower()))
+    encoding = sys.getfilesystemencoding()
+    return words.encode(encoding, "ignore").decode(encoding)[:48].strip("-") or "image"
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[BinaryIO]:
+    with _partial_file(path.parent) as partial:
+        with _synced(partial) as file:
+            yield file
+        partial.replace(path)
+
+
+def write_under_new_name(data: bytes, folder: Path, names: Iterable[str]) -> Path:
+    """The first of `names` that is free, even if other processes are after the same ones."""
+    with _partial_file(folder) as partial:
+        with _synced(partial) as file:
+            file.write(data)
+        return next(path for name in names if _move_if_free(partial, path := folder / name))
+
+
+def _move_if_free(partial: Path, path: Path) -> bool:
+    try:
+        try:
+            os.link(partial, path)
+        except (OSError, NotImplementedError):  # taken, or on a disk without links
+            path.touch(exist_ok=False)
+            partial.replace(path)
+    except OSError:
+        if os.path.lexists(path):
+            return False
+        raise
+    return True
+
+
+@contextmanager
+def _partial_file(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / PARTIAL_FILES.replace("*", secrets.token_hex(8))
+    try:
+        yield partial
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())  # or a power cut could leave the name without the content

@@ -1,0 +1,60 @@
+"""Which LoRAs and embeddings are asked for, in any of the ways to say so."""
+
+import numbers
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from ortdiffusion.errors import InputError
+
+File: TypeAlias = str | os.PathLike[str]
+LoraChoice: TypeAlias = File | tuple[File, float]  # text may end in `:SCALE`
+LoraChoices: TypeAlias = LoraChoice | Sequence[LoraChoice]
+
+MAX_FILES = 64
+MAX_SCALE = 100
+_SCALE = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?\s*")
+
+
+def lora_choices(given: Any) -> tuple[tuple[str, float], ...]:
+    return tuple(map(_lora, _listed([given] if _is_pair(given) else given, "LoRAs")))
+
+
+def embedding_choices(given: Any) -> tuple[str, ...]:
+    return tuple(_file(each, "An embedding") for each in _listed(given, "embeddings"))
+
+
+def checked_scale(scale: Any) -> float:
+    if not abs(scale) <= MAX_SCALE:
+        raise InputError(f"A LoRA's scale must be from -{MAX_SCALE} to {MAX_SCALE}, not {scale}.")
+    return float(scale)
+
+
+def _listed(given: Any, what: str) -> Sequence[Any]:
+    items = given if isinstance(given, list | tuple) else [given]
+    if len(items) > MAX_FILES:
+        raise InputError(f"That is {len(items)} {what}, and {MAX_FILES} is the most. Use fewer.")
+    return items
+
+
+def _is_pair(given: Any) -> bool:
+    return (
+        isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[1], numbers.Real)
+    )
+
+
+def _lora(given: Any) -> tuple[str, float]:
+    if _is_pair(given):
+        return _file(given[0], "A LoRA"), checked_scale(given[1])
+    if isinstance(given, str):
+        file, _, scale = given.rpartition(":")
+        if file and len(scale) < 40 and _SCALE.fullmatch(scale):
+            return _file(file, "A LoRA"), checked_scale(float(scale.replace(",", ".")))
+    return _file(given, "A LoRA"), 1.0
+
+
+def _file(given: Any, what: str) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"{what} must be given as a path, not {type(given).__name__}.")
+    return str(os.path.expanduser(given))  # noqa: PTH111 (leaves an unknown ~user alone)

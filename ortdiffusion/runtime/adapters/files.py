@@ -1,0 +1,74 @@
+"""Reading users' safetensors files, and finding them by name."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from ortdiffusion.errors import InputError, first_line, size_text, suggestion
+from ortdiffusion.runtime.arrays import Array, Tensors
+
+SUFFIX = ".safetensors"
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
+_MOST_NAMES_SHOWN = 20
+
+
+class TensorFile:
+    """Opening it reads only the header, which is enough to refuse most wrong files."""
+
+    def __init__(self, path: str, what: str, most_bytes: int) -> None:
+        self.name, self._path = Path(path).name, path
+        if not os.path.isfile(path):  # noqa: PTH113 (False for impossible names too)
+            raise InputError(f"There is no {what} file {path}. Check the path.")
+        if (size := Path(path).stat().st_size) > most_bytes:
+            raise InputError(
+                f"{self.name} has {size_text(size)}, and the most for one {what} is "
+                f"{size_text(most_bytes)}. Check that it is the right file."
+            )
+        try:
+            with safetensors.safe_open(path, framework="np") as file:
+                self.keys: list[str] = list(file.keys())
+                self.metadata: dict[str, str] = file.metadata() or {}
+        except Exception as error:  # safetensors' own, or the system's
+            is_pickle = Path(path).suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")
+            remedy = f"Only {SUFFIX} files are read" if is_pickle else "Get the file again"
+            raise InputError(
+                f"Can't read the {what} {self.name}: {first_line(error)}. {remedy}."
+            ) from error
+
+    def read(self) -> Tensors:
+        """In float32."""
+        stored = safetensors.deserialize(Path(self._path).read_bytes())
+        tensors = {}
+        while stored:
+            key, tensor = stored.pop()
+            tensors[key] = self._widened(key, tensor)
+        return tensors
+
+    def _widened(self, key: str, tensor: dict[str, Any]) -> Array:
+        if (kind := tensor["dtype"]) not in _DTYPES:
+            raise InputError(f"{self.name} holds {kind} values. Use its fp16, bf16 or fp32 form.")
+        values = np.frombuffer(tensor["data"], _DTYPES[kind])
+        if kind == "BF16":  # the upper half of a float32
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        if not np.isfinite(values).all():
+            raise InputError(f"In {self.name}, {key} holds NaN or infinite values. Get it again.")
+        return values.astype(np.float32, copy=False).reshape(tensor["shape"])
+
+
+def find_by_name(name: str, folder: Path, what: str) -> Path:
+    """Among the files that are there: a name may come from anyone, and is never used as a path."""
+    files = sorted(path for path in folder.rglob("*") if path.suffix.lower() == SUFFIX)
+    stem = name.removesuffix(SUFFIX)
+    found = [path for path in files if path.stem == stem] or [
+        path for path in files if path.stem.lower() == stem.lower()
+    ]
+    if len(found) > 1:
+        raise InputError(f"{len(found)} files in {folder.name} are named {name!r}. Rename one.")
+    if not found:
+        names = [path.stem for path in files]
+        hint = suggestion(stem, names) if 0 < len(names) <= _MOST_NAMES_SHOWN else "Put it there."
+        raise InputError(f"There is no {what} {name[:80]!r} in the {folder.name} folder. {hint}")
+    return found[0]

@@ -1,0 +1,1 @@
+"""Folders that optimum-onnx wrote: their configs stand in for a manifest."""

@@ -1,0 +1,85 @@
+"""Protocol buffers' wire format: enough to look into an ONNX file, and to add nodes to one."""
+
+import mmap
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+Buffer: TypeAlias = bytes | mmap.mmap
+
+_NUMBER, _SIZED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+class Message(NamedTuple):
+    """A stretch of a buffer, so that weights are stepped over and never read."""
+
+    data: Buffer
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, data: Buffer) -> "Message":
+        return cls(data, 0, len(data))
+
+    def fields(self) -> Iterator["Field"]:
+        at = self.start
+        while at < self.stop:
+            start = at
+            key, body = _read_number(self.data, at)
+            if key & 7 in _FIXED_SIZES:
+                at = body + _FIXED_SIZES[key & 7]
+            elif key & 7 == _SIZED:
+                size, body = _read_number(self.data, body)
+                at = body + size
+            else:
+                _, at = _read_number(self.data, body)
+            if at > self.stop:
+                raise ValueError("it is cut short")
+            yield Field(key >> 3, Message(self.data, body, at), start)
+
+    def all(self, number: int) -> Iterator["Message"]:
+        return (each.value for each in self.fields() if each.number == number)
+
+    def first(self, *path: int) -> "Message":
+        """Empty if there is no such field, which reads as 0 or as no text."""
+        found = next(self.all(path[0]), Message.of(b""))
+        return found.first(*path[1:]) if path[1:] else found
+
+    def text(self) -> str:
+        return self.data[self.start : self.stop].decode()
+
+    def integer(self) -> int:
+        return _read_number(self.data, self.start)[0] if self.start < self.stop else 0
+
+
+class Field(NamedTuple):
+    number: int
+    value: Message
+    start: int
+
+    def encoded(self) -> bytes:
+        return self.value.data[self.start : self.value.stop]
+
+
+def field(number: int, value: int | str | bytes) -> bytes:
+    if isinstance(value, int):
+        return _number(number << 3 | _NUMBER) + _number(value % 2**64)
+    body = value.encode() if isinstance(value, str) else value
+    return _number(number << 3 | _SIZED) + _number(len(body)) + body
+
+
+def _number(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])
+
+
+def _read_number(data: Buffer, at: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, at + count + 1
+    raise ValueError("it is cut short")

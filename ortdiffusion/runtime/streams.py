@@ -1,0 +1,51 @@
+"""A generation as its caller sees it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from ortdiffusion.runtime.results import Step
+from ortdiffusion.runtime.worker import Cancellation
+
+
+class Stream:
+    """The steps of one generation. Nothing runs between two calls of `next`."""
+
+    def __init__(
+        self, steps: Iterator[Step | None], run: Callable[..., Any], cancellation: Cancellation
+    ) -> None:
+        self._steps, self._run, self._cancellation = filter(None, steps), run, cancellation
+        self._is_over = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        steps = self._steps
+        if self._is_over:
+            raise StopIteration
+        try:
+            step: Step = self._run(partial(next, steps), self._cancellation)
+        except BaseException:
+            self._end()
+            raise
+        if step.result:
+            self._end()
+            return step
+        return replace(step, _draw=lambda quick: self._run(partial(step._draw, quick)))
+
+    def close(self) -> None:
+        """Stop it, from any thread. From then on, asking for a step raises `CancelledError`."""
+        self._cancellation.cancel()
+        self._steps = filter(None, ())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _end(self) -> None:
+        self._is_over = True
+        self.close()
