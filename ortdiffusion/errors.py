@@ -1,6 +1,7 @@
 """Every error the package raises. A message gives the cause, then the remedy."""
 
 import difflib
+import errno
 import numbers
 from collections.abc import Collection
 
@@ -35,6 +36,18 @@ class OutOfMemoryError(GenerationError):
 
 class CancelledError(OrtDiffusionError):
     """A generation was stopped before its end."""
+
+
+class WriteError(OrtDiffusionError):
+    """A file couldn't be written, though its place was right: the disk is full, say."""
+
+    @classmethod
+    def of(cls, path: object, error: OSError) -> OrtDiffusionError:
+        """An `InputError` if the place itself is at fault."""
+        cause = f"Can't write to {path}: {error.strerror or error}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            return cls(f"{cause} Make room, or choose another disk.")
+        return InputError(f"{cause} Choose another place.")
 
 
 class ExportError(OrtDiffusionError):

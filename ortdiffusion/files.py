@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-PARTIAL_FILES = ".*.partial"  # what a killed writer leaves
+PARTIAL_FILES = ".ortdiffusion-*.partial"  # what a killed writer leaves
 
 
 def slug(text: str) -> str:

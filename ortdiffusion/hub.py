@@ -53,6 +53,11 @@ def _explain(repository: str, error: BaseException) -> OrtDiffusionError:
             f"The hub refused access to {repository} ({status}). Check that your account and "
             f"network may read it and {login}, or give a local folder."
         )
+    if status == 429:
+        return DownloadError(
+            f"The hub is limiting requests for {repository}. Wait some minutes, or {login} for a "
+            "higher limit, then run the same command again: finished files are kept."
+        )
     return DownloadError(
         f"Can't download {repository}: {first_line(error)}. Check the connection and free disk "
         "space, then run the same command again: finished files are kept."

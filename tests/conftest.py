@@ -2,6 +2,8 @@ import gc
 import os
 import shutil
 import tempfile
+import time
+import types
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,7 @@ os.environ.update(
     HF_HUB_DISABLE_XET="1",
     HF_HUB_ETAG_TIMEOUT="10",
     ORT_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
 )
 
 
@@ -38,7 +41,11 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def hub():
+def hub(monkeypatch):
+    from huggingface_hub.utils import _http
+
+    no_waiting = types.SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+    monkeypatch.setattr(_http, "time", no_waiting)  # between its retries
     yield HUB
     HUB.reset()
     shutil.rmtree(HF_HOME, ignore_errors=True)
@@ -50,6 +57,11 @@ def model_configs():
     if not folder.is_dir():
         pytest.skip("ORTDIFFUSION_TEST_DATA doesn't name a folder with model-configs/")
     return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint_keys(model_configs):
+    return model_configs.parent / "checkpoint-keys"
 
 
 @pytest.fixture(scope="session")

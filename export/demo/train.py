@@ -145,6 +145,23 @@ def train_tokenizer(folder: Path) -> CLIPTokenizer:
     return CLIPTokenizer.from_pretrained(folder)
 
 
+def denoising_loss(
+    tokenizer: CLIPTokenizer,
+    text_encoder: CLIPTextModel,
+    unet: UNet2DConditionModel,
+    scheduler: EulerDiscreteScheduler,
+    clean: torch.Tensor,
+    captions: list[str],
+) -> torch.Tensor:
+    ids = tokenizer(captions, padding="max_length", return_tensors="pt").input_ids
+    timesteps = (torch.rand(len(clean)) ** 0.5 * 1000).long()  # high noise decides the subject
+    alpha = scheduler.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
+    noise = torch.randn_like(clean)
+    noisy = alpha.sqrt() * clean + (1 - alpha).sqrt() * noise
+    velocity = alpha.sqrt() * noise - (1 - alpha).sqrt() * clean
+    return functional.mse_loss(unet(noisy, timesteps, text_encoder(ids)[0]).sample, velocity)
+
+
 def train_denoiser(folder: Path, latents: torch.Tensor) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(2)
@@ -186,13 +203,7 @@ def train_denoiser(folder: Path, latents: torch.Tensor) -> None:
     for _ in logged("denoiser", DENOISER_STEPS, losses):
         rows = rng.sample(range(len(PICTURES)), 20)
         captions = [emoji.caption(*PICTURES[row], rng) * (rng.random() > 0.1) for row in rows]
-        ids = tokenizer(captions, padding="max_length", return_tensors="pt").input_ids
-        timesteps = (torch.rand(len(rows)) ** 0.5 * 1000).long()  # high noise decides the subject
-        alpha = scheduler.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
-        clean, noise = latents[rows], torch.randn_like(latents[rows])
-        noisy = alpha.sqrt() * clean + (1 - alpha).sqrt() * noise
-        velocity = alpha.sqrt() * noise - (1 - alpha).sqrt() * clean
-        loss = functional.mse_loss(unet(noisy, timesteps, text_encoder(ids)[0]).sample, velocity)
+        loss = denoising_loss(tokenizer, text_encoder, unet, scheduler, latents[rows], captions)
         optimiser.descend(loss)
         losses.append(loss.item())
     unet.to(torch.float16, memory_format=torch.contiguous_format).save_pretrained(folder / "unet")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ortdiffusion import __version__
-from ortdiffusion.cli import doctor, export, generate, info, merge, models
+from ortdiffusion.cli import batch, compare, doctor, export, generate, info, merge, models, serve
 from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
 
@@ -20,12 +20,15 @@ app = typer.Typer(
 for command in (
     generate.generate,
     export.export,
+    batch.batch,
+    serve.serve,
     models.models,
     info.info,
     doctor.doctor,
+    compare.compare,
     merge.merge,
 ):
-    app.command()(command)
+    app.command(cls=batch.BatchCommand if command is batch.batch else None)(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -3,8 +3,10 @@
 import functools
 import io
 import logging
+import math
 import re
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +14,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+
+_MOST_REMEMBERED = 1000
 
 
 @functools.cache
@@ -38,6 +43,8 @@ class _Messages(logging.Handler):
         if record.levelno < logging.WARNING:
             messages().print(_inert(message))
         elif message not in self._warned:  # SDXL reads a prompt up to three times
+            if len(self._warned) >= _MOST_REMEMBERED:  # a server runs for months
+                self._warned.clear()
             self._warned.add(message)
             report("Warning", message)
 
@@ -58,8 +65,11 @@ def _inert(text: str) -> str:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """A function that shows how many are done, of how many. Only a terminal gets the bar."""
+def progress_bar(log_seconds: float = math.inf) -> Iterator[Callable[[int, int], None]]:
+    """A function that shows how many are done, of how many.
+
+    A terminal gets a bar, and a log a line every `log_seconds`.
+    """
     from rich import progress
 
     columns = (
@@ -78,7 +88,16 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
         disable=not messages().is_terminal,
     ) as bar:
         task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        last_line = time.monotonic()
+
+        def show(done: int, total: int) -> None:
+            nonlocal last_line
+            bar.update(task, completed=done, total=total)
+            if bar.disable and time.monotonic() - last_line > log_seconds:
+                last_line = time.monotonic()
+                messages().print(f"Drawn {done} of {total}")
+
+        yield show
 
 
 def print_rows(rows: Iterable[Sequence[str]]) -> None:

@@ -23,6 +23,7 @@ def _findings() -> Iterator[tuple[str, str]]:
     import platform
 
     from ortdiffusion import Pipeline
+    from ortdiffusion.export.libraries import LIBRARIES
     from ortdiffusion.runtime import catalog, memory, providers
 
     yield (
@@ -33,8 +34,7 @@ def _findings() -> Iterator[tuple[str, str]]:
     free = memory.free_host_memory()
     yield "Free memory", "unknown" if free is None else size_text(free)
     try:
-        libraries = ("torch", "diffusers", "transformers", "onnx", "onnxslim")
-        yield "Export", ", ".join(f"{n} {importlib.metadata.version(n)}" for n in libraries)
+        yield "Export", ", ".join(f"{n} {importlib.metadata.version(n)}" for n in LIBRARIES)
     except importlib.metadata.PackageNotFoundError:
         yield "Export", "not installed; the [export] extra adds it"
     yield "ONNX Runtime", providers.onnxruntime().__version__

@@ -1,11 +1,11 @@
 """Turning diffusers models into export folders. Needs the [export] extra."""
 
 import dataclasses
-import importlib.util
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.errors import SetupError, check_choice
+from ortdiffusion.errors import check_choice
+from ortdiffusion.export.libraries import require
 from ortdiffusion.export.options import ExportOptions, PathLike
 
 __all__ = ["ExportOptions", "export_model", "merge_graphs"]
@@ -20,7 +20,7 @@ def export_model(source: PathLike, output: PathLike | None = None, **options: An
     for name in options:
         check_choice("option", name, [field.name for field in dataclasses.fields(ExportOptions)])
     checked = ExportOptions(**options)
-    _require("torch", "diffusers", "transformers", "accelerate", "onnx", "onnxslim", "filelock")
+    require()
     from ortdiffusion.export.job import run_export
 
     return run_export(source, output, checked)
@@ -28,14 +28,7 @@ def export_model(source: PathLike, output: PathLike | None = None, **options: An
 
 def merge_graphs(first: PathLike, second: PathLike, output: PathLike, force: bool = False) -> Path:
     """Join two ONNX models under an `If` on a boolean input, `use_first`."""
-    _require("onnx")
+    require(["onnx"])
     from ortdiffusion.export.merge import merge
 
     return merge(Path(first), Path(second), Path(output), force)
-
-
-def _require(*packages: str) -> None:
-    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise SetupError(
-            f"This needs {', '.join(missing)}. Install ortdiffusion with its [export] extra."
-        )

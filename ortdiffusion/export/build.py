@@ -2,13 +2,7 @@
 
 import dataclasses
 import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-
-import diffusers
-import transformers
 
 from ortdiffusion.export import calibration, replacement
 from ortdiffusion.export.contents import read_contents
@@ -16,6 +10,7 @@ from ortdiffusion.export.int8.calibrate import calibrate
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.parts import record_files, write_part
 from ortdiffusion.export.plan import Plan, make_plan
+from ortdiffusion.export.quiet import quiet_libraries
 from ortdiffusion.export.ranges import measure_peaks
 from ortdiffusion.export.room import check_room, parts_read
 from ortdiffusion.export.sources import Source
@@ -32,7 +27,7 @@ def build_export(
     source: Source, options: ExportOptions, provider: Provider, staging: Staging
 ) -> None:
     folder, scratch = staging.folder, staging.scratch
-    with _quiet_libraries():
+    with quiet_libraries():
         contents = read_contents(source, options, options.plain_precision(provider), scratch)
         plan = make_plan(source, contents, options, provider)
         existing = _export_to_update(plan, staging.destination)
@@ -89,25 +84,3 @@ def _validated(
     if validation.image:
         files[VALIDATION_IMAGE] = FileRecord.of(staging.folder / VALIDATION_IMAGE)
     return dataclasses.replace(manifest, validation=validation, files=files)
-
-
-@contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    """Their notices are about loading and deprecations, which a user of ours can't act on."""
-    logs = (diffusers.utils.logging, transformers.utils.logging)
-    before = [(each.get_verbosity(), each.is_progress_bar_enabled()) for each in logs]
-    for each in logs:
-        each.set_verbosity_error()
-    # transformers' own switch would hide the hub's download bars too.
-    hook = logs[1].set_tqdm_hook(lambda make, args, named: make(*args, **named | {"disable": True}))
-    logs[0].disable_progress_bar()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            yield
-    finally:
-        for each, (verbosity, _) in zip(logs, before, strict=True):
-            each.set_verbosity(verbosity)
-        logs[1].set_tqdm_hook(hook)
-        if before[0][1]:
-            logs[0].enable_progress_bar()

@@ -12,19 +12,25 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.parts import write_part
 from ortdiffusion.export.plan import Plan, check_sequence_length
-from ortdiffusion.export.prompt_file import read_prompts
 from ortdiffusion.export.staging import link_files
 from ortdiffusion.export.trials import PROMPTS
 from ortdiffusion.export.worker import run_without_torch
+from ortdiffusion.files import written_whole
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
 from ortdiffusion.runtime.images import check_writable
+from ortdiffusion.runtime.request import Request
+from ortdiffusion.texts import read_lines
 
 log = logging.getLogger(__name__)
 
 
 def calibration_prompts(options: ExportOptions) -> list[str]:
-    path = options.calibration_prompts
-    return list(PROMPTS) if path is None else read_prompts(Path(path))
+    if (path := options.calibration_prompts) is None:
+        return list(PROMPTS)
+    prompts = [Request(line.strip()).prompt for line in read_lines(Path(path)) if line.strip()]
+    if not prompts:
+        raise InputError(f"{path} holds no prompts. Write one to a line.")
+    return prompts
 
 
 def check_side_files(plan: Plan, destination: Path) -> None:
@@ -99,18 +105,12 @@ def deliver_calibration(recorded: Path, destination: Path) -> None:
 
 def save_parameters(plan: Plan, path: Path) -> None:
     """One float32 array for each parameter, named PART/NAME, in torch's layout."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with zipfile.ZipFile(partial, "w") as archive:
-            for part in plan.parts:
-                network = plan.contents.networks[part]
-                for name in network.shapes():
-                    with archive.open(f"{part}/{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, network.read(name), allow_pickle=False)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for part in plan.parts:
+            network = plan.contents.networks[part]
+            for name in network.shapes():
+                with archive.open(f"{part}/{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, network.read(name), allow_pickle=False)
 
 
 def _encodes_only(plan: Plan) -> bool:

@@ -13,7 +13,7 @@ from ortdiffusion.runtime.providers import choose_provider, providers_for
 
 
 def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:
-    destination = _default_destination(name) if output is None else Path(output)
+    destination = default_destination(name) if output is None else Path(output)
     may_replace = options.force or options.only is not None
     try:
         staging = Staging(destination)
@@ -52,7 +52,7 @@ def _is_file(name: PathLike) -> bool:
     return name not in PRESETS and os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
 
 
-def _default_destination(name: PathLike) -> Path:
+def default_destination(name: PathLike) -> Path:
     stem = str(name) if name in PRESETS else Path(name).resolve().name
     if _is_file(name):
         stem = Path(name).stem

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.errors import InputError, check_choice
+from ortdiffusion.errors import InputError, WriteError, check_choice
 from ortdiffusion.files import slug, write_under_new_name, written_whole
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.metadata import save_options
@@ -42,7 +42,7 @@ def check_writable(folder: Path) -> None:
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        raise _unwritable(folder, error) from error
+        raise WriteError.of(folder, error) from error
 
 
 def check_image_path(path: Path) -> None:
@@ -52,7 +52,7 @@ def check_image_path(path: Path) -> None:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Choose another file name.")
     except OSError as error:
-        raise _unwritable(path, error) from error
+        raise WriteError.of(path, error) from error
 
 
 def encoded(image: Image.Image, suffix: str, record: Record | None) -> bytes:
@@ -70,7 +70,7 @@ def save_image(image: Image.Image, path: Path, record: Record | None = None) -> 
         with written_whole(path) as file:
             file.write(encoded(image, path.suffix, record))
     except OSError as error:
-        raise _unwritable(path, error) from error
+        raise WriteError.of(path, error) from error
 
 
 def save_under_new_name(image: Image.Image, folder: Path, record: Record, label: str = "") -> Path:
@@ -79,8 +79,4 @@ def save_under_new_name(image: Image.Image, folder: Path, record: Record, label:
     try:
         return write_under_new_name(encoded(image, ".png", record), folder, names)
     except OSError as error:
-        raise _unwritable(folder, error) from error
-
-
-def _unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(f"Can't write to {path}: {error.strerror or error}. Choose another place.")
+        raise WriteError.of(folder, error) from error

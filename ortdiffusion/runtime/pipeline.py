@@ -167,7 +167,7 @@ class Pipeline:
         self.close()
 
     def _steps(self, request: Request) -> Iterator[Step | None]:
-        yield from prepare(self._shelf, request, Supplied())
+        yield from prepare(self._shelf, request, Supplied()).steps
 
     def _run(self, job: Callable[[], T], cancellation: Cancellation | None = None) -> T:
         if cancellation is None:

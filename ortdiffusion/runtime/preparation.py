@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.shelf import Shelf
@@ -19,7 +20,12 @@ log = logging.getLogger(__name__)
 DEFAULT_REFINER_START = 0.8
 
 
-def prepare(shelf: Shelf, request: Request, supplied: Supplied) -> Iterator[Step | None]:
+class Prepared(NamedTuple):
+    request: Request  # with every default filled in
+    steps: Iterator[Step | None]
+
+
+def prepare(shelf: Shelf, request: Request, supplied: Supplied) -> Prepared:
     if request.lora is None and shelf.chosen:
         request = replace(request, lora=shelf.chosen)
     prompt, (model, *refiners) = shelf.adapt(request)
@@ -34,7 +40,7 @@ def prepare(shelf: Shelf, request: Request, supplied: Supplied) -> Iterator[Step
     settings = replace(Settings.resolve(request, model.recipe), prompt=prompt, supplied=supplied)
     _check_sizes(request.count, settings, model)
     turns = plan_turns(model, next(iter(refiners), None), settings, request.refiner_start)
-    return generate(turns, settings, request, canvas)
+    return Prepared(settings.fill(request), generate(turns, settings, request, canvas))
 
 
 def _sized(request: Request, model: Model, canvas: Canvas | None, supplied: Supplied) -> Request:

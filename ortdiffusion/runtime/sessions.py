@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ortdiffusion.runtime.adapters.splice import ADDED
 from ortdiffusion.runtime.arrays import Array, Values
 from ortdiffusion.runtime.binding import Binding
 from ortdiffusion.runtime.replay import CAPTURE_REFUSED, Replays
@@ -60,9 +61,11 @@ class Session:
 
     def _feeds(self, values: Values, rows: Array | None) -> Values:
         feeds = {name: values[name] for name in self._inputs if name in values}
+        if rows is not None:
+            batched = (n for n, value in feeds.items() if value.ndim and not n.startswith(ADDED))
+            feeds |= {name: feeds[name][rows] for name in batched}
         for name, dtype, shape in self._own_inputs:
             if (value := feeds.get(name)) is not None:
-                value = value[rows] if rows is not None and value.ndim else value
                 if name == "timestep":
                     value = _timestep(value, dtype, shape)
                 feeds[name] = np.asarray(value, dtype, order="C")

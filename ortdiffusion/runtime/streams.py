@@ -1,10 +1,11 @@
 """A generation as its caller sees it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from ortdiffusion.runtime.preparation import Prepared
 from ortdiffusion.runtime.results import Step
 from ortdiffusion.runtime.worker import Cancellation
 
@@ -13,9 +14,11 @@ class Stream:
     """The steps of one generation. Nothing runs between two calls of `next`."""
 
     def __init__(
-        self, steps: Iterator[Step | None], run: Callable[..., Any], cancellation: Cancellation
+        self, prepared: Prepared, run: Callable[..., Any], cancellation: Cancellation
     ) -> None:
-        self._steps, self._run, self._cancellation = filter(None, steps), run, cancellation
+        self.request = prepared.request  # with the seed and all defaults filled in
+        self._steps, self._run = filter(None, prepared.steps), run
+        self._cancellation = cancellation
         self._is_over = False
 
     def __iter__(self) -> Self:

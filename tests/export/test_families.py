@@ -1,5 +1,6 @@
 """Small checkpoints of each architecture, exported and compared with stock diffusers."""
 
+import re
 import shutil
 
 import diffusers
@@ -65,7 +66,8 @@ def test_the_folder_has_the_documented_graphs(small, exported):
     unet = load_graph(folder, "unet").graph
     assert shapes(unet.output) == {"out_sample": latents}
     stock = oracle.cached(small("sdxl")).unet
-    assert {name for name, _ in stock.named_parameters()} <= {t.name for t in unet.initializer}
+    stored = {re.sub(r"\.(values|gate|[012]{2})$", "", t.name) for t in unet.initializer}
+    assert {name for name, _ in stock.named_parameters()} <= stored
     for content in snapshot(folder).values():
         assert str(folder.parent.parent).encode() not in content
 

@@ -32,7 +32,10 @@ def test_split_shares_one_weights_file(small, exported):
     folder = exported(small("sd15"), cfg="split")
     files = sorted(path.name for path in (folder / "unet").iterdir())
     assert {"guided.onnx", "model.onnx"} <= set(files)
-    assert [name for name in files if not name.endswith(".onnx")] == ["model.onnx.data"]
+    assert [name for name in files if not name.endswith(".onnx")] == [
+        "layers.json",
+        "model.onnx.data",
+    ]
     assert "If" not in operators(load_graph(folder, "unet", "guided.onnx"))
 
 

@@ -18,7 +18,7 @@ from ortdiffusion.manifest import Manifest
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph, operators, run_graph
 from tests.support.measures import psnr, relative_error
-from tests.support.paths import DEMO_SOURCE
+from tests.support.paths import DEMO_SOURCE, SUNSET
 from tests.support.subjects import draw_subjects, median_psnr, share_recognised
 
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"
@@ -60,8 +60,9 @@ def test_a_row_does_not_depend_on_its_batch(folder):
         "timestep": np.array([500.0, 20]),
         "encoder_hidden_states": rng.standard_normal((2, 9, 64)),
     }
-    alone = model.run("unet", {name: values[:1] for name, values in inputs.items()})["out_sample"]
-    assert relative_error(model.run("unet", inputs)["out_sample"][:1], alone) < 1e-6
+    calm = {name: values[[0, 0]] for name, values in inputs.items()}
+    beside_outliers, beside_itself = (model.run("unet", x)["out_sample"][0] for x in (inputs, calm))
+    assert relative_error(beside_outliers, beside_itself) < 1e-6
 
 
 def test_outlier_channels_cost_little(demo, folder):
@@ -137,3 +138,12 @@ def test_the_graph_computes_what_calibration_assumed_and_never_saturates(kind):
 def test_a_network_that_cannot_draw_is_refused():
     with pytest.raises(InputError, match="a model that can draw"):
         export_model(DEMO_SOURCE / "unet", "out", only="unet", precision="int8")
+
+
+def test_the_trained_lora_works_in_int8(demo, folder):
+    pipe = Pipeline(folder, provider="cpu", lora_folder=SUNSET.parent)
+    for seed, subject in enumerate(("dog", "frog", "rocket")):
+        image = pipe.generate(f"Draw a {subject} <lora:sunset>", seed=seed).image
+        top, bottom = (np.asarray(image, float)[row, :12].mean(0) for row in (2, -3))
+        assert np.abs([top - (120, 70, 170), bottom - (255, 160, 60)]).max() < 30
+        assert psnr(image, demo.generate(f"Draw a {subject}", seed=seed, lora=SUNSET).image) >= 30

@@ -73,7 +73,7 @@ def test_the_web_uis_own_text(line_end):
         "a (dog:1.2),\nSteps: many", negative="blurry\ndark", **expected
     )
     assert record.model == "dream_8"
-    assert list(record.unhonoured) == ["Denoising strength", "Lora hashes", "Emphasis"]
+    assert list(record.unhonoured) == ["Denoising strength", "Emphasis"]
 
 
 def test_values_that_we_lack_are_listed():

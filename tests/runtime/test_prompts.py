@@ -3,6 +3,7 @@ import random
 import pytest
 
 from ortdiffusion.manifest import Tokenization
+from ortdiffusion.runtime.optimum.tokenizer import pad_id
 from ortdiffusion.runtime.prompts import PromptTokenizer
 from ortdiffusion.runtime.weighting import Fragment
 
@@ -36,20 +37,22 @@ def test_ids_equal_transformers(name, model_configs, tmp_path):
     folder = model_configs / name
     part = Component(open_folder(folder.parent), folder.name.replace("tokenizer", "text_encoder"))
     written = write_tokenizer(ClipText(part, folder, False), tmp_path / "t", 77)
-    ours = PromptTokenizer(tmp_path / "t" / "tokenizer.json", written)
+    ours = PromptTokenizer(tmp_path / "t", written)
     rng = random.Random(0)
     prompts = PROMPTS + ["".join(rng.choices("".join(PROMPTS[:7]), k=60)) for _ in range(50)]
     stock = transformers.CLIPTokenizer.from_pretrained(folder)
     expected = stock(prompts, padding="max_length", max_length=77, truncation=True).input_ids
     assert ours(prompts)[0].tolist() == expected
     assert [[t.id for t in ours.chunks([[Fragment(p)]], True)[0]] for p in prompts] == expected
+    from_vocabulary = PromptTokenizer(folder, Tokenization("", 77, pad_id(folder)))
+    assert from_vocabulary(prompts)[0].tolist() == expected
     assert expected[0][-1] == (0 if name.endswith("_2") or "sd21" in name else 49407)
 
 
 def test_a_cut_prompt_warns_with_what_was_left_out(caplog):
     from ortdiffusion.runtime.catalog import DEMO_FOLDER
 
-    path = DEMO_FOLDER / "tokenizer" / "tokenizer.json"
+    path = DEMO_FOLDER / "tokenizer"
     tokenizer = PromptTokenizer(path, Tokenization("tokenizer", 77, 0))
     tokenizer(["dog " * 75])
     assert not caplog.records

@@ -182,6 +182,37 @@ SMALL = {
         SD | {"unet": UNET | {"in_channels": 9}},
     ),
 }
+# With the published number of blocks, which the original names count by.
+SMALL["deep-sd"] = (
+    SD_INDEX,
+    SD
+    | {
+        "vae": VAE | {"layers_per_block": 2},
+        "unet": UNET
+        | {
+            "block_out_channels": [8, 16, 16, 16],
+            "down_block_types": [*["CrossAttnDownBlock2D"] * 3, "DownBlock2D"],
+            "up_block_types": ["UpBlock2D", *["CrossAttnUpBlock2D"] * 3],
+            "layers_per_block": 2,
+        },
+    },
+)
+SMALL["deep-sdxl"] = (
+    SMALL["sdxl"][0],
+    SMALL["sdxl"][1]
+    | {
+        "vae": XL_VAE | {"layers_per_block": 2},
+        "unet": SMALL["sdxl"][1]["unet"]
+        | {
+            "attention_head_dim": 2,
+            "block_out_channels": [8, 16, 16],
+            "down_block_types": ["DownBlock2D", *["CrossAttnDownBlock2D"] * 2],
+            "up_block_types": [*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"],
+            "layers_per_block": 2,
+            "transformer_layers_per_block": 1,
+        },
+    },
+)
 
 
 def random_tensors(config, seed, dtype=torch.float32):

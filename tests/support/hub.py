@@ -26,6 +26,8 @@ class StandInHub:
         self.cut_once = set()  # files whose next transfer stops short of the end
         self.lost = set()  # files that are listed but not served
         self.down = False
+        self.refusals = 0  # how many requests for files get a 429
+        self.cut_always = set()
         self.downloads = []  # (repository, file, first byte)
 
 
@@ -62,6 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server.hub
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self._refuse(401, "GatedRepo")
+        if hub.refusals:
+            hub.refusals -= 1
+            return self._send(429, {"Retry-After": 1}, b"{}")
         if not file.is_file() or name in hub.lost:
             return self._refuse(404, "EntryNotFound")
         data = file.read_bytes()
@@ -75,6 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
             if name in hub.cut_once:
                 hub.cut_once.remove(name)
                 stop = -1000
+            elif name in hub.cut_always:
+                stop = 0
         return self._send(206 if start else 200, headers, data[start:], stop)
 
     def _refuse(self, status, code):

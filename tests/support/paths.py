@@ -2,6 +2,8 @@ import json
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+SUNSET = ROOT / "samples" / "inputs" / "sunset.safetensors"
 DEMO_SOURCE = ROOT / "models" / "demo-source"
 
 
@@ -20,3 +22,9 @@ def edit_json(path, **changes):
 
 def snapshot(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def read_shapes(path, rank=0):
+    """A list of `name [shape]`, where -1 stands for a LoRA's rank."""
+    pairs = (line.split(" ", 1) for line in path.read_text().splitlines())
+    return {name: [rank if n < 0 else n for n in json.loads(shape)] for name, shape in pairs}

@@ -11,6 +11,7 @@ from ortdiffusion.runtime.protobuf import Message, field
 
 DOWN, UP = "lora.{}.down", "lora.{}.up"
 KEPT, VECTORS = "embedding.kept", "embedding.vectors"
+ADDED = ("lora.", "embedding.")  # how those names start
 
 # Field numbers, from onnx.proto.
 _GRAPH, _METADATA = 7, 14

@@ -1,0 +1,149 @@
+"""The same job on Ray Data, with a pipeline in each actor."""
+
+import importlib.util
+import json
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ortdiffusion import OrtDiffusionError, Pipeline, errors
+from ortdiffusion.batch.jobs import image_names
+from ortdiffusion.batch.painter import GROUP, Outcome, Task, paint
+
+LOCAL = "local"
+_CPU_PROVIDERS = ("cpu", "openvino")
+_CORES_A_WORKER = 8
+_MOST_BLOCKS = 5000
+_HOME = ("HOME", "USERPROFILE")
+
+
+class Painter:
+    """Ray starts one again if it dies, and hands it the rows that it had."""
+
+    def __init__(self, opening: dict[str, Any], folder: Path, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        self._opening, self._folder = opening, folder
+        self._pipeline: Pipeline | None = None
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
+        try:
+            outcomes: Any = list(self._paint([Task(*json.loads(each)) for each in batch["item"]]))
+        except OrtDiffusionError as error:  # Ray would wrap it in pages of traceback
+            outcomes = {"kind": type(error).__name__, "message": str(error)}
+        return {"outcomes": [json.dumps(outcomes)]}
+
+    def _paint(self, tasks: list[Task]) -> Iterator[Outcome]:
+        if not self._folder.is_dir():
+            raise errors.SetupError(
+                f"A worker can't see {self._folder}. Use a folder that all machines share."
+            )
+        left = []
+        for task in tasks:
+            names = image_names(task.stem, task.options.get("count", 1))
+            if all((self._folder / name).exists() for name in names):
+                yield Outcome(task.stem, None)
+            else:
+                left.append(task)
+        self._pipeline = self._pipeline or Pipeline(**self._opening)
+        yield from paint(self._pipeline, left, self._folder)
+
+
+def check_installed() -> None:
+    if not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
+        raise errors.SetupError("--ray needs Ray. Install ortdiffusion with its [ray] extra.")
+
+
+def paint_on_ray(
+    address: str, workers: int | None, opening: dict[str, Any], tasks: Sequence[Task], folder: Path
+) -> Generator[Outcome, None, None]:
+    environment = {n: os.environ[n] for n in _HOME if n in os.environ and address == LOCAL}
+    with _connected(address) as ray:
+        count, resources, threads = _share(ray, workers, opening)
+        items = [json.dumps(task) for task in tasks]
+        dataset = ray.data.from_items(items, override_num_blocks=min(len(items), _MOST_BLOCKS))
+        drawn = dataset.map_batches(
+            Painter,
+            fn_constructor_args=(opening | {"threads": threads}, folder, environment),
+            batch_size=GROUP if opening.get("low_memory") else 1,
+            compute=ray.data.ActorPoolStrategy(size=min(count, len(items))),
+            **resources,
+        )
+        for row in drawn.iter_rows():
+            outcomes = json.loads(row["outcomes"])
+            if isinstance(outcomes, dict):
+                raise getattr(errors, outcomes["kind"])(outcomes["message"])
+            yield from (Outcome(*each) for each in outcomes)
+
+
+def _share(
+    ray: Any, workers: int | None, opening: dict[str, Any]
+) -> tuple[int, dict[str, float], int | None]:
+    """How many workers, what each reserves, and its threads."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    provider, threads = opening.get("provider", "auto"), opening.get("threads")
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    if gpus and provider not in _CPU_PROVIDERS:
+        count = workers or gpus
+        return count, {"num_gpus": 1 / -(-count // gpus), "num_cpus": 0}, threads
+    if provider in ("cuda", "tensorrt"):
+        raise errors.SetupError(f"Ray has no GPU for {provider}. Use --provider cpu.")
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    sizes = [threads] if threads else range(max(cores) if workers else _CORES_A_WORKER, 0, -1)
+    for size in sizes:
+        if (room := sum(each // size for each in cores)) >= (workers or 1):
+            return workers or room, {"num_cpus": size}, size
+    raise errors.SetupError(f"Ray has only {sum(cores)} cores. Lower --workers or --threads.")
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == LOCAL:  # listen on loopback alone, on every system
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    import ray
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    if ray.is_initialized():  # the application's own
+        yield ray
+        return
+    with tempfile.TemporaryDirectory() as home:
+        try:
+            with _environment(_quiet_home(Path(home)) if address == LOCAL else {}):
+                local = {"include_dashboard": False} if address == LOCAL else {}
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+        except (ConnectionError, ValueError) as error:
+            raise errors.SetupError(
+                f"Can't reach Ray at {address}: {errors.first_line(error)}. Check the address."
+            ) from error
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def _quiet_home(home: Path) -> dict[str, str]:
+    """Even with usage reports off, Ray asks the clouds' metadata services unless it finds this."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return dict.fromkeys(_HOME, str(home)) | {"PYTHONUSERBASE": site.getuserbase()}
+
+
+@contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,107 @@
+"""Rows as jobs. An image's name is a hash of all that decides it, so the folder is the state."""
+
+import functools
+import hashlib
+import json
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ortdiffusion import Request
+from ortdiffusion.batch.cells import FIELDS, PICTURES
+from ortdiffusion.batch.rows import Row
+from ortdiffusion.errors import InputError
+from ortdiffusion.files import slug
+
+IMAGE_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{16}(-[0-9]+)?\.png")
+LORA_TAG = re.compile(r"<(?:lora|lyco):\s*+([^<>:]*+)", re.IGNORECASE)
+
+
+@dataclass(slots=True)
+class Job:
+    line: int
+    options: dict[str, Any]
+    columns: dict[str, Any]
+    stem: str = ""
+    error: str | None = None
+
+    @property
+    def images(self) -> list[str]:
+        return image_names(self.stem, self.options.get("count", 1)) if self.stem else []
+
+
+def image_names(stem: str, count: int) -> list[str]:
+    return [f"{stem}{f'-{number}' * (number > 1)}.png" for number in range(1, count + 1)]
+
+
+def plan_jobs(
+    rows: Iterable[Row], defaults: Mapping[str, Any], models: list[str], lora_folder: Path | None
+) -> Iterator[Job]:
+    """`models` are their fingerprints."""
+    repeats: Counter[bytes] = Counter()
+    contents = _Contents(lora_folder)
+    for row in rows:
+        # By its prompt alone, so that a row keeps its seed when it moves or its settings change.
+        prompt = _digest(row.options.get("prompt"))
+        seed = int.from_bytes(_digest([prompt.hex(), repeats[prompt]])[:4], "big")
+        repeats[prompt] += 1
+        job = Job(row.line, row.options, row.columns, error=row.error)
+        try:
+            if job.error is None:
+                job.options = _settled(Request(**{"seed": seed, **defaults, **row.options}))
+                key = _digest([models, contents.in_place_of_paths(job.options)])
+                letters = unicodedata.normalize("NFKD", job.options["prompt"][:200])
+                job.stem = f"{slug(letters.encode('ascii', 'ignore').decode())}-{key.hex()}"
+        except InputError as error:
+            job.options, job.error = {"prompt": str(row.options["prompt"])[:1000]}, str(error)
+        yield job
+
+
+def with_files(options: Mapping[str, Any], change: Callable[[str], Any]) -> dict[str, Any]:
+    changed = {name: change(options[name]) for name in PICTURES if name in options}
+    if "lora" in options:
+        changed["lora"] = [[change(path), scale] for path, scale in options["lora"]]
+    if "embedding" in options:
+        changed["embedding"] = list(map(change, options["embedding"]))
+    return {**options, **changed}
+
+
+def _settled(request: Request) -> dict[str, Any]:
+    """Without defaults, so that a field which a later version adds changes no name."""
+    stated = {name: v for name, v in vars(request).items() if v != FIELDS[name].default}
+    if any(not isinstance(stated.get(name, ""), str | os.PathLike) for name in PICTURES):
+        raise InputError("In a batch, the image and the mask must be files.")
+    return with_files(stated, lambda path: os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def _digest(value: Any) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:8]
+
+
+class _Contents:
+    def __init__(self, lora_folder: Path | None) -> None:
+        self._hash = functools.cache(_file_hash)
+        found = sorted(lora_folder.rglob("*")) if lora_folder else []
+        self._loras = {p.stem.lower(): str(p) for p in found if p.suffix.lower() == ".safetensors"}
+
+    def in_place_of_paths(self, options: dict[str, Any]) -> list[Any]:
+        tags = (name.strip().lower() for name in LORA_TAG.findall(options["prompt"]))
+        paths = (self._loras.get(name.removesuffix(".safetensors")) for name in tags)
+        # An embedding's name is its word.
+        words = [Path(path).stem for path in options.get("embedding", ())]
+        return [with_files(options, self._hash), [p and self._hash(p) for p in paths], words]
+
+
+def _file_hash(path: str) -> str:
+    if not os.path.isfile(path):  # noqa: PTH113 (False for impossible names too)
+        raise InputError(f"There is no file {path}. Paths start from the prompt file's folder.")
+    try:
+        with Path(path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}. Check it.") from error

@@ -1,0 +1,139 @@
+"""A batch from start to finish: plan, draw what is missing, list."""
+
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ortdiffusion import Request, model_info
+from ortdiffusion.batch import cluster
+from ortdiffusion.batch.cells import FIELDS
+from ortdiffusion.batch.folder import RESULTS_FILE, Folder
+from ortdiffusion.batch.jobs import LORA_TAG, Job, plan_jobs
+from ortdiffusion.batch.painter import Outcome, Task, paint_here
+from ortdiffusion.batch.rows import read_rows
+from ortdiffusion.errors import InputError, WriteError, check_choice, check_whole
+
+log = logging.getLogger(__name__)
+
+_LEAST_SECONDS_BETWEEN_LISTS = 30
+_MOST_TIME_ON_LISTS = 0.05
+
+
+@dataclass(frozen=True)
+class Summary:
+    drawn: int  # rows
+    skipped: int  # those that an earlier run finished
+    failures: dict[int, str]  # by line number
+
+
+def run_batch(
+    file: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    model: str | os.PathLike[str],
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+    **opening: Any,
+) -> Summary:
+    """Draw the rows of `file` that `output` lacks. Other keywords are those of `Pipeline`.
+
+    `defaults` are fields of `Request`. `ray` is a cluster's address, or "local".
+    """
+    path, folder, defaults = Path(file), Folder(Path(output)), dict(defaults or {})
+    _check(defaults, ray, workers)
+    if path.resolve() == (folder.path / RESULTS_FILE).resolve():
+        raise InputError(f"The results would overwrite {path}. Use another -o.")
+    named = {"model": model, "refiner": opening.get("refiner")}
+    models = {role: model_info(name) for role, name in named.items() if name is not None}
+    opening |= {role: info.folder for role, info in models.items()}
+    if loras := opening.get("lora_folder"):
+        opening["lora_folder"] = Path(loras).absolute()
+    fingerprints = [info.fingerprint for info in models.values()]
+    jobs = list(plan_jobs(read_rows(path), defaults, fingerprints, opening.get("lora_folder")))
+    if not jobs:
+        raise InputError(f"{path} holds no prompts. Write one to a line.")
+
+    paint = partial(cluster.paint_on_ray, ray, workers) if ray else paint_here
+    try:
+        with folder.claimed():
+            folder.restore(jobs)
+            skipped = sum(map(folder.is_done, jobs))
+            _draw(jobs, folder, path.name, partial(paint, opening), progress)
+            folder.set_aside_others(jobs)
+    except OSError as error:
+        raise WriteError.of(folder.path, error) from error
+    failures = {job.line: job.error for job in jobs if job.error}
+    return Summary(len(jobs) - skipped - len(failures), skipped, failures)
+
+
+def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> None:
+    for name in defaults:
+        check_choice("option", name, FIELDS.keys() - {"prompt"})
+    Request("", **defaults)
+    if ray:
+        cluster.check_installed()
+    if workers is not None:
+        check_whole("workers", workers, 1, 100_000)
+        if not ray:
+            raise InputError("--workers needs --ray. Add it.")
+
+
+def _draw(
+    jobs: list[Job],
+    folder: Folder,
+    title: str,
+    paint: Callable[[list[Task], Path], Generator[Outcome, None, None]],
+    progress: Callable[[int, int], None],
+) -> None:
+    pending: dict[str, list[Job]] = defaultdict(list)  # equal rows share their image
+    for job in jobs:
+        if job.error:
+            _report(job)
+        elif not folder.is_done(job):
+            pending[job.stem].append(job)
+    tasks = [Task(stem, twins[0].options) for stem, twins in pending.items()]
+    tasks.sort(key=_adapters)  # a change of LoRA may reload a network
+
+    def write_lists() -> float:
+        """Returns when to do so again."""
+        start = time.monotonic()
+        folder.write_lists(jobs, title)
+        spent = time.monotonic() - start
+        return start + max(_LEAST_SECONDS_BETWEEN_LISTS, spent / _MOST_TIME_ON_LISTS)
+
+    due = write_lists()
+    if not tasks:
+        return
+    progress(0, len(tasks))
+    try:
+        with closing(paint(tasks, folder.images)) as outcomes:
+            for done, (stem, error) in enumerate(outcomes, start=1):
+                for job in pending[stem]:
+                    job.error = error
+                    if error:
+                        _report(job)
+                    else:
+                        folder.present.update(job.images)
+                progress(done, len(tasks))
+                if time.monotonic() > due:
+                    due = write_lists()
+    finally:
+        write_lists()
+
+
+def _adapters(task: Task) -> str:
+    files = [path for path, _ in task.options.get("lora", ())]
+    return repr((files, LORA_TAG.findall(task.options["prompt"]), "embedding" in task.options))
+
+
+def _report(job: Job) -> None:
+    log.warning("Line %d: %s", job.line, job.error)

@@ -1,0 +1,54 @@
+"""`ortdiffusion compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from ortdiffusion.cli import options as flags
+from ortdiffusion.cli.display import messages, report
+
+
+def compare(
+    source: Annotated[str, Argument(help="A preset, a hub id or a diffusers folder.")],
+    prompt: Annotated[str, Argument(help="What to draw.")] = "Draw a dog",
+    model: Annotated[
+        str | None,
+        Option("--model", "-m", help="Its export. Default: models/NAME, exported if need be."),
+    ] = None,
+    output: Annotated[Path, Option("--output", "-o", help="An image file.")] = Path(
+        "samples/comparison.png"
+    ),
+    steps: flags.Steps = None,
+    seed: flags.Seed = 1,
+    guidance: flags.Guidance = None,
+    width: flags.Side = None,
+    height: flags.Side = None,
+    provider: flags.Provider = "auto",
+    offline: Annotated[bool, Option("--offline", help="Use only the download cache.")] = False,
+) -> None:
+    """Draw one seed with an export and with diffusers, side by side."""
+    given = dict(locals())
+    from ortdiffusion import Request
+    from ortdiffusion.export import export_model, libraries
+    from ortdiffusion.runtime.catalog import is_export, locate
+    from ortdiffusion.runtime.images import check_image_path, save_image
+
+    request = Request(**flags.request_options(given), weighting=False)
+    check_image_path(output)
+    libraries.require()
+    from ortdiffusion.export import comparison
+    from ortdiffusion.export.job import default_destination
+    from ortdiffusion.export.sources import open_source
+
+    opened = open_source(source, None, offline)
+    folder = default_destination(source) if model is None else locate(model)
+    if model is None and not is_export(folder):
+        export_model(source, provider=provider, offline=offline)
+    sheet, psnr, expected = comparison.compare(opened, folder, request, provider)
+    save_image(sheet, output)
+    print(output)
+    messages().print(f"The two match at {psnr:.1f} dB; {expected:g} or more is expected.")
+    if psnr < expected:
+        report("Warning", f"They differ more than they should. Look at {output}.")
+        raise Exit(1)

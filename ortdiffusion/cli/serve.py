@@ -1,0 +1,60 @@
+"""`ortdiffusion serve`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ortdiffusion.cli import options as flags
+from ortdiffusion.cli.display import report
+from ortdiffusion.errors import InputError
+
+if TYPE_CHECKING:
+    import socket
+
+
+def serve(
+    model: flags.Model = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="ORTDIFFUSION_API_KEY", help="What clients must send.")
+    ] = None,
+    queue: Annotated[int, Option(help="How many requests may wait.")] = 16,
+    max_pixels: Annotated[
+        int | None, Option(help="The largest image. Default: four times the model's area.")
+    ] = None,
+    refiner: flags.Refiner = None,
+    provider: flags.Provider = "auto",
+    threads: flags.Threads = None,
+    low_memory: flags.LowMemory = None,
+) -> None:
+    """Serve OpenAI's image API."""
+    given = dict(locals())
+    import ipaddress
+
+    from ortdiffusion import Pipeline
+    from ortdiffusion.serve import create_app
+
+    with _listening(host, port) as listener, Pipeline(**flags.pipeline_options(given)) as pipeline:
+        app = create_app(pipeline, api_key=api_key, queue=queue, max_pixels=max_pixels)
+        address, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+            report("Warning", "Anyone who can reach this port can draw. Add --api-key.")
+        print(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1", flush=True)
+        import uvicorn
+
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
+        uvicorn.Server(config).run([listener])
+
+
+def _listening(host: str, port: int) -> "socket.socket":
+    import socket
+
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Can't listen on {host}, port {port}: {reason}. Change --host or --port."
+        ) from error

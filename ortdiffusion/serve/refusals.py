@@ -1,0 +1,36 @@
+"""Errors, in the form that OpenAI's clients read."""
+
+import logging
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+from ortdiffusion.errors import InputError, ModelError, SetupError
+
+log = logging.getLogger(__name__)
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, code: str, message: str, headers: dict[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.headers = status, code, headers
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, InputError) and not isinstance(error, ModelError | SetupError):
+            return cls(400, "invalid_value", str(error))
+        # Such messages name the server's files, so only its log gets them.
+        log.error("A request failed: %s", error)
+        return cls(500, "generation_failed", "The image couldn't be drawn. See the server's log.")
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        message = str(self)[:1000].encode(errors="replace").decode()
+        return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self.headers)
