@@ -20,9 +20,13 @@ test-full: .venv/installed
 
 # BENCH_MODEL is a diffusers folder. By default it is made from SD 1.5's configs, with random weights.
 BENCH_MODEL ?= models/sd15-random
+BENCH_WORK := models/.bench
 bench: .venv/bench-installed .venv-openvino/installed $(BENCH_MODEL)
+	rm -rf $(BENCH_WORK)
 	$(DEV)/python -m benchmarks.start
-	$(DEV)/python -m benchmarks.speed $(BENCH_MODEL) --openvino-python .venv-openvino/bin/python $(BENCH_FLAGS)
+	$(DEV)/python -m benchmarks.speed $(BENCH_MODEL) --openvino-python .venv-openvino/bin/python --work $(BENCH_WORK) $(BENCH_FLAGS)
+	$(DEV)/python -m benchmarks.lora $(BENCH_WORK)/fp32
+	rm -rf $(BENCH_WORK)
 
 models/%-random: | .venv/installed
 	@test -d "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" || { echo "Set BENCH_MODEL to a diffusers folder, or ORTDIFFUSION_TEST_DATA as docs/development.md says."; exit 2; }

@@ -5,6 +5,19 @@ import errno
 import numbers
 from collections.abc import Collection
 
+__all__ = [
+    "CancelledError",
+    "DownloadError",
+    "ExportError",
+    "GenerationError",
+    "InputError",
+    "ModelError",
+    "OrtDiffusionError",
+    "OutOfMemoryError",
+    "SetupError",
+    "WriteError",
+]
+
 
 class OrtDiffusionError(Exception):
     """The base of all errors."""

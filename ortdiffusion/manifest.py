@@ -28,6 +28,7 @@ DENOISERS = ("unet", "transformer")
 PARTS = ("text_encoder", "text_encoder_2", *DENOISERS, "vae_decoder", "vae_encoder")
 CALIBRATED_PARTS = ("unet", "vae_decoder")  # their int8 runs only on the CPU provider
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
+_LARGEST_SIZE = 8192
 
 
 def variant_of(file: str, variant: str) -> str:
@@ -217,6 +218,7 @@ class Manifest:
                 )
             manifest: Manifest = _parse(cls, content, "the manifest")
             manifest._check_paths()
+            manifest._check_values()
         except ModelError:
             raise
         except (OSError, ValueError, RecursionError) as error:
@@ -254,6 +256,26 @@ class Manifest:
             path = PureWindowsPath(name)  # knows both kinds of separator
             if path.anchor or ".." in path.parts or not path.parts:
                 raise ValueError(f"{name!r} points outside the export")
+
+    def _check_values(self) -> None:
+        """What the types can't say. Wrong values that pass fail in a graph, with its message."""
+        lengths = [part.tokenization.length for part in self.parts.values() if part.tokenization]
+        sizes = [*lengths, *(dataclasses.astuple(self.static) if self.static else ())]
+        checks = {"a prompt length": min(lengths, default=3) >= 3}
+        if recipe := self.recipe:
+            space, training, defaults = recipe.latents, recipe.training, recipe.defaults
+            sizes += [space.channels, space.downscale, recipe.side_multiple]
+            sizes += [defaults.width, defaults.height, defaults.steps]
+            checks |= {
+                "needs": len({*recipe.needs} & {*DENOISERS}) == 1 and "vae_decoder" in recipe.needs,
+                "scale": all(space.scale) and len(space.scale) in (1, space.channels),
+                "shift": len(space.shift) == len(space.scale),
+                "sigmas": training.prediction == "flow" or min(training.sigmas, default=0) > 0,
+            }
+        checks["a size"] = all(0 < size <= _LARGEST_SIZE for size in sizes)
+        for what, holds in checks.items():
+            if not holds:
+                raise ValueError(f"{what} has an impossible value")
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:

@@ -32,5 +32,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install -c constraints.txt -e ".[cpu,test]"
+      - run: pip install -c constraints.txt -e ".[cpu]" pytest
       - run: pytest -q tests/runtime tests/cli

@@ -25,7 +25,12 @@ def open_pipeline(precision: str, provider: str, fast: bool, job: Job) -> Draw:
     parts = Manifest.read(job.work / precision).parts
     shares = {f"{name}_int8_share": p.int8_share for name, p in parts.items() if p.int8_share}
     options: dict[str, Any] = {"width": job.side, "height": job.side, "guidance": job.guidance}
-    options |= {"sampler": "euler", "seed": 0, "fast": fast, "negative": NEGATIVE}
+    options |= {
+        "sampler": "euler",
+        "seed": 0,
+        "fast": fast,
+        "negative": NEGATIVE if job.guidance else None,
+    }
     in_graphs, numbers = _time_graphs(), itertools.count()
 
     def draw(steps: int) -> Drawing:

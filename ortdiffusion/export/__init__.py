@@ -8,14 +8,14 @@ from ortdiffusion.errors import check_choice
 from ortdiffusion.export.libraries import require
 from ortdiffusion.export.options import ExportOptions, PathLike
 
-__all__ = ["ExportOptions", "export_model", "merge_graphs"]
+__all__ = ["export_model", "merge_graphs"]
 
 
 def export_model(source: PathLike, output: PathLike | None = None, **options: Any) -> Path:
     """Export, validate and publish a model, and return its folder.
 
-    `source` is a preset, a hub id, a diffusers folder or a checkpoint file. Keywords are those of
-    `ExportOptions`.
+    `source` is a preset, a hub id, a diffusers folder or a checkpoint file. Keywords are the flags
+    of `ortdiffusion export`.
     """
     for name in options:
         check_choice("option", name, [field.name for field in dataclasses.fields(ExportOptions)])

@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from ortdiffusion.export import calibration, replacement
+from ortdiffusion.export.bare import read_bare
 from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.int8.calibrate import calibrate
 from ortdiffusion.export.options import ExportOptions
@@ -13,7 +14,7 @@ from ortdiffusion.export.plan import Plan, make_plan
 from ortdiffusion.export.quiet import quiet_libraries
 from ortdiffusion.export.ranges import measure_peaks
 from ortdiffusion.export.room import check_room, parts_read
-from ortdiffusion.export.sources import Source
+from ortdiffusion.export.sources import INDEX_FILE, Source
 from ortdiffusion.export.staging import Staging
 from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, Manifest
@@ -28,7 +29,10 @@ def build_export(
 ) -> None:
     folder, scratch = staging.folder, staging.scratch
     with quiet_libraries():
-        contents = read_contents(source, options, options.plain_precision(provider), scratch)
+        if INDEX_FILE in source.files:
+            contents = read_contents(source, options, options.plain_precision(provider), scratch)
+        else:
+            contents = read_bare(source, options)
         plan = make_plan(source, contents, options, provider)
         existing = _export_to_update(plan, staging.destination)
         able = replacement.providers_with(plan, existing) if existing else plan.providers

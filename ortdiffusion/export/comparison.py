@@ -2,13 +2,14 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import diffusers
 import torch
 from PIL import Image, ImageChops, ImageDraw
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.export.families import FAMILIES
 from ortdiffusion.export.quiet import quiet_libraries
 from ortdiffusion.export.sources import Component, Source
 from ortdiffusion.export.validation import EXPECTED_PSNR, psnr
@@ -53,11 +54,8 @@ def _draw(source: Source, manifest: Manifest, request: Request, precision: str) 
     components = [Component(source, part) for part in sorted(parts)]
     for component in components:
         component.weight_files()
-    options: dict[str, Any] = {"variant": components[0].loader_options()["variant"]}
-    if manifest.family == "sd":
-        options |= {"safety_checker": None, "feature_extractor": None}
-    elif manifest.family == "sdxl":
-        options["add_watermarker"] = False
+    family = next(each for each in FAMILIES.values() if each.name == manifest.family)
+    options = {"variant": components[0].loader_options()["variant"], **family.loading}
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
     pipeline = diffusers.DiffusionPipeline.from_pretrained(source.folder, dtype=dtype, **options)
     pipeline.set_progress_bar_config(disable=True)

@@ -57,7 +57,7 @@ def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
         said = output.read_text(errors="replace").strip().splitlines()[-1:]
         raise errors.ExportError(
             f"ONNX Runtime's process ended with status {child.returncode} {said or ''}. That most "
-            "often means too little memory: free some, or use --validate none."
+            "often means too little memory or free disk space: free some, or use --validate none."
         )
     answer = json.loads(reply.read_bytes())
     for warning in dict.fromkeys(answer["warnings"]):
@@ -79,10 +79,11 @@ def serve(job: dict[str, Any]) -> None:
     tasks: dict[str, Any] = {"prove": prove, "record": record, "measure": measure}
     try:
         answer = {"result": tasks[job["task"]](**job["arguments"])}
+    except (OSError, errors.WriteError) as error:
+        cause = error.__cause__ or error
+        answer = {"error": f"{cause}. Check the free disk space.", "kind": "ExportError"}
     except errors.OrtDiffusionError as error:
         answer = {"error": str(error), "kind": type(error).__name__}
-    except OSError as error:
-        answer = {"error": f"{error}. Check the free disk space.", "kind": "ExportError"}
     Path(job["reply"]).write_text(json.dumps({**answer, "warnings": warnings.messages}))
 
 

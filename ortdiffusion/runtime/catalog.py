@@ -104,7 +104,15 @@ def _download(repository: str) -> Path:
             for name in files:
                 fetch(name)
     except DownloadError:
-        if not is_model(folder):
+        if not _is_whole(folder):
             raise
         log.warning("The hub can't be reached: using the copy in %s", folder)
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        read_manifest(folder).check_files(folder)
+    except ModelError:
+        return False
+    return True

@@ -16,11 +16,13 @@ from ortdiffusion.errors import (
 )
 from ortdiffusion.runtime import arena
 from ortdiffusion.runtime.arrays import Values, require_finite
+from ortdiffusion.runtime.graph_files import GraphFile
 from ortdiffusion.runtime.memory import release_memory
+from ortdiffusion.runtime.overrides import Overrides
 from ortdiffusion.runtime.providers import Provider
 from ortdiffusion.runtime.sessions import Session
 from ortdiffusion.runtime.threads import usable_threads
-from ortdiffusion.runtime.tuning import GraphFile, Overrides, Tuning
+from ortdiffusion.runtime.tuning import Tuning
 from ortdiffusion.runtime.worker import Cancellation
 
 log = logging.getLogger(__name__)

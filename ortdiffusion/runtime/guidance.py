@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array, Pace, Predict, Tensors
 from ortdiffusion.runtime.model import Model
@@ -29,7 +30,9 @@ def is_guided(model: Model, settings: Settings) -> bool:
 
 def unet_predictor(model: Model, rows: list[Tensors], settings: Settings) -> Predict:
     """`rows` are the prompt's conditions, and for a guided run the negative prompt's."""
-    scale = settings.guidance
+    scale, static = settings.guidance, model.manifest.static
+    if static and any(r["encoder_hidden_states"].shape[1] != static.sequence_length for r in rows):
+        raise InputError(f"This export reads {static.sequence_length} tokens. Give it that many.")
     if width := model.recipe.conditioning.guidance_embedding_width:
         rows = [row | {"timestep_cond": guidance_embedding(scale, width)} for row in rows]
     make = _in_stages if runs_in_stages(model, "unet", settings) else _whole

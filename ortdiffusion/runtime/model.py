@@ -20,9 +20,9 @@ from ortdiffusion.manifest import (
 from ortdiffusion.runtime.adapters.adaptation import Adaptation
 from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.arrays import Array, Tensors, Values
+from ortdiffusion.runtime.graph_files import GraphFile
 from ortdiffusion.runtime.graphs import Graphs
 from ortdiffusion.runtime.prompts import PromptTokenizer
-from ortdiffusion.runtime.tuning import GraphFile
 
 _CACHED_PROMPTS = 16  # Z-Image's longest takes 5 MB
 

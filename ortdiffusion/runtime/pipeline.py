@@ -25,6 +25,7 @@ from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.fit import check_each_fits, fit_together
 from ortdiffusion.runtime.graphs import Graphs
 from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.overrides import Overrides
 from ortdiffusion.runtime.preparation import prepare
 from ortdiffusion.runtime.providers import choose_provider
 from ortdiffusion.runtime.request import Request, as_request
@@ -32,7 +33,6 @@ from ortdiffusion.runtime.results import Result, Step
 from ortdiffusion.runtime.samplers import SAMPLERS
 from ortdiffusion.runtime.streams import Stream
 from ortdiffusion.runtime.supplied import Supplied
-from ortdiffusion.runtime.tuning import Overrides
 from ortdiffusion.runtime.worker import Cancellation, Worker
 
 T = TypeVar("T")

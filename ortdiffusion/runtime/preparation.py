@@ -59,12 +59,8 @@ def _check_sizes(count: int, settings: Settings, model: Model) -> None:
             f"One request holds at most {most} images of that size. Lower --count, or use "
             "`ortdiffusion batch`."
         )
-    space, supplied, static = model.recipe.latents, settings.supplied, model.manifest.static
+    space, supplied = model.recipe.latents, settings.supplied
     if supplied.latents is not None:
         sides = [side // space.downscale for side in (settings.height, settings.width)]
         check_shape("latents", supplied.latents, [count, space.channels, *sides])
-    denoiser = model.manifest.parts[model.denoiser]
-    is_fixed = static and model.denoiser == "unet"  # a static caption is padded to its length
-    supplied.check_embeds(
-        denoiser.interface, static.sequence_length if static and is_fixed else None
-    )
+    supplied.check_embeds(model.manifest.parts[model.denoiser].interface)

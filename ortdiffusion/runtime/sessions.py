@@ -9,8 +9,9 @@ import numpy as np
 from ortdiffusion.runtime.adapters.splice import ADDED
 from ortdiffusion.runtime.arrays import Array, Values
 from ortdiffusion.runtime.binding import Binding
+from ortdiffusion.runtime.graph_files import GraphFile
 from ortdiffusion.runtime.replay import CAPTURE_REFUSED, Replays
-from ortdiffusion.runtime.tuning import GraphFile, Tuning
+from ortdiffusion.runtime.tuning import Tuning
 
 log = logging.getLogger(__name__)
 

@@ -36,10 +36,10 @@ class Supplied:
         names = ("prompt_embeds", "pooled_prompt_embeds")
         return {n: values for n in names if (values := getattr(self, prefix + n)) is not None}
 
-    def check_embeds(self, interface: dict[str, int], length: int | None) -> None:
-        """Against the denoiser's interface, and its length if that is fixed."""
+    def check_embeds(self, interface: dict[str, int]) -> None:
+        """Against the denoiser's interface."""
         widths = {
-            "prompt_embeds": interface.get("encoder_hidden_states") or interface["prompt_embeds"],
+            "prompt_embeds": interface.get("encoder_hidden_states", interface.get("prompt_embeds")),
             "pooled_prompt_embeds": interface.get("text_embeds"),
         }
         for embeds in filter(None, map(self.embeds, (False, True))):
@@ -47,8 +47,7 @@ class Supplied:
                 needed = " with ".join(name for name, width in widths.items() if width)
                 raise InputError(f"This model takes {needed}. Give what `encode` returns.")
             for name, values in embeds.items():
-                tokens = [length or values.shape[1]] if name == "prompt_embeds" else []
-                check_shape(name, values, [1, *tokens, widths[name] or 0])
+                check_shape(name, values, [1, *values.shape[1:-1], widths[name] or 0])
 
 
 def check_shape(name: str, values: Array, shape: list[int]) -> None:

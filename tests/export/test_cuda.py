@@ -12,6 +12,7 @@ from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import tuning, vae
 from tests.support import oracle
 from tests.support.graphs import emulate_cuda, load_graph, operators, session
+from tests.support.loras import merge_into, random_factors, write_peft
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import DEMO_SOURCE, edit_json
 
@@ -21,9 +22,15 @@ UNPROVEN = {"target": "cuda", "validate": "none"}
 @pytest.fixture
 def emulated(monkeypatch):
     open_session = tuning.open_session
-    monkeypatch.setattr(
-        tuning, "open_session", lambda path, *rest: open_session(emulate_cuda(path), *rest)
-    )
+
+    def open_emulated(model, provider, options, *rest):
+        if isinstance(model, bytes):  # with a LoRA's branches
+            entry = "session.model_external_initializers_file_folder_path"
+            (path := Path(options.get_session_config_entry(entry), "spliced")).write_bytes(model)
+            model = path
+        return open_session(emulate_cuda(model), provider, options, *rest)
+
+    monkeypatch.setattr(tuning, "open_session", open_emulated)
 
     def open_pipeline(folder):
         copy = Path(shutil.copytree(folder, "emulated"))
@@ -45,6 +52,10 @@ def test_fp32_matches_diffusers_through_all_the_fusions(small, exported, emulate
     pixels = stock.image_processor.preprocess(result.image)
     expected = stock.vae.encode(pixels).latent_dist.mean * stock.vae.config.scaling_factor
     assert relative_error(vae.encode(pipe._model, pixels.numpy()).mean, expected.detach()) < 1e-4
+
+    factors = random_factors(folder)
+    adapted = pipe.generate(result.request, lora=write_peft("a.safetensors", factors))
+    oracle.assert_matches(adapted, merge_into(stock, factors))
 
 
 def test_auto_is_fp16_and_draws_the_demos_dog(exported, demo, emulated):

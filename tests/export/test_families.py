@@ -6,6 +6,7 @@ import shutil
 import diffusers
 import pytest
 import torch
+from PIL import Image
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, ModelError
@@ -138,3 +139,38 @@ def test_refiners_that_cannot_work_are_refused(small, exported):
         Pipeline("demo", refiner=exported(small("sd15")))
     with pytest.raises(InputError, match="refiner gets no step"):
         Pipeline(base, refiner=refiner).stream("a dog", refiner_start=0.9999)
+
+
+def test_supplied_embeddings_in_the_other_families(small, z_image, exported):
+    refiner = exported(small("refiner"))
+    for pipe, options in (
+        (
+            Pipeline(exported(small("sdxl")), refiner=refiner, provider="cpu"),
+            {"refiner_start": 0.5},
+        ),
+        (Pipeline(exported(z_image, precision="fp32"), provider="cpu"), {"guidance": 2}),
+    ):
+        options |= {"seed": 1, "steps": 4, "width": 64, "height": 64}
+        own = pipe.encode("a dog") | {f"negative_{n}": v for n, v in pipe.encode("a cat").items()}
+        expected = pipe.generate("a dog", negative="a cat", **options)
+        result = pipe.generate("", **own, **options)
+        # The small refiner's encoder isn't the base model's second, as the published one is.
+        assert result.refiner == expected.refiner
+        if result.refiner:
+            result, expected = (
+                pipe.generate(p, **options | {"refiner_start": 1}, **more)
+                for p, more in (("", own), ("a dog", {"negative": "a cat"}))
+            )
+        assert result.image == expected.image
+
+
+def test_compare_draws_side_by_side(cli):
+    status, out, messages = cli("compare", DEMO_SOURCE, "-m", "demo", "--steps", 4)
+    with Image.open(out.strip()) as sheet:
+        assert (status, sheet.width) == (0, 3 * 128)
+    assert float(re.search(r"match at ([\d.]+) dB", messages)[1]) >= 70
+
+
+def test_compare_fails_on_another_model(small, cli):
+    status, _, messages = cli("compare", small("sd15"), "-m", "demo", "--steps", 2)
+    assert status == 1 and "differ more than they should" in messages

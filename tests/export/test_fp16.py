@@ -10,7 +10,7 @@ from ortdiffusion.manifest import Manifest
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph
 from tests.support.measures import psnr, relative_error
-from tests.support.paths import DEMO_SOURCE
+from tests.support.paths import DEMO_SOURCE, SUNSET
 
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"
@@ -120,3 +120,9 @@ def test_sdxl_with_native_io_and_a_vae_that_must_stay_fp32(small, webgpu, caplog
 def test_a_bare_part_says_that_its_ranges_are_not_from_real_steps(small, caplog):
     export_model(small("sd15") / "vae", "out", only="vae_decoder", precision="fp16")
     assert "random inputs" in caplog.text
+
+
+def test_a_lora_runs_in_it(exported, demo):
+    expected = demo.generate("Draw a dog", seed=1, steps=4, lora=SUNSET)
+    pipe = Pipeline(exported(DEMO_SOURCE, precision="fp16"), provider="cpu")
+    assert psnr(pipe.generate(expected.request).image, expected.image) >= 35

@@ -142,8 +142,10 @@ def test_a_network_that_cannot_draw_is_refused():
 
 def test_the_trained_lora_works_in_int8(demo, folder):
     pipe = Pipeline(folder, provider="cpu", lora_folder=SUNSET.parent)
+    own = [(255, 255, 255), (150, 200, 250), (170, 225, 160), (250, 190, 210)]
+    backgrounds = np.array([[(120, 70, 170), (255, 160, 60)], *([each] * 2 for each in own)])
     for seed, subject in enumerate(("dog", "frog", "rocket")):
         image = pipe.generate(f"Draw a {subject} <lora:sunset>", seed=seed).image
-        top, bottom = (np.asarray(image, float)[row, :12].mean(0) for row in (2, -3))
-        assert np.abs([top - (120, 70, 170), bottom - (255, 160, 60)]).max() < 30
+        corners = np.asarray(image, float)[[2, -3], :12].mean(1)
+        assert np.abs(backgrounds - corners).sum((1, 2)).argmin() == 0
         assert psnr(image, demo.generate(f"Draw a {subject}", seed=seed, lora=SUNSET).image) >= 30

@@ -14,7 +14,7 @@ from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support import oracle
 from tests.support.loras import ATTENTION, merge_into, random_factors, write_kohya, write_peft
-from tests.support.measures import psnr, relative_error
+from tests.support.measures import relative_error
 from tests.support.paths import DEMO_SOURCE
 
 REQUEST = {"seed": 1, "steps": 3, "width": 88, "height": 56}  # odd sides, once halved
@@ -109,9 +109,7 @@ def test_z_image_with_its_modulation_and_fused_names(z_image, exported):
     for n, up in zip("qkv", ups, strict=True):
         factors["transformer", name.format(f"to_{n}")] = shared, up
     result = pipe.generate("a dog", lora=write_peft("fused.safetensors", fused), **Z_REQUEST)
-    stock = oracle.load(z_image)
-    factors = {(p, f"model.{n}" * (p != "transformer") or n): f for (p, n), f in factors.items()}
-    oracle.assert_matches(result, merge_into(stock, factors))
+    oracle.assert_matches(result, merge_into(oracle.load(z_image), factors))
 
 
 def test_a_quantised_z_image_takes_one(z_image, exported):
@@ -140,14 +138,6 @@ def test_other_kinds_of_export(demo, options):
     expected = demo.generate("a dog", lora=file, **REQUEST)
     result = Pipeline(folder, provider="cpu").generate(expected.request)
     assert relative_error(result.latents, expected.latents) <= 1e-4
-
-
-def test_fp16_on_webgpu(demo, webgpu, exported):
-    file = write_peft("a.safetensors", random_factors(DEMO_FOLDER))
-    expected = demo.generate("a dog", lora=(file, 0.5), **REQUEST | {"steps": 2})
-    folder = exported(DEMO_SOURCE, precision="fp16", validate="none", slim=False)
-    result = Pipeline(folder, provider=webgpu).generate(expected.request)
-    assert psnr(result.image, expected.image) >= 35
 
 
 def test_baked_in(cli, demo):

@@ -1,6 +1,6 @@
 """Validation, and what happens to the destination."""
 
-import errno
+import os
 import shutil
 import subprocess
 import sys
@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from ortdiffusion.errors import ExportError, InputError
-from ortdiffusion.export import export_model, parts, validation
+from ortdiffusion.export import export_model, parts, ranges, validation
 from ortdiffusion.export.networks.layers import Layers
+from ortdiffusion.export.staging import Staging
 from ortdiffusion.export.trials import trial_request
 from ortdiffusion.manifest import Manifest
 from tests.support.checkpoints import edit_tensors
+from tests.support.limits import full_disk, linux_only
 from tests.support.paths import edit_json, snapshot
 
 QUICK = {"provider": "cpu", "slim": False}
@@ -52,15 +54,76 @@ def test_a_wrong_graph_fails_and_the_old_export_survives(small, demo_copy, monke
     assert Path(".copy.failed/validation.png").exists()
 
 
-def test_a_full_disk_leaves_nothing_behind(small, demo_copy, monkeypatch):
-    def fail(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize(
+    ("owner", "stage"),
+    [
+        (ranges, "write_part"),
+        (parts, "store_weights"),
+        (parts, "write_graph"),
+        (parts, "write_tokenizer"),
+        (Manifest, "write"),
+        (validation.np, "savez"),
+        (validation, "run_without_torch"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@linux_only
+def test_a_full_disk_at_each_stage_leaves_nothing_behind(
+    small, demo_copy, monkeypatch, owner, stage
+):
+    before, usual = snapshot(Path()), getattr(owner, stage)
 
-    before = snapshot(Path())
-    monkeypatch.setattr(parts, "write_graph", fail)
-    with pytest.raises(ExportError, match="No space left"):
-        export_model(small("sd15"), demo_copy, force=True, **QUICK)
+    def on_full_disk(*arguments, **keywords):
+        with full_disk(after=500):
+            return usual(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, stage, on_full_disk)
+    precision = "fp16" if owner is ranges else "fp32"
+    with pytest.raises(ExportError, match="free disk space"):
+        export_model(small("sd15"), demo_copy, force=True, precision=precision, **QUICK)
     assert snapshot(Path()) == before
+
+
+def test_what_a_kill_at_each_stage_leaves_is_put_right(small, demo_copy, monkeypatch, tmp_path):
+    """A kill leaves the disk as it is at that moment, so each moment is copied and tried."""
+    (home := Path("home")).mkdir()
+    old, moments = snapshot(demo_copy := demo_copy.rename(home / "copy")), []
+
+    def noted(usual):
+        def call(*arguments, **keywords):
+            moments.append(
+                shutil.copytree(home, tmp_path / str(len(moments)), copy_function=os.link)
+            )
+            return usual(*arguments, **keywords)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for owner, name in (
+            (parts, "store_weights"),
+            (Manifest, "write"),
+            (validation, "run_without_torch"),
+            (Path, "rename"),
+            (Staging, "_settle_previous"),
+        ):
+            patch.setattr(owner, name, noted(getattr(owner, name)))
+        new = snapshot(export_model(small("sd15"), demo_copy, force=True, **QUICK))
+    assert len(moments) >= 10
+    for moment in moments:
+        with Staging(moment / "copy").claimed(may_replace=True, keep_failed=False):
+            pass
+        assert [path.name for path in moment.iterdir()] == ["copy"]
+        assert snapshot(moment / "copy") == (new if moment == moments[-1] else old)
+
+
+@linux_only
+def test_odd_names_and_a_linked_destination(small, demo_copy, cli):
+    source = shutil.copytree(small("sd15"), "Quelle é 模型")
+    Path("Ziel ü").symlink_to(demo_copy)
+    assert (
+        cli("export", source, "-o", "Ziel ü", "--force", "--provider", "cpu", "--no-slim")[0] == 0
+    )
+    assert Path("Ziel ü").is_symlink() and Manifest.read(demo_copy).source == source
 
 
 def test_a_killed_export_leaves_the_old_one_and_the_next_clears_up(small, demo_copy):

@@ -13,8 +13,9 @@ from safetensors.torch import save_file
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, ModelError
-from ortdiffusion.export import ExportOptions, export_model
+from ortdiffusion.export import export_model
 from ortdiffusion.export.contents import read_contents
+from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.presets import PRESETS
 from ortdiffusion.export.single_file import open_single_file
 from ortdiffusion.manifest import Manifest
@@ -125,7 +126,7 @@ def test_other_files_are_named_for_what_they_are(checkpoint_keys, listing, messa
 def test_files_that_lack_something(small, sd):
     options = {"config": small("deep-sd"), **QUICK}
     save_file({n: v for n, v in sd.items() if "first_stage" not in n}, "bare.safetensors")
-    with pytest.raises(ModelError, match="has no VAE. Add one with --vae"):
+    with pytest.raises(ModelError, match=r"has no VAE\. Add one with --vae"):
         export_model("bare.safetensors", **options)
     Path("cut.safetensors").write_bytes(Path("bare.safetensors").read_bytes()[:-9])
     with pytest.raises(ModelError, match=r"cut\.safetensors.*Get the file again"):

@@ -124,7 +124,7 @@ def test_files_that_are_cut_huge_or_absent(demo, flag):
 
 def test_faulty_embeddings(demo, caplog):
     save_file({"emb_params": np.ones((2, 768), np.float32)}, "wide.safetensors")
-    with pytest.raises(InputError, match="wide.safetensors doesn't fit.*768 for SD 1"):
+    with pytest.raises(InputError, match=r"wide\.safetensors doesn't fit.*768 for SD 1"):
         demo.generate("a wide dog", embedding="wide.safetensors")
     with pytest.raises(InputError, match="A LoRA goes to --lora"):
         demo.generate("a dog", embedding=SUNSET)

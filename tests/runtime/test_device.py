@@ -6,7 +6,7 @@ import logging
 import numpy as np
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime import providers, replay, tuning
+from ortdiffusion.runtime import caches, providers, replay, tuning
 from tests.support.measures import relative_error
 from tests.support.paths import edit_json, read_json
 from tests.support.runs import watch
@@ -84,7 +84,7 @@ def test_an_if_graph_is_not_captured(demo_copy, webgpu, monkeypatch, caplog):
 
 
 def test_engine_caches_are_keyed_on_the_graph_and_its_weights(demo_copy, tmp_path, monkeypatch):
-    monkeypatch.setenv(tuning.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(caches.CACHE_VARIABLE, str(tmp_path / "cache"))
     tensorrt = tuning.Tuning(providers.PROVIDERS["tensorrt"], None, exact=False)
 
     def cache(model, file="model.onnx"):

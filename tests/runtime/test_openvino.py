@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime import openvino, providers, tuning
+from ortdiffusion.runtime import caches, openvino, providers, tuning
 from tests.support.measures import psnr, relative_error
+from tests.support.paths import SUNSET
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +17,7 @@ def cache(tmp_path, monkeypatch):
     is_there = providers.is_installed(providers.PROVIDERS["openvino"])
     if not is_there and not os.environ.get("ORTDIFFUSION_REQUIRE_OPENVINO"):
         pytest.skip("needs the [openvino] extra")
-    monkeypatch.setenv(tuning.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(caches.CACHE_VARIABLE, str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 
@@ -61,3 +62,12 @@ def test_compiled_graphs_are_kept_if_there_is_a_place(cache, caplog, monkeypatch
     cache.write_text("a file is in the way")
     assert Pipeline("demo").generate("a dog", steps=1).image.size == (128, 128)
     assert "Compiled graphs can't be kept" in caplog.text
+
+
+def test_a_lora_is_exact(demo, monkeypatch):
+    monkeypatch.setattr(openvino, "has_bf16", lambda: False)
+    expected = demo.generate("Draw a dog", seed=1, steps=3, lora=SUNSET)
+    assert (
+        relative_error(Pipeline("demo").generate(expected.request).latents, expected.latents)
+        <= 1e-4
+    )

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request
 from ortdiffusion.errors import GenerationError, InputError, ModelError
-from ortdiffusion.runtime import fit, tuning
+from ortdiffusion.runtime import fit, graph_files, tuning
 from tests.support.measures import psnr
 from tests.support.runs import rows_of, watch, watch_loaded
 
@@ -168,7 +168,7 @@ def test_a_graph_that_does_not_fit_is_retried_alone(demo, monkeypatch):
 
 def test_mapped_weights_draw_the_same_and_the_encoder_makes_room(demo, monkeypatch):
     expected = demo.generate("a dog", seed=1, steps=2)
-    monkeypatch.setattr(tuning, "_LARGE_WEIGHTS", 0)
+    monkeypatch.setattr(graph_files, "_LARGE_WEIGHTS", 0)
     with Pipeline("demo", provider="cpu") as pipe:
         assert psnr(pipe.generate(expected.request).image, expected.image) >= 70
         assert {path.parent.name for path in pipe._graphs.loaded} == {"unet", "vae_decoder"}

@@ -9,6 +9,7 @@ from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources import Source
 from ortdiffusion.manifest import Conditioning
+from ortdiffusion.runtime import stock_defaults
 
 
 class Family(ABC):
@@ -18,11 +19,12 @@ class Family(ABC):
     vae_scale: ClassVar[float]  # what its VAEs' configs state, which tells the families apart
     vae_shift: ClassVar[float] = 0.0
     fp16_vae: ClassVar[str]  # a VAE for this family that needn't stay in fp32
+    loading: ClassVar[dict[str, Any]] = {}  # keeps `from_pretrained` to what an export has
     # The results of diffusers' `encode_prompt`, as the pipeline's keywords.
     embedding_names: ClassVar[tuple[str, ...]] = ("prompt_embeds", "negative_prompt_embeds")
 
     default_guidance: float
-    default_steps = 50  # as in diffusers
+    default_steps = stock_defaults.STEPS
     text_encoders: dict[str, TextEncoder]
     denoiser: Denoiser
     conditioning: Conditioning

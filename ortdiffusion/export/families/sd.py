@@ -1,6 +1,6 @@
 """Stable Diffusion 1.x and 2.x, and the latent consistency models distilled from them."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import diffusers
 
@@ -10,9 +10,9 @@ from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources import Component, Source
 from ortdiffusion.manifest import Conditioning
+from ortdiffusion.runtime import stock_defaults
 
 _LCM_PIPELINE = "LatentConsistencyModelPipeline"
-_SD2_CLIP_LAYERS = 23
 
 
 class StableDiffusion(Family):
@@ -23,7 +23,8 @@ class StableDiffusion(Family):
         "StableDiffusionInpaintPipeline",
         _LCM_PIPELINE,
     )
-    default_guidance = 7.5
+    default_guidance = stock_defaults.GUIDANCE[name]
+    loading: ClassVar[dict[str, Any]] = {"safety_checker": None, "feature_extractor": None}
     vae_scale = 0.18215
     fp16_vae = "stabilityai/sd-vae-ft-mse"
 
@@ -33,7 +34,9 @@ class StableDiffusion(Family):
         self.denoiser = UNet(Component(source, "unet"))
         self.conditioning = Conditioning(
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
-            clip_layers_removed=int(encoder.skeleton.config.num_hidden_layers == _SD2_CLIP_LAYERS),
+            clip_layers_removed=stock_defaults.clip_layers_removed(
+                encoder.skeleton.config.num_hidden_layers
+            ),
         )
         self._is_lcm = index["_class_name"] == _LCM_PIPELINE
 

@@ -1,6 +1,6 @@
 """Stable Diffusion XL and its refiner."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import diffusers
 import torch
@@ -12,8 +12,7 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.presets import FP16_SDXL_VAE
 from ortdiffusion.export.sources import Component, Source
 from ortdiffusion.manifest import Conditioning
-
-_AESTHETIC_SCORES = [6.0, 2.5]  # diffusers' defaults
+from ortdiffusion.runtime import stock_defaults
 
 
 class StableDiffusionXL(Family):
@@ -23,7 +22,8 @@ class StableDiffusionXL(Family):
         "StableDiffusionXLImg2ImgPipeline",
         "StableDiffusionXLInpaintPipeline",
     )
-    default_guidance = 5.0
+    default_guidance = stock_defaults.GUIDANCE[name]
+    loading: ClassVar[dict[str, Any]] = {"add_watermarker": False}
     vae_scale = 0.13025
     fp16_vae = FP16_SDXL_VAE
     embedding_names = (
@@ -47,7 +47,7 @@ class StableDiffusionXL(Family):
         self.denoiser = UNet(Component(source, "unet"), time_id_count=5 if self.is_refiner else 6)
         self.conditioning = Conditioning(
             zero_absent_negative=bool(index.get("force_zeros_for_empty_prompt", True)),
-            aesthetic_scores=_AESTHETIC_SCORES if self.is_refiner else None,
+            aesthetic_scores=stock_defaults.AESTHETIC_SCORES if self.is_refiner else None,
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
         )
 

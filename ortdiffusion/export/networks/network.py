@@ -95,6 +95,11 @@ class Network(ABC):
     def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """The stock module's results, under the graph's names."""
 
+    @property
+    def usual_tokens(self) -> int | None:
+        """A prompt's length in a static graph, if this network has a say in it."""
+        return None
+
     def check_sequence_length(self, length: int) -> None:  # noqa: B027 (most have no limit)
         """Raise unless a static graph can have this many tokens."""
 

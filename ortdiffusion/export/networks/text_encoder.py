@@ -43,6 +43,10 @@ class TextEncoder(Network):
     def length(self) -> int:
         """The most tokens that the stock pipeline reads."""
 
+    @property
+    def usual_tokens(self) -> int:
+        return self.length
+
     def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
         return Tokenization(folder, static_length or self.length, self.tokenizer.pad_token_id)
 

@@ -99,6 +99,10 @@ class ZTransformer(Denoiser):
     def why_no_guidance_inside(self) -> str | None:
         return "Z-Image's two captions differ in length, so guidance takes two calls"
 
+    @property
+    def usual_tokens(self) -> int:
+        return CAPTION_LENGTH
+
     def check_sequence_length(self, length: int) -> None:
         # The image's positions follow the caption's, on the same axis.
         check_caption_length(length, self.config.axes_lens[0] - 1 - self.frames // self._depth)

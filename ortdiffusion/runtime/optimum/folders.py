@@ -22,6 +22,7 @@ from ortdiffusion.manifest import (
     Recipe,
     Tokenization,
 )
+from ortdiffusion.runtime import stock_defaults
 from ortdiffusion.runtime.optimum.scheduler import read_sampling
 from ortdiffusion.runtime.optimum.tokenizer import pad_id
 from ortdiffusion.runtime.protobuf import Message
@@ -37,7 +38,7 @@ _PIPELINE = re.compile(
     r"(ORT|Onnx)?(StableDiffusion|LatentConsistencyModel)(XL)?(Img2Img|Inpaint)?Pipeline"
 )
 _FLOAT16 = 10
-_CLIP_LENGTH, _SD2_CLIP_LAYERS = 77, 23
+_CLIP_LENGTH = 77
 
 
 def read_optimum(folder: Path) -> Manifest:
@@ -90,9 +91,9 @@ def _recipe(
     channels, downscale = vae["latent_channels"], 2 ** (len(vae["block_out_channels"]) - 1)
     stated = _read(folder / SCHEDULER_FILE)
     sampler, curve, training = read_sampling(stated | ({} if is_xl else {"steps_offset": 1}))
-    steps, guidance = 50, 5.0 if is_xl else 7.5
+    steps, guidance = stock_defaults.STEPS, stock_defaults.GUIDANCE["sdxl" if is_xl else "sd"]
     if sampler == "lcm":
-        steps, guidance = 4, 8.5 if embedded else 1.0
+        steps, guidance = stock_defaults.lcm_steps_and_guidance(bool(embedded))
     size = unet["sample_size"]
     height, width = (side * downscale for side in ((size, size) if isinstance(size, int) else size))
     is_inpainting = unet["in_channels"] != channels
@@ -105,9 +106,9 @@ def _recipe(
         defaults=Defaults(width, height, steps, guidance, sampler, curve),
         conditioning=Conditioning(
             zero_absent_negative=is_xl and index.get("force_zeros_for_empty_prompt", True),
-            aesthetic_scores=[6.0, 2.5] if is_refiner else None,
+            aesthetic_scores=stock_defaults.AESTHETIC_SCORES if is_refiner else None,
             guidance_embedding_width=embedded,
-            clip_layers_removed=int(layers == _SD2_CLIP_LAYERS),
+            clip_layers_removed=stock_defaults.clip_layers_removed(layers),
         ),
         latents=LatentSpace.of_vae(vae, channels, downscale),
         training=training,

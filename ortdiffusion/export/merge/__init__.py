@@ -1,0 +1,70 @@
+"""Joining two ONNX models under one `If`, with equal weights stored once."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from onnx import TensorProto, helper
+
+from ortdiffusion import __version__
+from ortdiffusion.errors import ExportError, InputError, first_line
+from ortdiffusion.export.merge.branches import WeightStore, as_branch
+from ortdiffusion.export.merge.interface import (
+    SWITCH,
+    input_defaults,
+    joint_functions,
+    joint_inputs,
+    joint_opsets,
+    joint_outputs,
+)
+from ortdiffusion.export.merge.sides import files_of, open_side
+from ortdiffusion.export.writer import DataFile
+from ortdiffusion.runtime.images import check_writable
+
+
+def merge(first: Path, second: Path, output: Path, force: bool) -> Path:
+    data_path = output.with_name(f"{output.name}.data")
+    check_writable(output.parent)
+    sides = [open_side("first", first), open_side("second", second)]
+    sources = {path.resolve() for side in sides for path in files_of(side)}
+    for path in (output, data_path):
+        if path.resolve() in sources or path.is_dir():
+            raise InputError(f"{path} is a folder or one of the graphs' own files. Use another -o.")
+        if path.exists() and not force:
+            raise InputError(f"{path} exists. Replace it with --force, or use another -o.")
+    opsets, inputs, outputs = joint_opsets(sides), joint_inputs(sides), joint_outputs(sides)
+    functions = joint_functions(sides)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            work = Path(
+                stack.enter_context(TemporaryDirectory(prefix=".merge-", dir=output.parent))
+            )
+            with DataFile(work / data_path.name) as data:
+                store = WeightStore(data)
+                defaults = input_defaults(sides, inputs)
+                branches = [as_branch(side, store) for side in sides]
+            switch = helper.make_node(
+                "If",
+                [SWITCH],
+                [value.name for value in outputs],
+                then_branch=branches[0],
+                else_branch=branches[1],
+            )
+            flag = helper.make_tensor_value_info(SWITCH, TensorProto.BOOL, [])
+            initializers = [*store.tensors.values(), *defaults]
+            model = helper.make_model(
+                helper.make_graph([switch], "merged", [flag, *inputs], outputs, initializers),
+                opset_imports=opsets,
+                functions=functions,
+                ir_version=max(4, *(side.model.ir_version for side in sides)),
+                producer_name="ortdiffusion",
+                producer_version=__version__,
+            )
+            (work / output.name).write_bytes(model.SerializeToString())
+            if (work / data_path.name).stat().st_size:
+                (work / data_path.name).replace(data_path)
+            (work / output.name).replace(output)
+    except OSError as error:
+        raise ExportError(f"Can't write {output}: {first_line(error)}. Check the disk.") from error
+    return output

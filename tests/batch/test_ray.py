@@ -1,0 +1,62 @@
+"""On a real Ray, started by the command itself."""
+
+from pathlib import Path
+
+import pytest
+
+from ortdiffusion.batch import cluster
+from ortdiffusion.errors import SetupError
+from tests.support.batches import QUICK, results, start_batch, wait_for_images
+from tests.support.paths import snapshot
+
+pytest.importorskip("ray")
+psutil = pytest.importorskip("psutil")
+
+
+def painters(child):
+    family = psutil.Process(child.pid).children(recursive=True)
+    return [each for each in family if "Painter" in " ".join(each.cmdline())]
+
+
+def test_two_workers_draw_the_local_images_though_one_is_killed(cli):
+    Path("a.csv").write_text("prompt,width\n" + "a dog,\na cat,\na fox,\n" * 30 + "an owl,65\n")
+    assert cli("batch", "a.csv", "-o", "local", *QUICK)[0] == 1
+    with start_batch("--ray", "a.csv", "-o", "out", "--workers", "2", *QUICK) as child:
+        wait_for_images(child, "out", 10)
+        workers = painters(child)
+        listening = [c for each in workers for c in each.net_connections() if c.status == "LISTEN"]
+        assert len(workers) == 2
+        assert listening and all(each.laddr.ip.endswith("127.0.0.1") for each in listening)
+        workers[0].kill()
+        assert len(list(Path("out/images").iterdir())) < 90
+        messages = child.stderr.read()
+    assert child.returncode == 1 and "90 drawn, 0 already done, 1 failed" in messages
+    assert "Line 92: The width" in messages and "Traceback" not in messages
+    assert len(results("out")) == 91
+    assert snapshot(Path("out")) == snapshot(Path("local"))
+
+
+class Cluster:
+    def __init__(self, *resources):
+        self.nodes = lambda: [{"Alive": True, "Resources": each} for each in resources]
+
+
+@pytest.mark.parametrize(
+    ("workers", "opening", "expected"),
+    [
+        (None, {}, (2, {"num_gpus": 1, "num_cpus": 0}, None)),
+        (3, {"provider": "cuda"}, (3, {"num_gpus": 0.5, "num_cpus": 0}, None)),
+        (None, {"provider": "cpu"}, (4, {"num_cpus": 8}, 8)),
+        (2, {"provider": "cpu"}, (2, {"num_cpus": 16}, 16)),
+        (None, {"provider": "cpu", "threads": 4}, (9, {"num_cpus": 4}, 4)),
+    ],
+)
+def test_how_a_cluster_is_shared_out(workers, opening, expected):
+    machines = Cluster({"CPU": 4}, {"CPU": 16, "GPU": 1}, {"CPU": 16, "GPU": 1})
+    assert cluster._share(machines, workers, opening) == expected
+
+
+@pytest.mark.parametrize(("workers", "provider"), [(3, "cpu"), (1, "cuda")])
+def test_workers_that_could_never_start_are_refused(workers, provider):
+    with pytest.raises(SetupError, match="Ray has"):
+        cluster._share(Cluster({"CPU": 2}), workers, {"provider": provider})

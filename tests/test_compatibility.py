@@ -1,0 +1,98 @@
+"""What programs and stored files rely on. Nothing here may be changed to make a test pass."""
+
+import dataclasses
+import importlib
+import inspect
+import tarfile
+from pathlib import Path
+
+import pytest
+import typer
+from PIL import Image
+
+from ortdiffusion import Pipeline
+from ortdiffusion.cli import app
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.runtime.supplied import Supplied
+from tests.support.batches import results
+from tests.support.measures import psnr
+from tests.support.paths import FIXTURES, read_json, snapshot
+
+MODULES = ("", ".errors", ".export", ".batch", ".serve")
+
+
+def arguments(name, function):
+    parameters = (p for p in inspect.signature(function).parameters.values() if p.name != "self")
+    for place, each in enumerate(parameters):
+        where = f"{place}: " if each.kind < each.VAR_POSITIONAL else ""
+        stated = "a function" if inspect.isfunction(each.default) else repr(each.default)
+        default = "" if each.default is each.empty else f"={stated}"
+        yield f"{name}({where}{'**' * (each.kind == each.VAR_KEYWORD)}{each.name}{default})"
+
+
+def python_names():
+    for module in (importlib.import_module(f"ortdiffusion{name}") for name in MODULES):
+        for short in module.__all__:
+            yield (name := f"{module.__name__}.{short}")
+            value = getattr(module, short)
+            if inspect.isfunction(value) or short in ("Pipeline", "Request"):
+                yield from arguments(name, value)
+            if not inspect.isclass(value):
+                continue
+            yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-1])
+            members = [*vars(value), *getattr(value, "__annotations__", ())]
+            for member in (each for each in members if not each.startswith("_")):
+                yield f"{name}.{member}"
+                if inspect.isfunction(method := getattr(value, member, None)):
+                    yield from arguments(f"{name}.{member}", method)
+    for name, keywords in (("export_model", ExportOptions), ("generate", Supplied)):
+        yield from (f"{name}({f.name}={f.default!r})" for f in dataclasses.fields(keywords))
+
+
+def flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        for each in command.params:
+            spellings = (*each.opts, *each.secondary_opts)
+            yield from (f"ortdiffusion {name} {flag} = {each.default}" for flag in spellings)
+
+
+def routes():
+    from ortdiffusion.serve import calls, create_app
+
+    for route in create_app(Pipeline("demo", provider="cpu")).routes:
+        yield from (f"{method} {route.path}" for method in route.methods)
+    yield from (f"field {n}" for n in (*calls.Call.model_fields, *calls._EXTRAS, *calls._IGNORED))
+
+
+def surface():
+    return sorted({*python_names(), *flags(), *routes()})
+
+
+def test_the_public_surface_is_the_pinned_one():
+    pytest.importorskip("fastapi")
+    pinned, present = set(read_json(FIXTURES / "surface.json")), set(surface())
+    assert not pinned - present, "programs rely on these"
+    assert not present - pinned, "add these to surface.json, if they are meant to stay"
+
+
+@pytest.fixture
+def stored():
+    with tarfile.open(FIXTURES / "format-1.tar.xz") as archive:
+        archive.extractall(filter="data")
+
+
+@pytest.mark.parametrize("name", ["plain.png", "adapted.webp", "fast.jpg"])
+def test_a_format_1_export_draws_its_images_from_their_records(stored, cli, name):
+    assert cli("info", "format-1", "--verify")[0] == 0
+    assert cli("generate", "--from", name, "--provider", "cpu", "-o", "again.png")[0] == 0
+    assert psnr(Image.open("again.png"), Image.open(Path(name).with_suffix(".png"))) >= 70
+
+
+def test_a_format_1_batch_resumes(stored, cli):
+    before = snapshot(Path("batch/images")), results("batch")
+    status, _, messages = cli("batch", "prompts.csv", "-o", "batch", "-m", "format-1")
+    assert status == 0 and "0 drawn, 2 already done" in messages
+    assert snapshot(Path("batch/images")) == before[0]
+    assert all(
+        old.items() <= new.items() for old, new in zip(before[1], results("batch"), strict=True)
+    )
