@@ -3,6 +3,7 @@
 python -m benchmarks.growth
 """
 
+import itertools
 import math
 import re
 import subprocess
@@ -20,6 +21,7 @@ from ortdiffusion import Pipeline
 from ortdiffusion.batch.jobs import plan_jobs
 from ortdiffusion.batch.rows import read_rows
 
+ROUNDS = 3  # the best counts
 ROW = '"a photo of dog number {0}, on a sunlit beach, highly detailed",blurry,20,"7,5",client {0}\n'
 
 
@@ -71,12 +73,12 @@ def measure(name: str, size: int) -> None:
 
 def main() -> None:
     for name, (usual, _) in JOBS.items():
-        figures: list[float] = []
-        for size in (usual, 10 * usual):
+        rounds: list[list[float]] = [[] for _ in range(ROUNDS)]
+        for figures, size in itertools.product(rounds, (usual, 10 * usual)):
             command = [sys.executable, str(Path(__file__).absolute()), name, str(size)]
             with tempfile.TemporaryDirectory() as folder:
                 figures += map(float, subprocess.check_output(command, cwd=folder).split())
-        seconds, memory, more_seconds, more_memory = figures
+        seconds, memory, more_seconds, more_memory = map(min, zip(*rounds, strict=True))
         print(
             f"{name:17}{usual:7}: {seconds:5.2f} s, {memory:4.0f} MB. Ten times: "
             f"{more_seconds / seconds:4.1f}x the time, {more_memory:4.0f} MB"

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import typing
+import unicodedata
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "x", "wahr", "ja", "vrai", "oui"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "n", "0", "falsch", "nein", "faux", "non"), False)
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]{0,30})?|[.,][0-9]{1,30})(e[+-]?[0-9]{1,2})?")
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' \xa0\u202f])[0-9]{3}(\1[0-9]{3}){0,6}")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' ])[0-9]{3}(\1[0-9]{3}){0,6}")
 
 
 def field_name(header: str) -> str | None:
@@ -39,7 +40,7 @@ def read_cell(name: str, value: Any, folder: Path) -> Any:
         return [_path(item, folder) for item in items] if isinstance(items, list) else items
     kinds = typing.get_args(FIELDS[name].type) or (FIELDS[name].type,)
     if isinstance(value, str):
-        value = _from_text(name, value.lower(), kinds[0])
+        value = _from_text(name, unicodedata.normalize("NFKC", value).lower(), kinds[0])
     elif isinstance(value, float) and int in kinds and abs(value) < 2**53 and value.is_integer():
         value = int(value)
     return None if name == "seed" and value == -1 else value  # the web UI's "any seed"

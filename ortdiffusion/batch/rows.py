@@ -1,6 +1,7 @@
 """The rows of a prompt file, whatever its format."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -12,6 +13,7 @@ from ortdiffusion.texts import read_lines
 
 MAX_ROWS = 1_000_000
 _MOST_COLUMNS_CHECKED = 100
+_FENCE = re.compile(r"```[a-z]*")
 _Cells: TypeAlias = Iterator[tuple[int, dict[str, Any] | InputError]]
 
 
@@ -45,6 +47,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def _cells(lines: list[str], path: Path) -> _Cells:
+    lines = ["" if _FENCE.fullmatch(line) else line for line in lines]  # as chat bots write them
     filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
     first = next((line.strip() for line in lines if line.strip()), "")
     if path.suffix.lower() == ".jsonl":

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # spreadsheets don't always quote commas in a file of one column
 _MOST_TITLE_ROWS = 30
+_TOTALS = ("total", "totals", "grand total", "sum", "summe")
 
 
 class Header(NamedTuple):
@@ -48,6 +49,8 @@ def read_table(
         elif any(cell.strip() for cell in cells[len(names) :]):
             fault = f"It has {len(cells)} cells, and the header {len(names)}"
             yield line, InputError(f"{fault}. Put quotes around text with {header.separator!r}.")
+        elif cells[1:] and cells[0].strip(" :").lower() in _TOTALS:
+            yield line, InputError("It looks like a row of totals. Remove it, or reword it.")
         elif cells != header.names:  # joined files repeat it
             pairs = zip(names, map(str.strip, cells), strict=False)
             if row := {name: cell for name, cell in pairs if cell}:

@@ -17,7 +17,7 @@ from ortdiffusion.errors import (
 from ortdiffusion.runtime import arena
 from ortdiffusion.runtime.arrays import Values, require_finite
 from ortdiffusion.runtime.graph_files import GraphFile
-from ortdiffusion.runtime.memory import release_memory
+from ortdiffusion.runtime.memory import release_memory, trim_heap
 from ortdiffusion.runtime.overrides import Overrides
 from ortdiffusion.runtime.providers import Provider
 from ortdiffusion.runtime.sessions import Session
@@ -118,6 +118,7 @@ class Graphs:
         finally:
             if graph.is_vae:  # its gigabytes are needed once an image
                 arena.shrink()
+                trim_heap()
         for values in () if keep else outputs.values():
             require_finite(values, graph.name, _NOT_FINITE)
         return outputs

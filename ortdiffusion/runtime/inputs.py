@@ -38,8 +38,11 @@ def open_image(source: ImageLike) -> Image.Image:
 
 def read_picture(source: ImageLike) -> Image.Image:
     """As RGB, on white where it is transparent."""
-    image = _as_rgba(open_image(source))
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    if (image := open_image(source)).mode == "RGB" and not image.has_transparency_data:
+        return image
+    image, picture = _as_rgba(image), Image.new("RGB", image.size, "white")
+    picture.paste(image, mask=image)
+    return picture
 
 
 def read_mask(source: ImageLike) -> Image.Image:

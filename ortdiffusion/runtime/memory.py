@@ -48,8 +48,12 @@ def free_host_memory(with_swap: bool = False) -> int | None:
 
 
 def release_memory() -> None:
-    """Give freed weights back to the system: glibc would keep them for this process."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system: glibc would keep it for this process."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)

@@ -49,6 +49,8 @@ FORMS = {
     "titles": table([["Prompt"], ["Spring, 2026", "", ""], [], *TABLE]),
     "spare columns": table([["", *row, "", ""] for row in TABLE]),
     "joined": table(TABLE[:2]) + "\ufeff" + table(TABLE[::2]),
+    "fenced": f"```csv\n{table()}```\n",
+    "full width": table().replace("7.5", "\uff17\uff0e\uff15"),
     "floats": table().replace("20", "20.0").replace(",,3", ",NaN,3"),
 }
 
@@ -78,6 +80,7 @@ def test_the_other_formats():
         ("a dog,1.23457E+11,2", "lost digits"),
         ('a dog,1,"1,000"', "1 or 1000"),
         (",1,2", "no prompt"),
+        ("Total,3,1026", "row of totals"),
     ],
 )
 def test_an_ambiguous_row_says_why_and_spoils_no_other(row, message):
