@@ -27,6 +27,14 @@ os.environ.update(
 )
 
 
+def pytest_configure():
+    """With a core each, parallel workers' threads don't spin while they wait for each other."""
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    if worker and hasattr(os, "sched_setaffinity"):
+        cores, workers = sorted(os.sched_getaffinity(0)), os.environ["PYTEST_XDIST_WORKER_COUNT"]
+        os.sched_setaffinity(0, cores[int(worker[2:]) % len(cores) :: int(workers)])
+
+
 def pytest_collection_finish():
     gc.freeze()  # unloading a graph collects garbage, and would walk all of torch each time
 

@@ -134,9 +134,10 @@ class Graphs:
         try:
             self._sessions[graph.path] = Session(graph, self._tuning)
         except Exception as error:
-            _explain(
-                error, graph, ModelError, "load", "Check it with `ortdiffusion info --verify`."
-            )
+            remedy = "Check it with `ortdiffusion info --verify`."
+            if any(path.is_symlink() for path in graph.path.parent.glob("*")):
+                remedy = "ONNX Runtime may refuse linked files: copy them, or link the folder."
+            _explain(error, graph, ModelError, "load", remedy)
 
 
 def _explain(

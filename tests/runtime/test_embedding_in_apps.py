@@ -70,6 +70,7 @@ def test_many_requests_load_each_network_once_and_fail_alone(demo):
 
 @pytest.mark.parametrize("way", ["event", "stream", "ctrl-c", "close"])
 def test_a_generation_stops_inside_a_graph(pipe, way, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     expected, cancel = pipe.generate("a dog", **QUICK).image, threading.Event()
     steps = pipe.stream("a dog", width=1024, height=1024, cancel=cancel)
     stop = {

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -104,9 +103,10 @@ def test_a_read_only_folder_through_links_with_odd_names(cli, demo_copy):
 
 
 @linux_only
-def test_a_folder_of_linked_files(cli):
-    shutil.copytree(DEMO_FOLDER, "linked", copy_function=os.symlink)
-    assert cli("generate", "a dog", "-m", "linked", *QUICK)[0] == 0
+def test_a_linked_data_file_gets_its_own_remedy(cli, demo_copy):
+    data = demo_copy / "unet" / "model.onnx.data"
+    data.symlink_to(data.rename("elsewhere").absolute())
+    assert_one_line(cli("generate", "a dog", "-m", demo_copy, *QUICK), 2, "link the folder")
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])

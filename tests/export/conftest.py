@@ -1,0 +1,22 @@
+import functools
+
+import onnx
+import onnxslim
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def slim_each_graph_once():
+    """Most exports share some graphs, and onnxslim takes a third of their time."""
+    slim = onnxslim.slim
+
+    @functools.cache
+    def slimmed(model, **options):
+        return slim(onnx.load_from_string(model), **options).SerializeToString()
+
+    def recalled(model, **options):
+        return onnx.load_from_string(slimmed(model.SerializeToString(), **options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxslim, "slim", recalled)
+        yield
