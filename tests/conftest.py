@@ -35,8 +35,12 @@ def pytest_configure():
         os.sched_setaffinity(0, cores[int(worker[2:]) % len(cores) :: int(workers)])
 
 
-def pytest_collection_finish():
-    gc.freeze()  # unloading a graph collects garbage, and would walk all of torch each time
+@pytest.fixture(scope="module", autouse=True)
+def cheap_garbage_collection():
+    """Unloading a graph collects garbage, and would walk all of torch each time."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_unconfigure():

@@ -77,10 +77,12 @@ def _cards(entry: dict[str, Any]) -> Iterator[str]:
     request = dict(entry["request"])
     prompt = escape(request.pop("prompt", ""))
     request.pop("count", None)
+    if loras := request.get("lora"):
+        request["lora"] = ", ".join(f"{name}:{scale:g}" for name, scale in loras)
 
     def card(picture: str, settings: dict[str, Any]) -> str:
         facts = [("line", entry["line"]), *settings.items(), *entry["columns"].items()]
-        details = " · ".join(escape(f"{name} {_text(value)}") for name, value in facts)
+        details = " · ".join(escape(f"{name}:\xa0{_text(value)}") for name, value in facts)
         caption = f'<p dir="auto">{prompt}</p><small>{details}</small>'
         return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
 

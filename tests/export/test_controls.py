@@ -37,6 +37,7 @@ def assert_standard(folder, opset):
 def test_portable_at_every_opset(small, exported, opset):
     cfg = ("host", "split", "if")[opset % 3]
     options = {"target": "portable", "opset": opset, "cfg": cfg, "validate": "none"}
+    options["slim"] = opset in (14, 17, 18, 20, 23)  # where the nodes change, and the ends
     folder = export_model(small("sdxl"), "out", provider="cpu", **options)
     assert_standard(folder, opset)
     result = Pipeline(folder, provider="cpu").generate("a dog", seed=1, width=72)

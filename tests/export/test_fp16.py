@@ -83,7 +83,7 @@ def test_inflated_weights_survive(inflated, demo, webgpu):
 
 def test_a_blanket_cast_of_them_gives_nan(inflated, webgpu, monkeypatch):
     monkeypatch.setattr(build, "measure_peaks", lambda *arguments: {})
-    folder = export_model(inflated, "out", precision="fp16", provider="cpu", validate="none")
+    folder = export_model(inflated, "out", precision="fp16", validate="none", slim=False)
     with pytest.raises(GenerationError, match="produced NaN"):
         Pipeline(folder, provider=webgpu).generate("Draw a dog", seed=1, steps=2)
 

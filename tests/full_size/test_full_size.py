@@ -18,6 +18,7 @@ from tests.support.checkpoints import write_network
 from tests.support.graphs import session
 from tests.support.measures import relative_error
 from tests.support.paths import ROOT, read_json
+from tests.support.single_files import published_shapes, write_hollow
 
 pytestmark = pytest.mark.full_size
 
@@ -110,6 +111,12 @@ def assert_int8_is_near(*folders):
     errors = list(map(relative_error, *outputs))
     print(f"int8 against fp32: {errors[0]:.2%} and {errors[1]:.2%}")
     assert max(errors) <= 0.04
+
+
+def test_a_single_file_streams(model_configs, checkpoint_keys):
+    file = write_hollow(Path("sdxl.safetensors"), published_shapes(checkpoint_keys, "sdxl"))
+    options = ("--config", model_configs / "sdxl", "--provider", "cpu", "--validate", "none")
+    assert max(usage.private_gb for usage in run("export", file, *options).values()) < 3
 
 
 def test_sdxl_with_its_refiner(model_configs):
