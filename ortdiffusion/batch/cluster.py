@@ -53,7 +53,9 @@ class Painter:
         yield from paint(self._pipeline, left, self._folder)
 
 
-def check_installed() -> None:
+def check_usable(address: str) -> None:
+    if "://" in address:
+        raise errors.InputError("Ray Data can't run through Ray Client. Give the head's HOST:PORT.")
     if not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
         raise errors.SetupError("--ray needs Ray. Install ortdiffusion with its [ray] extra.")
 

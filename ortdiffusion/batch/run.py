@@ -80,7 +80,7 @@ def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> No
         check_choice("option", name, FIELDS.keys() - {"prompt"})
     Request("", **defaults)
     if ray:
-        cluster.check_installed()
+        cluster.check_usable(ray)
     if workers is not None:
         check_whole("workers", workers, 1, 100_000)
         if not ray:

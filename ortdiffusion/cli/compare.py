@@ -8,6 +8,8 @@ from typer import Argument, Exit, Option
 from ortdiffusion.cli import options as flags
 from ortdiffusion.cli.display import messages, report
 
+_SAMPLES = Path("samples")
+
 
 def compare(
     source: Annotated[str, Argument(help="A preset, a hub id or a diffusers folder.")],
@@ -16,9 +18,9 @@ def compare(
         str | None,
         Option("--model", "-m", help="Its export. Default: models/NAME, exported if need be."),
     ] = None,
-    output: Annotated[Path, Option("--output", "-o", help="An image file.")] = Path(
-        "samples/comparison.png"
-    ),
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="An image file. Default: a new one in samples/.")
+    ] = None,
     steps: flags.Steps = None,
     seed: flags.Seed = 1,
     guidance: flags.Guidance = None,
@@ -32,10 +34,10 @@ def compare(
     from ortdiffusion import Request
     from ortdiffusion.export import export_model, libraries
     from ortdiffusion.runtime.catalog import is_export, locate
-    from ortdiffusion.runtime.images import check_image_path, save_image
+    from ortdiffusion.runtime.images import check_image_path, save_as_new_png, save_image
 
     request = Request(**flags.request_options(given), weighting=False)
-    check_image_path(output)
+    check_image_path(output or _SAMPLES / "comparison.png")
     libraries.require()
     from ortdiffusion.export import comparison
     from ortdiffusion.export.job import default_destination
@@ -46,7 +48,10 @@ def compare(
     if model is None and not is_export(folder):
         export_model(source, provider=provider, offline=offline)
     sheet, psnr, expected = comparison.compare(opened, folder, request, provider)
-    save_image(sheet, output)
+    if output:
+        save_image(sheet, output)
+    else:
+        output = save_as_new_png(sheet, _SAMPLES, "comparison")
     print(output)
     messages().print(f"The two match at {psnr:.1f} dB; {expected:g} or more is expected.")
     if psnr < expected:

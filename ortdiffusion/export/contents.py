@@ -84,17 +84,18 @@ def read_contents(
     scheduler = read_scheduler(stated, family.is_flow)
     notes = read_notes(source)
     is_inpainting = denoiser.config.in_channels != own_vae.channels
-    recipe = Recipe(
+    contents = Contents(networks, own_vae.downscale, size, family, scheduler, notes=notes)
+    contents.recipe = Recipe(
         needs=[part for part in networks if part != "vae_encoder" or is_inpainting],
         is_refiner=family.is_refiner,
-        side_multiple=own_vae.downscale * denoiser.patch,
+        side_multiple=contents.side_multiple,
         defaults=_defaults(family, scheduler, size, notes),
         conditioning=family.conditioning,
         latents=_latent_space(own_vae, family),
         training=scheduler.training,
         is_inpainting=is_inpainting,
     )
-    return Contents(networks, own_vae.downscale, size, family, scheduler, recipe, notes)
+    return contents
 
 
 def _why_it_cannot_draw(denoiser: Denoiser, vae: Vae) -> str | None:

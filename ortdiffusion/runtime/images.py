@@ -75,6 +75,12 @@ def save_image(image: Image.Image, path: Path, record: Record | None = None) -> 
 
 def save_under_new_name(image: Image.Image, folder: Path, record: Record, label: str = "") -> Path:
     stem = f"{slug(record.request.prompt)}-{record.request.seed}{label}"
+    return save_as_new_png(image, folder, stem, record)
+
+
+def save_as_new_png(
+    image: Image.Image, folder: Path, stem: str, record: Record | None = None
+) -> Path:
     names = (f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
     try:
         return write_under_new_name(encoded(image, ".png", record), folder, names)

@@ -60,3 +60,12 @@ def test_how_a_cluster_is_shared_out(workers, opening, expected):
 def test_workers_that_could_never_start_are_refused(workers, provider):
     with pytest.raises(SetupError, match="Ray has"):
         cluster._share(Cluster({"CPU": 2}), workers, {"provider": provider})
+
+
+def test_flags_that_cannot_work(cli):
+    for flags, message in (
+        (("--ray", "ray://head:10001"), "HOST:PORT"),
+        (("--workers", 2), "--ray"),
+    ):
+        status, _, messages = cli("batch", "a.txt", "-o", "out", "-m", "demo", *flags)
+        assert status == 2 and message in messages

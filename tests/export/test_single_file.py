@@ -63,6 +63,15 @@ def test_sd2s_prediction_is_a_guess_that_can_be_overridden(checkpoint_keys, mode
         contents_of(file, offline=True)
 
 
+def test_markers_in_a_safetensors_file(small, sd):
+    save_file(sd | {"v_pred": torch.zeros(0)}, "tensor.safetensors")
+    save_file(sd, "metadata.safetensors", {"modelspec.prediction_type": "v"})
+    for name in ("tensor.safetensors", "metadata.safetensors"):
+        assert contents_of(name, config=small("deep-sd")).recipe.training.prediction == "v"
+    overridden = contents_of(name, config=small("deep-sd"), prediction_type="epsilon")
+    assert overridden.recipe.training.prediction == "epsilon"
+
+
 def test_sdxl_draws_as_its_folder_does(small, checkpoint_keys, cli):
     source = small("deep-sdxl")
     save_file(in_one_file(checkpoint_keys, "sdxl", source), "My mix v1.5.safetensors")

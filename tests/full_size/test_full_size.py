@@ -136,6 +136,11 @@ def test_z_image_as_int4(model_configs):
     assert generate(512, *size, "--low-memory").resident_gb < 8
 
 
+def test_z_images_int8_transformer_validates(model_configs):
+    stages = export(model_configs / "z-image-turbo", "--precision", "int8", "--only", "transformer")
+    assert stages["write"].private_gb < 4
+
+
 def test_2048_decodes_in_under_6_gb(model_configs, small):
     # The real VAE behind a small denoiser, which has no attention at full resolution.
     source = shutil.copytree(small("sdxl"), "source")

@@ -144,7 +144,7 @@ def test_a_tag_is_for_its_request_alone_and_only_from_the_named_folder(demo):
     shutil.copytree(SUNSET.parent, "loras/styles")
     pipe = Pipeline("demo", provider="cpu", lora_folder="loras")
     expected = demo.generate("a dog", lora=(SUNSET, 0.7), **QUICK).image
-    for prompt in ("a dog <lora:sunset:0.7>", "<LORA:Sunset:0:.7> a dog"):
+    for prompt in ("a dog <lora:sunset:0.7>", "<LORA:Sunset:0:.35> a dog <lora:sunset:.35>"):
         result = pipe.generate(prompt, **QUICK)
         assert (result.image, result.request.prompt) == (expected, prompt)
     assert pipe.generate("a dog", **QUICK).image == demo.generate("a dog", **QUICK).image

@@ -43,9 +43,14 @@ class Shelf:
         wanted += [(self._find(tag), tag.scale, tag.text_scale) for tag in tags]
         read = {path: self._held.get(path) or self._read(path) for path, _, _ in wanted}
         self._recent = dict(read.values())
-        key = tuple((read[path][0], *scales) for path, *scales in wanted)
-        if key != self._last.key:
-            self._last = Adaptation(key, stack(Scaled(read[p][1], s, t) for p, s, t in wanted))
+        # One that is named twice is held once.
+        totals = dict.fromkeys(self._recent, (0.0, 0.0))
+        for path, scale, text_scale in wanted:
+            stamp = read[path][0]
+            totals[stamp] = totals[stamp][0] + scale, totals[stamp][1] + text_scale
+        if (key := tuple(totals.items())) != self._last.key:
+            scaled = (Scaled(self._recent[stamp], *scales) for stamp, scales in key)
+            self._last = Adaptation(key, stack(scaled))
         adapted: list[Model] = []
         for model in self._models:
             adaptation = Adaptation() if adapted else self._last
