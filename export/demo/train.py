@@ -120,6 +120,7 @@ def sharpen_decoder(folder: Path) -> None:
         loss = picture_loss(vae.decode(latents[rows] + blur).sample, pictures[rows])
         optimiser.descend(loss)
         losses.append(loss.item())
+    vae.register_to_config(_name_or_path="")  # or the file would hold this machine's path
     vae.to(torch.float16, memory_format=torch.contiguous_format).save_pretrained(folder / "vae")
 
 

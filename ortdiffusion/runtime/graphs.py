@@ -97,21 +97,18 @@ class Graphs:
 
     def _run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
         cancellation = self._cancellation
-        cancellation.check()
         if graph.is_vae and self.provider.name == "cpu":
             # The peak of an image's memory is near, and a mapped graph loads again at once.
             self.unload(lambda other: other.is_mapped and other.reads_prompts)
             arena.shrink()
-        if (
-            graph.path not in self._sessions
-            or self._sessions[graph.path].graph.digest != graph.digest
-        ):
-            self._load(graph)
+        session = self._sessions.get(graph.path)
+        if session is None or session.graph.digest != graph.digest:
+            cancellation.check()
+            del session  # its weights make room for the new one's
+            session = self._load(graph)
         observer = self.observer and partial(self.observer, graph.path)
         try:
-            outputs = self._sessions[graph.path].run(
-                inputs, keep, observer, cancellation.run_options
-            )
+            outputs = session.run(inputs, keep, observer, cancellation.run_options)
         except Exception as error:
             cancellation.check()
             _explain(error, graph, GenerationError, "run", "Try --provider cpu.")
@@ -123,7 +120,7 @@ class Graphs:
             require_finite(values, graph.name, _NOT_FINITE)
         return outputs
 
-    def _load(self, graph: GraphFile) -> None:
+    def _load(self, graph: GraphFile) -> Session:
         def is_in_the_way(other: GraphFile) -> bool:
             if other.path.parent != graph.path.parent:
                 return self.low_memory
@@ -138,6 +135,7 @@ class Graphs:
             if any(path.is_symlink() for path in graph.path.parent.glob("*")):
                 remedy = "ONNX Runtime may refuse linked files: copy them, or link the folder."
             _explain(error, graph, ModelError, "load", remedy)
+        return self._sessions[graph.path]
 
 
 def _explain(

@@ -76,6 +76,8 @@ class Session:
         if observer:
             observer(feeds)
         if self._on_device:
+            if options and options.terminate:  # a bound run has options of its own
+                raise RuntimeError("terminated")
             return self._on_device.run(feeds, keep)
         outputs: list[Any] = self._session.run(self._outputs, feeds, options)
         return outputs
@@ -84,7 +86,7 @@ class Session:
 def _timestep(values: Array, dtype: type[np.generic], shape: list[Any]) -> Array:
     """Some graphs take one for the whole batch, and some only whole numbers."""
     values = values.ravel()[:1].reshape(shape) if shape in ([], [1]) else values
-    return values.round() if np.issubdtype(dtype, np.integer) else values
+    return values.round() if dtype in (np.int32, np.int64) else values
 
 
 def _open(graph: GraphFile, tuning: Tuning) -> tuple[Any, Binding | Replays | None]:

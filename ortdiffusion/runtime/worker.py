@@ -8,14 +8,13 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from ortdiffusion.errors import CancelledError
 from ortdiffusion.runtime.providers import onnxruntime
 
 T = TypeVar("T")
-_Jobs: TypeAlias = "queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]"
+_Tasks: TypeAlias = "queue.SimpleQueue[_Task | None]"
 _POLL_SECONDS = 0.02
 
 
@@ -30,57 +29,65 @@ class Cancellation:
         self.run_options.terminate = True  # read before each operator
 
     def check(self) -> None:
-        if self.run_options.terminate or any(event.is_set() for event in self._events):
+        if self.run_options.terminate or any(map(threading.Event.is_set, self._events)):
             raise CancelledError("The generation was cancelled.") from None
+
+
+class _Task:
+    """Bare locks, which cost each step less than a `Future` does."""
+
+    def __init__(self, job: Callable[[], Any]) -> None:
+        self.job, self.result = job, None
+        self.errors: list[BaseException] = []
+        self.claim = threading.Lock()  # the worker's to run it, or the caller's to drop it
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
+        self.is_done = False
+
+    def run(self) -> None:
+        if self.claim.acquire(blocking=False):
+            try:
+                self.result = self.job()
+            except BaseException as error:
+                self.errors.append(error)
+            self.is_done = True
+            self.unfinished.release()
 
 
 class Worker:
     """Jobs run in the order they come, and a step is one job, so generations take turns."""
 
     def __init__(self) -> None:
-        self._jobs: _Jobs = queue.SimpleQueue()
+        self._tasks: _Tasks = queue.SimpleQueue()
         # Not an executor, which refuses work once the main thread has ended.
-        self._thread = threading.Thread(
-            target=_work, args=(self._jobs,), name="ortdiffusion", daemon=True
+        thread = threading.Thread(
+            target=_work, args=[self._tasks], name="ortdiffusion", daemon=True
         )
-        self._thread.start()
-        self.stop = weakref.finalize(self, self._jobs.put, None)
+        thread.start()
+        self._ident = thread.ident
+        self.stop = weakref.finalize(self, self._tasks.put, None)
         self.stop.atexit = False
 
     def run(self, job: Callable[[], T], cancellation: Cancellation) -> T:
-        cancellation.check()
-        if threading.current_thread() is self._thread:  # from a log handler, say
+        if threading.get_ident() == self._ident and self.stop.alive:  # from a log handler, say
             return job()
-        future: Future[T] = Future()
+        task = _Task(job)
         try:
-            self._jobs.put((future, job))
-            while not _is_done_soon(future):
+            self._tasks.put(task)
+            while not task.unfinished.acquire(timeout=_POLL_SECONDS):
                 cancellation.check()
         except BaseException:  # Ctrl-C too
             cancellation.cancel()
-            if not future.cancel():
-                wait([future])
+            if not task.claim.acquire(blocking=False) and not task.is_done:
+                task.unfinished.acquire()
+            task.errors.clear()
             raise
-        try:
-            return future.result()
-        finally:
-            del future  # or its error would hold itself, and the frames that it came through
+        if task.errors:
+            raise task.errors.pop()  # or it would hold itself, and the frames that it came through
+        return cast(T, task.result)
 
 
-def _is_done_soon(future: Future[Any]) -> bool:
-    try:
-        future.exception(_POLL_SECONDS)
-    except TimeoutError:
-        return False
-    return True
-
-
-def _work(jobs: _Jobs) -> None:
-    while task := jobs.get():
-        future, job = task
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(job())
-            except BaseException as error:
-                future.set_exception(error)
-        del task, future, job  # they hold the pipeline
+def _work(tasks: _Tasks) -> None:
+    while task := tasks.get():
+        task.run()
+        del task  # it holds the pipeline

@@ -164,10 +164,14 @@ def test_supplied_embeddings_in_the_other_families(small, z_image, exported):
         assert result.image == expected.image
 
 
-def test_compare_draws_side_by_side(cli):
-    status, out, messages = cli("compare", DEMO_SOURCE, "-m", "demo", "--steps", 4)
+@pytest.mark.parametrize("family", ["sdxl", "z-image"])
+def test_compare_draws_side_by_side(cli, small, z_image, exported, family):
+    source = small("sdxl") if family == "sdxl" else z_image
+    folder = exported(source, **{"precision": "fp32"} if family == "z-image" else {})
+    sizes = ("--steps", 2, "--width", 64, "--height", 64)
+    status, out, messages = cli("compare", source, "-m", folder, *sizes)
     with Image.open(out.strip()) as sheet:
-        assert (status, sheet.width) == (0, 3 * 128)
+        assert (status, sheet.width) == (0, 3 * 64)
     assert float(re.search(r"match at ([\d.]+) dB", messages)[1]) >= 70
 
 

@@ -105,6 +105,12 @@ def test_an_fp16_sdxl_preset_takes_the_fixed_vae(hub, small, tmp_path):
     assert not [name for name in weights_fetched(hub) if name.startswith("vae/")]
 
 
+def test_compare_exports_a_preset_and_matches_it(hub, published, cli):
+    status, out, messages = cli("compare", "sd15", "--steps", 2, "--provider", "cpu")
+    assert (status, Path(out.strip())) == (0, Path("samples/comparison.png")), messages
+    assert weights_fetched(hub) == WEIGHTS and Manifest.read(Path("models/sd15")).source == SD15
+
+
 def test_hub_failures_are_explained(hub, published):
     with pytest.raises(ModelError, match="no folder or hub repository"):
         export_model("nobody/nothing")
