@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import site
+import socket
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from ortdiffusion.batch.painter import GROUP, Outcome, Task, paint
 LOCAL = "local"
 _CPU_PROVIDERS = ("cpu", "openvino")
 _CORES_A_WORKER = 8
+_CONNECT_SECONDS = 10
 _MOST_BLOCKS = 5000
 _HOME = ("HOME", "USERPROFILE")
 
@@ -58,6 +60,17 @@ def check_usable(address: str) -> None:
         raise errors.InputError("Ray Data can't run through Ray Client. Give the head's HOST:PORT.")
     if not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
         raise errors.SetupError("--ray needs Ray. Install ortdiffusion with its [ray] extra.")
+    host, _, port = address.rpartition(":")
+    try:
+        if host:  # Ray itself would retry for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise _unreachable(address, error) from error
+
+
+def _unreachable(address: str, error: Exception) -> OrtDiffusionError:
+    cause = errors.first_line(error)
+    return errors.SetupError(f"Can't reach Ray at {address}: {cause}. Check the cluster.")
 
 
 def paint_on_ray(
@@ -123,9 +136,7 @@ def _connected(address: str) -> Iterator[Any]:
                 local = {"include_dashboard": False} if address == LOCAL else {}
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
         except (ConnectionError, ValueError) as error:
-            raise errors.SetupError(
-                f"Can't reach Ray at {address}: {errors.first_line(error)}. Check the address."
-            ) from error
+            raise _unreachable(address, error) from error
         try:
             yield ray
         finally:

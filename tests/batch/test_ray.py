@@ -1,5 +1,6 @@
 """On a real Ray, started by the command itself."""
 
+import socket
 from pathlib import Path
 
 import pytest
@@ -69,3 +70,11 @@ def test_flags_that_cannot_work(cli):
     ):
         status, _, messages = cli("batch", "a.txt", "-o", "out", "-m", "demo", *flags)
         assert status == 2 and message in messages
+
+
+def test_an_address_where_nothing_listens(cli):
+    with socket.socket() as idle:
+        idle.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{idle.getsockname()[1]}"
+        status, _, messages = cli("batch", "a.txt", "-o", "out", "-m", "demo", "--ray", address)
+    assert status == 2 and f"Can't reach Ray at {address}" in messages
