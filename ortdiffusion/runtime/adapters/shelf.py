@@ -40,17 +40,12 @@ class Shelf:
         if len(tags) > MAX_FILES:
             raise InputError(f"The prompt names over {MAX_FILES} LoRAs. Use fewer.")
         wanted = [(path, scale, scale) for path, scale in loras]
-        wanted += [(self._find(tag), tag.scale, tag.text_scale) for tag in tags]
+        wanted += self._tagged(tags)
         read = {path: self._held.get(path) or self._read(path) for path, _, _ in wanted}
         self._recent = dict(read.values())
-        # One that is named twice is held once.
-        totals = dict.fromkeys(self._recent, (0.0, 0.0))
-        for path, scale, text_scale in wanted:
-            stamp = read[path][0]
-            totals[stamp] = totals[stamp][0] + scale, totals[stamp][1] + text_scale
-        if (key := tuple(totals.items())) != self._last.key:
-            scaled = (Scaled(self._recent[stamp], *scales) for stamp, scales in key)
-            self._last = Adaptation(key, stack(scaled))
+        key = tuple((read[path][0], *scales) for path, *scales in wanted)
+        if key != self._last.key:
+            self._last = Adaptation(key, stack(Scaled(read[p][1], s, t) for p, s, t in wanted))
         adapted: list[Model] = []
         for model in self._models:
             adaptation = Adaptation() if adapted else self._last
@@ -63,6 +58,14 @@ class Shelf:
             for word in each.absent_from(f"{prompt} {request.negative or ''}"):
                 log.warning("An embedding has no effect: %r is in neither prompt.", word)
         return prompt, adapted
+
+    def _tagged(self, tags: list[Tag]) -> list[tuple[str, float, float]]:
+        """Repeats add up, so that a prompt can't fill the memory with copies of one file."""
+        totals: dict[str, tuple[float, float]] = {}
+        for tag in tags:
+            scale, text_scale = totals.get(path := self._find(tag), (0.0, 0.0))
+            totals[path] = scale + tag.scale, text_scale + tag.text_scale
+        return [(path, *scales) for path, scales in totals.items()]
 
     def _find(self, tag: Tag) -> str:
         if self._folder is None:
