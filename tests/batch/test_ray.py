@@ -1,5 +1,6 @@
 """On a real Ray, started by the command itself."""
 
+import contextlib
 import socket
 from pathlib import Path
 
@@ -15,8 +16,11 @@ psutil = pytest.importorskip("psutil")
 
 
 def painters(child):
-    family = psutil.Process(child.pid).children(recursive=True)
-    return [each for each in family if "Painter" in " ".join(each.cmdline())]
+    found = []
+    for each in psutil.Process(child.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [each] * ("Painter" in " ".join(each.cmdline()))
+    return found
 
 
 def test_two_workers_draw_the_local_images_though_one_is_killed(cli):
