@@ -87,7 +87,7 @@ def second_model(model_configs):
 @pytest.fixture(scope="session")
 def webgpu():
     from ortdiffusion.errors import SetupError
-    from ortdiffusion.runtime.providers import choose_provider
+    from ortdiffusion.runtime.providers.selection import choose_provider
 
     try:
         return choose_provider("webgpu").name
@@ -107,7 +107,7 @@ def demo():
 
 @pytest.fixture
 def demo_copy(tmp_path):
-    from ortdiffusion.runtime.catalog import DEMO_FOLDER
+    from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
 
     return Path(shutil.copytree(DEMO_FOLDER, tmp_path / "copy"))
 

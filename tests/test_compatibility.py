@@ -13,7 +13,7 @@ from PIL import Image
 from ortdiffusion import Pipeline
 from ortdiffusion.cli import app
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.runtime.supplied import Supplied
+from ortdiffusion.runtime.request.supplied import Supplied
 from tests.support.batches import results
 from tests.support.measures import psnr
 from tests.support.paths import FIXTURES, read_json, snapshot

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
 from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.providers import onnxruntime
+from ortdiffusion.runtime.providers.selection import onnxruntime
 
 
 def export(precision: str, job: Job) -> None:

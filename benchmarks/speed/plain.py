@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.speed import stock
 from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.images import to_image
+from ortdiffusion.runtime.results.images import to_image
 
 Run: TypeAlias = Callable[[list[Array]], Any]
 

@@ -59,8 +59,8 @@ def generate(
     given = dict(locals())
     from ortdiffusion import Pipeline, Request
     from ortdiffusion.cli.repeat import recall
-    from ortdiffusion.runtime.images import check_image_path
-    from ortdiffusion.runtime.request import as_request, plain_fields
+    from ortdiffusion.runtime.request.request import as_request, plain_fields
+    from ortdiffusion.runtime.results.images import check_image_path
 
     options = flags.request_options(given)
     request = Request("")
@@ -97,8 +97,8 @@ def generate(
 
 
 def _save(result: "Result", file: Path | None, folder: Path, grid: bool) -> list[Path]:
-    from ortdiffusion.runtime.images import contact_sheet, save_under_new_name
-    from ortdiffusion.runtime.results import record_of
+    from ortdiffusion.runtime.results.images import contact_sheet, save_under_new_name
+    from ortdiffusion.runtime.results.result import record_of
 
     paths = [
         result.save(file) if file else save_under_new_name(image, folder, record_of(result, index))
@@ -112,7 +112,7 @@ def _save(result: "Result", file: Path | None, folder: Path, grid: bool) -> list
 
 def _output_file(output: str, count: int) -> Path | None:
     """The file that `-o` names, or None for a folder. Either way it can be written."""
-    from ortdiffusion.runtime.images import check_image_path, check_writable
+    from ortdiffusion.runtime.results.images import check_image_path, check_writable
 
     path = Path(output)
     if output.endswith(("/", os.sep)) or os.path.isdir(path) or not path.suffix:  # noqa: PTH112
@@ -125,7 +125,7 @@ def _output_file(output: str, count: int) -> Path | None:
 
 
 def _show_progress(steps: "Iterator[Step]", preview: Path | None) -> "Result":
-    from ortdiffusion.runtime.images import save_image
+    from ortdiffusion.runtime.results.images import save_image
 
     with progress_bar() as show:
         for step in steps:

@@ -19,8 +19,8 @@ def info(
     verify: Annotated[bool, Option("--verify", help="Check every file's SHA-256.")] = False,
 ) -> None:
     """Describe an export, or how an image was made."""
-    from ortdiffusion.runtime.catalog import is_export, locate, read_manifest
-    from ortdiffusion.runtime.images import FORMATS
+    from ortdiffusion.runtime.model.catalog import is_export, locate, read_manifest
+    from ortdiffusion.runtime.results.images import FORMATS
 
     if Path(model).suffix.lower() in FORMATS and not os.path.isdir(model):  # noqa: PTH112
         print_rows(_describe_image(Path(model)))
@@ -36,7 +36,7 @@ def info(
 
 
 def _describe_image(path: Path) -> Iterator[tuple[str, str]]:
-    from ortdiffusion.runtime.metadata import read_record
+    from ortdiffusion.runtime.results.metadata import read_record
 
     record = read_record(path)
     stated = (

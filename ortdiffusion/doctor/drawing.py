@@ -20,9 +20,10 @@ import numpy as np
 from ortdiffusion.errors import OrtDiffusionError, first_line
 from ortdiffusion.files import written_whole
 from ortdiffusion.manifest import VALIDATION_IMAGE
-from ortdiffusion.runtime import plugins, providers
-from ortdiffusion.runtime.catalog import DEMO, DEMO_FOLDER
+from ortdiffusion.runtime.model.catalog import DEMO, DEMO_FOLDER
 from ortdiffusion.runtime.pipeline import Pipeline
+from ortdiffusion.runtime.providers import plugins, selection
+from ortdiffusion.runtime.providers.table import Provider
 
 STORED_PICTURE = DEMO_FOLDER / VALIDATION_IMAGE
 _SMALL = {"width": 72, "height": 56, "steps": 10}
@@ -99,7 +100,7 @@ def draw(name: str, folder: Path, seconds: float) -> None:
         findings.refusal = str(error)
     else:
         with pipeline:
-            _describe(providers.find_provider(name), findings)
+            _describe(selection.find_provider(name), findings)
             for check in CHECKS:
                 begin(check)
                 _draw_check(pipeline, check, folder, findings)
@@ -107,9 +108,9 @@ def draw(name: str, folder: Path, seconds: float) -> None:
     begin(None)
 
 
-def _describe(provider: providers.Provider, findings: Findings) -> None:
+def _describe(provider: Provider, findings: Findings) -> None:
     findings.ort_name, findings.rounds = provider.ort_name, provider.rounds
-    findings.is_automatic = providers.is_automatic(provider)
+    findings.is_automatic = selection.is_automatic(provider)
     features = {
         "device buffers": provider.device,
         "replays": provider.capture,  # a note tells if they are given up
@@ -117,7 +118,7 @@ def _describe(provider: providers.Provider, findings: Findings) -> None:
     }
     findings.features = [name for name, is_used in features.items() if is_used]
     if provider.plugin:
-        for each in plugins.devices(providers.onnxruntime(), provider.ort_name, provider.hardware):
+        for each in plugins.devices(selection.onnxruntime(), provider.ort_name, provider.hardware):
             words = (each.device.type.name, each.device.vendor)
             description = each.device.metadata.get("Description", "")
             findings.devices.append(" ".join((*words, description)).strip())

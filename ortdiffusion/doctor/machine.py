@@ -12,8 +12,9 @@ from pathlib import Path
 from ortdiffusion import __version__
 from ortdiffusion.errors import size_text
 from ortdiffusion.export.libraries import LIBRARIES
-from ortdiffusion.runtime import catalog, memory, providers
-from ortdiffusion.runtime.threads import usable_threads
+from ortdiffusion.runtime.model import catalog
+from ortdiffusion.runtime.providers import memory, selection
+from ortdiffusion.runtime.providers.threads import usable_threads
 
 _PROVIDER_PACKAGES = re.compile(
     r"onnxruntime|windowsml|openvino|tensorrt|nvidia.(cudnn|cuda.runtime)", re.IGNORECASE
@@ -36,7 +37,7 @@ def describe() -> Iterator[tuple[str, str]]:
     packages = (each.metadata for each in importlib.metadata.distributions())
     versions = {f"{each['Name']} {each['Version']}" for each in packages}
     yield "Packages", ", ".join(sorted(filter(_PROVIDER_PACKAGES.match, versions))) or "none"
-    yield "ONNX Runtime", providers.onnxruntime().__version__
+    yield "ONNX Runtime", selection.onnxruntime().__version__
     is_off = os.environ.get("ORT_DISABLE_TELEMETRY") == "1"
     yield "Telemetry", "off" if is_off else "on, by your setting"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from ortdiffusion.doctor import machine
 from ortdiffusion.doctor.drawing import CHECKS
 from ortdiffusion.doctor.verdicts import NOT_STARTED, REFERENCE, WORKS, Verdict, judge
-from ortdiffusion.runtime import providers
-from ortdiffusion.runtime.provider_table import AUTO_ORDER
+from ortdiffusion.runtime.providers import selection
+from ortdiffusion.runtime.providers.table import AUTO_ORDER, PROVIDERS
 
 # The folders of an absolute path. On Windows their names often have spaces.
 _FOLDERS = re.compile(
@@ -26,8 +26,8 @@ def report(asked: Sequence[str], seconds: float, show: Callable[[str, str], None
     """
     for row in machine.describe():
         show(*row)
-    installed = providers.installed_providers()
-    names = [providers.name_of(name) for name in asked] or installed
+    installed = selection.installed_providers()
+    names = [selection.name_of(name) for name in asked] or installed
     verdicts = {}
     with tempfile.TemporaryDirectory(prefix="ortdiffusion-", ignore_cleanup_errors=True) as scratch:
         for name in dict.fromkeys((REFERENCE, *names)):
@@ -36,7 +36,7 @@ def report(asked: Sequence[str], seconds: float, show: Callable[[str, str], None
             for label, text in verdict.details:
                 show(f"  {label}", without_folders(text))
     if not asked:
-        show("Not installed", ", ".join(n for n in providers.PROVIDERS if n not in installed))
+        show("Not installed", ", ".join(n for n in PROVIDERS if n not in installed))
         show("Test image", _automatic(verdicts))
     harmless = (WORKS,) if asked else (WORKS, NOT_STARTED)
     summaries = [verdict.summary for verdict in verdicts.values()]

@@ -17,8 +17,8 @@ from PIL import Image
 from ortdiffusion.doctor import drawing
 from ortdiffusion.doctor.drawing import CHECKS, STORED_PICTURE, Findings, picture_file
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.caches import CACHE_VARIABLE
-from ortdiffusion.runtime.likeness import psnr, relative_error
+from ortdiffusion.runtime.engine.caches import CACHE_VARIABLE
+from ortdiffusion.runtime.metrics import psnr, relative_error
 
 WORKS, NOT_STARTED = "works", "doesn't start"
 REFERENCE = "cpu"

@@ -21,8 +21,8 @@ from ortdiffusion.export.sources import INDEX_FILE, Source
 from ortdiffusion.export.staging import Staging
 from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, Manifest, Validation
-from ortdiffusion.runtime.catalog import is_export
-from ortdiffusion.runtime.providers import Provider
+from ortdiffusion.runtime.model.catalog import is_export
+from ortdiffusion.runtime.providers.table import Provider
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from ortdiffusion.export.trials import PROMPTS
 from ortdiffusion.export.worker import run_without_torch
 from ortdiffusion.files import written_whole
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
-from ortdiffusion.runtime.images import check_writable
-from ortdiffusion.runtime.request import Request
+from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.results.images import check_writable
 from ortdiffusion.texts import read_lines
 
 log = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from ortdiffusion.export.sources import Component, Source
 from ortdiffusion.export.validation import EXPECTED_PSNR
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import Pipeline, Request
-from ortdiffusion.runtime.catalog import read_manifest
-from ortdiffusion.runtime.likeness import psnr
-from ortdiffusion.runtime.memory import free_host_memory, release_memory
+from ortdiffusion.runtime.metrics import psnr
+from ortdiffusion.runtime.model.catalog import read_manifest
+from ortdiffusion.runtime.providers.memory import free_host_memory, release_memory
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from ortdiffusion.export.scheduler import PREDICTION_TYPES, SchedulerChoice, rea
 from ortdiffusion.export.sources import INDEX_FILE, Component, Source
 from ortdiffusion.export.vae_swap import open_vae
 from ortdiffusion.manifest import Defaults, LatentSpace, Recipe
-from ortdiffusion.runtime import stock_defaults
-from ortdiffusion.runtime.scheduler_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling import diffusers_defaults
+from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ def _defaults(
     steps, guidance = family.default_steps, family.default_guidance
     if scheduler.sampler == "lcm":
         is_embedded = bool(family.conditioning.guidance_embedding_width)
-        steps, guidance = stock_defaults.lcm_steps_and_guidance(is_embedded)
+        steps, guidance = diffusers_defaults.lcm_steps_and_guidance(is_embedded)
     return Defaults(
         *size,
         steps=notes.get("steps", steps),

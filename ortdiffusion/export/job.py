@@ -10,8 +10,9 @@ from ortdiffusion.export.presets import PRESETS
 from ortdiffusion.export.sources import Source, find_file, open_source
 from ortdiffusion.export.staging import Staging
 from ortdiffusion.hub import parse_hub_path
-from ortdiffusion.runtime.catalog import DEMO, models_folder
-from ortdiffusion.runtime.providers import choose_provider, providers_for
+from ortdiffusion.runtime.model.catalog import DEMO, models_folder
+from ortdiffusion.runtime.providers.selection import choose_provider
+from ortdiffusion.runtime.providers.table import providers_for
 
 
 def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ortdiffusion.errors import InputError, ModelError, suggestion
 from ortdiffusion.export.sources import NOTES_FILE, Source
-from ortdiffusion.runtime.request import Request
+from ortdiffusion.runtime.request.request import Request
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import DENOISERS, PARTS, PRECISIONS
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
-from ortdiffusion.runtime.providers import PROVIDERS, Provider
-from ortdiffusion.runtime.request import MAX_SIDE
+from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
+from ortdiffusion.runtime.request.request import MAX_SIDE
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

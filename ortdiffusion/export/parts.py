@@ -36,7 +36,7 @@ from ortdiffusion.manifest import (
     Tokenization,
     variant_of,
 )
-from ortdiffusion.runtime.providers import providers_for
+from ortdiffusion.runtime.providers.table import providers_for
 
 log = logging.getLogger(__name__)
 

@@ -36,8 +36,8 @@ from ortdiffusion.manifest import (
     StaticSizes,
 )
 from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
-from ortdiffusion.runtime.providers import Provider, is_cpu_int8, providers_for
-from ortdiffusion.runtime.request import check_side
+from ortdiffusion.runtime.providers.table import Provider, is_cpu_int8, providers_for
+from ortdiffusion.runtime.request.request import check_side
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from ortdiffusion.export.parts import folders_of
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.staging import link_files
 from ortdiffusion.manifest import DENOISERS, MANIFEST_FILE, VALIDATION_IMAGE, Manifest, Part
-from ortdiffusion.runtime.providers import providers_for
+from ortdiffusion.runtime.providers.table import providers_for
 
 
 def check_fits(plan: Plan, existing: Manifest) -> None:

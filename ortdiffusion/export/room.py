@@ -11,9 +11,9 @@ from ortdiffusion.errors import ExportError, size_text
 from ortdiffusion.export.calibration import helper_parts
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.ranges import draft_parts
-from ortdiffusion.runtime.fit import loaded_bytes, precision_that_fits
-from ortdiffusion.runtime.memory import free_memory
-from ortdiffusion.runtime.providers import PROVIDERS, Provider
+from ortdiffusion.runtime.model.memory_fit import loaded_bytes, precision_that_fits
+from ortdiffusion.runtime.providers.memory import free_memory
+from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
 
 _HOST = PROVIDERS["cpu"]
 

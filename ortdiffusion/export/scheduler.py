@@ -8,7 +8,7 @@ import diffusers
 
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import Training
-from ortdiffusion.runtime.scheduler_configs import (
+from ortdiffusion.runtime.sampling.scheduler_configs import (
     IMPLEMENTED,
     SCHEDULER_FILE,
     Sampling,
@@ -18,7 +18,7 @@ from ortdiffusion.runtime.scheduler_configs import (
     unmet_settings,
     warn_of_inexact,
 )
-from ortdiffusion.runtime.schedules import FLOW_TIMESTEPS
+from ortdiffusion.runtime.sampling.schedules import FLOW_TIMESTEPS
 
 PREDICTION_TYPES = {"epsilon": "epsilon", "v": "v_prediction"}
 _MOST_SHIFT = 100  # far past that, the first timesteps can't be told apart in float32

@@ -14,7 +14,7 @@ from ortdiffusion.export.sources import INDEX_FILE, NOTES_FILE, Source, open_sou
 from ortdiffusion.export.weights.kinds import VAE_PREFIXES, not_a_checkpoint
 from ortdiffusion.export.weights.matching import TRAINING_STATE, check_none_left, describe_left_out
 from ortdiffusion.export.weights.selection import shards_beside
-from ortdiffusion.runtime.scheduler_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 

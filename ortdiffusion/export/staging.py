@@ -12,8 +12,8 @@ import filelock
 
 from ortdiffusion.errors import ExportError, InputError, ModelError
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
-from ortdiffusion.runtime.catalog import is_export
-from ortdiffusion.runtime.images import check_writable
+from ortdiffusion.runtime.model.catalog import is_export
+from ortdiffusion.runtime.results.images import check_writable
 
 log = logging.getLogger(__name__)
 

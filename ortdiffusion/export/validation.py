@@ -15,7 +15,7 @@ from ortdiffusion.export.trials import trial_request
 from ortdiffusion.export.worker import run_without_torch
 from ortdiffusion.manifest import VALIDATION_IMAGE, ImageCheck, Manifest, Validation
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.likeness import psnr, relative_error
+from ortdiffusion.runtime.metrics import psnr, relative_error
 
 log = logging.getLogger(__name__)
 

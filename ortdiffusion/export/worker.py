@@ -17,16 +17,17 @@ import numpy as np
 
 from ortdiffusion import errors
 from ortdiffusion.manifest import VALIDATION_IMAGE, Manifest
-from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.arrays import Tensors
-from ortdiffusion.runtime.generation import generate, plan_turns
-from ortdiffusion.runtime.graphs import Graphs
-from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.providers import PROVIDERS, find_provider, onnxruntime, open_session
-from ortdiffusion.runtime.request import Request
-from ortdiffusion.runtime.results import Result
-from ortdiffusion.runtime.settings import Settings
-from ortdiffusion.runtime.stages import Stages
+from ortdiffusion.runtime.engine.session_pool import Graphs
+from ortdiffusion.runtime.families.stages import Stages
+from ortdiffusion.runtime.generation.loop import generate, plan_turns
+from ortdiffusion.runtime.model import vae
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.providers.selection import find_provider, onnxruntime, open_session
+from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.request.settings import Settings
+from ortdiffusion.runtime.results.result import Result
 
 _START = """
 import json, sys

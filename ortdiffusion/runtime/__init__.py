@@ -1,9 +1,9 @@
 """Generating images from an export, on ONNX Runtime alone."""
 
-from ortdiffusion.runtime.descriptions import ModelInfo, model_info
+from ortdiffusion.runtime.model.descriptions import ModelInfo, model_info
 from ortdiffusion.runtime.pipeline import Pipeline
-from ortdiffusion.runtime.request import Request
-from ortdiffusion.runtime.results import Result, Step
-from ortdiffusion.runtime.streams import Stream
+from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.results.result import Result, Step
+from ortdiffusion.runtime.stream import Stream
 
 __all__ = ["ModelInfo", "Pipeline", "Request", "Result", "Step", "Stream", "model_info"]

@@ -20,23 +20,24 @@ from ortdiffusion.errors import (
 )
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
-from ortdiffusion.runtime.adapters.shelf import Shelf
 from ortdiffusion.runtime.arrays import Tensors
-from ortdiffusion.runtime.catalog import locate, read_manifest
-from ortdiffusion.runtime.descriptions import ModelInfo, info_of
+from ortdiffusion.runtime.engine.overrides import Overrides
+from ortdiffusion.runtime.engine.session_pool import Graphs
+from ortdiffusion.runtime.engine.worker import Cancellation, Worker
 from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.fit import check_each_fits, fit_together
-from ortdiffusion.runtime.graphs import Graphs
-from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.overrides import Overrides
-from ortdiffusion.runtime.preparation import prepare
-from ortdiffusion.runtime.providers import Provider, choose_provider, providers_for
-from ortdiffusion.runtime.request import Request, as_request
-from ortdiffusion.runtime.results import Result, Step
-from ortdiffusion.runtime.samplers import SAMPLERS
-from ortdiffusion.runtime.streams import Stream
-from ortdiffusion.runtime.supplied import Supplied
-from ortdiffusion.runtime.worker import Cancellation, Worker
+from ortdiffusion.runtime.generation.adapter_cache import Shelf
+from ortdiffusion.runtime.generation.preparation import prepare
+from ortdiffusion.runtime.model.catalog import locate, read_manifest
+from ortdiffusion.runtime.model.descriptions import ModelInfo, info_of
+from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.providers.selection import choose_provider
+from ortdiffusion.runtime.providers.table import Provider, providers_for
+from ortdiffusion.runtime.request.request import Request, as_request
+from ortdiffusion.runtime.request.supplied import Supplied
+from ortdiffusion.runtime.results.result import Result, Step
+from ortdiffusion.runtime.sampling.samplers import SAMPLERS
+from ortdiffusion.runtime.stream import Stream
 
 log = logging.getLogger(__name__)
 

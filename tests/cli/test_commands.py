@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.samplers import SAMPLERS
+from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from tests.support.paths import edit_json
 
 QUICK = ("--steps", 2, "--provider", "cpu")

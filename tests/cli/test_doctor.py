@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ortdiffusion.doctor import report, verdicts
-from ortdiffusion.runtime import providers
+from ortdiffusion.runtime.providers import selection
 
 PLUGIN = """
 import os, time, onnxruntime
@@ -44,9 +44,9 @@ def rows_of(printed):
 
 def test_doctor_draws_and_a_provider_that_does_not_start_is_no_fault(cli, install, monkeypatch):
     install("absent", "raise OSError(f'{__file__} finds no card')")
-    usual = providers.installed_providers
+    usual = selection.installed_providers
     monkeypatch.setattr(
-        providers, "installed_providers", lambda: [n for n in usual() if n in ("cpu", "absent")]
+        selection, "installed_providers", lambda: [n for n in usual() if n in ("cpu", "absent")]
     )
     status, out, _ = cli("doctor")
     cpu, absent = rows_of(out).values()
@@ -54,7 +54,7 @@ def test_doctor_draws_and_a_provider_that_does_not_start_is_no_fault(cli, instal
     assert cpu["cpu"] == "works" and "against the stored picture" in cpu["picture"]
     assert absent["absent"] == "doesn't start"
     assert ".../onnxruntime_ep_absent.py finds no card" in absent["cause"]
-    assert f"onnxruntime {providers.onnxruntime().__version__}" in out
+    assert f"onnxruntime {selection.onnxruntime().__version__}" in out
     assert "Jane" not in out and sys.prefix not in out
 
 

@@ -5,9 +5,9 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.graphs import Graphs
-from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.providers import choose_provider
+from ortdiffusion.runtime.engine.session_pool import Graphs
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.providers.selection import choose_provider
 from tests.support.paths import DEMO_SOURCE
 
 

@@ -13,7 +13,8 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, SetupError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime import tuning, vae
+from ortdiffusion.runtime.engine import session_options
+from ortdiffusion.runtime.model import vae
 from tests.support import oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_cuda, load_graph, operators, session
@@ -27,7 +28,7 @@ UNPROVEN = {"target": "cuda", "validate": "none"}
 
 @pytest.fixture
 def emulated(monkeypatch):
-    open_session = tuning.open_session
+    open_session = session_options.open_session
 
     def open_emulated(model, provider, options, *rest):
         if isinstance(model, bytes):  # with a LoRA's branches
@@ -36,7 +37,7 @@ def emulated(monkeypatch):
             model = path
         return open_session(emulate_cuda(model), provider, options, *rest)
 
-    monkeypatch.setattr(tuning, "open_session", open_emulated)
+    monkeypatch.setattr(session_options, "open_session", open_emulated)
 
     def open_pipeline(folder):
         copy = Path(shutil.copytree(folder, "emulated"))

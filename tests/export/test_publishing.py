@@ -14,7 +14,7 @@ from ortdiffusion.export.networks.layers import Layers
 from ortdiffusion.export.staging import Staging
 from ortdiffusion.export.trials import trial_request
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
 from tests.support.checkpoints import edit_tensors
 from tests.support.limits import full_disk, linux_only
 from tests.support.paths import edit_json, snapshot

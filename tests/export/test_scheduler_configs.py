@@ -15,9 +15,9 @@ from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.scheduler import read_scheduler
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.optimum.scheduler import read_sampling
-from ortdiffusion.runtime.scheduler_configs import SCHEDULER_FILE
-from tests.runtime.test_samplers import our_steps, stock_steps
+from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling.training_schedule import read_sampling
+from tests.runtime.sampling.test_samplers import our_steps, stock_steps
 from tests.support import oracle
 from tests.support.checkpoints import BETAS
 from tests.support.measures import relative_error

@@ -9,7 +9,7 @@ from ortdiffusion.errors import DownloadError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.presets import FP16_SDXL_VAE, PRESETS
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.providers import PROVIDERS
+from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.checkpoints import XL_VAE, edit_tensors, write_network
 from tests.support.hub import COMMIT
 from tests.support.paths import edit_json, write_json

@@ -17,7 +17,8 @@ from ortdiffusion.export.products import CUDA_LAYERS, LAYERS, integers
 from ortdiffusion.export.products.rotated import RotatedInt8Layers
 from ortdiffusion.export.writer import store_weights, write_graph
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.providers import PROVIDERS, open_session
+from ortdiffusion.runtime.providers.selection import open_session
+from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support import oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_bf16, load_graph, session

@@ -1,7 +1,7 @@
 import pytest
 
-from ortdiffusion.runtime.caches import CACHE_VARIABLE
-from ortdiffusion.runtime.providers import PROVIDERS
+from ortdiffusion.runtime.engine.caches import CACHE_VARIABLE
+from ortdiffusion.runtime.providers.table import PROVIDERS
 
 
 @pytest.fixture

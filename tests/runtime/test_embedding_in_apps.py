@@ -14,8 +14,8 @@ import pytest
 
 from ortdiffusion import Pipeline, Request, model_info
 from ortdiffusion.errors import CancelledError, InputError
-from ortdiffusion.runtime.noise import Noise
-from ortdiffusion.runtime.sessions import Session
+from ortdiffusion.runtime.engine.sessions import Session
+from ortdiffusion.runtime.sampling.noise import Noise
 from tests.support.paths import ROOT, SUNSET, edit_json, read_json
 from tests.support.runs import watch
 

@@ -11,7 +11,8 @@ from PIL import Image
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request
 from ortdiffusion.errors import GenerationError, InputError, ModelError
-from ortdiffusion.runtime import fit, graph_files, tuning
+from ortdiffusion.runtime.engine import graph_files, session_options
+from ortdiffusion.runtime.model import memory_fit
 from tests.support.measures import psnr
 from tests.support.runs import rows_of, watch, watch_loaded
 
@@ -148,19 +149,19 @@ def test_low_memory_holds_one_graph_and_draws_the_same(demo):
 
 @pytest.mark.parametrize(("free", "expected"), [(5 * 10**7, True), (10**10, False), (None, False)])
 def test_low_memory_turns_itself_on(monkeypatch, free, expected):
-    monkeypatch.setattr(fit, "free_memory", lambda provider, **_: free)
+    monkeypatch.setattr(memory_fit, "free_memory", lambda provider, **_: free)
     assert Pipeline("demo", provider="cpu").low_memory is expected
 
 
 def test_a_graph_that_does_not_fit_is_retried_alone(demo, monkeypatch):
-    pipe, open_session = Pipeline("demo", provider="cpu"), tuning.open_session
+    pipe, open_session = Pipeline("demo", provider="cpu"), session_options.open_session
 
     def one_at_most(path, *arguments):
         if any(other.parent != Path(path).parent for other in pipe._graphs.loaded):
             raise RuntimeError("CUDA failure 2: out of memory")
         return open_session(path, *arguments)
 
-    monkeypatch.setattr(tuning, "open_session", one_at_most)
+    monkeypatch.setattr(session_options, "open_session", one_at_most)
     result = pipe.generate("a dog", seed=1, steps=2)
     assert pipe.low_memory
     assert result.image == demo.generate(result.request).image

@@ -9,7 +9,7 @@ from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources import Source
 from ortdiffusion.manifest import Conditioning
-from ortdiffusion.runtime import stock_defaults
+from ortdiffusion.runtime.sampling import diffusers_defaults
 
 
 class Family(ABC):
@@ -24,7 +24,7 @@ class Family(ABC):
     embedding_names: ClassVar[tuple[str, ...]] = ("prompt_embeds", "negative_prompt_embeds")
 
     default_guidance: float
-    default_steps = stock_defaults.STEPS
+    default_steps = diffusers_defaults.STEPS
     text_encoders: dict[str, TextEncoder]
     denoiser: Denoiser
     conditioning: Conditioning

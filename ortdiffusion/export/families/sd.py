@@ -12,7 +12,7 @@ from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources import Component, Source
 from ortdiffusion.manifest import Conditioning
-from ortdiffusion.runtime import stock_defaults
+from ortdiffusion.runtime.sampling import diffusers_defaults
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class StableDiffusion(Family):
         "StableDiffusionInpaintPipeline",
         _LCM_PIPELINE,
     )
-    default_guidance = stock_defaults.GUIDANCE[name]
+    default_guidance = diffusers_defaults.GUIDANCE[name]
     loading: ClassVar[dict[str, Any]] = {"safety_checker": None, "feature_extractor": None}
     vae_scale = 0.18215
     fp16_vae = "stabilityai/sd-vae-ft-mse"
@@ -41,7 +41,7 @@ class StableDiffusion(Family):
         self.denoiser = UNet(Component(source, "unet"))
         self.conditioning = Conditioning(
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
-            clip_layers_removed=stock_defaults.clip_layers_removed(
+            clip_layers_removed=diffusers_defaults.clip_layers_removed(
                 encoder.skeleton.config.num_hidden_layers
             ),
         )

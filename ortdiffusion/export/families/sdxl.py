@@ -12,7 +12,7 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.presets import FP16_SDXL_VAE
 from ortdiffusion.export.sources import Component, Source
 from ortdiffusion.manifest import Conditioning
-from ortdiffusion.runtime import stock_defaults
+from ortdiffusion.runtime.sampling import diffusers_defaults
 
 
 class StableDiffusionXL(Family):
@@ -22,7 +22,7 @@ class StableDiffusionXL(Family):
         "StableDiffusionXLImg2ImgPipeline",
         "StableDiffusionXLInpaintPipeline",
     )
-    default_guidance = stock_defaults.GUIDANCE[name]
+    default_guidance = diffusers_defaults.GUIDANCE[name]
     loading: ClassVar[dict[str, Any]] = {"add_watermarker": False}
     vae_scale = 0.13025
     fp16_vae = FP16_SDXL_VAE
@@ -50,7 +50,7 @@ class StableDiffusionXL(Family):
         self.denoiser = UNet(Component(source, "unet"), time_id_count=5 if self.is_refiner else 6)
         self.conditioning = Conditioning(
             zero_absent_negative=bool(index.get("force_zeros_for_empty_prompt", True)),
-            aesthetic_scores=stock_defaults.AESTHETIC_SCORES if self.is_refiner else None,
+            aesthetic_scores=diffusers_defaults.AESTHETIC_SCORES if self.is_refiner else None,
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
         )
 

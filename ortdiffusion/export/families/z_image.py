@@ -13,8 +13,8 @@ from ortdiffusion.export.networks.z_transformer import ZTransformer
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources import NOTES_FILE, Component, Source
 from ortdiffusion.manifest import Conditioning
-from ortdiffusion.runtime import stock_defaults
-from ortdiffusion.runtime.scheduler_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling import diffusers_defaults
+from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _TURBO_SHIFT = 3
 class ZImage(Family):
     name = "z-image"
     pipelines = ("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline")
-    default_guidance = stock_defaults.GUIDANCE[name]
+    default_guidance = diffusers_defaults.GUIDANCE[name]
     is_flow = True
     vae_scale = 0.3611
     vae_shift = 0.1159

@@ -15,7 +15,7 @@ from ortdiffusion.export.stock import stock_embeddings, stock_latents, vae_laten
 from ortdiffusion.export.trials import PROMPTS, trial_request
 from ortdiffusion.manifest import GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.memory import release_memory
+from ortdiffusion.runtime.providers.memory import release_memory
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from ortdiffusion.export.merge.interface import (
 )
 from ortdiffusion.export.merge.sides import files_of, open_side
 from ortdiffusion.export.writer import DataFile
-from ortdiffusion.runtime.images import check_writable
+from ortdiffusion.runtime.results.images import check_writable
 
 
 def merge(first: Path, second: Path, output: Path, force: bool) -> Path:

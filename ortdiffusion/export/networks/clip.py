@@ -14,8 +14,8 @@ from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.sources import Component
 from ortdiffusion.export.weights.names import Spell, open_clip
 from ortdiffusion.runtime.adapters.sites import TOKEN_TABLE, Site
-from ortdiffusion.runtime.request import MAX_CLIP_SKIP
-from ortdiffusion.runtime.stock_defaults import clip_layers_removed
+from ortdiffusion.runtime.request.request import MAX_CLIP_SKIP
+from ortdiffusion.runtime.sampling.diffusers_defaults import clip_layers_removed
 
 
 class ClipText(TextEncoder):

@@ -9,7 +9,7 @@ import numpy as np
 from ortdiffusion.export.graph import Upsampler, Weight
 from ortdiffusion.export.networks.layers import Layers, Module
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.request import MAX_SIDE
+from ortdiffusion.runtime.request.request import MAX_SIDE
 
 HALVES = (".values", ".gate")
 _PADDING = np.array([-1], np.int32)  # a row and a column of zeros are appended to the map

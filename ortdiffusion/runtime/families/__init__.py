@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ortdiffusion.runtime.arrays import Predict, Tensors
 from ortdiffusion.runtime.families import sd, sdxl, z_image
-from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.settings import Settings
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.request.settings import Settings
 
 
 class Family(NamedTuple):

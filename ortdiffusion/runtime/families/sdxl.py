@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from ortdiffusion.runtime import clip
 from ortdiffusion.runtime.arrays import Predict, Tensors
-from ortdiffusion.runtime.guidance import is_guided, unet_predictor
-from ortdiffusion.runtime.model import Layer, Model
-from ortdiffusion.runtime.settings import Settings
+from ortdiffusion.runtime.families import clip
+from ortdiffusion.runtime.families.unet import is_guided, unet_predictor
+from ortdiffusion.runtime.model.model import Layer, Model
+from ortdiffusion.runtime.request.settings import Settings
 
 _TRAINED_CLIP_SKIP = 2
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Array, Pace, Predict, Tensors
-from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.schedules import FLOW_TIMESTEPS
-from ortdiffusion.runtime.settings import Settings
-from ortdiffusion.runtime.stages import Reuse, Stages, runs_in_stages
+from ortdiffusion.runtime.families.stages import Reuse, Stages, runs_in_stages
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.request.settings import Settings
+from ortdiffusion.runtime.sampling.schedules import FLOW_TIMESTEPS
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""ONNX Runtime's sessions: opening, feeding and unloading them."""

@@ -1,0 +1,82 @@
+"""IO binding: values that stay on a GPU from one run, or one graph, to the next."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortdiffusion.runtime.arrays import Array, Values
+from ortdiffusion.runtime.engine.arena import SHRINKAGE
+from ortdiffusion.runtime.providers.selection import onnxruntime
+
+
+class Device(NamedTuple):
+    kind: str
+    number: int = 0
+
+
+def allocate(like: Any, device: Device) -> Any:
+    """A buffer, in no session's arena, for an array or a value that is on the device already."""
+    return onnxruntime().OrtValue.ortvalue_from_shape_and_type(*layout(like), *device)
+
+
+def copy_to(device: Device, value: Any) -> Any:
+    buffer = allocate(value, device)
+    buffer.update_inplace(value)
+    return buffer
+
+
+def layout(value: Any) -> tuple[tuple[int, ...], Any]:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype.type
+    return tuple(value.shape()), value.element_type()
+
+
+def to_host(value: Any) -> Array:
+    return value if isinstance(value, np.ndarray) else np.asarray(value.numpy())
+
+
+class Binding:
+    def __init__(self, session: Any, device: Device, run_options: Any = None) -> None:
+        self._session, self._device, self._run_options = session, device, run_options
+        self._outputs = [entry.name for entry in session.get_outputs()]
+        # Each input's last array. If it comes again, it is a condition, and gets a buffer.
+        self._seen: dict[str, tuple[Array, Any]] = {}
+
+    def run(self, feeds: Values, keep: bool) -> list[Any]:
+        binding = self._session.io_binding()
+        for name, value in feeds.items():
+            if isinstance(value, np.ndarray):
+                value = self._resident(name, value)
+            binding.bind_ortvalue_input(name, value)
+        for name in self._outputs:
+            binding.bind_output(name, *(self._device if keep else Device("cpu")))
+        self._session.run_with_iobinding(binding, self._run_options)
+        outputs: list[Any] = binding.get_outputs() if keep else binding.copy_outputs_to_cpu()
+        return outputs
+
+    def shrink(self) -> None:
+        """Return the free regions of the session's arena on a CUDA card.
+
+        ONNX Runtime does that only at the end of a run, so this starts one and stops it at once.
+        """
+        if self._device.kind != "cuda":
+            return
+        options, binding = onnxruntime().RunOptions(), self._session.io_binding()
+        options.terminate = True
+        options.add_run_config_entry(SHRINKAGE, f"gpu:{self._device.number}")
+        binding.bind_output(self._outputs[0])
+        with contextlib.suppress(RuntimeError):
+            self._session.run_with_iobinding(binding, options)
+
+    def _resident(self, name: str, array: Array) -> Any:
+        last, buffer = self._seen.get(name, (None, None))
+        # Lengths and switches, which have one axis or none, are often read by the host.
+        if last is not array or array.ndim < 2:
+            self._seen[name] = (array, None)
+            # Not `bind_cpu_input`, which knows no optional inputs.
+            return onnxruntime().OrtValue.ortvalue_from_numpy(array)
+        if buffer is None:
+            buffer = copy_to(self._device, array)
+            self._seen[name] = (array, buffer)
+        return buffer

@@ -1,0 +1,85 @@
+"""The options that each graph runs fastest with, on each provider."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ortdiffusion.runtime.adapters.splice import with_branches
+from ortdiffusion.runtime.engine import arena
+from ortdiffusion.runtime.engine.binding import Device
+from ortdiffusion.runtime.engine.contrib import with_contrib_operators
+from ortdiffusion.runtime.engine.graph_files import GraphFile
+from ortdiffusion.runtime.engine.overrides import Overrides
+from ortdiffusion.runtime.engine.provider_options import provider_options
+from ortdiffusion.runtime.providers.selection import onnxruntime, open_session
+from ortdiffusion.runtime.providers.table import Provider
+
+
+@dataclass(frozen=True)
+class Tuning:
+    provider: Provider
+    threads: int | None
+    exact: bool
+    overrides: Overrides = field(default_factory=Overrides)
+
+    @property
+    def card(self) -> int:
+        """The number of the NVIDIA card."""
+        chosen = self.overrides.provider_settings.get("device_id", 0)
+        return int(chosen) if self.provider.is_nvidia else 0
+
+    @property
+    def device(self) -> Device | None:
+        return Device(self.provider.device, self.card) if self.provider.device else None
+
+    def open(self, graph: GraphFile, more: dict[str, str]) -> Any:
+        """`more` are options for the provider."""
+        options = onnxruntime().SessionOptions()
+        options.intra_op_num_threads = self.threads or 0
+        # A memory pattern is a second copy of the working memory, for every shape seen.
+        options.enable_mem_pattern = False
+        # Each session has its own threads, which would spin on while the next stage runs.
+        entries = {"session.force_spinning_stop": "1"}
+        disabled = []
+        if self.provider.name == "cpu":
+            entries |= arena.sharing()
+            disabled = _tune_for_cpu(graph, options, entries)
+        else:
+            options.enable_cpu_mem_arena = not graph.is_vae
+        settings = provider_options(self.provider, graph, self.threads, self.exact)
+        if self.provider.name == "cuda":
+            settings |= _tune_for_cuda(graph, options, entries)
+        model: str | bytes = str(graph.path)
+        if graph.branches:
+            model = with_branches(graph.path, graph.branches)
+        if operators := self.provider.contrib_operators:
+            serialised = model if isinstance(model, bytes) else graph.path.read_bytes()
+            model = with_contrib_operators(serialised, operators)
+        if isinstance(model, bytes):
+            entries["session.model_external_initializers_file_folder_path"] = str(graph.path.parent)
+        for dimension, size in graph.sizes.items():
+            options.add_free_dimension_override_by_name(dimension, size)
+        self.overrides.apply(options)
+        for name, value in (entries | self.overrides.entries).items():
+            options.add_session_config_entry(name, value)
+        settings |= more | self.overrides.provider_settings
+        return open_session(model, self.provider, options, settings, disabled)
+
+
+def _tune_for_cpu(graph: GraphFile, options: Any, entries: dict[str, str]) -> list[str]:
+    """Returns the optimisers to leave out."""
+    # As written, nodes hold the fewest large values at once. In int8 many are added while loading.
+    if graph.part.int8_share is None:
+        options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
+    if graph.is_mapped:
+        entries["session.disable_prepacking"] = "1"
+    # int8's few fp32 convolutions would each copy their maps to another layout and back.
+    return ["NchwcTransformer"] if graph.is_mapped or graph.part.int8_share else []
+
+
+def _tune_for_cuda(graph: GraphFile, options: Any, entries: dict[str, str]) -> dict[str, str]:
+    """Returns options for the provider."""
+    entries |= arena.WEIGHTS_APART
+    if graph.is_vae and graph.part.written_for_cuda:
+        options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
+    # Without TF32, no convolution gets tensor cores. It has fp16's ten bits, and fp32's range.
+    return {"use_tf32": "1"} if graph.has_fp16_convolutions else {}

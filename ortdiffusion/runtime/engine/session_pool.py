@@ -1,0 +1,168 @@
+"""Loading and running graphs, as many at a time as memory allows."""
+
+import logging
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from ortdiffusion.errors import (
+    GenerationError,
+    ModelError,
+    OrtDiffusionError,
+    OutOfMemoryError,
+    first_line,
+)
+from ortdiffusion.runtime.arrays import Values, require_finite
+from ortdiffusion.runtime.engine import arena
+from ortdiffusion.runtime.engine.distance import Distance
+from ortdiffusion.runtime.engine.graph_files import GraphFile
+from ortdiffusion.runtime.engine.overrides import Overrides
+from ortdiffusion.runtime.engine.session_options import Tuning
+from ortdiffusion.runtime.engine.sessions import Session
+from ortdiffusion.runtime.engine.static_shapes import StaticSessions
+from ortdiffusion.runtime.engine.worker import Cancellation
+from ortdiffusion.runtime.providers.memory import release_memory, trim_heap
+from ortdiffusion.runtime.providers.table import Provider
+from ortdiffusion.runtime.providers.threads import usable_threads
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_NOT_FINITE = "Try a lower guidance or an fp32 export, and check the files with `info --verify`."
+_OUT_OF_MEMORY = re.compile(
+    r"out.?of.?(device.?)?memory|bad.alloc|failed to allocate|alloc_failed|available memory of"
+    r"|8007000E|max buffer size",
+    re.IGNORECASE,
+)
+
+
+class Graphs:
+    """The sessions of a pipeline. Each loads when it is first run. For one thread at a time.
+
+    `exact` keeps a provider from lowering the precision of its own accord.
+    """
+
+    def __init__(
+        self,
+        provider: Provider,
+        threads: int | None,
+        low_memory: bool,
+        exact: bool = False,
+        overrides: Overrides | None = None,
+    ) -> None:
+        self.provider = provider
+        self.low_memory = low_memory
+        # Told of each run's inputs, exactly as the graph gets them.
+        self.observer: Callable[[Path, Values], None] | None = None
+        threads = threads or usable_threads()
+        self._tuning = Tuning(provider, threads, exact, overrides or Overrides())
+        self.distance = Distance(self._tuning)
+        self._sessions: dict[Path, Session | StaticSessions] = {}
+        self._cancellation = Cancellation()
+
+    @property
+    def loaded(self) -> list[Path]:
+        return list(self._sessions)
+
+    @property
+    def card(self) -> int:
+        return self._tuning.card
+
+    def under(self, cancellation: Cancellation, job: Callable[[], T]) -> T:
+        """Do a job whose runs stop if it is cancelled."""
+        outer, self._cancellation = self._cancellation, cancellation
+        try:
+            cancellation.check()
+            return job()
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                "There isn't enough memory. Try a smaller image, or a lower --count."
+            ) from error
+        finally:
+            self._cancellation = outer
+
+    def run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
+        try:
+            return self._run(graph, inputs, keep)
+        except OutOfMemoryError:
+            if all(each.graph.group == graph.group for each in self._sessions.values()):
+                raise
+        log.warning("Out of memory: holding one graph at a time from here on.")
+        self.low_memory = True
+        self.unload()
+        return self._run(graph, inputs, keep)
+
+    def unload(self, unwanted: Callable[[GraphFile], bool] = lambda graph: True) -> None:
+        paths = [path for path, each in self._sessions.items() if unwanted(each.graph)]
+        for path in paths:
+            del self._sessions[path]
+        if paths:
+            self.distance.release()
+            arena.shrink()
+            release_memory()
+
+    def _run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
+        cancellation = self._cancellation
+        if graph.is_vae and self.provider.name == "cpu":
+            # The peak of an image's memory is near, and a mapped graph loads again at once.
+            self.unload(lambda other: other.is_mapped and other.reads_prompts)
+        if graph.is_vae:
+            self._shrink_arenas()
+        session = self._sessions.get(graph.path)
+        if session is None or session.graph.digest != graph.digest:
+            cancellation.check()
+            del session  # its weights make room for the new one's
+            session = self._load(graph)
+        observer = self.observer and partial(self.observer, graph.path)
+        try:
+            outputs = session.run(inputs, keep, observer, cancellation.run_options)
+        except Exception as error:
+            cancellation.check()
+            _explain(error, graph, GenerationError, "run", "Try --provider cpu.")
+        finally:
+            if graph.is_vae:  # its gigabytes are needed once an image
+                self._shrink_arenas()
+                trim_heap()
+        for values in () if keep else outputs.values():
+            require_finite(values, graph.name, _NOT_FINITE)
+        return outputs
+
+    def _shrink_arenas(self) -> None:
+        arena.shrink()
+        self.distance.release()
+        for session in self._sessions.values():
+            session.shrink()
+
+    def _load(self, graph: GraphFile) -> Session | StaticSessions:
+        def is_in_the_way(other: GraphFile) -> bool:
+            if other.path.parent != graph.path.parent:
+                return self.low_memory
+            # It has the same weights, and would hold its own copy of them.
+            return other.group != graph.group or other.branches != graph.branches
+
+        self.unload(is_in_the_way)
+        try:
+            kind = StaticSessions if self.provider.static_shapes else Session
+            self._sessions[graph.path] = kind(graph, self._tuning)
+        except Exception as error:
+            remedy = "Check it with `ortdiffusion info --verify`."
+            if any(path.is_symlink() for path in graph.path.parent.glob("*")):
+                remedy = "ONNX Runtime may refuse linked files: copy them, or link the folder."
+            _explain(error, graph, ModelError, "load", remedy)
+        return self._sessions[graph.path]
+
+
+def _explain(
+    error: Exception, graph: GraphFile, kind: type[OrtDiffusionError], action: str, remedy: str
+) -> NoReturn:
+    """ONNX Runtime's exceptions share no base class."""
+    if isinstance(error, OrtDiffusionError | OSError):
+        raise error
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        raise OutOfMemoryError(
+            f"There isn't enough memory to {action} the {graph.name}. Try a smaller "
+            "image, --low-memory, or an export with a lower --precision."
+        ) from error
+    raise kind(f"Can't {action} {graph.path}: {first_line(error)}. {remedy}") from error

@@ -1,0 +1,111 @@
+"""One loaded graph: it takes any batch size, and values of any float type."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ortdiffusion.runtime.adapters.splice import ADDED
+from ortdiffusion.runtime.arrays import Array, Values
+from ortdiffusion.runtime.engine.binding import Binding
+from ortdiffusion.runtime.engine.cuda_graphs import CAPTURE_REFUSED, Replays, why_not_recorded
+from ortdiffusion.runtime.engine.graph_files import GraphFile
+from ortdiffusion.runtime.engine.session_options import Tuning
+
+log = logging.getLogger(__name__)
+
+_DTYPES: dict[str, type[np.generic]] = {
+    "tensor(float)": np.float32,
+    "tensor(float16)": np.float16,
+    "tensor(double)": np.float64,
+    "tensor(int32)": np.int32,
+    "tensor(int64)": np.int64,
+}
+
+
+Observer: TypeAlias = Callable[[Values], None] | None
+
+
+class Session:
+    def __init__(self, graph: GraphFile, tuning: Tuning) -> None:
+        self.graph = graph
+        self._session, self._on_device = _open(graph, tuning)
+        entries = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
+        self._inputs = [entry.name for entry in entries]
+        # What an earlier stage or an adapter made has a dot in its name, and needs no conversion.
+        self._own_inputs = [
+            (e.name, _DTYPES[e.type], e.shape) for e in entries if "." not in e.name
+        ]
+        self._outputs = [entry.name for entry in self._session.get_outputs()]
+        self._first = entries[0].name
+        self._batch = entries[0].shape[0] if isinstance(entries[0].shape[0], int) else None
+
+    def run(self, values: Values, keep: bool, observer: Observer, options: Any = None) -> Values:
+        """Takes what it needs from `values`. Outputs to `keep` stay as and where they are made."""
+        first = values[self._first]
+        if self._batch is None or not isinstance(first, np.ndarray) or len(first) == self._batch:
+            outputs = self._run(self._feeds(values, None), keep, observer, options)
+        else:
+            # A static graph gets whole batches: the last row fills what is missing.
+            order = np.minimum(np.arange(len(first) + -len(first) % self._batch), len(first) - 1)
+            runs = [
+                self._run(self._feeds(values, rows), False, observer, options)
+                for rows in order.reshape(-1, self._batch)
+            ]
+            outputs = [np.concatenate(pieces)[: len(first)] for pieces in zip(*runs, strict=True)]
+        if not keep:
+            # A result that lasts is copied, or it would pin its region of the arena.
+            as_float = np.asarray if self.graph.is_steps_work else np.array
+            outputs = [as_float(each, np.float32) for each in outputs]
+        return dict(zip(self._outputs, outputs, strict=True))
+
+    def shrink(self) -> None:
+        """Return its working memory on a card, unless a recording will write there again."""
+        if isinstance(self._on_device, Binding):
+            self._on_device.shrink()
+
+    def _feeds(self, values: Values, rows: Array | None) -> Values:
+        feeds = {name: values[name] for name in self._inputs if name in values}
+        if rows is not None:
+            batched = (n for n, value in feeds.items() if value.ndim and not n.startswith(ADDED))
+            feeds |= {name: feeds[name][rows] for name in batched}
+        for name, dtype, shape in self._own_inputs:
+            if (value := feeds.get(name)) is not None:
+                if name == "timestep":
+                    value = _timestep(value, dtype, shape)
+                feeds[name] = np.asarray(value, dtype, order="C")
+        return feeds
+
+    def _run(self, feeds: Values, keep: bool, observer: Observer, options: Any) -> list[Any]:
+        if observer:
+            observer(feeds)
+        if self._on_device:
+            if options and options.terminate:  # a bound run has options of its own
+                raise RuntimeError("terminated")
+            return self._on_device.run(feeds, keep)
+        outputs: list[Any] = self._session.run(self._outputs, feeds, options)
+        return outputs
+
+
+def _timestep(values: Array, dtype: type[np.generic], shape: list[Any]) -> Array:
+    """Some graphs take one for the whole batch, and some only whole numbers."""
+    values = values.ravel()[:1].reshape(shape) if shape in ([], [1]) else values
+    return values.round() if dtype in (np.int32, np.int64) else values
+
+
+def _open(graph: GraphFile, tuning: Tuning) -> tuple[Any, Binding | Replays | None]:
+    provider, device = tuning.provider, tuning.device
+    if device and provider.capture and graph.is_steps_work:
+        if reason := why_not_recorded(graph):
+            log.info("No CUDA graphs for the %s's %s: %s.", graph.name, graph.path.name, reason)
+        else:
+            try:
+                session = tuning.open(graph, {provider.capture: "1"})
+                return session, Replays(session, device)
+            except Exception as error:  # ONNX Runtime's exceptions share no base class
+                if not CAPTURE_REFUSED.search(str(error)):
+                    raise
+                log.info("No CUDA graphs for %s: some of it runs on the host.", graph.path.name)
+    session = tuning.open(graph, {})
+    return session, Binding(session, device) if device else None

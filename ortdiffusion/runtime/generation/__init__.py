@@ -1,0 +1,1 @@
+"""Carrying out a request: its plan, its first latents, and the loop."""

@@ -1,0 +1,1 @@
+"""An export folder: finding it, opening it, and running its parts."""

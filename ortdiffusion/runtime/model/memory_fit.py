@@ -1,0 +1,76 @@
+"""Whether graphs fit in memory: together, one at a time, or only at another precision."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from ortdiffusion.errors import OutOfMemoryError, size_text
+from ortdiffusion.manifest import PRECISIONS, Part
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.providers.memory import MEMORY_VARIABLE, free_memory
+from ortdiffusion.runtime.providers.table import Provider, providers_for
+
+log = logging.getLogger(__name__)
+
+# The VAE decoder's activations, the largest of any graph: about six maps of 256 channels.
+_WORKING_BYTES_PER_PIXEL = 6 * 256 * 4
+# The CPU provider widens fp16 to fp32, and adds a sum to each quantised block.
+_GROWTH_ON_CPU = {"fp16": 2.0, "int8": 1.1, "int4": 1.2}
+
+
+def loaded_bytes(stored: int, precision: str, provider: Provider) -> int:
+    return stored if provider.is_gpu else round(stored * _GROWTH_ON_CPU.get(precision, 1))
+
+
+def precision_that_fits(
+    part: str, offered: Iterable[str], provider: Provider, fits: Callable[[str], bool]
+) -> str | None:
+    """The most exact one that the provider can run."""
+    usable = [name for name in PRECISIONS if name in offered]
+    usable = [name for name in usable if provider.name in providers_for([(part, name, "ort")])]
+    return next(filter(fits, usable), None)
+
+
+def fit_together(models: list[Model]) -> bool:
+    provider, defaults = models[0].graphs.provider, models[0].recipe.defaults
+    needed = sum(_loaded(part, part.precision, provider) for _, part in _parts(models))
+    needed += defaults.width * defaults.height * _WORKING_BYTES_PER_PIXEL
+    free = free_memory(provider, card=models[0].graphs.card)
+    if free is None or needed <= free:
+        return True
+    log.info(
+        "Holding one graph at a time: together they need about %s, and %s is free.",
+        size_text(needed),
+        size_text(free),
+    )
+    return False
+
+
+def check_each_fits(models: list[Model]) -> None:
+    provider = models[0].graphs.provider
+    free = free_memory(provider, with_swap=True, card=models[0].graphs.card)
+    name, part = max(_parts(models), key=lambda pair: _loaded(pair[1], pair[1].precision, provider))
+    needed = _loaded(part, part.precision, provider)
+    if free is None or needed <= free:
+        return
+    lighter = precision_that_fits(
+        name,
+        part.weight_bytes,
+        provider,
+        lambda precision: _loaded(part, precision, provider) <= free,
+    )
+    remedy = "No precision would fit: free some memory"
+    if lighter:
+        size = size_text(_loaded(part, lighter, provider))
+        remedy = f"Export with --precision {lighter}, which needs {size}"
+    raise OutOfMemoryError(
+        f"The {name} needs about {size_text(needed)} of memory on {provider.name}, and "
+        f"{size_text(free)} is free. {remedy}. To try anyway, set {MEMORY_VARIABLE}."
+    )
+
+
+def _parts(models: list[Model]) -> list[tuple[str, Part]]:
+    return [(name, model.manifest.parts[name]) for model in models for name in model.recipe.needs]
+
+
+def _loaded(part: Part, precision: str, provider: Provider) -> int:
+    return loaded_bytes(part.weight_bytes.get(precision, 0), precision, provider)

@@ -1,0 +1,135 @@
+"""An export folder, opened for running."""
+
+import copy
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from ortdiffusion.errors import InputError, ModelError, first_line
+from ortdiffusion.manifest import (
+    DATA_FILE,
+    DENOISERS,
+    GRAPH_FILE,
+    LAYERS_FILE,
+    LORA_VARIANT,
+    Manifest,
+    Recipe,
+    variant_of,
+)
+from ortdiffusion.runtime.adapters.adaptation import Adaptation
+from ortdiffusion.runtime.adapters.lora import Shapes
+from ortdiffusion.runtime.arrays import Array, Tensors, Values
+from ortdiffusion.runtime.engine.graph_files import GraphFile
+from ortdiffusion.runtime.engine.session_pool import Graphs
+from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
+
+_CACHED_PROMPTS = 16  # Z-Image's longest takes 5 MB
+
+
+class Layer(NamedTuple):
+    """One of CLIP's hidden states. The last is 1 from the end."""
+
+    from_end: int
+    is_normed: bool
+
+
+class Model:
+    def __init__(self, folder: Path, manifest: Manifest, graphs: Graphs) -> None:
+        manifest.check_files(folder)
+        self.folder = folder.absolute()  # graphs load late, perhaps after a change of directory
+        self.manifest, self.graphs, self.adaptation = manifest, graphs, Adaptation()
+        self._files: dict[tuple[str, str], GraphFile] = {}
+        # Its adapted copies share these.
+        self.tables: dict[str, Array] = {}  # worked out when first needed
+        self._tokenizers: dict[str, PromptTokenizer] = {}
+        self._encoded: dict[object, Tensors] = {}  # the most recently used last
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.manifest.recipe_to_draw(self.folder)
+
+    @property
+    def denoiser(self) -> str:
+        return next(part for part in self.recipe.needs if part in DENOISERS)
+
+    def adapted(self, adaptation: Adaptation) -> "Model":
+        model = copy.copy(self)
+        model.adaptation, model._files = adaptation, {}
+        return model
+
+    def run(self, part: str, inputs: Values, file: str = GRAPH_FILE, keep: bool = False) -> Values:
+        """Outputs are finite float32 arrays, unless they are to `keep` for another graph."""
+        if (part, file) not in self._files:
+            self._files[part, file] = self._describe(part, file)
+        if factors := self.adaptation.feeds.get(part):
+            inputs = inputs | factors
+        return self.graphs.run(self._files[part, file], inputs, keep)
+
+    def encode(self, part: str, ids: tuple[int, ...], layer: Layer | None) -> Tensors:
+        """Of the outputs that hold every layer, only the one asked for is kept, as `states`."""
+        is_adapted = part in self.adaptation.lora or min(ids) < 0
+        key = (part, ids, layer, self.adaptation.key if is_adapted else None)
+        self._encoded[key] = self._encoded.pop(key, {}) or self._run_encoder(part, ids, layer)
+        if len(self._encoded) > _CACHED_PROMPTS:
+            del self._encoded[next(iter(self._encoded))]
+        return self._encoded[key]
+
+    def tokenizer(self, part: str) -> PromptTokenizer:
+        if part not in self._tokenizers:
+            tokenization = self.manifest.parts[part].tokenization
+            if tokenization is None:
+                raise ModelError(f"{self.folder / part} has no tokenizer. Export the model again.")
+            folder = self.folder / tokenization.folder
+            self._tokenizers[part] = PromptTokenizer(folder, tokenization)
+        return self._tokenizers[part]
+
+    def layer_shapes(self) -> Shapes:
+        parts = [part for part in self.recipe.needs if not part.startswith("vae")]
+        try:
+            return {p: json.loads((self.folder / p / LAYERS_FILE).read_bytes()) for p in parts}
+        except (OSError, ValueError) as error:
+            raise ModelError(
+                f"{self.folder.name} doesn't list its layers, as a LoRA needs: "
+                f"{first_line(error)}. Export the model with ortdiffusion."
+            ) from error
+
+    def close(self) -> None:
+        self._encoded.clear()
+        self._tokenizers.clear()
+
+    def _describe(self, part: str, file: str) -> GraphFile:
+        files, provider = self.manifest.files, self.graphs.provider
+        ranks = self.adaptation.ranks(part, fixed=provider.compiles)
+        variants = filter(None, (provider.variant_for(part), LORA_VARIANT if ranks else None))
+        names = (variant_of(file, variant) for variant in variants)
+        file = next((name for name in names if f"{part}/{name}" in files), file)
+        records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))
+        content = [record.sha256 for record in records if record] + [repr(ranks)] * bool(ranks)
+        digest = hashlib.sha256(" ".join(content).encode()).hexdigest()
+        return GraphFile(self.folder / part / file, self.manifest.parts[part], digest[:32], ranks)
+
+    def _run_encoder(self, part: str, ids: tuple[int, ...], layer: Layer | None) -> Tensors:
+        row, vectors = self.adaptation.token_inputs(part, ids)
+        every = self.run(part, {"input_ids": row, **vectors})
+        outputs: Tensors = {
+            name: every[name] for name in ("prompt_embeds", "text_embeds") if name in every
+        }
+        if layer:
+            states = _hidden_states(every, layer.is_normed)
+            if (excess := layer.from_end - len(states)) > 0:
+                raise InputError(
+                    f"The clip skip is more than this model's layers. Lower it by {excess}."
+                )
+            outputs["states"] = states[-layer.from_end].copy()
+        for values in outputs.values():
+            values.flags.writeable = False  # later requests get these same arrays
+        return outputs
+
+
+def _hidden_states(outputs: Tensors, normed: bool) -> list[Array]:
+    if (stack := outputs.get("normed_hidden_states" if normed else "hidden_states")) is not None:
+        return list(stack.swapaxes(0, 1))
+    # As optimum-onnx writes them.
+    numbered = [values for name, values in outputs.items() if name.startswith("hidden_states.")]
+    return [outputs["last_hidden_state"]] if normed else numbered

@@ -1,0 +1,154 @@
+"""The manifest that such a folder would have."""
+
+import datetime
+import json
+import mmap
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ortdiffusion.errors import ModelError, first_line
+from ortdiffusion.manifest import (
+    FORMAT_VERSION,
+    GRAPH_FILE,
+    PARTS,
+    Conditioning,
+    Defaults,
+    FileRecord,
+    LatentSpace,
+    Manifest,
+    Part,
+    Recipe,
+    Tokenization,
+)
+from ortdiffusion.runtime.protobuf import Message
+from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.sampling import diffusers_defaults
+from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling.training_schedule import read_sampling
+from ortdiffusion.runtime.text.clip_vocabulary import pad_id
+
+MARKS = ("model_index.json", f"unet/{GRAPH_FILE}")
+NEEDED_FILE = re.compile(
+    rf"model_index\.json|{SCHEDULER_FILE}|tokenizer(_2)?/\w+\.(json|txt)"
+    rf"|({'|'.join(PARTS)})/(config\.json|model\.onnx([._]data)?|weights\.pb)"
+)
+_PIPELINE = re.compile(
+    r"(ORT|Onnx)?(StableDiffusion|LatentConsistencyModel)(XL)?(Img2Img|Inpaint)?Pipeline"
+)
+_FLOAT16 = 10
+_CLIP_LENGTH = 77
+
+
+def read_optimum(folder: Path) -> Manifest:
+    try:
+        return _manifest(folder)
+    except ModelError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        fault = f"a config lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise ModelError(
+            f"Can't use {folder} as an export of optimum-onnx: {fault}. Copy or export it again."
+        ) from error
+
+
+def _manifest(folder: Path) -> Manifest:
+    index = _read(folder / MARKS[0])
+    if not (kind := _PIPELINE.fullmatch(index["_class_name"])):
+        raise ModelError(
+            f"{folder} is a {index['_class_name']}. Of optimum-onnx's exports, only those of "
+            "Stable Diffusion 1.x, 2.x and XL run."
+        )
+    is_xl, is_refiner = bool(kind[3]), bool(index.get("requires_aesthetics_score"))
+    encoders = ["text_encoder", "text_encoder_2"][is_refiner : 1 + is_xl]
+    names = [*encoders, "unet", "vae_decoder"] + ["vae_encoder"] * (folder / "vae_encoder").is_dir()
+    configs = {name: _read(folder / name / "config.json") for name in names}
+    parts = {name: _part(folder, name, configs) for name in names}
+    paths = sorted(path for pattern in ("*", "*/*") for path in folder.glob(pattern))
+    listed = {path.relative_to(folder).as_posix(): path for path in paths}
+    modified = (folder / MARKS[1]).stat().st_mtime
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        family="sdxl" if is_xl else "sd",
+        source="optimum-onnx",
+        revision=None,
+        created=datetime.datetime.fromtimestamp(modified, datetime.UTC).isoformat(),
+        precision=parts["unet"].precision,
+        target="portable",
+        providers=list(PROVIDERS),
+        parts=parts,
+        files={name: _record(p) for name, p in listed.items() if NEEDED_FILE.fullmatch(name)},
+        recipe=_recipe(folder, index, configs, encoders),
+    )
+
+
+def _recipe(
+    folder: Path, index: dict[str, Any], configs: dict[str, Any], encoders: Collection[str]
+) -> Recipe:
+    unet, vae, is_xl = configs["unet"], configs["vae_decoder"], "text_encoder_2" in encoders
+    is_refiner, embedded = "text_encoder" not in encoders, unet.get("time_cond_proj_dim")
+    channels, downscale = vae["latent_channels"], 2 ** (len(vae["block_out_channels"]) - 1)
+    stated = _read(folder / SCHEDULER_FILE)
+    sampler, curve, training = read_sampling(stated | ({} if is_xl else {"steps_offset": 1}))
+    steps, guidance = (
+        diffusers_defaults.STEPS,
+        diffusers_defaults.GUIDANCE["sdxl" if is_xl else "sd"],
+    )
+    if sampler == "lcm":
+        steps, guidance = diffusers_defaults.lcm_steps_and_guidance(bool(embedded))
+    size = unet["sample_size"]
+    height, width = (side * downscale for side in ((size, size) if isinstance(size, int) else size))
+    is_inpainting = unet["in_channels"] != channels
+    layers = configs.get("text_encoder", {}).get("num_hidden_layers")
+    return Recipe(
+        needs=[*encoders, "unet", "vae_decoder"] + ["vae_encoder"] * is_inpainting,
+        is_refiner=is_refiner,
+        # Tracing froze the UNet's branch for other sizes.
+        side_multiple=downscale * 2 ** (len(unet["block_out_channels"]) - 1),
+        defaults=Defaults(width, height, steps, guidance, sampler, curve),
+        conditioning=Conditioning(
+            zero_absent_negative=is_xl and index.get("force_zeros_for_empty_prompt", True),
+            aesthetic_scores=diffusers_defaults.AESTHETIC_SCORES if is_refiner else None,
+            guidance_embedding_width=embedded,
+            clip_layers_removed=diffusers_defaults.clip_layers_removed(layers),
+        ),
+        latents=LatentSpace.of_vae(vae, channels, downscale),
+        training=training,
+        is_inpainting=is_inpainting,
+    )
+
+
+def _part(folder: Path, name: str, configs: dict[str, Any]) -> Part:
+    interface, tokenization = {}, None
+    if name == "unet":
+        interface = {"encoder_hidden_states": configs[name]["cross_attention_dim"]}
+        if second := configs.get("text_encoder_2"):
+            interface["text_embeds"] = second["projection_dim"]
+    elif name.startswith("text_encoder"):
+        interface = {"width": configs[name]["hidden_size"]}
+        own = name.replace("text_encoder", "tokenizer")
+        tokenization = Tokenization(own, _CLIP_LENGTH, pad_id(folder / own))
+    with (
+        (folder / name / GRAPH_FILE).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        model = Message.of(data)
+        opset = model.first(8, 2).integer()
+        is_half = model.first(7, 12, 2, 1, 1).integer() == _FLOAT16  # the first output's type
+    precision = "fp16" if is_half else "fp32"
+    files = (p for p in (folder / name).iterdir() if NEEDED_FILE.fullmatch(f"{name}/{p.name}"))
+    sizes = {precision: sum(path.stat().st_size for path in files)}
+    return Part(
+        "optimum-onnx", precision, "portable", opset, interface, sizes, tokenization=tokenization
+    )
+
+
+def _record(path: Path) -> FileRecord:
+    """Hashing would take long, so the file's size and time stand for its content."""
+    status = path.stat()
+    return FileRecord(status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes()))

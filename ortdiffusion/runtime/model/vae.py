@@ -1,0 +1,77 @@
+"""Between the denoiser's latents and pixels from -1 to 1."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortdiffusion.errors import ModelError, OutOfMemoryError
+from ortdiffusion.runtime.arrays import Array, Tensors
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.model.tiles import in_tiles
+
+log = logging.getLogger(__name__)
+
+# In latents. SDXL's usual sizes run whole, since tiles don't give exactly diffusers' picture.
+LARGEST_WHOLE_AREA = 136 * 136
+TILE = 104
+_SMALLEST_TILE = 24
+_LOG_VARIANCES = (-30, 20)  # as diffusers bounds them
+
+
+def decode(model: Model, latents: Array) -> Array:
+    scale, shift = _scale_and_shift(model, "vae_decoder")
+    downscale = model.recipe.latents.downscale
+    return _run(model, "vae_decoder", "latent_sample", latents / scale + shift, 1, downscale)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    mean: Array
+    deviation: Array | None  # TAESD has none
+
+    def sample(self, noise: Callable[[], Array]) -> Array:
+        return self.mean if self.deviation is None else self.mean + self.deviation * noise()
+
+
+def encode(model: Model, pixels: Array) -> Encoded:
+    if not (model.folder / "vae_encoder").is_dir():
+        raise ModelError(f"{model.folder} has no vae_encoder. Export the model again.")
+    scale, shift = _scale_and_shift(model, "vae_encoder")
+    parameters = _run(model, "vae_encoder", "sample", pixels, model.recipe.latents.downscale, 1)
+    if parameters.shape[1] == model.recipe.latents.channels:  # older optimum samples by itself
+        return Encoded((parameters - shift) * scale, None)
+    mean, log_variance = np.split(parameters, 2, axis=1)
+    deviation = np.exp(log_variance.clip(*_LOG_VARIANCES) / 2) * scale
+    is_tiny = model.manifest.parts["vae_encoder"].scaled_latents
+    return Encoded((mean - shift) * scale, None if is_tiny else deviation)
+
+
+def _scale_and_shift(model: Model, part: str) -> Array:
+    space = model.recipe.latents
+    pair = (
+        [[1.0], [0.0]] if model.manifest.parts[part].scaled_latents else [space.scale, space.shift]
+    )
+    return np.array(pair, np.float32)[..., None, None]
+
+
+def _run(model: Model, part: str, name: str, values: Array, scale_in: int, scale_out: int) -> Array:
+    def whole(piece: Array) -> Array:
+        outputs: Tensors = model.run(part, {name: piece})
+        (output,) = outputs.values()
+        return output
+
+    if model.manifest.static:
+        return whole(values)
+    height, width = (side // scale_in for side in values.shape[2:])
+    tile = TILE if height * width > LARGEST_WHOLE_AREA else None
+    while True:
+        try:
+            return in_tiles(whole, values, tile, scale_in, scale_out) if tile else whole(values)
+        except OutOfMemoryError:
+            tile = min(tile or max(height, width), TILE) * 2 // 3
+            if tile < _SMALLEST_TILE:
+                raise
+        log.warning("The %s ran out of memory: trying again in smaller tiles.", part)
+        model.graphs.unload()

@@ -1,1 +1,0 @@
-"""Folders that optimum-onnx wrote: their configs stand in for a manifest."""

@@ -1,0 +1,1 @@
+"""Execution providers, and the memory and threads that they can use."""

@@ -1,0 +1,249 @@
+"""What is known of each execution provider, and which graphs it can run."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ortdiffusion.manifest import CALIBRATED_PARTS, PRECISIONS
+from ortdiffusion.runtime.providers import plugins, webgpu
+
+# Elsewhere a bf16 graph doesn't load, and MatMulNBits falls back to the CPU.
+_FLOATS = ("fp32", "fp16")
+_WITH_QUANTISED = (*_FLOATS, "int8", "int4")
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    ort_name: str
+
+    # How it is installed.
+    extra: str | None = None  # of this package
+    source: str = ""  # where to get it, if no extra has it
+    needs: str = "Check its driver and libraries"  # the remedy if it doesn't start
+    plugin: str | None = None  # the module that has it, unless ONNX Runtime's wheel does
+    hardware: str | None = None  # which of a plugin's devices to take: CPU, GPU or NPU
+    picks: tuple[str, ...] = ()  # it stands for the first of these that has a device
+    is_nvidia: bool = False
+    libraries: str | None = None  # a module that loads its libraries when imported
+
+    # What it runs.
+    is_gpu: bool = True  # or another device that has its own copy of the weights
+    precisions: tuple[str, ...] = _FLOATS
+    rounds: bool = False  # it may compute an fp32 graph in fewer bits
+    variant: str | None = None  # of the graphs, where an export has it
+    unfused_parts: tuple[str, ...] = ()
+    contrib_operators: tuple[str, ...] = ()  # it knows these only in ONNX Runtime's domain
+    static_shapes: bool = False  # a graph is loaded for the shapes of its inputs
+    fallback: str | None = None  # the provider that takes the nodes which it can't
+    fallback_precisions: tuple[str, ...] = ()  # in which that one gets nearly all the work
+
+    # How it runs.
+    options: dict[str, str] = field(default_factory=dict)
+    built_in_options: dict[str, str] = field(default_factory=dict)  # not for its plugin
+    cache_options: dict[str, str] = field(default_factory=dict)  # "{}" stands for the folder
+    # Options that depend on a test of the device. It is given a function that opens a model.
+    tested_options: Callable[[Callable[[bytes], Any]], dict[str, str]] | None = None
+    optimises: bool = False  # so ONNX Runtime mustn't, whose fused nodes it wouldn't know
+    device: str | None = None  # where IO binding keeps values between graphs
+    capture: str | None = None  # the option that records a graph's kernels, to replay them
+
+    @property
+    def compiles(self) -> bool:
+        return self.variant == "unfused" or self.static_shapes
+
+    def variant_for(self, part: str) -> str | None:
+        return "unfused" if part in self.unfused_parts else self.variant
+
+    def can_run(self, part: str, precision: str, target: str) -> bool:
+        if is_cpu_int8(part, precision, target) and self.name != "cpu":
+            return False
+        return precision in ("auto", *self.precisions) and (target != "cuda" or self.name == "cuda")
+
+
+def _openvino(name: str, hardware: str, options: dict[str, str], **more: Any) -> Provider:
+    more.setdefault("needs", f"It needs an Intel {hardware} and its driver")
+    return Provider(
+        name,
+        "OpenVINOExecutionProvider",
+        "openvino",
+        plugin="onnxruntime_ep_openvino",
+        hardware=hardware,
+        rounds=True,
+        variant="unfused",
+        built_in_options={"device_type": hardware, **options},
+        optimises=True,
+        **more,
+    )
+
+
+def _qnn(name: str, backend: str, **more: Any) -> Provider:
+    return Provider(
+        name,
+        "QNNExecutionProvider",
+        "qnn",
+        needs="It needs a Snapdragon processor and its driver",
+        plugin="onnxruntime_qnn",
+        rounds=True,
+        variant="unfused",
+        static_shapes=True,
+        options={"backend_type": backend},
+        **more,
+    )
+
+
+_ROWS = (
+    Provider(
+        "cpu",
+        "CPUExecutionProvider",
+        "cpu",
+        is_gpu=False,
+        precisions=_WITH_QUANTISED,
+        variant="cpu",
+    ),
+    Provider(
+        "cuda",
+        "CUDAExecutionProvider",
+        "gpu",
+        needs=(
+            "It needs NVIDIA's driver, CUDA and cuDNN 9. For the last two, run "
+            "`pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+        ),
+        is_nvidia=True,
+        precisions=PRECISIONS,
+        variant="cuda",
+        options={"use_tf32": "0"},  # TF32 would round fp32 graphs to ten bits
+        device="cuda",
+        capture="enable_cuda_graph",
+    ),
+    Provider(
+        "tensorrt",
+        "TensorrtExecutionProvider",
+        "gpu",
+        needs=(
+            "It needs all that cuda does, and TensorRT 10, not 11. Run `pip install "
+            "'tensorrt-cu13<11'` (cu12 for a CUDA 12 wheel, such as onnxruntime-gpu 1.26)"
+        ),
+        is_nvidia=True,
+        libraries="tensorrt_libs",
+        precisions=PRECISIONS,
+        rounds=True,
+        variant="unfused",
+        static_shapes=True,
+        fallback="cuda",
+        fallback_precisions=("int8", "int4"),  # it has no MatMulNBits
+        cache_options={
+            "trt_engine_cache_enable": "True",
+            "trt_timing_cache_enable": "True",
+            "trt_engine_cache_path": "{}",
+        },
+        device="cuda",
+    ),
+    Provider(
+        "tensorrt-rtx",
+        "NvTensorRTRTXExecutionProvider",
+        "tensorrt-rtx",
+        needs="It needs an RTX 30 card or a later one, and a driver for CUDA 13",
+        plugin="onnxruntime_ep_nv_tensorrt_rtx",
+        is_nvidia=True,
+        rounds=True,
+        variant="unfused",
+        static_shapes=True,
+        cache_options={"nv_runtime_cache_path": "{}"},
+    ),
+    Provider(
+        "migraphx",
+        "MIGraphXExecutionProvider",
+        source="Install AMD's onnxruntime-migraphx in place of the present ONNX Runtime",
+        needs="It needs an AMD card, and the ROCm and MIGraphX that its wheel was built for",
+        variant="unfused",
+        static_shapes=True,
+        cache_options={"migraphx_model_cache_dir": "{}"},
+    ),
+    Provider(
+        "rocm",
+        "ROCMExecutionProvider",
+        source="Its wheel, onnxruntime-rocm, ended at 1.22. Use migraphx, which took its place",
+        needs="It needs an AMD card, and the ROCm that its wheel was built for",
+    ),
+    _openvino(
+        "openvino",
+        "CPU",
+        {},
+        needs="The plugin takes only Intel's CPUs: for another, install the [openvino] extra",
+        is_gpu=False,
+        precisions=_WITH_QUANTISED,
+    ),
+    # By default the GPU computes everything in fp16, even what the export keeps in fp32.
+    _openvino("openvino-gpu", "GPU", {"precision": "ACCURACY"}, precisions=_WITH_QUANTISED),
+    _openvino("openvino-npu", "NPU", {}, static_shapes=True),
+    _qnn("qnn", "htp"),
+    _qnn("qnn-gpu", "gpu", hardware="GPU"),
+    Provider(
+        "webgpu",
+        "WebGpuExecutionProvider",
+        "webgpu",
+        needs="It needs a graphics adapter with a Vulkan, Direct3D 12 or Metal driver",
+        plugin="onnxruntime_ep_webgpu",
+        precisions=_WITH_QUANTISED,
+        tested_options=webgpu.attention_options,
+        device="webgpu",
+    ),
+    Provider(
+        "directml",
+        "DmlExecutionProvider",
+        "directml",
+        needs="It needs a graphics adapter with a Direct3D 12 driver",
+        precisions=_WITH_QUANTISED,
+        # Its fused attention wants a bias for every head, and Z-Image has one for all.
+        unfused_parts=("transformer",),
+        contrib_operators=("Gelu",),
+        static_shapes=True,
+    ),
+    Provider(
+        "windowsml",
+        "",
+        "windowsml",
+        plugin=plugins.WINDOWS_ML,
+        picks=("tensorrt-rtx", "migraphx", "openvino-gpu", "qnn", "directml"),
+    ),
+    Provider(
+        "coreml",
+        "CoreMLExecutionProvider",
+        source="It exists only on macOS, in the [cpu] extra",
+        rounds=True,
+        variant="unfused",
+        static_shapes=True,
+        options={"ModelFormat": "MLProgram"},
+        cache_options={"ModelCacheDirectory": "{}"},
+    ),
+)
+PROVIDERS = {row.name: row for row in _ROWS}
+# The others compile for minutes, so they run only when asked for.
+AUTO_ORDER = ("cuda", "rocm", "directml", "openvino", "webgpu")
+
+
+def add_row(name: str, ort_name: str, plugin: str | None = None) -> Provider:
+    """Return a row for an unknown provider: standard operators, static shapes and floats."""
+    row = Provider(
+        name,
+        ort_name,
+        plugin=plugin,
+        is_gpu=False,
+        rounds=True,
+        variant="unfused",
+        static_shapes=True,
+    )
+    return PROVIDERS.setdefault(name, row)
+
+
+def is_cpu_int8(part: str, precision: str, target: str) -> bool:
+    """Whether a graph has the integer operators that only the CPU provider knows."""
+    is_transformer = part == "transformer" and target != "cuda"
+    return precision == "int8" and (part in CALIBRATED_PARTS or is_transformer)
+
+
+def providers_for(graphs: Iterable[tuple[str, str, str]]) -> list[str]:
+    """Those that can run all of these, each given as its part, precision and target."""
+    graphs = list(graphs)
+    return [name for name, row in PROVIDERS.items() if all(row.can_run(*each) for each in graphs)]

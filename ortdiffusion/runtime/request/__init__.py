@@ -1,0 +1,1 @@
+"""What a caller asks for. It is checked here without a model."""

@@ -1,0 +1,161 @@
+"""Everything that decides a picture, apart from the model."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import PurePath
+from typing import Any
+
+from PIL import Image
+
+from ortdiffusion.errors import InputError, check_choice, check_whole
+from ortdiffusion.runtime.adapters.choices import File, LoraChoices, embedding_choices, lora_choices
+from ortdiffusion.runtime.request.inputs import ImageLike
+from ortdiffusion.runtime.sampling.noise import NOISES
+from ortdiffusion.runtime.sampling.sampler_names import (
+    SCHEDULE_TITLES,
+    own_name,
+    sampler_and_schedule,
+)
+from ortdiffusion.runtime.sampling.samplers import SAMPLERS
+from ortdiffusion.runtime.sampling.schedules import SCHEDULES
+
+MAX_SIDE = 8192
+MAX_TOTAL_PIXELS = 1000 * 1024 * 1024  # a result holds all of its images
+MAX_PROMPT_CHARACTERS = 100_000
+MAX_GUIDANCE = 1000
+MAX_CLIP_SKIP = 12
+PICTURES = ("image", "mask")
+_WHOLE_RANGES = {
+    "steps": (1, 500),  # beyond that, `leading` has no room between its timesteps
+    "seed": (0, 2**64 - 1),
+    "width": (1, MAX_SIDE),
+    "height": (1, MAX_SIDE),
+    "count": (1, 1000),
+    "clip_skip": (1, MAX_CLIP_SKIP),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One generation. None takes the model's default, or for `seed` a random one."""
+
+    prompt: str
+    _: KW_ONLY
+    negative: str | None = None
+    steps: int | None = None
+    seed: int | None = None
+    guidance: float | None = None
+    width: int | None = None
+    height: int | None = None
+    count: int = 1
+    sampler: str | None = None
+    schedule: str | None = None
+    rng: str = "cpu"
+    refiner_start: float | None = None
+    guidance_end: float | None = None
+    fast: bool = False
+    clip_skip: int | None = None
+    weighting: bool = True
+    image: ImageLike | None = None
+    mask: ImageLike | None = None
+    strength: float | None = None
+    lora: LoraChoices | None = None  # None takes the pipeline's
+    embedding: File | Sequence[File] | None = None
+
+    def __post_init__(self) -> None:
+        _check_text("prompt", self.prompt)
+        if self.negative is not None:
+            _check_text("negative prompt", self.negative)
+        for name, (low, high) in _WHOLE_RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name == "count":
+                check_whole(name, value, low, high)
+                object.__setattr__(self, name, int(value))  # numpy's integers aren't JSON
+        for name, high in (
+            ("guidance", MAX_GUIDANCE),
+            ("refiner_start", 1),
+            ("guidance_end", 1),
+            ("strength", 1),
+        ):
+            value = getattr(self, name)
+            if value is not None:
+                if not isinstance(value, numbers.Real) or not 0 <= float(value) <= high:
+                    raise InputError(f"{name} must be a number from 0 to {high}, not {value!r}.")
+                object.__setattr__(self, name, float(value))
+        for name in PICTURES:
+            if not isinstance(value := getattr(self, name), str | os.PathLike | Image.Image | None):
+                raise InputError(f"The {name} must be a path or a PIL image, not {type(value)}.")
+        for name, settled in (("lora", lora_choices), ("embedding", embedding_choices)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, settled(value))
+        self._settle_sampler()
+        check_choice("rng", self.rng, NOISES)
+        for name in ("fast", "weighting"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {value!r}.")
+
+    def _settle_sampler(self) -> None:
+        sampler, schedule = self.sampler, self.schedule
+        if isinstance(schedule, str):
+            schedule = own_name(schedule, SCHEDULE_TITLES)
+        if isinstance(sampler, str):
+            sampler, implied = sampler_and_schedule(sampler)
+            if implied and schedule not in (None, implied):
+                raise InputError(
+                    f"The sampler {self.sampler!r} and the schedule {schedule!r} conflict. "
+                    "Leave out the schedule."
+                )
+            schedule = implied or schedule
+        for name, value, known in (
+            ("sampler", sampler, SAMPLERS),
+            ("schedule", schedule, SCHEDULES),
+        ):
+            if value is not None:
+                check_choice(name, value, known)
+                object.__setattr__(self, name, value)
+
+
+def as_request(request: "Request | str", options: dict[str, Any]) -> Request:
+    for name in options:
+        check_choice("option", name, [field.name for field in dataclasses.fields(Request)])
+    if isinstance(request, Request):
+        if isinstance(sampler := options.get("sampler"), str) and sampler_and_schedule(sampler)[1]:
+            options = {"schedule": None, **options}
+        return dataclasses.replace(request, **options)
+    return Request(request, **options)
+
+
+def plain_fields(request: Request) -> dict[str, Any]:
+    """For JSON. A file is given by its name alone, so that no path is given away."""
+    fields = dict(vars(request))
+    for name in PICTURES:
+        if (source := fields[name]) is not None:
+            fields[name] = name if isinstance(source, Image.Image) else PurePath(source).name
+    if request.lora is not None:
+        fields["lora"] = [[PurePath(path).name, scale] for path, scale in fields["lora"]]
+    if request.embedding is not None:
+        fields["embedding"] = [PurePath(path).name for path in fields["embedding"]]
+    return fields
+
+
+def check_side(name: str, side: int, multiple: int) -> None:
+    if side % multiple:
+        below = side - side % multiple
+        nearest = " or ".join(str(fit) for fit in (below, below + multiple) if fit)
+        raise InputError(f"The {name} must be a multiple of {multiple}, not {side}. Use {nearest}.")
+
+
+def _check_text(name: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"The {name} must be text, not {type(text).__name__}.")
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"The {name} has over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            f"The {name} holds bytes that aren't text. Set the terminal or file to UTF-8."
+        ) from None

@@ -1,0 +1,1 @@
+"""Images, and the records of how they were made."""

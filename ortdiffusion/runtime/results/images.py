@@ -1,0 +1,88 @@
+"""Pixels to images, and images to files."""
+
+import io
+import itertools
+import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ortdiffusion.errors import InputError, WriteError, check_choice
+from ortdiffusion.files import slug, write_under_new_name, written_whole
+from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.request.request import MAX_SIDE
+from ortdiffusion.runtime.results.metadata import save_options
+from ortdiffusion.runtime.results.records import Record
+
+FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+def to_image(pixels: Array) -> Image.Image:
+    levels = (np.clip(pixels[0] / 2 + 0.5, 0, 1) * 255).round().astype(np.uint8)
+    return Image.fromarray(np.ascontiguousarray(levels.transpose(1, 2, 0)))
+
+
+def contact_sheet(images: list[Image.Image]) -> Image.Image:
+    """As near to a square as they go, and shrunk if that would be larger than any image."""
+    columns = math.ceil(math.sqrt(len(images)))
+    shrink = math.ceil(columns * max(images[0].size) / MAX_SIDE)
+    width, height = (math.ceil(side / shrink) for side in images[0].size)
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(images) / columns) * height), "white")
+    for index, image in enumerate(images):
+        row, column = divmod(index, columns)
+        sheet.paste(image.reduce(shrink), (column * width, row * height))
+    return sheet
+
+
+def check_writable(folder: Path) -> None:
+    """Find out before the work is done, without creating the folder."""
+    try:
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise WriteError.of(folder, error) from error
+
+
+def check_image_path(path: Path) -> None:
+    check_choice("image format", path.suffix.lower(), FORMATS)
+    check_writable(path.parent)
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Choose another file name.")
+    except OSError as error:
+        raise WriteError.of(path, error) from error
+
+
+def encoded(image: Image.Image, suffix: str, record: Record | None) -> bytes:
+    image_format, file = FORMATS[suffix.lower()], io.BytesIO()
+    image.save(
+        file, image_format, quality=95, **save_options(record, image_format) if record else {}
+    )
+    return file.getvalue()
+
+
+def save_image(image: Image.Image, path: Path, record: Record | None = None) -> None:
+    """The file is whole or absent, whatever happens."""
+    check_image_path(path)
+    try:
+        with written_whole(path) as file:
+            file.write(encoded(image, path.suffix, record))
+    except OSError as error:
+        raise WriteError.of(path, error) from error
+
+
+def save_under_new_name(image: Image.Image, folder: Path, record: Record, label: str = "") -> Path:
+    stem = f"{slug(record.request.prompt)}-{record.request.seed}{label}"
+    return save_as_new_png(image, folder, stem, record)
+
+
+def save_as_new_png(
+    image: Image.Image, folder: Path, stem: str, record: Record | None = None
+) -> Path:
+    names = (f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
+    try:
+        return write_under_new_name(encoded(image, ".png", record), folder, names)
+    except OSError as error:
+        raise WriteError.of(folder, error) from error

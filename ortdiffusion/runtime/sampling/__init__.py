@@ -1,0 +1,1 @@
+"""Samplers, noise schedules and noise. None of them knows about graphs."""

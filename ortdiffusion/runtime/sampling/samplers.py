@@ -1,0 +1,226 @@
+"""Samplers: each walks latents down a schedule, and yields after every step.
+
+`x` is `clean + sigma * noise` throughout. `denoise(x, level)` estimates `clean`, and a step
+yields the new `x` with that estimate. `h` is a step's length in `-log(sigma)`.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.sampling.predictions import PREDICTIONS, signal_scale
+from ortdiffusion.runtime.sampling.schedules import Convention, Level, Schedule
+
+Denoise: TypeAlias = Callable[[Array, Level], Array]
+Draw: TypeAlias = Callable[[], Array]
+Steps: TypeAlias = Iterator[tuple[Array, Array]]
+
+_ADAMS_BASHFORTH = {
+    1: (1.0,),
+    2: (3 / 2, -1 / 2),
+    3: (23 / 12, -16 / 12, 5 / 12),
+    4: (55 / 24, -59 / 24, 37 / 24, -9 / 24),
+}
+
+
+def _towards(clean: Array, x: Array, sigma: float, target: float) -> Array:
+    """The first-order step: shrink the noise in `x` from `sigma` to `target`."""
+    stepped: Array = clean + (x - clean) * (target / sigma)
+    return stepped
+
+
+def euler(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Karras et al. 2022, algorithm 1 without its correction."""
+    for now, then in pairwise(schedule.levels):
+        clean = denoise(x, now)
+        x = _towards(clean, x, now.sigma, then.sigma)
+        yield x, clean
+
+
+def euler_ancestral(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Euler past the next level, then fresh noise back up to it (Ho et al. 2020)."""
+    for now, then in pairwise(schedule.levels):
+        clean = denoise(x, now)
+        down = then.sigma**2 / now.sigma
+        up = math.sqrt(max(then.sigma**2 - down**2, 0))
+        x = _towards(clean, x, now.sigma, down) + up * noise()
+        yield x, clean
+
+
+def heun(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Karras et al. 2022, algorithm 1. Two denoiser calls a step."""
+    for now, then in pairwise(schedule.levels):
+        clean = denoise(x, now)
+        trial = _towards(clean, x, now.sigma, then.sigma)
+        if then.sigma == 0:
+            x = trial
+        else:
+            slopes = (x - clean) / now.sigma + (trial - denoise(trial, then)) / then.sigma
+            x = x + slopes * ((then.sigma - now.sigma) / 2)
+        yield x, clean
+
+
+def lms(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Linear multistep: integrates the polynomial through the last four slopes."""
+    history: list[tuple[float, Array]] = []
+    for now, then in pairwise(schedule.levels):
+        clean = denoise(x, now)
+        history = [*history[-3:], (now.sigma, (x - clean) / now.sigma)]
+        # Two Gauss-Legendre points integrate a cubic exactly.
+        middle, half = (now.sigma + then.sigma) / 2, (then.sigma - now.sigma) / 2
+        points = (middle - half / math.sqrt(3), middle + half / math.sqrt(3))
+        for sigma, slope in history:
+            others = [other for other, _ in history if other != sigma]
+            basis = (math.prod((at - other) / (sigma - other) for other in others) for at in points)
+            x = x + slope * (half * sum(basis))
+        yield x, clean
+
+
+def _relabel(x: Array, reached: float, assumed: float) -> Array:
+    """DDIM and PNDM carry unit-variance latents on to the next level, even if they missed it."""
+    return x * (signal_scale(reached) / signal_scale(assumed))
+
+
+def ddim(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Song et al. 2021, with eta 0."""
+    for index, (now, then) in enumerate(pairwise(schedule.levels)):
+        clean = denoise(x, now)
+        aim = schedule.aim(index)
+        x = _relabel(_towards(clean, x, now.sigma, aim), aim, then.sigma)
+        yield x, clean
+
+
+def pndm(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Liu et al. 2022, PLMS. Its first step calls the denoiser twice."""
+    prediction = PREDICTIONS[schedule.training.prediction]
+
+    def advance(x: Array, output: Array, sigma: float, aim: float) -> Array:
+        return _towards(prediction.clean(x, sigma, output), x, sigma, aim)
+
+    outputs: list[Array] = []  # raw outputs, newest first: diffusers blends v, not the noise
+    for index, (now, then) in enumerate(pairwise(schedule.levels)):
+        clean = denoise(x, now)
+        outputs = [prediction.output(x, now.sigma, clean), *outputs[:3]]
+        blend = np.tensordot(np.array(_ADAMS_BASHFORTH[len(outputs)], np.float32), outputs, 1)
+        aim = schedule.aim(index)
+        stepped = advance(x, blend, now.sigma, aim)
+        if index == 0 and (schedule.steps > 1 or schedule.trial):
+            ahead = schedule.trial or then
+            trial, origin, aim = (
+                _relabel(stepped, aim, ahead.sigma),
+                schedule.origin(ahead),
+                ahead.sigma,
+            )
+            second = prediction.output(trial, aim, denoise(trial, ahead))
+            stepped = advance(_relabel(x, now.sigma, origin), (blend + second) / 2, origin, aim)
+        x = _relabel(stepped, aim, then.sigma)
+        yield x, clean
+
+
+def _two_step_estimates(
+    denoise: Denoise, schedule: Schedule
+) -> Callable[[Array, int], tuple[Array, Array]]:
+    """Gives each step its estimate, and that estimate extrapolated to the step's middle."""
+    previous: Array | None = None
+
+    def estimate(x: Array, index: int) -> tuple[Array, Array]:
+        nonlocal previous
+        now, then = schedule.levels[index : index + 2]
+        clean = midpoint = denoise(x, now)
+        if previous is not None and then.sigma > 0:
+            last_h = math.log(schedule.levels[index - 1].sigma / now.sigma)
+            midpoint = clean + (clean - previous) * (math.log(now.sigma / then.sigma) / last_h / 2)
+        previous = clean
+        return clean, midpoint
+
+    return estimate
+
+
+def dpmpp_2m(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Lu et al. 2022, DPM-Solver++(2M)."""
+    estimate = _two_step_estimates(denoise, schedule)
+    for index, (now, then) in enumerate(pairwise(schedule.levels)):
+        clean, midpoint = estimate(x, index)
+        x = _towards(midpoint, x, now.sigma, then.sigma)
+        yield x, clean
+
+
+def dpmpp_2m_sde(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Lu et al. 2022, SDE-DPM-Solver++(2M) with the midpoint rule."""
+    estimate = _two_step_estimates(denoise, schedule)
+    for index, (now, then) in enumerate(pairwise(schedule.levels)):
+        clean, midpoint = estimate(x, index)
+        kept = (then.sigma / now.sigma) ** 2
+        x = kept * x + (1 - kept) * midpoint + then.sigma * math.sqrt(1 - kept) * noise()
+        yield x, clean
+
+
+def unipc(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Zhao et al. 2023, second order with B(h) = e^h - 1.
+
+    Its predictor is DPM-Solver++(2M). The corrector then redoes each step, knowing the estimate
+    at that step's end.
+    """
+    estimate = _two_step_estimates(denoise, schedule)
+    history: list[tuple[float, Array]] = []
+    start = x
+    for index, (now, then) in enumerate(pairwise(schedule.levels)):
+        clean, midpoint = estimate(x, index)
+        if history:
+            corrected = _unipc_estimate(history, now.sigma, clean)
+            start = _towards(corrected, start, history[-1][0], now.sigma)
+        history = [*history[-1:], (now.sigma, clean)]
+        x = _towards(midpoint, start, now.sigma, then.sigma)
+        yield x, clean
+
+
+def _unipc_estimate(history: list[tuple[float, Array]], sigma: float, clean: Array) -> Array:
+    (older_sigma, older), (last_sigma, last) = history[0], history[-1]
+    older_weight, new_weight = 0.0, 0.5
+    if len(history) == 2:
+        h = math.log(last_sigma / sigma)
+        r = math.log(last_sigma / older_sigma) / h
+        phi_1 = math.expm1(-h)
+        phi_2 = phi_1 / -h - 1
+        phi_3 = phi_2 / -h - 1 / 2
+        rho = (phi_2 - 2 * phi_3) / phi_1 / (1 - r)
+        older_weight, new_weight = rho / r, phi_2 / phi_1 - rho
+    estimate: Array = last + (older - last) * older_weight + (clean - last) * new_weight
+    return estimate
+
+
+def lcm(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Luo et al. 2023: jump to the clean latents, then add the next level's noise."""
+    sigma_data = 0.5
+    for now, then in pairwise(schedule.levels):
+        time = now.timestep * schedule.training.lcm_timestep_scale
+        norm = math.hypot(time, sigma_data)
+        skip = (sigma_data / norm) ** 2 * signal_scale(now.sigma)
+        clean = (time / norm) * denoise(x, now) + skip * x
+        x = clean + then.sigma * noise()
+        yield x, clean
+
+
+class Sampler(NamedTuple):
+    run: Callable[[Denoise, Array, Schedule, Draw], Steps]
+    convention: Convention
+
+
+SAMPLERS = {
+    "pndm": Sampler(pndm, Convention("ddim", ends_at_zero=False)),
+    "ddim": Sampler(ddim, Convention("ddim")),
+    "euler": Sampler(euler, Convention("euler", has_curves=True)),
+    "euler-a": Sampler(euler_ancestral, Convention("euler")),
+    "heun": Sampler(heun, Convention("euler", has_curves=True)),
+    "lms": Sampler(lms, Convention("euler", has_curves=True)),
+    "dpmpp-2m": Sampler(dpmpp_2m, Convention("solver", has_curves=True)),
+    "dpmpp-2m-sde": Sampler(dpmpp_2m_sde, Convention("solver", has_curves=True)),
+    "unipc": Sampler(unipc, Convention("solver", has_curves=True)),
+    "lcm": Sampler(lcm, Convention("lcm")),
+}
+# Flow matching starts at an infinite sigma. The others integrate over sigma, or need its table.
+FLOW_SAMPLERS = ("euler", "euler-a", "dpmpp-2m", "dpmpp-2m-sde", "unipc")

@@ -1,0 +1,135 @@
+"""diffusers' scheduler configs, as a sampler and a training schedule."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ortdiffusion.errors import ModelError
+from ortdiffusion.manifest import Training
+from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.sampling.schedules import CURVES, SPACINGS
+
+log = logging.getLogger(__name__)
+
+SCHEDULER_FILE = "scheduler/scheduler_config.json"
+SAMPLER_OF = {
+    "PNDMScheduler": "pndm",
+    "DDIMScheduler": "ddim",
+    "EulerDiscreteScheduler": "euler",
+    "EulerAncestralDiscreteScheduler": "euler-a",
+    "HeunDiscreteScheduler": "heun",
+    "LMSDiscreteScheduler": "lms",
+    "DPMSolverMultistepScheduler": "dpmpp-2m",
+    "UniPCMultistepScheduler": "unipc",
+    "LCMScheduler": "lcm",
+}
+_NEAREST = {
+    "DDIMInverseScheduler": "DDIMScheduler",
+    "DDIMParallelScheduler": "DDIMScheduler",
+    "DDPMParallelScheduler": "EulerAncestralDiscreteScheduler",
+    "DDPMScheduler": "EulerAncestralDiscreteScheduler",
+    "KDPM2AncestralDiscreteScheduler": "EulerAncestralDiscreteScheduler",
+    "KDPM2DiscreteScheduler": "HeunDiscreteScheduler",
+    "EDMEulerScheduler": "EulerDiscreteScheduler",
+    "TCDScheduler": "LCMScheduler",
+}
+_NEAREST_TO_OTHERS = "DPMSolverMultistepScheduler"
+# The settings that our samplers implement. The first value replaces any other.
+IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "algorithm_type": ("dpmsolver++", "sde-dpmsolver++"),
+    "clip_sample": (False,),
+    "disable_corrector": ([],),
+    "final_sigmas_type": ("zero",),
+    "interpolation_type": ("linear",),
+    "lambda_min_clipped": (-float("inf"),),
+    "lower_order_final": (True,),
+    "predict_x0": (True,),
+    "sigma_max": (None,),
+    "sigma_min": (None,),
+    "skip_prk_steps": (True,),
+    "solver_order": (2,),
+    "solver_type": ("midpoint", "bh2"),  # UniPC reads the first as the second
+    "thresholding": (False,),
+    "timestep_type": ("discrete",),
+    "use_beta_sigmas": (False,),
+    "use_lu_lambdas": (False,),
+    "variance_type": (None, "fixed_small", "fixed_small_log", "fixed_large", "fixed_large_log"),
+}
+_PREDICTIONS: dict[str, Any] = {"epsilon": "epsilon", "v_prediction": "v"}
+
+
+class Sampling(NamedTuple):
+    sampler: str
+    curve: str | None
+    training: Training
+
+
+def nearest_scheduler(stated: Mapping[str, Any]) -> str:
+    """The class in `SAMPLER_OF` that stands for a config. Its betas are the training schedule."""
+    given = str(stated.get("_class_name"))
+    name = given.removeprefix("Flax")
+    # A flow scheduler that was made from another's config keeps its betas, and never reads them.
+    is_flow = "flow" in name.lower() or stated.get("use_flow_sigmas")
+    has_betas = stated.get("beta_schedule") or stated.get("trained_betas")
+    if is_flow or not (has_betas or name in SAMPLER_OF):
+        cause = "its config states no betas"
+        if is_flow or "EDM" in name:
+            cause = f"the model is trained with {'flow matching' if is_flow else 'EDM'}"
+        raise ModelError(
+            f"The scheduler {given} isn't supported: {cause}. Use a model with Stable Diffusion's "
+            f"schedule. If this is one, give it the {SCHEDULER_FILE} of its base model."
+        )
+    return name if name in SAMPLER_OF else _NEAREST.get(name, _NEAREST_TO_OTHERS)
+
+
+def unmet_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `config` that our sampler for the class `name` doesn't implement."""
+    unmet = {k: v for k, v in config.items() if k in IMPLEMENTED and v not in IMPLEMENTED[k]}
+    if name != "UniPCMultistepScheduler":  # a last step to zero noise is of first order anyway
+        unmet.pop("lower_order_final", None)
+    return unmet
+
+
+def sampling_of(
+    name: str, config: Mapping[str, Any], stated: Mapping[str, Any], alphas: Array
+) -> Sampling:
+    """`config` is what counts of the `stated` one. `alphas` are cumulative, in float32."""
+    if (prediction := config.get("prediction_type", "epsilon")) not in _PREDICTIONS:
+        raise ModelError(
+            f"The prediction type {prediction!r} isn't supported. "
+            "Use an epsilon or v-prediction model."
+        )
+    if (spacing := stated.get("timestep_spacing")) not in (None, *SPACINGS):
+        raise ModelError(
+            f"The scheduler's timestep_spacing {spacing!r} is unknown. "
+            f"Set it to one of {', '.join(SPACINGS)}."
+        )
+    sampler = SAMPLER_OF[name]
+    if sampler == "dpmpp-2m" and str(config.get("algorithm_type")).startswith("sde"):
+        sampler += "-sde"
+    alphas = alphas.clip(min=2**-24)  # zero terminal SNR, as diffusers bounds it
+    training = Training(
+        prediction=_PREDICTIONS[prediction],
+        spacing=spacing,
+        steps_offset=int(config.get("steps_offset", 0)),
+        ends_at_zero=stated.get("set_alpha_to_one"),
+        lcm_steps=int(config.get("original_inference_steps", 50)),
+        lcm_timestep_scale=float(config.get("timestep_scaling", 10)),
+        # float32's shortest spelling
+        sigmas=[float(str(sigma)) for sigma in ((1 - alphas) / alphas) ** 0.5],
+    )
+    curve = next((curve for curve in CURVES if config.get(f"use_{curve}_sigmas")), None)
+    return Sampling(sampler, curve, training)
+
+
+def describe_scheduler(name: str, settings: Mapping[str, Any]) -> str:
+    return ", ".join([name, *(f"{key}={value}" for key, value in settings.items())])
+
+
+def warn_of_inexact(given: str, unmet: Mapping[str, Any], sampler: str) -> None:
+    log.warning(
+        "The model's scheduler (%s) has no exact match. Its default becomes %s, so pictures "
+        "will differ from those of the original.",
+        describe_scheduler(given, unmet),
+        sampler,
+    )

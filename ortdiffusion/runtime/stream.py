@@ -1,0 +1,53 @@
+"""A generation as its caller sees it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+from ortdiffusion.runtime.engine.worker import Cancellation
+from ortdiffusion.runtime.generation.preparation import Prepared
+from ortdiffusion.runtime.results.result import Step
+
+
+class Stream:
+    """The steps of one generation. Nothing runs between two calls of `next`."""
+
+    def __init__(
+        self, prepared: Prepared, run: Callable[..., Any], cancellation: Cancellation
+    ) -> None:
+        self.request = prepared.request  # with the seed and all defaults filled in
+        self._steps, self._run = filter(None, prepared.steps), run
+        self._cancellation = cancellation
+        self._is_over = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        steps = self._steps
+        if self._is_over:
+            raise StopIteration
+        try:
+            step: Step = self._run(partial(next, steps), self._cancellation)
+        except BaseException:
+            self._end()
+            raise
+        if step.result:
+            self._end()
+            return step
+        return Step(step.index, step.total, lambda quick: self._run(partial(step._draw, quick)))
+
+    def close(self) -> None:
+        """Stop it, from any thread. From then on, asking for a step raises `CancelledError`."""
+        self._cancellation.cancel()
+        self._steps = filter(None, ())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _end(self) -> None:
+        self._is_over = True
+        self.close()

@@ -1,0 +1,1 @@
+"""From a prompt to token ids and their weights."""

@@ -1,0 +1,101 @@
+"""Prompts to token ids."""
+
+import logging
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from ortdiffusion.errors import ModelError, first_line
+from ortdiffusion.manifest import TOKENIZER_FILE, Tokenization
+from ortdiffusion.runtime.adapters.embeddings import Words
+from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.text.chunks import Token, in_chunks
+from ortdiffusion.runtime.text.clip_vocabulary import clip_tokenizer
+from ortdiffusion.runtime.text.weighting import Fragment
+
+log = logging.getLogger(__name__)
+
+
+class PromptTokenizer:
+    def __init__(self, folder: Path, tokenization: Tokenization) -> None:
+        path = folder / TOKENIZER_FILE if (folder / TOKENIZER_FILE).exists() else folder
+        try:
+            if path == folder:
+                self._tokenizer = clip_tokenizer(folder)
+            else:
+                self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
+        except Exception as error:  # tokenizers raises plain Exception
+            raise ModelError(
+                f"Can't read {path}: {first_line(error)}. Export the model again."
+            ) from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenization = tokenization
+
+    def __call__(self, prompts: list[str]) -> tuple[Array, Array]:
+        """A row of ids for each prompt, and how many in each row aren't padding."""
+        rows = [self._tokens(prompt) for prompt in prompts]
+        lengths = np.array([len(row) for row in rows], np.int32)
+        width = self._tokenization.length if self._tokenization.padded else lengths.max()
+        ids = np.full((len(rows), width), self._tokenization.pad_id, np.int32)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
+        return ids, lengths
+
+    def chunks(
+        self, passages: list[list[Fragment]], only_one: bool, words: Words | None = None
+    ) -> list[list[Token]]:
+        """For CLIP: rows with their markers and padding. There is at least one."""
+        size = self._tokenization.length - 2
+        tokens = [
+            [token for fragment in passage for token in self._weighted(fragment, words)]
+            for passage in passages
+        ]
+        if not only_one:
+            return list(map(self.row, in_chunks(tokens, size, self._bare_ids(",")[0])))
+        joined = [token for passage in tokens for token in passage]
+        if len(passages) > 1:
+            log.warning("BREAK has no effect: a static export reads one chunk.")
+        if rest := joined[size:]:
+            known = [token.id for token in rest[:size] if token.id >= 0]
+            text = self._tokenizer.decode(known).replace("</w>", " ")
+            _warn_of_cut(len(joined) + 2, size + 2, text)
+        return [self.row(joined[:size])]
+
+    def row(self, tokens: list[Token]) -> list[Token]:
+        start, end = map(Token, self._tokenizer.encode("").ids)
+        padding = [Token(self._tokenization.pad_id)] * (self._tokenization.length - 2 - len(tokens))
+        return [start, *tokens, end, *padding]
+
+    def _weighted(self, fragment: Fragment, words: Words | None) -> Iterator[Token]:
+        for piece in words.split(fragment.text) if words else [fragment.text]:
+            if isinstance(piece, str):
+                yield from (Token(each, fragment.weight) for each in self._bare_ids(piece))
+            else:
+                yield from (Token(i, fragment.weight, len(piece) - n) for n, i in enumerate(piece))
+
+    def _bare_ids(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def _tokens(self, prompt: str) -> list[int]:
+        prefix, limit = self._tokenization.prefix, self._tokenization.length
+        encoding = self._tokenizer.encode(prefix + prompt + self._tokenization.suffix)
+        tokens: list[int] = encoding.ids
+        if len(tokens) <= limit:
+            return tokens
+        # As transformers cuts: CLIP keeps its end token, and a chat template loses its close.
+        kept = limit - encoding.special_tokens_mask[-1]
+        _warn_of_cut(len(tokens), limit, prompt[max(encoding.offsets[kept][0] - len(prefix), 0) :])
+        return tokens[:kept] + tokens[len(tokens) - (limit - kept) :]
+
+
+def _warn_of_cut(length: int, limit: int, rest: str) -> None:
+    shown = textwrap.wrap(rest.strip(), 80, max_lines=1, placeholder="...")
+    log.warning(
+        "The prompt takes %d tokens with its markers, and the model reads %d. Left out: %s",
+        *(length, limit, shown[0] if shown else "the closing markers"),
+    )

@@ -1,0 +1,134 @@
+"""Every sampler against diffusers' scheduler, step by step, around a made-up denoiser."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+from ortdiffusion.manifest import Training
+from ortdiffusion.runtime.generation.loop import Turn
+from ortdiffusion.runtime.sampling.noise import Noise
+from ortdiffusion.runtime.sampling.predictions import signal_scale
+from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS
+from ortdiffusion.runtime.sampling.schedules import CURVES, SCHEDULES, SPACINGS, make_schedule
+from tests.support.measures import relative_error
+
+diffusers = pytest.importorskip("diffusers")
+torch = pytest.importorskip("torch")
+
+SHAPE = (1, 4, 6, 6)
+STOCK = {
+    "pndm": {"_class_name": "PNDMScheduler", "skip_prk_steps": True},
+    "ddim": {"_class_name": "DDIMScheduler", "clip_sample": False},
+    "euler": {"_class_name": "EulerDiscreteScheduler"},
+    "euler-a": {"_class_name": "EulerAncestralDiscreteScheduler"},
+    "heun": {"_class_name": "HeunDiscreteScheduler"},
+    "lms": {"_class_name": "LMSDiscreteScheduler"},
+    "dpmpp-2m": {"_class_name": "DPMSolverMultistepScheduler"},
+    "dpmpp-2m-sde": {
+        "_class_name": "DPMSolverMultistepScheduler",
+        "algorithm_type": "sde-dpmsolver++",
+    },
+    "unipc": {"_class_name": "UniPCMultistepScheduler"},
+    "lcm": {"_class_name": "LCMScheduler"},
+}
+WITHOUT_CURVES = ("pndm", "ddim", "euler-a", "lcm")
+PAIRS = [
+    (sampler, schedule)
+    for sampler in SAMPLERS
+    for schedule in (None, *(() if sampler == "lcm" else SCHEDULES))
+    if not (schedule in CURVES and sampler in WITHOUT_CURVES)
+]
+
+
+def predict(x, timestep):
+    return (0.8 * x + 0.3 * np.sin(x + timestep / 200)).astype(np.float32)
+
+
+def config_for(sampler, schedule, prediction):
+    config = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+    config |= {"steps_offset": 1, "prediction_type": prediction, **STOCK[sampler]}
+    if schedule in SPACINGS:
+        config["timestep_spacing"] = schedule
+    elif schedule:
+        config[f"use_{schedule}_sigmas"] = True
+    return config
+
+
+def stock_steps(config, steps):
+    scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
+    scheduler.set_timesteps(steps)
+    generator = torch.Generator().manual_seed(3)
+    takes_generator = "generator" in inspect.signature(scheduler.step).parameters
+    extra = {"generator": generator} if takes_generator else {}
+    x = torch.randn(SHAPE, generator=generator) * scheduler.init_noise_sigma
+    for timestep in scheduler.timesteps:
+        output = predict(scheduler.scale_model_input(x, timestep).numpy(), float(timestep))
+        x = scheduler.step(torch.from_numpy(output), timestep, x, **extra).prev_sample
+        yield x.numpy()
+
+
+def our_steps(config, sampler, steps, name=None):
+    from ortdiffusion.export.scheduler import read_scheduler
+
+    choice = read_scheduler(config)
+    assert choice.sampler == sampler
+    run, convention = SAMPLERS[sampler]
+    name = name or convention.default_schedule(choice.training, choice.curve)
+    schedule = make_schedule(choice.training, convention, name, steps)
+    noise, turn = Noise(3, SHAPE), Turn(None, schedule, steps)
+    walk = run(
+        lambda x, level: turn.denoise(predict, x, level),
+        noise() * schedule.noise_scale,
+        schedule,
+        noise,
+    )
+    for (x, _), level in zip(walk, schedule.levels[1:], strict=True):
+        assert x.dtype == np.float32
+        yield x if convention.grid == "euler" else x * signal_scale(level.sigma)
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
+@pytest.mark.parametrize(("sampler", "schedule"), PAIRS)
+def test_each_step_equals_diffusers(sampler, schedule, prediction):
+    config = config_for(sampler, schedule, prediction)
+    for steps in (1, 2, 3, 7, 30):
+        expected = list(stock_steps(config, steps))
+        # These two report the halves of a step apart.
+        if sampler == "heun":
+            expected = [*expected[1::2], expected[-1]]
+        elif sampler == "pndm" and steps > 1:
+            expected = expected[1:]
+        for ours, theirs in zip(our_steps(config, sampler, steps), expected, strict=True):
+            assert relative_error(ours, theirs) < 1e-4
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_schedule_stays_finite_at_any_step_count(sampler):
+    config = config_for(sampler, None, "v_prediction")
+    for schedule in SCHEDULES:
+        for steps in (1, 2, 61, 499, 500):
+            walked = list(our_steps(config, sampler, steps, schedule))
+            assert len(walked) == steps
+            assert np.isfinite(walked[-1]).all()
+
+
+@pytest.mark.parametrize("sampler", FLOW_SAMPLERS)
+def test_flow_samplers_reach_a_known_distribution(sampler):
+    mean, deviation = 0.7, 0.5
+
+    def exact_velocity(x, timestep):
+        t = timestep / 1000
+        variance = ((1 - t) * deviation) ** 2 + t**2
+        return (t - (1 - t) * deviation**2) / variance * (x - (1 - t) * mean) - mean
+
+    run, convention = SAMPLERS[sampler]
+    schedule = make_schedule(
+        Training("flow", "trailing", flow_shift=3), convention, "trailing", 300
+    )
+    noise, turn = Noise(3, (100, 100)), Turn(None, schedule, 300)
+    start = noise() * schedule.noise_scale
+    *_, (x, _) = run(
+        lambda x, level: turn.denoise(exact_velocity, x, level), start, schedule, noise
+    )
+    assert (x.mean(), x.std()) == pytest.approx((mean, deviation), abs=0.02)
