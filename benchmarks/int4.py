@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.export.graph import Graph
-from ortdiffusion.export.networks.layers import Module
-from ortdiffusion.export.products.integers import Int4Layers
-from ortdiffusion.export.trials import PROMPTS
-from ortdiffusion.export.weight_noise import weight_noise
+from ortdiffusion.export.graph.builder import Graph
+from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.precision.matmul.integers import Int4Layers
+from ortdiffusion.export.reference.trials import PROMPTS
+from ortdiffusion.export.reference.weight_noise import weight_noise
 
 
 def round_weights(model: Module, layers: list[str]) -> None:

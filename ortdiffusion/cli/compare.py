@@ -39,9 +39,9 @@ def compare(
     request = Request(**flags.request_options(given), weighting=False)
     check_image_path(output or _SAMPLES / "comparison.png")
     libraries.require()
-    from ortdiffusion.export import comparison
     from ortdiffusion.export.job import default_destination
-    from ortdiffusion.export.sources import open_source
+    from ortdiffusion.export.sources.source import open_source
+    from ortdiffusion.export.validation import comparison
 
     opened = open_source(source, None, offline)
     folder = default_destination(source) if model is None else locate(model)

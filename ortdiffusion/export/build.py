@@ -5,21 +5,22 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from ortdiffusion.export import calibration, replacement
-from ortdiffusion.export.alterations import report_alterations
-from ortdiffusion.export.bare import read_bare
-from ortdiffusion.export.contents import read_contents
-from ortdiffusion.export.int8.calibrate import calibrate
-from ortdiffusion.export.int8.check import mend_part, write_checked
+from ortdiffusion.export.families.contents import read_contents
+from ortdiffusion.export.families.single_network import read_bare
+from ortdiffusion.export.measure import saved_inputs
+from ortdiffusion.export.measure.fp16_ranges import measure_peaks
+from ortdiffusion.export.measure.int8_calibration import calibrate
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.parts import record_files, write_part
+from ortdiffusion.export.output import replacement
+from ortdiffusion.export.output.parts import record_files, write_part
+from ortdiffusion.export.output.staging import Staging
 from ortdiffusion.export.plan import Plan, make_plan
-from ortdiffusion.export.quiet import quiet_libraries
-from ortdiffusion.export.ranges import measure_peaks
-from ortdiffusion.export.room import check_room, parts_read
-from ortdiffusion.export.sources import INDEX_FILE, Source
-from ortdiffusion.export.staging import Staging
-from ortdiffusion.export.validation import validate
+from ortdiffusion.export.reference.quiet import quiet_libraries
+from ortdiffusion.export.resources import check_room, parts_read
+from ortdiffusion.export.sources.source import INDEX_FILE, Source
+from ortdiffusion.export.validation.alterations import report_alterations
+from ortdiffusion.export.validation.int8_check import mend_part, write_checked
+from ortdiffusion.export.validation.validate import validate
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, Manifest, Validation
 from ortdiffusion.runtime.model.catalog import is_export
 from ortdiffusion.runtime.providers.table import Provider
@@ -40,7 +41,7 @@ def build_export(
         existing = _export_to_update(plan, staging.destination)
         able = replacement.providers_with(plan, existing) if existing else plan.providers
         provider = options.provider_among(able, provider)
-        calibration.check_side_files(plan, staging.destination)
+        saved_inputs.check_side_files(plan, staging.destination)
         check_room(plan, folder, provider)
         for part in parts_read(plan):
             contents.networks[part].check_weights()
@@ -67,14 +68,14 @@ def build_export(
             manifest.write(folder)
         recorded = None
         if options.save_calibration:
-            recorded = calibration.record_calibration(
+            recorded = saved_inputs.record_calibration(
                 plan, manifest, folder, scratch, provider.name
             )
         staging.publish()
         if recorded and options.save_calibration:
-            calibration.deliver_calibration(recorded, Path(options.save_calibration))
+            saved_inputs.deliver_calibration(recorded, Path(options.save_calibration))
         if options.save_parameters:
-            calibration.save_parameters(plan, Path(options.save_parameters))
+            saved_inputs.save_parameters(plan, Path(options.save_parameters))
 
 
 def _export_to_update(plan: Plan, destination: Path) -> Manifest | None:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ortdiffusion.errors import ExportError, InputError, first_line
 from ortdiffusion.export.options import ExportOptions, PathLike
-from ortdiffusion.export.presets import PRESETS
-from ortdiffusion.export.sources import Source, find_file, open_source
-from ortdiffusion.export.staging import Staging
+from ortdiffusion.export.output.staging import Staging
+from ortdiffusion.export.sources.presets import PRESETS
+from ortdiffusion.export.sources.source import Source, find_file, open_source
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.runtime.model.catalog import DEMO, models_folder
 from ortdiffusion.runtime.providers.selection import choose_provider
@@ -48,7 +48,7 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
 def open_model(name: PathLike, options: ExportOptions) -> Source:
     """Open any kind of source. Of a folder or repository, only the configs are read yet."""
     if path := find_file(name, options.revision, options.offline):
-        from ortdiffusion.export.single_file import open_single_file
+        from ortdiffusion.export.sources.single_file import open_single_file
 
         source = open_single_file(path, options)
         if place := parse_hub_path(name):

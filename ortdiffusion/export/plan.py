@@ -11,21 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion.errors import InputError, size_text
-from ortdiffusion.export.contents import Contents
-from ortdiffusion.export.graph import Graph
-from ortdiffusion.export.int8.layers import CalibratedLayers, Scheme
-from ortdiffusion.export.int8.rounding import candidates
-from ortdiffusion.export.networks.layers import Layers
+from ortdiffusion.export.families.contents import Contents
+from ortdiffusion.export.graph.builder import Graph
+from ortdiffusion.export.graph.writer import PROTOBUF_LIMIT
+from ortdiffusion.export.layers.cpu import CpuLayers
+from ortdiffusion.export.layers.cuda import CudaLayers
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers.tuned import TunedLayers
 from ortdiffusion.export.networks.network import Sizes
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.products import CUDA_LAYERS, LAYERS
-from ortdiffusion.export.products.rotated import RotatedInt8Layers
-from ortdiffusion.export.sources import Source
-from ortdiffusion.export.tuning.cpu import CpuLayers
-from ortdiffusion.export.tuning.cuda import CudaLayers
-from ortdiffusion.export.tuning.general import TunedLayers
-from ortdiffusion.export.writer import PROTOBUF_LIMIT
+from ortdiffusion.export.precision.int8.layers import CalibratedLayers, Scheme
+from ortdiffusion.export.precision.int8.rounding import candidates
+from ortdiffusion.export.precision.matmul import CUDA_LAYERS, LAYERS
+from ortdiffusion.export.precision.matmul.rotated import RotatedInt8Layers
+from ortdiffusion.export.sources.source import Source
 from ortdiffusion.manifest import (
     CALIBRATED_PARTS,
     DENOISERS,

@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 from onnx import numpy_helper
 
-from ortdiffusion.export.writer import store_weights, write_graph
+from ortdiffusion.export.graph.writer import store_weights, write_graph
 
 
 def load_graph(folder, part, file="model.onnx"):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ortdiffusion.export.networks.denoiser import Denoiser
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.sources import Source
+from ortdiffusion.export.sources.source import Source
 from ortdiffusion.manifest import Conditioning
 from ortdiffusion.runtime.sampling import diffusers_defaults
 

@@ -9,8 +9,8 @@ from ortdiffusion.export.families.family import Family
 from ortdiffusion.export.networks.clip import ClipText
 from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.presets import FP16_SDXL_VAE
-from ortdiffusion.export.sources import Component, Source
+from ortdiffusion.export.sources.presets import FP16_SDXL_VAE
+from ortdiffusion.export.sources.source import Component, Source
 from ortdiffusion.manifest import Conditioning
 from ortdiffusion.runtime.sampling import diffusers_defaults
 

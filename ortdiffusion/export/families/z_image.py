@@ -11,7 +11,7 @@ from ortdiffusion.export.families.family import Family
 from ortdiffusion.export.networks.qwen3 import Qwen3Text
 from ortdiffusion.export.networks.z_transformer import ZTransformer
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.sources import NOTES_FILE, Component, Source
+from ortdiffusion.export.sources.source import NOTES_FILE, Component, Source
 from ortdiffusion.manifest import Conditioning
 from ortdiffusion.runtime.sampling import diffusers_defaults
 from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE

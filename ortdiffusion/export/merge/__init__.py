@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 
 from ortdiffusion import __version__
 from ortdiffusion.errors import ExportError, InputError, first_line
+from ortdiffusion.export.graph.writer import DataFile
 from ortdiffusion.export.merge.branches import WeightStore, as_branch
 from ortdiffusion.export.merge.interface import (
     SWITCH,
@@ -18,7 +19,6 @@ from ortdiffusion.export.merge.interface import (
     joint_outputs,
 )
 from ortdiffusion.export.merge.sides import files_of, open_side
-from ortdiffusion.export.writer import DataFile
 from ortdiffusion.runtime.results.images import check_writable
 
 

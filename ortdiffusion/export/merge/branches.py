@@ -5,8 +5,8 @@ import hashlib
 
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
+from ortdiffusion.export.graph.writer import DataFile
 from ortdiffusion.export.merge.sides import Side, loaded
-from ortdiffusion.export.writer import DataFile
 
 # Shapes and axes must be inside the graph file, where shape inference can read them.
 _LARGEST_INLINE_BYTES = 1024

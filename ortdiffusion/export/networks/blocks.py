@@ -1,6 +1,6 @@
 """The blocks that diffusers' UNets and VAEs are made of."""
 
-from ortdiffusion.export.networks.layers import Layers, Module
+from ortdiffusion.export.layers.plain import Layers, Module
 
 
 class Context:

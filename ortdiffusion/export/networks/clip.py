@@ -7,12 +7,12 @@ import torch
 import transformers
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.graph import BOOL, INT32, INT64
-from ortdiffusion.export.networks.layers import Layers, Module
+from ortdiffusion.export.graph.builder import BOOL, INT32, INT64
+from ortdiffusion.export.layers.plain import Layers, Module
 from ortdiffusion.export.networks.network import Sizes
 from ortdiffusion.export.networks.text_encoder import TextEncoder
-from ortdiffusion.export.sources import Component
-from ortdiffusion.export.weights.names import Spell, open_clip
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.weights.names import Spell, open_clip
 from ortdiffusion.runtime.adapters.sites import TOKEN_TABLE, Site
 from ortdiffusion.runtime.request.request import MAX_CLIP_SKIP
 from ortdiffusion.runtime.sampling.diffusers_defaults import clip_layers_removed

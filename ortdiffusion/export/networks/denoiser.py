@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.sources import Component
+from ortdiffusion.export.sources.source import Component
 from ortdiffusion.runtime.arrays import Tensors
 
 

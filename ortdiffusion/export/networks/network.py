@@ -12,17 +12,17 @@ import numpy as np
 import torch
 
 from ortdiffusion.errors import ModelError, first_line
-from ortdiffusion.export.checkpoints import Checkpoint
-from ortdiffusion.export.graph import Dimensions, Graph
-from ortdiffusion.export.networks.layers import Layers, Module
+from ortdiffusion.export.graph.builder import Dimensions, Graph
+from ortdiffusion.export.layers.plain import Layers, Module
 from ortdiffusion.export.networks.streaming import filled
-from ortdiffusion.export.overlay import Overlay
-from ortdiffusion.export.presets import SUPPORTED
-from ortdiffusion.export.sources import Component
-from ortdiffusion.export.weights.formats import usual_suffix
-from ortdiffusion.export.weights.matching import Match, Vocabulary, examples, match_tensors
-from ortdiffusion.export.weights.names import Spell
-from ortdiffusion.export.weights.quantisation import check_config
+from ortdiffusion.export.sources.fine_tune import Overlay
+from ortdiffusion.export.sources.presets import SUPPORTED
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
+from ortdiffusion.export.sources.weights.formats import usual_suffix
+from ortdiffusion.export.sources.weights.matching import Match, Vocabulary, examples, match_tensors
+from ortdiffusion.export.sources.weights.names import Spell
+from ortdiffusion.export.sources.weights.quantisation import check_config
 from ortdiffusion.runtime.adapters.lora import Factors
 from ortdiffusion.runtime.arrays import Array
 

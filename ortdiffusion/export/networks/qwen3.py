@@ -9,15 +9,15 @@ import torch
 import transformers
 
 from ortdiffusion.errors import ModelError, first_line
-from ortdiffusion.export.graph import FLOAT, INT32
-from ortdiffusion.export.networks.layers import Layers, Module
+from ortdiffusion.export.graph.builder import FLOAT, INT32
+from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.layers.rotary import Rotation, signed
 from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.networks.rotary import Rotation, signed
 from ortdiffusion.export.networks.streaming import streamed
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.z_transformer import CAPTION_LENGTH, check_caption_length
-from ortdiffusion.export.sources import Component
-from ortdiffusion.export.weights.names import Spell, llama_cpp_qwen3
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.weights.names import Spell, llama_cpp_qwen3
 from ortdiffusion.manifest import Tokenization
 from ortdiffusion.runtime.arrays import Array
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import accelerate
 import torch
 
-from ortdiffusion.export.networks.layers import Module
+from ortdiffusion.export.layers.plain import Module
 from ortdiffusion.runtime.arrays import Array
 
 Read: TypeAlias = Callable[[str], Array]

@@ -10,8 +10,8 @@ import transformers
 
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.sources import Component
-from ortdiffusion.export.weights.selection import first_bytes
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.weights.selection import first_bytes
 from ortdiffusion.manifest import Tokenization
 from ortdiffusion.runtime.arrays import Array
 

@@ -6,12 +6,12 @@ import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.export.layers.plain import Layers, Module
 from ortdiffusion.export.networks import blocks
 from ortdiffusion.export.networks.denoiser import Denoiser
-from ortdiffusion.export.networks.layers import Layers, Module
 from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.sources import Component
-from ortdiffusion.export.weights.names import Spell, original_unet
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.weights.names import Spell, original_unet
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 _FREE_OPTIONS = (

@@ -4,10 +4,10 @@ import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.export.layers.plain import Layers, Module
 from ortdiffusion.export.networks import blocks
-from ortdiffusion.export.networks.layers import Layers, Module
 from ortdiffusion.export.networks.network import Network, Sizes
-from ortdiffusion.export.weights.names import Spell, original_vae
+from ortdiffusion.export.sources.weights.names import Spell, original_vae
 from ortdiffusion.runtime.arrays import Array
 
 _KL_OPTIONS = (

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ortdiffusion.export.graph import FLOAT
-from ortdiffusion.export.networks.layers import Layers
-from ortdiffusion.export.networks.rotary import signed
+from ortdiffusion.export.graph.builder import FLOAT
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers.rotary import signed
 from ortdiffusion.runtime.arrays import Array
 
 # Image and caption are each padded to a multiple of this, with learnt tokens that are attended to.

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.graph import BOOL, FLOAT, INT32, INT64, Dimensions
+from ortdiffusion.export.graph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
+from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.layers.rotary import Rotation
 from ortdiffusion.export.networks import z_tokens
 from ortdiffusion.export.networks.denoiser import Denoiser
-from ortdiffusion.export.networks.layers import Layers, Module
 from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.networks.rotary import Rotation
 from ortdiffusion.export.networks.streaming import streamed
 from ortdiffusion.export.networks.z_tokens import TOKEN_MULTIPLE, Patches
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.passes.precision import SAFE_PEAK
-from ortdiffusion.export.sources import Component
-from ortdiffusion.export.weights.names import Spell, comfy_z_image
+from ortdiffusion.export.precision.fp16 import SAFE_PEAK
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.weights.names import Spell, comfy_z_image
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 CAPTION_LENGTH = 512

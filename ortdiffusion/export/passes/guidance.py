@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
-from ortdiffusion.export.graph import FLOAT
+from ortdiffusion.export.graph.builder import FLOAT
 
 _SHARED_INPUTS = ("sample", "timestep")
 _OUTPUT = "out_sample"

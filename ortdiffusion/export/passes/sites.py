@@ -4,7 +4,7 @@ import json
 
 import onnx
 
-from ortdiffusion.export.graph import Graph
+from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.passes.guidance import INNER
 from ortdiffusion.runtime.adapters.sites import SITES_KEY
 

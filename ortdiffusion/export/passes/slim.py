@@ -6,8 +6,8 @@ from collections.abc import Collection
 import onnx
 import onnxslim
 
-from ortdiffusion.export.graph import FLOAT
-from ortdiffusion.export.networks.layers import RMS_NORM
+from ortdiffusion.export.graph.builder import FLOAT
+from ortdiffusion.export.layers.plain import RMS_NORM
 
 _LARGEST_FOLDED_BYTES = 1 << 20
 _SHAPED_LIKE_FIRST_INPUT = ("MultiHeadAttention", "GroupNorm", RMS_NORM)

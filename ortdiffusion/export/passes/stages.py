@@ -2,7 +2,7 @@
 
 import copy
 
-from ortdiffusion.export.graph import Dimensions, Graph
+from ortdiffusion.export.graph.builder import Dimensions, Graph
 
 
 def cut_into_stages(graph: Graph) -> dict[str, Graph]:

@@ -3,7 +3,7 @@
 On a card, the taps' sums would double a decoder's memory.
 """
 
-from ortdiffusion.export.graph import FLOAT, FLOAT16, Graph, Upsampler
+from ortdiffusion.export.graph.builder import FLOAT, FLOAT16, Graph, Upsampler
 
 
 def with_plain_upsamplers(graph: Graph) -> None:

@@ -69,7 +69,7 @@ def stock_steps(config, steps):
 
 
 def our_steps(config, sampler, steps, name=None):
-    from ortdiffusion.export.scheduler import read_scheduler
+    from ortdiffusion.export.sources.scheduler import read_scheduler
 
     choice = read_scheduler(config)
     assert choice.sampler == sampler

@@ -31,8 +31,8 @@ PROMPTS = [
 def test_ids_equal_transformers(name, model_configs, tmp_path):
     transformers = pytest.importorskip("transformers")
     from ortdiffusion.export.networks.clip import ClipText
-    from ortdiffusion.export.parts import write_tokenizer
-    from ortdiffusion.export.sources import Component, open_folder
+    from ortdiffusion.export.output.parts import write_tokenizer
+    from ortdiffusion.export.sources.source import Component, open_folder
 
     folder = model_configs / name
     part = Component(open_folder(folder.parent), folder.name.replace("tokenizer", "text_encoder"))

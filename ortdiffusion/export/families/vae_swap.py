@@ -1,0 +1,79 @@
+"""Opening the VAE that `--vae` names, and checking that it suits the model."""
+
+import json
+from pathlib import Path
+
+import diffusers
+
+from ortdiffusion.errors import ModelError
+from ortdiffusion.export.families import FAMILIES
+from ortdiffusion.export.families.family import Family
+from ortdiffusion.export.networks.vae import Vae, VaeDecoder
+from ortdiffusion.export.options import PathLike
+from ortdiffusion.export.sources.source import (
+    INDEX_FILE,
+    Component,
+    find_file,
+    not_a_model,
+    open_folder,
+    open_source,
+)
+from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
+from ortdiffusion.export.sources.weights.kinds import VAE_PREFIXES
+
+
+def open_vae(name: PathLike, own: Vae, family: Family, scratch: Path, offline: bool) -> Component:
+    if path := find_file(name, None, offline):
+        component = _open_file(path, own, scratch / "vae")
+    else:
+        source = open_source(name, None, offline)
+        if not {INDEX_FILE, "config.json"} & {*source.files}:
+            raise not_a_model(source.label, source.files, name)
+        component = Component(source, "vae" if INDEX_FILE in source.files else "")
+    if not component.class_name.startswith("Autoencoder"):
+        raise ModelError(f"{name} is a {component.class_name}, not a VAE. Check --vae.")
+    _check_suits(VaeDecoder(component), own, family)
+    component.source.ignores_unexpected = own.component.source.ignores_unexpected
+    component.source.note(component.subfolder, f"swapped for {component.source.label}")
+    return component
+
+
+def _check_suits(vae: Vae, own: Vae, family: Family) -> None:
+    label = vae.component.label
+    if vae.interface() != own.interface():
+        raise ModelError(
+            f"{label} has {vae.channels} latent channels at 1/{vae.downscale} size, and this model "
+            f"has {own.channels} at 1/{own.downscale}. Use a VAE of the {family.name} family."
+        )
+    scale = vae.component.config.get("scaling_factor")
+    for other in FAMILIES.values():
+        if (
+            other.name != family.name
+            and scale == other.vae_scale != own.skeleton.config.scaling_factor
+        ):
+            raise ModelError(
+                f"{label} is a VAE of the {other.name} family (its scaling_factor is {scale}), and "
+                f"would scramble the colours of an {family.name} model. Use {family.fp16_vae}, say."
+            )
+
+
+def _open_file(path: Path, own: Vae, folder: Path) -> Component:
+    """A single file has no config, so it takes that of the VAE it replaces."""
+    file = Checkpoint.open(path.name, [path])
+    file = file.under(next(filter(file.has, VAE_PREFIXES), ""))  # out of a whole checkpoint
+    config = own.component.config
+    if first := file.tensors.get("decoder.layers.0.weight"):
+        tiny = diffusers.AutoencoderTiny.__name__
+        config = {"_class_name": tiny, "latent_channels": first.shape[1]}
+    elif not (first := file.tensors.get("decoder.conv_in.weight")):
+        raise ModelError(f"{path} holds no VAE. Check --vae.")
+    elif first.shape[1] != own.channels:
+        raise ModelError(
+            f"{path} has {first.shape[1]} latent channels, and this model has {own.channels}. "
+            "Use a VAE of the model's own family."
+        )
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    source = open_folder(folder, path.name)
+    source.weights[""] = file
+    return Component(source)

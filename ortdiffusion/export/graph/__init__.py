@@ -1,0 +1,1 @@
+"""ONNX graphs: building them, and writing them to disk."""

@@ -1,0 +1,266 @@
+"""torch's layers as ONNX nodes, for any opset from 14 on."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+import torch
+
+from ortdiffusion.errors import ModelError
+from ortdiffusion.export.graph.builder import BOOL, CONTRIB_DOMAIN, FLOAT, Dimensions, Graph, Weight
+from ortdiffusion.runtime.adapters.sites import Kind, Site
+from ortdiffusion.runtime.arrays import Array
+
+Module: TypeAlias = Any  # a torch module on the meta device
+
+RMS_NORM = "SimplifiedLayerNormalization"  # ONNX Runtime's, though in the standard domain
+_MASKED = -1e9
+
+
+class Layers:
+    """Writes the layers of `root` into `graph`. `read` gives a parameter's values by name."""
+
+    channel_axis: ClassVar[int] = 1  # of a feature map
+
+    def __init__(self, graph: Graph, root: Module, read: Callable[[str], Array]) -> None:
+        self.graph, self.op = graph, graph.op
+        self.used: set[str] = set()  # the parameters that have found a place
+        self._read = read
+        self._names = {module: name for name, module in root.named_modules()}
+
+    def inside(self, module: Module, precise: bool = False) -> AbstractContextManager[None]:
+        return self.graph.scope(self._names[module], precise)
+
+    def name_of(self, module: Module) -> str:
+        return str(self._names[module])
+
+    def take(self, module: Module, attribute: str) -> tuple[str, Weight]:
+        """A parameter and its name, for the caller to store in some form."""
+        name = f"{self._names[module]}.{attribute}".removeprefix(".")
+        self.used.add(name)
+        return name, Weight(
+            tuple(getattr(module, attribute).shape), FLOAT, lambda: self._read(name)
+        )
+
+    def parameter(self, module: Module, attribute: str, trailing_axes: int = 0) -> str:
+        name, weight = self.take(module, attribute)
+        return self.graph.weight(name, weight.reshaped((*weight.shape, *[1] * trailing_axes)))
+
+    def site(self, module: Module, kind: Kind, x: str, y: str, **details: Any) -> str:
+        """Note where a LoRA for this layer would read and add."""
+        shape = list(module.weight.shape)
+        self.graph.sites.append(Site(self.name_of(module), kind, x, y, shape, **details))
+        return y
+
+    def linear(self, module: Module, x: str) -> str:
+        """Also for a 1 x 1 convolution, on tokens."""
+        return self.site(module, "linear", x, self._linear(module, x))
+
+    def _linear(self, module: Module, x: str) -> str:
+        with self.inside(module):
+            name, weight = self.take(module, "weight")
+            x = self.product(x, self.graph.weight(name, weight.reshaped(weight.shape[:2])))
+            return x if module.bias is None else self.op("Add", x, self.parameter(module, "bias"))
+
+    def geglu(self, module: Module, x: str) -> str:
+        both, width = self.linear(module, x), module.out_features // 2
+        values, gate = (self.op("Slice", both, [at], [at + width], [2]) for at in (0, width))
+        return self.op("Mul", values, self.activation("gelu", gate))
+
+    def product(self, x: str, name: str) -> str:
+        """`x` times a weight that is still in torch's layout, [out, in]."""
+        weight = self.graph.weights[name]
+        self.graph.weight(name, weight.mapped(np.transpose, shape=weight.shape[::-1]))
+        return self.op("MatMul", x, name)
+
+    def embedding(self, module: Module, ids: str) -> str:
+        return self.op("Gather", self.parameter(module, "weight"), ids)
+
+    def sinusoids(self, times: str, width: int, shift: float = 0, cos_first: bool = True) -> str:
+        half = width // 2
+        # By torch, in float32: at timestep 999 one bit of a frequency shows in the result.
+        exponents = -math.log(10000) * torch.arange(half, dtype=torch.float32)
+        frequencies = torch.exp(exponents / (half - shift)).numpy()
+        angles = self.op("Mul", self.op("Reshape", times, [-1, 1]), frequencies)
+        order = ("Cos", "Sin") if cos_first else ("Sin", "Cos")
+        return self.op("Concat", *(self.op(wave, angles) for wave in order), axis=1)
+
+    def count_to(self, length: str) -> str:
+        """0, 1, 2 and so on, as int64, up to the one element of `length`."""
+        return self.op("Range", 0, self.op("Squeeze", length, [0]), 1)
+
+    def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
+        pads = pads or [*module.padding, *module.padding]
+        return self._conv_site(module, "conv", x, self._conv(module, x, pads), pads)
+
+    def upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
+        y = self._upsampled_conv(module, x, sides)
+        return self._conv_site(module, "upsampled", x, y, [*module.padding, *module.padding])
+
+    def _conv_site(self, module: Module, kind: Kind, x: str, y: str, pads: list[int]) -> str:
+        strides, is_last = list(module.stride), self.channel_axis != 1
+        return self.site(module, kind, x, y, strides=strides, pads=pads, channels_last=is_last)
+
+    def _conv(self, module: Module, x: str, pads: list[int]) -> str:
+        attributes = ["weight"] if module.bias is None else ["weight", "bias"]
+        with self.inside(module):
+            return self.op(
+                "Conv",
+                x,
+                *(self.parameter(module, attribute) for attribute in attributes),
+                kernel_shape=module.kernel_size,
+                strides=module.stride,
+                pads=pads,
+            )
+
+    def group_norm(self, module: Module, x: str) -> str:
+        # GroupNormalization itself is expanded inexactly on the CPU, and missing elsewhere.
+        groups = module.num_groups
+        with self.inside(module):
+            grouped = self.op("Reshape", x, [0, groups, -1])
+            with self.graph.scope(precise=True):
+                normal = self.op(
+                    "InstanceNormalization",
+                    grouped,
+                    np.ones(groups),
+                    np.zeros(groups),
+                    epsilon=float(module.eps),
+                )
+            return self._affine(module, self.op("Reshape", normal, self.graph.shape(x)), 2)
+
+    def normed_silu(self, norm: Module, x: str) -> str:
+        with self.inside(norm):
+            return self.activation("silu", self.group_norm(norm, x))
+
+    def layer_norm(self, module: Module, x: str) -> str:
+        with self.inside(module):
+            if self.graph.opset >= 17:  # its statistics are fp32 whatever the input's type
+                affine: list[Any] = [np.ones(module.normalized_shape)]
+                if module.elementwise_affine:
+                    affine = [self.parameter(module, "weight"), self.parameter(module, "bias")]
+                return self.op("LayerNormalization", x, *affine, epsilon=module.eps, stash_type=1)
+            with self.graph.scope(precise=True):
+                centred = self.op("Sub", x, self.graph.reduce("ReduceMean", x, [-1]))
+                normal = self._over_rms(centred, module.eps)
+            return self._affine(module, normal, 0) if module.elementwise_affine else normal
+
+    def rms_norm(self, module: Module, x: str, epsilon: float) -> str:
+        weight = self.parameter(module, "weight")
+        with self.inside(module):
+            if self.graph.fused:
+                return self.op(RMS_NORM, x, weight, axis=-1, epsilon=epsilon, stash_type=1)
+            return self.op("Mul", self._over_rms(x, epsilon), weight)
+
+    def _over_rms(self, x: str, epsilon: float) -> str:
+        square = self.graph.reduce("ReduceMean", self.op("Pow", x, 2.0), [-1])
+        return self.op("Div", x, self.op("Sqrt", self.op("Add", square, epsilon)))
+
+    def _affine(self, module: Module, x: str, trailing_axes: int) -> str:
+        x = self.op("Mul", x, self.parameter(module, "weight", trailing_axes))
+        return self.op("Add", x, self.parameter(module, "bias", trailing_axes))
+
+    def activation(self, name: str, x: str) -> str:
+        if name in ("silu", "swish"):
+            return self.op("Mul", x, self.op("Sigmoid", x))
+        if name == "quick_gelu":
+            return self.op("Mul", x, self.op("Sigmoid", self.op("Mul", x, 1.702)))
+        if name == "relu":
+            return self.op("Relu", x)
+        if name != "gelu":
+            raise ModelError(f"The activation {name!r} isn't supported.")
+        if self.graph.opset >= 20:
+            return self.op("Gelu", x)
+        gate = self.op("Add", self.op("Erf", self.op("Div", x, math.sqrt(2))), 1.0)
+        return self.op("Mul", self.op("Mul", x, gate), 0.5)
+
+    def attention(
+        self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
+    ) -> str:
+        """On [batch, tokens, heads * width]. Fused or not, the result has the same name."""
+        return self._attend(query, key, value, heads, width, bias, is_scaled=False)
+
+    def _attend(
+        self,
+        query: str,
+        key: str,
+        value: str,
+        heads: int,
+        width: int,
+        bias: str | None,
+        is_scaled: bool,
+    ) -> str:
+        name = self.graph.fresh_name("attention")
+        if self.graph.fused:
+            optional = [] if bias is None else ["", "", bias]
+            return self.op(
+                "MultiHeadAttention",
+                *(query, key, value, *optional),
+                name=name,
+                domain=CONTRIB_DOMAIN,
+                num_heads=heads,
+                scale=1.0 if is_scaled else None,
+            )
+
+        def by_head(x: str, order: list[int]) -> str:
+            return self.op("Transpose", self.op("Reshape", x, [0, 0, heads, width]), perm=order)
+
+        with self.graph.scope(name):
+            query, key = by_head(query, [0, 2, 1, 3]), by_head(key, [0, 2, 3, 1])
+            scores = self.op("MatMul", query, key, name=scores_of(name))
+            if not is_scaled:
+                scores = self.op("Mul", scores, width**-0.5)
+            if bias is not None:
+                scores = self.op("Add", scores, bias)
+            shares = self.op("Softmax", scores, axis=-1)
+            mixed = self.op("MatMul", shares, by_head(value, [0, 2, 1, 3]))
+            merged = self.op("Transpose", mixed, perm=[0, 2, 1, 3])
+            return self.op("Reshape", merged, [0, 0, heads * width], name=name)
+
+    def mask(self, hidden: str) -> str:
+        """The attention bias that hides the keys where this is true."""
+        return self.op("Mul", self.op("Cast", hidden, to=FLOAT), _MASKED)
+
+    def causal_bias(self, ids: str, heads: int) -> str:
+        # A full bias and not the `unidirectional` attribute, which a provider may ignore.
+        with self.graph.scope("mask", precise=True):
+            batch, length = self.graph.shape(ids, 0, 1), self.graph.shape(ids, 1, 2)
+            order = self.count_to(length)
+            is_later = self.op("Greater", order, self.op("Unsqueeze", order, [1]), dtype=BOOL)
+            shape = self.op("Concat", batch, [heads], length, length, axis=0)
+            return self.op("Expand", self.mask(is_later), shape)
+
+    def enter(self, x: str) -> str:
+        """From [batch, channels, height, width] to the layout of maps inside the graph."""
+        return x
+
+    def leave(self, x: str) -> str:
+        return x
+
+    def map_dimensions(self, outside: Dimensions) -> Dimensions:
+        return outside
+
+    def sides(self, x: str) -> str:
+        return self.graph.shape(x, 2, 4)
+
+    def per_channel(self, values: str) -> str:
+        """From [batch, channels] to what can be added to a map."""
+        return self.op("Unsqueeze", values, [2, 3])
+
+    def to_tokens(self, x: str, channels: int) -> str:
+        return self.op("Transpose", self.op("Reshape", x, [0, channels, -1]), perm=[0, 2, 1])
+
+    def to_map(self, tokens: str, channels: int, sides: str) -> str:
+        return self.graph.reshape(self.op("Transpose", tokens, perm=[0, 2, 1]), 0, channels, sides)
+
+    def upsample(self, x: str, sides: str | None = None) -> str:
+        return self.graph.upsample(x, sides)
+
+    def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
+        return self._conv(module, self.upsample(x, sides), [*module.padding, *module.padding])
+
+
+def scores_of(attention: str) -> str:
+    """The name of an unfused attention's raw scores, which the fused one never shows."""
+    return f"{attention}/scores"

@@ -1,0 +1,145 @@
+"""Real steps on the user's weights: some to find the layers' ranges, and others to judge them."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import diffusers
+import numpy as np
+import torch
+
+from ortdiffusion.export.measure.int8_selection import Selection
+from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.reference.cases import Case
+from ortdiffusion.export.reference.diffusers_pipeline import (
+    stock_embeddings,
+    stock_latents,
+    vae_latents,
+)
+from ortdiffusion.export.reference.trials import PROMPTS, trial_request
+from ortdiffusion.manifest import GRAPH_FILE
+from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.providers.memory import release_memory
+
+log = logging.getLogger(__name__)
+
+
+class _HeldOut(NamedTuple):
+    prompt: str
+    scales: tuple[float, float]  # of the model's own width and height
+    guidance: float
+
+
+_STEPS, _HELD_OUT_STEPS = 4, 5
+_SPACINGS = ("linspace", "trailing")  # a run for each: together, seven timesteps from 999 to 0
+_HELD_OUT = (
+    _HeldOut("a small cat, plain background", (0.5, 0.5), 2),
+    _HeldOut("a red apple on a white table", (1.25, 0.75), 5),
+    _HeldOut("a horse", (1, 1), 3),
+    _HeldOut("a rocket in a starry sky, ink drawing", (2, 2), 12),
+    _HeldOut("a sunflower on blue", (0.5, 2), 1.5),
+    _HeldOut("a fish", (1.75, 0.5), 3),
+)
+# Held-out runs are made in that order, while their pixels fit in this many images of the model's
+# own size. A model smaller than SD 1.5 counts as that, so it gets more of them.
+_HELD_OUT_IMAGES, _LEAST_AREA = 1.25, 512 * 512
+_PROBE_ROWS = 4
+# A few steps draw softly and off scale. So the last of the decoder's inputs is brought to the unit
+# variance of finished latents, and this much noise stands in for their texture.
+_DETAIL = 0.3
+
+
+def calibrate(plan: Plan) -> dict[str, Selection]:
+    parts, networks = plan.calibrated_parts, plan.contents.networks
+    if not parts:
+        return {}
+    log.info("Calibrating int8 on real steps")
+    with torch.no_grad():
+        unet = Selection("unet", networks["unet"], kept="conv_in")
+        watched, held_out = _calibrate_unet(plan, unet)
+        selections = {"unet": unet} if "unet" in parts else {}
+        if "vae_decoder" in parts:
+            decoder = selections["vae_decoder"] = Selection("vae_decoder", networks["vae_decoder"])
+            _calibrate_decoder(plan, decoder, watched, held_out)
+    release_memory()
+    return selections
+
+
+def _calibrate_unet(plan: Plan, unet: Selection) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Return the final latents of the watched runs, and of the held-out ones."""
+    assert plan.contents.recipe
+    base = trial_request(plan.contents.recipe, plan.static, quick=False)
+    requests = [base | {"prompt": text, "steps": _STEPS} for text in PROMPTS[: len(_SPACINGS)]]
+    requests += _held_out_requests(plan, base)
+    requests = [request | {"seed": seed} for seed, request in enumerate(requests, 1)]
+    embeddings = stock_embeddings(plan, requests)
+    release_memory()
+
+    def draw(number: int, spacing: str, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
+        outputs: list[Array] = []
+        with unet.module.register_forward_hook(lambda _, x, y: outputs.append(y[0].numpy())):
+            given = (requests[number], embeddings[number], _scheduler(plan, spacing), known)
+            latents, calls = stock_latents(plan, unet.module, *given)
+        pairs = zip(calls, outputs, strict=True)
+        return latents, [Case("unet", GRAPH_FILE, x, {"out_sample": y}) for x, y in pairs]
+
+    watched: list[torch.Tensor] = []
+    calls = []
+    with unet.watch.running():
+        for number, spacing in enumerate(_SPACINGS):
+            latents, cases = draw(number, spacing, watched[-1] if watched else None)
+            watched.append(latents)
+            calls += [case.inputs for case in cases]
+    if "unet" in plan.calibrated_parts:
+        picked = [calls[n] for n in np.linspace(0, len(calls) - 1, _PROBE_ROWS).astype(int)]
+        unet.choose({name: np.stack([call[name][-1] for call in picked]) for name in calls[0]})
+    runs = [draw(number, "linspace", None) for number in range(len(watched), len(requests))]
+    unet.held_out = [cases for _, cases in runs]
+    return watched, [latents for latents, _ in runs]
+
+
+def _held_out_requests(plan: Plan, base: dict[str, Any]) -> list[dict[str, Any]]:
+    multiple, requests = plan.contents.side_multiple, []
+    pixels = _HELD_OUT_IMAGES * max(base["width"] * base["height"], _LEAST_AREA)
+    for prompt, scales, guidance in _HELD_OUT:
+        width, height = (
+            base[side] if plan.static else max(int(base[side] * scale) // multiple, 1) * multiple
+            for side, scale in zip(("width", "height"), scales, strict=True)
+        )
+        if (pixels := pixels - width * height) < 0:
+            break
+        request = base | {"prompt": prompt, "width": width, "height": height}
+        request |= {"guidance": guidance} if base["guidance"] > 1 else {}
+        requests.append(request | {"steps": _HELD_OUT_STEPS})
+    return requests
+
+
+def _scheduler(plan: Plan, spacing: str) -> Any:
+    choice = plan.contents.scheduler
+    assert choice
+    if choice.sampler == "lcm":  # which knows only its own timesteps
+        return choice.stock
+    euler: Callable[..., Any] = diffusers.EulerDiscreteScheduler.from_config
+    plain = {"use_karras_sigmas": False, "use_exponential_sigmas": False}
+    return euler(choice.stock.config, timestep_spacing=spacing, **plain)
+
+
+def _calibrate_decoder(
+    plan: Plan, decoder: Selection, watched: list[torch.Tensor], held_out: list[torch.Tensor]
+) -> None:
+    generator = torch.Generator().manual_seed(0)
+
+    def decoded(latents: list[torch.Tensor]) -> list[Case]:
+        *soft, last = latents
+        noise = torch.randn(last.shape, generator=generator)
+        textured = last / last.std().clamp(min=1e-6) + noise * _DETAIL
+        return [case(vae_latents(plan, each)) for each in (*soft, textured)]
+
+    def case(latents: torch.Tensor) -> Case:
+        expected = {"sample": decoder.module.decode(latents).sample.numpy()}
+        return Case("vae_decoder", GRAPH_FILE, {"latent_sample": latents.numpy()}, expected)
+
+    with decoder.watch.running():
+        rows = [each.inputs["latent_sample"] for each in decoded(watched)]
+    decoder.choose({"latent_sample": np.concatenate(rows)})
+    decoder.held_out = [[each] for each in decoded(held_out)]

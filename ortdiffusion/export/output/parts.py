@@ -1,0 +1,162 @@
+"""Writing one part of an export, and the manifest that lists the files."""
+
+import dataclasses
+import json
+import logging
+import typing
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from ortdiffusion.export.graph.builder import Graph
+from ortdiffusion.export.graph.writer import store_weights, write_graph
+from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.networks.vae import Vae
+from ortdiffusion.export.passes.guidance import fix_batch, with_guidance
+from ortdiffusion.export.passes.sites import list_sites
+from ortdiffusion.export.passes.slim import slim
+from ortdiffusion.export.passes.stages import cut_into_stages
+from ortdiffusion.export.passes.upsampling import with_plain_upsamplers
+from ortdiffusion.export.plan import Plan, check_fits_inline
+from ortdiffusion.export.precision.fp16 import to_fp16
+from ortdiffusion.export.precision.fp16_io import narrow_io
+from ortdiffusion.manifest import (
+    DATA_FILE,
+    DENOISERS,
+    GRAPH_FILE,
+    GUIDED_GRAPH_FILE,
+    LAYERS_FILE,
+    LORA_VARIANT,
+    STAGE_FILE,
+    TOKENIZER_FILE,
+    FileRecord,
+    Manifest,
+    Part,
+    Tokenization,
+    variant_of,
+)
+from ortdiffusion.runtime.providers.table import providers_for
+
+log = logging.getLogger(__name__)
+
+
+def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> Part:
+    """`peaks` are the measured ranges that fp16 needs."""
+    options, network, cfg = plan.options, plan.contents.networks[part], plan.cfg_of(part)
+    graph, kept = _final_graph(plan, part, peaks)
+    if kept:
+        log.info("%s: %d nodes come near fp16's limit and stay in fp32", part, kept)
+    check_fits_inline(plan, part, graph.weight_bytes)
+    models = _all_models(plan, part, graph, peaks)
+    (folder / part).mkdir(parents=True)
+    data_path = folder / part / DATA_FILE if options.external_data else None
+    initializers = store_weights(graph.weights, data_path)
+    for file, model in models.items():
+        write_graph(model, initializers, folder / part / file)
+
+    if plan.takes_adapters(part):
+        (folder / part / LAYERS_FILE).write_text(json.dumps(network.layer_shapes()), "utf-8")
+
+    tokenization = None
+    if isinstance(network, TextEncoder):
+        name = part.replace("text_encoder", "tokenizer")
+        static_length = plan.static.sequence_length if plan.static else None
+        tokenization = write_tokenizer(network, folder / name, static_length)
+    label = network.component.source.label
+    if part in DENOISERS and options.checkpoint:
+        label += f" + {Path(options.checkpoint).name}"
+    if network.lora:
+        label += "".join(f" + {Path(path).name}:{scale:g}" for path, scale in options.loras)
+    return Part(
+        source=label,
+        precision=plan.precision_of(part),
+        target=options.target,
+        opset=options.opset,
+        interface=network.interface(),
+        weight_bytes=plan.weight_bytes(part) | {plan.precision_of(part): graph.weight_bytes},
+        cfg=typing.cast(Any, cfg),
+        tokenization=tokenization,
+        scaled_latents=isinstance(network, Vae) and network.is_tiny,
+        nodes_kept_in_fp32=kept,
+        takes_prompt_length="prompt_length" in graph.inputs,
+        has_stages=plan.has_stages(part),
+        written_for_cuda=plan.is_for_cuda or "cuda" in plan.variants(part),
+        int8_share=plan.schemes[part].share if part in plan.schemes else None,
+    )
+
+
+def _final_graph(plan: Plan, part: str, peaks: dict[str, float]) -> tuple[Graph, int]:
+    """With the number of nodes that were too large for fp16."""
+    graph, native_io = plan.graph(part), plan.options.io_dtype == "native"
+    if plan.needs_ranges(part):
+        return graph, to_fp16(graph, peaks, native_io)
+    if plan.precision_of(part) == "fp16" and native_io:
+        narrow_io(graph)
+    return graph, 0
+
+
+def _all_models(
+    plan: Plan, part: str, graph: Graph, peaks: dict[str, float]
+) -> dict[str, onnx.ModelProto]:
+    """By file name. They all read the same weights."""
+    models = _whole_and_stages(plan, part, graph)
+    for name, variant in plan.variants(part).items():
+        other, _ = _final_graph(variant, part, peaks)
+        if variant.for_cuda:
+            with_plain_upsamplers(other)
+        if other.nodes != graph.nodes:
+            others = _whole_and_stages(variant, part, other).items()
+            models |= {variant_of(file, name): m for file, m in others if m != models[file]}
+    if plan.options.slim:
+        is_static = plan.options.static and plan.cfg_of(part) == "host"
+        slimmed = _whole(plan, part, slim(graph.to_model(), graph.weights, is_static), graph)
+        if plan.takes_adapters(part) and plan.options.external_data:
+            models |= {variant_of(file, LORA_VARIANT): models[file] for file in slimmed}
+        models |= slimmed
+    return models
+
+
+def _whole_and_stages(plan: Plan, part: str, graph: Graph) -> dict[str, onnx.ModelProto]:
+    models = _whole(plan, part, graph.to_model(), graph)
+    if plan.has_stages(part):
+        for name, stage in cut_into_stages(graph).items():
+            models[STAGE_FILE.format(name)] = stage.to_model()
+    for model in models.values() if plan.takes_adapters(part) else ():
+        list_sites(model, graph)
+    return models
+
+
+def _whole(
+    plan: Plan, part: str, body: onnx.ModelProto, graph: Graph
+) -> dict[str, onnx.ModelProto]:
+    models, cfg = {GRAPH_FILE: body}, plan.cfg_of(part)
+    if cfg != "host":
+        if plan.static:
+            fix_batch(body, plan.static.batch)
+        file = GRAPH_FILE if cfg == "if" else GUIDED_GRAPH_FILE
+        models[file] = with_guidance(body, graph.weights, optional=cfg == "if")
+    return models
+
+
+def write_tokenizer(network: TextEncoder, folder: Path, static_length: int | None) -> Tokenization:
+    folder.mkdir()
+    (folder / TOKENIZER_FILE).write_bytes(network.tokenizer.backend_tokenizer.to_str().encode())
+    return network.tokenization(folder.name, static_length)
+
+
+def folders_of(name: str, part: Part) -> list[str]:
+    return [name, part.tokenization.folder] if part.tokenization else [name]
+
+
+def record_files(manifest: Manifest, folder: Path, parts: dict[str, Part]) -> Manifest:
+    """The manifest with these newly written parts, in place of any of the same names."""
+    renewed = tuple(f"{top}/" for name, part in parts.items() for top in folders_of(name, part))
+    files = {
+        name: record for name, record in manifest.files.items() if not name.startswith(renewed)
+    }
+    for top in renewed:
+        files |= {top + path.name: FileRecord.of(path) for path in sorted((folder / top).iterdir())}
+    parts = manifest.parts | parts
+    providers = providers_for((name, part.precision, part.target) for name, part in parts.items())
+    return dataclasses.replace(manifest, parts=parts, files=files, providers=providers)

@@ -1,0 +1,56 @@
+"""`--only` into an existing export: one graph changes, and the others stay."""
+
+import dataclasses
+from pathlib import Path
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.export.output.parts import folders_of
+from ortdiffusion.export.output.staging import link_files
+from ortdiffusion.export.plan import Plan
+from ortdiffusion.manifest import DENOISERS, MANIFEST_FILE, VALIDATION_IMAGE, Manifest, Part
+from ortdiffusion.runtime.providers.table import providers_for
+
+
+def check_fits(plan: Plan, existing: Manifest) -> None:
+    (part,) = plan.parts
+    new = plan.manifest({})
+    interface = plan.contents.networks[part].interface()
+    if existing.family and new.family and existing.family != new.family:
+        fault = f"that is of the {existing.family} family, and this of {new.family}"
+    elif existing.recipe and part not in (*existing.recipe.needs, "vae_encoder"):
+        fault = f"that model has no {part}"
+    elif part in existing.parts and existing.parts[part].interface != interface:
+        fault = f"its widths are {interface}, and the export's {existing.parts[part].interface}"
+    elif existing.static != new.static and set(existing.parts) != {part}:
+        sizes = existing.static and dataclasses.asdict(existing.static)
+        fault = f"the export is static, with {sizes}" if sizes else "the export isn't static"
+    elif not providers_with(plan, existing):
+        fault = f"it runs on {', '.join(plan.providers)}, and the other graphs don't"
+    else:
+        return
+    raise InputError(
+        f"This {part} doesn't fit the export that is there: {fault}. Choose another folder with -o."
+    )
+
+
+def providers_with(plan: Plan, existing: Manifest) -> list[str]:
+    """Those that run both the new graph and the ones that stay."""
+    parts = existing.parts.items()
+    others = providers_for((n, p.precision, p.target) for n, p in parts if n not in plan.parts)
+    return [name for name in plan.providers if name in others]
+
+
+def adopt(plan: Plan, existing: Manifest, old: Path, new: Path, parts: dict[str, Part]) -> Manifest:
+    """Bring the other graphs into `new`, and return the manifest of those."""
+    fresh = plan.manifest({})
+    others = {name: part for name, part in existing.parts.items() if name not in parts}
+    if not others:
+        return fresh
+    kept = tuple(f"{top}/" for name, part in others.items() for top in folders_of(name, part))
+    files = {name: record for name, record in existing.files.items() if name.startswith(kept)}
+    link_files(old, new, skip={*existing.files.keys() - files, MANIFEST_FILE, VALIDATION_IMAGE})
+    # The schedule, scale and defaults belong with the denoiser.
+    has_new_recipe = fresh.recipe and (parts.keys() & DENOISERS or existing.recipe is None)
+    return dataclasses.replace(
+        fresh if has_new_recipe else existing, parts=others, files=files, validation=None
+    )

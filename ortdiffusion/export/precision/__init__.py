@@ -1,0 +1,1 @@
+"""Reduced precisions, and the layers and passes that write them."""

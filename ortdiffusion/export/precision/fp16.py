@@ -1,0 +1,62 @@
+"""fp16 for all but the nodes that need more range or precision."""
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from ortdiffusion.export.graph.builder import FLOAT, FLOAT16, Graph
+from ortdiffusion.export.layers.plain import scores_of
+
+# Other prompts and sizes peak higher than the measured ones, and so do a product's partial sums.
+HEADROOM = 8
+SAFE_PEAK = float(np.finfo(np.float16).max) / HEADROOM
+_FP32_SCALES = ("Resize", "GroupNorm")  # their kernels take all but the first input in float32
+
+
+def to_fp16(graph: Graph, peaks: dict[str, float], native_io: bool) -> int:
+    """Convert in place, given each value's largest magnitude. Returns how many nodes that saved."""
+
+    def is_large(name: str) -> bool:
+        return not peaks.get(name, 0) < SAFE_PEAK
+
+    def needs_range(node: NodeProto) -> bool:
+        return any(map(is_large, (*node.input, *node.output, scores_of(node.name))))
+
+    floats = {name for name, dtype in graph.dtypes.items() if dtype == FLOAT}
+    if native_io:
+        for name in floats & graph.inputs.keys() - graph.precise:
+            graph.dtypes[name] = FLOAT if is_large(name) else FLOAT16
+    wanted: dict[str, int] = {}
+    saved = 0
+    for node in graph.nodes:
+        if node.name in graph.outputs:
+            is_half = native_io and not needs_range(node)
+        else:
+            is_half = node.name not in graph.precise and not needs_range(node)
+            saved += node.name not in graph.precise and not is_half and node.name in floats
+        wanted[node.name] = FLOAT16 if is_half else FLOAT
+
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        for position, name in enumerate(node.input):
+            is_scales = node.op_type in _FP32_SCALES and position > 0
+            if name in floats and node.op_type != "Shape" and not is_scales:
+                node.input[position] = _as_type(graph, name, wanted[node.name])
+        if node.name in floats:
+            graph.dtypes[node.name] = wanted[node.name]
+        graph.nodes.append(node)
+    return saved
+
+
+def _as_type(graph: Graph, name: str, dtype: int) -> str:
+    if graph.dtypes[name] == dtype:
+        return name
+    if name in graph.weights:  # each has one reader, so it changes type and keeps its name
+        return graph.weight(name, graph.weights[name].as_type(FLOAT16))
+    converted = f"{name}/{'fp16' if dtype == FLOAT16 else 'fp32'}"
+    if converted not in graph.dtypes:
+        graph.dtypes[converted] = dtype
+        if name in graph.constants:
+            graph.constants[converted] = graph.constants[name].astype(np.float16)
+        else:
+            graph.nodes.append(helper.make_node("Cast", [name], [converted], converted, to=dtype))
+    return converted

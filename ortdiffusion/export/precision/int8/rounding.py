@@ -1,0 +1,141 @@
+"""Which layers can be int8, and how each is rounded."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+
+from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.precision.int8.statistics import Ranges
+
+Kind: TypeAlias = Literal["conv", "fixed", "per-token"]
+
+# A layer norm gives every token the same length, so measured ranges hold for other inputs. A group
+# norm doesn't: a small subject on a plain ground peaks far higher than a busy picture. So
+# convolutions scale each image as it comes, and the other products each token.
+_KINDS: dict[Kind, str] = {
+    "conv": r".*resnets\.\d+\.conv[12]",
+    "fixed": r".*\.(attn1\.to_[qkv]|attn2\.to_q|ff\.net\.0\.proj)",
+    "per-token": r".*\.(proj_in|proj_out|attn[12]\.to_out\.0|ff\.net\.2)",
+}
+MIDDLE, LEVELS = 128, 127  # of uint8, and to either side of it
+LEAST_IMAGE_SCALE = 0.7  # a SiLU's negative side doesn't shrink with its peaks
+_SILU_LOW = -0.2785
+# For the ranges that can't be found at run time. Less clipped trained models on new prompts.
+_HEADROOM = 1.25
+_TINY = 1e-20
+
+
+def candidates(root: Module, foreign_prefixes: tuple[str, ...]) -> dict[str, Kind]:
+    return {
+        name: kind
+        for name, module in root.named_modules()
+        for kind, pattern in _KINDS.items()
+        if re.fullmatch(pattern, name)
+        and not name.startswith(foreign_prefixes)
+        and module.weight.shape[1] % 2 == 0
+    }
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A layer in int8.
+
+    Its input is `(q - input_zero) * input_steps * scale`, and an output is
+    `sums * weight_steps * scale + bias`. `scale` is found for each image or token, or is 1.
+    """
+
+    kind: Kind
+    input_steps: torch.Tensor
+    input_zero: int
+    weight: torch.Tensor  # int8, [out, in] or [out, in, 3, 3]
+    weight_steps: torch.Tensor
+    bias: torch.Tensor
+    # A convolution's `sums * weight_steps` is rounded too, to `q * output_steps + output_low`.
+    output_steps: torch.Tensor
+    output_low: torch.Tensor
+
+    @property
+    def input_high(self) -> torch.Tensor:
+        return self.input_steps * (255 - self.input_zero)
+
+    def simulate(self, x: torch.Tensor) -> torch.Tensor:
+        """What the graph computes, for an input with its channels last."""
+        scale, weight = torch.ones(1), self.weight.float()
+        if self.kind == "conv":
+            scale = _image_scales(x.amax((1, 2), keepdim=True), self.input_high)
+        elif self.kind == "per-token":
+            scale = (x / self.input_steps).abs().amax(-1, keepdim=True).clamp(min=_TINY) / LEVELS
+        x = _uint8(x / (self.input_steps * scale) + self.input_zero) - self.input_zero
+        if self.kind != "conv":
+            return x @ weight.T * self.weight_steps * scale + self.bias
+        sums = torch.nn.functional.conv2d(x.movedim(-1, 1), weight, padding=1).movedim(1, -1)
+        levels = _uint8((sums * self.weight_steps - self.output_low) / self.output_steps)
+        return (levels * self.output_steps + self.output_low) * scale + self.bias
+
+
+def round_layer(
+    kind: Kind, weight: torch.Tensor, bias: torch.Tensor | None, ranges: Ranges
+) -> Rounded:
+    shape = weight.shape if kind == "conv" else weight.shape[:2]
+    weight = weight.flatten(2) if weight.ndim > 2 else weight[..., None]  # [out, in, taps]
+    bias = torch.zeros(len(weight)) if bias is None else bias
+    input_steps, input_zero = _input_steps(kind, weight, ranges)
+    weight = weight * input_steps[:, None]
+
+    scales = _image_scales(ranges.input_high, input_steps * (255 - input_zero))
+    lows, highs = ((ends - bias) / scales for ends in (ranges.output_low, ranges.output_high))
+    centre = (lows + highs).mean(0) / 2
+    radius = torch.maximum(highs.amax(0) - centre, centre - lows.amin(0))
+    radius = radius.maximum(radius.median()).clamp(min=_TINY) * _HEADROOM
+
+    steps = unsaturated_steps(weight)
+    steps = steps.maximum((centre.abs() + radius) / 2**29)  # a convolution's offset is an int32
+    levels = (weight / steps[:, None, None]).round_()
+    # The mean of what rounding the weights does is known, so the bias takes it back.
+    lost = weight.sum(2) - levels.sum(2) * steps[:, None]
+    bias = bias + lost @ (ranges.input_mean.mean(0) / input_steps)
+    stored = levels.to(torch.int8).reshape(shape)
+    low = ((centre - radius) / steps).round() * steps
+    return Rounded(kind, input_steps, input_zero, stored, steps, bias, 2 * radius / 255, low)
+
+
+def unsaturated_steps(weight: torch.Tensor) -> torch.Tensor:
+    """For each output of [out, in, taps].
+
+    Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates.
+    That can't happen if each pair's sum is an int8 too, which costs less than a whole bit.
+    """
+    pairs = weight[:, 0::2] + weight[:, 1::2]
+    return torch.maximum(_largest(weight, (1, 2)), _largest(pairs, (1, 2))) / LEVELS
+
+
+def _input_steps(kind: Kind, weight: torch.Tensor, ranges: Ranges) -> tuple[torch.Tensor, int]:
+    """An uneven channel's burden is shared between input and weights (Xiao et al. 2023)."""
+    low, high = ranges.input_low.amin(0).clamp(max=0), ranges.input_high.amax(0).clamp(min=0)
+    if kind == "conv":
+        low = torch.full_like(low, _SILU_LOW / LEAST_IMAGE_SCALE)
+        high = high.maximum(-low)
+    elif kind == "fixed":
+        low, high = low * _HEADROOM, high * _HEADROOM
+    sizes = torch.maximum(-low, high)
+    sizes = sizes.maximum(sizes.median() / 2).clamp(min=_TINY)  # a quiet channel may wake up
+    weights = _largest(weight, (0, 2))
+    balance = (sizes / weights.clamp(min=max(float(weights.max()) * 1e-6, _TINY))).sqrt()
+    lowest, highest = float((low / balance).min()), float((high / balance).max())
+    step = max(highest - lowest, _TINY) / 255
+    return balance * step, MIDDLE if kind == "per-token" else round(-lowest / step)
+
+
+def _image_scales(peaks: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    """By how much the steps must grow, so that no channel's peak is above its `high`."""
+    return (peaks / high).amax(-1, keepdim=True).clamp(min=LEAST_IMAGE_SCALE)
+
+
+def _largest(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
+    return torch.maximum(values.amax(axes), -values.amin(axes))
+
+
+def _uint8(levels: torch.Tensor) -> torch.Tensor:
+    return levels.round().clamp(0, 255)

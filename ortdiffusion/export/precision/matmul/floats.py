@@ -1,0 +1,81 @@
+"""Products and attention in 16-bit floats."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+from onnx import helper
+
+from ortdiffusion.export.graph.builder import BFLOAT16, FLOAT, FLOAT16
+from ortdiffusion.export.precision.matmul.reduced import ReducedLayers
+from ortdiffusion.runtime.arrays import Array
+
+# No sum in a product exceeds the lengths of its two vectors multiplied: here 32,768.
+_TOKEN_LENGTH, WEIGHT_LENGTH = 256.0, 128.0
+TINY = 1e-20
+_HALF_MASK = -30000.0  # leaves room for a score on either side
+
+
+class Float16Layers(ReducedLayers):
+    """Can't overflow: both factors are scaled to a known length, and the result back in fp32.
+
+    The nodes that scale one input for several products are equal, and get merged.
+    """
+
+    table_type: ClassVar[int] = FLOAT16
+
+    def convert(self, weight: Array) -> dict[str, Array]:
+        longest = math.sqrt(np.einsum("oi,oi->o", weight, weight).max())
+        scale = 2.0 ** math.frexp(longest / WEIGHT_LENGTH)[1]  # a power of two rounds nothing
+        return {"": (weight / scale).astype(np.float16).T, ".scale": np.array([scale], np.float32)}
+
+    def reduced_product(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        half, divisor = self.shortened(x, [-1])
+        product = self.op("MatMul", half, self.piece(name, "", (inputs, outputs), FLOAT16))
+        factor = self.op("Mul", divisor, self.piece(name, ".scale", (1,), FLOAT))
+        return self.op("Mul", self.op("Cast", product, to=FLOAT), factor)
+
+    def shortened(self, x: str, axes: list[int]) -> tuple[str, str]:
+        """Return `x` in fp16 with a known length along these axes, and what it was divided by."""
+        length = self.op("Max", self.graph.reduce("ReduceL2", x, axes), TINY)
+        divisor = self.op("Div", length, _TOKEN_LENGTH)
+        return self.op("Cast", self.op("Div", x, divisor), to=FLOAT16), divisor
+
+    def attention(
+        self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
+    ) -> str:
+        """The network puts this in a precise scope unless its norms bound the scores."""
+        if self.graph.in_precise_scope:
+            return super().attention(query, key, value, heads, width, bias)
+        # By length and not by peak: ONNX Runtime 1.26 has no ReduceMax of opset 20 for CUDA.
+        value, divisor = self.shortened(value, [1, 2])
+        query = self.op("Mul", query, width**-0.5)
+        query, key = (self.op("Cast", each, to=FLOAT16) for each in (query, key))
+        if bias is not None:
+            bias = self.op("Cast", self.op("Max", bias, _HALF_MASK), to=FLOAT16)
+        mixed = self._attend(query, key, value, heads, width, bias, is_scaled=True)
+        return self.op("Mul", self.op("Cast", mixed, to=FLOAT), divisor)
+
+
+class BFloat16Layers(ReducedLayers):
+    """As torch's autocast: bf16 has the range of fp32, so plain casts do."""
+
+    def convert(self, weight: Array) -> dict[str, Array]:
+        return {"": weight.astype(helper.tensor_dtype_to_np_dtype(BFLOAT16)).T}
+
+    def reduced_product(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        weight = self.piece(name, "", (inputs, outputs), BFLOAT16)
+        return self.op("Cast", self.op("MatMul", self._narrow(x), weight), to=FLOAT)
+
+    def attention(
+        self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
+    ) -> str:
+        if self.graph.in_precise_scope:
+            return super().attention(query, key, value, heads, width, bias)
+        query, key, value = map(self._narrow, (self.op("Mul", query, width**-0.5), key, value))
+        bias = bias and self._narrow(bias)
+        mixed = self._attend(query, key, value, heads, width, bias, is_scaled=True)
+        return self.op("Cast", mixed, to=FLOAT)
+
+    def _narrow(self, x: str) -> str:
+        return self.op("Cast", x, to=BFLOAT16)

@@ -1,0 +1,94 @@
+"""Products with int8 or int4 weights, in blocks that each have a scale (`MatMulNBits`).
+
+An input channel with huge activations and tiny weights would multiply its weights' rounding
+errors, and drown the other activations of its block. So every channel's weights are first brought
+to the same size, and its activations scaled the other way. An activation is then large only if
+its share of the result is, and the error stays a fixed share of the result, with no calibration.
+"""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, UINT8
+from ortdiffusion.export.precision.matmul.reduced import ReducedLayers
+from ortdiffusion.runtime.arrays import Array
+
+_INT8_ACTIVATIONS = 4  # as `accuracy_level`; they get a scale for each block too
+_BALANCING_ROUNDS = 3
+_ELEMENTS_AT_A_TIME = 1 << 19  # stays in the cache
+
+
+class IntegerLayers(ReducedLayers):
+    bits: ClassVar[int]
+    block: ClassVar[int]
+
+    def reduced_product(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        blocks = math.ceil(inputs / self.block)
+        return self.block_product(
+            self.op("Mul", x, self.piece(name, ".balance", (inputs,), FLOAT)),
+            self.piece(name, "", (outputs, blocks, self.block * self.bits // 8), UINT8),
+            self.piece(name, ".scales", (outputs, blocks), FLOAT),
+            inputs,
+            outputs,
+        )
+
+    def block_product(self, x: str, levels: str, scales: str, inputs: int, outputs: int) -> str:
+        return self.op(
+            "MatMulNBits",
+            *(x, levels, scales),
+            domain=CONTRIB_DOMAIN,
+            K=inputs,
+            N=outputs,
+            bits=self.bits,
+            block_size=self.block,
+            accuracy_level=_INT8_ACTIVATIONS,
+        )
+
+    def convert(self, weight: Array) -> dict[str, Array]:
+        values = torch.from_numpy(weight)
+        balance = channel_sizes(values)
+        evenly = reciprocal(balance)
+        chunks = values.split(max(_ELEMENTS_AT_A_TIME // values.shape[1], 1))
+        levels, scales = zip(*(self._round(chunk * evenly) for chunk in chunks), strict=True)
+        pieces = {"": np.concatenate(levels), ".scales": np.concatenate(scales)}
+        return pieces | {".balance": balance.numpy()}
+
+    def _round(self, rows: torch.Tensor) -> tuple[Array, Array]:
+        if missing := -rows.shape[1] % self.block:
+            rows = torch.nn.functional.pad(rows, (0, missing))
+        blocks = rows.unflatten(1, (-1, self.block))
+        low, high = blocks.amin(2), blocks.amax(2)
+        # The largest weight takes the lowest level, which has no positive twin.
+        zero = 1 << (self.bits - 1)
+        scales = torch.where(-low > high, low, high) / -zero
+        blocks.mul_(reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
+        levels = blocks.to(torch.uint8).numpy()
+        if self.bits == 4:
+            levels = levels[..., 0::2] | levels[..., 1::2] << 4
+        return levels, scales.numpy()
+
+
+class Int8Layers(IntegerLayers):
+    bits, block = 8, 64
+
+
+class Int4Layers(IntegerLayers):
+    bits, block = 4, 32
+
+
+def channel_sizes(weight: torch.Tensor) -> torch.Tensor:
+    """The RMS of each input's weights, with every output counting alike however large it is."""
+    squares = weight.square()
+    outputs, inputs = weight.shape
+    columns = torch.ones(inputs)
+    for _ in range(_BALANCING_ROUNDS):
+        rows = squares @ reciprocal(columns) / inputs
+        columns = reciprocal(rows) @ squares / outputs
+    return columns.sqrt()
+
+
+def reciprocal(values: torch.Tensor) -> torch.Tensor:
+    return torch.where(values.abs() > 1e-30, 1 / values, 0)

@@ -1,0 +1,1 @@
+"""Running the source in diffusers, and the export in a process without torch."""

@@ -1,0 +1,172 @@
+"""The export's runs on ONNX Runtime, each in a process that can't import torch.
+
+That proves the export needs no torch, and returns all of its memory when it ends.
+"""
+
+import collections
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortdiffusion import errors
+from ortdiffusion.manifest import VALIDATION_IMAGE, Manifest
+from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.runtime.engine.session_pool import Graphs
+from ortdiffusion.runtime.families.stages import Stages
+from ortdiffusion.runtime.generation.loop import generate, plan_turns
+from ortdiffusion.runtime.model import vae
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.providers.selection import find_provider, onnxruntime, open_session
+from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.request.settings import Settings
+from ortdiffusion.runtime.results.result import Result
+
+_START = """
+import json, sys
+sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers", "onnx"]))
+job = json.loads(sys.stdin.readline())
+sys.path[:] = job["path"]
+from ortdiffusion.export.reference.ort_process import serve
+serve(job)
+"""
+
+
+def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
+    """Call one of this module's tasks. Arguments and results are JSON, with paths as text."""
+    reply, output = scratch / "reply.json", scratch / "worker.log"
+    reply.unlink(missing_ok=True)
+    job = {"task": task, "arguments": arguments, "reply": reply, "path": sys.path}
+    with (
+        output.open("wb") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-c", _START], stdin=subprocess.PIPE, stdout=log, stderr=log
+        ) as child,
+    ):
+        assert child.stdin is not None
+        child.stdin.write(json.dumps(job, default=os.fspath).encode() + b"\n")
+        child.stdin.flush()
+        child.wait()
+    if not reply.exists():
+        said = output.read_text(errors="replace").strip().splitlines()[-1:]
+        raise errors.ExportError(
+            f"ONNX Runtime's process ended with status {child.returncode} {said or ''}. That most "
+            "often means too little memory or free disk space, so free some. If it was the "
+            "validation that ran out, --validate none leaves that out."
+        )
+    answer = json.loads(reply.read_bytes())
+    for warning in dict.fromkeys(answer["warnings"]):
+        logging.getLogger(__name__).warning("%s", warning)
+    if "error" in answer:
+        raise getattr(errors, answer["kind"])(answer["error"])
+    return answer["result"]
+
+
+def serve(job: dict[str, Any]) -> None:
+    def end_with_parent() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    if sys.platform != "win32":  # there, a blocked read of stdin stalls the loading of libraries
+        threading.Thread(target=end_with_parent, daemon=True).start()
+    warnings = _Warnings()
+    logging.getLogger("ortdiffusion").addHandler(warnings)
+    tasks: dict[str, Any] = {"prove": prove, "record": record, "measure": measure}
+    try:
+        answer = {"result": tasks[job["task"]](**job["arguments"])}
+    except (OSError, errors.WriteError) as error:
+        cause = error.__cause__ or error
+        answer = {"error": f"{cause}. Check the free disk space.", "kind": "ExportError"}
+    except errors.OrtDiffusionError as error:
+        answer = {"error": str(error), "kind": type(error).__name__}
+    Path(job["reply"]).write_text(json.dumps({**answer, "warnings": warnings.messages}))
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+def prove(
+    folder: str, provider: str, cases: list[dict[str, str]], request: dict[str, Any] | None, to: str
+) -> None:
+    """Run each case's inputs, and draw the validation image. Results are saved under `to`."""
+    model = _open(folder, provider)
+    if request is not None:
+        result = _draw(model, Request(**request))
+        result.save(model.folder / VALIDATION_IMAGE)
+        np.save(Path(to, "latents.npy"), result.latents)
+    for number, case in enumerate(cases):
+        part, inputs = case["part"], _load(case["inputs"])
+        outputs: dict[str, Any] = (
+            model.run(part, inputs, case["file"])
+            if case["file"]
+            else Stages(model, part, inputs)({})
+        )
+        np.savez(Path(to, f"outputs-{number}.npz"), **outputs)
+
+
+def record(
+    folder: str, provider: str, requests: list[dict[str, Any]], parts: list[str], to: str
+) -> None:
+    """Draw each request, saving the inputs of every run of `parts` as `to/PART/NUMBER.npz`."""
+    model = _open(folder, provider)
+    counts: collections.Counter[str] = collections.Counter()
+
+    def save(graph: Path, inputs: dict[str, Any]) -> None:
+        part = graph.parent.name
+        if part in parts:
+            Path(to, part).mkdir(parents=True, exist_ok=True)
+            np.savez(Path(to, part, f"{counts[part]:05}.npz"), **inputs)
+            counts[part] += 1
+
+    model.graphs.observer = save
+    for fields in requests:
+        if all(part.startswith("text_encoder") for part in parts):
+            for part in parts:
+                model.run(part, {"input_ids": model.tokenizer(part)([fields["prompt"]])[0]})
+            continue
+        image = _draw(model, Request(**fields)).image
+        if "vae_encoder" in parts:
+            vae.encode(model, np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1)
+
+
+def measure(graph: str, inputs: list[str]) -> list[float]:
+    """The element-wise maximum of a graph's only output, over these saved inputs."""
+    ort = onnxruntime()
+    options = ort.SessionOptions()
+    # As written and in order: every value must exist, and be freed once it is measured.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    session = open_session(graph, PROVIDERS["cpu"], options)
+    peaks: list[float] = np.max([session.run(None, _load(path))[0] for path in inputs], 0).tolist()
+    return peaks
+
+
+def _open(folder: str, provider: str) -> Model:
+    graphs = Graphs(find_provider(provider), threads=None, low_memory=True, exact=True)
+    return Model(Path(folder), Manifest.read(Path(folder)), graphs)
+
+
+def _draw(model: Model, request: Request) -> Result:
+    settings = Settings.resolve(request, model.recipe)
+    steps = generate(plan_turns(model, None, settings, None), settings, request)
+    return next(step.result for step in steps if step and step.result)
+
+
+def _load(path: str) -> Tensors:
+    with np.load(path) as archive:
+        return dict(archive)

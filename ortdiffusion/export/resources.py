@@ -1,0 +1,114 @@
+"""Whether an export has the disk and memory that it needs, found out before it starts."""
+
+import dataclasses
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ortdiffusion.errors import ExportError, size_text
+from ortdiffusion.export.measure.fp16_ranges import draft_parts
+from ortdiffusion.export.measure.saved_inputs import helper_parts
+from ortdiffusion.export.plan import Plan
+from ortdiffusion.runtime.model.memory_fit import loaded_bytes, precision_that_fits
+from ortdiffusion.runtime.providers.memory import free_memory
+from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
+
+_HOST = PROVIDERS["cpu"]
+
+
+class Need(NamedTuple):
+    what: str
+    size: int
+    free: int | None
+    remedy: str
+
+    @property
+    def is_met(self) -> bool:
+        return self.free is None or self.size <= self.free
+
+
+def parts_read(plan: Plan) -> list[str]:
+    """Those being exported, and those that supply their real inputs."""
+    recipe = plan.contents.recipe
+    drawing = recipe.needs if recipe and plan.calibrated_parts else []
+    return list(dict.fromkeys([*plan.parts, *helper_parts(plan), *draft_parts(plan), *drawing]))
+
+
+def check_room(plan: Plan, folder: Path, provider: Provider) -> None:
+    def unmet(precision: str) -> Need | None:
+        variant = dataclasses.replace(plan, precision=precision)
+        needs = (*_disk(variant, folder), *_memory(variant, provider))
+        return next((need for need in needs if not need.is_met), None)
+
+    need = unmet(plan.precision)
+    if need is None:
+        return
+    offered = {name for part in plan.parts for name in plan.weight_bytes(part)}
+    if plan.options.target == "portable":
+        offered -= {"int8", "int4"}
+    largest = max(plan.parts, key=plan.stored_bytes)
+    lighter = precision_that_fits(largest, offered, provider, lambda name: unmet(name) is None)
+    choice = f"--precision {lighter} would fit; or" if lighter else "No precision would fit, so"
+    raise ExportError(
+        f"The {plan.precision} export needs {size_text(need.size)} of {need.what}, and "
+        f"{size_text(need.free or 0)} is free. {choice} {need.remedy}."
+    )
+
+
+def _disk(plan: Plan, folder: Path) -> Iterator[Need]:
+    options, draft = plan.options, plan.draft()
+    helpers = helper_parts(plan)
+    written = sum(map(plan.stored_bytes, plan.parts)) + sum(map(draft.stored_bytes, helpers))
+    # The draft for measuring is deleted before the export itself is written.
+    files = {folder: max(written, sum(map(draft.stored_bytes, draft_parts(plan))))}
+    downloads: dict[Path, int] = {}
+    for part in parts_read(plan):
+        downloads |= plan.contents.networks[part].component.pending_downloads()
+    if options.save_parameters:
+        size = sum(plan.weight_bytes(part)["fp32"] for part in plan.parts)
+        files[Path(options.save_parameters).absolute()] = size
+
+    disks: dict[int, dict[Path, int]] = {}
+    for path, size in (files | downloads).items():
+        disks.setdefault(_nearest_folder(path).stat().st_dev, {})[path] = size
+    for sizes in disks.values():
+        what, flags = "disk", ["-o"] if folder in sizes else []
+        if fetched := sum(size for path, size in sizes.items() if path in downloads):
+            what, flags = f"disk, {size_text(fetched)} of it for downloads", [*flags, "HF_HOME"]
+        remedy = f"make room, or choose another disk with {' or '.join(flags or ['its path'])}"
+        free = shutil.disk_usage(_nearest_folder(next(iter(sizes)))).free
+        yield Need(what, sum(sizes.values()), free, remedy)
+
+
+def _memory(plan: Plan, provider: Provider) -> Iterator[Need]:
+    def largest_graph(of: Plan, parts: list[str], on: Provider) -> int:
+        sizes = (loaded_bytes(of.stored_bytes(part), of.precision_of(part), on) for part in parts)
+        return max(sizes, default=0)
+
+    networks = [plan.contents.networks[part] for part in plan.parts]
+    host = free_memory(_HOST, with_swap=True)
+    # Writing holds one tensor and its converted copy; so does a reference that streams.
+    tensor = 4 * max(math.prod(shape) for each in networks for shape in each.shapes().values())
+    measuring = largest_graph(plan.draft(), draft_parts(plan), _HOST)
+    checking = largest_graph(plan, plan.calibrated_parts, _HOST)
+    yield Need("memory", max(2 * tensor, measuring, checking), host, "free some")
+    if plan.options.validate != "none":
+        whole = [part for part in plan.parts if not plan.contents.networks[part].reduces_products]
+        reference = max((plan.weight_bytes(part)["fp32"] for part in whole), default=0)
+        yield Need("memory to validate", reference, host, "free some, or use --validate none")
+    if plan.options.validate != "none" or plan.options.save_calibration:
+        yield Need(
+            f"memory to run on {provider.name}",
+            max(
+                largest_graph(plan, plan.parts, provider),
+                largest_graph(plan.draft(), helper_parts(plan), provider),
+            ),
+            free_memory(provider, with_swap=True),
+            "free some, or write it unproven with --validate none",
+        )
+
+
+def _nearest_folder(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.is_dir())

@@ -1,0 +1,1 @@
+"""A model's files: finding, downloading and reading them."""

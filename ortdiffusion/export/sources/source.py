@@ -1,0 +1,278 @@
+"""Where a model's files come from: a folder, or the hub, a few files at a time."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from ortdiffusion.errors import ModelError, first_line, suggestion
+from ortdiffusion.export.sources.presets import PRESETS, Preset
+from ortdiffusion.export.sources.weights.selection import WeightFiles, select_files
+from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath, hub_errors, parse_hub_path
+from ortdiffusion.runtime.model.catalog import is_export
+
+if TYPE_CHECKING:
+    from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+INDEX_FILE = "model_index.json"
+NOTES_FILE = "model_notes.json"
+_SMALL_FILE = re.compile(
+    r"((text_encoder|tokenizer)(_2)?/|unet/|transformer/|vae/|scheduler/)?"
+    r"(model_index|model_notes|config|scheduler_config|vocab|merges|added_tokens|tokenizer"
+    r"|tokenizer_config|special_tokens_map|chat_template)\.(json|txt|jinja)"
+)
+_FILES_SHOWN = 5
+
+
+@dataclass
+class Source:
+    label: str  # a hub id or a folder's name, never a path
+    folder: Path
+    files: list[str]
+    revision: str | None = None
+    is_remote: bool = False
+    prefer_half: bool = False
+    sizes: dict[str, int] = field(default_factory=dict)  # of the files on the hub
+    prefix: str = ""  # where `folder` is in its repository
+    ignores_unexpected: bool = False
+    single_file: Path | None = None  # has the weights, and the folder only the configs
+    weights: "dict[str, Checkpoint]" = field(default_factory=dict)  # that file's, by subfolder
+    base: "Source | None" = None  # has the networks that such a file lacks
+    alterations: dict[str, list[str]] = field(default_factory=dict)  # by subfolder
+    edits: dict[str, dict[str, Any]] = field(default_factory=dict)  # laid over its JSON files
+
+    @property
+    def preset(self) -> Preset | None:
+        is_hub = self.revision is not None
+        return next((p for p in PRESETS.values() if is_hub and p.repository == self.label), None)
+
+    def note(self, subfolder: str, alteration: str) -> None:
+        """Record that something here isn't used as it was published."""
+        self.alterations.setdefault(subfolder, []).append(alteration)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        if name == NOTES_FILE and name not in self.files:
+            return self.edits.get(name, {})
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+            if not isinstance(content, dict):
+                raise ValueError("it holds no JSON object")
+        except (OSError, ValueError) as error:
+            raise ModelError(
+                f"Can't read {name} of {self.label}: {first_line(error)}. "
+                "Correct or restore that file."
+            ) from error
+        return content | self.edits.get(name, {})
+
+    def fetch(self, names: list[str]) -> None:
+        if self.is_remote:
+            from huggingface_hub import hf_hub_download
+
+            with hub_errors(self.label):
+                for name in names:
+                    hf_hub_download(self.label, self.prefix + name, revision=self.revision)
+
+
+@dataclass
+class Component:
+    """One network's folder inside a source."""
+
+    source: Source
+    subfolder: str = ""
+    is_replaced: bool = False  # by a fine-tune, so that its own weights are never read
+
+    def __post_init__(self) -> None:
+        if self.source.base and self.subfolder not in self.source.weights:
+            self.source = self.source.base
+
+    @property
+    def folder(self) -> Path:
+        return self.source.folder / self.subfolder
+
+    @property
+    def label(self) -> str:
+        return self._path(self.subfolder, self.source.label)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.source.read_json(self._path("config.json", self.subfolder))
+
+    @property
+    def class_name(self) -> str:
+        return str(self.config.get("_class_name") or (self.config.get("architectures") or ["?"])[0])
+
+    @property
+    def config_remedy(self) -> str:
+        """What to do when the weights and the config disagree."""
+        if self.subfolder not in self.source.weights:
+            return "Use the config.json that came with the weights."
+        if self.source.single_file is None:
+            return "Use a VAE of the model's own family, or give one as a folder with its config."
+        return (
+            "Give --config the model that it was made from, as a hub id or a folder: one with "
+            "blocks added or removed has configs of its own."
+        )
+
+    @property
+    def is_for_library(self) -> bool:
+        """Whether its files are named so that `from_pretrained` finds them."""
+        is_held = self.subfolder in self.source.weights
+        return not is_held and self._weights.loader_options is not None
+
+    def weight_files(self) -> list[Path]:
+        """The files of one variant, downloaded if need be."""
+        paths = [self._path(name, self.subfolder) for name in self._weights.names]
+        self.source.fetch(paths)
+        return [self.source.folder / path for path in paths]
+
+    def pending_downloads(self) -> dict[Path, int]:
+        """The weight files that aren't here yet, with their sizes."""
+        if not self.source.is_remote or self.is_replaced:
+            return {}
+        names = (self._path(name, self.subfolder) for name in self._weights.names)
+        files = {self.source.folder / name: self.source.sizes[name] for name in names}
+        return {path: size for path, size in files.items() if not path.exists()}
+
+    def loader_options(self) -> dict[str, Any]:
+        """Makes `from_pretrained` take those same files."""
+        return self._weights.loader_options or {}
+
+    @cached_property
+    def _weights(self) -> WeightFiles:
+        def read_index(name: str) -> dict[str, Any]:
+            self.source.fetch([self._path(name, self.subfolder)])
+            return self.source.read_json(self._path(name, self.subfolder))
+
+        paths = map(PurePosixPath, self.source.files)
+        names = [path.name for path in paths if path.parent == PurePosixPath(self.subfolder)]
+        is_diffusers = "_class_name" in self.config
+        return select_files(self.label, names, self.source.prefer_half, is_diffusers, read_index)
+
+    @staticmethod
+    def _path(name: str, parent: str) -> str:
+        return "/".join(filter(None, (parent, name)))
+
+
+def open_source(name: str | os.PathLike[str], revision: str | None, offline: bool) -> Source:
+    """Fetches only configs and tokenizers, so that a wrong model is refused before its weights."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (leaves an unknown ~user alone)
+    if isinstance(name, str) and name in PRESETS:
+        return _open_repository(HubPath(PRESETS[name].repository, revision), offline)
+    if is_export(path):
+        raise ModelError(f"{name} is already an export. Run it with `ortdiffusion generate -m`.")
+    if os.path.isdir(path):  # noqa: PTH112 (False for impossible names too)
+        if revision:
+            raise ModelError(f"--revision is for hub models, and {name} is a folder. Leave it out.")
+        return open_folder(path)
+    place = _on_hub(name, revision)
+    if os.path.exists(path) or (place and place.is_file):  # noqa: PTH110
+        raise ModelError(f"{name} is a file. Give a diffusers folder, a hub id or a preset here.")
+    if place:
+        return _open_repository(place, offline)
+    raise ModelError(
+        f"{os.fspath(name)!r} is no preset, file, folder or hub id (owner/name). "
+        f"{suggestion(name, PRESETS)}"
+    )
+
+
+def open_folder(folder: Path, label: str | None = None, revision: str | None = None) -> Source:
+    files = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
+    names = sorted(path.relative_to(folder).as_posix() for path in files)
+    return Source(label or folder.resolve().name, folder.absolute(), names, revision)
+
+
+def find_file(name: str | os.PathLike[str], revision: str | None, offline: bool) -> Path | None:
+    """The file that `name` stands for, downloaded if need be. None for anything but a file."""
+    if name in PRESETS:
+        return None
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    if os.path.isfile(path):  # noqa: PTH113 (False for impossible names too)
+        if revision:
+            raise ModelError(f"--revision is for hub models, and {name} is a file. Leave it out.")
+        return path
+    place = _on_hub(name, revision)
+    if not (place and place.is_file):
+        return None
+    import huggingface_hub as hub
+
+    if offline or hub.constants.HF_HUB_OFFLINE:
+        return _cached(place, [place.path])
+    if place.path not in (files := _list_files(place)):
+        raise ModelError(
+            f"{place.repository} has no file {place.path}. "
+            + (_name_a_file(place.repository, files) or "Check the name.")
+        )
+    log.info("Reading %s from the hub", place.path)
+    with hub_errors(place.repository):
+        return Path(hub.hf_hub_download(place.repository, place.path, revision=place.revision))
+
+
+def not_a_model(label: str, files: Collection[str], parent: object) -> ModelError:
+    """For a folder or repository, which is written `parent` on the command line."""
+    remedy = _name_a_file(parent, files) or "Give a model in diffusers' folder layout."
+    if inside := [name for name in files if name.endswith(f"/{INDEX_FILE}")]:
+        remedy = f"Give the folder that has one: {inside[0].rpartition('/')[0]}."
+    return ModelError(f"{label} has no {INDEX_FILE} or config.json. {remedy}")
+
+
+def _name_a_file(parent: object, files: Collection[str]) -> str:
+    weights = [name for name in files if name.lower().endswith(WEIGHT_SUFFIXES)]
+    shown = ", ".join(f"{parent}/{name}" for name in weights[:_FILES_SHOWN])
+    return shown and f"Name one of its files, such as {shown}."
+
+
+def _on_hub(name: object, revision: str | None) -> HubPath | None:
+    place = parse_hub_path(name)
+    if place and revision and place.revision not in (None, "main", revision):
+        raise ModelError(f"{name} names the revision {place.revision}. Leave out --revision.")
+    return place and place._replace(revision=revision or place.revision)
+
+
+def _open_repository(place: HubPath, offline: bool) -> Source:
+    import huggingface_hub as hub
+
+    repository, prefix = place.repository, place.path and f"{place.path}/"
+    configs, depth = [prefix + INDEX_FILE, f"{prefix}config.json"], prefix.count("/")
+    if offline or hub.constants.HF_HUB_OFFLINE:
+        cached = _cached(place, configs)
+        return open_folder(cached.parent, repository, cached.parents[depth].name)
+    listed = {name: size for name, size in _list_files(place).items() if name.startswith(prefix)}
+    if (first := next((name for name in configs if name in listed), None)) is None:
+        raise not_a_model(f"{repository}/{prefix}".rstrip("/"), listed, repository)
+    log.info("Reading %s from the hub", repository)
+    with hub_errors(repository):
+        config = Path(hub.hf_hub_download(repository, first, revision=place.revision))
+    sizes = {name.removeprefix(prefix): size for name, size in listed.items()}
+    commit = config.parents[depth].name
+    source = Source(repository, config.parent, sorted(sizes), commit, is_remote=True, sizes=sizes)
+    source.prefix = prefix
+    source.fetch([n for n in source.files if _SMALL_FILE.fullmatch(n) and n != config.name])
+    return source
+
+
+def _list_files(place: HubPath) -> dict[str, int]:
+    """Return every file of the repository, with its size."""
+    import huggingface_hub as hub
+
+    with hub_errors(place.repository):
+        tree = hub.list_repo_tree(place.repository, recursive=True, revision=place.revision)
+        return {each.path: each.size for each in tree if isinstance(each, hub.hf_api.RepoFile)}
+
+
+def _cached(place: HubPath, names: list[str]) -> Path:
+    """Return the first of these files that an earlier export downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in names:
+        cached = try_to_load_from_cache(place.repository, name, revision=place.revision)
+        if isinstance(cached, str):
+            return Path(cached)
+    label = f"{place.repository}/{place.path}".rstrip("/")
+    raise ModelError(f"{label} isn't in the download cache. Export it once while online.")

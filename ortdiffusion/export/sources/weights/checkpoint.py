@@ -1,0 +1,48 @@
+"""The tensors of some weight files, each read only when it is asked for."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ortdiffusion.errors import ModelError
+from ortdiffusion.export.sources.weights.formats import read_file
+from ortdiffusion.export.sources.weights.quantisation import with_scales
+from ortdiffusion.export.sources.weights.tensors import StoredTensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    label: str
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, label: str, files: Sequence[Path]) -> "Checkpoint":
+        """Map the files. Quantised weights come out as floats, and their scales aren't listed."""
+        tensors: dict[str, StoredTensor] = {}
+        metadata: dict[str, str] = {}
+        for path in files:
+            stored, stated = read_file(path)
+            if twice := [tensor.key for tensor in stored if tensor.key in tensors]:
+                raise ModelError(
+                    f"{path} holds {twice[0]}, and so does another shard. They come from "
+                    "different saves: get the whole set again."
+                )
+            tensors |= {tensor.key: tensor for tensor in stored}
+            metadata |= stated
+        return cls(label, with_scales(label, tensors, metadata), metadata)
+
+    def has(self, prefix: str) -> bool:
+        return any(key.startswith(prefix) for key in self.tensors)
+
+    def under(self, prefix: str) -> "Checkpoint":
+        """The tensors whose names start so, listed without that start."""
+        inside = {
+            k.removeprefix(prefix): t for k, t in self.tensors.items() if k.startswith(prefix)
+        }
+        return dataclasses.replace(self, tensors=inside)
+
+    def without(self, prefixes: tuple[str, ...]) -> "Checkpoint":
+        others = {key: each for key, each in self.tensors.items() if not key.startswith(prefixes)}
+        return dataclasses.replace(self, tensors=others)

@@ -1,0 +1,1 @@
+"""Proving an export against its reference."""

@@ -1,0 +1,91 @@
+"""An export beside stock diffusers, which loads the source by itself."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+import diffusers
+import torch
+from PIL import Image, ImageChops, ImageDraw
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.export.families import FAMILIES
+from ortdiffusion.export.reference.quiet import quiet_libraries
+from ortdiffusion.export.sources.source import Component, Source
+from ortdiffusion.export.validation.validate import EXPECTED_PSNR
+from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime import Pipeline, Request
+from ortdiffusion.runtime.metrics import psnr
+from ortdiffusion.runtime.model.catalog import read_manifest
+from ortdiffusion.runtime.providers.memory import free_host_memory, release_memory
+
+log = logging.getLogger(__name__)
+
+_GAIN = 8
+_CAPTION_HEIGHT = 18
+
+
+class Comparison(NamedTuple):
+    sheet: Image.Image
+    psnr: float
+    expected_psnr: float
+
+
+def compare(source: Source, folder: Path, request: Request, provider: str) -> Comparison:
+    manifest = read_manifest(folder)
+    if manifest.kind != "text-to-image":
+        raise InputError(f"{folder} is a {manifest.kind} export. Compare a text-to-image one.")
+    for subject, changes in manifest.validation.alterations.items() if manifest.validation else ():
+        log.warning(
+            "The export's %s isn't the source's as diffusers loads it, so the pictures may "
+            "differ: %s.",
+            *(subject, "; ".join(changes)),
+        )
+    log.info("Drawing with the export")
+    with Pipeline(folder, provider=provider) as pipeline:
+        result = pipeline.generate(request)
+    release_memory()
+    needed = sum(part.weight_bytes.get("fp32", 0) for part in manifest.parts.values())
+    precision = "fp32" if needed < (free_host_memory() or needed + 1) else "bf16"
+    log.info("Drawing with diffusers, in %s", precision)
+    with quiet_libraries():
+        stock = _draw(source, manifest, result.request, precision)
+    gaps = ImageChops.difference(result.image, stock).point(lambda level: level * _GAIN)
+    pictures = {"ortdiffusion": result.image, "diffusers": stock, f"difference x {_GAIN}": gaps}
+    expected = min(EXPECTED_PSNR[name] for name in (manifest.precision, precision))
+    return Comparison(_side_by_side(pictures), psnr(result.image, stock), expected)
+
+
+def _draw(source: Source, manifest: Manifest, request: Request, precision: str) -> Image.Image:
+    parts = {"vae" if part.startswith("vae") else part for part in manifest.parts}
+    components = [Component(source, part) for part in sorted(parts)]
+    for component in components:
+        if not component.is_for_library:
+            raise InputError(
+                f"diffusers can't load the files of {component.label} as they are named. Compare "
+                "with a folder that diffusers saved."
+            )
+        component.weight_files()
+    family = next(each for each in FAMILIES.values() if each.name == manifest.family)
+    options = {"variant": components[0].loader_options()["variant"], **family.loading}
+    dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(source.folder, dtype=dtype, **options)
+    pipeline.set_progress_bar_config(disable=True)
+    image: Image.Image = pipeline(
+        request.prompt,
+        width=request.width,
+        height=request.height,
+        num_inference_steps=request.steps,
+        guidance_scale=request.guidance,
+        generator=torch.Generator().manual_seed(request.seed),
+    ).images[0]
+    return image
+
+
+def _side_by_side(pictures: dict[str, Image.Image]) -> Image.Image:
+    width, height = next(iter(pictures.values())).size
+    sheet = Image.new("RGB", (width * len(pictures), height + _CAPTION_HEIGHT), "white")
+    for place, (caption, picture) in enumerate(pictures.items()):
+        sheet.paste(picture, (place * width, _CAPTION_HEIGHT))
+        ImageDraw.Draw(sheet).text((place * width + 4, 3), caption, fill="black")
+    return sheet

@@ -1,0 +1,152 @@
+"""Proving an export: each graph against torch, then a picture drawn without torch."""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from ortdiffusion.errors import ExportError, GenerationError
+from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.reference.cases import Case, Reference, run_reference
+from ortdiffusion.export.reference.ort_process import run_without_torch
+from ortdiffusion.export.reference.trials import trial_request
+from ortdiffusion.manifest import VALIDATION_IMAGE, ImageCheck, Manifest, Validation
+from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.metrics import psnr, relative_error
+
+log = logging.getLogger(__name__)
+
+# A graph beyond its bound fails the export. A low PSNR only warns, since real models drift to
+# other pictures that are just as good.
+ERROR_BOUNDS = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 0.1, "int8": 0.1, "int4": 0.5}
+# int4's error depends too much on the model for one bound, so each graph is also held to this many
+# times what noise of the same size in its weights does in torch.
+INT4_MARGIN = 1.5
+EXPECTED_PSNR = {"fp32": 50.0, "fp16": 25.0, "bf16": 20.0, "int8": 20.0, "int4": 14.0}
+_FLAT_DEVIATION = 0.5  # of 255 levels
+_KEEP_HINT = "Nothing was published; --keep-failed keeps the files to inspect."
+
+# Given a case with its error and bound, writes its part more exactly. False if it can't.
+Mend: TypeAlias = Callable[[Case, float, float], bool]
+
+
+def validate(
+    plan: Plan, manifest: Manifest, folder: Path, scratch: Path, provider: str, mend: Mend
+) -> Validation:
+    mode, request = plan.options.validate, None
+    if manifest.recipe and manifest.kind != "part":
+        request = trial_request(manifest.recipe, manifest.static, quick=mode == "quick")
+    log.info("Running the reference in torch")
+    reference = run_reference(plan, None if plan.options.only else request)
+    while True:
+        log.info("Running the export on %s, without torch", provider)
+        errors: dict[str, float] = {}
+        found = case_errors(plan, reference.cases, folder, scratch, provider, request)
+        for case, error in zip(reference.cases, found, strict=True):
+            errors[case.part] = max(errors.get(case.part, 0), error)
+        if _are_within_bounds(plan, reference, errors, mend):
+            break
+    image = _check_image(plan, reference, request, folder, scratch) if request else None
+    return Validation(mode, provider, errors, image)
+
+
+def case_errors(
+    plan: Plan,
+    cases: list[Case],
+    folder: Path,
+    scratch: Path,
+    provider: str,
+    request: dict[str, Any] | None = None,
+) -> list[float]:
+    """Return each case's relative error in the written graphs. A request is drawn as well."""
+    jobs = []
+    for number, case in enumerate(cases):
+        if not all(np.isfinite(values).all() for values in case.expected.values()):
+            raise ExportError(
+                f"The {case.part} gives NaN or infinite values in torch too, so the checkpoint "
+                "itself is broken. Get it again."
+            )
+        inputs = scratch / f"inputs-{number}.npz"
+        np.savez(inputs, allow_pickle=False, **case.inputs)
+        jobs.append({"part": case.part, "file": case.file, "inputs": inputs})
+    try:
+        run_without_torch(
+            "prove",
+            scratch,
+            folder=folder,
+            provider=provider,
+            cases=jobs,
+            request=request,
+            to=scratch,
+        )
+    except GenerationError as error:
+        raise ExportError(f"Validation failed. {error} {_KEEP_HINT}") from error
+
+    errors = []
+    for number, case in enumerate(cases):
+        with np.load(scratch / f"outputs-{number}.npz") as actual:
+            errors.append(_error(plan, case, actual))
+    return errors
+
+
+def _error(plan: Plan, case: Case, actual: Mapping[str, Array]) -> float:
+    weigh = plan.contents.networks[case.part].comparable
+    return max(
+        relative_error(weigh(actual[name], values), weigh(values, values))
+        for name, values in case.expected.items()
+    )
+
+
+def _are_within_bounds(
+    plan: Plan, reference: Reference, errors: dict[str, float], mend: Mend
+) -> bool:
+    """Return False once a part that isn't has been mended. Raise if it can't be."""
+    for part, error in errors.items():
+        precision = plan.precision_of(part)
+        case = next(case for case in reference.cases if case.part == part)
+        bound = ERROR_BOUNDS[precision]
+        if case.noisy:
+            bound = min(bound, INT4_MARGIN * _error(plan, case, case.noisy))
+        log.info("%s in %s: relative error %.1e (bound %.1e)", part, precision, error, bound)
+        if error <= bound:
+            continue
+        if mend(case, error, bound):
+            return False
+        remedies = {"fp32": "--provider cpu or --no-slim", "int4": "--precision int8"}
+        remedy = remedies.get(precision, "--precision fp32")
+        raise ExportError(
+            f"The {part} differs from torch by {error:.1e}, and the bound for {precision} is "
+            f"{bound:.1e}. Try {remedy}. {_KEEP_HINT}"
+        )
+    return True
+
+
+def _check_image(
+    plan: Plan, reference: Reference, request: dict[str, Any], folder: Path, scratch: Path
+) -> ImageCheck:
+    with Image.open(folder / VALIDATION_IMAGE) as image:
+        image.load()
+    if np.asarray(image).std(axis=(0, 1)).max() < _FLAT_DEVIATION:
+        raise ExportError(
+            f"The validation image is one flat colour. Check the model's VAE. {_KEEP_HINT}"
+        )
+    likeness = latent_error = None
+    if reference.image is not None and reference.latents is not None:
+        likeness = round(psnr(image, reference.image), 1)
+        latent_error = relative_error(np.load(scratch / "latents.npy"), reference.latents)
+        log.info(
+            "Image: %.1f dB against diffusers in fp32, latent error %.1e", likeness, latent_error
+        )
+        if likeness < EXPECTED_PSNR[plan.precision]:
+            log.warning(
+                "The image is further from diffusers' than usual (%.1f dB). Each graph is within "
+                "its bound, so look at %s to judge it.",
+                likeness,
+                VALIDATION_IMAGE,
+            )
+    fields = (request[name] for name in ("prompt", "seed", "width", "height", "steps"))
+    prompt, seed, width, height, steps = fields
+    return ImageCheck(prompt, seed, width, height, steps, likeness, latent_error)

@@ -1,0 +1,225 @@
+"""Z-Image in fp16, bf16, int8 and int4, with outliers."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+from ortdiffusion import Pipeline
+from ortdiffusion.errors import SetupError
+from ortdiffusion.export import export_model
+from ortdiffusion.export.graph.builder import Graph
+from ortdiffusion.export.graph.writer import store_weights, write_graph
+from ortdiffusion.export.precision.matmul import CUDA_LAYERS, LAYERS, integers
+from ortdiffusion.export.precision.matmul.rotated import RotatedInt8Layers
+from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.providers.selection import open_session
+from ortdiffusion.runtime.providers.table import PROVIDERS
+from tests.support import oracle
+from tests.support.checkpoints import edit_tensors
+from tests.support.graphs import emulate_bf16, load_graph, session
+from tests.support.measures import psnr, relative_error
+from tests.support.paths import edit_json
+
+REQUEST = {"seed": 1, "steps": 4, "width": 80, "height": 48}
+
+
+def inflate_transformer(tensors):
+    for name, values in tensors.items():
+        if name.endswith((".w1.weight", ".w3.weight", ".w2.weight")):
+            values *= 2**8
+        elif name.endswith(("to_v.weight", "to_out.0.weight")):
+            values *= 2**18
+        elif name.endswith("ffn_norm1.weight"):  # outliers that the next weights cancel
+            values[::40] *= 1000
+            for following in ("w1", "w3"):
+                tensors[name.replace("ffn_norm1", f"feed_forward.{following}")][:, ::40] /= 1000
+
+
+def inflate_encoder(tensors):
+    tensors["model.embed_tokens.weight"][151644, :2] *= 1e5  # the template's first token
+    tensors["model.layers.0.mlp.up_proj.weight"][::30] *= 2**17
+    tensors["model.layers.0.mlp.down_proj.weight"][:, ::30] /= 2**17
+
+
+@pytest.fixture(scope="module")
+def inflated(z_image, tmp_path_factory):
+    source = shutil.copytree(z_image, tmp_path_factory.mktemp("inflated") / "z-image")
+    edit_tensors(source / "transformer", inflate_transformer)
+    edit_tensors(source / "text_encoder", inflate_encoder)
+    return source
+
+
+def against_diffusers(folder, source, provider):
+    with Pipeline(folder, provider=provider) as pipe:
+        result = pipe.generate("Draw a dog", **REQUEST)
+    latents, image = oracle.draw(oracle.cached(source), oracle.arguments(result.request))
+    figures = relative_error(result.latents, latents), psnr(result.image, image)
+    print("latent error {:.1e}, {:.1f} dB".format(*figures))
+    return figures
+
+
+def test_a_blanket_cast_of_the_inflated_model_overflows(inflated):
+    transformer = oracle.load(inflated).transformer.half()
+    latents, embeds = torch.randn(1, 16, 1, 4, 4).half(), torch.randn(1, 5, 32).half()
+    with torch.no_grad():
+        assert (
+            not transformer(list(latents), torch.ones(1), list(embeds)).sample[0].isfinite().all()
+        )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        # Portable, so that attention too runs on the adapter, even on lavapipe.
+        {"target": "portable", "static": True, "sequence_length": 64, "width": 80, "height": 48},
+    ],
+)
+def test_inflated_weights_survive_fp16_on_webgpu(inflated, webgpu, options):
+    folder = export_model(inflated, "out", precision="fp16", validate="none", **options)
+    error, likeness = against_diffusers(folder, inflated, webgpu)
+    assert error < 1e-2 and likeness >= 35
+    weights = load_graph(folder, "transformer").graph.initializer
+    types = {tensor.name: tensor.data_type for tensor in weights}
+    assert types["layers.0.feed_forward.w2.weight"] == onnx.TensorProto.FLOAT16
+
+
+def test_native_io_and_attention_too_sharp_for_fp16(z_image, tmp_path):
+    def sharpen(tensors):
+        tensors["layers.0.attention.norm_q.weight"] *= 2**17
+        tensors["layers.0.attention.norm_k.weight"] /= 2**17
+
+    source = shutil.copytree(z_image / "transformer", tmp_path / "sharp")
+    edit_tensors(source, sharpen)
+    options = {"precision": "fp16", "io_dtype": "native", "target": "portable", "slim": False}
+    folder = export_model(source, "out", only="transformer", **options)
+    graph = onnx.shape_inference.infer_shapes(load_graph(folder, "transformer")).graph
+    values = (*graph.input, *graph.value_info, *graph.output)
+    halves = {v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+    assert {
+        "latent_model_input",
+        "prompt_embeds",
+        "sample",
+        "layers.1.attention/attention",
+    } <= halves
+    assert not {"timestep", "layers.0.attention/attention"} & halves
+
+
+def test_an_fp16_vae_is_measured_on_real_steps(z_image, tmp_path, caplog):
+    source = shutil.copytree(z_image, tmp_path / "half")
+    edit_json(source / "vae" / "config.json", force_upcast=False)
+    folder = export_model(source, "out", precision="fp16", validate="none", slim=False)
+    assert {part.precision for part in Manifest.read(folder).parts.values()} == {"fp16"}
+    assert "random inputs" not in caplog.text
+
+
+def test_bf16_through_an_emulation(z_image, exported):
+    folder = export_model(z_image, "out", precision="bf16", validate="none")
+    assert Manifest.read(folder).providers == ["cuda", "tensorrt"]
+    with pytest.raises(SetupError, match="runs on cuda, tensorrt, not on cpu"):
+        Pipeline(folder, provider="cpu")
+    rng = np.random.default_rng(0)
+    latents, embeds = (rng.standard_normal(s, np.float32) for s in ((1, 16, 1, 6, 6), (1, 9, 32)))
+    inputs = {"latent_model_input": latents, "prompt_embeds": embeds, "timestep": np.float32([0.3])}
+    ids = {"input_ids": np.arange(9, dtype=np.int32)[None]}
+    for part, feeds in (("transformer", inputs), ("text_encoder", ids)):
+        (actual,) = session(emulate_bf16(folder / part / "model.onnx")).run(None, feeds)
+        exact = session(exported(z_image, precision="fp32") / part / "model.onnx")
+        assert 1e-4 < relative_error(actual, exact.run(None, feeds)[0]) < 2e-2
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.02), ("int4", 0.2)])
+def test_quantised_exports_survive_outliers(inflated, exported, precision, bound):
+    folder = exported(inflated, precision=precision)
+    assert against_diffusers(folder, inflated, "cpu")[0] < bound
+    manifest = Manifest.read(folder)
+    assert manifest.validation.graph_errors["transformer"] > 1e-3, "it reports the cost"
+    assert manifest.parts["vae_decoder"].precision == "fp32"
+    graph = load_graph(folder, "transformer").graph
+    product, providers = {"int8": ("MatMulIntegerToFloat", 1), "int4": ("MatMulNBits", 7)}[
+        precision
+    ]
+    assert len(manifest.providers) == providers
+    quantised = [node.input[1] for node in graph.node if node.op_type == product]
+    assert len(quantised) == 4 * 7
+    assert all(".attention." in name or ".feed_forward." in name for name in quantised)
+    stored = (folder / "transformer" / "model.onnx.data").stat().st_size
+    assert stored == pytest.approx(manifest.parts["transformer"].weight_bytes[precision], rel=0.05)
+
+
+def test_static_int4_on_webgpu(inflated, webgpu):
+    sizes = {"static": True, "sequence_length": 64, "width": 80, "height": 48}
+    folder = export_model(inflated, "out", precision="int4", validate="none", **sizes)
+    assert against_diffusers(folder, inflated, webgpu)[0] < 0.2
+
+
+def test_the_cuda_graphs_of_fp32_match_diffusers(z_image, exported, cuda_graphs_on):
+    folder = exported(z_image, precision="fp32")
+    assert (folder / "transformer" / "stage.first.cuda.onnx").exists()
+    error, likeness = against_diffusers(folder, z_image, cuda_graphs_on("cpu"))
+    assert error < 1e-4 and likeness >= 70
+
+
+def test_int4_for_cuda_survives_fp16_on_webgpu(inflated, exported, webgpu, cuda_graphs_on):
+    folder = exported(inflated, precision="int4")
+    assert (folder / "text_encoder" / "model.cuda.onnx").exists()
+    with Pipeline(folder, provider=webgpu) as pipe:
+        in_fp32 = pipe.generate("Draw a dog", **REQUEST)
+    with Pipeline(folder, provider=cuda_graphs_on(webgpu)) as pipe:
+        error = relative_error(pipe.generate(in_fp32.request).latents, in_fp32.latents)
+    print(f"{error:.1e} from fp32 activations")
+    assert 0 < error < 1e-2
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.025), ("int4", 0.14)])
+def test_no_weights_or_tokens_overflow_a_quantised_product_for_cuda(precision, bound, webgpu):
+    rng = np.random.default_rng(0)
+    weight, x = (rng.standard_normal((n, 3840), np.float32) for n in (256, 8))
+    weight[0], x[0] = 1, 1  # every term of this sum is as large as it can be
+    weight *= np.float32(10.0 ** rng.integers(-6, 7, (len(weight), 1)))
+    x *= np.float32(10.0 ** rng.integers(-6, 7, (len(x), 1)))
+    x[1, 7] *= 1000
+    write_product(CUDA_LAYERS[precision], weight, x, Path("m.onnx"))
+    product = open_session("m.onnx", PROVIDERS[webgpu], onnxruntime.SessionOptions())
+    (actual,) = product.run(None, {"x": x})
+    sizes = np.linalg.norm(weight, axis=1)  # so that small rows count too
+    assert max(map(relative_error, actual / sizes, x @ weight.T / sizes)) < bound
+
+
+def write_product(make_layers, weight, x, path):
+    module = torch.nn.Sequential(torch.nn.Linear(*weight.shape[::-1], bias=False))
+    graph = Graph("product", 20, True)
+    layers = make_layers(graph, module, lambda name: weight)
+    graph.output("y", layers.linear(module[0], graph.input("x", x.shape)), [len(x), len(weight)])
+    write_graph(graph.to_model(), store_weights(graph.weights, None), path)
+
+
+def product_errors(precision, weight, x, folder):
+    """For each token, through one real graph."""
+    write_product(
+        (LAYERS | {"rotated": RotatedInt8Layers})[precision], weight, x, folder / "m.onnx"
+    )
+    (actual,) = session(folder / "m.onnx").run(None, {"x": x})
+    return list(map(relative_error, actual, x @ weight.T))
+
+
+@pytest.mark.parametrize(
+    ("precision", "bound"), [("int8", 0.025), ("rotated", 0.025), ("int4", 0.14)]
+)
+def test_outliers_anywhere_cost_no_more_than_a_fixed_share(precision, bound, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    for inputs in (10240, 3840, 64, 100, 520):
+        weight, x = (rng.standard_normal((n, inputs), np.float32) for n in (300, 9))
+        cancelled = rng.choice(inputs, 3)
+        weight[:, cancelled] /= 1000
+        x[:, cancelled] *= 1000
+        x[0, rng.choice(inputs)] *= 1000
+        weight[:, 5], weight[7] = 0, 0
+        assert max(product_errors(precision, weight, x, tmp_path)) < bound
+    monkeypatch.setattr(integers, "channel_sizes", lambda weight: torch.ones(weight.shape[1]))
+    assert max(product_errors(precision, weight, x, tmp_path)) > 2 * bound, "without the balancing"
