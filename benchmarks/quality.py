@@ -14,8 +14,8 @@ from PIL import Image
 from ortdiffusion import Pipeline
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.metrics import psnr
-from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
 
 SOURCE = Path(__file__).parent.parent / "models" / "demo-source"
 STEPS = 20

@@ -5,11 +5,11 @@ import os
 from typing import TYPE_CHECKING
 
 from ortdiffusion.errors import OrtDiffusionError
+from ortdiffusion.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ortdiffusion.runtime import ModelInfo, Pipeline, Request, Result, Step, Stream, model_info
 
-__version__ = "0.1.0"
 __all__ = [
     "ModelInfo",
     "OrtDiffusionError",

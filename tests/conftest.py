@@ -107,7 +107,7 @@ def demo():
 
 @pytest.fixture
 def demo_copy(tmp_path):
-    from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+    from ortdiffusion.runtime.catalog import DEMO_FOLDER
 
     return Path(shutil.copytree(DEMO_FOLDER, tmp_path / "copy"))
 

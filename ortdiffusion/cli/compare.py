@@ -33,7 +33,7 @@ def compare(
     given = dict(locals())
     from ortdiffusion import Request
     from ortdiffusion.export import export_model, libraries
-    from ortdiffusion.runtime.model.catalog import is_export, locate
+    from ortdiffusion.runtime.catalog import is_export, locate
     from ortdiffusion.runtime.results.images import check_image_path, save_as_new_png, save_image
 
     request = Request(**flags.request_options(given), weighting=False)

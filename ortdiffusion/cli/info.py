@@ -19,7 +19,7 @@ def info(
     verify: Annotated[bool, Option("--verify", help="Check every file's SHA-256.")] = False,
 ) -> None:
     """Describe an export, or how an image was made."""
-    from ortdiffusion.runtime.model.catalog import is_export, locate, read_manifest
+    from ortdiffusion.runtime.catalog import is_export, locate, read_manifest
     from ortdiffusion.runtime.results.images import FORMATS
 
     if Path(model).suffix.lower() in FORMATS and not os.path.isdir(model):  # noqa: PTH112

@@ -7,7 +7,7 @@ from ortdiffusion.errors import ModelError, size_text
 def models() -> None:
     """List the exports here, and the presets."""
     from ortdiffusion.export.sources.presets import PRESETS
-    from ortdiffusion.runtime.model.catalog import DEMO_FOLDER, local_exports, read_manifest
+    from ortdiffusion.runtime.catalog import DEMO_FOLDER, local_exports, read_manifest
 
     rows = [("NAME", "FAMILY", "KIND", "PRECISION", "SIZE", "SOURCE")]
     for folder in (*local_exports(), DEMO_FOLDER):

@@ -73,7 +73,7 @@ def request_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def pipeline_options(flags: dict[str, Any]) -> dict[str, Any]:
-    from ortdiffusion.runtime.model.catalog import lora_folder
+    from ortdiffusion.runtime.catalog import lora_folder
 
     options = {name: flags[name] for name in ("provider", "refiner", "threads", "low_memory")}
     model = _default_model() if flags["model"] is None else flags["model"]
@@ -81,7 +81,7 @@ def pipeline_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _default_model() -> Path | str:
-    from ortdiffusion.runtime.model.catalog import DEMO, newest_export
+    from ortdiffusion.runtime.catalog import DEMO, newest_export
 
     newest = newest_export()
     if newest:

@@ -8,7 +8,7 @@ from typing import Any
 from ortdiffusion.cli.display import report
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.files import find_by_name
-from ortdiffusion.runtime.model.catalog import DEMO, local_exports, lora_folder, models_folder
+from ortdiffusion.runtime.catalog import DEMO, local_exports, lora_folder, models_folder
 from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.results.metadata import read_record
 

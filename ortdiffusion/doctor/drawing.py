@@ -20,7 +20,7 @@ import numpy as np
 from ortdiffusion.errors import OrtDiffusionError, first_line
 from ortdiffusion.files import written_whole
 from ortdiffusion.manifest import VALIDATION_IMAGE
-from ortdiffusion.runtime.model.catalog import DEMO, DEMO_FOLDER
+from ortdiffusion.runtime.catalog import DEMO, DEMO_FOLDER
 from ortdiffusion.runtime.pipeline import Pipeline
 from ortdiffusion.runtime.providers import plugins, selection
 from ortdiffusion.runtime.providers.table import Provider

@@ -12,7 +12,7 @@ from pathlib import Path
 from ortdiffusion import __version__
 from ortdiffusion.errors import size_text
 from ortdiffusion.export.libraries import LIBRARIES
-from ortdiffusion.runtime.model import catalog
+from ortdiffusion.runtime import catalog
 from ortdiffusion.runtime.providers import memory, selection
 from ortdiffusion.runtime.providers.threads import usable_threads
 

@@ -22,7 +22,7 @@ from ortdiffusion.export.validation.alterations import report_alterations
 from ortdiffusion.export.validation.int8_check import mend_part, write_checked
 from ortdiffusion.export.validation.validate import validate
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, Manifest, Validation
-from ortdiffusion.runtime.model.catalog import is_export
+from ortdiffusion.runtime.catalog import is_export
 from ortdiffusion.runtime.providers.table import Provider
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from ortdiffusion.export.output.staging import Staging
 from ortdiffusion.export.sources.presets import PRESETS
 from ortdiffusion.export.sources.source import Source, find_file, open_source
 from ortdiffusion.hub import parse_hub_path
-from ortdiffusion.runtime.model.catalog import DEMO, models_folder
+from ortdiffusion.runtime.catalog import DEMO, models_folder
 from ortdiffusion.runtime.providers.selection import choose_provider
 from ortdiffusion.runtime.providers.table import providers_for
 

@@ -21,14 +21,14 @@ from ortdiffusion.errors import (
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
 from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.runtime.catalog import locate, read_manifest
+from ortdiffusion.runtime.descriptions import ModelInfo, info_of
 from ortdiffusion.runtime.engine.overrides import Overrides
 from ortdiffusion.runtime.engine.session_pool import Graphs
 from ortdiffusion.runtime.engine.worker import Cancellation, Worker
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.generation.adapter_cache import Shelf
 from ortdiffusion.runtime.generation.preparation import prepare
-from ortdiffusion.runtime.model.catalog import locate, read_manifest
-from ortdiffusion.runtime.model.descriptions import ModelInfo, info_of
 from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.providers.selection import choose_provider

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from tests.support.paths import edit_json
 

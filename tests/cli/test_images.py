@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.results import images
 
 CPU = ("--provider", "cpu")

@@ -8,7 +8,7 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support.measures import psnr
 from tests.support.paths import ROOT
 

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ortdiffusion import __version__
 from ortdiffusion.manifest import ATTENTION_NODE
 from ortdiffusion.runtime.adapters.sites import Site
 from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.version import __version__
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
 INT32, INT64 = TensorProto.INT32, TensorProto.INT64

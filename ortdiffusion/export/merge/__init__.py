@@ -6,7 +6,6 @@ from tempfile import TemporaryDirectory
 
 from onnx import TensorProto, helper
 
-from ortdiffusion import __version__
 from ortdiffusion.errors import ExportError, InputError, first_line
 from ortdiffusion.export.graph.writer import DataFile
 from ortdiffusion.export.merge.branches import WeightStore, as_branch
@@ -20,6 +19,7 @@ from ortdiffusion.export.merge.interface import (
 )
 from ortdiffusion.export.merge.sides import files_of, open_side
 from ortdiffusion.runtime.results.images import check_writable
+from ortdiffusion.version import __version__
 
 
 def merge(first: Path, second: Path, output: Path, force: bool) -> Path:

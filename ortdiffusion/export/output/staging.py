@@ -12,7 +12,7 @@ import filelock
 
 from ortdiffusion.errors import ExportError, InputError, ModelError
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
-from ortdiffusion.runtime.model.catalog import is_export
+from ortdiffusion.runtime.catalog import is_export
 from ortdiffusion.runtime.results.images import check_writable
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from ortdiffusion.errors import ModelError, first_line, suggestion
 from ortdiffusion.export.sources.presets import PRESETS, Preset
 from ortdiffusion.export.sources.weights.selection import WeightFiles, select_files
 from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath, hub_errors, parse_hub_path
-from ortdiffusion.runtime.model.catalog import is_export
+from ortdiffusion.runtime.catalog import is_export
 
 if TYPE_CHECKING:
     from ortdiffusion.export.sources.weights.checkpoint import Checkpoint

@@ -15,8 +15,8 @@ from ortdiffusion.export.sources.source import Component, Source
 from ortdiffusion.export.validation.validate import EXPECTED_PSNR
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import Pipeline, Request
+from ortdiffusion.runtime.catalog import read_manifest
 from ortdiffusion.runtime.metrics import psnr
-from ortdiffusion.runtime.model.catalog import read_manifest
 from ortdiffusion.runtime.providers.memory import free_host_memory, release_memory
 
 log = logging.getLogger(__name__)

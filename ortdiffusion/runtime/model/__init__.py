@@ -1,1 +1,1 @@
-"""An export folder: finding it, opening it, and running its parts."""
+"""An opened export: running its parts, and fitting them in memory."""

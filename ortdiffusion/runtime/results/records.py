@@ -5,10 +5,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortdiffusion import __version__
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.choices import embedding_choices, lora_choices
 from ortdiffusion.runtime.request.request import PICTURES, Request, plain_fields
+from ortdiffusion.version import __version__
 
 RECORD_FORMAT = 1
 

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
-from ortdiffusion import __version__
 from ortdiffusion.runtime.adapters.choices import lora_choices
 from ortdiffusion.runtime.request.request import Request, as_request
 from ortdiffusion.runtime.results.records import Record
 from ortdiffusion.runtime.sampling.sampler_names import SAMPLER_TITLES, SCHEDULE_TITLES
 from ortdiffusion.runtime.text.weighting import escape
+from ortdiffusion.version import __version__
 
 _NEGATIVE = "Negative prompt:"
 _SETTING = re.compile(r'\s*+(?:(\w[\w /-]{0,63}+):\s*+("(?:\\.|[^\\"])*+"|[^,]*+))?[^,]*+,?')

@@ -11,7 +11,7 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support import oracle
 from tests.support.loras import ATTENTION, merge_into, random_factors, write_kohya, write_peft
 from tests.support.measures import relative_error

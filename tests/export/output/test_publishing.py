@@ -17,7 +17,7 @@ from ortdiffusion.export.output.staging import Staging
 from ortdiffusion.export.reference.trials import trial_request
 from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support.checkpoints import edit_tensors
 from tests.support.limits import full_disk, linux_only
 from tests.support.paths import edit_json, snapshot

@@ -7,7 +7,7 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import GenerationError
 from ortdiffusion.export import build, export_model
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph
 from tests.support.loras import random_factors, write_peft

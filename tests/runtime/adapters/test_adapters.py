@@ -15,7 +15,7 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.keys import original_name
 from ortdiffusion.runtime.adapters.lora import MAX_LORA_BYTES, read_lora
 from ortdiffusion.runtime.adapters.tags import take_tags
-from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.text.chunks import Token, in_chunks
 from tests.support.loras import random_factors, write_peft
 from tests.support.paths import SUNSET, read_json, read_shapes

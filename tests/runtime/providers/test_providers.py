@@ -10,7 +10,7 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, SetupError
-from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.providers import memory, selection
 from ortdiffusion.runtime.providers.table import PROVIDERS, providers_for
 from tests.support.measures import relative_error

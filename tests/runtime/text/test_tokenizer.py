@@ -50,7 +50,7 @@ def test_ids_equal_transformers(name, model_configs, tmp_path):
 
 
 def test_a_cut_prompt_warns_with_what_was_left_out(caplog):
-    from ortdiffusion.runtime.model.catalog import DEMO_FOLDER
+    from ortdiffusion.runtime.catalog import DEMO_FOLDER
 
     path = DEMO_FOLDER / "tokenizer"
     tokenizer = PromptTokenizer(path, Tokenization("tokenizer", 77, 0))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ortdiffusion.manifest import VALIDATION_IMAGE, Manifest
-from ortdiffusion.runtime.model.catalog import locate, read_manifest
+from ortdiffusion.runtime.catalog import locate, read_manifest
 
 
 @dataclass(frozen=True)

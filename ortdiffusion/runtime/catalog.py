@@ -8,12 +8,12 @@ from pathlib import Path
 from ortdiffusion.errors import DownloadError, ModelError, suggestion
 from ortdiffusion.hub import hub_errors, is_hub_id
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
-from ortdiffusion.runtime.model.optimum import MARKS, NEEDED_FILE, read_optimum
+from ortdiffusion.runtime.families.optimum import MARKS, NEEDED_FILE, read_optimum
 
 log = logging.getLogger(__name__)
 
 DEMO = "demo"
-DEMO_FOLDER = Path(__file__).parents[2] / "demo"
+DEMO_FOLDER = Path(__file__).parents[1] / "demo"
 
 
 def models_folder() -> Path:
