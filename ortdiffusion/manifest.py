@@ -9,11 +9,12 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
+from ortdiffusion import format_1
 from ortdiffusion.errors import ModelError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read
 MANIFEST_FILE = "ortdiffusion.json"
 VALIDATION_IMAGE = "validation.png"
 GRAPH_FILE = "model.onnx"
@@ -26,9 +27,12 @@ TOKENIZER_FILE = "tokenizer.json"
 ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
 DENOISERS = ("unet", "transformer")
 PARTS = ("text_encoder", "text_encoder_2", *DENOISERS, "vae_decoder", "vae_encoder")
+VAE_DECODER, VAE_ENCODER = "vae_decoder", "vae_encoder"  # every family has these two parts
 CALIBRATED_PARTS = ("unet", "vae_decoder")  # their int8 runs only on the CPU provider
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
 _LARGEST_SIZE = 8192
+# When a part runs: once for each prompt, at every step, or between latents and pixels.
+Role: TypeAlias = Literal["prompt", "step", "vae"]
 
 
 def variant_of(file: str, variant: str) -> str:
@@ -76,6 +80,11 @@ class Part:
     interface: dict[str, int]
     # The size of its weights at each precision that it can be exported in.
     weight_bytes: dict[str, int]
+    role: Role
+    # For each precision at which only some providers can run it: their names.
+    providers: dict[str, list[str]] = field(default_factory=dict)
+    is_convolutional: bool = False
+    has_attention_bias: bool = False  # one for all heads, which hides padding
     cfg: Literal["host", "split", "if"] = "host"
     tokenization: Tokenization | None = None
     # TAESD works on the denoiser's own latents, without the scale and shift.
@@ -201,6 +210,10 @@ class Manifest:
             return "inpainting"
         return "refiner" if self.recipe.is_refiner else "text-to-image"
 
+    def with_role(self, *roles: Role) -> list[str]:
+        """Return the names of the parts that have one of these roles."""
+        return [name for name, part in self.parts.items() if part.role in roles]
+
     def recipe_to_draw(self, folder: Path) -> Recipe:
         if self.recipe is None or self.kind == "part":
             raise ModelError(
@@ -220,6 +233,8 @@ class Manifest:
                     f"{folder} has export format {version}, and this version reads up to "
                     f"{FORMAT_VERSION}. Upgrade ortdiffusion."
                 )
+            if version == 1:
+                format_1.upgrade(content)
             manifest: Manifest = _parse(cls, content, "the manifest")
             manifest._check_paths()
             manifest._check_values()
@@ -232,7 +247,9 @@ class Manifest:
         return manifest
 
     def write(self, folder: Path) -> None:
-        text = json.dumps(dataclasses.asdict(self), indent=2, allow_nan=False)
+        """Write it with the oldest format version whose readers would draw the same pictures."""
+        content = dataclasses.asdict(self) | {"format_version": self._oldest_format()}
+        text = json.dumps(content, indent=2, allow_nan=False)
         # A list of numbers takes one line: there are a thousand sigmas.
         text = re.sub(r"\[\n[-+.,e\d\s]+\]", lambda match: "".join(match[0].split()), text)
         (folder / MANIFEST_FILE).write_bytes(f"{text}\n".encode())
@@ -242,7 +259,7 @@ class Manifest:
         for name, record in self.files.items():
             path = folder / name
             top = PurePosixPath(name).parts[0]
-            if top in (VALIDATION_IMAGE, "vae_encoder") and not (folder / top).exists():
+            if top in (VALIDATION_IMAGE, VAE_ENCODER) and not (folder / top).exists():
                 continue
             if not path.is_file():
                 fault = "is missing"
@@ -253,6 +270,13 @@ class Manifest:
             else:
                 continue
             raise ModelError(f"{path} {fault}. Copy or export the model again.")
+
+    def _oldest_format(self) -> int:
+        for name, part in self.parts.items():
+            implied = format_1.implied_fields(name, part.target)
+            if not implied or part != dataclasses.replace(part, **implied):
+                return 2
+        return _newest_field(self)
 
     def _check_paths(self) -> None:
         tokenizers = [part.tokenization.folder for part in self.parts.values() if part.tokenization]
@@ -271,7 +295,8 @@ class Manifest:
             sizes += [space.channels, space.downscale, recipe.side_multiple]
             sizes += [defaults.width, defaults.height, defaults.steps]
             checks |= {
-                "needs": len({*recipe.needs} & {*DENOISERS}) == 1 and "vae_decoder" in recipe.needs,
+                "needs": self.kind == "part"
+                or (self.parts.get(VAE_DECODER) is not None and bool(self.with_role("step"))),
                 "scale": all(space.scale) and len(space.scale) in (1, space.channels),
                 "shift": len(space.shift) == len(space.scale),
                 "sigmas": training.prediction == "flow" or min(training.sigmas, default=0) > 0,
@@ -280,6 +305,17 @@ class Manifest:
         for what, holds in checks.items():
             if not holds:
                 raise ValueError(f"{what} has an impossible value")
+
+
+def _newest_field(value: Any) -> int:
+    """Return the newest format among the fields within `value` that differ from their defaults."""
+    if isinstance(value, dict):
+        return max(map(_newest_field, value.values()), default=1)
+    if not dataclasses.is_dataclass(value):
+        return 1
+    fields = ((each, getattr(value, each.name)) for each in dataclasses.fields(value))
+    used = ((each.metadata.get("format", 1), v) for each, v in fields if v != each.default)
+    return max((max(version, _newest_field(v)) for version, v in used), default=1)
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:

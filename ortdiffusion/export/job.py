@@ -12,7 +12,7 @@ from ortdiffusion.export.sources.source import Source, find_file, open_source
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.runtime.catalog import DEMO, models_folder
 from ortdiffusion.runtime.providers.selection import choose_provider
-from ortdiffusion.runtime.providers.table import providers_for
+from ortdiffusion.runtime.providers.table import PROVIDERS
 
 
 def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:
@@ -22,7 +22,7 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
         staging = Staging(destination)
         staging.check(may_replace)
         provider = choose_provider(options.provider)
-        able = providers_for([("text_encoder", options.precision, options.target)])  # the widest
+        able = [n for n, row in PROVIDERS.items() if row.can_run(options.precision, options.target)]
         provider = options.provider_among(able, provider)
         source = open_model(name, options)
         for each in filter(None, (source, source.base)):

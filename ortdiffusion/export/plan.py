@@ -36,7 +36,7 @@ from ortdiffusion.manifest import (
     StaticSizes,
 )
 from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
-from ortdiffusion.runtime.providers.table import Provider, is_cpu_int8, providers_for
+from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
 from ortdiffusion.runtime.request.request import check_side
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,14 @@ class Plan:
     @property
     def providers(self) -> list[str]:
         target = self.options.target
-        return providers_for((part, self.precision_of(part), target) for part in self.parts)
+        precisions = {part: self.precision_of(part) for part in self.parts}.items()
+        graphs = [(name, target, self.provider_limits(part).get(name)) for part, name in precisions]
+        return [name for name, row in PROVIDERS.items() if all(row.can_run(*g) for g in graphs)]
+
+    def provider_limits(self, part: str) -> dict[str, list[str]]:
+        """See `manifest.Part.providers`."""
+        is_rotated = part == "transformer" and self.options.target != "cuda"
+        return {"int8": ["cpu"]} if part in CALIBRATED_PARTS or is_rotated else {}
 
     @property
     def is_for_cuda(self) -> bool:
@@ -162,7 +169,7 @@ class Plan:
         return _TARGET_LAYERS[self.options.target]
 
     def _reduced_layers(self, part: str, precision: str) -> type[Layers]:
-        is_for_cpu = is_cpu_int8(part, precision, self.options.target)
+        is_for_cpu = precision in self.provider_limits(part)
         layers = CUDA_LAYERS if self.is_for_cuda and not self.is_draft else LAYERS
         return RotatedInt8Layers if is_for_cpu else layers[precision]
 

@@ -49,7 +49,9 @@ def check_room(plan: Plan, folder: Path, provider: Provider) -> None:
     if plan.options.target == "portable":
         offered -= {"int8", "int4"}
     largest = max(plan.parts, key=plan.stored_bytes)
-    lighter = precision_that_fits(largest, offered, provider, lambda name: unmet(name) is None)
+    lighter = precision_that_fits(
+        plan.provider_limits(largest), offered, provider, lambda name: unmet(name) is None
+    )
     choice = f"--precision {lighter} would fit; or" if lighter else "No precision would fit, so"
     raise ExportError(
         f"The {plan.precision} export needs {size_text(need.size)} of {need.what}, and "

@@ -195,8 +195,7 @@ class Pipeline:
 
 def _able(manifests: Iterable[Manifest]) -> list[str]:
     """From the parts: a manifest's own list lacks the providers that came after it."""
-    parts = (pair for manifest in manifests for pair in manifest.parts.items())
-    return providers_for((name, part.precision, part.target) for name, part in parts)
+    return providers_for([part for manifest in manifests for part in manifest.parts.values()])
 
 
 def _for_prompt_lengths(provider: Provider, manifest: Manifest) -> Provider:

@@ -9,6 +9,7 @@ from ortdiffusion.runtime.arrays import Tensors
 
 
 class Denoiser(Network):
+    role = "step"
     part: ClassVar[str]
     patch = 1  # the latents' sides are multiples of this
     frames = 1

@@ -23,6 +23,7 @@ from ortdiffusion.export.sources.weights.formats import usual_suffix
 from ortdiffusion.export.sources.weights.matching import Match, Vocabulary, examples, match_tensors
 from ortdiffusion.export.sources.weights.names import Spell
 from ortdiffusion.export.sources.weights.quantisation import check_config
+from ortdiffusion.manifest import Role
 from ortdiffusion.runtime.adapters.lora import Factors
 from ortdiffusion.runtime.arrays import Array
 
@@ -52,6 +53,10 @@ class Sizes:
 
 
 class Network(ABC):
+    # See `manifest.Part`.
+    role: ClassVar[Role]
+    is_convolutional: ClassVar[bool] = False
+    has_attention_bias: ClassVar[bool] = False
     # Parameters under these names belong to another graph.
     foreign_prefixes: tuple[str, ...] = ()
     # Those under these never reach a picture, so a file may lack them or hold NaN there.

@@ -36,6 +36,7 @@ _SHALLOW_SKIPS = 2
 
 class UNet(Denoiser):
     part = "unet"
+    is_convolutional = True
 
     def __init__(self, component: Component, time_id_count: int = 6) -> None:
         self._time_id_count = time_id_count

@@ -53,6 +53,7 @@ def check_caption_length(length: int, most: int) -> None:
 
 class ZTransformer(Denoiser):
     part = "transformer"
+    has_attention_bias = True
     reduces_products = True
     unused_tensors = (r"^norm_final\.weight$",)  # ComfyUI's class has it, and never runs it
 

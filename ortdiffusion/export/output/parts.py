@@ -75,6 +75,10 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         opset=options.opset,
         interface=network.interface(),
         weight_bytes=plan.weight_bytes(part) | {plan.precision_of(part): graph.weight_bytes},
+        role=network.role,
+        providers=plan.provider_limits(part),
+        is_convolutional=network.is_convolutional,
+        has_attention_bias=network.has_attention_bias,
         cfg=typing.cast(Any, cfg),
         tokenization=tokenization,
         scaled_latents=isinstance(network, Vae) and network.is_tiny,
@@ -158,5 +162,5 @@ def record_files(manifest: Manifest, folder: Path, parts: dict[str, Part]) -> Ma
     for top in renewed:
         files |= {top + path.name: FileRecord.of(path) for path in sorted((folder / top).iterdir())}
     parts = manifest.parts | parts
-    providers = providers_for((name, part.precision, part.target) for name, part in parts.items())
+    providers = providers_for(parts.values())
     return dataclasses.replace(manifest, parts=parts, files=files, providers=providers)

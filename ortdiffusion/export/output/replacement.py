@@ -36,7 +36,7 @@ def check_fits(plan: Plan, existing: Manifest) -> None:
 def providers_with(plan: Plan, existing: Manifest) -> list[str]:
     """Those that run both the new graph and the ones that stay."""
     parts = existing.parts.items()
-    others = providers_for((n, p.precision, p.target) for n, p in parts if n not in plan.parts)
+    others = providers_for([part for name, part in parts if name not in plan.parts])
     return [name for name in plan.providers if name in others]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ortdiffusion import format_1
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import (
     FORMAT_VERSION,
@@ -139,9 +140,9 @@ def _part(folder: Path, name: str, configs: dict[str, Any]) -> Part:
     precision = "fp16" if is_half else "fp32"
     files = (p for p in (folder / name).iterdir() if NEEDED_FILE.fullmatch(f"{name}/{p.name}"))
     sizes = {precision: sum(path.stat().st_size for path in files)}
-    return Part(
-        "optimum-onnx", precision, "portable", opset, interface, sizes, tokenization=tokenization
-    )
+    more = format_1.implied_fields(name, "portable")
+    more["tokenization"] = tokenization
+    return Part("optimum-onnx", precision, "portable", opset, interface, sizes, **more)
 
 
 def _record(path: Path) -> FileRecord:

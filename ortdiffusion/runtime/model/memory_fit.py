@@ -1,13 +1,13 @@
 """Whether graphs fit in memory: together, one at a time, or only at another precision."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Mapping
 
 from ortdiffusion.errors import OutOfMemoryError, size_text
 from ortdiffusion.manifest import PRECISIONS, Part
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.providers.memory import MEMORY_VARIABLE, free_memory
-from ortdiffusion.runtime.providers.table import Provider, providers_for
+from ortdiffusion.runtime.providers.table import Provider
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +22,14 @@ def loaded_bytes(stored: int, precision: str, provider: Provider) -> int:
 
 
 def precision_that_fits(
-    part: str, offered: Iterable[str], provider: Provider, fits: Callable[[str], bool]
+    limits: Mapping[str, list[str]],
+    offered: Collection[str],
+    provider: Provider,
+    fits: Callable[[str], bool],
 ) -> str | None:
-    """The most exact one that the provider can run."""
+    """Return the most exact one that the provider can run. `limits` is as `Part.providers`."""
     usable = [name for name in PRECISIONS if name in offered]
-    usable = [name for name in usable if provider.name in providers_for([(part, name, "ort")])]
+    usable = [name for name in usable if provider.can_run(name, "ort", limits.get(name))]
     return next(filter(fits, usable), None)
 
 
@@ -53,7 +56,7 @@ def check_each_fits(models: list[Model]) -> None:
     if free is None or needed <= free:
         return
     lighter = precision_that_fits(
-        name,
+        part.providers,
         part.weight_bytes,
         provider,
         lambda precision: _loaded(part, precision, provider) <= free,

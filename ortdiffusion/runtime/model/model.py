@@ -101,7 +101,9 @@ class Model:
     def _describe(self, part: str, file: str) -> GraphFile:
         files, provider = self.manifest.files, self.graphs.provider
         ranks = self.adaptation.ranks(part, fixed=provider.compiles)
-        variants = filter(None, (provider.variant_for(part), LORA_VARIANT if ranks else None))
+        variants = filter(
+            None, (provider.variant_for(self.manifest.parts[part]), LORA_VARIANT if ranks else None)
+        )
         names = (variant_of(file, variant) for variant in variants)
         file = next((name for name in names if f"{part}/{name}" in files), file)
         records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))

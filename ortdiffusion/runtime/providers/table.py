@@ -1,10 +1,10 @@
 """What is known of each execution provider, and which graphs it can run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortdiffusion.manifest import CALIBRATED_PARTS, PRECISIONS
+from ortdiffusion.manifest import PRECISIONS, Part
 from ortdiffusion.runtime.providers import plugins, webgpu
 
 # Elsewhere a bf16 graph doesn't load, and MatMulNBits falls back to the CPU.
@@ -32,7 +32,7 @@ class Provider:
     precisions: tuple[str, ...] = _FLOATS
     rounds: bool = False  # it may compute an fp32 graph in fewer bits
     variant: str | None = None  # of the graphs, where an export has it
-    unfused_parts: tuple[str, ...] = ()
+    takes_shared_bias: bool = True  # in fused attention: one bias for all heads
     contrib_operators: tuple[str, ...] = ()  # it knows these only in ONNX Runtime's domain
     static_shapes: bool = False  # a graph is loaded for the shapes of its inputs
     fallback: str | None = None  # the provider that takes the nodes which it can't
@@ -52,11 +52,12 @@ class Provider:
     def compiles(self) -> bool:
         return self.variant == "unfused" or self.static_shapes
 
-    def variant_for(self, part: str) -> str | None:
-        return "unfused" if part in self.unfused_parts else self.variant
+    def variant_for(self, part: Part) -> str | None:
+        return "unfused" if part.has_attention_bias and not self.takes_shared_bias else self.variant
 
-    def can_run(self, part: str, precision: str, target: str) -> bool:
-        if is_cpu_int8(part, precision, target) and self.name != "cpu":
+    def can_run(self, precision: str, target: str, only: Collection[str] | None = None) -> bool:
+        """`only` names the providers that have the graph's operators, if others lack them."""
+        if only is not None and self.name not in only:
             return False
         return precision in ("auto", *self.precisions) and (target != "cuda" or self.name == "cuda")
 
@@ -195,8 +196,7 @@ _ROWS = (
         "directml",
         needs="It needs a graphics adapter with a Direct3D 12 driver",
         precisions=_WITH_QUANTISED,
-        # Its fused attention wants a bias for every head, and Z-Image has one for all.
-        unfused_parts=("transformer",),
+        takes_shared_bias=False,
         contrib_operators=("Gelu",),
         static_shapes=True,
     ),
@@ -237,13 +237,10 @@ def add_row(name: str, ort_name: str, plugin: str | None = None) -> Provider:
     return PROVIDERS.setdefault(name, row)
 
 
-def is_cpu_int8(part: str, precision: str, target: str) -> bool:
-    """Whether a graph has the integer operators that only the CPU provider knows."""
-    is_transformer = part == "transformer" and target != "cuda"
-    return precision == "int8" and (part in CALIBRATED_PARTS or is_transformer)
-
-
-def providers_for(graphs: Iterable[tuple[str, str, str]]) -> list[str]:
-    """Those that can run all of these, each given as its part, precision and target."""
-    graphs = list(graphs)
-    return [name for name, row in PROVIDERS.items() if all(row.can_run(*each) for each in graphs)]
+def providers_for(parts: Collection[Part]) -> list[str]:
+    """Return the names of the providers that can run all of these parts."""
+    return [
+        name
+        for name, row in PROVIDERS.items()
+        if all(row.can_run(p.precision, p.target, p.providers.get(p.precision)) for p in parts)
+    ]

@@ -12,7 +12,7 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, SetupError
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.providers import memory, selection
-from ortdiffusion.runtime.providers.table import PROVIDERS, providers_for
+from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.measures import relative_error
 from tests.support.paths import ROOT, edit_json, read_json
 from tests.support.providers import as_if
@@ -34,7 +34,7 @@ class EpCatalog:
 """
 ON_WINDOWS_ML = """
 import dataclasses, ortdiffusion
-from ortdiffusion.runtime.providers import PROVIDERS
+from ortdiffusion.runtime.providers.table import PROVIDERS
 
 picks = ("qnn", "webgpu", "directml")
 PROVIDERS["windowsml"] = dataclasses.replace(PROVIDERS["windowsml"], picks=picks)
@@ -171,7 +171,7 @@ def test_a_built_in_provider_without_a_row_gets_one_for_floats(monkeypatch, tabl
     assert "azure" in selection.installed_providers()
     assert "azure" not in read_json(DEMO_FOLDER / "ortdiffusion.json")["providers"]
     assert Pipeline("demo", provider="AzureExecutionProvider").provider == "azure"
-    assert "azure" not in providers_for([("transformer", "int4", "ort")])
+    assert not PROVIDERS["azure"].can_run("int4", "ort")
 
 
 def test_a_plugin_goes_by_either_name_and_a_broken_one_is_explained(tmp_path, monkeypatch, table):
