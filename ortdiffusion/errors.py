@@ -89,6 +89,15 @@ def check_whole(what: str, given: object, low: int, high: int) -> None:
         raise InputError(f"{what} must be a whole number from {low} to {high}, not {given!r}.")
 
 
+def install_command(extra: str, replacing: Collection[str] = ()) -> str:
+    """Return what to run to add an extra, after removing the wheels that it would overwrite.
+
+    pip takes the extra from the copy of ortdiffusion that is installed, wherever that came from.
+    """
+    install = f'`pip install "ortdiffusion[{extra}]"`'  # cmd knows only double quotes
+    return f"`pip uninstall {' '.join(replacing)}`, then {install}" if replacing else install
+
+
 def size_text(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 

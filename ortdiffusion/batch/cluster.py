@@ -62,7 +62,7 @@ def check_usable(address: str) -> None:
     if "://" in address:
         raise errors.InputError("Ray Data can't run through Ray Client. Give the head's HOST:PORT.")
     if not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
-        raise errors.SetupError("--ray needs Ray. Install ortdiffusion with its [ray] extra.")
+        raise errors.SetupError(f"--ray needs Ray. Run {errors.install_command('ray')}.")
     host, _, port = address.rpartition(":")
     try:
         if host:  # Ray itself would retry for many minutes

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ortdiffusion import __version__
-from ortdiffusion.errors import size_text
+from ortdiffusion.errors import install_command, size_text
 from ortdiffusion.export.libraries import LIBRARIES
 from ortdiffusion.runtime import catalog
 from ortdiffusion.runtime.providers import memory, selection
@@ -33,7 +33,7 @@ def describe() -> Iterator[tuple[str, str]]:
     try:
         yield "Export", ", ".join(f"{n} {importlib.metadata.version(n)}" for n in LIBRARIES)
     except importlib.metadata.PackageNotFoundError:
-        yield "Export", "not installed; the [export] extra adds it"
+        yield "Export", f"not installed; run {install_command('export')}"
     packages = (each.metadata for each in importlib.metadata.distributions())
     versions = {f"{each['Name']} {each['Version']}" for each in packages}
     yield "Packages", ", ".join(sorted(filter(_PROVIDER_PACKAGES.match, versions))) or "none"

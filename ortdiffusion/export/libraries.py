@@ -3,13 +3,11 @@
 import importlib.util
 from collections.abc import Iterable
 
-from ortdiffusion.errors import SetupError
+from ortdiffusion.errors import SetupError, install_command
 
 LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "onnx", "onnxslim", "gguf")
 
 
 def require(packages: Iterable[str] = LIBRARIES) -> None:
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise SetupError(
-            f"This needs {', '.join(missing)}. Install ortdiffusion with its [export] extra."
-        )
+        raise SetupError(f"This needs {', '.join(missing)}. Run {install_command('export')}.")

@@ -2,10 +2,10 @@
 
 import importlib.util
 
-from ortdiffusion.errors import SetupError
+from ortdiffusion.errors import SetupError, install_command
 
 if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "python_multipart"))):
-    raise SetupError("Serving needs FastAPI. Install ortdiffusion with its [serve] extra.")
+    raise SetupError(f"Serving needs FastAPI. Run {install_command('serve')}.")
 
 from ortdiffusion.serve.app import create_app
 

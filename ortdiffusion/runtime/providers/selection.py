@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdiffusion.errors import InputError, SetupError, first_line, suggestion
+from ortdiffusion.errors import InputError, SetupError, first_line, install_command, suggestion
 from ortdiffusion.runtime.providers import plugins
 from ortdiffusion.runtime.providers.table import (
     AUTO_ORDER,
@@ -33,6 +33,7 @@ PROBE_MODEL = bytes.fromhex(
     "5a0f0a0178120a0a08080112040a020801621b0a017912160a14080112100a0208010a0208010a0208030a020803"
     "42040a00100e"
 )
+_OTHER_EXTRAS = "For a GPU, write gpu (NVIDIA), directml, openvino or webgpu in place of cpu."
 _REMOTE = "AzureExecutionProvider"  # most wheels list it, but it runs none of a graph's nodes
 _tested: dict[tuple[str, str], dict[str, str]] = {}  # what `tested_options` gave on each device
 
@@ -57,14 +58,14 @@ def onnxruntime() -> Any:
     if len(wheels) > 1:
         raise SetupError(
             f"{' and '.join(wheels)} are both installed, and overwrite each other. "
-            f"Run `pip uninstall {' '.join(wheels)}`, then install one of them."
+            f"Run {install_command('cpu', wheels)}. {_OTHER_EXTRAS}"
         )
     try:
         import onnxruntime
     except ImportError as error:
         raise SetupError(
-            f"ONNX Runtime can't be imported ({first_line(error)}). Install ortdiffusion with "
-            "one of its extras [cpu], [gpu], [directml], [openvino] or [webgpu]."
+            f"ONNX Runtime can't be imported ({first_line(error)}). "
+            f"Run {install_command('cpu', wheels)}. {_OTHER_EXTRAS}"
         ) from error
     if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
         onnxruntime.disable_telemetry_events()  # older versions don't read the variable
@@ -146,8 +147,7 @@ def is_automatic(provider: Provider) -> bool:
 
 def check_starts(provider: Provider, settings: dict[str, str] | None = None) -> None:
     if not is_installed(provider):
-        extra = f"Install ortdiffusion's [{provider.extra}] extra in place of the present one"
-        remedy = provider.source or extra
+        remedy = provider.source or f"Run {install_command(provider.extra, installed_wheels())}"
         raise SetupError(f"The {provider.name} provider isn't installed. {remedy}.")
     try:
         options = onnxruntime().SessionOptions()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from ortdiffusion.errors import install_command
 from ortdiffusion.manifest import PRECISIONS, Part
 from ortdiffusion.runtime.providers import plugins, webgpu
 
@@ -18,7 +19,7 @@ class Provider:
     ort_name: str
 
     # How it is installed.
-    extra: str | None = None  # of this package
+    extra: str = ""  # of this package
     source: str = ""  # where to get it, if no extra has it
     needs: str = "Check its driver and libraries"  # the remedy if it doesn't start
     plugin: str | None = None  # the module that has it, unless ONNX Runtime's wheel does
@@ -108,7 +109,7 @@ _ROWS = (
         "gpu",
         needs=(
             "It needs NVIDIA's driver, CUDA and cuDNN 9. For the last two, run "
-            "`pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+            + install_command("gpu")
         ),
         is_nvidia=True,
         precisions=PRECISIONS,
@@ -123,7 +124,7 @@ _ROWS = (
         "gpu",
         needs=(
             "It needs all that cuda does, and TensorRT 10, not 11. Run `pip install "
-            "'tensorrt-cu13<11'` (cu12 for a CUDA 12 wheel, such as onnxruntime-gpu 1.26)"
+            '"tensorrt-cu13<11"` (cu12 for a CUDA 12 wheel, such as onnxruntime-gpu 1.26)'
         ),
         is_nvidia=True,
         libraries="tensorrt_libs",
@@ -155,7 +156,10 @@ _ROWS = (
     Provider(
         "migraphx",
         "MIGraphXExecutionProvider",
-        source="Install AMD's onnxruntime-migraphx in place of the present ONNX Runtime",
+        source=(
+            "Remove the present ONNX Runtime with `pip uninstall onnxruntime`, then run "
+            "`pip install onnxruntime-migraphx`, in the version that AMD built for your ROCm"
+        ),
         needs="It needs an AMD card, and the ROCm and MIGraphX that its wheel was built for",
         variant="unfused",
         static_shapes=True,
@@ -171,7 +175,10 @@ _ROWS = (
         "openvino",
         "CPU",
         {},
-        needs="The plugin takes only Intel's CPUs: for another, install the [openvino] extra",
+        needs=(
+            "The plugin takes only Intel's CPUs. For another, run "
+            + install_command("openvino", ["onnxruntime", "onnxruntime-ep-openvino"])
+        ),
         is_gpu=False,
         precisions=_WITH_QUANTISED,
     ),
@@ -210,7 +217,7 @@ _ROWS = (
     Provider(
         "coreml",
         "CoreMLExecutionProvider",
-        source="It exists only on macOS, in the [cpu] extra",
+        source=f"It exists only on macOS. There, run {install_command('cpu')}",
         rounds=True,
         variant="unfused",
         static_shapes=True,
