@@ -4,10 +4,13 @@ import os
 import re
 import secrets
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from ortdiffusion.errors import WriteError
 
 PARTIAL_FILES = ".ortdiffusion-*.partial"  # what a killed writer leaves
 
@@ -16,6 +19,15 @@ def slug(text: str) -> str:
     words = "-".join(re.findall(r"\w+", text[:1000].lower()))
     encoding = sys.getfilesystemencoding()
     return words.encode(encoding, "ignore").decode(encoding)[:48].strip("-") or "image"
+
+
+def check_writable(folder: Path) -> None:
+    """Raise unless files can be written in the folder, which is not created."""
+    try:
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise WriteError.of(folder, error) from error
 
 
 @contextmanager

@@ -112,7 +112,8 @@ def _save(result: "Result", file: Path | None, folder: Path, grid: bool) -> list
 
 def _output_file(output: str, count: int) -> Path | None:
     """The file that `-o` names, or None for a folder. Either way it can be written."""
-    from ortdiffusion.runtime.results.images import check_image_path, check_writable
+    from ortdiffusion.files import check_writable
+    from ortdiffusion.runtime.results.images import check_image_path
 
     path = Path(output)
     if output.endswith(("/", os.sep)) or os.path.isdir(path) or not path.suffix:  # noqa: PTH112

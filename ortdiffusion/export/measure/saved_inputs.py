@@ -15,10 +15,9 @@ from ortdiffusion.export.output.staging import link_files
 from ortdiffusion.export.plan import Plan, check_sequence_length
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.export.reference.trials import PROMPTS
-from ortdiffusion.files import written_whole
+from ortdiffusion.files import check_writable, written_whole
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
 from ortdiffusion.runtime.request.request import Request
-from ortdiffusion.runtime.results.images import check_writable
 from ortdiffusion.texts import read_lines
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from ortdiffusion.export.merge.interface import (
     joint_outputs,
 )
 from ortdiffusion.export.merge.sides import files_of, open_side
-from ortdiffusion.runtime.results.images import check_writable
+from ortdiffusion.files import check_writable
 from ortdiffusion.version import __version__
 
 

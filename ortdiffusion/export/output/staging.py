@@ -11,9 +11,9 @@ from pathlib import Path
 import filelock
 
 from ortdiffusion.errors import ExportError, InputError, ModelError
+from ortdiffusion.files import check_writable
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
 from ortdiffusion.runtime.catalog import is_export
-from ortdiffusion.runtime.results.images import check_writable
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,13 @@
 import io
 import itertools
 import math
-import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from ortdiffusion.errors import InputError, WriteError, check_choice
-from ortdiffusion.files import slug, write_under_new_name, written_whole
+from ortdiffusion.files import check_writable, slug, write_under_new_name, written_whole
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.request.request import MAX_SIDE
 from ortdiffusion.runtime.results.metadata import save_options
@@ -34,15 +33,6 @@ def contact_sheet(images: list[Image.Image]) -> Image.Image:
         row, column = divmod(index, columns)
         sheet.paste(image.reduce(shrink), (column * width, row * height))
     return sheet
-
-
-def check_writable(folder: Path) -> None:
-    """Find out before the work is done, without creating the folder."""
-    try:
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise WriteError.of(folder, error) from error
 
 
 def check_image_path(path: Path) -> None:
