@@ -19,6 +19,7 @@ from ortdiffusion.runtime.sampling.diffusers_defaults import clip_layers_removed
 
 
 class ClipText(TextEncoder):
+    class_names = ("CLIPModel", "CLIPTextModel")
     tokenizer_class = "CLIPTokenizer"
 
     def __init__(self, component: Component, tokenizer_folder: Path, projected: bool) -> None:

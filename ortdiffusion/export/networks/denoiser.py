@@ -10,6 +10,7 @@ from ortdiffusion.runtime.arrays import Tensors
 
 class Denoiser(Network):
     role = "step"
+    own_options: ClassVar[tuple[str, ...]] = ("cfg", "checkpoint", "lora", "scalar_timestep")
     part: ClassVar[str]
     patch = 1  # the latents' sides are multiples of this
     frames = 1
@@ -17,6 +18,11 @@ class Denoiser(Network):
     def __init__(self, component: Component) -> None:
         super().__init__(component)
         self.config = self.skeleton.config
+
+    @property
+    def channels(self) -> int:
+        """The channels of the latents that it takes, before any are packed into patches."""
+        return int(self.config.in_channels)
 
     @abstractmethod
     def trained_size(self, downscale: int) -> tuple[int, int]:

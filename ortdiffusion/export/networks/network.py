@@ -57,6 +57,10 @@ class Network(ABC):
     role: ClassVar[Role]
     is_convolutional: ClassVar[bool] = False
     has_attention_bias: ClassVar[bool] = False
+    # How the class's name starts in a config of this network.
+    class_names: ClassVar[tuple[str, ...]]
+    # The export options that act on it, out of those that act on only some networks.
+    own_options: ClassVar[tuple[str, ...]]
     # Parameters under these names belong to another graph.
     foreign_prefixes: tuple[str, ...] = ()
     # Those under these never reach a picture, so a file may lack them or hold NaN there.

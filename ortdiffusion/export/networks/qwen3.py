@@ -26,6 +26,7 @@ _AWKWARD_PROMPTS = ("", " a dog\n", "<think>a</think> /no_think")
 
 
 class Qwen3Text(TextEncoder):
+    class_names = ("Qwen3ForCausalLM", "Qwen3Model")
     tokenizer_class = "Qwen2Tokenizer"
     reduces_products = True
     unused_tensors = (r"^(lm_head|output)\.weight$", "^logit_scale$", r"\.inv_freq$")

@@ -20,6 +20,7 @@ _PROMPTS = ["A photo of a dog, on the beach!", "", "an oil painting of two cats 
 
 class TextEncoder(Network):
     role = "prompt"
+    own_options = ("lora",)
     tokenizer_class: ClassVar[str]
 
     def __init__(self, component: Component, tokenizer_folder: Path) -> None:

@@ -36,6 +36,8 @@ _SHALLOW_SKIPS = 2
 
 class UNet(Denoiser):
     part = "unet"
+    class_names = ("UNet2DConditionModel",)
+    own_options = (*Denoiser.own_options, "prediction_type")
     is_convolutional = True
 
     def __init__(self, component: Component, time_id_count: int = 6) -> None:

@@ -26,6 +26,8 @@ _TINY_LOG_VARIANCE = -30.0  # TAESD is deterministic; this is the least that dif
 
 class Vae(Network):
     role = "vae"
+    class_names = ("Autoencoder",)
+    own_options = ("vae",)
     is_convolutional = True
     unused_tensors = (r"^loss\.",)  # the discriminator that it was trained against
 

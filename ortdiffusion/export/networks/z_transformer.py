@@ -53,6 +53,8 @@ def check_caption_length(length: int, most: int) -> None:
 
 class ZTransformer(Denoiser):
     part = "transformer"
+    class_names = ("ZImageTransformer2DModel",)
+    own_options = (*Denoiser.own_options, "frames", "patch_size", "f_patch_size", "prompt_length")
     has_attention_bias = True
     reduces_products = True
     unused_tensors = (r"^norm_final\.weight$",)  # ComfyUI's class has it, and never runs it
