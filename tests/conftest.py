@@ -129,13 +129,8 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def z_image(model_configs, tmp_path_factory):
-    """A small Z-Image with the real tokenizer."""
-    pytest.importorskip("diffusers")
-    from tests.support.checkpoints import SMALL_Z_IMAGE, write_z_image
-
-    folder = tmp_path_factory.mktemp("checkpoints") / "z-image"
-    return write_z_image(model_configs / "z-image-turbo", folder, SMALL_Z_IMAGE)
+def z_image(small):
+    return small("z-image")
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.paths import DEMO_SOURCE, read_json, write_json
+from tests.support.vocabularies import (
+    QWEN_VOCABULARY_SIZE,
+    write_clip_tokenizer,
+    write_qwen_tokenizer,
+)
 
 OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
@@ -77,27 +82,58 @@ EULER = {"_class_name": "EulerDiscreteScheduler", "timestep_spacing": "leading",
 SD = {"text_encoder": CLIP, "unet": UNET, "vae": VAE, "scheduler": PNDM}
 SD_INDEX = {"_class_name": "StableDiffusionPipeline"}
 # As in the published encoder, heads share keys and are together wider than the model.
-SMALL_Z_IMAGE = {
-    "text_encoder": {
-        "hidden_size": 32,
-        "intermediate_size": 80,
-        "head_dim": 16,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "num_hidden_layers": 3,
-    },
+QWEN3 = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "head_dim": 16,
+    "hidden_size": 32,
+    "intermediate_size": 80,
+    "max_position_embeddings": 4096,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 2,
+    "rope_scaling": None,
+    "rope_theta": 1000000,
+    "tie_word_embeddings": True,
+    "torch_dtype": "bfloat16",
+    "vocab_size": QWEN_VOCABULARY_SIZE,
+}
+Z_IMAGE = {
+    "text_encoder": QWEN3,
     "transformer": {
+        "_class_name": "ZImageTransformer2DModel",
         "all_patch_size": [4, 2, 2],
         "all_f_patch_size": [1, 1, 2],
         "axes_dims": [8, 12, 12],
+        "axes_lens": [1536, 512, 512],
         "cap_feat_dim": 32,
         "dim": 96,
+        "in_channels": 16,
         "n_heads": 3,
         "n_kv_heads": 3,
         "n_layers": 2,
         "n_refiner_layers": 1,
     },
-    "vae": {"block_out_channels": [4, 8, 8, 8], "layers_per_block": 1, "norm_num_groups": 2},
+    "vae": VAE
+    | {
+        "block_out_channels": [4, 8, 8, 8],
+        "force_upcast": True,
+        "latent_channels": 16,
+        "norm_num_groups": 2,
+        "sample_size": 1024,
+        "scaling_factor": 0.3611,
+        "shift_factor": 0.1159,
+        "use_post_quant_conv": False,
+        "use_quant_conv": False,
+    },
+}
+Z_IMAGE_INDEX = {
+    "_class_name": "ZImagePipeline",
+    "scheduler": ["diffusers", "FlowMatchEulerDiscreteScheduler"],
+    "text_encoder": ["transformers", "Qwen3Model"],
+    "tokenizer": ["transformers", "Qwen2Tokenizer"],
+    "transformer": ["diffusers", "ZImageTransformer2DModel"],
+    "vae": ["diffusers", "AutoencoderKL"],
 }
 
 # name -> (index, configs)
@@ -281,6 +317,9 @@ def write_network(folder, config, seed=0, dtype=torch.float32, old_vae_names=Fal
 
 
 def write_small(name, folder):
+    if name == "z-image":
+        write_z_image(folder)
+        return
     index, configs = SMALL[name]
     index = dict(index)
     for seed, (part, config) in enumerate(configs.items(), start=10 * list(SMALL).index(name)):
@@ -292,9 +331,7 @@ def write_small(name, folder):
             )
         if part.startswith("text_encoder"):
             tokenizer = folder / part.replace("text_encoder", "tokenizer")
-            shutil.copytree(DEMO_SOURCE / "tokenizer", tokenizer)
-            if config["hidden_act"] == "gelu":  # OpenCLIP's pad token
-                write_json(tokenizer / "special_tokens_map.json", {"pad_token": "!"})
+            write_clip_tokenizer(tokenizer, is_open_clip=config["hidden_act"] == "gelu")
             index[part] = ["transformers", config["architectures"][0]]
             index[tokenizer.name] = ["transformers", "CLIPTokenizer"]
         else:
@@ -310,25 +347,27 @@ def copy_configs(configs, folder):
         path.chmod(0o755)
 
 
-def write_z_image(configs, folder, changes=None):
-    """Full size in bf16, or with `changes` to its configs a small one with fp32 shards."""
-    copy_configs(configs, folder)
-    for seed, part in enumerate(("text_encoder", "transformer", "vae")):
-        config = read_json(folder / part / "config.json") | (changes or {}).get(part, {})
-        dtype = torch.float32 if changes and part == "transformer" else torch.bfloat16
-        if part == "vae":
-            write_network(folder / part, config, seed, dtype)
-        else:
-            write_shards(folder / part, config, seed, dtype, 2e6 if changes else 2e9)
+def write_z_image(folder, configs=Z_IMAGE):
+    """Like the published one, it has shards, and only its transformer is in fp32."""
+    write_json(folder / "model_index.json", Z_IMAGE_INDEX)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    scheduler.save_config(folder / "scheduler")
+    write_qwen_tokenizer(folder / "tokenizer")
+    write_shards(folder / "text_encoder", configs["text_encoder"], 0, torch.bfloat16, 6e4)
+    write_shards(folder / "transformer", configs["transformer"], 1, torch.float32, 2e6)
+    write_network(folder / "vae", configs["vae"], 2, torch.bfloat16)
     return folder
 
 
 def write_full_size(configs, folder):
-    """SD 1.5 in fp32; SDXL as its fp16 variant, which halves the disk it takes."""
-    if (configs / "transformer").is_dir():
-        write_z_image(configs, folder)
-        return
+    """SD 1.5 is in fp32. SDXL is in fp16 and Z-Image in bf16, which halves the disk they take."""
     copy_configs(configs, folder)
+    if (configs / "transformer").is_dir():
+        for seed, part in enumerate(("text_encoder", "transformer")):
+            config = read_json(folder / part / "config.json")
+            write_shards(folder / part, config, seed, torch.bfloat16, 2e9)
+        write_network(folder / "vae", read_json(folder / "vae" / "config.json"), 2, torch.bfloat16)
+        return
     dtype = torch.float16 if "xl" in configs.name else torch.float32
     for seed, part in enumerate(("text_encoder", "text_encoder_2", "unet", "vae")):
         if (folder / part).is_dir():

@@ -24,6 +24,7 @@ from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_bf16, load_graph, session
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import edit_json
+from tests.support.vocabularies import TURN_START_ID
 
 REQUEST = {"seed": 1, "steps": 4, "width": 80, "height": 48}
 
@@ -41,7 +42,7 @@ def inflate_transformer(tensors):
 
 
 def inflate_encoder(tensors):
-    tensors["model.embed_tokens.weight"][151644, :2] *= 1e5  # the template's first token
+    tensors["model.embed_tokens.weight"][TURN_START_ID, :2] *= 1e5  # the template's first token
     tensors["model.layers.0.mlp.up_proj.weight"][::30] *= 2**17
     tensors["model.layers.0.mlp.down_proj.weight"][:, ::30] /= 2**17
 

@@ -1,0 +1,52 @@
+"""Made-up tokenizers, in the files that the published ones come in."""
+
+import shutil
+
+from tokenizers import ByteLevelBPETokenizer
+
+from tests.support.paths import DEMO_SOURCE, write_json
+
+END_OF_TEXT, TURN_START, TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+BPE_SIZE = 285  # the 256 bytes, and what WORDS need
+TURN_START_ID = BPE_SIZE + 1
+QWEN_VOCABULARY_SIZE = 384  # as in the published encoder, more rows than there are tokens
+# Each of these becomes one token. Any other text falls into smaller pieces, down to bytes.
+WORDS = ("user", "assistant", "\n\n", "Draw", "a", " a", "dog", " dog", " cat", "一只", "狗")
+# With thinking switched off, the answer starts with an empty thought.
+CHAT_TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if not enable_thinking | default(true) %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
+
+
+def write_clip_tokenizer(folder, is_open_clip):
+    shutil.copytree(DEMO_SOURCE / "tokenizer", folder)
+    if is_open_clip:
+        write_json(folder / "special_tokens_map.json", {"pad_token": "!"})
+
+
+def write_qwen_tokenizer(folder):
+    """Write a byte-level BPE whose markers come after its vocabulary, and a chat template."""
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(WORDS, BPE_SIZE, min_frequency=1, show_progress=False)
+    folder.mkdir(parents=True)
+    bpe.save_model(str(folder))
+    markers = (END_OF_TEXT, TURN_START, TURN_END, "<think>", "</think>")
+    flags = dict.fromkeys(("lstrip", "rstrip", "normalized", "single_word"), False)
+    config = {
+        "tokenizer_class": "Qwen2Tokenizer",
+        "add_prefix_space": False,
+        "added_tokens_decoder": {
+            number: {"content": marker, "special": "|" in marker, **flags}
+            for number, marker in enumerate(markers, start=BPE_SIZE)
+        },
+        "additional_special_tokens": [TURN_START, TURN_END],
+        "bos_token": None,
+        "unk_token": None,
+        "eos_token": TURN_END,
+        "pad_token": END_OF_TEXT,
+        "model_max_length": 4096,
+        "chat_template": CHAT_TEMPLATE,
+    }
+    write_json(folder / "tokenizer_config.json", config)
