@@ -10,7 +10,7 @@ import torch
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.graph.builder import BOOL, CONTRIB_DOMAIN, FLOAT, Dimensions, Graph, Weight
-from ortdiffusion.runtime.adapters.sites import Kind, Site
+from ortdiffusion.runtime.adapters.splice import Kind, Site
 from ortdiffusion.runtime.arrays import Array
 
 Module: TypeAlias = Any  # a torch module on the meta device

@@ -13,7 +13,7 @@ from ortdiffusion.export.networks.network import Sizes
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Spell, open_clip
-from ortdiffusion.runtime.adapters.sites import TOKEN_TABLE, Site
+from ortdiffusion.runtime.adapters.splice import TOKEN_TABLE, Site
 from ortdiffusion.runtime.request.request import MAX_CLIP_SKIP
 from ortdiffusion.runtime.sampling.diffusers_defaults import clip_layers_removed
 

@@ -6,7 +6,7 @@ import onnx
 
 from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.passes.guidance import INNER
-from ortdiffusion.runtime.adapters.sites import SITES_KEY
+from ortdiffusion.runtime.adapters.splice import SITES_KEY
 
 
 def list_sites(model: onnx.ModelProto, graph: Graph) -> None:

@@ -4,7 +4,7 @@ import numbers
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ortdiffusion.errors import InputError
 
@@ -15,6 +15,13 @@ LoraChoices: TypeAlias = LoraChoice | Sequence[LoraChoice]
 MAX_FILES = 64
 MAX_SCALE = 100
 _SCALE = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?\s*")
+_TAG = re.compile(r"<(?:lora|lyco):([^<>]*+)>", re.IGNORECASE)
+
+
+class Tag(NamedTuple):
+    name: str
+    scale: float
+    text_scale: float
 
 
 def lora_choices(given: Any) -> tuple[tuple[str, float], ...]:
@@ -25,10 +32,29 @@ def embedding_choices(given: Any) -> tuple[str, ...]:
     return tuple(_file(each, "An embedding") for each in _listed(given, "embeddings"))
 
 
-def checked_scale(scale: Any) -> float:
+def take_tags(prompt: str) -> tuple[str, list[Tag]]:
+    """The prompt without them, and what they ask for."""
+    tags = list(map(_tag, _TAG.finditer(prompt)))
+    return _TAG.sub("", prompt).strip() if tags else prompt, tags
+
+
+def _checked_scale(scale: Any) -> float:
     if not abs(scale) <= MAX_SCALE:
         raise InputError(f"A LoRA's scale must be from -{MAX_SCALE} to {MAX_SCALE}, not {scale}.")
     return float(scale)
+
+
+def _tag(match: re.Match[str]) -> Tag:
+    name, *texts = match[1].split(":")
+    try:
+        scales = [_checked_scale(float(text)) for text in texts] or [1.0]
+        if len(scales) > 2:
+            raise ValueError
+    except ValueError:
+        raise InputError(
+            f"Can't read {match[0][:80]!r}. Write <lora:NAME> or <lora:NAME:0.7>."
+        ) from None
+    return Tag(name.strip(), scales[-1], scales[0])
 
 
 def _listed(given: Any, what: str) -> Sequence[Any]:
@@ -46,11 +72,11 @@ def _is_pair(given: Any) -> bool:
 
 def _lora(given: Any) -> tuple[str, float]:
     if _is_pair(given):
-        return _file(given[0], "A LoRA"), checked_scale(given[1])
+        return _file(given[0], "A LoRA"), _checked_scale(given[1])
     if isinstance(given, str):
         file, _, scale = given.rpartition(":")
         if file and len(scale) < 40 and _SCALE.fullmatch(scale):
-            return _file(file, "A LoRA"), checked_scale(float(scale.replace(",", ".")))
+            return _file(file, "A LoRA"), _checked_scale(float(scale.replace(",", ".")))
     return _file(given, "A LoRA"), 1.0
 
 

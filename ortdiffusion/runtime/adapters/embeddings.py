@@ -18,7 +18,7 @@ _UNNAMED = {"emb_params": None, "clip_l": "text_encoder", "clip_g": "text_encode
 _FAMILIES = "768 for SD 1.x, 1024 for SD 2, or 768 and 1280 for SDXL"
 
 
-class Words:
+class Embeddings:
     """One encoder's new words. Row `n` of `vectors` has the token id `-1 - n`."""
 
     def __init__(self, words: Mapping[str, Array]) -> None:
@@ -39,7 +39,7 @@ class Words:
 
 def read_embeddings(
     paths: Sequence[str], widths: Mapping[str, int], is_refiner: bool = False
-) -> dict[str, Words]:
+) -> dict[str, Embeddings]:
     """For each encoder, given its width. A refiner takes only what suits it."""
     words: dict[str, dict[str, Array]] = defaultdict(dict)
     for file, word, part, vectors in _entries(dict.fromkeys(paths)):
@@ -57,7 +57,9 @@ def read_embeddings(
                 f"The embedding {word!r} needs as many vectors for each of this model's text "
                 "encoders. Use one made for the model's own family."
             )
-    return {part: Words({w: each[part] for w, each in words.items()}) for part in widths if words}
+    return {
+        part: Embeddings({w: each[part] for w, each in words.items()}) for part in widths if words
+    }
 
 
 def _entries(paths: Iterable[str]) -> Iterator[tuple[str, str, str | None, Array]]:

@@ -1,14 +1,17 @@
 """Adding branches to a serialised graph, at the sites that it lists."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.runtime.adapters.sites import SITES_KEY, Site
 from ortdiffusion.runtime.protobuf import Message, field
 
+SITES_KEY = "ortdiffusion.sites"
+TOKEN_TABLE = "token_embedding"
 DOWN, UP = "lora.{}.down", "lora.{}.up"
 KEPT, VECTORS = "embedding.kept", "embedding.vectors"
 ADDED = ("lora.", "embedding.")  # how those names start
@@ -18,6 +21,24 @@ _GRAPH, _METADATA = 7, 14
 _NODE, _INPUT = 1, 11
 _NODE_OUTPUT = 2
 _FLOAT = 1
+
+Kind: TypeAlias = Literal["linear", "conv", "upsampled", "table"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    layer: str
+    kind: Kind
+    x: str
+    y: str
+    shape: list[int]  # of the layer's weight, in torch's layout
+    # The first output and the one past the last, if `y` has only some of them.
+    rows: list[int] = dataclasses.field(default_factory=list)
+    strides: list[int] = dataclasses.field(default_factory=list)
+    pads: list[int] = dataclasses.field(default_factory=list)
+    channels_last: bool = False
+    x_type: int = 1  # as ONNX numbers them
+    y_type: int = 1
 
 
 def with_branches(path: Path, ranks: Mapping[str, int | None]) -> bytes:

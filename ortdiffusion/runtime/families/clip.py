@@ -9,7 +9,7 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.model.model import Layer, Model
 from ortdiffusion.runtime.text import weighting
-from ortdiffusion.runtime.text.chunks import Token
+from ortdiffusion.runtime.text.tokenizer import Token
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def encode(
     if weighted and (syntax := weighting.unsupported_syntax(prompt)):
         log.warning("The web UI's %r isn't supported, and is read as words.", syntax[:80])
     tokenizers = [model.tokenizer(part) for part in parts]
-    is_static, words = model.manifest.static is not None, model.adaptation.words
+    is_static, words = model.manifest.static is not None, model.adapters.embeddings
     rows = [model.tokenizer(part).chunks(passages, is_static, words.get(part)) for part in parts]
     count = max(map(len, rows))
     if count > MAX_CHUNKS:

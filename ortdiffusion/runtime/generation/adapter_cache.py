@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.adaptation import Adaptation
-from ortdiffusion.runtime.adapters.choices import MAX_FILES, embedding_choices, lora_choices
-from ortdiffusion.runtime.adapters.embeddings import Words, read_embeddings
+from ortdiffusion.runtime.adapters.active import Adapters
+from ortdiffusion.runtime.adapters.choices import (
+    MAX_FILES,
+    Tag,
+    embedding_choices,
+    lora_choices,
+    take_tags,
+)
+from ortdiffusion.runtime.adapters.embeddings import Embeddings, read_embeddings
 from ortdiffusion.runtime.adapters.files import find_by_name
 from ortdiffusion.runtime.adapters.lora import Lora, Scaled, read_lora, stack
-from ortdiffusion.runtime.adapters.tags import Tag, take_tags
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.request.request import Request
 
@@ -25,12 +30,12 @@ class Shelf:
         self.chosen: tuple[tuple[str, float], ...] = ()
         self._held: dict[str, tuple[object, Lora]] = {}  # the chosen ones, as they were then
         self._recent: dict[object, Lora] = {}
-        self._last = Adaptation()
+        self._last = Adapters()
 
     def choose(self, choices: Sequence[tuple[str, float]]) -> None:
         chosen = tuple((str(Path(path).absolute()), scale) for path, scale in choices)
         self._held = {path: self._read(path) for path, _ in chosen}
-        self.chosen, self._recent, self._last = chosen, {}, Adaptation()
+        self.chosen, self._recent, self._last = chosen, {}, Adapters()
 
     def adapt(self, request: Request) -> tuple[str, list[Model]]:
         """The prompt without its tags, and the models as this request is to see them."""
@@ -45,16 +50,16 @@ class Shelf:
         self._recent = dict(read.values())
         key = tuple((read[path][0], *scales) for path, *scales in wanted)
         if key != self._last.key:
-            self._last = Adaptation(key, stack(Scaled(read[p][1], s, t) for p, s, t in wanted))
+            self._last = Adapters(key, stack(Scaled(read[p][1], s, t) for p, s, t in wanted))
         adapted: list[Model] = []
         for model in self._models:
-            adaptation = Adaptation() if adapted else self._last
+            adapters = Adapters() if adapted else self._last
             if embeddings:
                 words = _words(model, embeddings, is_refiner=bool(adapted))
-                stamps = (adaptation.key, *map(_stamp, embeddings))
-                adaptation = Adaptation(stamps, adaptation.lora, words)
-            adapted.append(model.adapted(adaptation))
-        for each in list(adapted[0].adaptation.words.values())[:1]:
+                stamps = (adapters.key, *map(_stamp, embeddings))
+                adapters = Adapters(stamps, adapters.lora, words)
+            adapted.append(model.adapted(adapters))
+        for each in list(adapted[0].adapters.embeddings.values())[:1]:
             for word in each.absent_from(f"{prompt} {request.negative or ''}"):
                 log.warning("An embedding has no effect: %r is in neither prompt.", word)
         return prompt, adapted
@@ -82,7 +87,7 @@ class Shelf:
         return stamp, self._recent[stamp]
 
 
-def _words(model: Model, paths: Sequence[str], is_refiner: bool) -> dict[str, Words]:
+def _words(model: Model, paths: Sequence[str], is_refiner: bool) -> dict[str, Embeddings]:
     interfaces = {part: model.manifest.parts[part].interface for part in model.recipe.needs}
     widths = {part: each["width"] for part, each in interfaces.items() if "width" in each}
     if not widths:

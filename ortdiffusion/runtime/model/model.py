@@ -17,7 +17,7 @@ from ortdiffusion.manifest import (
     Recipe,
     variant_of,
 )
-from ortdiffusion.runtime.adapters.adaptation import Adaptation
+from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.arrays import Array, Tensors, Values
 from ortdiffusion.runtime.engine.graph_files import GraphFile
@@ -38,7 +38,7 @@ class Model:
     def __init__(self, folder: Path, manifest: Manifest, graphs: Graphs) -> None:
         manifest.check_files(folder)
         self.folder = folder.absolute()  # graphs load late, perhaps after a change of directory
-        self.manifest, self.graphs, self.adaptation = manifest, graphs, Adaptation()
+        self.manifest, self.graphs, self.adapters = manifest, graphs, Adapters()
         self._files: dict[tuple[str, str], GraphFile] = {}
         # Its adapted copies share these.
         self.tables: dict[str, Array] = {}  # worked out when first needed
@@ -53,23 +53,23 @@ class Model:
     def denoiser(self) -> str:
         return next(part for part in self.recipe.needs if part in DENOISERS)
 
-    def adapted(self, adaptation: Adaptation) -> "Model":
+    def adapted(self, adapters: Adapters) -> "Model":
         model = copy.copy(self)
-        model.adaptation, model._files = adaptation, {}
+        model.adapters, model._files = adapters, {}
         return model
 
     def run(self, part: str, inputs: Values, file: str = GRAPH_FILE, keep: bool = False) -> Values:
         """Outputs are finite float32 arrays, unless they are to `keep` for another graph."""
         if (part, file) not in self._files:
             self._files[part, file] = self._describe(part, file)
-        if factors := self.adaptation.feeds.get(part):
+        if factors := self.adapters.feeds.get(part):
             inputs = inputs | factors
         return self.graphs.run(self._files[part, file], inputs, keep)
 
     def encode(self, part: str, ids: tuple[int, ...], layer: Layer | None) -> Tensors:
         """Of the outputs that hold every layer, only the one asked for is kept, as `states`."""
-        is_adapted = part in self.adaptation.lora or min(ids) < 0
-        key = (part, ids, layer, self.adaptation.key if is_adapted else None)
+        is_adapted = part in self.adapters.lora or min(ids) < 0
+        key = (part, ids, layer, self.adapters.key if is_adapted else None)
         self._encoded[key] = self._encoded.pop(key, {}) or self._run_encoder(part, ids, layer)
         if len(self._encoded) > _CACHED_PROMPTS:
             del self._encoded[next(iter(self._encoded))]
@@ -100,7 +100,7 @@ class Model:
 
     def _describe(self, part: str, file: str) -> GraphFile:
         files, provider = self.manifest.files, self.graphs.provider
-        ranks = self.adaptation.ranks(part, fixed=provider.compiles)
+        ranks = self.adapters.ranks(part, fixed=provider.compiles)
         variants = filter(
             None, (provider.variant_for(self.manifest.parts[part]), LORA_VARIANT if ranks else None)
         )
@@ -112,7 +112,7 @@ class Model:
         return GraphFile(self.folder / part / file, self.manifest.parts[part], digest[:32], ranks)
 
     def _run_encoder(self, part: str, ids: tuple[int, ...], layer: Layer | None) -> Tensors:
-        row, vectors = self.adaptation.token_inputs(part, ids)
+        row, vectors = self.adapters.token_inputs(part, ids)
         every = self.run(part, {"input_ids": row, **vectors})
         outputs: Tensors = {
             name: every[name] for name in ("prompt_embeds", "text_embeds") if name in every

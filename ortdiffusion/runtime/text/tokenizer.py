@@ -4,19 +4,27 @@ import logging
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import TOKENIZER_FILE, Tokenization
-from ortdiffusion.runtime.adapters.embeddings import Words
+from ortdiffusion.runtime.adapters.embeddings import Embeddings
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.text.chunks import Token, in_chunks
 from ortdiffusion.runtime.text.clip_vocabulary import clip_tokenizer
 from ortdiffusion.runtime.text.weighting import Fragment
 
 log = logging.getLogger(__name__)
+
+_COMMA_REACH = 20
+
+
+class Token(NamedTuple):
+    id: int
+    weight: float = 1.0
+    room: int = 1  # it takes with the rest of its word, which an embedding keeps in one chunk
 
 
 class PromptTokenizer:
@@ -46,7 +54,7 @@ class PromptTokenizer:
         return ids, lengths
 
     def chunks(
-        self, passages: list[list[Fragment]], only_one: bool, words: Words | None = None
+        self, passages: list[list[Fragment]], only_one: bool, words: Embeddings | None = None
     ) -> list[list[Token]]:
         """For CLIP: rows with their markers and padding. There is at least one."""
         size = self._tokenization.length - 2
@@ -70,7 +78,7 @@ class PromptTokenizer:
         padding = [Token(self._tokenization.pad_id)] * (self._tokenization.length - 2 - len(tokens))
         return [start, *tokens, end, *padding]
 
-    def _weighted(self, fragment: Fragment, words: Words | None) -> Iterator[Token]:
+    def _weighted(self, fragment: Fragment, words: Embeddings | None) -> Iterator[Token]:
         for piece in words.split(fragment.text) if words else [fragment.text]:
             if isinstance(piece, str):
                 yield from (Token(each, fragment.weight) for each in self._bare_ids(piece))
@@ -91,6 +99,22 @@ class PromptTokenizer:
         kept = limit - encoding.special_tokens_mask[-1]
         _warn_of_cut(len(tokens), limit, prompt[max(encoding.offsets[kept][0] - len(prefix), 0) :])
         return tokens[:kept] + tokens[len(tokens) - (limit - kept) :]
+
+
+def in_chunks(passages: list[list[Token]], size: int, comma: int) -> list[list[Token]]:
+    """Each passage starts a chunk. A full one ends at a recent comma, to keep a phrase whole."""
+    chunks: list[list[Token]] = []
+    for passage in passages:
+        chunks.append([])
+        for token in passage:
+            if len(full := chunks[-1]) == size:
+                recent = range(max(size - _COMMA_REACH, 0), size) if token.id != comma else ()
+                end = max((at + 1 for at in recent if full[at].id == comma), default=size)
+                chunks[-1:] = [full[:end], full[end:]]
+            if len(chunks[-1]) + token.room > size >= token.room:
+                chunks.append([])
+            chunks[-1].append(token)
+    return chunks[:-1] if len(chunks) > 1 and not chunks[-1] else chunks
 
 
 def _warn_of_cut(length: int, limit: int, rest: str) -> None:

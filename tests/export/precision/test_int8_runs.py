@@ -32,7 +32,7 @@ def test_the_median_call_of_every_run_is_within_4_percent_as_predicted(pipes, mo
     call, errors = Stages.__call__, []
 
     def call_both(stages, inputs, may_reuse):
-        twin = Stages(exact._model.adapted(stages._model.adaptation), "unet", stages._conditions)
+        twin = Stages(exact._model.adapted(stages._model.adapters), "unet", stages._conditions)
         outputs = [call(each, inputs) for each in (stages, twin)]
         errors[-1].append(relative_error(*(each["out_sample"] for each in outputs)))
         return outputs[0]

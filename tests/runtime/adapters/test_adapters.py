@@ -12,11 +12,11 @@ from safetensors.numpy import save_file
 
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
+from ortdiffusion.runtime.adapters.choices import take_tags
 from ortdiffusion.runtime.adapters.keys import original_name
 from ortdiffusion.runtime.adapters.lora import MAX_LORA_BYTES, read_lora
-from ortdiffusion.runtime.adapters.tags import take_tags
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.text.chunks import Token, in_chunks
+from ortdiffusion.runtime.text.tokenizer import Token, in_chunks
 from tests.support.loras import random_factors, write_peft
 from tests.support.paths import SUNSET, read_json, read_shapes
 

@@ -12,7 +12,7 @@ from ortdiffusion.runtime.request.request import as_request
 from ortdiffusion.runtime.sampling.noise import CudaNoise, philox
 from ortdiffusion.runtime.sampling.sampler_names import SAMPLER_TITLES
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
-from ortdiffusion.runtime.text.chunks import Token, in_chunks
+from ortdiffusion.runtime.text.tokenizer import Token, in_chunks
 from ortdiffusion.runtime.text.weighting import escape, parse, unsupported_syntax
 
 PIECES = [*"()[]\\:. \n|a1犬", ":1.5)", ":-.5 )", " BREAK ", "1.2.3"]

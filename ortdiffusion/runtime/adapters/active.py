@@ -6,24 +6,23 @@ from functools import cached_property
 
 import numpy as np
 
-from ortdiffusion.runtime.adapters.embeddings import Words
+from ortdiffusion.runtime.adapters.embeddings import Embeddings
 from ortdiffusion.runtime.adapters.lora import Lora
-from ortdiffusion.runtime.adapters.sites import TOKEN_TABLE
-from ortdiffusion.runtime.adapters.splice import DOWN, KEPT, UP, VECTORS
+from ortdiffusion.runtime.adapters.splice import DOWN, KEPT, TOKEN_TABLE, UP, VECTORS
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 
 @dataclass(frozen=True, eq=False)
-class Adaptation:
+class Adapters:
     key: object = None  # equal for equal changes
     lora: Lora = field(default_factory=dict)
-    words: dict[str, Words] = field(default_factory=dict)
+    embeddings: dict[str, Embeddings] = field(default_factory=dict)
 
     def ranks(self, part: str, fixed: bool) -> dict[str, int | None]:
         """The layers that need a branch. With open ranks, the next LoRA needs no new load."""
         layers = self.lora.get(part, {}).items()
         ranks = {layer: len(factors.down) if fixed else None for layer, factors in layers}
-        return ranks | {TOKEN_TABLE: None} if part in self.words else ranks
+        return ranks | {TOKEN_TABLE: None} if part in self.embeddings else ranks
 
     @cached_property
     def feeds(self) -> dict[str, Tensors]:
@@ -39,8 +38,8 @@ class Adaptation:
     def token_inputs(self, part: str, ids: Sequence[int]) -> tuple[Array, Tensors]:
         """Ids that the graph's table has, and the vectors that replace some of their rows."""
         row = np.array([ids], np.int32)
-        if part not in self.words:
+        if part not in self.embeddings:
             return row, {}
         kept = (row >= 0)[..., None]
-        vectors = np.where(kept, 0, self.words[part].vectors[np.maximum(-1 - row, 0)])
+        vectors = np.where(kept, 0, self.embeddings[part].vectors[np.maximum(-1 - row, 0)])
         return np.maximum(row, 0), {KEPT: kept.astype(np.float32), VECTORS: vectors}
