@@ -260,8 +260,9 @@ def make_plan(
 def _bake(contents: Contents, options: ExportOptions) -> None:
     networks = {part: n for part, n in contents.networks.items() if not isinstance(n, Vae)}
     shapes = {part: network.layer_shapes() for part, network in networks.items()}
-    lora = stack(Scaled(read_lora(path, shapes), scale, scale) for path, scale in options.loras)
-    for part, layers in lora.items():
+    encoders = [part for part, network in networks.items() if network.role == "prompt"]
+    loras = [Scaled(read_lora(path, shapes, encoders), s, s) for path, s in options.loras]
+    for part, layers in stack(loras, encoders).items():
         networks[part].lora = layers
 
 

@@ -9,12 +9,11 @@ import numpy as np
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.files import TensorFile
+from ortdiffusion.runtime.adapters.keys import EMBEDDING_KEYS
 from ortdiffusion.runtime.arrays import Array
 
 MAX_EMBEDDING_BYTES = 10**7
 MAX_VECTORS = 75
-# Under these keys the file's name is the word. Any other key is itself the word.
-_UNNAMED = {"emb_params": None, "clip_l": "text_encoder", "clip_g": "text_encoder_2"}
 _FAMILIES = "768 for SD 1.x, 1024 for SD 2, or 768 and 1280 for SDXL"
 
 
@@ -69,9 +68,9 @@ def _entries(paths: Iterable[str]) -> Iterator[tuple[str, str, str | None, Array
         if not tensors or not all(t.ndim in (1, 2) and t.size for t in tensors.values()):
             raise InputError(f"{file.name} holds no textual inversion. A LoRA goes to --lora.")
         for key, vectors in sorted(tensors.items()):
-            word = (Path(path).stem if key in _UNNAMED else key).strip().lower()
+            word = (Path(path).stem if key in EMBEDDING_KEYS else key).strip().lower()
             if len(vectors := np.atleast_2d(vectors)) > MAX_VECTORS or not word:
                 raise InputError(
                     f"{file.name} needs a name, and at most {MAX_VECTORS} vectors. Check the file."
                 )
-            yield file.name, word, _UNNAMED.get(key), vectors
+            yield file.name, word, EMBEDDING_KEYS.get(key), vectors

@@ -4,19 +4,24 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from ortdiffusion.manifest import DENOISERS
-
-_ROLES = {
+# How a LoRA's keys start, for each text encoder. Any other key is the denoiser's.
+_ENCODER_PREFIXES = {
+    "text_encoder_2": "lora_te2|text_encoder_2|text_encoders_clip_g",
+    "text_encoder": "lora_te1?|text_encoder|text_encoders_clip_l",
+}
+# In an embedding's file, these keys name an encoder, or none. Any other key is itself the word.
+EMBEDDING_KEYS = {"emb_params": None, "clip_l": "text_encoder", "clip_g": "text_encoder_2"}
+_TENSORS = {
     "down": r"(?:lora_down|lora_A(?:\.\w+)?|lora\.down|lora_linear_layer\.down|down)\.weight",
     "up": r"(?:lora_up|lora_B(?:\.\w+)?|lora\.up|lora_linear_layer\.up|up)\.weight",
     "alpha": r"alpha",
 }
-_KEY = re.compile(rf"(?P<layer>.+?)\.(?:{'|'.join(f'(?P<{n}>{p})' for n, p in _ROLES.items())})")
+_KEY = re.compile(rf"(?P<layer>.+?)\.(?:{'|'.join(f'(?P<{n}>{p})' for n, p in _TENSORS.items())})")
 _LONGEST_KEY = 400
-_OWNER = re.compile(
-    r"(?:base_model_model_)?(?:(?P<text_encoder_2>lora_te2|text_encoder_2|text_encoders_clip_g)_"
-    r"|(?P<text_encoder>lora_te1?|text_encoder|text_encoders_clip_l)_"
-    r"|(?:lora_unet|lora_transformer|lycoris|unet|transformer|(?:model_)?diffusion_model)_)?"
+_PREFIX = re.compile(
+    r"(?:base_model_model_)?(?:"
+    + "|".join(f"(?P<{part}>{prefixes})_" for part, prefixes in _ENCODER_PREFIXES.items())
+    + r"|(?:lora_unet|lora_transformer|lycoris|unet|transformer|(?:model_)?diffusion_model)_)?"
     r"(?:(?:transformer_)?text_model_|model_)?"
 )
 OTHER_KINDS = {
@@ -46,7 +51,7 @@ _IN_BLOCK = re.compile(r"(?:(down|up)_blocks\.(\d+)|mid_block)\.(\w+)\.(\d+)\.(.
 class Key(NamedTuple):
     part: str | None  # None for the denoiser
     layer: str
-    role: str
+    tensor: str  # down, up or alpha
 
 
 def parse_key(key: str) -> Key | None:
@@ -54,17 +59,17 @@ def parse_key(key: str) -> Key | None:
     if match is None or match.lastgroup is None:
         return None
     flat = match["layer"].replace(".", "_")
-    owner = _OWNER.match(flat)
-    assert owner is not None
-    return Key(owner.lastgroup, flat[owner.end() :], match.lastgroup)
+    prefix = _PREFIX.match(flat)
+    assert prefix is not None
+    return Key(prefix.lastgroup, flat[prefix.end() :], match.lastgroup)
 
 
 def spellings(
-    layers: Mapping[str, Collection[str]],
+    layers: Mapping[str, Collection[str]], text_encoders: Collection[str]
 ) -> dict[tuple[str | None, str], tuple[str, list[str]]]:
     """From a key's part and layer to the model's. A fused layer stands for several."""
     return {
-        (None if part in DENOISERS else part, name.replace(".", "_")): (part, meant)
+        (part if part in text_encoders else None, name.replace(".", "_")): (part, meant)
         for part, names in layers.items()
         for layer in names
         for name, meant in _spellings(layer, names)

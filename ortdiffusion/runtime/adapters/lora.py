@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -40,13 +40,13 @@ class Scaled(NamedTuple):
     text_scale: float
 
 
-def read_lora(path: str, shapes: Shapes) -> Lora:
+def read_lora(path: str, shapes: Shapes, text_encoders: Collection[str]) -> Lora:
     file = TensorFile(path, "LoRA", MAX_LORA_BYTES)
     keys = _parsed_keys(file)
-    tensors, known = file.read(), spellings(shapes)
+    tensors, known = file.read(), spellings(shapes, text_encoders)
     groups: dict[tuple[str | None, str], Tensors] = defaultdict(dict)
     for name, key in keys.items():
-        groups[key.part, key.layer][key.role] = tensors[name]
+        groups[key.part, key.layer][key.tensor] = tensors[name]
     if strays := [name for name, key in keys.items() if (key.part, key.layer) not in known]:
         fault = f"{len(strays)} of its {len(keys)} keys match no layer, such as {strays[0]}"
         raise _misfit(file.name, fault, groups)
@@ -71,12 +71,12 @@ def read_lora(path: str, shapes: Shapes) -> Lora:
     return dict(lora)
 
 
-def stack(loras: Iterable[Scaled]) -> Lora:
+def stack(loras: Iterable[Scaled], text_encoders: Collection[str]) -> Lora:
     """One whose ranks are the sums of theirs."""
     pieces: dict[tuple[str, str], list[Factors]] = defaultdict(list)
     for lora, scale, text_scale in loras:
         for part, layers in lora.items():
-            if gain := text_scale if part.startswith("text_encoder") else scale:
+            if gain := text_scale if part in text_encoders else scale:
                 for layer, (down, up) in layers.items():
                     pieces[part, layer].append(Factors(down, up if gain == 1 else up * gain))
     stacked: Lora = defaultdict(dict)
@@ -106,7 +106,7 @@ def _parsed_keys(file: TensorFile) -> dict[str, Key]:
 
 
 def _pair(file: str, layer: str, group: Tensors) -> Factors:
-    down, up = (group.get(role, np.empty(0)) for role in ("down", "up"))
+    down, up = (group.get(name, np.empty(0)) for name in ("down", "up"))
     is_whole = min(down.ndim, up.ndim) >= 2 and down.size and up.size == len(up) * len(down) > 0
     if not is_whole or ("alpha" in group and group["alpha"].size != 1):
         raise InputError(f"In {file}, the factors of {layer} don't pair up. Get the file again.")

@@ -27,6 +27,7 @@ class Shelf:
 
     def __init__(self, models: list[Model], folder: Path | None) -> None:
         self._models, self._folder = models, folder
+        self._encoders = models[0].manifest.with_role("prompt")
         self.chosen: tuple[tuple[str, float], ...] = ()
         self._held: dict[str, tuple[object, Lora]] = {}  # the chosen ones, as they were then
         self._recent: dict[object, Lora] = {}
@@ -50,7 +51,8 @@ class Shelf:
         self._recent = dict(read.values())
         key = tuple((read[path][0], *scales) for path, *scales in wanted)
         if key != self._last.key:
-            self._last = Adapters(key, stack(Scaled(read[p][1], s, t) for p, s, t in wanted))
+            scaled = (Scaled(read[path][1], *scales) for path, *scales in wanted)
+            self._last = Adapters(key, stack(scaled, self._encoders))
         adapted: list[Model] = []
         for model in self._models:
             adapters = Adapters() if adapted else self._last
@@ -83,7 +85,7 @@ class Shelf:
     def _read(self, path: str) -> tuple[object, Lora]:
         stamp = _stamp(path)
         if stamp not in self._recent:
-            self._recent[stamp] = read_lora(path, self._models[0].layer_shapes())
+            self._recent[stamp] = read_lora(path, self._models[0].layer_shapes(), self._encoders)
         return stamp, self._recent[stamp]
 
 

@@ -85,7 +85,7 @@ class Model:
         return self._tokenizers[part]
 
     def layer_shapes(self) -> Shapes:
-        parts = [part for part in self.recipe.needs if not part.startswith("vae")]
+        parts = self.manifest.with_role("prompt", "step")
         try:
             return {p: json.loads((self.folder / p / LAYERS_FILE).read_bytes()) for p in parts}
         except (OSError, ValueError) as error:

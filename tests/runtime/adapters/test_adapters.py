@@ -56,7 +56,7 @@ def test_a_published_kohya_lora_matches_sd15_and_no_other(checkpoint_keys, demo)
         model["unet" if part == "unet" else "text_encoder"][layer] = stored[f"{old}.weight"]
     keys = shapes("LoRA-v1A-UNET", 2) | shapes("LoRA-v1A-CLIP", 2)
     save_file({name: np.ones(shape, np.float16) for name, shape in keys.items()}, "a.safetensors")
-    lora = read_lora("a.safetensors", model)
+    lora = read_lora("a.safetensors", model, ["text_encoder"])
     assert (len(lora["unet"]), len(lora["text_encoder"])) == (192, 72)
     with pytest.raises(InputError, match=r"a.safetensors doesn't fit.*made for SD 1\.x"):
         demo.generate("a dog", lora="a.safetensors")
@@ -83,7 +83,8 @@ def test_other_spellings(demo, names, owner):
     layer = owner + QUERY.removeprefix("unet.")
     layer = layer.replace(".to_q", ".processor.to_q") if "_lora" in names[0] else layer
     save_file({names[0].format(layer): DOWN, names[1].format(layer): UP}, "a.safetensors")
-    ((name, factors),) = read_lora("a.safetensors", demo._model.layer_shapes())["unet"].items()
+    lora = read_lora("a.safetensors", demo._model.layer_shapes(), ["text_encoder"])
+    ((name, factors),) = lora["unet"].items()
     assert f"unet.{name}" == QUERY and np.array_equal(factors.up, UP)
 
 
