@@ -28,7 +28,7 @@ from ortdiffusion.runtime.engine.session_pool import Graphs
 from ortdiffusion.runtime.engine.worker import Cancellation, Worker
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.generation.adapter_cache import Shelf
-from ortdiffusion.runtime.generation.preparation import prepare
+from ortdiffusion.runtime.generation.run_plan import prepare
 from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.providers.selection import choose_provider

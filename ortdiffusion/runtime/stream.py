@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from ortdiffusion.runtime.engine.worker import Cancellation
-from ortdiffusion.runtime.generation.preparation import Prepared
+from ortdiffusion.runtime.generation.run_plan import Prepared
 from ortdiffusion.runtime.results.result import Step
 
 

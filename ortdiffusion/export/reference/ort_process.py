@@ -19,10 +19,10 @@ from ortdiffusion import errors
 from ortdiffusion.manifest import VALIDATION_IMAGE, Manifest
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.engine.session_pool import Graphs
-from ortdiffusion.runtime.families.stages import Stages
 from ortdiffusion.runtime.generation.loop import generate, plan_turns
 from ortdiffusion.runtime.model import vae
 from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.model.stages import Stages
 from ortdiffusion.runtime.providers.selection import find_provider, onnxruntime, open_session
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from ortdiffusion.runtime.request.request import Request

@@ -6,7 +6,7 @@ import numpy as np
 
 from ortdiffusion.runtime.arrays import Predict, Tensors
 from ortdiffusion.runtime.families import clip
-from ortdiffusion.runtime.families.unet import is_guided, unet_predictor
+from ortdiffusion.runtime.families.stable_diffusion import is_guided, unet_predictor
 from ortdiffusion.runtime.model.model import Layer, Model
 from ortdiffusion.runtime.request.settings import Settings
 

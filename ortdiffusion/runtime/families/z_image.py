@@ -8,8 +8,8 @@ import numpy as np
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Array, Pace, Predict, Tensors
-from ortdiffusion.runtime.families.stages import Reuse, Stages, runs_in_stages
 from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.model.stages import Reuse, Stages, runs_in_stages
 from ortdiffusion.runtime.request.settings import Settings
 from ortdiffusion.runtime.sampling.schedules import FLOW_TIMESTEPS
 

@@ -15,7 +15,7 @@ from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.families import z_image as z_runtime
-from ortdiffusion.runtime.families.stages import Reuse, Stages
+from ortdiffusion.runtime.model.stages import Reuse, Stages
 from tests.support import oracle
 from tests.support.checkpoints import TINY_VAE, write_network
 from tests.support.graphs import load_graph, operators, session, shapes

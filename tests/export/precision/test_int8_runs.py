@@ -5,7 +5,7 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.families.stages import Stages
+from ortdiffusion.runtime.model.stages import Stages
 from tests.support.loras import random_factors, write_peft
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import DEMO_SOURCE

@@ -7,8 +7,8 @@ import numpy as np
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array, Pace, Predict, Tensors
-from ortdiffusion.runtime.families.stages import Reuse, Stages, runs_in_stages
 from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.model.stages import Reuse, Stages, runs_in_stages
 from ortdiffusion.runtime.request.settings import Settings
 
 log = logging.getLogger(__name__)
