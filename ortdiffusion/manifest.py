@@ -108,6 +108,16 @@ class Defaults:
 
 
 @dataclass(frozen=True)
+class DynamicShift:
+    """A flow shift that is a line in the image's tokens, or the exponential of that line."""
+
+    intercept: float
+    slope: float
+    patch: int  # the side of a token, in latents
+    is_exponential: bool
+
+
+@dataclass(frozen=True)
 class Training:
     """The noise schedule that the denoiser learnt. None leaves a choice to each sampler."""
 
@@ -118,6 +128,7 @@ class Training:
     lcm_steps: int = 0
     lcm_timestep_scale: float = 0.0
     flow_shift: float = 1.0
+    dynamic_shift: DynamicShift | None = field(default=None, metadata={"format": 2})
     sigmas: list[float] = field(default_factory=list)  # flow matching has no table
 
 
@@ -294,9 +305,11 @@ class Manifest:
             space, training, defaults = recipe.latents, recipe.training, recipe.defaults
             sizes += [space.channels, space.downscale, recipe.side_multiple]
             sizes += [defaults.width, defaults.height, defaults.steps]
+            sizes += [training.dynamic_shift.patch] if training.dynamic_shift else []
+            roles = {self.parts[name].role for name in recipe.needs if name in self.parts}
+            can_draw = roles >= {"prompt", "step", "vae"} and VAE_DECODER in self.parts
             checks |= {
-                "needs": self.kind == "part"
-                or (self.parts.get(VAE_DECODER) is not None and bool(self.with_role("step"))),
+                "needs": can_draw or self.kind == "part",
                 "scale": all(space.scale) and len(space.scale) in (1, space.channels),
                 "shift": len(space.shift) == len(space.scale),
                 "sigmas": training.prediction == "flow" or min(training.sigmas, default=0) > 0,

@@ -1,6 +1,5 @@
-"""The array types that pass between graphs."""
+"""The arrays that pass between graphs, and the sizes of images."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,15 +12,12 @@ Tensors: TypeAlias = dict[str, Array]
 Values: TypeAlias = dict[str, Any]  # arrays, or ONNX Runtime's buffers on a device
 
 
-class Pace(NamedTuple):
-    """What a step may leave out."""
+class Size(NamedTuple):
+    width: int
+    height: int
 
-    guided: bool = True
-    may_reuse: bool = False
-
-
-# The denoiser's output, guidance included, for scaled latents and a timestep.
-Predict: TypeAlias = Callable[[Array, float, Pace], Array]
+    def divided(self, factor: int) -> "Size":
+        return Size(self.width // factor, self.height // factor)
 
 
 def require_finite(values: Array, stage: str, remedy: str) -> None:

@@ -1,5 +1,6 @@
 """What an application may want to know of a model, without loading it."""
 
+import dataclasses
 import hashlib
 import os
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ def info_of(folder: Path, manifest: Manifest) -> ModelInfo:
     stated = (defaults.width, defaults.height, defaults.steps, defaults.guidance)
     training = recipe.training
     schedule = (training.prediction, training.spacing, training.flow_shift, training.sigmas)
+    if training.dynamic_shift:  # left out otherwise, since batches' file names hold fingerprints
+        content.append(repr(dataclasses.astuple(training.dynamic_shift)))
     facts = (sorted(content), stated, defaults.sampler, defaults.schedule, schedule)
     fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()
     return ModelInfo(

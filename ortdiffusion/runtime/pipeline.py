@@ -1,4 +1,4 @@
-"""The runtime's front door."""
+"""`Pipeline`: an export that is open for drawing, from any thread."""
 
 import dataclasses
 import logging
@@ -27,8 +27,9 @@ from ortdiffusion.runtime.engine.overrides import Overrides
 from ortdiffusion.runtime.engine.session_pool import Graphs
 from ortdiffusion.runtime.engine.worker import Cancellation, Worker
 from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.generation.adapter_cache import Shelf
-from ortdiffusion.runtime.generation.run_plan import prepare
+from ortdiffusion.runtime.generation.adapter_cache import AdapterCache
+from ortdiffusion.runtime.generation.loop import generate
+from ortdiffusion.runtime.generation.run_plan import RunPlan, plan_run
 from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.providers.selection import choose_provider
@@ -82,7 +83,9 @@ class Pipeline:
         if low_memory is None:
             self._graphs.low_memory = not fit_together(models)
         self._model, self._models = models[0], models
-        self._shelf = Shelf(models, None if lora_folder is None else Path(lora_folder).absolute())
+        self._adapters = AdapterCache(
+            models, None if lora_folder is None else Path(lora_folder).absolute()
+        )
         self._worker, self._closed, self._closing = Worker(), threading.Event(), threading.Lock()
 
     @property
@@ -113,7 +116,7 @@ class Pipeline:
     ) -> Stream:
         """Like `generate`, a step at a time. Leaving the loop stops the work."""
         supplied = Supplied.take(options)
-        start = partial(prepare, self._shelf, as_request(request, options), supplied)
+        start = partial(self._plan, as_request(request, options), supplied)
         self._check_open()
         cancellation = Cancellation(self._closed, cancel)
         return Stream(self._run(start, cancellation), self._run, cancellation)
@@ -146,16 +149,15 @@ class Pipeline:
         checked = as_request(request, options)
 
         def run() -> Tensors:
-            prompt, (model, *_) = self._shelf.adapt(checked)
-            encode = FAMILIES[model.manifest.family].encode
-            embeds = encode(model, prompt, checked.weighting, checked.clip_skip)
+            prompt, (model, *_) = self._adapters.adapt(checked)
+            embeds = FAMILIES[str(model.manifest.family)].encode(model, prompt, checked)
             return {name: values.copy() for name, values in embeds.items()}
 
         return self._run(run)
 
     def set_loras(self, loras: LoraChoices = ()) -> None:
         """For later requests that name none: files, or pairs of a file and its scale."""
-        self._run(partial(self._shelf.choose, lora_choices(loras)))
+        self._run(partial(self._adapters.choose, lora_choices(loras)))
 
     def close(self) -> None:
         """Cancel what is running, and give the memory back."""
@@ -173,8 +175,16 @@ class Pipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _plan(self, request: Request, supplied: Supplied) -> RunPlan:
+        if request.lora is None and self._adapters.chosen:
+            request = dataclasses.replace(request, lora=self._adapters.chosen)
+        if self._model.recipe.is_refiner and request.image is None:
+            log.warning("This is a refiner: it draws best after a base model, or from an --image.")
+        prompt, models = self._adapters.adapt(request)
+        return plan_run(models, request, prompt, supplied)
+
     def _steps(self, request: Request) -> Iterator[Step | None]:
-        yield from prepare(self._shelf, request, Supplied()).steps
+        yield from generate(self._plan(request, Supplied()))
 
     def _run(self, job: Callable[[], T], cancellation: Cancellation | None = None) -> T:
         if cancellation is None:
@@ -187,7 +197,7 @@ class Pipeline:
             raise InputError("This pipeline is closed. Open a new one.")
 
     def _unload(self) -> None:
-        self._shelf.choose(())
+        self._adapters.choose(())
         for model in self._models:
             model.close()
         self._graphs.unload()

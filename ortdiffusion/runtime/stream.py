@@ -5,18 +5,17 @@ from functools import partial
 from typing import Any, Self
 
 from ortdiffusion.runtime.engine.worker import Cancellation
-from ortdiffusion.runtime.generation.run_plan import Prepared
+from ortdiffusion.runtime.generation.loop import generate
+from ortdiffusion.runtime.generation.run_plan import RunPlan
 from ortdiffusion.runtime.results.result import Step
 
 
 class Stream:
     """The steps of one generation. Nothing runs between two calls of `next`."""
 
-    def __init__(
-        self, prepared: Prepared, run: Callable[..., Any], cancellation: Cancellation
-    ) -> None:
-        self.request = prepared.request  # with the seed and all defaults filled in
-        self._steps, self._run = filter(None, prepared.steps), run
+    def __init__(self, plan: RunPlan, run: Callable[..., Any], cancellation: Cancellation) -> None:
+        self.request = plan.request  # with the seed and all defaults filled in
+        self._steps, self._run = filter(None, generate(plan)), run
         self._cancellation = cancellation
         self._is_over = False
 

@@ -19,14 +19,15 @@ from ortdiffusion import errors
 from ortdiffusion.manifest import VALIDATION_IMAGE, Manifest
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.engine.session_pool import Graphs
-from ortdiffusion.runtime.generation.loop import generate, plan_turns
+from ortdiffusion.runtime.generation.loop import generate
+from ortdiffusion.runtime.generation.run_plan import plan_run
 from ortdiffusion.runtime.model import vae
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.model.stages import Stages
 from ortdiffusion.runtime.providers.selection import find_provider, onnxruntime, open_session
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from ortdiffusion.runtime.request.request import Request
-from ortdiffusion.runtime.request.settings import Settings
+from ortdiffusion.runtime.request.supplied import Supplied
 from ortdiffusion.runtime.results.result import Result
 
 _START = """
@@ -162,8 +163,7 @@ def _open(folder: str, provider: str) -> Model:
 
 
 def _draw(model: Model, request: Request) -> Result:
-    settings = Settings.resolve(request, model.recipe)
-    steps = generate(plan_turns(model, None, settings, None), settings, request)
+    steps = generate(plan_run([model], request, request.prompt, Supplied()))
     return next(step.result for step in steps if step and step.result)
 
 

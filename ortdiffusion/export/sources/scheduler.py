@@ -1,13 +1,14 @@
 """A model's scheduler config, as a sampler and a training schedule."""
 
 import inspect
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import diffusers
 
 from ortdiffusion.errors import ModelError, first_line
-from ortdiffusion.manifest import Training
+from ortdiffusion.manifest import DynamicShift, Training
 from ortdiffusion.runtime.sampling.scheduler_configs import (
     IMPLEMENTED,
     SCHEDULER_FILE,
@@ -22,6 +23,7 @@ from ortdiffusion.runtime.sampling.schedules import FLOW_TIMESTEPS
 
 PREDICTION_TYPES = {"epsilon": "epsilon", "v": "v_prediction"}
 _MOST_SHIFT = 100  # far past that, the first timesteps can't be told apart in float32
+_PATCH = 2  # diffusers' pipelines count a token for each 2 x 2 latents
 _FLOW = "FlowMatchEulerDiscreteScheduler"
 _IMPLEMENTED_FOR_FLOW: dict[str, Any] = {
     "invert_sigmas": False,
@@ -29,7 +31,6 @@ _IMPLEMENTED_FOR_FLOW: dict[str, Any] = {
     "shift_terminal": None,
     "stochastic_sampling": False,
     "use_beta_sigmas": False,
-    "use_dynamic_shifting": False,
     "use_exponential_sigmas": False,
     "use_karras_sigmas": False,
 }
@@ -58,12 +59,12 @@ def read_scheduler(stated: dict[str, Any], is_flow: bool = False) -> SchedulerCh
         stated = {key: value for key, value in stated.items() if key not in defaulted}
         stock, unmet = _stock_scheduler(name, stated)
         if is_flow:
-            sampling = Sampling("euler", None, _flow_training(stock.config.shift))
+            sampling = Sampling("euler", None, _flow_training(stock.config))
         else:
             sampling = sampling_of(name, stock.config, stated, stock.alphas_cumprod.numpy())
     except ModelError:
         raise
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, ZeroDivisionError) as error:
         raise ModelError(
             f"Can't use {SCHEDULER_FILE}: {first_line(error)}. Correct or restore that file."
         ) from error
@@ -73,8 +74,16 @@ def read_scheduler(stated: dict[str, Any], is_flow: bool = False) -> SchedulerCh
     return SchedulerChoice(*sampling, stock, describe_scheduler(given, unmet))
 
 
-def _flow_training(shift: float) -> Training:
-    if not 0 < shift <= _MOST_SHIFT:
+def _flow_training(config: Any) -> Training:
+    if config.use_dynamic_shifting:
+        tokens = config.max_image_seq_len - config.base_image_seq_len
+        slope = (config.max_shift - config.base_shift) / tokens
+        intercept = config.base_shift - slope * config.base_image_seq_len
+        if not math.isfinite(intercept):
+            raise ValueError("its base_shift and max_shift must be numbers")
+        dynamic = DynamicShift(intercept, slope, _PATCH, config.time_shift_type == "exponential")
+        return Training("flow", "trailing", dynamic_shift=dynamic)
+    if not 0 < (shift := config.shift) <= _MOST_SHIFT:
         raise ModelError(f"The scheduler's shift is {shift}. Set it above 0, up to {_MOST_SHIFT}.")
     return Training("flow", "trailing", flow_shift=float(shift))
 

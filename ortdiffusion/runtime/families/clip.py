@@ -1,7 +1,6 @@
 """A prompt as CLIP's states: of any length, weighted, and from the layer that is asked for."""
 
 import logging
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,10 +16,9 @@ MAX_CHUNKS = 200
 MAX_WEIGHT = 100
 
 
-def encode(
-    model: Model, parts: Sequence[str], prompt: str, weighted: bool, layer: Layer
-) -> Tensors:
-    """`prompt_embeds`, the encoders' side by side, and the last one's `pooled_prompt_embeds`."""
+def encode(model: Model, prompt: str, weighted: bool, layer: Layer) -> Tensors:
+    """Return the encoders' states side by side, and SDXL's pooled embedding."""
+    parts = model.parts_with("prompt")
     passages = weighting.parse(prompt, weighted)
     if not all(abs(each.weight) <= MAX_WEIGHT for passage in passages for each in passage):
         raise InputError(
@@ -39,16 +37,16 @@ def encode(
     for part, tokenizer, chunks in zip(parts, tokenizers, rows, strict=True):
         chunks += [tokenizer.row([])] * (count - len(chunks))  # SDXL's two split "!" differently
         outputs = [model.encode(part, tuple(t.id for t in chunk), layer) for chunk in chunks]
-        weighed = [_weighed(o["states"], chunk) for o, chunk in zip(outputs, chunks, strict=True)]
-        states.append(np.concatenate(weighed, axis=1))
+        scaled = [_weighted(o["states"], chunk) for o, chunk in zip(outputs, chunks, strict=True)]
+        states.append(np.concatenate(scaled, axis=1))
     embeds = {"prompt_embeds": np.concatenate(states, axis=-1)}
     if parts[-1] == "text_encoder_2":
         embeds["pooled_prompt_embeds"] = outputs[0]["text_embeds"]
     return embeds
 
 
-def _weighed(states: Array, chunk: list[Token]) -> Array:
-    """The web UI's "Original" emphasis: each token is scaled, then the chunk's mean restored."""
+def _weighted(states: Array, chunk: list[Token]) -> Array:
+    """Scale each token and restore the chunk's mean, as the web UI's "Original" emphasis does."""
     weights = np.array([token.weight for token in chunk], np.float32)[:, None]
     if (weights == 1).all():
         return states

@@ -22,7 +22,7 @@ from ortdiffusion.runtime.request.request import Request
 log = logging.getLogger(__name__)
 
 
-class Shelf:
+class AdapterCache:
     """LoRAs act on the base model alone, and embeddings on its refiner too."""
 
     def __init__(self, models: list[Model], folder: Path | None) -> None:

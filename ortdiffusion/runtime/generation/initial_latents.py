@@ -1,75 +1,87 @@
-"""Where each image's latents start: pure noise, or a picture under some.
+"""Where each image's latents start, and what inpainting keeps of the source image.
 
-Noise is drawn in diffusers' order: the picture's latents, the noise on them, the masked picture's.
+Noise is drawn in diffusers' order: the source's latents, the noise on them, the masked source's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.generation.source_image import Canvas
+from ortdiffusion.runtime.generation.run_plan import RunPlan
 from ortdiffusion.runtime.model import vae
 from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.settings import Settings
+from ortdiffusion.runtime.sampling.noise import NOISES
 from ortdiffusion.runtime.sampling.samplers import Draw
-from ortdiffusion.runtime.sampling.schedules import Schedule
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialLatents:
     latents: Array
-    noise: Array
-    picture: Array | None = None
-    repainted: Array | None = None  # for each latent
-    hints: Array | None = None  # an inpainting UNet's five more channels
+    noise: Array  # what was added to them
+    draw_noise: Draw  # the rest of this image's stream, for the sampler
+    source: Array | None = None
+    mask: Array | None = None  # true for each latent that is repainted
+    mask_channels: Array | None = None  # the mask and the masked source, for an inpainting model
 
-    def pinned(self, x: Array, sigma: float) -> Array:
-        """The picture outside the mask, as noisy as the rest. Samplers treat each latent alone."""
-        if self.repainted is None or self.picture is None:
+    def for_model(self, model: Model) -> "InitialLatents":
+        """An inpainting model is given the mask. For any other, the source is put back."""
+        if model.recipe.is_inpainting:
+            return replace(self, mask=None)
+        return replace(self, mask_channels=None)
+
+    def with_mask_channels(self, x: Array) -> Array:
+        return x if self.mask_channels is None else np.concatenate([x, self.mask_channels], 1)
+
+    def restore_unmasked(self, x: Array, sigma: float) -> Array:
+        """Put the source outside the mask, as noisy as the rest. The first step needs none."""
+        if self.mask is None or self.source is None or x is self.latents:
             return x
-        return np.where(self.repainted, x, self.picture + sigma * self.noise)
+        return np.where(self.mask, x, self.source + sigma * self.noise)
 
 
-def starts(
-    model: Model, schedule: Schedule, settings: Settings, canvas: Canvas | None, noises: list[Draw]
-) -> list[Start]:
-    size, step = (settings.width, settings.height), model.recipe.latents.downscale
-    takes_hints, own = model.recipe.is_inpainting, settings.supplied.latents
+def initial_latents(plan: RunPlan) -> list[InitialLatents]:
+    """Return each image's: pure noise, or the source image under some."""
+    model, size, _, schedule, _ = plan.passes[0]
+    step, is_inpainting = model.recipe.latents.downscale, model.recipe.is_inpainting
+    noises = [NOISES[plan.request.rng](seed, (1, *model.latent_shape(size))) for seed in plan.seeds]
+    supplied = plan.supplied.latents
 
     def first_noise(index: int) -> Array:
-        return noises[index]() if own is None else own[index : index + 1]
+        return noises[index]() if supplied is None else supplied[index : index + 1]
 
-    if canvas is None:
-        hints = None
-        if takes_hints:  # all of a blank picture is to be repainted
-            blank = vae.encode(model, np.zeros((1, 3, *size[::-1]), np.float32)).mean
-            hints = np.concatenate([np.ones_like(blank[:, :1]), blank], 1)
-        draws = map(first_noise, range(len(noises)))
-        return [Start(each * schedule.noise_scale, each, hints=hints) for each in draws]
+    if plan.source is None:
+        channels = None
+        if is_inpainting:  # all of a blank picture is to be repainted
+            blank = vae.encode(model, np.zeros((1, 3, size.height, size.width), np.float32)).mean
+            channels = np.concatenate([np.ones_like(blank[:, :1]), blank], 1)
+        return [
+            InitialLatents(added * schedule.noise_scale, added, noise, mask_channels=channels)
+            for added, noise in zip(map(first_noise, range(len(noises))), noises, strict=True)
+        ]
 
-    pixels, mask = canvas.pixels(size), canvas.repainted(size)
-    has_mask, repainted = canvas.mask is not None, mask[..., ::step, ::step]
-    if not repainted.any():
+    pixels, pixel_mask = plan.source.pixels(size), plan.source.repainted(size)
+    has_mask, mask = plan.source.mask is not None, pixel_mask[..., ::step, ::step]
+    if not mask.any():
         raise InputError(
             f"The mask marks nothing as wide as {step} pixels. Paint white where the picture "
             "is to change."
         )
-    is_from_noise = (has_mask or takes_hints) and settings.strength == 1
-    whole = None if is_from_noise and takes_hints else vae.encode(model, pixels)
-    masked = vae.encode(model, pixels * ~mask) if takes_hints else None
+    is_from_noise = (has_mask or is_inpainting) and plan.request.strength == 1
+    whole = None if is_from_noise and is_inpainting else vae.encode(model, pixels)
+    masked = vae.encode(model, pixels * ~pixel_mask) if is_inpainting else None
 
-    def start(index: int, noise: Draw) -> Start:
-        picture = whole.sample(noise) if whole else None
-        added, hints = first_noise(index), None
+    def start(index: int, noise: Draw) -> InitialLatents:
+        source = whole.sample(noise) if whole else None
+        added, channels = first_noise(index), None
         if masked:
-            hints = np.concatenate([repainted, masked.sample(noise)], 1, dtype=np.float32)
+            channels = np.concatenate([mask, masked.sample(noise)], 1, dtype=np.float32)
         elif has_mask and whole:
-            whole.sample(noise)  # diffusers samples the masked picture, though it has no use for it
+            whole.sample(noise)  # diffusers samples the masked source, though it has no use for it
         latents = added * schedule.noise_scale
-        if picture is not None and not is_from_noise:
-            latents = picture + schedule.levels[0].sigma * added
-        return Start(latents, added, picture, repainted if has_mask else None, hints)
+        if source is not None and not is_from_noise:
+            latents = source + schedule.levels[0].sigma * added
+        return InitialLatents(latents, added, noise, source, mask if has_mask else None, channels)
 
     return [start(index, noise) for index, noise in enumerate(noises)]

@@ -1,66 +1,190 @@
-"""From a request to the steps of its generation, with every check that needs no graph."""
+"""A request with its defaults filled in and its passes laid out, before any graph has run."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import replace
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.generation.adapter_cache import Shelf
-from ortdiffusion.runtime.generation.loop import generate, plan_turns
-from ortdiffusion.runtime.generation.source_image import Canvas
+from ortdiffusion.manifest import Recipe
+from ortdiffusion.runtime.arrays import Size
+from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.request import MAX_TOTAL_PIXELS, Request
-from ortdiffusion.runtime.request.settings import Settings
+from ortdiffusion.runtime.request.request import MAX_TOTAL_PIXELS, Request, as_request, check_side
 from ortdiffusion.runtime.request.supplied import Supplied, check_shape
-from ortdiffusion.runtime.results.result import Step
+from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS, Sampler
+from ortdiffusion.runtime.sampling.schedules import Schedule, make_schedule
 
 log = logging.getLogger(__name__)
+_REFINER_START = 0.8
+_IMG2IMG_STRENGTH = 0.75
+_LEAST_FAST_STEPS = 10
+_FAST_GUIDANCE_END = 0.6
+_FAST_OPENING = 0.1  # the share of the steps that settle the composition, and always run whole
 
-DEFAULT_REFINER_START = 0.8
+
+class StepOptions(NamedTuple):
+    """What a step may leave out."""
+
+    guided: bool = True
+    may_reuse: bool = False
 
 
-class Prepared(NamedTuple):
+class Pass(NamedTuple):
+    """One model's run of steps at one size. It may end before its schedule does."""
+
+    model: Model
+    size: Size
+    sampler: Sampler
+    schedule: Schedule
+    steps: list[StepOptions]
+
+
+@dataclass(frozen=True)
+class RunPlan:
     request: Request  # with every default filled in
-    steps: Iterator[Step | None]
+    prompt: str  # without its LoRA tags
+    seeds: list[int]
+    source: SourceImage | None
+    supplied: Supplied
+    passes: list[Pass]
+    refiner: str | None  # its name, if one takes part
 
 
-def prepare(shelf: Shelf, request: Request, supplied: Supplied) -> Prepared:
-    if request.lora is None and shelf.chosen:
-        request = replace(request, lora=shelf.chosen)
-    prompt, (model, *refiners) = shelf.adapt(request)
-    if request.refiner_start is None and refiners:
-        request = replace(request, refiner_start=DEFAULT_REFINER_START)
-    elif request.refiner_start is not None and not refiners:
+def plan_run(models: Sequence[Model], request: Request, prompt: str, supplied: Supplied) -> RunPlan:
+    """Check all that needs no graph. `models` are the base model, and perhaps a refiner."""
+    base, *refiners = models
+    recipe, source = base.recipe, SourceImage.of(request)
+    if request.refiner_start is not None and not refiners:
         raise InputError("A refiner start needs a refiner. Add --refiner MODEL.")
-    canvas = Canvas.of(request)
-    if model.recipe.is_refiner and not canvas:
-        log.warning("This is a refiner: it draws best after a base model, or from an --image.")
-    request = _sized(request, model, canvas, supplied)
-    settings = replace(Settings.resolve(request, model.recipe), prompt=prompt, supplied=supplied)
-    _check_sizes(request.count, settings, model)
-    turns = plan_turns(model, next(iter(refiners), None), settings, request.refiner_start)
-    return Prepared(settings.fill(request), generate(turns, settings, request, canvas))
+    request = _with_defaults(request, recipe, bool(refiners))
+    size, name = _size(request, base, source, supplied), request.sampler or recipe.defaults.sampler
+    sampler, steps = _sampler(name, recipe), request.steps or recipe.defaults.steps
+    skipped = _skipped_steps(steps, request.strength, recipe)
+    request = replace(
+        _with_speedups(request, steps - skipped),
+        **size._asdict(),
+        steps=steps,
+        sampler=name,
+        schedule=request.schedule
+        or sampler.convention.default_schedule(recipe.training, recipe.defaults.schedule),
+    )
+    _check_sizes(request.count, size, base, supplied)
+
+    def schedule_of(model: Model) -> Schedule:
+        _check_static(model, size)
+        latents = size.divided(recipe.latents.downscale)
+        training, convention = model.recipe.training, sampler.convention
+        return make_schedule(training, convention, request.schedule, steps, latents)
+
+    schedule, refiner = schedule_of(base).from_step(skipped, name == "pndm"), None
+    total = schedule.steps
+    handover = _steps_before_refiner(schedule, request.refiner_start)
+    passes = [Pass(base, size, sampler, schedule, _options(request, range(handover), total))]
+    if handover < total:
+        rest = schedule_of(refiners[0]).from_step(skipped + handover)
+        options = _options(request, range(handover, total), total)
+        passes.append(Pass(refiners[0], size, sampler, rest, options))
+        refiner = refiners[0].folder.name
+    seeds = [((request.seed or 0) + offset) % 2**64 for offset in range(request.count)]
+    return RunPlan(request, prompt, seeds, source, supplied, passes, refiner)
 
 
-def _sized(request: Request, model: Model, canvas: Canvas | None, supplied: Supplied) -> Request:
+def _with_defaults(request: Request, recipe: Recipe, has_refiner: bool) -> Request:
+    """Fill the fields for which 0 is a value like any other."""
+    defaults = {"seed": secrets.randbits(32), "guidance": recipe.defaults.guidance}
+    if request.image is not None:
+        defaults["strength"] = _IMG2IMG_STRENGTH if request.mask is None else 1.0
+    if has_refiner:
+        defaults["refiner_start"] = _REFINER_START
+    return as_request(request, {n: v for n, v in defaults.items() if getattr(request, n) is None})
+
+
+def _with_speedups(request: Request, steps: int) -> Request:
+    """Settle `fast` and `guidance_end`, for the number of steps that will run."""
+    fast = request.fast and steps >= _LEAST_FAST_STEPS
+    if request.fast and not fast:
+        log.warning("--fast is ignored below %d steps.", _LEAST_FAST_STEPS)
+    if (guidance_end := request.guidance_end) is None:
+        guidance_end = _FAST_GUIDANCE_END if fast else 1.0
+    return replace(request, fast=fast, guidance_end=guidance_end)
+
+
+def _options(request: Request, indices: range, total: int) -> list[StepOptions]:
+    """Return the options of one pass's steps, which have these places in the whole run."""
+    options: list[StepOptions] = []
+    for index in indices:
+        guided = index / total < (request.guidance_end or 0)
+        # After a change of model or of guidance, what could be reused is another image's.
+        continues = bool(options) and guided == options[-1].guided
+        may_reuse = request.fast and continues and index >= _FAST_OPENING * total
+        options.append(StepOptions(guided, may_reuse))
+    return options
+
+
+def _size(request: Request, model: Model, source: SourceImage | None, supplied: Supplied) -> Size:
+    recipe = model.recipe
+    width, height = recipe.defaults.width, recipe.defaults.height
     if supplied.latents is not None:
-        height, width = (n * model.recipe.latents.downscale for n in supplied.latents.shape[2:])
-        return replace(request, width=request.width or width, height=request.height or height)
-    if canvas and not model.manifest.static:
-        width, height = canvas.size_for(request, model.recipe)
-        return replace(request, width=width, height=height)
-    return request
+        height, width = (n * recipe.latents.downscale for n in supplied.latents.shape[2:])
+    elif source and not model.manifest.static:
+        width, height = source.size_for(request, recipe)
+    size = Size(request.width or width, request.height or height)
+    for name, side in size._asdict().items():
+        check_side(name, side, recipe.side_multiple)
+    return size
 
 
-def _check_sizes(count: int, settings: Settings, model: Model) -> None:
-    if count > (most := MAX_TOTAL_PIXELS // (settings.width * settings.height)):
+def _sampler(name: str, recipe: Recipe) -> Sampler:
+    if recipe.training.prediction == "flow" and name not in FLOW_SAMPLERS:
+        raise InputError(
+            f"The {name} sampler doesn't work with a flow-matching model. "
+            f"Choose from: {', '.join(FLOW_SAMPLERS)}."
+        )
+    return SAMPLERS[name]
+
+
+def _skipped_steps(steps: int, strength: float | None, recipe: Recipe) -> int:
+    """Return how many steps the source image stands in for."""
+    if strength is None:
+        return 0
+    # diffusers rounds the steps that are left up for flow matching, and down for the others.
+    is_flow = recipe.training.prediction == "flow"
+    skipped = int(steps - steps * strength) if is_flow else steps - int(steps * strength)
+    if skipped == steps:
+        raise InputError(
+            f"A strength of {strength:g} leaves none of {steps} steps. Raise --strength or --steps."
+        )
+    return skipped
+
+
+def _steps_before_refiner(schedule: Schedule, start: float | None) -> int:
+    if start is None or start == 1:
+        return schedule.steps
+    if not 0 < (steps := schedule.steps_before(start)) < schedule.steps:
+        idle, change = ("refiner", "lower") if steps else ("base model", "higher")
+        raise InputError(
+            f"With {schedule.steps} steps and a refiner start of {start}, the {idle} gets "
+            f"no step. Use more steps or a {change} --refiner-start."
+        )
+    return steps
+
+
+def _check_static(model: Model, size: Size) -> None:
+    if (static := model.manifest.static) and size != (static.width, static.height):
+        raise InputError(
+            f"This export is static and draws only {static.width} x {static.height}, not "
+            f"{size.width} x {size.height}. Use that size, or export without --static."
+        )
+
+
+def _check_sizes(count: int, size: Size, model: Model, supplied: Supplied) -> None:
+    if count > (most := MAX_TOTAL_PIXELS // (size.width * size.height)):
         raise InputError(
             f"One request holds at most {most} images of that size. Lower --count, or use "
             "`ortdiffusion batch`."
         )
-    space, supplied = model.recipe.latents, settings.supplied
     if supplied.latents is not None:
-        sides = [side // space.downscale for side in (settings.height, settings.width)]
-        check_shape("latents", supplied.latents, [count, space.channels, *sides])
+        check_shape("latents", supplied.latents, [count, *model.latent_shape(size)])
     supplied.check_embeds(model.manifest.parts[model.denoiser].interface)

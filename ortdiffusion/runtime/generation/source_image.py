@@ -19,12 +19,12 @@ _LARGEST_AREA = 2.25  # times the model's own: beyond that, models draw things t
 
 
 @dataclass(frozen=True)
-class Canvas:
+class SourceImage:
     picture: Image.Image
     mask: Image.Image | None
 
     @classmethod
-    def of(cls, request: Request) -> "Canvas | None":
+    def of(cls, request: Request) -> "SourceImage | None":
         if request.image is None:
             for name in ("mask", "strength"):
                 if getattr(request, name) is not None:
@@ -34,7 +34,7 @@ class Canvas:
         return cls(read_picture(request.image), mask)
 
     def size_for(self, request: Request, recipe: Recipe) -> tuple[int, int]:
-        """Sides that the request leaves out follow the picture's."""
+        """Return the picture's width and height, scaled to the request or to the model."""
         width, height = self.picture.size
         times_own = width * height / (recipe.defaults.width * recipe.defaults.height)
         scale = 1.0
@@ -47,20 +47,20 @@ class Canvas:
         width, height = (
             min(max(round(side * scale) // step * step, step), MAX_SIDE) for side in (width, height)
         )
-        return request.width or width, request.height or height
+        return width, height
 
     def pixels(self, size: tuple[int, int]) -> Array:
-        """[1, 3, height, width], from -1 to 1."""
+        """Return the picture as [1, 3, height, width], from -1 to 1."""
         levels = np.asarray(self.picture.resize(size, Image.Resampling.LANCZOS), np.float32)
         return (levels / 255 * 2 - 1).transpose(2, 0, 1)[None]
 
     def repainted(self, size: tuple[int, int]) -> Array:
-        """[1, 1, height, width] of booleans."""
+        """Return the mask as [1, 1, height, width] of booleans."""
         mask = self.mask or Image.new("L", size, 255)
         return (np.asarray(mask.resize(size, Image.Resampling.LANCZOS)) > 127)[None, None]
 
-    def finish(self, drawn: Image.Image) -> Image.Image:
-        """Inpainting gives back the picture at its own size, changed only under the mask."""
+    def composite(self, drawn: Image.Image) -> Image.Image:
+        """For inpainting, return the picture at its own size, changed only under the mask."""
         if self.mask is None:
             return drawn
         size = self.picture.size

@@ -9,17 +9,17 @@ from typing import NamedTuple
 from ortdiffusion.errors import InputError, ModelError, first_line
 from ortdiffusion.manifest import (
     DATA_FILE,
-    DENOISERS,
     GRAPH_FILE,
     LAYERS_FILE,
     LORA_VARIANT,
     Manifest,
     Recipe,
+    Role,
     variant_of,
 )
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.lora import Shapes
-from ortdiffusion.runtime.arrays import Array, Tensors, Values
+from ortdiffusion.runtime.arrays import Array, Size, Tensors, Values
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_pool import Graphs
 from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
@@ -51,7 +51,15 @@ class Model:
 
     @property
     def denoiser(self) -> str:
-        return next(part for part in self.recipe.needs if part in DENOISERS)
+        return self.parts_with("step")[0]
+
+    def parts_with(self, *roles: Role) -> list[str]:
+        """Return the parts with one of these roles that a picture needs."""
+        return [name for name in self.recipe.needs if self.manifest.parts[name].role in roles]
+
+    def latent_shape(self, size: Size) -> tuple[int, int, int]:
+        width, height = size.divided(self.recipe.latents.downscale)
+        return self.recipe.latents.channels, height, width
 
     def adapted(self, adapters: Adapters) -> "Model":
         model = copy.copy(self)

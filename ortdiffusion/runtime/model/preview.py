@@ -8,10 +8,10 @@ from ortdiffusion.runtime.model import vae
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.results.images import to_image
 
-_SWATCH_SIDE, _PATCH = 24, 2  # in latents
+_SAMPLE_SIDE, _PATCH = 24, 2  # in latents
 
 
-def sketch(model: Model, latents: Array) -> Image.Image:
+def quick_preview(model: Model, latents: Array) -> Image.Image:
     if "palette" not in model.tables:
         model.tables["palette"] = _fit_palette(model)
     colours = (_with_constant(latents) @ model.tables["palette"]).transpose(0, 3, 1, 2)
@@ -21,9 +21,9 @@ def sketch(model: Model, latents: Array) -> Image.Image:
 
 
 def _fit_palette(model: Model) -> Array:
-    """From one small run of the model's own decoder, so that it suits any VAE."""
+    """Fit the mix to one small run of the model's own decoder, so that it suits any VAE."""
     space, static = model.recipe.latents, model.manifest.static
-    height = width = _SWATCH_SIDE
+    height = width = _SAMPLE_SIDE
     if static:
         height, width = static.height // space.downscale, static.width // space.downscale
     patches = np.random.default_rng(0).standard_normal(
@@ -39,5 +39,5 @@ def _fit_palette(model: Model) -> Array:
 
 
 def _with_constant(latents: Array) -> Array:
-    """Channels last, and one more that is 1."""
+    """Return the latents channels last, with one more channel that is 1."""
     return np.concatenate([latents, np.ones_like(latents[:, :1])], 1).transpose(0, 2, 3, 1)

@@ -6,40 +6,43 @@ the work, may be left out under `--fast`.
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ortdiffusion.manifest import STAGE_FILE
 from ortdiffusion.runtime.arrays import Tensors, Values
 from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _SIGNAL = "first.change"
+_PROMPT, _TIME, _FIRST, _DEEP, _LAST = (
+    STAGE_FILE.format(name) for name in ("prompt", "time", "first", "deep", "last")
+)
 
 
 @dataclass(frozen=True)
 class Reuse:
-    """When an earlier result of the deep stage serves again."""
+    """When a step may reuse an earlier result of the deep stage."""
 
     most_in_a_row: int = 0
     # How far the first block's work may have moved since then, if that is watched.
     tolerance: float | None = None
 
 
-def runs_in_stages(model: Model, part: str, settings: Settings) -> bool:
-    described, provider = model.manifest.parts[part], model.graphs.provider
-    if not described.has_stages:
-        if settings.fast:
+def runs_in_stages(model: Model, fast: bool) -> bool:
+    part, provider = model.manifest.parts[model.denoiser], model.graphs.provider
+    if not part.has_stages:
+        if fast:
             log.warning(
                 "--fast can't reuse work in this export, whose %s is one graph. Export without "
                 "--target portable, --scalar-timestep and --no-external-data.",
-                part,
+                model.denoiser,
             )
         return False
     # Without device buffers, features would cross to the host and back between stages.
-    stays_put = provider.device is not None or not provider.is_gpu
-    return settings.fast or (described.cfg == "host" and stays_put)
+    stays_on_device = provider.device is not None or not provider.is_gpu
+    return fast or (part.cfg == "host" and stays_on_device)
 
 
 class Stages:
@@ -56,16 +59,17 @@ class Stages:
         self._reuses = 0
 
     def __call__(self, inputs: Tensors, may_reuse: bool = False) -> Tensors:
-        self._prompt = self._prompt or self._run("prompt", self._conditions)
+        run = partial(self._model.run, self._part, keep=True)
+        self._prompt = self._prompt or run(self._conditions, _PROMPT)
         values = self._conditions | self._prompt | inputs
-        values |= self._run("time", values)
-        values |= self._run("first", values)
+        values |= run(values, _TIME)
+        values |= run(values, _FIRST)
         signal = None if self._reuse.tolerance is None else values[_SIGNAL]
         if may_reuse and self._is_recent(signal):
             self._reuses += 1
         else:
-            self._deep, self._signal, self._reuses = self._run("deep", values), signal, 0
-        return self._model.run(self._part, values | self._deep, STAGE_FILE.format("last"))
+            self._deep, self._signal, self._reuses = run(values, _DEEP), signal, 0
+        return run(values | self._deep, _LAST, keep=False)
 
     def _is_recent(self, signal: Any) -> bool:
         if not self._deep or self._reuses >= self._reuse.most_in_a_row:
@@ -73,6 +77,3 @@ class Stages:
         if signal is None or self._signal is None or self._reuse.tolerance is None:
             return True
         return self._model.graphs.distance.is_near(signal, self._signal, self._reuse.tolerance)
-
-    def _run(self, stage: str, values: Values) -> Values:
-        return self._model.run(self._part, values, STAGE_FILE.format(stage), keep=True)

@@ -28,7 +28,7 @@ _ADAMS_BASHFORTH = {
 
 
 def _towards(clean: Array, x: Array, sigma: float, target: float) -> Array:
-    """The first-order step: shrink the noise in `x` from `sigma` to `target`."""
+    """Take a first-order step: shrink the noise in `x` from `sigma` to `target`."""
     stepped: Array = clean + (x - clean) * (target / sigma)
     return stepped
 
@@ -121,39 +121,32 @@ def pndm(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
         yield x, clean
 
 
-def _two_step_estimates(
-    denoise: Denoise, schedule: Schedule
-) -> Callable[[Array, int], tuple[Array, Array]]:
-    """Gives each step its estimate, and that estimate extrapolated to the step's middle."""
-    previous: Array | None = None
-
-    def estimate(x: Array, index: int) -> tuple[Array, Array]:
-        nonlocal previous
-        now, then = schedule.levels[index : index + 2]
-        clean = midpoint = denoise(x, now)
-        if previous is not None and then.sigma > 0:
-            last_h = math.log(schedule.levels[index - 1].sigma / now.sigma)
-            midpoint = clean + (clean - previous) * (math.log(now.sigma / then.sigma) / last_h / 2)
-        previous = clean
-        return clean, midpoint
-
-    return estimate
+def _midpoint(clean: Array, previous: Array | None, schedule: Schedule, index: int) -> Array:
+    """Extrapolate a step's estimate to the step's middle, from the previous step's."""
+    now, then = schedule.levels[index : index + 2]
+    if previous is None or then.sigma == 0:
+        return clean
+    last_h = math.log(schedule.levels[index - 1].sigma / now.sigma)
+    middle: Array = clean + (clean - previous) * (math.log(now.sigma / then.sigma) / last_h / 2)
+    return middle
 
 
 def dpmpp_2m(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
     """Lu et al. 2022, DPM-Solver++(2M)."""
-    estimate = _two_step_estimates(denoise, schedule)
+    clean = None
     for index, (now, then) in enumerate(pairwise(schedule.levels)):
-        clean, midpoint = estimate(x, index)
+        previous, clean = clean, denoise(x, now)
+        midpoint = _midpoint(clean, previous, schedule, index)
         x = _towards(midpoint, x, now.sigma, then.sigma)
         yield x, clean
 
 
 def dpmpp_2m_sde(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
     """Lu et al. 2022, SDE-DPM-Solver++(2M) with the midpoint rule."""
-    estimate = _two_step_estimates(denoise, schedule)
+    clean = None
     for index, (now, then) in enumerate(pairwise(schedule.levels)):
-        clean, midpoint = estimate(x, index)
+        previous, clean = clean, denoise(x, now)
+        midpoint = _midpoint(clean, previous, schedule, index)
         kept = (then.sigma / now.sigma) ** 2
         x = kept * x + (1 - kept) * midpoint + then.sigma * math.sqrt(1 - kept) * noise()
         yield x, clean
@@ -165,11 +158,12 @@ def unipc(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
     Its predictor is DPM-Solver++(2M). The corrector then redoes each step, knowing the estimate
     at that step's end.
     """
-    estimate = _two_step_estimates(denoise, schedule)
+    clean = None
     history: list[tuple[float, Array]] = []
     start = x
     for index, (now, then) in enumerate(pairwise(schedule.levels)):
-        clean, midpoint = estimate(x, index)
+        previous, clean = clean, denoise(x, now)
+        midpoint = _midpoint(clean, previous, schedule, index)
         if history:
             corrected = _unipc_estimate(history, now.sigma, clean)
             start = _towards(corrected, start, history[-1][0], now.sigma)

@@ -12,13 +12,14 @@ import numpy as np
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Training
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.arrays import Array, Size
 
 SPACINGS = ("leading", "linspace", "trailing")
 CURVES = ("karras", "exponential")
 SCHEDULES = (*SPACINGS, *CURVES)
 FLOW_TIMESTEPS = 1000
 _KARRAS_RHO = 7
+_LARGEST_EXPONENT = 80  # for float32
 _PURE_NOISE_SIGMA = 2.0**24  # stands for infinity: in float32 nothing of the picture is left
 
 
@@ -60,38 +61,39 @@ class Schedule:
         return len(self.levels) - 1
 
     def aim(self, index: int) -> float:
-        """The sigma that DDIM and PNDM step to: a fixed stride down, wherever the next level is."""
+        """Return the sigma that DDIM and PNDM step to: a fixed stride down, not the next level."""
         if self.stride is None:
             return self.levels[index + 1].sigma
         timestep = int(self.levels[index].timestep) - self.stride
         return self.training.sigmas[timestep] if timestep >= 0 else self.levels[-1].sigma
 
     def origin(self, level: Level) -> float:
-        """The sigma one stride above a level, which the first step reaches."""
+        """Return the sigma one stride above a level, which the first step reaches."""
         if self.stride is None:
             return self.levels[0].sigma
         sigmas = self.training.sigmas
         return sigmas[min(int(level.timestep) + self.stride, len(sigmas) - 1)]
 
     def from_step(self, first: int, repeats_a_call: bool = False) -> "Schedule":
-        """diffusers skips calls and not steps, so for PNDM, which has one more, it skips less."""
+        """Return the rest of the schedule. diffusers skips calls, of which PNDM has one more."""
         if not (first and repeats_a_call and self.stride):
             return replace(self, levels=self.levels[first:])
         levels = (self.levels[max(first - 1, 1)], *self.levels[first + 1 :])
         return replace(self, levels=levels, trial=self.levels[first])
 
     def steps_before(self, fraction: float) -> int:
-        """How many steps fall in the first `fraction` of the training timesteps."""
+        """Return how many steps fall in the first `fraction` of the training timesteps."""
         total = len(self.training.sigmas) or FLOW_TIMESTEPS
         cutoff = round(total - fraction * total)
         return sum(level.timestep >= cutoff for level in self.levels[:-1])
 
 
 def make_schedule(
-    training: Training, convention: Convention, name: str | None, steps: int
+    training: Training, convention: Convention, name: str | None, steps: int, latents: Size
 ) -> Schedule:
+    """Return the noise levels of a whole run, for latents of this size."""
     if training.prediction == "flow":
-        return _flow_schedule(training, name, steps)
+        return _flow_schedule(training, name, steps, latents)
     table = np.array(training.sigmas, np.float32)
     spacing = name if name in SPACINGS else convention.spacing(training)
     if name is None:
@@ -121,17 +123,31 @@ def make_schedule(
     )
 
 
-def _flow_schedule(training: Training, name: str | None, steps: int) -> Schedule:
-    """Even steps from pure noise, shifted towards it (Esser et al. 2024, equation 23)."""
+def _flow_schedule(training: Training, name: str | None, steps: int, latents: Size) -> Schedule:
+    """Return even steps from pure noise, shifted towards it (Esser et al. 2024, equation 23)."""
     if name != training.spacing:
         raise InputError(
             f"A flow-matching model has one schedule, {training.spacing}. Leave out --schedule."
         )
     even = np.linspace(1, 1 / steps, steps, dtype=np.float32)
-    times = training.flow_shift * even / (1 + (training.flow_shift - 1) * even)
+    shift = _flow_shift(training, latents)
+    with np.errstate(all="ignore"):
+        times = shift * even / (1 + (shift - 1) * even)
+    if not (shift > 0 and (np.diff([1, *times[1:], 0]) < 0).all()):
+        raise InputError(
+            f"At this size the model shifts its timesteps by {shift:.3g}, and {steps} steps "
+            "can't be told apart. Use a size nearer to the model's own."
+        )
     sigmas = [_PURE_NOISE_SIGMA, *(time / (1 - time) for time in times[1:].tolist())]
     levels = map(Level, sigmas, (times * FLOW_TIMESTEPS).tolist())
     return Schedule((*levels, Level(0, 0)), 1 + _PURE_NOISE_SIGMA, training)
+
+
+def _flow_shift(training: Training, latents: Size) -> float:
+    if (dynamic := training.dynamic_shift) is None:
+        return training.flow_shift
+    line = dynamic.intercept + dynamic.slope * math.prod(latents.divided(dynamic.patch))
+    return math.exp(min(line, _LARGEST_EXPONENT)) if dynamic.is_exponential else line
 
 
 def _spaced_timesteps(

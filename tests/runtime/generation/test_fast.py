@@ -52,7 +52,7 @@ def test_fast_leaves_out_deep_work_with_the_same_sessions(pipe, steps, whole):
 
 def test_fast_steps_aside_for_few_steps(demo, caplog):
     result = demo.generate("a cat", seed=1, steps=9, fast=True)
-    assert "steps aside" in caplog.text
+    assert "is ignored below 10 steps" in caplog.text
     assert not result.request.fast
     assert result.image == demo.generate("a cat", seed=1, steps=9).image
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from ortdiffusion.manifest import Training
-from ortdiffusion.runtime.generation.loop import Turn
+from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.sampling.noise import Noise
-from ortdiffusion.runtime.sampling.predictions import signal_scale
+from ortdiffusion.runtime.sampling.predictions import PREDICTIONS, signal_scale
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import CURVES, SCHEDULES, SPACINGS, make_schedule
 from tests.support.measures import relative_error
@@ -45,6 +45,16 @@ def predict(x, timestep):
     return (0.8 * x + 0.3 * np.sin(x + timestep / 200)).astype(np.float32)
 
 
+def denoiser(network, schedule):
+    prediction = PREDICTIONS[schedule.training.prediction]
+
+    def denoise(x, level):
+        output = network(x * prediction.input_scale(level.sigma), level.timestep)
+        return prediction.clean(x, level.sigma, output)
+
+    return denoise
+
+
 def config_for(sampler, schedule, prediction):
     config = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
     config |= {"steps_offset": 1, "prediction_type": prediction, **STOCK[sampler]}
@@ -75,10 +85,10 @@ def our_steps(config, sampler, steps, name=None):
     assert choice.sampler == sampler
     run, convention = SAMPLERS[sampler]
     name = name or convention.default_schedule(choice.training, choice.curve)
-    schedule = make_schedule(choice.training, convention, name, steps)
-    noise, turn = Noise(3, SHAPE), Turn(None, schedule, steps)
+    schedule = make_schedule(choice.training, convention, name, steps, Size(6, 6))
+    noise = Noise(3, SHAPE)
     walk = run(
-        lambda x, level: turn.denoise(predict, x, level),
+        denoiser(predict, schedule),
         noise() * schedule.noise_scale,
         schedule,
         noise,
@@ -124,11 +134,9 @@ def test_flow_samplers_reach_a_known_distribution(sampler):
 
     run, convention = SAMPLERS[sampler]
     schedule = make_schedule(
-        Training("flow", "trailing", flow_shift=3), convention, "trailing", 300
+        Training("flow", "trailing", flow_shift=3), convention, "trailing", 300, Size(100, 100)
     )
-    noise, turn = Noise(3, (100, 100)), Turn(None, schedule, 300)
+    noise = Noise(3, (100, 100))
     start = noise() * schedule.noise_scale
-    *_, (x, _) = run(
-        lambda x, level: turn.denoise(exact_velocity, x, level), start, schedule, noise
-    )
+    *_, (x, _) = run(denoiser(exact_velocity, schedule), start, schedule, noise)
     assert (x.mean(), x.std()) == pytest.approx((mean, deviation), abs=0.02)
