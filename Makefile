@@ -14,7 +14,7 @@ demo: .venv-demo/installed
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(DEV)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-# The real CUDA provider over libraries that compute nothing: see docs/cuda.md.
+# The real CUDA provider over libraries that compute nothing: see docs/internals/cuda.md.
 test-cuda: test-cuda-oldest test-cuda-newest
 test-cuda-%: .venv/installed
 	OMP_NUM_THREADS=1 $(DEV)/python tests/cuda/dry_run.py --wheel $* pytest -q tests/cuda

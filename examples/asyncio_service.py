@@ -1,4 +1,4 @@
-"""One pipeline behind asyncio. Cancelling a task, or a timeout, stops its drawing."""
+"""One pipeline behind asyncio. Cancelling a task, or a timeout, stops its generation."""
 
 import asyncio
 import threading

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,12 +12,15 @@ import pytest
 import typer
 
 from ortdiffusion.cli import app
+from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.paths import DEMO_SOURCE, ROOT, SUNSET
 from tests.support.server import serving
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*) ?(.*)\n((?s:.*?))^```$", re.MULTILINE)
 SHOWN_URL = "http://127.0.0.1:8000/v1"
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def check_flags(line):
@@ -24,7 +28,7 @@ def check_flags(line):
     typer.main.get_command(app).commands[name].make_context(name, arguments)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each_page
 def test_a_pages_blocks_run_in_order(page, cli):
     shutil.copytree(DEMO_SOURCE, "models/demo-source")
     shutil.copytree(SUNSET.parent, "samples/inputs")
@@ -48,7 +52,7 @@ def test_a_pages_blocks_run_in_order(page, cli):
                     assert status == 0, messages
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each_page
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
@@ -56,3 +60,26 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    for page in PAGES[1:]:
+        assert f"]({page.relative_to(ROOT).as_posix()})" in readme
+
+
+def test_install_commands_name_every_extra_and_no_other():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    named = ",".join(re.findall(r'pip install "\.\[(.*?)\]"', manual)).split(",")
+    assert {*named, "dev"} == set(extras)
+
+
+@pytest.mark.parametrize("name", ["providers.md", "support.md"])
+def test_every_provider_has_a_row(name):
+    first_cells = re.findall(
+        r"^\| (.*?) \|", (ROOT / "docs" / name).read_text("utf-8"), re.MULTILINE
+    )
+    assert set(PROVIDERS) <= set(re.findall(r"`(.*?)`", " ".join(first_cells)))

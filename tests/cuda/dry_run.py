@@ -1,6 +1,6 @@
 """Runs a command on the real onnxruntime-gpu wheel, over CUDA libraries that compute nothing.
 
-The wheel is installed and the libraries are built on first use. See docs/cuda.md.
+The wheel is installed and the libraries are built on first use. See docs/internals/cuda.md.
 """
 
 import argparse
