@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from ortdiffusion.export.families.contents import read_contents
-from ortdiffusion.export.families.single_network import read_bare
 from ortdiffusion.export.measure import saved_inputs
 from ortdiffusion.export.measure.fp16_ranges import measure_peaks
 from ortdiffusion.export.measure.int8_calibration import calibrate
@@ -17,7 +16,7 @@ from ortdiffusion.export.output.staging import Staging
 from ortdiffusion.export.plan import Plan, make_plan
 from ortdiffusion.export.reference.quiet import quiet_libraries
 from ortdiffusion.export.resources import check_room, parts_read
-from ortdiffusion.export.sources.source import INDEX_FILE, Source
+from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.validation.alterations import report_alterations
 from ortdiffusion.export.validation.int8_check import mend_part, write_checked
 from ortdiffusion.export.validation.validate import validate
@@ -33,10 +32,7 @@ def build_export(
 ) -> None:
     folder, scratch = staging.folder, staging.scratch
     with quiet_libraries():
-        if INDEX_FILE in source.files:
-            contents = read_contents(source, options, options.plain_precision(provider), scratch)
-        else:
-            contents = read_bare(source, options)
+        contents = read_contents(source, options, options.plain_precision(provider), scratch)
         plan = make_plan(source, contents, options, provider)
         existing = _export_to_update(plan, staging.destination)
         able = replacement.providers_with(plan, existing) if existing else plan.providers

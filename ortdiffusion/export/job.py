@@ -1,4 +1,7 @@
-"""The start of an export: every check that can be made without waiting for torch."""
+"""The start of an export: the checks that come before any large download.
+
+This imports torch only once it is needed, so that most mistakes are reported at once.
+"""
 
 import dataclasses
 import os
@@ -24,6 +27,10 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
         provider = choose_provider(options.provider)
         able = [n for n, row in PROVIDERS.items() if row.can_run(options.precision, options.target)]
         provider = options.provider_among(able, provider)
+        if options.only is not None:
+            from ortdiffusion.export.families import check_only
+
+            check_only(options)
         source = open_model(name, options)
         for each in filter(None, (source, source.base)):
             each.prefer_half = options.plain_precision(provider) == "fp16"
@@ -48,9 +55,10 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
 def open_model(name: PathLike, options: ExportOptions) -> Source:
     """Open any kind of source. Of a folder or repository, only the configs are read yet."""
     if path := find_file(name, options.revision, options.offline):
+        from ortdiffusion.export.families import LAYOUTS
         from ortdiffusion.export.sources.single_file import open_single_file
 
-        source = open_single_file(path, options)
+        source = open_single_file(path, LAYOUTS, options)
         if place := parse_hub_path(name):
             source.label = f"{place.repository}/{place.path}"
             source.revision = path.parents[place.path.count("/")].name  # the cache's snapshot

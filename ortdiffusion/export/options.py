@@ -1,14 +1,13 @@
-"""The export's options. They check themselves, before anything is downloaded."""
+"""The export's options, and the checks of them that need no model."""
 
 import os
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.hub import parse_hub_path
-from ortdiffusion.manifest import DENOISERS, PARTS, PRECISIONS
+from ortdiffusion.manifest import PRECISIONS
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
 from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
 from ortdiffusion.runtime.request.request import MAX_SIDE
@@ -30,19 +29,6 @@ _STATIC_LIMITS = {
     "batch": 64,
     "sequence_length": 4096,
     "frames": 256,
-}
-# The parts that an option acts on, where that isn't all of them.
-_ACTS_ON = {
-    "cfg": DENOISERS,
-    "checkpoint": DENOISERS,
-    "scalar_timestep": DENOISERS,
-    "lora": (*DENOISERS, "text_encoder", "text_encoder_2"),
-    "prediction_type": ("unet",),
-    "vae": ("vae_decoder", "vae_encoder"),
-    "frames": ("transformer",),
-    "patch_size": ("transformer",),
-    "f_patch_size": ("transformer",),
-    "prompt_length": ("transformer",),
 }
 
 
@@ -89,15 +75,12 @@ class ExportOptions:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            check_choice(_flag(name), getattr(self, name), choices)
+            check_choice(flag_of(name), getattr(self, name), choices)
         check_whole("--opset", self.opset, 14, 23)
         if self.prediction_type is not None:
             check_choice("--prediction-type", self.prediction_type, ("epsilon", "v"))
         self._check_sizes()
         self._check_precision()
-        if self.only is not None:
-            check_choice("part", self.only, PARTS)
-            self.check_all_apply([self.only], f"with --only {self.only}")
         if self.cfg == "split" and not self.external_data:
             raise InputError(
                 "--cfg split shares one weights file, so it conflicts with --no-external-data. "
@@ -109,7 +92,7 @@ class ExportOptions:
         local = () if place and place.is_file else ("checkpoint",)
         for name in (*local, "calibration_prompts"):
             if (path := getattr(self, name)) and not Path(path).is_file():
-                raise InputError(f"{_flag(name)}: there is no file {path}. Check the path.")
+                raise InputError(f"{flag_of(name)}: there is no file {path}. Check the path.")
 
         for path, _ in self.loras:
             if not Path(path).is_file():
@@ -136,12 +119,6 @@ class ExportOptions:
             "Choose one with --provider, or write it with --validate none."
         )
 
-    def check_all_apply(self, parts: Collection[str], where: str) -> None:
-        for name, acts_on in _ACTS_ON.items():
-            is_given = getattr(self, name) != getattr(ExportOptions, name)
-            if is_given and not any(part in parts for part in acts_on):
-                raise InputError(f"{_flag(name)} has no effect {where}. Leave it out.")
-
     def _check_precision(self) -> None:
         if self.precision.startswith("int") and self.target == "portable":
             raise InputError(
@@ -156,23 +133,23 @@ class ExportOptions:
     def _check_sizes(self) -> None:
         for name in ("patch_size", "f_patch_size"):
             if getattr(self, name) is not None:
-                check_whole(_flag(name), getattr(self, name), 1, 64)
+                check_whole(flag_of(name), getattr(self, name), 1, 64)
         if not self.prompt_length and not self.static:
             raise InputError(
                 "--no-prompt-length needs --static. A dynamic graph has no such input."
             )
         for name, limit in _STATIC_LIMITS.items():
             if getattr(self, name) is not None:
-                check_whole(_flag(name), getattr(self, name), 1, limit)
+                check_whole(flag_of(name), getattr(self, name), 1, limit)
                 if not self.static:
                     raise InputError(
-                        f"{_flag(name)} needs --static. Without it an export takes every size."
+                        f"{flag_of(name)} needs --static. Without it an export takes every size."
                     )
         for side in ("width", "height"):
             if getattr(self, side) and getattr(self, f"latent_{side}"):
                 raise InputError(f"--{side} and --latent-{side} conflict. Give one of them.")
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     negated = "no-" if getattr(ExportOptions, name) is True else ""
     return f"--{negated}{name.replace('_', '-')}"

@@ -1,27 +1,37 @@
-"""What a source holds. Reads configs, never weights."""
+"""What a source holds: a whole model or a single network. This reads configs, never weights."""
 
 import logging
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.errors import InputError, ModelError
-from ortdiffusion.export.families import FAMILIES
+from ortdiffusion.errors import InputError, ModelError, suggestion
+from ortdiffusion.export.families import FAMILIES, check_options_apply
 from ortdiffusion.export.families.family import Family
-from ortdiffusion.export.families.notes import read_notes, warn_if_few_step
 from ortdiffusion.export.families.vae_swap import open_vae
 from ortdiffusion.export.networks.denoiser import Denoiser
 from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
+from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.scheduler import PREDICTION_TYPES, SchedulerChoice, read_scheduler
-from ortdiffusion.export.sources.source import INDEX_FILE, Component, Source
-from ortdiffusion.manifest import Defaults, LatentSpace, Recipe
+from ortdiffusion.export.sources.source import (
+    INDEX_FILE,
+    NOTES_FILE,
+    Component,
+    Source,
+    not_a_model,
+)
+from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
+from ortdiffusion.runtime import Request
 from ortdiffusion.runtime.sampling import diffusers_defaults
 from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
+
+_NOTES = ("steps", "guidance", "description", "subjects")
+_FEW_STEP_NAMES = re.compile(r"turbo|lightning|hyper.?(sd|\d)|(?<![a-z])(lcm|dmd|tcd)", re.I)
 
 
 @dataclass
@@ -45,32 +55,35 @@ class Contents:
 
     @property
     def sequence_length(self) -> int:
-        """The default for a static export."""
+        """The prompt length that a static export has by default."""
         return min(filter(None, (each.usual_tokens for each in self.networks.values())), default=77)
 
 
 def read_contents(
     source: Source, options: ExportOptions, precision: str, scratch: Path
 ) -> Contents:
+    if INDEX_FILE not in source.files:
+        return _read_single_network(source, options)
     index = source.read_json(INDEX_FILE)
     pipeline = str(index.get("_class_name"))
-    if pipeline not in FAMILIES:
+    family_class = next((each for each in FAMILIES if pipeline in each.pipelines), None)
+    if family_class is None:
         raise ModelError(f"{source.label} is a {pipeline}, which isn't supported. Use {SUPPORTED}.")
-    family = FAMILIES[pipeline](source, index, options)
-    own_vae = VaeDecoder(Component(source, "vae"))
+    family = family_class(source, index, options)
+    own_vae = family.vae[VAE_DECODER](Component(source, "vae"))
     vae = own_vae.component
-    wants_vae = options.only is None or options.only.startswith("vae")
+    wants_vae = options.only is None or options.only in family.vae
     preset_vae = source.preset.fp16_vae if source.preset and precision == "fp16" else None
     if wants_vae and (name := options.vae or preset_vae):
         log.info("VAE: %s", name)
         vae = open_vae(name, own_vae, family, scratch, options.offline)
     denoiser = family.denoiser
     networks: dict[str, Network] = {**family.text_encoders, denoiser.part: denoiser}
-    networks |= {"vae_decoder": VaeDecoder(vae), "vae_encoder": VaeEncoder(vae)}
+    networks |= {part: half(vae) for part, half in family.vae.items()}
     if options.only and options.only not in networks:
         raise InputError(f"{source.label} has no {options.only}. It has: {', '.join(networks)}.")
-
-    options.check_all_apply(networks, f"on a model of the {family.name} family")
+    exported = [networks[options.only]] if options.only else networks.values()
+    check_options_apply(options, exported, f"on a model of the {family.name} family")
 
     size = denoiser.trained_size(own_vae.downscale)
     if reason := _why_it_cannot_draw(denoiser, own_vae):
@@ -84,22 +97,52 @@ def read_contents(
         stated |= {"prediction_type": PREDICTION_TYPES[options.prediction_type]}
         source.note("scheduler", f"{options.prediction_type}-prediction, by --prediction-type")
     scheduler = read_scheduler(stated, family.is_flow)
-    notes = read_notes(source)
+    notes = _read_notes(source)
     if not family.is_flow and scheduler.sampler != "lcm":
-        warn_if_few_step(source.label, stated, notes, family.default_steps)
-    is_inpainting = denoiser.config.in_channels != own_vae.channels
+        _warn_if_few_step(source.label, stated, notes, family.default_steps)
+    is_inpainting = denoiser.channels != own_vae.channels
     contents = Contents(networks, own_vae.downscale, size, family, scheduler, notes=notes)
     contents.recipe = Recipe(
-        needs=[part for part in networks if part != "vae_encoder" or is_inpainting],
+        needs=[part for part in networks if part != VAE_ENCODER or is_inpainting],
         is_refiner=family.is_refiner,
         side_multiple=contents.side_multiple,
         defaults=_defaults(family, scheduler, size, notes),
         conditioning=family.conditioning,
-        latents=_latent_space(own_vae, family),
+        latents=family.latent_space(own_vae),
         training=scheduler.training,
         is_inpainting=is_inpainting,
     )
     return contents
+
+
+def _read_single_network(source: Source, options: ExportOptions) -> Contents:
+    if "config.json" not in source.files:
+        raise not_a_model(source.label, source.files, source.folder)
+    component, part = Component(source), options.only
+    kind = component.class_name
+    families: dict[str, type[Family]] = {}  # by each part that it could be
+    for each in FAMILIES:
+        for name, candidate in each.parts().items():
+            if kind.startswith(candidate.class_names):
+                families.setdefault(name, each)
+    if not families:
+        raise ModelError(
+            f"{source.label} is a {kind}, which isn't supported. Use {SUPPORTED}, "
+            "or a network from one of them."
+        )
+    if part is None or part not in families:
+        flags = " or ".join(f"--only {name}" for name in families)
+        raise InputError(f"{source.label} is a single {kind}, not a whole model. Use {flags}.")
+    if options.vae:
+        raise InputError(f"--vae conflicts with {source.label}, itself a VAE. Leave it out.")
+    family = families[part]
+    check_options_apply(options, [family.parts()[part]], f"on a {kind}")
+    if part in family.vae:
+        vae = family.vae[part](component)
+        return Contents({part: vae}, vae.downscale, vae.sample_size(1))
+    network = family.open_alone(component, part, options)
+    size = network.trained_size(family.downscale) if isinstance(network, Denoiser) else family.size
+    return Contents({part: network}, family.downscale, size)
 
 
 def _scheduler_config(source: Source, index: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +156,7 @@ def _scheduler_config(source: Source, index: dict[str, Any]) -> dict[str, Any]:
 
 
 def _why_it_cannot_draw(denoiser: Denoiser, vae: Vae) -> str | None:
-    if (channels := denoiser.config.in_channels) not in (vae.channels, 2 * vae.channels + 1):
+    if (channels := denoiser.channels) not in (vae.channels, 2 * vae.channels + 1):
         return f"takes {channels} channels. Use a text-to-image or inpainting model"
     if (frames := denoiser.frames) > 1:
         return f"would take {frames} frames, and an image has one. Use one frame"
@@ -136,7 +179,36 @@ def _defaults(
     )
 
 
-def _latent_space(vae: Vae, family: Family) -> LatentSpace:
-    if vae.is_tiny:  # it doesn't state the scale, which a swapped-in VAE would need
-        return LatentSpace(vae.channels, vae.downscale, [family.vae_scale], [family.vae_shift])
-    return LatentSpace.of_vae(vae.skeleton.config, vae.channels, vae.downscale)
+def _read_notes(source: Source) -> dict[str, Any]:
+    """Return the defaults and the description that the model's configs lack."""
+    notes = source.preset.notes if source.preset else {}
+    stated = source.read_json(NOTES_FILE)
+    notes = notes | {key: value for key, value in stated.items() if value is not None}
+    for key in notes.keys() - _NOTES:
+        log.warning("%s has the unknown key %r. %s", NOTES_FILE, key, suggestion(key, _NOTES))
+    try:
+        Request("", steps=notes.get("steps"), guidance=notes.get("guidance"))
+        if not isinstance(notes.get("description", ""), str):
+            raise InputError("description must be text.")
+        subjects = notes.get("subjects", [])
+        if not isinstance(subjects, list) or not all(isinstance(item, str) for item in subjects):
+            raise InputError("subjects must be a list of words.")
+    except InputError as error:
+        raise ModelError(f"In {NOTES_FILE} of {source.label}: {error}") from error
+    return notes
+
+
+def _warn_if_few_step(
+    label: str, scheduler: dict[str, Any], notes: dict[str, Any], steps: int
+) -> None:
+    # No config says that a model is distilled. Its name hints at it, and so does its spacing.
+    is_trailing = scheduler.get("timestep_spacing") == "trailing"
+    # Models with zero terminal SNR need that spacing too, at any number of steps.
+    is_distilled = is_trailing and not scheduler.get("rescale_betas_zero_snr")
+    if "steps" not in notes and (is_distilled or _FEW_STEP_NAMES.search(label)):
+        log.warning(
+            "%s looks like a few-step model, such as Turbo or Lightning, and nothing states its "
+            "steps and guidance, so it gets the usual %d guided steps. If it is one, draw with "
+            "its own, such as --steps 4 --guidance 1, or put them in a %s beside its configs.",
+            *(label, steps, NOTES_FILE),
+        )

@@ -1,25 +1,38 @@
-"""The questions that a family answers."""
+"""What a family declares about itself. Shared code knows it only through this class."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
 from ortdiffusion.export.networks.denoiser import Denoiser
+from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.sources.source import Source
-from ortdiffusion.manifest import Conditioning
+from ortdiffusion.export.sources.single_file import Layout
+from ortdiffusion.export.sources.source import Component, Source
+from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Conditioning, LatentSpace
 from ortdiffusion.runtime.sampling import diffusers_defaults
 
 
 class Family(ABC):
     name: ClassVar[str]
-    pipelines: ClassVar[tuple[str, ...]]
+    pipelines: ClassVar[tuple[str, ...]]  # each `_class_name` that a model's index may have
+    layouts: ClassVar[tuple[Layout, ...]] = ()  # of its single files
+    networks: ClassVar[dict[str, type[Network]]]  # its text encoders and its denoiser, by part
+    vae: ClassVar[dict[str, type[Vae]]] = {VAE_DECODER: VaeDecoder, VAE_ENCODER: VaeEncoder}
     is_flow: ClassVar[bool] = False
-    vae_scale: ClassVar[float]  # what its VAEs' configs state, which tells the families apart
+    vae_scale: ClassVar[float | None] = None  # as its VAEs' configs state it, if they do
     vae_shift: ClassVar[float] = 0.0
-    fp16_vae: ClassVar[str]  # a VAE for this family that needn't stay in fp32
-    loading: ClassVar[dict[str, Any]] = {}  # keeps `from_pretrained` to what an export has
+    fp16_vae: ClassVar[str | None] = None  # a VAE for this family that needn't stay in fp32
+    # These stand in for what a network that is exported alone doesn't state.
+    downscale: ClassVar[int] = 8
+    size: ClassVar[tuple[int, int]] = (512, 512)
+    # The keywords that keep `from_pretrained` to what an export has.
+    loader_options: ClassVar[dict[str, Any]] = {}
     # The results of diffusers' `encode_prompt`, as the pipeline's keywords.
     embedding_names: ClassVar[tuple[str, ...]] = ("prompt_embeds", "negative_prompt_embeds")
 
@@ -33,21 +46,40 @@ class Family(ABC):
     @abstractmethod
     def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None: ...
 
+    @classmethod
+    def parts(cls) -> dict[str, type[Network]]:
+        return {**cls.networks, **cls.vae}
+
+    @staticmethod
+    @abstractmethod
+    def open_alone(component: Component, part: str, options: ExportOptions) -> Network:
+        """Open one of `networks` from a source that holds nothing else."""
+
     def scheduler_config(self, stated: dict[str, Any]) -> dict[str, Any]:
-        """The config as the family's pipeline corrects it."""
+        """Return the config as the family's pipeline corrects it."""
         return stated
 
-    @abstractmethod
-    def stock_pipeline(self, **modules: Any) -> Any:
-        """diffusers' pipeline around these modules. Those not given are left empty."""
+    def latent_space(self, vae: Vae) -> LatentSpace:
+        if vae.is_tiny and self.vae_scale:  # TAESD states no scale, and another VAE would need it
+            return LatentSpace(vae.channels, vae.downscale, [self.vae_scale], [self.vae_shift])
+        return LatentSpace.of_vae(vae.skeleton.config, vae.channels, vae.downscale)
 
-    def stock_embeddings(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
-        """One for each of `embedding_names`."""
+    @abstractmethod
+    def make_pipeline(self, **modules: Any) -> Any:
+        """Build diffusers' pipeline around these modules. Those not given are left empty."""
+
+    def encode_prompt(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
+        """Return a value for each of `embedding_names`."""
         embeddings: Sequence[Any] = pipeline.encode_prompt(
             prompt=prompt, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=True
         )
         return embeddings
 
-    def stock_arguments(self, pipeline: Any, call: dict[str, Any]) -> dict[str, Any]:
-        """The pipeline's keywords for drawing from noise, given the usual ones."""
-        return call
+    def denoise(self, pipeline: Any, call: dict[str, Any]) -> torch.Tensor:
+        """Run the pipeline from noise, and return its final latents as the runtime holds them."""
+        return pipeline(**call).images
+
+
+def tokenizer_beside(encoder: Component) -> Path:
+    """Return the folder of an encoder's tokenizer: the one named to match, or else its own."""
+    return encoder.folder.with_name(encoder.folder.name.replace("text_encoder", "tokenizer"))

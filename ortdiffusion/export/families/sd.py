@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 
 import diffusers
 
-from ortdiffusion.export.families.family import Family
+from ortdiffusion.export.families.family import Family, tokenizer_beside
+from ortdiffusion.export.families.sd_files import SD_LAYOUTS, UNET_CONFIG
 from ortdiffusion.export.networks.clip import ClipText
+from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.source import Component, Source
@@ -17,8 +19,8 @@ from ortdiffusion.runtime.sampling import diffusers_defaults
 log = logging.getLogger(__name__)
 
 _LCM_PIPELINE = "LatentConsistencyModelPipeline"
-_UNET_CONFIG = "unet/config.json"
 _SD1_SIDE = 64  # in latents
+_XL_POOLED_WIDTH = 1280
 
 
 class StableDiffusion(Family):
@@ -29,8 +31,10 @@ class StableDiffusion(Family):
         "StableDiffusionInpaintPipeline",
         _LCM_PIPELINE,
     )
+    layouts = SD_LAYOUTS
+    networks: ClassVar = {"text_encoder": ClipText, "unet": UNet}
     default_guidance = diffusers_defaults.GUIDANCE[name]
-    loading: ClassVar[dict[str, Any]] = {"safety_checker": None, "feature_extractor": None}
+    loader_options: ClassVar = {"safety_checker": None, "feature_extractor": None}
     vae_scale = 0.18215
     fp16_vae = "stabilityai/sd-vae-ft-mse"
 
@@ -47,21 +51,32 @@ class StableDiffusion(Family):
         )
         self._is_lcm = index["_class_name"] == _LCM_PIPELINE
 
+    @staticmethod
+    def open_alone(component: Component, part: str, options: ExportOptions) -> Network:
+        """Open a CLIP or a UNet, which may be SDXL's too."""
+        if part != "unet":
+            projected = component.class_name.endswith("WithProjection") or part == "text_encoder_2"
+            return ClipText(component, tokenizer_beside(component), projected)
+        config = component.config
+        ids_width = (config.get("projection_class_embeddings_input_dim") or 0) - _XL_POOLED_WIDTH
+        is_refiner = ids_width == 5 * (config.get("addition_time_embed_dim") or 0)
+        return UNet(component, time_id_count=5 if is_refiner else 6)
+
     def scheduler_config(self, stated: dict[str, Any]) -> dict[str, Any]:
         return stated if self._is_lcm else {**stated, "steps_offset": 1, "clip_sample": False}
 
-    def stock_pipeline(self, **modules: Any) -> Any:
+    def make_pipeline(self, **modules: Any) -> Any:
         names = ("vae", "text_encoder", "tokenizer", "unet", "safety_checker", "feature_extractor")
         pipeline = getattr(diffusers, _LCM_PIPELINE if self._is_lcm else self.pipelines[0])
         return pipeline(**dict.fromkeys(names) | modules, requires_safety_checker=False)
 
 
 def _correct_old_sample_size(source: Source) -> None:
-    """Converters before diffusers 0.9 wrote half the size, and its pipeline corrects that."""
-    config = source.read_json(_UNET_CONFIG)
+    """Correct the half size that converters before diffusers 0.9 wrote, as its pipeline does."""
+    config = source.read_json(UNET_CONFIG)
     side, version = config.get("sample_size"), str(config.get("_diffusers_version"))
     if isinstance(side, int) and side < _SD1_SIDE and re.match(r"0\.[0-8]\.", version):
-        source.edits.setdefault(_UNET_CONFIG, {})["sample_size"] = _SD1_SIDE
+        source.edits.setdefault(UNET_CONFIG, {})["sample_size"] = _SD1_SIDE
         change = f"sample_size {side}, from diffusers {version}, is corrected to {_SD1_SIDE}"
         source.note("unet", change)
         log.info("The UNet's %s.", change)

@@ -6,6 +6,8 @@ import diffusers
 import torch
 
 from ortdiffusion.export.families.family import Family
+from ortdiffusion.export.families.sd import StableDiffusion
+from ortdiffusion.export.families.sd_files import XL_LAYOUTS
 from ortdiffusion.export.networks.clip import ClipText
 from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.options import ExportOptions
@@ -22,8 +24,11 @@ class StableDiffusionXL(Family):
         "StableDiffusionXLImg2ImgPipeline",
         "StableDiffusionXLInpaintPipeline",
     )
+    layouts = XL_LAYOUTS
+    networks: ClassVar = {"text_encoder": ClipText, "text_encoder_2": ClipText, "unet": UNet}
+    open_alone = staticmethod(StableDiffusion.open_alone)
     default_guidance = diffusers_defaults.GUIDANCE[name]
-    loading: ClassVar[dict[str, Any]] = {"add_watermarker": False}
+    loader_options: ClassVar = {"add_watermarker": False}
     vae_scale = 0.13025
     fp16_vae = FP16_SDXL_VAE
     embedding_names = (
@@ -54,7 +59,7 @@ class StableDiffusionXL(Family):
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
         )
 
-    def stock_pipeline(self, **modules: Any) -> Any:
+    def make_pipeline(self, **modules: Any) -> Any:
         names = ("vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2", "unet")
         arguments = dict.fromkeys(names) | modules
         arguments["force_zeros_for_empty_prompt"] = self.conditioning.zero_absent_negative
@@ -64,15 +69,13 @@ class StableDiffusionXL(Family):
             )
         return diffusers.StableDiffusionXLPipeline(**arguments, add_watermarker=False)
 
-    def stock_arguments(self, pipeline: Any, call: dict[str, Any]) -> dict[str, Any]:
+    def denoise(self, pipeline: Any, call: dict[str, Any]) -> torch.Tensor:
         if not self.is_refiner:
-            return call
+            return super().denoise(pipeline, call)
         # The refiner's pipeline only continues from latents, so hand it the first ones.
         call = dict(call)
         sides = (call.pop(side) // pipeline.vae_scale_factor for side in ("height", "width"))
         pipeline.scheduler.set_timesteps(call["num_inference_steps"])
-        noise = torch.randn(
-            1, self.denoiser.config.in_channels, *sides, generator=call["generator"]
-        )
+        noise = torch.randn(1, self.denoiser.channels, *sides, generator=call["generator"])
         latents = noise * pipeline.scheduler.init_noise_sigma
-        return {**call, "image": latents, "latents": latents, "strength": 1.0}
+        return pipeline(**call | {"image": latents, "latents": latents, "strength": 1.0}).images

@@ -8,7 +8,7 @@ import diffusers
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.families import FAMILIES
 from ortdiffusion.export.families.family import Family
-from ortdiffusion.export.networks.vae import Vae, VaeDecoder
+from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import PathLike
 from ortdiffusion.export.sources.source import (
     INDEX_FILE,
@@ -19,7 +19,7 @@ from ortdiffusion.export.sources.source import (
     open_source,
 )
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
-from ortdiffusion.export.sources.weights.kinds import VAE_PREFIXES
+from ortdiffusion.export.sources.weights.kinds import vae_prefix
 
 
 def open_vae(name: PathLike, own: Vae, family: Family, scratch: Path, offline: bool) -> Component:
@@ -30,9 +30,9 @@ def open_vae(name: PathLike, own: Vae, family: Family, scratch: Path, offline: b
         if not {INDEX_FILE, "config.json"} & {*source.files}:
             raise not_a_model(source.label, source.files, name)
         component = Component(source, "vae" if INDEX_FILE in source.files else "")
-    if not component.class_name.startswith("Autoencoder"):
+    if not component.class_name.startswith(own.class_names):
         raise ModelError(f"{name} is a {component.class_name}, not a VAE. Check --vae.")
-    _check_suits(VaeDecoder(component), own, family)
+    _check_suits(type(own)(component), own, family)
     component.source.ignores_unexpected = own.component.source.ignores_unexpected
     component.source.note(component.subfolder, f"swapped for {component.source.label}")
     return component
@@ -46,21 +46,22 @@ def _check_suits(vae: Vae, own: Vae, family: Family) -> None:
             f"has {own.channels} at 1/{own.downscale}. Use a VAE of the {family.name} family."
         )
     scale = vae.component.config.get("scaling_factor")
-    for other in FAMILIES.values():
-        if (
-            other.name != family.name
-            and scale == other.vae_scale != own.skeleton.config.scaling_factor
-        ):
+    if scale in (None, family.vae_scale, own.skeleton.config.get("scaling_factor")):
+        return
+    for other in FAMILIES:
+        if scale == other.vae_scale:
+            instead = family.fp16_vae or "one of its own family"
             raise ModelError(
                 f"{label} is a VAE of the {other.name} family (its scaling_factor is {scale}), and "
-                f"would scramble the colours of an {family.name} model. Use {family.fp16_vae}, say."
+                f"would scramble the colours of this {family.name} model. Use {instead}."
             )
 
 
 def _open_file(path: Path, own: Vae, folder: Path) -> Component:
-    """A single file has no config, so it takes that of the VAE it replaces."""
+    """Open a single file. It has no config, so it takes that of the VAE that it replaces."""
     file = Checkpoint.open(path.name, [path])
-    file = file.under(next(filter(file.has, VAE_PREFIXES), ""))  # out of a whole checkpoint
+    if file.has(prefix := vae_prefix(file)):  # a whole checkpoint
+        file = file.under(prefix)
     config = own.component.config
     if first := file.tensors.get("decoder.layers.0.weight"):
         tiny = diffusers.AutoencoderTiny.__name__

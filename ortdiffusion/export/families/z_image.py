@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import diffusers
 import torch
 
-from ortdiffusion.export.families.family import Family
+from ortdiffusion.export.families.family import Family, tokenizer_beside
+from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.qwen3 import Qwen3Text
-from ortdiffusion.export.networks.z_transformer import ZTransformer
+from ortdiffusion.export.networks.z_transformer import TRAINED_SIZE, ZTransformer
 from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.sources.single_file import Layout
 from ortdiffusion.export.sources.source import NOTES_FILE, Component, Source
 from ortdiffusion.manifest import Conditioning
 from ortdiffusion.runtime.sampling import diffusers_defaults
@@ -19,11 +21,23 @@ from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
 log = logging.getLogger(__name__)
 
 _TURBO_SHIFT = 3
+_COMFYUI_LAYOUT = Layout(
+    title="Z-Image",
+    preset="z-image-turbo",
+    denoiser="transformer",
+    mark="cap_embedder.1.weight",
+    prefixes={"text_encoder": "text_encoders.qwen3_4b."},
+    warning="Nothing in %s tells Z-Image-Turbo from the base model, so it gets Turbo's schedule "
+    "and defaults. For the base model's, add --config Tongyi-MAI/Z-Image.",
+)
 
 
 class ZImage(Family):
     name = "z-image"
     pipelines = ("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline")
+    layouts = (_COMFYUI_LAYOUT,)
+    networks: ClassVar = {"text_encoder": Qwen3Text, "transformer": ZTransformer}
+    size = TRAINED_SIZE
     default_guidance = diffusers_defaults.GUIDANCE[name]
     is_flow = True
     vae_scale = 0.3611
@@ -42,11 +56,17 @@ class ZImage(Family):
             if not source.preset and NOTES_FILE not in source.files:
                 log.info("Its schedule is Turbo's, so the defaults are 8 steps and no guidance.")
 
-    def stock_pipeline(self, **modules: Any) -> Any:
+    @staticmethod
+    def open_alone(component: Component, part: str, options: ExportOptions) -> Network:
+        if part == "transformer":
+            return ZTransformer(component, options)
+        return Qwen3Text(component, tokenizer_beside(component))
+
+    def make_pipeline(self, **modules: Any) -> Any:
         names = ("vae", "text_encoder", "tokenizer", "transformer")
         return diffusers.ZImagePipeline(**dict.fromkeys(names) | modules)
 
-    def stock_embeddings(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
+    def encode_prompt(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
         rows, rules = pipeline.tokenizer.model_max_length, self._encoder.tokenization("", None)
         tokens = pipeline.tokenizer(rules.prefix + prompt + rules.suffix).input_ids
         embeddings: Sequence[Any] = pipeline.encode_prompt(

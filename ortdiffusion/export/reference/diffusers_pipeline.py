@@ -28,7 +28,7 @@ def stock_embeddings(
         tokenizer.model_max_length = plan.static.sequence_length if plan.static else encoder.length
         modules[part.replace("text_encoder", "tokenizer")] = tokenizer
     pipeline = _pipeline(plan, None, modules)
-    rows = (family.stock_embeddings(pipeline, r["prompt"], r["guidance"]) for r in requests)
+    rows = (family.encode_prompt(pipeline, r["prompt"], r["guidance"]) for r in requests)
     return [dict(zip(family.embedding_names, row, strict=True)) for row in rows]
 
 
@@ -69,7 +69,7 @@ def stock_latents(
     if hints is not None:
         call["latents"] = torch.randn(hints[:, 1:].shape, generator=call["generator"])
     with denoiser.register_forward_pre_hook(note, with_kwargs=True):
-        return pipeline(**family.stock_arguments(pipeline, call)).images, calls
+        return family.denoise(pipeline, call), calls
 
 
 def vae_latents(plan: Plan, latents: torch.Tensor) -> torch.Tensor:
@@ -108,7 +108,7 @@ def _pipeline(plan: Plan, scheduler: Any, modules: dict[str, Module]) -> Any:
     contents = plan.contents
     assert contents.family is not None and contents.scheduler is not None
     scheduler = copy.deepcopy(contents.scheduler.stock if scheduler is None else scheduler)
-    pipeline = contents.family.stock_pipeline(scheduler=scheduler, **modules)
+    pipeline = contents.family.make_pipeline(scheduler=scheduler, **modules)
     pipeline.vae_scale_factor = contents.downscale
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

@@ -22,7 +22,7 @@ class Overlay:
         self, path: Path, vocabulary: Vocabulary, needed: Collection[str], ignore_unexpected: bool
     ) -> None:
         checkpoint = Checkpoint.open(path.name, shards_beside(path))
-        check_is_denoiser(checkpoint)
+        check_is_denoiser(checkpoint, needed)
         self.match = match = match_tensors(checkpoint, vocabulary, _OTHER_BASE)
         if not match.tensors:
             raise ModelError(

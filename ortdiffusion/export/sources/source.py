@@ -24,9 +24,8 @@ log = logging.getLogger(__name__)
 INDEX_FILE = "model_index.json"
 NOTES_FILE = "model_notes.json"
 _SMALL_FILE = re.compile(
-    r"((text_encoder|tokenizer)(_2)?/|unet/|transformer/|vae/|scheduler/)?"
-    r"(model_index|model_notes|config|scheduler_config|vocab|merges|added_tokens|tokenizer"
-    r"|tokenizer_config|special_tokens_map|chat_template)\.(json|txt|jinja)"
+    r"([^/]+/)?(model_index|model_notes|\w*config|vocab|merges|added_tokens|tokenizer"
+    r"|special_tokens_map|chat_template)\.(json|txt|jinja)"
 )
 _FILES_SHOWN = 5
 

@@ -57,8 +57,8 @@ def compare(source: Source, folder: Path, request: Request, provider: str) -> Co
 
 
 def _draw(source: Source, manifest: Manifest, request: Request, precision: str) -> Image.Image:
-    parts = {"vae" if part.startswith("vae") else part for part in manifest.parts}
-    components = [Component(source, part) for part in sorted(parts)]
+    folders = {"vae", *manifest.with_role("prompt", "step")}
+    components = [Component(source, folder) for folder in sorted(folders)]
     for component in components:
         if not component.is_for_library:
             raise InputError(
@@ -66,8 +66,8 @@ def _draw(source: Source, manifest: Manifest, request: Request, precision: str) 
                 "with a folder that diffusers saved."
             )
         component.weight_files()
-    family = next(each for each in FAMILIES.values() if each.name == manifest.family)
-    options = {"variant": components[0].loader_options()["variant"], **family.loading}
+    family = next(each for each in FAMILIES if each.name == manifest.family)
+    options = {"variant": components[0].loader_options()["variant"], **family.loader_options}
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
     pipeline = diffusers.DiffusionPipeline.from_pretrained(source.folder, dtype=dtype, **options)
     pipeline.set_progress_bar_config(disable=True)

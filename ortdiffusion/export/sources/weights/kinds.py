@@ -1,12 +1,13 @@
 """Telling a user what a file is, when it isn't what its place on the command line calls for."""
 
 import re
+from collections.abc import Collection
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 
-VAE_PREFIXES = ("first_stage_model.", "vae.")
+DENOISER_PREFIX = "model.diffusion_model."  # in a file with several networks
 _ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
 # A key that tells each, and what to do with such a file.
 _NOT_DENOISERS = {
@@ -32,24 +33,29 @@ _NOT_MODELS = _NOT_DENOISERS | {
 }
 
 
+def vae_prefix(file: Checkpoint) -> str:
+    return "first_stage_model." if file.has("first_stage_model.") else "vae."
+
+
 def not_a_checkpoint(file: Checkpoint) -> ModelError:
-    if file.has("model.diffusion_model.input_blocks.") and _has_encoder(file):
+    if file.has(f"{DENOISER_PREFIX}input_blocks.") and _has_encoder(file):
         return ModelError(
             f"{file.label} has a UNet, but one of its text encoders is missing or under names that "
             "aren't known. Use the checkpoint that it was made from."
         )
     unknown = ModelError(f"{file.label} isn't a checkpoint of {SUPPORTED}. Check the file.")
-    return _verdict(file, _NOT_MODELS) or unknown
+    return _identify(file, _NOT_MODELS) or unknown
 
 
-def check_is_denoiser(file: Checkpoint) -> None:
-    """Refuse a `--checkpoint` that is something else, or that is more."""
-    if file.has("model.diffusion_model.") and _has_encoder(file):
+def check_is_denoiser(file: Checkpoint, parameters: Collection[str]) -> None:
+    """Refuse a `--checkpoint` that isn't just weights for the denoiser with these parameters."""
+    if file.has(DENOISER_PREFIX) and _has_encoder(file):
         raise ModelError(
             f"{file.label} is a whole model, and its denoiser alone would make a mix of two. "
             "Give it as the source, and the base model as --config."
         )
-    if error := _verdict(file, _NOT_DENOISERS):
+    marks = {mark: kind for mark, kind in _NOT_DENOISERS.items() if not _has_mark(parameters, mark)}
+    if error := _identify(file, marks):
         raise error
 
 
@@ -57,8 +63,10 @@ def _has_encoder(file: Checkpoint) -> bool:
     return any(map(file.has, _ENCODER_PREFIXES))
 
 
-def _verdict(file: Checkpoint, verdicts: dict[str, str]) -> ModelError | None:
-    for mark, verdict in verdicts.items():
-        if any(re.search(mark, key) for key in file.tensors):
-            return ModelError(f"{file.label} is {verdict}.")
-    return None
+def _identify(file: Checkpoint, kinds: dict[str, str]) -> ModelError | None:
+    found = (kind for mark, kind in kinds.items() if _has_mark(file.tensors, mark))
+    return next((ModelError(f"{file.label} is {kind}.") for kind in found), None)
+
+
+def _has_mark(names: Collection[str], mark: str) -> bool:
+    return any(re.search(mark, name) for name in names)
