@@ -221,6 +221,11 @@ class Manifest:
             return "inpainting"
         return "refiner" if self.recipe.is_refiner else "text-to-image"
 
+    @property
+    def has_padded_prompts(self) -> bool:
+        rules = (part.tokenization for part in self.parts.values() if part.tokenization)
+        return self.static is not None or all(each.padded for each in rules)
+
     def with_role(self, *roles: Role) -> list[str]:
         """Return the names of the parts that have one of these roles."""
         return [name for name, part in self.parts.items() if part.role in roles]

@@ -15,8 +15,7 @@ from benchmarks.memory import measure
 from benchmarks.speed.engines import ENGINES, Engine
 from benchmarks.speed.job import Job
 from benchmarks.speed.report import Figures, report
-from ortdiffusion.runtime.engine.caches import CACHE_VARIABLE
-from ortdiffusion.runtime.engine.openvino import has_bf16
+from ortdiffusion.runtime.engine.provider_options import CACHE_VARIABLE, has_bf16
 
 _SHORT_STEPS = 3
 

@@ -17,7 +17,7 @@ from PIL import Image
 from ortdiffusion.doctor import drawing
 from ortdiffusion.doctor.drawing import CHECKS, STORED_PICTURE, Findings, picture_file
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.engine.caches import CACHE_VARIABLE
+from ortdiffusion.runtime.engine.provider_options import CACHE_VARIABLE
 from ortdiffusion.runtime.metrics import psnr, relative_error
 
 WORKS, NOT_STARTED = "works", "doesn't start"

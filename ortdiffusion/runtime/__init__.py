@@ -1,6 +1,6 @@
 """Generating images from an export, on ONNX Runtime alone."""
 
-from ortdiffusion.runtime.descriptions import ModelInfo, model_info
+from ortdiffusion.runtime.catalog import ModelInfo, model_info
 from ortdiffusion.runtime.pipeline import Pipeline
 from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.results.result import Result, Step

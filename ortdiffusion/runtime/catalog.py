@@ -1,5 +1,7 @@
-"""Finding exports by name, folder or hub id."""
+"""Finding exports by name, folder or hub id, and describing them without loading them."""
 
+import dataclasses
+import hashlib
 import logging
 import os
 from functools import partial
@@ -7,13 +9,48 @@ from pathlib import Path
 
 from ortdiffusion.errors import DownloadError, ModelError, suggestion
 from ortdiffusion.hub import hub_errors, is_hub_id
-from ortdiffusion.manifest import MANIFEST_FILE, Manifest
+from ortdiffusion.manifest import MANIFEST_FILE, VALIDATION_IMAGE, Manifest
 from ortdiffusion.runtime.families.optimum import MARKS, NEEDED_FILE, read_optimum
 
 log = logging.getLogger(__name__)
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    folder: Path
+    family: str
+    # Its defaults.
+    width: int
+    height: int
+    steps: int
+    guidance: float
+    fingerprint: str  # changes with its graphs, weights, tokenizers or defaults
+
+
+def model_info(model: str | os.PathLike[str]) -> ModelInfo:
+    """Describe a model, which is named as for `Pipeline`."""
+    folder = locate(model)
+    return info_of(folder, read_manifest(folder))
+
+
+def info_of(folder: Path, manifest: Manifest) -> ModelInfo:
+    recipe = manifest.recipe_to_draw(folder)
+    defaults, files = recipe.defaults, manifest.files.items()
+    content = [f"{name} {record.sha256}" for name, record in files if name != VALIDATION_IMAGE]
+    stated = (defaults.width, defaults.height, defaults.steps, defaults.guidance)
+    training = recipe.training
+    schedule = (training.prediction, training.spacing, training.flow_shift, training.sigmas)
+    if training.dynamic_shift:  # left out otherwise, since batches' file names hold fingerprints
+        content.append(repr(dataclasses.astuple(training.dynamic_shift)))
+    facts = (sorted(content), stated, defaults.sampler, defaults.schedule, schedule)
+    fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()
+    return ModelInfo(
+        folder.absolute().name, folder.absolute(), str(manifest.family), *stated, fingerprint
+    )
 
 
 def models_folder() -> Path:
@@ -25,7 +62,7 @@ def is_export(folder: Path) -> bool:
 
 
 def is_model(folder: Path) -> bool:
-    """An export of ours, or of optimum-onnx."""
+    """Tell whether it is an export of ours, or of optimum-onnx."""
     return is_export(folder) or all(os.path.isfile(folder / n) for n in MARKS)  # noqa: PTH113
 
 
@@ -43,7 +80,7 @@ def local_exports() -> list[Path]:
 
 
 def newest_export() -> Path | None:
-    """The newest export that can draw from a prompt."""
+    """Return the newest export that can draw from a prompt."""
     usable = []
     for folder in local_exports():
         try:

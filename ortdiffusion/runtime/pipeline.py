@@ -21,10 +21,9 @@ from ortdiffusion.errors import (
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
 from ortdiffusion.runtime.arrays import Tensors
-from ortdiffusion.runtime.catalog import locate, read_manifest
-from ortdiffusion.runtime.descriptions import ModelInfo, info_of
-from ortdiffusion.runtime.engine.overrides import Overrides
-from ortdiffusion.runtime.engine.session_pool import Graphs
+from ortdiffusion.runtime.catalog import ModelInfo, info_of, locate, read_manifest
+from ortdiffusion.runtime.engine.session_options import Overrides
+from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.engine.worker import Cancellation, Worker
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.generation.adapter_cache import AdapterCache
@@ -70,10 +69,10 @@ class Pipeline:
         overrides = Overrides(dict(provider_options or {}), dict(session_options or {}))
         folders = [locate(name) for name in (model, refiner) if name is not None]
         manifests = list(map(read_manifest, folders))
-        chosen = choose_provider(provider, _able(manifests), overrides.provider_settings)
+        chosen = choose_provider(provider, _able_providers(manifests), overrides.provider_settings)
         chosen = _for_prompt_lengths(chosen, manifests[0])
-        self._graphs = Graphs(chosen, threads, bool(low_memory), overrides=overrides)
-        models = [Model(f, m, self._graphs) for f, m in zip(folders, manifests, strict=True)]
+        self._pool = SessionPool(chosen, threads, bool(low_memory), overrides=overrides)
+        models = [Model(f, m, self._pool) for f, m in zip(folders, manifests, strict=True)]
         for each in models:
             _check_can_draw(each)
             _warn_of_fallback(chosen, each.manifest)
@@ -81,7 +80,7 @@ class Pipeline:
             _check_can_refine(models[0], each)
         check_each_fits(models)
         if low_memory is None:
-            self._graphs.low_memory = not fit_together(models)
+            self._pool.low_memory = not fit_together(models)
         self._model, self._models = models[0], models
         self._adapters = AdapterCache(
             models, None if lora_folder is None else Path(lora_folder).absolute()
@@ -94,11 +93,11 @@ class Pipeline:
 
     @property
     def provider(self) -> str:
-        return self._graphs.provider.name
+        return self._pool.provider.name
 
     @property
     def low_memory(self) -> bool:
-        return self._graphs.low_memory
+        return self._pool.low_memory
 
     def generate(
         self, request: Request | str, /, *, cancel: threading.Event | None = None, **options: Any
@@ -124,7 +123,7 @@ class Pipeline:
     def generate_many(
         self, requests: Iterable[Request], /, *, cancel: threading.Event | None = None
     ) -> list[Result | OrtDiffusionError]:
-        """Each request's result, or its error. The pictures are those that `generate` draws.
+        """Return each request's result, or its error. The pictures are those of `generate`.
 
         Each network does its work for all of them in turn, so `low_memory` loads it only once.
         """
@@ -145,7 +144,7 @@ class Pipeline:
         return [outcomes[number] for number in runs]
 
     def encode(self, request: Request | str, /, **options: Any) -> Tensors:
-        """The prompt's embeddings, as keywords for `generate`."""
+        """Return the prompt's embeddings, as keywords for `generate`."""
         checked = as_request(request, options)
 
         def run() -> Tensors:
@@ -156,7 +155,7 @@ class Pipeline:
         return self._run(run)
 
     def set_loras(self, loras: LoraChoices = ()) -> None:
-        """For later requests that name none: files, or pairs of a file and its scale."""
+        """Set the LoRAs of later requests that name none: files, or (file, scale) pairs."""
         self._run(partial(self._adapters.choose, lora_choices(loras)))
 
     def close(self) -> None:
@@ -190,7 +189,7 @@ class Pipeline:
         if cancellation is None:
             self._check_open()
             cancellation = Cancellation(self._closed)
-        return self._worker.run(partial(self._graphs.under, cancellation, job), cancellation)
+        return self._worker.run(partial(self._pool.run_job, cancellation, job), cancellation)
 
     def _check_open(self) -> None:
         if self._closed.is_set():
@@ -200,18 +199,17 @@ class Pipeline:
         self._adapters.choose(())
         for model in self._models:
             model.close()
-        self._graphs.unload()
+        self._pool.unload()
 
 
-def _able(manifests: Iterable[Manifest]) -> list[str]:
-    """From the parts: a manifest's own list lacks the providers that came after it."""
+def _able_providers(manifests: Iterable[Manifest]) -> list[str]:
+    """Return the providers that run every part. A manifest's own list lacks later providers."""
     return providers_for([part for manifest in manifests for part in manifest.parts.values()])
 
 
 def _for_prompt_lengths(provider: Provider, manifest: Manifest) -> Provider:
     """Leave shapes open where prompts aren't padded, or each prompt would load the graphs anew."""
-    rules = [part.tokenization for part in manifest.parts.values() if part.tokenization]
-    if not provider.static_shapes or manifest.static or all(each.padded for each in rules):
+    if not provider.static_shapes or manifest.has_padded_prompts:
         return provider
     log.warning(
         "The %s provider wants fixed shapes, and this model's change with each prompt, so it may "
@@ -225,7 +223,7 @@ def _warn_of_fallback(provider: Provider, manifest: Manifest) -> None:
     for name, part in manifest.parts.items():
         if part.precision in provider.fallback_precisions:
             log.warning(
-                "The %s provider leaves the %s's %s products to %s. That alone is likely faster.",
+                "The %s provider leaves the %s's %s matmuls to %s. That alone is likely faster.",
                 *(provider.name, name, part.precision, provider.fallback),
             )
 
@@ -237,9 +235,9 @@ def _check_can_draw(model: Model) -> None:
             f"{model.folder} is of the unknown family {model.manifest.family!r}. "
             "Upgrade ortdiffusion."
         )
-    if not (able := _able([model.manifest])):
+    if not (able := _able_providers([model.manifest])):
         raise ModelError(f"No provider runs {model.folder}. Upgrade ortdiffusion, or export again.")
-    if (provider := model.graphs.provider.name) not in able:
+    if (provider := model.pool.provider.name) not in able:
         raise SetupError(
             f"{model.folder.name} runs on {', '.join(able)}, not on "
             f"{provider}. Use one of those, or export it with another --precision or --target."

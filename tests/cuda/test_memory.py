@@ -5,7 +5,7 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.engine.session_pool import Graphs
+from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.providers.selection import choose_provider
 from tests.support.paths import DEMO_SOURCE
@@ -22,7 +22,10 @@ def real_vae(tmp_path_factory):
 
 def decode(card, folder):
     """The most memory that 1024 x 1024 takes, and what is held afterwards besides the weights."""
-    manifest, graphs = Manifest.read(folder), Graphs(choose_provider("cuda"), 1, low_memory=False)
+    manifest, graphs = (
+        Manifest.read(folder),
+        SessionPool(choose_provider("cuda"), 1, low_memory=False),
+    )
     before, part = card.used, manifest.parts["vae_decoder"]
     card.take_peak()
     latents = np.zeros((1, 4, 128, 128), np.float32)

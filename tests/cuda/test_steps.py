@@ -64,7 +64,7 @@ def test_no_recording_touches_a_value_in_use(card, unproven, options):
                     touched.add(name)
 
     with Pipeline(unproven(DEMO_SOURCE, **options), provider="cuda") as pipe:
-        pipe._graphs.observer = check
+        pipe._pool.observer = check
         with card.counting() as events:
             for sides in ((64, 64, 96), (128, 32, 64)):
                 streams = [
@@ -104,7 +104,7 @@ def test_fp32_graphs_stay_exact_beside_fp16_ones(card, small, unproven):
             pipe.generate("a dog", **SMALL)
         with_tf32 = {
             f"{path.parent.name}/{path.name.split('.')[1]}"
-            for path, each in pipe._graphs._sessions.items()
+            for path, each in pipe._pool._sessions.items()
             if each._session.get_provider_options()["CUDAExecutionProvider"]["use_tf32"] == "1"
         }
     assert with_tf32 == {"unet/first", "unet/deep", "unet/last"}

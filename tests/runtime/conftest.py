@@ -1,6 +1,6 @@
 import pytest
 
-from ortdiffusion.runtime.engine.caches import CACHE_VARIABLE
+from ortdiffusion.runtime.engine.provider_options import CACHE_VARIABLE
 from ortdiffusion.runtime.providers.table import PROVIDERS
 
 

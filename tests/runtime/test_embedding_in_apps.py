@@ -165,7 +165,7 @@ def test_own_options_reach_onnx_runtime():
     own = {"session_options": session, "provider_options": {"use_arena": 1}}
     with Pipeline("demo", provider="cpu", **own) as pipe:
         pipe.generate("a dog", **QUICK)
-        options = next(iter(pipe._graphs._sessions.values()))._session.get_session_options()
+        options = next(iter(pipe._pool._sessions.values()))._session.get_session_options()
         assert options.get_session_config_entry("session.force_spinning_stop") == "0"
     assert list(Path().glob("onnxruntime_profile*.json"))
     for faulty in ({"enable_profilng": True}, {"intra_op_num_threads": "two"}):

@@ -68,7 +68,7 @@ def test_no_edit_of_the_manifest_gives_a_raw_error(demo_copy):
         write_json(demo_copy / "ortdiffusion.json", edited)
         try:
             pipe = Pipeline(demo_copy, provider="cpu", low_memory=False)
-            pipe._graphs._sessions = sessions  # loading is most of the time
+            pipe._pool._sessions = sessions  # loading is most of the time
             pipe.generate("a dog", steps=1, width=16, height=16)
             outcomes.add("drawn")
         except OrtDiffusionError:

@@ -99,7 +99,7 @@ def test_bad_requests_are_refused_before_any_graph_loads(options, message):
     pipe = Pipeline("demo", provider="cpu")
     with pytest.raises(InputError, match=message):
         pipe.stream("a dog", **options)
-    assert not pipe._graphs.loaded
+    assert not pipe._pool.loaded
 
 
 @pytest.mark.parametrize("part", ["text_encoder", "unet", "vae_decoder"])
@@ -157,7 +157,7 @@ def test_a_graph_that_does_not_fit_is_retried_alone(demo, monkeypatch):
     pipe, open_session = Pipeline("demo", provider="cpu"), session_options.open_session
 
     def one_at_most(path, *arguments):
-        if any(other.parent != Path(path).parent for other in pipe._graphs.loaded):
+        if any(other.parent != Path(path).parent for other in pipe._pool.loaded):
             raise RuntimeError("CUDA failure 2: out of memory")
         return open_session(path, *arguments)
 
@@ -172,12 +172,12 @@ def test_mapped_weights_draw_the_same_and_the_encoder_makes_room(demo, monkeypat
     monkeypatch.setattr(graph_files, "_LARGE_WEIGHTS", 0)
     with Pipeline("demo", provider="cpu") as pipe:
         assert psnr(pipe.generate(expected.request).image, expected.image) >= 70
-        assert {path.parent.name for path in pipe._graphs.loaded} == {"unet", "vae_decoder"}
+        assert {path.parent.name for path in pipe._pool.loaded} == {"unet", "vae_decoder"}
 
 
 def test_closing_unloads():
     with Pipeline("demo", provider="cpu") as pipe:
         pipe.generate("a dog", steps=1)
-    assert not pipe._graphs.loaded
+    assert not pipe._pool.loaded
     with pytest.raises(OrtDiffusionError, match="closed"):
         pipe.generate("a dog")

@@ -1,7 +1,7 @@
 def watch(pipe):
     """A list that gets each run's graph, as PART/FILE without `.onnx`, and its inputs."""
     runs = []
-    pipe._graphs.observer = lambda path, inputs: runs.append(
+    pipe._pool.observer = lambda path, inputs: runs.append(
         (f"{path.parent.name}/{path.stem}", inputs)
     )
     return runs
@@ -10,10 +10,10 @@ def watch(pipe):
 def watch_loaded(pipe):
     """A list that gets the folder of each run's graph, and how many parts are loaded then."""
     runs = []
-    pipe._graphs.observer = lambda path, _: runs.append(
+    pipe._pool.observer = lambda path, _: runs.append(
         (
             path.parent,
-            len({each.group for each in (s.graph for s in pipe._graphs._sessions.values())}),
+            len({each.group for each in (s.graph for s in pipe._pool._sessions.values())}),
         )
     )
     return runs

@@ -18,7 +18,7 @@ import numpy as np
 from ortdiffusion import errors
 from ortdiffusion.manifest import VALIDATION_IMAGE, Manifest
 from ortdiffusion.runtime.arrays import Tensors
-from ortdiffusion.runtime.engine.session_pool import Graphs
+from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.run_plan import plan_run
 from ortdiffusion.runtime.model import vae
@@ -132,7 +132,7 @@ def record(
             np.savez(Path(to, part, f"{counts[part]:05}.npz"), **inputs)
             counts[part] += 1
 
-    model.graphs.observer = save
+    model.pool.observer = save
     for fields in requests:
         if all(part.startswith("text_encoder") for part in parts):
             for part in parts:
@@ -158,7 +158,7 @@ def measure(graph: str, inputs: list[str]) -> list[float]:
 
 
 def _open(folder: str, provider: str) -> Model:
-    graphs = Graphs(find_provider(provider), threads=None, low_memory=True, exact=True)
+    graphs = SessionPool(find_provider(provider), threads=None, low_memory=True, exact=True)
     return Model(Path(folder), Manifest.read(Path(folder)), graphs)
 
 

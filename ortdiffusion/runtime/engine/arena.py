@@ -17,13 +17,13 @@ _CONFIG = {"max_dead_bytes_per_chunk": 1 << 20}
 
 
 def sharing() -> dict[str, str]:
-    """The config entries of a session that uses it."""
+    """Return the config entries of a session that uses it."""
     _register()
     return {"session.use_env_allocators": "1", **WEIGHTS_APART}
 
 
 def shrink() -> None:
-    """Return the regions that are free. ONNX Runtime does that only at the end of a run."""
+    """Give back the regions that are free. ONNX Runtime does that only at the end of a run."""
     run_options = onnxruntime().RunOptions()
     run_options.add_run_config_entry(SHRINKAGE, "cpu:0")
     _probe().run(None, {"x": np.zeros(1, np.float32)}, run_options)

@@ -16,7 +16,7 @@ class Device(NamedTuple):
 
 
 def allocate(like: Any, device: Device) -> Any:
-    """A buffer, in no session's arena, for an array or a value that is on the device already."""
+    """Return a buffer, in no session's arena, for an array or a device's value like this."""
     return onnxruntime().OrtValue.ortvalue_from_shape_and_type(*layout(like), *device)
 
 
@@ -56,7 +56,7 @@ class Binding:
         return outputs
 
     def shrink(self) -> None:
-        """Return the free regions of the session's arena on a CUDA card.
+        """Give back the free regions of the session's arena on a CUDA card.
 
         ONNX Runtime does that only at the end of a run, so this starts one and stops it at once.
         """

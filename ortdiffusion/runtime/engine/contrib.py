@@ -11,7 +11,7 @@ _OPERATOR, _ATTRIBUTE, _DOMAIN = 4, 5, 7
 
 
 def with_contrib_operators(serialised: bytes, operators: Collection[str]) -> bytes:
-    """A node with attributes stays, since its namesake wouldn't know them."""
+    """Return the model with these operators moved, but for nodes that have attributes."""
     model, pieces = Message.of(serialised), []
     for entry in model.first(_GRAPH).fields():
         node = entry.value

@@ -24,9 +24,9 @@ _FIRST_TO_KEEP_HOST_BUFFERS = (1, 30)
 
 
 def why_not_recorded(graph: GraphFile) -> str | None:
-    if graph.part.cfg == "if" and graph.group.name != "stage":
+    if graph.part.cfg == "if" and graph.stage is None:
         return "they can't hold the If of --cfg if"
-    if graph.name == "transformer" and not graph.part.takes_prompt_length:
+    if not graph.has_padded_prompts:
         return "each length of prompt would take several steps to record, and keep its buffers"
     version = tuple(map(int, onnxruntime().__version__.split(".")[:2]))
     if version < _FIRST_TO_KEEP_HOST_BUFFERS and not graph.part.written_for_cuda:
@@ -35,7 +35,7 @@ def why_not_recorded(graph: GraphFile) -> str | None:
 
 
 class Replays:
-    """For a session with capture on.
+    """Runs a session that has capture on, by replaying its recordings where that is safe.
 
     A replay writes all over the session's arena, whoever holds that memory by then. So nothing
     that outlasts a run may stay there.
@@ -74,7 +74,7 @@ class Replays:
 
 
 class _Recording:
-    """A replay reads and writes the very buffers that were recorded."""
+    """One recorded run, with the buffers that each of its replays reads and writes."""
 
     def __init__(
         self, session: Any, device: Device, number: int, feeds: Values, outputs: list[Any]

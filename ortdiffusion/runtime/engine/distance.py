@@ -6,7 +6,7 @@ import numpy as np
 
 from ortdiffusion.errors import GenerationError, first_line
 from ortdiffusion.runtime.engine.binding import Binding, Device, to_host
-from ortdiffusion.runtime.engine.session_options import Tuning
+from ortdiffusion.runtime.engine.session_options import SessionFactory
 from ortdiffusion.runtime.providers.selection import onnxruntime, open_session
 
 # A serialised model, of two [a, b, c] floats: ReduceL1(Sub(new, old)) and ReduceL1(old).
@@ -20,16 +20,16 @@ _MODEL = bytes.fromhex(
 
 
 class Distance:
-    """For `--fast`, whose signal would be 60 MB a step to fetch from a card."""
+    """Compares features for `--fast`. Fetching them from a card would take 60 MB a step."""
 
-    def __init__(self, tuning: Tuning) -> None:
-        self._tuning = tuning
+    def __init__(self, factory: SessionFactory) -> None:
+        self._factory = factory
         self._binding: Binding | None = None
 
     def is_near(self, new: Any, old: Any, tolerance: float) -> bool:
-        """Whether their difference is within this share of `old`, by the sums of magnitudes."""
-        tuning, device = self._tuning, self._tuning.device
-        if device is None or tuning.provider.compiles:
+        """Tell whether their difference is within this share of `old` (L1 norms)."""
+        factory, device = self._factory, self._factory.device
+        if device is None or factory.provider.compiles:
             new, old = to_host(new), to_host(old)
             return bool(np.abs(new - old).mean() < tolerance * np.abs(old).mean())
         try:
@@ -47,5 +47,5 @@ class Distance:
     def _open(self, device: Device) -> Binding:
         options = onnxruntime().SessionOptions()
         options.intra_op_num_threads = 1
-        settings = self._tuning.overrides.provider_settings
-        return Binding(open_session(_MODEL, self._tuning.provider, options, settings), device)
+        settings = self._factory.overrides.provider_settings
+        return Binding(open_session(_MODEL, self._factory.provider, options, settings), device)

@@ -1,13 +1,12 @@
-"""A graph on disk, and what its name and its part say about it."""
+"""A graph on disk, and what its part and its file's name say about it."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ortdiffusion.manifest import DENOISERS, Part
+from ortdiffusion.manifest import Part
 
 _LARGE_WEIGHTS = 256 << 20
-_PREPARING = ("stage.prompt.", "stage.time.")
 
 
 @dataclass(frozen=True)
@@ -15,10 +14,11 @@ class GraphFile:
     path: Path
     part: Part
     digest: str  # of the graph, its weights and its branches
+    has_padded_prompts: bool  # so its shapes don't change with each prompt
     branches: dict[str, int | None] = field(default_factory=dict)  # to add, with their ranks
     sizes: dict[str, int] = field(default_factory=dict)  # to fix, by their dimensions' names
 
-    @cached_property
+    @property
     def name(self) -> str:
         return self.path.parent.name
 
@@ -28,12 +28,25 @@ class GraphFile:
         return self.path.with_name(self.path.name.partition(".")[0])
 
     @cached_property
-    def is_vae(self) -> bool:
-        return self.name.startswith("vae")
+    def stage(self) -> str | None:
+        return self.path.name.split(".")[1] if self.group.name == "stage" else None
 
-    @cached_property
+    @property
+    def is_vae(self) -> bool:
+        return self.part.role == "vae"
+
+    @property
     def reads_prompts(self) -> bool:
-        return self.name.startswith("text_encoder") or self.path.name.startswith("stage.prompt.")
+        return self.part.role == "prompt" or self.stage == "prompt"
+
+    @property
+    def computes_steps(self) -> bool:
+        """Whether it works on the latents at each step, unlike the stages that prepare for that."""
+        return self.part.role == "step" and self.stage not in ("prompt", "time")
+
+    @property
+    def has_convolutions(self) -> bool:
+        return self.part.is_convolutional and (self.is_vae or self.computes_steps)
 
     @property
     def is_mapped(self) -> bool:
@@ -46,11 +59,9 @@ class GraphFile:
         is_tuned_fp32 = is_fp32 and self.part.target != "portable"
         return is_tuned_fp32 and self.part.weight_bytes.get("fp32", 0) >= _LARGE_WEIGHTS
 
-    @property
-    def has_fp16_convolutions(self) -> bool:
-        convolves = self.is_vae or (self.name == "unet" and self.is_steps_work)
-        return convolves and self.part.precision == "fp16"
-
-    @cached_property
-    def is_steps_work(self) -> bool:
-        return self.name in DENOISERS and not self.path.name.startswith(_PREPARING)
+    def runs_with(self, other: "GraphFile") -> bool:
+        """Tell whether both must stay loaded under low memory, as a model's step graphs do."""
+        if self.path.parent == other.path.parent:
+            return self.group == other.group
+        is_same_model = self.path.parents[1] == other.path.parents[1]
+        return is_same_model and self.part.role == other.part.role == "step"

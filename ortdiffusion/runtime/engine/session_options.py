@@ -3,22 +3,58 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ortdiffusion.errors import InputError, check_choice
 from ortdiffusion.runtime.adapters.splice import with_branches
 from ortdiffusion.runtime.engine import arena
 from ortdiffusion.runtime.engine.binding import Device
 from ortdiffusion.runtime.engine.contrib import with_contrib_operators
 from ortdiffusion.runtime.engine.graph_files import GraphFile
-from ortdiffusion.runtime.engine.overrides import Overrides
 from ortdiffusion.runtime.engine.provider_options import provider_options
 from ortdiffusion.runtime.providers.selection import onnxruntime, open_session
 from ortdiffusion.runtime.providers.table import Provider
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Overrides:
+    """An application's own options for ONNX Runtime, which win over ours."""
+
+    provider: dict[str, Any] = field(default_factory=dict)
+    # Attributes of ONNX Runtime's `SessionOptions`, or with a dot in the name its config entries.
+    session: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.session:
+            self.apply(onnxruntime().SessionOptions())
+
+    def apply(self, options: Any) -> None:
+        known = [name for name, each in vars(type(options)).items() if isinstance(each, property)]
+        for name, value in self.session.items():
+            if "." not in str(name):
+                check_choice("session option", name, known)
+                try:
+                    setattr(options, name, value)
+                except TypeError:
+                    kind = type(getattr(options, name)).__name__
+                    raise InputError(f"The session option {name} must be a {kind}.") from None
+
+    @property
+    def provider_settings(self) -> dict[str, str]:
+        return {name: _as_text(value) for name, value in self.provider.items()}
+
+    @property
+    def entries(self) -> dict[str, str]:
+        return {name: _as_text(value) for name, value in self.session.items() if "." in name}
+
+
+def _as_text(value: object) -> str:
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+@dataclass(frozen=True)
+class SessionFactory:
     provider: Provider
     threads: int | None
-    exact: bool
+    exact: bool  # keeps a provider from lowering the precision of its own accord
     overrides: Overrides = field(default_factory=Overrides)
 
     @property
@@ -32,7 +68,7 @@ class Tuning:
         return Device(self.provider.device, self.card) if self.provider.device else None
 
     def open(self, graph: GraphFile, more: dict[str, str]) -> Any:
-        """`more` are options for the provider."""
+        """Return a session of ONNX Runtime for the graph. `more` are options for the provider."""
         options = onnxruntime().SessionOptions()
         options.intra_op_num_threads = self.threads or 0
         # A memory pattern is a second copy of the working memory, for every shape seen.
@@ -66,7 +102,7 @@ class Tuning:
 
 
 def _tune_for_cpu(graph: GraphFile, options: Any, entries: dict[str, str]) -> list[str]:
-    """Returns the optimisers to leave out."""
+    """Set the options and entries, and return the optimisers to leave out."""
     # As written, nodes hold the fewest large values at once. In int8 many are added while loading.
     if graph.part.int8_share is None:
         options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
@@ -77,9 +113,9 @@ def _tune_for_cpu(graph: GraphFile, options: Any, entries: dict[str, str]) -> li
 
 
 def _tune_for_cuda(graph: GraphFile, options: Any, entries: dict[str, str]) -> dict[str, str]:
-    """Returns options for the provider."""
+    """Set the options and entries, and return options for the provider."""
     entries |= arena.WEIGHTS_APART
     if graph.is_vae and graph.part.written_for_cuda:
         options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     # Without TF32, no convolution gets tensor cores. It has fp16's ten bits, and fp32's range.
-    return {"use_tf32": "1"} if graph.has_fp16_convolutions else {}
+    return {"use_tf32": "1"} if graph.has_convolutions and graph.part.precision == "fp16" else {}

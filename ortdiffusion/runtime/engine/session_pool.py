@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
@@ -18,8 +19,7 @@ from ortdiffusion.runtime.arrays import Values, require_finite
 from ortdiffusion.runtime.engine import arena
 from ortdiffusion.runtime.engine.distance import Distance
 from ortdiffusion.runtime.engine.graph_files import GraphFile
-from ortdiffusion.runtime.engine.overrides import Overrides
-from ortdiffusion.runtime.engine.session_options import Tuning
+from ortdiffusion.runtime.engine.session_options import Overrides, SessionFactory
 from ortdiffusion.runtime.engine.sessions import Session
 from ortdiffusion.runtime.engine.static_shapes import StaticSessions
 from ortdiffusion.runtime.engine.worker import Cancellation
@@ -38,11 +38,8 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-class Graphs:
-    """The sessions of a pipeline. Each loads when it is first run. For one thread at a time.
-
-    `exact` keeps a provider from lowering the precision of its own accord.
-    """
+class SessionPool:
+    """The sessions of a pipeline. Each loads when it is first run. For one thread at a time."""
 
     def __init__(
         self,
@@ -57,8 +54,8 @@ class Graphs:
         # Told of each run's inputs, exactly as the graph gets them.
         self.observer: Callable[[Path, Values], None] | None = None
         threads = threads or usable_threads()
-        self._tuning = Tuning(provider, threads, exact, overrides or Overrides())
-        self.distance = Distance(self._tuning)
+        self._factory = SessionFactory(provider, threads, exact, overrides or Overrides())
+        self.distance = Distance(self._factory)
         self._sessions: dict[Path, Session | StaticSessions] = {}
         self._cancellation = Cancellation()
 
@@ -68,9 +65,9 @@ class Graphs:
 
     @property
     def card(self) -> int:
-        return self._tuning.card
+        return self._factory.card
 
-    def under(self, cancellation: Cancellation, job: Callable[[], T]) -> T:
+    def run_job(self, cancellation: Cancellation, job: Callable[[], T]) -> T:
         """Do a job whose runs stop if it is cancelled."""
         outer, self._cancellation = self._cancellation, cancellation
         try:
@@ -84,15 +81,23 @@ class Graphs:
             self._cancellation = outer
 
     def run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
+        """Run a graph. If memory runs out, unload the others and try again."""
+        observer = self.observer and partial(self.observer, graph.path)
+        options = self._cancellation.run_options
         try:
-            return self._run(graph, inputs, keep)
+            with self._running(graph):
+                outputs = self._session(graph).run(inputs, keep, observer, options)
         except OutOfMemoryError:
-            if all(each.graph.group == graph.group for each in self._sessions.values()):
+            if all(graph.runs_with(each.graph) for each in self._sessions.values()):
                 raise
+        else:
+            for values in () if keep else outputs.values():
+                require_finite(values, graph.name, _NOT_FINITE)
+            return outputs
         log.warning("Out of memory: holding one graph at a time from here on.")
         self.low_memory = True
         self.unload()
-        return self._run(graph, inputs, keep)
+        return self.run(graph, inputs, keep)
 
     def unload(self, unwanted: Callable[[GraphFile], bool] = lambda graph: True) -> None:
         paths = [path for path, each in self._sessions.items() if unwanted(each.graph)]
@@ -103,31 +108,22 @@ class Graphs:
             arena.shrink()
             release_memory()
 
-    def _run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
-        cancellation = self._cancellation
-        if graph.is_vae and self.provider.name == "cpu":
-            # The peak of an image's memory is near, and a mapped graph loads again at once.
-            self.unload(lambda other: other.is_mapped and other.reads_prompts)
+    @contextmanager
+    def _running(self, graph: GraphFile) -> Iterator[None]:
+        """Explain a run's errors, and free memory around a VAE's, which is an image's peak."""
         if graph.is_vae:
+            if self.provider.name == "cpu":  # a mapped graph loads again at once
+                self.unload(lambda other: other.is_mapped and other.reads_prompts)
             self._shrink_arenas()
-        session = self._sessions.get(graph.path)
-        if session is None or session.graph.digest != graph.digest:
-            cancellation.check()
-            del session  # its weights make room for the new one's
-            session = self._load(graph)
-        observer = self.observer and partial(self.observer, graph.path)
         try:
-            outputs = session.run(inputs, keep, observer, cancellation.run_options)
+            yield
         except Exception as error:
-            cancellation.check()
+            self._cancellation.check()
             _explain(error, graph, GenerationError, "run", "Try --provider cpu.")
         finally:
-            if graph.is_vae:  # its gigabytes are needed once an image
+            if graph.is_vae:
                 self._shrink_arenas()
                 trim_heap()
-        for values in () if keep else outputs.values():
-            require_finite(values, graph.name, _NOT_FINITE)
-        return outputs
 
     def _shrink_arenas(self) -> None:
         arena.shrink()
@@ -135,17 +131,22 @@ class Graphs:
         for session in self._sessions.values():
             session.shrink()
 
-    def _load(self, graph: GraphFile) -> Session | StaticSessions:
+    def _session(self, graph: GraphFile) -> Session | StaticSessions:
+        """Return the graph's session, which is loaded if need be."""
+        if graph.path in self._sessions and self._sessions[graph.path].graph.digest == graph.digest:
+            return self._sessions[graph.path]
+
         def is_in_the_way(other: GraphFile) -> bool:
             if other.path.parent != graph.path.parent:
-                return self.low_memory
+                return self.low_memory and not graph.runs_with(other)
             # It has the same weights, and would hold its own copy of them.
             return other.group != graph.group or other.branches != graph.branches
 
+        self._cancellation.check()
         self.unload(is_in_the_way)
         try:
             kind = StaticSessions if self.provider.static_shapes else Session
-            self._sessions[graph.path] = kind(graph, self._tuning)
+            self._sessions[graph.path] = kind(graph, self._factory)
         except Exception as error:
             remedy = "Check it with `ortdiffusion info --verify`."
             if any(path.is_symlink() for path in graph.path.parent.glob("*")):
@@ -157,7 +158,7 @@ class Graphs:
 def _explain(
     error: Exception, graph: GraphFile, kind: type[OrtDiffusionError], action: str, remedy: str
 ) -> NoReturn:
-    """ONNX Runtime's exceptions share no base class."""
+    """Raise our error for one of ONNX Runtime's, which share no base class."""
     if isinstance(error, OrtDiffusionError | OSError):
         raise error
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):

@@ -11,7 +11,7 @@ from ortdiffusion.runtime.arrays import Array, Values
 from ortdiffusion.runtime.engine.binding import Binding
 from ortdiffusion.runtime.engine.cuda_graphs import CAPTURE_REFUSED, Replays, why_not_recorded
 from ortdiffusion.runtime.engine.graph_files import GraphFile
-from ortdiffusion.runtime.engine.session_options import Tuning
+from ortdiffusion.runtime.engine.session_options import SessionFactory
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ Observer: TypeAlias = Callable[[Values], None] | None
 
 
 class Session:
-    def __init__(self, graph: GraphFile, tuning: Tuning) -> None:
+    def __init__(self, graph: GraphFile, factory: SessionFactory) -> None:
         self.graph = graph
-        self._session, self._on_device = _open(graph, tuning)
+        self._session, self._on_device = _open(graph, factory)
         entries = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
         self._inputs = [entry.name for entry in entries]
         # What an earlier stage or an adapter made has a dot in its name, and needs no conversion.
@@ -42,26 +42,30 @@ class Session:
         self._batch = entries[0].shape[0] if isinstance(entries[0].shape[0], int) else None
 
     def run(self, values: Values, keep: bool, observer: Observer, options: Any = None) -> Values:
-        """Takes what it needs from `values`. Outputs to `keep` stay as and where they are made."""
-        first = values[self._first]
-        if self._batch is None or not isinstance(first, np.ndarray) or len(first) == self._batch:
-            outputs = self._run(self._feeds(values, None), keep, observer, options)
-        else:
-            # A static graph gets whole batches: the last row fills what is missing.
-            order = np.minimum(np.arange(len(first) + -len(first) % self._batch), len(first) - 1)
-            runs = [
-                self._run(self._feeds(values, rows), False, observer, options)
-                for rows in order.reshape(-1, self._batch)
-            ]
-            outputs = [np.concatenate(pieces)[: len(first)] for pieces in zip(*runs, strict=True)]
+        """Run on the inputs among `values`. Outputs to `keep` stay as and where they are made."""
+        batches, runs = self._batches(values[self._first]), []
+        for rows in batches:
+            feeds = self._feeds(values, rows)
+            if observer:
+                observer(feeds)
+            if self._on_device is None:
+                runs.append(self._session.run(self._outputs, feeds, options))
+            elif options and options.terminate:  # a bound run has options of its own
+                raise RuntimeError("terminated")
+            else:
+                runs.append(self._on_device.run(feeds, keep and rows is None))
+        outputs = runs[0]
+        if batches[0] is not None:
+            count = len(values[self._first])
+            outputs = [np.concatenate(pieces)[:count] for pieces in zip(*runs, strict=True)]
         if not keep:
             # A result that lasts is copied, or it would pin its region of the arena.
-            as_float = np.asarray if self.graph.is_steps_work else np.array
+            as_float = np.asarray if self.graph.computes_steps else np.array
             outputs = [as_float(each, np.float32) for each in outputs]
         return dict(zip(self._outputs, outputs, strict=True))
 
     def shrink(self) -> None:
-        """Return its working memory on a card, unless a recording will write there again."""
+        """Free its working memory on a card, unless a recording will write there again."""
         if isinstance(self._on_device, Binding):
             self._on_device.shrink()
 
@@ -77,35 +81,32 @@ class Session:
                 feeds[name] = np.asarray(value, dtype, order="C")
         return feeds
 
-    def _run(self, feeds: Values, keep: bool, observer: Observer, options: Any) -> list[Any]:
-        if observer:
-            observer(feeds)
-        if self._on_device:
-            if options and options.terminate:  # a bound run has options of its own
-                raise RuntimeError("terminated")
-            return self._on_device.run(feeds, keep)
-        outputs: list[Any] = self._session.run(self._outputs, feeds, options)
-        return outputs
+    def _batches(self, first: Any) -> list[Array | None]:
+        """Return the rows of each run, or None for all. The last row fills a static batch."""
+        if self._batch is None or not isinstance(first, np.ndarray) or len(first) == self._batch:
+            return [None]
+        order = np.minimum(np.arange(len(first) + -len(first) % self._batch), len(first) - 1)
+        return list(order.reshape(-1, self._batch))
 
 
 def _timestep(values: Array, dtype: type[np.generic], shape: list[Any]) -> Array:
-    """Some graphs take one for the whole batch, and some only whole numbers."""
+    """Fit timesteps to a graph that takes one for the whole batch, or only whole numbers."""
     values = values.ravel()[:1].reshape(shape) if shape in ([], [1]) else values
     return values.round() if dtype in (np.int32, np.int64) else values
 
 
-def _open(graph: GraphFile, tuning: Tuning) -> tuple[Any, Binding | Replays | None]:
-    provider, device = tuning.provider, tuning.device
-    if device and provider.capture and graph.is_steps_work:
+def _open(graph: GraphFile, factory: SessionFactory) -> tuple[Any, Binding | Replays | None]:
+    provider, device = factory.provider, factory.device
+    if device and provider.capture and graph.computes_steps:
         if reason := why_not_recorded(graph):
             log.info("No CUDA graphs for the %s's %s: %s.", graph.name, graph.path.name, reason)
         else:
             try:
-                session = tuning.open(graph, {provider.capture: "1"})
+                session = factory.open(graph, {provider.capture: "1"})
                 return session, Replays(session, device)
             except Exception as error:  # ONNX Runtime's exceptions share no base class
                 if not CAPTURE_REFUSED.search(str(error)):
                     raise
                 log.info("No CUDA graphs for %s: some of it runs on the host.", graph.path.name)
-    session = tuning.open(graph, {})
+    session = factory.open(graph, {})
     return session, Binding(session, device) if device else None

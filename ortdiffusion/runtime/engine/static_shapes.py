@@ -11,7 +11,7 @@ from ortdiffusion.runtime.adapters.splice import with_branches
 from ortdiffusion.runtime.arrays import Values
 from ortdiffusion.runtime.engine.binding import layout
 from ortdiffusion.runtime.engine.graph_files import GraphFile
-from ortdiffusion.runtime.engine.session_options import Tuning
+from ortdiffusion.runtime.engine.session_options import SessionFactory
 from ortdiffusion.runtime.engine.sessions import Observer, Session
 from ortdiffusion.runtime.protobuf import Buffer, Message
 
@@ -19,17 +19,16 @@ log = logging.getLogger(__name__)
 
 # Each has its own copy of the weights. One image can need two, with guidance and without.
 _MOST_SESSIONS = 2
-_LIGHT_STAGES = ("stage.first.", "stage.last.")
 # Field numbers, from onnx.proto.
 _GRAPH, _INPUT, _NAME, _DIMENSION, _DIMENSION_NAME = 7, 11, 1, 1, 2
 _SHAPE = (2, 1, 2)  # an input's type, its tensor type, and that one's shape
 
 
 class StaticSessions:
-    """Stands in for a `Session`, and holds one for each of the latest sets of shapes."""
+    """Runs like a `Session`, and holds one for each of the latest sets of shapes."""
 
-    def __init__(self, graph: GraphFile, tuning: Tuning) -> None:
-        self.graph, self._tuning = graph, tuning
+    def __init__(self, graph: GraphFile, factory: SessionFactory) -> None:
+        self.graph, self._factory = graph, factory
         self._sessions: dict[str, Session] = {}  # the most recently used last
         self._most = _MOST_SESSIONS
         if graph.branches:
@@ -53,7 +52,7 @@ class StaticSessions:
             session.shrink()
 
     def _sizes(self, values: Values) -> dict[str, int]:
-        """A name that the inputs give several sizes stays open."""
+        """Return each named dimension's size, unless the inputs disagree on it."""
         seen: dict[str, set[int]] = {}
         for name, dimensions in self._dimensions.items():
             shape = layout(values[name])[0] if name in values else ()
@@ -64,20 +63,20 @@ class StaticSessions:
     def _load(self, sizes: dict[str, int]) -> Session:
         if len(self._sessions) == self._most:
             del self._sessions[next(iter(self._sessions))]
-        if self.graph.is_steps_work and not self.graph.path.name.startswith(_LIGHT_STAGES):
+        if self.graph.computes_steps and self.graph.stage not in ("first", "last"):
             log.info("Preparing the %s for this size, which can take minutes.", self.graph.name)
         digest = hashlib.sha256(f"{self.graph.digest} {sizes}".encode()).hexdigest()[:32]
         graph = dataclasses.replace(self.graph, digest=digest, sizes=sizes)
         if self._sessions:
             with contextlib.suppress(Exception):  # perhaps two copies don't fit
-                return Session(graph, self._tuning)
+                return Session(graph, self._factory)
             self._sessions.clear()
             self._most = 1
-        return Session(graph, self._tuning)
+        return Session(graph, self._factory)
 
 
 def _dimension_names(model: Buffer) -> dict[str, list[str]]:
-    """For each input. A dimension of fixed size has an empty name."""
+    """Return each input's dimension names. A dimension of fixed size has an empty one."""
     return {
         entry.first(_NAME).text(): [
             each.first(_DIMENSION_NAME).text() for each in entry.first(*_SHAPE).all(_DIMENSION)

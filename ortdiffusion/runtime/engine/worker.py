@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.02
 
 
 class Cancellation:
-    """Of one generation, by `cancel` or by any of these events."""
+    """Stops one generation, when `cancel` is called or any of these events is set."""
 
     def __init__(self, *events: threading.Event | None) -> None:
         self._events = [event for event in events if event is not None]
@@ -34,7 +34,7 @@ class Cancellation:
 
 
 class _Task:
-    """Bare locks, which cost each step less than a `Future` does."""
+    """A job and its outcome. Plain locks cost each step less than a `Future` does."""
 
     def __init__(self, job: Callable[[], Any]) -> None:
         self.job, self.result = job, None

@@ -1,4 +1,4 @@
-"""The manifest that such a folder would have."""
+"""Stable Diffusion as optimum-onnx exports it. Its configs stand in for a manifest."""
 
 import datetime
 import json
@@ -13,7 +13,6 @@ from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import (
     FORMAT_VERSION,
     GRAPH_FILE,
-    PARTS,
     Conditioning,
     Defaults,
     FileRecord,
@@ -26,14 +25,13 @@ from ortdiffusion.manifest import (
 from ortdiffusion.runtime.protobuf import Message
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from ortdiffusion.runtime.sampling import diffusers_defaults
-from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
-from ortdiffusion.runtime.sampling.training_schedule import read_sampling
+from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE, read_sampling
 from ortdiffusion.runtime.text.clip_vocabulary import pad_id
 
 MARKS = ("model_index.json", f"unet/{GRAPH_FILE}")
 NEEDED_FILE = re.compile(
     rf"model_index\.json|{SCHEDULER_FILE}|tokenizer(_2)?/\w+\.(json|txt)"
-    rf"|({'|'.join(PARTS)})/(config\.json|model\.onnx([._]data)?|weights\.pb)"
+    rf"|({'|'.join(format_1.PARTS)})/(config\.json|model\.onnx([._]data)?|weights\.pb)"
 )
 _PIPELINE = re.compile(
     r"(ORT|Onnx)?(StableDiffusion|LatentConsistencyModel)(XL)?(Img2Img|Inpaint)?Pipeline"
@@ -146,7 +144,7 @@ def _part(folder: Path, name: str, configs: dict[str, Any]) -> Part:
 
 
 def _record(path: Path) -> FileRecord:
-    """Hashing would take long, so the file's size and time stand for its content."""
+    """Return a record from the file's size and time, since hashing would take long."""
     status = path.stat()
     return FileRecord(status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
 

@@ -39,7 +39,7 @@ class AdapterCache:
         self.chosen, self._recent, self._last = chosen, {}, Adapters()
 
     def adapt(self, request: Request) -> tuple[str, list[Model]]:
-        """The prompt without its tags, and the models as this request is to see them."""
+        """Return the prompt without its tags, and the models with this request's adapters."""
         prompt, tags = take_tags(request.prompt)
         loras = self.chosen if request.lora is None else lora_choices(request.lora)
         embeddings = embedding_choices(request.embedding or ())
@@ -67,7 +67,7 @@ class AdapterCache:
         return prompt, adapted
 
     def _tagged(self, tags: list[Tag]) -> list[tuple[str, float, float]]:
-        """Repeats add up, so that a prompt can't fill the memory with copies of one file."""
+        """Return each file's scales. Repeats add up, so that copies can't fill the memory."""
         totals: dict[str, tuple[float, float]] = {}
         for tag in tags:
             scale, text_scale = totals.get(path := self._find(tag), (0.0, 0.0))

@@ -34,10 +34,10 @@ def precision_that_fits(
 
 
 def fit_together(models: list[Model]) -> bool:
-    provider, defaults = models[0].graphs.provider, models[0].recipe.defaults
+    provider, defaults = models[0].pool.provider, models[0].recipe.defaults
     needed = sum(_loaded(part, part.precision, provider) for _, part in _parts(models))
     needed += defaults.width * defaults.height * _WORKING_BYTES_PER_PIXEL
-    free = free_memory(provider, card=models[0].graphs.card)
+    free = free_memory(provider, card=models[0].pool.card)
     if free is None or needed <= free:
         return True
     log.info(
@@ -49,8 +49,8 @@ def fit_together(models: list[Model]) -> bool:
 
 
 def check_each_fits(models: list[Model]) -> None:
-    provider = models[0].graphs.provider
-    free = free_memory(provider, with_swap=True, card=models[0].graphs.card)
+    provider = models[0].pool.provider
+    free = free_memory(provider, with_swap=True, card=models[0].pool.card)
     name, part = max(_parts(models), key=lambda pair: _loaded(pair[1], pair[1].precision, provider))
     needed = _loaded(part, part.precision, provider)
     if free is None or needed <= free:

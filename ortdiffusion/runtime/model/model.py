@@ -21,7 +21,7 @@ from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.arrays import Array, Size, Tensors, Values
 from ortdiffusion.runtime.engine.graph_files import GraphFile
-from ortdiffusion.runtime.engine.session_pool import Graphs
+from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
 
 _CACHED_PROMPTS = 16  # Z-Image's longest takes 5 MB
@@ -35,10 +35,10 @@ class Layer(NamedTuple):
 
 
 class Model:
-    def __init__(self, folder: Path, manifest: Manifest, graphs: Graphs) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, pool: SessionPool) -> None:
         manifest.check_files(folder)
         self.folder = folder.absolute()  # graphs load late, perhaps after a change of directory
-        self.manifest, self.graphs, self.adapters = manifest, graphs, Adapters()
+        self.manifest, self.pool, self.adapters = manifest, pool, Adapters()
         self._files: dict[tuple[str, str], GraphFile] = {}
         # Its adapted copies share these.
         self.tables: dict[str, Array] = {}  # worked out when first needed
@@ -67,15 +67,15 @@ class Model:
         return model
 
     def run(self, part: str, inputs: Values, file: str = GRAPH_FILE, keep: bool = False) -> Values:
-        """Outputs are finite float32 arrays, unless they are to `keep` for another graph."""
+        """Return the outputs as finite float32 arrays, or if `keep` as they are on the device."""
         if (part, file) not in self._files:
             self._files[part, file] = self._describe(part, file)
         if factors := self.adapters.feeds.get(part):
             inputs = inputs | factors
-        return self.graphs.run(self._files[part, file], inputs, keep)
+        return self.pool.run(self._files[part, file], inputs, keep)
 
     def encode(self, part: str, ids: tuple[int, ...], layer: Layer | None) -> Tensors:
-        """Of the outputs that hold every layer, only the one asked for is kept, as `states`."""
+        """Return a text encoder's outputs, cached, with the hidden state of `layer` as `states`."""
         is_adapted = part in self.adapters.lora or min(ids) < 0
         key = (part, ids, layer, self.adapters.key if is_adapted else None)
         self._encoded[key] = self._encoded.pop(key, {}) or self._run_encoder(part, ids, layer)
@@ -107,17 +107,16 @@ class Model:
         self._tokenizers.clear()
 
     def _describe(self, part: str, file: str) -> GraphFile:
-        files, provider = self.manifest.files, self.graphs.provider
+        files, described = self.manifest.files, self.manifest.parts[part]
+        provider, padded = self.pool.provider, self.manifest.has_padded_prompts
         ranks = self.adapters.ranks(part, fixed=provider.compiles)
-        variants = filter(
-            None, (provider.variant_for(self.manifest.parts[part]), LORA_VARIANT if ranks else None)
-        )
+        variants = filter(None, (provider.variant_for(described), LORA_VARIANT if ranks else None))
         names = (variant_of(file, variant) for variant in variants)
         file = next((name for name in names if f"{part}/{name}" in files), file)
         records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))
         content = [record.sha256 for record in records if record] + [repr(ranks)] * bool(ranks)
         digest = hashlib.sha256(" ".join(content).encode()).hexdigest()
-        return GraphFile(self.folder / part / file, self.manifest.parts[part], digest[:32], ranks)
+        return GraphFile(self.folder / part / file, described, digest[:32], padded, ranks)
 
     def _run_encoder(self, part: str, ids: tuple[int, ...], layer: Layer | None) -> Tensors:
         row, vectors = self.adapters.token_inputs(part, ids)

@@ -31,7 +31,7 @@ class Reuse:
 
 
 def runs_in_stages(model: Model, fast: bool) -> bool:
-    part, provider = model.manifest.parts[model.denoiser], model.graphs.provider
+    part, provider = model.manifest.parts[model.denoiser], model.pool.provider
     if not part.has_stages:
         if fast:
             log.warning(
@@ -76,4 +76,4 @@ class Stages:
             return False
         if signal is None or self._signal is None or self._reuse.tolerance is None:
             return True
-        return self._model.graphs.distance.is_near(signal, self._signal, self._reuse.tolerance)
+        return self._model.pool.distance.is_near(signal, self._signal, self._reuse.tolerance)

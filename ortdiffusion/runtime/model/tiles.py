@@ -12,7 +12,7 @@ from ortdiffusion.runtime.arrays import Array
 def in_tiles(
     function: Callable[[Array], Array], values: Array, tile: int, scale_in: int, scale_out: int
 ) -> Array:
-    """One latent spans `scale_in` elements of `values`, and `scale_out` of the result."""
+    """Blend the tiles' results. A latent spans `scale_in` inputs and `scale_out` outputs."""
     height, width = (side // scale_in for side in values.shape[2:])
     total: Array | None = None
     for (rows, row_weights), (columns, column_weights) in product(
@@ -28,7 +28,7 @@ def in_tiles(
 
 
 def _spans(length: int, tile: int, scale: int) -> list[tuple[range, Array]]:
-    """Equal tiles along one side, each with weights that add up to one where they overlap."""
+    """Return equal tiles along one side, with weights that add up to one where they overlap."""
     overlap = tile // 4
     count = max(1, math.ceil((length - overlap) / (tile - overlap)))
     size = math.ceil((length + (count - 1) * overlap) / count)

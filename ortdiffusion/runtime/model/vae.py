@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortdiffusion.errors import ModelError, OutOfMemoryError
+from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER
 from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.model.tiles import in_tiles
@@ -21,9 +22,9 @@ _LOG_VARIANCES = (-30, 20)  # as diffusers bounds them
 
 
 def decode(model: Model, latents: Array) -> Array:
-    scale, shift = _scale_and_shift(model, "vae_decoder")
+    scale, shift = _scale_and_shift(model, VAE_DECODER)
     downscale = model.recipe.latents.downscale
-    return _run(model, "vae_decoder", "latent_sample", latents / scale + shift, 1, downscale)
+    return _run(model, VAE_DECODER, "latent_sample", latents / scale + shift, 1, downscale)
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,15 @@ class Encoded:
 
 
 def encode(model: Model, pixels: Array) -> Encoded:
-    if not (model.folder / "vae_encoder").is_dir():
-        raise ModelError(f"{model.folder} has no vae_encoder. Export the model again.")
-    scale, shift = _scale_and_shift(model, "vae_encoder")
-    parameters = _run(model, "vae_encoder", "sample", pixels, model.recipe.latents.downscale, 1)
+    if not (model.folder / VAE_ENCODER).is_dir():
+        raise ModelError(f"{model.folder} has no {VAE_ENCODER}. Export the model again.")
+    scale, shift = _scale_and_shift(model, VAE_ENCODER)
+    parameters = _run(model, VAE_ENCODER, "sample", pixels, model.recipe.latents.downscale, 1)
     if parameters.shape[1] == model.recipe.latents.channels:  # older optimum samples by itself
         return Encoded((parameters - shift) * scale, None)
     mean, log_variance = np.split(parameters, 2, axis=1)
     deviation = np.exp(log_variance.clip(*_LOG_VARIANCES) / 2) * scale
-    is_tiny = model.manifest.parts["vae_encoder"].scaled_latents
+    is_tiny = model.manifest.parts[VAE_ENCODER].scaled_latents
     return Encoded((mean - shift) * scale, None if is_tiny else deviation)
 
 
@@ -74,4 +75,4 @@ def _run(model: Model, part: str, name: str, values: Array, scale_in: int, scale
             if tile < _SMALLEST_TILE:
                 raise
         log.warning("The %s ran out of memory: trying again in smaller tiles.", part)
-        model.graphs.unload()
+        model.pool.unload()

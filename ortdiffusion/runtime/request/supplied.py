@@ -22,7 +22,7 @@ class Supplied:
 
     @classmethod
     def take(cls, options: dict[str, Any]) -> "Supplied":
-        """Out of `options`, as copies."""
+        """Remove the arrays from `options`, and return checked copies."""
         given = {entry.name: options.pop(entry.name, None) for entry in dataclasses.fields(cls)}
         return cls(**{name: _array(name, v) for name, v in given.items() if v is not None})
 
@@ -31,13 +31,13 @@ class Supplied:
         return [name for name, values in vars(self).items() if values is not None]
 
     def embeds(self, negative: bool) -> Tensors:
-        """Empty if that prompt is to be encoded."""
+        """Return one prompt's embeddings: none, if it is to be encoded."""
         prefix = "negative_" if negative else ""
         names = ("prompt_embeds", "pooled_prompt_embeds")
         return {n: values for n in names if (values := getattr(self, prefix + n)) is not None}
 
     def check_embeds(self, interface: dict[str, int]) -> None:
-        """Against the denoiser's interface."""
+        """Raise unless they fit the denoiser's interface."""
         widths = {
             "prompt_embeds": interface.get("encoder_hidden_states", interface.get("prompt_embeds")),
             "pooled_prompt_embeds": interface.get("text_embeds"),

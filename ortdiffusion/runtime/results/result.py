@@ -36,7 +36,7 @@ class Result:
         return Path(path)
 
     def to_bytes(self, image_format: str = "png", index: int = 0) -> bytes:
-        """What `save` would write, for "png", "jpeg" or "webp"."""
+        """Return what `save` would write, for "png", "jpeg" or "webp"."""
         check_whole("index", index, 0, len(self.images) - 1)
         check_choice("image format", image_format, [suffix[1:] for suffix in FORMATS])
         return encoded(self.images[index], f".{image_format}", record_of(self, index))
@@ -57,5 +57,5 @@ class Step:
     result: Result | None = None  # set on the last step
 
     def preview(self, *, quick: bool = False) -> Image.Image:
-        """The picture as the model sees it now: by the VAE decoder, or if `quick` a blur of it."""
+        """Return the picture so far: from the VAE decoder, or if `quick` a blur of it."""
         return self._draw(quick)

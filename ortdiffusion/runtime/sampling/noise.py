@@ -37,7 +37,7 @@ class Noise:
         return values
 
     def _few(self, size: int) -> Array:
-        """Below one block torch works in double precision, a pair at a time."""
+        """Draw less than one block, which torch does in double precision, a pair at a time."""
         while len(self._spare) < size:
             turn, depth = (
                 ((int(high) << 32 | int(low)) % 2**53) / 2**53

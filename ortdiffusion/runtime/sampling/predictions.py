@@ -8,7 +8,7 @@ from ortdiffusion.runtime.arrays import Array
 
 
 def signal_scale(sigma: float) -> float:
-    """Takes latents to unit variance, as the denoiser saw them in training."""
+    """Return the factor that gives latents unit variance, as they had in training."""
     return 1 / math.hypot(1, sigma)
 
 

@@ -24,13 +24,13 @@ SCHEDULE_TITLES = {
 
 
 def own_name(given: str, titles: dict[str, str]) -> str:
-    """For our name or the web UI's, in any letter case. An unknown one comes back as it is."""
+    """Return our name for ours or the web UI's, in any case. An unknown one stays as it is."""
     folded = " ".join(given.lower().split())
     return next((name for name, title in titles.items() if folded in (name, title.lower())), given)
 
 
 def sampler_and_schedule(given: str) -> tuple[str, str | None]:
-    """A sampler's name may end in that of a schedule, as "DPM++ 2M Karras" does."""
+    """Split a name such as "DPM++ 2M Karras", which may end in that of a schedule."""
     start, _, end = " ".join(given.split()).rpartition(" ")
     if end.lower() in CURVES and (sampler := own_name(start, SAMPLER_TITLES)) in SAMPLER_TITLES:
         return sampler, end.lower()

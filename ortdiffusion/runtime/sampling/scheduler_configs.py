@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import Training
 from ortdiffusion.runtime.arrays import Array
@@ -55,6 +57,7 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "use_lu_lambdas": (False,),
     "variance_type": (None, "fixed_small", "fixed_small_log", "fixed_large", "fixed_large_log"),
 }
+_MOST_TIMESTEPS = 100_000
 _PREDICTIONS: dict[str, Any] = {"epsilon": "epsilon", "v_prediction": "v"}
 
 
@@ -64,8 +67,19 @@ class Sampling(NamedTuple):
     training: Training
 
 
+def read_sampling(stated: dict[str, Any]) -> Sampling:
+    """Read a config without diffusers, as a folder of optimum-onnx needs."""
+    given, name = stated["_class_name"], nearest_scheduler(stated)
+    sampling = sampling_of(name, stated, stated, _cumulative_alphas(stated))
+    # Configs keep `clip_sample` from other schedulers, and Stable Diffusion turns it off.
+    unmet = unmet_settings(name, {**stated, "clip_sample": False})
+    if name != given or unmet:
+        warn_of_inexact(given, unmet, sampling.sampler)
+    return sampling
+
+
 def nearest_scheduler(stated: Mapping[str, Any]) -> str:
-    """The class in `SAMPLER_OF` that stands for a config. Its betas are the training schedule."""
+    """Return the class in `SAMPLER_OF` that stands for a config, whose betas it must have."""
     given = str(stated.get("_class_name"))
     name = given.removeprefix("Flax")
     # A flow scheduler that was made from another's config keeps its betas, and never reads them.
@@ -83,7 +97,7 @@ def nearest_scheduler(stated: Mapping[str, Any]) -> str:
 
 
 def unmet_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `config` that our sampler for the class `name` doesn't implement."""
+    """Return the settings that our sampler for the class `name` doesn't implement."""
     unmet = {k: v for k, v in config.items() if k in IMPLEMENTED and v not in IMPLEMENTED[k]}
     if name != "UniPCMultistepScheduler":  # a last step to zero noise is of first order anyway
         unmet.pop("lower_order_final", None)
@@ -93,7 +107,7 @@ def unmet_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
 def sampling_of(
     name: str, config: Mapping[str, Any], stated: Mapping[str, Any], alphas: Array
 ) -> Sampling:
-    """`config` is what counts of the `stated` one. `alphas` are cumulative, in float32."""
+    """Translate `config`, the part of `stated` that counts, with its cumulative alphas."""
     if (prediction := config.get("prediction_type", "epsilon")) not in _PREDICTIONS:
         raise ModelError(
             f"The prediction type {prediction!r} isn't supported. "
@@ -133,3 +147,17 @@ def warn_of_inexact(given: str, unmet: Mapping[str, Any], sampler: str) -> None:
         describe_scheduler(given, unmet),
         sampler,
     )
+
+
+def _cumulative_alphas(config: dict[str, Any]) -> Array:
+    betas = config.get("trained_betas")
+    if betas is None:
+        power = {"linear": 1, "scaled_linear": 2}[config["beta_schedule"]]
+        start, end = (config[name] ** (1 / power) for name in ("beta_start", "beta_end"))
+        count = min(config.get("num_train_timesteps", 1000), _MOST_TIMESTEPS)
+        betas = np.linspace(start, end, count, dtype=np.float32) ** power
+    alphas: Array = np.cumprod(1 - np.asarray(betas, np.float32), dtype=np.float64)
+    if config.get("rescale_betas_zero_snr"):  # Lin et al. 2023, algorithm 1
+        roots = np.sqrt(alphas)
+        alphas = ((roots - roots[-1]) * roots[0] / (roots[0] - roots[-1])) ** 2
+    return alphas.astype(np.float32)

@@ -104,7 +104,7 @@ def test_batch_and_frames(folder, z_image):
 def test_a_repeated_prompt_does_not_load_the_encoder_again(folder):
     with Pipeline(folder, provider="cpu", low_memory=True) as pipe:
         runs = []
-        pipe._graphs.observer = lambda path, _: runs.append(path.parent.name)
+        pipe._pool.observer = lambda path, _: runs.append(path.parent.name)
         prompts = ["a dog", "a cat", "a dog"]
         images = [pipe.generate(prompt, seed=1, steps=1, **SIZE).image for prompt in prompts]
     assert runs.count("text_encoder") == 2

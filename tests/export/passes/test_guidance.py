@@ -18,7 +18,7 @@ def test_modes_agree(small, exported, name, mode):
     for guidance in (0, 7.5, 1):
         result = pipe.generate("a dog", seed=1, guidance=guidance)
         assert relative_error(result.latents, host.generate(result.request).latents) <= 1e-5
-        denoisers = [path.name for path in pipe._graphs.loaded if path.parent.name == "unet"]
+        denoisers = [path.name for path in pipe._pool.loaded if path.parent.name == "unet"]
         assert denoisers == ["guided.onnx" if mode == "split" and guidance > 1 else "model.onnx"]
 
 

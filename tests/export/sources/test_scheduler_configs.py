@@ -9,6 +9,7 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import pytest
+from ortdiffusion.runtime.sampling.training_schedule import read_sampling
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import ModelError
@@ -16,7 +17,6 @@ from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.scheduler import read_scheduler
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
-from ortdiffusion.runtime.sampling.training_schedule import read_sampling
 from tests.runtime.sampling.test_samplers import our_steps, stock_steps
 from tests.support import oracle
 from tests.support.checkpoints import BETAS

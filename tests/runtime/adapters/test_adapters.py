@@ -184,9 +184,9 @@ def test_another_lora_of_the_same_layers_needs_no_new_load_and_files_are_read_an
     pipe, images = Pipeline("demo", provider="cpu"), []
     for rank in (2, 4):
         write_peft("a.safetensors", random_factors(DEMO_FOLDER, rank=rank))
-        before = dict(pipe._graphs._sessions)
+        before = dict(pipe._pool._sessions)
         images.append(pipe.generate("a dog", lora="a.safetensors", **QUICK).image)
-    assert pipe._graphs._sessions == before and images[0] != images[1]
+    assert pipe._pool._sessions == before and images[0] != images[1]
     pipe.set_loras("a.safetensors")
     Path("a.safetensors").unlink()
     assert pipe.generate("a dog", **QUICK).image == images[1]

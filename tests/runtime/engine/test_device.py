@@ -6,9 +6,9 @@ import logging
 import numpy as np
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.engine import caches, cuda_graphs, distance
+from ortdiffusion.runtime.engine import cuda_graphs, distance
 from ortdiffusion.runtime.engine.binding import Device, copy_to
-from ortdiffusion.runtime.engine.provider_options import provider_options
+from ortdiffusion.runtime.engine.provider_options import CACHE_VARIABLE, provider_options
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.measures import relative_error
 from tests.support.paths import edit_json, read_json
@@ -34,7 +34,7 @@ def test_features_and_conditions_stay_on_the_device(demo, webgpu):
         assert {value.device_name() for value in deep[0].values()} == {"webgpu"}
         keys = [name for name in deep[0] if name.startswith("prompt.")]
         assert keys and all(deep[0][name] is deep[-1][name] for name in keys)
-        (first,) = (s for path, s in pipe._graphs._sessions.items() if "first" in path.name)
+        (first,) = (s for path, s in pipe._pool._sessions.items() if "first" in path.name)
         _, buffer = first._on_device._seen["encoder_hidden_states"]
         assert buffer.device_name() == "webgpu"
 
@@ -47,7 +47,7 @@ def test_fixed_buffers_serve_interleaved_runs_and_several_shapes(demo, webgpu, m
         *_, last = zip(*streams, strict=True)
         for step in last:
             assert_same_as_on_the_cpu(demo, step.result)
-        replays = {path.name: s._on_device for path, s in pipe._graphs._sessions.items()}
+        replays = {path.name: s._on_device for path, s in pipe._pool._sessions.items()}
     for stage in ("first", "last"):
         recordings = replays[f"stage.{stage}.onnx"]._recordings.values()
         assert [bool(each._followed) for each in recordings] == [True, True], "guided, and not"
@@ -82,7 +82,7 @@ def test_the_distance_between_two_values_is_found_on_the_device(webgpu, monkeypa
         pipe.generate("a dog", **SMALL)  # WebGPU's buffers need a session
         values = [copy_to(Device(webgpu), each) for each in (old + change, old)]
         monkeypatch.delattr(distance, "to_host")
-        near = [pipe._graphs.distance.is_near(*values, share * n) for n in (0.999, 1.001)]
+        near = [pipe._pool.distance.is_near(*values, share * n) for n in (0.999, 1.001)]
     assert near == [False, True]
 
 
@@ -98,7 +98,7 @@ def test_an_if_graph_is_not_captured(demo_copy, webgpu, monkeypatch, caplog):
 
 
 def test_engine_caches_are_keyed_on_the_graph_and_its_weights(demo_copy, tmp_path, monkeypatch):
-    monkeypatch.setenv(caches.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
     tensorrt = PROVIDERS["tensorrt"]
 
     def cache(model, file="model.onnx"):

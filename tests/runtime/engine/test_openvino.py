@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.engine import caches, openvino, session_options
+from ortdiffusion.runtime.engine import provider_options, session_options
 from ortdiffusion.runtime.providers import selection
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.measures import psnr, relative_error
@@ -20,28 +20,28 @@ def cache(tmp_path, monkeypatch):
     is_there = selection.is_installed(PROVIDERS["openvino"])
     if not is_there and not os.environ.get("ORTDIFFUSION_REQUIRE_OPENVINO"):
         pytest.skip("needs the [openvino] extra")
-    monkeypatch.setenv(caches.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(provider_options.CACHE_VARIABLE, str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 
 def test_fp32_is_exact_at_any_size_and_no_cache_is_written_twice(demo, cache, monkeypatch):
-    monkeypatch.setattr(openvino, "has_bf16", lambda: False)
+    monkeypatch.setattr(provider_options, "has_bf16", lambda: False)
     written = []
     for options in ({}, {"width": 72, "height": 136, "fast": True}):
         with Pipeline("demo", threads=2) as pipe:
             result = pipe.generate("Draw a dog", seed=1, steps=10, **options)
             assert pipe.provider == "openvino"
-            assert "stage.deep.unfused.onnx" in [path.name for path in pipe._graphs.loaded]
+            assert "stage.deep.unfused.onnx" in [path.name for path in pipe._pool.loaded]
         expected = demo.generate(result.request)
         assert relative_error(result.latents, expected.latents) <= 1e-4
         assert psnr(result.image, expected.image) >= 70
         written.append({path: path.stat().st_mtime_ns for path in cache.rglob("*.blob")})
     assert written[0] == written[1]
-    assert bool(written[0]) == openvino.can_read_cache(selection.onnxruntime())
+    assert bool(written[0]) == provider_options.can_read_cache(selection.onnxruntime())
 
 
 def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
-    monkeypatch.setattr(openvino, "has_bf16", lambda: True)
+    monkeypatch.setattr(provider_options, "has_bf16", lambda: True)
     asked, open_session = {}, session_options.open_session
 
     def note(model, provider, options, settings, *more):
@@ -58,7 +58,7 @@ def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
 
 
 def test_compiled_graphs_are_kept_if_there_is_a_place(cache, caplog, monkeypatch):
-    monkeypatch.setattr(openvino, "can_read_cache", lambda ort: True)
+    monkeypatch.setattr(provider_options, "can_read_cache", lambda ort: True)
     Pipeline("demo").generate("a dog", steps=1)
     assert len({path.parent for path in cache.rglob("*.blob")}) == 7
     shutil.rmtree(cache)
@@ -68,7 +68,7 @@ def test_compiled_graphs_are_kept_if_there_is_a_place(cache, caplog, monkeypatch
 
 
 def test_a_lora_is_exact(demo, monkeypatch):
-    monkeypatch.setattr(openvino, "has_bf16", lambda: False)
+    monkeypatch.setattr(provider_options, "has_bf16", lambda: False)
     expected = demo.generate("Draw a dog", seed=1, steps=3, lora=SUNSET)
     assert (
         relative_error(Pipeline("demo").generate(expected.request).latents, expected.latents)

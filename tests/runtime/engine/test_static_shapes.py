@@ -112,7 +112,7 @@ def test_shapes_are_read_from_values_on_a_device(demo, table, webgpu):
     expected = demo.generate("a dog", seed=1, steps=2, width=16, height=16)
     with Pipeline("demo", provider=webgpu) as pipe:
         assert relative_error(pipe.generate(expected.request).latents, expected.latents) < 1e-4
-        assert "stage.last.onnx" in [path.name for path in pipe._graphs.loaded]
+        assert "stage.last.onnx" in [path.name for path in pipe._pool.loaded]
 
 
 def test_directml_gets_the_gelu_that_it_has(table, opened):
@@ -129,7 +129,7 @@ def test_z_image_on_directml_has_no_fused_attention_and_keeps_its_shapes_open(
     expected = Pipeline(folder, provider="cpu").generate("a dog", **options)
     pipe = Pipeline(folder, provider=as_if(table, "directml"))
     assert relative_error(pipe.generate(expected.request).latents, expected.latents) < 1e-4
-    assert folder / "transformer" / "model.unfused.onnx" in pipe._graphs.loaded
+    assert folder / "transformer" / "model.unfused.onnx" in pipe._pool.loaded
     assert "Export it with --static" in caplog.text
     opened.clear()
     pipe.generate("a much longer prompt about a dog", **options)

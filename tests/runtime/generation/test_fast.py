@@ -43,10 +43,10 @@ def test_the_ends_of_the_range_are_no_guidance_and_the_usual(demo):
 @pytest.mark.parametrize(("steps", "whole"), [(10, 5), (20, 8)])
 def test_fast_leaves_out_deep_work_with_the_same_sessions(pipe, steps, whole):
     pipe.generate("a cat", steps=1)
-    loaded, runs = pipe._graphs.loaded, watch(pipe)
+    loaded, runs = pipe._pool.loaded, watch(pipe)
     result = pipe.generate("a cat", steps=steps, fast=True)
     assert (count(runs, "unet/stage.last"), count(runs, "unet/stage.deep")) == (steps, whole)
-    assert pipe._graphs.loaded == loaded
+    assert pipe._pool.loaded == loaded
     assert pipe.generate(result.request).image == result.image
 
 

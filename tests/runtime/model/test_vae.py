@@ -48,7 +48,7 @@ def test_large_images_encode_and_decode_in_tiles(collage, monkeypatch):
     monkeypatch.setattr(vae, "LARGEST_WHOLE_AREA", 64 * 64)
     monkeypatch.setattr(vae, "TILE", 56)
     runs = []
-    model.graphs.observer = lambda path, inputs: runs.append(path.parent.name)
+    model.pool.observer = lambda path, inputs: runs.append(path.parent.name)
     tiled = to_image(vae.decode(model, vae.encode(model, collage).mean))
     assert runs == ["vae_encoder"] * 4 + ["vae_decoder"] * 4
     assert psnr(tiled, whole) > 30
@@ -63,7 +63,7 @@ def test_a_decode_that_runs_out_of_memory_is_retried_in_tiles(largest, caplog):
         if max(inputs["latent_sample"].shape) > largest:
             raise RuntimeError("bfc_arena.cc: Failed to allocate memory for requested buffer")
 
-    model.graphs.observer = allocate
+    model.pool.observer = allocate
     latents = np.zeros((1, 4, 48, 48), np.float32)
     if largest == 4:
         with pytest.raises(OutOfMemoryError, match="vae_decoder"):

@@ -39,7 +39,7 @@ from ortdiffusion.runtime.providers.table import PROVIDERS
 picks = ("qnn", "webgpu", "directml")
 PROVIDERS["windowsml"] = dataclasses.replace(PROVIDERS["windowsml"], picks=picks)
 pipe = ortdiffusion.Pipeline("demo", provider="windowsml")
-print(pipe.provider, pipe._graphs.provider.ort_name)
+print(pipe.provider, pipe._pool.provider.ort_name)
 """
 
 
@@ -216,7 +216,7 @@ def test_what_can_run_an_export_follows_from_its_parts(demo_copy, table, caplog)
     with pytest.raises(SetupError, match=r"runs on cpu, cuda, .*not on coreml"):
         Pipeline(demo_copy, provider="coreml")
     assert Pipeline(demo_copy, provider=as_if(table, "tensorrt")).provider == "tensorrt"
-    assert "leaves the text_encoder's int4 products" in caplog.text
+    assert "leaves the text_encoder's int4 matmuls" in caplog.text
 
 
 def test_an_error_keeps_its_cause_and_not_its_place_in_onnx_runtime(table):

@@ -46,5 +46,5 @@ def test_sessions_follow_the_limit_unless_told_otherwise(limit, asked, expected)
     limit({"cpu.max": "300000 100000\n"})
     with Pipeline("demo", provider="cpu", threads=asked) as pipe:
         pipe.generate("a dog", steps=1)
-        options = [s._session.get_session_options() for s in pipe._graphs._sessions.values()]
+        options = [s._session.get_session_options() for s in pipe._pool._sessions.values()]
         assert {each.intra_op_num_threads for each in options} == {expected}
