@@ -50,9 +50,9 @@ def test_downloads_count_and_have_not_begun(z_image, hub, free_disk):
 
 def test_generating_names_the_precision_that_would_fit(z_image, exported, monkeypatch):
     folder = exported(z_image, precision="fp32")
-    largest = Manifest.read(folder).parts["text_encoder"].weight_bytes["fp32"]
+    largest = Manifest.read(folder).parts["transformer"].weight_bytes["fp32"]
     monkeypatch.setenv("ORTDIFFUSION_MEMORY_GB", str(0.9 * largest / 1e9))
-    with pytest.raises(OutOfMemoryError, match=r"text_encoder needs about 19\.\d MB.*int8"):
+    with pytest.raises(OutOfMemoryError, match=r"transformer needs about 3\.\d MB.*int8"):
         Pipeline(folder, provider="cpu")
     monkeypatch.setenv("ORTDIFFUSION_MEMORY_GB", "1")
     assert Pipeline(folder, provider="cpu").low_memory
