@@ -14,9 +14,9 @@ from ortdiffusion import Pipeline
 from ortdiffusion.cli import app
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.runtime.request.supplied import Supplied
-from tests.support.batches import results
 from tests.support.measures import psnr
 from tests.support.paths import FIXTURES, read_json, snapshot
+from tests.support.processes import results
 
 MODULES = ("", ".errors", ".export", ".batch", ".serve")
 

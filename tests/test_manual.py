@@ -14,7 +14,7 @@ import typer
 from ortdiffusion.cli import app
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.paths import DEMO_SOURCE, ROOT, SUNSET
-from tests.support.server import serving
+from tests.support.processes import serving
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*) ?(.*)\n((?s:.*?))^```$", re.MULTILINE)

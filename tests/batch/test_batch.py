@@ -12,8 +12,8 @@ from PIL import Image
 
 from ortdiffusion.batch import run_batch, sheet
 from ortdiffusion.errors import WriteError
-from tests.support.batches import QUICK, images, results, start_batch, wait_for_images
 from tests.support.paths import SUNSET, edit_json, read_json, snapshot
+from tests.support.processes import QUICK, images, results, start_batch, wait_for_images
 
 
 @pytest.fixture

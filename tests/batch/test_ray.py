@@ -8,8 +8,8 @@ import pytest
 
 from ortdiffusion.batch import cluster
 from ortdiffusion.errors import SetupError
-from tests.support.batches import QUICK, results, start_batch, wait_for_images
 from tests.support.paths import snapshot
+from tests.support.processes import QUICK, results, start_batch, wait_for_images
 
 pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")

@@ -13,8 +13,8 @@ from PIL import Image
 from ortdiffusion import OrtDiffusionError, Pipeline
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from tests.support.limits import full_disk, linux_only, run_with_little_memory
 from tests.support.paths import SUNSET, read_json, snapshot, write_json
+from tests.support.processes import full_disk, linux_only, run_with_little_memory
 
 QUICK = ("--steps", 1, "--seed", 1, "--provider", "cpu", "--width", 64, "--height", 64)
 FILES = ("unet/stage.deep.onnx", "unet/model.onnx.data", "tokenizer/tokenizer.json")

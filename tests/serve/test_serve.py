@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from tests.support.paths import SUNSET
-from tests.support.server import serving
+from tests.support.processes import serving
 
 openai = pytest.importorskip("openai")
 

@@ -1,3 +1,8 @@
+"""Watching which graphs a pipeline runs, and running them as absent hardware would."""
+
+import dataclasses
+
+
 def watch(pipe):
     """A list that gets each run's graph, as PART/FILE without `.onnx`, and its inputs."""
     runs = []
@@ -25,3 +30,16 @@ def rows_of(runs, graph, name):
 
 def count(runs, graph):
     return sum(each == graph for each, _ in runs)
+
+
+def as_if(table, name):
+    """The row gets its own graphs, shapes and options, and the CPU's kernels run them."""
+    table[name] = dataclasses.replace(
+        table[name],
+        ort_name="CPUExecutionProvider",
+        plugin=None,
+        is_nvidia=False,
+        fallback=None,
+        device=None,
+    )
+    return name

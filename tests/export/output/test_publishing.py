@@ -19,8 +19,8 @@ from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support.checkpoints import edit_tensors
-from tests.support.limits import full_disk, linux_only
 from tests.support.paths import edit_json, snapshot
+from tests.support.processes import full_disk, linux_only
 
 QUICK = {"provider": "cpu", "slim": False}
 

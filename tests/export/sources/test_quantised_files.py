@@ -17,8 +17,8 @@ from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.manifest import Manifest
 from tests.support import oracle
-from tests.support.limits import linux_only
 from tests.support.paths import edit_json
+from tests.support.processes import linux_only
 from tests.support.reading import assert_reads, checked
 from tests.support.single_files import (
     as_comfy_z_image,

@@ -13,7 +13,7 @@ from ortdiffusion.runtime.engine import session_options
 from ortdiffusion.runtime.providers import selection
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import SUNSET
-from tests.support.providers import as_if
+from tests.support.runs import as_if
 
 SMALL = {"seed": 1, "steps": 2, "width": 32, "height": 40}
 

@@ -15,7 +15,7 @@ from ortdiffusion.runtime.providers import memory, selection
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.measures import relative_error
 from tests.support.paths import ROOT, edit_json, read_json
-from tests.support.providers import as_if
+from tests.support.runs import as_if
 
 CATALOG = """
 from types import SimpleNamespace as Entry
