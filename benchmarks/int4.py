@@ -10,15 +10,15 @@ import torch
 import transformers
 
 from ortdiffusion.export.graph.builder import Graph
-from ortdiffusion.export.layers.plain import Module
-from ortdiffusion.export.precision.matmul.integers import Int4Layers
+from ortdiffusion.export.layers.matmul import Module, Parameters
+from ortdiffusion.export.precision.matmul.integers import BlockMatmul
 from ortdiffusion.export.reference.trials import PROMPTS
 from ortdiffusion.export.reference.weight_noise import weight_noise
 
 
 def round_weights(model: Module, layers: list[str]) -> None:
     """Replace these layers' weights by what their int4 stands for."""
-    quantiser = Int4Layers(Graph("int4", 20, True), model, lambda name: np.empty(0))
+    quantiser = BlockMatmul(Parameters(Graph("int4", 20, True), model, lambda name: np.empty(0)), 4)
     for weight in (model.get_submodule(name).weight for name in layers):
         pieces = quantiser.convert(weight.numpy())
         levels = np.stack([pieces[""] & 15, pieces[""] >> 4], -1).astype(np.float32) - 8

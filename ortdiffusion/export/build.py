@@ -15,7 +15,7 @@ from ortdiffusion.export.output.parts import record_files, write_part
 from ortdiffusion.export.output.staging import Staging
 from ortdiffusion.export.plan import Plan, make_plan
 from ortdiffusion.export.reference.quiet import quiet_libraries
-from ortdiffusion.export.resources import check_room, parts_read
+from ortdiffusion.export.resources import check_resources, parts_read
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.validation.alterations import report_alterations
 from ortdiffusion.export.validation.int8_check import mend_part, write_checked
@@ -38,7 +38,7 @@ def build_export(
         able = replacement.providers_with(plan, existing) if existing else plan.providers
         provider = options.provider_among(able, provider)
         saved_inputs.check_side_files(plan, staging.destination)
-        check_room(plan, folder, provider)
+        check_resources(plan, folder, provider)
         for part in parts_read(plan):
             contents.networks[part].check_weights()
 

@@ -1,14 +1,13 @@
 """An export, decided and checked before any weight is read."""
 
-import dataclasses
 import datetime
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from ortdiffusion.errors import InputError, size_text
 from ortdiffusion.export.families.contents import Contents
@@ -19,29 +18,18 @@ from ortdiffusion.export.layers.cuda import CudaLayers
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.tuned import TunedLayers
 from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.precision.int8.layers import CalibratedLayers, Scheme
-from ortdiffusion.export.precision.int8.rounding import candidates
-from ortdiffusion.export.precision.matmul import CUDA_LAYERS, LAYERS
-from ortdiffusion.export.precision.matmul.rotated import RotatedInt8Layers
+from ortdiffusion.export.precision.int8.calibrated import Scheme
+from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
-from ortdiffusion.manifest import (
-    CALIBRATED_PARTS,
-    DENOISERS,
-    FORMAT_VERSION,
-    PRECISIONS,
-    Manifest,
-    Part,
-    StaticSizes,
-)
+from ortdiffusion.manifest import FORMAT_VERSION, PRECISIONS, Manifest, Part, StaticSizes
 from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
 from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
 from ortdiffusion.runtime.request.request import check_side
 
 log = logging.getLogger(__name__)
 
-_TARGET_LAYERS = {"portable": Layers, "ort": TunedLayers, "cuda": CudaLayers}
+_LAYERS = {"portable": Layers, "ort": TunedLayers, "cuda": CudaLayers}  # by target
 
 
 @dataclass(frozen=True)
@@ -51,130 +39,129 @@ class Plan:
     options: ExportOptions
     precision: str
     static: StaticSizes | None
-    is_draft: bool = False
-    fused: bool = True  # where the target allows it
-    for_cpu: bool = False
-    for_cuda: bool = False  # as a variant of the `ort` target
-    schemes: dict[str, Scheme] = field(default_factory=dict)  # for int8, once it is calibrated
-    _sizes: dict[str, dict[str, int]] = field(default_factory=dict)  # shared with its variants
+    is_for_measuring: bool = False
+    variant: Literal["unfused", "cpu", "cuda"] | None = None  # see `variants`
+    schemes: dict[str, Scheme] = field(default_factory=dict)  # by part, once it is calibrated
+    _sizes: dict[str, dict[str, int]] = field(default_factory=dict)  # shared with its copies
 
     @property
     def parts(self) -> list[str]:
         return [self.options.only] if self.options.only else list(self.contents.networks)
 
     @property
-    def calibrated_parts(self) -> list[str]:
-        int8 = (part for part in self.parts if self.precision_of(part) == "int8")
-        return [part for part in int8 if part in CALIBRATED_PARTS]
-
-    @property
     def providers(self) -> list[str]:
         target = self.options.target
-        precisions = {part: self.precision_of(part) for part in self.parts}.items()
-        graphs = [(name, target, self.provider_limits(part).get(name)) for part, name in precisions]
+        graphs = [(self.precision_of(p), target, self.method(p).providers) for p in self.parts]
         return [name for name, row in PROVIDERS.items() if all(row.can_run(*g) for g in graphs)]
 
-    def provider_limits(self, part: str) -> dict[str, list[str]]:
-        """See `manifest.Part.providers`."""
-        is_rotated = part == "transformer" and self.options.target != "cuda"
-        return {"int8": ["cpu"]} if part in CALIBRATED_PARTS or is_rotated else {}
+    @property
+    def precisions(self) -> list[str]:
+        """The precisions that some part can have with this target, from the most exact."""
+
+        def is_possible(plan: Plan) -> bool:
+            parts = [part for part in self.parts if plan.precision_of(part) == plan.precision]
+            if self.options.target == "portable":
+                parts = [part for part in parts if plan.method(part).is_portable]
+            return bool(parts and plan.providers)
+
+        return [name for name in PRECISIONS if is_possible(replace(self, precision=name))]
 
     @property
     def is_for_cuda(self) -> bool:
-        return self.for_cuda or self.options.target == "cuda"
+        return "cuda" in (self.variant, self.options.target)
 
-    def draft(self, target: str = "ort", fused: bool = True) -> "Plan":
-        """Graphs that only supply real inputs: fp32, or int8 where that is too large."""
+    def for_measuring(self, target: str = "ort") -> "Plan":
+        """Return a plan for graphs that only supply real inputs: fp32, or int8 if too large."""
         options = ExportOptions(target=target, opset=self.options.opset, slim=False)
-        changes: dict[str, Any] = {"precision": "int8", "is_draft": True, "schemes": {}}
-        return dataclasses.replace(self, options=options, fused=fused, **changes)
+        return replace(self, options=options, precision="int8", is_for_measuring=True, schemes={})
+
+    def methods(self, part: str) -> dict[str, Method]:
+        """Return the network's method for each precision, as this target has it."""
+        rows = self.contents.networks[part].methods.items()
+        if self.is_for_measuring:  # which runs on the CPU, whatever the target
+            return dict(rows)
+        target = "cuda" if self.is_for_cuda else self.options.target
+        return {name: method.by_target.get(target, method) for name, method in rows}
+
+    def method(self, part: str) -> Method:
+        return self.methods(part)[self.precision_of(part)]
 
     def precision_of(self, part: str) -> str:
-        if self.is_draft and part in CALIBRATED_PARTS:
+        if self.is_for_measuring and not self.contents.networks[part].is_large:
             return "fp32"
         return self.precision if self.precision in self.weight_bytes(part) else "fp32"
 
-    def needs_ranges(self, part: str) -> bool:
-        is_half = self.precision_of(part) == "fp16"
-        return is_half and not self.contents.networks[part].reduces_products
+    def parts_needing(self, measuring: Measuring) -> list[str]:
+        return [part for part in self.parts if self.method(part).measuring == measuring]
 
-    def has_stages(self, part: str) -> bool:
-        options = self.options
-        is_plain = self.is_draft or options.target == "portable" or options.scalar_timestep
-        return part in DENOISERS and options.external_data and not is_plain
-
-    def takes_adapters(self, part: str) -> bool:
-        return not self.is_draft and not isinstance(self.contents.networks[part], Vae)
-
-    def variants(self, part: str) -> dict[str, "Plan"]:
-        """For graphs that suit some providers better, over the same weights."""
-        is_shared = self.options.target == "ort" and self.options.external_data
-        if self.is_draft or not is_shared or part in self.schemes:
-            return {}
-        # Compilers fuse attention themselves, and would leave ONNX Runtime's node to the host.
-        variants = {"unfused": dataclasses.replace(self, fused=False)}
-        if self.precision_of(part) == "fp32":
-            variants["cpu"] = dataclasses.replace(self, for_cpu=True)
-        if "cuda" in self.providers:
-            variants["cuda"] = dataclasses.replace(self, for_cuda=True)
-        return variants
+    def provider_limits(self, part: str) -> dict[str, list[str]]:
+        """Return `manifest.Part.providers`."""
+        return {name: each.providers for name, each in self.methods(part).items() if each.providers}
 
     def weight_bytes(self, part: str) -> dict[str, int]:
-        """At each precision that the part can have. Calibration may keep more layers in fp32."""
+        """Return the size of the part's weights at each precision that it can have."""
         if part not in self._sizes:
-            network = self.contents.networks[part]
-            counts = {name: math.prod(shape) for name, shape in network.shapes().items()}
-            sizes = {"fp32": 4 * sum(counts.values())}
-            if network.reduces_products:
-                for precision in PRECISIONS[1:]:
-                    layers = self._reduced_layers(part, precision)
-                    graph = network.build(Graph(part, 20, True), Sizes(), layers)
-                    sizes[precision] = graph.weight_bytes
-            elif not (isinstance(network, Vae) and network.needs_fp32):
-                sizes["fp16"] = sizes["fp32"] // 2
-            if (
-                part in CALIBRATED_PARTS
-                and self.contents.recipe
-                and "unet" in self.contents.networks
-            ):
-                names = candidates(network.skeleton, network.foreign_prefixes)
-                if saved := 3 * sum(counts[f"{name}.weight"] for name in names):
-                    sizes["int8"] = sizes["fp32"] - saved
-            self._sizes[part] = sizes
+            sizes = {name: self._size(part, each) for name, each in self.methods(part).items()}
+            self._sizes[part] = {name: size for name, size in sizes.items() if size}
         return self._sizes[part]
+
+    def _size(self, part: str, method: Method) -> int:
+        network, denoiser = self.contents.networks[part], self.contents.denoiser
+        if method.measuring == "calibration":  # whose inputs all come from calibrating the denoiser
+            rows = denoiser.methods.values() if denoiser and self.contents.recipe else ()
+            if all(row.measuring != "calibration" for row in rows):
+                return 0
+        if method.size:
+            counts = {name: math.prod(shape) for name, shape in network.shapes().items()}
+            return method.size(network.skeleton, counts)
+        layers = partial(Layers, matmul=method.matmul)
+        return network.build(Graph(part, 20, True), Sizes(), layers).weight_bytes
 
     def stored_bytes(self, part: str) -> int:
         return self.weight_bytes(part)[self.precision_of(part)]
 
+    def has_stages(self, part: str) -> bool:
+        options = self.options
+        is_plain = self.is_for_measuring or options.target == "portable" or options.scalar_timestep
+        is_denoiser = self.contents.networks[part].role == "step"
+        return is_denoiser and options.external_data and not is_plain
+
+    def takes_adapters(self, part: str) -> bool:
+        return not self.is_for_measuring and self.contents.networks[part].role != "vae"
+
     def cfg_of(self, part: str) -> str:
-        return self.options.cfg if part in DENOISERS else "host"
+        return self.options.cfg if self.contents.networks[part].role == "step" else "host"
+
+    def variants(self, part: str) -> dict[str, "Plan"]:
+        """Return plans for graphs that suit some providers better, over the same weights."""
+        is_shared = self.options.target == "ort" and self.options.external_data
+        if self.is_for_measuring or not is_shared or part in self.schemes:
+            return {}
+        # Compilers fuse attention themselves, and would leave ONNX Runtime's node to the host.
+        variants = {"unfused": replace(self, variant="unfused")}
+        if self.precision_of(part) == "fp32":
+            variants["cpu"] = replace(self, variant="cpu")
+        if "cuda" in self.providers:
+            variants["cuda"] = replace(self, variant="cuda")
+        return variants
 
     def graph(self, part: str, sizes: Sizes | None = None) -> Graph:
-        """Without guidance, and in fp32 if it `needs_ranges`."""
+        """Build the graph without guidance. What still needs measuring is left in fp32."""
+        network, method = self.contents.networks[part], self.method(part)
         is_tuned = self.options.target != "portable"
-        fused = is_tuned and self.fused
+        fused = is_tuned and self.variant != "unfused"
         graph = Graph(part, self.options.opset, fused, staged=is_tuned, for_cuda=self.is_for_cuda)
+        layers: Callable[..., Layers] = _LAYERS[self.options.target]
+        if self.variant == "cpu" or method.providers == ["cpu"]:
+            layers = partial(CpuLayers, area=math.prod(network.sample_size(1)))
+        matmul = method.matmul
+        if method.measuring == "calibration":
+            matmul = partial(matmul, scheme=self.schemes.get(part, Scheme({}, {}, 0)))
         sizes = sizes or self._exported_sizes(part)
-        return self.contents.networks[part].build(graph, sizes, self._layers(part))
-
-    def _layers(self, part: str) -> Callable[..., Layers]:
-        network = self.contents.networks[part]
-        if network.reduces_products:
-            return self._reduced_layers(part, self.precision_of(part))
-        area = math.prod(network.sample_size(1))
-        if part in self.schemes:
-            return partial(CalibratedLayers, area=area, scheme=self.schemes[part])
-        if self.for_cpu:
-            return partial(CpuLayers, area=area)
-        return _TARGET_LAYERS[self.options.target]
-
-    def _reduced_layers(self, part: str, precision: str) -> type[Layers]:
-        is_for_cpu = precision in self.provider_limits(part)
-        layers = CUDA_LAYERS if self.is_for_cuda and not self.is_draft else LAYERS
-        return RotatedInt8Layers if is_for_cpu else layers[precision]
+        return network.build(graph, sizes, partial(layers, matmul=matmul))
 
     def trial_sizes(self, part: str) -> Sizes:
-        """The static sizes, or for a dynamic graph some odd ones."""
+        """Return the static sizes, or for a dynamic graph some odd ones."""
         sizes = self.contents.networks[part].odd_sizes
         if static := self.static:
             downscale, denoiser = self.contents.downscale, self.contents.denoiser
@@ -186,14 +173,12 @@ class Plan:
                 frames=denoiser.frames if denoiser else 1,
                 prompt_length=self.options.prompt_length,
             )
-        return dataclasses.replace(sizes, timestep=[] if self.options.scalar_timestep else None)
+        return replace(sizes, timestep=[] if self.options.scalar_timestep else None)
 
     def _exported_sizes(self, part: str) -> Sizes:
         if self.static:
             sizes = self.trial_sizes(part)
-            return (
-                sizes if self.cfg_of(part) == "host" else dataclasses.replace(sizes, batch="batch")
-            )
+            return sizes if self.cfg_of(part) == "host" else replace(sizes, batch="batch")
         if self.options.scalar_timestep:
             return Sizes(timestep=[])
         return Sizes(timestep=["timesteps"] if self.options.target == "portable" else None)
@@ -202,8 +187,8 @@ class Plan:
         contents, recipe = self.contents, self.contents.recipe
         if recipe and self.static:
             width, height = self.static.width, self.static.height
-            defaults = dataclasses.replace(recipe.defaults, width=width, height=height)
-            recipe = dataclasses.replace(recipe, defaults=defaults)
+            defaults = replace(recipe.defaults, width=width, height=height)
+            recipe = replace(recipe, defaults=defaults)
         return Manifest(
             format_version=FORMAT_VERSION,
             family=contents.family.name if contents.family else None,
@@ -239,7 +224,8 @@ def make_plan(
         _bake(contents, options)
     if not plan.providers:
         raise InputError(
-            "This model's int8 runs only on the CPU, so it conflicts with --target cuda. Use fp16."
+            f"This model's {plan.precision} doesn't run on CUDA, so it conflicts with "
+            f"--target cuda. Use {' or '.join(plan.precisions)}."
         )
     if not options.prompt_length:
         log.warning(
@@ -258,7 +244,7 @@ def make_plan(
 
 
 def _bake(contents: Contents, options: ExportOptions) -> None:
-    networks = {part: n for part, n in contents.networks.items() if not isinstance(n, Vae)}
+    networks = {part: n for part, n in contents.networks.items() if n.role != "vae"}
     shapes = {part: network.layer_shapes() for part, network in networks.items()}
     encoders = [part for part, network in networks.items() if network.role == "prompt"]
     loras = [Scaled(read_lora(path, shapes, encoders), s, s) for path, s in options.loras]
@@ -267,19 +253,19 @@ def _bake(contents: Contents, options: ExportOptions) -> None:
 
 
 def _with_precision(plan: Plan, provider: Provider) -> Plan:
-    options = plan.options
-    precision = options.plain_precision(provider)
-    is_large = any(plan.contents.networks[part].reduces_products for part in plan.parts)
-    if options.precision == "auto":
-        if is_large and precision == "fp32" and options.target != "portable":
-            precision = "int8"  # Z-Image takes 24 GB in fp32
+    precision, networks = plan.options.plain_precision(provider), plan.contents.networks
+    if plan.options.precision == "auto":
+        is_large = any(networks[part].is_large for part in plan.parts)
+        if is_large and precision == "fp32" and plan.options.target != "portable":
+            precision = "int8"
         log.info("Precision: %s (chosen for %s)", precision, provider.name)
     elif precision != "fp16" and all(precision not in plan.weight_bytes(p) for p in plan.parts):
-        able = "Z-Image's transformer and text encoder"
-        if precision == "int8":
-            able += ", and for the UNet and VAE decoder of a model that can draw"
-        raise InputError(f"--precision {precision} is for {able}. Use fp32 or fp16.")
-    return dataclasses.replace(plan, precision=precision)
+        fault = f"doesn't apply to this model's {', '.join(plan.parts)}"
+        if any(precision in plan.methods(part) for part in plan.parts):
+            fault += ": it needs layers to calibrate, in a model that can draw and whose denoiser "
+            fault += "can be calibrated too"
+        raise InputError(f"--precision {precision} {fault}. Use {' or '.join(plan.precisions)}.")
+    return replace(plan, precision=precision)
 
 
 def _static_sizes(contents: Contents, options: ExportOptions) -> StaticSizes | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortdiffusion.errors import ExportError, size_text
-from ortdiffusion.export.measure.fp16_ranges import draft_parts
+from ortdiffusion.export.measure.fp16_ranges import measuring_parts
 from ortdiffusion.export.measure.saved_inputs import helper_parts
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.runtime.model.memory_fit import loaded_bytes, precision_that_fits
@@ -32,11 +32,11 @@ class Need(NamedTuple):
 def parts_read(plan: Plan) -> list[str]:
     """Those being exported, and those that supply their real inputs."""
     recipe = plan.contents.recipe
-    drawing = recipe.needs if recipe and plan.calibrated_parts else []
-    return list(dict.fromkeys([*plan.parts, *helper_parts(plan), *draft_parts(plan), *drawing]))
+    drawing = recipe.needs if recipe and plan.parts_needing("calibration") else []
+    return list(dict.fromkeys([*plan.parts, *helper_parts(plan), *measuring_parts(plan), *drawing]))
 
 
-def check_room(plan: Plan, folder: Path, provider: Provider) -> None:
+def check_resources(plan: Plan, folder: Path, provider: Provider) -> None:
     def unmet(precision: str) -> Need | None:
         variant = dataclasses.replace(plan, precision=precision)
         needs = (*_disk(variant, folder), *_memory(variant, provider))
@@ -45,12 +45,9 @@ def check_room(plan: Plan, folder: Path, provider: Provider) -> None:
     need = unmet(plan.precision)
     if need is None:
         return
-    offered = {name for part in plan.parts for name in plan.weight_bytes(part)}
-    if plan.options.target == "portable":
-        offered -= {"int8", "int4"}
     largest = max(plan.parts, key=plan.stored_bytes)
     lighter = precision_that_fits(
-        plan.provider_limits(largest), offered, provider, lambda name: unmet(name) is None
+        plan.provider_limits(largest), plan.precisions, provider, lambda name: unmet(name) is None
     )
     choice = f"--precision {lighter} would fit; or" if lighter else "No precision would fit, so"
     raise ExportError(
@@ -60,11 +57,11 @@ def check_room(plan: Plan, folder: Path, provider: Provider) -> None:
 
 
 def _disk(plan: Plan, folder: Path) -> Iterator[Need]:
-    options, draft = plan.options, plan.draft()
+    options, measuring = plan.options, plan.for_measuring()
     helpers = helper_parts(plan)
-    written = sum(map(plan.stored_bytes, plan.parts)) + sum(map(draft.stored_bytes, helpers))
-    # The draft for measuring is deleted before the export itself is written.
-    files = {folder: max(written, sum(map(draft.stored_bytes, draft_parts(plan))))}
+    written = sum(map(plan.stored_bytes, plan.parts)) + sum(map(measuring.stored_bytes, helpers))
+    # The graphs for measuring are deleted before the export itself is written.
+    files = {folder: max(written, sum(map(measuring.stored_bytes, measuring_parts(plan))))}
     downloads: dict[Path, int] = {}
     for part in parts_read(plan):
         downloads |= plan.contents.networks[part].component.pending_downloads()
@@ -79,7 +76,7 @@ def _disk(plan: Plan, folder: Path) -> Iterator[Need]:
         what, flags = "disk", ["-o"] if folder in sizes else []
         if fetched := sum(size for path, size in sizes.items() if path in downloads):
             what, flags = f"disk, {size_text(fetched)} of it for downloads", [*flags, "HF_HOME"]
-        remedy = f"make room, or choose another disk with {' or '.join(flags or ['its path'])}"
+        remedy = f"free some, or choose another disk with {' or '.join(flags or ['its path'])}"
         free = shutil.disk_usage(_nearest_folder(next(iter(sizes)))).free
         yield Need(what, sum(sizes.values()), free, remedy)
 
@@ -93,11 +90,11 @@ def _memory(plan: Plan, provider: Provider) -> Iterator[Need]:
     host = free_memory(_HOST, with_swap=True)
     # Writing holds one tensor and its converted copy; so does a reference that streams.
     tensor = 4 * max(math.prod(shape) for each in networks for shape in each.shapes().values())
-    measuring = largest_graph(plan.draft(), draft_parts(plan), _HOST)
-    checking = largest_graph(plan, plan.calibrated_parts, _HOST)
+    measuring = largest_graph(plan.for_measuring(), measuring_parts(plan), _HOST)
+    checking = largest_graph(plan, plan.parts_needing("calibration"), _HOST)
     yield Need("memory", max(2 * tensor, measuring, checking), host, "free some")
     if plan.options.validate != "none":
-        whole = [part for part in plan.parts if not plan.contents.networks[part].reduces_products]
+        whole = [part for part in plan.parts if not plan.contents.networks[part].is_large]
         reference = max((plan.weight_bytes(part)["fp32"] for part in whole), default=0)
         yield Need("memory to validate", reference, host, "free some, or use --validate none")
     if plan.options.validate != "none" or plan.options.save_calibration:
@@ -105,7 +102,7 @@ def _memory(plan: Plan, provider: Provider) -> Iterator[Need]:
             f"memory to run on {provider.name}",
             max(
                 largest_graph(plan, plan.parts, provider),
-                largest_graph(plan.draft(), helper_parts(plan), provider),
+                largest_graph(plan.for_measuring(), helper_parts(plan), provider),
             ),
             free_memory(provider, with_swap=True),
             "free some, or write it unproven with --validate none",

@@ -6,12 +6,12 @@ and OpenVINO choose such methods themselves.
 
 import functools
 import math
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from ortdiffusion.export.graph.builder import BOOL, CONTRIB_DOMAIN, INT64, Graph
-from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.graph.builder import BOOL, CONTRIB_DOMAIN, INT64
+from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.tuned import TunedLayers
 from ortdiffusion.runtime.arrays import Array
 
@@ -38,8 +38,8 @@ def transforms(tile: int) -> tuple[Array, ...]:
 class CpuLayers(TunedLayers):
     """`area` is that of the network's usual input."""
 
-    def __init__(self, graph: Graph, root: Module, read: Callable[[str], Array], area: int) -> None:
-        super().__init__(graph, root, read)
+    def __init__(self, *arguments: Any, area: int, **named: Any) -> None:
+        super().__init__(*arguments, **named)
         self._area = float(area)  # of the present map: layers are written in the order they run
 
     def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:

@@ -5,7 +5,8 @@ measured on that, on the CPU.
 """
 
 from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, Dimensions
-from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.tuned import TunedLayers
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -93,8 +94,8 @@ class CudaLayers(TunedLayers):
             result = self.graph.fresh_name("BiasSplitGelu")
             if not self.graph.fused:
                 return self.op("Identity", Layers.geglu(self, module, x), name=result)
-            both = self.site(module, "linear", x, self.product(x, self.parameter(module, "weight")))
-            bias = self.parameter(module, "bias")
+            y = self.matmul.multiply(x, self.parameter(module, "weight"))
+            both, bias = self.site(module, "linear", x, y), self.parameter(module, "bias")
             return self.op("BiasSplitGelu", both, bias, name=result, domain=CONTRIB_DOMAIN)
 
     def _named(self, name: str, channels_first: str) -> str:

@@ -2,51 +2,31 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.graph.builder import BOOL, CONTRIB_DOMAIN, FLOAT, Dimensions, Graph, Weight
+from ortdiffusion.export.graph.builder import BOOL, FLOAT, Dimensions, Graph
+from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters, Read
 from ortdiffusion.runtime.adapters.splice import Kind, Site
-from ortdiffusion.runtime.arrays import Array
-
-Module: TypeAlias = Any  # a torch module on the meta device
 
 RMS_NORM = "SimplifiedLayerNormalization"  # ONNX Runtime's, though in the standard domain
 _MASKED = -1e9
 
 
-class Layers:
-    """Writes the layers of `root` into `graph`. `read` gives a parameter's values by name."""
+class Layers(Parameters):
+    """Writes the layers of `root`. A subclass suits a target, and `matmul` sets the precision."""
 
     channel_axis: ClassVar[int] = 1  # of a feature map
 
-    def __init__(self, graph: Graph, root: Module, read: Callable[[str], Array]) -> None:
-        self.graph, self.op = graph, graph.op
-        self.used: set[str] = set()  # the parameters that have found a place
-        self._read = read
-        self._names = {module: name for name, module in root.named_modules()}
-
-    def inside(self, module: Module, precise: bool = False) -> AbstractContextManager[None]:
-        return self.graph.scope(self._names[module], precise)
-
-    def name_of(self, module: Module) -> str:
-        return str(self._names[module])
-
-    def take(self, module: Module, attribute: str) -> tuple[str, Weight]:
-        """A parameter and its name, for the caller to store in some form."""
-        name = f"{self._names[module]}.{attribute}".removeprefix(".")
-        self.used.add(name)
-        return name, Weight(
-            tuple(getattr(module, attribute).shape), FLOAT, lambda: self._read(name)
-        )
-
-    def parameter(self, module: Module, attribute: str, trailing_axes: int = 0) -> str:
-        name, weight = self.take(module, attribute)
-        return self.graph.weight(name, weight.reshaped((*weight.shape, *[1] * trailing_axes)))
+    def __init__(
+        self, graph: Graph, root: Module, read: Read, matmul: Callable[..., Matmul] = Matmul
+    ) -> None:
+        super().__init__(graph, root, read)
+        self.matmul = matmul(self)
+        self.embedding, self.attention = self.matmul.embedding, self.matmul.attention
 
     def site(self, module: Module, kind: Kind, x: str, y: str, **details: Any) -> str:
         """Note where a LoRA for this layer would read and add."""
@@ -55,28 +35,13 @@ class Layers:
         return y
 
     def linear(self, module: Module, x: str) -> str:
-        """Also for a 1 x 1 convolution, on tokens."""
-        return self.site(module, "linear", x, self._linear(module, x))
-
-    def _linear(self, module: Module, x: str) -> str:
-        with self.inside(module):
-            name, weight = self.take(module, "weight")
-            x = self.product(x, self.graph.weight(name, weight.reshaped(weight.shape[:2])))
-            return x if module.bias is None else self.op("Add", x, self.parameter(module, "bias"))
+        """Write a linear layer, or a 1 x 1 convolution, on tokens."""
+        return self.site(module, "linear", x, *self.matmul.linear(module, x))
 
     def geglu(self, module: Module, x: str) -> str:
         both, width = self.linear(module, x), module.out_features // 2
         values, gate = (self.op("Slice", both, [at], [at + width], [2]) for at in (0, width))
         return self.op("Mul", values, self.activation("gelu", gate))
-
-    def product(self, x: str, name: str) -> str:
-        """`x` times a weight that is still in torch's layout, [out, in]."""
-        weight = self.graph.weights[name]
-        self.graph.weight(name, weight.mapped(np.transpose, shape=weight.shape[::-1]))
-        return self.op("MatMul", x, name)
-
-    def embedding(self, module: Module, ids: str) -> str:
-        return self.op("Gather", self.parameter(module, "weight"), ids)
 
     def sinusoids(self, times: str, width: int, shift: float = 0, cos_first: bool = True) -> str:
         half = width // 2
@@ -93,7 +58,8 @@ class Layers:
 
     def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
         pads = pads or [*module.padding, *module.padding]
-        return self._conv_site(module, "conv", x, self._conv(module, x, pads), pads)
+        y = self.matmul.conv(module, x, pads) or self._conv(module, x, pads)
+        return self._conv_site(module, "conv", x, y, pads)
 
     def upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
         y = self._upsampled_conv(module, x, sides)
@@ -175,49 +141,6 @@ class Layers:
         gate = self.op("Add", self.op("Erf", self.op("Div", x, math.sqrt(2))), 1.0)
         return self.op("Mul", self.op("Mul", x, gate), 0.5)
 
-    def attention(
-        self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
-    ) -> str:
-        """On [batch, tokens, heads * width]. Fused or not, the result has the same name."""
-        return self._attend(query, key, value, heads, width, bias, is_scaled=False)
-
-    def _attend(
-        self,
-        query: str,
-        key: str,
-        value: str,
-        heads: int,
-        width: int,
-        bias: str | None,
-        is_scaled: bool,
-    ) -> str:
-        name = self.graph.fresh_name("attention")
-        if self.graph.fused:
-            optional = [] if bias is None else ["", "", bias]
-            return self.op(
-                "MultiHeadAttention",
-                *(query, key, value, *optional),
-                name=name,
-                domain=CONTRIB_DOMAIN,
-                num_heads=heads,
-                scale=1.0 if is_scaled else None,
-            )
-
-        def by_head(x: str, order: list[int]) -> str:
-            return self.op("Transpose", self.op("Reshape", x, [0, 0, heads, width]), perm=order)
-
-        with self.graph.scope(name):
-            query, key = by_head(query, [0, 2, 1, 3]), by_head(key, [0, 2, 3, 1])
-            scores = self.op("MatMul", query, key, name=scores_of(name))
-            if not is_scaled:
-                scores = self.op("Mul", scores, width**-0.5)
-            if bias is not None:
-                scores = self.op("Add", scores, bias)
-            shares = self.op("Softmax", scores, axis=-1)
-            mixed = self.op("MatMul", shares, by_head(value, [0, 2, 1, 3]))
-            merged = self.op("Transpose", mixed, perm=[0, 2, 1, 3])
-            return self.op("Reshape", merged, [0, 0, heads * width], name=name)
-
     def mask(self, hidden: str) -> str:
         """The attention bias that hides the keys where this is true."""
         return self.op("Mul", self.op("Cast", hidden, to=FLOAT), _MASKED)
@@ -258,9 +181,5 @@ class Layers:
         return self.graph.upsample(x, sides)
 
     def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
-        return self._conv(module, self.upsample(x, sides), [*module.padding, *module.padding])
-
-
-def scores_of(attention: str) -> str:
-    """The name of an unfused attention's raw scores, which the fused one never shows."""
-    return f"{attention}/scores"
+        x, pads = self.upsample(x, sides), [*module.padding, *module.padding]
+        return self.matmul.conv(module, x, pads) or self._conv(module, x, pads)

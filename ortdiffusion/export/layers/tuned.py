@@ -6,22 +6,16 @@ from itertools import product
 
 import numpy as np
 
-from ortdiffusion.export.graph.builder import Upsampler, Weight
-from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.graph.builder import Upsampler
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.request.request import MAX_SIDE
 
-HALVES = (".values", ".gate")
 _PADDING = np.array([-1], np.int32)  # a row and a column of zeros are appended to the map
 # Where each row of an upsampled map comes from, starting one before the first. A table can be
 # sliced on a GPU, where arithmetic on shapes would run on the host and rule out CUDA graphs.
 _SOURCES = np.arange(-1, MAX_SIDE + 1, dtype=np.int32) // 2
-
-
-def half_of(weight: Weight, index: int) -> Weight:
-    """One half of a parameter's outputs."""
-    shape = (weight.shape[0] // 2, *weight.shape[1:])
-    return weight.mapped(lambda values: np.split(values, 2)[index], shape=shape)
 
 
 def _tap(row: int, column: int) -> Callable[[Array], Array]:
@@ -30,39 +24,20 @@ def _tap(row: int, column: int) -> Callable[[Array], Array]:
 
 class TunedLayers(Layers):
     def geglu(self, module: Module, x: str) -> str:
+        # Two matmuls, so that no copy has to split their result.
         half = module.out_features // 2
         values, gate = (
             self.site(module, "linear", x, y, rows=[index * half, (index + 1) * half])
-            for index, y in enumerate(self.halves(module, x))
+            for index, y in enumerate(self.matmul.linear(module, x, (".values", ".gate")))
         )
         return self.op("Mul", values, self.activation("gelu", gate))
-
-    def halves(self, module: Module, x: str) -> list[str]:
-        """Two products, so that no copy has to split their result."""
-
-        def stored(attribute: str, index: int) -> str:
-            name, weight = self.take(module, attribute)
-            return self.graph.weight(name + HALVES[index], half_of(weight, index))
-
-        with self.inside(module):
-            return [
-                self.op("Add", self.product(x, stored("weight", index)), stored("bias", index))
-                for index in range(2)
-            ]
-
-    def to_pixels(self, x: str) -> str:
-        """A map as [batch, height, width, channels]."""
-        return self.op("Transpose", x, perm=[0, 2, 3, 1])
-
-    def from_pixels(self, x: str) -> str:
-        return self.op("Transpose", x, perm=[0, 3, 1, 2])
 
     def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
         """Multiplies by each of the nine taps before upsampling, which is a quarter of the work."""
         source, given_sides = x, sides
         sides = sides or self.op("Mul", self.sides(x), 2)
         rows, columns = (self._sources(self.op("Slice", sides, [n], [n + 1])) for n in range(2))
-        x = self.op("Pad", self.to_pixels(x), [0, 0, 0, 0, 0, 1, 1, 0])
+        x = self.op("Pad", self.op("Transpose", x, perm=[0, 2, 3, 1]), [0, 0, 0, 0, 0, 1, 1, 0])
         name, weight = self.take(module, "weight")
 
         taps = {
@@ -86,7 +61,7 @@ class TunedLayers(Layers):
 
             across = (reduce(add, (tap(row, column) for column in range(3))) for row in range(3))
             down = (self.op("Gather", line, rows[row], axis=1) for row, line in enumerate(across))
-            return self.from_pixels(reduce(add, down))
+            return self.op("Transpose", reduce(add, down), perm=[0, 3, 1, 2])
 
         step = self.channels_at_once(module)
         pieces = [some_channels(at, at + step) for at in range(0, module.out_channels, step)]

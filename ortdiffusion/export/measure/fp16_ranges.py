@@ -11,7 +11,7 @@ import onnx
 from ortdiffusion.export.graph.writer import write_graph
 from ortdiffusion.export.output.parts import write_part
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.export.precision.peaks import report_peaks
+from ortdiffusion.export.precision.fp16 import report_peaks
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.export.reference.trials import PROMPTS, trial_inputs, trial_request
 from ortdiffusion.manifest import GRAPH_FILE
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 _STEPS = 4
 
 
-def draft_parts(plan: Plan) -> list[str]:
+def measuring_parts(plan: Plan) -> list[str]:
     """The parts that measuring writes, and deletes again."""
-    parts, recipe = list(filter(plan.needs_ranges, plan.parts)), plan.contents.recipe
+    parts, recipe = plan.parts_needing("ranges"), plan.contents.recipe
     if recipe is None or all(part.startswith("text_encoder") for part in parts):
         return parts
     return list(dict.fromkeys([*recipe.needs, *parts]))
@@ -31,15 +31,19 @@ def draft_parts(plan: Plan) -> list[str]:
 
 def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
     """For each fp16 part, the largest magnitude of every value and weight."""
-    parts = [part for part in plan.parts if plan.needs_ranges(part)]
+    parts = plan.parts_needing("ranges")
     if not parts:
         return {}
     log.info("Measuring activation ranges in fp32")
     # Unfused, to show attention's scores. Values have the same names as in the final graph.
-    draft = dataclasses.replace(plan.draft(plan.options.target, fused=False), static=None)
+    measuring = dataclasses.replace(
+        plan.for_measuring(plan.options.target), variant="unfused", static=None
+    )
     folder, inputs = scratch / "fp32", scratch / "inputs"
-    recipe, needed = plan.contents.recipe, draft_parts(plan)
-    draft.manifest({part: write_part(draft, part, folder, {}) for part in needed}).write(folder)
+    recipe, needed = plan.contents.recipe, measuring_parts(plan)
+    measuring.manifest({part: write_part(measuring, part, folder, {}) for part in needed}).write(
+        folder
+    )
 
     if recipe and set(recipe.needs) <= set(needed):
         # `trailing` starts at full noise, and four steps of it cover the whole range of timesteps.
@@ -61,18 +65,20 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
         np.savez(
             inputs / part / "made-up.npz",
             allow_pickle=False,
-            **trial_inputs(draft, part, {}),
+            **trial_inputs(measuring, part, {}),
         )
         if not part.startswith("text_encoder"):
             log.warning("A bare %s can't run real steps: ranges come from random inputs.", part)
 
-    peaks = {part: _peaks(draft, part, folder / part, inputs / part, scratch) for part in parts}
+    peaks = {part: _peaks(measuring, part, folder / part, inputs / part, scratch) for part in parts}
     shutil.rmtree(folder)
     return peaks
 
 
-def _peaks(draft: Plan, part: str, folder: Path, inputs: Path, scratch: Path) -> dict[str, float]:
-    graph = draft.graph(part)
+def _peaks(
+    measuring: Plan, part: str, folder: Path, inputs: Path, scratch: Path
+) -> dict[str, float]:
+    graph = measuring.graph(part)
     names = report_peaks(graph)
     stored = onnx.load(folder / GRAPH_FILE, load_external_data=False).graph.initializer
     probe = folder / "peaks.onnx"

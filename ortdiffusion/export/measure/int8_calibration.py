@@ -50,7 +50,7 @@ _DETAIL = 0.3
 
 
 def calibrate(plan: Plan) -> dict[str, Selection]:
-    parts, networks = plan.calibrated_parts, plan.contents.networks
+    parts, networks = plan.parts_needing("calibration"), plan.contents.networks
     if not parts:
         return {}
     log.info("Calibrating int8 on real steps")
@@ -90,7 +90,7 @@ def _calibrate_unet(plan: Plan, unet: Selection) -> tuple[list[torch.Tensor], li
             latents, cases = draw(number, spacing, watched[-1] if watched else None)
             watched.append(latents)
             calls += [case.inputs for case in cases]
-    if "unet" in plan.calibrated_parts:
+    if "unet" in plan.parts_needing("calibration"):
         picked = [calls[n] for n in np.linspace(0, len(calls) - 1, _PROBE_ROWS).astype(int)]
         unet.choose({name: np.stack([call[name][-1] for call in picked]) for name in calls[0]})
     runs = [draw(number, "linspace", None) for number in range(len(watched), len(requests))]

@@ -3,11 +3,11 @@
 import torch
 
 from ortdiffusion.errors import ExportError
-from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.measure.int8_sensitivity import squared_errors
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.streaming import streamed
-from ortdiffusion.export.precision.int8.layers import Scheme
+from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.int8.rounding import candidates
 from ortdiffusion.export.precision.int8.statistics import Watch
 from ortdiffusion.export.reference.cases import Case
@@ -70,7 +70,7 @@ class Selection:
             tensors[name] = tensors[name][..., :side, :side].clone().requires_grad_()
 
         def run() -> torch.Tensor:
-            (output,) = self._network.run_stock(self.module, tensors).values()
+            (output,) = self._network.run_reference(self.module, tensors).values()
             return output
 
         errors = squared_errors(self.module, run, self._kinds, self.watch.ranges)

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
-from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.precision.int8.rounding import Kind, round_layer
 from ortdiffusion.export.precision.int8.statistics import Ranges, channels_last
 

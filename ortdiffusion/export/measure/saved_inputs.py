@@ -77,7 +77,7 @@ def record_calibration(
     cast, recorded = scratch / "whole", scratch / "calibration"
     link_files(folder, cast, skip={MANIFEST_FILE})
     missing = [part for part in helper_parts(plan) if part not in manifest.parts]
-    helpers = {part: write_part(plan.draft(), part, cast, {}) for part in missing}
+    helpers = {part: write_part(plan.for_measuring(), part, cast, {}) for part in missing}
     whole = {name: dataclasses.replace(p, has_stages=False) for name, p in manifest.parts.items()}
     dataclasses.replace(manifest, parts=whole | helpers).write(cast)
     prompts = calibration_prompts(plan.options)

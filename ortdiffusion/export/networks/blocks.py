@@ -1,6 +1,7 @@
 """The blocks that diffusers' UNets and VAEs are made of."""
 
-from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
 
 
 class Context:

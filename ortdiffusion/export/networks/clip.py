@@ -8,8 +8,9 @@ import transformers
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.graph.builder import BOOL, INT32, INT64
-from ortdiffusion.export.layers.plain import Layers, Module
-from ortdiffusion.export.networks.network import Sizes
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Spell, open_clip
@@ -126,7 +127,7 @@ class ClipText(TextEncoder):
     def loader_options(self) -> dict[str, Any]:
         return {"config": self.skeleton.config, **super().loader_options()}
 
-    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         model: Module = getattr(module, "text_model", module)
         result = model(inputs["input_ids"].long(), output_hidden_states=True)
         stack = torch.stack(result.hidden_states[-MAX_CLIP_SKIP:], dim=1)

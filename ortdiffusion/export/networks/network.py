@@ -2,19 +2,21 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
 
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.graph.builder import Dimensions, Graph
-from ortdiffusion.export.layers.plain import Layers, Module
-from ortdiffusion.export.networks.streaming import filled
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.networks.streaming import filled, streamed
+from ortdiffusion.export.precision.methods import FLOATS, Method
 from ortdiffusion.export.sources.fine_tune import Overlay
 from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.source import Component
@@ -26,6 +28,8 @@ from ortdiffusion.export.sources.weights.quantisation import check_config
 from ortdiffusion.manifest import Role
 from ortdiffusion.runtime.adapters.lora import Factors
 from ortdiffusion.runtime.arrays import Array
+
+TorchTensors: TypeAlias = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,10 @@ class Network(ABC):
     unread_prefixes: tuple[str, ...] = ()
     # Patterns for the tensors that published files hold beside its parameters.
     unused_tensors: tuple[str, ...] = ()
-    # Whether its work is nearly all products with weights, so that a precision applies to those.
-    reduces_products: ClassVar[bool] = False
+    # How it is written at each precision that it can have.
+    methods: Mapping[str, Method] = FLOATS
+    # Whether fp32 may not fit in memory. It then defaults to int8, and its reference streams.
+    is_large: ClassVar[bool] = False
     # Validation's shape for a dynamic graph, which no default shares.
     odd_sizes = Sizes(batch=3, sequence=19, latent_height=17, latent_width=11)
 
@@ -101,8 +107,10 @@ class Network(ABC):
     def interface(self) -> dict[str, int]:
         """See `manifest.Part.interface`."""
 
-    def load_stock(self) -> Module:
+    def load_reference(self) -> Module:
         """The library's module with its weights, loaded the library's way where that can be."""
+        if self.is_large:
+            return streamed(self.make_skeleton, self.read)
         if self.overlay or self.lora or self._reading_alterations:
             return filled(self.make_skeleton, self.read)
         return type(self.skeleton).from_pretrained(self.component.folder, **self.loader_options())
@@ -111,7 +119,7 @@ class Network(ABC):
         return {"dtype": torch.float32, **self.component.loader_options()}
 
     @abstractmethod
-    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         """The stock module's results, under the graph's names."""
 
     @property
@@ -144,7 +152,7 @@ class Network(ABC):
         self.component.is_replaced = self.overlay.is_whole
 
     def alterations(self) -> list[str]:
-        """How the weights that `load_stock` gives differ from the library's own loading."""
+        """How the weights that `load_reference` gives differ from the library's own loading."""
         changes = list(self.component.source.alterations.get(self.component.subfolder, []))
         if not self.component.is_replaced:
             changes += self._reading_alterations

@@ -5,17 +5,17 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
 import transformers
 
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.graph.builder import FLOAT, INT32
-from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotation, signed
-from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.networks.streaming import streamed
+from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.z_transformer import CAPTION_LENGTH, check_caption_length
+from ortdiffusion.export.precision.methods import LARGE_ENCODER
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Spell, llama_cpp_qwen3
 from ortdiffusion.manifest import Tokenization
@@ -28,7 +28,8 @@ _AWKWARD_PROMPTS = ("", " a dog\n", "<think>a</think> /no_think")
 class Qwen3Text(TextEncoder):
     class_names = ("Qwen3ForCausalLM", "Qwen3Model")
     tokenizer_class = "Qwen2Tokenizer"
-    reduces_products = True
+    methods = LARGE_ENCODER
+    is_large = True
     unused_tensors = (r"^(lm_head|output)\.weight$", "^logit_scale$", r"\.inv_freq$")
 
     def __init__(self, component: Component, tokenizer_folder: Path) -> None:
@@ -130,9 +131,6 @@ class Qwen3Text(TextEncoder):
         relative: Array = values / np.maximum(np.linalg.norm(expected, axis=-1), 1e-30)[..., None]
         return relative
 
-    def load_stock(self) -> Module:
-        return streamed(self.make_skeleton, self.read)
-
-    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         result = module(inputs["input_ids"].long(), output_hidden_states=True, use_cache=False)
         return {"prompt_embeds": result.hidden_states[-2]}

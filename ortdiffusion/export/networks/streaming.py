@@ -2,15 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
 import accelerate
 import torch
 
-from ortdiffusion.export.layers.plain import Module
-from ortdiffusion.runtime.arrays import Array
-
-Read: TypeAlias = Callable[[str], Array]
+from ortdiffusion.export.layers.matmul import Module, Read
 
 
 def filled(make: Callable[[], Module], read: Read) -> Module:

@@ -6,10 +6,12 @@ import diffusers
 import numpy as np
 import torch
 
-from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks import blocks
 from ortdiffusion.export.networks.denoiser import Denoiser
-from ortdiffusion.export.networks.network import Sizes
+from ortdiffusion.export.networks.network import Sizes, TorchTensors
+from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Spell, original_unet
 from ortdiffusion.runtime.arrays import Array, Tensors
@@ -39,6 +41,7 @@ class UNet(Denoiser):
     class_names = ("UNet2DConditionModel",)
     own_options = (*Denoiser.own_options, "prediction_type")
     is_convolutional = True
+    methods = FLOATS | CALIBRATED
 
     def __init__(self, component: Component, time_id_count: int = 6) -> None:
         self._time_id_count = time_id_count
@@ -166,7 +169,7 @@ class UNet(Denoiser):
         given |= {"sample": sample, "timestep": timestep.expand(len(sample))}
         return {name: each.float().numpy() for name, each in given.items() if torch.is_tensor(each)}
 
-    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         inputs = dict(inputs)
         added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
         return {"out_sample": module(**inputs, added_cond_kwargs=added).sample}

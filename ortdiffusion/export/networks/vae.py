@@ -4,9 +4,12 @@ import diffusers
 import numpy as np
 import torch
 
-from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks import blocks
-from ortdiffusion.export.networks.network import Network, Sizes
+from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
+from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS
+from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Spell, original_vae
 from ortdiffusion.runtime.arrays import Array
 
@@ -31,6 +34,12 @@ class Vae(Network):
     is_convolutional = True
     unused_tensors = (r"^loss\.",)  # the discriminator that it was trained against
 
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        # Only where the file says so: diffusers assumes it of every VAE.
+        if component.config.get("force_upcast") is True and not self.is_tiny:
+            self.methods = {name: each for name, each in self.methods.items() if name != "fp16"}
+
     @property
     def is_tiny(self) -> bool:
         return self.component.class_name == "AutoencoderTiny"
@@ -42,11 +51,6 @@ class Vae(Network):
     @property
     def downscale(self) -> int:
         return 1 << (len(self.skeleton.config.block_out_channels) - 1)
-
-    @property
-    def needs_fp32(self) -> bool:
-        """Only where the file says so: diffusers assumes it of every VAE."""
-        return self.component.config.get("force_upcast") is True and not self.is_tiny
 
     def make_skeleton(self) -> Module:
         config = self.component.config
@@ -74,6 +78,7 @@ class Vae(Network):
 
 class VaeDecoder(Vae):
     foreign_prefixes = ("encoder.", "quant_conv.")
+    methods = FLOATS | CALIBRATED
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         vae, decoder = self.skeleton, self.skeleton.decoder
@@ -104,7 +109,7 @@ class VaeDecoder(Vae):
         with layers.graph.scope("reserve", precise=True):
             return layers.op("Gather", layers.op("Expand", latents, [copies, 1, 1, 1, 1]), 0)
 
-    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         return {"sample": module.decode(inputs["latent_sample"]).sample}
 
 
@@ -131,7 +136,7 @@ class VaeEncoder(Vae):
     def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
         return rng.uniform(-1, 1, shape).astype(np.float32)
 
-    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         encoded = module.encode(inputs["sample"])
         if not self.is_tiny:
             return {"latent_parameters": encoded.latent_dist.parameters}

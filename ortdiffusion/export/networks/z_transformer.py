@@ -9,15 +9,16 @@ import torch
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.graph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
-from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotation
 from ortdiffusion.export.networks import z_tokens
 from ortdiffusion.export.networks.denoiser import Denoiser
-from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.networks.streaming import streamed
+from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.z_tokens import TOKEN_MULTIPLE, Patches
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
+from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Spell, comfy_z_image
 from ortdiffusion.runtime.arrays import Array, Tensors
@@ -56,7 +57,8 @@ class ZTransformer(Denoiser):
     class_names = ("ZImageTransformer2DModel",)
     own_options = (*Denoiser.own_options, "frames", "patch_size", "f_patch_size", "prompt_length")
     has_attention_bias = True
-    reduces_products = True
+    methods = LARGE_DENOISER
+    is_large = True
     unused_tensors = (r"^norm_final\.weight$",)  # ComfyUI's class has it, and never runs it
 
     def __init__(self, component: Component, options: ExportOptions) -> None:
@@ -254,8 +256,8 @@ class ZTransformer(Denoiser):
             return rng.integers(1, TOKEN_MULTIPLE, shape, np.int32)
         return super().made_up_input(name, shape, rng)
 
-    def load_stock(self) -> Module:
-        module = streamed(self.make_skeleton, self.read)
+    def load_reference(self) -> Module:
+        module = super().load_reference()
         patch = {"patch_size": self._side, "f_patch_size": self._depth}
         module.register_forward_pre_hook(
             lambda _, positional, named: (positional, named | patch), with_kwargs=True
@@ -267,7 +269,7 @@ class ZTransformer(Denoiser):
         names = ("latent_model_input", "timestep", "prompt_embeds")
         return {n: rows[0][None].numpy() for n, rows in zip(names, positional, strict=True)}
 
-    def run_stock(self, module: Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         latents, captions = list(inputs["latent_model_input"]), list(inputs["prompt_embeds"])
         if "prompt_length" in inputs:
             captions = [c[:n] for c, n in zip(captions, inputs["prompt_length"], strict=True)]

@@ -19,11 +19,9 @@ from ortdiffusion.export.passes.slim import slim
 from ortdiffusion.export.passes.stages import cut_into_stages
 from ortdiffusion.export.passes.upsampling import with_plain_upsamplers
 from ortdiffusion.export.plan import Plan, check_fits_inline
-from ortdiffusion.export.precision.fp16 import to_fp16
-from ortdiffusion.export.precision.fp16_io import narrow_io
+from ortdiffusion.export.precision.fp16 import narrow_io, to_fp16
 from ortdiffusion.manifest import (
     DATA_FILE,
-    DENOISERS,
     GRAPH_FILE,
     GUIDED_GRAPH_FILE,
     LAYERS_FILE,
@@ -64,7 +62,7 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         static_length = plan.static.sequence_length if plan.static else None
         tokenization = write_tokenizer(network, folder / name, static_length)
     label = network.component.source.label
-    if part in DENOISERS and options.checkpoint:
+    if network.role == "step" and options.checkpoint:
         label += f" + {Path(options.checkpoint).name}"
     if network.lora:
         label += "".join(f" + {Path(path).name}:{scale:g}" for path, scale in options.loras)
@@ -93,7 +91,7 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
 def _final_graph(plan: Plan, part: str, peaks: dict[str, float]) -> tuple[Graph, int]:
     """With the number of nodes that were too large for fp16."""
     graph, native_io = plan.graph(part), plan.options.io_dtype == "native"
-    if plan.needs_ranges(part):
+    if plan.method(part).measuring == "ranges":
         return graph, to_fp16(graph, peaks, native_io)
     if plan.precision_of(part) == "fp16" and native_io:
         narrow_io(graph)
@@ -107,7 +105,7 @@ def _all_models(
     models = _whole_and_stages(plan, part, graph)
     for name, variant in plan.variants(part).items():
         other, _ = _final_graph(variant, part, peaks)
-        if variant.for_cuda:
+        if variant.is_for_cuda:
             with_plain_upsamplers(other)
         if other.nodes != graph.nodes:
             others = _whole_and_stages(variant, part, other).items()

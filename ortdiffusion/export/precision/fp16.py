@@ -4,16 +4,17 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from ortdiffusion.export.graph.builder import FLOAT, FLOAT16, Graph
-from ortdiffusion.export.layers.plain import scores_of
+from ortdiffusion.export.layers.matmul import scores_of
 
-# Other prompts and sizes peak higher than the measured ones, and so do a product's partial sums.
+# Other prompts and sizes peak higher than the measured ones, and so do a matmul's partial sums.
 HEADROOM = 8
 SAFE_PEAK = float(np.finfo(np.float16).max) / HEADROOM
+PEAKS_OUTPUT = "peaks"
 _FP32_SCALES = ("Resize", "GroupNorm")  # their kernels take all but the first input in float32
 
 
 def to_fp16(graph: Graph, peaks: dict[str, float], native_io: bool) -> int:
-    """Convert in place, given each value's largest magnitude. Returns how many nodes that saved."""
+    """Convert in place, given each value's largest magnitude. Return how many nodes stay fp32."""
 
     def is_large(name: str) -> bool:
         return not peaks.get(name, 0) < SAFE_PEAK
@@ -26,13 +27,13 @@ def to_fp16(graph: Graph, peaks: dict[str, float], native_io: bool) -> int:
         for name in floats & graph.inputs.keys() - graph.precise:
             graph.dtypes[name] = FLOAT if is_large(name) else FLOAT16
     wanted: dict[str, int] = {}
-    saved = 0
+    kept = 0
     for node in graph.nodes:
         if node.name in graph.outputs:
             is_half = native_io and not needs_range(node)
         else:
             is_half = node.name not in graph.precise and not needs_range(node)
-            saved += node.name not in graph.precise and not is_half and node.name in floats
+            kept += node.name not in graph.precise and not is_half and node.name in floats
         wanted[node.name] = FLOAT16 if is_half else FLOAT
 
     nodes, graph.nodes = graph.nodes, []
@@ -44,7 +45,7 @@ def to_fp16(graph: Graph, peaks: dict[str, float], native_io: bool) -> int:
         if node.name in floats:
             graph.dtypes[node.name] = wanted[node.name]
         graph.nodes.append(node)
-    return saved
+    return kept
 
 
 def _as_type(graph: Graph, name: str, dtype: int) -> str:
@@ -60,3 +61,44 @@ def _as_type(graph: Graph, name: str, dtype: int) -> str:
         else:
             graph.nodes.append(helper.make_node("Cast", [name], [converted], converted, to=dtype))
     return converted
+
+
+def narrow_io(graph: Graph) -> None:
+    """Put fp16 inputs and outputs around a graph that is fp32 between its matmuls, in place."""
+    wide = {
+        name: f"{name}/fp32"
+        for name in graph.inputs
+        if graph.dtypes[name] == FLOAT and name not in graph.precise
+    }
+    for node in graph.nodes:
+        if node.op_type != "Shape":
+            node.input[:] = [wide.get(name, name) for name in node.input]
+        if node.name in graph.outputs:
+            node.CopyFrom(helper.make_node("Cast", node.input, node.output, node.name, to=FLOAT16))
+    graph.nodes[:0] = [helper.make_node("Cast", [n], [w], w, to=FLOAT) for n, w in wide.items()]
+    graph.dtypes |= dict.fromkeys([*wide, *graph.outputs], FLOAT16)
+
+
+def report_peaks(graph: Graph) -> list[str]:
+    """Make each value's largest magnitude the graph's only output. Return the values' names."""
+    names: list[str] = []
+    nodes, graph.nodes = graph.nodes, []
+
+    def watch(name: str) -> None:
+        # Right after its value, so that the value can be freed as early as it always was.
+        if graph.dtypes[name] == FLOAT:
+            names.append(name)
+            with graph.scope(f"peak/{name}"):
+                peak = graph.op("ReduceMax", graph.op("Abs", name), keepdims=0)
+                graph.op("Reshape", peak, [1], name=f"peak/{name}")
+
+    for name in graph.inputs:
+        watch(name)
+    for node in nodes:
+        graph.nodes.append(node)
+        watch(node.name)
+    sources = [f"peak/{name}" for name in names]
+    graph.nodes.append(helper.make_node("Concat", sources, [PEAKS_OUTPUT], PEAKS_OUTPUT, axis=0))
+    graph.dtypes[PEAKS_OUTPUT] = FLOAT
+    graph.outputs = {PEAKS_OUTPUT: [len(names)]}
+    return names

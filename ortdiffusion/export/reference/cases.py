@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from ortdiffusion.export.graph.builder import UINT8
-from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.diffusers_pipeline import (
     stock_embeddings,
@@ -51,7 +51,7 @@ def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
     with torch.no_grad():
         if request is None or contents.recipe is None:
             (part,) = plan.parts
-            add_cases(part, contents.networks[part].load_stock())
+            add_cases(part, contents.networks[part].load_reference())
         else:
             (embeddings,) = stock_embeddings(plan, [request], add_cases)
             release_memory()
@@ -67,7 +67,7 @@ def _denoise(
 ) -> torch.Tensor:
     denoiser = plan.contents.denoiser
     assert denoiser is not None
-    stock = denoiser.load_stock()
+    stock = denoiser.load_reference()
     latents, calls = stock_latents(plan, stock, request, embeddings)
     # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
     picked = [(calls[0], -1), (calls[len(calls) // 2], 0), (calls[-1], -1)]
@@ -80,7 +80,7 @@ def _denoise(
 def _decode(plan: Plan, latents: torch.Tensor, reference: Reference) -> None:
     from diffusers.image_processor import VaeImageProcessor
 
-    vae = plan.contents.networks["vae_decoder"].load_stock()
+    vae = plan.contents.networks["vae_decoder"].load_reference()
     pixels = vae.decode(latents).sample
     reference.image = VaeImageProcessor().postprocess(pixels.nan_to_num())[0]
     reference.cases += _cases(plan, "vae_decoder", vae, {"latent_sample": latents.numpy()})
@@ -90,7 +90,7 @@ def _decode(plan: Plan, latents: torch.Tensor, reference: Reference) -> None:
 def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
     def stock(inputs: Tensors) -> Tensors:
         tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
-        outputs = plan.contents.networks[part].run_stock(module, tensors)
+        outputs = plan.contents.networks[part].run_reference(module, tensors)
         return {name: values.numpy() for name, values in outputs.items()}
 
     inputs = trial_inputs(plan, part, real)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.manifest import Recipe
@@ -22,7 +22,7 @@ def stock_embeddings(
     family, modules = plan.contents.family, {}
     assert family is not None
     for part, encoder in family.text_encoders.items():
-        modules[part] = encoder.load_stock()
+        modules[part] = encoder.load_reference()
         on_load(part, modules[part])
         tokenizer = copy.copy(encoder.tokenizer)
         tokenizer.model_max_length = plan.static.sequence_length if plan.static else encoder.length
@@ -86,7 +86,7 @@ def _hints(plan: Plan, request: dict[str, Any], known: torch.Tensor | None) -> t
     encoder, recipe = plan.contents.networks["vae_encoder"], plan.contents.recipe
     assert isinstance(encoder, Vae) and recipe is not None
     blank = {"sample": torch.zeros(1, 3, request["height"], request["width"])}
-    (parameters,) = encoder.run_stock(encoder.load_stock(), blank).values()
+    (parameters,) = encoder.run_reference(encoder.load_reference(), blank).values()
     latents = parameters[:, : encoder.channels]
     if not encoder.is_tiny:
         scale, shift = _scale_and_shift(recipe)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.layers.matmul import Module
 
 INT4_NOISE = 0.09  # the relative error of normal weights, rounded to 16 levels in blocks of 32
 

@@ -230,7 +230,7 @@ def test_a_checkpoint_and_a_tiny_vae_replace_graphs(z_image, folder, tmp_path):
         ({"static": True, "frames": 2}, "an image has one"),
         ({"static": True, "frames": 3, "f_patch_size": 2}, "multiple of"),
         ({"precision": "int4", "target": "portable"}, "conflicts"),
-        ({"precision": "int4", "only": "vae_decoder"}, "is for Z-Image's transformer"),
+        ({"precision": "int4", "only": "vae_decoder"}, "model's vae_decoder. Use fp32"),
         ({"precision": "bf16", "provider": "cpu"}, "runs on cuda"),
         ({"precision": "bf16", "io_dtype": "native"}, "conflicts"),
         ({"only": "unet"}, "has no unet"),
@@ -245,7 +245,7 @@ def test_conflicts_are_refused(z_image, options, message):
 def test_its_flags_and_other_families_do_not_mix(z_image, small):
     with pytest.raises(InputError, match="--patch-size has no effect on a model of the sd family"):
         export_model(small("sd15"), "out", patch_size=2)
-    with pytest.raises(InputError, match="is for Z-Image"):
+    with pytest.raises(InputError, match=r"int4 doesn't apply.* Use fp32 or fp16 or int8"):
         export_model(small("sd15"), "out", precision="int4")
     with pytest.raises(ModelError, match="4 latent channels"):
         export_model(z_image, "out", vae=small("sd15") / "vae")

@@ -1,5 +1,6 @@
 """Calibrated int8, for UNets and VAE decoders."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import ExportError, InputError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.graph.builder import Graph
+from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.measure import int8_selection
 from ortdiffusion.export.precision.int8 import rounding
-from ortdiffusion.export.precision.int8.layers import CalibratedLayers, Scheme
+from ortdiffusion.export.precision.int8.calibrated import CalibratedMatmul, Scheme
 from ortdiffusion.export.precision.int8.rounding import round_layer
 from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
 from ortdiffusion.export.validation import int8_check, validate
@@ -134,7 +136,8 @@ def test_the_graph_computes_what_calibration_assumed_and_never_saturates(kind):
         return root.get_parameter(name).numpy()
 
     graph = Graph("test", 20, fused=True)
-    layers = CalibratedLayers(graph, root, read, 1, Scheme({"0": kind}, watch.ranges, 1))
+    scheme = Scheme({"0": kind}, watch.ranges, 1)
+    layers = Layers(graph, root, read, functools.partial(CalibratedMatmul, scheme=scheme))
     y = (layers.conv if is_conv else layers.linear)(module, graph.input("x", x.shape))
     graph.output("y", y, expected.shape)
     actual = torch.from_numpy(run_graph(graph, x=x.numpy()))

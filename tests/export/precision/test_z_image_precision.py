@@ -14,8 +14,9 @@ from ortdiffusion.errors import SetupError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.graph.writer import store_weights, write_graph
-from ortdiffusion.export.precision.matmul import CUDA_LAYERS, LAYERS, integers
-from ortdiffusion.export.precision.matmul.rotated import RotatedInt8Layers
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.precision.matmul import integers
+from ortdiffusion.export.precision.methods import LARGE_DENOISER, LARGE_ENCODER
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.providers.selection import open_session
 from ortdiffusion.runtime.providers.table import PROVIDERS
@@ -142,11 +143,9 @@ def test_quantised_exports_survive_outliers(inflated, exported, precision, bound
     assert manifest.validation.graph_errors["transformer"] > 1e-3, "it reports the cost"
     assert manifest.parts["vae_decoder"].precision == "fp32"
     graph = load_graph(folder, "transformer").graph
-    product, providers = {"int8": ("MatMulIntegerToFloat", 1), "int4": ("MatMulNBits", 7)}[
-        precision
-    ]
+    matmul, providers = {"int8": ("MatMulIntegerToFloat", 1), "int4": ("MatMulNBits", 7)}[precision]
     assert len(manifest.providers) == providers
-    quantised = [node.input[1] for node in graph.node if node.op_type == product]
+    quantised = [node.input[1] for node in graph.node if node.op_type == matmul]
     assert len(quantised) == 4 * 7
     assert all(".attention." in name or ".feed_forward." in name for name in quantised)
     stored = (folder / "transformer" / "model.onnx.data").stat().st_size
@@ -178,33 +177,32 @@ def test_int4_for_cuda_survives_fp16_on_webgpu(inflated, exported, webgpu, cuda_
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("int8", 0.025), ("int4", 0.14)])
-def test_no_weights_or_tokens_overflow_a_quantised_product_for_cuda(precision, bound, webgpu):
+def test_no_weights_or_tokens_overflow_a_quantised_matmul_for_cuda(precision, bound, webgpu):
     rng = np.random.default_rng(0)
     weight, x = (rng.standard_normal((n, 3840), np.float32) for n in (256, 8))
     weight[0], x[0] = 1, 1  # every term of this sum is as large as it can be
     weight *= np.float32(10.0 ** rng.integers(-6, 7, (len(weight), 1)))
     x *= np.float32(10.0 ** rng.integers(-6, 7, (len(x), 1)))
     x[1, 7] *= 1000
-    write_product(CUDA_LAYERS[precision], weight, x, Path("m.onnx"))
-    product = open_session("m.onnx", PROVIDERS[webgpu], onnxruntime.SessionOptions())
-    (actual,) = product.run(None, {"x": x})
+    write_matmul(LARGE_DENOISER[precision].by_target["cuda"], weight, x, Path("m.onnx"))
+    matmul = open_session("m.onnx", PROVIDERS[webgpu], onnxruntime.SessionOptions())
+    (actual,) = matmul.run(None, {"x": x})
     sizes = np.linalg.norm(weight, axis=1)  # so that small rows count too
     assert max(map(relative_error, actual / sizes, x @ weight.T / sizes)) < bound
 
 
-def write_product(make_layers, weight, x, path):
+def write_matmul(method, weight, x, path):
     module = torch.nn.Sequential(torch.nn.Linear(*weight.shape[::-1], bias=False))
-    graph = Graph("product", 20, True)
-    layers = make_layers(graph, module, lambda name: weight)
+    graph = Graph("matmul", 20, True)
+    layers = Layers(graph, module, lambda name: weight, method.matmul)
     graph.output("y", layers.linear(module[0], graph.input("x", x.shape)), [len(x), len(weight)])
     write_graph(graph.to_model(), store_weights(graph.weights, None), path)
 
 
-def product_errors(precision, weight, x, folder):
+def matmul_errors(precision, weight, x, folder):
     """For each token, through one real graph."""
-    write_product(
-        (LAYERS | {"rotated": RotatedInt8Layers})[precision], weight, x, folder / "m.onnx"
-    )
+    methods = LARGE_ENCODER | {"rotated": LARGE_DENOISER["int8"]}
+    write_matmul(methods[precision], weight, x, folder / "m.onnx")
     (actual,) = session(folder / "m.onnx").run(None, {"x": x})
     return list(map(relative_error, actual, x @ weight.T))
 
@@ -221,6 +219,6 @@ def test_outliers_anywhere_cost_no_more_than_a_fixed_share(precision, bound, tmp
         x[:, cancelled] *= 1000
         x[0, rng.choice(inputs)] *= 1000
         weight[:, 5], weight[7] = 0, 0
-        assert max(product_errors(precision, weight, x, tmp_path)) < bound
+        assert max(matmul_errors(precision, weight, x, tmp_path)) < bound
     monkeypatch.setattr(integers, "channel_sizes", lambda weight: torch.ones(weight.shape[1]))
-    assert max(product_errors(precision, weight, x, tmp_path)) > 2 * bound, "without the balancing"
+    assert max(matmul_errors(precision, weight, x, tmp_path)) > 2 * bound, "without the balancing"

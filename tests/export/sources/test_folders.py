@@ -48,7 +48,7 @@ def assert_validates(source, expected, alterations):
     network = checked(source, "unet")
     assert_reads(network, expected)
     assert network.alterations() == alterations
-    assert all(v.equal(expected[name]) for name, v in network.load_stock().state_dict().items())
+    assert all(v.equal(expected[name]) for name, v in network.load_reference().state_dict().items())
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_text_encoders_shards_under_either_form_of_variant(source, index):
     write_set(folder, tensors, 2, pattern, f"model.safetensors.{index}.json")
     encoder = checked(source, "text_encoder")
     assert_reads(encoder, tensors)
-    name, values = next(encoder.load_stock().named_parameters())
+    name, values = next(encoder.load_reference().named_parameters())
     assert values.equal(torch.from_numpy(encoder.read(name)))
 
 

@@ -5,10 +5,10 @@ import torch
 
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.precision.matmul.integers import IntegerLayers
+from ortdiffusion.export.precision.matmul.integers import BlockMatmul
 from ortdiffusion.export.reference.weight_noise import INT4_NOISE, weight_noise
 from ortdiffusion.manifest import Manifest
-from tests.export.precision.test_z_image_precision import product_errors
+from tests.export.precision.test_z_image_precision import matmul_errors
 from tests.support.measures import relative_error
 
 OPTIONS = {"only": "transformer", "precision": "int4", "provider": "cpu", "slim": False}
@@ -20,7 +20,7 @@ def test_the_noise_is_as_large_as_real_rounding(tmp_path):
     weight, x = root[0].weight.normal_(), torch.randn(16, 512)
     with weight_noise(root, ["0"]):
         noisy = root(x)
-    real = product_errors("int4", weight.numpy(), x.numpy(), tmp_path)
+    real = matmul_errors("int4", weight.numpy(), x.numpy(), tmp_path)
     assert relative_error(noisy, root(x)) == pytest.approx(INT4_NOISE, rel=0.05)
     assert sum(real) / len(real) == pytest.approx(INT4_NOISE, rel=0.1)
 
@@ -28,12 +28,12 @@ def test_the_noise_is_as_large_as_real_rounding(tmp_path):
 def test_a_quantiser_that_loses_one_bit_is_refused(z_image, monkeypatch):
     sound = Manifest.read(export_model(z_image, "sound", **OPTIONS)).validation
     assert sound.graph_errors["transformer"] > 0.05
-    rounding = IntegerLayers._round
+    rounding = BlockMatmul._round
 
-    def coarser(layers, rows):
-        levels, scales = rounding(layers, rows)
+    def coarser(matmul, rows):
+        levels, scales = rounding(matmul, rows)
         return levels & 0xEE, scales
 
-    monkeypatch.setattr(IntegerLayers, "_round", coarser)
+    monkeypatch.setattr(BlockMatmul, "_round", coarser)
     with pytest.raises(ExportError, match=r"by [2-4]\.\de-01, and the bound for int4 is [12]\."):
         export_model(z_image, "coarse", **OPTIONS)

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.precision.int8.statistics import Ranges
 
 Kind: TypeAlias = Literal["conv", "fixed", "per-token"]

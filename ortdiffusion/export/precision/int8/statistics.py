@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from diffusers.models.attention_processor import Attention
 
-from ortdiffusion.export.layers.plain import Module
+from ortdiffusion.export.layers.matmul import Module
 
 
 def channels_last(module: Module, values: torch.Tensor) -> torch.Tensor:

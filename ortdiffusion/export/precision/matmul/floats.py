@@ -1,4 +1,4 @@
-"""Products and attention in 16-bit floats."""
+"""Matmuls and attention in 16-bit floats."""
 
 import math
 from typing import ClassVar
@@ -7,19 +7,19 @@ import numpy as np
 from onnx import helper
 
 from ortdiffusion.export.graph.builder import BFLOAT16, FLOAT, FLOAT16
-from ortdiffusion.export.precision.matmul.reduced import ReducedLayers
+from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
 from ortdiffusion.runtime.arrays import Array
 
-# No sum in a product exceeds the lengths of its two vectors multiplied: here 32,768.
+# No sum in a matmul exceeds the lengths of its two vectors multiplied: here 32,768.
 _TOKEN_LENGTH, WEIGHT_LENGTH = 256.0, 128.0
 TINY = 1e-20
-_HALF_MASK = -30000.0  # leaves room for a score on either side
+_HALF_MASK = -30000.0  # a score of either sign still fits beside it
 
 
-class Float16Layers(ReducedLayers):
+class Float16Matmul(ReducedMatmul):
     """Can't overflow: both factors are scaled to a known length, and the result back in fp32.
 
-    The nodes that scale one input for several products are equal, and get merged.
+    The nodes that scale one input for several matmuls are equal, and get merged.
     """
 
     table_type: ClassVar[int] = FLOAT16
@@ -29,13 +29,13 @@ class Float16Layers(ReducedLayers):
         scale = 2.0 ** math.frexp(longest / WEIGHT_LENGTH)[1]  # a power of two rounds nothing
         return {"": (weight / scale).astype(np.float16).T, ".scale": np.array([scale], np.float32)}
 
-    def reduced_product(self, x: str, name: str, inputs: int, outputs: int) -> str:
-        half, divisor = self.shortened(x, [-1])
-        product = self.op("MatMul", half, self.piece(name, "", (inputs, outputs), FLOAT16))
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        half, divisor = self.normalised(x, [-1])
+        y = self.op("MatMul", half, self.piece(name, "", (inputs, outputs), FLOAT16))
         factor = self.op("Mul", divisor, self.piece(name, ".scale", (1,), FLOAT))
-        return self.op("Mul", self.op("Cast", product, to=FLOAT), factor)
+        return self.op("Mul", self.op("Cast", y, to=FLOAT), factor)
 
-    def shortened(self, x: str, axes: list[int]) -> tuple[str, str]:
+    def normalised(self, x: str, axes: list[int]) -> tuple[str, str]:
         """Return `x` in fp16 with a known length along these axes, and what it was divided by."""
         length = self.op("Max", self.graph.reduce("ReduceL2", x, axes), TINY)
         divisor = self.op("Div", length, _TOKEN_LENGTH)
@@ -48,7 +48,7 @@ class Float16Layers(ReducedLayers):
         if self.graph.in_precise_scope:
             return super().attention(query, key, value, heads, width, bias)
         # By length and not by peak: ONNX Runtime 1.26 has no ReduceMax of opset 20 for CUDA.
-        value, divisor = self.shortened(value, [1, 2])
+        value, divisor = self.normalised(value, [1, 2])
         query = self.op("Mul", query, width**-0.5)
         query, key = (self.op("Cast", each, to=FLOAT16) for each in (query, key))
         if bias is not None:
@@ -57,13 +57,13 @@ class Float16Layers(ReducedLayers):
         return self.op("Mul", self.op("Cast", mixed, to=FLOAT), divisor)
 
 
-class BFloat16Layers(ReducedLayers):
+class BFloat16Matmul(ReducedMatmul):
     """As torch's autocast: bf16 has the range of fp32, so plain casts do."""
 
     def convert(self, weight: Array) -> dict[str, Array]:
         return {"": weight.astype(helper.tensor_dtype_to_np_dtype(BFLOAT16)).T}
 
-    def reduced_product(self, x: str, name: str, inputs: int, outputs: int) -> str:
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
         weight = self.piece(name, "", (inputs, outputs), BFLOAT16)
         return self.op("Cast", self.op("MatMul", self._narrow(x), weight), to=FLOAT)
 

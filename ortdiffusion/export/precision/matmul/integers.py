@@ -1,4 +1,4 @@
-"""Products with int8 or int4 weights, in blocks that each have a scale (`MatMulNBits`).
+"""Matmuls with int8 or int4 weights, in blocks that each have a scale (`MatMulNBits`).
 
 An input channel with huge activations and tiny weights would multiply its weights' rounding
 errors, and drown the other activations of its block. So every channel's weights are first brought
@@ -7,13 +7,14 @@ its share of the result is, and the error stays a fixed share of the result, wit
 """
 
 import math
-from typing import ClassVar
 
 import numpy as np
 import torch
 
-from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, UINT8
-from ortdiffusion.export.precision.matmul.reduced import ReducedLayers
+from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, FLOAT16, UINT8
+from ortdiffusion.export.layers.matmul import Parameters
+from ortdiffusion.export.precision.matmul.floats import TINY, WEIGHT_LENGTH, Float16Matmul
+from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
 from ortdiffusion.runtime.arrays import Array
 
 _INT8_ACTIVATIONS = 4  # as `accuracy_level`; they get a scale for each block too
@@ -21,13 +22,14 @@ _BALANCING_ROUNDS = 3
 _ELEMENTS_AT_A_TIME = 1 << 19  # stays in the cache
 
 
-class IntegerLayers(ReducedLayers):
-    bits: ClassVar[int]
-    block: ClassVar[int]
+class BlockMatmul(ReducedMatmul):
+    def __init__(self, parameters: Parameters, bits: int) -> None:
+        super().__init__(parameters)
+        self.bits, self.block = bits, 8 * bits  # a block has 64 weights of int8, or 32 of int4
 
-    def reduced_product(self, x: str, name: str, inputs: int, outputs: int) -> str:
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
         blocks = math.ceil(inputs / self.block)
-        return self.block_product(
+        return self.block_multiply(
             self.op("Mul", x, self.piece(name, ".balance", (inputs,), FLOAT)),
             self.piece(name, "", (outputs, blocks, self.block * self.bits // 8), UINT8),
             self.piece(name, ".scales", (outputs, blocks), FLOAT),
@@ -35,7 +37,7 @@ class IntegerLayers(ReducedLayers):
             outputs,
         )
 
-    def block_product(self, x: str, levels: str, scales: str, inputs: int, outputs: int) -> str:
+    def block_multiply(self, x: str, levels: str, scales: str, inputs: int, outputs: int) -> str:
         return self.op(
             "MatMulNBits",
             *(x, levels, scales),
@@ -71,16 +73,26 @@ class IntegerLayers(ReducedLayers):
         return levels, scales.numpy()
 
 
-class Int8Layers(IntegerLayers):
-    bits, block = 8, 64
+class CudaBlockMatmul(BlockMatmul, Float16Matmul):
+    """The same weights with fp16 activations, which CUDA needs to reach its tensor cores."""
 
+    table_type = ReducedMatmul.table_type
 
-class Int4Layers(IntegerLayers):
-    bits, block = 4, 32
+    def block_multiply(self, x: str, levels: str, scales: str, inputs: int, outputs: int) -> str:
+        op = self.op
+        # A row is longest if every level is at its extreme. This is worked out while loading.
+        longest_block = math.sqrt(self.block) * 2 ** (self.bits - 1)
+        lengths = op("Max", self.graph.reduce("ReduceL2", scales, [1]), TINY)
+        row_divisors = op("Mul", lengths, longest_block / WEIGHT_LENGTH)
+        half_scales = op("Cast", op("Div", scales, row_divisors), to=FLOAT16)
+
+        half, divisor = self.normalised(x, [-1])
+        y = op("Cast", super().block_multiply(half, levels, half_scales, inputs, outputs), to=FLOAT)
+        return op("Mul", op("Mul", y, divisor), op("Reshape", row_divisors, [outputs]))
 
 
 def channel_sizes(weight: torch.Tensor) -> torch.Tensor:
-    """The RMS of each input's weights, with every output counting alike however large it is."""
+    """Return the RMS of each input's weights, with large and small outputs counting alike."""
     squares = weight.square()
     outputs, inputs = weight.shape
     columns = torch.ones(inputs)

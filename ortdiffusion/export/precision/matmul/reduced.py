@@ -2,32 +2,31 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import ClassVar
 
-from ortdiffusion.export.graph.builder import BFLOAT16, FLOAT, Graph, Weight
-from ortdiffusion.export.layers.plain import Layers, Module
+from ortdiffusion.export.graph.builder import BFLOAT16, FLOAT, Weight
+from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters
 from ortdiffusion.runtime.arrays import Array
 
 
-class ReducedLayers(Layers, ABC):
-    """Products inside a precise scope are left in fp32."""
+class ReducedMatmul(Matmul, ABC):
+    """Matmuls inside a precise scope are left in fp32."""
 
     table_type: ClassVar[int] = BFLOAT16  # Qwen3's published type, so nothing is lost
 
-    def __init__(self, graph: Graph, root: Module, read: Callable[[str], Array]) -> None:
-        super().__init__(graph, root, read)
+    def __init__(self, parameters: Parameters) -> None:
+        super().__init__(parameters)
         # A weight's pieces are written one after another, so only the last need be kept.
-        self._pieces = functools.lru_cache(1)(lambda name: self.convert(read(name)))
+        self._pieces = functools.lru_cache(1)(lambda name: self.convert(parameters.read(name)))
 
-    def product(self, x: str, name: str) -> str:
+    def multiply(self, x: str, name: str) -> str:
         if self.graph.in_precise_scope:
-            return super().product(x, name)
+            return super().multiply(x, name)
         outputs, inputs = self.graph.weights[name].shape
-        return self.reduced_product(x, name, inputs, outputs)
+        return self.reduced_multiply(x, name, inputs, outputs)
 
     def embedding(self, module: Module, ids: str) -> str:
-        name = self.parameter(module, "weight")
+        name = self.parameters.parameter(module, "weight")
         table = self.graph.weights[name].as_type(self.table_type)
         return self.op("Cast", self.op("Gather", self.graph.weight(name, table), ids), to=FLOAT)
 
@@ -39,8 +38,8 @@ class ReducedLayers(Layers, ABC):
 
     @abstractmethod
     def convert(self, weight: Array) -> dict[str, Array]:
-        """What is stored for an [out, in] weight, by the suffix that its name gets."""
+        """Return what is stored for an [out, in] weight, by the suffix that its name gets."""
 
     @abstractmethod
-    def reduced_product(self, x: str, name: str, inputs: int, outputs: int) -> str:
-        """From fp32 to fp32."""
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        """Multiply by a converted weight, from fp32 to fp32."""

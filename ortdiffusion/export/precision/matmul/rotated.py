@@ -1,8 +1,8 @@
-"""Products in plain int8, which the CPU runs twice as fast as in blocks.
+"""Matmuls in plain int8, which the CPU runs twice as fast as in blocks.
 
 A token then has a single scale, which one outlier would set. So after the balancing of
-`integers`, each group of channels is turned by a Hadamard matrix, and the weights the same way
-(Ashkboos et al. 2024). The product is unchanged, and an outlier is spread over its whole group.
+`integers`, each group of channels is rotated by a Hadamard matrix, and the weights the same way
+(Ashkboos et al. 2024). The result is unchanged, and an outlier is spread over its whole group.
 """
 
 import functools
@@ -13,7 +13,7 @@ import torch
 from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, INT8, UINT8
 from ortdiffusion.export.precision.int8.rounding import LEVELS, MIDDLE, unsaturated_steps
 from ortdiffusion.export.precision.matmul import integers
-from ortdiffusion.export.precision.matmul.reduced import ReducedLayers
+from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
 from ortdiffusion.runtime.arrays import Array
 
 _GROUP = 128
@@ -21,7 +21,7 @@ _TINY = 1e-20
 _HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7) / np.sqrt(_GROUP)
 
 
-class RotatedInt8Layers(ReducedLayers):
+class RotatedInt8Matmul(ReducedMatmul):
     def convert(self, weight: Array) -> dict[str, Array]:
         values = torch.from_numpy(weight)
         # Random signs, or the channels' mean would gather in one of them.
@@ -30,12 +30,12 @@ class RotatedInt8Layers(ReducedLayers):
         values = values * integers.reciprocal(balance)
         if missing := -values.shape[1] % _GROUP:
             values = torch.nn.functional.pad(values, (0, missing))
-        turned = (values.reshape(-1, _GROUP) @ torch.tensor(_HADAMARD).float()).view(values.shape)
-        steps = unsaturated_steps(turned[..., None])
-        levels = turned.mul_(integers.reciprocal(steps)[:, None]).round_().to(torch.int8)
+        rotated = (values.reshape(-1, _GROUP) @ torch.tensor(_HADAMARD).float()).view(values.shape)
+        steps = unsaturated_steps(rotated[..., None])
+        levels = rotated.mul_(integers.reciprocal(steps)[:, None]).round_().to(torch.int8)
         return {"": levels.T.numpy(), ".scales": steps.numpy(), ".balance": balance.numpy()}
 
-    def reduced_product(self, x: str, name: str, inputs: int, outputs: int) -> str:
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
         op, graph, padded = self.op, self.graph, inputs + -inputs % _GROUP
         rows = op(
             "Reshape", op("Mul", x, self.piece(name, ".balance", (inputs,), FLOAT)), [-1, inputs]

@@ -1,4 +1,4 @@
-"""The chosen layers in int8, and all others as the CPU has them in fp32."""
+"""The layers that calibration chose, in int8. All others stay in fp32."""
 
 import functools
 from collections.abc import Callable
@@ -8,18 +8,8 @@ from operator import attrgetter
 import numpy as np
 import torch
 
-from ortdiffusion.export.graph.builder import (
-    CONTRIB_DOMAIN,
-    FLOAT,
-    INT8,
-    INT32,
-    UINT8,
-    Graph,
-    Weight,
-)
-from ortdiffusion.export.layers.cpu import CpuLayers
-from ortdiffusion.export.layers.plain import Module
-from ortdiffusion.export.layers.tuned import HALVES
+from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, INT8, INT32, UINT8, Weight
+from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters
 from ortdiffusion.export.precision.int8.rounding import (
     LEAST_IMAGE_SCALE,
     LEVELS,
@@ -28,7 +18,6 @@ from ortdiffusion.export.precision.int8.rounding import (
     round_layer,
 )
 from ortdiffusion.export.precision.int8.statistics import Ranges
-from ortdiffusion.runtime.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -38,35 +27,21 @@ class Scheme:
     share: float  # of the network's multiplications, attention's included
 
 
-class CalibratedLayers(CpuLayers):
-    def __init__(
-        self, graph: Graph, root: Module, read: Callable[[str], Array], area: int, scheme: Scheme
-    ) -> None:
-        super().__init__(graph, root, read, area)
+class CalibratedMatmul(Matmul):
+    def __init__(self, parameters: Parameters, scheme: Scheme) -> None:
+        super().__init__(parameters)
         self._scheme = scheme
         # A layer's pieces are written one after another, so only the last need be kept.
         self._rounded = functools.lru_cache(1)(self._round)
 
-    def _linear(self, module: Module, x: str) -> str:
-        return (
-            self._products(module, x, ("",))[0]
-            if self._kind(module)
-            else super()._linear(module, x)
-        )
-
-    def halves(self, module: Module, x: str) -> list[str]:
-        return (
-            self._products(module, x, HALVES) if self._kind(module) else super().halves(module, x)
-        )
-
-    def _conv(self, module: Module, x: str, pads: list[int]) -> str:
+    def conv(self, module: Module, x: str, pads: list[int]) -> str | None:
         if not self._kind(module):
-            return super()._conv(module, x, pads)
+            return None
         op, graph, piece = self.op, self.graph, functools.partial(self._piece, module)
         inputs, outputs = (module.in_channels,), (module.out_channels,)
-        with self.inside(module):
+        with self.parameters.inside(module):
             # A row for each channel of each image, so that one node applies all of their steps.
-            sides, rows = self.sides(x), op("Flatten", x, axis=2)
+            sides, rows = graph.shape(x, 2, 4), op("Flatten", x, axis=2)
             peaks = op("Reshape", graph.reduce("ReduceMax", rows, [1]), [-1, *inputs])
             fills = op("Div", peaks, piece("input_high", inputs, FLOAT, lambda r: r.input_high))
             scales = op("Max", graph.reduce("ReduceMax", fills, [1]), LEAST_IMAGE_SCALE)
@@ -90,15 +65,16 @@ class CalibratedLayers(CpuLayers):
             steps = op("Reshape", scaled("output_steps", outputs), [-1])
             y = op("DequantizeLinear", op("Flatten", y, axis=2), steps, axis=0, dtype=FLOAT)
             bias = piece("bias", outputs, FLOAT, lambda r: r.bias)
-            shift = self.per_channel(op("Add", scaled("output_low", outputs), bias))
+            shift = op("Unsqueeze", op("Add", scaled("output_low", outputs), bias), [2, 3])
             return op("Add", graph.reshape(y, -1, *outputs, sides), shift)
 
-    def _products(self, module: Module, x: str, suffixes: tuple[str, ...]) -> list[str]:
-        """The outputs are divided evenly among `suffixes`."""
+    def linear(self, module: Module, x: str, suffixes: tuple[str, ...] = ("",)) -> list[str]:
+        if not self._kind(module):
+            return super().linear(module, x, suffixes)
         op, piece = self.op, functools.partial(self._piece, module)
         inputs, outputs = module.weight.shape[1], len(module.weight) // len(suffixes)
 
-        def product(x: str, zero: str, token_steps: str | None, index: int) -> str:
+        def output(x: str, zero: str, token_steps: str | None, index: int) -> str:
             suffix, rows = suffixes[index], slice(index * outputs, (index + 1) * outputs)
             weight = piece(f"weight{suffix}", (inputs, outputs), INT8, lambda r: r.weight[rows].T)
             steps = piece(
@@ -109,7 +85,7 @@ class CalibratedLayers(CpuLayers):
             y = op("MatMulIntegerToFloat", *operands, domain=CONTRIB_DOMAIN, dtype=FLOAT)
             return op("Add", op("Mul", y, token_steps), bias) if token_steps else y
 
-        with self.inside(module):
+        with self.parameters.inside(module):
             x = op("Mul", x, piece("balance", (inputs,), FLOAT, lambda r: 1 / r.input_steps))
             token_steps = None
             if self._kind(module) == "per-token":
@@ -118,10 +94,10 @@ class CalibratedLayers(CpuLayers):
                 x = op("Mul", x, op("Reciprocal", token_steps))
             zero = piece("input_zero", (), UINT8, lambda r: torch.tensor(r.input_zero))
             x = op("QuantizeLinear", x, 1.0, zero, dtype=UINT8)
-            return [product(x, zero, token_steps, index) for index in range(len(suffixes))]
+            return [output(x, zero, token_steps, index) for index in range(len(suffixes))]
 
     def _kind(self, module: Module) -> Kind | None:
-        return self._scheme.kinds.get(self.name_of(module))
+        return self._scheme.kinds.get(self.parameters.name_of(module))
 
     def _piece(
         self,
@@ -131,13 +107,13 @@ class CalibratedLayers(CpuLayers):
         dtype: int,
         pick: Callable[[Rounded], torch.Tensor],
     ) -> str:
-        name = self.name_of(module)
-        self.used |= {f"{name}.weight", f"{name}.bias"}
+        name = self.parameters.name_of(module)
+        self.parameters.used |= {f"{name}.weight", f"{name}.bias"}
         weight = Weight(shape, dtype, lambda: pick(self._rounded(module)).numpy())
         return self.graph.weight(f"{name}.{label}", weight.as_type(dtype))
 
     def _round(self, module: Module) -> Rounded:
-        name = self.name_of(module)
-        weight = torch.from_numpy(self._read(f"{name}.weight"))
-        bias = None if module.bias is None else torch.from_numpy(self._read(f"{name}.bias"))
+        name, read = self.parameters.name_of(module), self.parameters.read
+        weight = torch.from_numpy(read(f"{name}.weight"))
+        bias = None if module.bias is None else torch.from_numpy(read(f"{name}.bias"))
         return round_layer(self._scheme.kinds[name], weight, bias, self._scheme.ranges[name])

@@ -1,0 +1,63 @@
+"""The ways to write a network at each precision. A network names a table of them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal, TypeAlias
+
+from ortdiffusion.export.layers.matmul import Matmul, Module
+from ortdiffusion.export.precision.int8.calibrated import CalibratedMatmul
+from ortdiffusion.export.precision.int8.rounding import candidates
+from ortdiffusion.export.precision.matmul.floats import BFloat16Matmul, Float16Matmul
+from ortdiffusion.export.precision.matmul.integers import BlockMatmul, CudaBlockMatmul
+from ortdiffusion.export.precision.matmul.rotated import RotatedInt8Matmul
+
+# "ranges" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
+# "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.
+Measuring: TypeAlias = Literal["ranges", "calibration"]
+
+
+@dataclass(frozen=True)
+class Method:
+    matmul: Callable[..., Matmul] = Matmul
+    measuring: Measuring | None = None  # what must be known before the graph is written
+    # The weights' bytes, from a module and its parameters' counts; 0 if the method can't apply.
+    # Without this, the graph is built to find out.
+    size: Callable[[Module, dict[str, int]], int] | None = None
+    providers: list[str] | None = None  # those that have its operators, if others lack them
+    is_portable: bool = True  # whether it needs only standard operators
+    by_target: Mapping[str, "Method"] = field(default_factory=dict)  # what replaces it there
+
+
+def _calibrated_size(root: Module, counts: dict[str, int]) -> int:
+    """Return the least size: calibration may keep more layers in fp32."""
+    quantised = sum(counts.get(f"{name}.weight", 0) for name in candidates(root, ()))
+    return 4 * sum(counts.values()) - 3 * quantised if quantised else 0
+
+
+def _in_blocks(bits: int) -> Method:
+    cuda = Method(partial(CudaBlockMatmul, bits=bits), is_portable=False)
+    return Method(partial(BlockMatmul, bits=bits), is_portable=False, by_target={"cuda": cuda})
+
+
+_FP32 = {"fp32": Method(size=lambda root, counts: 4 * sum(counts.values()))}
+FLOATS = _FP32 | {
+    "fp16": Method(measuring="ranges", size=lambda root, counts: 2 * sum(counts.values()))
+}
+# For networks of diffusers' resnet and attention blocks.
+CALIBRATED = {
+    "int8": Method(CalibratedMatmul, "calibration", _calibrated_size, ["cpu"], is_portable=False)
+}
+# For networks whose work is nearly all in linear layers. None of these needs measuring.
+LARGE_ENCODER = _FP32 | {
+    "fp16": Method(Float16Matmul),
+    "bf16": Method(BFloat16Matmul),
+    "int8": _in_blocks(8),
+    "int4": _in_blocks(4),
+}
+# A denoiser runs at every step, so it takes the int8 that is fastest on the CPU.
+LARGE_DENOISER = LARGE_ENCODER | {
+    "int8": Method(
+        RotatedInt8Matmul, providers=["cpu"], is_portable=False, by_target=_in_blocks(8).by_target
+    )
+}
