@@ -12,7 +12,7 @@ import transformers
 from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.layers.matmul import Module, Parameters
 from ortdiffusion.export.precision.matmul.integers import BlockMatmul
-from ortdiffusion.export.reference.trials import PROMPTS
+from ortdiffusion.export.reference.examples import PROMPTS
 from ortdiffusion.export.reference.weight_noise import weight_noise
 
 

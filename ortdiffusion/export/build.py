@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ortdiffusion.export.families.contents import read_contents
 from ortdiffusion.export.measure import saved_inputs
-from ortdiffusion.export.measure.fp16_ranges import measure_peaks
+from ortdiffusion.export.measure.fp16_peaks import measure_peaks
 from ortdiffusion.export.measure.int8_calibration import calibrate
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.output import replacement
@@ -18,7 +18,7 @@ from ortdiffusion.export.reference.quiet import quiet_libraries
 from ortdiffusion.export.resources import check_resources, parts_read
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.validation.alterations import report_alterations
-from ortdiffusion.export.validation.int8_check import mend_part, write_checked
+from ortdiffusion.export.validation.int8_check import rewrite_part, write_checked
 from ortdiffusion.export.validation.validate import validate
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, Manifest, Validation
 from ortdiffusion.runtime.catalog import is_export
@@ -58,18 +58,16 @@ def build_export(
         manifest.write(folder)
 
         if options.validate != "none":
-            mend = partial(mend_part, plan, selections, folder, scratch)
+            mend = partial(rewrite_part, plan, selections, folder, scratch)
             validation = validate(plan, manifest, folder, scratch, provider.name, mend)
             manifest = _with_validation(plan, validation, existing, folder)
             manifest.write(folder)
         recorded = None
         if options.save_calibration:
-            recorded = saved_inputs.record_calibration(
-                plan, manifest, folder, scratch, provider.name
-            )
+            recorded = saved_inputs.record_inputs(plan, manifest, folder, scratch, provider.name)
         staging.publish()
         if recorded and options.save_calibration:
-            saved_inputs.deliver_calibration(recorded, Path(options.save_calibration))
+            saved_inputs.deliver_inputs(recorded, Path(options.save_calibration))
         if options.save_parameters:
             saved_inputs.save_parameters(plan, Path(options.save_parameters))
 

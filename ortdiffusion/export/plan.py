@@ -160,7 +160,7 @@ class Plan:
         sizes = sizes or self._exported_sizes(part)
         return network.build(graph, sizes, partial(layers, matmul=matmul))
 
-    def trial_sizes(self, part: str) -> Sizes:
+    def example_sizes(self, part: str) -> Sizes:
         """Return the static sizes, or for a dynamic graph some odd ones."""
         sizes = self.contents.networks[part].odd_sizes
         if static := self.static:
@@ -177,7 +177,7 @@ class Plan:
 
     def _exported_sizes(self, part: str) -> Sizes:
         if self.static:
-            sizes = self.trial_sizes(part)
+            sizes = self.example_sizes(part)
             return sizes if self.cfg_of(part) == "host" else replace(sizes, batch="batch")
         if self.options.scalar_timestep:
             return Sizes(timestep=[])

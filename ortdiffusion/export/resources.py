@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortdiffusion.errors import ExportError, size_text
-from ortdiffusion.export.measure.fp16_ranges import measuring_parts
+from ortdiffusion.export.measure.fp16_peaks import measuring_parts
 from ortdiffusion.export.measure.saved_inputs import helper_parts
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.runtime.model.memory_fit import loaded_bytes, precision_that_fits

@@ -12,11 +12,11 @@ from ortdiffusion.export.measure.int8_selection import Selection
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.cases import Case
 from ortdiffusion.export.reference.diffusers_pipeline import (
-    stock_embeddings,
-    stock_latents,
-    vae_latents,
+    decoder_input,
+    reference_embeddings,
+    reference_latents,
 )
-from ortdiffusion.export.reference.trials import PROMPTS, trial_request
+from ortdiffusion.export.reference.examples import PROMPTS, example_request
 from ortdiffusion.manifest import GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.providers.memory import release_memory
@@ -68,18 +68,18 @@ def calibrate(plan: Plan) -> dict[str, Selection]:
 def _calibrate_unet(plan: Plan, unet: Selection) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Return the final latents of the watched runs, and of the held-out ones."""
     assert plan.contents.recipe
-    base = trial_request(plan.contents.recipe, plan.static, quick=False)
+    base = example_request(plan.contents.recipe, plan.static, quick=False)
     requests = [base | {"prompt": text, "steps": _STEPS} for text in PROMPTS[: len(_SPACINGS)]]
     requests += _held_out_requests(plan, base)
     requests = [request | {"seed": seed} for seed, request in enumerate(requests, 1)]
-    embeddings = stock_embeddings(plan, requests)
+    embeddings = reference_embeddings(plan, requests)
     release_memory()
 
     def draw(number: int, spacing: str, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
         outputs: list[Array] = []
         with unet.module.register_forward_hook(lambda _, x, y: outputs.append(y[0].numpy())):
             given = (requests[number], embeddings[number], _scheduler(plan, spacing), known)
-            latents, calls = stock_latents(plan, unet.module, *given)
+            latents, calls = reference_latents(plan, unet.module, *given)
         pairs = zip(calls, outputs, strict=True)
         return latents, [Case("unet", GRAPH_FILE, x, {"out_sample": y}) for x, y in pairs]
 
@@ -133,7 +133,7 @@ def _calibrate_decoder(
         *soft, last = latents
         noise = torch.randn(last.shape, generator=generator)
         textured = last / last.std().clamp(min=1e-6) + noise * _DETAIL
-        return [case(vae_latents(plan, each)) for each in (*soft, textured)]
+        return [case(decoder_input(plan, each)) for each in (*soft, textured)]
 
     def case(latents: torch.Tensor) -> Case:
         expected = {"sample": decoder.module.decode(latents).sample.numpy()}

@@ -13,8 +13,8 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.output.parts import write_part
 from ortdiffusion.export.output.staging import link_files
 from ortdiffusion.export.plan import Plan, check_sequence_length
+from ortdiffusion.export.reference.examples import PROMPTS
 from ortdiffusion.export.reference.ort_process import run_without_torch
-from ortdiffusion.export.reference.trials import PROMPTS
 from ortdiffusion.files import check_writable, written_whole
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
 from ortdiffusion.runtime.request.request import Request
@@ -69,7 +69,7 @@ def helper_parts(plan: Plan) -> list[str]:
     return [part for part in plan.contents.recipe.needs if part not in plan.parts]
 
 
-def record_calibration(
+def record_inputs(
     plan: Plan, manifest: Manifest, folder: Path, scratch: Path, provider: str
 ) -> Path:
     """Run the export's own graphs, so that the inputs have exactly their shapes and types."""
@@ -95,7 +95,7 @@ def record_calibration(
     return recorded
 
 
-def deliver_calibration(recorded: Path, destination: Path) -> None:
+def deliver_inputs(recorded: Path, destination: Path) -> None:
     for part in recorded.iterdir():
         for stale in (destination / part.name).glob("[0-9]" * 5 + ".npz"):
             stale.unlink()

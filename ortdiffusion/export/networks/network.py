@@ -17,7 +17,7 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks.streaming import filled, streamed
 from ortdiffusion.export.precision.methods import FLOATS, Method
-from ortdiffusion.export.sources.fine_tune import Overlay
+from ortdiffusion.export.sources.fine_tune import FineTune
 from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
@@ -80,7 +80,7 @@ class Network(ABC):
 
     def __init__(self, component: Component) -> None:
         self.component = component
-        self.overlay: Overlay | None = None
+        self.fine_tune: FineTune | None = None
         self.lora: dict[str, Factors] = {}
         self._known_finite: set[str] = set()
         check_config(component.label, component.config)
@@ -111,7 +111,7 @@ class Network(ABC):
         """The library's module with its weights, loaded the library's way where that can be."""
         if self.is_large:
             return streamed(self.make_skeleton, self.read)
-        if self.overlay or self.lora or self._reading_alterations:
+        if self.fine_tune or self.lora or self._reading_alterations:
             return filled(self.make_skeleton, self.read)
         return type(self.skeleton).from_pretrained(self.component.folder, **self.loader_options())
 
@@ -148,15 +148,15 @@ class Network(ABC):
 
     def apply_fine_tune(self, path: Path) -> None:
         ignore = self.component.source.ignores_unexpected
-        self.overlay = Overlay(path, self._vocabulary, self.shapes(), ignore)
-        self.component.is_replaced = self.overlay.is_whole
+        self.fine_tune = FineTune(path, self._vocabulary, self.shapes(), ignore)
+        self.component.is_replaced = self.fine_tune.is_whole
 
     def alterations(self) -> list[str]:
         """How the weights that `load_reference` gives differ from the library's own loading."""
         changes = list(self.component.source.alterations.get(self.component.subfolder, []))
         if not self.component.is_replaced:
             changes += self._reading_alterations
-        return changes + (self.overlay.alterations if self.overlay else [])
+        return changes + (self.fine_tune.alterations if self.fine_tune else [])
 
     def sample_size(self, scale: int) -> tuple[int, int]:
         """The width and height that the config states, times `scale`."""
@@ -181,8 +181,8 @@ class Network(ABC):
 
     def read(self, name: str) -> Array:
         values: Array
-        if self.overlay and name in self.overlay.match.tensors:
-            values = self._read_finite(self.overlay.match, name)
+        if self.fine_tune and name in self.fine_tune.match.tensors:
+            values = self._read_finite(self.fine_tune.match, name)
         elif name in self._zeroed:
             values = np.zeros(self._vocabulary.shapes[name], np.float32)
         else:

@@ -91,7 +91,7 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
 def _final_graph(plan: Plan, part: str, peaks: dict[str, float]) -> tuple[Graph, int]:
     """With the number of nodes that were too large for fp16."""
     graph, native_io = plan.graph(part), plan.options.io_dtype == "native"
-    if plan.method(part).measuring == "ranges":
+    if plan.method(part).measuring == "peaks":
         return graph, to_fp16(graph, peaks, native_io)
     if plan.precision_of(part) == "fp16" and native_io:
         narrow_io(graph)

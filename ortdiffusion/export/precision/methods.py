@@ -12,9 +12,9 @@ from ortdiffusion.export.precision.matmul.floats import BFloat16Matmul, Float16M
 from ortdiffusion.export.precision.matmul.integers import BlockMatmul, CudaBlockMatmul
 from ortdiffusion.export.precision.matmul.rotated import RotatedInt8Matmul
 
-# "ranges" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
+# "peaks" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
 # "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.
-Measuring: TypeAlias = Literal["ranges", "calibration"]
+Measuring: TypeAlias = Literal["peaks", "calibration"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def _in_blocks(bits: int) -> Method:
 
 _FP32 = {"fp32": Method(size=lambda root, counts: 4 * sum(counts.values()))}
 FLOATS = _FP32 | {
-    "fp16": Method(measuring="ranges", size=lambda root, counts: 2 * sum(counts.values()))
+    "fp16": Method(measuring="peaks", size=lambda root, counts: 2 * sum(counts.values()))
 }
 # For networks of diffusers' resnet and attention blocks.
 CALIBRATED = {

@@ -11,11 +11,11 @@ from ortdiffusion.export.graph.builder import UINT8
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.diffusers_pipeline import (
-    stock_embeddings,
-    stock_latents,
-    vae_latents,
+    decoder_input,
+    reference_embeddings,
+    reference_latents,
 )
-from ortdiffusion.export.reference.trials import trial_inputs
+from ortdiffusion.export.reference.examples import example_inputs
 from ortdiffusion.export.reference.weight_noise import weight_noise
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array, Tensors
@@ -53,11 +53,11 @@ def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
             (part,) = plan.parts
             add_cases(part, contents.networks[part].load_reference())
         else:
-            (embeddings,) = stock_embeddings(plan, [request], add_cases)
+            (embeddings,) = reference_embeddings(plan, [request], add_cases)
             release_memory()
             latents = _denoise(plan, request, embeddings, reference)
             release_memory()
-            _decode(plan, vae_latents(plan, latents), reference)
+            _decode(plan, decoder_input(plan, latents), reference)
     release_memory()
     return reference
 
@@ -68,7 +68,7 @@ def _denoise(
     denoiser = plan.contents.denoiser
     assert denoiser is not None
     stock = denoiser.load_reference()
-    latents, calls = stock_latents(plan, stock, request, embeddings)
+    latents, calls = reference_latents(plan, stock, request, embeddings)
     # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
     picked = [(calls[0], -1), (calls[len(calls) // 2], 0), (calls[-1], -1)]
     real = {name: np.stack([inputs[name][row] for inputs, row in picked]) for name in calls[0]}
@@ -93,7 +93,7 @@ def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
         outputs = plan.contents.networks[part].run_reference(module, tensors)
         return {name: values.numpy() for name, values in outputs.items()}
 
-    inputs = trial_inputs(plan, part, real)
+    inputs = example_inputs(plan, part, real)
     noisy = None
     if plan.precision_of(part) == "int4":
         with weight_noise(module, _quantised_layers(plan, part)):

@@ -13,7 +13,7 @@ from ortdiffusion.manifest import Recipe
 from ortdiffusion.runtime.arrays import Tensors
 
 
-def stock_embeddings(
+def reference_embeddings(
     plan: Plan,
     requests: list[dict[str, Any]],
     on_load: Callable[[str, Module], None] = lambda part, module: None,
@@ -32,7 +32,7 @@ def stock_embeddings(
     return [dict(zip(family.embedding_names, row, strict=True)) for row in rows]
 
 
-def stock_latents(
+def reference_latents(
     plan: Plan,
     denoiser: Module,
     request: dict[str, Any],
@@ -72,7 +72,7 @@ def stock_latents(
         return family.denoise(pipeline, call), calls
 
 
-def vae_latents(plan: Plan, latents: torch.Tensor) -> torch.Tensor:
+def decoder_input(plan: Plan, latents: torch.Tensor) -> torch.Tensor:
     """The denoiser's latents, as the decoder takes them."""
     decoder, recipe = plan.contents.networks["vae_decoder"], plan.contents.recipe
     assert isinstance(decoder, Vae) and recipe is not None

@@ -17,7 +17,7 @@ _STACKS = re.compile(r"(\w+_blocks?|layers|\w+_refiner)\.")
 _OTHER_BASE = "Export from the model that it was fine-tuned from."
 
 
-class Overlay:
+class FineTune:
     def __init__(
         self, path: Path, vocabulary: Vocabulary, needed: Collection[str], ignore_unexpected: bool
     ) -> None:

@@ -50,7 +50,7 @@ def write_checked(plan: Plan, selection: Selection, folder: Path, scratch: Path)
     return dataclasses.replace(part, int8_error=round(expected, 4))
 
 
-def mend_part(
+def rewrite_part(
     plan: Plan,
     selections: dict[str, Selection],
     folder: Path,

@@ -11,8 +11,8 @@ from PIL import Image
 from ortdiffusion.errors import ExportError, GenerationError
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.cases import Case, Reference, run_reference
+from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.reference.ort_process import run_without_torch
-from ortdiffusion.export.reference.trials import trial_request
 from ortdiffusion.manifest import VALIDATION_IMAGE, ImageCheck, Manifest, Validation
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.metrics import psnr, relative_error
@@ -38,7 +38,7 @@ def validate(
 ) -> Validation:
     mode, request = plan.options.validate, None
     if manifest.recipe and manifest.kind != "part":
-        request = trial_request(manifest.recipe, manifest.static, quick=mode == "quick")
+        request = example_request(manifest.recipe, manifest.static, quick=mode == "quick")
     log.info("Running the reference in torch")
     reference = run_reference(plan, None if plan.options.only else request)
     while True:

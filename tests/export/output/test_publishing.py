@@ -11,10 +11,10 @@ import pytest
 from ortdiffusion.errors import ExportError, InputError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.measure import fp16_ranges
+from ortdiffusion.export.measure import fp16_peaks
 from ortdiffusion.export.output import parts, staging
 from ortdiffusion.export.output.staging import Staging
-from ortdiffusion.export.reference.trials import trial_request
+from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
@@ -61,7 +61,7 @@ def test_a_wrong_graph_fails_and_the_old_export_survives(small, demo_copy, monke
 @pytest.mark.parametrize(
     ("owner", "stage"),
     [
-        (fp16_ranges, "write_part"),
+        (fp16_peaks, "write_part"),
         (parts, "store_weights"),
         (parts, "write_graph"),
         (parts, "write_tokenizer"),
@@ -82,7 +82,7 @@ def test_a_full_disk_at_each_stage_leaves_nothing_behind(
             return usual(*arguments, **keywords)
 
     monkeypatch.setattr(owner, stage, on_full_disk)
-    precision = "fp16" if owner is fp16_ranges else "fp32"
+    precision = "fp16" if owner is fp16_peaks else "fp32"
     with pytest.raises(ExportError, match="free disk space"):
         export_model(small("sd15"), demo_copy, force=True, precision=precision, **QUICK)
     assert snapshot(Path()) == before
@@ -261,5 +261,5 @@ def test_quick_cuts_a_large_model_down_and_full_does_not(small, tmp_path):
     edit_json(source / "model_notes.json", steps=6)
     manifest = Manifest.read(export_model(source, "out", validate="full", **QUICK))
     assert (manifest.validation.image.width, manifest.validation.image.steps) == (320, 6)
-    quick = trial_request(manifest.recipe, None, quick=True)
+    quick = example_request(manifest.recipe, None, quick=True)
     assert (quick["width"], quick["steps"]) == (256, 4)

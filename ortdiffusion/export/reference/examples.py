@@ -18,7 +18,7 @@ PROMPTS = (
 _QUICK_SIDE, _QUICK_STEPS = 256, 4
 
 
-def trial_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> dict[str, Any]:
+def example_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> dict[str, Any]:
     """The model's defaults, cut down if it is large and the trial is to be quick."""
     defaults = recipe.defaults
     width, height, steps = defaults.width, defaults.height, defaults.steps
@@ -37,11 +37,11 @@ def trial_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> di
     }
 
 
-def trial_inputs(plan: Plan, part: str, real: Tensors) -> Tensors:
+def example_inputs(plan: Plan, part: str, real: Tensors) -> Tensors:
     """Cut or tiled from `real` where that has them, and made up where not."""
     network, rng = plan.contents.networks[part], np.random.default_rng(0)
     inputs = {}
-    for name, dimensions in plan.graph(part, plan.trial_sizes(part)).inputs.items():
+    for name, dimensions in plan.graph(part, plan.example_sizes(part)).inputs.items():
         shape = [int(dimension) for dimension in dimensions]
         if name in real:
             inputs[name] = _tiled(real[name], shape)

@@ -12,8 +12,8 @@ from ortdiffusion.export.graph.writer import write_graph
 from ortdiffusion.export.output.parts import write_part
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.precision.fp16 import report_peaks
+from ortdiffusion.export.reference.examples import PROMPTS, example_inputs, example_request
 from ortdiffusion.export.reference.ort_process import run_without_torch
-from ortdiffusion.export.reference.trials import PROMPTS, trial_inputs, trial_request
 from ortdiffusion.manifest import GRAPH_FILE
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _STEPS = 4
 
 def measuring_parts(plan: Plan) -> list[str]:
     """The parts that measuring writes, and deletes again."""
-    parts, recipe = plan.parts_needing("ranges"), plan.contents.recipe
+    parts, recipe = plan.parts_needing("peaks"), plan.contents.recipe
     if recipe is None or all(part.startswith("text_encoder") for part in parts):
         return parts
     return list(dict.fromkeys([*recipe.needs, *parts]))
@@ -31,7 +31,7 @@ def measuring_parts(plan: Plan) -> list[str]:
 
 def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
     """For each fp16 part, the largest magnitude of every value and weight."""
-    parts = plan.parts_needing("ranges")
+    parts = plan.parts_needing("peaks")
     if not parts:
         return {}
     log.info("Measuring activation ranges in fp32")
@@ -47,7 +47,7 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
 
     if recipe and set(recipe.needs) <= set(needed):
         # `trailing` starts at full noise, and four steps of it cover the whole range of timesteps.
-        base = trial_request(recipe, None, quick=True) | {"steps": _STEPS}
+        base = example_request(recipe, None, quick=True) | {"steps": _STEPS}
         base |= {"sampler": "euler", "schedule": "trailing"}
         requests = [base | {"prompt": text, "seed": seed} for seed, text in enumerate(PROMPTS[:2])]
         run_without_torch(
@@ -65,7 +65,7 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
         np.savez(
             inputs / part / "made-up.npz",
             allow_pickle=False,
-            **trial_inputs(measuring, part, {}),
+            **example_inputs(measuring, part, {}),
         )
         if not part.startswith("text_encoder"):
             log.warning("A bare %s can't run real steps: ranges come from random inputs.", part)
