@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 import safetensors
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 from ortdiffusion.errors import InputError, first_line, size_text, suggestion
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 SUFFIX = ".safetensors"
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
+_DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
+_DTYPES |= {"BF16": bfloat16, "F8_E4M3": float8_e4m3fn, "F8_E5M2": float8_e5m2}
 _MOST_NAMES_SHOWN = 20
 
 
 class TensorFile:
-    """Opening it reads only the header, which is enough to refuse most wrong files."""
+    """A safetensors file. Opening it reads only the header, which shows most wrong files."""
 
     def __init__(self, path: str, what: str, most_bytes: int) -> None:
         self.name, self._path = Path(path).name, path
@@ -39,27 +41,25 @@ class TensorFile:
             ) from error
 
     def read(self) -> Tensors:
-        """In float32."""
+        """Return the tensors in float32."""
         stored = safetensors.deserialize(Path(self._path).read_bytes())
         tensors = {}
         while stored:
             key, tensor = stored.pop()
-            tensors[key] = self._widened(key, tensor)
+            tensors[key] = self._as_float32(key, tensor)
         return tensors
 
-    def _widened(self, key: str, tensor: dict[str, Any]) -> Array:
+    def _as_float32(self, key: str, tensor: dict[str, Any]) -> Array:
         if (kind := tensor["dtype"]) not in _DTYPES:
             raise InputError(f"{self.name} holds {kind} values. Use its fp16, bf16 or fp32 form.")
-        values = np.frombuffer(tensor["data"], _DTYPES[kind])
-        if kind == "BF16":  # the upper half of a float32
-            values = (values.astype(np.uint32) << 16).view(np.float32)
+        values = np.frombuffer(tensor["data"], _DTYPES[kind]).astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             raise InputError(f"In {self.name}, {key} holds NaN or infinite values. Get it again.")
-        return values.astype(np.float32, copy=False).reshape(tensor["shape"])
+        return values.reshape(tensor["shape"])
 
 
 def find_by_name(name: str, folder: Path, what: str) -> Path:
-    """Among the files that are there: a name may come from anyone, and is never used as a path."""
+    """Return the file with that name. A name may come from anyone, so it is never a path."""
     files = sorted(path for path in folder.rglob("*") if path.suffix.lower() == SUFFIX)
     stem = name.removesuffix(SUFFIX)
     found = [path for path in files if path.stem == stem] or [

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.choices import take_tags
+from ortdiffusion.runtime.adapters.files import TensorFile
 from ortdiffusion.runtime.adapters.keys import original_name
 from ortdiffusion.runtime.adapters.lora import MAX_LORA_BYTES, read_lora
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
@@ -100,6 +101,7 @@ def test_other_spellings(demo, names, owner):
         (PAIR | {f"{QUERY}.lora_B.weight": UP[:5]}, "5 x 96, not 96 x 96"),
         (PAIR | {f"{QUERY}.alpha": DOWN}, "don't pair up"),
         (PAIR | {f"{QUERY}.lora_B.weight": UP * np.nan}, "NaN"),
+        (PAIR | {f"{QUERY}.lora_A.weight_scale": DOWN}, "match no"),
         ({"emb_params": DOWN}, "holds no LoRA"),
     ],
 )
@@ -108,6 +110,21 @@ def test_faulty_loras_are_refused_by_name(demo, tensors, message):
     with pytest.raises(InputError, match=message) as caught:
         demo.generate("a dog", lora="bad.safetensors:0")
     assert "bad.safetensors" in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_small_floats_are_read_as_torch_reads_them(kind):
+    torch = pytest.importorskip("torch")
+    dtype = getattr(torch, kind)
+    every = torch.arange(256**dtype.itemsize).to(getattr(torch, f"int{8 * dtype.itemsize}"))
+    finite = every[every.view(dtype).float().isfinite()].view(dtype)
+    save = pytest.importorskip("safetensors.torch").save_file
+    save({"w": finite}, "finite.safetensors")
+    read = TensorFile("finite.safetensors", "LoRA", MAX_LORA_BYTES).read()["w"]
+    assert read.dtype == np.float32 and np.array_equal(read, finite.float().numpy())
+    save({"w": every.view(dtype)}, "every.safetensors")
+    with pytest.raises(InputError, match="NaN"):
+        TensorFile("every.safetensors", "LoRA", MAX_LORA_BYTES).read()
 
 
 @pytest.mark.parametrize("flag", ["lora", "embedding"])
