@@ -13,8 +13,8 @@ from ortdiffusion import __version__
 from ortdiffusion.errors import install_command, size_text
 from ortdiffusion.export.libraries import LIBRARIES
 from ortdiffusion.runtime import catalog
-from ortdiffusion.runtime.providers import memory, selection
-from ortdiffusion.runtime.providers.threads import usable_threads
+from ortdiffusion.runtime.providers import selection
+from ortdiffusion.runtime.providers.host import free_host_memory, usable_threads
 
 _PROVIDER_PACKAGES = re.compile(
     r"onnxruntime|windowsml|openvino|tensorrt|nvidia.(cudnn|cuda.runtime)", re.IGNORECASE
@@ -27,8 +27,7 @@ def describe() -> Iterator[tuple[str, str]]:
     yield "Processor", f"{_processor()}, {usable_threads() or os.cpu_count()} threads"
     for card in _nvidia_cards():
         yield "NVIDIA card", card
-    free = memory.free_host_memory()
-    yield "Free memory", "unknown" if free is None else size_text(free)
+    yield "Free memory", size_text(free_host_memory())
     yield "Models", f"{len(catalog.local_exports())} exported"
     try:
         yield "Export", ", ".join(f"{n} {importlib.metadata.version(n)}" for n in LIBRARIES)

@@ -17,7 +17,8 @@ from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import Pipeline, Request
 from ortdiffusion.runtime.catalog import read_manifest
 from ortdiffusion.runtime.metrics import psnr
-from ortdiffusion.runtime.providers.memory import free_host_memory, release_memory
+from ortdiffusion.runtime.providers.host import free_host_memory
+from ortdiffusion.runtime.providers.memory import release_memory
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def compare(source: Source, folder: Path, request: Request, provider: str) -> Co
         result = pipeline.generate(request)
     release_memory()
     needed = sum(part.weight_bytes.get("fp32", 0) for part in manifest.parts.values())
-    precision = "fp32" if needed < (free_host_memory() or needed + 1) else "bf16"
+    precision = "fp32" if needed < free_host_memory() else "bf16"
     log.info("Drawing with diffusers, in %s", precision)
     with quiet_libraries():
         stock = _draw(source, manifest, result.request, precision)

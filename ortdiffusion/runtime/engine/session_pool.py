@@ -23,9 +23,9 @@ from ortdiffusion.runtime.engine.session_options import Overrides, SessionFactor
 from ortdiffusion.runtime.engine.sessions import Session
 from ortdiffusion.runtime.engine.static_shapes import StaticSessions
 from ortdiffusion.runtime.engine.worker import Cancellation
+from ortdiffusion.runtime.providers.host import usable_threads
 from ortdiffusion.runtime.providers.memory import release_memory, trim_heap
 from ortdiffusion.runtime.providers.table import Provider
-from ortdiffusion.runtime.providers.threads import usable_threads
 
 log = logging.getLogger(__name__)
 

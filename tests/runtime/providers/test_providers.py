@@ -11,7 +11,7 @@ import pytest
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, SetupError
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.providers import memory, selection
+from ortdiffusion.runtime.providers import selection
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.measures import relative_error
 from tests.support.paths import ROOT, edit_json, read_json
@@ -85,18 +85,6 @@ def test_telemetry_is_off_unless_the_user_set_it(given, expected):
     )
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed.strip() == expected
-
-
-def test_free_memory_is_known():
-    assert 10**7 < memory.free_host_memory() < 10**14
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="cgroups")
-def test_free_memory_follows_the_container(tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text("3000\n")
-    (tmp_path / "memory.stat").write_text("anon 1000\nfile 500\n")
-    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
-    assert memory.free_memory(PROVIDERS["cpu"]) == 2000
 
 
 @pytest.mark.parametrize("other", ["gpu", "windowsml", "migraphx", "not-known-yet"])
