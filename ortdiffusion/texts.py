@@ -1,9 +1,8 @@
-"""Text files, in whichever encoding an editor or a spreadsheet saved them."""
+"""Reading text files as editors and spreadsheets save them."""
 
-import codecs
 import logging
-import re
 import unicodedata
+from collections.abc import Collection
 from pathlib import Path
 
 from ortdiffusion.errors import InputError, size_text
@@ -11,48 +10,58 @@ from ortdiffusion.errors import InputError, size_text
 log = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 200 * 10**6
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UNDECODED, _BEYOND_ASCII = re.compile("[\udc80-\udcff]"), re.compile("[^\0-\x7f\udc80-\udcff]")
+_READ = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# These are named but never read unasked, since a short file is often taken for the wrong one.
+_REFUSED = ("cp1251", "gb18030", "cp932")
 
 
-def read_lines(path: Path) -> list[str]:
-    """Without their ends. Only line feeds and carriage returns end one."""
+def detect_encoding(
+    data: bytes, candidates: Collection[str], usual: str | None = None
+) -> str | None:
+    """Return the best candidate for `data`, `usual` if none fits, or None if it's binary."""
+    import chardet  # late, since only a few commands read text
+
+    return chardet.detect(
+        data,
+        max_bytes=MAX_TEXT_BYTES,
+        include_encodings=candidates,
+        no_match_encoding=usual,
+        compat_names=False,
+        prefer_superset=False,
+    )["encoding"]
+
+
+def read_lines(
+    path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8"
+) -> list[str]:
+    """Return a file's lines without their ends. `remedy` is the advice for a doubtful encoding."""
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path} has over {size_text(MAX_TEXT_BYTES)}. Split it up.")
-        text = _decoded(path.read_bytes(), path)
+        data = path.read_bytes()
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeError:
-        text = "\0"
+    # DOS ends a file with Ctrl-Z.
+    used = encoding or detect_encoding(data.removesuffix(b"\x1a"), _READ + _REFUSED)
+    if used is None:
+        raise InputError(f"{path} isn't plain text, or its encoding can't be told. {remedy}.")
+    if not encoding and used in _REFUSED:
+        raise InputError(
+            f"{path} isn't UTF-8. It may be {used}, or cp1252 if its language is a Western one. "
+            f"{remedy}."
+        )
+    try:
+        text = data.decode(used)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path} isn't valid {used} on line {line}. {remedy}.") from None
+    except (LookupError, ValueError):
+        raise InputError(f"Unknown encoding {used!r}. Use a name such as cp1251 or gbk.") from None
     if "\0" in text:
-        raise InputError(f"{path} isn't plain text. Save it as text or CSV, in UTF-8.")
+        raise InputError(f"{path} isn't plain text: read as {used}, it has NULs. {remedy}.")
+    if not encoding and used == "cp1252":
+        word = next((word for word in text.split() if not word.isascii()), "")[:40]
+        log.warning("%s is read as cp1252. Is %r wrong? %s.", path, word, remedy)
     # Files that were joined have a byte order mark at each seam.
     text = unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-
-
-def _decoded(data: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding)
-    even, odd = (data[start:4096:2].count(0) for start in (0, 1))
-    if max(even, odd) > 10 * min(even, odd) and max(even, odd) > min(len(data), 4096) / 8:
-        return data.decode("utf-16-be" if even > odd else "utf-16-le")
-    text = data.decode(errors="surrogateescape")
-    if (undecoded := _UNDECODED.search(text)) is None:
-        return text
-    # In Windows-1252, a pair of letters is seldom valid UTF-8 by chance.
-    if _BEYOND_ASCII.subn("", text)[1] * 20 > _UNDECODED.subn("", text)[1]:
-        line = text.count("\n", 0, undecoded.start()) + 1
-        raise InputError(
-            f"{path} is UTF-8 in places, but not on line {line}, so its letters can't be told. "
-            "Save all of it as UTF-8."
-        )
-    log.warning("%s isn't UTF-8: reading it as Windows-1252.", path)
-    return data.decode("cp1252", errors="replace")

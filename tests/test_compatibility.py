@@ -70,9 +70,10 @@ def surface():
 
 def test_the_public_surface_is_the_pinned_one():
     pytest.importorskip("fastapi")
-    pinned, present = set(read_json(FIXTURES / "surface.json")), set(surface())
+    pinned = {name for path in FIXTURES.glob("surface*.json") for name in read_json(path)}
+    present = set(surface())
     assert not pinned - present, "programs rely on these"
-    assert not present - pinned, "add these to surface.json, if they are meant to stay"
+    assert not present - pinned, "add these to the newest surface file, if they are meant to stay"
 
 
 @pytest.fixture

@@ -24,9 +24,10 @@ class Row(NamedTuple):
     error: str | None = None
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
     check_choice("kind of prompt file", path.suffix.lower(), (".txt", ".csv", ".tsv", ".jsonl"))
-    lines, folder, seen = read_lines(path), path.absolute().parent, set(FIELDS)
+    lines = read_lines(path, encoding, "Give its encoding with --encoding, or save it as UTF-8")
+    folder, seen = path.absolute().parent, set(FIELDS)
     if sum(map(bool, lines)) > MAX_ROWS + 1:
         raise InputError(f"{path} has over {MAX_ROWS:,} lines. Split it up.")
     for line, cells in _cells(lines, path):

@@ -39,6 +39,7 @@ def run_batch(
     model: str | os.PathLike[str],
     *,
     defaults: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
     ray: str | None = None,
     workers: int | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
@@ -46,7 +47,8 @@ def run_batch(
 ) -> Summary:
     """Draw the rows of `file` that `output` lacks. Other keywords are those of `Pipeline`.
 
-    `defaults` are fields of `Request`. `ray` is a cluster's address, or "local".
+    `defaults` are fields of `Request`. `encoding` is the file's, if it can't be detected.
+    `ray` is a cluster's address, or "local".
     """
     path, folder, defaults = Path(file), Folder(Path(output)), dict(defaults or {})
     _check(defaults, ray, workers)
@@ -58,7 +60,8 @@ def run_batch(
     if loras := opening.get("lora_folder"):
         opening["lora_folder"] = Path(loras).absolute()
     fingerprints = [info.fingerprint for info in models.values()]
-    jobs = list(plan_jobs(read_rows(path), defaults, fingerprints, opening.get("lora_folder")))
+    rows = read_rows(path, encoding)
+    jobs = list(plan_jobs(rows, defaults, fingerprints, opening.get("lora_folder")))
     if not jobs:
         raise InputError(f"{path} holds no prompts. Write one to a line.")
 

@@ -27,6 +27,10 @@ def batch(
     file: Annotated[Path, Argument(help="Prompts, in a .txt, .csv, .tsv or .jsonl file.")],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the results.")],
     model: flags.Model = None,
+    encoding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The file's encoding, such as cp1251. Default: detected."),
+    ] = None,
     ray: Annotated[
         str | None,
         Option(metavar="[ADDRESS]", help="Run on Ray: a cluster's HOST:PORT, or one started here."),
@@ -66,11 +70,10 @@ def batch(
     given = dict(locals())
     from ortdiffusion.batch import run_batch
 
-    defaults, opening = flags.request_options(given), flags.pipeline_options(given)
+    defaults, options = flags.request_options(given), flags.pipeline_options(given)
+    options |= {"encoding": encoding, "ray": ray, "workers": workers}
     with progress_bar(log_seconds=60) as show:
-        summary = run_batch(
-            file, output, defaults=defaults, ray=ray, workers=workers, progress=show, **opening
-        )
+        summary = run_batch(file, output, defaults=defaults, progress=show, **options)
     failed = len(summary.failures)
     messages().print(f"{summary.drawn} drawn, {summary.skipped} already done, {failed} failed.")
     print(output / "index.html")

@@ -48,6 +48,14 @@ def test_rows_draw_what_generate_draws_and_bad_ones_are_reported(batch, demo):
         assert drawn == [result.to_bytes(index=n) for n in range(len(drawn))]
 
 
+def test_a_cp1251_file_is_drawn_once_its_encoding_is_named(cli):
+    Path("a.txt").write_text("рыжая лиса в снегу\n", "cp1251")
+    status, _, messages = cli("batch", "a.txt", "-o", "out", *QUICK)
+    assert status == 2 and "--encoding" in messages and not Path("out").exists()
+    assert cli("batch", "a.txt", "-o", "out", *QUICK, "--encoding", "cp1251")[0] == 0
+    assert results("out")[0]["request"]["prompt"] == "рыжая лиса в снегу"
+
+
 def test_a_second_run_redoes_only_what_changed(batch, demo_copy):
     assert batch("prompt,steps\na dog,\na dog,\na cat,\n")[0] == 0
     first, seeds = images("out"), [entry["request"]["seed"] for entry in results("out")]

@@ -94,7 +94,7 @@ def test_an_ambiguous_row_says_why_and_spoils_no_other(row, message):
     [
         ("a.csv", "a dog,20\n", "no column named prompt"),
         ("a.csv", "prompt,Steps,steps\n", "two steps columns"),
-        ("a.csv", "prompt\né\n".encode() + "é\n".encode("cp1252"), "not on line 3"),
+        ("a.csv", "prompt\n рыжая лиса".encode("cp1251"), "may be cp1251.*--encoding"),
         ("a.csv", b"PK\3\4\0\0\0\0", "isn't plain text"),
         ("a.xlsx", "", "Choose from: .txt"),
         ("a.jsonl", '[{"prompt": "a"}]', "not JSON Lines"),

@@ -14,15 +14,17 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.request.inputs import open_image
 from ortdiffusion.runtime.results.records import Record
 from ortdiffusion.runtime.results.webui_text import read_parameters, write_parameters
+from ortdiffusion.texts import detect_encoding
 
 log = logging.getLogger(__name__)
 
 _UNICODE = b"UNICODE\0"
 _JPEG_SEGMENT = 65533
+_SETTINGS_CHARACTERS = 500
 
 
 def save_options(record: Record, image_format: str) -> dict[str, Any]:
-    """For Pillow's `save`."""
+    """Return the keywords that make Pillow's `save` store the record."""
     parameters, exact = write_parameters(record), record.to_json()
     if image_format == "PNG":
         texts = PngImagePlugin.PngInfo()
@@ -68,6 +70,7 @@ def _decoded(comment: object) -> str:
     body = comment[len(_UNICODE) :]
     if not comment.startswith(_UNICODE):
         return body.decode(errors="replace").strip("\0")
-    # Writers differ on the byte order, and the settings are ASCII, whose high bytes are zero.
-    is_big_endian = body[0::2].count(0) >= body[1::2].count(0)
-    return body.decode("utf-16-be" if is_big_endian else "utf-16-le", errors="replace")
+    # Writers differ on the byte order. It shows best in the settings, which come last.
+    end = body[2 * max(len(body) // 2 - _SETTINGS_CHARACTERS, 0) :]
+    encoding = detect_encoding(end, ("utf-16-be", "utf-16-le"), usual="utf-16-be")
+    return body.decode(encoding, errors="replace") if encoding else ""

@@ -13,6 +13,7 @@ from ortdiffusion.runtime.results.images import save_image
 from ortdiffusion.runtime.results.metadata import read_record
 from ortdiffusion.runtime.results.records import Record
 from ortdiffusion.runtime.results.webui_text import read_parameters, write_parameters
+from tests.support.texts import PROMPTS, prompt_files
 
 PIECES = [
     *'\n\r\0\t ,:"\\(){}aé犬🐕\u2028',
@@ -83,11 +84,13 @@ def test_values_that_we_lack_are_listed():
 
 @pytest.mark.parametrize("encoding", ["utf-16-be", "utf-16-le"])
 def test_the_web_uis_jpeg(encoding):
-    exif = Image.Exif()
-    text = "犬\nSteps: 3, Seed: 4, CFG scale: 5"
-    exif[0x8769] = {0x9286: b"UNICODE\0" + text.encode(encoding)}
-    PIXELS.save("a.jpg", exif=exif)
-    assert read_record(Path("a.jpg")) == read_parameters(text)
+    prompts = [text for language in PROMPTS for text in prompt_files(language, 10)]
+    for prompt in (*prompts, "犬", "犬" * 5000, "собака" * 500, "🐕" * 2000):
+        exif = Image.Exif()
+        text = f"{prompt}\nSteps: 3, Seed: 4, CFG scale: 5"
+        exif[0x8769] = {0x9286: b"UNICODE\0" + text.encode(encoding)}
+        PIXELS.save("a.jpg", exif=exif)
+        assert read_record(Path("a.jpg")) == read_parameters(text)
 
 
 def test_a_prompt_too_long_for_a_jpeg_loses_no_picture(caplog):
