@@ -4,6 +4,7 @@ import contextlib
 import socket
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ortdiffusion.batch import cluster
@@ -12,7 +13,6 @@ from tests.support.paths import snapshot
 from tests.support.processes import QUICK, results, start_batch, wait_for_images
 
 pytest.importorskip("ray")
-psutil = pytest.importorskip("psutil")
 
 
 def painters(child):
