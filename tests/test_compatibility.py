@@ -89,6 +89,14 @@ def test_a_format_1_export_draws_its_images_from_their_records(stored, cli, name
     assert psnr(Image.open("again.png"), Image.open(Path(name).with_suffix(".png"))) >= 70
 
 
+def test_a_format_2_export_draws_its_image_from_its_record(cli):
+    with tarfile.open(FIXTURES / "format-2.tar.xz") as archive:
+        archive.extractall(filter="data")
+    assert cli("info", "format-2", "--verify")[0] == 0
+    assert cli("generate", "--from", "shifted.png", "--provider", "cpu", "-o", "again.png")[0] == 0
+    assert psnr(Image.open("again.png"), Image.open("shifted.png")) >= 70
+
+
 def test_a_format_1_batch_resumes(stored, cli):
     before = snapshot(Path("batch/images")), results("batch")
     status, _, messages = cli("batch", "prompts.csv", "-o", "batch", "-m", "format-1")
