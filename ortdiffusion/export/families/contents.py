@@ -25,8 +25,8 @@ from ortdiffusion.export.sources.source import (
 )
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
 from ortdiffusion.runtime import Request
-from ortdiffusion.runtime.sampling import diffusers_defaults
-from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling import diffusers_configs
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ def _defaults(
     steps, guidance = family.default_steps, family.default_guidance
     if scheduler.sampler == "lcm":
         is_embedded = bool(family.conditioning.guidance_embedding_width)
-        steps, guidance = diffusers_defaults.lcm_steps_and_guidance(is_embedded)
+        steps, guidance = diffusers_configs.lcm_steps_and_guidance(is_embedded)
     return Defaults(
         *size,
         steps=notes.get("steps", steps),

@@ -15,7 +15,7 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.single_file import Layout
 from ortdiffusion.export.sources.source import Component, Source
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Conditioning, LatentSpace
-from ortdiffusion.runtime.sampling import diffusers_defaults
+from ortdiffusion.runtime.sampling import diffusers_configs
 
 
 class Family(ABC):
@@ -37,7 +37,7 @@ class Family(ABC):
     embedding_names: ClassVar[tuple[str, ...]] = ("prompt_embeds", "negative_prompt_embeds")
 
     default_guidance: float
-    default_steps = diffusers_defaults.STEPS
+    default_steps = diffusers_configs.STEPS
     text_encoders: dict[str, TextEncoder]
     denoiser: Denoiser
     conditioning: Conditioning

@@ -14,7 +14,7 @@ from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.source import Component, Source
 from ortdiffusion.manifest import Conditioning
-from ortdiffusion.runtime.sampling import diffusers_defaults
+from ortdiffusion.runtime.sampling import diffusers_configs
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class StableDiffusion(Family):
     )
     layouts = SD_LAYOUTS
     networks: ClassVar = {"text_encoder": ClipText, "unet": UNet}
-    default_guidance = diffusers_defaults.GUIDANCE[name]
+    default_guidance = diffusers_configs.SD_GUIDANCE
     loader_options: ClassVar = {"safety_checker": None, "feature_extractor": None}
     vae_scale = 0.18215
     fp16_vae = "stabilityai/sd-vae-ft-mse"
@@ -45,7 +45,7 @@ class StableDiffusion(Family):
         self.denoiser = UNet(Component(source, "unet"))
         self.conditioning = Conditioning(
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
-            clip_layers_removed=diffusers_defaults.clip_layers_removed(
+            clip_layers_removed=diffusers_configs.clip_layers_removed(
                 encoder.skeleton.config.num_hidden_layers
             ),
         )

@@ -11,7 +11,7 @@ from ortdiffusion.export.sources.single_file import Layout
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.export.sources.weights.kinds import DENOISER_PREFIX, vae_prefix
-from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.presets import FP16_SDXL_VAE
 from ortdiffusion.export.sources.source import Component, Source
 from ortdiffusion.manifest import Conditioning
-from ortdiffusion.runtime.sampling import diffusers_defaults
+from ortdiffusion.runtime.sampling import diffusers_configs
 
 
 class StableDiffusionXL(Family):
@@ -27,7 +27,7 @@ class StableDiffusionXL(Family):
     layouts = XL_LAYOUTS
     networks: ClassVar = {"text_encoder": ClipText, "text_encoder_2": ClipText, "unet": UNet}
     open_alone = staticmethod(StableDiffusion.open_alone)
-    default_guidance = diffusers_defaults.GUIDANCE[name]
+    default_guidance = diffusers_configs.SDXL_GUIDANCE
     loader_options: ClassVar = {"add_watermarker": False}
     vae_scale = 0.13025
     fp16_vae = FP16_SDXL_VAE
@@ -55,7 +55,7 @@ class StableDiffusionXL(Family):
         self.denoiser = UNet(Component(source, "unet"), time_id_count=5 if self.is_refiner else 6)
         self.conditioning = Conditioning(
             zero_absent_negative=bool(index.get("force_zeros_for_empty_prompt", True)),
-            aesthetic_scores=diffusers_defaults.AESTHETIC_SCORES if self.is_refiner else None,
+            aesthetic_scores=diffusers_configs.AESTHETIC_SCORES if self.is_refiner else None,
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
         )
 

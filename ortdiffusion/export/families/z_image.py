@@ -15,8 +15,7 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.single_file import Layout
 from ortdiffusion.export.sources.source import NOTES_FILE, Component, Source
 from ortdiffusion.manifest import Conditioning
-from ortdiffusion.runtime.sampling import diffusers_defaults
-from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ class ZImage(Family):
     layouts = (_COMFYUI_LAYOUT,)
     networks: ClassVar = {"text_encoder": Qwen3Text, "transformer": ZTransformer}
     size = TRAINED_SIZE
-    default_guidance = diffusers_defaults.GUIDANCE[name]
+    default_guidance = 5.0
     is_flow = True
     vae_scale = 0.3611
     vae_shift = 0.1159

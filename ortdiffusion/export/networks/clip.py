@@ -16,7 +16,7 @@ from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Spell, open_clip
 from ortdiffusion.runtime.adapters.splice import TOKEN_TABLE, Site
 from ortdiffusion.runtime.request.request import MAX_CLIP_SKIP
-from ortdiffusion.runtime.sampling.diffusers_defaults import clip_layers_removed
+from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 
 
 class ClipText(TextEncoder):

@@ -1,6 +1,6 @@
 """The export's runs on ONNX Runtime, each in a process that can't import torch.
 
-That proves the export needs no torch, and returns all of its memory when it ends.
+That shows that the export needs no torch, and returns all of its memory when it ends.
 """
 
 import collections
@@ -16,19 +16,12 @@ from typing import Any
 import numpy as np
 
 from ortdiffusion import errors
-from ortdiffusion.manifest import VALIDATION_IMAGE, Manifest
+from ortdiffusion.manifest import VAE_ENCODER, VALIDATION_IMAGE
+from ortdiffusion.runtime import Request
 from ortdiffusion.runtime.arrays import Tensors
-from ortdiffusion.runtime.engine.session_pool import SessionPool
-from ortdiffusion.runtime.generation.loop import generate
-from ortdiffusion.runtime.generation.run_plan import plan_run
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.model.stages import Stages
-from ortdiffusion.runtime.providers.selection import find_provider, onnxruntime, open_session
+from ortdiffusion.runtime.inspector import Inspector
+from ortdiffusion.runtime.providers.selection import onnxruntime, open_session
 from ortdiffusion.runtime.providers.table import PROVIDERS
-from ortdiffusion.runtime.request.request import Request
-from ortdiffusion.runtime.request.supplied import Supplied
-from ortdiffusion.runtime.results.result import Result
 
 _START = """
 import json, sys
@@ -103,18 +96,13 @@ def prove(
     folder: str, provider: str, cases: list[dict[str, str]], request: dict[str, Any] | None, to: str
 ) -> None:
     """Run each case's inputs, and draw the validation image. Results are saved under `to`."""
-    model = _open(folder, provider)
+    model = Inspector(Path(folder), provider)
     if request is not None:
-        result = _draw(model, Request(**request))
-        result.save(model.folder / VALIDATION_IMAGE)
+        result = model.generate(Request(**request))
+        result.save(Path(folder, VALIDATION_IMAGE))
         np.save(Path(to, "latents.npy"), result.latents)
     for number, case in enumerate(cases):
-        part, inputs = case["part"], _load(case["inputs"])
-        outputs: dict[str, Any] = (
-            model.run(part, inputs, case["file"])
-            if case["file"]
-            else Stages(model, part, inputs)({})
-        )
+        outputs: dict[str, Any] = model.run(case["part"], _load(case["inputs"]), case["file"])
         np.savez(Path(to, f"outputs-{number}.npz"), **outputs)
 
 
@@ -122,7 +110,6 @@ def record(
     folder: str, provider: str, requests: list[dict[str, Any]], parts: list[str], to: str
 ) -> None:
     """Draw each request, saving the inputs of every run of `parts` as `to/PART/NUMBER.npz`."""
-    model = _open(folder, provider)
     counts: collections.Counter[str] = collections.Counter()
 
     def save(graph: Path, inputs: dict[str, Any]) -> None:
@@ -132,19 +119,19 @@ def record(
             np.savez(Path(to, part, f"{counts[part]:05}.npz"), **inputs)
             counts[part] += 1
 
-    model.pool.observer = save
+    model = Inspector(Path(folder), provider, save)
     for fields in requests:
-        if all(part.startswith("text_encoder") for part in parts):
+        if all(model.manifest.parts[part].role == "prompt" for part in parts):
             for part in parts:
-                model.run(part, {"input_ids": model.tokenizer(part)([fields["prompt"]])[0]})
+                model.encode_prompt(part, fields["prompt"])
             continue
-        image = _draw(model, Request(**fields)).image
-        if "vae_encoder" in parts:
-            vae.encode(model, np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1)
+        image = model.generate(Request(**fields)).image
+        if VAE_ENCODER in parts:
+            model.encode_image(image)
 
 
 def measure(graph: str, inputs: list[str]) -> list[float]:
-    """The element-wise maximum of a graph's only output, over these saved inputs."""
+    """Return the element-wise maximum of a graph's only output, over these saved inputs."""
     ort = onnxruntime()
     options = ort.SessionOptions()
     # As written and in order: every value must exist, and be freed once it is measured.
@@ -155,16 +142,6 @@ def measure(graph: str, inputs: list[str]) -> list[float]:
     session = open_session(graph, PROVIDERS["cpu"], options)
     peaks: list[float] = np.max([session.run(None, _load(path))[0] for path in inputs], 0).tolist()
     return peaks
-
-
-def _open(folder: str, provider: str) -> Model:
-    graphs = SessionPool(find_provider(provider), threads=None, low_memory=True, exact=True)
-    return Model(Path(folder), Manifest.read(Path(folder)), graphs)
-
-
-def _draw(model: Model, request: Request) -> Result:
-    steps = generate(plan_run([model], request, request.prompt, Supplied()))
-    return next(step.result for step in steps if step and step.result)
 
 
 def _load(path: str) -> Tensors:

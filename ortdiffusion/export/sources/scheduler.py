@@ -9,7 +9,7 @@ import diffusers
 
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import DynamicShift, Training
-from ortdiffusion.runtime.sampling.scheduler_configs import (
+from ortdiffusion.runtime.sampling.diffusers_configs import (
     IMPLEMENTED,
     SCHEDULER_FILE,
     Sampling,

@@ -24,8 +24,8 @@ from ortdiffusion.manifest import (
 )
 from ortdiffusion.runtime.protobuf import Message
 from ortdiffusion.runtime.providers.table import PROVIDERS
-from ortdiffusion.runtime.sampling import diffusers_defaults
-from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE, read_sampling
+from ortdiffusion.runtime.sampling import diffusers_configs
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, read_sampling
 from ortdiffusion.runtime.text.clip_vocabulary import pad_id
 
 MARKS = ("model_index.json", f"unet/{GRAPH_FILE}")
@@ -90,12 +90,10 @@ def _recipe(
     channels, downscale = vae["latent_channels"], 2 ** (len(vae["block_out_channels"]) - 1)
     stated = _read(folder / SCHEDULER_FILE)
     sampler, curve, training = read_sampling(stated | ({} if is_xl else {"steps_offset": 1}))
-    steps, guidance = (
-        diffusers_defaults.STEPS,
-        diffusers_defaults.GUIDANCE["sdxl" if is_xl else "sd"],
-    )
+    steps = diffusers_configs.STEPS
+    guidance = diffusers_configs.SDXL_GUIDANCE if is_xl else diffusers_configs.SD_GUIDANCE
     if sampler == "lcm":
-        steps, guidance = diffusers_defaults.lcm_steps_and_guidance(bool(embedded))
+        steps, guidance = diffusers_configs.lcm_steps_and_guidance(bool(embedded))
     size = unet["sample_size"]
     height, width = (side * downscale for side in ((size, size) if isinstance(size, int) else size))
     is_inpainting = unet["in_channels"] != channels
@@ -108,9 +106,9 @@ def _recipe(
         defaults=Defaults(width, height, steps, guidance, sampler, curve),
         conditioning=Conditioning(
             zero_absent_negative=is_xl and index.get("force_zeros_for_empty_prompt", True),
-            aesthetic_scores=diffusers_defaults.AESTHETIC_SCORES if is_refiner else None,
+            aesthetic_scores=diffusers_configs.AESTHETIC_SCORES if is_refiner else None,
             guidance_embedding_width=embedded,
-            clip_layers_removed=diffusers_defaults.clip_layers_removed(layers),
+            clip_layers_removed=diffusers_configs.clip_layers_removed(layers),
         ),
         latents=LatentSpace.of_vae(vae, channels, downscale),
         training=training,

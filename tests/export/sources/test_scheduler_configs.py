@@ -16,7 +16,7 @@ from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.scheduler import read_scheduler
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.sampling.scheduler_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 from tests.runtime.sampling.test_samplers import our_steps, stock_steps
 from tests.support import oracle
 from tests.support.checkpoints import BETAS

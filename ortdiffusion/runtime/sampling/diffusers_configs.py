@@ -1,4 +1,4 @@
-"""diffusers' scheduler configs, as a sampler and a training schedule."""
+"""diffusers' scheduler configs as a sampler and a training schedule, and its own defaults."""
 
 import logging
 from collections.abc import Mapping
@@ -14,6 +14,9 @@ from ortdiffusion.runtime.sampling.schedules import CURVES, SPACINGS
 log = logging.getLogger(__name__)
 
 SCHEDULER_FILE = "scheduler/scheduler_config.json"
+# What its pipelines assume, and no config states.
+STEPS, SD_GUIDANCE, SDXL_GUIDANCE = 50, 7.5, 5.0
+AESTHETIC_SCORES = [6.0, 2.5]  # the prompt's, then the negative prompt's
 SAMPLER_OF = {
     "PNDMScheduler": "pndm",
     "DDIMScheduler": "ddim",
@@ -65,6 +68,15 @@ class Sampling(NamedTuple):
     sampler: str
     curve: str | None
     training: Training
+
+
+def lcm_steps_and_guidance(is_embedded: bool) -> tuple[int, float]:
+    return 4, 8.5 if is_embedded else 1.0
+
+
+def clip_layers_removed(layers: int | None) -> int:
+    """SD 2's encoder is published with 23 of its 24."""
+    return int(layers == 23)
 
 
 def read_sampling(stated: dict[str, Any]) -> Sampling:

@@ -1,0 +1,46 @@
+"""Running an export for the exporter, which checks and measures it before it is published."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.runtime.engine.session_pool import SessionPool
+from ortdiffusion.runtime.generation.loop import generate
+from ortdiffusion.runtime.generation.run_plan import plan_run
+from ortdiffusion.runtime.model import vae
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.model.stages import Stages
+from ortdiffusion.runtime.providers.selection import find_provider
+from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.request.supplied import Supplied
+from ortdiffusion.runtime.results.result import Result
+
+
+class Inspector:
+    """Unlike a `Pipeline`, it opens single parts too, and lets no provider lower the precision."""
+
+    def __init__(
+        self, folder: Path, provider: str, observer: Callable[[Path, Tensors], None] | None = None
+    ) -> None:
+        pool = SessionPool(find_provider(provider), threads=None, low_memory=True, exact=True)
+        pool.observer, self.manifest = observer, Manifest.read(folder)
+        self._model = Model(folder, self.manifest, pool)
+
+    def generate(self, request: Request) -> Result:
+        steps = generate(plan_run([self._model], request, request.prompt, Supplied()))
+        return next(step.result for step in steps if step and step.result)
+
+    def run(self, part: str, inputs: Tensors, file: str | None) -> Tensors:
+        """Run one of a part's graphs, or without a `file` all of its stages."""
+        model = self._model
+        return model.run(part, inputs, file) if file else Stages(model, part, inputs)({})
+
+    def encode_prompt(self, part: str, prompt: str) -> None:
+        self._model.run(part, {"input_ids": self._model.tokenizer(part)([prompt])[0]})
+
+    def encode_image(self, image: Image.Image) -> None:
+        vae.encode(self._model, np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1)
