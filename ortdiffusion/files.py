@@ -5,10 +5,10 @@ import re
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ortdiffusion.errors import WriteError
 
@@ -19,6 +19,13 @@ def slug(text: str) -> str:
     words = "-".join(re.findall(r"\w+", text[:1000].lower()))
     encoding = sys.getfilesystemencoding()
     return words.encode(encoding, "ignore").decode(encoding)[:48].strip("-") or "image"
+
+
+def map_files(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each file in a field's value: a file, or a list of files and scales."""
+    if isinstance(value, list | tuple):
+        return [map_files(each, change) for each in value]
+    return value if value is None or isinstance(value, float) else change(value)
 
 
 def check_writable(folder: Path) -> None:
@@ -32,6 +39,7 @@ def check_writable(folder: Path) -> None:
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[BinaryIO]:
+    """Open a file for writing, which gets its name only once it is whole."""
     with _partial_file(path.parent) as partial:
         with _synced(partial) as file:
             yield file
@@ -39,7 +47,7 @@ def written_whole(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_under_new_name(data: bytes, folder: Path, names: Iterable[str]) -> Path:
-    """The first of `names` that is free, even if other processes are after the same ones."""
+    """Write under the first of `names` that is free, even if other processes want them too."""
     with _partial_file(folder) as partial:
         with _synced(partial) as file:
             file.write(data)

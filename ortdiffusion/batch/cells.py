@@ -1,4 +1,4 @@
-"""From what people type in a cell to a field of `Request`."""
+"""Reading what people type in a cell as a field of `Request`."""
 
 import dataclasses
 import re
@@ -12,7 +12,7 @@ from ortdiffusion import Request
 from ortdiffusion.errors import InputError
 
 FIELDS = {field.name: field for field in dataclasses.fields(Request)}
-PICTURES, FILE_LISTS = ("image", "mask"), ("lora", "embedding")
+FILE_FIELDS = [name for name, field in FIELDS.items() if "file" in field.metadata]
 _ALIASES = {"negative_prompt": "negative", "cfg_scale": "guidance", "guidance_scale": "guidance"}
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "x", "wahr", "ja", "vrai", "oui"), True)
@@ -28,14 +28,14 @@ def field_name(header: str) -> str | None:
 
 
 def read_cell(name: str, value: Any, folder: Path) -> Any:
-    """None if the cell leaves the field open. Files are named from `folder`."""
+    """Return a cell's value, or None if it is blank. Paths start from `folder`."""
     if name in ("prompt", "negative"):
         return value.strip() if isinstance(value, str) else value
     if isinstance(value, str) and (value := value.strip()).lower() in _BLANKS:
         return None
-    if name in PICTURES:
-        return _path(value, folder)
-    if name in FILE_LISTS and value is not None:
+    if name in FILE_FIELDS:
+        if "as_list" not in FIELDS[name].metadata:
+            return _path(value, folder)
         items = value.split("|") if isinstance(value, str) else value
         return [_path(item, folder) for item in items] if isinstance(items, list) else items
     kinds = typing.get_args(FIELDS[name].type) or (FIELDS[name].type,)

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion import Request
-from ortdiffusion.batch.cells import FIELDS, PICTURES
+from ortdiffusion.batch.cells import FIELDS, FILE_FIELDS
 from ortdiffusion.batch.rows import Row
 from ortdiffusion.errors import InputError
-from ortdiffusion.files import slug
+from ortdiffusion.files import map_files, slug
 
 IMAGE_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{16}(-[0-9]+)?\.png")
 LORA_TAG = re.compile(r"<(?:lora|lyco):\s*+([^<>:]*+)", re.IGNORECASE)
@@ -42,9 +42,9 @@ def image_names(stem: str, count: int) -> list[str]:
 def plan_jobs(
     rows: Iterable[Row], defaults: Mapping[str, Any], models: list[str], lora_folder: Path | None
 ) -> Iterator[Job]:
-    """`models` are their fingerprints."""
+    """Yield a job for each row. `models` holds the models' fingerprints."""
     repeats: Counter[bytes] = Counter()
-    contents = _Contents(lora_folder)
+    hashes = _FileHashes(lora_folder)
     for row in rows:
         # By its prompt alone, so that a row keeps its seed when it moves or its settings change.
         prompt = _digest(row.options.get("prompt"))
@@ -53,8 +53,8 @@ def plan_jobs(
         job = Job(row.line, row.options, row.columns, error=row.error)
         try:
             if job.error is None:
-                job.options = _settled(Request(**{"seed": seed, **defaults, **row.options}))
-                key = _digest([models, contents.in_place_of_paths(job.options)])
+                job.options = _stated_options(Request(**{"seed": seed, **defaults, **row.options}))
+                key = _digest([models, hashes.in_place_of_paths(job.options)])
                 letters = unicodedata.normalize("NFKD", job.options["prompt"][:200])
                 job.stem = f"{slug(letters.encode('ascii', 'ignore').decode())}-{key.hex()}"
         except InputError as error:
@@ -63,27 +63,26 @@ def plan_jobs(
 
 
 def with_files(options: Mapping[str, Any], change: Callable[[str], Any]) -> dict[str, Any]:
-    changed = {name: change(options[name]) for name in PICTURES if name in options}
-    if "lora" in options:
-        changed["lora"] = [[change(path), scale] for path, scale in options["lora"]]
-    if "embedding" in options:
-        changed["embedding"] = list(map(change, options["embedding"]))
-    return {**options, **changed}
+    return {n: map_files(v, change) if n in FILE_FIELDS else v for n, v in options.items()}
 
 
-def _settled(request: Request) -> dict[str, Any]:
-    """Without defaults, so that a field which a later version adds changes no name."""
+def _stated_options(request: Request) -> dict[str, Any]:
+    """Return the fields that aren't at their default, so that a new field changes no name."""
     stated = {name: v for name, v in vars(request).items() if v != FIELDS[name].default}
-    if any(not isinstance(stated.get(name, ""), str | os.PathLike) for name in PICTURES):
-        raise InputError("In a batch, the image and the mask must be files.")
-    return with_files(stated, lambda path: os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    return with_files(stated, _absolute)
+
+
+def _absolute(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError("In a batch, pictures must be files. Save them, and give their paths.")
+    return str(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 def _digest(value: Any) -> bytes:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:8]
 
 
-class _Contents:
+class _FileHashes:
     def __init__(self, lora_folder: Path | None) -> None:
         self._hash = functools.cache(_file_hash)
         found = sorted(lora_folder.rglob("*")) if lora_folder else []

@@ -39,11 +39,10 @@ def _describe_image(path: Path) -> Iterator[tuple[str, str]]:
     from ortdiffusion.runtime.results.metadata import read_record
 
     record = read_record(path)
-    stated = (
-        vars(record.request) | record.pictures | {"model": record.model, "refiner": record.refiner}
-    )
-    stated["lora"] = ", ".join(f"{name}:{scale:g}" for name, scale in record.loras) or None
-    stated["embedding"] = ", ".join(record.embeddings) or None
+    stated = vars(record.request) | {"model": record.model, "refiner": record.refiner}
+    for name, files in record.files.items():
+        listed = [files] if isinstance(files, str) else files
+        stated[name] = ", ".join(f if isinstance(f, str) else f"{f[0]}:{f[1]:g}" for f in listed)
     del stated["count"]
     yield from ((name, str(value)) for name, value in stated.items() if value is not None)
     yield from ((name, f"{value} (can't be honoured)") for name, value in record.unhonoured.items())
@@ -75,7 +74,7 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
             facts[0] += f" for {part.int8_share:.0%} of the work"
         if part.int8_error is not None:
             facts.append(f"a usual call is off by {part.int8_error:.1%}")
-        if name == "unet":
+        if part.role == "step":
             facts.append(f"guidance: {part.cfg}")
         if part.source != manifest.source:
             facts.append(f"from {part.source}")

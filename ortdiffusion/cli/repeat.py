@@ -7,20 +7,22 @@ from typing import Any
 
 from ortdiffusion.cli.display import report
 from ortdiffusion.errors import InputError
+from ortdiffusion.files import map_files
 from ortdiffusion.runtime.adapters.files import find_by_name
-from ortdiffusion.runtime.catalog import DEMO, local_exports, lora_folder, models_folder
-from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.catalog import DEMO, local_exports, models_folder
+from ortdiffusion.runtime.request.request import FILE_FIELDS, Request
 from ortdiffusion.runtime.results.metadata import read_record
 
 
 def recall(
     path: Path, flags: Collection[str], model: str | None, refiner: str | None
 ) -> tuple[Request, str | None, str | None]:
-    """The request, and the models where none is given. A record can't name a path or a download."""
+    """Return an image's request, model and refiner, unless flags replace them.
+
+    A record may come from anyone, so it can name neither a path nor a download.
+    """
     record = read_record(path)
-    for flag, name in record.pictures.items():
-        if flag not in flags:
-            raise InputError(f"{path} was made from {name!r}. Give that file with --{flag}.")
+    files = {n: _find_files(path, n, value) for n, value in record.files.items() if n not in flags}
     known = {DEMO, *(folder.name for folder in local_exports())}
     unhonoured = dict(record.unhonoured)
 
@@ -39,10 +41,12 @@ def recall(
     if unhonoured:
         listed = ", ".join(f"{key}: {value[:60]}" for key, value in unhonoured.items())
         report("Warning", f"These settings of {path} can't be honoured: {listed}")
-    files: dict[str, Any] = {}
-    if record.loras and "lora" not in flags:
-        files["lora"] = [(find_by_name(n, lora_folder(), "LoRA"), s) for n, s in record.loras]
-    if record.embeddings and "embedding" not in flags:
-        folder = models_folder() / "embeddings"
-        files["embedding"] = [find_by_name(n, folder, "embedding") for n in record.embeddings]
     return dataclasses.replace(record.request, **files), model, refiner
+
+
+def _find_files(image: Path, field: str, names: Any) -> Any:
+    marks, flag = FILE_FIELDS[field], field.replace("_", "-")
+    if "folder" not in marks:
+        raise InputError(f"{image} was made from {names!r}. Give that file with --{flag}.")
+    folder = models_folder() / marks["folder"]
+    return map_files(names, lambda name: find_by_name(name, folder, marks["file"]))

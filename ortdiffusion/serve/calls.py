@@ -11,11 +11,11 @@ from ortdiffusion import Request
 from ortdiffusion.errors import InputError, check_choice
 
 MAX_IMAGES = 10
-_NEVER = ("image", "mask", "lora", "embedding")
+_FILE_FIELDS = [field.name for field in dataclasses.fields(Request) if "file" in field.metadata]
 _EXTRAS: dict[str, Any] = {
     field.name: (field.type, None)
     for field in dataclasses.fields(Request)
-    if field.name not in ("prompt", "count", *_NEVER)
+    if field.name not in ("prompt", "count", *_FILE_FIELDS)
 }
 _Extras = pydantic.create_model("_Extras", **_EXTRAS)
 # These tune OpenAI's own models and service.
@@ -40,7 +40,7 @@ class Call(pydantic.BaseModel):
 def read_call(fields: Mapping[str, Any]) -> tuple[Call, Request]:
     given = {name: value for name, value in fields.items() if value is not None}
     for name in given:
-        if name in _NEVER:
+        if name in _FILE_FIELDS:
             raise InputError(
                 f"A request can't name a file as {name}. Upload pictures to /v1/images/edits, and "
                 "ask for the server's LoRAs with <lora:NAME> in the prompt."

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 from PIL import Image
 
+from ortdiffusion.runtime.request.request import FILE_FIELDS
 from tests.support.paths import SUNSET
 from tests.support.processes import serving
 
@@ -118,7 +119,7 @@ def test_a_lora_is_found_by_name_in_the_servers_folder(client, demo):
 @pytest.mark.parametrize(
     ("body", "status", "message"),
     [
-        *(({name: str(SUNSET)}, 400, "can't name a file") for name in ("image", "mask", "lora")),
+        *(({name: str(SUNSET)}, 400, "can't name a file") for name in FILE_FIELDS),
         ({"embedding": [str(SUNSET)]}, 400, "can't name a file"),
         ({"prompt": f"<lora:{SUNSET}>"}, 400, "There is no LoRA"),
         ({"prompt": "<lora:../loras/sunset>"}, 400, "There is no LoRA"),

@@ -4,13 +4,14 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from PIL import Image
 
 from ortdiffusion.errors import InputError, check_choice, check_whole
+from ortdiffusion.files import map_files
 from ortdiffusion.runtime.adapters.choices import File, LoraChoices, embedding_choices, lora_choices
 from ortdiffusion.runtime.request.inputs import ImageLike
 from ortdiffusion.runtime.sampling.noise import NOISES
@@ -27,15 +28,20 @@ MAX_TOTAL_PIXELS = 1000 * 1024 * 1024  # a result holds all of its images
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_GUIDANCE = 1000
 MAX_CLIP_SKIP = 12
-PICTURES = ("image", "mask")
 _WHOLE_RANGES = {
-    "steps": (1, 500),  # beyond that, `leading` has no room between its timesteps
+    "steps": (1, 500),  # beyond that, `leading` would repeat timesteps
     "seed": (0, 2**64 - 1),
     "width": (1, MAX_SIDE),
     "height": (1, MAX_SIDE),
     "count": (1, 1000),
     "clip_skip": (1, MAX_CLIP_SKIP),
 }
+# The metadata of each field that can name a file. Records, batches and the server go by it.
+# "file" says what the file holds. A field that takes several has "as_list", which checks them, and
+# one whose files can be found by name has "folder", their place in the models' folder.
+_PICTURE = {"file": "picture"}
+_LORAS = {"file": "LoRA", "as_list": lora_choices, "folder": "loras"}
+_EMBEDDINGS = {"file": "embedding", "as_list": embedding_choices, "folder": "embeddings"}
 
 
 @dataclass(frozen=True)
@@ -59,11 +65,11 @@ class Request:
     fast: bool = False
     clip_skip: int | None = None
     weighting: bool = True
-    image: ImageLike | None = None
-    mask: ImageLike | None = None
+    image: ImageLike | None = field(default=None, metadata=_PICTURE)
+    mask: ImageLike | None = field(default=None, metadata=_PICTURE)
     strength: float | None = None
-    lora: LoraChoices | None = None  # None takes the pipeline's
-    embedding: File | Sequence[File] | None = None
+    lora: LoraChoices | None = field(default=None, metadata=_LORAS)  # None takes the pipeline's
+    embedding: File | Sequence[File] | None = field(default=None, metadata=_EMBEDDINGS)
 
     def __post_init__(self) -> None:
         _check_text("prompt", self.prompt)
@@ -85,19 +91,18 @@ class Request:
                 if not isinstance(value, numbers.Real) or not 0 <= float(value) <= high:
                     raise InputError(f"{name} must be a number from 0 to {high}, not {value!r}.")
                 object.__setattr__(self, name, float(value))
-        for name in PICTURES:
-            if not isinstance(value := getattr(self, name), str | os.PathLike | Image.Image | None):
+        for name, marks in FILE_FIELDS.items():
+            if (value := getattr(self, name)) is not None and "as_list" in marks:
+                object.__setattr__(self, name, marks["as_list"](value))
+            elif not isinstance(value, str | os.PathLike | Image.Image | None):
                 raise InputError(f"The {name} must be a path or a PIL image, not {type(value)}.")
-        for name, settled in (("lora", lora_choices), ("embedding", embedding_choices)):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, settled(value))
-        self._settle_sampler()
+        self._normalise_sampler()
         check_choice("rng", self.rng, NOISES)
         for name in ("fast", "weighting"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {value!r}.")
 
-    def _settle_sampler(self) -> None:
+    def _normalise_sampler(self) -> None:
         sampler, schedule = self.sampler, self.schedule
         if isinstance(schedule, str):
             schedule = own_name(schedule, SCHEDULE_TITLES)
@@ -118,9 +123,12 @@ class Request:
                 object.__setattr__(self, name, value)
 
 
+FILE_FIELDS = {f.name: f.metadata for f in dataclasses.fields(Request) if "file" in f.metadata}
+
+
 def as_request(request: "Request | str", options: dict[str, Any]) -> Request:
     for name in options:
-        check_choice("option", name, [field.name for field in dataclasses.fields(Request)])
+        check_choice("option", name, [each.name for each in dataclasses.fields(Request)])
     if isinstance(request, Request):
         if isinstance(sampler := options.get("sampler"), str) and sampler_and_schedule(sampler)[1]:
             options = {"schedule": None, **options}
@@ -129,15 +137,11 @@ def as_request(request: "Request | str", options: dict[str, Any]) -> Request:
 
 
 def plain_fields(request: Request) -> dict[str, Any]:
-    """For JSON. A file is given by its name alone, so that no path is given away."""
+    """Return the fields for JSON. A file has only its name, so that no path is given away."""
     fields = dict(vars(request))
-    for name in PICTURES:
-        if (source := fields[name]) is not None:
-            fields[name] = name if isinstance(source, Image.Image) else PurePath(source).name
-    if request.lora is not None:
-        fields["lora"] = [[PurePath(path).name, scale] for path, scale in fields["lora"]]
-    if request.embedding is not None:
-        fields["embedding"] = [PurePath(path).name for path in fields["embedding"]]
+    for name in FILE_FIELDS:
+        files = name if isinstance(fields[name], Image.Image) else fields[name]
+        fields[name] = map_files(files, lambda path: PurePath(path).name)
     return fields
 
 

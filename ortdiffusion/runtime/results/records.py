@@ -1,4 +1,4 @@
-"""How an image was made."""
+"""The record of how an image was made, and its JSON."""
 
 import dataclasses
 import json
@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.choices import embedding_choices, lora_choices
-from ortdiffusion.runtime.request.request import PICTURES, Request, plain_fields
+from ortdiffusion.runtime.request.request import FILE_FIELDS, Request, plain_fields
 from ortdiffusion.version import __version__
 
 RECORD_FORMAT = 1
@@ -20,17 +19,14 @@ class Record:
     model: str | None = None
     refiner: str | None = None
     is_exact: bool = True  # False if it was read from the web UI's text
-    pictures: dict[str, str] = field(default_factory=dict)  # the image's and the mask's file names
-    unhonoured: dict[str, str] = field(default_factory=dict)
-    loras: tuple[tuple[str, float], ...] = ()  # file names, with their scales
-    embeddings: tuple[str, ...] = ()
+    files: dict[str, Any] = field(default_factory=dict)  # the request's files by name, once read
+    unhonoured: dict[str, str] = field(default_factory=dict)  # settings that can't be repeated
 
     def to_json(self) -> str:
         names = {"model": self.model, "refiner": self.refiner}
         head = {"ortdiffusion": __version__, "format_version": RECORD_FORMAT}
-        return json.dumps(
-            {**head, **names, "request": plain_fields(self.request) | self.unhonoured}
-        )
+        request = plain_fields(self.request) | self.unhonoured
+        return json.dumps({**head, **names, "request": request})
 
     @classmethod
     def from_json(cls, text: str) -> "Record":
@@ -41,12 +37,13 @@ class Record:
             raise InputError("Its record is damaged.") from None
         if version > RECORD_FORMAT:
             raise InputError(f"Its record has the newer format {version}. Upgrade ortdiffusion.")
-        pictures = {name: str(file) for name in PICTURES if (file := fields.pop(name, None))}
-        loras = lora_choices(fields.pop("lora", None) or ())
-        embeddings = embedding_choices(fields.pop("embedding", None) or ())
+        files = {
+            name: marks.get("as_list", str)(value)
+            for name, marks in FILE_FIELDS.items()
+            if (value := fields.pop(name, None))
+        }
         known = {entry.name for entry in dataclasses.fields(Request)} - {"count"}
         given: dict[str, Any] = {"prompt": None} | {n: fields[n] for n in known & fields.keys()}
         others = {n: str(value) for n, value in fields.items() if n not in {*known, "count"}}
         model, refiner = (content.get(key) and str(content[key]) for key in ("model", "refiner"))
-        request, names = Request(**given), (model or None, refiner or None)
-        return cls(request, *names, True, pictures, others, loras, embeddings)
+        return cls(Request(**given), model or None, refiner or None, True, files, others)
