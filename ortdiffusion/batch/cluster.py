@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion import OrtDiffusionError, Pipeline, errors
+from ortdiffusion.batch.drawing import GROUP_SIZE, Outcome, Task, draw_tasks
 from ortdiffusion.batch.jobs import image_names
-from ortdiffusion.batch.painter import GROUP, Outcome, Task, paint
 
 LOCAL = "local"
 # By our names and ONNX Runtime's. Ray counts no NPU as a GPU.
@@ -27,7 +27,7 @@ _MOST_BLOCKS = 5000
 _HOME = ("HOME", "USERPROFILE")
 
 
-class Painter:
+class RayWorker:
     """Ray starts one again if it dies, and hands it the rows that it had."""
 
     def __init__(self, opening: dict[str, Any], folder: Path, environment: dict[str, str]) -> None:
@@ -37,12 +37,12 @@ class Painter:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
         try:
-            outcomes: Any = list(self._paint([Task(*json.loads(each)) for each in batch["item"]]))
+            outcomes: Any = list(self._draw([Task(*json.loads(each)) for each in batch["item"]]))
         except OrtDiffusionError as error:  # Ray would wrap it in pages of traceback
             outcomes = {"kind": type(error).__name__, "message": str(error)}
         return {"outcomes": [json.dumps(outcomes)]}
 
-    def _paint(self, tasks: list[Task]) -> Iterator[Outcome]:
+    def _draw(self, tasks: list[Task]) -> Iterator[Outcome]:
         if not self._folder.is_dir():
             raise errors.SetupError(
                 f"A worker can't see {self._folder}. Use a folder that all machines share."
@@ -55,7 +55,7 @@ class Painter:
             else:
                 left.append(task)
         self._pipeline = self._pipeline or Pipeline(**self._opening)
-        yield from paint(self._pipeline, left, self._folder)
+        yield from draw_tasks(self._pipeline, left, self._folder)
 
 
 def check_usable(address: str) -> None:
@@ -76,18 +76,18 @@ def _unreachable(address: str, error: Exception) -> OrtDiffusionError:
     return errors.SetupError(f"Can't reach Ray at {address}: {cause}. Check the cluster.")
 
 
-def paint_on_ray(
+def draw_on_ray(
     address: str, workers: int | None, opening: dict[str, Any], tasks: Sequence[Task], folder: Path
 ) -> Generator[Outcome, None, None]:
     environment = {n: os.environ[n] for n in _HOME if n in os.environ and address == LOCAL}
     with _connected(address) as ray:
-        count, resources, threads = _share(ray, workers, opening)
+        count, resources, threads = _plan_workers(ray, workers, opening)
         items = [json.dumps(task) for task in tasks]
         dataset = ray.data.from_items(items, override_num_blocks=min(len(items), _MOST_BLOCKS))
         drawn = dataset.map_batches(
-            Painter,
+            RayWorker,
             fn_constructor_args=(opening | {"threads": threads}, folder, environment),
-            batch_size=GROUP if opening.get("low_memory") else 1,
+            batch_size=GROUP_SIZE if opening.get("low_memory") else 1,
             compute=ray.data.ActorPoolStrategy(size=min(count, len(items))),
             **resources,
         )
@@ -98,7 +98,7 @@ def paint_on_ray(
             yield from (Outcome(*each) for each in outcomes)
 
 
-def _share(
+def _plan_workers(
     ray: Any, workers: int | None, opening: dict[str, Any]
 ) -> tuple[int, dict[str, float], int | None]:
     """How many workers, what each reserves, and its threads."""
@@ -113,8 +113,8 @@ def _share(
     cores = [int(node.get("CPU", 0)) for node in nodes]
     sizes = [threads] if threads else range(max(cores) if workers else _CORES_A_WORKER, 0, -1)
     for size in sizes:
-        if (room := sum(each // size for each in cores)) >= (workers or 1):
-            return workers or room, {"num_cpus": size}, size
+        if (capacity := sum(each // size for each in cores)) >= (workers or 1):
+            return workers or capacity, {"num_cpus": size}, size
     raise errors.SetupError(f"Ray has only {sum(cores)} cores. Lower --workers or --threads.")
 
 

@@ -24,8 +24,8 @@ class Folder:
         self.present: set[str] = set()  # the names in `images`
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        self._check_is_ours()
+    def locked(self) -> Iterator[None]:
+        self._check_no_foreign_files()
         self.images.mkdir(parents=True, exist_ok=True)
         try:
             with filelock.FileLock(self.path / ".lock", blocking=False):
@@ -78,7 +78,7 @@ class Folder:
             "error": job.error,
         }
 
-    def _check_is_ours(self) -> None:
+    def _check_no_foreign_files(self) -> None:
         results, version = self.path / RESULTS_FILE, None
         if results.exists():
             with results.open("rb") as file, suppress(ValueError, AttributeError):
@@ -86,7 +86,7 @@ class Folder:
         if isinstance(version, int) and version > RESULTS_FORMAT:
             raise InputError(f"{results} has the newer format {version}. Upgrade ortdiffusion.")
         foreign = [results] if results.exists() and version != RESULTS_FORMAT else []
-        for path in foreign + [p for p in sheet.pages_in(self.path) if not sheet.is_ours(p)]:
+        for path in foreign + [p for p in sheet.pages_in(self.path) if not sheet.is_our_page(p)]:
             raise InputError(f"{path} isn't a batch's, so it is never replaced. Use another -o.")
 
     def _clear_leftovers(self) -> None:

@@ -14,9 +14,9 @@ from typing import Any
 from ortdiffusion import Request, model_info
 from ortdiffusion.batch import cluster
 from ortdiffusion.batch.cells import FIELDS
+from ortdiffusion.batch.drawing import Outcome, Task, draw_here
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
 from ortdiffusion.batch.jobs import LORA_TAG, Job, plan_jobs
-from ortdiffusion.batch.painter import Outcome, Task, paint_here
 from ortdiffusion.batch.rows import read_rows
 from ortdiffusion.errors import InputError, WriteError, check_choice, check_whole
 
@@ -65,12 +65,12 @@ def run_batch(
     if not jobs:
         raise InputError(f"{path} holds no prompts. Write one to a line.")
 
-    paint = partial(cluster.paint_on_ray, ray, workers) if ray else paint_here
+    draw = partial(cluster.draw_on_ray, ray, workers) if ray else draw_here
     try:
-        with folder.claimed():
+        with folder.locked():
             folder.restore(jobs)
             skipped = sum(map(folder.is_done, jobs))
-            _draw(jobs, folder, path.name, partial(paint, opening), progress)
+            _draw_pending(jobs, folder, path.name, partial(draw, opening), progress)
             folder.set_aside_others(jobs)
     except OSError as error:
         raise WriteError.of(folder.path, error) from error
@@ -90,11 +90,11 @@ def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> No
             raise InputError("--workers needs --ray. Add it.")
 
 
-def _draw(
+def _draw_pending(
     jobs: list[Job],
     folder: Folder,
     title: str,
-    paint: Callable[[list[Task], Path], Generator[Outcome, None, None]],
+    draw: Callable[[list[Task], Path], Generator[Outcome, None, None]],
     progress: Callable[[int, int], None],
 ) -> None:
     pending: dict[str, list[Job]] = defaultdict(list)  # equal rows share their image
@@ -103,7 +103,7 @@ def _draw(
             _report(job)
         elif not folder.is_done(job):
             pending[job.stem].append(job)
-    tasks = [Task(stem, twins[0].options) for stem, twins in pending.items()]
+    tasks = [Task(stem, equal[0].options) for stem, equal in pending.items()]
     tasks.sort(key=_adapters)  # a change of LoRA may reload a network
 
     def write_lists() -> float:
@@ -118,7 +118,7 @@ def _draw(
         return
     progress(0, len(tasks))
     try:
-        with closing(paint(tasks, folder.images)) as outcomes:
+        with closing(draw(tasks, folder.images)) as outcomes:
             for done, (stem, error) in enumerate(outcomes, start=1):
                 for job in pending[stem]:
                     job.error = error

@@ -43,7 +43,7 @@ def pages_in(folder: Path) -> list[Path]:
     return [p for p in folder.glob("index*.html") if re.fullmatch(r"index(-\d+)?\.html", p.name)]
 
 
-def is_ours(page: Path) -> bool:
+def is_our_page(page: Path) -> bool:
     with page.open("rb") as file:
         return file.read(len(_START)) == _START.encode()
 

@@ -30,7 +30,7 @@ def report(label: str, message: str) -> None:
     from rich.text import Text
 
     style = "bold red" if label == "Error" else "yellow"
-    messages().print(Text.assemble((f"{label}: ", style), _inert(message)))
+    messages().print(Text.assemble((f"{label}: ", style), _printable(message)))
 
 
 class _Messages(logging.Handler):
@@ -41,7 +41,7 @@ class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno < logging.WARNING:
-            messages().print(_inert(message))
+            messages().print(_printable(message))
         elif message not in self._warned:  # SDXL reads a prompt up to three times
             if len(self._warned) >= _MOST_REMEMBERED:  # a server runs for months
                 self._warned.clear()
@@ -59,7 +59,7 @@ def start_logging() -> None:
     logger.setLevel(logging.INFO)
 
 
-def _inert(text: str) -> str:
+def _printable(text: str) -> str:
     """A model's text may come from anyone, and mustn't steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
@@ -101,7 +101,7 @@ def progress_bar(log_seconds: float = math.inf) -> Iterator[Callable[[int, int],
 
 
 def print_rows(rows: Iterable[Sequence[str]]) -> None:
-    table = [list(map(_inert, row)) for row in rows]
+    table = [list(map(_printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

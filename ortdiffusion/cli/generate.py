@@ -58,14 +58,14 @@ def generate(
     """Draw an image. Settings left out come from the model."""
     given = dict(locals())
     from ortdiffusion import Pipeline, Request
-    from ortdiffusion.cli.repeat import recall
+    from ortdiffusion.cli.repeat import read_settings
     from ortdiffusion.runtime.request.request import as_request, plain_fields
     from ortdiffusion.runtime.results.images import check_image_path
 
     options = flags.request_options(given)
     request = Request("")
     if source:
-        request, model, refiner = recall(source, options, model, refiner)
+        request, model, refiner = read_settings(source, options, model, refiner)
     elif prompt is None:
         raise InputError(
             'Give a prompt, as in `ortdiffusion generate "Draw a dog"`, or --from IMAGE.'

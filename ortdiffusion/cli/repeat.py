@@ -14,7 +14,7 @@ from ortdiffusion.runtime.request.request import FILE_FIELDS, Request
 from ortdiffusion.runtime.results.metadata import read_record
 
 
-def recall(
+def read_settings(
     path: Path, flags: Collection[str], model: str | None, refiner: str | None
 ) -> tuple[Request, str | None, str | None]:
     """Return an image's request, model and refiner, unless flags replace them.

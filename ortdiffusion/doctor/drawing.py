@@ -42,7 +42,7 @@ _FINDINGS_FILE = "findings.json"
 @dataclass
 class Findings:
     doing: str | None = STARTING  # or a check's name; None at the end
-    refusal: str | None = None  # why it didn't start
+    start_error: str | None = None  # why it didn't start
     ort_name: str = ""
     rounds: bool = False
     is_automatic: bool = False
@@ -68,7 +68,7 @@ def picture_file(folder: Path, check: str) -> Path:
     return folder / f"{list(CHECKS).index(check)}.npz"
 
 
-class _Listener(logging.Handler):
+class _LogReader(logging.Handler):
     """Takes the runtime's notes, and where it placed the nodes, from its log."""
 
     def __init__(self, findings: Findings) -> None:
@@ -91,13 +91,13 @@ def draw(name: str, folder: Path, seconds: float) -> None:
         findings.write(folder)
         faulthandler.dump_traceback_later(seconds, exit=True)  # its thread needs no GIL
 
-    logging.getLogger("ortdiffusion").addHandler(_Listener(findings))
+    logging.getLogger("ortdiffusion").addHandler(_LogReader(findings))
     logging.getLogger("ortdiffusion").setLevel(logging.DEBUG)
     begin(STARTING)
     try:
         pipeline = Pipeline(DEMO, provider=name)
     except OrtDiffusionError as error:
-        findings.refusal = str(error)
+        findings.start_error = str(error)
     else:
         with pipeline:
             _describe(selection.find_provider(name), findings)

@@ -39,7 +39,7 @@ class Verdict:
 def judge(name: str, scratch: Path, seconds: float) -> Verdict:
     """The reference must have been judged first, in the same `scratch` folder."""
     folder = scratch / name
-    status, printed = _draw_elsewhere(name, folder, seconds)
+    status, printed = _draw_in_subprocess(name, folder, seconds)
     findings = Findings.read(folder)
     details = [("device", device) for device in findings.devices]
     if findings.features:
@@ -60,9 +60,9 @@ def judge(name: str, scratch: Path, seconds: float) -> Verdict:
     details += [("note", note) for note in findings.notes]
 
     summary = ", ".join(dict.fromkeys(faults)) or WORKS
-    if findings.refusal:
+    if findings.start_error:
         summary = NOT_STARTED
-        details.append(("cause", findings.refusal))
+        details.append(("cause", findings.start_error))
     if status != 0 or findings.doing:
         summary = f"{_ending(status, printed, seconds)} at: {findings.doing or drawing.CLOSING}"
     if summary != WORKS and (findings.errors or not findings.seconds or status != 0):
@@ -70,7 +70,7 @@ def judge(name: str, scratch: Path, seconds: float) -> Verdict:
     return Verdict(summary, details, findings)
 
 
-def _draw_elsewhere(name: str, folder: Path, seconds: float) -> tuple[int | None, str]:
+def _draw_in_subprocess(name: str, folder: Path, seconds: float) -> tuple[int | None, str]:
     """Return the exit status, or None if it had to be killed, and what it printed."""
     folder.mkdir()
     command = [sys.executable, "-P", "-m", drawing.__name__, name, str(folder), str(seconds)]

@@ -14,10 +14,10 @@ from starlette.exceptions import HTTPException
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request, __version__
 from ortdiffusion.errors import InputError, check_whole
+from ortdiffusion.serve.admission import Admission
 from ortdiffusion.serve.calls import Call, read_call
-from ortdiffusion.serve.door import Door
-from ortdiffusion.serve.drawing import Picture, Studio
-from ortdiffusion.serve.refusals import Refusal
+from ortdiffusion.serve.errors import HttpError
+from ortdiffusion.serve.jobs import JobQueue, Picture
 from ortdiffusion.serve.uploads import open_upload
 
 _OPENAI_MODELS = ("dall-e", "gpt-image")  # clients name one by default
@@ -48,23 +48,25 @@ def create_app(
     check_whole("max_pixels", max_pixels, 64, 2**26)
     if api_key is not None and not (api_key.isascii() and [api_key] == api_key.split()):
         raise InputError("The API key must be ASCII, with no spaces, and not empty. Use another.")
-    studio = Studio(pipeline, max_pixels)
+    jobs = JobQueue(pipeline, max_pixels)
     listed = {"id": info.name, "object": "model", "created": int(time.time()), "owned_by": "local"}
     app = fastapi.FastAPI(title="ortdiffusion", version=__version__, openapi_url=None)
-    app.add_middleware(Door, api_key=api_key, places=queue + 1)
-    for kind in (Refusal, OrtDiffusionError, HTTPException):
-        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Admission, api_key=api_key, places=queue + 1)
+    for kind in (HttpError, OrtDiffusionError, HTTPException):
+        app.add_exception_handler(kind, _error_response)
 
     def check_model(name: str | None) -> None:
         if name and name != info.name and not name.startswith(_OPENAI_MODELS):
-            raise Refusal(404, "model_not_found", f"This server has only {info.name!r}. Use that.")
+            raise HttpError(
+                404, "model_not_found", f"This server has only {info.name!r}. Use that."
+            )
 
     async def answer(kind: str, call: Call, request: Request, cleanup: ExitStack) -> Response:
         check_model(call.model)
-        pictures = await studio.start(call, request, cleanup)
+        pictures = await jobs.start(call, request, cleanup)
         if call.stream:
             return StreamingResponse(_events(kind, call, pictures), media_type="text/event-stream")
-        return JSONResponse(_whole(call, [picture async for picture in pictures]))
+        return JSONResponse(_response_body(call, [picture async for picture in pictures]))
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -96,7 +98,7 @@ def create_app(
 
 async def _json_fields(http: fastapi.Request) -> dict[str, Any]:
     if len(body := await http.body()) > _MAX_JSON_BYTES:
-        raise Refusal(413, "body_too_large", "The JSON has over 2 MB. Shorten the prompts.")
+        raise HttpError(413, "body_too_large", "The JSON has over 2 MB. Shorten the prompts.")
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError):
@@ -119,14 +121,14 @@ async def _form_fields(http: fastapi.Request) -> tuple[dict[str, str], dict[str,
     return fields, pictures
 
 
-def _described(call: Call, picture: Picture) -> dict[str, Any]:
+def _image_fields(call: Call, picture: Picture) -> dict[str, Any]:
     return {"size": picture.size, "output_format": call.output_format, "background": "opaque"}
 
 
-def _whole(call: Call, pictures: list[Picture]) -> dict[str, Any]:
+def _response_body(call: Call, pictures: list[Picture]) -> dict[str, Any]:
     start = f"data:image/{call.output_format};base64," if call.response_format == "url" else ""
     data = [{call.response_format: start + each.base64, "seed": each.seed} for each in pictures]
-    return {"created": int(time.time()), "data": data, **_described(call, pictures[0])}
+    return {"created": int(time.time()), "data": data, **_image_fields(call, pictures[0])}
 
 
 async def _events(kind: str, call: Call, pictures: AsyncIterator[Picture]) -> AsyncIterator[str]:
@@ -137,13 +139,13 @@ async def _events(kind: str, call: Call, pictures: AsyncIterator[Picture]) -> As
             if picture.seed is None:
                 event = {"type": f"{kind}.partial_image", "partial_image_index": next(partials)}
             event |= {"created_at": int(time.time()), "quality": "auto", "b64_json": picture.base64}
-            event |= _described(call, picture)
+            event |= _image_fields(call, picture)
             yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
-    except Refusal as refusal:
-        yield f"event: error\ndata: {json.dumps(refusal.body())}\n\n"
+    except HttpError as error:
+        yield f"event: error\ndata: {json.dumps(error.body())}\n\n"
 
 
-async def _refuse(http: fastapi.Request, error: Exception) -> Response:
+async def _error_response(http: fastapi.Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, "invalid_request", str(error.detail))
-    return Refusal.of(error).response()
+        error = HttpError(error.status_code, "invalid_request", str(error.detail))
+    return HttpError.of(error).response()

@@ -15,11 +15,11 @@ from tests.support.processes import QUICK, results, start_batch, wait_for_images
 pytest.importorskip("ray")
 
 
-def painters(child):
+def ray_workers(child):
     found = []
     for each in psutil.Process(child.pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [each] * ("Painter" in " ".join(each.cmdline()))
+            found += [each] * ("RayWorker" in " ".join(each.cmdline()))
     return found
 
 
@@ -28,7 +28,7 @@ def test_two_workers_draw_the_local_images_though_one_is_killed(cli):
     assert cli("batch", "a.csv", "-o", "local", *QUICK)[0] == 1
     with start_batch("--ray", "a.csv", "-o", "out", "--workers", "2", *QUICK) as child:
         wait_for_images(child, "out", 10)
-        workers = painters(child)
+        workers = ray_workers(child)
         listening = [c for each in workers for c in each.net_connections() if c.status == "LISTEN"]
         assert len(workers) == 2
         assert listening and all(each.laddr.ip.endswith("127.0.0.1") for each in listening)
@@ -60,13 +60,13 @@ class Cluster:
 )
 def test_how_a_cluster_is_shared_out(workers, opening, expected):
     machines = Cluster({"CPU": 4}, {"CPU": 16, "GPU": 1}, {"CPU": 16, "GPU": 1})
-    assert cluster._share(machines, workers, opening) == expected
+    assert cluster._plan_workers(machines, workers, opening) == expected
 
 
 @pytest.mark.parametrize(("workers", "provider"), [(3, "cpu"), (1, "cuda"), (1, "MIGraphX")])
 def test_workers_that_could_never_start_are_refused(workers, provider):
     with pytest.raises(SetupError, match="Ray has"):
-        cluster._share(Cluster({"CPU": 2}), workers, {"provider": provider})
+        cluster._plan_workers(Cluster({"CPU": 2}), workers, {"provider": provider})
 
 
 def test_flags_that_cannot_work(cli):

@@ -8,7 +8,7 @@ from ortdiffusion import OrtDiffusionError, Pipeline, Request
 from ortdiffusion.batch.jobs import image_names
 from ortdiffusion.errors import ModelError, SetupError
 
-GROUP = 8  # the most rows that a kill can cost
+GROUP_SIZE = 8  # the most rows that a kill can cost
 
 
 class Task(NamedTuple):
@@ -21,10 +21,10 @@ class Outcome(NamedTuple):
     error: str | None
 
 
-def paint(pipeline: Pipeline, tasks: Sequence[Task], folder: Path) -> Iterator[Outcome]:
+def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], folder: Path) -> Iterator[Outcome]:
     """A fault of the model or the disk is raised, since it would fail every other row too."""
     # Rows gain from company only where each would otherwise load every network anew.
-    size = GROUP if pipeline.low_memory else 1
+    size = GROUP_SIZE if pipeline.low_memory else 1
     for start in range(0, len(tasks), size):
         group = tasks[start : start + size]
         results = pipeline.generate_many(Request(**task.options) for task in group)
@@ -39,8 +39,8 @@ def paint(pipeline: Pipeline, tasks: Sequence[Task], folder: Path) -> Iterator[O
             yield Outcome(task.stem, None)
 
 
-def paint_here(
+def draw_here(
     opening: dict[str, Any], tasks: Sequence[Task], folder: Path
 ) -> Generator[Outcome, None, None]:
     with Pipeline(**opening) as pipeline:
-        yield from paint(pipeline, tasks, folder)
+        yield from draw_tasks(pipeline, tasks, folder)

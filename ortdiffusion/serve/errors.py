@@ -10,7 +10,7 @@ from ortdiffusion.errors import InputError, ModelError, SetupError
 log = logging.getLogger(__name__)
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(
         self, status: int, code: str, message: str, headers: dict[str, str] | None = None
     ) -> None:
@@ -18,8 +18,8 @@ class Refusal(Exception):
         self.status, self.code, self.headers = status, code, headers
 
     @classmethod
-    def of(cls, error: BaseException) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(cls, error: BaseException) -> "HttpError":
+        if isinstance(error, HttpError):
             return error
         if isinstance(error, InputError) and not isinstance(error, ModelError | SetupError):
             return cls(400, "invalid_value", str(error))

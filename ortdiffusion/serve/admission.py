@@ -8,18 +8,18 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ortdiffusion.serve.refusals import Refusal
+from ortdiffusion.serve.errors import HttpError
 
 MAX_BODY_BYTES = 25 * 10**6
 _UPLOAD_SECONDS = 120
 
 
-class Door:
+class Admission:
     """ASGI middleware. It also cancels the handler of a client that has left."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, places: int) -> None:
         self._app, self._key, self._free = app, api_key, places
-        self._last_left, self._pace = 0.0, 1.0  # the seconds between places coming free
+        self._last_left, self._interval = 0.0, 1.0  # the seconds between places coming free
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_http = scope["type"] == "http"
@@ -30,8 +30,8 @@ class Door:
                 await self._admit(scope, receive, send)
             else:
                 await self._app(scope, receive, send)
-        except Refusal as refusal:
-            await refusal.response()(scope, receive, send)
+        except HttpError as error:
+            await error.response()(scope, receive, send)
 
     def _check_key(self, headers: Headers) -> None:
         if self._key:
@@ -39,17 +39,17 @@ class Door:
             is_right = hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
             if scheme.lower() != "bearer" or not is_right:
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-                raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+                raise HttpError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
         elif "origin" in headers:  # or any page that the user visits could draw here
             message = "Web pages can't use a server that has no key. Start it with --api-key."
-            raise Refusal(403, "origin_refused", message)
+            raise HttpError(403, "origin_refused", message)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         stated = Headers(scope=scope).get("content-length", "")
         _check_size(int(stated[:20]) if stated.isascii() and stated.isdigit() else 0)
         if not self._free:
-            wait = {"Retry-After": str(math.ceil(self._pace))}
-            raise Refusal(429, "queue_full", "The queue is full. Try again shortly.", wait)
+            wait = {"Retry-After": str(math.ceil(self._interval))}
+            raise HttpError(429, "queue_full", "The queue is full. Try again shortly.", wait)
         self._free -= 1
         arrived = time.monotonic()
         try:
@@ -58,7 +58,7 @@ class Door:
         finally:
             self._free += 1
             now = time.monotonic()
-            self._pace = (self._pace + now - max(arrived, self._last_left)) / 2
+            self._interval = (self._interval + now - max(arrived, self._last_left)) / 2
             self._last_left = now
 
     async def _until_client_leaves(
@@ -95,11 +95,11 @@ async def _read_body(receive: Receive) -> bytes | None:
                 if not message.get("more_body"):
                     return bytes(body)
     except TimeoutError:
-        raise Refusal(408, "upload_too_slow", "The body took too long. Send it again.") from None
+        raise HttpError(408, "upload_too_slow", "The body took too long. Send it again.") from None
     return None
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         message = f"The body has over {MAX_BODY_BYTES // 10**6} MB. Send a smaller image."
-        raise Refusal(413, "body_too_large", message)
+        raise HttpError(413, "body_too_large", message)

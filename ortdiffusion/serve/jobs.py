@@ -14,7 +14,7 @@ from PIL import Image
 from ortdiffusion import Pipeline, Request, Stream
 from ortdiffusion.errors import InputError
 from ortdiffusion.serve.calls import Call
-from ortdiffusion.serve.refusals import Refusal
+from ortdiffusion.serve.errors import HttpError
 from ortdiffusion.serve.uploads import mask_for
 
 
@@ -24,11 +24,11 @@ class Picture(NamedTuple):
     seed: int | None = None  # a partial image has none
 
 
-class Studio:
+class JobQueue:
     """One call at a time: taking turns by the step would only make all of them late."""
 
     def __init__(self, pipeline: Pipeline, max_pixels: int) -> None:
-        self._pipeline, self._max_pixels, self._turn = pipeline, max_pixels, asyncio.Lock()
+        self._pipeline, self._max_pixels, self._lock = pipeline, max_pixels, asyncio.Lock()
 
     async def start(
         self, call: Call, request: Request, cleanup: ExitStack
@@ -44,14 +44,14 @@ class Studio:
 
         async def produce() -> None:
             try:
-                async with self._turn:
+                async with self._lock:
                     await asyncio.to_thread(self._draw, call, request, cancel, send)
             except Exception as error:
                 events.put_nowait(error)
 
         async def take() -> Picture | None:
             if isinstance(event := await events.get(), Exception):
-                raise Refusal.of(event)
+                raise HttpError.of(event)
             return event
 
         async def pictures() -> AsyncIterator[Picture]:
