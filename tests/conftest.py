@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -63,25 +64,27 @@ def hub(monkeypatch):
     shutil.rmtree(HF_HOME, ignore_errors=True)
 
 
+def outside_data(name, purpose):
+    folder = Path(os.environ.get("ORTDIFFUSION_TEST_DATA", "absent"), name)
+    if not folder.is_dir():
+        pytest.skip(f"checks {purpose}, and ORTDIFFUSION_TEST_DATA names no folder with {name}/")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def model_configs():
-    folder = Path(os.environ.get("ORTDIFFUSION_TEST_DATA", "absent"), "model-configs")
-    if not folder.is_dir():
-        pytest.skip("ORTDIFFUSION_TEST_DATA doesn't name a folder with model-configs/")
-    return folder
+    return outside_data("model-configs", "the published configs or tokenizers")
 
 
 @pytest.fixture(scope="session")
-def checkpoint_keys(model_configs):
-    return model_configs.parent / "checkpoint-keys"
+def checkpoint_keys():
+    return outside_data("checkpoint-keys", "the tensor names of published files")
 
 
 @pytest.fixture(scope="session")
-def second_model(model_configs):
+def second_model():
     """A small trained model that is less forgiving than the demo."""
-    if not (folder := model_configs.parent / "second-model").is_dir():
-        pytest.skip("ORTDIFFUSION_TEST_DATA has no second-model/")
-    return folder
+    return outside_data("second-model", "a second trained model")
 
 
 @pytest.fixture(scope="session")
@@ -119,13 +122,17 @@ def small(tmp_path_factory):
     from tests.support.checkpoints import write_small
 
     root = tmp_path_factory.mktemp("checkpoints")
+    return functools.cache(lambda name: write_small(name, root / name))
 
-    def get(name):
-        if not (root / name).exists():
-            write_small(name, root / name)
-        return root / name
 
-    return get
+@pytest.fixture(scope="session")
+def weightless(tmp_path_factory):
+    """weightless(name): made-up configs at the published model's size, with no weights."""
+    pytest.importorskip("diffusers")
+    from tests.support.configs import FULL_SIZE, write_configs
+
+    root = tmp_path_factory.mktemp("configs")
+    return functools.cache(lambda name: write_configs(root / name, *FULL_SIZE[name]))
 
 
 @pytest.fixture(scope="session")

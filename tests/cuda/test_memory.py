@@ -14,7 +14,8 @@ from tests.support.paths import DEMO_SOURCE
 @pytest.fixture(scope="module")
 def real_vae(tmp_path_factory):
     """With the layers and widths of SD's and SDXL's."""
-    from tests.support.checkpoints import VAE, write_network
+    from tests.support.checkpoints import write_network
+    from tests.support.configs import VAE
 
     sizes = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2}
     return write_network(tmp_path_factory.mktemp("vae"), VAE | sizes | {"norm_num_groups": 32})

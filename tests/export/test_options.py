@@ -18,7 +18,8 @@ from ortdiffusion.export import ExportOptions, export_model
 from ortdiffusion.export.measure.saved_inputs import calibration_prompts
 from ortdiffusion.manifest import Manifest
 from tests.support import oracle
-from tests.support.checkpoints import CLIP, TINY_VAE, VAE, write_network
+from tests.support.checkpoints import write_network
+from tests.support.configs import CLIP, TINY_VAE, VAE
 from tests.support.graphs import load_graph, operators, session, shapes
 from tests.support.measures import relative_error
 from tests.support.paths import DEMO_SOURCE, ROOT, snapshot
@@ -86,9 +87,9 @@ def test_a_short_static_prompt_in_single_files_without_slim(small, exported):
     assert len(load_graph(slimmed, "unet").graph.node) < len(load_graph(folder, "unet").graph.node)
 
 
-def test_one_file_is_refused_past_2_gb(model_configs):
+def test_one_file_is_refused_past_2_gb(weightless):
     with pytest.raises(InputError, match=r"unet has 3\.4 GB"):
-        export_model(model_configs / "sd15", "out", external_data=False, provider="cpu")
+        export_model(weightless("sd15"), "out", external_data=False, provider="cpu")
 
 
 @pytest.mark.parametrize(

@@ -31,11 +31,11 @@ def free_disk(monkeypatch):
         (99, 16, {"target": "portable"}, "No precision would fit.*--validate none"),
     ],
 )
-def test_z_image(model_configs, free_disk, monkeypatch, disk, memory, options, message):
+def test_z_image(weightless, free_disk, monkeypatch, disk, memory, options, message):
     free_disk(disk * 10**9)
     monkeypatch.setenv("ORTDIFFUSION_MEMORY_GB", str(memory))
     with pytest.raises(ExportError, match=message):
-        export_model(model_configs / "z-image-turbo", "out", provider="cpu", **options)
+        export_model(weightless("z-image"), "out", provider="cpu", **options)
     assert not list(Path().iterdir())
 
 

@@ -30,7 +30,7 @@ def sources(model_configs, checkpoint_keys, tmp_path_factory):
     scheduler = diffusers.DEISMultistepScheduler.from_pretrained(folder / "scheduler")
     scheduler.save_pretrained(folder / "scheduler")
     edit_json(folder / "model_index.json", scheduler=["diffusers", type(scheduler).__name__])
-    tensors = in_one_file(checkpoint_keys, "sd1", folder)
+    tensors = in_one_file("sd1", folder)
     tensors["cond_stage_model.transformer.text_model.embeddings.position_ids"] = torch.arange(77)[
         None
     ]

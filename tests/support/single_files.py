@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from tests.support.checkpoints import OLD_VAE_NAMES
+from tests.support.checkpoints import OLD_VAE_NAMES, parameters_of
 from tests.support.paths import read_json, read_shapes
 
 UNET, VAE = "model.diffusion_model.", "first_stage_model."
@@ -26,6 +26,54 @@ LISTS = {
     },
     "sdxl-refiner": {UNET: "UNET-XL-Refiner", "conditioner.embedders.0.model.": "CLIP-XL-SD"},
 }
+# From diffusers' names to those of the original code, as replacements made in turn. The UNet's
+# are for the published number of blocks: two resnets on the way down, and three on the way up.
+UNET_NAMES = (
+    (r"^conv_in", "input_blocks.0.0"),
+    (r"^conv_norm_out", "out.0"),
+    (r"^conv_out", "out.2"),
+    (r"time_embedding.linear_(.)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
+    (r"add_embedding.linear_(.)", lambda m: f"label_emb.0.{2 * int(m[1]) - 2}"),
+    (r"(resnets.\d).norm1", r"\1.in_layers.0"),
+    (r"(resnets.\d).norm2", r"\1.out_layers.0"),
+    (r"conv1", "in_layers.2"),
+    (r"conv2", "out_layers.3"),
+    (r"time_emb_proj", "emb_layers.1"),
+    (r"conv_shortcut", "skip_connection"),
+    (r"mid_block.resnets.(.)", lambda m: f"middle_block.{2 * int(m[1])}"),
+    (r"mid_block.attentions.0", "middle_block.1"),
+    (r"down_blocks.(.).downsamplers.0.conv", lambda m: f"input_blocks.{3 * int(m[1]) + 3}.0.op"),
+    (r"up_blocks.(.).upsamplers.0", lambda m: f"output_blocks.{3 * int(m[1]) + 2}.2"),
+    (r"resnets.(.)", r"\1.0"),
+    (r"attentions.(.)", r"\1.1"),
+    (r"down_blocks.(.).(.)", lambda m: f"input_blocks.{3 * int(m[1]) + int(m[2]) + 1}"),
+    (r"up_blocks.(.).(.)", lambda m: f"output_blocks.{3 * int(m[1]) + int(m[2])}"),
+)
+VAE_NAMES = (
+    (r"mid_block.resnets.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}"),
+    (r"up_blocks.(\d)", lambda m: f"up.{3 - int(m[1])}"),
+    (r"mid_block.attentions.0", "mid.attn_1"),
+    (r"to_out.0", "proj_out"),
+    (r"to_([qkv])", r"\1"),
+    (r"group_norm", "norm"),
+    (r"down_blocks", "down"),
+    (r"resnets", "block"),
+    (r"(up|down)samplers.0", r"\1sample"),
+    (r"conv_shortcut", "nin_shortcut"),
+    (r"conv_norm_out", "norm_out"),
+)
+OPEN_CLIP_NAMES = (
+    (r"^text_projection.weight", "text_projection"),
+    (r"embeddings.position_embedding.weight", "positional_embedding"),
+    (r"embeddings.token_embedding", "token_embedding"),
+    (r"encoder.layers", "transformer.resblocks"),
+    (r"final_layer_norm", "ln_final"),
+    (r"layer_norm", "ln_"),
+    (r"self_attn", "attn"),
+    (r"[qkv]_proj.", "in_proj_"),
+    (r"fc1", "c_fc"),
+    (r"fc2", "c_proj"),
+)
 
 
 def published_shapes(keys, name):
@@ -57,29 +105,57 @@ def write_hollow(path, shapes, dtypes=None):
     return path
 
 
-def in_one_file(keys, family, folder):
-    """A diffusers folder's tensors, renamed by the published map."""
-    maps = read_json(keys / "keymaps" / f"stable_diffusion_{family}.json")
-    owners = {"unet": "unet", "vae": "vae", "text_encoder_2": "te1"}
-    owners["text_encoder"] = "te" if family == "sd1" else "te0"
-    tensors = {
-        f"{owners[path.parent.name]}_{name}": values
-        for path in folder.glob("*/*.safetensors")
-        for name, values in load_file(path).items()
-    }
-    for new, old in OLD_VAE_NAMES.items():
-        tensors = {name.replace(f".{old}.", f".{new}."): v for name, v in tensors.items()}
-    renamed = {old: tensors[n] for old, n in maps["ldm_diffusers_keymap"].items() if n in tensors}
-    for old, recipe in maps["ldm_diffusers_operator_map"].items():
-        if recipe["cat"][0] in tensors:
-            renamed[old] = torch.cat([tensors[name] for name in recipe["cat"]])
-    for name, values in renamed.items():
-        if re.search(r"attn_1\.(q|k|v|proj_out)\.weight", name):
-            renamed[name] = values[..., None, None]
-    if (projection := tensors.get("te1_text_projection.weight")) is not None:
-        renamed = {name: v for name, v in renamed.items() if "text_projection" not in name}
-        renamed["conditioner.embedders.1.model.text_projection"] = projection.T.contiguous()
-    return renamed
+def replaced(name, replacements):
+    for pattern, replacement in replacements:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def original_key(family, part, name):
+    """Return a tensor's key in a single file. OpenCLIP has one for query, key and value."""
+    if part == "unet":
+        key = UNET + replaced(name, UNET_NAMES)
+        # Only in SDXL has the first block on the way up attention before its upsampler.
+        return key if family == "sdxl" else key.replace("output_blocks.2.2", "output_blocks.2.1")
+    if part == "vae":
+        old_names = [(rf"\.{old}\.", f".{new}.") for new, old in OLD_VAE_NAMES.items()]
+        return VAE + replaced(name, (*old_names, *VAE_NAMES))
+    name = name.removeprefix("text_model.")
+    if family == "sd2":
+        return "cond_stage_model.model." + replaced(name, OPEN_CLIP_NAMES)
+    if part == "text_encoder_2":
+        return "conditioner.embedders.1.model." + replaced(name, OPEN_CLIP_NAMES)
+    return (CLIP_L if family == "sdxl" else "cond_stage_model.transformer.text_model.") + name
+
+
+def as_original(family, parts):
+    """Return the tensors of these parts as a single file of "sd1", "sd2" or "sdxl" holds them."""
+    stored = {}
+    for part, tensors in parts.items():
+        for name, values in tensors.items():
+            key = original_key(family, part, name)
+            if "in_proj_" in key:
+                fused = [tensors[re.sub("[qkv]_proj", f"{each}_proj", name)] for each in "qkv"]
+                values = torch.cat(fused)
+            elif re.search(r"attn_1\.(q|k|v|proj_out)\.weight", key):
+                values = values[..., None, None]
+            elif key.endswith("text_projection"):
+                values = values.T.contiguous()
+            if not key.endswith("position_ids"):
+                stored[key] = values
+    return stored
+
+
+def in_one_file(family, folder):
+    files = folder.glob("*/*.safetensors")
+    return as_original(family, {path.parent.name: load_file(path) for path in files})
+
+
+def original_shapes(family, folder):
+    """Return the shapes in the single file of a folder, which needs only its configs."""
+    paths = (path for path in folder.glob("*/config.json") if path.parent.name != "safety_checker")
+    parts = {path.parent.name: parameters_of(read_json(path)) for path in paths}
+    return {key: list(values.shape) for key, values in as_original(family, parts).items()}
 
 
 def tensors_in(folder):

@@ -1,4 +1,3 @@
-import re
 import shutil
 
 import diffusers
@@ -11,8 +10,10 @@ from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
 from tests.support import oracle
-from tests.support.checkpoints import TINY_VAE, VAE, XL_VAE, random_tensors, write_network
+from tests.support.checkpoints import random_tensors, write_network
+from tests.support.configs import TINY_VAE, VAE, XL_VAE
 from tests.support.paths import edit_json
+from tests.support.single_files import VAE_NAMES, replaced
 
 
 def check(source, swap, stock_vae):
@@ -42,40 +43,14 @@ def test_taesd(small, tmp_path):
     check(small("sd15"), swap, diffusers.AutoencoderTiny.from_pretrained(swap))
 
 
-def original_name(name):
-    """diffusers' name for a VAE tensor, as the original Stable Diffusion code has it."""
-    for pattern, replacement in (
-        (r"mid_block.resnets.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}"),
-        (r"up_blocks.(\d)", lambda m: f"up.{3 - int(m[1])}"),
-        (r"mid_block.attentions.0", "mid.attn_1"),
-        (r"to_out.0", "proj_out"),
-        (r"to_([qkv])", r"\1"),
-        (r"group_norm", "norm"),
-        (r"down_blocks", "down"),
-        (r"resnets", "block"),
-        (r"(up|down)samplers.0", r"\1sample"),
-        (r"conv_shortcut", "nin_shortcut"),
-        (r"conv_norm_out", "norm_out"),
-    ):
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def test_a_single_file_with_the_original_names(small, tmp_path):
     tensors = {
-        original_name(name): values[..., None, None] if values.ndim == 2 else values
+        replaced(name, VAE_NAMES): values[..., None, None] if values.ndim == 2 else values
         for name, values in random_tensors(VAE, seed=5).items()
     }
     save_file(tensors | {"model_ema.decay": torch.ones(1)}, tmp_path / "vae.safetensors")
     stock = diffusers.AutoencoderKL.from_pretrained(write_network(tmp_path / "same", VAE, seed=5))
     check(small("sd15"), tmp_path / "vae.safetensors", stock)
-
-
-def test_the_test_uses_the_published_names(model_configs):
-    listing = model_configs.parent / "checkpoint-keys" / "shapes" / "VAE-v1-SD.txt"
-    published = {line.split()[0] for line in listing.read_text().splitlines() if line}
-    config = VAE | {"layers_per_block": 2, "block_out_channels": [4, 8, 16, 16]}
-    assert set(map(original_name, random_tensors(config, 0))) == published
 
 
 @pytest.mark.parametrize(

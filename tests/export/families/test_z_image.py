@@ -1,5 +1,6 @@
 """A small Z-Image in fp32, against stock diffusers."""
 
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -17,14 +18,16 @@ from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.families import z_image as z_runtime
 from ortdiffusion.runtime.model.stages import Reuse, Stages
 from tests.support import oracle
-from tests.support.checkpoints import TINY_VAE, write_network
+from tests.support.checkpoints import copy_configs, write_network, write_z_image
+from tests.support.configs import TINY_VAE, Z_IMAGE
 from tests.support.graphs import load_graph, operators, session, shapes
 from tests.support.measures import relative_error
-from tests.support.paths import ROOT, edit_json
+from tests.support.paths import ROOT, edit_json, read_json
 from tests.support.runs import count, watch
 
 TEMPLATE_TOKENS = 8
 SIZE = {"width": 80, "height": 48}  # 15 tokens
+SIZE_KEYS = r"dim|heads|layers|block_out_channels|groups|(hidden|intermediate)_size"
 
 
 def caption(tokens):
@@ -88,6 +91,24 @@ def test_captions_around_the_padding_and_the_limit(pipe, z_image, tokens, caplog
     stock = oracle.cached(z_image)
     assert len(stock.encode_prompt(caption(tokens))[0][0]) == min(tokens, 512)
     oracle.assert_matches(result, stock)
+
+
+def test_the_published_tokenizer_template_and_configs_match_diffusers(model_configs, tmp_path):
+    published, source = model_configs / "z-image-turbo", tmp_path / "z-image"
+    configs = {
+        part: read_json(published / part / "config.json")
+        | {key: value for key, value in Z_IMAGE[part].items() if re.search(SIZE_KEYS, key)}
+        for part in ("text_encoder", "transformer", "vae")
+    }
+    write_z_image(source, Z_IMAGE | configs)
+    for name in ("tokenizer", "scheduler"):
+        shutil.rmtree(source / name)
+        copy_configs(published / name, source / name)
+    stock = oracle.load(source)
+    folder = export_model(source, "out", precision="fp32", provider="cpu", slim=False)
+    with Pipeline(folder, provider="cpu") as pipe:
+        for prompt in ("Draw a dog", "", "一只在草地上奔跑的狗", *map(caption, (32, 33, 512, 513))):
+            oracle.assert_matches(pipe.generate(prompt, seed=1, steps=3, **SIZE), stock)
 
 
 def test_batch_and_frames(folder, z_image):

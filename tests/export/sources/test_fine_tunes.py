@@ -14,8 +14,8 @@ from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.presets import PRESETS
 from ortdiffusion.manifest import Manifest
 from tests.support import oracle
-from tests.support.checkpoints import UNET as UNET_CONFIG
 from tests.support.checkpoints import edit_tensors, write_shards
+from tests.support.configs import UNET as UNET_CONFIG
 from tests.support.paths import DEMO_SOURCE, SUNSET
 from tests.support.reading import assert_reads, checked
 from tests.support.single_files import UNET, as_comfy_z_image, in_one_file, tensors_in
@@ -63,10 +63,10 @@ def test_a_z_image_file_with_its_own_encoder(z_image, tuned_z):
 
 
 @pytest.mark.parametrize(("model", "family"), [("deep-sd", "sd1"), ("deep-sdxl", "sdxl")])
-def test_a_unet_under_the_original_names(small, checkpoint_keys, model, family):
+def test_a_unet_under_the_original_names(small, model, family):
     tuned = Path(shutil.copytree(small(model), "tuned"))
     edit_tensors(tuned / "unet", lambda tensors: [values.neg_() for values in tensors.values()])
-    whole, expected = in_one_file(checkpoint_keys, family, tuned), tensors_in(tuned / "unet")
+    whole, expected = in_one_file(family, tuned), tensors_in(tuned / "unet")
     unet = {name: values for name, values in whole.items() if name.startswith(UNET)}
     save_file(whole, "whole.safetensors")
     with pytest.raises(ModelError, match=r"whole model.*as the source, and the base .* --config"):

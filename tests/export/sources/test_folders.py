@@ -151,12 +151,13 @@ def test_layers_that_the_config_lacks_are_not_dropped_silently(source, cli):
     assert "without its unexpected text_model.encoder.layers.1." in change
 
 
-def test_what_published_folders_hold_beside_their_parameters(
-    source, model_configs, checkpoint_keys
-):
+def test_what_a_clip_holds_beside_its_parameters(source):
     extras = ("text_projection.weight", "logit_scale", "vision_model.post_layernorm.bias")
     edit_tensors(source / "text_encoder", lambda t: t.update({n: torch.ones(1) for n in extras}))
     assert checked(source, "text_encoder").alterations() == []
+
+
+def test_the_published_keys_of_z_images_folder_are_all_known(model_configs, checkpoint_keys):
     copy_configs(model_configs / "z-image-turbo", Path("z"))
     for part in ("text_encoder", "transformer", "vae"):
         shapes, _ = published_listing(checkpoint_keys / f"diffusers/z-image-turbo/{part}.txt")

@@ -67,10 +67,10 @@ def test_a_repository_and_a_folder_inside_one(hub, small):
         export_model(f"{SITE}/me/mix/tree/v9", revision=COMMIT)
 
 
-def test_one_file_of_a_repository(hub, small, checkpoint_keys, cli):
+def test_one_file_of_a_repository(hub, small, cli):
     source, folder = small("deep-sd"), Path("repository").absolute()
     (folder / "v2").mkdir(parents=True)
-    save_file(in_one_file(checkpoint_keys, "sd1", source), folder / "v2/mix.safetensors")
+    save_file(in_one_file("sd1", source), folder / "v2/mix.safetensors")
     shutil.copy(next((source / "unet").glob("*.safetensors")), folder / "z-unet.safetensors")
     hub.repositories = {"me/mix": folder, PRESETS["sd15"].repository: source}
     for wrong in ("me/mix", "me/mix/mix.safetensors"):

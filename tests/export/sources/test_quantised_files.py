@@ -125,9 +125,9 @@ def test_a_folder_in_fp8_is_validated_with_its_scales(small):
     assert Manifest.read(folder).validation.alterations == {"unet": ["dequantised from scaled fp8"]}
 
 
-def test_a_whole_sdxl_in_gguf(small, checkpoint_keys):
+def test_a_whole_sdxl_in_gguf(small):
     source = small("deep-sdxl")
-    meant = write_gguf("xl.gguf", in_one_file(checkpoint_keys, "sdxl", source))
+    meant = write_gguf("xl.gguf", in_one_file("sdxl", source))
     save_file(meant, "twin.safetensors")
     for part in ("text_encoder", "text_encoder_2", "unet", "vae_decoder"):
         twin = checked("twin.safetensors", part, config=source)

@@ -19,7 +19,7 @@ from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 from tests.runtime.sampling.test_samplers import our_steps, stock_steps
 from tests.support import oracle
-from tests.support.checkpoints import BETAS
+from tests.support.configs import BETAS
 from tests.support.measures import relative_error
 from tests.support.paths import write_json
 

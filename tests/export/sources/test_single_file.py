@@ -26,7 +26,10 @@ from tests.support.reading import assert_reads, checked, contents_of
 from tests.support.single_files import (
     LISTS,
     UNET,
+    VAE,
     in_one_file,
+    original_key,
+    original_shapes,
     published_listing,
     published_shapes,
     tensors_in,
@@ -45,8 +48,8 @@ TRAINING_STATE = (
 
 
 @pytest.fixture
-def sd(small, checkpoint_keys):
-    return in_one_file(checkpoint_keys, "sd1", small("deep-sd"))
+def sd(small):
+    return in_one_file("sd1", small("deep-sd"))
 
 
 @pytest.mark.parametrize("name", LISTS)
@@ -63,15 +66,15 @@ def test_published_keys_fill_the_published_configs(name, checkpoint_keys, model_
     assert recipe.defaults.width == {"sd1": 512, "sd2": 768, "sdx": 1024}[name[:3]]
 
 
-def test_sd2s_prediction_is_a_guess_that_can_be_overridden(checkpoint_keys, model_configs, caplog):
-    file = write_hollow(Path("a.safetensors"), published_shapes(checkpoint_keys, "sd21"))
-    recipe = contents_of(file, config=model_configs / "sd21", prediction_type="epsilon").recipe
+def test_sd2s_prediction_is_a_guess_that_can_be_overridden(weightless, caplog):
+    file = write_hollow(Path("a.safetensors"), original_shapes("sd2", weightless("sd21")))
+    recipe = contents_of(file, config=weightless("sd21"), prediction_type="epsilon").recipe
     assert (recipe.training.prediction, recipe.defaults.width) == ("epsilon", 512)
     assert "guess" not in caplog.text
-    contents_of(file, config=model_configs / "sd21")
+    contents_of(file, config=weightless("sd21"))
     assert "v is a guess" in caplog.text
     with pytest.raises(ModelError, match="is SD 2, and sd15 has the configs of another"):
-        contents_of(file, config=model_configs / "sd15")
+        contents_of(file, config=weightless("sd15"))
     with pytest.raises(ModelError, match=r"needs its configs.*--config"):
         contents_of(file, offline=True)
 
@@ -85,9 +88,9 @@ def test_markers_in_a_safetensors_file(small, sd):
     assert overridden.recipe.training.prediction == "epsilon"
 
 
-def test_sdxl_draws_as_its_folder_does(small, checkpoint_keys, cli):
+def test_sdxl_draws_as_its_folder_does(small, cli):
     source = small("deep-sdxl")
-    save_file(in_one_file(checkpoint_keys, "sdxl", source), "My mix v1.5.safetensors")
+    save_file(in_one_file("sdxl", source), "My mix v1.5.safetensors")
     configs = shutil.copytree(source, "configs", ignore=shutil.ignore_patterns("*.safetensors"))
     flags = ("--config", configs, "--provider", "cpu", "--no-slim")
     status, out, messages = cli("export", "My mix v1.5.safetensors", *flags)
@@ -139,10 +142,28 @@ def test_a_ckpt_that_would_run_code_is_refused():
         ("CLIP-v1-SD", "isn't a checkpoint"),
     ],
 )
-def test_other_files_are_named_for_what_they_are(checkpoint_keys, listing, message):
+def test_other_published_files_are_named_for_what_they_are(checkpoint_keys, listing, message):
     shapes = read_shapes(checkpoint_keys / "shapes" / f"{listing}.txt", rank=4)
     with pytest.raises(ModelError, match=message):
         export_model(write_hollow(Path("a.safetensors"), shapes))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "key", "message"),
+    [
+        (UNET, "lora_unet_{}.lora_down.weight", "is a LoRA, not a model. Give it to --lora"),
+        (VAE, "{}", "is a VAE, not a model. Give it to --vae"),
+        (f"{UNET}input_blocks.", "control_model.zero_convs.{}", "is a ControlNet"),
+        (UNET, "{}", "without a text encoder"),
+        ("cond_stage_model.transformer.", "{}", "isn't a checkpoint"),
+        (f"{UNET}input_blocks.", UNET + "double_blocks.{}", "such as FLUX"),
+    ],
+)
+def test_other_files_are_named_for_what_they_are(sd, prefix, key, message):
+    held = {name.removeprefix(prefix): v for name, v in sd.items() if name.startswith(prefix)}
+    save_file({key.format(name): values for name, values in held.items()}, "a.safetensors")
+    with pytest.raises(ModelError, match=message):
+        export_model("a.safetensors")
 
 
 def test_files_that_lack_something(small, sd):
@@ -172,9 +193,27 @@ def test_the_published_map_gives_the_same_names(checkpoint_keys, model_configs):
                 assert original[f"{owner}_{name}"].endswith(f"_model.{spell(name)[0].key}")
 
 
-def test_nan_in_the_layer_that_sdxl_never_reads(small, checkpoint_keys):
+@pytest.mark.parametrize(("family", "name"), [("sd1", "sd15"), ("sd2", "sd21"), ("sdxl", "sdxl")])
+def test_the_made_up_files_have_the_published_names(checkpoint_keys, model_configs, family, name):
+    ours = original_shapes(family, model_configs / name)
+    published = published_shapes(checkpoint_keys, name)
+    assert ours == {key: published[key] for key in ours}
+    unread = r"position_ids|logit_scale|^cond_stage_model.*(resblocks\.23\.|text_projection)"
+    assert all(re.search(unread, key) for key in published.keys() - ours.keys())
+
+
+@pytest.mark.parametrize("family", ["sd1", "sdxl"])
+def test_the_made_up_files_follow_the_published_map(checkpoint_keys, family):
+    maps = read_json(checkpoint_keys / "keymaps" / f"stable_diffusion_{family}.json")
+    parts = {"te": "text_encoder", "te0": "text_encoder", "te1": "text_encoder_2"}
+    for old, new in maps["ldm_diffusers_keymap"].items():
+        owner, name = new.split("_", 1)
+        assert original_key(family, parts.get(owner, owner), name) == old
+
+
+def test_nan_in_the_layer_that_sdxl_never_reads(small):
     source = small("deep-sdxl")
-    tensors = in_one_file(checkpoint_keys, "sdxl", source)
+    tensors = in_one_file("sdxl", source)
     for name in tensors:
         if re.match(r"conditioner.embedders.0.*(layers\.1|final_layer_norm)\.", name):
             tensors[name] = tensors[name] * torch.nan
@@ -190,11 +229,11 @@ def test_nan_in_the_layer_that_sdxl_never_reads(small, checkpoint_keys):
     ]
 
 
-def test_sd2_with_its_encoder_where_sdxl_has_one(checkpoint_keys, model_configs, hub):
-    hub.repositories[PRESETS["sd21"].repository] = model_configs / "sd21"
+def test_sd2_with_its_encoder_where_sdxl_has_one(weightless, hub):
+    hub.repositories[PRESETS["sd21"].repository] = weightless("sd21")
     shapes = {
         name.replace("cond_stage_model.", "conditioner.embedders.0."): shape
-        for name, shape in published_shapes(checkpoint_keys, "sd21").items()
+        for name, shape in original_shapes("sd2", weightless("sd21")).items()
     }
     encoder = checked(write_hollow(Path("a.safetensors"), shapes), "text_encoder")
     assert encoder.interface() == {"width": 1024}
@@ -229,11 +268,11 @@ def test_a_tensor_under_two_names(small, sd):
         checked("unequal.safetensors", "text_encoder", **options)
 
 
-def test_a_file_with_blocks_removed_needs_its_own_configs(small, checkpoint_keys):
+def test_a_file_with_blocks_removed_needs_its_own_configs(small):
     pruned = Path(shutil.copytree(small("deep-sdxl"), "pruned"))
     edit_json(pruned / "unet/config.json", mid_block_type="UNetMidBlock2D")  # as SSD-1B
     write_network(pruned / "unet", read_json(pruned / "unet/config.json"))
-    save_file(in_one_file(checkpoint_keys, "sdxl", pruned), "a.safetensors")
+    save_file(in_one_file("sdxl", pruned), "a.safetensors")
     with pytest.raises(
         ModelError, match=r"lack mid_block.*Give --config the model that"
     ) as refusal:

@@ -10,7 +10,8 @@ from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.presets import FP16_SDXL_VAE, PRESETS
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.providers.table import PROVIDERS
-from tests.support.checkpoints import XL_VAE, edit_tensors, write_network
+from tests.support.checkpoints import edit_tensors, write_network
+from tests.support.configs import XL_VAE
 from tests.support.hub import COMMIT
 from tests.support.paths import edit_json, write_json
 

@@ -6,6 +6,7 @@ from ortdiffusion.manifest import Tokenization
 from ortdiffusion.runtime.text.clip_vocabulary import pad_id
 from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
 from ortdiffusion.runtime.text.weighting import Fragment
+from tests.support.paths import read_json
 
 PROMPTS = [
     "",
@@ -28,13 +29,23 @@ PROMPTS = [
         "sdxl-refiner/tokenizer_2",
     ],
 )
-def test_ids_equal_transformers(name, model_configs, tmp_path):
+def test_published_ids_equal_transformers(name, model_configs, tmp_path):
+    padding = 0 if name.endswith("_2") or "sd21" in name else 49407
+    assert_ids_equal_transformers(model_configs / name, padding, tmp_path)
+
+
+@pytest.mark.parametrize(("name", "pad"), [("tokenizer", "<|endoftext|>"), ("tokenizer_2", "!")])
+def test_made_up_ids_equal_transformers(name, pad, small, tmp_path):
+    folder = small("sdxl") / name
+    assert_ids_equal_transformers(folder, read_json(folder / "vocab.json")[pad], tmp_path)
+
+
+def assert_ids_equal_transformers(folder, padding, tmp_path):
     transformers = pytest.importorskip("transformers")
     from ortdiffusion.export.networks.clip import ClipText
     from ortdiffusion.export.output.parts import write_tokenizer
     from ortdiffusion.export.sources.source import Component, open_folder
 
-    folder = model_configs / name
     part = Component(open_folder(folder.parent), folder.name.replace("tokenizer", "text_encoder"))
     written = write_tokenizer(ClipText(part, folder, False), tmp_path / "t", 77)
     ours = PromptTokenizer(tmp_path / "t", written)
@@ -46,7 +57,7 @@ def test_ids_equal_transformers(name, model_configs, tmp_path):
     assert [[t.id for t in ours.chunks([[Fragment(p)]], True)[0]] for p in prompts] == expected
     from_vocabulary = PromptTokenizer(folder, Tokenization("", 77, pad_id(folder)))
     assert from_vocabulary(prompts)[0].tolist() == expected
-    assert expected[0][-1] == (0 if name.endswith("_2") or "sd21" in name else 49407)
+    assert expected[0][-1] == padding
 
 
 def test_a_cut_prompt_warns_with_what_was_left_out(caplog):
