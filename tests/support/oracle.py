@@ -1,12 +1,21 @@
 """Stock diffusers, loaded by `from_pretrained`, and what it means to match it."""
 
 import functools
+import inspect
 
 import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.export.sources.scheduler import read_scheduler
+from ortdiffusion.runtime.arrays import Size
+from ortdiffusion.runtime.sampling.noise import Noise
+from ortdiffusion.runtime.sampling.predictions import PREDICTIONS, signal_scale
+from ortdiffusion.runtime.sampling.samplers import SAMPLERS
+from ortdiffusion.runtime.sampling.schedules import make_schedule
 from tests.support.measures import psnr, relative_error
+
+SHAPE = (1, 4, 6, 6)  # of the latents, where schedulers are compared around a made-up network
 
 
 def load(folder, **modules):
@@ -51,3 +60,48 @@ def assert_matches(result, pipeline, call=None):
     assert np.asarray(image).std() > 5, "a flat picture would match too easily"
     assert relative_error(result.latents, latents) <= 1e-4
     assert psnr(result.image, image) >= 70
+
+
+def predict(x, timestep):
+    return (0.8 * x + 0.3 * np.sin(x + timestep / 200)).astype(np.float32)
+
+
+def denoiser(network, schedule):
+    prediction = PREDICTIONS[schedule.training.prediction]
+
+    def denoise(x, level):
+        output = network(x * prediction.input_scale(level.sigma), level.timestep)
+        return prediction.clean(x, level.sigma, output)
+
+    return denoise
+
+
+def stock_steps(config, steps):
+    scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
+    scheduler.set_timesteps(steps)
+    generator = torch.Generator().manual_seed(3)
+    takes_generator = "generator" in inspect.signature(scheduler.step).parameters
+    extra = {"generator": generator} if takes_generator else {}
+    x = torch.randn(SHAPE, generator=generator) * scheduler.init_noise_sigma
+    for timestep in scheduler.timesteps:
+        output = predict(scheduler.scale_model_input(x, timestep).numpy(), float(timestep))
+        x = scheduler.step(torch.from_numpy(output), timestep, x, **extra).prev_sample
+        yield x.numpy()
+
+
+def our_steps(config, sampler, steps, name=None):
+    choice = read_scheduler(config)
+    assert choice.sampler == sampler
+    run, convention = SAMPLERS[sampler]
+    name = name or convention.default_schedule(choice.training, choice.curve)
+    schedule = make_schedule(choice.training, convention, name, steps, Size(6, 6))
+    noise = Noise(3, SHAPE)
+    walk = run(
+        denoiser(predict, schedule),
+        noise() * schedule.noise_scale,
+        schedule,
+        noise,
+    )
+    for (x, _), level in zip(walk, schedule.levels[1:], strict=True):
+        assert x.dtype == np.float32
+        yield x if convention.grid == "euler" else x * signal_scale(level.sigma)

@@ -9,7 +9,6 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import pytest
-from ortdiffusion.runtime.sampling.training_schedule import read_sampling
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import ModelError
@@ -17,10 +16,10 @@ from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.scheduler import read_scheduler
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
-from tests.runtime.sampling.test_samplers import our_steps, stock_steps
 from tests.support import oracle
 from tests.support.configs import BETAS
 from tests.support.measures import relative_error
+from tests.support.oracle import our_steps, stock_steps
 from tests.support.paths import write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__")  # diffusers' own

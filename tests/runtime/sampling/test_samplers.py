@@ -1,22 +1,19 @@
 """Every sampler against diffusers' scheduler, step by step, around a made-up denoiser."""
 
-import inspect
-
 import numpy as np
 import pytest
 
 from ortdiffusion.manifest import Training
 from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.sampling.noise import Noise
-from ortdiffusion.runtime.sampling.predictions import PREDICTIONS, signal_scale
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import CURVES, SCHEDULES, SPACINGS, make_schedule
 from tests.support.measures import relative_error
 
-diffusers = pytest.importorskip("diffusers")
-torch = pytest.importorskip("torch")
+pytest.importorskip("diffusers")
 
-SHAPE = (1, 4, 6, 6)
+from tests.support.oracle import denoiser, our_steps, stock_steps
+
 STOCK = {
     "pndm": {"_class_name": "PNDMScheduler", "skip_prk_steps": True},
     "ddim": {"_class_name": "DDIMScheduler", "clip_sample": False},
@@ -41,20 +38,6 @@ PAIRS = [
 ]
 
 
-def predict(x, timestep):
-    return (0.8 * x + 0.3 * np.sin(x + timestep / 200)).astype(np.float32)
-
-
-def denoiser(network, schedule):
-    prediction = PREDICTIONS[schedule.training.prediction]
-
-    def denoise(x, level):
-        output = network(x * prediction.input_scale(level.sigma), level.timestep)
-        return prediction.clean(x, level.sigma, output)
-
-    return denoise
-
-
 def config_for(sampler, schedule, prediction):
     config = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
     config |= {"steps_offset": 1, "prediction_type": prediction, **STOCK[sampler]}
@@ -63,39 +46,6 @@ def config_for(sampler, schedule, prediction):
     elif schedule:
         config[f"use_{schedule}_sigmas"] = True
     return config
-
-
-def stock_steps(config, steps):
-    scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
-    scheduler.set_timesteps(steps)
-    generator = torch.Generator().manual_seed(3)
-    takes_generator = "generator" in inspect.signature(scheduler.step).parameters
-    extra = {"generator": generator} if takes_generator else {}
-    x = torch.randn(SHAPE, generator=generator) * scheduler.init_noise_sigma
-    for timestep in scheduler.timesteps:
-        output = predict(scheduler.scale_model_input(x, timestep).numpy(), float(timestep))
-        x = scheduler.step(torch.from_numpy(output), timestep, x, **extra).prev_sample
-        yield x.numpy()
-
-
-def our_steps(config, sampler, steps, name=None):
-    from ortdiffusion.export.sources.scheduler import read_scheduler
-
-    choice = read_scheduler(config)
-    assert choice.sampler == sampler
-    run, convention = SAMPLERS[sampler]
-    name = name or convention.default_schedule(choice.training, choice.curve)
-    schedule = make_schedule(choice.training, convention, name, steps, Size(6, 6))
-    noise = Noise(3, SHAPE)
-    walk = run(
-        denoiser(predict, schedule),
-        noise() * schedule.noise_scale,
-        schedule,
-        noise,
-    )
-    for (x, _), level in zip(walk, schedule.levels[1:], strict=True):
-        assert x.dtype == np.float32
-        yield x if convention.grid == "euler" else x * signal_scale(level.sigma)
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
