@@ -3,9 +3,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import torch
 from onnx import numpy_helper
 
+from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.graph.writer import store_weights, write_graph
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.precision.methods import LARGE_DENOISER, LARGE_ENCODER
+from tests.support.measures import relative_error
 
 
 def load_graph(folder, part, file="model.onnx"):
@@ -111,3 +116,19 @@ def session(path):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def write_matmul(method, weight, x, path):
+    module = torch.nn.Sequential(torch.nn.Linear(*weight.shape[::-1], bias=False))
+    graph = Graph("matmul", 20, True)
+    layers = Layers(graph, module, lambda name: weight, method.matmul)
+    graph.output("y", layers.linear(module[0], graph.input("x", x.shape)), [len(x), len(weight)])
+    write_graph(graph.to_model(), store_weights(graph.weights, None), path)
+
+
+def matmul_errors(precision, weight, x, folder):
+    """For each token, through one real graph."""
+    methods = LARGE_ENCODER | {"rotated": LARGE_DENOISER["int8"]}
+    write_matmul(methods[precision], weight, x, folder / "m.onnx")
+    (actual,) = session(folder / "m.onnx").run(None, {"x": x})
+    return list(map(relative_error, actual, x @ weight.T))

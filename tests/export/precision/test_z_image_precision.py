@@ -12,17 +12,14 @@ import torch
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import SetupError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.graph.builder import Graph
-from ortdiffusion.export.graph.writer import store_weights, write_graph
-from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.precision.matmul import integers
-from ortdiffusion.export.precision.methods import LARGE_DENOISER, LARGE_ENCODER
+from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.providers.selection import open_session
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support import oracle
 from tests.support.checkpoints import edit_tensors
-from tests.support.graphs import emulate_bf16, load_graph, session
+from tests.support.graphs import emulate_bf16, load_graph, matmul_errors, session, write_matmul
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import edit_json
 from tests.support.vocabularies import TURN_START_ID
@@ -189,22 +186,6 @@ def test_no_weights_or_tokens_overflow_a_quantised_matmul_for_cuda(precision, bo
     (actual,) = matmul.run(None, {"x": x})
     sizes = np.linalg.norm(weight, axis=1)  # so that small rows count too
     assert max(map(relative_error, actual / sizes, x @ weight.T / sizes)) < bound
-
-
-def write_matmul(method, weight, x, path):
-    module = torch.nn.Sequential(torch.nn.Linear(*weight.shape[::-1], bias=False))
-    graph = Graph("matmul", 20, True)
-    layers = Layers(graph, module, lambda name: weight, method.matmul)
-    graph.output("y", layers.linear(module[0], graph.input("x", x.shape)), [len(x), len(weight)])
-    write_graph(graph.to_model(), store_weights(graph.weights, None), path)
-
-
-def matmul_errors(precision, weight, x, folder):
-    """For each token, through one real graph."""
-    methods = LARGE_ENCODER | {"rotated": LARGE_DENOISER["int8"]}
-    write_matmul(methods[precision], weight, x, folder / "m.onnx")
-    (actual,) = session(folder / "m.onnx").run(None, {"x": x})
-    return list(map(relative_error, actual, x @ weight.T))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from ortdiffusion.export import export_model
 from ortdiffusion.export.precision.matmul.integers import BlockMatmul
 from ortdiffusion.export.reference.weight_noise import INT4_NOISE, weight_noise
 from ortdiffusion.manifest import Manifest
-from tests.export.precision.test_z_image_precision import matmul_errors
+from tests.support.graphs import matmul_errors
 from tests.support.measures import relative_error
 
 OPTIONS = {"only": "transformer", "precision": "int4", "provider": "cpu", "slim": False}
