@@ -1,7 +1,7 @@
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from tests.support.measures import SUBJECTS, draw_subjects, median_psnr, share_recognised
 from tests.support.paths import DEMO_SOURCE, snapshot
-from tests.support.subjects import SUBJECTS, draw_subjects, median_psnr, share_recognised
 
 
 def test_subjects_come_out_nearest_to_their_emoji():

@@ -1,6 +1,20 @@
-"""Written apart from the package's own, which these check."""
+"""How close two results are, and whether the demo's subjects can be recognised.
+
+The measures are written apart from the package's own, which they check.
+"""
+
+import functools
+import runpy
 
 import numpy as np
+import pytest
+
+from ortdiffusion import Pipeline
+from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from tests.support.paths import ROOT
+
+SUBJECTS = Manifest.read(DEMO_FOLDER).subjects
 
 
 def relative_error(actual, expected):
@@ -13,3 +27,31 @@ def psnr(first, second):
     assert first.size == second.size
     square = ((np.asarray(first, float) - np.asarray(second, float)) ** 2).mean()
     return 10 * np.log10(255**2 / square) if square else np.inf
+
+
+@functools.cache
+def draw_subjects(model="demo", **options):
+    with Pipeline(model, provider="cpu") as pipe:
+        return [
+            pipe.generate(f"Draw a {subject}", seed=seed, **{"steps": 20} | options).image
+            for seed, subject in enumerate(SUBJECTS)
+        ]
+
+
+def median_psnr(images):
+    """Against the demo in fp32."""
+    return np.median(list(map(psnr, images, draw_subjects())))
+
+
+def share_recognised(images):
+    """Return the share of images whose nearest emoji is the subject that was asked for."""
+    emoji = runpy.run_path(ROOT / "export" / "demo" / "emoji.py")
+    if not emoji["FONT"].exists():
+        pytest.skip("needs Debian's fonts-noto-color-emoji")
+    pairs = [
+        (symbol, colour) for symbol in emoji["EMOJI"] for colour in emoji["BACKGROUNDS"].values()
+    ]
+    targets = np.array([emoji["render"](*pair) for pair in pairs], np.float32)
+    nearest = [((targets - np.asarray(i)) ** 2).mean(axis=(1, 2, 3)).argmin() for i in images]
+    found = [emoji["subject"](pairs[index][0]) for index in nearest]
+    return np.mean([name == subject for name, subject in zip(found, SUBJECTS, strict=True)])

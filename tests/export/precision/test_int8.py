@@ -22,9 +22,14 @@ from ortdiffusion.export.validation import int8_check, validate
 from ortdiffusion.manifest import Manifest
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph, operators, run_graph
-from tests.support.measures import psnr, relative_error
+from tests.support.measures import (
+    draw_subjects,
+    median_psnr,
+    psnr,
+    relative_error,
+    share_recognised,
+)
 from tests.support.paths import DEMO_SOURCE, SUNSET
-from tests.support.subjects import draw_subjects, median_psnr, share_recognised
 
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"
 ONLY_UNET = {"only": "unet", "precision": "int8", "slim": False, "validate": "none"}
