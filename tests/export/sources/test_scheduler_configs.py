@@ -15,7 +15,7 @@ from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.scheduler import read_scheduler
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, read_sampling
 from tests.support import oracle
 from tests.support.configs import BETAS
 from tests.support.measures import relative_error
