@@ -24,10 +24,6 @@ class Need(NamedTuple):
     free: int | None
     remedy: str
 
-    @property
-    def is_met(self) -> bool:
-        return self.free is None or self.size <= self.free
-
 
 def parts_read(plan: Plan) -> list[str]:
     """Those being exported, and those that supply their real inputs."""
@@ -40,7 +36,7 @@ def check_resources(plan: Plan, folder: Path, provider: Provider) -> None:
     def unmet(precision: str) -> Need | None:
         variant = dataclasses.replace(plan, precision=precision)
         needs = (*_disk(variant, folder), *_memory(variant, provider))
-        return next((need for need in needs if not need.is_met), None)
+        return next((n for n in needs if n.free is not None and n.size > n.free), None)
 
     need = unmet(plan.precision)
     if need is None:
@@ -98,15 +94,11 @@ def _memory(plan: Plan, provider: Provider) -> Iterator[Need]:
         reference = max((plan.weight_bytes(part)["fp32"] for part in whole), default=0)
         yield Need("memory to validate", reference, host, "free some, or use --validate none")
     if plan.options.validate != "none" or plan.options.save_calibration:
-        yield Need(
-            f"memory to run on {provider.name}",
-            max(
-                largest_graph(plan, plan.parts, provider),
-                largest_graph(plan.for_measuring(), helper_parts(plan), provider),
-            ),
-            free_memory(provider, with_swap=True),
-            "free some, or write it unproven with --validate none",
-        )
+        exported = largest_graph(plan, plan.parts, provider)
+        helper = largest_graph(plan.for_measuring(), helper_parts(plan), provider)
+        free = free_memory(provider, with_swap=True)
+        remedy = "free some, or write it unchecked with --validate none"
+        yield Need(f"memory to run on {provider.name}", max(exported, helper), free, remedy)
 
 
 def _nearest_folder(path: Path) -> Path:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -41,9 +41,6 @@ class Weight:
     def as_type(self, dtype: int) -> "Weight":
         kind = helper.tensor_dtype_to_np_dtype(dtype)
         return self.mapped(lambda values: values.astype(kind, copy=False), dtype=dtype)
-
-    def reshaped(self, shape: tuple[int, ...]) -> "Weight":
-        return self.mapped(lambda values: values.reshape(shape), shape=shape)
 
 
 @dataclass(frozen=True)
@@ -201,6 +198,14 @@ class Graph:
             return self.op(op_type, value, axes)
         return self.op(op_type, value, axes=axes)
 
+    def nodes_for(self, outputs: Iterable[str], given: Container[str] = ()) -> list[onnx.NodeProto]:
+        """Return the nodes that compute these outputs from the inputs and the `given` values."""
+        needed = set(outputs)
+        for node in reversed(self.nodes):
+            if node.name in needed and node.name not in given:
+                needed.update(node.input)
+        return [node for node in self.nodes if node.name in needed and node.name not in given]
+
     def to_model(self) -> onnx.ModelProto:
         """The weights appear as inputs: tools then keep their names, and never need their bytes."""
         declared = {**self.inputs, **{name: weight.shape for name, weight in self.weights.items()}}
@@ -210,11 +215,7 @@ class Graph:
             self.name,
             [self._declare(name, dimensions) for name, dimensions in declared.items()],
             [self._declare(name, dimensions) for name, dimensions in self.outputs.items()],
-            [
-                numpy_helper.from_array(v, name)
-                for name, v in self.constants.items()
-                if name in used
-            ],
+            [numpy_helper.from_array(v, key) for key, v in self.constants.items() if key in used],
         )
         fused = [node for node in graph.node if node.op_type == "MultiHeadAttention"]
         for number, node in enumerate(fused):

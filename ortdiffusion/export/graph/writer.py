@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -16,35 +17,27 @@ PROTOBUF_LIMIT = 2**31 - 2**24  # with room for the nodes
 _LARGE_TENSOR, _LARGE_ALIGNMENT, _SMALL_ALIGNMENT = 1 << 20, 1 << 16, 64
 
 
-class DataFile:
-    def __init__(self, path: Path, location: str | None = None) -> None:
-        self._file = path.open("wb")
-        self._location = location or path.name
-
-    def __enter__(self) -> "DataFile":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._file.close()
-
-    def append(self, name: str, dtype: int, shape: Iterable[int], data: memoryview) -> TensorProto:
-        alignment = _LARGE_ALIGNMENT if data.nbytes >= _LARGE_TENSOR else _SMALL_ALIGNMENT
-        self._file.write(bytes(-self._file.tell() % alignment))
-        tensor = TensorProto(name=name, data_type=dtype, dims=shape, data_location="EXTERNAL")
-        place = {"location": self._location, "offset": self._file.tell(), "length": data.nbytes}
-        for key, value in place.items():
-            tensor.external_data.add(key=key, value=str(value))
-        self._file.write(data)
-        return tensor
+def append_tensor(
+    file: BinaryIO, name: str, dtype: int, shape: Iterable[int], data: bytes | memoryview
+) -> TensorProto:
+    """Add the data to an external data file, and return an initializer that points there."""
+    alignment = _LARGE_ALIGNMENT if len(data) >= _LARGE_TENSOR else _SMALL_ALIGNMENT
+    file.write(bytes(-file.tell() % alignment))
+    tensor = TensorProto(name=name, data_type=dtype, dims=shape, data_location="EXTERNAL")
+    place = {"location": Path(file.name).name, "offset": file.tell(), "length": len(data)}
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=str(value))
+    file.write(data)
+    return tensor
 
 
 def store_weights(weights: dict[str, Weight], data_path: Path | None) -> list[TensorProto]:
     """Initializers that point into a new data file, or with no path hold their own bytes."""
     if data_path is None:
         return [numpy_helper.from_array(_load(name, w), name) for name, w in weights.items()]
-    with DataFile(data_path) as file:
+    with data_path.open("wb") as file:
         return [
-            file.append(name, w.dtype, w.shape, _load(name, w).ravel().view(np.uint8).data)
+            append_tensor(file, name, w.dtype, w.shape, _load(name, w).ravel().view(np.uint8).data)
             for name, w in weights.items()
         ]
 

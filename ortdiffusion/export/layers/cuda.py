@@ -63,19 +63,12 @@ class CudaLayers(TunedLayers):
                 pads=pads,
             )
 
-    def group_norm(self, module: Module, x: str) -> str:
-        return self._group_norm(module, x, with_silu=False)
-
-    def normed_silu(self, norm: Module, x: str) -> str:
-        return self._group_norm(norm, x, with_silu=True)
-
-    def _group_norm(self, module: Module, x: str, with_silu: bool) -> str:
+    def group_norm(self, module: Module, x: str, silu: bool = False) -> str:
         with self.inside(module):
             result = self.graph.fresh_name("GroupNorm")
             is_paired = module.num_channels // module.num_groups % 2 == 0  # a thread takes two
             if not (self.graph.fused and is_paired):
-                x = super().group_norm(module, self.leave(x))
-                return self._named(result, self.activation("silu", x) if with_silu else x)
+                return self._named(result, super().group_norm(module, self.leave(x), silu))
             return self.op(
                 "GroupNorm",
                 *(x, self.parameter(module, "weight"), self.parameter(module, "bias")),
@@ -83,7 +76,7 @@ class CudaLayers(TunedLayers):
                 domain=CONTRIB_DOMAIN,
                 groups=module.num_groups,
                 epsilon=float(module.eps),
-                activation=int(with_silu),
+                activation=int(silu),
                 channels_last=1,
             )
 

@@ -14,7 +14,7 @@ Read: TypeAlias = Callable[[str], Array]  # gives a parameter's values by name
 
 
 class Parameters:
-    """The parameters of `root`, as weights for `graph`."""
+    """The parameters of the module `root`, as weights for `graph`."""
 
     def __init__(self, graph: Graph, root: Module, read: Read) -> None:
         self.graph, self.op, self.read = graph, graph.op, read
@@ -35,7 +35,8 @@ class Parameters:
 
     def parameter(self, module: Module, attribute: str, trailing_axes: int = 0) -> str:
         name, weight = self.take(module, attribute)
-        return self.graph.weight(name, weight.reshaped((*weight.shape, *[1] * trailing_axes)))
+        shape = (*weight.shape, *[1] * trailing_axes)
+        return self.graph.weight(name, weight.mapped(lambda each: each.reshape(shape), shape=shape))
 
 
 class Matmul:
@@ -77,18 +78,7 @@ class Matmul:
         self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
     ) -> str:
         """Attend over [batch, tokens, heads * width]. The result has one name, fused or not."""
-        return self._attend(query, key, value, heads, width, bias, is_scaled=False)
-
-    def _attend(
-        self,
-        query: str,
-        key: str,
-        value: str,
-        heads: int,
-        width: int,
-        bias: str | None,
-        is_scaled: bool,
-    ) -> str:
+        is_scaled = self.graph.dtypes[query] != FLOAT  # a 16-bit query was scaled before its cast
         name = self.graph.fresh_name("attention")
         if self.graph.fused:
             optional = [] if bias is None else ["", "", bias]

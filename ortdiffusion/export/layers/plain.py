@@ -81,7 +81,7 @@ class Layers(Parameters):
                 pads=pads,
             )
 
-    def group_norm(self, module: Module, x: str) -> str:
+    def group_norm(self, module: Module, x: str, silu: bool = False) -> str:
         # GroupNormalization itself is expanded inexactly on the CPU, and missing elsewhere.
         groups = module.num_groups
         with self.inside(module):
@@ -94,11 +94,8 @@ class Layers(Parameters):
                     np.zeros(groups),
                     epsilon=float(module.eps),
                 )
-            return self._affine(module, self.op("Reshape", normal, self.graph.shape(x)), 2)
-
-    def normed_silu(self, norm: Module, x: str) -> str:
-        with self.inside(norm):
-            return self.activation("silu", self.group_norm(norm, x))
+            x = self._affine(module, self.op("Reshape", normal, self.graph.shape(x)), 2)
+            return self.activation("silu", x) if silu else x
 
     def layer_norm(self, module: Module, x: str) -> str:
         with self.inside(module):
@@ -112,8 +109,9 @@ class Layers(Parameters):
                 normal = self._over_rms(centred, module.eps)
             return self._affine(module, normal, 0) if module.elementwise_affine else normal
 
-    def rms_norm(self, module: Module, x: str, epsilon: float) -> str:
+    def rms_norm(self, module: Module, x: str) -> str:
         weight = self.parameter(module, "weight")
+        epsilon = getattr(module, "variance_epsilon", None) or module.eps  # transformers' or not
         with self.inside(module):
             if self.graph.fused:
                 return self.op(RMS_NORM, x, weight, axis=-1, epsilon=epsilon, stash_type=1)

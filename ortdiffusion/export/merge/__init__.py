@@ -7,7 +7,6 @@ from tempfile import TemporaryDirectory
 from onnx import TensorProto, helper
 
 from ortdiffusion.errors import ExportError, InputError, first_line
-from ortdiffusion.export.graph.writer import DataFile
 from ortdiffusion.export.merge.branches import WeightStore, as_branch
 from ortdiffusion.export.merge.interface import (
     SWITCH,
@@ -40,7 +39,7 @@ def merge(first: Path, second: Path, output: Path, force: bool) -> Path:
             work = Path(
                 stack.enter_context(TemporaryDirectory(prefix=".merge-", dir=output.parent))
             )
-            with DataFile(work / data_path.name) as data:
+            with (work / data_path.name).open("wb") as data:
                 store = WeightStore(data)
                 defaults = input_defaults(sides, inputs)
                 branches = [as_branch(side, store) for side in sides]

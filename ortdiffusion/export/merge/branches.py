@@ -2,10 +2,11 @@
 
 import copy
 import hashlib
+from typing import BinaryIO
 
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
-from ortdiffusion.export.graph.writer import DataFile
+from ortdiffusion.export.graph.writer import append_tensor
 from ortdiffusion.export.merge.sides import Side, loaded
 
 # Shapes and axes must be inside the graph file, where shape inference can read them.
@@ -13,7 +14,7 @@ _LARGEST_INLINE_BYTES = 1024
 
 
 class WeightStore:
-    def __init__(self, data: DataFile) -> None:
+    def __init__(self, data: BinaryIO) -> None:
         self._data = data
         self.tensors: dict[tuple[object, ...], TensorProto] = {}
 
@@ -25,7 +26,7 @@ class WeightStore:
         key = (tensor.data_type, *tensor.dims, hashlib.sha256(data).digest(), *tensor.string_data)
         if key not in self.tensors:
             if len(data) > _LARGEST_INLINE_BYTES:
-                stored = self._data.append(name, tensor.data_type, tensor.dims, memoryview(data))
+                stored = append_tensor(self._data, name, tensor.data_type, tensor.dims, data)
             else:
                 stored = copy.deepcopy(tensor)
                 stored.name = name

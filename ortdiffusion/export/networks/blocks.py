@@ -35,12 +35,12 @@ def resnet(layers: Layers, block: Module, x: str, time: str | None = None) -> st
     with layers.inside(block):
         # The shortcut first, so that a wide input is freed as soon as its norm is taken.
         skip = x if block.conv_shortcut is None else layers.conv(block.conv_shortcut, x)
-        h = layers.conv(block.conv1, layers.normed_silu(block.norm1, x))
+        h = layers.conv(block.conv1, layers.group_norm(block.norm1, x, silu=True))
         if time is not None:
             with layers.graph.scope(precise=True):
                 shift = layers.per_channel(layers.linear(block.time_emb_proj, time))
             h = layers.op("Add", h, shift)
-        h = layers.conv(block.conv2, layers.normed_silu(block.norm2, h))
+        h = layers.conv(block.conv2, layers.group_norm(block.norm2, h, silu=True))
         return layers.op("Add", skip, h)
 
 

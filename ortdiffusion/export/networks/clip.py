@@ -30,22 +30,20 @@ class ClipText(TextEncoder):
         super().__init__(component, tokenizer_folder)
         self.unused_tensors = ("position_ids$", "^(logit_scale|attn_mask|vis(ual|ion))")
         if not projected:
-            count = self.skeleton.config.num_hidden_layers
+            count = self.config.num_hidden_layers
             # SD 2's files keep the last layer, which its config leaves out.
             stack = r"(resblocks|encoder\.layers)" if clip_layers_removed(count) else "resblocks"
             self.unused_tensors += ("^text_projection", rf"{stack}\.{count}\.")
 
     def stop_before_last_layer(self) -> None:
         """Say that only earlier hidden states reach a picture."""
-        last = self.skeleton.config.num_hidden_layers - 1
+        last = self.config.num_hidden_layers - 1
         layers = (f"encoder.layers.{last}.", "final_layer_norm.")
         self.unread_prefixes = (*layers, *(f"text_model.{name}" for name in layers))
 
     @property
     def length(self) -> int:
-        return int(
-            min(self.tokenizer.model_max_length, self.skeleton.config.max_position_embeddings)
-        )
+        return int(min(self.tokenizer.model_max_length, self.config.max_position_embeddings))
 
     def check_sequence_length(self, length: int) -> None:
         if not 3 <= length <= self.length:
@@ -66,12 +64,12 @@ class ClipText(TextEncoder):
         return open_clip
 
     def interface(self) -> dict[str, int]:
-        config = self.skeleton.config
+        config = self.config
         projection = {"projection": config.projection_dim} if self.projected else {}
         return {"width": config.hidden_size, **projection}
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
-        graph, config = layers.graph, self.skeleton.config
+        graph, config = layers.graph, self.config
         model: Module = getattr(self.skeleton, "text_model", self.skeleton)
         ids = graph.input("input_ids", [sizes.batch, sizes.sequence], INT32)
         length = graph.shape(ids, 1, 2)
@@ -114,7 +112,7 @@ class ClipText(TextEncoder):
                 )
             x = layers.op("Add", x, layers.linear(attention.out_proj, h))
             h = layers.linear(layer.mlp.fc1, layers.layer_norm(layer.layer_norm2, x))
-            h = layers.activation(self.skeleton.config.hidden_act, h)
+            h = layers.activation(self.config.hidden_act, h)
             return layers.op("Add", x, layers.linear(layer.mlp.fc2, h))
 
     def _at_end_token(self, layers: Layers, x: str, ids: str) -> str:
@@ -125,7 +123,7 @@ class ClipText(TextEncoder):
         return layers.op("GatherND", x, first, batch_dims=1)
 
     def loader_options(self) -> dict[str, Any]:
-        return {"config": self.skeleton.config, **super().loader_options()}
+        return {"config": self.config, **super().loader_options()}
 
     def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         model: Module = getattr(module, "text_model", module)

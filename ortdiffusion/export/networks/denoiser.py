@@ -4,7 +4,6 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.sources.source import Component
 from ortdiffusion.runtime.arrays import Tensors
 
 
@@ -14,10 +13,6 @@ class Denoiser(Network):
     part: ClassVar[str]
     patch = 1  # the latents' sides are multiples of this
     frames = 1
-
-    def __init__(self, component: Component) -> None:
-        super().__init__(component)
-        self.config = self.skeleton.config
 
     @property
     def channels(self) -> int:

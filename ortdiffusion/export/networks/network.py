@@ -44,6 +44,9 @@ class Sizes:
     timestep: Dimensions | None = None  # None for [batch]
     prompt_length: bool = False  # whether an input says how much of `sequence` is the prompt
 
+    def timesteps(self) -> Dimensions:
+        return [self.batch] if self.timestep is None else self.timestep
+
     def latents(self, channels: int) -> Dimensions:
         return [self.batch, channels, self.latent_height, self.latent_width]
 
@@ -94,6 +97,7 @@ class Network(ABC):
                 f"Can't build {component.label} from its config.json: {first_line(error)}. "
                 "Restore that file."
             ) from error
+        self.config = self.skeleton.config
 
     @abstractmethod
     def make_skeleton(self) -> Module:
@@ -206,15 +210,20 @@ class Network(ABC):
             raise self.unsupported(f"layers such as {unused[0]}")
         return graph
 
-    def check_options(self, library_class: Any, understood: Collection[str]) -> None:
-        """Refuse any other option that is set: the graph would silently lack its effect."""
+    def check_options(self, library_class: Any, free: str, **choices: Collection[Any]) -> None:
+        """Refuse options whose effect the graph would silently lack.
+
+        Those named in `free` may have any value, those in `choices` one of these, and all others
+        only their default.
+        """
         for name, parameter in inspect.signature(library_class.__init__).parameters.items():
-            value = self.component.config.get(name, parameter.default)
-            values = value if isinstance(value, list) else [value]
-            if name not in understood and any(
-                (item or None) != (parameter.default or None) for item in values
-            ):
-                raise self.unsupported(f"{name}={value!r}")
+            stated = self.component.config.get(name, parameter.default)
+            allowed = choices.get(name, [parameter.default or None])
+            values = stated if isinstance(stated, list) else [stated]
+            if name not in free.split() and stated != parameter.default:
+                for value in values:
+                    if (value or None) not in allowed:
+                        raise self.unsupported(f"{name}={value!r}")
 
     def unsupported(self, feature: str) -> ModelError:
         return ModelError(

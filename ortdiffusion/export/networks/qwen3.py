@@ -30,6 +30,7 @@ class Qwen3Text(TextEncoder):
     tokenizer_class = "Qwen2Tokenizer"
     methods = LARGE_ENCODER
     is_large = True
+    length = CAPTION_LENGTH
     unused_tensors = (r"^(lm_head|output)\.weight$", "^logit_scale$", r"\.inv_freq$")
 
     def __init__(self, component: Component, tokenizer_folder: Path) -> None:
@@ -37,12 +38,8 @@ class Qwen3Text(TextEncoder):
         self.foreign_prefixes = (f"layers.{len(self.skeleton.layers) - 1}.", "norm.")
         self.unread_prefixes = self.foreign_prefixes
 
-    @property
-    def length(self) -> int:
-        return CAPTION_LENGTH
-
     def check_sequence_length(self, length: int) -> None:
-        check_caption_length(length, self.skeleton.config.max_position_embeddings)
+        check_caption_length(length, self.config.max_position_embeddings)
 
     def make_skeleton(self) -> Module:
         if self.component.config.get("model_type") != "qwen3":
@@ -61,7 +58,7 @@ class Qwen3Text(TextEncoder):
         return llama_cpp_qwen3(len(self.skeleton.layers))
 
     def interface(self) -> dict[str, int]:
-        return {"prompt_embeds": self.skeleton.config.hidden_size}
+        return {"prompt_embeds": self.config.hidden_size}
 
     def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
         prefix, suffix = self._template
@@ -89,7 +86,7 @@ class Qwen3Text(TextEncoder):
         return prefix, suffix
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
-        graph, config = layers.graph, self.skeleton.config
+        graph, config = layers.graph, self.config
         ids = graph.input("input_ids", [sizes.batch, sizes.sequence], INT32)
         x = layers.embedding(self.skeleton.embed_tokens, ids)
         # Each token sees only earlier ones, so padding at the end needs no mask.
@@ -100,25 +97,22 @@ class Qwen3Text(TextEncoder):
         rotate = Rotation(layers, angles, config.head_dim, interleaved=False)
         for layer in self.skeleton.layers[:-1]:
             with layers.inside(layer):
-                h = self._norm(layers, layer.input_layernorm, x)
+                h = layers.rms_norm(layer.input_layernorm, x)
                 x = layers.op("Add", x, self._attend(layers, layer.self_attn, h, rotate, bias))
-                h = self._norm(layers, layer.post_attention_layernorm, x)
+                h = layers.rms_norm(layer.post_attention_layernorm, x)
                 gate = layers.activation(config.hidden_act, layers.linear(layer.mlp.gate_proj, h))
                 h = layers.op("Mul", gate, layers.linear(layer.mlp.up_proj, h))
                 x = layers.op("Add", x, layers.linear(layer.mlp.down_proj, h))
         graph.output("prompt_embeds", x, [sizes.batch, sizes.sequence, config.hidden_size])
 
-    def _norm(self, layers: Layers, module: Module, x: str) -> str:
-        return layers.rms_norm(module, x, module.variance_epsilon)
-
     def _attend(self, layers: Layers, module: Module, x: str, rotate: Rotation, bias: str) -> str:
-        heads, width = self.skeleton.config.num_attention_heads, module.head_dim
+        heads, width = self.config.num_attention_heads, module.head_dim
         query, key, value = (
             layers.op("Reshape", layers.linear(projection, x), [0, 0, -1, width])
             for projection in (module.q_proj, module.k_proj, module.v_proj)
         )
-        query = rotate(self._norm(layers, module.q_norm, query))
-        key = rotate(self._norm(layers, module.k_norm, key))
+        query = rotate(layers.rms_norm(module.q_norm, query))
+        key = rotate(layers.rms_norm(module.k_norm, key))
         shared = np.arange(heads) // module.num_key_value_groups
         key, value = (layers.op("Gather", each, shared, axis=2) for each in (key, value))
         query, key, value = (layers.op("Reshape", each, [0, 0, -1]) for each in (query, key, value))

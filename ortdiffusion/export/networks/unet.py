@@ -49,11 +49,7 @@ class UNet(Denoiser):
 
     def make_skeleton(self) -> Module:
         config = self.component.config
-        self.check_options(diffusers.UNet2DConditionModel, [*_FREE_OPTIONS.split(), *_CHOICES])
-        for option in _CHOICES.keys() & config.keys():
-            for value in config[option] if isinstance(config[option], list) else [config[option]]:
-                if value not in _CHOICES[option]:
-                    raise self.unsupported(f"{option}={value!r}")
+        self.check_options(diffusers.UNet2DConditionModel, _FREE_OPTIONS, **_CHOICES)
         if isinstance(config.get("cross_attention_dim"), list):
             raise self.unsupported("a cross_attention_dim for each block")
         return diffusers.UNet2DConditionModel.from_config(config)
@@ -83,9 +79,7 @@ class UNet(Denoiser):
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         graph, unet, widths = layers.graph, self.skeleton, self.interface()
         x = graph.input("sample", sizes.latents(widths.pop("sample")))
-        graph.input(
-            "timestep", [sizes.batch] if sizes.timestep is None else sizes.timestep, precise=True
-        )
+        graph.input("timestep", sizes.timesteps(), precise=True)
         states = graph.input(
             "encoder_hidden_states",
             [sizes.batch, sizes.sequence, widths.pop("encoder_hidden_states")],
@@ -141,7 +135,7 @@ class UNet(Denoiser):
                     x = unit(block, index, x)
             if skips:  # an odd side was rounded up on the way down
                 x = blocks.upsample(layers, block, x, layers.sides(skips[-1]))
-        x = layers.conv(unet.conv_out, layers.normed_silu(unet.conv_norm_out, x))
+        x = layers.conv(unet.conv_out, layers.group_norm(unet.conv_norm_out, x, silu=True))
         graph.output("out_sample", layers.leave(x), sizes.latents(self.config.out_channels))
 
     def _time_embedding(self, layers: Layers) -> str:

@@ -14,15 +14,16 @@ from ortdiffusion.export.sources.weights.names import Spell, original_vae
 from ortdiffusion.runtime.arrays import Array
 
 _KL_OPTIONS = (
-    "block_out_channels down_block_types force_upcast latent_channels latents_mean latents_std "
+    "block_out_channels force_upcast latent_channels latents_mean latents_std "
     "layers_per_block mid_block_add_attention norm_num_groups sample_size scaling_factor "
-    "shift_factor up_block_types use_post_quant_conv use_quant_conv"
+    "shift_factor use_post_quant_conv use_quant_conv"
 )
 _TINY_OPTIONS = (
     "decoder_block_out_channels encoder_block_out_channels force_upcast latent_channels "
     "latent_magnitude latent_shift num_decoder_blocks num_encoder_blocks scaling_factor "
     "shift_factor"
 )
+_BLOCK_TYPES = {"down_block_types": ["DownEncoderBlock2D"], "up_block_types": ["UpDecoderBlock2D"]}
 _OLD_ATTENTION_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 _TINY_LOG_VARIANCE = -30.0  # TAESD is deterministic; this is the least that diffusers allows
 
@@ -46,22 +47,19 @@ class Vae(Network):
 
     @property
     def channels(self) -> int:
-        return int(self.skeleton.config.latent_channels)
+        return int(self.config.latent_channels)
 
     @property
     def downscale(self) -> int:
-        return 1 << (len(self.skeleton.config.block_out_channels) - 1)
+        return 1 << (len(self.config.block_out_channels) - 1)
 
     def make_skeleton(self) -> Module:
-        config = self.component.config
         if self.component.class_name not in ("AutoencoderKL", "AutoencoderTiny"):
             raise self.unsupported(f"the class {self.component.class_name}")
         library_class = getattr(diffusers, self.component.class_name)
-        self.check_options(library_class, (_TINY_OPTIONS if self.is_tiny else _KL_OPTIONS).split())
-        for block in (*config.get("down_block_types", ()), *config.get("up_block_types", ())):
-            if block not in ("DownEncoderBlock2D", "UpDecoderBlock2D"):
-                raise self.unsupported(block)
-        return library_class.from_config(config)
+        free = _TINY_OPTIONS if self.is_tiny else _KL_OPTIONS
+        self.check_options(library_class, free, **_BLOCK_TYPES)
+        return library_class.from_config(self.component.config)
 
     def stored_names(self, name: str) -> list[str]:
         renamed = (
@@ -70,7 +68,7 @@ class Vae(Network):
         return [name, *renamed]
 
     def other_names(self) -> Spell:
-        return original_vae(len(self.skeleton.config.block_out_channels))
+        return original_vae(len(self.config.block_out_channels))
 
     def interface(self) -> dict[str, int]:
         return {"channels": self.channels, "downscale": self.downscale}
@@ -95,7 +93,9 @@ class VaeDecoder(Vae):
             x = _middle(layers, decoder.mid_block, layers.conv(decoder.conv_in, x))
             for block in decoder.up_blocks:
                 x = blocks.upsample(layers, block, _resnets(layers, block, x))
-            x = layers.conv(decoder.conv_out, layers.normed_silu(decoder.conv_norm_out, x))
+            x = layers.conv(
+                decoder.conv_out, layers.group_norm(decoder.conv_norm_out, x, silu=True)
+            )
         layers.graph.output("sample", layers.leave(x), sizes.pixels(3, self.downscale))
 
     def _after_reserving(self, layers: Layers, latents: str) -> str:
@@ -104,7 +104,7 @@ class VaeDecoder(Vae):
         CUDA's arena then starts with a region that every map fits in. It would otherwise grow with
         the maps, and leave a gigabyte in regions that the last ones can't use.
         """
-        width = max(self.skeleton.config.block_out_channels[:2])
+        width = max(self.config.block_out_channels[:2])
         copies = max(width * self.downscale**2 // self.channels, 1)
         with layers.graph.scope("reserve", precise=True):
             return layers.op("Gather", layers.op("Expand", latents, [copies, 1, 1, 1, 1]), 0)
@@ -128,7 +128,9 @@ class VaeEncoder(Vae):
             for block in encoder.down_blocks:
                 x = blocks.downsample(layers, block, _resnets(layers, block, x))
             x = _middle(layers, encoder.mid_block, x)
-            x = layers.conv(encoder.conv_out, layers.normed_silu(encoder.conv_norm_out, x))
+            x = layers.conv(
+                encoder.conv_out, layers.group_norm(encoder.conv_norm_out, x, silu=True)
+            )
             if vae.quant_conv is not None:
                 x = layers.conv(vae.quant_conv, x)
         layers.graph.output("latent_parameters", layers.leave(x), sizes.latents(2 * self.channels))

@@ -59,6 +59,7 @@ class ZTransformer(Denoiser):
     has_attention_bias = True
     methods = LARGE_DENOISER
     is_large = True
+    usual_tokens = CAPTION_LENGTH
     unused_tensors = (r"^norm_final\.weight$",)  # ComfyUI's class has it, and never runs it
 
     def __init__(self, component: Component, options: ExportOptions) -> None:
@@ -89,7 +90,7 @@ class ZTransformer(Denoiser):
         raise InputError(f"{self.component.label} has no patches of that size. Use {flags}.")
 
     def make_skeleton(self) -> Module:
-        self.check_options(diffusers.ZImageTransformer2DModel, _OPTIONS.split())
+        self.check_options(diffusers.ZImageTransformer2DModel, _OPTIONS)
         return diffusers.ZImageTransformer2DModel.from_config(self.component.config)
 
     def other_names(self) -> Spell:
@@ -108,10 +109,6 @@ class ZTransformer(Denoiser):
 
     def why_no_guidance_inside(self) -> str | None:
         return "Z-Image's two captions differ in length, so guidance takes two calls"
-
-    @property
-    def usual_tokens(self) -> int:
-        return CAPTION_LENGTH
 
     def check_sequence_length(self, length: int) -> None:
         # The image's positions follow the caption's, on the same axis.
@@ -132,8 +129,7 @@ class ZTransformer(Denoiser):
         shape = list(sizes.latents(config.in_channels))
         shape.insert(2, sizes.frames)
         latents = graph.input("latent_model_input", shape)
-        timestep = [sizes.batch] if sizes.timestep is None else sizes.timestep
-        graph.input("timestep", timestep, precise=True)
+        graph.input("timestep", sizes.timesteps(), precise=True)
         graph.input("prompt_embeds", [sizes.batch, sizes.sequence, config.cap_feat_dim])
         if sizes.prompt_length:
             graph.input("prompt_length", [sizes.batch], INT32)
@@ -186,7 +182,7 @@ class ZTransformer(Denoiser):
     def _caption(self, layers: Layers, sizes: Sizes, frequencies: Array) -> tuple[_Stream, str]:
         """With the position of its last token."""
         op, (norm, projection) = layers.op, self.skeleton.cap_embedder
-        x = layers.linear(projection, layers.rms_norm(norm, "prompt_embeds", norm.eps))
+        x = layers.linear(projection, layers.rms_norm(norm, "prompt_embeds"))
         pad_token = layers.parameter(self.skeleton, "cap_pad_token")
         batch = layers.graph.shape("prompt_embeds", 0, 1)
         length = z_tokens.padded_length(layers, layers.graph.shape("prompt_embeds", 1, 2))
@@ -223,7 +219,7 @@ class ZTransformer(Denoiser):
         gains = _modulation(layers, block, time)
 
         def norm(module: Module, x: str) -> str:
-            x = layers.rms_norm(module, x, module.eps)
+            x = layers.rms_norm(module, x)
             return op("Mul", x, gains[module]) if gains else x
 
         h = self._attend(layers, block.attention, norm(block.attention_norm1, x), rotate, bias)
@@ -240,7 +236,7 @@ class ZTransformer(Denoiser):
 
         def placed(projection: Module, norm: Module) -> str:
             h = layers.op("Reshape", layers.linear(projection, x), [0, 0, heads, width])
-            h = h if norm is None else layers.rms_norm(norm, h, norm.eps)
+            h = h if norm is None else layers.rms_norm(norm, h)
             return layers.op("Reshape", rotate(h), [0, 0, heads * width])
 
         query, key = placed(module.to_q, module.norm_q), placed(module.to_k, module.norm_k)

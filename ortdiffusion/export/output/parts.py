@@ -13,8 +13,7 @@ from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.graph.writer import store_weights, write_graph
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.vae import Vae
-from ortdiffusion.export.passes.guidance import fix_batch, with_guidance
-from ortdiffusion.export.passes.sites import list_sites
+from ortdiffusion.export.passes.guidance import INNER, fix_batch, with_guidance
 from ortdiffusion.export.passes.slim import slim
 from ortdiffusion.export.passes.stages import cut_into_stages
 from ortdiffusion.export.passes.upsampling import with_plain_upsamplers
@@ -34,6 +33,7 @@ from ortdiffusion.manifest import (
     Tokenization,
     variant_of,
 )
+from ortdiffusion.runtime.adapters.splice import SITES_KEY
 from ortdiffusion.runtime.providers.table import providers_for
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ def _whole_and_stages(plan: Plan, part: str, graph: Graph) -> dict[str, onnx.Mod
         for name, stage in cut_into_stages(graph).items():
             models[STAGE_FILE.format(name)] = stage.to_model()
     for model in models.values() if plan.takes_adapters(part) else ():
-        list_sites(model, graph)
+        _list_sites(model, graph)
     return models
 
 
@@ -139,6 +139,19 @@ def _whole(
         file = GRAPH_FILE if cfg == "if" else GUIDED_GRAPH_FILE
         models[file] = with_guidance(body, graph.weights, optional=cfg == "if")
     return models
+
+
+def _list_sites(model: onnx.ModelProto, graph: Graph) -> None:
+    """List where a LoRA can add its branches, in `graph` or a stage that isn't slimmed yet."""
+    made = {name for node in model.graph.node for name in node.output}
+    sites = []
+    for site in graph.sites:
+        if site.y in made:
+            x = INNER.format(site.x) if INNER.format(site.x) in made else site.x
+            types = {"x_type": graph.dtypes[site.x], "y_type": graph.dtypes[site.y]}
+            stated = vars(site) | types | {"x": x}
+            sites.append({key: value for key, value in stated.items() if value})
+    model.metadata_props.add(key=SITES_KEY, value=json.dumps(sites, separators=(",", ":")))
 
 
 def write_tokenizer(network: TextEncoder, folder: Path, static_length: int | None) -> Tokenization:

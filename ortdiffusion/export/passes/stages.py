@@ -11,13 +11,10 @@ def cut_into_stages(graph: Graph) -> dict[str, Graph]:
     stages = {}
     for name, outputs in (graph.handovers | {"last": graph.outputs}).items():
         given = {key: each for key, each in (graph.inputs | handed).items() if key not in outputs}
-        needed, nodes = set(outputs), []
-        for node in reversed(graph.nodes):
-            if node.name in needed and node.name not in given:
-                nodes.append(node)
-                needed.update(node.input)
+        nodes = graph.nodes_for(outputs, given)
+        needed = {name for node in nodes for name in node.input}
         stage = stages[name] = copy.copy(graph)
-        stage.name, stage.nodes = f"{graph.name}.{name}", nodes[::-1]
+        stage.name, stage.nodes = f"{graph.name}.{name}", nodes
         stage.inputs = _own_batches({key: each for key, each in given.items() if key in needed})
         stage.outputs = _own_batches(outputs)
         stage.weights = {key: weight for key, weight in graph.weights.items() if key in needed}

@@ -16,11 +16,8 @@ def with_plain_upsamplers(graph: Graph) -> None:
                 _write(graph, upsamplers[node.name])
         else:
             graph.nodes.append(node)
-    needed = {*graph.outputs, *(name for each in graph.handovers.values() for name in each)}
-    for node in reversed(graph.nodes):
-        if node.name in needed:
-            needed.update(node.input)
-    graph.nodes = [node for node in graph.nodes if node.name in needed]
+    handed = (name for each in graph.handovers.values() for name in each)
+    graph.nodes = graph.nodes_for([*graph.outputs, *handed])
 
 
 def _write(graph: Graph, upsampler: Upsampler) -> None:

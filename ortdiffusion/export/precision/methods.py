@@ -9,8 +9,11 @@ from ortdiffusion.export.layers.matmul import Matmul, Module
 from ortdiffusion.export.precision.int8.calibrated import CalibratedMatmul
 from ortdiffusion.export.precision.int8.rounding import candidates
 from ortdiffusion.export.precision.matmul.floats import BFloat16Matmul, Float16Matmul
-from ortdiffusion.export.precision.matmul.integers import BlockMatmul, CudaBlockMatmul
-from ortdiffusion.export.precision.matmul.rotated import RotatedInt8Matmul
+from ortdiffusion.export.precision.matmul.integers import (
+    BlockMatmul,
+    CudaBlockMatmul,
+    RotatedInt8Matmul,
+)
 
 # "peaks" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
 # "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.

@@ -53,7 +53,7 @@ class Float16Matmul(ReducedMatmul):
         query, key = (self.op("Cast", each, to=FLOAT16) for each in (query, key))
         if bias is not None:
             bias = self.op("Cast", self.op("Max", bias, _HALF_MASK), to=FLOAT16)
-        mixed = self._attend(query, key, value, heads, width, bias, is_scaled=True)
+        mixed = super().attention(query, key, value, heads, width, bias)
         return self.op("Mul", self.op("Cast", mixed, to=FLOAT), divisor)
 
 
@@ -74,7 +74,7 @@ class BFloat16Matmul(ReducedMatmul):
             return super().attention(query, key, value, heads, width, bias)
         query, key, value = map(self._narrow, (self.op("Mul", query, width**-0.5), key, value))
         bias = bias and self._narrow(bias)
-        mixed = self._attend(query, key, value, heads, width, bias, is_scaled=True)
+        mixed = super().attention(query, key, value, heads, width, bias)
         return self.op("Cast", mixed, to=FLOAT)
 
     def _narrow(self, x: str) -> str:

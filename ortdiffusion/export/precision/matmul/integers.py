@@ -1,18 +1,20 @@
-"""Matmuls with int8 or int4 weights, in blocks that each have a scale (`MatMulNBits`).
+"""Matmuls with int8 or int4 weights.
 
 An input channel with huge activations and tiny weights would multiply its weights' rounding
-errors, and drown the other activations of its block. So every channel's weights are first brought
+errors, and drown the activations that share its scale. So every channel's weights are first brought
 to the same size, and its activations scaled the other way. An activation is then large only if
 its share of the result is, and the error stays a fixed share of the result, with no calibration.
 """
 
+import functools
 import math
 
 import numpy as np
 import torch
 
-from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, FLOAT16, UINT8
+from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, FLOAT16, INT8, UINT8
 from ortdiffusion.export.layers.matmul import Parameters
+from ortdiffusion.export.precision.int8.rounding import LEVELS, MIDDLE, unsaturated_steps
 from ortdiffusion.export.precision.matmul.floats import TINY, WEIGHT_LENGTH, Float16Matmul
 from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
 from ortdiffusion.runtime.arrays import Array
@@ -20,9 +22,13 @@ from ortdiffusion.runtime.arrays import Array
 _INT8_ACTIVATIONS = 4  # as `accuracy_level`; they get a scale for each block too
 _BALANCING_ROUNDS = 3
 _ELEMENTS_AT_A_TIME = 1 << 19  # stays in the cache
+_GROUP = 128
+_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7) / np.sqrt(_GROUP)
 
 
 class BlockMatmul(ReducedMatmul):
+    """Weights in blocks that each have a scale (`MatMulNBits`)."""
+
     def __init__(self, parameters: Parameters, bits: int) -> None:
         super().__init__(parameters)
         self.bits, self.block = bits, 8 * bits  # a block has 64 weights of int8, or 32 of int4
@@ -52,7 +58,7 @@ class BlockMatmul(ReducedMatmul):
     def convert(self, weight: Array) -> dict[str, Array]:
         values = torch.from_numpy(weight)
         balance = channel_sizes(values)
-        evenly = reciprocal(balance)
+        evenly = _reciprocal(balance)
         chunks = values.split(max(_ELEMENTS_AT_A_TIME // values.shape[1], 1))
         levels, scales = zip(*(self._round(chunk * evenly) for chunk in chunks), strict=True)
         pieces = {"": np.concatenate(levels), ".scales": np.concatenate(scales)}
@@ -66,7 +72,7 @@ class BlockMatmul(ReducedMatmul):
         # The largest weight takes the lowest level, which has no positive twin.
         zero = 1 << (self.bits - 1)
         scales = torch.where(-low > high, low, high) / -zero
-        blocks.mul_(reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
+        blocks.mul_(_reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
         levels = blocks.to(torch.uint8).numpy()
         if self.bits == 4:
             levels = levels[..., 0::2] | levels[..., 1::2] << 4
@@ -91,16 +97,62 @@ class CudaBlockMatmul(BlockMatmul, Float16Matmul):
         return op("Mul", op("Mul", y, divisor), op("Reshape", row_divisors, [outputs]))
 
 
+class RotatedInt8Matmul(ReducedMatmul):
+    """Plain int8, which the CPU runs twice as fast as blocks.
+
+    A token has a single scale, which one outlier would set. So each group of balanced channels is
+    rotated by a Hadamard matrix, and the weights the same way (Ashkboos et al. 2024). The result
+    is unchanged, and an outlier is spread over its whole group.
+    """
+
+    def convert(self, weight: Array) -> dict[str, Array]:
+        values = torch.from_numpy(weight)
+        # Random signs, or the channels' mean would gather in one of them.
+        signs = np.random.RandomState(0).choice([-1, 1], values.shape[1]).astype(np.float32)
+        balance = channel_sizes(values) * torch.from_numpy(signs)
+        values = values * _reciprocal(balance)
+        if missing := -values.shape[1] % _GROUP:
+            values = torch.nn.functional.pad(values, (0, missing))
+        rotated = (values.reshape(-1, _GROUP) @ torch.tensor(_HADAMARD).float()).view(values.shape)
+        steps = unsaturated_steps(rotated[..., None])
+        levels = rotated.mul_(_reciprocal(steps)[:, None]).round_().to(torch.int8)
+        return {"": levels.T.numpy(), ".scales": steps.numpy(), ".balance": balance.numpy()}
+
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        op, graph, padded = self.op, self.graph, inputs + -inputs % _GROUP
+        rows = op(
+            "Reshape", op("Mul", x, self.piece(name, ".balance", (inputs,), FLOAT)), [-1, inputs]
+        )
+        if padded > inputs:
+            rows = op("Pad", rows, [0, 0, 0, padded - inputs])
+        rows = op(
+            "Reshape", op("MatMul", op("Reshape", rows, [-1, _GROUP]), _HADAMARD), [-1, padded]
+        )
+        low, high = (graph.reduce(end, rows, [1]) for end in ("ReduceMin", "ReduceMax"))
+        steps = op("Div", op("Max", op("Neg", low), high, TINY), float(LEVELS))
+        each, middle = op("Reshape", steps, [-1]), np.uint8(MIDDLE)
+        zeros = op("Expand", middle, graph.shape(each))
+        y = op(
+            "MatMulIntegerToFloat",
+            op("QuantizeLinear", rows, each, zeros, axis=0, dtype=UINT8),
+            self.piece(name, "", (padded, outputs), INT8),
+            *(1.0, self.piece(name, ".scales", (outputs,), FLOAT), middle),
+            domain=CONTRIB_DOMAIN,
+            dtype=FLOAT,
+        )
+        return graph.reshape(op("Mul", y, steps), graph.shape(x, 0, -1), outputs)
+
+
 def channel_sizes(weight: torch.Tensor) -> torch.Tensor:
     """Return the RMS of each input's weights, with large and small outputs counting alike."""
     squares = weight.square()
     outputs, inputs = weight.shape
     columns = torch.ones(inputs)
     for _ in range(_BALANCING_ROUNDS):
-        rows = squares @ reciprocal(columns) / inputs
-        columns = reciprocal(rows) @ squares / outputs
+        rows = squares @ _reciprocal(columns) / inputs
+        columns = _reciprocal(rows) @ squares / outputs
     return columns.sqrt()
 
 
-def reciprocal(values: torch.Tensor) -> torch.Tensor:
+def _reciprocal(values: torch.Tensor) -> torch.Tensor:
     return torch.where(values.abs() > 1e-30, 1 / values, 0)
