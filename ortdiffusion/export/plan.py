@@ -108,7 +108,7 @@ class Plan:
     def _size(self, part: str, method: Method) -> int:
         network, denoiser = self.contents.networks[part], self.contents.denoiser
         if method.measuring == "calibration":  # whose inputs all come from calibrating the denoiser
-            rows = denoiser.methods.values() if denoiser and self.contents.recipe else ()
+            rows = self.methods(denoiser.part).values() if denoiser and self.contents.recipe else ()
             if all(row.measuring != "calibration" for row in rows):
                 return 0
         if method.size:
@@ -262,8 +262,8 @@ def _with_precision(plan: Plan, provider: Provider) -> Plan:
     elif precision != "fp16" and all(precision not in plan.weight_bytes(p) for p in plan.parts):
         fault = f"doesn't apply to this model's {', '.join(plan.parts)}"
         if any(precision in plan.methods(part) for part in plan.parts):
-            fault += ": it needs layers to calibrate, in a model that can draw and whose denoiser "
-            fault += "can be calibrated too"
+            fault += ". It needs a model that can draw, with layers to calibrate in its denoiser "
+            fault += "and in this part"
         raise InputError(f"--precision {precision} {fault}. Use {' or '.join(plan.precisions)}.")
     return replace(plan, precision=precision)
 

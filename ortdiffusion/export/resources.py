@@ -26,7 +26,7 @@ class Need(NamedTuple):
 
 
 def parts_read(plan: Plan) -> list[str]:
-    """Those being exported, and those that supply their real inputs."""
+    """Return the parts being exported, and those that supply their real inputs."""
     recipe = plan.contents.recipe
     drawing = recipe.needs if recipe and plan.parts_needing("calibration") else []
     return list(dict.fromkeys([*plan.parts, *helper_parts(plan), *measuring_parts(plan), *drawing]))

@@ -1,4 +1,4 @@
-"""A graph under construction. Its weights are only promises until they are written."""
+"""A graph under construction. Its weights are read only when they are written."""
 
 import dataclasses
 import math
@@ -55,7 +55,7 @@ class Upsampler:
 
 
 class Graph:
-    """Values are names. Those of nodes follow the module that they come from."""
+    """An ONNX graph whose values are names. A node is named after the module that it comes from."""
 
     def __init__(
         self, name: str, opset: int, fused: bool, staged: bool = False, for_cuda: bool = False
@@ -105,7 +105,7 @@ class Graph:
         return name
 
     def constant(self, value: Any) -> str:
-        """Python's integers become int64, and all floats float32."""
+        """Add a constant. Python's integers become int64, and all floats float32."""
         array = np.asarray(value)
         if array.dtype.kind == "f":
             array = array.astype(np.float32)
@@ -153,7 +153,7 @@ class Graph:
         return whole if stop is None else self.op("Slice", whole, [start], [stop])
 
     def reshape(self, value: str, *sizes: int | str) -> str:
-        """Each size is a number, or a value that holds some."""
+        """Reshape to these sizes. Each is a number, or a value that holds some."""
         pieces = (size if isinstance(size, str) else [size] for size in sizes)
         return self.op("Reshape", value, self.op("Concat", *pieces, axis=0))
 
@@ -173,7 +173,7 @@ class Graph:
             return self.op("Add", *both, name=name)
 
     def size_as_operand(self, size: str) -> str:
-        """A size of one element, for arithmetic with tensors."""
+        """Return a size of one element in a form that suits arithmetic with tensors."""
         if not self.for_cuda:
             return size
         # Sizes are on the host. Range passes one as its kernel's argument, where others copy it.
@@ -181,7 +181,7 @@ class Graph:
         return self.op("Range", start, self.op("Add", start, 1), 1)
 
     def upsample(self, x: str, sides: str | None = None) -> str:
-        """Nearest neighbour, of a channels-first map, to twice the size or to `sides`."""
+        """Upsample a channels-first map by nearest neighbour, to twice its size or to `sides`."""
         target: list[Any] = [[1.0, 1.0, 2.0, 2.0]]
         if sides is not None:
             target = ["", self.op("Concat", self.shape(x, 0, 2), sides, axis=0)]
@@ -207,7 +207,7 @@ class Graph:
         return [node for node in self.nodes if node.name in needed and node.name not in given]
 
     def to_model(self) -> onnx.ModelProto:
-        """The weights appear as inputs: tools then keep their names, and never need their bytes."""
+        """Return a model with the weights as inputs, so tools keep their names and need no data."""
         declared = {**self.inputs, **{name: weight.shape for name, weight in self.weights.items()}}
         used = {name for node in self.nodes for name in node.input}
         graph = helper.make_graph(

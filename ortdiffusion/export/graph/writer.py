@@ -12,7 +12,7 @@ from ortdiffusion.errors import ModelError
 from ortdiffusion.export.graph.builder import Weight
 from ortdiffusion.runtime.arrays import Array
 
-PROTOBUF_LIMIT = 2**31 - 2**24  # with room for the nodes
+PROTOBUF_LIMIT = 2**31 - 2**24  # less 16 MB for the nodes
 # ONNX Runtime maps large tensors straight from the file, which Windows allows at these offsets.
 _LARGE_TENSOR, _LARGE_ALIGNMENT, _SMALL_ALIGNMENT = 1 << 20, 1 << 16, 64
 
@@ -32,7 +32,7 @@ def append_tensor(
 
 
 def store_weights(weights: dict[str, Weight], data_path: Path | None) -> list[TensorProto]:
-    """Initializers that point into a new data file, or with no path hold their own bytes."""
+    """Return initializers that point into a new data file, or with no path hold their bytes."""
     if data_path is None:
         return [numpy_helper.from_array(_load(name, w), name) for name, w in weights.items()]
     with data_path.open("wb") as file:

@@ -15,7 +15,7 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.tuned import TunedLayers
 from ortdiffusion.runtime.arrays import Array
 
-# With fewer channels, moving the tiles costs what the products save.
+# With fewer channels, moving the tiles costs as much as the method saves.
 _LEAST_CHANNELS = 256
 # Weights are transformed on every run, so that they needn't be held at four times their size.
 # That pays only over enough tiles.
@@ -26,9 +26,9 @@ _POINTS = {4: (0, 1, -1, 0.5, -2), 2: (0, 1, -1)}  # by the tile's side; these r
 
 @functools.cache
 def transforms(tile: int) -> tuple[Array, ...]:
-    """For flattened input tiles, kernels and products, by evaluation at points and at infinity."""
+    """Return the matrices that transform flattened input tiles, kernels and their products."""
 
-    def evaluation(terms: int) -> Array:
+    def evaluation(terms: int) -> Array:  # at the points, and at infinity
         return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
 
     along_one_side = (np.linalg.inv(evaluation(tile + 2)).T, evaluation(3), evaluation(tile).T)
@@ -36,7 +36,7 @@ def transforms(tile: int) -> tuple[Array, ...]:
 
 
 class CpuLayers(TunedLayers):
-    """`area` is that of the network's usual input."""
+    """Layers for the CPU provider. `area` is that of the network's usual input."""
 
     def __init__(self, *arguments: Any, area: int, **named: Any) -> None:
         super().__init__(*arguments, **named)
@@ -47,7 +47,7 @@ class CpuLayers(TunedLayers):
         return super()._upsampled_conv(module, x, sides)
 
     def channels_at_once(self, upsampler: Module) -> int:
-        """The sums of a VAE's last upsampler would be the peak of a whole image's memory."""
+        """Halve a VAE's last upsampler, whose sums would be the peak of an image's memory."""
         channels = int(upsampler.out_channels)
         return channels // 2 if self._area > _LARGE_AREA and channels % 2 == 0 else channels
 
@@ -87,7 +87,7 @@ class CpuLayers(TunedLayers):
         return self.to_map(op("Add", y, self.parameter(module, "bias")), outputs, sides)
 
     def _orders(self, batch: str, sides: str, tile: int) -> tuple[str, str]:
-        """Each tile's pixels as [points, tiles], and each pixel's place among the results."""
+        """Return each tile's pixels as [points, tiles], and each pixel's place in the results."""
         op, reshape = self.op, self.graph.reshape
         counts = op("Div", op("Add", sides, tile - 1), tile)
         rows, columns = (op("Slice", counts, [n], [n + 1]) for n in range(2))

@@ -41,7 +41,7 @@ class CudaLayers(TunedLayers):
         return self.enter(super().upsample(self.leave(x), sides))
 
     def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
-        """Not tap by tap, whose sums would double a decoder's memory on the card."""
+        """Upsample first, since the taps' sums would double a decoder's memory on the card."""
         return Layers._upsampled_conv(self, module, x, sides)
 
     def _conv(self, module: Module, x: str, pads: list[int]) -> str:

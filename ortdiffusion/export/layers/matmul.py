@@ -40,7 +40,7 @@ class Parameters:
 
 
 class Matmul:
-    """A matmul writer. What its layers take and give is fp32 at every precision."""
+    """A matmul writer. Its layers take and return fp32 at every precision."""
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, self.graph, self.op = parameters, parameters.graph, parameters.op

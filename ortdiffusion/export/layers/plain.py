@@ -17,7 +17,7 @@ _MASKED = -1e9
 
 
 class Layers(Parameters):
-    """Writes the layers of `root`. A subclass suits a target, and `matmul` sets the precision."""
+    """A module's layers as nodes. A subclass suits a target, and `matmul` sets the precision."""
 
     channel_axis: ClassVar[int] = 1  # of a feature map
 
@@ -53,7 +53,7 @@ class Layers(Parameters):
         return self.op("Concat", *(self.op(wave, angles) for wave in order), axis=1)
 
     def count_to(self, length: str) -> str:
-        """0, 1, 2 and so on, as int64, up to the one element of `length`."""
+        """Return 0, 1, 2 and so on, as int64, up to the one element of `length`."""
         return self.op("Range", 0, self.op("Squeeze", length, [0]), 1)
 
     def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
@@ -111,7 +111,7 @@ class Layers(Parameters):
 
     def rms_norm(self, module: Module, x: str) -> str:
         weight = self.parameter(module, "weight")
-        epsilon = getattr(module, "variance_epsilon", None) or module.eps  # transformers' or not
+        epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
         with self.inside(module):
             if self.graph.fused:
                 return self.op(RMS_NORM, x, weight, axis=-1, epsilon=epsilon, stash_type=1)
@@ -140,7 +140,7 @@ class Layers(Parameters):
         return self.op("Mul", self.op("Mul", x, gate), 0.5)
 
     def mask(self, hidden: str) -> str:
-        """The attention bias that hides the keys where this is true."""
+        """Return the attention bias that hides the keys where this is true."""
         return self.op("Mul", self.op("Cast", hidden, to=FLOAT), _MASKED)
 
     def causal_bias(self, ids: str, heads: int) -> str:
@@ -153,7 +153,7 @@ class Layers(Parameters):
             return self.op("Expand", self.mask(is_later), shape)
 
     def enter(self, x: str) -> str:
-        """From [batch, channels, height, width] to the layout of maps inside the graph."""
+        """Convert [batch, channels, height, width] to the layout of maps inside the graph."""
         return x
 
     def leave(self, x: str) -> str:
@@ -166,7 +166,7 @@ class Layers(Parameters):
         return self.graph.shape(x, 2, 4)
 
     def per_channel(self, values: str) -> str:
-        """From [batch, channels] to what can be added to a map."""
+        """Reshape [batch, channels], so that it can be added to a map."""
         return self.op("Unsqueeze", values, [2, 3])
 
     def to_tokens(self, x: str, channels: int) -> str:

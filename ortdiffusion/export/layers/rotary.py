@@ -7,12 +7,12 @@ from ortdiffusion.runtime.arrays import Array
 
 
 def signed(frequencies: Array, interleaved: bool) -> Array:
-    """A frequency for each channel. The first of a pair takes its partner's sine negated."""
+    """Return each channel's frequency. The first of a pair takes its partner's sine negated."""
     return np.stack([-frequencies, frequencies], axis=int(interleaved)).ravel()
 
 
 class Rotation:
-    """`angles` are positions times `signed` frequencies: [batch or 1, tokens, width]."""
+    """A rotation by `angles`: positions times `signed` frequencies, [batch or 1, tokens, width]."""
 
     def __init__(self, layers: Layers, angles: str, width: int, interleaved: bool) -> None:
         self._op = layers.op
@@ -22,7 +22,7 @@ class Rotation:
         self._partners = channels ^ 1 if interleaved else np.roll(channels, width // 2)
 
     def __call__(self, x: str) -> str:
-        """On [batch, tokens, heads, width]."""
+        """Rotate [batch, tokens, heads, width]."""
         op = self._op
         partners = op("Gather", x, self._partners, axis=3)
         return op("Add", op("Mul", x, self._cos), op("Mul", partners, self._sin))

@@ -1,4 +1,4 @@
-"""Savings for every provider."""
+"""Layers rearranged to do less work on every provider, with the same results."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -33,7 +33,7 @@ class TunedLayers(Layers):
         return self.op("Mul", values, self.activation("gelu", gate))
 
     def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
-        """Multiplies by each of the nine taps before upsampling, which is a quarter of the work."""
+        """Multiply by each of the nine taps before upsampling, which is a quarter of the work."""
         source, given_sides = x, sides
         sides = sides or self.op("Mul", self.sides(x), 2)
         rows, columns = (self._sources(self.op("Slice", sides, [n], [n + 1])) for n in range(2))
@@ -73,7 +73,7 @@ class TunedLayers(Layers):
         return int(upsampler.out_channels)
 
     def _sources(self, side: str) -> list[str]:
-        """Along one side: the rows that the taps before, at and after each output read."""
+        """Return the rows along one side that the taps before, at and after each output read."""
         end = self.op("Add", side, 1)
         return [
             self.op("Slice", _SOURCES, [0], side),

@@ -3,10 +3,9 @@
 import torch
 
 from ortdiffusion.errors import ExportError
-from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.measure.int8_sensitivity import squared_errors
 from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.networks.streaming import streamed
+from ortdiffusion.export.networks.streaming import load_module
 from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.int8.rounding import candidates
 from ortdiffusion.export.precision.int8.statistics import Watch
@@ -23,7 +22,7 @@ class Selection:
 
     def __init__(self, part: str, network: Network, kept: str | None = None) -> None:
         self.part, self._network = part, network
-        self.module: Module = streamed(network.make_skeleton, network.read, kept)
+        self.module = load_module(network.make_skeleton, network.read, streams=True, kept=kept)
         self._kinds = candidates(network.skeleton, network.foreign_prefixes)
         self._candidates = len(self._kinds)
         self.watch = Watch(self.module, self._kinds)

@@ -1,1 +1,1 @@
-"""Each network as ONNX nodes, read off its weightless torch module."""
+"""Each network as ONNX nodes, written from a torch module that has no weights."""

@@ -11,7 +11,7 @@ class Context:
         self._layers, self._states = layers, states
 
     def keys_and_values(self, attention: Module) -> list[str]:
-        """These are the same at every step."""
+        """Return the keys and values, which are the same at every step."""
         layers = self._layers
         dimensions = [*layers.graph.inputs[self._states][:2], attention.inner_dim]
         return [
@@ -22,7 +22,7 @@ class Context:
         ]
 
     def for_each_prompt(self, x: str, rank: int) -> str:
-        """Until they meet the prompt, the two halves of a guided step can be a single row."""
+        """Repeat `x` for each prompt. Until then, a guided step's two halves can be one row."""
         graph = self._layers.graph
         if not graph.staged or isinstance(graph.inputs[self._states][0], int):
             return x
@@ -31,7 +31,7 @@ class Context:
 
 
 def resnet(layers: Layers, block: Module, x: str, time: str | None = None) -> str:
-    """`time` is the timestep's embedding, already through its activation."""
+    """Write a resnet block. `time` is the timestep's embedding, after its activation."""
     with layers.inside(block):
         # The shortcut first, so that a wide input is freed as soon as its norm is taken.
         skip = x if block.conv_shortcut is None else layers.conv(block.conv_shortcut, x)
@@ -69,7 +69,7 @@ def attend(layers: Layers, module: Module, tokens: str, context: Context | None 
 
 
 def map_attention(layers: Layers, module: Module, x: str) -> str:
-    """Self-attention over a feature map, as in the middle of a VAE."""
+    """Write self-attention over a feature map, as in the middle of a VAE."""
     with layers.inside(module):
         tokens = layers.to_tokens(layers.group_norm(module.group_norm, x), module.query_dim)
         h = layers.to_map(attend(layers, module, tokens), module.query_dim, layers.sides(x))

@@ -19,14 +19,14 @@ class Denoiser(Network):
         """The channels of the latents that it takes, before any are packed into patches."""
         return int(self.config.in_channels)
 
-    @abstractmethod
     def trained_size(self, downscale: int) -> tuple[int, int]:
-        """Width and height, in pixels."""
+        """Return the width and height that it was trained at, in pixels."""
+        return self.sample_size(downscale)
 
     @abstractmethod
     def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
-        """A call that the stock pipeline makes, as the graph's inputs."""
+        """Return the graph's inputs for a call that diffusers' pipeline makes."""
 
     @abstractmethod
     def why_no_guidance_inside(self) -> str | None:
-        """The reason that `--cfg split` and `--cfg if` don't apply, if there is one."""
+        """Return the reason that `--cfg split` and `--cfg if` don't apply, if there is one."""

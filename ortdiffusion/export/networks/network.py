@@ -15,7 +15,7 @@ from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.graph.builder import Dimensions, Graph
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks.streaming import filled, streamed
+from ortdiffusion.export.networks.streaming import load_module
 from ortdiffusion.export.precision.methods import FLOATS, Method
 from ortdiffusion.export.sources.fine_tune import FineTune
 from ortdiffusion.export.sources.presets import SUPPORTED
@@ -101,7 +101,7 @@ class Network(ABC):
 
     @abstractmethod
     def make_skeleton(self) -> Module:
-        """The library's module, built from the config alone."""
+        """Build the library's module from the config alone."""
 
     @abstractmethod
     def emit(self, layers: Layers, sizes: Sizes) -> None:
@@ -109,14 +109,12 @@ class Network(ABC):
 
     @abstractmethod
     def interface(self) -> dict[str, int]:
-        """See `manifest.Part.interface`."""
+        """Return `manifest.Part.interface`."""
 
     def load_reference(self) -> Module:
-        """The library's module with its weights, loaded the library's way where that can be."""
-        if self.is_large:
-            return streamed(self.make_skeleton, self.read)
-        if self.fine_tune or self.lora or self._reading_alterations:
-            return filled(self.make_skeleton, self.read)
+        """Return the library's module with its weights, loaded by the library where possible."""
+        if self.is_large or self.fine_tune or self.lora or self._reading_alterations:
+            return load_module(self.make_skeleton, self.read, streams=self.is_large)
         return type(self.skeleton).from_pretrained(self.component.folder, **self.loader_options())
 
     def loader_options(self) -> dict[str, Any]:
@@ -124,7 +122,7 @@ class Network(ABC):
 
     @abstractmethod
     def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        """The stock module's results, under the graph's names."""
+        """Run the library's module, and return its results under the graph's names."""
 
     @property
     def usual_tokens(self) -> int | None:
@@ -135,19 +133,19 @@ class Network(ABC):
         """Raise unless a static graph can have this many tokens."""
 
     def comparable(self, values: Array, expected: Array) -> Array:
-        """An output as validation weighs it."""
+        """Return an output scaled as validation compares it."""
         return values
 
     def stored_names(self, name: str) -> list[str]:
-        """What a parameter may be called in a file that its library loads."""
+        """Return the names that a parameter may have in a file that its library loads."""
         return [name]
 
     @abstractmethod
     def other_names(self) -> Spell:
-        """What it is called in other programs' files."""
+        """Return a function that gives a parameter's names in other programs' files."""
 
     def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        """A plausible input, for when no real one is to hand."""
+        """Return a plausible input, for when there is no real one."""
         return np.asarray(rng.standard_normal(shape), np.float32)
 
     def apply_fine_tune(self, path: Path) -> None:
@@ -156,14 +154,14 @@ class Network(ABC):
         self.component.is_replaced = self.fine_tune.is_whole
 
     def alterations(self) -> list[str]:
-        """How the weights that `load_reference` gives differ from the library's own loading."""
+        """Return how the weights of `load_reference` differ from the library's own loading."""
         changes = list(self.component.source.alterations.get(self.component.subfolder, []))
         if not self.component.is_replaced:
             changes += self._reading_alterations
         return changes + (self.fine_tune.alterations if self.fine_tune else [])
 
     def sample_size(self, scale: int) -> tuple[int, int]:
-        """The width and height that the config states, times `scale`."""
+        """Return the width and height that the config states, times `scale`."""
         size = self.component.config.get("sample_size") or 512 // scale
         height, width = (size, size) if isinstance(size, int) else size
         return width * scale, height * scale
@@ -176,7 +174,7 @@ class Network(ABC):
         }
 
     def layer_shapes(self) -> dict[str, list[int]]:
-        """The weights that a LoRA may change."""
+        """Return the shapes of the weights that a LoRA may change."""
         return {
             name: list(module.weight.shape)
             for name, module in self.skeleton.named_modules()
@@ -245,7 +243,7 @@ class Network(ABC):
 
     @cached_property
     def _zeroed(self) -> list[str]:
-        """The parameters of each layer that is never read and isn't sound."""
+        """The parameters of each layer that is never read, and is missing or not finite."""
         zeroed = []
         for prefix in self.unread_prefixes:
             names = [name for name in self._vocabulary.shapes if name.startswith(prefix)]

@@ -1,4 +1,4 @@
-"""Stock modules with weights from our reader: all at once, or each only while its layer runs."""
+"""The libraries' torch modules, with their weights from our reader."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,28 +9,20 @@ import torch
 from ortdiffusion.export.layers.matmul import Module, Read
 
 
-def filled(make: Callable[[], Module], read: Read) -> Module:
-    root = _weightless(make)
+def load_module(
+    make: Callable[[], Module], read: Read, streams: bool, kept: str | None = None
+) -> Module:
+    """Return the module. If it `streams`, a layer other than `kept` has weights only as it runs."""
+    with accelerate.init_empty_weights(include_buffers=False):
+        root = make().float().eval()
     for name, module in root.named_modules():
-        _fill(read, name, module)
-    return root
-
-
-def streamed(make: Callable[[], Module], read: Read, kept: str | None = None) -> Module:
-    """Pipelines take their device from the first parameter: the root's own, or those of `kept`."""
-    root = _weightless(make)
-    for name, module in root.named_modules():
-        if name in ("", kept):
+        # Pipelines take their device from the first parameter: the root's own, or those of `kept`.
+        if not streams or name in ("", kept):
             _fill(read, name, module)
         elif next(module.parameters(recurse=False), None) is not None:
             module.register_forward_pre_hook(partial(_fill, read, name))
             module.register_forward_hook(_empty)
     return root
-
-
-def _weightless(make: Callable[[], Module]) -> Module:
-    with accelerate.init_empty_weights(include_buffers=False):
-        return make().float().eval()
 
 
 def _fill(read: Read, owner: str, module: Module, *call: object) -> None:

@@ -18,6 +18,11 @@ from ortdiffusion.runtime.arrays import Array
 _PROMPTS = ["A photo of a dog, on the beach!", "", "an oil painting of two cats " * 20]
 
 
+def tokenizer_name(part: str) -> str:
+    """Return the name of an encoder's tokenizer, in a pipeline and in an export."""
+    return part.replace("text_encoder", "tokenizer")
+
+
 class TextEncoder(Network):
     role = "prompt"
     own_options = ("lora",)
@@ -46,7 +51,7 @@ class TextEncoder(Network):
     @property
     @abstractmethod
     def length(self) -> int:
-        """The most tokens that the stock pipeline reads."""
+        """The most tokens that diffusers' pipeline reads."""
 
     @property
     def usual_tokens(self) -> int:

@@ -68,9 +68,6 @@ class UNet(Denoiser):
             widths["time_ids"] = self._time_id_count
         return widths
 
-    def trained_size(self, downscale: int) -> tuple[int, int]:
-        return self.sample_size(downscale)
-
     def why_no_guidance_inside(self) -> str | None:
         if self.config.time_cond_proj_dim:
             return "this model has guidance built in, and never runs a negative prompt"

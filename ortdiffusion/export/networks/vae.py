@@ -37,6 +37,8 @@ class Vae(Network):
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
+        self.channels: int = self.config.latent_channels
+        self.downscale = 1 << (len(self.config.block_out_channels) - 1)
         # Only where the file says so: diffusers assumes it of every VAE.
         if component.config.get("force_upcast") is True and not self.is_tiny:
             self.methods = {name: each for name, each in self.methods.items() if name != "fp16"}
@@ -44,14 +46,6 @@ class Vae(Network):
     @property
     def is_tiny(self) -> bool:
         return self.component.class_name == "AutoencoderTiny"
-
-    @property
-    def channels(self) -> int:
-        return int(self.config.latent_channels)
-
-    @property
-    def downscale(self) -> int:
-        return 1 << (len(self.config.block_out_channels) - 1)
 
     def make_skeleton(self) -> Module:
         if self.component.class_name not in ("AutoencoderKL", "AutoencoderTiny"):
@@ -93,9 +87,8 @@ class VaeDecoder(Vae):
             x = _middle(layers, decoder.mid_block, layers.conv(decoder.conv_in, x))
             for block in decoder.up_blocks:
                 x = blocks.upsample(layers, block, _resnets(layers, block, x))
-            x = layers.conv(
-                decoder.conv_out, layers.group_norm(decoder.conv_norm_out, x, silu=True)
-            )
+            x = layers.group_norm(decoder.conv_norm_out, x, silu=True)
+            x = layers.conv(decoder.conv_out, x)
         layers.graph.output("sample", layers.leave(x), sizes.pixels(3, self.downscale))
 
     def _after_reserving(self, layers: Layers, latents: str) -> str:
@@ -128,9 +121,8 @@ class VaeEncoder(Vae):
             for block in encoder.down_blocks:
                 x = blocks.downsample(layers, block, _resnets(layers, block, x))
             x = _middle(layers, encoder.mid_block, x)
-            x = layers.conv(
-                encoder.conv_out, layers.group_norm(encoder.conv_norm_out, x, silu=True)
-            )
+            x = layers.group_norm(encoder.conv_norm_out, x, silu=True)
+            x = layers.conv(encoder.conv_out, x)
             if vae.quant_conv is not None:
                 x = layers.conv(vae.quant_conv, x)
         layers.graph.output("latent_parameters", layers.leave(x), sizes.latents(2 * self.channels))

@@ -14,7 +14,7 @@ TOKEN_MULTIPLE = 32
 
 
 def axis_frequencies(widths: list[int], theta: float) -> list[Array]:
-    """For time, height and width: a frequency for each channel, zero in those of other axes."""
+    """Return each channel's frequency for time, height and width. Other axes' channels get 0."""
     own = [signed(theta ** -(np.arange(0, width, 2) / width), True) for width in widths]
     return [
         np.concatenate([each * (other == axis) for other, each in enumerate(own)])
@@ -35,7 +35,7 @@ def pad(layers: Layers, tokens: str, pad_token: str, batch: str, length: str) ->
 
 
 def positions(layers: Layers, length: str) -> str:
-    """[1, tokens, 1] of int64."""
+    """Return the tokens' positions, as [1, tokens, 1] of int64."""
     return layers.op("Unsqueeze", layers.count_to(length), [0, 2])
 
 
@@ -75,7 +75,7 @@ class Patches:
         return self._op("Transpose", x, perm=[0, 4, 1, 2, 3])
 
     def angles(self, first_time: str, frequencies: list[Array]) -> str:
-        """Padding sits at the origin."""
+        """Return each token's rotary angles. Padding sits at the origin."""
         # Built from ranges: CUDA checks each integer Mod's divisor, and waits for the answer.
         op, width = self._op, len(frequencies[0])
         slices, rows, columns = (positions(self._layers, size) for size in self._grid)

@@ -70,7 +70,7 @@ class ZTransformer(Denoiser):
             raise InputError(
                 f"--frames must be a multiple of the patches' depth, {self._depth}. Change it."
             )
-        self.patch = math.lcm(2, self._side)  # the stock pipeline takes only even latents
+        self.patch = math.lcm(2, self._side)  # diffusers' pipeline takes only even latents
         self.odd_sizes = Sizes(3, 19, 3 * self._side, 7 * self._side, frames=2 * self._depth)
         self._key = f"{self._side}-{self._depth}"
         self.foreign_prefixes = tuple(
@@ -180,7 +180,7 @@ class ZTransformer(Denoiser):
         return layers.op("Unsqueeze", layers.linear(embedder.mlp[2], x), [1])
 
     def _caption(self, layers: Layers, sizes: Sizes, frequencies: Array) -> tuple[_Stream, str]:
-        """With the position of its last token."""
+        """Return the embedded caption, and the position of its last token."""
         op, (norm, projection) = layers.op, self.skeleton.cap_embedder
         x = layers.linear(projection, layers.rms_norm(norm, "prompt_embeds"))
         pad_token = layers.parameter(self.skeleton, "cap_pad_token")
@@ -274,7 +274,7 @@ class ZTransformer(Denoiser):
 
 
 def _modulation(layers: Layers, block: Module, time: str) -> dict[Module, str]:
-    """What the timestep multiplies each norm's result by."""
+    """Return the gain that the timestep gives each norm's result."""
     if not block.modulation:
         return {}
     with layers.graph.scope(precise=True):

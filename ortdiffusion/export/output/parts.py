@@ -11,7 +11,7 @@ import onnx
 
 from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.graph.writer import store_weights, write_graph
-from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.networks.text_encoder import TextEncoder, tokenizer_name
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.passes.guidance import INNER, fix_batch, with_guidance
 from ortdiffusion.export.passes.slim import slim
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> Part:
-    """`peaks` are the measured ranges that fp16 needs."""
+    """Write a part's graphs, weights and tokenizer. `peaks` are fp16's measurements."""
     options, network, cfg = plan.options, plan.contents.networks[part], plan.cfg_of(part)
     graph, kept = _final_graph(plan, part, peaks)
     if kept:
@@ -58,9 +58,8 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
 
     tokenization = None
     if isinstance(network, TextEncoder):
-        name = part.replace("text_encoder", "tokenizer")
         static_length = plan.static.sequence_length if plan.static else None
-        tokenization = write_tokenizer(network, folder / name, static_length)
+        tokenization = write_tokenizer(network, folder / tokenizer_name(part), static_length)
     label = network.component.source.label
     if network.role == "step" and options.checkpoint:
         label += f" + {Path(options.checkpoint).name}"
@@ -89,7 +88,7 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
 
 
 def _final_graph(plan: Plan, part: str, peaks: dict[str, float]) -> tuple[Graph, int]:
-    """With the number of nodes that were too large for fp16."""
+    """Return the final graph, and how many nodes stayed in fp32."""
     graph, native_io = plan.graph(part), plan.options.io_dtype == "native"
     if plan.method(part).measuring == "peaks":
         return graph, to_fp16(graph, peaks, native_io)
@@ -101,7 +100,7 @@ def _final_graph(plan: Plan, part: str, peaks: dict[str, float]) -> tuple[Graph,
 def _all_models(
     plan: Plan, part: str, graph: Graph, peaks: dict[str, float]
 ) -> dict[str, onnx.ModelProto]:
-    """By file name. They all read the same weights."""
+    """Return the part's models by file name. They all read the same weights."""
     models = _whole_and_stages(plan, part, graph)
     for name, variant in plan.variants(part).items():
         other, _ = _final_graph(variant, part, peaks)
@@ -165,7 +164,7 @@ def folders_of(name: str, part: Part) -> list[str]:
 
 
 def record_files(manifest: Manifest, folder: Path, parts: dict[str, Part]) -> Manifest:
-    """The manifest with these newly written parts, in place of any of the same names."""
+    """Return the manifest with these newly written parts, in place of any of the same names."""
     renewed = tuple(f"{top}/" for name, part in parts.items() for top in folders_of(name, part))
     files = {
         name: record for name, record in manifest.files.items() if not name.startswith(renewed)

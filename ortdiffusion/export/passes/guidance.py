@@ -55,7 +55,7 @@ def with_guidance(
 
 
 def fix_batch(model: onnx.ModelProto, batch: int) -> None:
-    """Make the outside static. The body between still runs one batch or two."""
+    """Fix the batch size of the inputs and outputs. The body still runs one batch or two."""
     for value in (*model.graph.input, *model.graph.output):
         for dimension in value.type.tensor_type.shape.dim[:1]:
             if dimension.dim_param:
@@ -98,7 +98,7 @@ def _combined(both: str, dtype: int) -> list[NodeProto]:
 
 
 def _if_guided(nodes: list[NodeProto], otherwise: dict[str, ValueInfoProto]) -> NodeProto:
-    """An If whose results come from `nodes` when guided, and else from the values given."""
+    """Return an If whose results come from `nodes` when guided, and else from the values given."""
     for node in nodes:
         node.output[:] = [f"{name}/guided" if name in otherwise else name for name in node.output]
     plain = [
@@ -122,7 +122,7 @@ def _if_guided(nodes: list[NodeProto], otherwise: dict[str, ValueInfoProto]) -> 
 
 
 def _placeholder(value: ValueInfoProto) -> onnx.TensorProto:
-    """Lets the input be left out. If guidance is on all the same, the NaN shows."""
+    """Return a default that lets the input be left out. If guidance reads it, the NaN shows."""
     tensor = value.type.tensor_type
     shape = [dimension.dim_value or 1 for dimension in tensor.shape.dim]
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)

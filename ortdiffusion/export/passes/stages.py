@@ -6,7 +6,7 @@ from ortdiffusion.export.graph.builder import Dimensions, Graph
 
 
 def cut_into_stages(graph: Graph) -> dict[str, Graph]:
-    """Each stage has what its outputs need. Work on shapes is repeated wherever it is needed."""
+    """Return the stages by name. Work on shapes is repeated in each one that needs it."""
     handed = {name: each for values in graph.handovers.values() for name, each in values.items()}
     stages = {}
     for name, outputs in (graph.handovers | {"last": graph.outputs}).items():
@@ -22,7 +22,7 @@ def cut_into_stages(graph: Graph) -> dict[str, Graph]:
 
 
 def _own_batches(values: dict[str, Dimensions]) -> dict[str, Dimensions]:
-    """One row of latents may meet two of prompts, and a shared name would promise otherwise."""
+    """Name each value's batch apart, since one row of latents may meet two of prompts."""
     return {
         name: [batch if isinstance(batch, int) else f"{name}.batch", *rest]
         for name, (batch, *rest) in values.items()

@@ -97,8 +97,6 @@ def report_peaks(graph: Graph) -> list[str]:
     for node in nodes:
         graph.nodes.append(node)
         watch(node.name)
-    sources = [f"peak/{name}" for name in names]
-    graph.nodes.append(helper.make_node("Concat", sources, [PEAKS_OUTPUT], PEAKS_OUTPUT, axis=0))
-    graph.dtypes[PEAKS_OUTPUT] = FLOAT
+    graph.op("Concat", *(f"peak/{name}" for name in names), name=PEAKS_OUTPUT, axis=0)
     graph.outputs = {PEAKS_OUTPUT: [len(names)]}
     return names

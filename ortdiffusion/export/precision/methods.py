@@ -1,19 +1,14 @@
 """The ways to write a network at each precision. A network names a table of them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, TypeAlias
 
 from ortdiffusion.export.layers.matmul import Matmul, Module
 from ortdiffusion.export.precision.int8.calibrated import CalibratedMatmul
 from ortdiffusion.export.precision.int8.rounding import candidates
-from ortdiffusion.export.precision.matmul.floats import BFloat16Matmul, Float16Matmul
-from ortdiffusion.export.precision.matmul.integers import (
-    BlockMatmul,
-    CudaBlockMatmul,
-    RotatedInt8Matmul,
-)
+from ortdiffusion.export.precision.matmul import floats, integers
 
 # "peaks" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
 # "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.
@@ -39,8 +34,9 @@ def _calibrated_size(root: Module, counts: dict[str, int]) -> int:
 
 
 def _in_blocks(bits: int) -> Method:
-    cuda = Method(partial(CudaBlockMatmul, bits=bits), is_portable=False)
-    return Method(partial(BlockMatmul, bits=bits), is_portable=False, by_target={"cuda": cuda})
+    method = Method(partial(integers.BlockMatmul, bits=bits), is_portable=False)
+    cuda = replace(method, matmul=partial(integers.CudaBlockMatmul, bits=bits))
+    return replace(method, by_target={"cuda": cuda})
 
 
 _FP32 = {"fp32": Method(size=lambda root, counts: 4 * sum(counts.values()))}
@@ -53,14 +49,12 @@ CALIBRATED = {
 }
 # For networks whose work is nearly all in linear layers. None of these needs measuring.
 LARGE_ENCODER = _FP32 | {
-    "fp16": Method(Float16Matmul),
-    "bf16": Method(BFloat16Matmul),
+    "fp16": Method(floats.Float16Matmul),
+    "bf16": Method(floats.BFloat16Matmul),
     "int8": _in_blocks(8),
     "int4": _in_blocks(4),
 }
 # A denoiser runs at every step, so it takes the int8 that is fastest on the CPU.
 LARGE_DENOISER = LARGE_ENCODER | {
-    "int8": Method(
-        RotatedInt8Matmul, providers=["cpu"], is_portable=False, by_target=_in_blocks(8).by_target
-    )
+    "int8": replace(_in_blocks(8), matmul=integers.RotatedInt8Matmul, providers=["cpu"])
 }

@@ -10,19 +10,16 @@ import torch
 
 from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, INT8, INT32, UINT8, Weight
 from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters
-from ortdiffusion.export.precision.int8.rounding import (
-    LEAST_IMAGE_SCALE,
-    LEVELS,
-    Kind,
-    Rounded,
-    round_layer,
-)
+from ortdiffusion.export.precision.int8 import rounding
 from ortdiffusion.export.precision.int8.statistics import Ranges
+
+_Shape = tuple[int, ...]
+_Pick = Callable[[rounding.Rounded], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Scheme:
-    kinds: dict[str, Kind]  # of the layers to quantise
+    kinds: dict[str, rounding.Kind]  # of the layers to quantise
     ranges: dict[str, Ranges]
     share: float  # of the network's multiplications, attention's included
 
@@ -44,9 +41,9 @@ class CalibratedMatmul(Matmul):
             sides, rows = graph.shape(x, 2, 4), op("Flatten", x, axis=2)
             peaks = op("Reshape", graph.reduce("ReduceMax", rows, [1]), [-1, *inputs])
             fills = op("Div", peaks, piece("input_high", inputs, FLOAT, lambda r: r.input_high))
-            scales = op("Max", graph.reduce("ReduceMax", fills, [1]), LEAST_IMAGE_SCALE)
+            scales = op("Max", graph.reduce("ReduceMax", fills, [1]), rounding.LEAST_IMAGE_SCALE)
 
-            def scaled(label: str, shape: tuple[int, ...]) -> str:
+            def scaled(label: str, shape: _Shape) -> str:
                 return op("Mul", scales, piece(label, shape, FLOAT, attrgetter(label)))
 
             steps = op("Reshape", scaled("input_steps", inputs), [-1])
@@ -76,11 +73,10 @@ class CalibratedMatmul(Matmul):
 
         def output(x: str, zero: str, token_steps: str | None, index: int) -> str:
             suffix, rows = suffixes[index], slice(index * outputs, (index + 1) * outputs)
+            shape = (outputs,)
             weight = piece(f"weight{suffix}", (inputs, outputs), INT8, lambda r: r.weight[rows].T)
-            steps = piece(
-                f"weight_steps{suffix}", (outputs,), FLOAT, lambda r: r.weight_steps[rows]
-            )
-            bias = piece(f"bias{suffix}", (outputs,), FLOAT, lambda r: r.bias[rows])
+            steps = piece(f"weight_steps{suffix}", shape, FLOAT, lambda r: r.weight_steps[rows])
+            bias = piece(f"bias{suffix}", shape, FLOAT, lambda r: r.bias[rows])
             operands = (x, weight, 1.0, steps, zero, *(() if token_steps else ("", bias)))
             y = op("MatMulIntegerToFloat", *operands, domain=CONTRIB_DOMAIN, dtype=FLOAT)
             return op("Add", op("Mul", y, token_steps), bias) if token_steps else y
@@ -89,31 +85,24 @@ class CalibratedMatmul(Matmul):
             x = op("Mul", x, piece("balance", (inputs,), FLOAT, lambda r: 1 / r.input_steps))
             token_steps = None
             if self._kind(module) == "per-token":
-                low, high = (self.graph.reduce(end, x, [-1]) for end in ("ReduceMin", "ReduceMax"))
-                token_steps = op("Div", op("Max", op("Neg", low), high, 1e-20), float(LEVELS))
+                token_steps = rounding.token_steps(self.graph, x, -1)
                 x = op("Mul", x, op("Reciprocal", token_steps))
             zero = piece("input_zero", (), UINT8, lambda r: torch.tensor(r.input_zero))
             x = op("QuantizeLinear", x, 1.0, zero, dtype=UINT8)
             return [output(x, zero, token_steps, index) for index in range(len(suffixes))]
 
-    def _kind(self, module: Module) -> Kind | None:
+    def _kind(self, module: Module) -> rounding.Kind | None:
         return self._scheme.kinds.get(self.parameters.name_of(module))
 
-    def _piece(
-        self,
-        module: Module,
-        label: str,
-        shape: tuple[int, ...],
-        dtype: int,
-        pick: Callable[[Rounded], torch.Tensor],
-    ) -> str:
+    def _piece(self, module: Module, label: str, shape: _Shape, dtype: int, pick: _Pick) -> str:
         name = self.parameters.name_of(module)
         self.parameters.used |= {f"{name}.weight", f"{name}.bias"}
         weight = Weight(shape, dtype, lambda: pick(self._rounded(module)).numpy())
         return self.graph.weight(f"{name}.{label}", weight.as_type(dtype))
 
-    def _round(self, module: Module) -> Rounded:
+    def _round(self, module: Module) -> rounding.Rounded:
         name, read = self.parameters.name_of(module), self.parameters.read
+        kind, ranges = self._scheme.kinds[name], self._scheme.ranges[name]
         weight = torch.from_numpy(read(f"{name}.weight"))
         bias = None if module.bias is None else torch.from_numpy(read(f"{name}.bias"))
-        return round_layer(self._scheme.kinds[name], weight, bias, self._scheme.ranges[name])
+        return rounding.round_layer(kind, weight, bias, ranges)

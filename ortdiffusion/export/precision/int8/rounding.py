@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
+from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.precision.int8.statistics import Ranges
 
@@ -13,7 +14,7 @@ Kind: TypeAlias = Literal["conv", "fixed", "per-token"]
 
 # A layer norm gives every token the same length, so measured ranges hold for other inputs. A group
 # norm doesn't: a small subject on a plain ground peaks far higher than a busy picture. So
-# convolutions scale each image as it comes, and the other products each token.
+# convolutions scale each image as it comes, and the other matmuls each token.
 _KINDS: dict[Kind, str] = {
     "conv": r".*resnets\.\d+\.conv[12]",
     "fixed": r".*\.(attn1\.to_[qkv]|attn2\.to_q|ff\.net\.0\.proj)",
@@ -61,7 +62,7 @@ class Rounded:
         return self.input_steps * (255 - self.input_zero)
 
     def simulate(self, x: torch.Tensor) -> torch.Tensor:
-        """What the graph computes, for an input with its channels last."""
+        """Return what the graph computes, for an input with its channels last."""
         scale, weight = torch.ones(1), self.weight.float()
         if self.kind == "conv":
             scale = _image_scales(x.amax((1, 2), keepdim=True), self.input_high)
@@ -102,7 +103,7 @@ def round_layer(
 
 
 def unsaturated_steps(weight: torch.Tensor) -> torch.Tensor:
-    """For each output of [out, in, taps].
+    """Return the step size for each output of [out, in, taps].
 
     Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates.
     That can't happen if each pair's sum is an int8 too, which costs less than a whole bit.
@@ -111,8 +112,14 @@ def unsaturated_steps(weight: torch.Tensor) -> torch.Tensor:
     return torch.maximum(_largest(weight, (1, 2)), _largest(pairs, (1, 2))) / LEVELS
 
 
+def token_steps(graph: Graph, x: str, axis: int) -> str:
+    """Write the nodes that find each token's step size at run time."""
+    low, high = (graph.reduce(end, x, [axis]) for end in ("ReduceMin", "ReduceMax"))
+    return graph.op("Div", graph.op("Max", graph.op("Neg", low), high, _TINY), float(LEVELS))
+
+
 def _input_steps(kind: Kind, weight: torch.Tensor, ranges: Ranges) -> tuple[torch.Tensor, int]:
-    """An uneven channel's burden is shared between input and weights (Xiao et al. 2023)."""
+    """Return the steps and zero point. The weights share uneven channels (Xiao et al. 2023)."""
     low, high = ranges.input_low.amin(0).clamp(max=0), ranges.input_high.amax(0).clamp(min=0)
     if kind == "conv":
         low = torch.full_like(low, _SILU_LOW / LEAST_IMAGE_SCALE)
@@ -129,7 +136,7 @@ def _input_steps(kind: Kind, weight: torch.Tensor, ranges: Ranges) -> tuple[torc
 
 
 def _image_scales(peaks: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
-    """By how much the steps must grow, so that no channel's peak is above its `high`."""
+    """Return how much the steps must grow, so that no channel's peak is above its `high`."""
     return (peaks / high).amax(-1, keepdim=True).clamp(min=LEAST_IMAGE_SCALE)
 
 

@@ -1,4 +1,4 @@
-"""Watching a stock network run: each layer's ranges, and its share of the work."""
+"""Each layer's ranges and its share of the work, recorded while the torch module runs."""
 
 import collections
 from collections.abc import Collection, Iterator

@@ -17,7 +17,7 @@ _HALF_MASK = -30000.0  # a score of either sign still fits beside it
 
 
 class Float16Matmul(ReducedMatmul):
-    """Can't overflow: both factors are scaled to a known length, and the result back in fp32.
+    """fp16 that can't overflow: both factors get a known length, and fp32 scales the result back.
 
     The nodes that scale one input for several matmuls are equal, and get merged.
     """
@@ -44,7 +44,7 @@ class Float16Matmul(ReducedMatmul):
     def attention(
         self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
     ) -> str:
-        """The network puts this in a precise scope unless its norms bound the scores."""
+        """Attend in fp16. A network uses a precise scope unless its norms bound the scores."""
         if self.graph.in_precise_scope:
             return super().attention(query, key, value, heads, width, bias)
         # By length and not by peak: ONNX Runtime 1.26 has no ReduceMax of opset 20 for CUDA.
@@ -58,7 +58,7 @@ class Float16Matmul(ReducedMatmul):
 
 
 class BFloat16Matmul(ReducedMatmul):
-    """As torch's autocast: bf16 has the range of fp32, so plain casts do."""
+    """bf16 by plain casts, as in torch's autocast, since it has the range of fp32."""
 
     def convert(self, weight: Array) -> dict[str, Array]:
         return {"": weight.astype(helper.tensor_dtype_to_np_dtype(BFLOAT16)).T}

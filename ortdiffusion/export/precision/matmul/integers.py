@@ -14,7 +14,7 @@ import torch
 
 from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, FLOAT16, INT8, UINT8
 from ortdiffusion.export.layers.matmul import Parameters
-from ortdiffusion.export.precision.int8.rounding import LEVELS, MIDDLE, unsaturated_steps
+from ortdiffusion.export.precision.int8.rounding import MIDDLE, token_steps, unsaturated_steps
 from ortdiffusion.export.precision.matmul.floats import TINY, WEIGHT_LENGTH, Float16Matmul
 from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
 from ortdiffusion.runtime.arrays import Array
@@ -128,8 +128,7 @@ class RotatedInt8Matmul(ReducedMatmul):
         rows = op(
             "Reshape", op("MatMul", op("Reshape", rows, [-1, _GROUP]), _HADAMARD), [-1, padded]
         )
-        low, high = (graph.reduce(end, rows, [1]) for end in ("ReduceMin", "ReduceMax"))
-        steps = op("Div", op("Max", op("Neg", low), high, TINY), float(LEVELS))
+        steps = token_steps(graph, rows, 1)
         each, middle = op("Reshape", steps, [-1]), np.uint8(MIDDLE)
         zeros = op("Expand", middle, graph.shape(each))
         y = op(

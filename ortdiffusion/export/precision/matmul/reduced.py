@@ -10,7 +10,7 @@ from ortdiffusion.runtime.arrays import Array
 
 
 class ReducedMatmul(Matmul, ABC):
-    """Matmuls inside a precise scope are left in fp32."""
+    """A writer that converts each weight by itself. Matmuls in a precise scope stay in fp32."""
 
     table_type: ClassVar[int] = BFLOAT16  # Qwen3's published type, so nothing is lost
 
