@@ -70,7 +70,8 @@ def test_fp32_matches_diffusers_through_all_the_fusions(small, exported, emulate
 def test_auto_is_fp16_and_draws_the_demos_dog(exported, demo, emulated):
     expected = demo.generate("Draw a dog", seed=1, steps=8)
     folder = exported(DEMO_SOURCE, **UNPROVEN)
-    assert Manifest.read(folder).precision == "fp16"
+    manifest = Manifest.read(folder)
+    assert (manifest.precision, manifest.format_version) == ("fp16", 1)
     # ONNX Runtime checks types against the schemas before it looks for kernels.
     with pytest.raises(Exception, match="NOT_IMPLEMENTED"):
         session(folder / "unet" / "model.onnx")

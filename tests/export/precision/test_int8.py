@@ -57,6 +57,7 @@ def test_the_share_and_the_likeness_are_reported(folder, cli):
     manifest = Manifest.read(folder)
     precisions = [part.precision for part in manifest.parts.values()]
     assert (precisions, manifest.providers) == (["fp32", "int8", "int8", "fp32"], ["cpu"])
+    assert manifest.format_version == 1
     assert 0.7 < (unet := manifest.parts["unet"]).int8_share < 0.9
     assert manifest.validation.image.psnr >= 35
     described = " ".join(cli("info", folder)[1].split())

@@ -119,7 +119,8 @@ def test_an_fp16_vae_is_measured_on_real_steps(z_image, tmp_path, caplog):
 
 def test_bf16_through_an_emulation(z_image, exported):
     folder = export_model(z_image, "out", precision="bf16", validate="none")
-    assert Manifest.read(folder).providers == ["cuda", "tensorrt"]
+    manifest = Manifest.read(folder)
+    assert (manifest.providers, manifest.format_version) == (["cuda", "tensorrt"], 1)
     with pytest.raises(SetupError, match="runs on cuda, tensorrt, not on cpu"):
         Pipeline(folder, provider="cpu")
     rng = np.random.default_rng(0)
@@ -139,6 +140,7 @@ def test_quantised_exports_survive_outliers(inflated, exported, precision, bound
     manifest = Manifest.read(folder)
     assert manifest.validation.graph_errors["transformer"] > 1e-3, "it reports the cost"
     assert manifest.parts["vae_decoder"].precision == "fp32"
+    assert manifest.format_version == 1
     graph = load_graph(folder, "transformer").graph
     matmul, providers = {"int8": ("MatMulIntegerToFloat", 1), "int4": ("MatMulNBits", 7)}[precision]
     assert len(manifest.providers) == providers
@@ -171,6 +173,18 @@ def test_int4_for_cuda_survives_fp16_on_webgpu(inflated, exported, webgpu, cuda_
         error = relative_error(pipe.generate(in_fp32.request).latents, in_fp32.latents)
     print(f"{error:.1e} from fp32 activations")
     assert 0 < error < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("precision", "target", "matmul"),
+    [("int8", "cuda", "MatMulNBits"), ("fp16", "portable", "MatMul")],
+)
+def test_other_targets_keep_format_1(z_image, precision, target, matmul):
+    options = {"precision": precision, "target": target, "validate": "none", "slim": False}
+    folder = export_model(z_image, "out", **options)
+    assert Manifest.read(folder).format_version == 1
+    nodes = load_graph(folder, "transformer").graph.node
+    assert {n.op_type for n in nodes if "layers.0.feed_forward.w2.weight" in n.input} == {matmul}
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("int8", 0.025), ("int4", 0.14)])
