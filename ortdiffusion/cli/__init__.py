@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from ortdiffusion import __version__
-from ortdiffusion.cli import batch, compare, doctor, export, generate, info, merge, models, serve
+from ortdiffusion.cli import batch, compare, export, generate, info, serve
 from ortdiffusion.cli.display import report, start_logging
+from ortdiffusion.cli.options import GroupedCommand
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
 
 # Plain help: importing rich for it would double the wait.
@@ -22,13 +23,13 @@ for command in (
     export.export,
     batch.batch,
     serve.serve,
-    models.models,
+    info.models,
     info.info,
-    doctor.doctor,
+    info.doctor,
     compare.compare,
-    merge.merge,
+    export.merge,
 ):
-    app.command(cls=batch.BatchCommand if command is batch.batch else None)(command)
+    app.command(cls=batch.BatchCommand if command is batch.batch else GroupedCommand)(command)
 
 
 def _show_version(asked: bool) -> None:

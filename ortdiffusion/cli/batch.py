@@ -1,17 +1,19 @@
 """`ortdiffusion batch`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
-from typer.core import TyperCommand
 
 from ortdiffusion.cli import options as flags
 from ortdiffusion.cli.display import messages, progress_bar
 
+_ray = partial(Option, rich_help_panel="Running on Ray")
 
-class BatchCommand(TyperCommand):
-    """Lets `--ray` stand without an address."""
+
+class BatchCommand(flags.GroupedCommand):
+    """A command whose `--ray` may stand without an address."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--ray" in args:
@@ -23,6 +25,7 @@ class BatchCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+@flags.with_flags(*flags.ALL)
 def batch(
     file: Annotated[Path, Argument(help="Prompts, in a .txt, .csv, .tsv or .jsonl file.")],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the results.")],
@@ -32,45 +35,20 @@ def batch(
         Option(metavar="NAME", help="The file's encoding, such as cp1251. Default: detected."),
     ] = None,
     ray: Annotated[
-        str | None,
-        Option(metavar="[ADDRESS]", help="Run on Ray: a cluster's HOST:PORT, or one started here."),
+        str | None, _ray(metavar="[ADDRESS]", help="A cluster's HOST:PORT. Alone, it starts one.")
     ] = None,
     workers: Annotated[
-        int | None, Option(help="Pipelines on Ray. Default: one a GPU, or one for 8 cores.")
+        int | None, _ray(help="How many pipelines. Default: one for each GPU, or for 8 cores.")
     ] = None,
-    negative: flags.Negative = None,
-    steps: flags.Steps = None,
-    seed: flags.Seed = None,
-    guidance: flags.Guidance = None,
-    width: flags.Side = None,
-    height: flags.Side = None,
-    count: flags.Count = None,
-    sampler: flags.Sampler = None,
-    schedule: flags.Schedule = None,
-    rng: flags.Rng = None,
-    clip_skip: flags.ClipSkip = None,
-    weighting: flags.Weighting = None,
-    image: flags.Picture = None,
-    mask: flags.Mask = None,
-    strength: flags.Strength = None,
-    lora: flags.Lora = None,
-    embedding: flags.Embedding = None,
-    refiner: flags.Refiner = None,
-    refiner_start: flags.RefinerStart = None,
-    guidance_end: flags.GuidanceEnd = None,
-    fast: flags.Fast = None,
-    provider: flags.Provider = "auto",
-    threads: flags.Threads = None,
-    low_memory: flags.LowMemory = None,
+    **given: Any,
 ) -> None:
     """Draw a file of prompts. Run it again to resume.
 
-    generate's options are the defaults for the rows.
+    The options that `generate` has too are the defaults for the rows.
     """
-    given = dict(locals())
     from ortdiffusion.batch import run_batch
 
-    defaults, options = flags.request_options(given), flags.pipeline_options(given)
+    defaults, options = flags.request_options(given), flags.pipeline_options(model, given)
     options |= {"encoding": encoding, "ray": ray, "workers": workers}
     with progress_bar(log_seconds=60) as show:
         summary = run_batch(file, output, defaults=defaults, progress=show, **options)

@@ -1,7 +1,7 @@
 """`ortdiffusion compare`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -11,6 +11,7 @@ from ortdiffusion.cli.display import messages, report
 _SAMPLES = Path("samples")
 
 
+@flags.with_flags("steps", "seed", "guidance", "width", "height", "provider", seed=1)
 def compare(
     source: Annotated[str, Argument(help="A preset, a hub id or a diffusers folder.")],
     prompt: Annotated[str, Argument(help="What to draw.")] = "Draw a dog",
@@ -21,22 +22,17 @@ def compare(
     output: Annotated[
         Path | None, Option("--output", "-o", help="An image file. Default: a new one in samples/.")
     ] = None,
-    steps: flags.Steps = None,
-    seed: flags.Seed = 1,
-    guidance: flags.Guidance = None,
-    width: flags.Side = None,
-    height: flags.Side = None,
-    provider: flags.Provider = "auto",
     offline: Annotated[bool, Option("--offline", help="Use only the download cache.")] = False,
+    **given: Any,
 ) -> None:
     """Draw one seed with an export and with diffusers, side by side."""
-    given = dict(locals())
     from ortdiffusion import Request
     from ortdiffusion.export import export_model, libraries
     from ortdiffusion.runtime.catalog import is_export, locate
     from ortdiffusion.runtime.results.images import check_image_path, save_as_new_png, save_image
 
-    request = Request(**flags.request_options(given), weighting=False)
+    request = Request(prompt, **flags.request_options(given), weighting=False)
+    provider = given["provider"]
     check_image_path(output or _SAMPLES / "comparison.png")
     libraries.require()
     from ortdiffusion.export.job import default_destination

@@ -4,68 +4,46 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from ortdiffusion.cli import options as flags
 from ortdiffusion.cli.display import messages, progress_bar
 from ortdiffusion.errors import InputError
+from ortdiffusion.files import check_writable
 
 if TYPE_CHECKING:
     from ortdiffusion import Result, Step
 
 
+@flags.with_flags(*flags.ALL)
 def generate(
     prompt: Annotated[str | None, Argument(help="What to draw.")] = None,
     model: flags.Model = None,
     output: Annotated[
         str, Option("--output", "-o", help="An image file, or a folder for new files.")
     ] = "samples/",
-    negative: flags.Negative = None,
-    steps: flags.Steps = None,
-    seed: flags.Seed = None,
-    guidance: flags.Guidance = None,
-    width: flags.Side = None,
-    height: flags.Side = None,
-    count: flags.Count = None,
-    sampler: flags.Sampler = None,
-    schedule: flags.Schedule = None,
-    rng: flags.Rng = None,
-    clip_skip: flags.ClipSkip = None,
-    weighting: flags.Weighting = None,
-    image: flags.Picture = None,
-    mask: flags.Mask = None,
-    strength: flags.Strength = None,
-    lora: flags.Lora = None,
-    embedding: flags.Embedding = None,
-    refiner: flags.Refiner = None,
-    refiner_start: flags.RefinerStart = None,
-    guidance_end: flags.GuidanceEnd = None,
-    fast: flags.Fast = None,
     source: Annotated[
         Path | None, Option("--from", help="Repeat an image's settings. Other flags override them.")
     ] = None,
-    grid: Annotated[bool, Option("--grid", help="Also save a contact sheet.")] = False,
+    grid: Annotated[bool, Option("--grid", help="Also save the images side by side.")] = False,
     preview: Annotated[
-        Path | None, Option(help="An image file that shows each step, roughly.")
+        Path | None, Option(help="An image file to update with a rough view of each step.")
     ] = None,
-    provider: flags.Provider = "auto",
-    threads: flags.Threads = None,
-    low_memory: flags.LowMemory = None,
     as_json: Annotated[bool, Option("--json", help="Print paths and settings as JSON.")] = False,
+    **given: Any,
 ) -> None:
-    """Draw an image. Settings left out come from the model."""
-    given = dict(locals())
+    """Draw an image. Settings that you leave out come from the model."""
     from ortdiffusion import Pipeline, Request
     from ortdiffusion.cli.repeat import read_settings
     from ortdiffusion.runtime.request.request import as_request, plain_fields
     from ortdiffusion.runtime.results.images import check_image_path
 
-    options = flags.request_options(given)
+    options = flags.request_options(given | {"prompt": prompt})
     request = Request("")
     if source:
-        request, model, refiner = read_settings(source, options, model, refiner)
+        request, model, given["refiner"] = read_settings(source, options, model, given["refiner"])
     elif prompt is None:
         raise InputError(
             'Give a prompt, as in `ortdiffusion generate "Draw a dog"`, or --from IMAGE.'
@@ -74,9 +52,10 @@ def generate(
     file = _output_file(output, request.count)
     if preview:
         check_image_path(preview)
-        if preview.resolve() in (path.resolve() for path in (image, mask, source) if path):
+        inputs = (path for path in (source, *given.values()) if isinstance(path, Path))
+        if preview.resolve() in map(Path.resolve, inputs):
             raise InputError(f"The preview would overwrite {preview}. Give --preview another file.")
-    opening = flags.pipeline_options(given | {"model": model, "refiner": refiner})
+    opening = flags.pipeline_options(model, given)
     with Pipeline(**opening) as pipeline:
         result = _show_progress(pipeline.stream(request), preview)
     paths = _save(result, file, file.parent if file else Path(output), grid)
@@ -111,8 +90,7 @@ def _save(result: "Result", file: Path | None, folder: Path, grid: bool) -> list
 
 
 def _output_file(output: str, count: int) -> Path | None:
-    """The file that `-o` names, or None for a folder. Either way it can be written."""
-    from ortdiffusion.files import check_writable
+    """Return the file that `-o` names, or None for a folder. Raise if it can't be written."""
     from ortdiffusion.runtime.results.images import check_image_path
 
     path = Path(output)

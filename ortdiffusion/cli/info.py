@@ -1,17 +1,20 @@
-"""`ortdiffusion info`."""
+"""The commands that describe things: `ortdiffusion info`, `models` and `doctor`."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from ortdiffusion.cli.display import print_rows
-from ortdiffusion.errors import InputError, size_text
+from ortdiffusion.cli.display import print_rows, report
+from ortdiffusion.errors import InputError, ModelError, size_text
 
 if TYPE_CHECKING:
     from ortdiffusion.manifest import Manifest
+
+_LABEL_WIDTH = 21
 
 
 def info(
@@ -87,3 +90,45 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "Image", f"{image.width} x {image.height}, {image.steps} steps{likeness}"
     for subject, changes in validation.alterations.items() if validation else ():
         yield "Reference", f"{subject}: {'; '.join(changes)}"
+
+
+def models() -> None:
+    """List the exports here, and the presets."""
+    from ortdiffusion.export.sources.presets import PRESETS
+    from ortdiffusion.runtime.catalog import DEMO_FOLDER, local_exports, read_manifest
+
+    rows = [("NAME", "FAMILY", "KIND", "PRECISION", "SIZE", "SOURCE")]
+    for folder in (*local_exports(), DEMO_FOLDER):
+        try:
+            manifest = read_manifest(folder)
+            manifest.check_files(folder)
+        except ModelError as error:
+            report("Warning", str(error))
+            rows.append((folder.name, "-", "damaged", "-", "-", "-"))
+            continue
+        size = size_text(sum(record.size for record in manifest.files.values()))
+        family = manifest.family or "-"
+        rows.append((folder.name, family, manifest.kind, manifest.precision, size, manifest.source))
+    print_rows(rows)
+    print(f"\nPresets for `ortdiffusion export`: {', '.join(PRESETS)}")
+
+
+def doctor(
+    provider: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Check only this provider, and the CPU. Repeatable."),
+    ] = None,
+    timeout: Annotated[
+        int, Option(min=1, max=86400, metavar="SECONDS", help="How long a check may take.")
+    ] = 600,
+) -> None:
+    """Draw the demo on each installed provider, and compare it with the CPU's."""
+    from ortdiffusion.doctor.report import diagnose
+
+    if not diagnose(provider or (), timeout, _show_row):
+        raise Exit(1)
+
+
+def _show_row(label: str, text: str) -> None:
+    print_rows([(label.ljust(_LABEL_WIDTH), text)])
+    sys.stdout.flush()  # the next may take minutes

@@ -1,83 +1,125 @@
-"""The flags that `generate`, `batch` and `serve` have in common."""
+"""The flags that several commands have in common, and the groups that `--help` shows them in."""
 
 import dataclasses
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from typer import Option
+from typer.core import TyperCommand
 
 from ortdiffusion.cli.display import messages
 
-_SAMPLERS = (
-    "pndm, ddim, euler, euler-a, heun, lms, dpmpp-2m, dpmpp-2m-sde, unipc or lcm; "
-    "or the web UI's name, such as 'DPM++ 2M Karras'."
-)
-_PROVIDERS = (
-    "auto, cpu, cuda, directml, openvino, webgpu, coreml or any other that is installed, "
-    "by our name or ONNX Runtime's. `doctor` lists them."
-)
+_Function = TypeVar("_Function", bound=Callable[..., None])
 
 
+class _Flag(NamedTuple):
+    kind: Any
+    help: str
+    metavar: str | None = None
+    default: Any = None
+
+
+# By their group in the help. Each has the name of a field of `Request`, or a keyword of `Pipeline`.
+_FLAGS = {
+    "Image": {
+        "negative": _Flag(str, "What the image shouldn't show."),
+        "seed": _Flag(int, "The same seed gives the same image. Each further image adds 1."),
+        "width": _Flag(int, "In pixels: a multiple of 8, or of 16 for Z-Image."),
+        "height": _Flag(int, "In pixels, like the width."),
+        "count": _Flag(int, "How many images to draw. Default: 1."),
+    },
+    "Sampling": {
+        "steps": _Flag(int, "How many denoising steps to take."),
+        "guidance": _Flag(float, "How closely to follow the prompt. Off at 1 (Z-Image: at 0)."),
+        "guidance_end": _Flag(float, "The share of the steps that are guided, from 0 to 1."),
+        "sampler": _Flag(
+            str,
+            "pndm, ddim, euler, euler-a, heun, lms, dpmpp-2m, dpmpp-2m-sde, unipc or lcm; "
+            "or the web UI's name, such as 'DPM++ 2M Karras'.",
+        ),
+        "schedule": _Flag(str, "leading, linspace, trailing, karras or exponential."),
+        "rng": _Flag(str, "Whose noise a seed gives: cpu (diffusers', default) or cuda (web UI)."),
+        "fast": _Flag(bool, "Reuse work between steps. This changes the image a little."),
+    },
+    "Prompt and adapters": {
+        "weighting": _Flag(bool, "Whether brackets weigh words, as in (dog:1.3). Default: yes."),
+        "clip_skip": _Flag(int, "Which CLIP layer to read, from the end, as in the web UI."),
+        "lora": _Flag(list[str], "A LoRA to apply. Repeatable.", "FILE[:SCALE]"),
+        "embedding": _Flag(list[str], "A textual inversion to load. Repeatable.", "FILE"),
+    },
+    "Image to image": {
+        "image": _Flag(Path, "An image to start from."),
+        "mask": _Flag(Path, "An image that is white where --image is to be repainted."),
+        "strength": _Flag(float, "How much to change, up to 1. Default: 0.75, or 1 with a mask."),
+    },
+    "Refiner": {
+        "refiner": _Flag(str, "A second model, for the last steps."),
+        "refiner_start": _Flag(float, "Where the refiner takes over, from 0 to 1. Default: 0.8."),
+    },
+    "Hardware": {
+        "provider": _Flag(
+            str,
+            "What runs the model: auto, cpu, cuda, directml, openvino, webgpu, coreml, or another "
+            "that `ortdiffusion doctor` lists. ONNX Runtime's names work too.",
+            default="auto",
+        ),
+        "threads": _Flag(int, "How many CPU threads to use. Default: one for each core."),
+        "low_memory": _Flag(bool, "Load one network at a time. Default: if they don't all fit."),
+    },
+}
+ALL = tuple(name for group in _FLAGS.values() for name in group)
+PIPELINE = ("refiner", *_FLAGS["Hardware"])
 Model = Annotated[
     str | None,
     Option("--model", "-m", help="A name, folder, hub id or 'demo'. Default: the newest export."),
 ]
-Refiner = Annotated[str | None, Option(help="A second model for the last steps.")]
-Provider = Annotated[str, Option(help=_PROVIDERS)]
-Threads = Annotated[int | None, Option(help="CPU threads. Default: one a core.")]
-LowMemory = Annotated[
-    bool | None, Option(help="Hold one graph at a time. Default: when they don't all fit.")
-]
-
-Negative = Annotated[str | None, Option(help="What to steer away from.")]
-Steps = Annotated[int | None, Option(help="Denoising steps.")]
-Seed = Annotated[int | None, Option(help="Picks the picture. Image i has seed + i.")]
-Guidance = Annotated[float | None, Option(help="Prompt strength; off at 1 or less (Z-Image: 0).")]
-Side = Annotated[int | None, Option(help="Pixels: a multiple of 8 (Z-Image: 16).")]
-Count = Annotated[int | None, Option(help="How many images. Default: 1.")]
-Sampler = Annotated[str | None, Option(help=_SAMPLERS)]
-Schedule = Annotated[str | None, Option(help="leading, linspace, trailing, karras or exponential.")]
-Rng = Annotated[str | None, Option(help="cpu (default): diffusers' noise. cuda: the web UI's.")]
-ClipSkip = Annotated[
-    int | None, Option(help="Which of CLIP's layers to read, from the end, as in the web UI.")
-]
-Weighting = Annotated[
-    bool | None, Option(help="Whether brackets weigh words, as in (dog:1.3). Default: they do.")
-]
-Picture = Annotated[Path | None, Option(help="A picture to start from.")]
-Mask = Annotated[Path | None, Option(help="White where the picture is to change.")]
-Strength = Annotated[
-    float | None, Option(help="How much it changes, up to 1. Default: 0.75; with a mask, 1.")
-]
-Lora = Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="A LoRA. Repeatable.")]
-Embedding = Annotated[
-    list[str] | None, Option(metavar="FILE", help="A textual inversion. Repeatable.")
-]
-RefinerStart = Annotated[
-    float | None, Option(help="Where the refiner takes over, from 0 to 1. Default: 0.8.")
-]
-GuidanceEnd = Annotated[
-    float | None, Option(help="The share of the steps that are guided, from 0 to 1.")
-]
-Fast = Annotated[
-    bool | None, Option(help="Reuse work between steps. Changes the picture a little.")
-]
 
 
-def request_options(flags: dict[str, Any]) -> dict[str, Any]:
-    """Those of a command's flags that were given, and are fields of `Request`."""
+def with_flags(*names: str, **defaults: Any) -> Callable[[_Function], _Function]:
+    """Return a decorator that gives a command these flags. They arrive in its `**given`."""
+
+    def add(command: Any) -> Any:
+        *parameters, _ = inspect.signature(command).parameters.values()
+        for group, flags in _FLAGS.items():
+            for name, flag in (each for each in flags.items() if each[0] in names):
+                option = Option(help=flag.help, metavar=flag.metavar, rich_help_panel=group)
+                parameter = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+                default, kind = defaults.get(name, flag.default), Annotated[flag.kind, option]
+                parameters.append(parameter.replace(default=default, annotation=kind))
+        command.__signature__ = inspect.Signature(parameters)
+        return command
+
+    return add
+
+
+class GroupedCommand(TyperCommand):
+    """A command whose plain help has groups. Typer shows those only in rich's tables."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for each in self.get_params(ctx):
+            title = getattr(each, "rich_help_panel", None) or f"{each.param_type_name.title()}s"
+            groups.setdefault(title, []).extend(filter(None, [each.get_help_record(ctx)]))
+        for title, rows in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+def request_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags that were given and are fields of `Request`."""
     from ortdiffusion import Request
 
     names = (field.name for field in dataclasses.fields(Request))
-    return {name: flags[name] for name in names if flags.get(name) is not None}
+    return {name: given[name] for name in names if given.get(name) is not None}
 
 
-def pipeline_options(flags: dict[str, Any]) -> dict[str, Any]:
+def pipeline_options(model: str | None, given: dict[str, Any]) -> dict[str, Any]:
     from ortdiffusion.runtime.catalog import lora_folder
 
-    options = {name: flags[name] for name in ("provider", "refiner", "threads", "low_memory")}
-    model = _default_model() if flags["model"] is None else flags["model"]
-    return {"model": model, "lora_folder": lora_folder(), **options}
+    options = {"model": _default_model() if model is None else model, "lora_folder": lora_folder()}
+    return options | {name: given[name] for name in PIPELINE}
 
 
 def _default_model() -> Path | str:

@@ -1,6 +1,7 @@
 """`ortdiffusion serve`."""
 
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -11,31 +12,33 @@ from ortdiffusion.errors import InputError
 if TYPE_CHECKING:
     import socket
 
+_server = partial(Option, rich_help_panel="Server")
 
+
+@flags.with_flags(*flags.PIPELINE)
 def serve(
     model: flags.Model = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
+    host: Annotated[str, _server(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _server(help="The port to listen on. 0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="ORTDIFFUSION_API_KEY", help="What clients must send.")
+        str | None, _server(envvar="ORTDIFFUSION_API_KEY", help="The key that clients must send.")
     ] = None,
-    queue: Annotated[int, Option(help="How many requests may wait.")] = 16,
+    queue: Annotated[int, _server(help="How many requests may wait.")] = 16,
     max_pixels: Annotated[
-        int | None, Option(help="The largest image. Default: four times the model's area.")
+        int | None, _server(help="The largest image. Default: four times the model's area.")
     ] = None,
-    refiner: flags.Refiner = None,
-    provider: flags.Provider = "auto",
-    threads: flags.Threads = None,
-    low_memory: flags.LowMemory = None,
+    **given: Any,
 ) -> None:
     """Serve OpenAI's image API."""
-    given = dict(locals())
     import ipaddress
 
     from ortdiffusion import Pipeline
     from ortdiffusion.serve import create_app
 
-    with _listening(host, port) as listener, Pipeline(**flags.pipeline_options(given)) as pipeline:
+    with (
+        _listening(host, port) as listener,
+        Pipeline(**flags.pipeline_options(model, given)) as pipeline,
+    ):
         app = create_app(pipeline, api_key=api_key, queue=queue, max_pixels=max_pixels)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:

@@ -18,7 +18,7 @@ _FOLDERS = re.compile(
 )
 
 
-def report(asked: Sequence[str], seconds: float, show: Callable[[str, str], None]) -> bool:
+def diagnose(asked: Sequence[str], seconds: float, show: Callable[[str, str], None]) -> bool:
     """Show each row, and return whether all is well. With none `asked` for, check all installed.
 
     A wheel offers providers for hardware that the machine lacks, so one that doesn't start is a
@@ -37,7 +37,7 @@ def report(asked: Sequence[str], seconds: float, show: Callable[[str, str], None
                 show(f"  {label}", without_folders(text))
     if not asked:
         show("Not installed", ", ".join(n for n in PROVIDERS if n not in installed))
-        show("Test image", _automatic(verdicts))
+        show("Test image", _describe_auto(verdicts))
     harmless = (WORKS,) if asked else (WORKS, NOT_STARTED)
     summaries = [verdict.summary for verdict in verdicts.values()]
     return summaries[0] == WORKS and all(summary in harmless for summary in summaries)
@@ -54,7 +54,7 @@ def without_folders(text: str) -> str:
     return _FOLDERS.sub(".../", text)
 
 
-def _automatic(verdicts: dict[str, Verdict]) -> str:
+def _describe_auto(verdicts: dict[str, Verdict]) -> str:
     usable = (name for name in AUTO_ORDER if name in verdicts)
     name = next((name for name in usable if verdicts[name].findings.is_automatic), REFERENCE)
     if verdicts[name].summary != WORKS:
