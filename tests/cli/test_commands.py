@@ -1,13 +1,16 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 from PIL import Image
 
 from ortdiffusion import Pipeline
+from ortdiffusion.cli import app
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from tests.support.paths import edit_json
@@ -106,6 +109,20 @@ def test_help_names_every_sampler_and_imports_nothing_heavy(cli):
     assert all(name in words for name in SAMPLERS)
     script = "import sys, ortdiffusion.cli; assert not {'numpy', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_pipeline_loads_without_the_slow_libraries_that_few_runs_need():
+    script = "from ortdiffusion import Pipeline; import sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "numpy" in loaded and not {"ml_dtypes", "chardet"} & set(loaded)
+
+
+@pytest.mark.parametrize("command", ["generate", "batch", "serve", "export", "compare"])
+def test_help_shows_every_option_in_a_group_of_readable_size(cli, command):
+    groups = re.findall(r"^[A-Z].*:\n((?:  .*\n)+)", cli(command, "--help")[1], re.MULTILINE)
+    sizes = [len(re.findall(r"^  \S", group, re.MULTILINE)) for group in groups]
+    assert len(sizes) >= 3 and max(sizes) <= 12
+    assert sum(sizes) == len(typer.main.get_command(app).commands[command].params) + 1  # --help
 
 
 def test_a_models_text_cannot_steer_the_terminal(cli, demo_copy):

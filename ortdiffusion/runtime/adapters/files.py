@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 import safetensors
-from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 from ortdiffusion.errors import InputError, first_line, size_text, suggestion
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 SUFFIX = ".safetensors"
-_DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
-_DTYPES |= {"BF16": bfloat16, "F8_E4M3": float8_e4m3fn, "F8_E5M2": float8_e5m2}
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
+_ML_DTYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _MOST_NAMES_SHOWN = 20
 
 
@@ -50,9 +49,12 @@ class TensorFile:
         return tensors
 
     def _as_float32(self, key: str, tensor: dict[str, Any]) -> Array:
-        if (kind := tensor["dtype"]) not in _DTYPES:
+        if (kind := tensor["dtype"]) in _ML_DTYPES:
+            import ml_dtypes  # noqa: F401 (it adds those names to numpy, and takes half a second)
+        elif kind not in _DTYPES:
             raise InputError(f"{self.name} holds {kind} values. Use its fp16, bf16 or fp32 form.")
-        values = np.frombuffer(tensor["data"], _DTYPES[kind]).astype(np.float32, copy=False)
+        stored = np.frombuffer(tensor["data"], (_DTYPES | _ML_DTYPES)[kind])
+        values = stored.astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             raise InputError(f"In {self.name}, {key} holds NaN or infinite values. Get it again.")
         return values.reshape(tensor["shape"])
