@@ -1,4 +1,4 @@
-"""What one request changes in one model."""
+"""The LoRA and the embeddings that one request applies to one model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,18 +14,19 @@ from ortdiffusion.runtime.arrays import Array, Tensors
 
 @dataclass(frozen=True, eq=False)
 class Adapters:
-    key: object = None  # equal for equal changes
+    key: object = None  # equal for equal files and scales
     lora: Lora = field(default_factory=dict)
     embeddings: dict[str, Embeddings] = field(default_factory=dict)
 
     def ranks(self, part: str, fixed: bool) -> dict[str, int | None]:
-        """The layers that need a branch. With open ranks, the next LoRA needs no new load."""
+        """Return each adapted layer's rank. A dynamic one, None, spares the next LoRA a reload."""
         layers = self.lora.get(part, {}).items()
         ranks = {layer: len(factors.down) if fixed else None for layer, factors in layers}
         return ranks | {TOKEN_TABLE: None} if part in self.embeddings else ranks
 
     @cached_property
     def feeds(self) -> dict[str, Tensors]:
+        """Return the LoRA's factors as inputs of each part's graph."""
         return {
             part: {
                 name.format(layer): values
@@ -36,7 +37,7 @@ class Adapters:
         }
 
     def token_inputs(self, part: str, ids: Sequence[int]) -> tuple[Array, Tensors]:
-        """Ids that the graph's table has, and the vectors that replace some of their rows."""
+        """Return ids within the vocabulary, and the inputs that put embeddings in their place."""
         row = np.array([ids], np.int32)
         if part not in self.embeddings:
             return row, {}

@@ -1,9 +1,9 @@
-"""Which LoRAs and embeddings are asked for, in any of the ways to say so."""
+"""The LoRAs and embeddings that a request names, in its arguments or its prompt's tags."""
 
-import numbers
 import os
 import re
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 from ortdiffusion.errors import InputError
@@ -33,7 +33,7 @@ def embedding_choices(given: Any) -> tuple[str, ...]:
 
 
 def take_tags(prompt: str) -> tuple[str, list[Tag]]:
-    """The prompt without them, and what they ask for."""
+    """Return the prompt without its `<lora:name:0.7>` tags, and the tags."""
     tags = list(map(_tag, _TAG.finditer(prompt)))
     return _TAG.sub("", prompt).strip() if tags else prompt, tags
 
@@ -54,20 +54,19 @@ def _tag(match: re.Match[str]) -> Tag:
         raise InputError(
             f"Can't read {match[0][:80]!r}. Write <lora:NAME> or <lora:NAME:0.7>."
         ) from None
+    # As in the web UI, a second number is the denoiser's own scale.
     return Tag(name.strip(), scales[-1], scales[0])
 
 
 def _listed(given: Any, what: str) -> Sequence[Any]:
     items = given if isinstance(given, list | tuple) else [given]
     if len(items) > MAX_FILES:
-        raise InputError(f"That is {len(items)} {what}, and {MAX_FILES} is the most. Use fewer.")
+        raise InputError(f"{len(items)} {what} are too many. Use at most {MAX_FILES}.")
     return items
 
 
 def _is_pair(given: Any) -> bool:
-    return (
-        isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[1], numbers.Real)
-    )
+    return isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[1], Real)
 
 
 def _lora(given: Any) -> tuple[str, float]:

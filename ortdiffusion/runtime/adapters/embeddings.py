@@ -14,7 +14,7 @@ from ortdiffusion.runtime.arrays import Array
 
 MAX_EMBEDDING_BYTES = 10**7
 MAX_VECTORS = 75
-_FAMILIES = "768 for SD 1.x, 1024 for SD 2, or 768 and 1280 for SDXL"
+_WIDTHS = "768 for SD 1.x, 1024 for SD 2, or 768 and 1280 for SDXL"
 
 
 class Embeddings:
@@ -28,7 +28,7 @@ class Embeddings:
         self._pattern = re.compile(rf"(?<!\w)({longest_first})(?!\w)")
 
     def split(self, text: str) -> Iterator[str | list[int]]:
-        """Stretches of text, and between them the ids of a new word. CLIP ignores letter case."""
+        """Yield plain text and the ids of new words in turn. CLIP ignores letter case."""
         for place, piece in enumerate(self._pattern.split(text.lower())):
             yield self._ids[piece] if place % 2 else piece
 
@@ -39,16 +39,16 @@ class Embeddings:
 def read_embeddings(
     paths: Sequence[str], widths: Mapping[str, int], is_refiner: bool = False
 ) -> dict[str, Embeddings]:
-    """For each encoder, given its width. A refiner takes only what suits it."""
+    """Return each encoder's embeddings. A refiner ignores vectors of other widths."""
     words: dict[str, dict[str, Array]] = defaultdict(dict)
     for file, word, part, vectors in _entries(dict.fromkeys(paths)):
         free = (p for p in widths if part in (None, p) and p not in words[word])
-        if suited := next((p for p in free if widths[p] == vectors.shape[1]), None):
-            words[word][suited] = vectors
+        if encoder := next((p for p in free if widths[p] == vectors.shape[1]), None):
+            words[word][encoder] = vectors
         elif not is_refiner:
             raise InputError(
                 f"{file} doesn't fit this model: it has vectors of width {vectors.shape[1]} for "
-                f"{word!r}, and no encoder is left that takes them. Widths are {_FAMILIES}."
+                f"{word!r}, which no text encoder can take. Widths are {_WIDTHS}."
             )
     for word, parts in words.items():
         if parts.keys() != widths.keys() or len(set(map(len, parts.values()))) > 1:
@@ -56,12 +56,11 @@ def read_embeddings(
                 f"The embedding {word!r} needs as many vectors for each of this model's text "
                 "encoders. Use one made for the model's own family."
             )
-    return {
-        part: Embeddings({w: each[part] for w, each in words.items()}) for part in widths if words
-    }
+    return {p: Embeddings({word: words[word][p] for word in words}) for p in widths if words}
 
 
 def _entries(paths: Iterable[str]) -> Iterator[tuple[str, str, str | None, Array]]:
+    """Yield each tensor's file name, word, encoder if the file states it, and vectors."""
     for path in paths:
         file = TensorFile(path, "embedding", MAX_EMBEDDING_BYTES)
         tensors = file.read() if len(file.keys) <= 2 else {}

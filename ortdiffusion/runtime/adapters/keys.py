@@ -1,4 +1,4 @@
-"""The names that trainers give to a model's layers. Here all have `_` in place of `.`."""
+"""The names that trainers give to a model's layers. They are compared with `_` in place of `.`."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -17,14 +17,14 @@ _TENSORS = {
     "alpha": r"alpha",
 }
 _KEY = re.compile(rf"(?P<layer>.+?)\.(?:{'|'.join(f'(?P<{n}>{p})' for n, p in _TENSORS.items())})")
-_LONGEST_KEY = 400
+_MAX_KEY_LENGTH = 400
 _PREFIX = re.compile(
     r"(?:base_model_model_)?(?:"
     + "|".join(f"(?P<{part}>{prefixes})_" for part, prefixes in _ENCODER_PREFIXES.items())
     + r"|(?:lora_unet|lora_transformer|lycoris|unet|transformer|(?:model_)?diffusion_model)_)?"
     r"(?:(?:transformer_)?text_model_|model_)?"
 )
-OTHER_KINDS = {
+UNSUPPORTED_KINDS = {
     "DoRA": r"dora_scale|lora_magnitude_vector",
     "LoHa": r"\.hada_w1",
     "LoKr": r"\.lokr_w",
@@ -55,7 +55,7 @@ class Key(NamedTuple):
 
 
 def parse_key(key: str) -> Key | None:
-    match = _KEY.fullmatch(key) if len(key) <= _LONGEST_KEY else None
+    match = _KEY.fullmatch(key) if len(key) <= _MAX_KEY_LENGTH else None
     if match is None or match.lastgroup is None:
         return None
     flat = match["layer"].replace(".", "_")
@@ -67,12 +67,12 @@ def parse_key(key: str) -> Key | None:
 def spellings(
     layers: Mapping[str, Collection[str]], text_encoders: Collection[str]
 ) -> dict[tuple[str | None, str], tuple[str, list[str]]]:
-    """From a key's part and layer to the model's. A fused layer stands for several."""
+    """Map a key's part and layer to the model's part and layers. A fused layer has several."""
     return {
-        (part if part in text_encoders else None, name.replace(".", "_")): (part, meant)
+        (part if part in text_encoders else None, name.replace(".", "_")): (part, targets)
         for part, names in layers.items()
         for layer in names
-        for name, meant in _spellings(layer, names)
+        for name, targets in _spellings(layer, names)
     }
 
 
@@ -95,7 +95,7 @@ def _spellings(layer: str, layers: Collection[str]) -> Iterator[tuple[str, list[
 
 
 def original_name(layer: str, layers: Collection[str]) -> str | None:
-    """A UNet's layer as Stability AI's code, and so a single-file checkpoint, names it."""
+    """Return a UNet layer's name in Stability AI's code, and so in a single-file checkpoint."""
     if (match := _IN_BLOCK.fullmatch(layer)) is None:
         return _ORIGINAL_UNET.get(layer)
     side, block, group, index, rest = match.groups()

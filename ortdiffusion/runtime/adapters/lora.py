@@ -11,7 +11,7 @@ import numpy as np
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.files import TensorFile
-from ortdiffusion.runtime.adapters.keys import OTHER_KINDS, Key, parse_key, spellings
+from ortdiffusion.runtime.adapters.keys import UNSUPPORTED_KINDS, Key, parse_key, spellings
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 MAX_LORA_BYTES = 4 * 10**9
@@ -32,6 +32,7 @@ class Factors(NamedTuple):
 
 Shapes: TypeAlias = Mapping[str, Mapping[str, Sequence[int]]]  # of weights, by part and layer
 Lora: TypeAlias = dict[str, dict[str, Factors]]  # by part and layer
+_Groups: TypeAlias = dict[tuple[str | None, str], Tensors]  # by a key's part and layer
 
 
 class Scaled(NamedTuple):
@@ -44,26 +45,26 @@ def read_lora(path: str, shapes: Shapes, text_encoders: Collection[str]) -> Lora
     file = TensorFile(path, "LoRA", MAX_LORA_BYTES)
     keys = _parsed_keys(file)
     tensors, known = file.read(), spellings(shapes, text_encoders)
-    groups: dict[tuple[str | None, str], Tensors] = defaultdict(dict)
+    groups: _Groups = defaultdict(dict)
     for name, key in keys.items():
         groups[key.part, key.layer][key.tensor] = tensors[name]
-    if strays := [name for name, key in keys.items() if (key.part, key.layer) not in known]:
-        fault = f"{len(strays)} of its {len(keys)} keys match no layer, such as {strays[0]}"
-        raise _misfit(file.name, fault, groups)
+    if unknown := [name for name, key in keys.items() if (key.part, key.layer) not in known]:
+        reason = f"{len(unknown)} of its {len(keys)} keys match no layer, such as {unknown[0]}"
+        raise _mismatch(file.name, reason, groups)
 
     lora: Lora = defaultdict(dict)
     config = _peft_config(file)
     for spelling, group in groups.items():
         part, layers = known[spelling]
-        down, up = _pair(file.name, spelling[1], group)
+        down, up = _factors(file.name, spelling[1], group)
         outputs, *inputs = shapes[part][layers[0]]
         if (len(up), down.shape[1]) != (outputs * len(layers), math.prod(inputs)):
             sizes = f"{len(up)} x {down.shape[1]}, not {outputs} x {math.prod(inputs)}"
-            raise _misfit(file.name, f"its {layers[0]} is {sizes}", groups)
+            raise _mismatch(file.name, f"its {layers[0]} is {sizes}", groups)
         if "alpha" in group:
             gain = group["alpha"].item() / len(down)
         else:
-            gain = _stated_gain(file.name, config, part, layers[0], len(down))
+            gain = _metadata_gain(file.name, config, part, layers[0], len(down))
         for layer, rows in zip(layers, np.split(up * gain, len(layers)), strict=True):
             if layer in lora[part]:
                 raise InputError(f"{file.name} has {layer} under two names. Get the file again.")
@@ -72,7 +73,7 @@ def read_lora(path: str, shapes: Shapes, text_encoders: Collection[str]) -> Lora
 
 
 def stack(loras: Iterable[Scaled], text_encoders: Collection[str]) -> Lora:
-    """One whose ranks are the sums of theirs."""
+    """Combine scaled LoRAs into one, whose rank at each layer is the sum of theirs."""
     pieces: dict[tuple[str, str], list[Factors]] = defaultdict(list)
     for lora, scale, text_scale in loras:
         for part, layers in lora.items():
@@ -87,8 +88,8 @@ def stack(loras: Iterable[Scaled], text_encoders: Collection[str]) -> Lora:
 
 
 def _parsed_keys(file: TensorFile) -> dict[str, Key]:
-    for kind, marks in OTHER_KINDS.items():
-        if any(re.search(marks, name) for name in file.keys):
+    for kind, pattern in UNSUPPORTED_KINDS.items():
+        if any(re.search(pattern, name) for name in file.keys):
             raise InputError(f"{file.name} is a {kind}, which isn't supported. Use a plain LoRA.")
     # Embeddings that the web UI would offer along with it.
     names = [name for name in file.keys if not name.startswith("bundle_emb.")]
@@ -105,7 +106,7 @@ def _parsed_keys(file: TensorFile) -> dict[str, Key]:
     return keys
 
 
-def _pair(file: str, layer: str, group: Tensors) -> Factors:
+def _factors(file: str, layer: str, group: Tensors) -> Factors:
     down, up = (group.get(name, np.empty(0)) for name in ("down", "up"))
     is_whole = min(down.ndim, up.ndim) >= 2 and down.size and up.size == len(up) * len(down) > 0
     if not is_whole or ("alpha" in group and group["alpha"].size != 1):
@@ -120,8 +121,8 @@ def _peft_config(file: TensorFile) -> Any:
         return None
 
 
-def _stated_gain(file: str, config: Any, part: str, layer: str, rank: int) -> float:
-    """diffusers keeps alpha in the file's metadata."""
+def _metadata_gain(file: str, config: Any, part: str, layer: str, rank: int) -> float:
+    """Return alpha over the rank, from the file's metadata, where diffusers keeps it."""
     try:
         own = (config.get(f"{part}.alpha_pattern") or {}).items()
         alphas = (alpha for end, alpha in own if f".text_model.{layer}".endswith(f".{end}"))
@@ -132,11 +133,11 @@ def _stated_gain(file: str, config: Any, part: str, layer: str, rank: int) -> fl
         raise InputError(f"The settings in {file} are damaged. Get the file again.") from None
 
 
-def _misfit(file: str, fault: str, groups: Mapping[tuple[str | None, str], Tensors]) -> InputError:
+def _mismatch(file: str, reason: str, groups: _Groups) -> InputError:
     keys = (g["down"] for (_, n), g in groups.items() if n.endswith("attn2_to_k") and "down" in g)
     families = [_BY_PROMPT_WIDTH.get(down.shape[-1]) for down in keys if down.ndim]
-    families += [f for f, mark in _BY_NAME.items() if any(re.match(mark, n) for _, n in groups)]
+    families += [f for f, p in _BY_NAME.items() if any(re.match(p, name) for _, name in groups)]
     guess = next((f" It seems made for {family}." for family in families if family), "")
     return InputError(
-        f"{file} doesn't fit this model: {fault}.{guess} Use a LoRA of the model's own family."
+        f"{file} doesn't fit this model: {reason}.{guess} Use a LoRA of the model's own family."
     )

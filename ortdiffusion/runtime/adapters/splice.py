@@ -14,7 +14,7 @@ SITES_KEY = "ortdiffusion.sites"
 TOKEN_TABLE = "token_embedding"
 DOWN, UP = "lora.{}.down", "lora.{}.up"
 KEPT, VECTORS = "embedding.kept", "embedding.vectors"
-ADDED = ("lora.", "embedding.")  # how those names start
+ADDED = ("lora.", "embedding.")  # the prefixes of those inputs
 
 # Field numbers, from onnx.proto.
 _GRAPH, _METADATA = 7, 14
@@ -27,6 +27,8 @@ Kind: TypeAlias = Literal["linear", "conv", "upsampled", "table"]
 
 @dataclasses.dataclass(frozen=True)
 class Site:
+    """The values that a layer reads and writes. A graph lists its sites in its metadata."""
+
     layer: str
     kind: Kind
     x: str
@@ -42,7 +44,7 @@ class Site:
 
 
 def with_branches(path: Path, ranks: Mapping[str, int | None]) -> bytes:
-    """`ranks` names the layers that get a branch. None leaves a rank open."""
+    """Return the graph with a branch at each layer in `ranks`. A rank of None is dynamic."""
     model = Message.of(path.read_bytes())
     sites = {site.y: site for site in _sites(model, path) if site.layer in ranks}
     inputs: dict[str, bytes] = {}
@@ -67,7 +69,7 @@ def _sites(model: Message, path: Path) -> list[Site]:
         if entry.first(1).text() == SITES_KEY:
             return [Site(**each) for each in json.loads(entry.first(2).text())]
     raise ModelError(
-        f"{path} has no place for a LoRA or an embedding. Export the model with ortdiffusion, "
+        f"{path} can't take a LoRA or an embedding. Export the model with ortdiffusion, "
         "without --no-external-data."
     )
 

@@ -21,7 +21,7 @@ def is_installed(module: str | None) -> bool:
 
 
 def installed() -> list[str]:
-    """The modules that are named like plugins. None is imported."""
+    """Return the modules that are named like plugins, without importing them."""
     return sorted({each.name for each in pkgutil.iter_modules() if each.name.startswith(PREFIX)})
 
 
@@ -30,7 +30,7 @@ def ort_name(module: str) -> str:
 
 
 def devices(ort: Any, name: str, hardware: str | None = None) -> list[Any]:
-    """A provider's devices, accelerators first. A plugin has none until it is registered."""
+    """Return a provider's devices, accelerators first. An unregistered plugin has none."""
     found = [each for each in ort.get_ep_devices() if each.ep_name == name]
     found = [each for each in found if hardware in (None, each.device.type.name)]
     return sorted(found, key=lambda each: _PREFERRED.index(each.device.type.name))

@@ -17,12 +17,7 @@ import numpy as np
 
 from ortdiffusion.errors import InputError, SetupError, first_line, install_command, suggestion
 from ortdiffusion.runtime.providers import plugins
-from ortdiffusion.runtime.providers.table import (
-    AUTO_ORDER,
-    PROVIDERS,
-    Provider,
-    add_row,
-)
+from ortdiffusion.runtime.providers.table import AUTO_ORDER, PROVIDERS, Provider, add_row
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +28,12 @@ PROBE_MODEL = bytes.fromhex(
     "5a0f0a0178120a0a08080112040a020801621b0a017912160a14080112100a0208010a0208010a0208030a020803"
     "42040a00100e"
 )
-_OTHER_EXTRAS = "For a GPU, write gpu (NVIDIA), directml, openvino or webgpu in place of cpu."
 _REMOTE = "AzureExecutionProvider"  # most wheels list it, but it runs none of a graph's nodes
 _tested: dict[tuple[str, str], dict[str, str]] = {}  # what `tested_options` gave on each device
 
 
 def installed_wheels() -> list[str]:
-    """The distributions that have put their files in the `onnxruntime` folder."""
+    """Return the distributions that have put their files in the `onnxruntime` folder."""
     spec = importlib.util.find_spec("onnxruntime")
     records = (
         Path(spec.origin).parents[1].glob("*.dist-info/RECORD") if spec and spec.origin else ()
@@ -54,34 +48,35 @@ def installed_wheels() -> list[str]:
 
 @functools.cache
 def onnxruntime() -> Any:
+    """Import ONNX Runtime, and refuse an installation that is missing or mixed."""
     wheels = installed_wheels()
+    remedy = (
+        f"Run {install_command('cpu', wheels)}. "
+        "For a GPU, write gpu (NVIDIA), directml, openvino or webgpu in place of cpu."
+    )
     if len(wheels) > 1:
-        raise SetupError(
-            f"{' and '.join(wheels)} are both installed, and overwrite each other. "
-            f"Run {install_command('cpu', wheels)}. {_OTHER_EXTRAS}"
-        )
+        names = " and ".join(wheels)
+        raise SetupError(f"{names} are both installed, and overwrite each other. {remedy}")
     try:
         import onnxruntime
     except ImportError as error:
-        raise SetupError(
-            f"ONNX Runtime can't be imported ({first_line(error)}). "
-            f"Run {install_command('cpu', wheels)}. {_OTHER_EXTRAS}"
-        ) from error
+        reason = first_line(error)
+        raise SetupError(f"ONNX Runtime can't be imported ({reason}). {remedy}") from error
     if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
         onnxruntime.disable_telemetry_events()  # older versions don't read the variable
     return onnxruntime
 
 
 def choose_provider(
-    name: str, able: Collection[str] = PROVIDERS, settings: dict[str, str] | None = None
+    name: str, allowed: Collection[str] = PROVIDERS, settings: dict[str, str] | None = None
 ) -> Provider:
-    """`auto` looks among those that are `able` to run the model. `settings` are the user's."""
+    """Return a provider that starts with the user's `settings`. `auto` tries only `allowed`."""
     if name != "auto":
         provider = find_provider(name)
         check_starts(provider, settings)
         return provider
     chosen = PROVIDERS["cpu"]
-    for candidate in (PROVIDERS[name] for name in AUTO_ORDER if name in able):
+    for candidate in (PROVIDERS[name] for name in AUTO_ORDER if name in allowed):
         try:
             if is_automatic(candidate):
                 check_starts(candidate, settings)
@@ -98,22 +93,22 @@ def find_provider(name: str) -> Provider:
     if row := _row_of(name):
         if not is_installed(row) and (module := _unknown_plugins().get(_key(row.name))):
             return dataclasses.replace(row, plugin=module)  # it has become a plugin since
-        return _pick(row) if row.picks and is_installed(row) else row
+        return _resolve_catalog(row) if row.candidates and is_installed(row) else row
     key = _key(name)
     for ort_name in _unknown_built_ins():
         if key == _key(ort_name):
             return add_row(key, ort_name)
     modules = _unknown_plugins()
     # Only a plugin can tell its own name. One that is named directly leaves the others unloaded.
-    for own, module in ({key: modules[key]} if key in modules else modules).items():
+    for plugin_name, module in ({key: modules[key]} if key in modules else modules).items():
         try:
             ort_name = plugins.ort_name(module)
         except Exception as error:  # its code may raise anything
-            if key == own:
-                raise _not_started(Provider(own, ""), first_line(error)) from error
+            if key == plugin_name:
+                raise _not_started(Provider(plugin_name, ""), first_line(error)) from error
         else:
-            if key in (own, _key(ort_name)):
-                return add_row(own, ort_name, module)
+            if key in (plugin_name, _key(ort_name)):
+                return add_row(plugin_name, ort_name, module)
     choices = dict.fromkeys(("auto", *PROVIDERS, *installed_providers()))
     raise InputError(f"Unknown provider {name!r}. {suggestion(name, choices)}")
 
@@ -126,7 +121,7 @@ def name_of(name: str) -> str:
 
 
 def installed_providers() -> list[str]:
-    """Their names, with those that have no row. No plugin is loaded."""
+    """Return the installed providers' names, in the table or not. No plugin is loaded."""
     rows = [name for name, row in PROVIDERS.items() if is_installed(row)]
     return list(dict.fromkeys([*rows, *map(_key, _unknown_built_ins()), *_unknown_plugins()]))
 
@@ -137,7 +132,7 @@ def is_installed(provider: Provider) -> bool:
 
 
 def is_automatic(provider: Provider) -> bool:
-    """Whether `auto` tries it. A software adapter is far slower than the CPU provider."""
+    """Return whether `auto` tries it. A software adapter is far slower than the CPU provider."""
     if provider.name not in AUTO_ORDER or not is_installed(provider):
         return False
     if not provider.is_gpu or not provider.plugin:
@@ -147,7 +142,7 @@ def is_automatic(provider: Provider) -> bool:
 
 def check_starts(provider: Provider, settings: dict[str, str] | None = None) -> None:
     if not is_installed(provider):
-        remedy = provider.source or f"Run {install_command(provider.extra, installed_wheels())}"
+        remedy = provider.how_to_get or f"Run {install_command(provider.extra, installed_wheels())}"
         raise SetupError(f"The {provider.name} provider isn't installed. {remedy}.")
     try:
         options = onnxruntime().SessionOptions()
@@ -173,8 +168,8 @@ def open_session(
     if provider.optimises:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # onnxruntime-rocm is too old to tell where nodes run.
-    tells = hasattr(ort.InferenceSession, "get_provider_graph_assignment_info")
-    if logs_nodes := tells and model is not PROBE_MODEL and log.isEnabledFor(logging.DEBUG):
+    can_log = hasattr(ort.InferenceSession, "get_provider_graph_assignment_info")
+    if logs_nodes := can_log and model is not PROBE_MODEL and log.isEnabledFor(logging.DEBUG):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     given = settings or {}
     settings = provider.options | _tested_options(provider, given.get("device_id", "0")) | given
@@ -220,7 +215,7 @@ def _attach(
 
 
 def _plugin_devices(provider: Provider) -> list[Any] | None:
-    """None unless it comes from a plugin. ONNX Runtime's own copy comes first."""
+    """Return a plugin's devices, or None if no plugin is used. A built-in copy comes first."""
     ort = onnxruntime()
     if not provider.plugin:
         return None
@@ -234,24 +229,22 @@ def _plugin_devices(provider: Provider) -> list[Any] | None:
     return plugins.devices(ort, provider.ort_name, provider.hardware)
 
 
-def _pick(catalog: Provider) -> Provider:
+def _resolve_catalog(catalog: Provider) -> Provider:
     """Return the row that a catalog stands for on this machine, under the catalog's name."""
     _plugin_devices(catalog)  # registers all that it has
-    rows = [PROVIDERS[name] for name in catalog.picks]
+    rows = [PROVIDERS[name] for name in catalog.candidates]
     usable = (row for row in rows if plugins.devices(onnxruntime(), row.ort_name, row.hardware))
     row = next(usable, rows[-1])
     log.info("%s runs %s here.", catalog.name, row.name)
-    own = ("name", "extra", "source", "plugin", "precisions")
-    return dataclasses.replace(row, **{name: getattr(catalog, name) for name in own})
+    kept = ("name", "extra", "how_to_get", "plugin", "precisions")
+    return dataclasses.replace(row, **{name: getattr(catalog, name) for name in kept})
 
 
 def _tested_options(provider: Provider, device_id: str) -> dict[str, str]:
     key = (provider.name, device_id)
     if provider.tested_options and key not in _tested:
-        untested, device = (
-            dataclasses.replace(provider, tested_options=None),
-            {"device_id": device_id},
-        )
+        untested = dataclasses.replace(provider, tested_options=None)
+        device = {"device_id": device_id}
         _tested[key] = provider.tested_options(
             lambda model: open_session(model, untested, onnxruntime().SessionOptions(), device)
         )
@@ -288,7 +281,7 @@ def _log_nodes(session: Any) -> None:
 
 def _not_started(provider: Provider, reason: str) -> SetupError:
     return SetupError(
-        f"The {provider.name} provider didn't start: {reason}. {provider.needs}, "
+        f"The {provider.name} provider didn't start: {reason}. {provider.remedy}, "
         "or use --provider cpu."
     )
 

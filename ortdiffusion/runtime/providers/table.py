@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ortdiffusion.errors import install_command
@@ -19,12 +20,12 @@ class Provider:
     ort_name: str
 
     # How it is installed.
-    extra: str = ""  # of this package
-    source: str = ""  # where to get it, if no extra has it
-    needs: str = "Check its driver and libraries"  # the remedy if it doesn't start
+    extra: str = ""  # the extra of ortdiffusion that installs it
+    how_to_get: str = ""  # what to tell the user, if no extra has it
+    remedy: str = "Check its driver and libraries"  # what to tell the user if it doesn't start
     plugin: str | None = None  # the module that has it, unless ONNX Runtime's wheel does
     hardware: str | None = None  # which of a plugin's devices to take: CPU, GPU or NPU
-    picks: tuple[str, ...] = ()  # it stands for the first of these that has a device
+    candidates: tuple[str, ...] = ()  # it stands for the first of these providers that has a device
     is_nvidia: bool = False
     libraries: str | None = None  # a module that loads its libraries when imported
 
@@ -32,12 +33,12 @@ class Provider:
     is_gpu: bool = True  # or another device that has its own copy of the weights
     precisions: tuple[str, ...] = _FLOATS
     rounds: bool = False  # it may compute an fp32 graph in fewer bits
-    variant: str | None = None  # of the graphs, where an export has it
+    variant: str | None = None  # the variant of each graph that it runs, if the export has it
     takes_shared_bias: bool = True  # in fused attention: one bias for all heads
     contrib_operators: tuple[str, ...] = ()  # it knows these only in ONNX Runtime's domain
     static_shapes: bool = False  # a graph is loaded for the shapes of its inputs
     fallback: str | None = None  # the provider that takes the nodes which it can't
-    fallback_precisions: tuple[str, ...] = ()  # in which that one gets nearly all the work
+    fallback_precisions: tuple[str, ...] = ()  # in these, the fallback gets nearly all the work
 
     # How it runs.
     options: dict[str, str] = field(default_factory=dict)
@@ -45,7 +46,7 @@ class Provider:
     cache_options: dict[str, str] = field(default_factory=dict)  # "{}" stands for the folder
     # Options that depend on a test of the device. It is given a function that opens a model.
     tested_options: Callable[[Callable[[bytes], Any]], dict[str, str]] | None = None
-    optimises: bool = False  # so ONNX Runtime mustn't, whose fused nodes it wouldn't know
+    optimises: bool = False  # it does so itself, and wouldn't know ONNX Runtime's fused nodes
     device: str | None = None  # where IO binding keeps values between graphs
     capture: str | None = None  # the option that records a graph's kernels, to replay them
 
@@ -57,14 +58,18 @@ class Provider:
         return "unfused" if part.has_attention_bias and not self.takes_shared_bias else self.variant
 
     def can_run(self, precision: str, target: str, only: Collection[str] | None = None) -> bool:
-        """`only` names the providers that have the graph's operators, if others lack them."""
+        """Return whether it can run a graph. `only` names the providers that have its operators."""
         if only is not None and self.name not in only:
             return False
         return precision in ("auto", *self.precisions) and (target != "cuda" or self.name == "cuda")
 
 
+# A compiler takes standard operators and static shapes, and may choose its own precision.
+_compiler = partial(Provider, rounds=True, variant="unfused", static_shapes=True)
+
+
 def _openvino(name: str, hardware: str, options: dict[str, str], **more: Any) -> Provider:
-    more.setdefault("needs", f"It needs an Intel {hardware} and its driver")
+    more.setdefault("remedy", f"It needs an Intel {hardware} and its driver")
     return Provider(
         name,
         "OpenVINOExecutionProvider",
@@ -80,15 +85,12 @@ def _openvino(name: str, hardware: str, options: dict[str, str], **more: Any) ->
 
 
 def _qnn(name: str, backend: str, **more: Any) -> Provider:
-    return Provider(
+    return _compiler(
         name,
         "QNNExecutionProvider",
         "qnn",
-        needs="It needs a Snapdragon processor and its driver",
+        remedy="It needs a Snapdragon processor and its driver",
         plugin="onnxruntime_qnn",
-        rounds=True,
-        variant="unfused",
-        static_shapes=True,
         options={"backend_type": backend},
         **more,
     )
@@ -107,7 +109,7 @@ _ROWS = (
         "cuda",
         "CUDAExecutionProvider",
         "gpu",
-        needs=(
+        remedy=(
             "It needs NVIDIA's driver, CUDA and cuDNN 9. For the last two, run "
             + install_command("gpu")
         ),
@@ -118,20 +120,17 @@ _ROWS = (
         device="cuda",
         capture="enable_cuda_graph",
     ),
-    Provider(
+    _compiler(
         "tensorrt",
         "TensorrtExecutionProvider",
         "gpu",
-        needs=(
+        remedy=(
             "It needs all that cuda does, and TensorRT 10, not 11. Run `pip install "
             '"tensorrt-cu13<11"` (cu12 for a CUDA 12 wheel, such as onnxruntime-gpu 1.26)'
         ),
         is_nvidia=True,
         libraries="tensorrt_libs",
         precisions=PRECISIONS,
-        rounds=True,
-        variant="unfused",
-        static_shapes=True,
         fallback="cuda",
         fallback_precisions=("int8", "int4"),  # it has no MatMulNBits
         cache_options={
@@ -141,26 +140,23 @@ _ROWS = (
         },
         device="cuda",
     ),
-    Provider(
+    _compiler(
         "tensorrt-rtx",
         "NvTensorRTRTXExecutionProvider",
         "tensorrt-rtx",
-        needs="It needs an RTX 30 card or a later one, and a driver for CUDA 13",
+        remedy="It needs an RTX 30 card or a later one, and a driver for CUDA 13",
         plugin="onnxruntime_ep_nv_tensorrt_rtx",
         is_nvidia=True,
-        rounds=True,
-        variant="unfused",
-        static_shapes=True,
         cache_options={"nv_runtime_cache_path": "{}"},
     ),
     Provider(
         "migraphx",
         "MIGraphXExecutionProvider",
-        source=(
+        how_to_get=(
             "Remove the present ONNX Runtime with `pip uninstall onnxruntime`, then run "
             "`pip install onnxruntime-migraphx`, in the version that AMD built for your ROCm"
         ),
-        needs="It needs an AMD card, and the ROCm and MIGraphX that its wheel was built for",
+        remedy="It needs an AMD card, and the ROCm and MIGraphX that its wheel was built for",
         variant="unfused",
         static_shapes=True,
         cache_options={"migraphx_model_cache_dir": "{}"},
@@ -168,14 +164,14 @@ _ROWS = (
     Provider(
         "rocm",
         "ROCMExecutionProvider",
-        source="Its wheel, onnxruntime-rocm, ended at 1.22. Use migraphx, which took its place",
-        needs="It needs an AMD card, and the ROCm that its wheel was built for",
+        how_to_get="Its wheel, onnxruntime-rocm, ended at 1.22. Use migraphx, which took its place",
+        remedy="It needs an AMD card, and the ROCm that its wheel was built for",
     ),
     _openvino(
         "openvino",
         "CPU",
         {},
-        needs=(
+        remedy=(
             "The plugin takes only Intel's CPUs. For another, run "
             + install_command("openvino", ["onnxruntime", "onnxruntime-ep-openvino"])
         ),
@@ -191,7 +187,7 @@ _ROWS = (
         "webgpu",
         "WebGpuExecutionProvider",
         "webgpu",
-        needs="It needs a graphics adapter with a Vulkan, Direct3D 12 or Metal driver",
+        remedy="It needs a graphics adapter with a Vulkan, Direct3D 12 or Metal driver",
         plugin="onnxruntime_ep_webgpu",
         precisions=_WITH_QUANTISED,
         tested_options=webgpu.attention_options,
@@ -201,7 +197,7 @@ _ROWS = (
         "directml",
         "DmlExecutionProvider",
         "directml",
-        needs="It needs a graphics adapter with a Direct3D 12 driver",
+        remedy="It needs a graphics adapter with a Direct3D 12 driver",
         precisions=_WITH_QUANTISED,
         takes_shared_bias=False,
         contrib_operators=("Gelu",),
@@ -212,15 +208,12 @@ _ROWS = (
         "",
         "windowsml",
         plugin=plugins.WINDOWS_ML,
-        picks=("tensorrt-rtx", "migraphx", "openvino-gpu", "qnn", "directml"),
+        candidates=("tensorrt-rtx", "migraphx", "openvino-gpu", "qnn", "directml"),
     ),
-    Provider(
+    _compiler(
         "coreml",
         "CoreMLExecutionProvider",
-        source=f"It exists only on macOS. There, run {install_command('cpu')}",
-        rounds=True,
-        variant="unfused",
-        static_shapes=True,
+        how_to_get=f"It exists only on macOS. There, run {install_command('cpu')}",
         options={"ModelFormat": "MLProgram"},
         cache_options={"ModelCacheDirectory": "{}"},
     ),
@@ -231,17 +224,8 @@ AUTO_ORDER = ("cuda", "rocm", "directml", "openvino", "webgpu")
 
 
 def add_row(name: str, ort_name: str, plugin: str | None = None) -> Provider:
-    """Return a row for an unknown provider: standard operators, static shapes and floats."""
-    row = Provider(
-        name,
-        ort_name,
-        plugin=plugin,
-        is_gpu=False,
-        rounds=True,
-        variant="unfused",
-        static_shapes=True,
-    )
-    return PROVIDERS.setdefault(name, row)
+    """Add a row for an unknown provider, which is treated as a compiler, and return it."""
+    return PROVIDERS.setdefault(name, _compiler(name, ort_name, plugin=plugin, is_gpu=False))
 
 
 def providers_for(parts: Collection[Part]) -> list[str]:

@@ -17,7 +17,7 @@ _ATTENTION_MODEL = bytes.fromhex(
     "010a0208400a02081062170a017912120a100801120c0a0208010a0208400a02081042040a00100e42110a0d63"
     "6f6d2e6d6963726f736f66741001"
 )
-_MOST_ATTENTION_NODES = 500  # SDXL's UNet has 140, and an option holds 8,192 characters
+_MAX_ATTENTION_NODES = 500  # SDXL's UNet has 140, and an option holds 8,192 characters
 
 
 def attention_options(open_model: Callable[[bytes], Any]) -> dict[str, str]:
@@ -27,12 +27,12 @@ def attention_options(open_model: Callable[[bytes], Any]) -> dict[str, str]:
     """
     x = np.random.default_rng(0).standard_normal((64, 16), np.float32)
     (actual,) = open_model(_ATTENTION_MODEL).run(None, {"x": x[None]})
-    shares = np.exp(x @ x.T / 4)
-    if np.allclose(actual[0], shares / shares.sum(1, keepdims=True) @ x, atol=1e-3):
+    scores = np.exp(x @ x.T / 4)
+    if np.allclose(actual[0], scores / scores.sum(1, keepdims=True) @ x, atol=1e-3):
         return {}
     log.warning(
         "This WebGPU adapter gets fused attention wrong, so attention runs on the CPU. "
         "To keep it on the adapter, export with --target portable."
     )
-    names = map(ATTENTION_NODE.format, range(_MOST_ATTENTION_NODES))
+    names = map(ATTENTION_NODE.format, range(_MAX_ATTENTION_NODES))
     return {"forceCpuNodeNames": "\n".join(names)}

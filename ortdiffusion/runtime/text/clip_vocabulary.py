@@ -20,7 +20,7 @@ def clip_tokenizer(folder: Path) -> Tokenizer:
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [words, pre_tokenizers.ByteLevel(add_prefix_space=False)]
     )
-    tokenizer.add_special_tokens([_START, _END, pad_token(folder)])
+    tokenizer.add_special_tokens([_START, _END, _pad_token(folder)])
     markers = [(token, tokenizer.token_to_id(token)) for token in (_START, _END)]
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{_START} $A {_END}", special_tokens=markers
@@ -28,7 +28,7 @@ def clip_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def pad_token(folder: Path) -> str:
+def _pad_token(folder: Path) -> str:
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         stated: Any = (folder / name).is_file() and json.loads((folder / name).read_bytes())
         if token := stated and stated.get("pad_token"):
@@ -41,4 +41,4 @@ def pad_id(folder: Path) -> int:
         vocabulary = json.loads((folder / "vocab.json").read_bytes())
     else:
         vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
-    return int(vocabulary[pad_token(folder)])
+    return int(vocabulary[_pad_token(folder)])

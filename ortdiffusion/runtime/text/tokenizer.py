@@ -1,4 +1,4 @@
-"""Prompts to token ids."""
+"""Turning prompts into token ids. Long ones fill CLIP's rows as they do in the web UI."""
 
 import logging
 import textwrap
@@ -18,13 +18,13 @@ from ortdiffusion.runtime.text.weighting import Fragment
 
 log = logging.getLogger(__name__)
 
-_COMMA_REACH = 20
+_COMMA_BACKTRACK = 20  # how many tokens back a full chunk looks for a comma
 
 
 class Token(NamedTuple):
     id: int
     weight: float = 1.0
-    room: int = 1  # it takes with the rest of its word, which an embedding keeps in one chunk
+    span: int = 1  # tokens from here to the end of an embedding, which stays in one chunk
 
 
 class PromptTokenizer:
@@ -44,8 +44,8 @@ class PromptTokenizer:
         self._tokenization = tokenization
 
     def __call__(self, prompts: list[str]) -> tuple[Array, Array]:
-        """A row of ids for each prompt, and how many in each row aren't padding."""
-        rows = [self._tokens(prompt) for prompt in prompts]
+        """Return a row of ids for each prompt, and each row's length without its padding."""
+        rows = [self._prompt_ids(prompt) for prompt in prompts]
         lengths = np.array([len(row) for row in rows], np.int32)
         width = self._tokenization.length if self._tokenization.padded else lengths.max()
         ids = np.full((len(rows), width), self._tokenization.pad_id, np.int32)
@@ -54,42 +54,42 @@ class PromptTokenizer:
         return ids, lengths
 
     def chunks(
-        self, passages: list[list[Fragment]], only_one: bool, words: Embeddings | None = None
+        self, passages: list[list[Fragment]], only_one: bool, embeddings: Embeddings | None = None
     ) -> list[list[Token]]:
-        """For CLIP: rows with their markers and padding. There is at least one."""
+        """Return one or more rows for CLIP, each with its start and end tokens and its padding."""
         size = self._tokenization.length - 2
         tokens = [
-            [token for fragment in passage for token in self._weighted(fragment, words)]
+            [token for fragment in passage for token in self._weighted(fragment, embeddings)]
             for passage in passages
         ]
         if not only_one:
-            return list(map(self.row, in_chunks(tokens, size, self._bare_ids(",")[0])))
+            return list(map(self.row, in_chunks(tokens, size, self._encode(",")[0])))
         joined = [token for passage in tokens for token in passage]
         if len(passages) > 1:
             log.warning("BREAK has no effect: a static export reads one chunk.")
         if rest := joined[size:]:
             known = [token.id for token in rest[:size] if token.id >= 0]
             text = self._tokenizer.decode(known).replace("</w>", " ")
-            _warn_of_cut(len(joined) + 2, size + 2, text)
+            _warn_truncated(len(joined) + 2, size + 2, text)
         return [self.row(joined[:size])]
 
     def row(self, tokens: list[Token]) -> list[Token]:
+        """Add the start and end tokens, and the padding."""
         start, end = map(Token, self._tokenizer.encode("").ids)
         padding = [Token(self._tokenization.pad_id)] * (self._tokenization.length - 2 - len(tokens))
         return [start, *tokens, end, *padding]
 
-    def _weighted(self, fragment: Fragment, words: Embeddings | None) -> Iterator[Token]:
-        for piece in words.split(fragment.text) if words else [fragment.text]:
+    def _weighted(self, fragment: Fragment, embeddings: Embeddings | None) -> Iterator[Token]:
+        for piece in embeddings.split(fragment.text) if embeddings else [fragment.text]:
             if isinstance(piece, str):
-                yield from (Token(each, fragment.weight) for each in self._bare_ids(piece))
+                yield from (Token(each, fragment.weight) for each in self._encode(piece))
             else:
                 yield from (Token(i, fragment.weight, len(piece) - n) for n, i in enumerate(piece))
 
-    def _bare_ids(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
-        return ids
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def _tokens(self, prompt: str) -> list[int]:
+    def _prompt_ids(self, prompt: str) -> list[int]:
         prefix, limit = self._tokenization.prefix, self._tokenization.length
         encoding = self._tokenizer.encode(prefix + prompt + self._tokenization.suffix)
         tokens: list[int] = encoding.ids
@@ -97,27 +97,28 @@ class PromptTokenizer:
             return tokens
         # As transformers cuts: CLIP keeps its end token, and a chat template loses its close.
         kept = limit - encoding.special_tokens_mask[-1]
-        _warn_of_cut(len(tokens), limit, prompt[max(encoding.offsets[kept][0] - len(prefix), 0) :])
+        cut = max(encoding.offsets[kept][0] - len(prefix), 0)
+        _warn_truncated(len(tokens), limit, prompt[cut:])
         return tokens[:kept] + tokens[len(tokens) - (limit - kept) :]
 
 
 def in_chunks(passages: list[list[Token]], size: int, comma: int) -> list[list[Token]]:
-    """Each passage starts a chunk. A full one ends at a recent comma, to keep a phrase whole."""
+    """Split each passage into chunks. A full one ends at a recent comma, to keep phrases whole."""
     chunks: list[list[Token]] = []
     for passage in passages:
         chunks.append([])
         for token in passage:
             if len(full := chunks[-1]) == size:
-                recent = range(max(size - _COMMA_REACH, 0), size) if token.id != comma else ()
+                recent = range(max(size - _COMMA_BACKTRACK, 0), size) if token.id != comma else ()
                 end = max((at + 1 for at in recent if full[at].id == comma), default=size)
                 chunks[-1:] = [full[:end], full[end:]]
-            if len(chunks[-1]) + token.room > size >= token.room:
+            if len(chunks[-1]) + token.span > size >= token.span:
                 chunks.append([])
             chunks[-1].append(token)
     return chunks[:-1] if len(chunks) > 1 and not chunks[-1] else chunks
 
 
-def _warn_of_cut(length: int, limit: int, rest: str) -> None:
+def _warn_truncated(length: int, limit: int, rest: str) -> None:
     shown = textwrap.wrap(rest.strip(), 80, max_lines=1, placeholder="...")
     log.warning(
         "The prompt takes %d tokens with its markers, and the model reads %d. Left out: %s",

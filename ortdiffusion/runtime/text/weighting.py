@@ -4,12 +4,12 @@ import itertools
 import re
 from typing import NamedTuple
 
-_STEP = 1.1
+_FACTOR = 1.1
 _PIECE = re.compile(
     r"(?P<escaped>\\[][()\\])"
     r"|(?P<open>[\[(])"
     r"|(?P<close>\]|(?::\s*+(?P<weight>[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++))\s*+)?\))"
-    r"|(?P<pause>\bBREAK\b)"
+    r"|(?P<break>\bBREAK\b)"
     r"|\w++|.",
     re.DOTALL,
 )
@@ -25,14 +25,14 @@ class Fragment(NamedTuple):
 
 
 def parse(prompt: str, weighting: bool = True) -> list[list[Fragment]]:
-    """The passages between BREAKs. A bracket without a partner stays text."""
+    """Return the weighted passages between BREAKs. A bracket without a partner stays text."""
     pieces = list(_PIECE.finditer(prompt))
-    factors = _pair_up(pieces) if weighting else {}
+    factors = _bracket_factors(pieces) if weighting else {}
     passages: list[list[Fragment]] = [[]]
     # The two kinds of bracket may overlap, so each has its own running product.
     products = {"(": [1.0], "[": [1.0]}
     for index, piece in enumerate(pieces):
-        if piece["pause"]:
+        if piece["break"]:
             passages.append([])
         elif index not in factors:
             text = piece[0][1] if piece["escaped"] and weighting else piece[0]
@@ -49,21 +49,21 @@ def escape(prompt: str) -> str:
 
 
 def unsupported_syntax(prompt: str) -> str | None:
-    """The first use of something else that the web UI would act on."""
+    """Return the first use of the web UI's other syntax, such as `[a|b]` or AND."""
     match = _OTHER_SYNTAX.search(prompt)
     return match[0] if match else None
 
 
-def _pair_up(pieces: list[re.Match[str]]) -> dict[int, float]:
-    """The factor of each bracket that has a partner, by its place."""
+def _bracket_factors(pieces: list[re.Match[str]]) -> dict[int, float]:
+    """Return the factor of each bracket that has a partner, by its index."""
     factors = {}
-    waiting: dict[str, list[int]] = {"(": [], "[": []}
+    unclosed: dict[str, list[int]] = {"(": [], "[": []}
     for index, piece in enumerate(pieces):
         if piece["open"]:
-            waiting[piece[0]].append(index)
-        elif piece["close"] and waiting[opener := _opener(piece)]:
-            factor = float(piece["weight"] or (_STEP if opener == "(" else 1 / _STEP))
-            factors[index] = factors[waiting[opener].pop()] = factor
+            unclosed[piece[0]].append(index)
+        elif piece["close"] and unclosed[opener := _opener(piece)]:
+            factor = float(piece["weight"] or (_FACTOR if opener == "(" else 1 / _FACTOR))
+            factors[index] = factors[unclosed[opener].pop()] = factor
     return factors
 
 

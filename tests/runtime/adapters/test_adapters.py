@@ -153,7 +153,7 @@ def test_faulty_embeddings(demo, caplog):
 
 
 def test_an_embedding_stays_in_one_chunk():
-    word = [Token(-1 - n, room=3 - n) for n in range(3)]
+    word = [Token(-1 - n, span=3 - n) for n in range(3)]
     chunks = in_chunks([[Token(5)] * 3 + word], size=5, comma=9)
     assert chunks == [[Token(5)] * 3, word]
 

@@ -37,7 +37,7 @@ import dataclasses, ortdiffusion
 from ortdiffusion.runtime.providers.table import PROVIDERS
 
 picks = ("qnn", "webgpu", "directml")
-PROVIDERS["windowsml"] = dataclasses.replace(PROVIDERS["windowsml"], picks=picks)
+PROVIDERS["windowsml"] = dataclasses.replace(PROVIDERS["windowsml"], candidates=picks)
 pipe = ortdiffusion.Pipeline("demo", provider="windowsml")
 print(pipe.provider, pipe._pool.provider.ort_name)
 """
@@ -141,8 +141,8 @@ def test_each_row_that_is_absent_says_how_to_get_it():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for name in PROVIDERS.keys() - selection.installed_providers():
         row = PROVIDERS[name]
-        assert row.source or row.extra in project["optional-dependencies"]
-        with pytest.raises(SetupError, match=re.escape(row.source or f"[{row.extra}]")):
+        assert row.how_to_get or row.extra in project["optional-dependencies"]
+        with pytest.raises(SetupError, match=re.escape(row.how_to_get or f"[{row.extra}]")):
             Pipeline("demo", provider=name)
 
 
