@@ -28,13 +28,20 @@ def map_files(value: Any, change: Callable[[Any], Any]) -> Any:
     return value if value is None or isinstance(value, float) else change(value)
 
 
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turn the system's errors into ours, which name `path` and a remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteError.of(path, error) from error
+
+
 def check_writable(folder: Path) -> None:
     """Raise unless files can be written in the folder, which is not created."""
-    try:
+    with writing_to(folder):
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise WriteError.of(folder, error) from error
 
 
 @contextmanager

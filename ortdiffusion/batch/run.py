@@ -18,7 +18,8 @@ from ortdiffusion.batch.drawing import Outcome, Task, draw_here
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
 from ortdiffusion.batch.jobs import LORA_TAG, Job, plan_jobs
 from ortdiffusion.batch.rows import read_rows
-from ortdiffusion.errors import InputError, WriteError, check_choice, check_whole
+from ortdiffusion.errors import InputError, check_choice, check_whole
+from ortdiffusion.files import writing_to
 
 log = logging.getLogger(__name__)
 
@@ -66,14 +67,11 @@ def run_batch(
         raise InputError(f"{path} holds no prompts. Write one to a line.")
 
     draw = partial(cluster.draw_on_ray, ray, workers) if ray else draw_here
-    try:
-        with folder.locked():
-            folder.restore(jobs)
-            skipped = sum(map(folder.is_done, jobs))
-            _draw_pending(jobs, folder, path.name, partial(draw, opening), progress)
-            folder.set_aside_others(jobs)
-    except OSError as error:
-        raise WriteError.of(folder.path, error) from error
+    with writing_to(folder.path), folder.locked():
+        folder.restore(jobs)
+        skipped = sum(map(folder.is_done, jobs))
+        _draw_pending(jobs, folder, path.name, partial(draw, opening), progress)
+        folder.set_aside_others(jobs)
     failures = {job.line: job.error for job in jobs if job.error}
     return Summary(len(jobs) - skipped - len(failures), skipped, failures)
 

@@ -25,7 +25,7 @@ class BatchCommand(flags.GroupedCommand):
         return super().parse_args(ctx, args)
 
 
-@flags.with_flags(*flags.ALL)
+@flags.with_flags(flags.SHARED)
 def batch(
     file: Annotated[Path, Argument(help="Prompts, in a .txt, .csv, .tsv or .jsonl file.")],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the results.")],

@@ -9,9 +9,10 @@ from ortdiffusion.cli import options as flags
 from ortdiffusion.cli.display import messages, report
 
 _SAMPLES = Path("samples")
+_FLAGS = ("steps", "seed", "guidance", "width", "height", "provider")
 
 
-@flags.with_flags("steps", "seed", "guidance", "width", "height", "provider", seed=1)
+@flags.with_flags(flags.SHARED, only=_FLAGS, seed=1)
 def compare(
     source: Annotated[str, Argument(help="A preset, a hub id or a diffusers folder.")],
     prompt: Annotated[str, Argument(help="What to draw.")] = "Draw a dog",

@@ -2,91 +2,93 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 from typer.core import TyperCommand
 
 from ortdiffusion.cli.display import messages
 
-_Function = TypeVar("_Function", bound=Callable[..., None])
 
-
-class _Flag(NamedTuple):
+class Flag(NamedTuple):
     kind: Any
     help: str
-    metavar: str | None = None
     default: Any = None
+    metavar: str | None = None
 
 
 # By their group in the help. Each has the name of a field of `Request`, or a keyword of `Pipeline`.
-_FLAGS = {
+SHARED = {
     "Image": {
-        "negative": _Flag(str, "What the image shouldn't show."),
-        "seed": _Flag(int, "The same seed gives the same image. Each further image adds 1."),
-        "width": _Flag(int, "In pixels: a multiple of 8, or of 16 for Z-Image."),
-        "height": _Flag(int, "In pixels, like the width."),
-        "count": _Flag(int, "How many images to draw. Default: 1."),
+        "negative": Flag(str, "What the image shouldn't show."),
+        "seed": Flag(int, "The same seed gives the same image. Each further image adds 1."),
+        "width": Flag(int, "In pixels: a multiple of 8, or of 16 for Z-Image."),
+        "height": Flag(int, "In pixels, like the width."),
+        "count": Flag(int, "How many images to draw. Default: 1."),
     },
     "Sampling": {
-        "steps": _Flag(int, "How many denoising steps to take."),
-        "guidance": _Flag(float, "How closely to follow the prompt. Off at 1 (Z-Image: at 0)."),
-        "guidance_end": _Flag(float, "The share of the steps that are guided, from 0 to 1."),
-        "sampler": _Flag(
+        "steps": Flag(int, "How many denoising steps to take."),
+        "guidance": Flag(float, "How closely to follow the prompt. Off at 1 (Z-Image: at 0)."),
+        "guidance_end": Flag(float, "The share of the steps that are guided, from 0 to 1."),
+        "sampler": Flag(
             str,
             "pndm, ddim, euler, euler-a, heun, lms, dpmpp-2m, dpmpp-2m-sde, unipc or lcm; "
             "or the web UI's name, such as 'DPM++ 2M Karras'.",
         ),
-        "schedule": _Flag(str, "leading, linspace, trailing, karras or exponential."),
-        "rng": _Flag(str, "Whose noise a seed gives: cpu (diffusers', default) or cuda (web UI)."),
-        "fast": _Flag(bool, "Reuse work between steps. This changes the image a little."),
+        "schedule": Flag(str, "leading, linspace, trailing, karras or exponential."),
+        "rng": Flag(str, "Whose noise a seed gives: cpu (diffusers', default) or cuda (web UI)."),
+        "fast": Flag(bool, "Reuse work between steps. This changes the image a little."),
     },
     "Prompt and adapters": {
-        "weighting": _Flag(bool, "Whether brackets weigh words, as in (dog:1.3). Default: yes."),
-        "clip_skip": _Flag(int, "Which CLIP layer to read, from the end, as in the web UI."),
-        "lora": _Flag(list[str], "A LoRA to apply. Repeatable.", "FILE[:SCALE]"),
-        "embedding": _Flag(list[str], "A textual inversion to load. Repeatable.", "FILE"),
+        "weighting": Flag(bool, "Whether brackets weigh words, as in (dog:1.3). Default: yes."),
+        "clip_skip": Flag(int, "Which CLIP layer to read, from the end, as in the web UI."),
+        "lora": Flag(list[str], "A LoRA to apply. Repeatable.", metavar="FILE[:SCALE]"),
+        "embedding": Flag(list[str], "A textual inversion to load. Repeatable.", metavar="FILE"),
     },
     "Image to image": {
-        "image": _Flag(Path, "An image to start from."),
-        "mask": _Flag(Path, "An image that is white where --image is to be repainted."),
-        "strength": _Flag(float, "How much to change, up to 1. Default: 0.75, or 1 with a mask."),
+        "image": Flag(Path, "An image to start from."),
+        "mask": Flag(Path, "An image that is white where --image is to be repainted."),
+        "strength": Flag(float, "How much to change, up to 1. Default: 0.75, or 1 with a mask."),
     },
     "Refiner": {
-        "refiner": _Flag(str, "A second model, for the last steps."),
-        "refiner_start": _Flag(float, "Where the refiner takes over, from 0 to 1. Default: 0.8."),
+        "refiner": Flag(str, "A second model, for the last steps."),
+        "refiner_start": Flag(float, "Where the refiner takes over, from 0 to 1. Default: 0.8."),
     },
     "Hardware": {
-        "provider": _Flag(
+        "provider": Flag(
             str,
             "What runs the model: auto, cpu, cuda, directml, openvino, webgpu, coreml, or another "
             "that `ortdiffusion doctor` lists. ONNX Runtime's names work too.",
             default="auto",
         ),
-        "threads": _Flag(int, "How many CPU threads to use. Default: one for each core."),
-        "low_memory": _Flag(bool, "Load one network at a time. Default: if they don't all fit."),
+        "threads": Flag(int, "How many CPU threads to use. Default: one for each core."),
+        "low_memory": Flag(bool, "Load one network at a time. Default: if they don't all fit."),
     },
 }
-ALL = tuple(name for group in _FLAGS.values() for name in group)
-PIPELINE = ("refiner", *_FLAGS["Hardware"])
+PIPELINE = ("refiner", *SHARED["Hardware"])
 Model = Annotated[
     str | None,
     Option("--model", "-m", help="A name, folder, hub id or 'demo'. Default: the newest export."),
 ]
 
 
-def with_flags(*names: str, **defaults: Any) -> Callable[[_Function], _Function]:
+def with_flags(
+    groups: dict[str, dict[str, Flag]], only: Collection[str] | None = None, **defaults: Any
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Return a decorator that gives a command these flags. They arrive in its `**given`."""
 
     def add(command: Any) -> Any:
         *parameters, _ = inspect.signature(command).parameters.values()
-        for group, flags in _FLAGS.items():
-            for name, flag in (each for each in flags.items() if each[0] in names):
-                option = Option(help=flag.help, metavar=flag.metavar, rich_help_panel=group)
+        for group, flags in groups.items():
+            for name in (name for name in flags if only is None or name in only):
+                kind, text, default, metavar = flags[name]
+                # What is off by default needs no --no- form.
+                spelling = [f"--{name.replace('_', '-')}"] if default is False else []
+                option = Option(*spelling, help=text, metavar=metavar, rich_help_panel=group)
                 parameter = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
-                default, kind = defaults.get(name, flag.default), Annotated[flag.kind, option]
+                default, kind = defaults.get(name, default), Annotated[kind, option]
                 parameters.append(parameter.replace(default=default, annotation=kind))
         command.__signature__ = inspect.Signature(parameters)
         return command

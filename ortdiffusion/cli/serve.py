@@ -1,7 +1,9 @@
 """`ortdiffusion serve`."""
 
+import ipaddress
+import socket
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -9,13 +11,10 @@ from ortdiffusion.cli import options as flags
 from ortdiffusion.cli.display import report
 from ortdiffusion.errors import InputError
 
-if TYPE_CHECKING:
-    import socket
-
 _server = partial(Option, rich_help_panel="Server")
 
 
-@flags.with_flags(*flags.PIPELINE)
+@flags.with_flags(flags.SHARED, only=flags.PIPELINE)
 def serve(
     model: flags.Model = None,
     host: Annotated[str, _server(help="The address to listen on.")] = "127.0.0.1",
@@ -30,15 +29,11 @@ def serve(
     **given: Any,
 ) -> None:
     """Serve OpenAI's image API."""
-    import ipaddress
-
     from ortdiffusion import Pipeline
     from ortdiffusion.serve import create_app
 
-    with (
-        _listening(host, port) as listener,
-        Pipeline(**flags.pipeline_options(model, given)) as pipeline,
-    ):
+    options = flags.pipeline_options(model, given)
+    with _listen(host, port) as listener, Pipeline(**options) as pipeline:
         app = create_app(pipeline, api_key=api_key, queue=queue, max_pixels=max_pixels)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
@@ -50,9 +45,7 @@ def serve(
         uvicorn.Server(config).run([listener])
 
 
-def _listening(host: str, port: int) -> "socket.socket":
-    import socket
-
+def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)

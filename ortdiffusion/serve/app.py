@@ -15,10 +15,9 @@ from starlette.exceptions import HTTPException
 from ortdiffusion import OrtDiffusionError, Pipeline, Request, __version__
 from ortdiffusion.errors import InputError, check_whole
 from ortdiffusion.serve.admission import Admission
-from ortdiffusion.serve.calls import Call, read_call
+from ortdiffusion.serve.calls import Call, open_upload, read_call
 from ortdiffusion.serve.errors import HttpError
 from ortdiffusion.serve.jobs import JobQueue, Picture
-from ortdiffusion.serve.uploads import open_upload
 
 _OPENAI_MODELS = ("dall-e", "gpt-image")  # clients name one by default
 _LEAST_MAX_PIXELS = 1024 * 1024

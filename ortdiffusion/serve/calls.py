@@ -1,16 +1,19 @@
-"""A call's fields: OpenAI's, and those of `Request` that name no file."""
+"""Reading a call: its uploads, OpenAI's fields, and those of `Request` that name no file."""
 
 import dataclasses
+import io
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import pydantic
+from PIL import Image, ImageOps
 
 from ortdiffusion import Request
 from ortdiffusion.errors import InputError, check_choice
 
 MAX_IMAGES = 10
+MAX_UPLOAD_PIXELS = 25 * 10**6
 _FILE_FIELDS = [field.name for field in dataclasses.fields(Request) if "file" in field.metadata]
 _EXTRAS: dict[str, Any] = {
     field.name: (field.type, None)
@@ -58,3 +61,28 @@ def read_call(fields: Mapping[str, Any]) -> tuple[Call, Request]:
             raise InputError("Give size as auto or as in 512x768, and without width or height.")
         options |= {"width": int(sides[1]), "height": int(sides[2])}
     return call, Request(call.prompt, count=call.n, **options)
+
+
+def open_upload(name: str, data: bytes) -> Image.Image:
+    """Return an uploaded image, of which only the header has been read."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
+    except Image.DecompressionBombError:
+        image = None
+    except Exception:  # Pillow raises many kinds for a damaged file
+        raise InputError(f"Can't read the {name}. Send a PNG, JPEG or WebP file.") from None
+    if image is None or image.width * image.height > MAX_UPLOAD_PIXELS:
+        raise InputError(f"The {name} has over {MAX_UPLOAD_PIXELS // 10**6} megapixels. Shrink it.")
+    return image
+
+
+def mask_for(picture: Image.Image, mask: Image.Image | None) -> Image.Image | None:
+    """Return our mask for OpenAI's: what is transparent in the mask, or else in the picture."""
+    source = mask or picture
+    if not source.has_transparency_data:
+        return mask
+    try:
+        holes = ImageOps.invert(ImageOps.exif_transpose(source).convert("RGBA").getchannel("A"))
+    except Exception:
+        raise InputError("An image is cut short or damaged. Send it again.") from None
+    return holes if holes.getbbox() else mask

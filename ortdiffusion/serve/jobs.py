@@ -13,9 +13,8 @@ from PIL import Image
 
 from ortdiffusion import Pipeline, Request, Stream
 from ortdiffusion.errors import InputError
-from ortdiffusion.serve.calls import Call
+from ortdiffusion.serve.calls import Call, mask_for
 from ortdiffusion.serve.errors import HttpError
-from ortdiffusion.serve.uploads import mask_for
 
 
 class Picture(NamedTuple):

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.errors import InputError, WriteError, check_choice
-from ortdiffusion.files import check_writable, slug, write_under_new_name, written_whole
+from ortdiffusion.errors import InputError, check_choice
+from ortdiffusion.files import check_writable, write_under_new_name, writing_to, written_whole
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.request.request import MAX_SIDE
 from ortdiffusion.runtime.results.metadata import save_options
@@ -38,11 +38,9 @@ def contact_sheet(images: list[Image.Image]) -> Image.Image:
 def check_image_path(path: Path) -> None:
     check_choice("image format", path.suffix.lower(), FORMATS)
     check_writable(path.parent)
-    try:
+    with writing_to(path):
         if path.is_dir():
             raise InputError(f"{path} is a folder. Choose another file name.")
-    except OSError as error:
-        raise WriteError.of(path, error) from error
 
 
 def encoded(image: Image.Image, suffix: str, record: Record | None) -> bytes:
@@ -56,23 +54,13 @@ def encoded(image: Image.Image, suffix: str, record: Record | None) -> bytes:
 def save_image(image: Image.Image, path: Path, record: Record | None = None) -> None:
     """The file is whole or absent, whatever happens."""
     check_image_path(path)
-    try:
-        with written_whole(path) as file:
-            file.write(encoded(image, path.suffix, record))
-    except OSError as error:
-        raise WriteError.of(path, error) from error
-
-
-def save_under_new_name(image: Image.Image, folder: Path, record: Record, label: str = "") -> Path:
-    stem = f"{slug(record.request.prompt)}-{record.request.seed}{label}"
-    return save_as_new_png(image, folder, stem, record)
+    with writing_to(path), written_whole(path) as file:
+        file.write(encoded(image, path.suffix, record))
 
 
 def save_as_new_png(
     image: Image.Image, folder: Path, stem: str, record: Record | None = None
 ) -> Path:
     names = (f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
-    try:
+    with writing_to(folder):
         return write_under_new_name(encoded(image, ".png", record), folder, names)
-    except OSError as error:
-        raise WriteError.of(folder, error) from error

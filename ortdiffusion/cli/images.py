@@ -1,17 +1,28 @@
-"""`generate --from`: what an image's record means on this machine."""
+"""The image files that `generate` reads its settings from, and writes."""
 
 import dataclasses
-from collections.abc import Collection
+import itertools
+import os
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.cli.display import report
+from PIL import Image
+
+from ortdiffusion.cli.display import progress_bar, report
 from ortdiffusion.errors import InputError
-from ortdiffusion.files import map_files
+from ortdiffusion.files import check_writable, map_files, slug
 from ortdiffusion.runtime.adapters.files import find_by_name
 from ortdiffusion.runtime.catalog import DEMO, local_exports, models_folder
 from ortdiffusion.runtime.request.request import FILE_FIELDS, Request
+from ortdiffusion.runtime.results.images import (
+    check_image_path,
+    contact_sheet,
+    save_as_new_png,
+    save_image,
+)
 from ortdiffusion.runtime.results.metadata import read_record
+from ortdiffusion.runtime.results.result import Result, Step, record_of
 
 
 def read_settings(
@@ -50,3 +61,37 @@ def _find_files(image: Path, field: str, names: Any) -> Any:
         raise InputError(f"{image} was made from {names!r}. Give that file with --{flag}.")
     folder = models_folder() / marks["folder"]
     return map_files(names, lambda name: find_by_name(name, folder, marks["file"]))
+
+
+def save_result(result: Result, file: Path | None, folder: Path, grid: bool) -> list[Path]:
+    def save_new(image: Image.Image, index: int, label: str = "") -> Path:
+        record = record_of(result, index)
+        stem = f"{slug(record.request.prompt)}-{record.request.seed}{label}"
+        return save_as_new_png(image, folder, stem, record)
+
+    paths = [result.save(file)] if file else list(map(save_new, result.images, itertools.count()))
+    if grid:
+        paths.append(save_new(contact_sheet(result.images), 0, "-grid"))
+    return paths
+
+
+def output_file(output: str, count: int) -> Path | None:
+    """Return the file that `-o` names, or None for a folder. Raise if it can't be written."""
+    path = Path(output)
+    if output.endswith(("/", os.sep)) or os.path.isdir(path) or not path.suffix:  # noqa: PTH112
+        check_writable(path)
+        return None
+    if count > 1:
+        raise InputError(f"{count} images don't fit in the one file {path}. Give -o a folder.")
+    check_image_path(path)
+    return path
+
+
+def show_progress(steps: Iterable[Step], preview: Path | None) -> Result:
+    with progress_bar() as show:
+        for step in steps:
+            show(step.index, step.total)
+            if preview:
+                save_image(step.preview(quick=True), preview)
+    assert step.result is not None
+    return step.result
