@@ -60,7 +60,7 @@ class WriteError(OrtDiffusionError):
 
     @classmethod
     def of(cls, path: object, error: OSError) -> OrtDiffusionError:
-        """An `InputError` if the place itself is at fault."""
+        """Return the error for a failed write: an `InputError` if the place itself is at fault."""
         cause = f"Can't write to {path}: {error.strerror or error}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
             return cls(f"{cause} Make room, or choose another disk.")
@@ -72,7 +72,7 @@ class ExportError(OrtDiffusionError):
 
 
 def suggestion(given: object, choices: Collection[str]) -> str:
-    """The choice nearest to a mistyped name, if one is near, and then all of them."""
+    """Return a hint for a mistyped name: the nearest choice, if any, and then all of them."""
     nearest = difflib.get_close_matches(str(given).lower(), choices, n=1, cutoff=0.5)
     guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
     return f"{guess}Choose from: {', '.join(choices)}."
@@ -103,6 +103,6 @@ def size_text(size: float) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's message, cut down to fit inside one of ours."""
+    """Return a library's message, cut down to fit inside one of ours."""
     lines = _CPP_LOCATION.sub("", str(error)).strip().splitlines()
     return lines[0][:400].rstrip(". ") if lines else type(error).__name__

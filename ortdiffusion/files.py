@@ -48,15 +48,17 @@ def check_writable(folder: Path) -> None:
 def written_whole(path: Path) -> Iterator[BinaryIO]:
     """Open a file for writing, which gets its name only once it is whole."""
     with _partial_file(path.parent) as partial:
-        with _synced(partial) as file:
+        with partial.open("wb") as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave the name without the content
         partial.replace(path)
 
 
 def write_under_new_name(data: bytes, folder: Path, names: Iterable[str]) -> Path:
     """Write under the first of `names` that is free, even if other processes want them too."""
     with _partial_file(folder) as partial:
-        with _synced(partial) as file:
+        with written_whole(partial) as file:
             file.write(data)
         return next(path for name in names if _move_if_free(partial, path := folder / name))
 
@@ -84,11 +86,3 @@ def _partial_file(folder: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
-
-
-@contextmanager
-def _synced(path: Path) -> Iterator[BinaryIO]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave the name without the content

@@ -1,4 +1,4 @@
-"""The same job on Ray Data, with a pipeline in each actor."""
+"""Drawing a batch on Ray Data, with a pipeline in each actor."""
 
 import importlib.util
 import json
@@ -18,7 +18,7 @@ from ortdiffusion.batch.drawing import GROUP_SIZE, Outcome, Task, draw_tasks
 from ortdiffusion.batch.jobs import image_names
 
 LOCAL = "local"
-# By our names and ONNX Runtime's. Ray counts no NPU as a GPU.
+# By our names and ONNX Runtime's, since the driver may lack the provider. An NPU is no GPU to Ray.
 _TAKES_NO_GPU = re.compile(r"(cpu|openvino(.?npu)?|qnn)(executionprovider)?", re.IGNORECASE)
 _NEEDS_GPU = re.compile(r"cuda|tensorrt|migraphx|rocm", re.IGNORECASE)
 _CORES_A_WORKER = 8
@@ -28,11 +28,11 @@ _HOME = ("HOME", "USERPROFILE")
 
 
 class RayWorker:
-    """Ray starts one again if it dies, and hands it the rows that it had."""
+    """An actor that draws rows. If it dies, Ray starts another and hands it the same rows."""
 
-    def __init__(self, opening: dict[str, Any], folder: Path, environment: dict[str, str]) -> None:
+    def __init__(self, setup: dict[str, Any], folder: Path, environment: dict[str, str]) -> None:
         os.environ.update(environment)
-        self._opening, self._folder = opening, folder
+        self._setup, self._folder = setup, folder
         self._pipeline: Pipeline | None = None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
@@ -54,7 +54,7 @@ class RayWorker:
                 yield Outcome(task.stem, None)
             else:
                 left.append(task)
-        self._pipeline = self._pipeline or Pipeline(**self._opening)
+        self._pipeline = self._pipeline or Pipeline(**self._setup)
         yield from draw_tasks(self._pipeline, left, self._folder)
 
 
@@ -77,17 +77,17 @@ def _unreachable(address: str, error: Exception) -> OrtDiffusionError:
 
 
 def draw_on_ray(
-    address: str, workers: int | None, opening: dict[str, Any], tasks: Sequence[Task], folder: Path
+    address: str, workers: int | None, setup: dict[str, Any], tasks: Sequence[Task], folder: Path
 ) -> Generator[Outcome, None, None]:
     environment = {n: os.environ[n] for n in _HOME if n in os.environ and address == LOCAL}
     with _connected(address) as ray:
-        count, resources, threads = _plan_workers(ray, workers, opening)
+        count, resources, threads = _plan_workers(ray, workers, setup)
         items = [json.dumps(task) for task in tasks]
         dataset = ray.data.from_items(items, override_num_blocks=min(len(items), _MOST_BLOCKS))
         drawn = dataset.map_batches(
             RayWorker,
-            fn_constructor_args=(opening | {"threads": threads}, folder, environment),
-            batch_size=GROUP_SIZE if opening.get("low_memory") else 1,
+            fn_constructor_args=(setup | {"threads": threads}, folder, environment),
+            batch_size=GROUP_SIZE if setup.get("low_memory") else 1,
             compute=ray.data.ActorPoolStrategy(size=min(count, len(items))),
             **resources,
         )
@@ -99,11 +99,11 @@ def draw_on_ray(
 
 
 def _plan_workers(
-    ray: Any, workers: int | None, opening: dict[str, Any]
+    ray: Any, workers: int | None, setup: dict[str, Any]
 ) -> tuple[int, dict[str, float], int | None]:
-    """How many workers, what each reserves, and its threads."""
+    """Return how many workers to start, what each reserves, and its threads."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    provider, threads = opening.get("provider", "auto"), opening.get("threads")
+    provider, threads = setup.get("provider", "auto"), setup.get("threads")
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     if gpus and not _TAKES_NO_GPU.fullmatch(provider):
         count = workers or gpus
@@ -147,7 +147,7 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def _quiet_home(home: Path) -> dict[str, str]:
-    """Even with usage reports off, Ray asks the clouds' metadata services unless it finds this."""
+    # Even with usage reports off, Ray asks the clouds' metadata services unless it finds this.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return dict.fromkeys(_HOME, str(home)) | {"PYTHONUSERBASE": site.getuserbase()}
 

@@ -1,4 +1,4 @@
-"""Drawing jobs into their files: the same in this process and in a cluster's workers."""
+"""Drawing a batch's images into their files, in this process or in a cluster's worker."""
 
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
@@ -22,8 +22,8 @@ class Outcome(NamedTuple):
 
 
 def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], folder: Path) -> Iterator[Outcome]:
-    """A fault of the model or the disk is raised, since it would fail every other row too."""
-    # Rows gain from company only where each would otherwise load every network anew.
+    """Yield each task's outcome. A fault of the model or the disk is raised: all would fail."""
+    # Grouping rows helps only where each would otherwise load every network anew.
     size = GROUP_SIZE if pipeline.low_memory else 1
     for start in range(0, len(tasks), size):
         group = tasks[start : start + size]
@@ -39,8 +39,8 @@ def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], folder: Path) -> Itera
             yield Outcome(task.stem, None)
 
 
-def draw_here(
-    opening: dict[str, Any], tasks: Sequence[Task], folder: Path
+def draw_locally(
+    setup: dict[str, Any], tasks: Sequence[Task], folder: Path
 ) -> Generator[Outcome, None, None]:
-    with Pipeline(**opening) as pipeline:
+    with Pipeline(**setup) as pipeline:
         yield from draw_tasks(pipeline, tasks, folder)

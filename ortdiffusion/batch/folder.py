@@ -1,4 +1,4 @@
-"""A batch's folder: its images, and the two lists of them."""
+"""A batch's folder: its images, results.jsonl and the contact sheet."""
 
 import json
 from collections.abc import Iterator

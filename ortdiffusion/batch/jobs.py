@@ -1,4 +1,4 @@
-"""Rows as jobs. An image's name is a hash of all that decides it, so the folder is the state."""
+"""Planning rows as jobs. An image's name hashes all that decides it, so a batch can resume."""
 
 import functools
 import hashlib

@@ -14,7 +14,7 @@ from typing import Any
 from ortdiffusion import Request, model_info
 from ortdiffusion.batch import cluster
 from ortdiffusion.batch.cells import FIELDS
-from ortdiffusion.batch.drawing import Outcome, Task, draw_here
+from ortdiffusion.batch.drawing import Outcome, Task, draw_locally
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
 from ortdiffusion.batch.jobs import LORA_TAG, Job, plan_jobs
 from ortdiffusion.batch.rows import read_rows
@@ -30,7 +30,7 @@ _MOST_TIME_ON_LISTS = 0.05
 @dataclass(frozen=True)
 class Summary:
     drawn: int  # rows
-    skipped: int  # those that an earlier run finished
+    skipped: int  # rows that an earlier run finished
     failures: dict[int, str]  # by line number
 
 
@@ -66,7 +66,7 @@ def run_batch(
     if not jobs:
         raise InputError(f"{path} holds no prompts. Write one to a line.")
 
-    draw = partial(cluster.draw_on_ray, ray, workers) if ray else draw_here
+    draw = partial(cluster.draw_on_ray, ray, workers) if ray else draw_locally
     with writing_to(folder.path), folder.locked():
         folder.restore(jobs)
         skipped = sum(map(folder.is_done, jobs))
@@ -105,7 +105,7 @@ def _draw_pending(
     tasks.sort(key=_adapters)  # a change of LoRA may reload a network
 
     def write_lists() -> float:
-        """Returns when to do so again."""
+        """Write the results and the pages, and return when to do so again."""
         start = time.monotonic()
         folder.write_lists(jobs, title)
         spent = time.monotonic() - start

@@ -26,7 +26,7 @@ class Header(NamedTuple):
 
 
 def find_header(lines: list[str]) -> Header | None:
-    """Of the first lines that name a prompt column, the one that names the most fields."""
+    """Return the line near the top that names a prompt column, and the most other fields."""
     filled = (index for index, line in enumerate(lines) if line.strip(" \t,;"))
     headers = [
         Header(index, separator, names)
@@ -41,7 +41,7 @@ def find_header(lines: list[str]) -> Header | None:
 def read_table(
     lines: list[str], header: Header, path: Path
 ) -> Iterator[tuple[int, dict[str, str] | InputError]]:
-    """Each row's line number, and its cells that aren't empty by their column's name."""
+    """Yield each row's line number, and its filled cells by their column's name."""
     names = _distinct_names(header, path)
     for line, cells in _records(lines, header):
         if isinstance(cells, InputError):
@@ -59,7 +59,7 @@ def read_table(
 
 def warn_of_near_miss(name: str) -> None:
     if near := difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=0.8):
-        log.warning("The column %r is only carried through. Did you mean %r?", name, near[0])
+        log.warning("The column %r isn't a setting. Did you mean %r?", name, near[0])
 
 
 def _fields(header: Header) -> list[str]:

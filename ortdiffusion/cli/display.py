@@ -16,9 +16,6 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
-_MOST_REMEMBERED = 1000
-
-
 @functools.cache
 def messages() -> "Console":
     from rich.console import Console
@@ -33,20 +30,17 @@ def report(label: str, message: str) -> None:
     messages().print(Text.assemble((f"{label}: ", style), _printable(message)))
 
 
-class _Messages(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._warned: set[str] = set()
+@functools.lru_cache(maxsize=1000)  # bounded, since a server runs for months
+def _warn_once(message: str) -> None:
+    report("Warning", message)
 
+
+class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
         if record.levelno < logging.WARNING:
-            messages().print(_printable(message))
-        elif message not in self._warned:  # SDXL reads a prompt up to three times
-            if len(self._warned) >= _MOST_REMEMBERED:  # a server runs for months
-                self._warned.clear()
-            self._warned.add(message)
-            report("Warning", message)
+            messages().print(_printable(record.getMessage()))
+        else:
+            _warn_once(record.getMessage())  # SDXL reads a prompt up to three times
 
 
 def start_logging() -> None:
@@ -54,19 +48,20 @@ def start_logging() -> None:
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", module="PIL")  # we refuse such images, or can use them
+    _warn_once.cache_clear()
     logger = logging.getLogger("ortdiffusion")
     logger.handlers = [_Messages()]
     logger.setLevel(logging.INFO)
 
 
 def _printable(text: str) -> str:
-    """A model's text may come from anyone, and mustn't steer the terminal."""
+    """Escape control characters. A model's text may come from anyone, and they steer terminals."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 @contextmanager
 def progress_bar(log_seconds: float = math.inf) -> Iterator[Callable[[int, int], None]]:
-    """A function that shows how many are done, of how many.
+    """Yield a function that shows how many are done, of how many.
 
     A terminal gets a bar, and a log a line every `log_seconds`.
     """

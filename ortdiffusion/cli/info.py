@@ -63,10 +63,8 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         defaults = manifest.recipe.defaults
         sampler = " ".join(filter(None, (defaults.sampler, defaults.schedule)))
         size = f"{defaults.width} x {defaults.height}"
-        yield (
-            "Defaults",
-            f"{size}, {defaults.steps} steps, guidance {defaults.guidance:g}, {sampler}",
-        )
+        steps = f"{defaults.steps} steps, guidance {defaults.guidance:g}"
+        yield "Defaults", f"{size}, {steps}, {sampler}"
     if static := manifest.static:
         size = f"{static.width} x {static.height}"
         yield "Static", f"{size}, batch {static.batch}, {static.sequence_length} tokens"

@@ -1,1 +1,1 @@
-"""Proving the installed providers on the user's machine, and describing that machine."""
+"""Checking the installed providers on the user's machine, and describing that machine."""

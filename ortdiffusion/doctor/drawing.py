@@ -69,7 +69,7 @@ def picture_file(folder: Path, check: str) -> Path:
 
 
 class _LogReader(logging.Handler):
-    """Takes the runtime's notes, and where it placed the nodes, from its log."""
+    """A handler that collects the runtime's notes, and where it placed the nodes."""
 
     def __init__(self, findings: Findings) -> None:
         super().__init__()

@@ -37,7 +37,7 @@ class Verdict:
 
 
 def judge(name: str, scratch: Path, seconds: float) -> Verdict:
-    """The reference must have been judged first, in the same `scratch` folder."""
+    """Run a provider's checks. The CPU's must have run first, in the same `scratch` folder."""
     folder = scratch / name
     status, printed = _draw_in_subprocess(name, folder, seconds)
     findings = Findings.read(folder)
@@ -131,6 +131,6 @@ def _ending(status: int | None, printed: str, seconds: float) -> str:
 
 
 def _last_lines(printed: str) -> list[str]:
-    """Without colours, times and the watchdog's list of threads."""
+    """Return the end of the output, without colours, times and the watchdog's list of threads."""
     plain = _DECORATION.sub("", printed.partition(_TIMED_OUT)[0])
     return list(dict.fromkeys(filter(None, map(str.strip, plain.splitlines()))))[-_LAST_LINES:]

@@ -12,7 +12,7 @@ from ortdiffusion.export.measure.fp16_peaks import measuring_parts
 from ortdiffusion.export.measure.saved_inputs import helper_parts
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.runtime.model.memory_fit import loaded_bytes, precision_that_fits
-from ortdiffusion.runtime.providers.memory import free_memory
+from ortdiffusion.runtime.providers.resources import free_memory
 from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
 
 _HOST = PROVIDERS["cpu"]

@@ -1,4 +1,4 @@
-"""What a request passes before it is read: the key, room in the queue, and its size."""
+"""The checks before a request is read: its key, its size, and a free place in the queue."""
 
 import asyncio
 import hmac
@@ -15,7 +15,7 @@ _UPLOAD_SECONDS = 120
 
 
 class Admission:
-    """ASGI middleware. It also cancels the handler of a client that has left."""
+    """ASGI middleware that admits requests, and cancels the handler of a client that has left."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, places: int) -> None:
         self._app, self._key, self._free = app, api_key, places
@@ -85,7 +85,7 @@ class Admission:
 
 
 async def _read_body(receive: Receive) -> bytes | None:
-    """None if the client has left."""
+    """Return the request's body, or None if the client has left."""
     body = bytearray()
     try:
         async with asyncio.timeout(_UPLOAD_SECONDS):

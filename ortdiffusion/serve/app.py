@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes of OpenAI's image API."""
 
 import dataclasses
 import itertools
@@ -39,7 +39,10 @@ def create_app(
     queue: int = 16,
     max_pixels: int | None = None,
 ) -> fastapi.FastAPI:
-    """`queue` requests may wait. `max_pixels` is by default four times the model's own area."""
+    """Return an ASGI app that serves OpenAI's image API.
+
+    `queue` requests may wait. `max_pixels` is by default four times the model's own area.
+    """
     info = pipeline.info
     if max_pixels is None:
         max_pixels = max(4 * info.width * info.height, _LEAST_MAX_PIXELS)

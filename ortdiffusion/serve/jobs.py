@@ -1,4 +1,4 @@
-"""Drawing one call's images in its turn, off the event loop."""
+"""Drawing each call's images in order of arrival, off the event loop."""
 
 import asyncio
 import base64
@@ -24,7 +24,7 @@ class Picture(NamedTuple):
 
 
 class JobQueue:
-    """One call at a time: taking turns by the step would only make all of them late."""
+    """Draws one call at a time, since alternating their steps would only make all of them late."""
 
     def __init__(self, pipeline: Pipeline, max_pixels: int) -> None:
         self._pipeline, self._max_pixels, self._lock = pipeline, max_pixels, asyncio.Lock()
@@ -32,7 +32,7 @@ class JobQueue:
     async def start(
         self, call: Call, request: Request, cleanup: ExitStack
     ) -> AsyncIterator[Picture]:
-        """Returns once the request has its turn and is found good. `cleanup` cancels it."""
+        """Return the images to come, once the request is checked and starts. `cleanup` stops it."""
         self._check_size(request)
         # Unbounded, so that a client who reads slowly holds up no other. None marks each end.
         events: asyncio.Queue[Picture | Exception | None] = asyncio.Queue()

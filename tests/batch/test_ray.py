@@ -9,6 +9,7 @@ import pytest
 
 from ortdiffusion.batch import cluster
 from ortdiffusion.errors import SetupError
+from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.paths import snapshot
 from tests.support.processes import QUICK, results, start_batch, wait_for_images
 
@@ -67,6 +68,17 @@ def test_how_a_cluster_is_shared_out(workers, opening, expected):
 def test_workers_that_could_never_start_are_refused(workers, provider):
     with pytest.raises(SetupError, match="Ray has"):
         cluster._plan_workers(Cluster({"CPU": 2}), workers, {"provider": provider})
+
+
+@pytest.mark.parametrize("row", PROVIDERS.values(), ids=PROVIDERS)
+def test_which_providers_take_a_gpu_agrees_with_their_table(row):
+    takes_gpu = row.is_gpu and row.name not in ("openvino-npu", "qnn")  # those two are NPUs
+    _, reserved, _ = cluster._plan_workers(Cluster({"CPU": 8, "GPU": 1}), 1, {"provider": row.name})
+    assert ("num_gpus" in reserved) == takes_gpu
+    if row.is_nvidia:
+        for name in (row.name, row.ort_name):
+            with pytest.raises(SetupError, match="no GPU"):
+                cluster._plan_workers(Cluster({"CPU": 8}), 1, {"provider": name})
 
 
 def test_flags_that_cannot_work(cli):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
+from ortdiffusion.cli import images
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.results import images
 
 CPU = ("--provider", "cpu")
 

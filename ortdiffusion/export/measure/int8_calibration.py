@@ -19,7 +19,7 @@ from ortdiffusion.export.reference.diffusers_pipeline import (
 from ortdiffusion.export.reference.examples import PROMPTS, example_request
 from ortdiffusion.manifest import GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.providers.memory import release_memory
+from ortdiffusion.runtime.providers.resources import release_memory
 
 log = logging.getLogger(__name__)
 

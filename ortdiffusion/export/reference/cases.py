@@ -19,7 +19,7 @@ from ortdiffusion.export.reference.examples import example_inputs
 from ortdiffusion.export.reference.weight_noise import weight_noise
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array, Tensors
-from ortdiffusion.runtime.providers.memory import release_memory
+from ortdiffusion.runtime.providers.resources import release_memory
 
 _CASE_GUIDANCE = 2.0
 

@@ -17,8 +17,7 @@ from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import Pipeline, Request
 from ortdiffusion.runtime.catalog import read_manifest
 from ortdiffusion.runtime.metrics import psnr
-from ortdiffusion.runtime.providers.host import free_host_memory
-from ortdiffusion.runtime.providers.memory import release_memory
+from ortdiffusion.runtime.providers.resources import free_host_memory, release_memory
 
 log = logging.getLogger(__name__)
 

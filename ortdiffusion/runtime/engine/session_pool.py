@@ -23,8 +23,7 @@ from ortdiffusion.runtime.engine.session_options import Overrides, SessionFactor
 from ortdiffusion.runtime.engine.sessions import Session
 from ortdiffusion.runtime.engine.static_shapes import StaticSessions
 from ortdiffusion.runtime.engine.worker import Cancellation
-from ortdiffusion.runtime.providers.host import usable_threads
-from ortdiffusion.runtime.providers.memory import release_memory, trim_heap
+from ortdiffusion.runtime.providers.resources import release_memory, trim_heap, usable_threads
 from ortdiffusion.runtime.providers.table import Provider
 
 log = logging.getLogger(__name__)

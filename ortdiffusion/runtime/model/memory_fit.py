@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from ortdiffusion.errors import OutOfMemoryError, size_text
 from ortdiffusion.manifest import PRECISIONS, Part
 from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.providers.memory import MEMORY_VARIABLE, free_memory
+from ortdiffusion.runtime.providers.resources import MEMORY_VARIABLE, free_memory
 from ortdiffusion.runtime.providers.table import Provider
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Images and masks as people have them."""
+"""Reading input images and masks, in any common format and colour mode."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ _NEARLY_WHITE = 240
 
 
 def open_image(source: ImageLike) -> Image.Image:
-    """Loaded and upright. One that is too large is refused from its header."""
+    """Return the image, loaded and upright. One that is too large is refused from its header."""
     try:
         with contextlib.ExitStack() as files:
             if isinstance(source, Image.Image):
@@ -37,7 +37,7 @@ def open_image(source: ImageLike) -> Image.Image:
 
 
 def read_picture(source: ImageLike) -> Image.Image:
-    """As RGB, on white where it is transparent."""
+    """Return the image in RGB, on white where it is transparent."""
     if (image := open_image(source)).mode == "RGB" and not image.has_transparency_data:
         return image
     image, picture = _as_rgba(image), Image.new("RGB", image.size, "white")
@@ -46,7 +46,7 @@ def read_picture(source: ImageLike) -> Image.Image:
 
 
 def read_mask(source: ImageLike) -> Image.Image:
-    """255 is repainted: what is white, or a transparent hole, or white strokes on transparency."""
+    """Return 255 where to repaint: white, a transparent hole, or white strokes on transparency."""
     image = _as_rgba(open_image(source))
     grey, alpha = image.convert("L"), image.getchannel("A")
     opacity = np.asarray(alpha)

@@ -36,6 +36,7 @@ _WHOLE_RANGES = {
     "count": (1, 1000),
     "clip_skip": (1, MAX_CLIP_SKIP),
 }
+_NUMBER_LIMITS = {"guidance": MAX_GUIDANCE, "refiner_start": 1, "guidance_end": 1, "strength": 1}
 # The metadata of each field that can name a file. Records, batches and the server go by it.
 # "file" says what the file holds. A field that takes several has "as_list", which checks them, and
 # one whose files can be found by name has "folder", their place in the models' folder.
@@ -80,14 +81,8 @@ class Request:
             if value is not None or name == "count":
                 check_whole(name, value, low, high)
                 object.__setattr__(self, name, int(value))  # numpy's integers aren't JSON
-        for name, high in (
-            ("guidance", MAX_GUIDANCE),
-            ("refiner_start", 1),
-            ("guidance_end", 1),
-            ("strength", 1),
-        ):
-            value = getattr(self, name)
-            if value is not None:
+        for name, high in _NUMBER_LIMITS.items():
+            if (value := getattr(self, name)) is not None:
                 if not isinstance(value, numbers.Real) or not 0 <= float(value) <= high:
                     raise InputError(f"{name} must be a number from 0 to {high}, not {value!r}.")
                 object.__setattr__(self, name, float(value))

@@ -1,4 +1,4 @@
-"""Pixels to images, and images to files."""
+"""Turning pixels into images, and saving them."""
 
 import io
 import itertools
@@ -24,7 +24,7 @@ def to_image(pixels: Array) -> Image.Image:
 
 
 def contact_sheet(images: list[Image.Image]) -> Image.Image:
-    """As near to a square as they go, and shrunk if that would be larger than any image."""
+    """Return the images in a nearly square grid, shrunk if it would pass the largest size."""
     columns = math.ceil(math.sqrt(len(images)))
     shrink = math.ceil(columns * max(images[0].size) / MAX_SIDE)
     width, height = (math.ceil(side / shrink) for side in images[0].size)
@@ -52,7 +52,7 @@ def encoded(image: Image.Image, suffix: str, record: Record | None) -> bytes:
 
 
 def save_image(image: Image.Image, path: Path, record: Record | None = None) -> None:
-    """The file is whole or absent, whatever happens."""
+    """Write an image so that its file is whole or absent, whatever happens."""
     check_image_path(path)
     with writing_to(path), written_whole(path) as file:
         file.write(encoded(image, path.suffix, record))

@@ -72,7 +72,7 @@ def write_parameters(record: Record) -> str:
 
 
 def read_parameters(text: str) -> Record:
-    """Raises only if a prompt is one that no request can hold."""
+    """Return the record in this text. Raise only for a prompt that no request can hold."""
     *lines, last = (line.strip() for line in text.strip().split("\n"))
     settings = {key: _unquoted(value.strip()) for key, value in _SETTING.findall(last) if key}
     if len(settings) < _LEAST_SETTINGS:
@@ -95,7 +95,7 @@ def read_parameters(text: str) -> Record:
 
 
 def _prompt_text(prompt: str, is_weighted: bool) -> str:
-    """CLIP ignores letter case, and in lower case the label can't pass for the real one."""
+    # CLIP ignores letter case, and in lower case the label can't pass for the real one.
     prompt = prompt.replace(_NEGATIVE, _NEGATIVE.lower()).replace("\0", " ")
     return prompt if is_weighted else escape(prompt)
 

@@ -1,6 +1,8 @@
-"""The cores and the memory that this process may use, within its cgroup's limits."""
+"""The cores and the memory that this process may use, and handing memory back to the system."""
 
 import contextlib
+import ctypes
+import gc
 import math
 import os
 import re
@@ -9,6 +11,10 @@ from pathlib import Path
 
 import psutil
 
+from ortdiffusion.errors import InputError
+from ortdiffusion.runtime.providers.table import Provider
+
+MEMORY_VARIABLE = "ORTDIFFUSION_MEMORY_GB"  # takes the place of what is measured
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_GROUPS = Path("/proc/self/cgroup")
 
@@ -28,6 +34,22 @@ def usable_threads() -> int | None:
     return threads if threads < cores else None
 
 
+def free_memory(provider: Provider, with_swap: bool = False, card: int = 0) -> int | None:
+    """Return the free bytes where this provider keeps weights, or None if that is unknown.
+
+    Only NVIDIA cards can be asked. Others count as sharing the host's memory, and a graph that
+    then doesn't fit is retried alone.
+    """
+    if stated := os.environ.get(MEMORY_VARIABLE):
+        try:
+            return max(round(float(stated) * 1e9), 0)
+        except (ValueError, OverflowError):
+            raise InputError(
+                f"{MEMORY_VARIABLE} is {stated!r}. Set it to a number of gigabytes, such as 16."
+            ) from None
+    return _free_on_nvidia_card(card) if provider.is_nvidia else free_host_memory(with_swap)
+
+
 def free_host_memory(with_swap: bool = False) -> int:
     memory = psutil.virtual_memory()
     if psutil.MACOS:  # it compresses freely, and its swap grows on demand: leave it a quarter
@@ -41,6 +63,18 @@ def free_host_memory(with_swap: bool = False) -> int:
             used = re.search(r"^(?:anon|total_rss) (\d+)", text, re.MULTILINE)  # without caches
             amounts.append(int(limit[0]) - int(used[1] if used else 0))
     return min(amounts)
+
+
+def release_memory() -> None:
+    gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system: glibc would keep it for this process."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _read_cgroups(controller: str, *files: str) -> list[str]:
@@ -60,3 +94,25 @@ def _read(path: Path) -> str:
         return path.read_text(errors="replace")
     except OSError:
         return ""
+
+
+def _free_on_nvidia_card(card: int) -> int | None:
+    """Ask the driver, which numbers cards as ONNX Runtime does. nvidia-smi has its own order."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    # Each call returns an error's number, or 0.
+    if (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), card)
+        or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    ):
+        return None
+    driver.cuCtxPushCurrent_v2(context)
+    error = driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+    driver.cuDevicePrimaryCtxRelease_v2(device)
+    return None if error else free.value
