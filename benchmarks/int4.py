@@ -12,8 +12,8 @@ import transformers
 from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.layers.matmul import Module, Parameters
 from ortdiffusion.export.precision.matmul.integers import BlockMatmul
+from ortdiffusion.export.reference.cases import weight_noise
 from ortdiffusion.export.reference.examples import PROMPTS
-from ortdiffusion.export.reference.weight_noise import weight_noise
 
 
 def round_weights(model: Module, layers: list[str]) -> None:

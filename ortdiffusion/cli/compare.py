@@ -28,14 +28,14 @@ def compare(
 ) -> None:
     """Draw one seed with an export and with diffusers, side by side."""
     from ortdiffusion import Request
-    from ortdiffusion.export import export_model, libraries
+    from ortdiffusion.export import export_model, require_libraries
     from ortdiffusion.runtime.catalog import is_export, locate
     from ortdiffusion.runtime.results.images import check_image_path, save_as_new_png, save_image
 
     request = Request(prompt, **flags.request_options(given), weighting=False)
     provider = given["provider"]
     check_image_path(output or _SAMPLES / "comparison.png")
-    libraries.require()
+    require_libraries()
     from ortdiffusion.export.job import default_destination
     from ortdiffusion.export.sources.source import open_source
     from ortdiffusion.export.validation import comparison

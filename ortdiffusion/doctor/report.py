@@ -15,7 +15,7 @@ from ortdiffusion import __version__
 from ortdiffusion.doctor.drawing import CHECKS
 from ortdiffusion.doctor.verdicts import NOT_STARTED, REFERENCE, WORKS, Verdict, judge
 from ortdiffusion.errors import install_command, size_text
-from ortdiffusion.export.libraries import LIBRARIES
+from ortdiffusion.export import LIBRARIES
 from ortdiffusion.runtime import catalog
 from ortdiffusion.runtime.providers import selection
 from ortdiffusion.runtime.providers.resources import free_host_memory, usable_threads

@@ -1,14 +1,17 @@
 """Turning diffusers models into export folders. Needs the [export] extra."""
 
 import dataclasses
+import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.errors import check_choice
-from ortdiffusion.export.libraries import require
+from ortdiffusion.errors import SetupError, check_choice, install_command
 from ortdiffusion.export.options import ExportOptions, PathLike
 
 __all__ = ["export_model", "merge_graphs"]
+
+LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "onnx", "onnxslim", "gguf")
 
 
 def export_model(source: PathLike, output: PathLike | None = None, **options: Any) -> Path:
@@ -20,7 +23,7 @@ def export_model(source: PathLike, output: PathLike | None = None, **options: An
     for name in options:
         check_choice("option", name, [field.name for field in dataclasses.fields(ExportOptions)])
     checked = ExportOptions(**options)
-    require()
+    require_libraries()
     from ortdiffusion.export.job import run_export
 
     return run_export(source, output, checked)
@@ -28,7 +31,12 @@ def export_model(source: PathLike, output: PathLike | None = None, **options: An
 
 def merge_graphs(first: PathLike, second: PathLike, output: PathLike, force: bool = False) -> Path:
     """Join two ONNX models under an `If` on a boolean input, `use_first`."""
-    require(["onnx"])
+    require_libraries(["onnx"])
     from ortdiffusion.export.merge import merge
 
     return merge(Path(first), Path(second), Path(output), force)
+
+
+def require_libraries(packages: Iterable[str] = LIBRARIES) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        raise SetupError(f"This needs {', '.join(missing)}. Run {install_command('export')}.")

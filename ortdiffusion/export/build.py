@@ -1,8 +1,6 @@
-"""An export from start to finish: plan, write, prove, publish."""
+"""An export from start to finish: plan, write, validate, publish."""
 
-import dataclasses
 import logging
-from functools import partial
 from pathlib import Path
 
 from ortdiffusion.export.families.contents import read_contents
@@ -13,15 +11,12 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.output import replacement
 from ortdiffusion.export.output.parts import record_files, write_part
 from ortdiffusion.export.output.staging import Staging
-from ortdiffusion.export.plan import Plan, make_plan
-from ortdiffusion.export.reference.quiet import quiet_libraries
+from ortdiffusion.export.plan import make_plan
+from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
 from ortdiffusion.export.resources import check_resources, parts_read
 from ortdiffusion.export.sources.source import Source
-from ortdiffusion.export.validation.alterations import report_alterations
-from ortdiffusion.export.validation.int8_check import rewrite_part, write_checked
+from ortdiffusion.export.validation.int8_check import Int8Writer
 from ortdiffusion.export.validation.validate import validate
-from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, Manifest, Validation
-from ortdiffusion.runtime.catalog import is_export
 from ortdiffusion.runtime.providers.table import Provider
 
 log = logging.getLogger(__name__)
@@ -34,61 +29,35 @@ def build_export(
     with quiet_libraries():
         contents = read_contents(source, options, options.plain_precision(provider), scratch)
         plan = make_plan(source, contents, options, provider)
-        existing = _export_to_update(plan, staging.destination)
+        existing = replacement.export_to_update(plan, staging.destination)
         able = replacement.providers_with(plan, existing) if existing else plan.providers
         provider = options.provider_among(able, provider)
-        saved_inputs.check_side_files(plan, staging.destination)
+        saved_inputs.check_saved_paths(plan, staging.destination)
         check_resources(plan, folder, provider)
         for part in parts_read(plan):
             contents.networks[part].check_weights()
 
-        selections = calibrate(plan)
+        int8 = Int8Writer(plan, calibrate(plan), folder, scratch)
         peaks = measure_peaks(plan, scratch)
         parts = {}
         for part in plan.parts:
             log.info("Writing %s (%s)", part, plan.precision_of(part))
-            if part in selections:
-                parts[part] = write_checked(plan, selections[part], folder, scratch)
+            if part in int8.selections:
+                parts[part] = int8.write(part)
             else:
                 parts[part] = write_part(plan, part, folder, peaks.get(part, {}))
         manifest = plan.manifest({})
         if existing:
-            manifest = replacement.adopt(plan, existing, staging.destination, folder, parts)
-        manifest = record_files(manifest, folder, parts)
-        manifest.write(folder)
+            manifest = replacement.keep_others(plan, existing, staging.destination, folder)
+        record_files(manifest, folder, parts).write(folder)
 
         if options.validate != "none":
-            mend = partial(rewrite_part, plan, selections, folder, scratch)
-            validation = validate(plan, manifest, folder, scratch, provider.name, mend)
-            manifest = _with_validation(plan, validation, existing, folder)
-            manifest.write(folder)
+            validate(plan, existing, folder, scratch, provider.name, int8.rewrite)
         recorded = None
         if options.save_calibration:
-            recorded = saved_inputs.record_inputs(plan, manifest, folder, scratch, provider.name)
+            recorded = saved_inputs.record_inputs(plan, folder, scratch, provider.name)
         staging.publish()
         if recorded and options.save_calibration:
             saved_inputs.deliver_inputs(recorded, Path(options.save_calibration))
         if options.save_parameters:
             saved_inputs.save_parameters(plan, Path(options.save_parameters))
-
-
-def _export_to_update(plan: Plan, destination: Path) -> Manifest | None:
-    if plan.options.only is None or not is_export(destination):
-        return None
-    existing = Manifest.read(destination)
-    replacement.check_fits(plan, existing)
-    return existing
-
-
-def _with_validation(
-    plan: Plan, validation: Validation, existing: Manifest | None, folder: Path
-) -> Manifest:
-    manifest = Manifest.read(folder)  # validation may have had a part written again
-    validation = dataclasses.replace(validation, alterations=report_alterations(plan, existing))
-    if existing and existing.validation:
-        errors = existing.validation.graph_errors | validation.graph_errors
-        validation = dataclasses.replace(validation, graph_errors=errors)
-    files = dict(manifest.files)
-    if validation.image:
-        files[VALIDATION_IMAGE] = FileRecord.of(folder / VALIDATION_IMAGE)
-    return dataclasses.replace(manifest, validation=validation, files=files)

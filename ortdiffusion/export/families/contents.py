@@ -44,6 +44,7 @@ class Contents:
     scheduler: SchedulerChoice | None = None
     recipe: Recipe | None = None
     notes: dict[str, Any] = field(default_factory=dict)
+    scaled_latents: bool = False  # see `manifest.Part`
 
     @property
     def denoiser(self) -> Denoiser | None:
@@ -57,6 +58,9 @@ class Contents:
     def sequence_length(self) -> int:
         """The prompt length that a static export has by default."""
         return min(filter(None, (each.usual_tokens for each in self.networks.values())), default=77)
+
+    def are_text_encoders(self, parts: list[str]) -> bool:
+        return all(self.networks[part].role == "prompt" for part in parts)
 
 
 def read_contents(
@@ -77,9 +81,8 @@ def read_contents(
     if wants_vae and (name := options.vae or preset_vae):
         log.info("VAE: %s", name)
         vae = open_vae(name, own_vae, family, scratch, options.offline)
-    denoiser = family.denoiser
-    networks: dict[str, Network] = {**family.text_encoders, denoiser.part: denoiser}
-    networks |= {part: half(vae) for part, half in family.vae.items()}
+    denoiser, halves = family.denoiser, {part: half(vae) for part, half in family.vae.items()}
+    networks: dict[str, Network] = {**family.text_encoders, denoiser.part: denoiser, **halves}
     if options.only and options.only not in networks:
         raise InputError(f"{source.label} has no {options.only}. It has: {', '.join(networks)}.")
     exported = [networks[options.only]] if options.only else networks.values()
@@ -102,6 +105,7 @@ def read_contents(
         _warn_if_few_step(source.label, stated, notes, family.default_steps)
     is_inpainting = denoiser.channels != own_vae.channels
     contents = Contents(networks, own_vae.downscale, size, family, scheduler, notes=notes)
+    contents.scaled_latents = halves[VAE_DECODER].is_tiny
     contents.recipe = Recipe(
         needs=[part for part in networks if part != VAE_ENCODER or is_inpainting],
         is_refiner=family.is_refiner,

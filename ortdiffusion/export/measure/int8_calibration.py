@@ -1,8 +1,7 @@
 """Real steps on the user's weights: some to find the layers' ranges, and others to judge them."""
 
 import logging
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import diffusers
 import numpy as np
@@ -10,18 +9,20 @@ import torch
 
 from ortdiffusion.export.measure.int8_selection import Selection
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.export.reference.cases import Case
+from ortdiffusion.export.reference.cases import Case, reference_outputs
 from ortdiffusion.export.reference.diffusers_pipeline import (
     decoder_input,
     reference_embeddings,
     reference_latents,
 )
 from ortdiffusion.export.reference.examples import PROMPTS, example_request
-from ortdiffusion.manifest import GRAPH_FILE
+from ortdiffusion.manifest import GRAPH_FILE, VAE_DECODER
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.providers.resources import release_memory
 
 log = logging.getLogger(__name__)
+
+_Latents: TypeAlias = list[torch.Tensor]
 
 
 class _HeldOut(NamedTuple):
@@ -54,18 +55,18 @@ def calibrate(plan: Plan) -> dict[str, Selection]:
     if not parts:
         return {}
     log.info("Calibrating int8 on real steps")
+    assert plan.contents.denoiser is not None
+    denoiser = plan.contents.denoiser.part  # whose runs give the decoder its inputs too
     with torch.no_grad():
-        unet = Selection("unet", networks["unet"], kept="conv_in")
-        watched, held_out = _calibrate_unet(plan, unet)
-        selections = {"unet": unet} if "unet" in parts else {}
-        if "vae_decoder" in parts:
-            decoder = selections["vae_decoder"] = Selection("vae_decoder", networks["vae_decoder"])
-            _calibrate_decoder(plan, decoder, watched, held_out)
+        selections = {part: Selection(part, networks[part]) for part in {denoiser, *parts}}
+        watched, held_out = _calibrate_denoiser(plan, selections[denoiser])
+        if VAE_DECODER in parts:
+            _calibrate_decoder(plan, selections[VAE_DECODER], watched, held_out)
     release_memory()
-    return selections
+    return {part: selections[part] for part in parts}
 
 
-def _calibrate_unet(plan: Plan, unet: Selection) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> tuple[_Latents, _Latents]:
     """Return the final latents of the watched runs, and of the held-out ones."""
     assert plan.contents.recipe
     base = example_request(plan.contents.recipe, plan.static, quick=False)
@@ -74,27 +75,28 @@ def _calibrate_unet(plan: Plan, unet: Selection) -> tuple[list[torch.Tensor], li
     requests = [request | {"seed": seed} for seed, request in enumerate(requests, 1)]
     embeddings = reference_embeddings(plan, requests)
     release_memory()
+    (output,) = plan.graph(denoiser.part).outputs
 
     def draw(number: int, spacing: str, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
         outputs: list[Array] = []
-        with unet.module.register_forward_hook(lambda _, x, y: outputs.append(y[0].numpy())):
+        with denoiser.module.register_forward_hook(lambda _, x, y: outputs.append(y[0].numpy())):
             given = (requests[number], embeddings[number], _scheduler(plan, spacing), known)
-            latents, calls = reference_latents(plan, unet.module, *given)
+            latents, calls = reference_latents(plan, denoiser.module, *given)
         pairs = zip(calls, outputs, strict=True)
-        return latents, [Case("unet", GRAPH_FILE, x, {"out_sample": y}) for x, y in pairs]
+        return latents, [Case(denoiser.part, GRAPH_FILE, x, {output: y}) for x, y in pairs]
 
-    watched: list[torch.Tensor] = []
+    watched: _Latents = []
     calls = []
-    with unet.watch.running():
+    with denoiser.watch.running():
         for number, spacing in enumerate(_SPACINGS):
             latents, cases = draw(number, spacing, watched[-1] if watched else None)
             watched.append(latents)
             calls += [case.inputs for case in cases]
-    if "unet" in plan.parts_needing("calibration"):
+    if denoiser.part in plan.parts_needing("calibration"):
         picked = [calls[n] for n in np.linspace(0, len(calls) - 1, _PROBE_ROWS).astype(int)]
-        unet.choose({name: np.stack([call[name][-1] for call in picked]) for name in calls[0]})
+        denoiser.choose({name: np.stack([call[name][-1] for call in picked]) for name in calls[0]})
     runs = [draw(number, "linspace", None) for number in range(len(watched), len(requests))]
-    unet.held_out = [cases for _, cases in runs]
+    denoiser.held_out = [cases for _, cases in runs]
     return watched, [latents for latents, _ in runs]
 
 
@@ -119,25 +121,26 @@ def _scheduler(plan: Plan, spacing: str) -> Any:
     assert choice
     if choice.sampler == "lcm":  # which knows only its own timesteps
         return choice.stock
-    euler: Callable[..., Any] = diffusers.EulerDiscreteScheduler.from_config
+    euler = diffusers.EulerDiscreteScheduler.from_config
     plain = {"use_karras_sigmas": False, "use_exponential_sigmas": False}
     return euler(choice.stock.config, timestep_spacing=spacing, **plain)
 
 
 def _calibrate_decoder(
-    plan: Plan, decoder: Selection, watched: list[torch.Tensor], held_out: list[torch.Tensor]
+    plan: Plan, decoder: Selection, watched: _Latents, held_out: _Latents
 ) -> None:
     generator = torch.Generator().manual_seed(0)
 
-    def decoded(latents: list[torch.Tensor]) -> list[Case]:
+    def decoded(latents: _Latents) -> list[Case]:
         *soft, last = latents
         noise = torch.randn(last.shape, generator=generator)
         textured = last / last.std().clamp(min=1e-6) + noise * _DETAIL
         return [case(decoder_input(plan, each)) for each in (*soft, textured)]
 
     def case(latents: torch.Tensor) -> Case:
-        expected = {"sample": decoder.module.decode(latents).sample.numpy()}
-        return Case("vae_decoder", GRAPH_FILE, {"latent_sample": latents.numpy()}, expected)
+        inputs = {"latent_sample": latents.numpy()}
+        outputs = reference_outputs(decoder.network, decoder.module, inputs)
+        return Case(VAE_DECODER, GRAPH_FILE, inputs, outputs)
 
     with decoder.watch.running():
         rows = [each.inputs["latent_sample"] for each in decoded(watched)]

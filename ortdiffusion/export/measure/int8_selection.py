@@ -1,14 +1,19 @@
-"""Choosing the layers of a network that become int8, and taking the worst of them back."""
+"""Choosing the layers of a network that become int8, and moving the worst back to fp32."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 import torch
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from ortdiffusion.errors import ExportError
-from ortdiffusion.export.measure.int8_sensitivity import squared_errors
+from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.streaming import load_module
 from ortdiffusion.export.precision.int8.calibrated import Scheme
-from ortdiffusion.export.precision.int8.rounding import candidates
-from ortdiffusion.export.precision.int8.statistics import Watch
+from ortdiffusion.export.precision.int8.rounding import Kind, candidates, round_layer
+from ortdiffusion.export.precision.int8.statistics import Ranges, Watch, channels_last
 from ortdiffusion.export.reference.cases import Case
 from ortdiffusion.runtime.arrays import Tensors
 
@@ -20,8 +25,10 @@ _PROBE_SIDES = {"sample": 32, "latent_sample": 16}
 class Selection:
     """A network whose weights stream from the checkpoint, and its layers that are to be int8."""
 
-    def __init__(self, part: str, network: Network, kept: str | None = None) -> None:
-        self.part, self._network = part, network
+    def __init__(self, part: str, network: Network) -> None:
+        self.part, self.network = part, network
+        first_layer = next(iter(network.shapes())).rpartition(".")[0]
+        kept = first_layer if network.role == "step" else None
         self.module = load_module(network.make_skeleton, network.read, streams=True, kept=kept)
         self._kinds = candidates(network.skeleton, network.foreign_prefixes)
         self._candidates = len(self._kinds)
@@ -69,13 +76,53 @@ class Selection:
             tensors[name] = tensors[name][..., :side, :side].clone().requires_grad_()
 
         def run() -> torch.Tensor:
-            (output,) = self._network.run_reference(self.module, tensors).values()
+            (output,) = self.network.run_reference(self.module, tensors).values()
             return output
 
-        errors = squared_errors(self.module, run, self._kinds, self.watch.ranges)
+        errors = _estimate_errors(self.module, run, self._kinds, self.watch.ranges)
         if not all(each.isfinite().all() for each in errors.values()):
             raise ExportError(
                 f"The {self.part} gives NaN or infinite values in torch, so the checkpoint itself "
                 "is broken. Get it again."
             )
         return errors
+
+
+def _estimate_errors(
+    root: Module, run: Callable[[], torch.Tensor], kinds: dict[str, Kind], ranges: dict[str, Ranges]
+) -> dict[str, torch.Tensor]:
+    """Return each layer's squared error, relative to each row of the output of `run`.
+
+    For a random direction `v`, the expected square of `v . output_error` is that error's squared
+    length. To first order it is the gradient at a layer's output times the layer's own error, so
+    one backward pass gives them all, if the input of `run` wants a gradient. The layers' errors
+    are independent, so their squares add up.
+    """
+    errors: dict[str, torch.Tensor] = {}
+
+    def on_forward(name: str, module: Module, inputs: tuple[torch.Tensor], y: torch.Tensor) -> None:
+        if name in errors:  # the backward pass runs each block again
+            return
+        with torch.no_grad():
+            rounded = round_layer(kinds[name], module.weight, module.bias, ranges[name])
+            own = rounded.simulate(channels_last(module, inputs[0])) - channels_last(module, y)
+        errors[name] = torch.zeros(len(y))
+        y.register_hook(partial(on_backward, name, module, [own.bfloat16()]))
+
+    def on_backward(
+        name: str, module: Module, own: list[torch.Tensor], gradient: torch.Tensor
+    ) -> None:
+        # Channels are rounded apart, but one channel's errors may add up across the picture.
+        effects = (channels_last(module, gradient) * own.pop()).flatten(1, -2).sum(1)
+        errors[name] = effects.square().sum(1)
+
+    root.enable_gradient_checkpointing()  # so that only one block's weights are held
+    with ExitStack() as hooks, torch.enable_grad(), set_checkpoint_early_stop(False):
+        for name in kinds:
+            module, hook = root.get_submodule(name), partial(on_forward, name)
+            hooks.enter_context(module.register_forward_hook(hook, prepend=True))
+        output = run()
+        lengths = output.detach().flatten(1).norm(dim=1).clamp(min=1e-20)[:, None, None, None]
+        direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+        output.backward(direction / lengths)
+    return errors

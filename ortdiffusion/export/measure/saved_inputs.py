@@ -17,7 +17,7 @@ from ortdiffusion.export.reference.examples import PROMPTS
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.files import check_writable, written_whole
 from ortdiffusion.manifest import MANIFEST_FILE, Manifest
-from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime import Request
 from ortdiffusion.texts import read_lines
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def calibration_prompts(options: ExportOptions) -> list[str]:
     return prompts
 
 
-def check_side_files(plan: Plan, destination: Path) -> None:
+def check_saved_paths(plan: Plan, destination: Path) -> None:
     options = plan.options
     for given in (options.save_calibration, options.save_parameters):
         if given is not None:
@@ -53,7 +53,7 @@ def check_side_files(plan: Plan, destination: Path) -> None:
                 f"{options.save_calibration} already has {part} inputs. "
                 "Use --force or another folder."
             )
-    if plan.contents.recipe is None and not _encodes_only(plan):
+    if plan.contents.recipe is None and not plan.contents.are_text_encoders(plan.parts):
         raise InputError(
             f"--save-calibration needs real steps, and {plan.source.label} can't draw by itself. "
             "Export the part from a whole model, with --vae or --checkpoint for your weights."
@@ -63,35 +63,28 @@ def check_side_files(plan: Plan, destination: Path) -> None:
 
 
 def helper_parts(plan: Plan) -> list[str]:
-    """The parts that a calibration run needs besides those being exported."""
-    if plan.contents.recipe is None or _encodes_only(plan) or not plan.options.save_calibration:
+    """Return the parts that recording inputs needs, besides those being exported."""
+    recipe = plan.contents.recipe if plan.options.save_calibration else None
+    if recipe is None or plan.contents.are_text_encoders(plan.parts):
         return []
-    return [part for part in plan.contents.recipe.needs if part not in plan.parts]
+    return [part for part in recipe.needs if part not in plan.parts]
 
 
-def record_inputs(
-    plan: Plan, manifest: Manifest, folder: Path, scratch: Path, provider: str
-) -> Path:
+def record_inputs(plan: Plan, folder: Path, scratch: Path, provider: str) -> Path:
     """Run the export's own graphs, so that the inputs have exactly their shapes and types."""
-    log.info("Recording calibration inputs")
-    cast, recorded = scratch / "whole", scratch / "calibration"
-    link_files(folder, cast, skip={MANIFEST_FILE})
+    log.info("Recording inputs for --save-calibration")
+    complete, recorded = scratch / "complete", scratch / "recorded"
+    link_files(folder, complete, skip={MANIFEST_FILE})
+    manifest = Manifest.read(folder)
     missing = [part for part in helper_parts(plan) if part not in manifest.parts]
-    helpers = {part: write_part(plan.for_measuring(), part, cast, {}) for part in missing}
+    helpers = {part: write_part(plan.for_measuring(), part, complete, {}) for part in missing}
     whole = {name: dataclasses.replace(p, has_stages=False) for name, p in manifest.parts.items()}
-    dataclasses.replace(manifest, parts=whole | helpers).write(cast)
+    dataclasses.replace(manifest, parts=whole | helpers).write(complete)
     prompts = calibration_prompts(plan.options)
     requests = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
-    run_without_torch(
-        "record",
-        scratch,
-        folder=cast,
-        provider=provider,
-        requests=requests,
-        parts=plan.parts,
-        to=recorded,
-    )
-    shutil.rmtree(cast)
+    job = {"folder": complete, "provider": provider, "requests": requests, "parts": plan.parts}
+    run_without_torch("record", scratch, **job, to=recorded)
+    shutil.rmtree(complete)
     return recorded
 
 
@@ -103,14 +96,10 @@ def deliver_inputs(recorded: Path, destination: Path) -> None:
 
 
 def save_parameters(plan: Plan, path: Path) -> None:
-    """One float32 array for each parameter, named PART/NAME, in torch's layout."""
+    """Save one float32 array for each parameter, named PART/NAME, in torch's layout."""
     with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
         for part in plan.parts:
             network = plan.contents.networks[part]
             for name in network.shapes():
                 with archive.open(f"{part}/{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, network.read(name), allow_pickle=False)
-
-
-def _encodes_only(plan: Plan) -> bool:
-    return all(part.startswith("text_encoder") for part in plan.parts)

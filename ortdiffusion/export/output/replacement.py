@@ -7,17 +7,20 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.output.parts import folders_of
 from ortdiffusion.export.output.staging import link_files
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.manifest import DENOISERS, MANIFEST_FILE, VALIDATION_IMAGE, Manifest, Part
+from ortdiffusion.manifest import MANIFEST_FILE, VAE_ENCODER, VALIDATION_IMAGE, Manifest
+from ortdiffusion.runtime.catalog import is_export
 from ortdiffusion.runtime.providers.table import providers_for
 
 
-def check_fits(plan: Plan, existing: Manifest) -> None:
-    (part,) = plan.parts
-    new = plan.manifest({})
+def export_to_update(plan: Plan, destination: Path) -> Manifest | None:
+    """Return the export that the part goes into, if there is one. Raise unless the part fits."""
+    if (part := plan.options.only) is None or not is_export(destination):
+        return None
+    existing, new = Manifest.read(destination), plan.manifest({})
     interface = plan.contents.networks[part].interface()
     if existing.family and new.family and existing.family != new.family:
         fault = f"that is of the {existing.family} family, and this of {new.family}"
-    elif existing.recipe and part not in (*existing.recipe.needs, "vae_encoder"):
+    elif existing.recipe and part not in (*existing.recipe.needs, VAE_ENCODER):
         fault = f"that model has no {part}"
     elif part in existing.parts and existing.parts[part].interface != interface:
         fault = f"its widths are {interface}, and the export's {existing.parts[part].interface}"
@@ -27,30 +30,31 @@ def check_fits(plan: Plan, existing: Manifest) -> None:
     elif not providers_with(plan, existing):
         fault = f"it runs on {', '.join(plan.providers)}, and the other graphs don't"
     else:
-        return
+        return existing
     raise InputError(
         f"This {part} doesn't fit the export that is there: {fault}. Choose another folder with -o."
     )
 
 
 def providers_with(plan: Plan, existing: Manifest) -> list[str]:
-    """Those that run both the new graph and the ones that stay."""
+    """Return the providers that run both the new graph and those that stay."""
     parts = existing.parts.items()
     others = providers_for([part for name, part in parts if name not in plan.parts])
     return [name for name in plan.providers if name in others]
 
 
-def adopt(plan: Plan, existing: Manifest, old: Path, new: Path, parts: dict[str, Part]) -> Manifest:
-    """Bring the other graphs into `new`, and return the manifest of those."""
+def keep_others(plan: Plan, existing: Manifest, old: Path, new: Path) -> Manifest:
+    """Bring the other graphs into `new`, and return a manifest of them."""
     fresh = plan.manifest({})
-    others = {name: part for name, part in existing.parts.items() if name not in parts}
+    others = {name: part for name, part in existing.parts.items() if name not in plan.parts}
     if not others:
         return fresh
     kept = tuple(f"{top}/" for name, part in others.items() for top in folders_of(name, part))
     files = {name: record for name, record in existing.files.items() if name.startswith(kept)}
     link_files(old, new, skip={*existing.files.keys() - files, MANIFEST_FILE, VALIDATION_IMAGE})
     # The schedule, scale and defaults belong with the denoiser.
-    has_new_recipe = fresh.recipe and (parts.keys() & DENOISERS or existing.recipe is None)
+    is_denoiser = any(plan.contents.networks[part].role == "step" for part in plan.parts)
+    has_new_recipe = fresh.recipe and (is_denoiser or existing.recipe is None)
     return dataclasses.replace(
         fresh if has_new_recipe else existing, parts=others, files=files, validation=None
     )

@@ -1,14 +1,19 @@
-"""What validation compares an export with."""
+"""The results from torch that validation compares an export with."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 
 from ortdiffusion.export.graph.builder import UINT8
 from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.diffusers_pipeline import (
     decoder_input,
@@ -16,11 +21,11 @@ from ortdiffusion.export.reference.diffusers_pipeline import (
     reference_latents,
 )
 from ortdiffusion.export.reference.examples import example_inputs
-from ortdiffusion.export.reference.weight_noise import weight_noise
-from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
+from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE, VAE_DECODER, VAE_ENCODER
 from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.providers.resources import release_memory
 
+INT4_NOISE = 0.09  # the relative error of normal weights, rounded to 16 levels in blocks of 32
 _CASE_GUIDANCE = 2.0
 
 
@@ -42,7 +47,7 @@ class Reference:
 
 
 def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
-    """Cases for each exported graph, and for a request diffusers' picture too."""
+    """Return cases for each exported graph and, given a request, diffusers' picture of it."""
     reference, contents = Reference(), plan.contents
 
     def add_cases(part: str, module: Module) -> None:
@@ -62,43 +67,45 @@ def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
     return reference
 
 
+def reference_outputs(network: Network, module: Module, inputs: Tensors) -> Tensors:
+    tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
+    return {name: values.numpy() for name, values in network.run_reference(module, tensors).items()}
+
+
 def _denoise(
     plan: Plan, request: dict[str, Any], embeddings: dict[str, Any], reference: Reference
 ) -> torch.Tensor:
     denoiser = plan.contents.denoiser
     assert denoiser is not None
-    stock = denoiser.load_reference()
-    latents, calls = reference_latents(plan, stock, request, embeddings)
+    module = denoiser.load_reference()
+    latents, calls = reference_latents(plan, module, request, embeddings)
     # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
     picked = [(calls[0], -1), (calls[len(calls) // 2], 0), (calls[-1], -1)]
     real = {name: np.stack([inputs[name][row] for inputs, row in picked]) for name in calls[0]}
-    reference.cases += _cases(plan, denoiser.part, stock, real)
+    reference.cases += _cases(plan, denoiser.part, module, real)
     reference.latents = latents.numpy()
     return latents
 
 
 def _decode(plan: Plan, latents: torch.Tensor, reference: Reference) -> None:
-    from diffusers.image_processor import VaeImageProcessor
-
-    vae = plan.contents.networks["vae_decoder"].load_reference()
-    pixels = vae.decode(latents).sample
+    decoder = plan.contents.networks[VAE_DECODER]
+    vae = decoder.load_reference()
+    pixels = decoder.run_reference(vae, {"latent_sample": latents})["sample"]
     reference.image = VaeImageProcessor().postprocess(pixels.nan_to_num())[0]
-    reference.cases += _cases(plan, "vae_decoder", vae, {"latent_sample": latents.numpy()})
-    reference.cases += _cases(plan, "vae_encoder", vae, {"sample": pixels.clamp(-1, 1).numpy()})
+    reference.cases += _cases(plan, VAE_DECODER, vae, {"latent_sample": latents.numpy()})
+    reference.cases += _cases(plan, VAE_ENCODER, vae, {"sample": pixels.clamp(-1, 1).numpy()})
 
 
 def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
-    def stock(inputs: Tensors) -> Tensors:
-        tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
-        outputs = plan.contents.networks[part].run_reference(module, tensors)
-        return {name: values.numpy() for name, values in outputs.items()}
-
+    run = partial(reference_outputs, plan.contents.networks[part], module)
     inputs = example_inputs(plan, part, real)
     noisy = None
     if plan.precision_of(part) == "int4":
-        with weight_noise(module, _quantised_layers(plan, part)):
-            noisy = stock(inputs)
-    cases = [Case(part, GRAPH_FILE, inputs, stock(inputs), noisy)]
+        weights = plan.graph(part).weights.items()
+        layers = [name.removesuffix(".weight") for name, each in weights if each.dtype == UINT8]
+        with weight_noise(module, layers):
+            noisy = run(inputs)
+    cases = [Case(part, GRAPH_FILE, inputs, run(inputs), noisy)]
     if plan.has_stages(part):
         cases.append(Case(part, None, inputs, cases[0].expected))
     if plan.cfg_of(part) != "host":
@@ -107,7 +114,7 @@ def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
             for name, values in inputs.items()
             if name not in ("sample", "timestep")
         }
-        positive, negative = cases[0].expected["out_sample"], stock(inputs | others)["out_sample"]
+        positive, negative = cases[0].expected["out_sample"], run(inputs | others)["out_sample"]
         guided = inputs | {f"negative_{name}": values for name, values in others.items()}
         guided["cfg_scale"] = np.array(_CASE_GUIDANCE, np.float32)
         expected = {"out_sample": negative + _CASE_GUIDANCE * (positive - negative)}
@@ -116,7 +123,20 @@ def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
     return cases
 
 
-def _quantised_layers(plan: Plan, part: str) -> list[str]:
-    weights = plan.graph(part).weights
-    quantised = (name for name, weight in weights.items() if weight.dtype == UINT8)
-    return [name.removesuffix(".weight") for name in quantised]
+@contextmanager
+def weight_noise(root: Module, layers: Iterable[str]) -> Iterator[None]:
+    """Run these linear layers as if each weight were too large or too small, at random.
+
+    This shows what int4 must cost a network, without the quantiser that is being checked.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def add(layer: Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        signs = torch.randint(2, layer.weight.shape, generator=generator, dtype=torch.int8) * 2 - 1
+        return output + INT4_NOISE * torch.nn.functional.linear(inputs[0], layer.weight * signs)
+
+    with ExitStack() as hooks:
+        for name in layers:
+            # First, since a streamed layer drops its weights in a hook of its own.
+            hooks.enter_context(root.get_submodule(name).register_forward_hook(add, prepend=True))
+        yield

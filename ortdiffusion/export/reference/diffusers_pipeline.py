@@ -1,15 +1,18 @@
-"""Stock diffusers' pipeline, run a network at a time so that only one is in memory."""
+"""diffusers' own pipeline, run a network at a time so that only one is in memory."""
 
 import copy
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import diffusers
 import torch
+import transformers
 
 from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.manifest import Recipe
+from ortdiffusion.manifest import VAE_ENCODER
 from ortdiffusion.runtime.arrays import Tensors
 
 
@@ -18,15 +21,15 @@ def reference_embeddings(
     requests: list[dict[str, Any]],
     on_load: Callable[[str, Module], None] = lambda part, module: None,
 ) -> list[dict[str, Any]]:
-    """For each request, the pipeline's keywords that stand for its prompt."""
+    """Return, for each request, the pipeline's keywords that stand for its prompt."""
     family, modules = plan.contents.family, {}
     assert family is not None
+    static_length = plan.static.sequence_length if plan.static else None
     for part, encoder in family.text_encoders.items():
         modules[part] = encoder.load_reference()
         on_load(part, modules[part])
-        tokenizer = copy.copy(encoder.tokenizer)
-        tokenizer.model_max_length = plan.static.sequence_length if plan.static else encoder.length
-        modules[part.replace("text_encoder", "tokenizer")] = tokenizer
+        tokenizer = modules[encoder.tokenizer_folder.name] = copy.copy(encoder.tokenizer)
+        tokenizer.model_max_length = encoder.tokenization("", static_length).length
     pipeline = _pipeline(plan, None, modules)
     rows = (family.encode_prompt(pipeline, r["prompt"], r["guidance"]) for r in requests)
     return [dict(zip(family.embedding_names, row, strict=True)) for row in rows]
@@ -40,19 +43,19 @@ def reference_latents(
     scheduler: Any = None,
     known: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, list[Tensors]]:
-    """The final latents, and the denoiser's calls as inputs for its graph.
+    """Return the final latents, and the denoiser's calls as inputs for its graph.
 
     An inpainting model repaints a blank picture, or the right half of the `known` latents.
     """
     family, recipe = plan.contents.family, plan.contents.recipe
     assert family is not None and recipe is not None
-    hints = _hints(plan, request, known) if recipe.is_inpainting else None
+    extra = _inpainting_channels(plan, request, known) if recipe.is_inpainting else None
     calls: list[Tensors] = []
 
-    def note(module: Module, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        if hints is not None:
+    def record_call(module: Module, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if extra is not None:
             sample, *rest = positional
-            positional = (torch.cat([sample, hints.expand(len(sample), -1, -1, -1)], 1), *rest)
+            positional = (torch.cat([sample, extra.expand(len(sample), -1, -1, -1)], 1), *rest)
         calls.append(family.denoiser.inputs_of(positional, named))
         return positional, named
 
@@ -66,31 +69,26 @@ def reference_latents(
         "generator": torch.Generator().manual_seed(request["seed"]),
         "output_type": "latent",
     }
-    if hints is not None:
-        call["latents"] = torch.randn(hints[:, 1:].shape, generator=call["generator"])
-    with denoiser.register_forward_pre_hook(note, with_kwargs=True):
+    if extra is not None:
+        call["latents"] = torch.randn(extra[:, 1:].shape, generator=call["generator"])
+    with denoiser.register_forward_pre_hook(record_call, with_kwargs=True):
         return family.denoise(pipeline, call), calls
 
 
 def decoder_input(plan: Plan, latents: torch.Tensor) -> torch.Tensor:
-    """The denoiser's latents, as the decoder takes them."""
-    decoder, recipe = plan.contents.networks["vae_decoder"], plan.contents.recipe
-    assert isinstance(decoder, Vae) and recipe is not None
-    if decoder.is_tiny:
-        return latents
-    scale, shift = _scale_and_shift(recipe)
+    """Return the denoiser's latents as the decoder takes them."""
+    scale, shift = _scale_and_shift(plan)
     return latents / scale + shift
 
 
-def _hints(plan: Plan, request: dict[str, Any], known: torch.Tensor | None) -> torch.Tensor:
-    encoder, recipe = plan.contents.networks["vae_encoder"], plan.contents.recipe
-    assert isinstance(encoder, Vae) and recipe is not None
+def _inpainting_channels(
+    plan: Plan, request: dict[str, Any], known: torch.Tensor | None
+) -> torch.Tensor:
+    encoder, (scale, shift) = plan.contents.networks[VAE_ENCODER], _scale_and_shift(plan)
     blank = {"sample": torch.zeros(1, 3, request["height"], request["width"])}
     (parameters,) = encoder.run_reference(encoder.load_reference(), blank).values()
-    latents = parameters[:, : encoder.channels]
-    if not encoder.is_tiny:
-        scale, shift = _scale_and_shift(recipe)
-        latents = (latents - shift) * scale
+    mean, _ = parameters.chunk(2, dim=1)
+    latents = (mean - shift) * scale
     mask = torch.ones_like(latents[:, :1])
     if known is not None:
         mask[..., : mask.shape[-1] // 2] = 0
@@ -98,10 +96,11 @@ def _hints(plan: Plan, request: dict[str, Any], known: torch.Tensor | None) -> t
     return torch.cat([mask, latents], 1)
 
 
-def _scale_and_shift(recipe: Recipe) -> list[torch.Tensor]:
-    return [
-        torch.tensor(each)[:, None, None] for each in (recipe.latents.scale, recipe.latents.shift)
-    ]
+def _scale_and_shift(plan: Plan) -> list[torch.Tensor]:
+    assert plan.contents.recipe is not None
+    space = plan.contents.recipe.latents
+    pair = ([1.0], [0.0]) if plan.contents.scaled_latents else (space.scale, space.shift)
+    return [torch.tensor(each)[:, None, None] for each in pair]
 
 
 def _pipeline(plan: Plan, scheduler: Any, modules: dict[str, Module]) -> Any:
@@ -112,3 +111,25 @@ def _pipeline(plan: Plan, scheduler: Any, modules: dict[str, Module]) -> Any:
     pipeline.vae_scale_factor = contents.downscale
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hide diffusers' and transformers' notices, which a user of ours can't act on."""
+    logs = (diffusers.utils.logging, transformers.utils.logging)
+    before = [(each.get_verbosity(), each.is_progress_bar_enabled()) for each in logs]
+    for each in logs:
+        each.set_verbosity_error()
+    # transformers' own switch would hide the hub's download bars too.
+    hook = logs[1].set_tqdm_hook(lambda make, args, named: make(*args, **named | {"disable": True}))
+    logs[0].disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        for each, (verbosity, _) in zip(logs, before, strict=True):
+            each.set_verbosity(verbosity)
+        logs[1].set_tqdm_hook(hook)
+        if before[0][1]:
+            logs[0].enable_progress_bar()

@@ -1,4 +1,4 @@
-"""The prompts, sizes and inputs that an export is tried on."""
+"""The prompts, sizes and inputs that an export is measured and validated on."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _QUICK_SIDE, _QUICK_STEPS = 256, 4
 
 
 def example_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> dict[str, Any]:
-    """The model's defaults, cut down if it is large and the trial is to be quick."""
+    """Return the model's defaults as a request. A quick one is smaller, if they are large."""
     defaults = recipe.defaults
     width, height, steps = defaults.width, defaults.height, defaults.steps
     if quick and max(width, height) > _QUICK_SIDE:
@@ -38,7 +38,7 @@ def example_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> 
 
 
 def example_inputs(plan: Plan, part: str, real: Tensors) -> Tensors:
-    """Cut or tiled from `real` where that has them, and made up where not."""
+    """Return the graph's inputs: cut or tiled from `real` where that has them, or else made up."""
     network, rng = plan.contents.networks[part], np.random.default_rng(0)
     inputs = {}
     for name, dimensions in plan.graph(part, plan.example_sizes(part)).inputs.items():

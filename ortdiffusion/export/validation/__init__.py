@@ -1,1 +1,1 @@
-"""Proving an export against its reference."""
+"""Checking an export against diffusers."""

@@ -1,4 +1,4 @@
-"""An export beside stock diffusers, which loads the source by itself."""
+"""An export beside diffusers, which loads the source by itself."""
 
 import logging
 from pathlib import Path
@@ -10,7 +10,7 @@ from PIL import Image, ImageChops, ImageDraw
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.families import FAMILIES
-from ortdiffusion.export.reference.quiet import quiet_libraries
+from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
 from ortdiffusion.export.sources.source import Component, Source
 from ortdiffusion.export.validation.validate import EXPECTED_PSNR
 from ortdiffusion.manifest import Manifest
@@ -49,11 +49,15 @@ def compare(source: Source, folder: Path, request: Request, provider: str) -> Co
     precision = "fp32" if needed < free_host_memory() else "bf16"
     log.info("Drawing with diffusers, in %s", precision)
     with quiet_libraries():
-        stock = _draw(source, manifest, result.request, precision)
-    gaps = ImageChops.difference(result.image, stock).point(lambda level: level * _GAIN)
-    pictures = {"ortdiffusion": result.image, "diffusers": stock, f"difference x {_GAIN}": gaps}
+        theirs = _draw(source, manifest, result.request, precision)
+    difference = ImageChops.difference(result.image, theirs).point(lambda level: level * _GAIN)
+    pictures = {
+        "ortdiffusion": result.image,
+        "diffusers": theirs,
+        f"difference x {_GAIN}": difference,
+    }
     expected = min(EXPECTED_PSNR[name] for name in (manifest.precision, precision))
-    return Comparison(_side_by_side(pictures), psnr(result.image, stock), expected)
+    return Comparison(_side_by_side(pictures), psnr(result.image, theirs), expected)
 
 
 def _draw(source: Source, manifest: Manifest, request: Request, precision: str) -> Image.Image:

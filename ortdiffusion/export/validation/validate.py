@@ -1,5 +1,6 @@
-"""Proving an export: each graph against torch, then a picture drawn without torch."""
+"""Validating an export: each graph against torch, then a picture drawn without torch."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.cases import Case, Reference, run_reference
 from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.reference.ort_process import run_without_torch
-from ortdiffusion.manifest import VALIDATION_IMAGE, ImageCheck, Manifest, Validation
+from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, ImageCheck, Manifest, Validation
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.metrics import psnr, relative_error
 
@@ -29,14 +30,15 @@ EXPECTED_PSNR = {"fp32": 50.0, "fp16": 25.0, "bf16": 20.0, "int8": 20.0, "int4":
 _FLAT_DEVIATION = 0.5  # of 255 levels
 _KEEP_HINT = "Nothing was published; --keep-failed keeps the files to inspect."
 
-# Given a case with its error and bound, writes its part more exactly. False if it can't.
-Mend: TypeAlias = Callable[[Case, float, float], bool]
+# Given a case, its error and its bound, it writes the part more exactly, or returns False.
+Rewrite: TypeAlias = Callable[[Case, float, float], bool]
 
 
 def validate(
-    plan: Plan, manifest: Manifest, folder: Path, scratch: Path, provider: str, mend: Mend
-) -> Validation:
-    mode, request = plan.options.validate, None
+    plan: Plan, old: Manifest | None, folder: Path, scratch: Path, provider: str, rewrite: Rewrite
+) -> None:
+    """Add the results to the folder's manifest. Graphs that stay keep those from `old`."""
+    manifest, mode, request = Manifest.read(folder), plan.options.validate, None
     if manifest.recipe and manifest.kind != "part":
         request = example_request(manifest.recipe, manifest.static, quick=mode == "quick")
     log.info("Running the reference in torch")
@@ -47,10 +49,18 @@ def validate(
         found = case_errors(plan, reference.cases, folder, scratch, provider, request)
         for case, error in zip(reference.cases, found, strict=True):
             errors[case.part] = max(errors.get(case.part, 0), error)
-        if _are_within_bounds(plan, reference, errors, mend):
+        if _are_within_bounds(plan, reference, errors, rewrite):
             break
     image = _check_image(plan, reference, request, folder, scratch) if request else None
-    return Validation(mode, provider, errors, image)
+    alterations = _report_alterations(plan)
+    if old and old.validation:
+        errors = old.validation.graph_errors | errors
+        alterations = old.validation.alterations | alterations
+    alterations = {subject: changes for subject, changes in alterations.items() if changes}
+    validation = Validation(mode, provider, errors, image, alterations)
+    manifest = Manifest.read(folder)  # a part may have been written again
+    files = {VALIDATION_IMAGE: FileRecord.of(folder / VALIDATION_IMAGE)} if image else {}
+    dataclasses.replace(manifest, validation=validation, files=manifest.files | files).write(folder)
 
 
 def case_errors(
@@ -101,9 +111,9 @@ def _error(plan: Plan, case: Case, actual: Mapping[str, Array]) -> float:
 
 
 def _are_within_bounds(
-    plan: Plan, reference: Reference, errors: dict[str, float], mend: Mend
+    plan: Plan, reference: Reference, errors: dict[str, float], rewrite: Rewrite
 ) -> bool:
-    """Return False once a part that isn't has been mended. Raise if it can't be."""
+    """Return False after rewriting a part that is beyond its bound. Raise if that can't be done."""
     for part, error in errors.items():
         precision = plan.precision_of(part)
         case = next(case for case in reference.cases if case.part == part)
@@ -113,7 +123,7 @@ def _are_within_bounds(
         log.info("%s in %s: relative error %.1e (bound %.1e)", part, precision, error, bound)
         if error <= bound:
             continue
-        if mend(case, error, bound):
+        if rewrite(case, error, bound):
             return False
         remedies = {"fp32": "--provider cpu or --no-slim", "int4": "--precision int8"}
         remedy = remedies.get(precision, "--precision fp32")
@@ -147,6 +157,25 @@ def _check_image(
                 likeness,
                 VALIDATION_IMAGE,
             )
-    fields = (request[name] for name in ("prompt", "seed", "width", "height", "steps"))
-    prompt, seed, width, height, steps = fields
-    return ImageCheck(prompt, seed, width, height, steps, likeness, latent_error)
+    drawn = {name: request[name] for name in ("prompt", "seed", "width", "height", "steps")}
+    return ImageCheck(**drawn, psnr=likeness, latent_error=latent_error)
+
+
+def _report_alterations(plan: Plan) -> dict[str, list[str]]:
+    """Log and return the changes that the reference shares with the export, and so can't check."""
+    found, scheduler = {}, plan.contents.scheduler
+    baked = [f"{Path(path).name} is baked in at {scale:g}" for path, scale in plan.options.loras]
+    for part in plan.parts:
+        network = plan.contents.networks[part]
+        found[part] = network.alterations() + (baked if network.lora else [])
+        if "prompt_length" in network.own_options and not plan.options.prompt_length:
+            found[part].append("captions are padded with zeros, by --no-prompt-length")
+        if scheduler and network.role == "step":
+            changes = found["scheduler"] = list(plan.source.alterations.get("scheduler", []))
+            if scheduler.replaced:
+                changes.append(f"{scheduler.replaced} is replaced by {scheduler.sampler}")
+    for subject, changes in found.items():
+        if changes:
+            text = "; ".join(changes)
+            log.info("Validation's reference shares these changes to the %s: %s.", subject, text)
+    return found
