@@ -231,3 +231,14 @@ def test_from_finds_them_again_by_name(cli):
     assert "sunset.safetensors:0.5" in cli("info", "a.png")[1]
     shutil.rmtree("models/loras")
     assert "no LoRA 'sunset.safetensors'" in cli("generate", "--from", "a.png")[2]
+
+
+@pytest.mark.parametrize(("scales", "part"), [("1:0", "text_encoder"), ("0:1", "unet")])
+def test_a_tags_two_scales_are_the_encoders_and_the_denoisers(scales, part):
+    factors = random_factors(DEMO_FOLDER, "attn")
+    write_peft("both.safetensors", factors)
+    alone = write_peft("one.safetensors", {key: f for key, f in factors.items() if key[0] == part})
+    with Pipeline("demo", provider="cpu", lora_folder=".") as pipe:
+        tagged = pipe.generate(f"a dog <lora:both:{scales}>", **QUICK).latents
+        assert np.array_equal(tagged, pipe.generate("a dog", lora=alone, **QUICK).latents)
+        assert not np.array_equal(tagged, pipe.generate("a dog", **QUICK).latents)
