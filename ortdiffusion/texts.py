@@ -2,7 +2,7 @@
 
 import logging
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 
 from ortdiffusion.errors import InputError, size_text
@@ -15,9 +15,7 @@ _READ = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf
 _REFUSED = ("cp1251", "gb18030", "cp932")
 
 
-def detect_encoding(
-    data: bytes, candidates: Collection[str], usual: str | None = None
-) -> str | None:
+def detect_encoding(data: bytes, candidates: Sequence[str], usual: str | None = None) -> str | None:
     """Return the best candidate for `data`, `usual` if none fits, or None if it's binary."""
     import chardet  # late, since only a few commands read text
 
@@ -26,6 +24,7 @@ def detect_encoding(
         max_bytes=MAX_TEXT_BYTES,
         include_encodings=candidates,
         no_match_encoding=usual,
+        empty_input_encoding=candidates[0],
         compat_names=False,
         prefer_superset=False,
     )["encoding"]

@@ -23,10 +23,10 @@ class Flag(NamedTuple):
 SHARED = {
     "Image": {
         "negative": Flag(str, "What the image shouldn't show."),
-        "seed": Flag(int, "The same seed gives the same image. Each further image adds 1."),
+        "seed": Flag(int, "Which random noise to start from. The same seed repeats an image."),
         "width": Flag(int, "In pixels: a multiple of 8, or of 16 for Z-Image."),
         "height": Flag(int, "In pixels, like the width."),
-        "count": Flag(int, "How many images to draw. Default: 1."),
+        "count": Flag(int, "How many images to draw, each with the next seed. Default: 1."),
     },
     "Sampling": {
         "steps": Flag(int, "How many denoising steps to take."),

@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 _UNICODE = b"UNICODE\0"
 _JPEG_SEGMENT = 65533
-_SETTINGS_CHARACTERS = 500
 
 
 def save_options(record: Record, image_format: str) -> dict[str, Any]:
@@ -70,7 +69,6 @@ def _decoded(comment: object) -> str:
     body = comment[len(_UNICODE) :]
     if not comment.startswith(_UNICODE):
         return body.decode(errors="replace").strip("\0")
-    # Writers differ on the byte order. It shows best in the settings, which come last.
-    end = body[2 * max(len(body) // 2 - _SETTINGS_CHARACTERS, 0) :]
-    encoding = detect_encoding(end, ("utf-16-be", "utf-16-le"), usual="utf-16-be")
+    # Writers differ on the byte order. The web UI's is big-endian.
+    encoding = detect_encoding(body, ("utf-16-be", "utf-16-le"), usual="utf-16-be")
     return body.decode(encoding, errors="replace") if encoding else ""
