@@ -98,7 +98,9 @@ def read_contents(
     stated = family.scheduler_config(_scheduler_config(source, index))
     if options.prediction_type:
         stated |= {"prediction_type": PREDICTION_TYPES[options.prediction_type]}
-        source.note("scheduler", f"{options.prediction_type}-prediction, by --prediction-type")
+        source.add_alteration(
+            "scheduler", f"{options.prediction_type}-prediction, by --prediction-type"
+        )
     scheduler = read_scheduler(stated, family.is_flow)
     notes = _read_notes(source)
     if not family.is_flow and scheduler.sampler != "lcm":
@@ -127,7 +129,7 @@ def _read_single_network(source: Source, options: ExportOptions) -> Contents:
     families: dict[str, type[Family]] = {}  # by each part that it could be
     for each in FAMILIES:
         for name, candidate in each.parts().items():
-            if kind.startswith(candidate.class_names):
+            if kind in candidate.class_names:
                 families.setdefault(name, each)
     if not families:
         raise ModelError(
@@ -155,7 +157,7 @@ def _scheduler_config(source: Source, index: dict[str, Any]) -> dict[str, Any]:
     config = {"_class_name": listed, **source.read_json(SCHEDULER_FILE)}
     if listed not in (None, config["_class_name"]) and not source.single_file:
         change = f"{config['_class_name']}, as its config says, where {INDEX_FILE} has {listed}"
-        source.note("scheduler", change)
+        source.add_alteration("scheduler", change)
     return config
 
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -62,7 +61,7 @@ class Family(ABC):
     def latent_space(self, vae: Vae) -> LatentSpace:
         if vae.is_tiny and self.vae_scale:  # TAESD states no scale, and another VAE would need it
             return LatentSpace(vae.channels, vae.downscale, [self.vae_scale], [self.vae_shift])
-        return LatentSpace.of_vae(vae.skeleton.config, vae.channels, vae.downscale)
+        return LatentSpace.of_vae(vae.config, vae.channels, vae.downscale)
 
     @abstractmethod
     def make_pipeline(self, **modules: Any) -> Any:
@@ -78,8 +77,3 @@ class Family(ABC):
     def denoise(self, pipeline: Any, call: dict[str, Any]) -> torch.Tensor:
         """Run the pipeline from noise, and return its final latents as the runtime holds them."""
         return pipeline(**call).images
-
-
-def tokenizer_beside(encoder: Component) -> Path:
-    """Return the folder of an encoder's tokenizer: the one named to match, or else its own."""
-    return encoder.folder.with_name(encoder.folder.name.replace("text_encoder", "tokenizer"))

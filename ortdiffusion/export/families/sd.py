@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import diffusers
 
-from ortdiffusion.export.families.family import Family, tokenizer_beside
+from ortdiffusion.export.families.family import Family
 from ortdiffusion.export.families.sd_files import SD_LAYOUTS, UNET_CONFIG
 from ortdiffusion.export.networks.clip import ClipText
 from ortdiffusion.export.networks.network import Network
@@ -14,7 +14,7 @@ from ortdiffusion.export.networks.unet import UNet
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.source import Component, Source
 from ortdiffusion.manifest import Conditioning
-from ortdiffusion.runtime.sampling import diffusers_configs
+from ortdiffusion.runtime.sampling.diffusers_configs import SD_GUIDANCE, clip_layers_removed
 
 log = logging.getLogger(__name__)
 
@@ -33,21 +33,19 @@ class StableDiffusion(Family):
     )
     layouts = SD_LAYOUTS
     networks: ClassVar = {"text_encoder": ClipText, "unet": UNet}
-    default_guidance = diffusers_configs.SD_GUIDANCE
+    default_guidance = SD_GUIDANCE
     loader_options: ClassVar = {"safety_checker": None, "feature_extractor": None}
     vae_scale = 0.18215
     fp16_vae = "stabilityai/sd-vae-ft-mse"
 
     def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
-        encoder = ClipText(Component(source, "text_encoder"), source.folder / "tokenizer", False)
+        encoder = ClipText(Component(source, "text_encoder"), projected=False)
         self.text_encoders = {"text_encoder": encoder}
         _correct_old_sample_size(source)
         self.denoiser = UNet(Component(source, "unet"))
         self.conditioning = Conditioning(
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
-            clip_layers_removed=diffusers_configs.clip_layers_removed(
-                encoder.skeleton.config.num_hidden_layers
-            ),
+            clip_layers_removed=clip_layers_removed(encoder.config.num_hidden_layers),
         )
         self._is_lcm = index["_class_name"] == _LCM_PIPELINE
 
@@ -56,7 +54,7 @@ class StableDiffusion(Family):
         """Open a CLIP or a UNet, which may be SDXL's too."""
         if part != "unet":
             projected = component.class_name.endswith("WithProjection") or part == "text_encoder_2"
-            return ClipText(component, tokenizer_beside(component), projected)
+            return ClipText(component, projected)
         config = component.config
         ids_width = (config.get("projection_class_embeddings_input_dim") or 0) - _XL_POOLED_WIDTH
         is_refiner = ids_width == 5 * (config.get("addition_time_embed_dim") or 0)
@@ -78,5 +76,5 @@ def _correct_old_sample_size(source: Source) -> None:
     if isinstance(side, int) and side < _SD1_SIDE and re.match(r"0\.[0-8]\.", version):
         source.edits.setdefault(UNET_CONFIG, {})["sample_size"] = _SD1_SIDE
         change = f"sample_size {side}, from diffusers {version}, is corrected to {_SD1_SIDE}"
-        source.note("unet", change)
+        source.add_alteration("unet", change)
         log.info("The UNet's %s.", change)

@@ -60,12 +60,12 @@ class _SdLayout(Layout):
         """Record where this file differs from the model that the configs came with."""
         channels = file.tensors[DENOISER_PREFIX + self.mark].shape[1]
         log.info("%s is %s%s.", file.label, self.title, ", for inpainting" * (channels == 9))
-        source.note("scheduler", f"taken from {configs.label}")
+        source.add_alteration("scheduler", f"taken from {configs.label}")
         if (prediction := options.prediction_type) is None:
             marked = _marked_prediction(file)
             prediction = marked or _guess_prediction(source, self, channels)
             basis = "as the file is marked" if marked else "which is a guess"
-            source.note("scheduler", f"{prediction}-prediction, {basis}")
+            source.add_alteration("scheduler", f"{prediction}-prediction, {basis}")
         unet: dict[str, Any] = {"in_channels": channels}
         scheduler: dict[str, Any] = {"prediction_type": PREDICTION_TYPES[prediction]}
         side = source.read_json(UNET_CONFIG).get("sample_size")
@@ -73,7 +73,9 @@ class _SdLayout(Layout):
             unet["sample_size"] = _SD2_SIDES[prediction]
         if "ztsnr" in file.tensors:  # its first step must be pure noise (Lin et al. 2023)
             log.info("It is marked ztsnr: its schedule ends at zero signal.")
-            source.note("scheduler", "Euler with zero terminal SNR, as the file is marked")
+            source.add_alteration(
+                "scheduler", "Euler with zero terminal SNR, as the file is marked"
+            )
             scheduler |= {
                 "_class_name": "EulerDiscreteScheduler",
                 "rescale_betas_zero_snr": True,

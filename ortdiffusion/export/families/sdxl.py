@@ -40,18 +40,13 @@ class StableDiffusionXL(Family):
 
     def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
         self.is_refiner = bool(index.get("requires_aesthetics_score"))
-        encoders = {
-            f"text_encoder{suffix}": ClipText(
-                Component(source, f"text_encoder{suffix}"),
-                source.folder / f"tokenizer{suffix}",
-                projected=bool(suffix),
-            )
-            for suffix in ("", "_2")
-            if suffix or (index.get("text_encoder") or [None])[0]
-        }
-        if "text_encoder" in encoders:
-            encoders["text_encoder"].stop_before_last_layer()
-        self.text_encoders = {**encoders}
+        self.text_encoders = {}
+        if (index.get("text_encoder") or [None])[0]:  # the refiner has only the second
+            first = ClipText(Component(source, "text_encoder"), projected=False)
+            first.stop_before_last_layer()
+            self.text_encoders["text_encoder"] = first
+        second = ClipText(Component(source, "text_encoder_2"), projected=True)
+        self.text_encoders["text_encoder_2"] = second
         self.denoiser = UNet(Component(source, "unet"), time_id_count=5 if self.is_refiner else 6)
         self.conditioning = Conditioning(
             zero_absent_negative=bool(index.get("force_zeros_for_empty_prompt", True)),

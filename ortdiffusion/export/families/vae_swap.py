@@ -30,11 +30,11 @@ def open_vae(name: PathLike, own: Vae, family: Family, scratch: Path, offline: b
         if not {INDEX_FILE, "config.json"} & {*source.files}:
             raise not_a_model(source.label, source.files, name)
         component = Component(source, "vae" if INDEX_FILE in source.files else "")
-    if not component.class_name.startswith(own.class_names):
+    if not component.class_name.startswith("Autoencoder"):
         raise ModelError(f"{name} is a {component.class_name}, not a VAE. Check --vae.")
     _check_suits(type(own)(component), own, family)
     component.source.ignores_unexpected = own.component.source.ignores_unexpected
-    component.source.note(component.subfolder, f"swapped for {component.source.label}")
+    component.source.add_alteration(component.subfolder, f"swapped for {component.source.label}")
     return component
 
 
@@ -46,7 +46,7 @@ def _check_suits(vae: Vae, own: Vae, family: Family) -> None:
             f"has {own.channels} at 1/{own.downscale}. Use a VAE of the {family.name} family."
         )
     scale = vae.component.config.get("scaling_factor")
-    if scale in (None, family.vae_scale, own.skeleton.config.get("scaling_factor")):
+    if scale in (None, family.vae_scale, own.config.get("scaling_factor")):
         return
     for other in FAMILIES:
         if scale == other.vae_scale:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import diffusers
 import torch
 
-from ortdiffusion.export.families.family import Family, tokenizer_beside
+from ortdiffusion.export.families.family import Family
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.qwen3 import Qwen3Text
 from ortdiffusion.export.networks.z_transformer import TRAINED_SIZE, ZTransformer
@@ -44,7 +44,7 @@ class ZImage(Family):
     fp16_vae = "madebyollin/taef1"
 
     def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
-        self._encoder = Qwen3Text(Component(source, "text_encoder"), source.folder / "tokenizer")
+        self._encoder = Qwen3Text(Component(source, "text_encoder"))
         self.text_encoders = {"text_encoder": self._encoder}
         self.denoiser = ZTransformer(Component(source, "transformer"), options)
         self.conditioning = Conditioning()
@@ -57,9 +57,7 @@ class ZImage(Family):
 
     @staticmethod
     def open_alone(component: Component, part: str, options: ExportOptions) -> Network:
-        if part == "transformer":
-            return ZTransformer(component, options)
-        return Qwen3Text(component, tokenizer_beside(component))
+        return ZTransformer(component, options) if part == "transformer" else Qwen3Text(component)
 
     def make_pipeline(self, **modules: Any) -> Any:
         names = ("vae", "text_encoder", "tokenizer", "transformer")

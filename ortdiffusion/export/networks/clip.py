@@ -1,6 +1,5 @@
 """CLIP's text encoder."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,21 +12,21 @@ from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.export.sources.weights.names import Spell, open_clip
+from ortdiffusion.export.sources.weights.names import AliasesOf, open_clip
 from ortdiffusion.runtime.adapters.splice import TOKEN_TABLE, Site
 from ortdiffusion.runtime.request.request import MAX_CLIP_SKIP
 from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 
 
 class ClipText(TextEncoder):
-    class_names = ("CLIPModel", "CLIPTextModel")
+    class_names = ("CLIPModel", "CLIPTextModel", "CLIPTextModelWithProjection")
     tokenizer_class = "CLIPTokenizer"
 
-    def __init__(self, component: Component, tokenizer_folder: Path, projected: bool) -> None:
+    def __init__(self, component: Component, projected: bool) -> None:
         self.projected = projected
         name = "CLIPTextModelWithProjection" if projected else "CLIPTextModel"
         self._class = getattr(transformers, name)
-        super().__init__(component, tokenizer_folder)
+        super().__init__(component)
         self.unused_tensors = ("position_ids$", "^(logit_scale|attn_mask|vis(ual|ion))")
         if not projected:
             count = self.config.num_hidden_layers
@@ -60,7 +59,7 @@ class ClipText(TextEncoder):
     def stored_names(self, name: str) -> list[str]:
         return [name, f"text_model.{name}", name.removeprefix("text_model.")]
 
-    def other_names(self) -> Spell:
+    def other_names(self) -> AliasesOf:
         return open_clip
 
     def interface(self) -> dict[str, int]:

@@ -22,8 +22,8 @@ from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.export.sources.weights.formats import usual_suffix
-from ortdiffusion.export.sources.weights.matching import Match, Vocabulary, examples, match_tensors
-from ortdiffusion.export.sources.weights.names import Spell
+from ortdiffusion.export.sources.weights.matching import Match, Parameters, list_some, match_tensors
+from ortdiffusion.export.sources.weights.names import AliasesOf
 from ortdiffusion.export.sources.weights.quantisation import check_config
 from ortdiffusion.manifest import Role
 from ortdiffusion.runtime.adapters.lora import Factors
@@ -64,7 +64,7 @@ class Network(ABC):
     role: ClassVar[Role]
     is_convolutional: ClassVar[bool] = False
     has_attention_bias: ClassVar[bool] = False
-    # How the class's name starts in a config of this network.
+    # The classes that a config of this network may name.
     class_names: ClassVar[tuple[str, ...]]
     # The export options that act on it, out of those that act on only some networks.
     own_options: ClassVar[tuple[str, ...]]
@@ -141,7 +141,7 @@ class Network(ABC):
         return [name]
 
     @abstractmethod
-    def other_names(self) -> Spell:
+    def other_names(self) -> AliasesOf:
         """Return a function that gives a parameter's names in other programs' files."""
 
     def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
@@ -150,7 +150,7 @@ class Network(ABC):
 
     def apply_fine_tune(self, path: Path) -> None:
         ignore = self.component.source.ignores_unexpected
-        self.fine_tune = FineTune(path, self._vocabulary, self.shapes(), ignore)
+        self.fine_tune = FineTune(path, self._parameters, self.shapes(), ignore)
         self.component.is_replaced = self.fine_tune.is_whole
 
     def alterations(self) -> list[str]:
@@ -186,7 +186,7 @@ class Network(ABC):
         if self.fine_tune and name in self.fine_tune.match.tensors:
             values = self._read_finite(self.fine_tune.match, name)
         elif name in self._zeroed:
-            values = np.zeros(self._vocabulary.shapes[name], np.float32)
+            values = np.zeros(self._parameters.shapes[name], np.float32)
         else:
             self._check_has([name])
             values = self._read_finite(self._match, name)
@@ -230,23 +230,23 @@ class Network(ABC):
         )
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def _parameters(self) -> Parameters:
         shapes = {name: tuple(each.shape) for name, each in self.skeleton.named_parameters()}
-        return Vocabulary(shapes, self.stored_names, self.other_names(), self.unused_tensors)
+        return Parameters(shapes, self.stored_names, self.other_names(), self.unused_tensors)
 
     @cached_property
     def _match(self) -> Match:
         component = self.component
         held = component.source.weights.get(component.subfolder)
         checkpoint = held or Checkpoint.open(component.label, component.weight_files())
-        return match_tensors(checkpoint, self._vocabulary, component.config_remedy)
+        return match_tensors(checkpoint, self._parameters, component.config_remedy)
 
     @cached_property
     def _zeroed(self) -> list[str]:
         """The parameters of each layer that is never read, and is missing or not finite."""
         zeroed = []
         for prefix in self.unread_prefixes:
-            names = [name for name in self._vocabulary.shapes if name.startswith(prefix)]
+            names = [name for name in self._parameters.shapes if name.startswith(prefix)]
             stored = map(self._match.tensors.get, names)
             if not all(each and each.read().isfinite().all() for each in stored):
                 zeroed += names
@@ -261,7 +261,7 @@ class Network(ABC):
         ):
             changes.insert(0, f"converted from {self._match.checkpoint.label}")
         if self._zeroed:
-            changes.append(f"zeros replace NaN or gaps in the unread {examples(self._zeroed)}")
+            changes.append(f"zeros replace NaN or gaps in the unread {list_some(self._zeroed)}")
         return changes
 
     def _check_has(self, names: list[str]) -> None:
@@ -269,7 +269,7 @@ class Network(ABC):
             if not self._match.checkpoint.tensors and self.component.subfolder == "vae":
                 raise ModelError(f"{self.component.source.label} has no VAE. Add one with --vae.")
             raise ModelError(
-                f"The weights of {self.component.label} lack {examples(missing)}, so they aren't "
+                f"The weights of {self.component.label} lack {list_some(missing)}, so they aren't "
                 f"of the architecture that its config describes. {self.component.config_remedy}"
             )
 

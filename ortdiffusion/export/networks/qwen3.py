@@ -2,7 +2,6 @@
 
 import dataclasses
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import transformers
@@ -17,7 +16,7 @@ from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.z_transformer import CAPTION_LENGTH, check_caption_length
 from ortdiffusion.export.precision.methods import LARGE_ENCODER
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.export.sources.weights.names import Spell, llama_cpp_qwen3
+from ortdiffusion.export.sources.weights.names import AliasesOf, llama_cpp_qwen3
 from ortdiffusion.manifest import Tokenization
 from ortdiffusion.runtime.arrays import Array
 
@@ -33,8 +32,8 @@ class Qwen3Text(TextEncoder):
     length = CAPTION_LENGTH
     unused_tensors = (r"^(lm_head|output)\.weight$", "^logit_scale$", r"\.inv_freq$")
 
-    def __init__(self, component: Component, tokenizer_folder: Path) -> None:
-        super().__init__(component, tokenizer_folder)
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
         self.foreign_prefixes = (f"layers.{len(self.skeleton.layers) - 1}.", "norm.")
         self.unread_prefixes = self.foreign_prefixes
 
@@ -54,7 +53,7 @@ class Qwen3Text(TextEncoder):
     def stored_names(self, name: str) -> list[str]:
         return [name, f"model.{name}"]
 
-    def other_names(self) -> Spell:
+    def other_names(self) -> AliasesOf:
         return llama_cpp_qwen3(len(self.skeleton.layers))
 
     def interface(self) -> dict[str, int]:

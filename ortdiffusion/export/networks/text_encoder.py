@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,8 +27,9 @@ class TextEncoder(Network):
     own_options = ("lora",)
     tokenizer_class: ClassVar[str]
 
-    def __init__(self, component: Component, tokenizer_folder: Path) -> None:
-        self.tokenizer_folder = tokenizer_folder
+    def __init__(self, component: Component) -> None:
+        # In a folder that isn't named as a pipeline's encoder, the tokenizer is with the weights.
+        self.tokenizer_folder = component.folder.with_name(tokenizer_name(component.folder.name))
         super().__init__(component)
 
     @cached_property

@@ -13,7 +13,7 @@ from ortdiffusion.export.networks.denoiser import Denoiser
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.export.sources.weights.names import Spell, original_unet
+from ortdiffusion.export.sources.weights.names import AliasesOf, original_unet
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 _FREE_OPTIONS = (
@@ -54,7 +54,7 @@ class UNet(Denoiser):
             raise self.unsupported("a cross_attention_dim for each block")
         return diffusers.UNet2DConditionModel.from_config(config)
 
-    def other_names(self) -> Spell:
+    def other_names(self) -> AliasesOf:
         return original_unet(self.skeleton)
 
     def interface(self) -> dict[str, int]:

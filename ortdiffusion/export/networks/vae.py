@@ -10,7 +10,7 @@ from ortdiffusion.export.networks import blocks
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.export.sources.weights.names import Spell, original_vae
+from ortdiffusion.export.sources.weights.names import AliasesOf, original_vae
 from ortdiffusion.runtime.arrays import Array
 
 _KL_OPTIONS = (
@@ -30,7 +30,7 @@ _TINY_LOG_VARIANCE = -30.0  # TAESD is deterministic; this is the least that dif
 
 class Vae(Network):
     role = "vae"
-    class_names = ("Autoencoder",)
+    class_names = ("AutoencoderKL", "AutoencoderTiny")
     own_options = ("vae",)
     is_convolutional = True
     unused_tensors = (r"^loss\.",)  # the discriminator that it was trained against
@@ -48,7 +48,7 @@ class Vae(Network):
         return self.component.class_name == "AutoencoderTiny"
 
     def make_skeleton(self) -> Module:
-        if self.component.class_name not in ("AutoencoderKL", "AutoencoderTiny"):
+        if self.component.class_name not in self.class_names:
             raise self.unsupported(f"the class {self.component.class_name}")
         library_class = getattr(diffusers, self.component.class_name)
         free = _TINY_OPTIONS if self.is_tiny else _KL_OPTIONS
@@ -61,7 +61,7 @@ class Vae(Network):
         )
         return [name, *renamed]
 
-    def other_names(self) -> Spell:
+    def other_names(self) -> AliasesOf:
         return original_vae(len(self.config.block_out_channels))
 
     def interface(self) -> dict[str, int]:

@@ -20,7 +20,7 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.export.sources.weights.names import Spell, comfy_z_image
+from ortdiffusion.export.sources.weights.names import AliasesOf, comfy_z_image
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 CAPTION_LENGTH = 512
@@ -93,7 +93,7 @@ class ZTransformer(Denoiser):
         self.check_options(diffusers.ZImageTransformer2DModel, _OPTIONS)
         return diffusers.ZImageTransformer2DModel.from_config(self.component.config)
 
-    def other_names(self) -> Spell:
+    def other_names(self) -> AliasesOf:
         return comfy_z_image
 
     def interface(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.export.sources.weights.kinds import check_is_denoiser
-from ortdiffusion.export.sources.weights.matching import Vocabulary, examples, match_tensors
+from ortdiffusion.export.sources.weights.matching import Parameters, list_some, match_tensors
 from ortdiffusion.export.sources.weights.selection import shards_beside
 
 log = logging.getLogger(__name__)
@@ -19,15 +19,15 @@ _OTHER_BASE = "Export from the model that it was fine-tuned from."
 
 class FineTune:
     def __init__(
-        self, path: Path, vocabulary: Vocabulary, needed: Collection[str], ignore_unexpected: bool
+        self, path: Path, parameters: Parameters, needed: Collection[str], ignore_unexpected: bool
     ) -> None:
         checkpoint = Checkpoint.open(path.name, shards_beside(path))
         check_is_denoiser(checkpoint, needed)
-        self.match = match = match_tensors(checkpoint, vocabulary, _OTHER_BASE)
+        self.match = match = match_tensors(checkpoint, parameters, _OTHER_BASE)
         if not match.tensors:
             raise ModelError(
                 f"No key in {path} matches the denoiser, whose keys are like {next(iter(needed))}. "
-                f"It has {examples(list(checkpoint.tensors)) or 'no tensors'}. {_OTHER_BASE}"
+                f"It has {list_some(list(checkpoint.tensors)) or 'no tensors'}. {_OTHER_BASE}"
             )
         missing = match.missing(needed)
         # Training may save only the layers that it changed. A file under other names, or with
@@ -35,7 +35,7 @@ class FineTune:
         ends = [name for name in needed if not _STACKS.match(name)]
         if missing and (match.has_other_names or 2 * len(match.missing(ends)) < len(ends)):
             raise ModelError(
-                f"{path} lacks {examples(missing)}, and the base model's in their place would "
+                f"{path} lacks {list_some(missing)}, and the base model's in their place would "
                 f"make a mix of two models. {_OTHER_BASE}"
             )
         match.check_all_used(_OTHER_BASE, ignore_unexpected)
@@ -47,5 +47,5 @@ class FineTune:
         if missing:
             log.warning(
                 "%s has only some layers, so its missing keys keep the base weights: %s.",
-                *(path.name, examples(missing)),
+                *(path.name, list_some(missing)),
             )

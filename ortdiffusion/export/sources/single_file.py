@@ -70,7 +70,7 @@ def open_single_file(path: Path, layouts: Iterable[Layout], options: ExportOptio
     if left := [key for key in outside if not re.search(unused, key)]:
         remedy = f"They may change how it draws. Use a plain {layout.title} checkpoint."
         matching.check_none_left(file.label, left, remedy, options.ignore_unexpected)
-        source.note(layout.denoiser, matching.describe_left_out(file.label, left))
+        source.add_alteration(layout.denoiser, matching.describe_left_out(file.label, left))
     return source
 
 

@@ -52,7 +52,7 @@ class Source:
         is_hub = self.revision is not None
         return next((p for p in PRESETS.values() if is_hub and p.repository == self.label), None)
 
-    def note(self, subfolder: str, alteration: str) -> None:
+    def add_alteration(self, subfolder: str, alteration: str) -> None:
         """Record that something here isn't used as it was published."""
         self.alterations.setdefault(subfolder, []).append(alteration)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
-from ortdiffusion.export.sources.weights.names import Spell, Spelling
+from ortdiffusion.export.sources.weights.names import Alias, AliasesOf
 from ortdiffusion.export.sources.weights.quantisation import check_is_float, check_scales_known
 from ortdiffusion.export.sources.weights.tensors import Shape, StoredTensor
 
@@ -28,12 +28,12 @@ _WRAPPERS = re.compile(
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class Parameters:
     """A network's parameters, and all that files call them."""
 
     shapes: Mapping[str, Shape]
     library_names: Callable[[str], list[str]]  # those that `from_pretrained` reads too
-    other_names: Spell
+    other_names: AliasesOf
     unused: Sequence[str]  # patterns for what published files hold beside them
 
 
@@ -62,19 +62,19 @@ class Match:
         check_none_left(self.checkpoint.label, self.unexpected, remedy, ignore)
 
 
-def match_tensors(checkpoint: Checkpoint, vocabulary: Vocabulary, remedy: str) -> Match:
+def match_tensors(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -> Match:
     """Find each parameter. One with another shape is an error, whose `remedy` is given."""
     match, by_name = Match(checkpoint), dict[str, list[StoredTensor]]()
     for key, stored in checkpoint.tensors.items():
         by_name.setdefault(_WRAPPERS.sub("", key), []).append(stored)
     used = set()
-    for name, shape in vocabulary.shapes.items():
-        own = vocabulary.library_names(name)
-        spellings = dict.fromkeys([*map(Spelling, own), *vocabulary.other_names(name)])
-        for spelling in spellings:
-            for stored in by_name.get(spelling.key, ()):
+    for name, shape in parameters.shapes.items():
+        own = parameters.library_names(name)
+        aliases = dict.fromkeys([*map(Alias, own), *parameters.other_names(name)])
+        for alias in aliases:
+            for stored in by_name.get(alias.key, ()):
                 check_is_float(checkpoint.label, stored)
-                tensor = _fitted(stored, spelling, shape)
+                tensor = _fitted(stored, alias, shape)
                 if tensor is None:
                     raise ModelError(
                         f"In {checkpoint.label}, {stored.key} has the shape {list(stored.shape)}, "
@@ -85,9 +85,9 @@ def match_tensors(checkpoint: Checkpoint, vocabulary: Vocabulary, remedy: str) -
                 if first is tensor or first.read().equal(tensor.read()):
                     used.add(stored.key)
                 if first is tensor:
-                    match.has_other_names |= spelling.key not in own
+                    match.has_other_names |= alias.key not in own
                     match.is_converted |= stored.key not in own or stored.shape != shape
-    unused = "|".join([TRAINING_STATE, *vocabulary.unused])
+    unused = "|".join([TRAINING_STATE, *parameters.unused])
     match.unexpected = [
         stored.key
         for name, tensors in by_name.items()
@@ -101,7 +101,7 @@ def match_tensors(checkpoint: Checkpoint, vocabulary: Vocabulary, remedy: str) -
 def check_none_left(label: str, unexpected: Sequence[str], remedy: str, ignore: bool) -> None:
     if unexpected and not ignore:
         raise ModelError(
-            f"{label} has unexpected tensors, which no layer takes: {examples(unexpected)}. "
+            f"{label} has unexpected tensors, which no layer takes: {list_some(unexpected)}. "
             f"{remedy} If you know that they are leftovers, add --ignore-unexpected."
         )
     if unexpected:
@@ -109,20 +109,20 @@ def check_none_left(label: str, unexpected: Sequence[str], remedy: str, ignore: 
 
 
 def describe_left_out(label: str, unexpected: Sequence[str]) -> str:
-    return f"{label} is read without its unexpected {examples(unexpected)}"
+    return f"{label} is read without its unexpected {list_some(unexpected)}"
 
 
-def examples(names: Sequence[str]) -> str:
+def list_some(names: Sequence[str]) -> str:
     more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
     return ", ".join(names[:_EXAMPLES]) + more
 
 
-def _fitted(stored: StoredTensor, spelling: Spelling, shape: Shape) -> StoredTensor | None:
-    if spelling.third is not None:
+def _fitted(stored: StoredTensor, alias: Alias, shape: Shape) -> StoredTensor | None:
+    if alias.third is not None:
         if stored.shape[:1] != (3 * shape[0],):
             return None
-        stored = stored.third(spelling.third)
-    if spelling.is_transposed:
+        stored = stored.third(alias.third)
+    if alias.is_transposed:
         stored = stored.transposed()
     if stored.shape == shape:
         return stored

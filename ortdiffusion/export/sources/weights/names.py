@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import gguf
 
 
-class Spelling(NamedTuple):
+class Alias(NamedTuple):
     key: str
     third: int | None = None  # of a fused query, key and value
     is_transposed: bool = False
 
 
-Spell: TypeAlias = Callable[[str], list[Spelling]]  # from the name in diffusers or transformers
+AliasesOf: TypeAlias = Callable[[str], list[Alias]]  # from the name in diffusers or transformers
 
 _UNET_ENDS = {
     "add_embedding.linear_1.": "label_emb.0.0.",
@@ -70,15 +70,15 @@ _COMFY_Z_IMAGE = {
 }
 
 
-def original_unet(unet: Any) -> Spell:
+def original_unet(unet: Any) -> AliasesOf:
     starts = _UNET_ENDS | dict(_numbered_blocks(unet))
 
-    def spell(name: str) -> list[Spelling]:
+    def aliases_of(name: str) -> list[Alias]:
         inner = _replaced(name, _UNET_RESNET) if ".resnets." in name else name
         found = ((old, new) for old, new in starts.items() if name.startswith(old))
-        return [Spelling(new + inner.removeprefix(old)) for old, new in found]
+        return [Alias(new + inner.removeprefix(old)) for old, new in found]
 
-    return spell
+    return aliases_of
 
 
 def _numbered_blocks(unet: Any) -> Iterator[tuple[str, str]]:
@@ -97,35 +97,35 @@ def _numbered_blocks(unet: Any) -> Iterator[tuple[str, str]]:
                 yield f"{start}.downsamplers.0.conv.", f"{next(places)}.0.op."
 
 
-def original_vae(levels: int) -> Spell:
+def original_vae(levels: int) -> AliasesOf:
     upwards = {f".up_blocks.{level}.": f".up.{levels - 1 - level}." for level in range(levels)}
-    return lambda name: [Spelling(_replaced(name, _VAE | upwards))]
+    return lambda name: [Alias(_replaced(name, _VAE | upwards))]
 
 
-def open_clip(name: str) -> list[Spelling]:
+def open_clip(name: str) -> list[Alias]:
     if name == "text_projection.weight":
-        return [Spelling("text_projection", is_transposed=True)]
+        return [Alias("text_projection", is_transposed=True)]
     return [_fused(_replaced(name, _OPEN_CLIP), r"([qkv])_proj\.", "in_proj_")]
 
 
-def comfy_z_image(name: str) -> list[Spelling]:
+def comfy_z_image(name: str) -> list[Alias]:
     return [_fused(_replaced(name, _COMFY_Z_IMAGE), r"to_([qkv])\.", "qkv.")]
 
 
-def llama_cpp_qwen3(layers: int) -> Spell:
+def llama_cpp_qwen3(layers: int) -> AliasesOf:
     known = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, layers)
 
-    def spell(name: str) -> list[Spelling]:
+    def aliases_of(name: str) -> list[Alias]:
         key = known.get_name(f"model.{name}", try_suffixes=(".weight", ".bias"))
-        return [Spelling(key)] if key else []
+        return [Alias(key)] if key else []
 
-    return spell
+    return aliases_of
 
 
-def _fused(name: str, pattern: str, fused: str) -> Spelling:
+def _fused(name: str, pattern: str, fused: str) -> Alias:
     if match := re.search(pattern, name):
-        return Spelling(name.replace(match[0], fused), "qkv".index(match[1]))
-    return Spelling(name)
+        return Alias(name.replace(match[0], fused), "qkv".index(match[1]))
+    return Alias(name)
 
 
 def _replaced(name: str, changes: Mapping[str, str]) -> str:
