@@ -52,7 +52,7 @@ def parse_hub_path(name: object) -> HubPath | None:
 
 
 def is_hub_id(name: str) -> bool:
-    """Whether this reads as `owner/name` and not as a mistyped path."""
+    """Return whether this reads as `owner/name` and not as a mistyped path."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
         return False
     owner = name.partition("/")[0]

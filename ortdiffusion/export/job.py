@@ -31,9 +31,7 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
             from ortdiffusion.export.families import check_only
 
             check_only(options)
-        source = open_model(name, options)
-        for each in filter(None, (source, source.base)):
-            each.prefer_half = options.plain_precision(provider) == "fp16"
+        source = open_model(name, options, options.plain_precision(provider) == "fp16")
         if options.checkpoint:
             fine_tune = find_file(options.checkpoint, None, options.offline)
             options = dataclasses.replace(options, checkpoint=fine_tune)
@@ -52,7 +50,7 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
     return destination
 
 
-def open_model(name: PathLike, options: ExportOptions) -> Source:
+def open_model(name: PathLike, options: ExportOptions, prefer_half: bool = False) -> Source:
     """Open any kind of source. Of a folder or repository, only the configs are read yet."""
     if path := find_file(name, options.revision, options.offline):
         from ortdiffusion.export.families import LAYOUTS
@@ -67,7 +65,7 @@ def open_model(name: PathLike, options: ExportOptions) -> Source:
     else:
         source = open_source(name, options.revision, options.offline)
     for each in filter(None, (source, source.base)):
-        each.ignores_unexpected = options.ignore_unexpected
+        each.ignores_unexpected, each.prefer_half = options.ignore_unexpected, prefer_half
     return source
 
 

@@ -89,27 +89,24 @@ class ExportOptions:
         if self.calibration_prompts and not self.save_calibration:
             raise InputError("--calibration-prompts needs --save-calibration DIR. Add it.")
         place = parse_hub_path(self.checkpoint)
-        local = () if place and place.is_file else ("checkpoint",)
-        for name in (*local, "calibration_prompts"):
-            if (path := getattr(self, name)) and not Path(path).is_file():
+        files = [] if place and place.is_file else [("checkpoint", self.checkpoint)]
+        files += [("calibration_prompts", self.calibration_prompts)]
+        for name, path in (*files, *(("lora", path) for path, _ in self.loras)):
+            if path and not Path(path).is_file():
                 raise InputError(f"{flag_of(name)}: there is no file {path}. Check the path.")
-
-        for path, _ in self.loras:
-            if not Path(path).is_file():
-                raise InputError(f"--lora: there is no file {path}. Check the path.")
 
     @property
     def loras(self) -> tuple[tuple[str, float], ...]:
         return lora_choices(self.lora or ())
 
     def plain_precision(self, provider: Provider) -> str:
-        """What `auto` means, for a model that fits in memory without quantisation."""
+        """Return the precision, with `auto` as it is for a model that fits without quantisation."""
         if self.precision != "auto":
             return self.precision
         return "fp16" if provider.is_gpu or self.target == "cuda" else "fp32"
 
     def provider_among(self, able: list[str], chosen: Provider) -> Provider:
-        """The one that runs the new graphs, if they are to be run."""
+        """Return the provider that runs the new graphs: `chosen` if it can, or else the CPU."""
         if chosen.name in able or (self.validate == "none" and not self.save_calibration):
             return chosen
         if self.provider == "auto" and "cpu" in able:

@@ -15,7 +15,7 @@ from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.presets import SUPPORTED
-from ortdiffusion.export.sources.scheduler import PREDICTION_TYPES, SchedulerChoice, read_scheduler
+from ortdiffusion.export.sources.scheduler import PREDICTION_TYPES, SchedulerChoice
 from ortdiffusion.export.sources.source import (
     INDEX_FILE,
     NOTES_FILE,
@@ -25,8 +25,7 @@ from ortdiffusion.export.sources.source import (
 )
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
 from ortdiffusion.runtime import Request
-from ortdiffusion.runtime.sampling import diffusers_configs
-from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, lcm_steps_and_guidance
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +100,7 @@ def read_contents(
         source.add_alteration(
             "scheduler", f"{options.prediction_type}-prediction, by --prediction-type"
         )
-    scheduler = read_scheduler(stated, family.is_flow)
+    scheduler = family.read_scheduler(stated)
     notes = _read_notes(source)
     if not family.is_flow and scheduler.sampler != "lcm":
         _warn_if_few_step(source.label, stated, notes, family.default_steps)
@@ -175,7 +174,7 @@ def _defaults(
     steps, guidance = family.default_steps, family.default_guidance
     if scheduler.sampler == "lcm":
         is_embedded = bool(family.conditioning.guidance_embedding_width)
-        steps, guidance = diffusers_configs.lcm_steps_and_guidance(is_embedded)
+        steps, guidance = lcm_steps_and_guidance(is_embedded)
     return Defaults(
         *size,
         steps=notes.get("steps", steps),

@@ -11,6 +11,7 @@ from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
 from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.sources.scheduler import SchedulerChoice, read_scheduler
 from ortdiffusion.export.sources.single_file import Layout
 from ortdiffusion.export.sources.source import Component, Source
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Conditioning, LatentSpace
@@ -57,6 +58,10 @@ class Family(ABC):
     def scheduler_config(self, stated: dict[str, Any]) -> dict[str, Any]:
         """Return the config as the family's pipeline corrects it."""
         return stated
+
+    def read_scheduler(self, config: dict[str, Any]) -> SchedulerChoice:
+        """Return the sampler and schedule. A family whose pipeline sets its own states it here."""
+        return read_scheduler(config, self.is_flow)
 
     def latent_space(self, vae: Vae) -> LatentSpace:
         if vae.is_tiny and self.vae_scale:  # TAESD states no scale, and another VAE would need it

@@ -1,7 +1,7 @@
 """Real steps on the user's weights: some to find the layers' ranges, and others to judge them."""
 
 import logging
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import diffusers
 import numpy as np
@@ -23,23 +23,16 @@ from ortdiffusion.runtime.providers.resources import release_memory
 log = logging.getLogger(__name__)
 
 _Latents: TypeAlias = list[torch.Tensor]
-
-
-class _HeldOut(NamedTuple):
-    prompt: str
-    scales: tuple[float, float]  # of the model's own width and height
-    guidance: float
-
-
 _STEPS, _HELD_OUT_STEPS = 4, 5
 _SPACINGS = ("linspace", "trailing")  # a run for each: together, seven timesteps from 999 to 0
+# Each has a prompt, the scales of the model's own width and height, and a guidance.
 _HELD_OUT = (
-    _HeldOut("a small cat, plain background", (0.5, 0.5), 2),
-    _HeldOut("a red apple on a white table", (1.25, 0.75), 5),
-    _HeldOut("a horse", (1, 1), 3),
-    _HeldOut("a rocket in a starry sky, ink drawing", (2, 2), 12),
-    _HeldOut("a sunflower on blue", (0.5, 2), 1.5),
-    _HeldOut("a fish", (1.75, 0.5), 3),
+    ("a small cat, plain background", (0.5, 0.5), 2),
+    ("a red apple on a white table", (1.25, 0.75), 5),
+    ("a horse", (1, 1), 3),
+    ("a rocket in a starry sky, ink drawing", (2, 2), 12),
+    ("a sunflower on blue", (0.5, 2), 1.5),
+    ("a fish", (1.75, 0.5), 3),
 )
 # Held-out runs are made in that order, while their pixels fit in this many images of the model's
 # own size. A model smaller than SD 1.5 counts as that, so it gets more of them.

@@ -1,6 +1,5 @@
 """Joining two ONNX models under one `If`, with equal weights stored once."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -35,21 +34,14 @@ def merge(first: Path, second: Path, output: Path, force: bool) -> Path:
     functions = joint_functions(sides)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            work = Path(
-                stack.enter_context(TemporaryDirectory(prefix=".merge-", dir=output.parent))
-            )
+        with TemporaryDirectory(prefix=".merge-", dir=output.parent) as name:
+            work = Path(name)
             with (work / data_path.name).open("wb") as data:
                 store = WeightStore(data)
                 defaults = input_defaults(sides, inputs)
-                branches = [as_branch(side, store) for side in sides]
-            switch = helper.make_node(
-                "If",
-                [SWITCH],
-                [value.name for value in outputs],
-                then_branch=branches[0],
-                else_branch=branches[1],
-            )
+                then, other = (as_branch(side, store) for side in sides)
+            names = [value.name for value in outputs]
+            switch = helper.make_node("If", [SWITCH], names, then_branch=then, else_branch=other)
             flag = helper.make_tensor_value_info(SWITCH, TensorProto.BOOL, [])
             initializers = [*store.tensors.values(), *defaults]
             model = helper.make_model(

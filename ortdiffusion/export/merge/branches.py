@@ -7,7 +7,7 @@ from typing import BinaryIO
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from ortdiffusion.export.graph.writer import append_tensor
-from ortdiffusion.export.merge.sides import Side, loaded
+from ortdiffusion.export.merge.sides import Side, loaded, subgraphs
 
 # Shapes and axes must be inside the graph file, where shape inference can read them.
 _LARGEST_INLINE_BYTES = 1024
@@ -35,7 +35,7 @@ class WeightStore:
 
 
 def as_branch(side: Side, store: WeightStore) -> GraphProto:
-    """The side's graph with its weights moved out, and its own names under a prefix."""
+    """Return the side's graph with its weights moved out, and its own names under a prefix."""
     names = {"": "", **{name: name for name in side.inputs}}
     graph = side.model.graph
     _move_out(graph, names, side, store)
@@ -61,9 +61,9 @@ def _move_out(graph: GraphProto, outer: dict[str, str], side: Side, store: Weigh
     for node in graph.node:
         node.name = node.name and f"{side.label}/{node.name}"
         node.input[:] = [names[name] for name in node.input]
+        for inner in subgraphs(node):
+            _move_out(inner, names, side, store)
         for attribute in node.attribute:
-            for inner in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else ())):
-                _move_out(inner, names, side, store)
             if node.op_type == "Constant" and attribute.HasField("t"):
                 label = f"{side.label}.constant_{len(store.tensors)}"
                 node.input.append(store.add(label, loaded(attribute.t, side)))

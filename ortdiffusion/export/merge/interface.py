@@ -27,16 +27,14 @@ def joint_opsets(sides: list[Side]) -> list[onnx.OperatorSetIdProto]:
 def joint_functions(sides: list[Side]) -> list[onnx.FunctionProto]:
     known: dict[tuple[str, str, str], onnx.FunctionProto] = {}
     for function in (function for side in sides for function in side.model.functions):
-        if (
-            known.setdefault((function.domain, function.name, function.overload), function)
-            != function
-        ):
+        key = (function.domain, function.name, function.overload)
+        if known.setdefault(key, function) != function:
             raise conflict(f"they define {function.name} differently", "Inline their functions")
     return list(known.values())
 
 
 def _common(first: ValueInfoProto, second: ValueInfoProto) -> ValueInfoProto:
-    """A declaration that admits the values of both."""
+    """Return a declaration that admits the values of both."""
     if first.type == second.type:
         return copy.deepcopy(first)
     kinds = [value.type.tensor_type for value in (first, second)]
@@ -66,7 +64,7 @@ def joint_inputs(sides: list[Side]) -> list[ValueInfoProto]:
 
 
 def joint_outputs(sides: list[Side]) -> list[ValueInfoProto]:
-    """Matched by name where the names agree, and otherwise by position."""
+    """Return the outputs, matched by name where the names agree and otherwise by position."""
     first, second = (side.model.graph.output for side in sides)
     if len(first) != len(second):
         raise conflict(f"they have {len(first)} and {len(second)} outputs", "Give both the same")
@@ -77,7 +75,7 @@ def joint_outputs(sides: list[Side]) -> list[ValueInfoProto]:
 
 
 def input_defaults(sides: list[Side], inputs: list[ValueInfoProto]) -> list[TensorProto]:
-    """Values for inputs that may be left out: a graph's own, or a filler for the other branch."""
+    """Return values for optional inputs: a graph's own, or a filler for the other branch."""
     defaults = []
     for value in inputs:
         users = [side for side in sides if value.name in side.inputs]
@@ -92,7 +90,7 @@ def input_defaults(sides: list[Side], inputs: list[ValueInfoProto]) -> list[Tens
         if own:
             defaults.append(numpy_helper.from_array(own[0], value.name))
         elif len(users) == 1:
-            # Empty, to take no room. A scalar can't be, so it is NaN if its type allows.
+            # Empty, to take no space. A scalar can't be, so it is NaN if its type allows.
             tensor = value.type.tensor_type
             if tensor.shape.dim:
                 tensor.shape.dim[0].Clear()

@@ -42,12 +42,14 @@ def open_side(label: str, path: Path) -> Side:
     return side
 
 
+def subgraphs(node: onnx.NodeProto) -> list[GraphProto]:
+    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+
+
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
     yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else ())):
-                yield from _graphs(inner)
+    for inner in (inner for node in graph.node for inner in subgraphs(node)):
+        yield from _graphs(inner)
 
 
 def _tensors(graph: GraphProto) -> Iterator[TensorProto]:

@@ -1,4 +1,4 @@
-"""Building an export beside its destination, and moving it there only once it is proven."""
+"""Building an export beside its destination, and moving it there only once it is validated."""
 
 import logging
 import os
@@ -75,7 +75,7 @@ class Staging:
             lock.release()
 
     def publish(self) -> None:
-        """If this fails, both the old export and the new one are left whole."""
+        """Move the export to its destination. If that fails, the old and the new are left whole."""
         self._must_stay = True
         try:
             self.check(may_replace=True)  # the folder may have changed while we worked
@@ -122,7 +122,7 @@ class Staging:
         shutil.rmtree(self._work, ignore_errors=True)
 
     def _restore_previous(self) -> None:
-        """For an export that stopped between the two renames."""
+        """Put the old export back, if publishing stopped between its two renames."""
         if is_export(self._previous) and not is_export(self.destination):
             try:
                 _rename(self._previous, self.destination)
@@ -149,15 +149,15 @@ class Staging:
         log.warning("The failed export is kept in %s", failed)
 
     def _keep_foreign_files(self) -> None:
-        """What a user put in the old export isn't ours to delete."""
+        """Carry over the files that a user put in the old export."""
         try:
             ours = {*Manifest.read(self.destination).files}
         except ModelError:
             ours = set()
         link_files(self.destination, self.folder, skip={*ours, MANIFEST_FILE})
 
-    def _sibling(self, role: str) -> Path:
-        return self.destination.parent / f".{self.destination.name}.{role}"
+    def _sibling(self, suffix: str) -> Path:
+        return self.destination.parent / f".{self.destination.name}.{suffix}"
 
 
 def _rename(source: Path, target: Path) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 SUPPORTED = "Stable Diffusion 1.x, 2.x or XL, or Z-Image"
+UNSUPPORTED = "FLUX or SD 3"  # examples, for a file of another family
 FP16_SDXL_VAE = "madebyollin/sdxl-vae-fp16-fix"
 
 

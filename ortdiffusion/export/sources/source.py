@@ -45,7 +45,7 @@ class Source:
     weights: "dict[str, Checkpoint]" = field(default_factory=dict)  # that file's, by subfolder
     base: "Source | None" = None  # has the networks that such a file lacks
     alterations: dict[str, list[str]] = field(default_factory=dict)  # by subfolder
-    edits: dict[str, dict[str, Any]] = field(default_factory=dict)  # laid over its JSON files
+    edits: dict[str, dict[str, Any]] = field(default_factory=dict)  # what changes in its JSON files
 
     @property
     def preset(self) -> Preset | None:
@@ -97,11 +97,11 @@ class Component:
 
     @property
     def label(self) -> str:
-        return self._path(self.subfolder, self.source.label)
+        return f"{self.source.label}/{self.subfolder}".removesuffix("/")
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.source.read_json(self._path("config.json", self.subfolder))
+        return self.source.read_json(self._path("config.json"))
 
     @property
     def class_name(self) -> str:
@@ -126,41 +126,40 @@ class Component:
         return not is_held and self._weights.loader_options is not None
 
     def weight_files(self) -> list[Path]:
-        """The files of one variant, downloaded if need be."""
-        paths = [self._path(name, self.subfolder) for name in self._weights.names]
+        """Return the files of one variant, downloaded if need be."""
+        paths = list(map(self._path, self._weights.names))
         self.source.fetch(paths)
         return [self.source.folder / path for path in paths]
 
     def pending_downloads(self) -> dict[Path, int]:
-        """The weight files that aren't here yet, with their sizes."""
+        """Return the weight files that aren't here yet, with their sizes."""
         if not self.source.is_remote or self.is_replaced:
             return {}
-        names = (self._path(name, self.subfolder) for name in self._weights.names)
+        names = map(self._path, self._weights.names)
         files = {self.source.folder / name: self.source.sizes[name] for name in names}
         return {path: size for path, size in files.items() if not path.exists()}
 
     def loader_options(self) -> dict[str, Any]:
-        """Makes `from_pretrained` take those same files."""
+        """Return the keywords that make `from_pretrained` take those same files."""
         return self._weights.loader_options or {}
 
     @cached_property
     def _weights(self) -> WeightFiles:
         def read_index(name: str) -> dict[str, Any]:
-            self.source.fetch([self._path(name, self.subfolder)])
-            return self.source.read_json(self._path(name, self.subfolder))
+            self.source.fetch([self._path(name)])
+            return self.source.read_json(self._path(name))
 
         paths = map(PurePosixPath, self.source.files)
         names = [path.name for path in paths if path.parent == PurePosixPath(self.subfolder)]
         is_diffusers = "_class_name" in self.config
         return select_files(self.label, names, self.source.prefer_half, is_diffusers, read_index)
 
-    @staticmethod
-    def _path(name: str, parent: str) -> str:
-        return "/".join(filter(None, (parent, name)))
+    def _path(self, name: str) -> str:
+        return PurePosixPath(self.subfolder, name).as_posix()
 
 
 def open_source(name: str | os.PathLike[str], revision: str | None, offline: bool) -> Source:
-    """Fetches only configs and tokenizers, so that a wrong model is refused before its weights."""
+    """Open a folder or repository. Weights are fetched later, once the model is known to suit."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (leaves an unknown ~user alone)
     if isinstance(name, str) and name in PRESETS:
         return _open_repository(HubPath(PRESETS[name].repository, revision), offline)
@@ -188,7 +187,7 @@ def open_folder(folder: Path, label: str | None = None, revision: str | None = N
 
 
 def find_file(name: str | os.PathLike[str], revision: str | None, offline: bool) -> Path | None:
-    """The file that `name` stands for, downloaded if need be. None for anything but a file."""
+    """Return the file that `name` stands for, downloaded if need be, or None if it isn't one."""
     if name in PRESETS:
         return None
     path = Path(os.path.expanduser(name))  # noqa: PTH111
@@ -214,7 +213,7 @@ def find_file(name: str | os.PathLike[str], revision: str | None, offline: bool)
 
 
 def not_a_model(label: str, files: Collection[str], parent: object) -> ModelError:
-    """For a folder or repository, which is written `parent` on the command line."""
+    """Return the error for a folder or repository, which is `parent` on the command line."""
     remedy = _name_a_file(parent, files) or "Give a model in diffusers' folder layout."
     if inside := [name for name in files if name.endswith(f"/{INDEX_FILE}")]:
         remedy = f"Give the folder that has one: {inside[0].rpartition('/')[0]}."

@@ -76,7 +76,7 @@ def _draw(source: Source, manifest: Manifest, request: Request, precision: str) 
     pipeline = diffusers.DiffusionPipeline.from_pretrained(source.folder, dtype=dtype, **options)
     pipeline.set_progress_bar_config(disable=True)
     image: Image.Image = pipeline(
-        request.prompt,
+        prompt=request.prompt,
         width=request.width,
         height=request.height,
         num_inference_steps=request.steps,

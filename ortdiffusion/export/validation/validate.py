@@ -72,7 +72,7 @@ def case_errors(
     request: dict[str, Any] | None = None,
 ) -> list[float]:
     """Return each case's relative error in the written graphs. A request is drawn as well."""
-    jobs = []
+    saved = []
     for number, case in enumerate(cases):
         if not all(np.isfinite(values).all() for values in case.expected.values()):
             raise ExportError(
@@ -81,17 +81,10 @@ def case_errors(
             )
         inputs = scratch / f"inputs-{number}.npz"
         np.savez(inputs, allow_pickle=False, **case.inputs)
-        jobs.append({"part": case.part, "file": case.file, "inputs": inputs})
+        saved.append({"part": case.part, "file": case.file, "inputs": inputs})
     try:
-        run_without_torch(
-            "prove",
-            scratch,
-            folder=folder,
-            provider=provider,
-            cases=jobs,
-            request=request,
-            to=scratch,
-        )
+        job = {"folder": folder, "provider": provider, "cases": saved, "request": request}
+        run_without_torch("prove", scratch, **job, to=scratch)
     except GenerationError as error:
         raise ExportError(f"Validation failed. {error} {_KEEP_HINT}") from error
 

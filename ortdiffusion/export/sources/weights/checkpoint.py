@@ -1,8 +1,7 @@
 """The tensors of some weight files, each read only when it is asked for."""
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ortdiffusion.errors import ModelError
@@ -37,12 +36,10 @@ class Checkpoint:
         return any(key.startswith(prefix) for key in self.tensors)
 
     def under(self, prefix: str) -> "Checkpoint":
-        """The tensors whose names start so, listed without that start."""
-        inside = {
-            k.removeprefix(prefix): t for k, t in self.tensors.items() if k.startswith(prefix)
-        }
-        return dataclasses.replace(self, tensors=inside)
+        """Return the tensors that have this prefix, listed without it."""
+        inside = {k[len(prefix) :]: t for k, t in self.tensors.items() if k.startswith(prefix)}
+        return replace(self, tensors=inside)
 
     def without(self, prefixes: tuple[str, ...]) -> "Checkpoint":
         others = {key: each for key, each in self.tensors.items() if not key.startswith(prefixes)}
-        return dataclasses.replace(self, tensors=others)
+        return replace(self, tensors=others)

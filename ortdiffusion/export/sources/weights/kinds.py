@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.sources.presets import SUPPORTED
+from ortdiffusion.export.sources.presets import SUPPORTED, UNSUPPORTED
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 
 DENOISER_PREFIX = "model.diffusion_model."  # in a file with several networks
@@ -17,7 +17,7 @@ _NOT_DENOISERS = {
     ),
     r"^(emb_params|clip_g)$": "a textual inversion. Give it to `generate --embedding`",
     r"(double|joint|single_transformer)_blocks\.|^(model\.diffusion_model\.)?transformer_blocks": (
-        f"of a family that isn't supported, such as FLUX or SD 3. Use {SUPPORTED}"
+        f"of a family that isn't supported, such as {UNSUPPORTED}. Use {SUPPORTED}"
     ),
 }
 _NOT_MODELS = _NOT_DENOISERS | {

@@ -14,7 +14,7 @@ from ortdiffusion.export.sources.weights.tensors import Shape, StoredTensor
 log = logging.getLogger(__name__)
 
 # What training and the web UIs keep beside any network: averages for further training, the
-# schedule's tables, which the scheduler's config gives too, and the marks that `single_file` reads.
+# schedule's tables, which the scheduler's config gives too, and the marks that single files have.
 TRAINING_STATE = (
     r"^(model_ema|embedding_manager|model_sampling)\."
     r"|^(betas|logvar|lvlb_weights|sigmas|log_sigmas|denoiser\.sigmas|v_pred|ztsnr)$"
@@ -29,7 +29,7 @@ _WRAPPERS = re.compile(
 
 @dataclass(frozen=True)
 class Parameters:
-    """A network's parameters, and all that files call them."""
+    """A network's parameters, and every name that files give them."""
 
     shapes: Mapping[str, Shape]
     library_names: Callable[[str], list[str]]  # those that `from_pretrained` reads too
@@ -74,7 +74,7 @@ def match_tensors(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -
         for alias in aliases:
             for stored in by_name.get(alias.key, ()):
                 check_is_float(checkpoint.label, stored)
-                tensor = _fitted(stored, alias, shape)
+                tensor = _fitted(alias.convert(stored) if alias.convert else stored, shape)
                 if tensor is None:
                     raise ModelError(
                         f"In {checkpoint.label}, {stored.key} has the shape {list(stored.shape)}, "
@@ -117,14 +117,8 @@ def list_some(names: Sequence[str]) -> str:
     return ", ".join(names[:_EXAMPLES]) + more
 
 
-def _fitted(stored: StoredTensor, alias: Alias, shape: Shape) -> StoredTensor | None:
-    if alias.third is not None:
-        if stored.shape[:1] != (3 * shape[0],):
-            return None
-        stored = stored.third(alias.third)
-    if alias.is_transposed:
-        stored = stored.transposed()
-    if stored.shape == shape:
+def _fitted(stored: StoredTensor | None, shape: Shape) -> StoredTensor | None:
+    if stored is None or stored.shape == shape:
         return stored
     # A 1 x 1 convolution is a linear layer, and GGUF drops leading axes of one.
     sides = ([side for side in each if side != 1] for each in (stored.shape, shape))

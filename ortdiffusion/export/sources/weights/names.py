@@ -3,15 +3,18 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeAlias
 
 import gguf
 
+from ortdiffusion.export.sources.weights.tensors import StoredTensor
+
 
 class Alias(NamedTuple):
     key: str
-    third: int | None = None  # of a fused query, key and value
-    is_transposed: bool = False
+    # Takes the parameter out of the stored tensor, or returns None if the shape rules that out.
+    convert: Callable[[StoredTensor], StoredTensor | None] | None = None
 
 
 AliasesOf: TypeAlias = Callable[[str], list[Alias]]  # from the name in diffusers or transformers
@@ -74,7 +77,7 @@ def original_unet(unet: Any) -> AliasesOf:
     starts = _UNET_ENDS | dict(_numbered_blocks(unet))
 
     def aliases_of(name: str) -> list[Alias]:
-        inner = _replaced(name, _UNET_RESNET) if ".resnets." in name else name
+        inner = replaced(name, _UNET_RESNET) if ".resnets." in name else name
         found = ((old, new) for old, new in starts.items() if name.startswith(old))
         return [Alias(new + inner.removeprefix(old)) for old, new in found]
 
@@ -82,7 +85,7 @@ def original_unet(unet: Any) -> AliasesOf:
 
 
 def _numbered_blocks(unet: Any) -> Iterator[tuple[str, str]]:
-    """The original UNet numbers its layers straight through, on the way down and on the way up."""
+    """Yield each block's two prefixes. The original numbers them straight through on each side."""
     for side, original, first in (("down", "input", 1), ("up", "output", 0)):
         places = (f"{original}_blocks.{number}" for number in itertools.count(first))
         for index, block in enumerate(getattr(unet, f"{side}_blocks")):
@@ -99,17 +102,17 @@ def _numbered_blocks(unet: Any) -> Iterator[tuple[str, str]]:
 
 def original_vae(levels: int) -> AliasesOf:
     upwards = {f".up_blocks.{level}.": f".up.{levels - 1 - level}." for level in range(levels)}
-    return lambda name: [Alias(_replaced(name, _VAE | upwards))]
+    return lambda name: [Alias(replaced(name, _VAE | upwards))]
 
 
 def open_clip(name: str) -> list[Alias]:
     if name == "text_projection.weight":
-        return [Alias("text_projection", is_transposed=True)]
-    return [_fused(_replaced(name, _OPEN_CLIP), r"([qkv])_proj\.", "in_proj_")]
+        return [Alias("text_projection", StoredTensor.transposed)]
+    return [fused_qkv(replaced(name, _OPEN_CLIP), r"([qkv])_proj\.", "in_proj_")]
 
 
 def comfy_z_image(name: str) -> list[Alias]:
-    return [_fused(_replaced(name, _COMFY_Z_IMAGE), r"to_([qkv])\.", "qkv.")]
+    return [fused_qkv(replaced(name, _COMFY_Z_IMAGE), r"to_([qkv])\.", "qkv.")]
 
 
 def llama_cpp_qwen3(layers: int) -> AliasesOf:
@@ -122,13 +125,13 @@ def llama_cpp_qwen3(layers: int) -> AliasesOf:
     return aliases_of
 
 
-def _fused(name: str, pattern: str, fused: str) -> Alias:
+def fused_qkv(name: str, pattern: str, fused: str) -> Alias:
     if match := re.search(pattern, name):
-        return Alias(name.replace(match[0], fused), "qkv".index(match[1]))
+        return Alias(name.replace(match[0], fused), methodcaller("third", "qkv".index(match[1])))
     return Alias(name)
 
 
-def _replaced(name: str, changes: Mapping[str, str]) -> str:
+def replaced(name: str, changes: Mapping[str, str]) -> str:
     for old, new in changes.items():
         name = name.replace(old, new)
     return name

@@ -42,7 +42,7 @@ _WEIGHTS_UNDER = ("state_dict", "model", "module")
 
 
 class _Ignored:
-    """Stands in for training's classes, so that none of their code runs."""
+    """A stand-in for training's classes, so that none of their code runs."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -52,7 +52,7 @@ class _Ignored:
 
 
 class _IgnoredMapping:
-    """torch's safe loader puts items only into the dictionaries that it knows."""
+    """A stand-in for a mapping: torch's safe loader fills only the dictionaries that it knows."""
 
     def __new__(cls, *arguments: object) -> Any:
         return OrderedDict()

@@ -99,7 +99,7 @@ def _scaled(label: str, weight: StoredTensor, scale: StoredTensor) -> StoredTens
 def _stated_formats(
     label: str, tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]
 ) -> Iterator[str]:
-    """ComfyUI describes each quantised layer in JSON: in the metadata, or in a tensor of bytes."""
+    """Yield each layer's format, from ComfyUI's JSON in the metadata or in a tensor of bytes."""
     try:
         stated = json.loads(metadata.get("_quantization_metadata", "{}"))
         layers = list(stated.get("layers", {}).values())

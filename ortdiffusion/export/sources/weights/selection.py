@@ -63,7 +63,7 @@ def select_files(
 
 
 def shards_beside(path: Path) -> list[Path]:
-    """The whole set that a shard belongs to. Any other file stands alone."""
+    """Return the whole set that a shard belongs to, or any other file alone."""
     if not (own := _SHARD.search(path.name)):
         return [path]
     start, end = re.escape(path.name[: own.start(1)]), re.escape(path.name[own.end(1) :])
@@ -77,8 +77,8 @@ def first_bytes(path: Path) -> bytes:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(
-            f"{path} is a Git LFS pointer, not the file itself. Install git-lfs and run "
-            "`git lfs pull` in that clone, or export the model by its hub id."
+            f"{path} is a Git LFS pointer, not the file itself. Get Git LFS from git-lfs.com "
+            "and run `git lfs install && git lfs pull` in that clone, or export it by its hub id."
         )
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise ModelError(

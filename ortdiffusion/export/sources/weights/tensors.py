@@ -28,8 +28,10 @@ class StoredTensor:
     def read(self) -> torch.Tensor:
         return self.read_rows(ALL_ROWS).reshape(self.shape)
 
-    def third(self, index: int) -> "StoredTensor":
-        """The query, key or value out of a fused projection."""
+    def third(self, index: int) -> "StoredTensor | None":
+        """Return the query, key or value out of a fused projection, or None if it isn't one."""
+        if not self.shape or self.shape[0] % 3:
+            return None
         count = self.shape[0] // 3
 
         def read_rows(rows: slice) -> torch.Tensor:
@@ -44,7 +46,7 @@ class StoredTensor:
         return replace(self, shape=shape, read_rows=lambda rows: self.read().reshape(shape)[rows])
 
     def times(self, scale: "StoredTensor") -> "StoredTensor":
-        """With one scale for all of it, or one for each row."""
+        """Return it multiplied by one scale, or by one for each row."""
 
         def read_rows(rows: slice) -> torch.Tensor:
             factors = scale.read().flatten().expand(self.shape[0])[rows]
