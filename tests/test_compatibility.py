@@ -10,7 +10,7 @@ import pytest
 import typer
 from PIL import Image
 
-from ortdiffusion import Pipeline
+from ortdiffusion import Pipeline, model_info
 from ortdiffusion.cli import app
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.runtime.request.supplied import Supplied
@@ -105,3 +105,8 @@ def test_a_format_1_batch_resumes(stored, cli):
     assert all(
         old.items() <= new.items() for old, new in zip(before[1], results("batch"), strict=True)
     )
+
+
+def test_the_demo_keeps_its_fingerprint_so_that_its_batches_resume():
+    released = "657c0ab28a1e7909ed5837a79aee84fa2d33d532bed2a5588922fd9f273f2af1"
+    assert model_info("demo").fingerprint == released

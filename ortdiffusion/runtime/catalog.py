@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
+_NOT_FINGERPRINTED = (VALIDATION_IMAGE, ".cuda.onnx")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +41,13 @@ def model_info(model: str | os.PathLike[str]) -> ModelInfo:
 def info_of(folder: Path, manifest: Manifest) -> ModelInfo:
     recipe = manifest.recipe_to_draw(folder)
     defaults, files = recipe.defaults, manifest.files.items()
-    content = [f"{name} {record.sha256}" for name, record in files if name != VALIDATION_IMAGE]
+    # Batches' file names hold the fingerprint. So that they resume, it leaves out CUDA's variants
+    # and an absent dynamic shift, which the first exports lacked.
+    content = [f"{name} {r.sha256}" for name, r in files if not name.endswith(_NOT_FINGERPRINTED)]
     stated = (defaults.width, defaults.height, defaults.steps, defaults.guidance)
     training = recipe.training
     schedule = (training.prediction, training.spacing, training.flow_shift, training.sigmas)
-    if training.dynamic_shift:  # left out otherwise, since batches' file names hold fingerprints
+    if training.dynamic_shift:
         content.append(repr(dataclasses.astuple(training.dynamic_shift)))
     facts = (sorted(content), stated, defaults.sampler, defaults.schedule, schedule)
     fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()
