@@ -11,8 +11,9 @@ log = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 200 * 10**6
 _READ = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# These are named but never read unasked, since a short file is often taken for the wrong one.
-_REFUSED = ("cp1251", "gb18030", "cp932")
+# Text in other scripts fits these better than cp1252. A short file is often taken for the wrong
+# one, so none is read unasked. cp866 stands for cp1251, which would also take Italian's "è".
+_REFUSED = ("cp866", "gb18030", "cp932")
 
 
 def detect_encoding(data: bytes, candidates: Sequence[str], usual: str | None = None) -> str | None:
@@ -46,8 +47,8 @@ def read_lines(
         raise InputError(f"{path} isn't plain text, or its encoding can't be told. {remedy}.")
     if not encoding and used in _REFUSED:
         raise InputError(
-            f"{path} isn't UTF-8. It may be {used}, or cp1252 if its language is a Western one. "
-            f"{remedy}."
+            f"{path} isn't UTF-8. It may be cp1251 for Russian, gbk for Chinese, cp932 for "
+            f"Japanese or cp1252 for a Western language. {remedy}."
         )
     try:
         text = data.decode(used)

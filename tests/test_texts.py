@@ -51,7 +51,11 @@ def test_windows_1252_is_read_with_a_warning_that_shows_a_word(caplog):
 
 
 def test_few_western_files_are_refused_and_none_is_misread():
-    assert len(refused(prompt_files("Western"), "cp1252")) <= 3  # of 73, which mix languages
+    assert len(refused(prompt_files("Western"), "cp1252")) <= 1  # of 73, which mix languages
+
+
+def test_western_words_of_one_letter_do_not_pass_for_russian_ones():
+    assert refused(["il gatto è nero\n", "prompt\nè un cane\n", "à la mode\n"], "cp1252") == []
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,6 @@ def _decoded(comment: object) -> str:
     body = comment[len(_UNICODE) :]
     if not comment.startswith(_UNICODE):
         return body.decode(errors="replace").strip("\0")
-    # Writers differ on the byte order. The web UI's is big-endian.
-    encoding = detect_encoding(body, ("utf-16-be", "utf-16-le"), usual="utf-16-be")
+    # Writers differ on the byte order, which the line of settings at the end shows best.
+    encoding = detect_encoding(body[-200:], ("utf-16-be", "utf-16-le"), usual="utf-16-be")
     return body.decode(encoding, errors="replace") if encoding else ""

@@ -85,7 +85,7 @@ def test_values_that_we_lack_are_listed():
 @pytest.mark.parametrize("encoding", ["utf-16-be", "utf-16-le"])
 def test_the_web_uis_jpeg(encoding):
     prompts = [text for language in PROMPTS for text in prompt_files(language, 10)]
-    for prompt in (*prompts, "犬", "犬" * 1000, "собака " * 1000, "🐕" * 400, "a 🐕" * 900):
+    for prompt in (*prompts, "犬", "犬" * 5000, "собака" * 2000, "🐕" * 2000):
         exif = Image.Exif()
         text = f"{prompt}\nSteps: 3, Seed: 4, CFG scale: 5"
         exif[0x8769] = {0x9286: b"UNICODE\0" + text.encode(encoding)}
