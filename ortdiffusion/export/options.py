@@ -89,10 +89,10 @@ class ExportOptions:
         if self.calibration_prompts and not self.save_calibration:
             raise InputError("--calibration-prompts needs --save-calibration DIR. Add it.")
         place = parse_hub_path(self.checkpoint)
-        files = [] if place and place.is_file else [("checkpoint", self.checkpoint)]
-        files += [("calibration_prompts", self.calibration_prompts)]
-        for name, path in (*files, *(("lora", path) for path, _ in self.loras)):
-            if path and not Path(path).is_file():
+        local = () if place and place.is_file else ("checkpoint",)
+        files = [(n, path) for n in (*local, "calibration_prompts") if (path := getattr(self, n))]
+        for name, path in (*files, *(("lora", file) for file, _ in self.loras)):
+            if not Path(path).is_file():
                 raise InputError(f"{flag_of(name)}: there is no file {path}. Check the path.")
 
     @property

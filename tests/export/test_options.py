@@ -107,6 +107,7 @@ def test_one_file_is_refused_past_2_gb(weightless):
         ({"only": "text_encoder_2"}, "has no text_encoder_2"),
         ({"calibration_prompts": "x"}, "needs --save-calibration"),
         ({"checkpoint": "absent.pt"}, "no file"),
+        ({"lora": [""]}, "--lora: there is no file"),
         ({"save_parameters": "out"}, "own folder"),
         ({"revision": "main"}, "is a folder"),
         ({"percision": "fp16"}, "Did you mean 'precision'"),
