@@ -1,5 +1,6 @@
-"""What export format 1 leaves unsaid. Its runtime told these things from a part's name."""
+"""Export format 1: what it implies by a part's name, and which manifests it can hold."""
 
+import dataclasses
 from typing import Any
 
 _ROLES = {
@@ -33,3 +34,21 @@ def upgrade(content: dict[str, Any]) -> None:
     for name, part in parts.items() if isinstance(parts, dict) else ():
         if isinstance(part, dict):
             part |= implied_fields(name, part.get("target"))
+
+
+def can_hold(manifest: Any) -> bool:
+    """Tell whether a reader of format 1, which ignores later keys, would draw the same pictures."""
+    for name, part in manifest.parts.items():
+        implied = implied_fields(name, part.target)
+        if not implied or part != dataclasses.replace(part, **implied):
+            return False
+    return not _uses_later_field(manifest)
+
+
+def _uses_later_field(value: Any) -> bool:
+    """Tell whether a field that is marked with a later format has anything but its default."""
+    if isinstance(value, dict):
+        return any(map(_uses_later_field, value.values()))
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    given = [(each, v) for each in fields if (v := getattr(value, each.name)) != each.default]
+    return any("format" in each.metadata or _uses_later_field(v) for each, v in given)

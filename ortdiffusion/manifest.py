@@ -25,10 +25,7 @@ LAYERS_FILE = "layers.json"
 LORA_VARIANT = "lora"
 TOKENIZER_FILE = "tokenizer.json"
 ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
-DENOISERS = ("unet", "transformer")
-PARTS = ("text_encoder", "text_encoder_2", *DENOISERS, "vae_decoder", "vae_encoder")
 VAE_DECODER, VAE_ENCODER = "vae_decoder", "vae_encoder"  # every family has these two parts
-CALIBRATED_PARTS = ("unet", "vae_decoder")  # their int8 runs only on the CPU provider
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
 _LARGEST_SIZE = 8192
 # When a part runs: once for each prompt, at every step, or between latents and pixels.
@@ -36,7 +33,7 @@ Role: TypeAlias = Literal["prompt", "step", "vae"]
 
 
 def variant_of(file: str, variant: str) -> str:
-    """A graph over the same weights, which some providers run in this one's place."""
+    """Return the name of a graph over the same weights, which some providers run instead."""
     return file.replace(".onnx", f".{variant}.onnx")
 
 
@@ -143,7 +140,7 @@ class LatentSpace:
 
     @classmethod
     def of_vae(cls, config: Mapping[str, Any], channels: int, downscale: int) -> "LatentSpace":
-        """From the config of diffusers' AutoencoderKL."""
+        """Read it from the config of diffusers' AutoencoderKL."""
         factor = config.get("scaling_factor", 0.18215)
         scale, shift = [factor], [config.get("shift_factor") or 0.0]
         if config.get("latents_mean") and config.get("latents_std"):
@@ -198,7 +195,7 @@ class Validation:
 @dataclass(frozen=True)
 class Manifest:
     format_version: int
-    family: str | None  # None, like `recipe`, for a graph from a bare VAE, UNet or CLIP
+    family: str | None  # None, like `recipe`, for a graph from a single VAE, UNet or CLIP
     source: str
     revision: str | None
     created: str
@@ -264,7 +261,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         """Write it with the oldest format version whose readers would draw the same pictures."""
-        content = dataclasses.asdict(self) | {"format_version": self._oldest_format()}
+        content = dataclasses.asdict(self) | {"format_version": 1 if format_1.can_hold(self) else 2}
         text = json.dumps(content, indent=2, allow_nan=False)
         # A list of numbers takes one line: there are a thousand sigmas.
         text = re.sub(r"\[\n[-+.,e\d\s]+\]", lambda match: "".join(match[0].split()), text)
@@ -287,13 +284,6 @@ class Manifest:
                 continue
             raise ModelError(f"{path} {fault}. Copy or export the model again.")
 
-    def _oldest_format(self) -> int:
-        for name, part in self.parts.items():
-            implied = format_1.implied_fields(name, part.target)
-            if not implied or part != dataclasses.replace(part, **implied):
-                return 2
-        return _newest_field(self)
-
     def _check_paths(self) -> None:
         tokenizers = [part.tokenization.folder for part in self.parts.values() if part.tokenization]
         for name in (*self.files, *self.parts, *tokenizers):
@@ -302,7 +292,7 @@ class Manifest:
                 raise ValueError(f"{name!r} points outside the export")
 
     def _check_values(self) -> None:
-        """What the types can't say. Wrong values that pass fail in a graph, with its message."""
+        """Check what the types can't say. Other wrong values fail in a graph, with its message."""
         lengths = [part.tokenization.length for part in self.parts.values() if part.tokenization]
         sizes = [*lengths, *(dataclasses.astuple(self.static) if self.static else ())]
         checks = {"a prompt length": min(lengths, default=3) >= 3}
@@ -323,17 +313,6 @@ class Manifest:
         for what, holds in checks.items():
             if not holds:
                 raise ValueError(f"{what} has an impossible value")
-
-
-def _newest_field(value: Any) -> int:
-    """Return the newest format among the fields within `value` that differ from their defaults."""
-    if isinstance(value, dict):
-        return max(map(_newest_field, value.values()), default=1)
-    if not dataclasses.is_dataclass(value):
-        return 1
-    fields = ((each, getattr(value, each.name)) for each in dataclasses.fields(value))
-    used = ((each.metadata.get("format", 1), v) for each, v in fields if v != each.default)
-    return max((max(version, _newest_field(v)) for version, v in used), default=1)
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:

@@ -113,10 +113,10 @@ def _scheduler(plan: Plan, spacing: str) -> Any:
     choice = plan.contents.scheduler
     assert choice
     if choice.sampler == "lcm":  # which knows only its own timesteps
-        return choice.stock
+        return choice.reference
     euler = diffusers.EulerDiscreteScheduler.from_config
     plain = {"use_karras_sigmas": False, "use_exponential_sigmas": False}
-    return euler(choice.stock.config, timestep_spacing=spacing, **plain)
+    return euler(choice.reference.config, timestep_spacing=spacing, **plain)
 
 
 def _calibrate_decoder(

@@ -106,7 +106,7 @@ def _scale_and_shift(plan: Plan) -> list[torch.Tensor]:
 def _pipeline(plan: Plan, scheduler: Any, modules: dict[str, Module]) -> Any:
     contents = plan.contents
     assert contents.family is not None and contents.scheduler is not None
-    scheduler = copy.deepcopy(contents.scheduler.stock if scheduler is None else scheduler)
+    scheduler = copy.deepcopy(contents.scheduler.reference if scheduler is None else scheduler)
     pipeline = contents.family.make_pipeline(scheduler=scheduler, **modules)
     pipeline.vae_scale_factor = contents.downscale
     pipeline.set_progress_bar_config(disable=True)

@@ -72,7 +72,7 @@ def serve(job: dict[str, Any]) -> None:
         threading.Thread(target=end_with_parent, daemon=True).start()
     warnings = _Warnings()
     logging.getLogger("ortdiffusion").addHandler(warnings)
-    tasks: dict[str, Any] = {"prove": prove, "record": record, "measure": measure}
+    tasks: dict[str, Any] = {"validate": validate, "record": record, "measure": measure}
     try:
         answer = {"result": tasks[job["task"]](**job["arguments"])}
     except (OSError, errors.WriteError) as error:
@@ -92,7 +92,7 @@ class _Warnings(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-def prove(
+def validate(
     folder: str, provider: str, cases: list[dict[str, str]], request: dict[str, Any] | None, to: str
 ) -> None:
     """Run each case's inputs, and draw the validation image. Results are saved under `to`."""

@@ -41,8 +41,8 @@ class SchedulerChoice:
     sampler: str
     curve: str | None
     training: Training
-    stock: Any  # diffusers' scheduler for the same choice
-    replaced: str | None  # the model's own scheduler, where `stock` isn't that
+    reference: Any  # diffusers' scheduler for the same choice
+    replaced: str | None  # the model's own scheduler, where `reference` isn't that
 
 
 def read_scheduler(stated: dict[str, Any], is_flow: bool = False) -> SchedulerChoice:
@@ -57,11 +57,11 @@ def read_scheduler(stated: dict[str, Any], is_flow: bool = False) -> SchedulerCh
         # Some versions saved this list of the keys that the class is to choose by itself.
         defaulted = stated.get("_use_default_values", ())
         stated = {key: value for key, value in stated.items() if key not in defaulted}
-        stock, unmet = _stock_scheduler(name, stated)
+        reference, unmet = _reference_scheduler(name, stated)
         if is_flow:
-            sampling = Sampling("euler", None, _flow_training(stock.config))
+            sampling = Sampling("euler", None, _flow_training(reference.config))
         else:
-            sampling = sampling_of(name, stock.config, stated, stock.alphas_cumprod.numpy())
+            sampling = sampling_of(name, reference.config, stated, reference.alphas_cumprod.numpy())
     except ModelError:
         raise
     except (ValueError, TypeError, RuntimeError, ZeroDivisionError) as error:
@@ -69,9 +69,9 @@ def read_scheduler(stated: dict[str, Any], is_flow: bool = False) -> SchedulerCh
             f"Can't use {SCHEDULER_FILE}: {first_line(error)}. Correct or restore that file."
         ) from error
     if name == given and not unmet:
-        return SchedulerChoice(*sampling, stock, None)
+        return SchedulerChoice(*sampling, reference, None)
     warn_of_inexact(given, unmet, sampling.sampler)
-    return SchedulerChoice(*sampling, stock, describe_scheduler(given, unmet))
+    return SchedulerChoice(*sampling, reference, describe_scheduler(given, unmet))
 
 
 def _flow_training(config: Any) -> Training:
@@ -88,7 +88,7 @@ def _flow_training(config: Any) -> Training:
     return Training("flow", "trailing", flow_shift=float(shift))
 
 
-def _stock_scheduler(name: str, stated: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _reference_scheduler(name: str, stated: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return diffusers' scheduler with the settings that we implement, and those it lost."""
     library_class = getattr(diffusers, name)
     # Settled before the class sees them: it raises on another class's values.

@@ -84,7 +84,7 @@ def case_errors(
         saved.append({"part": case.part, "file": case.file, "inputs": inputs})
     try:
         job = {"folder": folder, "provider": provider, "cases": saved, "request": request}
-        run_without_torch("prove", scratch, **job, to=scratch)
+        run_without_torch("validate", scratch, **job, to=scratch)
     except GenerationError as error:
         raise ExportError(f"Validation failed. {error} {_KEEP_HINT}") from error
 
