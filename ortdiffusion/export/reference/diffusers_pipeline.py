@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.networks.text_encoder import tokenizer_name
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.manifest import VAE_ENCODER
 from ortdiffusion.runtime.arrays import Tensors
@@ -28,7 +29,7 @@ def reference_embeddings(
     for part, encoder in family.text_encoders.items():
         modules[part] = encoder.load_reference()
         on_load(part, modules[part])
-        tokenizer = modules[encoder.tokenizer_folder.name] = copy.copy(encoder.tokenizer)
+        tokenizer = modules[tokenizer_name(part)] = copy.copy(encoder.tokenizer)
         tokenizer.model_max_length = encoder.tokenization("", static_length).length
     pipeline = _pipeline(plan, None, modules)
     rows = (family.encode_prompt(pipeline, r["prompt"], r["guidance"]) for r in requests)

@@ -54,7 +54,7 @@ def assert_runs_as_its_reference(config):
     choice = read_scheduler(config)
     alphas = diffusers.DDIMScheduler(**BETAS).alphas_cumprod.numpy()
     np.testing.assert_allclose(choice.training.sigmas, (1 / alphas - 1) ** 0.5, rtol=1e-3)
-    *_, expected = stock_steps(json.loads(choice.stock.to_json_string()), 5)
+    *_, expected = stock_steps(json.loads(choice.reference.to_json_string()), 5)
     *_, ours = our_steps(config, choice.sampler, 5)
     assert relative_error(ours, expected) < 1e-4
     assert read_sampling(config).sampler == choice.sampler
