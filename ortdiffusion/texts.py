@@ -1,6 +1,7 @@
 """Reading text files as editors and spreadsheets save them."""
 
 import logging
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -60,7 +61,7 @@ def read_lines(
     if "\0" in text:
         raise InputError(f"{path} isn't plain text: read as {used}, it has NULs. {remedy}.")
     if not encoding and used == "cp1252":
-        word = next((word for word in text.split() if not word.isascii()), "")[:40]
+        word = next((word for word in re.split(r"[\s,;]", text) if not word.isascii()), "")[:40]
         log.warning("%s is read as cp1252. Is %r wrong? %s.", path, word, remedy)
     # Files that were joined have a byte order mark at each seam.
     text = unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
