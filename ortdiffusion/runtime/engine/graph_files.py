@@ -18,7 +18,7 @@ class GraphFile:
     branches: dict[str, int | None] = field(default_factory=dict)  # to add, with their ranks
     sizes: dict[str, int] = field(default_factory=dict)  # to fix, by their dimensions' names
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.path.parent.name
 
@@ -31,7 +31,7 @@ class GraphFile:
     def stage(self) -> str | None:
         return self.path.name.split(".")[1] if self.group.name == "stage" else None
 
-    @property
+    @cached_property
     def is_vae(self) -> bool:
         return self.part.role == "vae"
 
@@ -39,7 +39,7 @@ class GraphFile:
     def reads_prompts(self) -> bool:
         return self.part.role == "prompt" or self.stage == "prompt"
 
-    @property
+    @cached_property
     def computes_steps(self) -> bool:
         """Whether it works on the latents at each step, unlike the stages that prepare for that."""
         return self.part.role == "step" and self.stage not in ("prompt", "time")

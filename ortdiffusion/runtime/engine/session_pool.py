@@ -2,8 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
@@ -83,9 +82,20 @@ class SessionPool:
         """Run a graph. If memory runs out, unload the others and try again."""
         observer = self.observer and partial(self.observer, graph.path)
         options = self._cancellation.run_options
+        if graph.is_vae:  # its gigabytes are the peak of an image's memory
+            if self.provider.name == "cpu":  # a mapped graph loads again at once
+                self.unload(lambda other: other.is_mapped and other.reads_prompts)
+            self._shrink_arenas()
         try:
-            with self._running(graph):
+            try:
                 outputs = self._session(graph).run(inputs, keep, observer, options)
+            except Exception as error:
+                self._cancellation.check()
+                _explain(error, graph, GenerationError, "run", "Try --provider cpu.")
+            finally:
+                if graph.is_vae:
+                    self._shrink_arenas()
+                    trim_heap()
         except OutOfMemoryError:
             if all(graph.runs_with(each.graph) for each in self._sessions.values()):
                 raise
@@ -107,23 +117,6 @@ class SessionPool:
             arena.shrink()
             release_memory()
 
-    @contextmanager
-    def _running(self, graph: GraphFile) -> Iterator[None]:
-        """Explain a run's errors, and free memory around a VAE's, which is an image's peak."""
-        if graph.is_vae:
-            if self.provider.name == "cpu":  # a mapped graph loads again at once
-                self.unload(lambda other: other.is_mapped and other.reads_prompts)
-            self._shrink_arenas()
-        try:
-            yield
-        except Exception as error:
-            self._cancellation.check()
-            _explain(error, graph, GenerationError, "run", "Try --provider cpu.")
-        finally:
-            if graph.is_vae:
-                self._shrink_arenas()
-                trim_heap()
-
     def _shrink_arenas(self) -> None:
         arena.shrink()
         self.distance.release()
@@ -132,8 +125,9 @@ class SessionPool:
 
     def _session(self, graph: GraphFile) -> Session | StaticSessions:
         """Return the graph's session, which is loaded if need be."""
-        if graph.path in self._sessions and self._sessions[graph.path].graph.digest == graph.digest:
-            return self._sessions[graph.path]
+        if (loaded := self._sessions.get(graph.path)) and loaded.graph.digest == graph.digest:
+            return loaded
+        del loaded  # its weights must go before the new ones load
 
         def is_in_the_way(other: GraphFile) -> bool:
             if other.path.parent != graph.path.parent:
