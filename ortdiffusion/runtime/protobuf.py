@@ -41,7 +41,7 @@ class Message(NamedTuple):
         return (each.value for each in self.fields() if each.number == number)
 
     def first(self, *path: int) -> "Message":
-        """Empty if there is no such field, which reads as 0 or as no text."""
+        """Return the first field along this path. A missing one reads as 0, or as no text."""
         found = next(self.all(path[0]), Message.of(b""))
         return found.first(*path[1:]) if path[1:] else found
 

@@ -26,7 +26,7 @@ class InitialLatents:
     mask_channels: Array | None = None  # the mask and the masked source, for an inpainting model
 
     def for_model(self, model: Model) -> "InitialLatents":
-        """An inpainting model is given the mask. For any other, the source is put back."""
+        """Keep the mask as channels for an inpainting model, or else to restore the source."""
         if model.recipe.is_inpainting:
             return replace(self, mask=None)
         return replace(self, mask_channels=None)

@@ -75,7 +75,7 @@ def lcm_steps_and_guidance(is_embedded: bool) -> tuple[int, float]:
 
 
 def clip_layers_removed(layers: int | None) -> int:
-    """SD 2's encoder is published with 23 of its 24."""
+    """Return 1 for SD 2's encoder, which is published with 23 of its 24 layers."""
     return int(layers == 23)
 
 

@@ -81,7 +81,7 @@ def lms(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
 
 
 def _relabel(x: Array, reached: float, assumed: float) -> Array:
-    """DDIM and PNDM carry unit-variance latents on to the next level, even if they missed it."""
+    """Carry unit-variance latents on to a level that the step missed, as DDIM and PNDM do."""
     return x * (signal_scale(reached) / signal_scale(assumed))
 
 
