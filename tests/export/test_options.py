@@ -173,6 +173,22 @@ def test_only_replaces_one_graph_and_draws_again(small, exported, tmp_path):
     assert snapshot(folder) == after
 
 
+def test_only_takes_a_vae_encoder_but_no_part_that_the_model_lacks(small, exported, tmp_path):
+    folder = shutil.copytree(exported(small("sd15")), tmp_path / "out")
+    before = snapshot(folder)
+    clip = shutil.copytree(small("sdxl") / "text_encoder_2", tmp_path / "clip")
+    shutil.copytree(small("sdxl") / "tokenizer_2", clip, dirs_exist_ok=True)
+    with pytest.raises(InputError, match="that model has no text_encoder_2"):
+        export_model(clip, folder, only="text_encoder_2")
+    assert snapshot(folder) == before
+
+    taesd = write_network(tmp_path / "taesd", TINY_VAE)
+    export_model(taesd, folder, only="vae_encoder", provider="cpu")
+    after = snapshot(folder)
+    changed = {path.parts[0] for path in before | after if before.get(path) != after.get(path)}
+    assert changed - {"validation.png"} == {"vae_encoder", "ortdiffusion.json"}
+
+
 @pytest.mark.parametrize("name", ["tuned.safetensors", "tuned.ckpt"])
 def test_a_checkpoint_is_laid_over_the_base(small, name, caplog):
     tuned = {k: v * 0.5 for k, v in load_file(small("sd15") / UNET_FILE).items() if "attn2" in k}

@@ -7,7 +7,7 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.output.parts import folders_of
 from ortdiffusion.export.output.staging import link_files
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.manifest import MANIFEST_FILE, VAE_ENCODER, VALIDATION_IMAGE, Manifest
+from ortdiffusion.manifest import MANIFEST_FILE, VALIDATION_IMAGE, Manifest
 from ortdiffusion.runtime.catalog import is_export
 from ortdiffusion.runtime.providers.table import providers_for
 
@@ -17,10 +17,11 @@ def export_to_update(plan: Plan, destination: Path) -> Manifest | None:
     if (part := plan.options.only) is None or not is_export(destination):
         return None
     existing, new = Manifest.read(destination), plan.manifest({})
-    interface = plan.contents.networks[part].interface()
+    network = plan.contents.networks[part]
+    interface = network.interface()
     if existing.family and new.family and existing.family != new.family:
         fault = f"that is of the {existing.family} family, and this of {new.family}"
-    elif existing.recipe and part not in (*existing.recipe.needs, VAE_ENCODER):
+    elif existing.recipe and part not in existing.recipe.needs and network.role != "vae":
         fault = f"that model has no {part}"
     elif part in existing.parts and existing.parts[part].interface != interface:
         fault = f"its widths are {interface}, and the export's {existing.parts[part].interface}"
