@@ -28,8 +28,8 @@ ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each grap
 VAE_DECODER, VAE_ENCODER = "vae_decoder", "vae_encoder"  # every family has these two parts
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
 _LARGEST_SIZE = 8192
-# When a part runs: once for each prompt, at every step, or between latents and pixels.
-Role: TypeAlias = Literal["prompt", "step", "vae"]
+# When a part runs: once for each prompt, at every step, between latents and pixels, or on an image.
+Role: TypeAlias = Literal["prompt", "step", "vae", "filter"]
 
 
 def variant_of(file: str, variant: str) -> str:
@@ -92,6 +92,9 @@ class Part:
     written_for_cuda: bool = False  # what CUDA runs of it reads nothing from the host
     int8_share: float | None = None  # of a calibrated graph's multiplications
     int8_error: float | None = None  # of its usual call, from runs that calibration didn't see
+    activation_bits: int | None = None  # of a QDQ graph
+    has_hidden_states: bool = True  # False for a CLIP that has only the outputs of its defaults
+    replaced_by: str | None = None  # the name of the file that `ortdiffusion replace` took
 
 
 @dataclass(frozen=True)
@@ -190,6 +193,14 @@ class Validation:
     image: ImageCheck | None
     # By part, or "scheduler": how the reference differed from the source as diffusers loads it.
     alterations: dict[str, list[str]] = field(default_factory=dict)
+    largest_errors: dict[str, float] = field(default_factory=dict)  # absolute, by part
+
+
+@dataclass(frozen=True)
+class Licence:
+    name: str
+    link: str | None = None
+    is_non_commercial: bool = False
 
 
 @dataclass(frozen=True)
@@ -209,6 +220,7 @@ class Manifest:
     validation: Validation | None = None
     files: dict[str, FileRecord] = field(default_factory=dict)
     recipe: Recipe | None = None
+    licences: dict[str, Licence] = field(default_factory=dict)  # by source
 
     @property
     def kind(self) -> Literal["text-to-image", "inpainting", "refiner", "part"]:

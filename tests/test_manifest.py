@@ -13,7 +13,9 @@ from ortdiffusion.manifest import MANIFEST_FILE, DynamicShift, Manifest
 from tests.support.paths import FIXTURES, read_json
 
 # Added since format 1, whose readers draw the same pictures without them.
-HARMLESS = {"written_for_cuda", "int8_error", "alterations"}
+HARMLESS = {"written_for_cuda", "int8_error", "alterations", "largest_errors"}
+HARMLESS |= {"activation_bits", "has_hidden_states", "replaced_by"}
+HARMLESS |= {"licences", "name", "link", "is_non_commercial"}
 # Format 1 implies these by a part's name.
 IMPLIED = {"role", "providers", "is_convolutional", "has_attention_bias"}
 # In format 1 from the start, though null in its fixture.

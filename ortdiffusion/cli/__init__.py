@@ -27,6 +27,7 @@ for command in (
     info.info,
     info.doctor,
     compare.compare,
+    export.replace,
     export.merge,
 ):
     app.command(cls=batch.BatchCommand if command is batch.batch else GroupedCommand)(command)

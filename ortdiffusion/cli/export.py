@@ -20,6 +20,7 @@ _FLAGS = {
         "config": Flag(str, "For a checkpoint file: the model whose configs it takes."),
         "prediction_type": Flag(str, "epsilon or v, in place of what the model states."),
         "ignore_unexpected": Flag(bool, "Leave out tensors that no layer takes.", False),
+        "safety_checker": Flag(bool, "Export Stable Diffusion's safety checker too.", False),
         "revision": Flag(str, "A branch, tag or commit on the hub."),
         "offline": Flag(bool, "Use only what has been downloaded before.", False),
     },
@@ -75,6 +76,22 @@ def export(
     from ortdiffusion.export import export_model
 
     print(export_model(source, output, **given))
+
+
+def replace(
+    model: Annotated[str, Argument(help="An export's name or folder.")],
+    part: Annotated[str, Argument(help="The network to replace, such as vae_decoder.")],
+    file: Annotated[Path, Argument(help="The .onnx file to take its place.")],
+    max_error: Annotated[
+        float | None,
+        Option(help="The relative error to allow. Default: the bound of the file's precision."),
+    ] = None,
+    provider: Annotated[str, Option(help="The provider to check it on.")] = "auto",
+) -> None:
+    """Check a graph that was quantised or optimised elsewhere, and put it in an export."""
+    from ortdiffusion.export import replace_graph
+
+    print(replace_graph(model, part, file, max_error=max_error, provider=provider))
 
 
 def merge(

@@ -8,7 +8,7 @@ from ortdiffusion.export.measure import saved_inputs
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
 from ortdiffusion.export.measure.int8_calibration import calibrate
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.output import replacement
+from ortdiffusion.export.output import licences, replacement
 from ortdiffusion.export.output.parts import record_files, write_part
 from ortdiffusion.export.output.staging import Staging
 from ortdiffusion.export.plan import make_plan
@@ -33,6 +33,7 @@ def build_export(
         able = replacement.providers_with(plan, existing) if existing else plan.providers
         provider = options.provider_among(able, provider)
         saved_inputs.check_saved_paths(plan, staging.destination)
+        licences.announce(plan)
         check_resources(plan, folder, provider)
         for part in parts_read(plan):
             contents.networks[part].check_weights()
@@ -49,6 +50,7 @@ def build_export(
         manifest = plan.manifest({})
         if existing:
             manifest = replacement.keep_others(plan, existing, staging.destination, folder)
+        manifest = licences.keep(plan, manifest, folder)
         record_files(manifest, folder, parts).write(folder)
 
         if options.validate != "none":

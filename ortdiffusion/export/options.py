@@ -45,6 +45,7 @@ class ExportOptions:
     config: PathLike | None = None
     prediction_type: str | None = None
     ignore_unexpected: bool = False
+    safety_checker: bool = False
     only: str | None = None
     io_dtype: str = "fp32"
     static: bool = False

@@ -127,7 +127,7 @@ class Plan:
         return is_denoiser and options.external_data and not is_plain
 
     def takes_adapters(self, part: str) -> bool:
-        return not self.is_for_measuring and self.contents.networks[part].role != "vae"
+        return not self.is_for_measuring and self.contents.networks[part].takes_adapters
 
     def cfg_of(self, part: str) -> str:
         return self.options.cfg if self.contents.networks[part].role == "step" else "host"
@@ -232,7 +232,8 @@ def make_plan(
             "With --no-prompt-length the padding counts as caption, so pictures differ from "
             "those of other exports."
         )
-    kept = [part for part in plan.parts if plan.precision_of(part) != plan.precision]
+    halves = [part for part in plan.parts if contents.networks[part].role == "vae"]
+    kept = [part for part in halves if plan.precision_of(part) != plan.precision]
     if kept and plan.precision == "fp16":
         faster = contents.family.fp16_vae if contents.family else None
         log.warning(
@@ -244,7 +245,7 @@ def make_plan(
 
 
 def _bake(contents: Contents, options: ExportOptions) -> None:
-    networks = {part: n for part, n in contents.networks.items() if n.role != "vae"}
+    networks = {part: n for part, n in contents.networks.items() if n.takes_adapters}
     shapes = {part: network.layer_shapes() for part, network in networks.items()}
     encoders = [part for part, network in networks.items() if network.role == "prompt"]
     loras = [Scaled(read_lora(path, shapes, encoders), s, s) for path, s in options.loras]

@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import logging
 import os
+import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -97,7 +99,13 @@ def newest_export() -> Path | None:
     return max(usable)[1] if usable else None
 
 
-def locate(model: str | os.PathLike[str]) -> Path:
+def locate(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    on_download: Callable[[int, int], object] | None = None,
+    cancel: threading.Event | None = None,
+) -> Path:
     name = os.fspath(model)
     if model == DEMO:
         return DEMO_FOLDER

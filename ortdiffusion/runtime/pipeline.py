@@ -49,6 +49,8 @@ class Pipeline:
 
     `model` and `refiner` are each a folder, a name under `models/`, a hub id or "demo".
     `low_memory` holds one graph at a time; None turns it on if they don't fit together.
+    For a hub id, `revision` is `model`'s branch, tag or commit, `on_download` is called with the
+    bytes done and the total, and setting `cancel` stops the download with `CancelledError`.
     Threads may share a pipeline: their generations take turns, a step at a time.
     """
 
@@ -63,11 +65,15 @@ class Pipeline:
         lora_folder: str | os.PathLike[str] | None = None,
         provider_options: Mapping[str, Any] | None = None,
         session_options: Mapping[str, Any] | None = None,
+        revision: str | None = None,
+        on_download: Callable[[int, int], object] | None = None,
+        cancel: threading.Event | None = None,
     ) -> None:
         if threads is not None:
             check_whole("threads", threads, 1, 1024)
         overrides = Overrides(dict(provider_options or {}), dict(session_options or {}))
-        folders = [locate(name) for name in (model, refiner) if name is not None]
+        find = partial(locate, on_download=on_download, cancel=cancel)
+        folders = [find(model, revision=revision), *([] if refiner is None else [find(refiner)])]
         manifests = list(map(read_manifest, folders))
         chosen = choose_provider(provider, _able_providers(manifests), overrides.provider_settings)
         chosen = _for_prompt_lengths(chosen, manifests[0])

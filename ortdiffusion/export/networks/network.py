@@ -125,6 +125,10 @@ class Network(ABC):
         """Run the library's module, and return its results under the graph's names."""
 
     @property
+    def takes_adapters(self) -> bool:
+        return self.role in ("prompt", "step")
+
+    @property
     def usual_tokens(self) -> int | None:
         """A prompt's length in a static graph, if this network has a say in it."""
         return None

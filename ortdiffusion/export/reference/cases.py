@@ -63,6 +63,9 @@ def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
             latents = _denoise(plan, request, embeddings, reference)
             release_memory()
             _decode(plan, decoder_input(plan, latents), reference)
+            for part, network in contents.networks.items():
+                if network.role == "filter":
+                    add_cases(part, network.load_reference())
     release_memory()
     return reference
 
