@@ -32,10 +32,13 @@ _FLAGS = {
     "Graphs, mostly for other compilers": {
         "target": Flag(str, "ort, cuda (NVIDIA only) or portable (standard operators).", "ort"),
         "only": Flag(str, "Export just one network, such as unet, transformer or vae_decoder."),
+        "activations": Flag(int, "For portable int8: 8 or 16 bits. Default: 8, if that is enough."),
+        "token_scaling": Flag(bool, "For Z-Image in fp16: scale tokens, so none overflows.", True),
         "cfg": Flag(str, "Where guidance happens: host (outside the graph), split or if.", "host"),
         "opset": Flag(int, "The version of ONNX's operators, from 14 to 23.", 20),
         "io_dtype": Flag(str, "fp32, or native for fp16 inputs and outputs.", "fp32"),
         "scalar_timestep": Flag(bool, "Take the timestep as a scalar.", False),
+        "hidden_states": Flag(bool, "Give CLIP the outputs that clip skip reads.", True),
         "slim": Flag(bool, "Simplify the graphs with onnxslim.", True),
         "external_data": Flag(bool, "Keep the weights in a file beside the graph.", True),
     },
@@ -53,6 +56,7 @@ _FLAGS = {
         "prompt_length": Flag(bool, "For Z-Image: take the prompt's length as an input.", True),
     },
     "Files for other tools": {
+        "save_onnx": Flag(Path, "With --only: write just this .onnx file and its weights."),
         "save_calibration": Flag(Path, "A folder to save every step's inputs in."),
         "calibration_prompts": Flag(Path, "A text file of prompts for that, one to a line."),
         "save_parameters": Flag(Path, "An .npz file to save the weights in."),

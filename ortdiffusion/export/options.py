@@ -14,6 +14,7 @@ from ortdiffusion.runtime.request.request import MAX_SIDE
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+WIDE_QDQ_OPSET = 21  # the first whose QuantizeLinear has 16 bits
 _CHOICES = {
     "precision": ("auto", *PRECISIONS),
     "target": ("ort", "cuda", "portable"),
@@ -38,6 +39,8 @@ class ExportOptions:
 
     precision: str = "auto"
     target: str = "ort"
+    activations: int | None = None
+    token_scaling: bool = True
     cfg: str = "host"
     vae: PathLike | None = None
     checkpoint: PathLike | None = None
@@ -60,10 +63,12 @@ class ExportOptions:
     f_patch_size: int | None = None
     prompt_length: bool = True
     scalar_timestep: bool = False
+    hidden_states: bool = True
     # From 21, ONNX Runtime's CPU and DirectML providers lose kernels that these graphs use.
     opset: int = 20
     slim: bool = True
     external_data: bool = True
+    save_onnx: PathLike | None = None
     save_calibration: PathLike | None = None
     calibration_prompts: PathLike | None = None
     save_parameters: PathLike | None = None
@@ -87,6 +92,12 @@ class ExportOptions:
                 "--cfg split shares one weights file, so it conflicts with --no-external-data. "
                 "Use --cfg if, or leave one out."
             )
+        if self.save_onnx is not None and self.only is None:
+            raise InputError("--save-onnx writes one graph. Name it with --only, as in --only unet.")
+        if self.save_onnx is not None and self.cfg == "split":
+            raise InputError(
+                "--cfg split makes two graphs, and --save-onnx writes one. Use --cfg if."
+            )
         if self.calibration_prompts and not self.save_calibration:
             raise InputError("--calibration-prompts needs --save-calibration DIR. Add it.")
         place = parse_hub_path(self.checkpoint)
@@ -99,6 +110,12 @@ class ExportOptions:
     @property
     def loras(self) -> tuple[tuple[str, float], ...]:
         return lora_choices(self.lora or ())
+
+    @property
+    def activation_bits(self) -> list[int]:
+        """The widths that a QDQ graph's activations may have, in the order to try them."""
+        possible = (8, 16) if self.opset >= ExportOptions.opset else (8,)
+        return [bits for bits in possible if self.activations in (None, bits)]
 
     def plain_precision(self, provider: Provider) -> str:
         """Return the precision, with `auto` as it is for a model that fits without quantisation."""
@@ -118,14 +135,31 @@ class ExportOptions:
         )
 
     def _check_precision(self) -> None:
-        if self.precision.startswith("int") and self.target == "portable":
+        if self.precision == "int4" and self.target == "portable":
             raise InputError(
-                f"--precision {self.precision} needs ONNX Runtime's own operators, so it conflicts "
-                "with --target portable. Use fp16 or fp32, and quantise with --save-calibration."
+                "--precision int4 needs ONNX Runtime's own operators, so it conflicts with "
+                "--target portable. Use int8, fp16 or fp32."
             )
+        if self.activations is not None:
+            self._check_activations()
+        if not self.token_scaling and self.precision != "fp16":
+            raise InputError("--no-token-scaling is a form of fp16. Add --precision fp16.")
         if self.precision == "bf16" and self.io_dtype == "native":
             raise InputError(
                 "--io-dtype native conflicts with bf16, which numpy can't pass. Leave it out."
+            )
+
+    def _check_activations(self) -> None:
+        if self.activations not in (8, 16):
+            raise InputError(f"--activations must be 8 or 16, not {self.activations!r}.")
+        if (self.precision, self.target) != ("int8", "portable"):
+            raise InputError(
+                "--activations is for QDQ graphs. Add --precision int8 --target portable."
+            )
+        if not self.activation_bits:
+            raise InputError(
+                f"16-bit activations need opset {WIDE_QDQ_OPSET}, so they conflict with --opset "
+                f"{self.opset}. Leave that out, or use --activations 8."
             )
 
     def _check_sizes(self) -> None:
