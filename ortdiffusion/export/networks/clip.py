@@ -21,6 +21,8 @@ from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 class ClipText(TextEncoder):
     class_names = ("CLIPModel", "CLIPTextModel", "CLIPTextModelWithProjection")
     tokenizer_class = "CLIPTokenizer"
+    own_options = (*TextEncoder.own_options, "hidden_states")
+    has_hidden_states: bool = True  # False leaves out the two stacks that clip skip reads
 
     def __init__(self, component: Component, projected: bool) -> None:
         self.projected = projected
@@ -81,17 +83,22 @@ class ClipText(TextEncoder):
         hidden = [x]
         for layer in model.encoder.layers:
             hidden.append(self._layer(layers, layer, hidden[-1], bias))
-        last = [layers.op("Unsqueeze", each, [1]) for each in hidden[-MAX_CLIP_SKIP:]]
-        stack = layers.op("Concat", *last, axis=1)
-        normed = layers.layer_norm(model.final_layer_norm, stack)
-        x = layers.op("Gather", normed, len(last) - 1, axis=1)
+        stacks = {}
+        if self.has_hidden_states:
+            last = [layers.op("Unsqueeze", each, [1]) for each in hidden[-MAX_CLIP_SKIP:]]
+            stack = layers.op("Concat", *last, axis=1)
+            normed = layers.layer_norm(model.final_layer_norm, stack)
+            stacks = {"hidden_states": stack, "normed_hidden_states": normed}
+            x = layers.op("Gather", normed, len(last) - 1, axis=1)
+        else:
+            x = layers.layer_norm(model.final_layer_norm, hidden[-1])
         pooled = self._at_end_token(layers, x, ids)
 
         states = [sizes.batch, sizes.sequence, config.hidden_size]
         graph.output("last_hidden_state", x, states)
         graph.output("pooler_output", pooled, [sizes.batch, config.hidden_size])
         graph.output("penultimate_hidden_state", hidden[-2], states)
-        for name, value in (("hidden_states", stack), ("normed_hidden_states", normed)):
+        for name, value in stacks.items():
             graph.output(name, value, [sizes.batch, len(last), *states[1:]])
         if self.projected:
             embeds = layers.linear(self.skeleton.text_projection, pooled)
@@ -127,14 +134,15 @@ class ClipText(TextEncoder):
     def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         model: Module = getattr(module, "text_model", module)
         result = model(inputs["input_ids"].long(), output_hidden_states=True)
-        stack = torch.stack(result.hidden_states[-MAX_CLIP_SKIP:], dim=1)
         outputs = {
-            "hidden_states": stack,
-            "normed_hidden_states": model.final_layer_norm(stack),
             "last_hidden_state": result.last_hidden_state,
             "pooler_output": result.pooler_output,
             "penultimate_hidden_state": result.hidden_states[-2],
         }
+        if self.has_hidden_states:
+            stack = torch.stack(result.hidden_states[-MAX_CLIP_SKIP:], dim=1)
+            outputs["hidden_states"] = stack
+            outputs["normed_hidden_states"] = model.final_layer_norm(stack)
         if self.projected:
             outputs["text_embeds"] = module.text_projection(result.pooler_output)
         return outputs
