@@ -3,12 +3,11 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from onnx import TensorProto, helper
+from onnx import helper
 
 from ortdiffusion.errors import ExportError, InputError, first_line
 from ortdiffusion.export.merge.branches import WeightStore, as_branch
 from ortdiffusion.export.merge.interface import (
-    SWITCH,
     input_defaults,
     joint_functions,
     joint_inputs,
@@ -16,11 +15,14 @@ from ortdiffusion.export.merge.interface import (
     joint_outputs,
 )
 from ortdiffusion.export.merge.sides import files_of, open_side
+from ortdiffusion.export.merge.switches import FlagSwitch, InputSwitch
 from ortdiffusion.files import check_writable
 from ortdiffusion.version import __version__
 
 
-def merge(first: Path, second: Path, output: Path, force: bool) -> Path:
+def merge(
+    first: Path, second: Path, output: Path, force: bool, if_given: str | None = None
+) -> Path:
     data_path = output.with_name(f"{output.name}.data")
     check_writable(output.parent)
     sides = [open_side("first", first), open_side("second", second)]
@@ -32,23 +34,22 @@ def merge(first: Path, second: Path, output: Path, force: bool) -> Path:
             raise InputError(f"{path} exists. Replace it with --force, or use another -o.")
     opsets, inputs, outputs = joint_opsets(sides), joint_inputs(sides), joint_outputs(sides)
     functions = joint_functions(sides)
+    switch = FlagSwitch(sides) if if_given is None else InputSwitch(sides, if_given)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".merge-", dir=output.parent) as name:
             work = Path(name)
             with (work / data_path.name).open("wb") as data:
                 store = WeightStore(data)
-                defaults = input_defaults(sides, inputs)
-                then, other = (as_branch(side, store) for side in sides)
-            names = [value.name for value in outputs]
-            switch = helper.make_node("If", [SWITCH], names, then_branch=then, else_branch=other)
-            flag = helper.make_tensor_value_info(SWITCH, TensorProto.BOOL, [])
+                defaults = input_defaults(sides, [v for v in inputs if v.name != if_given])
+                then, other = (as_branch(side, store) for side in switch.sides)
+            nodes = switch.nodes(then, other, [value.name for value in outputs])
             initializers = [*store.tensors.values(), *defaults]
             model = helper.make_model(
-                helper.make_graph([switch], "merged", [flag, *inputs], outputs, initializers),
+                helper.make_graph(nodes, "merged", switch.inputs(inputs), outputs, initializers),
                 opset_imports=opsets,
                 functions=functions,
-                ir_version=max(4, *(side.model.ir_version for side in sides)),
+                ir_version=max(switch.ir_version, *(side.model.ir_version for side in sides)),
                 producer_name="ortdiffusion",
                 producer_version=__version__,
             )

@@ -8,8 +8,6 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ortdiffusion.export.merge.sides import Side, conflict, loaded
 
-SWITCH = "use_first"
-
 
 def joint_opsets(sides: list[Side]) -> list[onnx.OperatorSetIdProto]:
     versions: dict[str, int] = {}
@@ -53,8 +51,6 @@ def _common(first: ValueInfoProto, second: ValueInfoProto) -> ValueInfoProto:
 def joint_inputs(sides: list[Side]) -> list[ValueInfoProto]:
     first, second = (side.inputs for side in sides)
     union = first | second
-    if SWITCH in union or any(v.name == SWITCH for v in sides[0].model.graph.output):
-        raise conflict(f"the name {SWITCH} is taken", "Rename it")
     if clash := union.keys() & {value.name for value in sides[0].model.graph.output}:
         raise conflict(f"{clash.pop()} is both an input and an output", "Rename one")
     for name in union.keys() - (first.keys() & second.keys()):
