@@ -2,14 +2,16 @@
 
 import difflib
 import errno
+import inspect
 import numbers
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 __all__ = [
     "CancelledError",
     "DownloadError",
     "ExportError",
+    "FlaggedError",
     "GenerationError",
     "InputError",
     "ModelError",
@@ -51,6 +53,18 @@ class OutOfMemoryError(GenerationError):
     """A graph didn't fit in the device's memory."""
 
 
+class FlaggedError(OrtDiffusionError):
+    """A safety checker or filter flagged every image of a request, so none is given out."""
+
+    seeds: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, seeds: Sequence[int]) -> "FlaggedError":
+        error = cls(flagged_text(seeds))
+        error.seeds = list(seeds)
+        return error
+
+
 class CancelledError(OrtDiffusionError):
     """A generation was stopped before its end."""
 
@@ -87,6 +101,22 @@ def check_whole(what: str, given: object, low: int, high: int) -> None:
     whole = isinstance(given, numbers.Integral) and not isinstance(given, bool)
     if not whole or not low <= int(str(given)) <= high:
         raise InputError(f"{what} must be a whole number from {low} to {high}, not {given!r}.")
+
+
+def check_function(what: str, given: object) -> None:
+    """Raise unless it is None, or can be called without being awaited."""
+    if given is not None and (not callable(given) or inspect.iscoroutinefunction(given)):
+        kind = "an async one" if callable(given) else f"a {type(given).__name__}"
+        raise InputError(f"{what} must be a plain function, not {kind}.")
+
+
+def flagged_text(seeds: Sequence[int]) -> str:
+    listed = ", ".join(map(str, seeds))
+    if len(seeds) == 1:
+        cause = f"The image with seed {listed} was flagged as unsafe, and is withheld."
+    else:
+        cause = f"The images with seeds {listed} were flagged as unsafe, and are withheld."
+    return f"{cause} Try another prompt or seed."
 
 
 def install_command(extra: str, replacing: Collection[str] = ()) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ortdiffusion import OrtDiffusionError, Pipeline, errors
 from ortdiffusion.batch.drawing import GROUP_SIZE, Outcome, Task, draw_tasks
-from ortdiffusion.batch.jobs import image_names
+from ortdiffusion.batch.jobs import flag_name, image_names
 
 LOCAL = "local"
 # By our names and ONNX Runtime's, since the driver may lack the provider. An NPU is no GPU to Ray.
@@ -50,8 +50,9 @@ class RayWorker:
         left = []
         for task in tasks:
             names = image_names(task.stem, task.options.get("count", 1))
-            if all((self._folder / name).exists() for name in names):
-                yield Outcome(task.stem, None)
+            files = [n if (self._folder / n).exists() else flag_name(n) for n in names]
+            if all((self._folder / name).exists() for name in files):
+                yield Outcome(task.stem, None, files)
             else:
                 left.append(task)
         self._pipeline = self._pipeline or Pipeline(**self._setup)

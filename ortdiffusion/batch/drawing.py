@@ -4,9 +4,10 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortdiffusion import OrtDiffusionError, Pipeline, Request
-from ortdiffusion.batch.jobs import image_names
-from ortdiffusion.errors import ModelError, SetupError
+from ortdiffusion import Pipeline, Request, Result
+from ortdiffusion.batch.jobs import flag_name, image_names, image_seeds
+from ortdiffusion.errors import FlaggedError, ModelError, SetupError
+from ortdiffusion.files import writing_to
 
 GROUP_SIZE = 8  # the most rows that a kill can cost
 
@@ -19,6 +20,7 @@ class Task(NamedTuple):
 class Outcome(NamedTuple):
     stem: str
     error: str | None
+    files: Sequence[str] = ()  # for each image its name, or that of its flag
 
 
 def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], folder: Path) -> Iterator[Outcome]:
@@ -31,12 +33,25 @@ def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], folder: Path) -> Itera
         for task, result in zip(group, results, strict=True):
             if isinstance(result, ModelError | SetupError):
                 raise result
-            if isinstance(result, OrtDiffusionError):
+            if isinstance(result, Result | FlaggedError):
+                yield Outcome(task.stem, None, list(_save(task, result, folder)))
+            else:
                 yield Outcome(task.stem, str(result))
-                continue
-            for index, name in enumerate(image_names(task.stem, len(result.images))):
-                result.save(folder / name, index)
-            yield Outcome(task.stem, None)
+
+
+def _save(task: Task, result: Result | FlaggedError, folder: Path) -> Iterator[str]:
+    """Write each image or its flag, in place of the other, and yield the names."""
+    seeds = image_seeds(task.options)
+    for seed, name in zip(seeds, image_names(task.stem, len(seeds)), strict=True):
+        image, flag = folder / name, folder / flag_name(name)
+        with writing_to(folder):
+            if isinstance(result, Result) and seed in result.seeds:
+                flag.unlink(missing_ok=True)
+                written = result.save(image, result.seeds.index(seed))
+            else:
+                image.unlink(missing_ok=True)
+                (written := flag).touch()
+        yield written.name
 
 
 def draw_locally(

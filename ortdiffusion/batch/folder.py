@@ -1,15 +1,17 @@
 """A batch's folder: its images, results.jsonl and the contact sheet."""
 
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from ortdiffusion.batch import sheet
-from ortdiffusion.batch.jobs import IMAGE_NAME, Job, with_files
+from ortdiffusion.batch.jobs import IMAGE_NAME, Job, flag_name, image_seeds, with_files
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import PARTIAL_FILES, written_whole
 
@@ -39,17 +41,29 @@ class Folder:
             ) from None
 
     def is_done(self, job: Job) -> bool:
-        return job.error is None and self.present.issuperset(job.images)
+        """Tell whether each of its images is there, or was flagged."""
+        either = ((name, flag_name(name)) for name in job.images)
+        return job.error is None and not any(map(self.present.isdisjoint, either))
+
+    def flagged_seeds(self, job: Job) -> list[int]:
+        flags = [flag_name(name) in self.present for name in job.images]
+        if not any(flags) or not self.is_done(job):
+            return []
+        return list(compress(image_seeds(job.options), flags))
+
+    def note_written(self, job: Job, files: Iterable[str]) -> None:
+        self.present.difference_update(job.files)
+        self.present.update(files)
 
     def restore(self, jobs: list[Job]) -> None:
         """Bring back the images of rows that are again as they once were."""
         if kept := _names(self._superseded):
-            for name in kept.intersection(name for job in jobs for name in job.images):
+            for name in kept.intersection(name for job in jobs for name in job.files):
                 (self._superseded / name).replace(self.images / name)
                 self.present.add(name)
 
     def set_aside_others(self, jobs: list[Job]) -> None:
-        for name in self.present.difference(name for job in jobs for name in job.images):
+        for name in self.present.difference(name for job in jobs for name in job.files):
             self._superseded.mkdir(exist_ok=True)
             (self.images / name).replace(self._superseded / name)
 
@@ -61,21 +75,27 @@ class Folder:
                 for separator in "\x85\u2028\u2029":
                     text = text.replace(separator, f"\\u{ord(separator):04x}")
                 file.write(f"{text}\n".encode(errors="backslashreplace"))
-        done = sum(map(self.is_done, jobs))
-        failed = sum(job.error is not None for job in jobs)
-        totals = {"done": done, "pending": len(jobs) - done - failed, "failed": failed}
+        counts = Counter(map(self._status, jobs))
+        totals = {status: counts[status] for status in ("done", "flagged", "pending", "failed")}
         sheet.write_pages(self.path, title, totals, map(self._entry, jobs))
 
+    def _status(self, job: Job) -> str:
+        if self.is_done(job):
+            return "flagged" if self.flagged_seeds(job) else "done"
+        return "failed" if job.error else "pending"
+
     def _entry(self, job: Job) -> dict[str, Any]:
-        status = "done" if self.is_done(job) else "failed" if job.error else "pending"
+        status = self._status(job)
+        drawn = job.images if status in ("done", "flagged") else []
         return {
             "format_version": RESULTS_FORMAT,
             "line": job.line,
             "status": status,
-            "images": [f"images/{name}" for name in job.images if status == "done"],
+            "images": [f"images/{name}" for name in drawn if flag_name(name) not in self.present],
             "request": with_files(job.options, lambda path: Path(path).name),
             "columns": job.columns,
             "error": job.error,
+            **({"flagged_seeds": self.flagged_seeds(job)} if status == "flagged" else {}),
         }
 
     def _check_no_foreign_files(self) -> None:
@@ -96,4 +116,4 @@ class Folder:
 
 
 def _names(folder: Path) -> set[str]:
-    return {path.name for path in folder.glob("*.png") if IMAGE_NAME.fullmatch(path.name)}
+    return {path.name for path in folder.glob("*") if IMAGE_NAME.fullmatch(path.name)}

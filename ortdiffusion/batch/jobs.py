@@ -18,7 +18,7 @@ from ortdiffusion.batch.rows import Row
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import map_files, slug
 
-IMAGE_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{16}(-[0-9]+)?\.png")
+IMAGE_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{16}(-[0-9]+)?\.(png|flagged)")
 LORA_TAG = re.compile(r"<(?:lora|lyco):\s*+([^<>:]*+)", re.IGNORECASE)
 
 
@@ -33,6 +33,20 @@ class Job:
     @property
     def images(self) -> list[str]:
         return image_names(self.stem, self.options.get("count", 1)) if self.stem else []
+
+    @property
+    def files(self) -> list[str]:
+        """The names that it may have in the folder of images."""
+        return [*self.images, *map(flag_name, self.images)]
+
+
+def flag_name(image: str) -> str:
+    """Return the name of the empty file that stands in a flagged image's place."""
+    return f"{image.removesuffix('.png')}.flagged"
+
+
+def image_seeds(options: Mapping[str, Any]) -> list[int]:
+    return [(options["seed"] + offset) % 2**64 for offset in range(options.get("count", 1))]
 
 
 def image_names(stem: str, count: int) -> list[str]:
@@ -53,7 +67,10 @@ def plan_jobs(
         job = Job(row.line, row.options, row.columns, error=row.error)
         try:
             if job.error is None:
-                job.options = _stated_options(Request(**{"seed": seed, **defaults, **row.options}))
+                fields = {**defaults, **row.options}
+                if fields.get("seed") is None:
+                    fields["seed"] = seed
+                job.options = _stated_options(Request(**fields))
                 key = _digest([models, hashes.in_place_of_paths(job.options)])
                 letters = unicodedata.normalize("NFKD", job.options["prompt"][:200])
                 job.stem = f"{slug(letters.encode('ascii', 'ignore').decode())}-{key.hex()}"

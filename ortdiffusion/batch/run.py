@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ortdiffusion.batch.drawing import Outcome, Task, draw_locally
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
 from ortdiffusion.batch.jobs import LORA_TAG, Job, plan_jobs
 from ortdiffusion.batch.rows import read_rows
-from ortdiffusion.errors import InputError, check_choice, check_whole
+from ortdiffusion.errors import InputError, check_choice, check_function, check_whole, flagged_text
 from ortdiffusion.files import writing_to
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ class Summary:
     drawn: int  # rows
     skipped: int  # rows that an earlier run finished
     failures: dict[int, str]  # by line number
+    # The seeds of withheld images, by line number. Their rows count as drawn or skipped too.
+    flagged: dict[int, list[int]] = field(default_factory=dict)
 
 
 def run_batch(
@@ -53,6 +55,7 @@ def run_batch(
     """
     path, folder, defaults = Path(file), Folder(Path(output)), dict(defaults or {})
     _check(defaults, ray, workers)
+    check_function("safety_filter", opening.get("safety_filter"))
     if path.resolve() == (folder.path / RESULTS_FILE).resolve():
         raise InputError(f"The results would overwrite {path}. Use another -o.")
     named = {"model": model, "refiner": opening.get("refiner")}
@@ -61,6 +64,8 @@ def run_batch(
     if loras := opening.get("lora_folder"):
         opening["lora_folder"] = Path(loras).absolute()
     fingerprints = [info.fingerprint for info in models.values()]
+    if opening.get("safety_filter") is not None:  # so that no unchecked image counts as done
+        fingerprints.append("safety_filter")
     rows = read_rows(path, encoding)
     jobs = list(plan_jobs(rows, defaults, fingerprints, opening.get("lora_folder")))
     if not jobs:
@@ -73,7 +78,8 @@ def run_batch(
         _draw_pending(jobs, folder, path.name, partial(draw, opening), progress)
         folder.set_aside_others(jobs)
     failures = {job.line: job.error for job in jobs if job.error}
-    return Summary(len(jobs) - skipped - len(failures), skipped, failures)
+    flagged = {job.line: seeds for job in jobs if (seeds := folder.flagged_seeds(job))}
+    return Summary(len(jobs) - skipped - len(failures), skipped, failures, flagged)
 
 
 def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> None:
@@ -97,9 +103,9 @@ def _draw_pending(
 ) -> None:
     pending: dict[str, list[Job]] = defaultdict(list)  # equal rows share their image
     for job in jobs:
-        if job.error:
-            _report(job)
-        elif not folder.is_done(job):
+        if job.error or folder.is_done(job):
+            _report(job, folder)
+        else:
             pending[job.stem].append(job)
     tasks = [Task(stem, equal[0].options) for stem, equal in pending.items()]
     tasks.sort(key=_adapters)  # a change of LoRA may reload a network
@@ -117,13 +123,12 @@ def _draw_pending(
     progress(0, len(tasks))
     try:
         with closing(draw(tasks, folder.images)) as outcomes:
-            for done, (stem, error) in enumerate(outcomes, start=1):
+            for done, (stem, error, files) in enumerate(outcomes, start=1):
                 for job in pending[stem]:
                     job.error = error
-                    if error:
-                        _report(job)
-                    else:
-                        folder.present.update(job.images)
+                    if not error:
+                        folder.note_written(job, files)
+                    _report(job, folder)
                 progress(done, len(tasks))
                 if time.monotonic() > due:
                     due = write_lists()
@@ -136,5 +141,7 @@ def _adapters(task: Task) -> str:
     return repr((files, LORA_TAG.findall(task.options["prompt"]), "embedding" in task.options))
 
 
-def _report(job: Job) -> None:
-    log.warning("Line %d: %s", job.line, job.error)
+def _report(job: Job, folder: Folder) -> None:
+    """Warn of a row's error, or of its flagged images."""
+    if job.error or (seeds := folder.flagged_seeds(job)):
+        log.warning("Line %d: %s", job.line, job.error or flagged_text(seeds))

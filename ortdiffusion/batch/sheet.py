@@ -9,6 +9,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from ortdiffusion.batch.jobs import image_seeds
 from ortdiffusion.files import written_whole
 
 _ROWS_A_PAGE = 500
@@ -86,10 +87,16 @@ def _cards(entry: dict[str, Any]) -> Iterator[str]:
         caption = f'<p dir="auto">{prompt}</p><small>{details}</small>'
         return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
 
-    for offset, path in enumerate(map(escape, entry["images"])):
-        picture = f'<a href="{path}"><img src="{path}" alt="{prompt}" loading="lazy"></a>'
-        yield card(picture, request | {"seed": (request["seed"] + offset) % 2**64})
-    if not entry["images"]:
+    paths, flagged = map(escape, entry["images"]), entry.get("flagged_seeds", [])
+    is_drawn = entry["images"] or flagged
+    for seed in image_seeds(entry["request"]) if is_drawn else ():
+        if seed in flagged:
+            picture = '<div class="gap">Flagged as unsafe, and withheld</div>'
+        else:
+            path = next(paths)
+            picture = f'<a href="{path}"><img src="{path}" alt="{prompt}" loading="lazy"></a>'
+        yield card(picture, request | {"seed": seed})
+    if not is_drawn:
         note = escape(entry["error"] or "Not drawn yet")
         yield card(f'<div class="gap {entry["status"]}">{note}</div>', request)
 

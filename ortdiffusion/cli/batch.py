@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from ortdiffusion.cli import options as flags
-from ortdiffusion.cli.display import messages, progress_bar
+from ortdiffusion.cli.display import FLAGGED_STATUS, messages, progress_bar
 
 _ray = partial(Option, rich_help_panel="Running on Ray")
 
@@ -54,6 +54,8 @@ def batch(
         summary = run_batch(file, output, defaults=defaults, progress=show, **options)
     failed = len(summary.failures)
     messages().print(f"{summary.drawn} drawn, {summary.skipped} already done, {failed} failed.")
+    if withheld := sum(map(len, summary.flagged.values())):
+        messages().print(f"Images flagged and withheld: {withheld}.")
     print(output / "index.html")
-    if failed:
-        raise Exit(1)
+    if failed or withheld:
+        raise Exit(1 if failed else FLAGGED_STATUS)

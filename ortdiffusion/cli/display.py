@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.console import Console
 
+FLAGGED_STATUS = 3  # the exit status when nothing failed, and an image was withheld
+
 
 @functools.cache
 def messages() -> "Console":

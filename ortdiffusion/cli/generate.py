@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from ortdiffusion.cli import options as flags
-from ortdiffusion.cli.display import messages
-from ortdiffusion.errors import InputError
+from ortdiffusion.cli.display import FLAGGED_STATUS, messages, report
+from ortdiffusion.errors import FlaggedError, InputError
 
 
 @flags.with_flags(flags.SHARED)
@@ -50,20 +50,30 @@ def generate(
         if preview.resolve() in map(Path.resolve, inputs):
             raise InputError(f"The preview would overwrite {preview}. Give --preview another file.")
     setup = flags.pipeline_options(model, given)
-    with Pipeline(**setup) as pipeline:
-        result = show_progress(pipeline.stream(request), preview)
-    paths = save_result(result, file, file.parent if file else Path(output), grid)
-    messages().print(f"Done in {result.timings['total']:.1f} s, with seed {result.request.seed}.")
+    paths, seeds, timings = [], [], {}
+    try:
+        with Pipeline(**setup) as pipeline:
+            steps = pipeline.stream(request)
+            result = show_progress(steps, preview)
+    except FlaggedError as error:
+        report("Error", str(error))
+        flagged = list(error.seeds)
+    else:
+        paths = save_result(result, file, file.parent if file else Path(output), grid)
+        seeds, flagged, timings = result.seeds, result.flagged_seeds, result.timings
+        messages().print(f"Done in {timings['total']:.1f} s, with seed {seeds[0]}.")
     if as_json:
         summary = {
-            "images": list(map(str, paths[: request.count])),
-            "grid": str(paths[-1]) if grid else None,
-            "seeds": result.seeds,
+            "images": list(map(str, paths[: len(seeds)])),
+            "grid": str(paths[-1]) if grid and paths else None,
+            "seeds": seeds,
             "model": str(setup["model"]),
             "provider": pipeline.provider,
-            "request": plain_fields(result.request),
-            "timings": result.timings,
+            "request": plain_fields(steps.request),
+            "timings": timings,
         }
-        print(json.dumps(summary))
-    else:
+        print(json.dumps(summary | ({"flagged_seeds": flagged} if flagged else {})))
+    elif paths:
         print(*paths, sep="\n")
+    if flagged:
+        raise Exit(FLAGGED_STATUS)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -29,6 +29,7 @@ from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.generation.adapter_cache import AdapterCache
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.run_plan import RunPlan, plan_run
+from ortdiffusion.runtime.generation.safety import Filter, callers_filters, checker_filters
 from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.providers.selection import choose_provider
@@ -51,6 +52,8 @@ class Pipeline:
     `low_memory` holds one graph at a time; None turns it on if they don't fit together.
     For a hub id, `revision` is `model`'s branch, tag or commit, `on_download` is called with the
     bytes done and the total, and setting `cancel` stops the download with `CancelledError`.
+    `safety_filter` gets each finished image, and returns True to withhold it. It applies as well
+    as an export's safety checker, and runs on the pipeline's thread.
     Threads may share a pipeline: their generations take turns, a step at a time.
     """
 
@@ -68,7 +71,9 @@ class Pipeline:
         revision: str | None = None,
         on_download: Callable[[int, int], object] | None = None,
         cancel: threading.Event | None = None,
+        safety_filter: Filter | None = None,
     ) -> None:
+        own_filters = callers_filters(safety_filter)
         if threads is not None:
             check_whole("threads", threads, 1, 1024)
         overrides = Overrides(dict(provider_options or {}), dict(session_options or {}))
@@ -88,6 +93,7 @@ class Pipeline:
         if low_memory is None:
             self._pool.low_memory = not fit_together(models)
         self._model, self._models = models[0], models
+        self._filters = checker_filters(models) + own_filters
         self._adapters = AdapterCache(
             models, None if lora_folder is None else Path(lora_folder).absolute()
         )
@@ -106,22 +112,35 @@ class Pipeline:
         return self._pool.low_memory
 
     def generate(
-        self, request: Request | str, /, *, cancel: threading.Event | None = None, **options: Any
+        self,
+        request: Request | str,
+        /,
+        *,
+        cancel: threading.Event | None = None,
+        safety_filter: Filter | None = None,
+        **options: Any,
     ) -> Result:
         """Draw a prompt or a `Request`. Setting `cancel` stops it with `CancelledError`.
 
         Keywords are the fields of `Request`, and arrays of your own: `latents`, and what `encode`
-        returns, with `negative_` before each name for the negative prompt.
+        returns, with `negative_` before each name for the negative prompt. A `safety_filter`
+        applies as well as the pipeline's. If every image is flagged, it raises `FlaggedError`.
         """
-        steps = self.stream(request, cancel=cancel, **options)
+        steps = self.stream(request, cancel=cancel, safety_filter=safety_filter, **options)
         return next(step.result for step in steps if step.result)
 
     def stream(
-        self, request: Request | str, /, *, cancel: threading.Event | None = None, **options: Any
+        self,
+        request: Request | str,
+        /,
+        *,
+        cancel: threading.Event | None = None,
+        safety_filter: Filter | None = None,
+        **options: Any,
     ) -> Stream:
         """Like `generate`, a step at a time. Leaving the loop stops the work."""
-        supplied = Supplied.take(options)
-        start = partial(self._plan, as_request(request, options), supplied)
+        supplied, filters = Supplied.take(options), callers_filters(safety_filter)
+        start = partial(self._plan, as_request(request, options), supplied, filters)
         self._check_open()
         cancellation = Cancellation(self._closed, cancel)
         return Stream(self._run(start, cancellation), self._run, cancellation)
@@ -180,13 +199,16 @@ class Pipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _plan(self, request: Request, supplied: Supplied) -> RunPlan:
+    def _plan(
+        self, request: Request, supplied: Supplied, filters: Sequence[Filter] = ()
+    ) -> RunPlan:
         if request.lora is None and self._adapters.chosen:
             request = dataclasses.replace(request, lora=self._adapters.chosen)
         if self._model.recipe.is_refiner and request.image is None:
             log.warning("This is a refiner: it draws best after a base model, or from an --image.")
         prompt, models = self._adapters.adapt(request)
-        return plan_run(models, request, prompt, supplied)
+        plan = plan_run(models, request, prompt, supplied)
+        return dataclasses.replace(plan, filters=[*self._filters, *filters])
 
     def _steps(self, request: Request) -> Iterator[Step | None]:
         yield from generate(self._plan(request, Supplied()))

@@ -1,6 +1,7 @@
 """A generation as its caller sees it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -34,7 +35,7 @@ class Stream:
         if step.result:
             self._end()
             return step
-        return Step(step.index, step.total, lambda quick: self._run(partial(step._draw, quick)))
+        return replace(step, _draw=lambda quick: self._run(partial(step._draw, quick)))
 
     def close(self) -> None:
         """Stop it, from any thread. From then on, asking for a step raises `CancelledError`."""

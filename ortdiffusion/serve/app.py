@@ -4,19 +4,20 @@ import dataclasses
 import itertools
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from typing import Annotated, Any
 
 import fastapi
 from fastapi.responses import JSONResponse, Response, StreamingResponse
+from PIL import Image
 from starlette.exceptions import HTTPException
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request, __version__
-from ortdiffusion.errors import InputError, check_whole
+from ortdiffusion.errors import InputError, check_function, check_whole
 from ortdiffusion.serve.admission import Admission
 from ortdiffusion.serve.calls import Call, open_upload, read_call
-from ortdiffusion.serve.errors import HttpError
+from ortdiffusion.serve.errors import HttpError, ModerationError
 from ortdiffusion.serve.jobs import JobQueue, Picture
 
 _OPENAI_MODELS = ("dall-e", "gpt-image")  # clients name one by default
@@ -38,19 +39,22 @@ def create_app(
     api_key: str | None = None,
     queue: int = 16,
     max_pixels: int | None = None,
+    safety_filter: Callable[[Image.Image], bool] | None = None,
 ) -> fastapi.FastAPI:
     """Return an ASGI app that serves OpenAI's image API.
 
     `queue` requests may wait. `max_pixels` is by default four times the model's own area.
+    `safety_filter` returns True for an image to withhold. It applies as well as the pipeline's.
     """
     info = pipeline.info
     if max_pixels is None:
         max_pixels = max(4 * info.width * info.height, _LEAST_MAX_PIXELS)
     check_whole("queue", queue, 0, 10_000)
     check_whole("max_pixels", max_pixels, 64, 2**26)
+    check_function("safety_filter", safety_filter)
     if api_key is not None and not (api_key.isascii() and [api_key] == api_key.split()):
         raise InputError("The API key must be ASCII, with no spaces, and not empty. Use another.")
-    jobs = JobQueue(pipeline, max_pixels)
+    jobs = JobQueue(pipeline, max_pixels, safety_filter)
     listed = {"id": info.name, "object": "model", "created": int(time.time()), "owned_by": "local"}
     app = fastapi.FastAPI(title="ortdiffusion", version=__version__, openapi_url=None)
     app.add_middleware(Admission, api_key=api_key, places=queue + 1)
@@ -68,7 +72,7 @@ def create_app(
         pictures = await jobs.start(call, request, cleanup)
         if call.stream:
             return StreamingResponse(_events(kind, call, pictures), media_type="text/event-stream")
-        return JSONResponse(_response_body(call, [picture async for picture in pictures]))
+        return JSONResponse(await _response_body(call, pictures))
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -127,10 +131,23 @@ def _image_fields(call: Call, picture: Picture) -> dict[str, Any]:
     return {"size": picture.size, "output_format": call.output_format, "background": "opaque"}
 
 
-def _response_body(call: Call, pictures: list[Picture]) -> dict[str, Any]:
+async def _response_body(call: Call, coming: AsyncIterator[Picture]) -> dict[str, Any]:
+    pictures, withheld = [], {}
+    try:
+        async for picture in coming:
+            pictures.append(picture)
+    except ModerationError as error:
+        if not pictures:
+            raise
+        withheld = {"flagged_seeds": error.seeds}
     start = f"data:image/{call.output_format};base64," if call.response_format == "url" else ""
     data = [{call.response_format: start + each.base64, "seed": each.seed} for each in pictures]
-    return {"created": int(time.time()), "data": data, **_image_fields(call, pictures[0])}
+    return {
+        "created": int(time.time()),
+        "data": data,
+        **_image_fields(call, pictures[0]),
+        **withheld,
+    }
 
 
 async def _events(kind: str, call: Call, pictures: AsyncIterator[Picture]) -> AsyncIterator[str]:

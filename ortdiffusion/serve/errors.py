@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from ortdiffusion.errors import InputError, ModelError, SetupError
+from ortdiffusion.errors import FlaggedError, InputError, ModelError, SetupError
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,8 @@ class HttpError(Exception):
     def of(cls, error: BaseException) -> "HttpError":
         if isinstance(error, HttpError):
             return error
+        if isinstance(error, FlaggedError):
+            return ModerationError(error)
         if isinstance(error, InputError) and not isinstance(error, ModelError | SetupError):
             return cls(400, "invalid_value", str(error))
         # Such messages name the server's files, so only its log gets them.
@@ -34,3 +36,19 @@ class HttpError(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, self.headers)
+
+
+class ModerationError(HttpError):
+    """Flagged images, as OpenAI reports those that its own moderation blocks."""
+
+    def __init__(self, error: FlaggedError) -> None:
+        super().__init__(400, "moderation_blocked", str(error))
+        self.seeds = list(error.seeds)
+
+    def body(self) -> dict[str, Any]:
+        details = {
+            "type": "image_generation_user_error",
+            "moderation_details": {"moderation_stage": "output", "categories": []},
+            "flagged_seeds": self.seeds,
+        }
+        return {"error": super().body()["error"] | details}

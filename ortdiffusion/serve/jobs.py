@@ -12,7 +12,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from ortdiffusion import Pipeline, Request, Stream
-from ortdiffusion.errors import InputError
+from ortdiffusion.errors import FlaggedError, InputError
 from ortdiffusion.serve.calls import Call, mask_for
 from ortdiffusion.serve.errors import HttpError
 
@@ -26,8 +26,14 @@ class Picture(NamedTuple):
 class JobQueue:
     """Draws one call at a time, since alternating their steps would only make all of them late."""
 
-    def __init__(self, pipeline: Pipeline, max_pixels: int) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        max_pixels: int,
+        safety_filter: Callable[[Image.Image], bool] | None,
+    ) -> None:
         self._pipeline, self._max_pixels, self._lock = pipeline, max_pixels, asyncio.Lock()
+        self._filter = safety_filter
 
     async def start(
         self, call: Call, request: Request, cleanup: ExitStack
@@ -72,7 +78,7 @@ class JobQueue:
         if isinstance(request.image, Image.Image):
             mask = request.mask if isinstance(request.mask, Image.Image) else None
             request = dataclasses.replace(request, mask=mask_for(request.image, mask))
-        with self._pipeline.stream(request, cancel=cancel) as steps:
+        with self._pipeline.stream(request, cancel=cancel, safety_filter=self._filter) as steps:
             self._check_size(steps.request)
             send(None)
             for picture in _pictures(steps, call):
@@ -88,12 +94,15 @@ class JobQueue:
 
 
 def _pictures(steps: Stream, call: Call) -> Iterator[Picture]:
+    """Yield the previews and the images. Then raise, if some were withheld."""
     wanted, sent = call.partial_images if call.stream else 0, 0
     for step in steps:
         if result := step.result:
             for index, seed in enumerate(result.seeds):
                 yield _picture(result.to_bytes(call.output_format, index), result.image, seed)
-        elif sent < step.index * (wanted + 1) // step.total:
+            if result.flagged_seeds:
+                raise FlaggedError.of(result.flagged_seeds)
+        elif step.has_preview and sent < step.index * (wanted + 1) // step.total:
             sent, preview, file = sent + 1, step.preview(quick=True), io.BytesIO()
             preview.save(file, call.output_format)
             yield _picture(file.getvalue(), preview)

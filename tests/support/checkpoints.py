@@ -4,6 +4,7 @@ For a full-size one: python -m tests.support.checkpoints CONFIG_FOLDER OUTPUT_FO
 """
 
 import math
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -11,10 +12,18 @@ from pathlib import Path
 import diffusers
 import torch
 import transformers
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from safetensors.torch import load_file, save_file
 
-from tests.support.configs import SMALL, Z_IMAGE, Z_IMAGE_INDEX, write_configs
-from tests.support.paths import read_json, write_json
+from tests.support.configs import (
+    CHECKER,
+    FEATURE_EXTRACTOR,
+    SMALL,
+    Z_IMAGE,
+    Z_IMAGE_INDEX,
+    write_configs,
+)
+from tests.support.paths import edit_json, read_json, write_json
 
 OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 
@@ -27,7 +36,11 @@ def parameters_of(config):
     """Return a network's parameters by name. They have shapes, and no values."""
     with torch.device("meta"):
         if "architectures" in config:
-            library_class = getattr(transformers, config["architectures"][0])
+            (name,) = config["architectures"]
+            is_checker = name.endswith("SafetyChecker")
+            library_class = (
+                StableDiffusionSafetyChecker if is_checker else getattr(transformers, name)
+            )
             module = library_class(library_class.config_class.from_dict(dict(config)))
         else:
             module = getattr(diffusers, config["_class_name"]).from_config(config)
@@ -86,6 +99,40 @@ def write_network(folder, config, seed=0, dtype=torch.float32, old_vae_names=Fal
     write_json(folder / "config.json", config)
     variant = ".fp16" if dtype == torch.float16 else ""
     save_file(tensors, folder / f"{stem}{variant}.safetensors", {"format": "pt"})
+    return folder
+
+
+def checker_tensors(config=CHECKER, seed=0):
+    """Under the published names. Its thresholds are too high for any image to be flagged."""
+    tensors = {
+        re.sub(r"^(vision_model\.)+", "vision_model.vision_model.", name): values
+        for name, values in random_tensors(config, seed).items()
+    }
+    for concepts in ("concept", "special_care"):
+        tensors[f"{concepts}_embeds_weights"] += 2
+    embeddings = "vision_model.vision_model.embeddings"
+    positions = len(tensors[f"{embeddings}.position_embedding.weight"])
+    return tensors | {f"{embeddings}.position_ids": torch.arange(positions)[None]}
+
+
+def add_checker(folder, tensors, config=CHECKER):
+    """Give a checkpoint a safety checker, as SD 1.5 has it."""
+    write_json(folder / "safety_checker" / "config.json", config)
+    save_file(tensors, folder / "safety_checker" / "model.safetensors", {"format": "pt"})
+    write_json(folder / "feature_extractor" / "preprocessor_config.json", FEATURE_EXTRACTOR)
+    edit_json(
+        folder / "model_index.json",
+        safety_checker=["stable_diffusion", "StableDiffusionSafetyChecker"],
+        feature_extractor=["transformers", "CLIPImageProcessor"],
+    )
+    return folder
+
+
+def write_lone_checker(folder, tensors):
+    """A checker that is a repository of its own, with only a pickle."""
+    write_json(folder / "config.json", CHECKER | {"architectures": ["SafetyChecker"]})
+    write_json(folder / "preprocessor_config.json", FEATURE_EXTRACTOR)
+    torch.save(tensors, folder / "pytorch_model.bin")
     return folder
 
 

@@ -127,6 +127,40 @@ Z_IMAGE = {
 }
 Z_IMAGE_INDEX = {"_class_name": "ZImagePipeline"}
 
+_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+    "patch_size": 14,
+}
+_TEXT = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+# As transformers 4.22 wrote them: each half twice, and sizes as plain numbers.
+CHECKER = {
+    "architectures": ["StableDiffusionSafetyChecker"],
+    "model_type": "clip",
+    "projection_dim": 24,
+    "text_config": _TEXT | {"model_type": "clip_text_model", "eos_token_id": 2},
+    "text_config_dict": _TEXT,
+    "torch_dtype": "float32",
+    "transformers_version": None,
+    "vision_config": _VISION
+    | {"model_type": "clip_vision_model", "hidden_act": "quick_gelu", "image_size": 224},
+    "vision_config_dict": _VISION,
+}
+FEATURE_EXTRACTOR = {
+    "crop_size": 224,
+    "do_center_crop": True,
+    "do_convert_rgb": True,
+    "do_normalize": True,
+    "do_resize": True,
+    "feature_extractor_type": "CLIPFeatureExtractor",
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+    "resample": 3,
+    "size": 224,
+}
+
 # name -> (index, configs)
 SMALL = {
     "sd15": (SD_INDEX, SD),

@@ -9,9 +9,11 @@ from typing import Any
 from ortdiffusion.errors import InputError, ModelError, suggestion
 from ortdiffusion.export.families import FAMILIES, check_options_apply
 from ortdiffusion.export.families.family import Family
+from ortdiffusion.export.families.safety import open_checker
 from ortdiffusion.export.families.vae_swap import open_vae
 from ortdiffusion.export.networks.denoiser import Denoiser
 from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.safety_checker import SafetyChecker
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.presets import SUPPORTED
@@ -82,6 +84,9 @@ def read_contents(
         vae = open_vae(name, own_vae, family, scratch, options.offline)
     denoiser, halves = family.denoiser, {part: half(vae) for part, half in family.vae.items()}
     networks: dict[str, Network] = {**family.text_encoders, denoiser.part: denoiser, **halves}
+    needs = list(networks)  # a checker applies where it is present, so no recipe depends on it
+    if options.safety_checker or options.only == SafetyChecker.part:
+        networks[SafetyChecker.part] = open_checker(source, options.offline)
     if options.only and options.only not in networks:
         raise InputError(f"{source.label} has no {options.only}. It has: {', '.join(networks)}.")
     exported = [networks[options.only]] if options.only else networks.values()
@@ -108,7 +113,7 @@ def read_contents(
     contents = Contents(networks, own_vae.downscale, size, family, scheduler, notes=notes)
     contents.scaled_latents = halves[VAE_DECODER].is_tiny
     contents.recipe = Recipe(
-        needs=[part for part in networks if part != VAE_ENCODER or is_inpainting],
+        needs=[part for part in needs if part != VAE_ENCODER or is_inpainting],
         is_refiner=family.is_refiner,
         side_multiple=contents.side_multiple,
         defaults=_defaults(family, scheduler, size, notes),
@@ -145,6 +150,8 @@ def _read_single_network(source: Source, options: ExportOptions) -> Contents:
     if part in family.vae:
         vae = family.vae[part](component)
         return Contents({part: vae}, vae.downscale, vae.sample_size(1))
+    if part == SafetyChecker.part:
+        return Contents({part: SafetyChecker(component)}, family.downscale, family.size)
     network = family.open_alone(component, part, options)
     size = network.trained_size(family.downscale) if isinstance(network, Denoiser) else family.size
     return Contents({part: network}, family.downscale, size)

@@ -8,6 +8,7 @@ import torch
 
 from ortdiffusion.export.networks.denoiser import Denoiser
 from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.safety_checker import SafetyChecker
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
 from ortdiffusion.export.options import ExportOptions
@@ -48,7 +49,7 @@ class Family(ABC):
 
     @classmethod
     def parts(cls) -> dict[str, type[Network]]:
-        return {**cls.networks, **cls.vae}
+        return {**cls.networks, **cls.vae, SafetyChecker.part: SafetyChecker}
 
     @staticmethod
     @abstractmethod

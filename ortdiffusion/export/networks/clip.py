@@ -1,6 +1,6 @@
 """CLIP's text encoder."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -21,7 +21,7 @@ from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 class ClipText(TextEncoder):
     class_names = ("CLIPModel", "CLIPTextModel", "CLIPTextModelWithProjection")
     tokenizer_class = "CLIPTokenizer"
-    own_options = (*TextEncoder.own_options, "hidden_states")
+    own_options: ClassVar[tuple[str, ...]] = (*TextEncoder.own_options, "hidden_states")
     has_hidden_states: bool = True  # False leaves out the two stacks that clip skip reads
 
     def __init__(self, component: Component, projected: bool) -> None:
@@ -82,7 +82,7 @@ class ClipText(TextEncoder):
         bias = layers.causal_bias(ids, config.num_attention_heads)
         hidden = [x]
         for layer in model.encoder.layers:
-            hidden.append(self._layer(layers, layer, hidden[-1], bias))
+            hidden.append(encoder_layer(layers, layer, hidden[-1], config.hidden_act, bias))
         stacks = {}
         if self.has_hidden_states:
             last = [layers.op("Unsqueeze", each, [1]) for each in hidden[-MAX_CLIP_SKIP:]]
@@ -103,23 +103,6 @@ class ClipText(TextEncoder):
         if self.projected:
             embeds = layers.linear(self.skeleton.text_projection, pooled)
             graph.output("text_embeds", embeds, [sizes.batch, config.projection_dim])
-
-    def _layer(self, layers: Layers, layer: Module, x: str, bias: str) -> str:
-        attention = layer.self_attn
-        with layers.inside(layer):
-            h = layers.layer_norm(layer.layer_norm1, x)
-            query, key, value = (
-                layers.linear(projection, h)
-                for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
-            )
-            with layers.inside(attention, precise=True):
-                h = layers.attention(
-                    query, key, value, attention.num_heads, attention.head_dim, bias
-                )
-            x = layers.op("Add", x, layers.linear(attention.out_proj, h))
-            h = layers.linear(layer.mlp.fc1, layers.layer_norm(layer.layer_norm2, x))
-            h = layers.activation(self.config.hidden_act, h)
-            return layers.op("Add", x, layers.linear(layer.mlp.fc2, h))
 
     def _at_end_token(self, layers: Layers, x: str, ids: str) -> str:
         # The tokenizer's end token: published configs give a wrong id for it.
@@ -146,3 +129,22 @@ class ClipText(TextEncoder):
         if self.projected:
             outputs["text_embeds"] = module.text_projection(result.pooler_output)
         return outputs
+
+
+def encoder_layer(
+    layers: Layers, layer: Module, x: str, activation: str, bias: str | None = None
+) -> str:
+    """Write one transformer layer, which is the same for text and for images."""
+    attention = layer.self_attn
+    with layers.inside(layer):
+        h = layers.layer_norm(layer.layer_norm1, x)
+        query, key, value = (
+            layers.linear(projection, h)
+            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        with layers.inside(attention, precise=True):
+            h = layers.attention(query, key, value, attention.num_heads, attention.head_dim, bias)
+        x = layers.op("Add", x, layers.linear(attention.out_proj, h))
+        h = layers.linear(layer.mlp.fc1, layers.layer_norm(layer.layer_norm2, x))
+        h = layers.activation(activation, h)
+        return layers.op("Add", x, layers.linear(layer.mlp.fc2, h))

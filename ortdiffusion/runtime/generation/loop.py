@@ -1,22 +1,28 @@
 """The one loop: from the first latents, through each pass, to images."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from itertools import compress
 
 import numpy as np
 from PIL import Image
 
+from ortdiffusion.errors import FlaggedError, flagged_text
 from ortdiffusion.runtime.arrays import Array, require_finite
 from ortdiffusion.runtime.generation.denoiser import Denoiser
 from ortdiffusion.runtime.generation.initial_latents import initial_latents
 from ortdiffusion.runtime.generation.run_plan import RunPlan
+from ortdiffusion.runtime.generation.safety import flag_images
 from ortdiffusion.runtime.model import vae
 from ortdiffusion.runtime.model.preview import quick_preview
 from ortdiffusion.runtime.results.images import to_image
 from ortdiffusion.runtime.results.result import Result, Step
 from ortdiffusion.runtime.sampling.predictions import signal_scale
+
+log = logging.getLogger(__name__)
 
 
 def generate(plan: RunPlan) -> Iterator[Step | None]:
@@ -26,6 +32,7 @@ def generate(plan: RunPlan) -> Iterator[Step | None]:
         starts = initial_latents(plan)
     latents, decode = [start.latents for start in starts], partial(_decode, plan)
     done, total = 0, sum(len(each.steps) for each in plan.passes) * len(starts)
+    blank = cache(partial(_blank_preview, plan))  # so that it warns only once
 
     # Each graph does all of its work before the next starts, so low memory loads it only once.
     # Images go one by one, so that none depends on what it was batched with.
@@ -41,7 +48,9 @@ def generate(plan: RunPlan) -> Iterator[Step | None]:
                     latents[index], clean = next(steps)
                 require_finite(latents[index], "sampler", "Try a lower guidance or more steps.")
                 done += 1
-                if done < total:
+                if done < total and plan.filters:
+                    yield Step(done, total, lambda quick: blank().copy(), has_preview=False)
+                elif done < total:
                     yield Step(done, total, partial(decode, clean))
         del denoiser, steps  # they hold features, and on a GPU the sessions that made them
 
@@ -51,10 +60,33 @@ def generate(plan: RunPlan) -> Iterator[Step | None]:
     yield None
     with _timed(timings, "decode"):
         images = [decode(x, quick=False) for x in final]
+    flags = [False] * len(images)
+    if plan.filters:
+        yield None
+        with _timed(timings, "check"):
+            flags = flag_images(plan.filters, images)
     timings["total"] = sum(timings.values())
+    result = _result(plan, images, final, flags, timings)
+    yield Step(total, total, lambda quick: result.images[-1], result)
+
+
+def _result(
+    plan: RunPlan,
+    images: list[Image.Image],
+    latents: list[Array],
+    flags: list[bool],
+    timings: dict[str, float],
+) -> Result:
+    """Return the images that aren't flagged. Raise if there are none."""
+    flagged, passed = list(compress(plan.seeds, flags)), [not flag for flag in flags]
+    if all(flags):
+        raise FlaggedError.of(flagged)
+    if flagged:
+        log.warning("%s", flagged_text(flagged))
+    images, seeds = list(compress(images, passed)), list(compress(plan.seeds, passed))
+    kept = np.concatenate(list(compress(latents, passed)))
     names = plan.passes[0].model.folder.name, plan.refiner, tuple(plan.supplied.names)
-    result = Result(images, plan.request, plan.seeds, timings, np.concatenate(final), *names)
-    yield Step(total, total, lambda quick: images[-1], result)
+    return Result(images, plan.request, seeds, timings, kept, *names, flagged_seeds=flagged)
 
 
 def _decode(plan: RunPlan, latents: Array, quick: bool) -> Image.Image:
@@ -63,8 +95,16 @@ def _decode(plan: RunPlan, latents: Array, quick: bool) -> Image.Image:
     return plan.source.composite(image) if plan.source else image
 
 
+def _blank_preview(plan: RunPlan) -> Image.Image:
+    """Return plain grey. A filter may pass a rough preview of the very image that it flags."""
+    log.warning("Previews are plain grey until the images have passed their safety check.")
+    source = plan.source
+    size = source.picture.size if source and source.mask else plan.passes[-1].size
+    return Image.new("RGB", size, "gray")
+
+
 @contextmanager
 def _timed(timings: dict[str, float], stage: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    timings[stage] += time.perf_counter() - start
+    timings[stage] = timings.get(stage, 0.0) + time.perf_counter() - start

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Recipe
 from ortdiffusion.runtime.arrays import Size
+from ortdiffusion.runtime.generation.safety import Filter
 from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.request.request import MAX_TOTAL_PIXELS, Request, as_request, check_side
@@ -50,6 +51,7 @@ class RunPlan:
     supplied: Supplied
     passes: list[Pass]
     refiner: str | None  # its name, if one takes part
+    filters: Sequence[Filter] = ()  # an image that any of them flags is withheld
 
 
 def plan_run(models: Sequence[Model], request: Request, prompt: str, supplied: Supplied) -> RunPlan:

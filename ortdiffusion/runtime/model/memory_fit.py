@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from ortdiffusion.errors import OutOfMemoryError, size_text
 from ortdiffusion.manifest import PRECISIONS, Part
+from ortdiffusion.runtime.model.checker import distinct_checkers
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.providers.resources import MEMORY_VARIABLE, free_memory
 from ortdiffusion.runtime.providers.table import Provider
@@ -72,7 +73,8 @@ def check_each_fits(models: list[Model]) -> None:
 
 
 def _parts(models: list[Model]) -> list[tuple[str, Part]]:
-    return [(name, model.manifest.parts[name]) for model in models for name in model.recipe.needs]
+    needed = [(model, name) for model in models for name in model.recipe.needs]
+    return [(name, each.manifest.parts[name]) for each, name in needed + distinct_checkers(models)]
 
 
 def _loaded(part: Part, precision: str, provider: Provider) -> int:

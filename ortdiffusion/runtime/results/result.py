@@ -16,6 +16,8 @@ from ortdiffusion.runtime.results.records import Record
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """The images of one request. One that was flagged has no place in any of the lists."""
+
     images: list[Image.Image]
     request: Request  # with the seed and all defaults filled in: it draws these images again
     seeds: list[int]
@@ -24,6 +26,7 @@ class Result:
     model: str  # the export's name
     refiner: str | None = None
     _supplied: tuple[str, ...] = field(default=(), repr=False)  # the caller's arrays, by name
+    flagged_seeds: list[int] = field(default_factory=list, kw_only=True)  # of the withheld images
 
     @property
     def image(self) -> Image.Image:
@@ -55,6 +58,8 @@ class Step:
     total: int
     _draw: Callable[[bool], Image.Image] = field(repr=False)
     result: Result | None = None  # set on the last step
+    # False while an image waits for a safety checker or filter. `preview` is then plain grey.
+    has_preview: bool = field(default=True, kw_only=True)
 
     def preview(self, *, quick: bool = False) -> Image.Image:
         """Return the picture so far: from the VAE decoder, or if `quick` a blur of it."""
