@@ -103,8 +103,16 @@ def merge(
     second: Annotated[Path, Argument(help="Runs when use_first is false.")],
     output: Annotated[Path, Option("--output", "-o", help="The merged .onnx file.")],
     force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
+    if_given: Annotated[
+        str | None,
+        Option(
+            metavar="INPUT",
+            help="In place of use_first: run the graph that has this input when it is given, "
+            "and the other when it is left out.",
+        ),
+    ] = None,
 ) -> None:
     """Join two ONNX graphs under an If. Equal weights are stored once."""
     from ortdiffusion.export import merge_graphs
 
-    print(merge_graphs(first, second, output, force))
+    print(merge_graphs(first, second, output, force, if_given=if_given))

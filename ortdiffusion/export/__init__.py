@@ -29,12 +29,23 @@ def export_model(source: PathLike, output: PathLike | None = None, **options: An
     return run_export(source, output, checked)
 
 
-def merge_graphs(first: PathLike, second: PathLike, output: PathLike, force: bool = False) -> Path:
-    """Join two ONNX models under an `If` on a boolean input, `use_first`."""
+def merge_graphs(
+    first: PathLike,
+    second: PathLike,
+    output: PathLike,
+    force: bool = False,
+    *,
+    if_given: str | None = None,
+) -> Path:
+    """Join two ONNX models under an `If` on a boolean input, `use_first`.
+
+    `if_given` names an input that only one of them has, and replaces `use_first`: that model runs
+    when the input is given, and the other when it is left out.
+    """
     require_libraries(["onnx"])
     from ortdiffusion.export.merge import merge
 
-    return merge(Path(first), Path(second), Path(output), force)
+    return merge(Path(first), Path(second), Path(output), force, if_given)
 
 
 def require_libraries(packages: Iterable[str] = LIBRARIES) -> None:
