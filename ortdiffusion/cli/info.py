@@ -1,5 +1,6 @@
 """The commands that describe things: `ortdiffusion info`, `models` and `doctor`."""
 
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ from ortdiffusion.cli.display import print_rows, report
 from ortdiffusion.errors import InputError, ModelError, size_text
 
 if TYPE_CHECKING:
-    from ortdiffusion.manifest import Manifest
+    from ortdiffusion.manifest import Manifest, Part
+    from ortdiffusion.runtime.results.records import Record
 
 _LABEL_WIDTH = 21
 
@@ -20,28 +22,41 @@ _LABEL_WIDTH = 21
 def info(
     model: Annotated[str, Argument(help="A name, folder, hub id or 'demo'; or an image.")],
     verify: Annotated[bool, Option("--verify", help="Check every file's SHA-256.")] = False,
+    as_json: Annotated[
+        bool, Option("--json", help="Print JSON, with each graph's inputs, outputs and operators.")
+    ] = False,
 ) -> None:
     """Describe an export, or how an image was made."""
+    from ortdiffusion.cli.info_json import export_facts, image_facts
     from ortdiffusion.runtime.catalog import is_export, locate, read_manifest
     from ortdiffusion.runtime.results.images import FORMATS
+    from ortdiffusion.runtime.results.metadata import read_record
 
     if Path(model).suffix.lower() in FORMATS and not os.path.isdir(model):  # noqa: PTH112
-        print_rows(_describe_image(Path(model)))
+        record = read_record(Path(model))
+        if as_json:
+            _print_json(image_facts(record))
+        else:
+            print_rows(_describe_image(record))
         return
     folder = locate(model)
     if verify and not is_export(folder):
         raise InputError(f"{folder} has no manifest, and so no hashes. Leave out --verify.")
     manifest = read_manifest(folder)
     manifest.check_files(folder, hashes=verify)
-    files = "all hashes match" if verify else "all sizes match"
-    files = files if is_export(folder) else "not checked: it has no manifest"
-    print_rows([("Folder", str(folder)), *_describe(manifest), ("Files", files)])
+    checked = ("hashes" if verify else "sizes") if is_export(folder) else None
+    if as_json:
+        _print_json(export_facts(folder, manifest, checked))
+    else:
+        files = f"all {checked} match" if checked else "not checked: it has no manifest"
+        print_rows([("Folder", str(folder)), *_describe(manifest), ("Files", files)])
 
 
-def _describe_image(path: Path) -> Iterator[tuple[str, str]]:
-    from ortdiffusion.runtime.results.metadata import read_record
+def _print_json(facts: object) -> None:
+    print(json.dumps(facts, indent=2, allow_nan=False))  # in ASCII, so with no control characters
 
-    record = read_record(path)
+
+def _describe_image(record: "Record") -> Iterator[tuple[str, str]]:
     stated = vars(record.request) | {"model": record.model, "refiner": record.refiner}
     for name, files in record.files.items():
         listed = [files] if isinstance(files, str) else files
@@ -53,6 +68,7 @@ def _describe_image(path: Path) -> Iterator[tuple[str, str]]:
 
 def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     yield "Source", manifest.source + (f" at {manifest.revision}" if manifest.revision else "")
+    yield from (("Licence", text) for text in _licences(manifest))
     yield "Kind", ", ".join(filter(None, (manifest.family, manifest.kind)))
     if manifest.description:
         yield "About", manifest.description
@@ -70,17 +86,13 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "Static", f"{size}, batch {static.batch}, {static.sequence_length} tokens"
     validation = manifest.validation
     for name, part in manifest.parts.items():
-        facts = [part.precision, part.target, f"opset {part.opset}"]
-        if part.int8_share is not None:
-            facts[0] += f" for {part.int8_share:.0%} of the work"
-        if part.int8_error is not None:
-            facts.append(f"a usual call is off by {part.int8_error:.1%}")
-        if part.role == "step":
-            facts.append(f"guidance: {part.cfg}")
+        facts = list(_part_facts(part))
         if part.source != manifest.source:
             facts.append(f"from {part.source}")
         if validation and name in validation.graph_errors:
             facts.append(f"relative error {validation.graph_errors[name]:.1e}")
+        if validation and name in validation.largest_errors:
+            facts.append(f"largest absolute error {validation.largest_errors[name]:.1e}")
         yield name, ", ".join(facts)
     yield "Validation", f"{validation.mode}, on {validation.provider}" if validation else "none"
     if validation and (image := validation.image):
@@ -88,6 +100,30 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "Image", f"{image.width} x {image.height}, {image.steps} steps{likeness}"
     for subject, changes in validation.alterations.items() if validation else ():
         yield "Reference", f"{subject}: {'; '.join(changes)}"
+
+
+def _licences(manifest: "Manifest") -> Iterator[str]:
+    if manifest.source not in manifest.licences:
+        yield f"none recorded for {manifest.source}"
+    for source, licence in manifest.licences.items():
+        terms = " (non-commercial)" if licence.is_non_commercial else ""
+        yield f"{licence.name}{terms} for {source}" + (f": {licence.link}" if licence.link else "")
+
+
+def _part_facts(part: "Part") -> Iterator[str]:
+    if part.role == "filter":
+        yield "safety filter"
+    share = "" if part.int8_share is None else f" for {part.int8_share:.0%} of the work"
+    yield part.precision + share
+    if part.activation_bits:
+        yield f"QDQ with {part.activation_bits}-bit activations"
+    yield from (part.target, f"opset {part.opset}")
+    if part.int8_error is not None:
+        yield f"a usual call is off by {part.int8_error:.1%}"
+    if part.role == "step":
+        yield f"guidance: {part.cfg}"
+    if part.replaced_by:
+        yield f"replaced by {part.replaced_by}"
 
 
 def models() -> None:

@@ -2,6 +2,8 @@
 
 import mmap
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 Buffer: TypeAlias = bytes | mmap.mmap
@@ -40,6 +42,9 @@ class Message(NamedTuple):
     def all(self, number: int) -> Iterator["Message"]:
         return (each.value for each in self.fields() if each.number == number)
 
+    def has(self, number: int) -> bool:
+        return any(each.number == number for each in self.fields())
+
     def first(self, *path: int) -> "Message":
         """Return the first field along this path. A missing one reads as 0, or as no text."""
         found = next(self.all(path[0]), Message.of(b""))
@@ -59,6 +64,13 @@ class Field(NamedTuple):
 
     def encoded(self) -> bytes:
         return self.value.data[self.start : self.value.stop]
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[Message]:
+    """Yield a file as a message, of which only the pages that are looked at are read."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        yield Message.of(data)
 
 
 def field(number: int, value: int | str | bytes) -> bytes:
