@@ -6,13 +6,19 @@ export HF_HUB_DISABLE_TELEMETRY ?= 1
 # Packages are installed uncompiled, so without this every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cuda test-full lint demo-export bench
+.PHONY: demo test test-cuda test-full lint demo-export bench node-client
 
 demo: .venv-demo/installed
 	$(DEMO)/ortdiffusion generate "Draw a dog" --steps 20 -m demo
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(DEV)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+# The packages of examples/node, without which `make test` skips that client.
+node-client: examples/node/node_modules/installed
+examples/node/node_modules/installed: examples/node/package.json examples/node/package-lock.json
+	cd examples/node && ONNXRUNTIME_NODE_INSTALL=skip npm ci --no-audit --no-fund
+	touch $@
 
 # The real CUDA provider over libraries that compute nothing: see docs/internals/cuda.md.
 test-cuda: test-cuda-oldest test-cuda-newest
