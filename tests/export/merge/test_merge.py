@@ -91,3 +91,45 @@ def test_bad_files_and_outputs():
     Path("a.onnx.data").write_bytes(b"short")
     with pytest.raises(InputError, match="Restore its data file"):
         merge_graphs("a.onnx", "a.onnx", "m.onnx")
+
+
+def scaled(opset=17):
+    """Reads `scale` inside a branch of its own, and has a default for it."""
+    text = """g (float[n,32] x, float scale) => (float[n,32] y) {
+        h = MatMul(x, w)
+        yes = Constant <value = bool {1}> ()
+        y = If(yes) <then_branch = a () => (float[n,32] t) { t = Mul(h, scale) },
+                     else_branch = b () => (float[n,32] e) { e = Identity(h) }>
+    }"""
+    return write("scaled.onnx", text, opset, w=WEIGHTS[0], scale=np.array(9, np.float32))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_leaving_an_input_out_takes_the_other_branch(cli, order):
+    assert (
+        cli("merge", *[scaled(), first()][::order], "--if-given", "scale", "-o", "m.onnx")[0] == 0
+    )
+    onnx.checker.check_model("m.onnx", full_check=True)
+    assert Path("m.onnx.data").stat().st_size == WEIGHTS.nbytes
+    merged = session("m.onnx")
+    assert [each.name for each in merged.get_inputs()] == ["x", "scale"]
+    for absent in ({}, {"scale": None}):
+        (plain,) = merged.run(None, {"x": X} | absent)
+        assert relative_error(plain, X @ WEIGHTS[0] @ WEIGHTS[1]) < 1e-5
+    for scale in (0, 1, -3, np.nan):
+        (given,) = merged.run(None, {"x": X, "scale": np.array(scale, np.float32)})
+        np.testing.assert_allclose(given, X @ WEIGHTS[0] * scale, atol=1e-4)
+
+
+def test_an_input_that_cannot_choose_the_branch():
+    plain = first()
+    old = write("old.onnx", "g (float[n,32] x) => (float[n,32] y) { y = Neg(x) }", 14)
+    for other, opset, name, message in (
+        (plain, 17, "x", "Both graphs have the input 'x'.* only one graph has: scale"),
+        (plain, 17, "cfg", "Neither graph has an input 'cfg'.* only one graph has: scale"),
+        ("scaled.onnx", 17, "scale", "Both graphs .* one with None"),
+        (old, 14, "scale", "needs opset 15, and they use 14"),
+    ):
+        with pytest.raises(InputError, match=message):
+            merge_graphs(scaled(opset), other, "m.onnx", if_given=name)
+    assert not list(Path().glob("*m.onnx*"))
