@@ -103,8 +103,8 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
 
 
 def _licences(manifest: "Manifest") -> Iterator[str]:
-    if manifest.source not in manifest.licences:
-        yield f"none recorded for {manifest.source}"
+    if not manifest.licences:
+        yield "none recorded"
     for source, licence in manifest.licences.items():
         terms = " (non-commercial)" if licence.is_non_commercial else ""
         yield f"{licence.name}{terms} for {source}" + (f": {licence.link}" if licence.link else "")

@@ -144,7 +144,7 @@ def test_a_damaged_graph_is_named(cli, demo_copy, byte):
 def test_licences_and_what_was_done_to_parts(cli, facts, demo_copy):
     manifest = read_json(path := demo_copy / "ortdiffusion.json")
     write_json(path, manifest | {"licences": {}})
-    assert "none recorded for demo-source" in cli("info", demo_copy)[1]
+    assert "none recorded" in cli("info", demo_copy)[1]
 
     strict = {"name": "cc-by-nc\x1b[2J\x9b", "link": "LICENSE.md", "is_non_commercial": True}
     manifest |= {"format_version": 2, "licences": {"demo-source": strict, "a/vae": {"name": "mit"}}}
