@@ -9,13 +9,13 @@ from typing import Any
 from ortdiffusion.errors import SetupError, check_choice, install_command
 from ortdiffusion.export.options import ExportOptions, PathLike
 
-__all__ = ["export_model", "merge_graphs"]
+__all__ = ["export_model", "merge_graphs", "replace_graph"]
 
 LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "onnx", "onnxslim", "gguf")
 
 
 def export_model(source: PathLike, output: PathLike | None = None, **options: Any) -> Path:
-    """Export, validate and publish a model, and return its folder.
+    """Export, validate and publish a model, and return its folder, or the file of `save_onnx`.
 
     `source` is a preset, a hub id, a diffusers folder or a checkpoint file. Keywords are the flags
     of `ortdiffusion export`.
@@ -27,6 +27,24 @@ def export_model(source: PathLike, output: PathLike | None = None, **options: An
     from ortdiffusion.export.job import run_export
 
     return run_export(source, output, checked)
+
+
+def replace_graph(
+    model: PathLike,
+    part: str,
+    file: PathLike,
+    *,
+    max_error: float | None = None,
+    provider: str = "auto",
+) -> Path:
+    """Check a graph from another tool, put it in place of a part, and return the export's folder.
+
+    It may differ from the present graph by `max_error`: by default, the bound for its precision.
+    """
+    require_libraries()
+    from ortdiffusion.export.replace import replace_part
+
+    return replace_part(model, part, Path(file), max_error, provider)
 
 
 def merge_graphs(

@@ -12,6 +12,7 @@ from ortdiffusion.export.options import ExportOptions, PathLike
 from ortdiffusion.export.output.staging import Staging
 from ortdiffusion.export.sources.presets import PRESETS
 from ortdiffusion.export.sources.source import Source, find_file, open_source
+from ortdiffusion.files import writing_to
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.runtime.catalog import DEMO, models_folder
 from ortdiffusion.runtime.providers.selection import choose_provider
@@ -19,7 +20,20 @@ from ortdiffusion.runtime.providers.table import PROVIDERS
 
 
 def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:
-    destination = default_destination(name) if output is None else Path(output)
+    if options.save_onnx is None or options.only is None:
+        return _export(name, default_destination(name) if output is None else Path(output), options)
+    if output is not None:
+        raise InputError("--save-onnx writes a file in place of a folder. Leave out -o.")
+    from ortdiffusion.export.output.saved_graph import SavedGraph
+
+    graph = SavedGraph(options.save_onnx)
+    with writing_to(graph.path):
+        graph.prepare(options.force)
+        _export(name, graph.export, options)
+        return graph.deliver(options.only)
+
+
+def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
     may_replace = options.force or options.only is not None
     try:
         staging = Staging(destination)

@@ -93,7 +93,9 @@ class ExportOptions:
                 "Use --cfg if, or leave one out."
             )
         if self.save_onnx is not None and self.only is None:
-            raise InputError("--save-onnx writes one graph. Name it with --only, as in --only unet.")
+            raise InputError(
+                "--save-onnx writes one graph. Name it with --only, as in --only unet."
+            )
         if self.save_onnx is not None and self.cfg == "split":
             raise InputError(
                 "--cfg split makes two graphs, and --save-onnx writes one. Use --cfg if."

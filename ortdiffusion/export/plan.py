@@ -11,14 +11,15 @@ from typing import Literal
 
 from ortdiffusion.errors import InputError, size_text
 from ortdiffusion.export.families.contents import Contents
-from ortdiffusion.export.graph.builder import Graph
+from ortdiffusion.export.graph.builder import INT8, Graph
 from ortdiffusion.export.graph.writer import PROTOBUF_LIMIT
 from ortdiffusion.export.layers.cpu import CpuLayers
 from ortdiffusion.export.layers.cuda import CudaLayers
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.tuned import TunedLayers
 from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.options import WIDE_QDQ_OPSET, ExportOptions
 from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
@@ -42,7 +43,8 @@ class Plan:
     is_for_measuring: bool = False
     variant: Literal["unfused", "cpu", "cuda"] | None = None  # see `variants`
     schemes: dict[str, Scheme] = field(default_factory=dict)  # by part, once it is calibrated
-    _sizes: dict[str, dict[str, int]] = field(default_factory=dict)  # shared with its copies
+    # Shared with its copies: by part, and by whether it is for the portable target.
+    _sizes: dict[tuple[str, bool], dict[str, int]] = field(default_factory=dict)
 
     @property
     def parts(self) -> list[str]:
@@ -69,6 +71,11 @@ class Plan:
     @property
     def is_for_cuda(self) -> bool:
         return "cuda" in (self.variant, self.options.target)
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether its precisions are those in standard operators."""
+        return self.options.target == "portable" and not self.is_for_measuring
 
     def for_measuring(self, target: str = "ort") -> "Plan":
         """Return a plan for graphs that only supply real inputs: fp32, or int8 if too large."""
@@ -100,10 +107,10 @@ class Plan:
 
     def weight_bytes(self, part: str) -> dict[str, int]:
         """Return the size of the part's weights at each precision that it can have."""
-        if part not in self._sizes:
+        if (key := (part, self.is_portable)) not in self._sizes:
             sizes = {name: self._size(part, each) for name, each in self.methods(part).items()}
-            self._sizes[part] = {name: size for name, size in sizes.items() if size}
-        return self._sizes[part]
+            self._sizes[key] = {name: size for name, size in sizes.items() if size}
+        return self._sizes[key]
 
     def _size(self, part: str, method: Method) -> int:
         network, denoiser = self.contents.networks[part], self.contents.denoiser
@@ -111,11 +118,27 @@ class Plan:
             rows = self.methods(denoiser.part).values() if denoiser and self.contents.recipe else ()
             if all(row.measuring != "calibration" for row in rows):
                 return 0
+            if self.is_portable and not self.qdq_candidates(part):
+                return 0
         if method.size:
             counts = {name: math.prod(shape) for name, shape in network.shapes().items()}
             return method.size(network.skeleton, counts)
+        return self._unmeasured_graph(part, method).weight_bytes
+
+    def _unmeasured_graph(self, part: str, method: Method) -> Graph:
         layers = partial(Layers, matmul=method.matmul)
-        return network.build(Graph(part, 20, True), Sizes(), layers).weight_bytes
+        return self.contents.networks[part].build(Graph(part, 20, True), Sizes(), layers)
+
+    def qdq_candidates(self, part: str) -> list[str]:
+        """Return the layers that calibration may choose to write as QDQ."""
+        weights = self._unmeasured_graph(part, self.methods(part)["int8"]).weights
+        return [n.removesuffix(".weight") for n, each in weights.items() if each.dtype == INT8]
+
+    def activation_bits(self, part: str) -> int | None:
+        return self.schemes[part].activation_bits if part in self.schemes else None
+
+    def opset_of(self, part: str) -> int:
+        return max(self.options.opset, WIDE_QDQ_OPSET if self.activation_bits(part) == 16 else 0)
 
     def stored_bytes(self, part: str) -> int:
         return self.weight_bytes(part)[self.precision_of(part)]
@@ -124,17 +147,23 @@ class Plan:
         options = self.options
         is_plain = self.is_for_measuring or options.target == "portable" or options.scalar_timestep
         is_denoiser = self.contents.networks[part].role == "step"
-        return is_denoiser and options.external_data and not is_plain
+        return is_denoiser and self._shares_weights and not is_plain
+
+    @property
+    def _shares_weights(self) -> bool:
+        """Whether a part may have several graphs, which read one data file."""
+        return self.options.external_data and self.options.save_onnx is None
 
     def takes_adapters(self, part: str) -> bool:
-        return not self.is_for_measuring and self.contents.networks[part].takes_adapters
+        is_kept = not self.is_for_measuring and self.options.save_onnx is None
+        return is_kept and self.contents.networks[part].takes_adapters
 
     def cfg_of(self, part: str) -> str:
         return self.options.cfg if self.contents.networks[part].role == "step" else "host"
 
     def variants(self, part: str) -> dict[str, "Plan"]:
         """Return plans for graphs that suit some providers better, over the same weights."""
-        is_shared = self.options.target == "ort" and self.options.external_data
+        is_shared = self.options.target == "ort" and self._shares_weights
         if self.is_for_measuring or not is_shared or part in self.schemes:
             return {}
         # Compilers fuse attention themselves, and would leave ONNX Runtime's node to the host.
@@ -150,7 +179,7 @@ class Plan:
         network, method = self.contents.networks[part], self.method(part)
         is_tuned = self.options.target != "portable"
         fused = is_tuned and self.variant != "unfused"
-        graph = Graph(part, self.options.opset, fused, staged=is_tuned, for_cuda=self.is_for_cuda)
+        graph = Graph(part, self.opset_of(part), fused, staged=is_tuned, for_cuda=self.is_for_cuda)
         layers: Callable[..., Layers] = _LAYERS[self.options.target]
         if self.variant == "cpu" or method.providers == ["cpu"]:
             layers = partial(CpuLayers, area=math.prod(network.sample_size(1)))
@@ -210,6 +239,9 @@ def make_plan(
     source: Source, contents: Contents, options: ExportOptions, provider: Provider
 ) -> Plan:
     static = _static_sizes(contents, options)
+    for network in contents.networks.values():
+        if isinstance(network, TextEncoder):
+            network.has_hidden_states = options.hidden_states
     plan = _with_precision(Plan(source, contents, options, "fp32", static), provider)
     denoiser = contents.denoiser
     if denoiser and options.cfg != "host" and (reason := denoiser.why_no_guidance_inside()):

@@ -12,6 +12,7 @@ from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.run_plan import plan_run
 from ortdiffusion.runtime.model import vae
+from ortdiffusion.runtime.model.checker import is_flagged
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.model.stages import Stages
 from ortdiffusion.runtime.providers.selection import find_provider
@@ -21,7 +22,10 @@ from ortdiffusion.runtime.results.result import Result
 
 
 class Inspector:
-    """Unlike a `Pipeline`, it opens single parts too, and lets no provider lower the precision."""
+    """Unlike a `Pipeline`, it opens single parts too, and lets no provider lower the precision.
+
+    It withholds no image, even if the export has a safety checker.
+    """
 
     def __init__(
         self, folder: Path, provider: str, observer: Callable[[Path, Tensors], None] | None = None
@@ -41,6 +45,9 @@ class Inspector:
 
     def encode_prompt(self, part: str, prompt: str) -> None:
         self._model.run(part, {"input_ids": self._model.tokenizer(part)([prompt])[0]})
+
+    def check_image(self, part: str, image: Image.Image) -> None:
+        is_flagged(self._model, part, image)
 
     def encode_image(self, image: Image.Image) -> None:
         vae.encode(self._model, np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1)

@@ -18,7 +18,7 @@ from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.version import __version__
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
-INT32, INT64 = TensorProto.INT32, TensorProto.INT64
+UINT16, INT32, INT64 = TensorProto.UINT16, TensorProto.INT32, TensorProto.INT64
 BOOL, INT8, UINT8 = TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8
 CONTRIB_DOMAIN = "com.microsoft"
 

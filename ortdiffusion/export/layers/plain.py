@@ -115,7 +115,9 @@ class Layers(Parameters):
         with self.inside(module):
             if self.graph.fused:
                 return self.op(RMS_NORM, x, weight, axis=-1, epsilon=epsilon, stash_type=1)
-            return self.op("Mul", self._over_rms(x, epsilon), weight)
+            with self.graph.scope(precise=True):
+                normal = self._over_rms(x, epsilon)
+            return self.op("Mul", normal, weight)
 
     def _over_rms(self, x: str, epsilon: float) -> str:
         square = self.graph.reduce("ReduceMean", self.op("Pow", x, 2.0), [-1])

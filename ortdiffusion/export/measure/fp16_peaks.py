@@ -8,11 +8,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.graph.writer import write_graph
 from ortdiffusion.export.output.parts import write_part
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.precision.fp16 import report_peaks
-from ortdiffusion.export.reference.examples import PROMPTS, example_inputs, example_request
+from ortdiffusion.export.reference.examples import (
+    PROMPTS,
+    QUICK_SIDE,
+    example_inputs,
+    example_request,
+)
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.manifest import GRAPH_FILE
 
@@ -34,17 +40,21 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
     parts = plan.parts_needing("peaks")
     if not parts:
         return {}
-    log.info("Measuring the largest activations in fp32")
+    log.info("Measuring the largest activations")
     # Unfused, to show attention's scores. Values have the same names as in the final graph.
     fp32 = replace(plan.for_measuring(plan.options.target), variant="unfused", static=None)
+    if plan.static and any("prompt_length" in plan.graph(part).inputs for part in parts):
+        width, height = (min(side, QUICK_SIDE) for side in (plan.static.width, plan.static.height))
+        fp32 = replace(fp32, static=replace(plan.static, width=width, height=height, batch=1))
     folder, inputs = scratch / "fp32", scratch / "inputs"
     recipe, needed = plan.contents.recipe, measuring_parts(plan)
     fp32.manifest({part: write_part(fp32, part, folder, {}) for part in needed}).write(folder)
 
     if recipe and set(recipe.needs) <= set(needed):
         # `trailing` starts at full noise, and four steps of it cover the whole range of timesteps.
-        base = example_request(recipe, None, quick=True) | {"steps": _STEPS}
-        base |= {"sampler": "euler", "schedule": "trailing"}
+        base = example_request(recipe, fp32.static, quick=True) | {"steps": _STEPS}
+        base |= {"sampler": "euler"}
+        base |= {} if recipe.training.prediction == "flow" else {"schedule": "trailing"}
         requests = [base | {"prompt": text, "seed": seed} for seed, text in enumerate(PROMPTS[:2])]
         job = {"folder": folder, "provider": "cpu", "requests": requests, "parts": parts}
         run_without_torch("record", scratch, **job, to=inputs)
@@ -55,17 +65,28 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
         if not plan.contents.are_text_encoders(parts):
             log.warning("The %s can't run real steps alone, so fp16 rests on random inputs.", part)
 
-    peaks = {part: _peaks(fp32, part, folder / part, inputs / part, scratch) for part in parts}
+    peaks = {}
+    for part in parts:
+        measured, final = fp32.graph(part), plan.graph(part)
+        values = _value_peaks(measured, folder / part, inputs / part, scratch)
+        if fp32.precision_of(part) != "fp32":
+            values |= _layer_peaks(values, measured, final)
+        peaks[part] = values | {n: float(np.abs(w.load()).max()) for n, w in final.weights.items()}
     shutil.rmtree(folder)
     return peaks
 
 
-def _peaks(fp32: Plan, part: str, folder: Path, inputs: Path, scratch: Path) -> dict[str, float]:
-    graph = fp32.graph(part)
+def _value_peaks(graph: Graph, folder: Path, inputs: Path, scratch: Path) -> dict[str, float]:
     names = report_peaks(graph)
     stored = onnx.load(folder / GRAPH_FILE, load_external_data=False).graph.initializer
     probe = folder / "peaks.onnx"
     write_graph(graph.to_model(), list(stored), probe)
     found = run_without_torch("measure", scratch, graph=probe, inputs=sorted(inputs.iterdir()))
-    weights = {name: float(np.abs(weight.load()).max()) for name, weight in graph.weights.items()}
-    return weights | dict(zip(names, found, strict=True))
+    return dict(zip(names, found, strict=True))
+
+
+def _layer_peaks(peaks: dict[str, float], measured: Graph, final: Graph) -> dict[str, float]:
+    """Give the nodes of each linear layer its output's peak: in int8 the layer has other nodes."""
+    outputs = {site.layer: peaks[site.y] for site in measured.sites}
+    scopes = ((node.name, node.name.rpartition("/")[0]) for node in final.nodes)
+    return {name: outputs[scope] for name, scope in scopes if scope in outputs}

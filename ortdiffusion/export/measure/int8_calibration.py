@@ -37,6 +37,8 @@ _HELD_OUT = (
 # Held-out runs are made in that order, while their pixels fit in this many images of the model's
 # own size. A model smaller than SD 1.5 counts as that, so it gets more of them.
 _HELD_OUT_IMAGES, _LEAST_AREA = 1.25, 512 * 512
+_LARGE_MODEL_SIDE = 512  # a transformer's norms make its ranges much the same at any size
+_LATE_SHIFT = 0.5
 _PROBE_ROWS = 4
 # A few steps draw softly and off scale. So the last of the decoder's inputs is brought to the unit
 # variance of finished latents, and this much noise stands in for their texture.
@@ -44,14 +46,14 @@ _DETAIL = 0.3
 
 
 def calibrate(plan: Plan) -> dict[str, Selection]:
-    parts, networks = plan.parts_needing("calibration"), plan.contents.networks
+    parts = plan.parts_needing("calibration")
     if not parts:
         return {}
     log.info("Calibrating int8 on real steps")
     assert plan.contents.denoiser is not None
     denoiser = plan.contents.denoiser.part  # whose runs give the decoder its inputs too
     with torch.no_grad():
-        selections = {part: Selection(part, networks[part]) for part in {denoiser, *parts}}
+        selections = {part: Selection(plan, part) for part in {denoiser, *parts}}
         watched, held_out = _calibrate_denoiser(plan, selections[denoiser])
         if VAE_DECODER in parts:
             _calibrate_decoder(plan, selections[VAE_DECODER], watched, held_out)
@@ -61,21 +63,28 @@ def calibrate(plan: Plan) -> dict[str, Selection]:
 
 def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> tuple[_Latents, _Latents]:
     """Return the final latents of the watched runs, and of the held-out ones."""
-    assert plan.contents.recipe
+    network = plan.contents.denoiser
+    assert plan.contents.recipe and network
     base = example_request(plan.contents.recipe, plan.static, quick=False)
+    if network.is_large and not plan.static:
+        base |= {side: min(base[side], _LARGE_MODEL_SIDE) for side in ("width", "height")}
     requests = [base | {"prompt": text, "steps": _STEPS} for text in PROMPTS[: len(_SPACINGS)]]
     requests += _held_out_requests(plan, base)
     requests = [request | {"seed": seed} for seed, request in enumerate(requests, 1)]
     embeddings = reference_embeddings(plan, requests)
     release_memory()
-    (output,) = plan.graph(denoiser.part).outputs
+    (output,), sizes = plan.graph(denoiser.part).outputs, plan.example_sizes(denoiser.part)
 
     def draw(number: int, spacing: str, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
         outputs: list[Array] = []
-        with denoiser.module.register_forward_hook(lambda _, x, y: outputs.append(y[0].numpy())):
+
+        def note(module: Any, inputs: Any, result: Any) -> None:
+            outputs.append(network.output_of(result))
+
+        with denoiser.module.register_forward_hook(note):
             given = (requests[number], embeddings[number], _scheduler(plan, spacing), known)
             latents, calls = reference_latents(plan, denoiser.module, *given)
-        pairs = zip(calls, outputs, strict=True)
+        pairs = zip((network.padded(call, sizes) for call in calls), outputs, strict=True)
         return latents, [Case(denoiser.part, GRAPH_FILE, x, {output: y}) for x, y in pairs]
 
     watched: _Latents = []
@@ -87,10 +96,16 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> tuple[_Latents, _Lat
             calls += [case.inputs for case in cases]
     if denoiser.part in plan.parts_needing("calibration"):
         picked = [calls[n] for n in np.linspace(0, len(calls) - 1, _PROBE_ROWS).astype(int)]
-        denoiser.choose({name: np.stack([call[name][-1] for call in picked]) for name in calls[0]})
+        denoiser.choose({name: _stack([call[name][-1] for call in picked]) for name in calls[0]})
     runs = [draw(number, "linspace", None) for number in range(len(watched), len(requests))]
     denoiser.held_out = [cases for _, cases in runs]
     return watched, [latents for latents, _ in runs]
+
+
+def _stack(rows: list[Array]) -> Array:
+    """Stack rows that may differ in length, as unpadded prompts do."""
+    common = tuple(map(slice, np.min([row.shape for row in rows], 0)))
+    return np.stack([row[common] for row in rows])
 
 
 def _held_out_requests(plan: Plan, base: dict[str, Any]) -> list[dict[str, Any]]:
@@ -114,6 +129,11 @@ def _scheduler(plan: Plan, spacing: str) -> Any:
     assert choice
     if choice.sampler == "lcm":  # which knows only its own timesteps
         return choice.reference
+    if choice.training.prediction == "flow":
+        # A few steps of its own end at much noise, so every other run is shifted the other way.
+        late = {"shift": _LATE_SHIFT, "use_dynamic_shifting": False}
+        changes = late if spacing == _SPACINGS[1] else {}
+        return type(choice.reference).from_config(choice.reference.config, **changes)
     euler = diffusers.EulerDiscreteScheduler.from_config
     plain = {"use_karras_sigmas": False, "use_exponential_sigmas": False}
     return euler(choice.reference.config, timestep_spacing=spacing, **plain)

@@ -1,6 +1,7 @@
 """Choosing the layers of a network that become int8, and moving the worst back to fp32."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 
@@ -9,46 +10,62 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.networks.streaming import load_module
+from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.precision.int8 import qdq
 from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.int8.rounding import Kind, candidates, round_layer
-from ortdiffusion.export.precision.int8.statistics import Ranges, Watch, channels_last
+from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
 from ortdiffusion.export.reference.cases import Case
 from ortdiffusion.runtime.arrays import Tensors
 
+log = logging.getLogger(__name__)
+
 ERROR_BUDGET = 0.033  # for a call, relative to its output
+# 8-bit activations are too few if less than this much of the candidates' work can have them.
+LEAST_8_BIT_SHARE = 0.5
+_MARGIN = 0.9  # of a bound, to aim at
 # Sensitivity hardly depends on the size, so it is measured on this many latents a side.
-_PROBE_SIDES = {"sample": 32, "latent_sample": 16}
+_PROBE_SIDES = {"sample": 32, "latent_sample": 16, "latent_model_input": 16}
 
 
 class Selection:
     """A network whose weights stream from the checkpoint, and its layers that are to be int8."""
 
-    def __init__(self, part: str, network: Network) -> None:
-        self.part, self.network = part, network
-        first_layer = next(iter(network.shapes())).rpartition(".")[0]
-        kept = first_layer if network.role == "step" else None
-        self.module = load_module(network.make_skeleton, network.read, streams=True, kept=kept)
-        self._kinds = candidates(network.skeleton, network.foreign_prefixes)
-        self._candidates = len(self._kinds)
+    def __init__(self, plan: Plan, part: str) -> None:
+        self.part, self.network = part, plan.contents.networks[part]
+        self.module = self.network.load_streaming()
+        self._candidates: dict[str, Kind] = (
+            dict.fromkeys(plan.qdq_candidates(part), "fixed")
+            if plan.is_portable
+            else candidates(self.network.skeleton, self.network.foreign_prefixes)
+        )
+        # For QDQ: the present bits of activations, then those to turn to.
+        self._bits = plan.options.activation_bits if plan.is_portable else []
+        self._kinds = self._candidates
+        self._probe: Tensors = {}
         self.watch = Watch(self.module, self._kinds)
         self.held_out: list[list[Case]] = []  # the calls of runs that `watch` didn't see
-        self._margin = 0.9
+        self._margin = _MARGIN
 
     @property
     def scheme(self) -> Scheme:
-        work = self.watch.work
-        share = round(sum(work[name] for name in self._kinds) / work.total(), 2)
-        return Scheme(self._kinds, self.watch.ranges, share)
+        share = round(self._work(self._kinds) / self.watch.work.total(), 2)
+        return Scheme(self._kinds, self.watch.ranges, share, *self._bits[:1])
+
+    @property
+    def has_too_few_bits(self) -> bool:
+        is_few = self._work(self._kinds) < LEAST_8_BIT_SHARE * self._work(self._candidates)
+        return is_few and self._bits[:1] == [8]
 
     @property
     def kept_in_fp32(self) -> int:
-        return self._candidates - len(self._kinds)
+        return len(self._candidates) - len(self._kinds)
 
     def choose(self, inputs: Tensors) -> None:
         """Keep the layers whose estimated error on these inputs fits the budget."""
+        self._probe = inputs
         self._keep_within(self._squared_errors(inputs), ERROR_BUDGET**2)
+        self._widen_if_needed()
 
     def demote(self, inputs: Tensors, error: float, bound: float) -> bool:
         """Move the worst layers on these inputs to fp32. Return False if none was left."""
@@ -59,7 +76,23 @@ class Selection:
         estimate = float(torch.stack([*errors.values()]).sum(0).max())
         self._keep_within(errors, estimate * (self._margin * bound / error) ** 2)
         self._margin **= 2  # so that a misleading estimate costs only a few rounds
+        self._widen_if_needed()
         return True
+
+    def _widen_if_needed(self) -> None:
+        if self.has_too_few_bits and self._bits[1:]:
+            log.info("8-bit activations are too few for the %s, so it gets 16.", self.part)
+            self._bits, self._kinds, self._margin = self._bits[1:], self._candidates, _MARGIN
+            self.choose(self._probe)
+
+    def _work(self, layers: Collection[str]) -> int:
+        return sum(self.watch.work[name] for name in layers)
+
+    def _simulate(self, name: str, module: Module, x: torch.Tensor) -> torch.Tensor:
+        given = module.weight, module.bias, self.watch.ranges[name]
+        if self._bits:
+            return qdq.round_layer(self._bits[0], *given).simulate(module, x)
+        return round_layer(self._kinds[name], *given).simulate(x)
 
     def _keep_within(self, errors: dict[str, torch.Tensor], budget: float) -> None:
         """Spend the budget on the layers that give the most work for their error."""
@@ -79,7 +112,7 @@ class Selection:
             (output,) = self.network.run_reference(self.module, tensors).values()
             return output
 
-        errors = _estimate_errors(self.module, run, self._kinds, self.watch.ranges)
+        errors = _estimate_errors(self.module, run, self._kinds, self._simulate)
         if not all(each.isfinite().all() for each in errors.values()):
             raise ExportError(
                 f"The {self.part} gives NaN or infinite values in torch, so the checkpoint itself "
@@ -89,7 +122,10 @@ class Selection:
 
 
 def _estimate_errors(
-    root: Module, run: Callable[[], torch.Tensor], kinds: dict[str, Kind], ranges: dict[str, Ranges]
+    root: Module,
+    run: Callable[[], torch.Tensor],
+    layers: Collection[str],
+    simulate: Callable[[str, Module, torch.Tensor], torch.Tensor],
 ) -> dict[str, torch.Tensor]:
     """Return each layer's squared error, relative to each row of the output of `run`.
 
@@ -101,11 +137,13 @@ def _estimate_errors(
     errors: dict[str, torch.Tensor] = {}
 
     def on_forward(name: str, module: Module, inputs: tuple[torch.Tensor], y: torch.Tensor) -> None:
+        y.requires_grad_()  # a layer that reads only the prompt has no input that wants one
         if name in errors:  # the backward pass runs each block again
             return
         with torch.no_grad():
-            rounded = round_layer(kinds[name], module.weight, module.bias, ranges[name])
-            own = rounded.simulate(channels_last(module, inputs[0])) - channels_last(module, y)
+            own = simulate(name, module, channels_last(module, inputs[0])) - channels_last(
+                module, y
+            )
         errors[name] = torch.zeros(len(y))
         y.register_hook(partial(on_backward, name, module, [own.bfloat16()]))
 
@@ -118,11 +156,11 @@ def _estimate_errors(
 
     root.enable_gradient_checkpointing()  # so that only one block's weights are held
     with ExitStack() as hooks, torch.enable_grad(), set_checkpoint_early_stop(False):
-        for name in kinds:
+        for name in layers:
             module, hook = root.get_submodule(name), partial(on_forward, name)
             hooks.enter_context(module.register_forward_hook(hook, prepend=True))
         output = run()
-        lengths = output.detach().flatten(1).norm(dim=1).clamp(min=1e-20)[:, None, None, None]
+        lengths = output.detach().flatten(1).norm(dim=1).clamp(min=1e-20)
         direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-        output.backward(direction / lengths)
+        output.backward(direction / lengths.view(-1, *[1] * (output.ndim - 1)))
     return errors

@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from typing import Any, ClassVar
 
-from ortdiffusion.export.networks.network import Network
-from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.export.networks.network import Network, Sizes
+from ortdiffusion.runtime.arrays import Array, Tensors
 
 
 class Denoiser(Network):
@@ -26,6 +26,15 @@ class Denoiser(Network):
     @abstractmethod
     def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
         """Return the graph's inputs for a call that diffusers' pipeline makes."""
+
+    def output_of(self, result: Any) -> Array:
+        """Return the graph's output for that call, from what the module gave the pipeline."""
+        output: Array = result[0].numpy()
+        return output
+
+    def padded(self, inputs: Tensors, sizes: Sizes) -> Tensors:
+        """Return a call's inputs with what a graph of these sizes needs besides."""
+        return inputs
 
     @abstractmethod
     def why_no_guidance_inside(self) -> str | None:

@@ -113,9 +113,17 @@ class Network(ABC):
 
     def load_reference(self) -> Module:
         """Return the library's module with its weights, loaded by the library where possible."""
-        if self.is_large or self.fine_tune or self.lora or self._reading_alterations:
-            return load_module(self.make_skeleton, self.read, streams=self.is_large)
+        if self.is_large:
+            return self.load_streaming()
+        if self.fine_tune or self.lora or self._reading_alterations:
+            return load_module(self.make_skeleton, self.read, streams=False)
         return type(self.skeleton).from_pretrained(self.component.folder, **self.loader_options())
+
+    def load_streaming(self) -> Module:
+        """Return the library's module, whose layers have their weights only while they run."""
+        first_layer = next(iter(self.shapes())).rpartition(".")[0]
+        kept = first_layer if self.role == "step" else None
+        return load_module(self.make_skeleton, self.read, streams=True, kept=kept)
 
     def loader_options(self) -> dict[str, Any]:
         return {"dtype": torch.float32, **self.component.loader_options()}

@@ -12,7 +12,7 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotation, signed
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
-from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.networks.text_encoder import TextEncoder, by_token
 from ortdiffusion.export.networks.z_transformer import CAPTION_LENGTH, check_caption_length
 from ortdiffusion.export.precision.methods import LARGE_ENCODER
 from ortdiffusion.export.sources.source import Component
@@ -120,9 +120,7 @@ class Qwen3Text(TextEncoder):
         return layers.linear(module.o_proj, mixed)
 
     def comparable(self, values: Array, expected: Array) -> Array:
-        # The first token is so large that it would hide any error in the others.
-        relative: Array = values / np.maximum(np.linalg.norm(expected, axis=-1), 1e-30)[..., None]
-        return relative
+        return by_token(values, expected)
 
     def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         result = module(inputs["input_ids"].long(), output_hidden_states=True, use_cache=False)

@@ -22,10 +22,17 @@ def tokenizer_name(part: str) -> str:
     return part.replace("text_encoder", "tokenizer")
 
 
+def by_token(values: Array, expected: Array) -> Array:
+    """Divide each token by its expected length, so that a huge one hides no error in the rest."""
+    relative: Array = values / np.maximum(np.linalg.norm(expected, axis=-1), 1e-30)[..., None]
+    return relative
+
+
 class TextEncoder(Network):
     role = "prompt"
-    own_options = ("lora",)
+    own_options: ClassVar[tuple[str, ...]] = ("lora",)
     tokenizer_class: ClassVar[str]
+    has_hidden_states = True  # False leaves out the outputs that only clip skip reads
 
     def __init__(self, component: Component) -> None:
         # In a folder that isn't named as a pipeline's encoder, the tokenizer is with the weights.

@@ -18,7 +18,7 @@ from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.z_tokens import TOKEN_MULTIPLE, Patches
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
-from ortdiffusion.export.precision.methods import LARGE_DENOISER
+from ortdiffusion.export.precision.methods import FLOATS, LARGE_DENOISER
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, comfy_z_image
 from ortdiffusion.runtime.arrays import Array, Tensors
@@ -55,7 +55,10 @@ def check_caption_length(length: int, most: int) -> None:
 class ZTransformer(Denoiser):
     part = "transformer"
     class_names = ("ZImageTransformer2DModel",)
-    own_options = (*Denoiser.own_options, "frames", "patch_size", "f_patch_size", "prompt_length")
+    own_options = (
+        *Denoiser.own_options,
+        *("frames", "patch_size", "f_patch_size", "prompt_length", "token_scaling"),
+    )
     has_attention_bias = True
     methods = LARGE_DENOISER
     is_large = True
@@ -64,6 +67,8 @@ class ZTransformer(Denoiser):
 
     def __init__(self, component: Component, options: ExportOptions) -> None:
         super().__init__(component)
+        if not options.token_scaling:
+            self.methods = {**self.methods, **FLOATS}
         self._side, self._depth = self._choose_patch(options.patch_size, options.f_patch_size)
         self.frames = options.frames or self._depth
         if self.frames % self._depth:
@@ -252,8 +257,8 @@ class ZTransformer(Denoiser):
             return rng.integers(1, TOKEN_MULTIPLE, shape, np.int32)
         return super().made_up_input(name, shape, rng)
 
-    def load_reference(self) -> Module:
-        module = super().load_reference()
+    def load_streaming(self) -> Module:
+        module = super().load_streaming()
         patch = {"patch_size": self._side, "f_patch_size": self._depth}
         module.register_forward_pre_hook(
             lambda _, positional, named: (positional, named | patch), with_kwargs=True
@@ -264,6 +269,19 @@ class ZTransformer(Denoiser):
         # Only the prompt's row: the negative prompt's has another length.
         names = ("latent_model_input", "timestep", "prompt_embeds")
         return {n: rows[0][None].numpy() for n, rows in zip(names, positional, strict=True)}
+
+    def output_of(self, result: Any) -> Array:
+        output: Array = result[0][0][None].numpy()
+        return output
+
+    def padded(self, inputs: Tensors, sizes: Sizes) -> Tensors:
+        if not sizes.prompt_length:
+            return inputs
+        rows, length, _ = inputs["prompt_embeds"].shape
+        embeds = np.pad(
+            inputs["prompt_embeds"], [(0, 0), (0, int(sizes.sequence) - length), (0, 0)]
+        )
+        return inputs | {"prompt_embeds": embeds, "prompt_length": np.full(rows, length, np.int32)}
 
     def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
         latents, captions = list(inputs["latent_model_input"]), list(inputs["prompt_embeds"])

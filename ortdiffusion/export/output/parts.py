@@ -69,7 +69,7 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         source=label,
         precision=plan.precision_of(part),
         target=options.target,
-        opset=options.opset,
+        opset=plan.opset_of(part),
         interface=network.interface(),
         weight_bytes=plan.weight_bytes(part) | {plan.precision_of(part): graph.weight_bytes},
         role=network.role,
@@ -84,17 +84,19 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         has_stages=plan.has_stages(part),
         written_for_cuda=plan.is_for_cuda or "cuda" in plan.variants(part),
         int8_share=plan.schemes[part].share if part in plan.schemes else None,
+        activation_bits=plan.activation_bits(part),
     )
 
 
 def _final_graph(plan: Plan, part: str, peaks: dict[str, float]) -> tuple[Graph, int]:
     """Return the final graph, and how many nodes stayed in fp32."""
     graph, native_io = plan.graph(part), plan.options.io_dtype == "native"
+    kept, is_large = 0, plan.contents.networks[part].is_large
     if plan.method(part).measuring == "peaks":
-        return graph, to_fp16(graph, peaks, native_io)
-    if plan.precision_of(part) == "fp16" and native_io:
+        kept = to_fp16(graph, peaks, native_io and not is_large)
+    if plan.precision_of(part) == "fp16" and native_io and is_large:
         narrow_io(graph)
-    return graph, 0
+    return graph, kept
 
 
 def _all_models(

@@ -18,10 +18,12 @@ def export_to_update(plan: Plan, destination: Path) -> Manifest | None:
         return None
     existing, new = Manifest.read(destination), plan.manifest({})
     network = plan.contents.networks[part]
-    interface = network.interface()
+    interface, is_optional = network.interface(), network.role in ("vae", "filter")
+    if network.role == "filter" and existing.recipe:  # it sees only images, so it suits any model
+        new = existing
     if existing.family and new.family and existing.family != new.family:
         fault = f"that is of the {existing.family} family, and this of {new.family}"
-    elif existing.recipe and part not in existing.recipe.needs and network.role != "vae":
+    elif existing.recipe and part not in existing.recipe.needs and not is_optional:
         fault = f"that model has no {part}"
     elif part in existing.parts and existing.parts[part].interface != interface:
         fault = f"its widths are {interface}, and the export's {existing.parts[part].interface}"

@@ -64,7 +64,7 @@ def _as_type(graph: Graph, name: str, dtype: int) -> str:
 
 
 def narrow_io(graph: Graph) -> None:
-    """Put fp16 inputs and outputs around a graph that is fp32 between its matmuls, in place."""
+    """Put fp16 inputs and outputs around a graph that has them in fp32, in place."""
     wide = {
         name: f"{name}/fp32"
         for name in graph.inputs

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from ortdiffusion.export.layers.matmul import Matmul, Module
 from ortdiffusion.export.precision.int8.calibrated import CalibratedMatmul
+from ortdiffusion.export.precision.int8.qdq import QdqMatmul
 from ortdiffusion.export.precision.int8.rounding import candidates
 from ortdiffusion.export.precision.matmul import floats, integers
 
@@ -33,28 +34,35 @@ def _calibrated_size(root: Module, counts: dict[str, int]) -> int:
     return 4 * sum(counts.values()) - 3 * quantised if quantised else 0
 
 
-def _in_blocks(bits: int) -> Method:
+def _in_blocks(bits: int, **by_target: Method) -> Method:
     method = Method(partial(integers.BlockMatmul, bits=bits), is_portable=False)
     cuda = replace(method, matmul=partial(integers.CudaBlockMatmul, bits=bits))
-    return replace(method, by_target={"cuda": cuda})
+    return replace(method, by_target={"cuda": cuda, **by_target})
 
 
 _FP32 = {"fp32": Method(size=lambda root, counts: 4 * sum(counts.values()))}
 FLOATS = _FP32 | {
     "fp16": Method(measuring="peaks", size=lambda root, counts: 2 * sum(counts.values()))
 }
+_QDQ = Method(QdqMatmul, "calibration")
 # For networks of diffusers' resnet and attention blocks.
 CALIBRATED = {
-    "int8": Method(CalibratedMatmul, "calibration", _calibrated_size, ["cpu"], is_portable=False)
+    "int8": Method(
+        *(CalibratedMatmul, "calibration", _calibrated_size, ["cpu"]),
+        is_portable=False,
+        by_target={"portable": _QDQ},
+    )
 }
-# For networks whose work is nearly all in linear layers. None of these needs measuring.
+# For networks whose work is nearly all in linear layers. Only QDQ needs measuring.
 LARGE_ENCODER = _FP32 | {
     "fp16": Method(floats.Float16Matmul),
     "bf16": Method(floats.BFloat16Matmul),
-    "int8": _in_blocks(8),
+    "int8": _in_blocks(8, portable=Method(integers.WeightOnlyMatmul)),
     "int4": _in_blocks(4),
 }
 # A denoiser runs at every step, so it takes the int8 that is fastest on the CPU.
 LARGE_DENOISER = LARGE_ENCODER | {
-    "int8": replace(_in_blocks(8), matmul=integers.RotatedInt8Matmul, providers=["cpu"])
+    "int8": replace(
+        _in_blocks(8, portable=_QDQ), matmul=integers.RotatedInt8Matmul, providers=["cpu"]
+    )
 }

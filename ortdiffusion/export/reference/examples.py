@@ -15,15 +15,15 @@ PROMPTS = (
     "a watercolour portrait of an old woman",
     "a red apple on a white background",
 )
-_QUICK_SIDE, _QUICK_STEPS = 256, 4
+QUICK_SIDE, _QUICK_STEPS = 256, 4
 
 
 def example_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> dict[str, Any]:
     """Return the model's defaults as a request. A quick one is smaller, if they are large."""
     defaults = recipe.defaults
     width, height, steps = defaults.width, defaults.height, defaults.steps
-    if quick and max(width, height) > _QUICK_SIDE:
-        width = height = _QUICK_SIDE
+    if quick and max(width, height) > QUICK_SIDE:
+        width = height = QUICK_SIDE
         steps = min(steps, _QUICK_STEPS)
     if static:
         width, height = static.width, static.height

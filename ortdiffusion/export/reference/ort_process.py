@@ -128,6 +128,8 @@ def record(
         image = model.generate(Request(**fields)).image
         if VAE_ENCODER in parts:
             model.encode_image(image)
+        for part in set(parts).intersection(model.manifest.with_role("filter")):
+            model.check_image(part, image)
 
 
 def measure(graph: str, inputs: list[str]) -> list[float]:

@@ -52,7 +52,20 @@ class Int8Writer:
             *(name, 100 * scheme.share, selection.kept_in_fp32),
             *(100 * error for error in (expected, best, worst)),
         )
-        if not scheme.kinds:
+        if scheme.activation_bits:
+            log.info(
+                "%s: QDQ with %d-bit activations, in opset %d",
+                name,
+                scheme.activation_bits,
+                part.opset,
+            )
+        if selection.has_too_few_bits:
+            log.warning(
+                "8-bit activations are too few for most of the %s, which stays in fp32. If your "
+                "compiler takes them, use --activations 16, with the default --opset.",
+                name,
+            )
+        elif not scheme.kinds:
             log.warning("No layer of the %s can be int8, so it is no faster than in fp32.", name)
         return replace(part, int8_error=round(expected, 4))
 
@@ -73,7 +86,7 @@ class Int8Writer:
         errors = iter(case_errors(self.plan, cases, self.folder, self.scratch, "cpu"))
         medians = []
         for run in runs:
-            found = [next(errors) for _ in run]
+            found = [next(errors).relative for _ in run]
             median = statistics.median_high(found)
             medians.append((median, run[found.index(median)]))
         return medians

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -16,7 +16,7 @@ from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, ImageCheck, Manifest, Validation
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.metrics import psnr, relative_error
+from ortdiffusion.runtime.metrics import largest_error, psnr, relative_error
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,11 @@ _KEEP_HINT = "Nothing was published; --keep-failed keeps the files to inspect."
 Rewrite: TypeAlias = Callable[[Case, float, float], bool]
 
 
+class Errors(NamedTuple):
+    relative: float
+    largest: float  # absolute, in any element
+
+
 def validate(
     plan: Plan, old: Manifest | None, folder: Path, scratch: Path, provider: str, rewrite: Rewrite
 ) -> None:
@@ -46,18 +51,21 @@ def validate(
     while True:
         log.info("Running the export on %s, without torch", provider)
         errors: dict[str, float] = {}
+        largest: dict[str, float] = {}
         found = case_errors(plan, reference.cases, folder, scratch, provider, request)
         for case, error in zip(reference.cases, found, strict=True):
-            errors[case.part] = max(errors.get(case.part, 0), error)
+            errors[case.part] = max(errors.get(case.part, 0), error.relative)
+            largest[case.part] = max(largest.get(case.part, 0), error.largest)
         if _are_within_bounds(plan, reference, errors, rewrite):
             break
     image = _check_image(plan, reference, request, folder, scratch) if request else None
     alterations = _report_alterations(plan)
     if old and old.validation:
         errors = old.validation.graph_errors | errors
+        largest = old.validation.largest_errors | largest
         alterations = old.validation.alterations | alterations
     alterations = {subject: changes for subject, changes in alterations.items() if changes}
-    validation = Validation(mode, provider, errors, image, alterations)
+    validation = Validation(mode, provider, errors, image, alterations, largest)
     manifest = Manifest.read(folder)  # a part may have been written again
     files = {VALIDATION_IMAGE: FileRecord.of(folder / VALIDATION_IMAGE)} if image else {}
     dataclasses.replace(manifest, validation=validation, files=manifest.files | files).write(folder)
@@ -70,8 +78,8 @@ def case_errors(
     scratch: Path,
     provider: str,
     request: dict[str, Any] | None = None,
-) -> list[float]:
-    """Return each case's relative error in the written graphs. A request is drawn as well."""
+) -> list[Errors]:
+    """Return each case's errors in the written graphs. A request is drawn as well."""
     saved = []
     for number, case in enumerate(cases):
         if not all(np.isfinite(values).all() for values in case.expected.values()):
@@ -91,7 +99,8 @@ def case_errors(
     errors = []
     for number, case in enumerate(cases):
         with np.load(scratch / f"outputs-{number}.npz") as actual:
-            errors.append(_error(plan, case, actual))
+            largest = max(largest_error(actual[name], v) for name, v in case.expected.items())
+            errors.append(Errors(_error(plan, case, actual), largest))
     return errors
 
 
@@ -130,15 +139,14 @@ def _are_within_bounds(
 def _check_image(
     plan: Plan, reference: Reference, request: dict[str, Any], folder: Path, scratch: Path
 ) -> ImageCheck:
-    with Image.open(folder / VALIDATION_IMAGE) as image:
-        image.load()
-    if np.asarray(image).std(axis=(0, 1)).max() < _FLAT_DEVIATION:
+    if is_flat(folder / VALIDATION_IMAGE):
         raise ExportError(
             f"The validation image is one flat colour. Check the model's VAE. {_KEEP_HINT}"
         )
     likeness = latent_error = None
     if reference.image is not None and reference.latents is not None:
-        likeness = round(psnr(image, reference.image), 1)
+        with Image.open(folder / VALIDATION_IMAGE) as image:
+            likeness = round(psnr(image, reference.image), 1)
         latent_error = relative_error(np.load(scratch / "latents.npy"), reference.latents)
         log.info(
             "Image: %.1f dB against diffusers in fp32, latent error %.1e", likeness, latent_error
@@ -150,6 +158,17 @@ def _check_image(
                 likeness,
                 VALIDATION_IMAGE,
             )
+    return image_check(request, likeness, latent_error)
+
+
+def is_flat(path: Path) -> bool:
+    with Image.open(path) as image:
+        return bool(np.asarray(image).std(axis=(0, 1)).max() < _FLAT_DEVIATION)
+
+
+def image_check(
+    request: dict[str, Any], likeness: float | None = None, latent_error: float | None = None
+) -> ImageCheck:
     drawn = {name: request[name] for name in ("prompt", "seed", "width", "height", "steps")}
     return ImageCheck(**drawn, psnr=likeness, latent_error=latent_error)
 

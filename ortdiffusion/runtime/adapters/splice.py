@@ -70,7 +70,7 @@ def _sites(model: Message, path: Path) -> list[Site]:
             return [Site(**each) for each in json.loads(entry.first(2).text())]
     raise ModelError(
         f"{path} can't take a LoRA or an embedding. Export the model with ortdiffusion, "
-        "without --no-external-data."
+        "without --no-external-data, and don't `replace` that graph."
     )
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import logging
-import mmap
 from typing import Any
 
 from ortdiffusion.runtime.adapters.splice import with_branches
@@ -13,7 +12,7 @@ from ortdiffusion.runtime.engine.binding import layout
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_options import SessionFactory
 from ortdiffusion.runtime.engine.sessions import Observer, Session
-from ortdiffusion.runtime.protobuf import Buffer, Message
+from ortdiffusion.runtime.protobuf import Message, mapped
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +31,11 @@ class StaticSessions:
         self._sessions: dict[str, Session] = {}  # the most recently used last
         self._most = _MOST_SESSIONS
         if graph.branches:
-            self._dimensions = _dimension_names(with_branches(graph.path, graph.branches))
+            adapted = Message.of(with_branches(graph.path, graph.branches))
+            self._dimensions = _dimension_names(adapted)
         else:
-            with (
-                graph.path.open("rb") as file,
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-            ):
-                self._dimensions = _dimension_names(data)
+            with mapped(graph.path) as model:
+                self._dimensions = _dimension_names(model)
 
     def run(self, values: Values, keep: bool, observer: Observer, options: Any = None) -> Values:
         sizes = self._sizes(values)
@@ -75,11 +72,11 @@ class StaticSessions:
         return Session(graph, self._factory)
 
 
-def _dimension_names(model: Buffer) -> dict[str, list[str]]:
+def _dimension_names(model: Message) -> dict[str, list[str]]:
     """Return each input's dimension names. A dimension of fixed size has an empty one."""
     return {
         entry.first(_NAME).text(): [
             each.first(_DIMENSION_NAME).text() for each in entry.first(*_SHAPE).all(_DIMENSION)
         ]
-        for entry in Message.of(model).first(_GRAPH).all(_INPUT)
+        for entry in model.first(_GRAPH).all(_INPUT)
     }

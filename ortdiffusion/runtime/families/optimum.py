@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import mmap
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -22,7 +21,7 @@ from ortdiffusion.manifest import (
     Recipe,
     Tokenization,
 )
-from ortdiffusion.runtime.protobuf import Message
+from ortdiffusion.runtime.protobuf import mapped
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from ortdiffusion.runtime.sampling import diffusers_configs
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, read_sampling
@@ -126,11 +125,7 @@ def _part(folder: Path, name: str, configs: dict[str, Any]) -> Part:
         interface = {"width": configs[name]["hidden_size"]}
         own = name.replace("text_encoder", "tokenizer")
         tokenization = Tokenization(own, _CLIP_LENGTH, pad_id(folder / own))
-    with (
-        (folder / name / GRAPH_FILE).open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-    ):
-        model = Message.of(data)
+    with mapped(folder / name / GRAPH_FILE) as model:
         opset = model.first(8, 2).integer()
         is_half = model.first(7, 12, 2, 1, 1).integer() == _FLOAT16  # the first output's type
     precision = "fp16" if is_half else "fp32"

@@ -35,9 +35,11 @@ def runs_in_stages(model: Model, fast: bool) -> bool:
     if not part.has_stages:
         if fast:
             log.warning(
-                "--fast can't reuse work in this export, whose %s is one graph. Export without "
-                "--target portable, --scalar-timestep and --no-external-data.",
+                "--fast can't reuse work in this export, whose %s is one graph. %s",
                 model.denoiser,
+                f"It came from {part.replaced_by}."
+                if part.replaced_by
+                else "Export without --target portable, --scalar-timestep and --no-external-data.",
             )
         return False
     # Without device buffers, features would cross to the host and back between stages.

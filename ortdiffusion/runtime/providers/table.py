@@ -61,6 +61,8 @@ class Provider:
         """Return whether it can run a graph. `only` names the providers that have its operators."""
         if only is not None and self.name not in only:
             return False
+        if (precision, target) == ("int8", "portable"):  # QDQ, which is standard ONNX
+            return True
         return precision in ("auto", *self.precisions) and (target != "cuda" or self.name == "cuda")
 
 

@@ -290,8 +290,9 @@ def test_the_preset_comes_from_the_hub_in_shards_as_int8(z_image, hub, cli):
     assert Path("dog.png").exists()
 
 
-def test_recipe_for_an_npu(z_image):
-    runpy.run_path(ROOT / "export" / "z_image_transformer.py")["main"](str(z_image), "out")
+@pytest.mark.parametrize("form", ["scaled", "plain"])
+def test_recipe_for_an_npu(z_image, form):
+    runpy.run_path(ROOT / "export" / "z_image_transformer.py")["main"](str(z_image), "out", form)
     path = Path("out/transformer/model.onnx")
     onnx.checker.check_model(path, full_check=True)
     model = load_graph(Path("out"), "transformer")
@@ -303,7 +304,12 @@ def test_recipe_for_an_npu(z_image):
         "prompt_embeds": [1, 512, 32],
     }
     assert Manifest.read(Path("out")).parts["transformer"].precision == "fp16"
+    ends = (*model.graph.input, *model.graph.output)
+    wide = [e.name for e in ends if e.type.tensor_type.elem_type != onnx.TensorProto.FLOAT16]
+    assert wide == ["timestep"]
+    assert any(node.op_type == "ReduceL2" for node in model.graph.node) == (form == "scaled")
     saved = [dict(np.load(each)) for each in sorted(Path("out-calibration/transformer").iterdir())]
     assert len(saved) == 4 * 8
     assert {name: list(values.shape) for name, values in saved[0].items()} == declared
+    assert [name for name, values in saved[0].items() if values.dtype != np.float16] == wide
     assert [inputs["timestep"][0] for inputs in saved[:8:4]] == [0, 0.25]

@@ -1,5 +1,6 @@
 """Z-Image in fp16, bf16, int8 and int4, with outliers."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -24,7 +25,8 @@ from tests.support.measures import psnr, relative_error
 from tests.support.paths import edit_json
 from tests.support.vocabularies import TURN_START_ID
 
-REQUEST = {"seed": 1, "steps": 4, "width": 80, "height": 48}
+SIDES = {"width": 80, "height": 48}
+REQUEST = {"seed": 1, "steps": 4, **SIDES}
 
 
 def inflate_transformer(tensors):
@@ -86,6 +88,44 @@ def test_inflated_weights_survive_fp16_on_webgpu(inflated, webgpu, options):
     weights = load_graph(folder, "transformer").graph.initializer
     types = {tensor.name: tensor.data_type for tensor in weights}
     assert types["layers.0.feed_forward.w2.weight"] == onnx.TensorProto.FLOAT16
+
+
+@pytest.mark.parametrize("sizes", [{}, {"static": True, "sequence_length": 64, **SIDES}])
+def test_plain_fp16_keeps_in_fp32_only_what_would_overflow(z_image, webgpu, tmp_path, sizes):
+    def inflate_one_block(tensors):
+        inflate_transformer({n: v for n, v in tensors.items() if n.startswith("layers.0.")})
+
+    source = shutil.copytree(z_image, tmp_path / "source")
+    edit_tensors(source / "transformer", inflate_one_block)
+    options = {"precision": "fp16", "target": "portable", "token_scaling": False, "slim": False}
+    folder = export_model(source, "out", validate="none", **options, **sizes)
+    error, likeness = against_diffusers(folder, source, webgpu)
+    assert error < 1e-2 and likeness >= 35
+    graph = load_graph(folder, "transformer").graph
+    halves = {each.name for each in graph.initializer if each.data_type == onnx.TensorProto.FLOAT16}
+    for layer in ("feed_forward.w2", "attention.to_v", "attention.to_out.0"):
+        assert f"layers.1.{layer}.weight" in halves and f"layers.0.{layer}.weight" not in halves
+    assert "ReduceL2" not in {node.op_type for node in graph.node}
+
+
+@pytest.mark.parametrize(
+    "sizes", [{}, {"static": True, "sequence_length": 64, "only": "transformer", **SIDES}]
+)
+def test_qdq_with_16_bit_activations_passes_validation(inflated, sizes):
+    options = {"precision": "int8", "target": "portable", "activations": 16, "slim": False}
+    folder = export_model(inflated, "out", **options, **sizes)
+    manifest = Manifest.read(folder)
+    print(manifest.validation.graph_errors)
+    assert manifest.validation.graph_errors["transformer"] < 0.05
+    for part in manifest.with_role("prompt", "step"):
+        onnx.checker.check_model(folder / part / "model.onnx", full_check=True)
+        model = load_graph(folder, part)
+        assert {node.domain for node in model.graph.node} == {""}
+        wide = [t.name for t in model.graph.initializer if t.data_type != onnx.TensorProto.INT8]
+        assert not [name for name in wide if re.search(r"(_proj|to_.|to_out.0|w\d).weight$", name)]
+    if not sizes:
+        error, likeness = against_diffusers(folder, inflated, "cpu")
+        assert error < 0.03 and likeness >= 35
 
 
 def test_native_io_and_attention_too_sharp_for_fp16(z_image, tmp_path):

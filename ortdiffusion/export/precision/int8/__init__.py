@@ -1,1 +1,1 @@
-"""Calibrated int8 for UNets and VAE decoders, on the CPU provider."""
+"""Calibrated int8: in the CPU provider's own operators, or as QDQ for other compilers."""

@@ -22,6 +22,7 @@ class Scheme:
     kinds: dict[str, rounding.Kind]  # of the layers to quantise
     ranges: dict[str, Ranges]
     share: float  # of the network's multiplications, attention's included
+    activation_bits: int | None = None  # if it is written as QDQ
 
 
 class CalibratedMatmul(Matmul):

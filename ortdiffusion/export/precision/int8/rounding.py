@@ -109,7 +109,7 @@ def unsaturated_steps(weight: torch.Tensor) -> torch.Tensor:
     That can't happen if each pair's sum is an int8 too, which costs less than a whole bit.
     """
     pairs = weight[:, 0::2] + weight[:, 1::2]
-    return torch.maximum(_largest(weight, (1, 2)), _largest(pairs, (1, 2))) / LEVELS
+    return torch.maximum(largest(weight, (1, 2)), largest(pairs, (1, 2))) / LEVELS
 
 
 def token_steps(graph: Graph, x: str, axis: int) -> str:
@@ -128,7 +128,7 @@ def _input_steps(kind: Kind, weight: torch.Tensor, ranges: Ranges) -> tuple[torc
         low, high = low * _HEADROOM, high * _HEADROOM
     sizes = torch.maximum(-low, high)
     sizes = sizes.maximum(sizes.median() / 2).clamp(min=_TINY)  # a quiet channel may wake up
-    weights = _largest(weight, (0, 2))
+    weights = largest(weight, (0, 2))
     balance = (sizes / weights.clamp(min=max(float(weights.max()) * 1e-6, _TINY))).sqrt()
     lowest, highest = float((low / balance).min()), float((high / balance).max())
     step = max(highest - lowest, _TINY) / 255
@@ -140,7 +140,7 @@ def _image_scales(peaks: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
     return (peaks / high).amax(-1, keepdim=True).clamp(min=LEAST_IMAGE_SCALE)
 
 
-def _largest(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
+def largest(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
     return torch.maximum(values.amax(axes), -values.amin(axes))
 
 

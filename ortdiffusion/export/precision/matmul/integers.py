@@ -14,7 +14,14 @@ import torch
 
 from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, FLOAT16, INT8, UINT8
 from ortdiffusion.export.layers.matmul import Parameters
-from ortdiffusion.export.precision.int8.rounding import MIDDLE, token_steps, unsaturated_steps
+from ortdiffusion.export.precision.int8.qdq import dequantised
+from ortdiffusion.export.precision.int8.rounding import (
+    LEVELS,
+    MIDDLE,
+    largest,
+    token_steps,
+    unsaturated_steps,
+)
 from ortdiffusion.export.precision.matmul.floats import TINY, WEIGHT_LENGTH, Float16Matmul
 from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
 from ortdiffusion.runtime.arrays import Array
@@ -140,6 +147,26 @@ class RotatedInt8Matmul(ReducedMatmul):
             dtype=FLOAT,
         )
         return graph.reshape(op("Mul", y, steps), graph.shape(x, 0, -1), outputs)
+
+
+class WeightOnlyMatmul(ReducedMatmul):
+    """int8 weights behind DequantizeLinear, with a scale for each output. Activations stay fp32."""
+
+    table_type = Float16Matmul.table_type  # more compilers take it than bf16
+
+    def convert(self, weight: Array) -> dict[str, Array]:
+        values = torch.from_numpy(weight)
+        balance = channel_sizes(values)
+        values = values * _reciprocal(balance)
+        steps = (largest(values, (1,)) / LEVELS).clamp(min=TINY)
+        levels = values.div_(steps[:, None]).round_().to(torch.int8)
+        return {"": levels.T.numpy(), "_steps": steps.numpy(), ".balance": balance.numpy()}
+
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        x = self.op("Mul", x, self.piece(name, ".balance", (inputs,), FLOAT))
+        levels = self.piece(name, "", (inputs, outputs), INT8)
+        steps = self.piece(name, "_steps", (outputs,), FLOAT)
+        return self.op("MatMul", x, dequantised(self.graph, levels, steps, axis=1))
 
 
 def channel_sizes(weight: torch.Tensor) -> torch.Tensor:
