@@ -8,7 +8,16 @@ from ortdiffusion.errors import OrtDiffusionError
 from ortdiffusion.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ortdiffusion.runtime import ModelInfo, Pipeline, Request, Result, Step, Stream, model_info
+    from ortdiffusion.runtime import (
+        ModelInfo,
+        Pipeline,
+        Request,
+        Result,
+        Step,
+        Stream,
+        model_info,
+        pack_model,
+    )
 
 __all__ = [
     "ModelInfo",
@@ -19,6 +28,7 @@ __all__ = [
     "Step",
     "Stream",
     "model_info",
+    "pack_model",
 ]
 
 # ONNX Runtime reads this once, as it is imported, and onnxslim imports it too.

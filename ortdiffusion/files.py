@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -53,6 +54,20 @@ def written_whole(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave the name without the content
         partial.replace(path)
+
+
+@contextmanager
+def folder_written_whole(folder: Path) -> Iterator[Path]:
+    """Yield a new folder, which gets its name once it is whole. It replaces only an empty one."""
+    partial = folder.parent / PARTIAL_FILES.replace("*", secrets.token_hex(8))
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        with suppress(FileNotFoundError):
+            folder.rmdir()
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_under_new_name(data: bytes, folder: Path, names: Iterable[str]) -> Path:

@@ -51,6 +51,14 @@ def parse_hub_path(name: object) -> HubPath | None:
     return None
 
 
+def hub_path_at(name: object, revision: str | None, option: str) -> HubPath | None:
+    """Like `parse_hub_path`, with a revision that `option` gave apart from the name."""
+    place = parse_hub_path(name)
+    if place and revision and place.revision not in (None, "main", revision):
+        raise ModelError(f"{name} names the revision {place.revision}. Leave out {option}.")
+    return place and place._replace(revision=revision or place.revision)
+
+
 def is_hub_id(name: str) -> bool:
     """Return whether this reads as `owner/name` and not as a mistyped path."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
@@ -84,7 +92,7 @@ def _explain(repository: str, error: BaseException) -> OrtDiffusionError:
             f"then {login}."
         )
     if isinstance(error, errors.RevisionNotFoundError):
-        return ModelError(f"{repository} has no such revision. Check the address, or --revision.")
+        return ModelError(f"{repository} has no such revision. Name a branch, tag or commit of it.")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return ModelError(
             f"There is no folder or hub repository {repository}. Check the name; "

@@ -6,9 +6,9 @@ import json
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, TypeAlias
 
 from ortdiffusion import format_1
@@ -24,6 +24,7 @@ DATA_FILE = "model.onnx.data"
 LAYERS_FILE = "layers.json"
 LORA_VARIANT = "lora"
 TOKENIZER_FILE = "tokenizer.json"
+LICENCES_FOLDER = "licences"  # has a folder for each source, with its licence and its model card
 ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
 VAE_DECODER, VAE_ENCODER = "vae_decoder", "vae_encoder"  # every family has these two parts
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
@@ -35,6 +36,19 @@ Role: TypeAlias = Literal["prompt", "step", "vae", "filter"]
 def variant_of(file: str, variant: str) -> str:
     """Return the name of a graph over the same weights, which some providers run instead."""
     return file.replace(".onnx", f".{variant}.onnx")
+
+
+def is_source(key: str, source: str) -> bool:
+    """Tell whether a key of `Manifest.licences` stands for one of `Part.sources`.
+
+    A key may have a number after it, and names a file on the hub with its repository.
+    """
+    names = {key, re.sub(r" \(\d+\)$", "", key)}
+    return any(source in (*name.split(" + "), name.rpartition("/")[2]) for name in names)
+
+
+def is_licence_file(name: str) -> bool:
+    return name.startswith(f"{LICENCES_FOLDER}/")
 
 
 @dataclass(frozen=True)
@@ -95,6 +109,11 @@ class Part:
     activation_bits: int | None = None  # of a QDQ graph
     has_hidden_states: bool = True  # False for a CLIP that has only the outputs of its defaults
     replaced_by: str | None = None  # the name of the file that `ortdiffusion replace` took
+
+    @property
+    def sources(self) -> list[str]:
+        """The model that it comes from, and then any fine-tune and LoRAs in its weights."""
+        return self.source.split(" + ")
 
 
 @dataclass(frozen=True)
@@ -198,9 +217,9 @@ class Validation:
 
 @dataclass(frozen=True)
 class Licence:
-    name: str
-    link: str | None = None
-    is_non_commercial: bool = False
+    name: str  # "other" if only a file states it, and "unknown" if nothing does
+    link: str | None = None  # a web address, or a path in the export
+    is_non_commercial: bool = False  # False doesn't mean that commercial use is allowed
 
 
 @dataclass(frozen=True)
@@ -221,6 +240,8 @@ class Manifest:
     files: dict[str, FileRecord] = field(default_factory=dict)
     recipe: Recipe | None = None
     licences: dict[str, Licence] = field(default_factory=dict)  # by source
+    # The one provider whose graphs a pack has. Its parts name only that provider too.
+    packed_for: str | None = field(default=None, metadata={"format": 2})
 
     @property
     def kind(self) -> Literal["text-to-image", "inpainting", "refiner", "part"]:
@@ -279,12 +300,17 @@ class Manifest:
         text = re.sub(r"\[\n[-+.,e\d\s]+\]", lambda match: "".join(match[0].split()), text)
         (folder / MANIFEST_FILE).write_bytes(f"{text}\n".encode())
 
+    def expected_files(self, exists: Callable[[str], bool]) -> dict[str, FileRecord]:
+        """Return `files`, less those in an optional file or folder that doesn't exist."""
+        optional = {VALIDATION_IMAGE, VAE_ENCODER, LICENCES_FOLDER}
+        gone = {top for top in optional if not exists(top)}
+        return {n: record for n, record in self.files.items() if n.partition("/")[0] not in gone}
+
     def check_files(self, folder: Path, *, hashes: bool = False) -> None:
         """Raise if a file is missing or changed. Those that no image needs may be deleted."""
-        for name, record in self.files.items():
+        for name, record in self.expected_files(lambda top: (folder / top).exists()).items():
             path = folder / name
-            top = PurePosixPath(name).parts[0]
-            if top in (VALIDATION_IMAGE, VAE_ENCODER) and not (folder / top).exists():
+            if is_licence_file(name) and not hashes:  # git may have changed its line ends
                 continue
             if not path.is_file():
                 fault = "is missing"

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ortdiffusion import __version__
-from ortdiffusion.cli import batch, compare, export, generate, info, serve
+from ortdiffusion.cli import batch, compare, export, generate, info, pack, serve
 from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.cli.options import GroupedCommand
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
@@ -27,6 +27,7 @@ for command in (
     info.info,
     info.doctor,
     compare.compare,
+    pack.pack,
     export.replace,
     export.merge,
 ):

@@ -1,9 +1,19 @@
 """Generating images from an export, on ONNX Runtime alone."""
 
 from ortdiffusion.runtime.catalog import ModelInfo, model_info
+from ortdiffusion.runtime.packing.pack import pack_model
 from ortdiffusion.runtime.pipeline import Pipeline
 from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.results.result import Result, Step
 from ortdiffusion.runtime.stream import Stream
 
-__all__ = ["ModelInfo", "Pipeline", "Request", "Result", "Step", "Stream", "model_info"]
+__all__ = [
+    "ModelInfo",
+    "Pipeline",
+    "Request",
+    "Result",
+    "Step",
+    "Stream",
+    "model_info",
+    "pack_model",
+]

@@ -4,14 +4,17 @@ import dataclasses
 import hashlib
 import logging
 import os
+import tempfile
 import threading
-from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
-from ortdiffusion.errors import DownloadError, ModelError, suggestion
-from ortdiffusion.hub import hub_errors, is_hub_id
-from ortdiffusion.manifest import MANIFEST_FILE, VALIDATION_IMAGE, Manifest
+from ortdiffusion.errors import DownloadError, InputError, ModelError, suggestion
+from ortdiffusion.hub import hub_path_at
+from ortdiffusion.manifest import MANIFEST_FILE, VALIDATION_IMAGE, Manifest, is_licence_file
+from ortdiffusion.runtime.download import OnDownload, Progress, Snapshot, folder_of
 from ortdiffusion.runtime.families.optimum import MARKS, NEEDED_FILE, read_optimum
 
 log = logging.getLogger(__name__)
@@ -24,7 +27,7 @@ _NOT_FINGERPRINTED = (VALIDATION_IMAGE, ".cuda.onnx")
 @dataclasses.dataclass(frozen=True)
 class ModelInfo:
     name: str
-    folder: Path
+    folder: Path = dataclasses.field(repr=False)  # a hub model is downloaded when this is read
     family: str
     # Its defaults.
     width: int
@@ -33,18 +36,51 @@ class ModelInfo:
     guidance: float
     fingerprint: str  # changes with its graphs, weights, tokenizers or defaults
 
+    if not TYPE_CHECKING:  # or type checkers would accept any attribute
 
-def model_info(model: str | os.PathLike[str]) -> ModelInfo:
-    """Describe a model, which is named as for `Pipeline`."""
-    folder = locate(model)
+        def __getattr__(self, name: str) -> Path:
+            if name != "folder" or "_download" not in vars(self):
+                raise AttributeError(f"'ModelInfo' object has no attribute {name!r}")
+            vars(self)["folder"] = self._download().absolute()
+            return self.folder
+
+
+def model_info(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    on_download: OnDownload | None = None,
+    cancel: threading.Event | None = None,
+) -> ModelInfo:
+    """Describe a model. The arguments are those of `Pipeline`.
+
+    Of an export on the hub only the manifest is fetched, until the result's `folder` is read.
+    """
+    found = _find(model, revision, Progress(on_download, cancel))
+    if isinstance(found, Snapshot) and MANIFEST_FILE in found.files:
+        try:
+            return _hub_info(found)
+        except DownloadError as error:
+            found = _earlier_copy(found.folder, error)
+    folder = found if isinstance(found, Path) else _download(found)
     return info_of(folder, read_manifest(folder))
+
+
+def _hub_info(snapshot: Snapshot) -> ModelInfo:
+    manifest = _hub_manifest(snapshot)
+    info = info_of(snapshot.folder, manifest)
+    # Programs open `folder` as a whole copy, so `ModelInfo.__getattr__` makes one on demand.
+    del vars(info)["folder"]
+    vars(info)["_download"] = partial(_download, snapshot, manifest)
+    return info
 
 
 def info_of(folder: Path, manifest: Manifest) -> ModelInfo:
     recipe = manifest.recipe_to_draw(folder)
-    defaults, files = recipe.defaults, manifest.files.items()
-    # Batches' file names hold the fingerprint. So that they resume, it leaves out CUDA's variants
-    # and an absent dynamic shift, which the first exports lacked.
+    defaults = recipe.defaults
+    files = [(name, r) for name, r in manifest.files.items() if not is_licence_file(name)]
+    # Batches' file names hold the fingerprint. So that they resume, it leaves out licences, CUDA's
+    # variants and an absent dynamic shift, which the first exports lacked.
     content = [f"{name} {r.sha256}" for name, r in files if not name.endswith(_NOT_FINGERPRINTED)]
     stated = (defaults.width, defaults.height, defaults.steps, defaults.guidance)
     training = recipe.training
@@ -103,13 +139,45 @@ def locate(
     model: str | os.PathLike[str],
     *,
     revision: str | None = None,
-    on_download: Callable[[int, int], object] | None = None,
+    on_download: OnDownload | None = None,
     cancel: threading.Event | None = None,
 ) -> Path:
+    """Return a model's folder, after downloading it if it is on the hub."""
+    found = _find(model, revision, Progress(on_download, cancel))
+    return found if isinstance(found, Path) else _download(found)
+
+
+def _find(
+    model: str | os.PathLike[str], revision: str | None, progress: Progress
+) -> Path | Snapshot:
+    """Return a folder that has the model, or else the hub's list of its files."""
     name = os.fspath(model)
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise InputError(f"revision must name a branch, tag or commit, not {revision!r}.")
+    if folder := _local_folder(model):
+        if revision:
+            raise ModelError(f"A revision is for hub models, and {name} is local. Leave it out.")
+        return folder
+    place = hub_path_at(model, revision, "the other revision")
+    if place is None:
+        names = [*(folder.name for folder in local_exports()), DEMO]
+        raise ModelError(
+            f"No model {name!r} in {models_folder()}. {suggestion(name, names)} "
+            "To add one, run `ortdiffusion export`."
+        )
+    try:
+        snapshot = Snapshot.of(place, progress)
+    except DownloadError as error:
+        return _earlier_copy(folder_of(place), error)
+    if MANIFEST_FILE not in snapshot.files and not set(MARKS) <= set(snapshot.files):
+        raise _not_an_export(name, snapshot)
+    return snapshot.folder if snapshot.is_copied and _is_whole(snapshot.folder) else snapshot
+
+
+def _local_folder(model: str | os.PathLike[str]) -> Path | None:
     if model == DEMO:
         return DEMO_FOLDER
-    given = Path(os.path.expanduser(name))  # noqa: PTH111 (leaves an unknown ~user alone)
+    given = Path(os.path.expanduser(model))  # noqa: PTH111 (leaves an unknown ~user alone)
     candidates = [models_folder() / given, given] if isinstance(model, str) else [given]
     for folder in candidates:
         if is_model(folder):
@@ -119,42 +187,63 @@ def locate(
             f"{folder} isn't an export: it has no {MANIFEST_FILE}. If it is a diffusers model, "
             f'run `ortdiffusion export "{folder}"` first.'
         )
-    if isinstance(model, str) and is_hub_id(name):
-        return _download(name)
-    names = [*(folder.name for folder in local_exports()), DEMO]
-    raise ModelError(
-        f"No model {name!r} in {models_folder()}. {suggestion(name, names)} "
-        "To add one, run `ortdiffusion export`."
-    )
+    return None
 
 
-def _download(repository: str) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub import constants
+def _not_an_export(name: str, snapshot: Snapshot) -> ModelError:
+    remedy = f"Run `ortdiffusion export {name}` first."
+    if inside := [file for file in snapshot.files if file.endswith(f"/{MANIFEST_FILE}")]:
+        repository, revision, path = snapshot.place
+        folder = PurePosixPath(path, inside[0]).parent
+        remedy = f"Name a folder that is, such as {repository}/tree/{revision or 'main'}/{folder}."
+    return ModelError(f"{name} isn't an ortdiffusion export. {remedy}")
 
-    # A plain folder: ONNX Runtime refuses weights reached through the hub cache's links.
-    folder = Path(constants.HF_HOME, "ortdiffusion", *repository.split("/"))
+
+def _hub_manifest(snapshot: Snapshot) -> Manifest:
+    with tempfile.TemporaryDirectory() as scratch:
+        snapshot.save(MANIFEST_FILE, Path(scratch, MANIFEST_FILE))
+        try:
+            return Manifest.read(Path(scratch))
+        except ModelError as error:
+            raise ModelError(str(error).replace(scratch, snapshot.place.repository)) from error
+
+
+def _download(snapshot: Snapshot, manifest: Manifest | None = None) -> Path:
+    earlier = [MANIFEST_FILE]
+    with suppress(ModelError):
+        earlier += read_manifest(snapshot.folder).files
     try:
-        with hub_errors(repository):
-            info = hub.model_info(repository)
-            fetch = partial(hub.hf_hub_download, repository, revision=info.sha, local_dir=folder)
-            files = [file.rfilename for file in info.siblings or ()]
-            if MANIFEST_FILE in files:
-                fetch(MANIFEST_FILE)
-                files = list(Manifest.read(folder).files)
-            elif set(MARKS) <= set(files):  # these come last, as they mark a whole copy
-                files = sorted(filter(NEEDED_FILE.fullmatch, files), key=MARKS.__contains__)
-            else:
-                raise ModelError(
-                    f"{repository} isn't an ortdiffusion export. "
-                    f"Run `ortdiffusion export {repository}` first."
-                )
-            for name in files:
-                fetch(name)
-    except DownloadError:
-        if not _is_whole(folder):
+        if MANIFEST_FILE in snapshot.files:
+            names = _files_to_download(snapshot, manifest or _hub_manifest(snapshot))
+            snapshot.copy(names, [MANIFEST_FILE], earlier)
+        else:
+            needed = filter(NEEDED_FILE.fullmatch, snapshot.files)
+            snapshot.copy([name for name in needed if name not in MARKS], MARKS, earlier)
+    except DownloadError as error:
+        if manifest:  # the caller was told of this commit, so an earlier one won't do
             raise
-        log.warning("The hub can't be reached: using the copy in %s", folder)
+        return _earlier_copy(snapshot.folder, error)
+    return snapshot.folder
+
+
+def _files_to_download(snapshot: Snapshot, manifest: Manifest) -> list[str]:
+    tops = {name.partition("/")[0] for name in snapshot.files}
+    expected = manifest.expected_files(tops.__contains__)
+    for name, record in expected.items():
+        file = snapshot.files.get(name)
+        if not is_licence_file(name) and (file is None or file.size != record.size):
+            fault = "lacks" if file is None else "has another export's"
+            raise ModelError(
+                f"{snapshot.place.repository} {fault} {name}, which its manifest lists. "
+                "Its owner must upload the whole export again."
+            )
+    return [name for name in expected if name in snapshot.files]
+
+
+def _earlier_copy(folder: Path, error: DownloadError) -> Path:
+    if not _is_whole(folder):
+        raise error
+    log.warning("The hub can't be reached: using the copy in %s", folder)
     return folder
 
 

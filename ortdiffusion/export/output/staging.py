@@ -1,5 +1,7 @@
 """Building an export beside its destination, and moving it there only once it is validated."""
 
+import filecmp
+import itertools
 import logging
 import os
 import shutil
@@ -12,7 +14,7 @@ import filelock
 
 from ortdiffusion.errors import ExportError, InputError, ModelError
 from ortdiffusion.files import check_writable
-from ortdiffusion.manifest import MANIFEST_FILE, Manifest
+from ortdiffusion.manifest import LICENCES_FOLDER, MANIFEST_FILE, Manifest
 from ortdiffusion.runtime.catalog import is_export
 
 log = logging.getLogger(__name__)
@@ -154,10 +156,29 @@ class Staging:
             ours = {*Manifest.read(self.destination).files}
         except ModelError:
             ours = set()
-        link_files(self.destination, self.folder, skip={*ours, MANIFEST_FILE})
+        skip = {*ours, MANIFEST_FILE}
+        # The user may have put a file just where this export has a licence.
+        licences = self.destination / LICENCES_FOLDER
+        for path in (licences, *([] if licences.is_symlink() else licences.rglob("*"))):
+            name = path.relative_to(self.destination).as_posix()
+            if name not in skip and _clashes(path, self.folder / name):
+                free = (f"{name}.old{number or ''}" for number in itertools.count())
+                aside = next(n for n in free if not os.path.lexists(self.destination / n))
+                shutil.copy2(path, self.folder / aside, follow_symlinks=False)
+                log.warning("Your %s is now %s: the export has its own.", name, aside)
+        link_files(self.destination, self.folder, skip)
 
     def _sibling(self, suffix: str) -> Path:
         return self.destination.parent / f".{self.destination.name}.{suffix}"
+
+
+def _clashes(file: Path, twin: Path) -> bool:
+    """Tell whether `twin` is something other than this file or link, or a copy of it."""
+    if not (file.is_file() or file.is_symlink()) or not twin.exists():
+        return False
+    if file.is_symlink():
+        return not twin.is_symlink()
+    return not filecmp.cmp(file, twin, shallow=False)
 
 
 def _rename(source: Path, target: Path) -> None:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from ortdiffusion.errors import ModelError, first_line, suggestion
 from ortdiffusion.export.sources.presets import PRESETS, Preset
+from ortdiffusion.export.sources.terms import Terms, documents_among, read_terms
 from ortdiffusion.export.sources.weights.selection import WeightFiles, select_files
-from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath, hub_errors, parse_hub_path
+from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath, hub_errors, hub_path_at
 from ortdiffusion.runtime.catalog import is_export
 
 if TYPE_CHECKING:
@@ -51,6 +52,15 @@ class Source:
     def preset(self) -> Preset | None:
         is_hub = self.revision is not None
         return next((p for p in PRESETS.values() if is_hub and p.repository == self.label), None)
+
+    @cached_property
+    def terms(self) -> Terms | None:
+        """Its licence. A file's `folder` has only configs, which come from another model."""
+        if self.single_file:
+            return read_terms(self.single_file, self.label)
+        if file := next((each.path for each in self.weights.values()), None):  # as for --vae
+            return read_terms(file)
+        return read_terms(self.folder, self.label)
 
     def add_alteration(self, subfolder: str, alteration: str) -> None:
         """Record that something here isn't used as it was published."""
@@ -169,7 +179,7 @@ def open_source(name: str | os.PathLike[str], revision: str | None, offline: boo
         if revision:
             raise ModelError(f"--revision is for hub models, and {name} is a folder. Leave it out.")
         return open_folder(path)
-    place = _on_hub(name, revision)
+    place = hub_path_at(name, revision, "--revision")
     if os.path.exists(path) or (place and place.is_file):  # noqa: PTH110
         raise ModelError(f"{name} is a file. Give a diffusers folder, a hub id or a preset here.")
     if place:
@@ -195,7 +205,7 @@ def find_file(name: str | os.PathLike[str], revision: str | None, offline: bool)
         if revision:
             raise ModelError(f"--revision is for hub models, and {name} is a file. Leave it out.")
         return path
-    place = _on_hub(name, revision)
+    place = hub_path_at(name, revision, "--revision")
     if not (place and place.is_file):
         return None
     import huggingface_hub as hub
@@ -208,6 +218,8 @@ def find_file(name: str | os.PathLike[str], revision: str | None, offline: bool)
             + (_name_a_file(place.repository, files) or "Check the name.")
         )
     log.info("Reading %s from the hub", place.path)
+    if (root := _fetch_documents(place, files)) and (terms := read_terms(root / place.path)):
+        terms.warn()
     with hub_errors(place.repository):
         return Path(hub.hf_hub_download(place.repository, place.path, revision=place.revision))
 
@@ -226,13 +238,6 @@ def _name_a_file(parent: object, files: Collection[str]) -> str:
     return shown and f"Name one of its files, such as {shown}."
 
 
-def _on_hub(name: object, revision: str | None) -> HubPath | None:
-    place = parse_hub_path(name)
-    if place and revision and place.revision not in (None, "main", revision):
-        raise ModelError(f"{name} names the revision {place.revision}. Leave out --revision.")
-    return place and place._replace(revision=revision or place.revision)
-
-
 def _open_repository(place: HubPath, offline: bool) -> Source:
     import huggingface_hub as hub
 
@@ -241,7 +246,8 @@ def _open_repository(place: HubPath, offline: bool) -> Source:
     if offline or hub.constants.HF_HUB_OFFLINE:
         cached = _cached(place, configs)
         return open_folder(cached.parent, repository, cached.parents[depth].name)
-    listed = {name: size for name, size in _list_files(place).items() if name.startswith(prefix)}
+    files = _list_files(place)
+    listed = {name: size for name, size in files.items() if name.startswith(prefix)}
     if (first := next((name for name in configs if name in listed), None)) is None:
         raise not_a_model(f"{repository}/{prefix}".rstrip("/"), listed, repository)
     log.info("Reading %s from the hub", repository)
@@ -252,7 +258,20 @@ def _open_repository(place: HubPath, offline: bool) -> Source:
     source = Source(repository, config.parent, sorted(sizes), commit, is_remote=True, sizes=sizes)
     source.prefix = prefix
     source.fetch([n for n in source.files if _SMALL_FILE.fullmatch(n) and n != config.name])
+    _fetch_documents(place._replace(revision=commit), files)
     return source
+
+
+def _fetch_documents(place: HubPath, files: Collection[str]) -> Path | None:
+    """Download the licences and model cards. Return their snapshot's folder, if there are any."""
+    from huggingface_hub import hf_hub_download
+
+    root = None
+    with hub_errors(place.repository):
+        for name in documents_among(files, place.path):
+            path = Path(hf_hub_download(place.repository, name, revision=place.revision))
+            root = path.parents[name.count("/")]
+    return root
 
 
 def _list_files(place: HubPath) -> dict[str, int]:

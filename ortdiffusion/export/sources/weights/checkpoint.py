@@ -15,6 +15,7 @@ class Checkpoint:
     label: str
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str] = field(default_factory=dict)
+    path: Path | None = None  # of its first file
 
     @classmethod
     def open(cls, label: str, files: Sequence[Path]) -> "Checkpoint":
@@ -30,7 +31,7 @@ class Checkpoint:
                 )
             tensors |= {tensor.key: tensor for tensor in stored}
             metadata |= stated
-        return cls(label, with_scales(label, tensors, metadata), metadata)
+        return cls(label, with_scales(label, tensors, metadata), metadata, next(iter(files), None))
 
     def has(self, prefix: str) -> bool:
         return any(key.startswith(prefix) for key in self.tensors)

@@ -1,0 +1,141 @@
+"""Finding a source's licence files and model card, and reading which licence they state."""
+
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote
+
+import safetensors
+
+from ortdiffusion.errors import first_line
+from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath
+from ortdiffusion.manifest import Licence
+
+log = logging.getLogger(__name__)
+
+_CARD = "readme.md"
+_LICENCE_NAME = re.compile(r"(?<![a-z])(licen[cs]es?|copying|notice|use.policy)(?![a-z])", re.I)
+_NOT_DOCUMENTS = (*WEIGHT_SUFFIXES, ".onnx", ".json", ".py", ".png", ".jpg", ".jpeg", ".webp")
+# As in cc-by-nc-4.0, sai-nc-community, flux-1-dev-non-commercial-license and qwen-research.
+_NON_COMMERCIAL_NAME = re.compile(
+    r"(?<![a-z])nc(?![a-z])|non.?commercial|research|flux.*dev|apple-amlr|deepfloyd-if", re.I
+)
+_NON_COMMERCIAL_TITLE = re.compile(r"non.?commercial|research licen[cs]e", re.I)
+_TITLE_LINES = 2  # further on, permissive licences mention non-commercial use too
+
+
+@dataclass(frozen=True)
+class Terms:
+    source: str
+    files: dict[str, Path]  # by their paths in the source
+    licence: Licence  # its link is a web address, or one of those paths
+
+    def warn(self) -> None:
+        if self.licence.is_non_commercial:
+            link = self.licence.link or ""
+            log.warning(
+                "%s states a non-commercial licence (%s), which an export of it keeps. "
+                "Read its terms before any commercial use%s",
+                *(self.source, self.licence.name),
+                f": {self.files.get(link, link)}" if link else ".",
+            )
+
+
+def documents_among(names: Iterable[str], path: str) -> list[str]:
+    """Return the licence files and cards that apply to a file or folder of a repository.
+
+    They are those in the folders that hold it, and the licence files of its own subfolders.
+    """
+    place, found = PurePosixPath(path), []
+    for name in map(PurePosixPath, names):
+        is_above = place.is_relative_to(name.parent)
+        if name.name.lower() == _CARD:
+            applies = is_above
+        else:
+            is_licence = (
+                _LICENCE_NAME.search(name.name) and name.suffix.lower() not in _NOT_DOCUMENTS
+            )
+            applies = bool(is_licence) and (is_above or name.parent.parent == place)
+        if applies:
+            found.append(name)
+    return [str(name) for name in sorted(found, key=lambda name: (len(name.parts), name))]
+
+
+def read_terms(path: Path, label: str | None = None) -> Terms | None:
+    """Return what a model's folder or file states, if anything. A file needs no label.
+
+    What lies beside a file says nothing about it, unless both came from the hub.
+    """
+    root, place = _in_hub_cache(path) or (path, None)
+    inside = place.path if place else ""
+    label = label or (f"{place.repository}/{inside}" if place else path.name)
+    depths = ("*/" * depth + "*" for depth in range(len(PurePosixPath(inside).parts) + 2))
+    found = (file for pattern in depths for file in root.glob(pattern) if file.is_file())
+    names = documents_among((file.relative_to(root).as_posix() for file in found), inside)
+    files = {name: root / name for name in names}
+    cards = [name for name in files if PurePosixPath(name).name.lower() == _CARD]
+    texts = [name for name in files if name not in cards]
+    stated = (_read_card(label, card, files) for card in reversed(cards))  # the nearest first
+    licence = next(filter(None, stated), None) or _read_header(path)
+    if not (licence or files):
+        return None
+    licence = licence or Licence("other" if texts else "unknown")
+    link = licence.link or next((name for name in texts if re.search("(?i)licen", name)), None)
+    is_limited = bool(_NON_COMMERCIAL_NAME.search(licence.name))
+    if licence.name == "other" and link in files:
+        is_limited = bool(_NON_COMMERCIAL_TITLE.search(_title(files[link])))
+    if place and link in files:
+        link = f"https://huggingface.co/{place.repository}/blob/{place.revision}/{quote(link)}"
+    return Terms(label, files, replace(licence, link=link, is_non_commercial=is_limited))
+
+
+def _in_hub_cache(path: Path) -> tuple[Path, HubPath] | None:
+    """Return the snapshot that holds a path, and where on the hub that path is."""
+    for root in (path, *path.parents):
+        cached = re.fullmatch(r"models--(.+?)--(.+)", root.parent.parent.name)
+        if cached and root.parent.name == "snapshots":
+            inside = "/".join(path.relative_to(root).parts)
+            return root, HubPath("/".join(cached.groups()), root.name, inside)
+    return None
+
+
+def _read_card(label: str, card: str, files: dict[str, Path]) -> Licence | None:
+    from huggingface_hub import metadata_load
+
+    try:
+        stated = metadata_load(files[card]) or {}
+    except Exception as error:  # YAML's errors, among others
+        log.warning(
+            "Can't read a licence from the %s of %s: %s. The export keeps that file as it is.",
+            *(card, label, first_line(error)),
+        )
+        return None
+    identifier, name, link = (_text(stated.get(f"license{k}")) for k in ("", "_name", "_link"))
+    # `license_name` is meant for `license: other`, and mustn't hide a listed licence.
+    names = dict.fromkeys(each for each in (identifier, name) if each not in ("", "other"))
+    if not link.startswith(("https://", "http://")):
+        link = beside if (beside := str(PurePosixPath(card).parent / link)) in files else ""
+    return Licence(", ".join(names) or "other", link or None) if identifier or name else None
+
+
+def _text(value: object) -> str:
+    """Return a YAML value on one line. A card may list several licences."""
+    texts = value if isinstance(value, list) else [value]
+    return ", ".join(" ".join(each.split()) for each in texts if isinstance(each, str))
+
+
+def _read_header(path: Path) -> Licence | None:
+    """Return the licence that a safetensors file states under Stability AI's ModelSpec."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            name = _text((file.metadata() or {}).get("modelspec.license"))
+    except (OSError, safetensors.SafetensorError):  # a folder, or a file of another kind
+        return None
+    return Licence(name) if name else None
+
+
+def _title(path: Path) -> str:
+    lines = path.read_bytes().decode(errors="replace").splitlines()
+    return " ".join([line for line in lines if line.strip()][:_TITLE_LINES])

@@ -1,0 +1,1 @@
+"""Packs: the part of an export that one provider needs, with a model card."""
