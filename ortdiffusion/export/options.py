@@ -144,8 +144,11 @@ class ExportOptions:
             )
         if self.activations is not None:
             self._check_activations()
-        if not self.token_scaling and self.precision != "fp16":
-            raise InputError("--no-token-scaling is a form of fp16. Add --precision fp16.")
+        if not self.token_scaling and (self.precision, self.target) != ("fp16", "portable"):
+            raise InputError(
+                "--no-token-scaling is a form of fp16 for other compilers. "
+                "Add --precision fp16 --target portable."
+            )
         if self.precision == "bf16" and self.io_dtype == "native":
             raise InputError(
                 "--io-dtype native conflicts with bf16, which numpy can't pass. Leave it out."

@@ -14,7 +14,7 @@ from ortdiffusion.export.merge.interface import (
     joint_opsets,
     joint_outputs,
 )
-from ortdiffusion.export.merge.sides import files_of, open_side
+from ortdiffusion.export.merge.sides import open_side
 from ortdiffusion.export.merge.switches import FlagSwitch, InputSwitch
 from ortdiffusion.files import check_writable
 from ortdiffusion.version import __version__
@@ -26,7 +26,7 @@ def merge(
     data_path = output.with_name(f"{output.name}.data")
     check_writable(output.parent)
     sides = [open_side("first", first), open_side("second", second)]
-    sources = {path.resolve() for side in sides for path in files_of(side)}
+    sources = {path.resolve() for side in sides for path in side.files()}
     for path in (output, data_path):
         if path.resolve() in sources or path.is_dir():
             raise InputError(f"{path} is a folder or one of the graphs' own files. Use another -o.")

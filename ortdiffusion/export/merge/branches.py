@@ -6,8 +6,9 @@ from typing import BinaryIO
 
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
+from ortdiffusion.export.graph.reader import subgraphs
 from ortdiffusion.export.graph.writer import append_tensor
-from ortdiffusion.export.merge.sides import Side, loaded, subgraphs
+from ortdiffusion.export.merge.sides import Side
 
 # Shapes and axes must be inside the graph file, where shape inference can read them.
 _LARGEST_INLINE_BYTES = 1024
@@ -53,7 +54,7 @@ def _move_out(graph: GraphProto, outer: dict[str, str], side: Side, store: Weigh
     for tensor in graph.initializer:
         if not (is_top and tensor.name in outer):
             label = f"{side.label}/{tensor.name}" + ("" if is_top else f"/{len(store.tensors)}")
-            names[tensor.name] = store.add(label, loaded(tensor, side))
+            names[tensor.name] = store.add(label, side.loaded(tensor))
     if not is_top:
         for value in graph.input:
             names[value.name] = f"{side.label}/{value.name}"
@@ -66,7 +67,7 @@ def _move_out(graph: GraphProto, outer: dict[str, str], side: Side, store: Weigh
         for attribute in node.attribute:
             if node.op_type == "Constant" and attribute.HasField("t"):
                 label = f"{side.label}.constant_{len(store.tensors)}"
-                node.input.append(store.add(label, loaded(attribute.t, side)))
+                node.input.append(store.add(label, side.loaded(attribute.t)))
         if node.op_type == "Constant" and node.input:
             node.op_type = "Identity"
             del node.attribute[:]

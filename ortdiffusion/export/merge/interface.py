@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
-from ortdiffusion.export.merge.sides import Side, conflict, loaded
+from ortdiffusion.export.merge.sides import Side, conflict
 
 
 def joint_opsets(sides: list[Side]) -> list[onnx.OperatorSetIdProto]:
@@ -76,7 +76,7 @@ def input_defaults(sides: list[Side], inputs: list[ValueInfoProto]) -> list[Tens
     for value in inputs:
         users = [side for side in sides if value.name in side.inputs]
         own = [
-            numpy_helper.to_array(loaded(tensor, side))
+            numpy_helper.to_array(side.loaded(tensor))
             for side in users
             for tensor in side.model.graph.initializer
             if tensor.name == value.name

@@ -3,7 +3,8 @@
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.merge.sides import Side, conflict, subgraphs
+from ortdiffusion.export.graph.reader import subgraphs
+from ortdiffusion.export.merge.sides import Side, conflict
 
 _FLAG = "use_first"
 _OPTIONAL_OPSET = 15
