@@ -243,7 +243,7 @@ def _files_to_download(snapshot: Snapshot, manifest: Manifest) -> list[str]:
 def _earlier_copy(folder: Path, error: DownloadError) -> Path:
     if not _is_whole(folder):
         raise error
-    log.warning("The hub can't be reached: using the copy in %s", folder)
+    log.warning("%s. Using the copy in %s", str(error).partition(". ")[0], folder)
     return folder
 
 

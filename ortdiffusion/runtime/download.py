@@ -20,7 +20,6 @@ from urllib.parse import quote
 import filelock
 
 from ortdiffusion.errors import CancelledError, DownloadError, OrtDiffusionError
-from ortdiffusion.files import writing_to
 from ortdiffusion.hub import HubPath, hub_errors
 from ortdiffusion.manifest import FileRecord
 
@@ -32,7 +31,7 @@ _LOCK_POLL_SECONDS = 0.2
 
 
 class _CallbackError(OrtDiffusionError):
-    """Carries an error of `on_download` past the handlers of the hub's and the disk's errors."""
+    """Carries an error of `on_download` past `hub_errors`, which would blame the hub."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ class Snapshot:
         An earlier copy, whose files are `earlier`, stays usable until every new file has arrived.
         """
         try:
-            with writing_to(self.folder), self._locked():
+            with hub_errors(self.place.repository), self._locked():
                 wanted = [*names, *marks]
                 arrived = self._fetch([name for name in wanted if not self._has(name)])
                 self._install(arrived, marks, obsolete={*earlier} - {*wanted})

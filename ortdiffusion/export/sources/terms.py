@@ -82,7 +82,11 @@ def read_terms(path: Path, label: str | None = None) -> Terms | None:
     if not (licence or files):
         return None
     licence = licence or Licence("other" if texts else "unknown")
-    link = licence.link or next((name for name in texts if re.search("(?i)licen", name)), None)
+    # A subfolder's licence is only that network's.
+    own = (
+        name for name in texts if PurePosixPath(inside).is_relative_to(PurePosixPath(name).parent)
+    )
+    link = licence.link or next((name for name in own if "licen" in name.lower()), None)
     is_limited = bool(_NON_COMMERCIAL_NAME.search(licence.name))
     if licence.name == "other" and link in files:
         is_limited = bool(_NON_COMMERCIAL_TITLE.search(_title(files[link])))
