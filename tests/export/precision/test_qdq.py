@@ -1,0 +1,212 @@
+"""`--precision int8 --target portable`, on two trained models and on other compilers."""
+
+import json
+import os
+import re
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, numpy_helper
+from PIL import Image
+
+from ortdiffusion import Pipeline, Request
+from ortdiffusion.errors import InputError
+from ortdiffusion.export import export_model
+from ortdiffusion.export.measure import int8_selection
+from ortdiffusion.manifest import Manifest
+from tests.support.graphs import load_graph, operators, shapes
+from tests.support.measures import psnr
+from tests.support.paths import DEMO_SOURCE, SUNSET
+
+QDQ = {"precision": "int8", "target": "portable"}
+PARTS = ("unet", "vae_decoder")
+PROMPTS = ("a dog", "a rocket on blue", "a strawberry on green", "a cat")
+REQUESTS = [
+    {"prompt": prompt, "seed": seed, "steps": 20, "guidance": 3}
+    for seed, prompt in enumerate(PROMPTS * 2)
+]
+SMALL = {"static": True, "width": 64, "height": 64}
+# Run by another environment's Python, since ONNX Runtime's wheels overwrite each other.
+DRAW = """
+import json, logging, sys
+from ortdiffusion import Pipeline, Request
+
+class Placement(logging.Handler):
+    def emit(self, record):
+        if hasattr(record, "nodes"):
+            print("providers", *record.nodes)
+
+logging.getLogger("ortdiffusion").addHandler(Placement())
+logging.getLogger("ortdiffusion").setLevel(logging.DEBUG)
+folder, options, requests = json.loads(sys.argv[1])
+pipe = Pipeline(folder, **options)
+for number, request in enumerate(requests):
+    pipe.generate(Request(**request)).save(f"{number}.png")
+"""
+
+
+def draw_on(provider, folder, requests, options=None, **variables):
+    """The pictures, and all that the process printed."""
+    variable = f"ORTDIFFUSION_{provider.upper()}_PYTHON"
+    if variable not in os.environ:
+        pytest.skip(f"{variable} names no Python that has the [{provider}] extra")
+    job = json.dumps([str(folder), {"provider": provider, "provider_options": options}, requests])
+    environment = os.environ | variables | {"ORTDIFFUSION_CACHE": "cache"}
+    command = [os.environ[variable], "-c", DRAW, job]
+    printed = subprocess.check_output(command, env=environment, text=True)
+    return [Image.open(f"{number}.png").convert("RGB") for number in range(len(requests))], printed
+
+
+def draw(folder, requests):
+    with Pipeline(folder, provider="cpu") as pipe:
+        return [pipe.generate(Request(**each)).image for each in requests]
+
+
+def quantised_layers(model):
+    """Each Conv and MatMul that has an int8 weight, with the nodes that write its two inputs."""
+    writers = {name: node for node in model.graph.node for name in node.output}
+    weights = {each.name for each in model.graph.initializer if each.data_type == TensorProto.INT8}
+    for node in model.graph.node:
+        if node.op_type in ("Conv", "MatMul"):
+            x, weight = (writers.get(name) for name in node.input[:2])
+            if weight and weight.input[0] in weights:
+                yield node, x, weight
+
+
+@pytest.fixture(scope="module", params=["demo", "second"])
+def source(request):
+    return DEMO_SOURCE if request.param == "demo" else request.getfixturevalue("second_model")
+
+
+@pytest.fixture(scope="module")
+def exact(source, exported):
+    return draw(exported(source), REQUESTS)
+
+
+@pytest.fixture(scope="module")
+def eight(exported):
+    return exported(DEMO_SOURCE, **QDQ)
+
+
+@pytest.fixture(scope="module")
+def sixteen(exported):
+    return exported(DEMO_SOURCE, **QDQ, **SMALL, activations=16)
+
+
+def test_graphs_are_standard_and_mostly_int8(source, exported):
+    folder = exported(source, **QDQ)
+    manifest = Manifest.read(folder)
+    print({part: (each.activation_bits, each.int8_share) for part, each in manifest.parts.items()})
+    for part in PARTS:
+        onnx.checker.check_model(folder / part / "model.onnx", full_check=True)
+        assert [each.domain for each in load_graph(folder, part).opset_import] == [""]
+        assert manifest.parts[part].int8_share > 0.45
+    assert {"openvino", "openvino-npu", "qnn", "tensorrt"} <= set(manifest.providers)
+
+
+@pytest.mark.parametrize("provider", ["cpu", "openvino"])
+def test_pictures_have_a_median_of_35_db(source, exported, exact, provider):
+    folder = exported(source, **QDQ)
+    images = draw(folder, REQUESTS) if provider == "cpu" else draw_on(provider, folder, REQUESTS)[0]
+    likeness = list(map(psnr, images, exact))
+    print(f"{np.median(likeness):.1f} dB, at worst {min(likeness):.1f}")
+    assert np.median(likeness) >= 35
+
+
+def test_ranges_hold_at_other_sizes_and_guidance(source, exported):
+    sizes = ((64, 64), (200, 72), (64, 256), (256, 192))
+    requests = [
+        each | {"width": width, "height": height, "guidance": guidance, "steps": 10}
+        for each, (width, height), guidance in zip(REQUESTS, sizes, (1, 12, 3, 7), strict=False)
+    ]
+    folders = exported(source, **QDQ), exported(source)
+    likeness = list(map(psnr, *(draw(folder, requests) for folder in folders)))
+    print(np.round(likeness, 1))
+    assert np.median(likeness) >= 30
+
+
+def test_8_bits_have_the_form_that_tensorrt_takes(eight):
+    for part in PARTS:
+        model = load_graph(eight, part)
+        stored = {each.name: each for each in model.graph.initializer}
+        assert model.opset_import[0].version == 20 and next(quantised_layers(model))
+        for node, x, weight in quantised_layers(model):
+            assert x.op_type == weight.op_type == "DequantizeLinear"
+            for each in (x, weight):
+                zero = numpy_helper.to_array(stored[each.input[2]])
+                assert zero.dtype == np.int8 and not zero.any()
+            axis = onnx.helper.get_node_attr_value(weight, "axis")
+            assert axis == (0 if node.op_type == "Conv" else 1)
+            assert stored[weight.input[1]].dims == [stored[weight.input[0]].dims[axis]]
+            assert not stored[x.input[1]].dims
+
+
+def test_openvino_runs_every_8_bit_layer_in_an_int8_kernel(eight):
+    request = {"prompt": "a dog", "steps": 1, "guidance": 1}
+    _, printed = draw_on("openvino", eight, [request], ONEDNN_VERBOSE="1")
+    kernels = re.findall(
+        r"exec,cpu,(?:convolution|inner_product|matmul),.*src[:_][su]8.* wei[:_]s8", printed
+    )
+    layers = [layer for part in PARTS for layer in quantised_layers(load_graph(eight, part))]
+    print(f"{len(kernels)} int8 kernels for {len(layers)} layers")
+    assert len(kernels) == len(layers) > 50
+
+
+def test_16_bits_lie_on_both_sides_of_each_layer_and_shapes_are_static(sixteen):
+    for part in PARTS:
+        onnx.checker.check_model(sixteen / part / "model.onnx", full_check=True)
+        model = load_graph(sixteen, part)
+        types = {each.name: each.data_type for each in model.graph.initializer}
+        readers = {node.input[0]: node for node in model.graph.node}
+        assert model.opset_import[0].version == 21 and next(quantised_layers(model))
+        for node, x, _ in quantised_layers(model):
+            after = readers[node.output[0]]
+            assert after.op_type == "QuantizeLinear"
+            assert types[x.input[2]] == types[after.input[2]] == TensorProto.UINT16
+        assert "Shape" not in operators(model)
+        assert all(
+            isinstance(size, int) for each in shapes(model.graph.input).values() for size in each
+        )
+
+
+def test_qnns_emulator_takes_every_16_bit_node(sixteen, demo):
+    request = {"prompt": "a dog", "seed": 1, "steps": 2, "guidance": 1, "width": 64, "height": 64}
+    (image,), printed = draw_on("qnn", sixteen, [request], {"soc_model": 60, "htp_arch": 73})
+    assert re.findall("providers (.*)", printed)[1:] == ["QNNExecutionProvider"] * 2
+    assert psnr(image, demo.generate(Request(**request)).image) >= 35
+
+
+def test_a_lora_applies_at_run_time(eight, demo):
+    plain, expected = (demo.generate("a dog", seed=1, lora=lora).image for lora in ((), SUNSET))
+    image = Pipeline(eight, provider="cpu").generate("a dog", seed=1, lora=SUNSET).image
+    assert psnr(image, expected) >= 35 > psnr(image, plain)
+
+
+@pytest.mark.parametrize(
+    ("options", "bits"), [({}, 16), ({"activations": 8}, 8), ({"opset": 17}, 8)]
+)
+def test_16_bits_are_the_default_where_8_are_too_few(monkeypatch, caplog, options, bits):
+    monkeypatch.setattr(int8_selection, "ERROR_BUDGET", 0.005)  # the demo's 8 bits are off by 1%
+    quick = {"only": "vae_decoder", "validate": "none", "slim": False}
+    folder = export_model(DEMO_SOURCE, "out", **QDQ, **SMALL, **quick, **options)
+    part = Manifest.read(folder).parts["vae_decoder"]
+    assert part.activation_bits == bits and (part.int8_share > 0.5) == (bits == 16)
+    assert part.opset == load_graph(folder, "vae_decoder").opset_import[0].version
+    assert ("use --activations 16" in caplog.text) == (bits == 8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({**QDQ, "activations": 12}, "must be 8 or 16"),
+        ({"precision": "int8", "activations": 8}, "Add --precision int8 --target portable"),
+        ({**QDQ, "activations": 16, "opset": 17}, "need opset 21"),
+        ({"precision": "fp16", "token_scaling": False}, "Add --precision fp16 --target portable"),
+        ({"precision": "fp16", "target": "portable", "token_scaling": False}, "has no effect"),
+    ],
+)
+def test_conflicts_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        export_model(DEMO_SOURCE, "out", **options)
