@@ -59,7 +59,13 @@ def run_batch(
     if path.resolve() == (folder.path / RESULTS_FILE).resolve():
         raise InputError(f"The results would overwrite {path}. Use another -o.")
     named = {"model": model, "refiner": opening.get("refiner")}
-    models = {role: model_info(name) for role, name in named.items() if name is not None}
+    download = {key: opening.pop(key, None) for key in ("on_download", "cancel")}
+    revisions = {"model": opening.pop("revision", None)}
+    models = {
+        role: model_info(name, revision=revisions.get(role), **download)
+        for role, name in named.items()
+        if name is not None
+    }
     opening |= {role: info.folder for role, info in models.items()}
     if loras := opening.get("lora_folder"):
         opening["lora_folder"] = Path(loras).absolute()

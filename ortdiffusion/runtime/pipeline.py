@@ -80,6 +80,8 @@ class Pipeline:
         find = partial(locate, on_download=on_download, cancel=cancel)
         folders = [find(model, revision=revision), *([] if refiner is None else [find(refiner)])]
         manifests = list(map(read_manifest, folders))
+        if provider == "auto":  # even one that isn't tried otherwise
+            provider = next(filter(None, (each.packed_for for each in manifests)), provider)
         chosen = choose_provider(provider, _able_providers(manifests), overrides.provider_settings)
         chosen = _for_prompt_lengths(chosen, manifests[0])
         self._pool = SessionPool(chosen, threads, bool(low_memory), overrides=overrides)
@@ -262,6 +264,11 @@ def _check_can_draw(model: Model) -> None:
         raise ModelError(
             f"{model.folder} is of the unknown family {model.manifest.family!r}. "
             "Upgrade ortdiffusion."
+        )
+    if (packed_for := model.manifest.packed_for) not in (None, model.pool.provider.name):
+        raise SetupError(
+            f"{model.folder.name} is packed for the {packed_for} provider. Use that, or pack the "
+            f"whole export with --provider {model.pool.provider.name}."
         )
     if not (able := _able_providers([model.manifest])):
         raise ModelError(f"No provider runs {model.folder}. Upgrade ortdiffusion, or export again.")

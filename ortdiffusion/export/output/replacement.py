@@ -7,7 +7,7 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.output.parts import folders_of
 from ortdiffusion.export.output.staging import link_files
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.manifest import MANIFEST_FILE, VALIDATION_IMAGE, Manifest
+from ortdiffusion.manifest import LICENCES_FOLDER, MANIFEST_FILE, VALIDATION_IMAGE, Manifest
 from ortdiffusion.runtime.catalog import is_export
 from ortdiffusion.runtime.providers.table import providers_for
 
@@ -53,11 +53,17 @@ def keep_others(plan: Plan, existing: Manifest, old: Path, new: Path) -> Manifes
     if not others:
         return fresh
     kept = tuple(f"{top}/" for name, part in others.items() for top in folders_of(name, part))
+    kept += (f"{LICENCES_FOLDER}/",)  # `licences.keep` drops those that no longer apply
     files = {name: record for name, record in existing.files.items() if name.startswith(kept)}
     link_files(old, new, skip={*existing.files.keys() - files, MANIFEST_FILE, VALIDATION_IMAGE})
     # The schedule, scale and defaults belong with the denoiser.
     is_denoiser = any(plan.contents.networks[part].role == "step" for part in plan.parts)
     has_new_recipe = fresh.recipe and (is_denoiser or existing.recipe is None)
     return dataclasses.replace(
-        fresh if has_new_recipe else existing, parts=others, files=files, validation=None
+        fresh if has_new_recipe else existing,
+        parts=others,
+        files=files,
+        validation=None,
+        licences=existing.licences,
+        packed_for=existing.packed_for,
     )

@@ -74,6 +74,11 @@ def _own_export(model: PathLike) -> Path:
         raise InputError(f"The demo is part of the package. Copy {folder}, and give the copy.")
     if not is_export(folder):
         raise InputError(f"{folder} has no manifest. Export the model with ortdiffusion.")
+    if Manifest.read(folder).packed_for:
+        raise InputError(
+            f"{folder} is a pack, which lacks the graphs to compare with. Replace the part in the "
+            "whole export, and pack that again."
+        )
     return folder
 
 

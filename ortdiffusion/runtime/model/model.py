@@ -11,17 +11,16 @@ from ortdiffusion.manifest import (
     DATA_FILE,
     GRAPH_FILE,
     LAYERS_FILE,
-    LORA_VARIANT,
     Manifest,
     Recipe,
     Role,
-    variant_of,
 )
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.arrays import Array, Size, Tensors, Values
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_pool import SessionPool
+from ortdiffusion.runtime.model.graph_choice import file_to_open
 from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
 
 _CACHED_PROMPTS = 16  # Z-Image's longest takes 5 MB
@@ -110,9 +109,7 @@ class Model:
         files, described = self.manifest.files, self.manifest.parts[part]
         provider, padded = self.pool.provider, self.manifest.has_padded_prompts
         ranks = self.adapters.ranks(part, fixed=provider.compiles)
-        variants = filter(None, (provider.variant_for(described), LORA_VARIANT if ranks else None))
-        names = (variant_of(file, variant) for variant in variants)
-        file = next((name for name in names if f"{part}/{name}" in files), file)
+        file = file_to_open(self.manifest, part, file, provider, bool(ranks))
         records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))
         content = [record.sha256 for record in records if record] + [repr(ranks)] * bool(ranks)
         digest = hashlib.sha256(" ".join(content).encode()).hexdigest()

@@ -11,6 +11,7 @@ from typing import Any
 
 from ortdiffusion.manifest import STAGE_FILE
 from ortdiffusion.runtime.arrays import Tensors, Values
+from ortdiffusion.runtime.model.graph_choice import always_runs_in_stages
 from ortdiffusion.runtime.model.model import Model
 
 log = logging.getLogger(__name__)
@@ -42,9 +43,7 @@ def runs_in_stages(model: Model, fast: bool) -> bool:
                 else "Export without --target portable, --scalar-timestep and --no-external-data.",
             )
         return False
-    # Without device buffers, features would cross to the host and back between stages.
-    stays_on_device = provider.device is not None or not provider.is_gpu
-    return fast or (part.cfg == "host" and stays_on_device)
+    return fast or always_runs_in_stages(part, provider)
 
 
 class Stages:

@@ -38,7 +38,10 @@ class Encoded:
 
 def encode(model: Model, pixels: Array) -> Encoded:
     if not (model.folder / VAE_ENCODER).is_dir():
-        raise ModelError(f"{model.folder} has no {VAE_ENCODER}. Export the model again.")
+        raise ModelError(
+            f"{model.folder} has no {VAE_ENCODER}, so it can't start from an image. "
+            "Export the model again, or pack it without --text-only."
+        )
     scale, shift = _scale_and_shift(model, VAE_ENCODER)
     parameters = _run(model, VAE_ENCODER, "sample", pixels, model.recipe.latents.downscale, 1)
     if parameters.shape[1] == model.recipe.latents.channels:  # older optimum samples by itself
