@@ -22,7 +22,7 @@ def implied_fields(name: str, target: object) -> dict[str, Any]:
     has_cpu_int8 = name in ("unet", "vae_decoder") or (is_z_image and target != "cuda")
     return {
         "role": _ROLES[name],
-        "providers": {"int8": ["cpu"]} if has_cpu_int8 else {},
+        "providers": {"int8": ["cpu"]} if has_cpu_int8 and target != "portable" else {},
         "is_convolutional": name == "unet" or _ROLES[name] == "vae",
         "has_attention_bias": is_z_image,
     }

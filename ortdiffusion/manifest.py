@@ -107,7 +107,6 @@ class Part:
     int8_share: float | None = None  # of a calibrated graph's multiplications
     int8_error: float | None = None  # of its usual call, from runs that calibration didn't see
     activation_bits: int | None = None  # of a QDQ graph
-    has_hidden_states: bool = True  # False for a CLIP that has only the outputs of its defaults
     replaced_by: str | None = None  # the name of the file that `ortdiffusion replace` took
 
     @property

@@ -14,7 +14,7 @@ from tests.support.paths import FIXTURES, read_json
 
 # Added since format 1, whose readers draw the same pictures without them.
 HARMLESS = {"written_for_cuda", "int8_error", "alterations", "largest_errors"}
-HARMLESS |= {"activation_bits", "has_hidden_states", "replaced_by"}
+HARMLESS |= {"activation_bits", "replaced_by"}
 HARMLESS |= {"licences", "name", "link", "is_non_commercial"}
 # Format 1 implies these by a part's name.
 IMPLIED = {"role", "providers", "is_convolutional", "has_attention_bias"}

@@ -73,6 +73,7 @@ def test_a_decoder_from_quantize_static(demo_copy, demo, cli):
     manifest.check_files(demo_copy, hashes=True)
     part, validation = manifest.parts["vae_decoder"], manifest.validation
     assert (part.precision, part.target, part.replaced_by) == ("int8", "portable", "int8.onnx")
+    assert part.activation_bits == 8
     assert 1e-3 < validation.graph_errors["vae_decoder"] < 0.1
     assert validation.largest_errors["vae_decoder"] > 1e-3 > validation.graph_errors["unet"]
     files = sorted(path.name for path in (demo_copy / "vae_decoder").iterdir())

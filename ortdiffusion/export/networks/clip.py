@@ -22,7 +22,6 @@ class ClipText(TextEncoder):
     class_names = ("CLIPModel", "CLIPTextModel", "CLIPTextModelWithProjection")
     tokenizer_class = "CLIPTokenizer"
     own_options: ClassVar[tuple[str, ...]] = (*TextEncoder.own_options, "hidden_states")
-    has_hidden_states: bool = True  # False leaves out the two stacks that clip skip reads
 
     def __init__(self, component: Component, projected: bool) -> None:
         self.projected = projected

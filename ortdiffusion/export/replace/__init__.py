@@ -135,7 +135,7 @@ def _describe(old: Part, file: OnnxFile, provider: str) -> Part:
         written_for_cuda=False,
         int8_share=None,
         int8_error=None,
-        activation_bits=None,
+        activation_bits=foreign.activation_bits(file),
         replaced_by=file.path.name,
     )
 

@@ -84,6 +84,14 @@ def precision_of(file: OnnxFile) -> str:
     return next((name for name, types in _WEIGHT_TYPES.items() if kinds & types), "fp32")
 
 
+def activation_bits(file: OnnxFile) -> int | None:
+    """Return the most bits that its QuantizeLinear nodes have, if it has any."""
+    nodes = [node for graph in file.graphs() for node in graph.node]
+    zeros = {name for node in nodes if node.op_type == "QuantizeLinear" for name in node.input[2:]}
+    kinds = {tensor.data_type for tensor in file.tensors() if tensor.name in zeros}
+    return 16 if kinds & {TensorProto.INT16, TensorProto.UINT16} else 8 if kinds else None
+
+
 def opset_of(file: OnnxFile) -> int:
     imports = file.model.opset_import
     return max((each.version for each in imports if each.domain in STANDARD_DOMAINS), default=0)

@@ -138,7 +138,7 @@ class SessionPool:
         self._cancellation.check()
         self.unload(is_in_the_way)
         try:
-            kind = StaticSessions if self.provider.static_shapes else Session
+            kind = StaticSessions if self.provider.fixes_shapes(graph.part) else Session
             self._sessions[graph.path] = kind(graph, self._factory)
         except Exception as error:
             remedy = "Check it with `ortdiffusion info --verify`."

@@ -37,6 +37,7 @@ class Provider:
     takes_shared_bias: bool = True  # in fused attention: one bias for all heads
     contrib_operators: tuple[str, ...] = ()  # it knows these only in ONNX Runtime's domain
     static_shapes: bool = False  # a graph is loaded for the shapes of its inputs
+    static_16_bit_qdq: bool = False  # such a graph is, even if others aren't
     fallback: str | None = None  # the provider that takes the nodes which it can't
     fallback_precisions: tuple[str, ...] = ()  # in these, the fallback gets nearly all the work
 
@@ -53,6 +54,9 @@ class Provider:
     @property
     def compiles(self) -> bool:
         return self.variant == "unfused" or self.static_shapes
+
+    def fixes_shapes(self, part: Part) -> bool:
+        return self.static_shapes or (self.static_16_bit_qdq and part.activation_bits == 16)
 
     def variant_for(self, part: Part) -> str | None:
         return "unfused" if part.has_attention_bias and not self.takes_shared_bias else self.variant
@@ -82,6 +86,7 @@ def _openvino(name: str, hardware: str, options: dict[str, str], **more: Any) ->
         variant="unfused",
         built_in_options={"device_type": hardware, **options},
         optimises=True,
+        static_16_bit_qdq=True,  # with open shapes, OpenVINO 2025.4 is off by tens of percent
         **more,
     )
 

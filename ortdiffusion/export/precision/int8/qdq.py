@@ -1,7 +1,7 @@
 """int8 in standard QuantizeLinear and DequantizeLinear (QDQ) nodes, with fixed ranges.
 
-Compilers take one scale for a whole activation. So each channel is first divided by its own range,
-and the weights take that back (Xiao et al. 2023).
+Compilers take one step size for a whole activation. So each channel is first divided by its own
+range, and the weights take that back (Xiao et al. 2023).
 """
 
 import functools
@@ -16,7 +16,6 @@ from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters
 from ortdiffusion.export.precision.int8 import rounding
 from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.int8.statistics import Ranges
-from ortdiffusion.runtime.arrays import Array
 
 # By the activations' bits.
 _LEVELS = {8: 127, 16: 32767}
@@ -30,15 +29,15 @@ _TINY = 1e-20
 
 @dataclass(frozen=True)
 class QdqLayer:
-    """A layer whose input, divided by `input_ranges`, is quantised from -1 to 1.
+    """A layer in int8. Its activations are quantised from minus to plus their ranges.
 
-    With 16 bits its output is too, and is then multiplied by `output_ranges`.
+    A range is one number, or one for each channel. The output is quantised only with 16 bits.
     """
 
     bits: int
     input_ranges: torch.Tensor
     weight: torch.Tensor  # int8, in torch's layout
-    weight_steps: torch.Tensor
+    weight_steps: torch.Tensor  # for an input that is divided by its ranges
     output_ranges: torch.Tensor
     bias: torch.Tensor
 
@@ -51,48 +50,54 @@ class QdqLayer:
             convolve = torch.nn.functional.conv2d
             y = convolve(x.movedim(-1, 1), weight, None, module.stride, module.padding)
             y = y.movedim(1, -1)
-        y = y * self.weight_steps
-        return (self._quantised(y) if self.bits == 16 else y) * self.output_ranges + self.bias
+        y *= self.weight_steps
+        if self.bits == 16:
+            y = self._quantised(y / self.output_ranges) * self.output_ranges
+        return y + self.bias
 
     def _quantised(self, values: torch.Tensor) -> torch.Tensor:
         levels = _LEVELS[self.bits]
-        return (values * levels).round_().clamp_(-levels - 1, levels).div_(levels)
+        return values.mul_(levels).round_().clamp_(-levels - 1, levels).div_(levels)
 
 
 _Pick = Callable[[QdqLayer], torch.Tensor]
 
 
+def _scales_channels(bits: int, weight: torch.Tensor) -> bool:
+    """Tell whether each channel gets its own range. 16 bits are enough for a whole map."""
+    return bool(bits == 8 or weight.ndim == 2)
+
+
 def round_layer(
     bits: int, weight: torch.Tensor, bias: torch.Tensor | None, ranges: Ranges
 ) -> QdqLayer:
-    shape, weight = weight.shape, weight.reshape(*weight.shape[:2], -1)  # [out, in, taps]
     offsets = torch.zeros(len(weight)) if bias is None else bias
-    peaks = _peaks(ranges.input_low, ranges.input_high)
-    columns = rounding.largest(weight, (0, 2))
-    columns = columns.clamp(min=max(float(columns.max()) * 1e-6, _TINY))
-    balance = peaks ** _WEIGHTS_SHARE[bits] / columns ** (1 - _WEIGHTS_SHARE[bits])
-    input_ranges = balance * (peaks / balance).max() * _HEADROOM[bits]
-    weight = weight * input_ranges[:, None]
-
-    output_ranges = torch.ones(len(weight))
-    if bits == 16:
-        output_ranges = _peaks(ranges.output_low - offsets, ranges.output_high - offsets)
-        output_ranges *= _HEADROOM[bits]
-        steps = rounding.largest(weight, (1, 2)) / rounding.LEVELS
+    inputs = _ranges(bits, ranges.input_low, ranges.input_high)
+    outputs = _ranges(bits, ranges.output_low - offsets, ranges.output_high - offsets)
+    taps = weight.reshape(*weight.shape[:2], -1)  # [out, in, taps]
+    if _scales_channels(bits, weight):
+        columns, share = rounding.largest(taps, (0, 2)), _WEIGHTS_SHARE[bits]
+        columns = columns.clamp(min=max(float(columns.max()) * 1e-6, _TINY))
+        balance = inputs**share / columns ** (1 - share)
+        inputs = balance * (inputs / balance).max()
     else:
-        steps = rounding.unsaturated_steps(weight)
-    steps = steps.clamp(min=_TINY)
-    levels = (weight / steps[:, None, None]).round_()
+        inputs, outputs = inputs.max(), outputs.max()
+    taps = taps * inputs[..., None]
+
+    steps = rounding.largest(taps, (1, 2)) / rounding.LEVELS
+    steps = (rounding.unsaturated_steps(taps) if bits == 8 else steps).clamp(min=_TINY)
+    sums = taps.sum(2)
+    levels = taps.div_(steps[:, None, None]).round_()
     if bias is not None:  # which takes back the mean of what rounding the weights does
-        lost = weight.sum(2) - levels.sum(2) * steps[:, None]
-        offsets = bias + lost @ (ranges.input_mean.mean(0) / input_ranges)
-    stored, steps = levels.to(torch.int8).reshape(shape), (steps / output_ranges).clamp(min=_TINY)
-    return QdqLayer(bits, input_ranges, stored, steps, output_ranges, offsets)
+        lost = sums - levels.sum(2) * steps[:, None]
+        offsets = bias + lost @ (ranges.input_mean.mean(0) / inputs)
+    return QdqLayer(bits, inputs, levels.to(torch.int8).view(weight.shape), steps, outputs, offsets)
 
 
-def _peaks(lows: torch.Tensor, highs: torch.Tensor) -> torch.Tensor:
+def _ranges(bits: int, lows: torch.Tensor, highs: torch.Tensor) -> torch.Tensor:
     peaks = torch.maximum(-lows, highs).amax(0)
-    return peaks.maximum(peaks.median() / 2).clamp(min=_TINY)  # a quiet channel may wake up
+    peaks = peaks.maximum(peaks.median() / 2)  # a quiet channel may wake up
+    return peaks.clamp(min=_TINY) * _HEADROOM[bits]
 
 
 def dequantised(graph: Graph, levels: str, steps: str, axis: int) -> str:
@@ -114,7 +119,8 @@ class QdqMatmul(Matmul):
     def conv(self, module: Module, x: str, pads: list[int]) -> str | None:
         if not self._is_chosen(module):
             return None
-        weight = self._piece(module, tuple(module.weight.shape), lambda each: each.weight, INT8)
+        shape = tuple(module.weight.shape)
+        weight = self._piece(module, "weight", shape, lambda each: each.weight, INT8)
         attributes = {"kernel_shape": module.kernel_size, "strides": module.stride, "pads": pads}
         return self._layer(module, x, weight, functools.partial(self.op, "Conv", **attributes))
 
@@ -122,37 +128,39 @@ class QdqMatmul(Matmul):
         if not self._is_chosen(module):
             return super().linear(module, x, suffixes)
         shape = tuple(module.weight.shape[1::-1])
-        weight = self._piece(module, shape, lambda each: each.weight.flatten(1).T, INT8)
+        weight = self._piece(module, "weight", shape, lambda each: each.weight.flatten(1).T, INT8)
         return [self._layer(module, x, weight, functools.partial(self.op, "MatMul"))]
 
     def _layer(
-        self, module: Module, x: str, weight: Weight, multiply: Callable[[str, str], str]
+        self, module: Module, x: str, weight: str, multiply: Callable[[str, str], str]
     ) -> str:
-        name, (outputs, inputs) = self.parameters.name_of(module), module.weight.shape[:2]
-        self.parameters.used |= {f"{name}.weight", f"{name}.bias"}
-        axis, trailing = (0, (1, 1)) if len(weight.shape) == 4 else (1, ())
+        piece, (outputs, inputs) = functools.partial(self._piece, module), module.weight.shape[:2]
+        axis, trailing = (0, (1, 1)) if len(self.graph.weights[weight].shape) == 4 else (1, ())
+        levels, is_wide = _LEVELS[self._bits], self._bits == 16
 
-        def stored(label: str, shape: tuple[int, ...], pick: _Pick) -> str:
-            return self.graph.weight(f"{name}.{label}", self._piece(module, shape, pick))
+        def product(x: str, pick_steps: _Pick) -> str:
+            steps = piece("weight_steps", (outputs,), lambda e: pick_steps(e).clamp(min=_TINY))
+            return multiply(x, dequantised(self.graph, weight, steps, axis))
 
+        # An NPU computes in integers only between a DQ and a Q, so 16 bits have both.
         with self.parameters.inside(module):
-            balance = stored("balance", (inputs, *trailing), lambda each: 1 / each.input_ranges)
-            x = self._quantised(self.op("Mul", x, balance))
-            levels = self.graph.weight(f"{name}.weight", weight)
-            steps = stored("weight_steps", (outputs,), lambda each: each.weight_steps)
-            y = multiply(x, dequantised(self.graph, levels, steps, axis))
-            if self._bits == 16:  # an NPU computes in integers only between a DQ and a Q
-                ranges = stored(
-                    "output_ranges", (outputs, *trailing), lambda each: each.output_ranges
-                )
-                y = self.op("Mul", self._quantised(y), ranges)
+            if _scales_channels(self._bits, module.weight):
+                balance = piece("balance", (inputs, *trailing), lambda e: 1 / e.input_ranges)
+                x = self._quantised(self.op("Mul", x, balance), 1 / levels)
+                y = product(x, lambda e: e.weight_steps / (e.output_ranges if is_wide else 1))
+                if is_wide:
+                    ranges = piece("output_ranges", (outputs,), lambda e: e.output_ranges)
+                    y = self.op("Mul", self._quantised(y, 1 / levels), ranges)
+            else:
+                x = self._quantised(x, piece("input_step", (), lambda e: e.input_ranges / levels))
+                y = product(x, lambda e: e.weight_steps / e.input_ranges)
+                y = self._quantised(y, piece("output_step", (), lambda e: e.output_ranges / levels))
             if module.bias is None:
                 return y
-            return self.op("Add", y, stored("bias", (outputs, *trailing), lambda each: each.bias))
+            return self.op("Add", y, piece("bias", (outputs, *trailing), lambda e: e.bias))
 
-    def _quantised(self, x: str) -> str:
+    def _quantised(self, x: str, step: float | str) -> str:
         zero, dtype = (np.int8(0), INT8) if self._bits == 8 else (np.uint16(32768), UINT16)
-        step = 1 / _LEVELS[self._bits]
         levels = self.op("QuantizeLinear", x, step, zero, dtype=dtype)
         return self.op("DequantizeLinear", levels, step, zero, dtype=FLOAT)
 
@@ -164,13 +172,12 @@ class QdqMatmul(Matmul):
         return is_wide and inputs % 2 == 0 and not self.graph.in_precise_scope
 
     def _piece(
-        self, module: Module, shape: tuple[int, ...], pick: _Pick, dtype: int = FLOAT
-    ) -> Weight:
-        def load() -> Array:
-            values: Array = pick(self._rounded(module)).reshape(shape).numpy()
-            return values
-
-        return Weight(shape, dtype, load)
+        self, module: Module, label: str, shape: tuple[int, ...], pick: _Pick, dtype: int = FLOAT
+    ) -> str:
+        name = self.parameters.name_of(module)
+        self.parameters.used |= {f"{name}.weight", f"{name}.bias"}
+        weight = Weight(shape, dtype, lambda: pick(self._rounded(module)).reshape(shape).numpy())
+        return self.graph.weight(f"{name}.{label}", weight)
 
     def _round(self, module: Module) -> QdqLayer:
         assert self._scheme is not None
