@@ -89,14 +89,15 @@ class Snapshot:
 
         progress.check()
         with hub_errors(place.repository):
-            info = hub.model_info(place.repository, revision=place.revision, files_metadata=True)
+            commit = str(hub.model_info(place.repository, revision=place.revision).sha)
+            # Some mirrors state files' sizes only here.
+            tree = list(hub.list_repo_tree(place.repository, recursive=True, revision=commit))
         prefix, files = place.path and f"{place.path}/", {}
-        for each in info.siblings or ():
-            if each.rfilename.startswith(prefix):
-                sha256 = each.lfs.sha256 if each.lfs else None
-                file = HubFile(each.size or 0, str(each.blob_id), sha256)
-                files[each.rfilename.removeprefix(prefix)] = file
-        return cls(place, str(info.sha), files, progress)
+        for each in tree:
+            if isinstance(each, hub.hf_api.RepoFile) and each.path.startswith(prefix):
+                file = HubFile(each.size, each.blob_id, each.lfs.sha256 if each.lfs else None)
+                files[each.path.removeprefix(prefix)] = file
+        return cls(place, commit, files, progress)
 
     @property
     def folder(self) -> Path:

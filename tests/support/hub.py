@@ -60,12 +60,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send_file(match[1], commit, name, folder / name)
         files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
         if match[2] == "tree":
-            body = [
-                {"type": "file", "path": name, "size": file.stat().st_size, "oid": COMMIT}
-                for name, file in files.items()
-            ]
-        else:
-            siblings = [_sibling(name, file.read_bytes()) for name, file in files.items()]
+            body = [_tree_entry(name, file.read_bytes()) for name, file in files.items()]
+        else:  # with no sizes even if they are asked for, as on some mirrors
+            siblings = [{"rfilename": name} for name in files]
             body = {"id": match[1], "sha": commit, "siblings": siblings}
         return self._send(200, {}, json.dumps(body).encode())
 
@@ -124,8 +121,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(body[:stop])
 
 
-def _sibling(name, data):
+def _tree_entry(name, data):
     digest = hashlib.sha256(data).hexdigest()
-    entry = {"rfilename": name, "size": len(data), "blobId": digest[:40]}
-    lfs = {"sha256": digest, "size": len(data), "pointerSize": 134}
+    entry = {"type": "file", "path": name, "size": len(data), "oid": digest[:40]}
+    lfs = {"oid": digest, "size": len(data), "pointerSize": 134}
     return entry | {"lfs": lfs} if name.endswith(_IN_LFS) else entry
