@@ -62,6 +62,19 @@ def test_in_int8_on_the_cpu(sources, kind):
     assert manifest.validation.image.psnr >= 30 and pixels.std() > 5
 
 
+def test_qdq_exports_in_the_memory_that_int8_takes(sources):
+    peaks = {}
+    for target in ("ort", "portable"):
+        options = ("-o", target, "--precision", "int8", "--target", target)
+        command = [sys.executable, "-m", "ortdiffusion", "export", *sources["folder"], *options]
+        report(stages := measure(list(map(str, command))))
+        peaks[target] = max(usage.private_gb for usage in stages.values())
+        manifest = Manifest.read(Path(target))
+        shutil.rmtree(target)
+    assert manifest.parts["unet"].int8_share > 0.5 and manifest.validation.image.psnr >= 30
+    assert peaks["portable"] <= 1.05 * peaks["ort"]  # peaks are sampled, and vary by that much
+
+
 @pytest.mark.parametrize(("kind", "target"), [("folder", "ort"), ("file", "cuda")])
 def test_in_fp16_in_the_cuda_dry_run(sources, kind, target):
     """It computes nothing, so the export can't be validated there, and the picture is blank."""

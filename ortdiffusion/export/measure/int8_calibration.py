@@ -1,6 +1,8 @@
 """Real steps on the user's weights: some to find the layers' ranges, and others to judge them."""
 
 import logging
+from dataclasses import replace
+from itertools import starmap
 from typing import Any, TypeAlias
 
 import diffusers
@@ -56,6 +58,7 @@ def calibrate(plan: Plan) -> dict[str, Selection]:
         selections = {part: Selection(plan, part) for part in {denoiser, *parts}}
         watched, held_out = _calibrate_denoiser(plan, selections[denoiser])
         if VAE_DECODER in parts:
+            release_memory()
             _calibrate_decoder(plan, selections[VAE_DECODER], watched, held_out)
     release_memory()
     return {part: selections[part] for part in parts}
@@ -99,7 +102,18 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> tuple[_Latents, _Lat
         denoiser.choose({name: _stack([call[name][-1] for call in picked]) for name in calls[0]})
     runs = [draw(number, "linspace", None) for number in range(len(watched), len(requests))]
     denoiser.held_out = [cases for _, cases in runs]
+    if plan.is_portable:  # its attention holds every score, which is a gigabyte for two rows
+        denoiser.held_out = [list(starmap(_one_row, enumerate(run))) for run in denoiser.held_out]
     return watched, [latents for latents, _ in runs]
+
+
+def _one_row(step: int, call: Case) -> Case:
+    """Return a row of a call: the prompt's and the negative prompt's in turn."""
+    inputs, expected = (
+        {name: values[[step % len(values)]] for name, values in tensors.items()}
+        for tensors in (call.inputs, call.expected)
+    )
+    return replace(call, inputs=inputs, expected=expected)
 
 
 def _stack(rows: list[Array]) -> Array:
@@ -153,6 +167,7 @@ def _calibrate_decoder(
     def case(latents: torch.Tensor) -> Case:
         inputs = {"latent_sample": latents.numpy()}
         outputs = reference_outputs(decoder.network, decoder.module, inputs)
+        release_memory()  # decoding is the peak of an export's memory
         return Case(VAE_DECODER, GRAPH_FILE, inputs, outputs)
 
     with decoder.watch.running():

@@ -17,6 +17,7 @@ from ortdiffusion.export.precision.int8.rounding import Kind, candidates, round_
 from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
 from ortdiffusion.export.reference.cases import Case
 from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.runtime.providers.resources import release_memory
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +114,7 @@ class Selection:
             return output
 
         errors = _estimate_errors(self.module, run, self._kinds, self._simulate)
+        release_memory()
         if not all(each.isfinite().all() for each in errors.values()):
             raise ExportError(
                 f"The {self.part} gives NaN or infinite values in torch, so the checkpoint itself "
