@@ -59,9 +59,9 @@ demo-export: .venv/installed
 	$(DEMO)/pip install -q -c constraints.txt -e ".[cpu]"
 	touch $@
 
-.venv-openvino/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv-openvino
-	.venv-openvino/bin/pip install -q --no-compile -c constraints.txt -e ".[openvino]" psutil
+.venv-openvino/installed .venv-qnn/installed: .venv-%/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q --no-compile -c constraints.txt -e ".[$*]"
 	touch $@
 
 # OpenVINO comes without its dependencies, since one of them sends usage reports.

@@ -70,6 +70,8 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     yield "Source", manifest.source + (f" at {manifest.revision}" if manifest.revision else "")
     yield from (("Licence", text) for text in _licences(manifest))
     yield "Kind", ", ".join(filter(None, (manifest.family, manifest.kind)))
+    if manifest.packed_for:
+        yield "Packed for", manifest.packed_for
     if manifest.description:
         yield "About", manifest.description
     if manifest.subjects:

@@ -251,7 +251,8 @@ def _for_prompt_lengths(provider: Provider, manifest: Manifest) -> Provider:
 
 def _warn_of_fallback(provider: Provider, manifest: Manifest) -> None:
     for name, part in manifest.parts.items():
-        if part.precision in provider.fallback_precisions:
+        is_8_bit_qdq = part.target == "portable" and part.activation_bits != 16
+        if part.precision in provider.fallback_precisions and not is_8_bit_qdq:
             log.warning(
                 "The %s provider leaves the %s's %s matmuls to %s. That alone is likely faster.",
                 *(provider.name, name, part.precision, provider.fallback),

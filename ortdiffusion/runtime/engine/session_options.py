@@ -104,7 +104,9 @@ class SessionFactory:
 def _tune_for_cpu(graph: GraphFile, options: Any, entries: dict[str, str]) -> list[str]:
     """Set the options and entries, and return the optimisers to leave out."""
     # As written, nodes hold the fewest large values at once. In int8 many are added while loading.
-    if graph.part.int8_share is None and graph.part.replaced_by is None:
+    # In QDQ, all weights would be dequantised first.
+    is_qdq = (graph.part.precision, graph.part.target) == ("int8", "portable")
+    if graph.part.int8_share is None and graph.part.replaced_by is None and not is_qdq:
         options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     if graph.is_mapped:
         entries["session.disable_prepacking"] = "1"

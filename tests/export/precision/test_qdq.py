@@ -16,8 +16,9 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.measure import int8_selection
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.inspector import Inspector
 from tests.support.graphs import load_graph, operators, shapes
-from tests.support.measures import psnr
+from tests.support.measures import psnr, relative_error
 from tests.support.paths import DEMO_SOURCE, SUNSET
 
 QDQ = {"precision": "int8", "target": "portable"}
@@ -103,6 +104,7 @@ def test_graphs_are_standard_and_mostly_int8(source, exported):
         onnx.checker.check_model(folder / part / "model.onnx", full_check=True)
         assert [each.domain for each in load_graph(folder, part).opset_import] == [""]
         assert manifest.parts[part].int8_share > 0.45
+    assert manifest.format_version == 1, "the first release draws the same from it"
     assert {"openvino", "openvino-npu", "qnn", "tensorrt"} <= set(manifest.providers)
 
 
@@ -115,16 +117,27 @@ def test_pictures_have_a_median_of_35_db(source, exported, exact, provider):
     assert np.median(likeness) >= 35
 
 
-def test_ranges_hold_at_other_sizes_and_guidance(source, exported):
-    sizes = ((64, 64), (200, 72), (64, 256), (256, 192))
-    requests = [
-        each | {"width": width, "height": height, "guidance": guidance, "steps": 10}
-        for each, (width, height), guidance in zip(REQUESTS, sizes, (1, 12, 3, 7), strict=False)
-    ]
-    folders = exported(source, **QDQ), exported(source)
-    likeness = list(map(psnr, *(draw(folder, requests) for folder in folders)))
-    print(np.round(likeness, 1))
-    assert np.median(likeness) >= 30
+def test_the_median_call_is_within_4_percent_at_other_sizes_and_guidance(source, exported):
+    calls, medians = [], []
+    rounded, exact = (Inspector(exported(source, **each), "cpu") for each in (QDQ, {}))
+    watched = Inspector(exported(source, **QDQ), "cpu", lambda *call: calls.append(call))
+
+    def error(part, inputs):
+        (actual,), (expected,) = (
+            m.run(part, inputs, "model.onnx").values() for m in (rounded, exact)
+        )
+        return relative_error(actual, expected)
+
+    sizes = ((64, 64), (200, 72), (64, 256), (256, 192), (88, 136), (256, 256))
+    for each, (width, height), guidance in zip(REQUESTS, sizes, (1, 12, 3) * 2, strict=False):
+        calls.clear()
+        changes = {"width": width, "height": height, "guidance": guidance, "steps": 7}
+        watched.generate(Request(**each | changes))
+        for part in PARTS:
+            own = [inputs for path, inputs in calls if path.parent.name == part]
+            medians.append(np.median([error(part, inputs) for inputs in own]))
+    print(np.round(np.reshape(medians, (-1, 2)).T * 100, 1))
+    assert max(medians) <= 0.04
 
 
 def test_8_bits_have_the_form_that_tensorrt_takes(eight):
@@ -176,6 +189,13 @@ def test_qnns_emulator_takes_every_16_bit_node(sixteen, demo):
     (image,), printed = draw_on("qnn", sixteen, [request], {"soc_model": 60, "htp_arch": 73})
     assert re.findall("providers (.*)", printed)[1:] == ["QNNExecutionProvider"] * 2
     assert psnr(image, demo.generate(Request(**request)).image) >= 35
+
+
+@pytest.mark.parametrize("form", ["eight", "sixteen"])
+def test_webgpu_draws_the_same(request, demo, webgpu, form):
+    expected = demo.generate("a dog", seed=1, steps=2, guidance=1, width=64, height=64)
+    with Pipeline(request.getfixturevalue(form), provider=webgpu) as pipe:
+        assert psnr(pipe.generate(expected.request).image, expected.image) >= 35
 
 
 def test_a_lora_applies_at_run_time(eight, demo):
