@@ -143,9 +143,8 @@ def _estimate_errors(
         if name in errors:  # the backward pass runs each block again
             return
         with torch.no_grad():
-            own = simulate(name, module, channels_last(module, inputs[0])) - channels_last(
-                module, y
-            )
+            rounded = simulate(name, module, channels_last(module, inputs[0]))
+            own = rounded.sub_(channels_last(module, y))
         errors[name] = torch.zeros(len(y))
         y.register_hook(partial(on_backward, name, module, [own.bfloat16()]))
 

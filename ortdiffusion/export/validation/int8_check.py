@@ -52,13 +52,8 @@ class Int8Writer:
             *(name, 100 * scheme.share, selection.kept_in_fp32),
             *(100 * error for error in (expected, best, worst)),
         )
-        if scheme.activation_bits:
-            log.info(
-                "%s: QDQ with %d-bit activations, in opset %d",
-                name,
-                scheme.activation_bits,
-                part.opset,
-            )
+        if bits := scheme.activation_bits:
+            log.info("%s: QDQ with %d-bit activations, in opset %d", name, bits, part.opset)
         if selection.has_too_few_bits:
             log.warning(
                 "8-bit activations are too few for most of the %s, which stays in fp32. If your "

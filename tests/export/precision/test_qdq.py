@@ -1,5 +1,6 @@
 """`--precision int8 --target portable`, on two trained models and on other compilers."""
 
+import functools
 import json
 import os
 import re
@@ -65,6 +66,18 @@ def draw(folder, requests):
         return [pipe.generate(Request(**each)).image for each in requests]
 
 
+@functools.cache
+def exact_pictures(folder):
+    return draw(folder, REQUESTS)
+
+
+def median_likeness(folder, exact, provider):
+    images = draw(folder, REQUESTS) if provider == "cpu" else draw_on(provider, folder, REQUESTS)[0]
+    likeness = list(map(psnr, images, exact_pictures(exact)))
+    print(f"{np.median(likeness):.1f} dB, at worst {min(likeness):.1f}")
+    return np.median(likeness)
+
+
 def quantised_layers(model):
     """Each Conv and MatMul that has an int8 weight, with the nodes that write its two inputs."""
     writers = {name: node for node in model.graph.node for name in node.output}
@@ -82,13 +95,9 @@ def source(request):
 
 
 @pytest.fixture(scope="module")
-def exact(source, exported):
-    return draw(exported(source), REQUESTS)
-
-
-@pytest.fixture(scope="module")
 def eight(exported):
-    return exported(DEMO_SOURCE, **QDQ)
+    """By default the demo's UNet gets 8 bits on some CPUs and 16 on others."""
+    return exported(DEMO_SOURCE, **QDQ, activations=8)
 
 
 @pytest.fixture(scope="module")
@@ -109,12 +118,14 @@ def test_graphs_are_standard_and_mostly_int8(source, exported):
 
 
 @pytest.mark.parametrize("provider", ["cpu", "openvino"])
-def test_pictures_have_a_median_of_35_db(source, exported, exact, provider):
-    folder = exported(source, **QDQ)
-    images = draw(folder, REQUESTS) if provider == "cpu" else draw_on(provider, folder, REQUESTS)[0]
-    likeness = list(map(psnr, images, exact))
-    print(f"{np.median(likeness):.1f} dB, at worst {min(likeness):.1f}")
-    assert np.median(likeness) >= 35
+def test_pictures_have_a_median_of_35_db(source, exported, provider):
+    assert median_likeness(exported(source, **QDQ), exported(source), provider) >= 35
+
+
+@pytest.mark.parametrize("provider", ["cpu", "openvino"])
+def test_8_bits_have_that_median_too(eight, exported, provider):
+    print({part: Manifest.read(eight).parts[part].int8_share for part in PARTS})
+    assert median_likeness(eight, exported(DEMO_SOURCE), provider) >= 35
 
 
 def test_the_median_call_is_within_4_percent_at_other_sizes_and_guidance(source, exported):
