@@ -28,7 +28,8 @@ def free_disk(monkeypatch):
         (1, 64, {}, "No precision would fit"),
         (99, 16, {"precision": "fp32"}, r"24\.6 GB of memory.*--precision int8 would fit"),
         (99, 6, {}, "memory to run on cpu, and 6.0 GB is free. --precision int4 would fit"),
-        (99, 16, {"target": "portable"}, "No precision would fit.*--validate none"),
+        (99, 16, {"target": "portable"}, "--precision int8 would fit"),
+        (99, 6, {"target": "portable"}, "No precision would fit.*--validate none"),  # no int4
     ],
 )
 def test_z_image(weightless, free_disk, monkeypatch, disk, memory, options, message):
