@@ -79,8 +79,8 @@ def _disk(plan: Plan, folder: Path) -> Iterator[Need]:
 
 def _memory(plan: Plan, provider: Provider) -> Iterator[Need]:
     def largest_graph(of: Plan, parts: list[str], on: Provider) -> int:
-        sizes = (loaded_bytes(of.stored_bytes(part), of.precision_of(part), on) for part in parts)
-        return max(sizes, default=0)
+        stored = ((of.stored_bytes(part), of.precision_of(part)) for part in parts)
+        return max((loaded_bytes(*each, of.options.target, on) for each in stored), default=0)
 
     networks = [plan.contents.networks[part] for part in plan.parts]
     host = free_memory(_HOST, with_swap=True)

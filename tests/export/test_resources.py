@@ -29,7 +29,8 @@ def free_disk(monkeypatch):
         (99, 16, {"precision": "fp32"}, r"24\.6 GB of memory.*--precision int8 would fit"),
         (99, 6, {}, "memory to run on cpu, and 6.0 GB is free. --precision int4 would fit"),
         (99, 16, {"target": "portable"}, "--precision int8 would fit"),
-        (99, 6, {"target": "portable"}, "No precision would fit.*--validate none"),  # no int4
+        # QDQ takes 12 GB once loaded, and there is no portable int4.
+        (99, 10, {"target": "portable"}, "No precision would fit.*--validate none"),
     ],
 )
 def test_z_image(weightless, free_disk, monkeypatch, disk, memory, options, message):
@@ -59,4 +60,12 @@ def test_generating_names_the_precision_that_would_fit(z_image, exported, monkey
     assert Pipeline(folder, provider="cpu").low_memory
     monkeypatch.setenv("ORTDIFFUSION_MEMORY_GB", "8 GB")
     with pytest.raises(InputError, match="such as 16"):
+        Pipeline(folder, provider="cpu")
+
+
+def test_generating_counts_the_growth_of_qdq_weights(z_image, exported, monkeypatch):
+    folder = exported(z_image, precision="int8", target="portable", validate="none")
+    largest = max(part.weight_bytes.get("int8", 0) for part in Manifest.read(folder).parts.values())
+    monkeypatch.setenv("ORTDIFFUSION_MEMORY_GB", str(1.5 * largest / 1e9))
+    with pytest.raises(OutOfMemoryError, match="needs about"):
         Pipeline(folder, provider="cpu")

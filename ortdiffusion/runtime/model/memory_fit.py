@@ -16,10 +16,14 @@ log = logging.getLogger(__name__)
 _WORKING_BYTES_PER_PIXEL = 6 * 256 * 4
 # The CPU provider widens fp16 to fp32, and adds a sum to each quantised block.
 _GROWTH_ON_CPU = {"fp16": 2.0, "int8": 1.1, "int4": 1.2}
+# It converts and packs QDQ's weights while loading: Z-Image's two graphs grow 1.6 and 1.9 times.
+_QDQ_GROWTH_ON_CPU = 1.9
 
 
-def loaded_bytes(stored: int, precision: str, provider: Provider) -> int:
-    return stored if provider.is_gpu else round(stored * _GROWTH_ON_CPU.get(precision, 1))
+def loaded_bytes(stored: int, precision: str, target: str, provider: Provider) -> int:
+    is_qdq = (precision, target) == ("int8", "portable")
+    growth = _QDQ_GROWTH_ON_CPU if is_qdq else _GROWTH_ON_CPU.get(precision, 1)
+    return stored if provider.is_gpu else round(stored * growth)
 
 
 def precision_that_fits(
@@ -78,4 +82,4 @@ def _parts(models: list[Model]) -> list[tuple[str, Part]]:
 
 
 def _loaded(part: Part, precision: str, provider: Provider) -> int:
-    return loaded_bytes(part.weight_bytes.get(precision, 0), precision, provider)
+    return loaded_bytes(part.weight_bytes.get(precision, 0), precision, part.target, provider)
