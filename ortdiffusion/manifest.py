@@ -38,6 +38,11 @@ def variant_of(file: str, variant: str) -> str:
     return file.replace(".onnx", f".{variant}.onnx")
 
 
+def is_qdq(precision: str, target: str) -> bool:
+    """Tell whether such a graph has its int8 in QuantizeLinear and DequantizeLinear nodes."""
+    return (precision, target) == ("int8", "portable")
+
+
 def is_source(key: str, source: str) -> bool:
     """Tell whether a key of `Manifest.licences` stands for one of `Part.sources`.
 

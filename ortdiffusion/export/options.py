@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.hub import parse_hub_path
-from ortdiffusion.manifest import PRECISIONS
+from ortdiffusion.manifest import PRECISIONS, is_qdq
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
 from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
 from ortdiffusion.runtime.request.request import MAX_SIDE
@@ -157,7 +157,7 @@ class ExportOptions:
     def _check_activations(self) -> None:
         if self.activations not in (8, 16):
             raise InputError(f"--activations must be 8 or 16, not {self.activations!r}.")
-        if (self.precision, self.target) != ("int8", "portable"):
+        if not is_qdq(self.precision, self.target):
             raise InputError(
                 "--activations is for QDQ graphs. Add --precision int8 --target portable."
             )

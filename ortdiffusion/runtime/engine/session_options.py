@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ortdiffusion.errors import InputError, check_choice
+from ortdiffusion.manifest import is_qdq
 from ortdiffusion.runtime.adapters.splice import with_branches
 from ortdiffusion.runtime.engine import arena
 from ortdiffusion.runtime.engine.binding import Device
@@ -105,8 +106,8 @@ def _tune_for_cpu(graph: GraphFile, options: Any, entries: dict[str, str]) -> li
     """Set the options and entries, and return the optimisers to leave out."""
     # As written, nodes hold the fewest large values at once. In int8 many are added while loading.
     # In QDQ, all weights would be dequantised first.
-    is_qdq = (graph.part.precision, graph.part.target) == ("int8", "portable")
-    if graph.part.int8_share is None and graph.part.replaced_by is None and not is_qdq:
+    has_qdq = is_qdq(graph.part.precision, graph.part.target)
+    if graph.part.int8_share is None and graph.part.replaced_by is None and not has_qdq:
         options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     if graph.is_mapped:
         entries["session.disable_prepacking"] = "1"

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 
 from ortdiffusion.errors import OutOfMemoryError, size_text
-from ortdiffusion.manifest import PRECISIONS, Part
+from ortdiffusion.manifest import PRECISIONS, Part, is_qdq
 from ortdiffusion.runtime.model.checker import distinct_checkers
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.providers.resources import MEMORY_VARIABLE, free_memory
@@ -21,8 +21,7 @@ _QDQ_GROWTH_ON_CPU = 1.9
 
 
 def loaded_bytes(stored: int, precision: str, target: str, provider: Provider) -> int:
-    is_qdq = (precision, target) == ("int8", "portable")
-    growth = _QDQ_GROWTH_ON_CPU if is_qdq else _GROWTH_ON_CPU.get(precision, 1)
+    growth = _QDQ_GROWTH_ON_CPU if is_qdq(precision, target) else _GROWTH_ON_CPU.get(precision, 1)
     return stored if provider.is_gpu else round(stored * growth)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ortdiffusion.errors import install_command
-from ortdiffusion.manifest import PRECISIONS, Part
+from ortdiffusion.manifest import PRECISIONS, Part, is_qdq
 from ortdiffusion.runtime.providers import plugins, webgpu
 
 # Elsewhere a bf16 graph doesn't load, and MatMulNBits falls back to the CPU.
@@ -65,7 +65,7 @@ class Provider:
         """Return whether it can run a graph. `only` names the providers that have its operators."""
         if only is not None and self.name not in only:
             return False
-        if (precision, target) == ("int8", "portable"):  # QDQ, which is standard ONNX
+        if is_qdq(precision, target):  # which is standard ONNX
             return True
         return precision in ("auto", *self.precisions) and (target != "cuda" or self.name == "cuda")
 
