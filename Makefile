@@ -31,16 +31,19 @@ test-full: .venv/installed
 
 # BENCH_MODEL is a diffusers folder. By default it is made from SD 1.5's configs, with random weights.
 BENCH_MODEL ?= models/sd15-random
+BENCH_TAESD ?= models/taesd-random
 BENCH_WORK := models/.bench
-bench: .venv/bench-installed .venv-openvino/installed $(BENCH_MODEL)
+SPEED = $(DEV)/python -m benchmarks.speed $(BENCH_MODEL) --openvino-python .venv-openvino/bin/python --work $(BENCH_WORK)
+bench: .venv/bench-installed .venv-openvino/installed $(BENCH_MODEL) $(BENCH_TAESD)
 	rm -rf $(BENCH_WORK)
 	$(DEV)/python -m benchmarks.start
-	$(DEV)/python -m benchmarks.speed $(BENCH_MODEL) --openvino-python .venv-openvino/bin/python --work $(BENCH_WORK) $(BENCH_FLAGS)
+	$(SPEED) $(BENCH_FLAGS)
+	$(SPEED) --steps 4 --guidance 1 --taesd $(BENCH_TAESD) --output samples/bench/few-steps $(BENCH_FLAGS)
 	$(DEV)/python -m benchmarks.lora $(BENCH_WORK)/fp32
 	rm -rf $(BENCH_WORK)
 
 models/%-random: | .venv/installed
-	@test -d "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" || { echo "Set BENCH_MODEL to a diffusers folder, or ORTDIFFUSION_TEST_DATA as docs/development.md says."; exit 2; }
+	@test -d "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" || { echo "Set BENCH_MODEL and BENCH_TAESD to diffusers folders, or ORTDIFFUSION_TEST_DATA as docs/development.md says."; exit 2; }
 	rm -rf $@.partial
 	$(DEV)/python -m tests.support.checkpoints "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" $@.partial
 	mv $@.partial $@
@@ -64,10 +67,12 @@ demo-export: .venv/installed
 	.venv-$*/bin/pip install -q --no-compile -c constraints.txt -e ".[$*]"
 	touch $@
 
-# OpenVINO comes without its dependencies, since one of them sends usage reports.
+# OpenVINO and NNCF come without their dependencies, since one of those sends usage reports.
+# stable-diffusion.cpp is compiled for this CPU, which takes a C++ compiler and some minutes.
 .venv/bench-installed: .venv/installed
-	$(DEV)/pip install -q -c constraints.txt matplotlib onnxscript
-	$(DEV)/pip install -q -c constraints.txt --no-deps openvino
+	$(DEV)/pip install -q -c constraints.txt matplotlib onnxscript ninja pydot scikit-learn tabulate
+	$(DEV)/pip install -q -c constraints.txt --no-deps openvino nncf
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DSD_WEBP=OFF -DSD_WEBM=OFF" $(DEV)/pip install -q -c constraints.txt --no-cache-dir stable-diffusion-cpp-python
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt

@@ -256,6 +256,10 @@ class Manifest:
         return "refiner" if self.recipe.is_refiner else "text-to-image"
 
     @property
+    def has_qdq(self) -> bool:
+        return any(is_qdq(part.precision, part.target) for part in self.parts.values())
+
+    @property
     def has_padded_prompts(self) -> bool:
         rules = (part.tokenization for part in self.parts.values() if part.tokenization)
         return self.static is not None or all(each.padded for each in rules)

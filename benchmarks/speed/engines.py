@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.speed import ours, plain, stock
+from benchmarks.speed import intel, ours, plain, sdcpp, stock
 from benchmarks.speed.job import Draw, Job
 
 _SD, _UNETS, _Z_IMAGE = ("sd",), ("sd", "sdxl"), ("z-image",)
@@ -14,32 +14,45 @@ _SD, _UNETS, _Z_IMAGE = ("sd",), ("sd", "sdxl"), ("z-image",)
 class Engine:
     open: Callable[[Job], Draw]
     families: tuple[str, ...]
+    bits: int  # of most of its arithmetic, where the CPU has bf16
     prepare: Callable[[Job], None] | None = None
-    is_ours: bool = False
+    provider: str | None = None  # if it is ours
     on_gpu: bool = False
-    is_uneven: bool = False  # its steps differ, so a few can't stand for the rest
+    is_fast: bool = False  # its steps differ, so a few can't stand for the rest
+    is_slow: bool = False  # so far behind that a few steps always stand for the rest
 
 
 def _ours(
-    precision: str, families: tuple[str, ...], provider: str = "cpu", fast: bool = False
+    precision: str, bits: int, families: tuple[str, ...], provider: str = "cpu", fast: bool = False
 ) -> Engine:
     opener = partial(ours.open_pipeline, precision, provider, fast)
     prepare = partial(ours.export, precision)
-    return Engine(opener, families, prepare, True, provider == "cuda", fast)
+    return Engine(opener, families, bits, prepare, provider, provider == "cuda", fast)
+
+
+def _openvino(precision: str, bits: int) -> Engine:
+    return Engine(partial(intel.open_graphs, precision), _SD, bits, intel.convert)
 
 
 _ON_GPU = partial(stock.open_pipeline, "float16", on_gpu=True)
+# Those that are compared most closely are neighbours, since a shared machine's speed drifts.
 ENGINES = {
-    "ours-fp32": _ours("fp32", _UNETS),
-    "plain-export": Engine(plain.open_on_onnxruntime, _SD, plain.export),
-    "ours-int8": _ours("int8", _UNETS + _Z_IMAGE),
-    "openvino": Engine(plain.open_on_openvino, _SD, plain.export),
-    "ours-int8-fast": _ours("int8", _SD, fast=True),
-    "diffusers-fp32": Engine(partial(stock.open_pipeline, "float32"), _UNETS),
-    "ours-openvino": _ours("fp32", _SD, "openvino"),
-    "ours-int4": _ours("int4", _Z_IMAGE),
-    "diffusers-bf16": Engine(partial(stock.open_pipeline, "bfloat16"), _UNETS + _Z_IMAGE),
-    "ours-cuda": _ours("fp16", _UNETS, "cuda"),
-    "diffusers-fp16": Engine(_ON_GPU, _UNETS, on_gpu=True),
-    "diffusers-compiled": Engine(partial(_ON_GPU, compiled=True), _UNETS, on_gpu=True),
+    "ours-fp32": _ours("fp32", 32, _UNETS),
+    "openvino-fp32": _openvino("fp32", 32),
+    "ours-int8-fast": _ours("int8", 8, _SD, fast=True),
+    "ours-int8": _ours("int8", 8, _UNETS + _Z_IMAGE),
+    "openvino-int8": _openvino("int8", 8),
+    "ours-int8-openvino": _ours("int8", 8, _SD, "openvino"),
+    "ours-int8-openvino-fast": _ours("int8", 8, _SD, "openvino", fast=True),
+    "ours-fp32-openvino": _ours("fp32", 16, _SD, "openvino"),
+    "openvino-bf16": _openvino("bf16", 16),
+    "diffusers-bf16": Engine(partial(stock.open_pipeline, "bfloat16"), _UNETS + _Z_IMAGE, 16),
+    "ours-int4": _ours("int4", 4, _Z_IMAGE),
+    "sd.cpp-f16": Engine(sdcpp.open_model, _SD, 16, is_slow=True),
+    "sd.cpp-q8": Engine(sdcpp.open_model, _Z_IMAGE, 8, sdcpp.convert, is_slow=True),
+    "plain-export": Engine(plain.open_graphs, _SD, 32, plain.export, is_slow=True),
+    "diffusers-fp32": Engine(partial(stock.open_pipeline, "float32"), _UNETS, 32, is_slow=True),
+    "ours-cuda": _ours("fp16", 16, _UNETS, "cuda"),
+    "diffusers-fp16": Engine(_ON_GPU, _UNETS, 16, on_gpu=True),
+    "diffusers-compiled": Engine(partial(_ON_GPU, compiled=True), _UNETS, 16, on_gpu=True),
 }

@@ -16,11 +16,21 @@ class Job:
     side: int
     guidance: float
     decodes: bool
+    taesd: Path | None = None  # a folder, which takes the place of the model's VAE
 
     @property
     def family(self) -> str:
         name = json.loads((self.source / "model_index.json").read_bytes())["_class_name"]
         return "z-image" if "ZImage" in name else "sdxl" if "XL" in name else "sd"
+
+    @property
+    def rows(self) -> int:
+        """The prompts that each step runs."""
+        return 2 if self.guidance > (0 if self.family == "z-image" else 1) else 1
+
+    @property
+    def decoder(self) -> str:
+        return "taesd" if self.taesd else "vae"
 
 
 @dataclass

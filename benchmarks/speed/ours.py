@@ -1,8 +1,11 @@
 """ortdiffusion, through its public API."""
 
 import itertools
+import os
+import shutil
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
@@ -14,22 +17,30 @@ from ortdiffusion.runtime.providers.selection import onnxruntime
 def export(precision: str, job: Job) -> None:
     from ortdiffusion.export import export_model
 
-    if not (job.work / precision).exists():
-        target = "cuda" if precision == "fp16" else "ort"
-        options = {"precision": precision, "target": target, "provider": "cpu", "validate": "none"}
-        export_model(job.source, job.work / precision, **options)
+    plain, folder = job.work / precision, _folder(precision, job)
+    target = "cuda" if precision == "fp16" else "ort"
+    options = {"target": target, "provider": "cpu", "validate": "none"}
+    if not plain.exists():
+        export_model(job.source, plain, precision=precision, **options)
+    if not folder.exists():  # the same denoiser, with TAESD
+        shutil.copytree(plain, folder, copy_function=os.link)
+        export_model(job.source, folder, only="vae_decoder", vae=job.taesd, **options)
+
+
+def _folder(precision: str, job: Job) -> Path:
+    return job.work / (f"{precision}-taesd" if job.taesd else precision)
 
 
 def open_pipeline(precision: str, provider: str, fast: bool, job: Job) -> Draw:
-    pipeline = Pipeline(job.work / precision, provider=provider)
-    parts = Manifest.read(job.work / precision).parts
+    pipeline = Pipeline(_folder(precision, job), provider=provider)
+    parts = Manifest.read(_folder(precision, job)).parts
     shares = {f"{name}_int8_share": p.int8_share for name, p in parts.items() if p.int8_share}
     options: dict[str, Any] = {"width": job.side, "height": job.side, "guidance": job.guidance}
     options |= {
         "sampler": "euler",
         "seed": 0,
         "fast": fast,
-        "negative": NEGATIVE if job.guidance else None,
+        "negative": NEGATIVE if job.rows == 2 else None,
     }
     in_graphs, numbers = _time_graphs(), itertools.count()
 

@@ -10,7 +10,7 @@ from benchmarks.speed.engines import ENGINES
 
 Figures: TypeAlias = dict[str, float]
 
-_COLUMNS = ("load_s", "step_s", "decode_s", "image_s", "private_gb", "resident_gb", "python_ms")
+_COLUMNS = ("load_s", "step_s", "decode_s", "image_s", "cold_s", "private_gb", "resident_gb")
 
 
 def report(rounds: dict[str, list[Figures]], setup: dict[str, Any], output: Path) -> None:
@@ -18,26 +18,24 @@ def report(rounds: dict[str, list[Figures]], setup: dict[str, Any], output: Path
         name: {column: statistics.median(each[column] for each in runs) for column in runs[0]}
         for name, runs in rounds.items()
     }
-    ours = [name for name in medians if ENGINES[name].is_ours]
-    ratios = {
-        f"{name} against {peer}": {
-            "speed": medians[peer]["image_s"] / medians[name]["image_s"],
-            "step_speed": medians[peer]["step_s"] / medians[name]["step_s"],
-            "memory": medians[name]["resident_gb"] / medians[peer]["resident_gb"],
-        }
-        for name in ours
-        for peer in medians
-        if peer not in ours
-    }
-    print(f"{'':16}", *(f"{column:>12}" for column in _COLUMNS))
+    ours = [name for name in medians if ENGINES[name].provider]
+    print(f"{setup['cpu']}, {setup['cores']} cores: {', '.join(setup['instructions'])}")
+    print("Ceilings in each round, in billions of operations a second:", *setup["ceilings_gops"])
+    print(f"{'':24}", *(f"{column:>11}" for column in _COLUMNS))
     for name, figures in medians.items():
-        print(f"{name:16}", *(f"{figures.get(column, math.nan):12.2f}" for column in _COLUMNS))
-    for pair, ratio in ratios.items():
-        print(
-            f"{pair}: image {{speed:.2f}}x, step {{step_speed:.2f}}x, memory {{memory:.0%}}".format(
-                **ratio
-            )
-        )
+        print(f"{name:24}", *(f"{figures.get(column, math.nan):11.2f}" for column in _COLUMNS))
+    ratios = {}
+    for name in ours:
+        peers = [peer for peer in medians if peer not in ours]
+        equals = [peer for peer in peers if ENGINES[peer].bits == ENGINES[name].bits]
+        for column in ["step_s"] if setup["steps_only"] else ["image_s", "cold_s"]:
+            times = {peer: medians[peer].get(column, math.nan) for peer in peers}
+            rivals = (min(group, key=times.__getitem__) for group in (peers, equals) if group)
+            for peer in dict.fromkeys(rivals if column in medians[name] else ()):
+                pairs = zip(rounds[peer], rounds[name], strict=True)
+                each = sorted(theirs[column] / own[column] for theirs, own in pairs)
+                ratios[label := f"{name} against {peer}, {column}"] = each
+                print(f"{label}: {statistics.median(each):.2f}x ({each[0]:.2f} to {each[-1]:.2f})")
     output.mkdir(parents=True, exist_ok=True)
     results = {"setup": setup, "medians": medians, "ratios": ratios, "rounds": rounds}
     (output / "speed.json").write_text(json.dumps(results, indent=2) + "\n")

@@ -15,9 +15,12 @@ def load(job: Job, dtype: str = "float32") -> Any:
         library.utils.logging.set_verbosity_error()
         library.utils.logging.disable_progress_bar()
     has_only_half = all(".fp16." in path.name for path in job.source.glob("vae/*.safetensors"))
-    unused = {"safety_checker": None, "feature_extractor": None} if job.family == "sd" else {}
+    parts = {"safety_checker": None, "feature_extractor": None} if job.family == "sd" else {}
+    if job.taesd:
+        tiny = diffusers.AutoencoderTiny.from_pretrained(job.taesd)
+        parts["vae"] = tiny.to(getattr(torch, dtype))
     pipeline = diffusers.DiffusionPipeline.from_pretrained(
-        job.source, dtype=getattr(torch, dtype), variant="fp16" if has_only_half else None, **unused
+        job.source, dtype=getattr(torch, dtype), variant="fp16" if has_only_half else None, **parts
     )
     pipeline.set_progress_bar_config(disable=True)
     if job.family != "z-image":  # one call a step, as for the others

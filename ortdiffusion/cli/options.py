@@ -39,7 +39,9 @@ SHARED = {
         ),
         "schedule": Flag(str, "leading, linspace, trailing, karras or exponential."),
         "rng": Flag(str, "Whose noise a seed gives: cpu (diffusers', default) or cuda (web UI)."),
-        "fast": Flag(bool, "Reuse work between steps. This changes the image a little."),
+        "fast": Flag(
+            bool, "Compute only some steps, and forecast the rest. This changes the image."
+        ),
     },
     "Prompt and adapters": {
         "weighting": Flag(bool, "Whether brackets weigh words, as in (dog:1.3). Default: yes."),

@@ -31,7 +31,7 @@ CHECKS: dict[str, dict[str, Any]] = {
     "picture": {"prompt": "Draw a dog", "seed": 0},  # the request of the stored picture
     # The same shapes with other values, which a replay or a buffer that went stale would miss.
     "second picture": {"prompt": "Draw a rocket", "seed": 1, "steps": 4},
-    # Stages on every provider, with features that are kept for several steps.
+    # Another size, with results that are kept for several steps.
     "--fast": {"prompt": "Draw a cat", "seed": 2, "fast": True, **_SMALL},
     "img2img": {"prompt": "Draw a fox", "seed": 3, "image": STORED_PICTURE, **_SMALL, "steps": 4},
 }

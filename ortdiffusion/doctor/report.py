@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ortdiffusion import __version__
@@ -17,7 +16,7 @@ from ortdiffusion.doctor.verdicts import NOT_STARTED, REFERENCE, WORKS, Verdict,
 from ortdiffusion.errors import install_command, size_text
 from ortdiffusion.export import LIBRARIES
 from ortdiffusion.runtime import catalog
-from ortdiffusion.runtime.providers import selection
+from ortdiffusion.runtime.providers import processor, selection
 from ortdiffusion.runtime.providers.resources import free_host_memory, usable_threads
 from ortdiffusion.runtime.providers.table import AUTO_ORDER, PROVIDERS
 
@@ -78,7 +77,9 @@ def _describe_auto(verdicts: dict[str, Verdict]) -> str:
 def _describe_machine() -> Iterator[tuple[str, str]]:
     python = f"Python {platform.python_version()}"
     yield "ortdiffusion", f"{__version__}, {python}, {platform.platform()}"
-    yield "Processor", f"{_processor()}, {usable_threads() or os.cpu_count()} threads"
+    yield "Processor", f"{processor.processor_name()}, {usable_threads() or os.cpu_count()} threads"
+    yield "Instructions", ", ".join(processor.instruction_sets()) or "none that are known"
+    yield "Precision", "{} suits this CPU. {}".format(*processor.suited_precision())
     for card in _nvidia_cards():
         yield "NVIDIA card", card
     yield "Free memory", size_text(free_host_memory())
@@ -93,13 +94,6 @@ def _describe_machine() -> Iterator[tuple[str, str]]:
     yield "ONNX Runtime", selection.onnxruntime().__version__
     is_off = os.environ.get("ORT_DISABLE_TELEMETRY") == "1"
     yield "Telemetry", "off" if is_off else "on, by your setting"
-
-
-def _processor() -> str:
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return match[1]
-    return platform.processor() or platform.machine()
 
 
 def _nvidia_cards() -> list[str]:

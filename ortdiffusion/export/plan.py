@@ -25,6 +25,7 @@ from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.manifest import FORMAT_VERSION, PRECISIONS, Manifest, Part, StaticSizes
 from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
+from ortdiffusion.runtime.providers.processor import suited_precision
 from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
 from ortdiffusion.runtime.request.request import check_side
 
@@ -53,7 +54,7 @@ class Plan:
     @property
     def providers(self) -> list[str]:
         target = self.options.target
-        graphs = [(self.precision_of(p), target, self.method(p).providers) for p in self.parts]
+        graphs = [(self.precision_of(p), target, self._able(self.method(p))) for p in self.parts]
         return [name for name, row in PROVIDERS.items() if all(row.can_run(*g) for g in graphs)]
 
     @property
@@ -103,7 +104,15 @@ class Plan:
 
     def provider_limits(self, part: str) -> dict[str, list[str]]:
         """Return `manifest.Part.providers`."""
-        return {name: each.providers for name, each in self.methods(part).items() if each.providers}
+        return {
+            name: able for name, each in self.methods(part).items() if (able := self._able(each))
+        }
+
+    def _able(self, method: Method) -> list[str] | None:
+        """Return the providers that can run a method's graphs, if others can't."""
+        if method.providers and method.unfused_matmul and self._has_variants:
+            return [*method.providers, "openvino"]
+        return method.providers
 
     def weight_bytes(self, part: str) -> dict[str, int]:
         """Return the size of the part's weights at each precision that it can have."""
@@ -154,6 +163,10 @@ class Plan:
         """Whether a part may have several graphs, which read one data file."""
         return self.options.external_data and self.options.save_onnx is None
 
+    @property
+    def _has_variants(self) -> bool:
+        return self.options.target == "ort" and self._shares_weights and not self.is_for_measuring
+
     def takes_adapters(self, part: str) -> bool:
         is_kept = not self.is_for_measuring and self.options.save_onnx is None
         return is_kept and self.contents.networks[part].takes_adapters
@@ -163,11 +176,11 @@ class Plan:
 
     def variants(self, part: str) -> dict[str, "Plan"]:
         """Return plans for graphs that suit some providers better, over the same weights."""
-        is_shared = self.options.target == "ort" and self._shares_weights
-        if self.is_for_measuring or not is_shared or part in self.schemes:
+        if not self._has_variants:
             return {}
         # Compilers fuse attention themselves, and would leave ONNX Runtime's node to the host.
-        variants = {"unfused": replace(self, variant="unfused")}
+        is_for_cpu = self._able(self.method(part)) == ["cpu"]
+        variants = {} if is_for_cpu else {"unfused": replace(self, variant="unfused")}
         if self.precision_of(part) == "fp32":
             variants["cpu"] = replace(self, variant="cpu")
         if "cuda" in self.providers:
@@ -181,9 +194,11 @@ class Plan:
         fused = is_tuned and self.variant != "unfused"
         graph = Graph(part, self.opset_of(part), fused, staged=is_tuned, for_cuda=self.is_for_cuda)
         layers: Callable[..., Layers] = _LAYERS[self.options.target]
-        if self.variant == "cpu" or method.providers == ["cpu"]:
-            layers = partial(CpuLayers, area=math.prod(network.sample_size(1)))
         matmul = method.matmul
+        if self.variant == "unfused" and method.unfused_matmul:
+            matmul = method.unfused_matmul
+        elif self.variant == "cpu" or method.providers == ["cpu"]:
+            layers = partial(CpuLayers, area=math.prod(network.sample_size(1)))
         if method.measuring == "calibration":
             matmul = partial(matmul, scheme=self.schemes.get(part, Scheme({}, {}, 0)))
         sizes = sizes or self._exported_sizes(part)
@@ -259,6 +274,7 @@ def make_plan(
             f"This model's {plan.precision} doesn't run on CUDA, so it conflicts with "
             f"--target cuda. Use {' or '.join(plan.precisions)}."
         )
+    _advise_on_precision(plan, provider)
     if not options.prompt_length:
         log.warning(
             "With --no-prompt-length the padding counts as caption, so pictures differ from "
@@ -274,6 +290,16 @@ def make_plan(
             f" For a faster one, add --vae {faster}" if faster else "",
         )
     return plan
+
+
+def _advise_on_precision(plan: Plan, provider: Provider) -> None:
+    denoiser = plan.contents.denoiser
+    if provider.is_gpu or provider.compiles or plan.options.target != "ort":
+        return
+    if denoiser and denoiser.part in plan.parts and not denoiser.is_large:
+        suited, reason = suited_precision()
+        if suited != plan.precision and suited in plan.precisions:
+            log.info("--precision %s suits this CPU. %s", suited, reason)
 
 
 def _bake(contents: Contents, options: ExportOptions) -> None:

@@ -34,9 +34,15 @@ class Inspector:
         pool.observer, self.manifest = observer, Manifest.read(folder)
         self._model = Model(folder, self.manifest, pool)
 
-    def generate(self, request: Request) -> Result:
+    def generate(self, request: Request, on_step: Callable[[int], None] | None = None) -> Result:
+        """Draw the request. `on_step` is told how many steps are done."""
         steps = generate(plan_run([self._model], request, request.prompt, Supplied()))
-        return next(step.result for step in steps if step and step.result)
+        for done, step in enumerate(filter(None, steps), 1):
+            if on_step:
+                on_step(done)
+            result = step.result
+        assert result is not None
+        return result
 
     def run(self, part: str, inputs: Tensors, file: str | None) -> Tensors:
         """Run one of a part's graphs, or without a `file` all of its stages."""

@@ -82,7 +82,8 @@ class Pipeline:
         manifests = list(map(read_manifest, folders))
         if provider == "auto":  # even one that isn't tried otherwise
             provider = next(filter(None, (each.packed_for for each in manifests)), provider)
-        chosen = choose_provider(provider, _able_providers(manifests), overrides.provider_settings)
+        able, settings = _able_providers(manifests), overrides.provider_settings
+        chosen = choose_provider(provider, able, settings, manifests[0].has_qdq)
         chosen = _for_prompt_lengths(chosen, manifests[0])
         self._pool = SessionPool(chosen, threads, bool(low_memory), overrides=overrides)
         models = [Model(f, m, self._pool) for f, m in zip(folders, manifests, strict=True)]

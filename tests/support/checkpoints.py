@@ -167,6 +167,9 @@ def write_z_image(folder, configs=Z_IMAGE):
 
 def write_full_size(configs, folder):
     """SD 1.5 is in fp32. SDXL is in fp16 and Z-Image in bf16, which halves the disk they take."""
+    if (configs / "config.json").is_file():  # one network, such as TAESD
+        write_network(folder, read_json(configs / "config.json"))
+        return
     copy_configs(configs, folder)
     if (configs / "transformer").is_dir():
         for seed, part in enumerate(("text_encoder", "transformer")):

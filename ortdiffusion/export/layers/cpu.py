@@ -38,6 +38,8 @@ def transforms(tile: int) -> tuple[Array, ...]:
 class CpuLayers(TunedLayers):
     """Layers for the CPU provider. `area` is that of the network's usual input."""
 
+    has_fused_rotation = True
+
     def __init__(self, *arguments: Any, area: int, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self._area = float(area)  # of the present map: layers are written in the order they run

@@ -1,8 +1,8 @@
 """The layers whose work is matrix multiplication, in fp32. Other precisions override them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -42,6 +42,8 @@ class Parameters:
 class Matmul:
     """A matmul writer. Its layers take and return fp32 at every precision."""
 
+    scales_queries: ClassVar[bool] = False  # in unfused attention, in place of the scores
+
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, self.graph, self.op = parameters, parameters.graph, parameters.op
 
@@ -71,6 +73,9 @@ class Matmul:
         """Write a quantised convolution. Return None to leave one in floats, to the target."""
         return None
 
+    def share_input(self, modules: Sequence[Module]) -> None:
+        """Learn that these linear layers are about to read the same value."""
+
     def embedding(self, module: Module, ids: str) -> str:
         return self.op("Gather", self.parameters.parameter(module, "weight"), ids)
 
@@ -95,6 +100,8 @@ class Matmul:
             return self.op("Transpose", self.op("Reshape", x, [0, 0, heads, width]), perm=order)
 
         with self.graph.scope(name):
+            if self.scales_queries:
+                query, is_scaled = self.op("Mul", query, width**-0.5), True
             query, key = by_head(query, [0, 2, 1, 3]), by_head(key, [0, 2, 3, 1])
             scores = self.op("MatMul", query, key, name=scores_of(name))
             if not is_scaled:

@@ -20,6 +20,7 @@ class Layers(Parameters):
     """A module's layers as nodes. A subclass suits a target, and `matmul` sets the precision."""
 
     channel_axis: ClassVar[int] = 1  # of a feature map
+    has_fused_rotation: ClassVar[bool] = False
 
     def __init__(
         self, graph: Graph, root: Module, read: Read, matmul: Callable[..., Matmul] = Matmul

@@ -1,9 +1,15 @@
 """Rotary position embeddings (Su et al. 2021), in real numbers."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import numpy as np
 
+from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.runtime.arrays import Array
+
+Rotate: TypeAlias = Callable[[str], str]
 
 
 def signed(frequencies: Array, interleaved: bool) -> Array:
@@ -26,3 +32,29 @@ class Rotation:
         op = self._op
         partners = op("Gather", x, self._partners, axis=3)
         return op("Add", op("Mul", x, self._cos), op("Mul", partners, self._sin))
+
+
+class FusedRotation:
+    """The same as a `Rotation` of interleaved pairs, in one node. The CPU gathers very slowly."""
+
+    def __init__(self, layers: Layers, angles: str, width: int) -> None:
+        op, graph = layers.op, layers.graph
+        self._graph = graph
+        table = op("Slice", op("Reshape", angles, [-1, width]), [1], [width], [1], [2])
+        self._cos, self._sin = op("Cos", table), op("Sin", table)
+        rows = layers.count_to(graph.shape(table, 0, 1))
+        self._rows = op("Reshape", rows, graph.shape(angles, 0, 2))
+
+    def __call__(self, x: str) -> str:
+        op, shape = self._graph.op, self._graph.shape
+        operands = op("Reshape", x, [0, 0, -1]), op("Expand", self._rows, shape(x, 0, 2))
+        tables = self._cos, self._sin
+        y = op("RotaryEmbedding", *operands, *tables, domain=CONTRIB_DOMAIN, interleaved=1)
+        return op("Reshape", y, shape(x))
+
+
+def pair_rotation(layers: Layers, angles: str, width: int) -> Rotate:
+    """Return the fastest rotation of interleaved pairs that the graph's provider has."""
+    if layers.has_fused_rotation:
+        return FusedRotation(layers, angles, width)
+    return Rotation(layers, angles, width, interleaved=True)

@@ -11,6 +11,7 @@ import torch
 
 from ortdiffusion.export.measure.int8_selection import Selection
 from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.progress import Progress
 from ortdiffusion.export.reference.cases import Case, reference_outputs
 from ortdiffusion.export.reference.diffusers_pipeline import (
     decoder_input,
@@ -18,6 +19,7 @@ from ortdiffusion.export.reference.diffusers_pipeline import (
     reference_latents,
 )
 from ortdiffusion.export.reference.examples import PROMPTS, example_request
+from ortdiffusion.export.reference.torch_speed import reusing_memory
 from ortdiffusion.manifest import GRAPH_FILE, VAE_DECODER
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.providers.resources import release_memory
@@ -25,8 +27,9 @@ from ortdiffusion.runtime.providers.resources import release_memory
 log = logging.getLogger(__name__)
 
 _Latents: TypeAlias = list[torch.Tensor]
-_STEPS, _HELD_OUT_STEPS = 4, 5
+_STEPS = 4
 _SPACINGS = ("linspace", "trailing")  # a run for each: together, seven timesteps from 999 to 0
+_HELD_OUT_SPACING = "trailing"  # without timestep 0, which is ill-conditioned in fp32 too
 # Each has a prompt, the scales of the model's own width and height, and a guidance.
 _HELD_OUT = (
     ("a small cat, plain background", (0.5, 0.5), 2),
@@ -40,6 +43,7 @@ _HELD_OUT = (
 # own size. A model smaller than SD 1.5 counts as that, so it gets more of them.
 _HELD_OUT_IMAGES, _LEAST_AREA = 1.25, 512 * 512
 _LARGE_MODEL_SIDE = 512  # a transformer's norms make its ranges much the same at any size
+_ECONOMICAL_AREA = 512 * 512
 _LATE_SHIFT = 0.5
 _PROBE_ROWS = 4
 # A few steps draw softly and off scale. So the last of the decoder's inputs is brought to the unit
@@ -54,7 +58,7 @@ def calibrate(plan: Plan) -> dict[str, Selection]:
     log.info("Calibrating int8 on real steps")
     assert plan.contents.denoiser is not None
     denoiser = plan.contents.denoiser.part  # whose runs give the decoder its inputs too
-    with torch.no_grad():
+    with torch.no_grad(), reusing_memory():
         selections = {part: Selection(plan, part) for part in {denoiser, *parts}}
         watched, held_out = _calibrate_denoiser(plan, selections[denoiser])
         if VAE_DECODER in parts:
@@ -73,19 +77,29 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> tuple[_Latents, _Lat
         base |= {side: min(base[side], _LARGE_MODEL_SIDE) for side in ("width", "height")}
     requests = [base | {"prompt": text, "steps": _STEPS} for text in PROMPTS[: len(_SPACINGS)]]
     requests += _held_out_requests(plan, base)
+    if _is_economical(plan, base):
+        requests[0] |= _scaled_sides(plan, base, (0.5, 0.5))
+        for request in requests:
+            request["guidance"] = base["guidance"] if _pixels(request) <= _pixels(base) / 4 else 1
     requests = [request | {"seed": seed} for seed, request in enumerate(requests, 1)]
     embeddings = reference_embeddings(plan, requests)
     release_memory()
     (output,), sizes = plan.graph(denoiser.part).outputs, plan.example_sizes(denoiser.part)
 
-    def draw(number: int, spacing: str, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
+    downscale = plan.contents.downscale
+    work = [_STEPS * _rows(request) * _pixels(request) / downscale**2 for request in requests]
+    probing = denoiser.probe_work(_PROBE_ROWS, _pixels(base) / downscale**2)
+    progress = Progress(f"Calibrating the {denoiser.part}", sum(work) + probing)
+
+    def draw(number: int, scheduler: Any, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
         outputs: list[Array] = []
 
         def note(module: Any, inputs: Any, result: Any) -> None:
             outputs.append(network.output_of(result))
 
-        with denoiser.module.register_forward_hook(note):
-            given = (requests[number], embeddings[number], _scheduler(plan, spacing), known)
+        following = progress.following(denoiser.module, work[number], _STEPS)
+        with following, denoiser.module.register_forward_hook(note):
+            given = (requests[number], embeddings[number], scheduler, known)
             latents, calls = reference_latents(plan, denoiser.module, *given)
         pairs = zip((network.padded(call, sizes) for call in calls), outputs, strict=True)
         return latents, [Case(denoiser.part, GRAPH_FILE, x, {output: y}) for x, y in pairs]
@@ -94,17 +108,28 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> tuple[_Latents, _Lat
     calls = []
     with denoiser.watch.running():
         for number, spacing in enumerate(_SPACINGS):
-            latents, cases = draw(number, spacing, watched[-1] if watched else None)
+            scheduler = _scheduler(plan, spacing, is_late=number > 0)
+            latents, cases = draw(number, scheduler, watched[-1] if watched else None)
             watched.append(latents)
             calls += [case.inputs for case in cases]
     if denoiser.part in plan.parts_needing("calibration"):
         picked = [calls[n] for n in np.linspace(0, len(calls) - 1, _PROBE_ROWS).astype(int)]
-        denoiser.choose({name: _stack([call[name][-1] for call in picked]) for name in calls[0]})
-    runs = [draw(number, "linspace", None) for number in range(len(watched), len(requests))]
+        probe = {name: _stack([call[name][-1] for call in picked]) for name in calls[0]}
+        denoiser.choose(probe, progress, probing)
+    scheduler = _scheduler(plan, _HELD_OUT_SPACING, is_late=False)
+    runs = [draw(number, scheduler, None) for number in range(len(watched), len(requests))]
     denoiser.held_out = [cases for _, cases in runs]
     if plan.is_portable:  # its attention holds every score, which is a gigabyte for two rows
         denoiser.held_out = [list(starmap(_one_row, enumerate(run))) for run in denoiser.held_out]
     return watched, [latents for latents, _ in runs]
+
+
+def _is_economical(plan: Plan, base: dict[str, Any]) -> bool:
+    """Tell whether to guide only small runs, and measure the decoder on crops.
+
+    That halves the work. It suits scales that are found at run time, and not QDQ's fixed ones.
+    """
+    return _pixels(base) >= _ECONOMICAL_AREA and not (plan.is_portable or plan.static)
 
 
 def _one_row(step: int, call: Case) -> Case:
@@ -117,36 +142,47 @@ def _one_row(step: int, call: Case) -> Case:
 
 
 def _stack(rows: list[Array]) -> Array:
-    """Stack rows that may differ in length, as unpadded prompts do."""
+    """Stack rows, cropped to the smallest. Unpadded prompts differ, and so may two runs' sizes."""
     common = tuple(map(slice, np.min([row.shape for row in rows], 0)))
     return np.stack([row[common] for row in rows])
 
 
 def _held_out_requests(plan: Plan, base: dict[str, Any]) -> list[dict[str, Any]]:
-    multiple, requests = plan.contents.side_multiple, []
-    pixels = _HELD_OUT_IMAGES * max(base["width"] * base["height"], _LEAST_AREA)
+    requests, pixels = [], _HELD_OUT_IMAGES * max(_pixels(base), _LEAST_AREA)
     for prompt, scales, guidance in _HELD_OUT:
-        width, height = (
-            base[side] if plan.static else max(int(base[side] * scale) // multiple, 1) * multiple
-            for side, scale in zip(("width", "height"), scales, strict=True)
-        )
-        if (pixels := pixels - width * height) < 0:
+        request = base | {"prompt": prompt, "steps": _STEPS}
+        request |= {} if plan.static else _scaled_sides(plan, base, scales)
+        if (pixels := pixels - _pixels(request)) < 0:
             break
-        request = base | {"prompt": prompt, "width": width, "height": height}
-        request |= {"guidance": guidance} if base["guidance"] > 1 else {}
-        requests.append(request | {"steps": _HELD_OUT_STEPS})
+        requests.append(request | ({"guidance": guidance} if base["guidance"] > 1 else {}))
     return requests
 
 
-def _scheduler(plan: Plan, spacing: str) -> Any:
+def _scaled_sides(plan: Plan, base: dict[str, Any], scales: tuple[float, float]) -> dict[str, int]:
+    multiple = plan.contents.side_multiple
+    return {
+        side: max(int(base[side] * scale) // multiple, 1) * multiple
+        for side, scale in zip(("width", "height"), scales, strict=True)
+    }
+
+
+def _rows(request: dict[str, Any]) -> int:
+    return 2 if request["guidance"] > 1 else 1
+
+
+def _pixels(request: dict[str, Any]) -> int:
+    return int(request["width"] * request["height"])
+
+
+def _scheduler(plan: Plan, spacing: str, is_late: bool) -> Any:
     choice = plan.contents.scheduler
     assert choice
     if choice.sampler == "lcm":  # which knows only its own timesteps
         return choice.reference
     if choice.training.prediction == "flow":
-        # A few steps of its own end at much noise, so every other run is shifted the other way.
+        # A few steps of its own end at much noise, so one run is shifted the other way.
         late = {"shift": _LATE_SHIFT, "use_dynamic_shifting": False}
-        changes = late if spacing == _SPACINGS[1] else {}
+        changes = late if is_late else {}
         return type(choice.reference).from_config(choice.reference.config, **changes)
     euler = diffusers.EulerDiscreteScheduler.from_config
     plain = {"use_karras_sigmas": False, "use_exponential_sigmas": False}
@@ -157,6 +193,10 @@ def _calibrate_decoder(
     plan: Plan, decoder: Selection, watched: _Latents, held_out: _Latents
 ) -> None:
     generator = torch.Generator().manual_seed(0)
+    watched = list(torch.from_numpy(_stack([each.numpy() for each in watched])))
+    areas = [each[0, 0].numel() for each in (*watched, *held_out)]
+    probing = decoder.probe_work(len(watched), areas[0])
+    progress = Progress(f"Calibrating the {VAE_DECODER}", sum(areas) + probing)
 
     def decoded(latents: _Latents) -> list[Case]:
         *soft, last = latents
@@ -166,11 +206,12 @@ def _calibrate_decoder(
 
     def case(latents: torch.Tensor) -> Case:
         inputs = {"latent_sample": latents.numpy()}
-        outputs = reference_outputs(decoder.network, decoder.module, inputs)
+        with progress.following(decoder.module.decoder, latents[0, 0].numel(), calls=1):
+            outputs = reference_outputs(decoder.network, decoder.module, inputs)
         release_memory()  # decoding is the peak of an export's memory
         return Case(VAE_DECODER, GRAPH_FILE, inputs, outputs)
 
     with decoder.watch.running():
         rows = [each.inputs["latent_sample"] for each in decoded(watched)]
-    decoder.choose({"latent_sample": np.concatenate(rows)})
+    decoder.choose({"latent_sample": np.concatenate(rows)}, progress, probing)
     decoder.held_out = [[each] for each in decoded(held_out)]

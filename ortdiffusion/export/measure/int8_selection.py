@@ -15,7 +15,9 @@ from ortdiffusion.export.precision.int8 import qdq
 from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.int8.rounding import Kind, candidates, round_layer
 from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
+from ortdiffusion.export.progress import Progress
 from ortdiffusion.export.reference.cases import Case
+from ortdiffusion.export.reference.torch_speed import linear_layers_as_convolutions
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.providers.resources import release_memory
 
@@ -27,6 +29,7 @@ LEAST_8_BIT_SHARE = 0.5
 _MARGIN = 0.9  # of a bound, to aim at
 # Sensitivity hardly depends on the size, so it is measured on this many latents a side.
 _PROBE_SIDES = {"sample": 32, "latent_sample": 16, "latent_model_input": 16}
+_PROBE_COST = 8  # in plain calls: it rounds every weight, and runs each layer four times
 
 
 class Selection:
@@ -35,6 +38,7 @@ class Selection:
     def __init__(self, plan: Plan, part: str) -> None:
         self.part, self.network = part, plan.contents.networks[part]
         self.module = self.network.load_streaming()
+        linear_layers_as_convolutions(self.module)
         self._candidates: dict[str, Kind] = (
             dict.fromkeys(plan.qdq_candidates(part), "fixed")
             if plan.is_portable
@@ -44,6 +48,8 @@ class Selection:
         self._bits = plan.options.activation_bits if plan.is_portable else []
         self._kinds = self._candidates
         self._probe: Tensors = {}
+        (self._latents,) = _PROBE_SIDES.keys() & plan.graph(part).inputs.keys()
+        self._probe_side = _PROBE_SIDES[self._latents]
         self.watch = Watch(self.module, self._kinds)
         self.held_out: list[list[Case]] = []  # the calls of runs that `watch` didn't see
         self._margin = _MARGIN
@@ -62,10 +68,14 @@ class Selection:
     def kept_in_fp32(self) -> int:
         return len(self._candidates) - len(self._kinds)
 
-    def choose(self, inputs: Tensors) -> None:
+    def probe_work(self, rows: int, area: float) -> float:
+        """Return how many latents a plain call would take as long for as `choose` does."""
+        return _PROBE_COST * rows * min(area, self._probe_side**2)
+
+    def choose(self, inputs: Tensors, progress: Progress | None = None, work: float = 1) -> None:
         """Keep the layers whose estimated error on these inputs fits the budget."""
         self._probe = inputs
-        self._keep_within(self._squared_errors(inputs), ERROR_BUDGET**2)
+        self._keep_within(self._squared_errors(inputs, progress, work), ERROR_BUDGET**2)
         self._widen_if_needed()
 
     def demote(self, inputs: Tensors, error: float, bound: float) -> bool:
@@ -103,17 +113,21 @@ class Selection:
                 chosen[name], spent = self._kinds[name], spent + errors[name]
         self._kinds = chosen
 
-    def _squared_errors(self, inputs: Tensors) -> dict[str, torch.Tensor]:
+    def _squared_errors(
+        self, inputs: Tensors, progress: Progress | None = None, work: float = 1
+    ) -> dict[str, torch.Tensor]:
         tensors = {name: torch.tensor(values) for name, values in inputs.items()}
-        for name in _PROBE_SIDES.keys() & tensors.keys():
-            side = _PROBE_SIDES[name]
-            tensors[name] = tensors[name][..., :side, :side].clone().requires_grad_()
+        side, name = self._probe_side, self._latents
+        tensors[name] = tensors[name][..., :side, :side].clone().requires_grad_()
 
         def run() -> torch.Tensor:
             (output,) = self.network.run_reference(self.module, tensors).values()
             return output
 
-        errors = _estimate_errors(self.module, run, self._kinds, self._simulate)
+        progress = progress or Progress(f"Weighing the layers of the {self.part}", work)
+        running = getattr(self.module, "decoder", self.module)
+        with progress.following(running, work, calls=2):  # the backward pass runs each block again
+            errors = _estimate_errors(self.module, run, self._kinds, self._simulate)
         release_memory()
         if not all(each.isfinite().all() for each in errors.values()):
             raise ExportError(

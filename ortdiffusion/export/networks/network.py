@@ -1,6 +1,7 @@
 """What the export needs to know about any network."""
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -286,8 +287,9 @@ class Network(ABC):
             )
 
     def _read_finite(self, match: Match, name: str) -> Array:
-        values: Array = match.tensors[name].read().contiguous().numpy()
-        if name not in self._known_finite and not np.isfinite(values).all():
+        tensor = match.tensors[name].read().contiguous()
+        values: Array = tensor.numpy()
+        if name not in self._known_finite and not all(map(math.isfinite, tensor.aminmax())):
             remedy = ", or give another VAE with --vae" if self.component.subfolder == "vae" else ""
             raise ModelError(
                 f"In {match.checkpoint.label}, {match.tensors[name].key} holds NaN or infinite "

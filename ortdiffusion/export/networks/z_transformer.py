@@ -11,7 +11,7 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.graph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.layers.rotary import Rotation
+from ortdiffusion.export.layers.rotary import Rotate, pair_rotation
 from ortdiffusion.export.networks import z_tokens
 from ortdiffusion.export.networks.denoiser import Denoiser
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
@@ -209,7 +209,7 @@ class ZTransformer(Denoiser):
     ) -> _Stream:
         x, bias = stream.tokens, stream.mask
         with layers.inside(blocks):
-            rotate = Rotation(layers, stream.angles, sum(self.config.axes_dims), interleaved=True)
+            rotate = pair_rotation(layers, stream.angles, sum(self.config.axes_dims))
             if bias and layers.graph.fused:  # which wants a row for each query
                 bias = layers.op("Expand", bias, layers.op("Concat", stream.length, [1], axis=0))
         for block in blocks[which]:
@@ -218,7 +218,7 @@ class ZTransformer(Denoiser):
         return stream._replace(tokens=x)
 
     def _block(
-        self, layers: Layers, block: Module, x: str, time: str, rotate: Rotation, bias: str | None
+        self, layers: Layers, block: Module, x: str, time: str, rotate: Rotate, bias: str | None
     ) -> str:
         op, feed = layers.op, block.feed_forward
         gains = _modulation(layers, block, time)
@@ -230,12 +230,13 @@ class ZTransformer(Denoiser):
         h = self._attend(layers, block.attention, norm(block.attention_norm1, x), rotate, bias)
         x = op("Add", x, norm(block.attention_norm2, h))
         h = norm(block.ffn_norm1, x)
+        layers.matmul.share_input([feed.w1, feed.w3])
         gate = layers.activation("silu", layers.linear(feed.w1, h))
         h = layers.linear(feed.w2, op("Mul", gate, layers.linear(feed.w3, h)))
         return op("Add", x, norm(block.ffn_norm2, h))
 
     def _attend(
-        self, layers: Layers, module: Module, x: str, rotate: Rotation, bias: str | None
+        self, layers: Layers, module: Module, x: str, rotate: Rotate, bias: str | None
     ) -> str:
         heads, width = module.heads, module.inner_dim // module.heads
 
@@ -244,6 +245,7 @@ class ZTransformer(Denoiser):
             h = h if norm is None else layers.rms_norm(norm, h)
             return layers.op("Reshape", rotate(h), [0, 0, heads * width])
 
+        layers.matmul.share_input([module.to_q, module.to_k, module.to_v])
         query, key = placed(module.to_q, module.norm_q), placed(module.to_k, module.norm_k)
         value = layers.linear(module.to_v, x)
         with layers.inside(module, precise=module not in self._bounded):

@@ -10,7 +10,7 @@ from ortdiffusion.export.graph.builder import FLOAT
 from ortdiffusion.export.layers.plain import RMS_NORM
 
 _LARGEST_FOLDED_BYTES = 1 << 20
-_SHAPED_LIKE_FIRST_INPUT = ("MultiHeadAttention", "GroupNorm", RMS_NORM)
+_SHAPED_LIKE_FIRST_INPUT = ("MultiHeadAttention", "GroupNorm", "RotaryEmbedding", RMS_NORM)
 
 
 def slim(model: onnx.ModelProto, weights: Collection[str], is_static: bool) -> onnx.ModelProto:

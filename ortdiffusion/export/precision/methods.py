@@ -9,7 +9,8 @@ from ortdiffusion.export.layers.matmul import Matmul, Module
 from ortdiffusion.export.precision.int8.calibrated import CalibratedMatmul
 from ortdiffusion.export.precision.int8.qdq import QdqMatmul
 from ortdiffusion.export.precision.int8.rounding import candidates
-from ortdiffusion.export.precision.matmul import floats, integers
+from ortdiffusion.export.precision.int8.unfused import UnfusedMatmul
+from ortdiffusion.export.precision.matmul import floats, integers, rotated
 
 # "peaks" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
 # "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.
@@ -24,6 +25,8 @@ class Method:
     # Without this, the graph is built to find out.
     size: Callable[[Module, dict[str, int]], int] | None = None
     providers: list[str] | None = None  # those that have its operators, if others lack them
+    # Writes the same weights in standard operators, for a variant that OpenVINO runs too.
+    unfused_matmul: Callable[..., Matmul] | None = None
     is_portable: bool = True  # whether it needs only standard operators
     by_target: Mapping[str, "Method"] = field(default_factory=dict)  # what replaces it there
 
@@ -49,6 +52,7 @@ _QDQ = Method(QdqMatmul, "calibration")
 CALIBRATED = {
     "int8": Method(
         *(CalibratedMatmul, "calibration", _calibrated_size, ["cpu"]),
+        unfused_matmul=UnfusedMatmul,
         is_portable=False,
         by_target={"portable": _QDQ},
     )
@@ -63,6 +67,6 @@ LARGE_ENCODER = _FP32 | {
 # A denoiser runs at every step, so it takes the int8 that is fastest on the CPU.
 LARGE_DENOISER = LARGE_ENCODER | {
     "int8": replace(
-        _in_blocks(8, portable=_QDQ), matmul=integers.RotatedInt8Matmul, providers=["cpu"]
+        _in_blocks(8, portable=_QDQ), matmul=rotated.RotatedInt8Matmul, providers=["cpu"]
     )
 }

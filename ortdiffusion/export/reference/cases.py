@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,14 @@ from ortdiffusion.export.graph.builder import UINT8
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.progress import Progress
 from ortdiffusion.export.reference.diffusers_pipeline import (
     decoder_input,
     reference_embeddings,
     reference_latents,
 )
 from ortdiffusion.export.reference.examples import example_inputs
+from ortdiffusion.export.reference.torch_speed import reusing_memory
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE, VAE_DECODER, VAE_ENCODER
 from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.providers.resources import release_memory
@@ -53,7 +54,7 @@ def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
     def add_cases(part: str, module: Module) -> None:
         reference.cases += _cases(plan, part, module, {})
 
-    with torch.no_grad():
+    with torch.no_grad(), reusing_memory():
         if request is None or contents.recipe is None:
             (part,) = plan.parts
             add_cases(part, contents.networks[part].load_reference())
@@ -81,7 +82,8 @@ def _denoise(
     denoiser = plan.contents.denoiser
     assert denoiser is not None
     module = denoiser.load_reference()
-    latents, calls = reference_latents(plan, module, request, embeddings)
+    with Progress(f"Steps of the {denoiser.part}").following(module, 1, request["steps"]):
+        latents, calls = reference_latents(plan, module, request, embeddings)
     # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
     picked = [(calls[0], -1), (calls[len(calls) // 2], 0), (calls[-1], -1)]
     real = {name: np.stack([inputs[name][row] for inputs, row in picked]) for name in calls[0]}
@@ -93,14 +95,18 @@ def _denoise(
 def _decode(plan: Plan, latents: torch.Tensor, reference: Reference) -> None:
     decoder = plan.contents.networks[VAE_DECODER]
     vae = decoder.load_reference()
-    pixels = decoder.run_reference(vae, {"latent_sample": latents})["sample"]
+    with Progress("Decoding").following(vae.decoder, 1, calls=1):
+        pixels = decoder.run_reference(vae, {"latent_sample": latents})["sample"]
     reference.image = VaeImageProcessor().postprocess(pixels.nan_to_num())[0]
     reference.cases += _cases(plan, VAE_DECODER, vae, {"latent_sample": latents.numpy()})
     reference.cases += _cases(plan, VAE_ENCODER, vae, {"sample": pixels.clamp(-1, 1).numpy()})
 
 
 def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
-    run = partial(reference_outputs, plan.contents.networks[part], module)
+    def run(inputs: Tensors) -> Tensors:
+        with Progress(f"A call of the {part}").following(module, 1, calls=1):
+            return reference_outputs(plan.contents.networks[part], module, inputs)
+
     inputs = example_inputs(plan, part, real)
     noisy = None
     if plan.precision_of(part) == "int4":

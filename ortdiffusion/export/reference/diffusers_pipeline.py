@@ -93,6 +93,7 @@ def _inpainting_channels(
     mask = torch.ones_like(latents[:, :1])
     if known is not None:
         mask[..., : mask.shape[-1] // 2] = 0
+        known = torch.nn.functional.interpolate(known, latents.shape[2:])
         latents = torch.where(mask > 0, latents, known / known.std())
     return torch.cat([mask, latents], 1)
 

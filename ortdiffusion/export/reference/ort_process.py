@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ortdiffusion import errors
+from ortdiffusion.export.progress import Progress
 from ortdiffusion.manifest import VAE_ENCODER, VALIDATION_IMAGE
 from ortdiffusion.runtime import Request
 from ortdiffusion.runtime.arrays import Tensors
@@ -31,6 +32,7 @@ sys.path[:] = job["path"]
 from ortdiffusion.export.reference.ort_process import serve
 serve(job)
 """
+_DONE = "ortdiffusion-done"  # starts a line of the process's output, with the share that is done
 
 
 def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
@@ -38,15 +40,18 @@ def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
     reply, output = scratch / "reply.json", scratch / "worker.log"
     reply.unlink(missing_ok=True)
     job = {"task": task, "arguments": arguments, "reply": reply, "path": sys.path}
+    command, pipe = [sys.executable, "-P", "-c", _START], subprocess.PIPE
     with (
         output.open("wb") as log,
-        subprocess.Popen(
-            [sys.executable, "-P", "-c", _START], stdin=subprocess.PIPE, stdout=log, stderr=log
-        ) as child,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log) as child,
     ):
-        assert child.stdin is not None
+        assert child.stdin is not None and child.stdout is not None
         child.stdin.write(json.dumps(job, default=os.fspath).encode() + b"\n")
         child.stdin.flush()
+        progress = Progress("On ONNX Runtime")
+        for line in child.stdout:
+            if line.startswith(_DONE.encode()):
+                progress.reach(float(line.split()[1]))
         child.wait()
     if not reply.exists():
         said = output.read_text(errors="replace").strip().splitlines()[-1:]
@@ -97,13 +102,19 @@ def validate(
 ) -> None:
     """Run each case's inputs, and draw the validation image. Results are saved under `to`."""
     model = Inspector(Path(folder), provider)
+    steps = request["steps"] if request else 0
+
+    def report(runs: float) -> None:
+        print(f"\n{_DONE} {runs / (steps + len(cases))}", flush=True)
+
     if request is not None:
-        result = model.generate(Request(**request))
+        result = model.generate(Request(**request), report)
         result.save(Path(folder, VALIDATION_IMAGE))
         np.save(Path(to, "latents.npy"), result.latents)
     for number, case in enumerate(cases):
         outputs: dict[str, Any] = model.run(case["part"], _load(case["inputs"]), case["file"])
         np.savez(Path(to, f"outputs-{number}.npz"), **outputs)
+        report(steps + number + 1)
 
 
 def record(

@@ -116,7 +116,7 @@ def _build(staging: Staging, part: str, path: Path, max_error: float | None, pro
     _judge(trial, path, part, precision, max_error, folder)
     _with_results(manifest, trial, part, provider, folder).write(folder)
     if described.role in ("prompt", "step"):
-        log.info("This %s takes no LoRA at run time, and --fast reuses none of its work.", part)
+        log.info("This %s takes no LoRA at run time.", part)
 
 
 def _describe(old: Part, file: OnnxFile, provider: str) -> Part:

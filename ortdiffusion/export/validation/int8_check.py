@@ -76,7 +76,6 @@ class Int8Writer:
 
     def _median_calls(self, runs: list[list[Case]]) -> list[tuple[float, Case]]:
         """Return each run's median call, with its error."""
-        # The worst is at timestep 0, which is ill-conditioned in fp32 too and barely moves images.
         cases = [case for run in runs for case in run]
         errors = iter(case_errors(self.plan, cases, self.folder, self.scratch, "cpu"))
         medians = []

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion.runtime.engine.graph_files import GraphFile
+from ortdiffusion.runtime.providers.processor import has_bf16
 from ortdiffusion.runtime.providers.selection import onnxruntime
 from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
 
@@ -70,12 +71,3 @@ def can_read_cache(ort: Any) -> bool:
         path.name for folder in folders for path in folder.rglob("*openvino*frontend*")
     )
     return "ir_frontend" in names or not names  # with none bundled, it uses a whole installation
-
-
-def has_bf16() -> bool:
-    """Tell whether the CPU has bf16. Elsewhere it is emulated, and slower than fp32."""
-    try:
-        features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    except (ImportError, AttributeError):
-        return False
-    return bool(features.get("AVX512BF16"))

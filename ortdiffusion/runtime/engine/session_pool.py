@@ -16,7 +16,6 @@ from ortdiffusion.errors import (
 )
 from ortdiffusion.runtime.arrays import Values, require_finite
 from ortdiffusion.runtime.engine import arena
-from ortdiffusion.runtime.engine.distance import Distance
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_options import Overrides, SessionFactory
 from ortdiffusion.runtime.engine.sessions import Session
@@ -53,7 +52,6 @@ class SessionPool:
         self.observer: Callable[[Path, Values], None] | None = None
         threads = threads or usable_threads()
         self._factory = SessionFactory(provider, threads, exact, overrides or Overrides())
-        self.distance = Distance(self._factory)
         self._sessions: dict[Path, Session | StaticSessions] = {}
         self._cancellation = Cancellation()
 
@@ -113,13 +111,11 @@ class SessionPool:
         for path in paths:
             del self._sessions[path]
         if paths:
-            self.distance.release()
             arena.shrink()
             release_memory()
 
     def _shrink_arenas(self) -> None:
         arena.shrink()
-        self.distance.release()
         for session in self._sessions.values():
             session.shrink()
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from ortdiffusion.runtime.arrays import Array, Size, Tensors
 from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.model.stages import Reuse
 from ortdiffusion.runtime.request.request import Request
 
 
@@ -19,7 +18,6 @@ class Conditions:
     inputs: Callable[[Array, float], Tensors]
     # The model's prediction, in the layout of the latents, from the graph's outputs.
     prediction: Callable[[Tensors], Array]
-    reuse: Reuse  # under --fast
     may_batch: bool = False  # whether one call can take both rows, if their shapes are equal
 
 

@@ -9,11 +9,9 @@ from ortdiffusion.runtime.arrays import Array, Size, Tensors
 from ortdiffusion.runtime.families import clip
 from ortdiffusion.runtime.families.family import Conditions, Family
 from ortdiffusion.runtime.model.model import Layer, Model
-from ortdiffusion.runtime.model.stages import Reuse
 from ortdiffusion.runtime.request.request import Request
 
 _XL_CLIP_SKIP = 2  # as it was trained
-_MANY_STEPS = 20
 
 
 def _encode(model: Model, prompt: str, request: Request) -> Tensors:
@@ -54,9 +52,7 @@ def _for_unet(model: Model, rows: list[Tensors], request: Request) -> Conditions
     if width := model.recipe.conditioning.guidance_embedding_width:
         embedding = _guidance_embedding(request.guidance or 0, width)
         rows = [row | {"timestep_cond": embedding} for row in rows]
-    # Deep features change little from one short step to the next (Ma et al. 2024).
-    reuse = Reuse(most_in_a_row=2 if (request.steps or 0) >= _MANY_STEPS else 1)
-    return Conditions(rows, _inputs, itemgetter("out_sample"), reuse, may_batch=True)
+    return Conditions(rows, _inputs, itemgetter("out_sample"), may_batch=True)
 
 
 def _inputs(x: Array, timestep: float) -> Tensors:

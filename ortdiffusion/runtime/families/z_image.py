@@ -6,12 +6,8 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Array, Size, Tensors
 from ortdiffusion.runtime.families.family import Conditions, Family
 from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.model.stages import Reuse
 from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.sampling.schedules import FLOW_TIMESTEPS
-
-# If the first block does much the same as at the last whole step, so will the others.
-_REUSE = Reuse(most_in_a_row=2, tolerance=0.08)
 
 
 def _encode(model: Model, prompt: str, request: Request) -> Tensors:
@@ -25,7 +21,7 @@ def _encode(model: Model, prompt: str, request: Request) -> Tensors:
 def _conditions(model: Model, embeds: list[Tensors], request: Request, size: Size) -> Conditions:
     captions = [_caption(model, each["prompt_embeds"]) for each in embeds]
     # Its time runs from noise at 0 to the picture at 1, so its velocity points the other way.
-    return Conditions(captions, _inputs, lambda outputs: -outputs["sample"][:, :, 0], _REUSE)
+    return Conditions(captions, _inputs, lambda outputs: -outputs["sample"][:, :, 0])
 
 
 def _inputs(x: Array, timestep: float) -> Tensors:

@@ -14,22 +14,20 @@ from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.request.request import MAX_TOTAL_PIXELS, Request, as_request, check_side
 from ortdiffusion.runtime.request.supplied import Supplied, check_shape
+from ortdiffusion.runtime.sampling import forecast
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS, Sampler
 from ortdiffusion.runtime.sampling.schedules import Schedule, make_schedule
 
 log = logging.getLogger(__name__)
 _REFINER_START = 0.8
 _IMG2IMG_STRENGTH = 0.75
-_LEAST_FAST_STEPS = 10
-_FAST_GUIDANCE_END = 0.6
-_FAST_OPENING = 0.1  # the share of the steps that settle the composition, and always run whole
 
 
 class StepOptions(NamedTuple):
     """What a step may leave out."""
 
     guided: bool = True
-    may_reuse: bool = False
+    is_forecast: bool = False
 
 
 class Pass(NamedTuple):
@@ -105,11 +103,10 @@ def _with_defaults(request: Request, recipe: Recipe, has_refiner: bool) -> Reque
 
 def _with_speedups(request: Request, steps: int) -> Request:
     """Settle `fast` and `guidance_end`, for the number of steps that will run."""
-    fast = request.fast and steps >= _LEAST_FAST_STEPS
+    fast = request.fast and steps >= forecast.LEAST_STEPS
     if request.fast and not fast:
-        log.warning("--fast is ignored below %d steps.", _LEAST_FAST_STEPS)
-    if (guidance_end := request.guidance_end) is None:
-        guidance_end = _FAST_GUIDANCE_END if fast else 1.0
+        log.warning("--fast is ignored below %d steps.", forecast.LEAST_STEPS)
+    guidance_end = 1.0 if request.guidance_end is None else request.guidance_end
     return replace(request, fast=fast, guidance_end=guidance_end)
 
 
@@ -118,10 +115,10 @@ def _options(request: Request, indices: range, total: int) -> list[StepOptions]:
     options: list[StepOptions] = []
     for index in indices:
         guided = index / total < (request.guidance_end or 0)
-        # After a change of model or of guidance, what could be reused is another image's.
+        # After a change of model or of guidance, the earlier estimates are another image's.
         continues = bool(options) and guided == options[-1].guided
-        may_reuse = request.fast and continues and index >= _FAST_OPENING * total
-        options.append(StepOptions(guided, may_reuse))
+        is_forecast = request.fast and continues and forecast.is_forecast(index, total)
+        options.append(StepOptions(guided, is_forecast))
     return options
 
 

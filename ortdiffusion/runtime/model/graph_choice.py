@@ -13,8 +13,8 @@ def file_to_open(
     return next((name for name in names if f"{part}/{name}" in manifest.files), file)
 
 
-def always_runs_in_stages(part: Part, provider: Provider) -> bool:
-    """Tell whether a denoiser's stages take its place even without `--fast`."""
+def runs_in_stages(part: Part, provider: Provider) -> bool:
+    """Tell whether a denoiser's stages take its place."""
     # Without device buffers, features would cross to the host and back between stages.
     stays_on_device = provider.device is not None or not provider.is_gpu
     return part.has_stages and part.cfg == "host" and stays_on_device

@@ -20,7 +20,7 @@ from ortdiffusion.manifest import (
     Manifest,
 )
 from ortdiffusion.runtime.catalog import is_export, locate
-from ortdiffusion.runtime.model.graph_choice import always_runs_in_stages, file_to_open
+from ortdiffusion.runtime.model.graph_choice import file_to_open, runs_in_stages
 from ortdiffusion.runtime.packing.card import CARD_FILE, model_card
 from ortdiffusion.runtime.providers.selection import choose_provider, find_provider, name_of
 from ortdiffusion.runtime.providers.table import PROVIDERS, Provider, providers_for
@@ -105,7 +105,7 @@ def _row(name: str) -> Provider:
 def _automatic_row(manifest: Manifest) -> Provider:
     able = providers_for(manifest.parts.values())
     only = manifest.packed_for or (able[0] if len(able) == 1 else None)
-    return _row(only or choose_provider("auto", able).name)
+    return _row(only or choose_provider("auto", able, for_qdq=manifest.has_qdq).name)
 
 
 def _check_runs(folder: Path, manifest: Manifest, provider: Provider) -> None:
@@ -128,7 +128,9 @@ def _for_provider(manifest: Manifest, provider: Provider) -> Manifest:
     files = {n: r for n, r in manifest.files.items() if n in opened or not n.endswith(".onnx")}
     parts = {
         name: dataclasses.replace(
-            part, providers=part.providers | {part.precision: [provider.name]}
+            part,
+            providers=part.providers | {part.precision: [provider.name]},
+            has_stages=any(runs_in_stages(part, row) for row in rows),
         )
         for name, part in manifest.parts.items()
     }
@@ -144,7 +146,7 @@ def _opened_graphs(manifest: Manifest, provider: Provider) -> Iterator[str]:
         if part not in manifest.parts or not file.endswith(".onnx"):
             continue
         is_whole = file in (GRAPH_FILE, GUIDED_GRAPH_FILE)
-        if not (is_whole and always_runs_in_stages(manifest.parts[part], provider)):
+        if is_whole != runs_in_stages(manifest.parts[part], provider):
             for is_adapted in (False, True):
                 yield f"{part}/{file_to_open(manifest, part, file, provider, is_adapted)}"
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ortdiffusion.errors import InputError, SetupError, first_line, install_command, suggestion
-from ortdiffusion.runtime.providers import plugins
+from ortdiffusion.runtime.providers import plugins, processor
 from ortdiffusion.runtime.providers.table import AUTO_ORDER, PROVIDERS, Provider, add_row
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,10 @@ def onnxruntime() -> Any:
 
 
 def choose_provider(
-    name: str, allowed: Collection[str] = PROVIDERS, settings: dict[str, str] | None = None
+    name: str,
+    allowed: Collection[str] = PROVIDERS,
+    settings: dict[str, str] | None = None,
+    for_qdq: bool = False,
 ) -> Provider:
     """Return a provider that starts with the user's `settings`. `auto` tries only `allowed`."""
     if name != "auto":
@@ -78,7 +81,7 @@ def choose_provider(
     chosen = PROVIDERS["cpu"]
     for candidate in (PROVIDERS[name] for name in AUTO_ORDER if name in allowed):
         try:
-            if is_automatic(candidate):
+            if is_automatic(candidate, for_qdq):
                 check_starts(candidate, settings)
                 chosen = candidate
                 break
@@ -131,11 +134,13 @@ def is_installed(provider: Provider) -> bool:
     return is_listed or plugins.is_installed(provider.plugin)
 
 
-def is_automatic(provider: Provider) -> bool:
+def is_automatic(provider: Provider, for_qdq: bool = False) -> bool:
     """Return whether `auto` tries it. A software adapter is far slower than the CPU provider."""
     if provider.name not in AUTO_ORDER or not is_installed(provider):
         return False
-    if not provider.is_gpu or not provider.plugin:
+    if not provider.is_gpu:  # OpenVINO's lead comes from bf16, and from its kernels for QDQ
+        return for_qdq or processor.has_bf16()
+    if not provider.plugin:
         return True
     return any(each.device.type.name == "GPU" for each in _plugin_devices(provider) or ())
 

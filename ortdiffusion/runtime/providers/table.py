@@ -37,7 +37,7 @@ class Provider:
     takes_shared_bias: bool = True  # in fused attention: one bias for all heads
     contrib_operators: tuple[str, ...] = ()  # it knows these only in ONNX Runtime's domain
     static_shapes: bool = False  # a graph is loaded for the shapes of its inputs
-    static_16_bit_qdq: bool = False  # such a graph is, even if others aren't
+    static_int8: bool = False  # calibrated graphs are, but for 8-bit QDQ, even if others aren't
     fallback: str | None = None  # the provider that takes the nodes which it can't
     fallback_precisions: tuple[str, ...] = ()  # in these, the fallback gets nearly all the work
 
@@ -56,7 +56,9 @@ class Provider:
         return self.variant == "unfused" or self.static_shapes
 
     def fixes_shapes(self, part: Part) -> bool:
-        return self.static_shapes or (self.static_16_bit_qdq and part.activation_bits == 16)
+        is_calibrated = part.int8_share is not None or part.activation_bits == 16
+        is_wanted = self.static_int8 and is_calibrated and part.activation_bits != 8
+        return self.static_shapes or is_wanted
 
     def variant_for(self, part: Part) -> str | None:
         return "unfused" if part.has_attention_bias and not self.takes_shared_bias else self.variant
@@ -86,7 +88,8 @@ def _openvino(name: str, hardware: str, options: dict[str, str], **more: Any) ->
         variant="unfused",
         built_in_options={"device_type": hardware, **options},
         optimises=True,
-        static_16_bit_qdq=True,  # with open shapes, OpenVINO 2025.4 is off by tens of percent
+        # With open shapes, int8 is a tenth slower, and 2025.4 is far off in 16-bit QDQ.
+        static_int8=True,
         **more,
     )
 

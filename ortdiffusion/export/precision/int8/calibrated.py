@@ -15,6 +15,7 @@ from ortdiffusion.export.precision.int8.statistics import Ranges
 
 _Shape = tuple[int, ...]
 _Pick = Callable[[rounding.Rounded], torch.Tensor]
+_Multiply = Callable[[str, str, str], str]  # a quantised input by a weight, its steps and a bias
 
 
 @dataclass(frozen=True)
@@ -33,69 +34,99 @@ class CalibratedMatmul(Matmul):
         self._rounded = functools.lru_cache(1)(self._round)
 
     def conv(self, module: Module, x: str, pads: list[int]) -> str | None:
-        if not self._kind(module):
+        if not self.kind_of(module):
             return None
-        op, graph, piece = self.op, self.graph, functools.partial(self._piece, module)
-        inputs, outputs = (module.in_channels,), (module.out_channels,)
         with self.parameters.inside(module):
-            # A row for each channel of each image, so that one node applies all of their steps.
-            sides, rows = graph.shape(x, 2, 4), op("Flatten", x, axis=2)
-            peaks = op("Reshape", graph.reduce("ReduceMax", rows, [1]), [-1, *inputs])
-            fills = op("Div", peaks, piece("input_high", inputs, FLOAT, lambda r: r.input_high))
-            scales = op("Max", graph.reduce("ReduceMax", fills, [1]), rounding.LEAST_IMAGE_SCALE)
+            return self.quantised_conv(module, x)
 
-            def scaled(label: str, shape: _Shape) -> str:
-                return op("Mul", scales, piece(label, shape, FLOAT, attrgetter(label)))
+    def quantised_conv(self, module: Module, x: str) -> str:
+        op, graph, piece = self.op, self.graph, functools.partial(self.piece, module)
+        inputs, outputs = (module.in_channels,), (module.out_channels,)
+        # A row for each channel of each image, so that one node applies all of their steps.
+        sides, rows = graph.shape(x, 2, 4), op("Flatten", x, axis=2)
+        peaks = op("Reshape", graph.reduce("ReduceMax", rows, [1]), [-1, *inputs])
+        fills = op("Div", peaks, piece("input_high", inputs, FLOAT, lambda r: r.input_high))
+        scales = op("Max", graph.reduce("ReduceMax", fills, [1]), rounding.LEAST_IMAGE_SCALE)
 
-            steps = op("Reshape", scaled("input_steps", inputs), [-1])
-            zero = piece("input_zero", (), UINT8, lambda r: torch.tensor(r.input_zero))
-            zeros = op("Expand", zero, graph.shape(steps))
-            x = op("QuantizeLinear", rows, steps, zeros, axis=0, dtype=UINT8)
-            y = op(
-                "QLinearConv",
-                *(graph.reshape(x, -1, *inputs, sides), 1.0, zero),
-                piece("weight", tuple(module.weight.shape), INT8, lambda r: r.weight),
-                piece("weight_steps", outputs, FLOAT, lambda r: r.weight_steps / r.output_steps),
-                *(np.int8(0), 1.0, np.uint8(0)),
-                piece("offset", outputs, INT32, lambda r: (-r.output_low / r.weight_steps).round()),
-                pads=[1] * 4,
-            )
-            steps = op("Reshape", scaled("output_steps", outputs), [-1])
-            y = op("DequantizeLinear", op("Flatten", y, axis=2), steps, axis=0, dtype=FLOAT)
-            bias = piece("bias", outputs, FLOAT, lambda r: r.bias)
-            shift = op("Unsqueeze", op("Add", scaled("output_low", outputs), bias), [2, 3])
-            return op("Add", graph.reshape(y, -1, *outputs, sides), shift)
+        def scaled(label: str, shape: _Shape) -> str:
+            return op("Mul", scales, piece(label, shape, FLOAT, attrgetter(label)))
+
+        steps, zero = op("Reshape", scaled("input_steps", inputs), [-1]), self.zero_point(module)
+        zeros = op("Expand", zero, graph.shape(steps))
+        levels = op("QuantizeLinear", rows, steps, zeros, axis=0, dtype=UINT8)
+        sums = op(
+            "QLinearConv",
+            *(graph.reshape(levels, -1, *inputs, sides), 1.0, zero),
+            *self.conv_weights(module),
+            *(np.int8(0), 1.0, np.uint8(0)),
+            piece("offset", outputs, INT32, lambda r: (-r.output_low / r.weight_steps).round()),
+            pads=[1] * 4,
+        )
+        steps = op("Reshape", scaled("output_steps", outputs), [-1])
+        y = op("DequantizeLinear", op("Flatten", sums, axis=2), steps, axis=0, dtype=FLOAT)
+        bias = piece("bias", outputs, FLOAT, lambda r: r.bias)
+        shift = op("Unsqueeze", op("Add", scaled("output_low", outputs), bias), [2, 3])
+        return op("Add", graph.reshape(y, -1, *outputs, sides), shift)
+
+    def conv_weights(self, module: Module) -> tuple[str, str]:
+        """Return the int8 weight, and its steps as shares of the output's."""
+        piece, shape = functools.partial(self.piece, module), tuple(module.weight.shape)
+        return (
+            piece("weight", shape, INT8, lambda r: r.weight),
+            piece("weight_steps", shape[:1], FLOAT, lambda r: r.weight_steps / r.output_steps),
+        )
 
     def linear(self, module: Module, x: str, suffixes: tuple[str, ...] = ("",)) -> list[str]:
-        if not self._kind(module):
+        if not self.kind_of(module):
             return super().linear(module, x, suffixes)
-        op, piece = self.op, functools.partial(self._piece, module)
+        piece = functools.partial(self.piece, module)
         inputs, outputs = module.weight.shape[1], len(module.weight) // len(suffixes)
 
-        def output(x: str, zero: str, token_steps: str | None, index: int) -> str:
+        def output(multiply: _Multiply, index: int) -> str:
             suffix, rows = suffixes[index], slice(index * outputs, (index + 1) * outputs)
-            shape = (outputs,)
-            weight = piece(f"weight{suffix}", (inputs, outputs), INT8, lambda r: r.weight[rows].T)
-            steps = piece(f"weight_steps{suffix}", shape, FLOAT, lambda r: r.weight_steps[rows])
-            bias = piece(f"bias{suffix}", shape, FLOAT, lambda r: r.bias[rows])
-            operands = (x, weight, 1.0, steps, zero, *(() if token_steps else ("", bias)))
-            y = op("MatMulIntegerToFloat", *operands, domain=CONTRIB_DOMAIN, dtype=FLOAT)
-            return op("Add", op("Mul", y, token_steps), bias) if token_steps else y
+            return multiply(
+                piece(f"weight{suffix}", (inputs, outputs), INT8, lambda r: r.weight[rows].T),
+                piece(f"weight_steps{suffix}", (outputs,), FLOAT, lambda r: r.weight_steps[rows]),
+                piece(f"bias{suffix}", (outputs,), FLOAT, lambda r: r.bias[rows]),
+            )
 
         with self.parameters.inside(module):
-            x = op("Mul", x, piece("balance", (inputs,), FLOAT, lambda r: 1 / r.input_steps))
-            token_steps = None
-            if self._kind(module) == "per-token":
-                token_steps = rounding.token_steps(self.graph, x, -1)
-                x = op("Mul", x, op("Reciprocal", token_steps))
-            zero = piece("input_zero", (), UINT8, lambda r: torch.tensor(r.input_zero))
-            x = op("QuantizeLinear", x, 1.0, zero, dtype=UINT8)
-            return [output(x, zero, token_steps, index) for index in range(len(suffixes))]
+            multiply = self._quantise_tokens(module, x)
+            return [output(multiply, index) for index in range(len(suffixes))]
 
-    def _kind(self, module: Module) -> rounding.Kind | None:
+    def _quantise_tokens(self, module: Module, x: str) -> _Multiply:
+        op, inputs = self.op, (module.weight.shape[1],)
+        x = op("Mul", x, self.piece(module, "balance", inputs, FLOAT, lambda r: 1 / r.input_steps))
+        if self.kind_of(module) == "fixed":
+            return functools.partial(self.product, module, self.quantise(module, x))
+        token_steps = self.token_steps(x)
+        levels = self.quantise(module, op("Mul", x, op("Reciprocal", token_steps)))
+
+        def multiply(weight: str, steps: str, bias: str) -> str:
+            y = self.product(module, levels, weight, steps, "")
+            return op("Add", op("Mul", y, token_steps), bias)
+
+        return multiply
+
+    def token_steps(self, x: str) -> str:
+        return rounding.token_steps(self.graph, x, -1)
+
+    def quantise(self, module: Module, x: str) -> str:
+        """Round a value that is already divided by its steps."""
+        return self.op("QuantizeLinear", x, 1.0, self.zero_point(module), dtype=UINT8)
+
+    def product(self, module: Module, x: str, weight: str, steps: str, bias: str) -> str:
+        """Multiply what `quantise` gave by an [in, out] weight. The bias may be empty."""
+        operands = (x, weight, 1.0, steps, self.zero_point(module), *(("", bias) if bias else ()))
+        return self.op("MatMulIntegerToFloat", *operands, domain=CONTRIB_DOMAIN, dtype=FLOAT)
+
+    def zero_point(self, module: Module) -> str:
+        return self.piece(module, "input_zero", (), UINT8, lambda r: torch.tensor(r.input_zero))
+
+    def kind_of(self, module: Module) -> rounding.Kind | None:
         return self._scheme.kinds.get(self.parameters.name_of(module))
 
-    def _piece(self, module: Module, label: str, shape: _Shape, dtype: int, pick: _Pick) -> str:
+    def piece(self, module: Module, label: str, shape: _Shape, dtype: int, pick: _Pick) -> str:
         name = self.parameters.name_of(module)
         self.parameters.used |= {f"{name}.weight", f"{name}.bias"}
         weight = Weight(shape, dtype, lambda: pick(self._rounded(module)).numpy())

@@ -124,15 +124,16 @@ def _input_steps(kind: Kind, weight: torch.Tensor, ranges: Ranges) -> tuple[torc
     if kind == "conv":
         low = torch.full_like(low, _SILU_LOW / LEAST_IMAGE_SCALE)
         high = high.maximum(-low)
-    elif kind == "fixed":
-        low, high = low * _HEADROOM, high * _HEADROOM
+    else:  # symmetric, since OpenVINO's matmuls take no zero point
+        high = high.maximum(-low) * (_HEADROOM if kind == "fixed" else 1)
+        low = -high
     sizes = torch.maximum(-low, high)
     sizes = sizes.maximum(sizes.median() / 2).clamp(min=_TINY)  # a quiet channel may wake up
     weights = largest(weight, (0, 2))
     balance = (sizes / weights.clamp(min=max(float(weights.max()) * 1e-6, _TINY))).sqrt()
     lowest, highest = float((low / balance).min()), float((high / balance).max())
     step = max(highest - lowest, _TINY) / 255
-    return balance * step, MIDDLE if kind == "per-token" else round(-lowest / step)
+    return balance * step, round(-lowest / step) if kind == "conv" else MIDDLE
 
 
 def _image_scales(peaks: torch.Tensor, high: torch.Tensor) -> torch.Tensor:

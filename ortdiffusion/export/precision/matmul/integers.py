@@ -6,7 +6,6 @@ to the same size, and its activations scaled the other way. An activation is the
 its share of the result is, and the error stays a fixed share of the result, with no calibration.
 """
 
-import functools
 import math
 
 import numpy as np
@@ -17,10 +16,7 @@ from ortdiffusion.export.layers.matmul import Parameters
 from ortdiffusion.export.precision.int8.qdq import dequantised
 from ortdiffusion.export.precision.int8.rounding import (
     LEVELS,
-    MIDDLE,
     largest,
-    token_steps,
-    unsaturated_steps,
 )
 from ortdiffusion.export.precision.matmul.floats import TINY, WEIGHT_LENGTH, Float16Matmul
 from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
@@ -29,8 +25,6 @@ from ortdiffusion.runtime.arrays import Array
 _INT8_ACTIVATIONS = 4  # as `accuracy_level`; they get a scale for each block too
 _BALANCING_ROUNDS = 3
 _ELEMENTS_AT_A_TIME = 1 << 19  # stays in the cache
-_GROUP = 128
-_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7) / np.sqrt(_GROUP)
 
 
 class BlockMatmul(ReducedMatmul):
@@ -65,7 +59,7 @@ class BlockMatmul(ReducedMatmul):
     def convert(self, weight: Array) -> dict[str, Array]:
         values = torch.from_numpy(weight)
         balance = channel_sizes(values)
-        evenly = _reciprocal(balance)
+        evenly = reciprocal(balance)
         chunks = values.split(max(_ELEMENTS_AT_A_TIME // values.shape[1], 1))
         levels, scales = zip(*(self._round(chunk * evenly) for chunk in chunks), strict=True)
         pieces = {"": np.concatenate(levels), ".scales": np.concatenate(scales)}
@@ -79,7 +73,7 @@ class BlockMatmul(ReducedMatmul):
         # The largest weight takes the lowest level, which has no positive twin.
         zero = 1 << (self.bits - 1)
         scales = torch.where(-low > high, low, high) / -zero
-        blocks.mul_(_reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
+        blocks.mul_(reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
         levels = blocks.to(torch.uint8).numpy()
         if self.bits == 4:
             levels = levels[..., 0::2] | levels[..., 1::2] << 4
@@ -104,51 +98,6 @@ class CudaBlockMatmul(BlockMatmul, Float16Matmul):
         return op("Mul", op("Mul", y, divisor), op("Reshape", row_divisors, [outputs]))
 
 
-class RotatedInt8Matmul(ReducedMatmul):
-    """Plain int8, which the CPU runs twice as fast as blocks.
-
-    A token has a single scale, which one outlier would set. So each group of balanced channels is
-    rotated by a Hadamard matrix, and the weights the same way (Ashkboos et al. 2024). The result
-    is unchanged, and an outlier is spread over its whole group.
-    """
-
-    def convert(self, weight: Array) -> dict[str, Array]:
-        values = torch.from_numpy(weight)
-        # Random signs, or the channels' mean would gather in one of them.
-        signs = np.random.RandomState(0).choice([-1, 1], values.shape[1]).astype(np.float32)
-        balance = channel_sizes(values) * torch.from_numpy(signs)
-        values = values * _reciprocal(balance)
-        if missing := -values.shape[1] % _GROUP:
-            values = torch.nn.functional.pad(values, (0, missing))
-        rotated = (values.reshape(-1, _GROUP) @ torch.tensor(_HADAMARD).float()).view(values.shape)
-        steps = unsaturated_steps(rotated[..., None])
-        levels = rotated.mul_(_reciprocal(steps)[:, None]).round_().to(torch.int8)
-        return {"": levels.T.numpy(), ".scales": steps.numpy(), ".balance": balance.numpy()}
-
-    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
-        op, graph, padded = self.op, self.graph, inputs + -inputs % _GROUP
-        rows = op(
-            "Reshape", op("Mul", x, self.piece(name, ".balance", (inputs,), FLOAT)), [-1, inputs]
-        )
-        if padded > inputs:
-            rows = op("Pad", rows, [0, 0, 0, padded - inputs])
-        rows = op(
-            "Reshape", op("MatMul", op("Reshape", rows, [-1, _GROUP]), _HADAMARD), [-1, padded]
-        )
-        steps = token_steps(graph, rows, 1)
-        each, middle = op("Reshape", steps, [-1]), np.uint8(MIDDLE)
-        zeros = op("Expand", middle, graph.shape(each))
-        y = op(
-            "MatMulIntegerToFloat",
-            op("QuantizeLinear", rows, each, zeros, axis=0, dtype=UINT8),
-            self.piece(name, "", (padded, outputs), INT8),
-            *(1.0, self.piece(name, ".scales", (outputs,), FLOAT), middle),
-            domain=CONTRIB_DOMAIN,
-            dtype=FLOAT,
-        )
-        return graph.reshape(op("Mul", y, steps), graph.shape(x, 0, -1), outputs)
-
-
 class WeightOnlyMatmul(ReducedMatmul):
     """int8 weights behind DequantizeLinear, with a scale for each output. Activations stay fp32."""
 
@@ -157,7 +106,7 @@ class WeightOnlyMatmul(ReducedMatmul):
     def convert(self, weight: Array) -> dict[str, Array]:
         values = torch.from_numpy(weight)
         balance = channel_sizes(values)
-        values = values * _reciprocal(balance)
+        values = values * reciprocal(balance)
         steps = (largest(values, (1,)) / LEVELS).clamp(min=TINY)
         levels = values.div_(steps[:, None]).round_().to(torch.int8)
         return {"": levels.T.numpy(), "_steps": steps.numpy(), ".balance": balance.numpy()}
@@ -175,10 +124,10 @@ def channel_sizes(weight: torch.Tensor) -> torch.Tensor:
     outputs, inputs = weight.shape
     columns = torch.ones(inputs)
     for _ in range(_BALANCING_ROUNDS):
-        rows = squares @ _reciprocal(columns) / inputs
-        columns = _reciprocal(rows) @ squares / outputs
+        rows = squares @ reciprocal(columns) / inputs
+        columns = reciprocal(rows) @ squares / outputs
     return columns.sqrt()
 
 
-def _reciprocal(values: torch.Tensor) -> torch.Tensor:
+def reciprocal(values: torch.Tensor) -> torch.Tensor:
     return torch.where(values.abs() > 1e-30, 1 / values, 0)

@@ -17,7 +17,7 @@ class ReducedMatmul(Matmul, ABC):
     def __init__(self, parameters: Parameters) -> None:
         super().__init__(parameters)
         # A weight's pieces are written one after another, so only the last need be kept.
-        self._pieces = functools.lru_cache(1)(lambda name: self.convert(parameters.read(name)))
+        self._pieces = functools.lru_cache(1)(self.pieces_of)
 
     def multiply(self, x: str, name: str) -> str:
         if self.graph.in_precise_scope:
@@ -35,6 +35,9 @@ class ReducedMatmul(Matmul, ABC):
         return self.graph.weight(
             name + suffix, Weight(shape, dtype, lambda: self._pieces(name)[suffix])
         )
+
+    def pieces_of(self, name: str) -> dict[str, Array]:
+        return self.convert(self.parameters.read(name))
 
     @abstractmethod
     def convert(self, weight: Array) -> dict[str, Array]:
