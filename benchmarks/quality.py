@@ -1,14 +1,14 @@
-"""What each way of saving time does to the trained demo's pictures.
+"""What each way of saving time does to a small trained model's pictures.
 
-python -m benchmarks.quality
+python -m benchmarks.quality [SOURCE]
 """
 
-import statistics
+import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from ortdiffusion import Pipeline
@@ -16,43 +16,58 @@ from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.metrics import psnr
+from ortdiffusion.runtime.sampling.forecast import is_forecast
 
-SOURCE = Path(__file__).parent.parent / "models" / "demo-source"
-STEPS = 20
+DEMO_SOURCE = Path(__file__).parent.parent / "models" / "demo-source"
+USUAL = {"steps": 20, "guidance": 3}
+_BACKGROUNDS = ("", " on blue")
+_OTHER_SETTINGS: list[dict[str, Any]] = [
+    *({"sampler": name} for name in ("dpmpp-2m", "pndm", "euler-a")),
+    {"sampler": "dpmpp-2m", "schedule": "karras"},
+    {"steps": 10},
+    {"guidance": 7.5},
+]
 
 
-def draw(model: Path, **options: Any) -> tuple[list[Image.Image], float]:
-    """Every subject, and the seconds that they took."""
+def draw(model: Path, **options: Any) -> list[Image.Image]:
+    """Each of the demo's subjects on two backgrounds, each with a seed of its own."""
+    subjects = Manifest.read(DEMO_FOLDER).subjects
+    prompts = [f"a {subject}{background}" for background in _BACKGROUNDS for subject in subjects]
     with Pipeline(model, provider="cpu") as pipeline:
-        pipeline.generate("a warm-up", steps=1)
-        start, options = time.perf_counter(), {"steps": STEPS} | options
-        images = [
-            pipeline.generate(f"Draw a {subject}", seed=seed, **options).image
-            for seed, subject in enumerate(Manifest.read(model).subjects)
+        return [
+            pipeline.generate(prompt, seed=seed, **USUAL | options).image
+            for seed, prompt in enumerate(prompts)
         ]
-        return images, time.perf_counter() - start
 
 
-def compare(int8: Path) -> None:
-    expected, whole = draw(DEMO_FOLDER)
+def show(label: str, images: list[Image.Image], expected: list[Image.Image]) -> None:
+    median, tenth = np.percentile(list(map(psnr, images, expected)), [50, 10])
+    print(f"  {label:20} median {median:.1f} dB, tenth percentile {tenth:.1f}", flush=True)
 
-    def show(label: str, model: Path, **options: Any) -> float:
-        images, seconds = draw(model, **options)
-        likeness = list(map(psnr, images, expected))
-        median, least = statistics.median(likeness), min(likeness)
-        print(f"{label:20} {seconds / whole:4.0%} of the time, {median:.1f} dB, worst {least:.1f}")
-        return seconds
 
-    show("int8", int8)
-    show("int8 --fast", int8, fast=True)
-    show("--guidance-end 0.6", DEMO_FOLDER, guidance_end=0.6)
-    show("reuse alone", DEMO_FOLDER, fast=True, guidance_end=1)
-    fast = show("--fast", DEMO_FOLDER, fast=True)
-    _, one = draw(DEMO_FOLDER, steps=1)
-    steps = max(round(1 + (STEPS - 1) * (fast - one) / (whole - one)), 1)
-    show(f"--steps {steps}", DEMO_FOLDER, steps=steps)
+def compare_fast(model: Path, settings: dict[str, Any]) -> list[Image.Image]:
+    """Set `--fast` beside the steps that call the denoiser as often. Return the full run's."""
+    print(USUAL | settings)
+    expected, steps = draw(model, **settings), (USUAL | settings)["steps"]
+    fewer = sum(not is_forecast(index, steps) for index in range(steps))
+    show("--fast", draw(model, **settings, fast=True), expected)
+    show(f"--steps {fewer}", draw(model, **settings | {"steps": fewer}), expected)
+    return expected
+
+
+def main(source: Path, scratch: Path) -> None:
+    fp32, int8 = (
+        export_model(source, scratch / precision, precision=precision, provider="cpu")
+        for precision in ("fp32", "int8")
+    )
+    expected = compare_fast(fp32, {})
+    show("int8", draw(int8), expected)
+    show("int8 --fast", draw(int8, fast=True), expected)
+    show("--guidance-end 0.6", draw(fp32, guidance_end=0.6), expected)
+    for settings in _OTHER_SETTINGS:
+        compare_fast(fp32, settings)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        compare(export_model(SOURCE, Path(scratch, "int8"), precision="int8", provider="cpu"))
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(sys.argv[1]) if sys.argv[1:] else DEMO_SOURCE, Path(folder))

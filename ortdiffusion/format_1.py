@@ -1,6 +1,7 @@
 """Export format 1: what it implies by a part's name, and which manifests it can hold."""
 
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
 _ROLES = {
@@ -14,15 +15,20 @@ _ROLES = {
 PARTS = tuple(_ROLES)
 
 
-def implied_fields(name: str, target: object) -> dict[str, Any]:
+def implied_fields(
+    name: str, target: object, precision: object, files: Container[str]
+) -> dict[str, Any]:
     """Return the fields of `manifest.Part` that this name stands for: none, if it is unknown."""
     if name not in _ROLES:
         return {}
     is_z_image = name == "transformer"
     has_cpu_int8 = name in ("unet", "vae_decoder") or (is_z_image and target != "cuda")
+    # A calibrated graph's unfused variant is in standard operators. Older exports have none.
+    is_calibrated = precision == "int8" and not is_z_image
+    others = ["openvino"] if is_calibrated and f"{name}/model.unfused.onnx" in files else []
     return {
         "role": _ROLES[name],
-        "providers": {"int8": ["cpu"]} if has_cpu_int8 and target != "portable" else {},
+        "providers": {"int8": ["cpu", *others]} if has_cpu_int8 and target != "portable" else {},
         "is_convolutional": name == "unet" or _ROLES[name] == "vae",
         "has_attention_bias": is_z_image,
     }
@@ -30,16 +36,17 @@ def implied_fields(name: str, target: object) -> dict[str, Any]:
 
 def upgrade(content: dict[str, Any]) -> None:
     """Add those fields to a manifest's JSON. What is malformed is left for the parser to refuse."""
-    parts = content.get("parts")
+    parts, files = content.get("parts"), content.get("files")
+    files = files if isinstance(files, dict) else {}
     for name, part in parts.items() if isinstance(parts, dict) else ():
         if isinstance(part, dict):
-            part |= implied_fields(name, part.get("target"))
+            part |= implied_fields(name, part.get("target"), part.get("precision"), files)
 
 
 def can_hold(manifest: Any) -> bool:
     """Tell whether a reader of format 1, which ignores later keys, would draw the same pictures."""
     for name, part in manifest.parts.items():
-        implied = implied_fields(name, part.target)
+        implied = implied_fields(name, part.target, part.precision, manifest.files)
         if not implied or part != dataclasses.replace(part, **implied):
             return False
     return not _uses_later_field(manifest)

@@ -3,14 +3,10 @@
 import itertools
 import time
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
-
-# The fastest of the settings that docs/performance.md lists.
-_SETTINGS: dict[str, Any] = {"wtype": "f16", "diffusion_flash_attn": True}
 
 
 def convert(job: Job) -> None:
@@ -40,9 +36,10 @@ def convert(job: Job) -> None:
 def open_model(job: Job) -> Draw:
     from stable_diffusion_cpp import StableDiffusion
 
-    files, settings = {"model_path": job.source}, _SETTINGS
+    # Its flash attention, direct convolutions, f32 and Q8_0 all make a UNet slower on a CPU.
+    files, kind = {"model_path": job.source}, "f16"
     if job.family == "z-image":
-        settings = settings | {"wtype": "default"}
+        kind = "default"
         files = {
             "diffusion_model_path": _path(job, "transformer"),
             "llm_path": _path(job, "text_encoder"),
@@ -53,7 +50,7 @@ def open_model(job: Job) -> Draw:
     paths = {name: str(path) for name, path in files.items()}
     threads = psutil.cpu_count(logical=False)
     model = StableDiffusion(
-        **paths, **settings, n_threads=threads, vae_decode_only=True, verbose=False
+        **paths, wtype=kind, n_threads=threads, vae_decode_only=True, verbose=False
     )
     numbers = itertools.count()
 

@@ -104,9 +104,9 @@ class Plan:
 
     def provider_limits(self, part: str) -> dict[str, list[str]]:
         """Return `manifest.Part.providers`."""
-        return {
-            name: able for name, each in self.methods(part).items() if (able := self._able(each))
-        }
+        limits = {name: each.providers for name, each in self.methods(part).items()}
+        limits[self.precision_of(part)] = self._able(self.method(part))
+        return {name: able for name, able in limits.items() if able}
 
     def _able(self, method: Method) -> list[str] | None:
         """Return the providers that can run a method's graphs, if others can't."""

@@ -54,7 +54,7 @@ def test_guidance_inside_the_graph_is_recorded_too(card, small, unproven):
 @pytest.mark.parametrize("options", [{"precision": "fp32"}, FOR_CUDA], ids=str)
 def test_no_recording_touches_a_value_in_use(card, unproven, options):
     """Across generations that take turns, with other prompts, sizes and numbers of rows."""
-    touched, seen = set(), set()
+    touched, seen, uneven = set(), set(), {"guidance_end": 0.6}
 
     def check(graph, inputs):
         for name, value in inputs.items():
@@ -68,7 +68,7 @@ def test_no_recording_touches_a_value_in_use(card, unproven, options):
         with card.counting() as events:
             for sides in ((64, 64, 96), (128, 32, 64)):
                 streams = [
-                    pipe.stream(prompt, seed=side, steps=10, width=side, height=64, fast=True)
+                    pipe.stream(prompt, seed=side, steps=10, width=side, height=64, **uneven)
                     for prompt, side in zip(("a dog", "an apple", "a cat"), sides, strict=True)
                 ]
                 assert len([*zip(*streams, strict=True)]) == 10
@@ -133,16 +133,3 @@ def test_a_static_z_image_is_recorded(card, z_image, unproven):
     image, step = follow(card, unproven(z_image, precision="int4", **sizes))
     assert (step["copy to card"], step["copy to host"], step["replay"]) == (4, 1, 3)
     assert not image["recorded copy to card"]
-
-
-def test_fast_fetches_two_numbers_to_judge_z_images_features(card, z_image, unproven):
-    with Pipeline(unproven(z_image, **HALF), provider="cuda") as pipe:
-        fetched = []
-        steps = pipe.stream("a dog", **SMALL | {"steps": 12, "fast": True})
-        next(steps)
-        for _ in range(10):
-            with card.counting() as step:
-                next(steps)
-            fetched.append(step["bytes to host"])
-    latents = 16 * 8 * 12 * 4
-    assert max(fetched) == latents + 2 * 4

@@ -92,8 +92,7 @@ def test_a_denoiser_runs_in_place_of_the_stages_and_refuses_a_lora(demo_copy, de
     pipe = Pipeline(demo_copy, provider="cpu")
     image = pipe.generate("a dog", **DOG).image
     assert 30 < psnr(image, demo.generate("a dog", **DOG).image) < 60
-    pipe.generate("a dog", **DOG, fast=True)
-    assert "It came from new.onnx" in caplog.text
+    assert psnr(pipe.generate("a dog", **DOG, fast=True).image, image) > 30
     with pytest.raises(ModelError, match="can't take a LoRA"):
         pipe.generate("a dog", **DOG, lora=SUNSET)
 

@@ -44,6 +44,7 @@ _HELD_OUT = (
 _HELD_OUT_IMAGES, _LEAST_AREA = 1.25, 512 * 512
 _LARGE_MODEL_SIDE = 512  # a transformer's norms make its ranges much the same at any size
 _ECONOMICAL_AREA = 512 * 512
+_SMALL_LATENTS = 32 * 32
 _LATE_SHIFT = 0.5
 _PROBE_ROWS = 4
 # A few steps draw softly and off scale. So the last of the decoder's inputs is brought to the unit
@@ -208,7 +209,8 @@ def _calibrate_decoder(
         inputs = {"latent_sample": latents.numpy()}
         with progress.following(decoder.module.decoder, latents[0, 0].numel(), calls=1):
             outputs = reference_outputs(decoder.network, decoder.module, inputs)
-        release_memory()  # decoding is the peak of an export's memory
+        if latents[0, 0].numel() > _SMALL_LATENTS:
+            release_memory()  # decoding is the peak of an export's memory
         return Case(VAE_DECODER, GRAPH_FILE, inputs, outputs)
 
     with decoder.watch.running():

@@ -15,8 +15,6 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.families import z_image as z_runtime
-from ortdiffusion.runtime.model.stages import Reuse, Stages
 from tests.support import oracle
 from tests.support.checkpoints import copy_configs, write_network, write_z_image
 from tests.support.configs import TINY_VAE, Z_IMAGE
@@ -132,27 +130,14 @@ def test_a_repeated_prompt_does_not_load_the_encoder_again(folder):
     assert images[0] == images[2] != images[1]
 
 
-def test_blocks_are_skipped_only_while_the_first_barely_changes(folder):
-    pipe, rng = Pipeline(folder, provider="cpu"), np.random.default_rng(0)
-    caption = {"prompt_embeds": rng.standard_normal((1, 9, 32))}
-    x, other = rng.standard_normal((2, 1, 16, 1, 6, 10))
-    stages, runs = Stages(pipe._model, "transformer", caption, z_runtime._REUSE), watch(pipe)
-    exact = Stages(Pipeline(folder, provider="cpu")._model, "transformer", caption)
-    for drift, is_skipped in ((0, 0), (0.01, 1), (0.02, 1), (0.03, 0), (0.04, 1), (0.5, 0)):
-        runs.clear()
-        inputs = {"latent_model_input": x + drift * other, "timestep": np.array([0.5])}
-        error = relative_error(stages(inputs, may_reuse=True)["sample"], exact(inputs)["sample"])
-        assert count(runs, "transformer/stage.deep") != is_skipped
-        assert 0 < error < 0.03 if is_skipped else error == 0
-
-
-def test_fast_and_guidance_end_reach_each_caption(folder, monkeypatch):
-    monkeypatch.setattr(z_runtime, "_REUSE", Reuse(2, tolerance=100))  # random weights never settle
+def test_fast_and_guidance_end_reach_each_caption(folder):
     pipe = Pipeline(folder, provider="cpu")
     runs = watch(pipe)
     pipe.generate("a dog", steps=10, guidance=2, guidance_end=0.5, fast=True, **SIZE)
-    calls = [count(runs, f"transformer/stage.{name}") for name in ("prompt", "deep", "last")]
-    assert calls == [2, 4 + 2, 10 + 5]
+    calls = [
+        count(runs, f"transformer/stage.{name}") for name in ("prompt.cpu", "deep.cpu", "last")
+    ]
+    assert calls == [2, 2 * 2 + 3, 2 * 2 + 3]
 
 
 def test_requests_that_do_not_suit_it(pipe, caplog):

@@ -22,7 +22,7 @@ def test_modes_agree(small, exported, name, mode):
         assert denoisers == ["guided.onnx" if mode == "split" and guidance > 1 else "model.onnx"]
 
 
-def test_fast_uses_the_stages_beside_an_if_graph(small, exported):
+def test_fast_works_with_an_if_graph(small, exported):
     pipes = (Pipeline(exported(small("sdxl"), **o), provider="cpu") for o in ({}, {"cfg": "if"}))
     host, merged = (pipe.generate("a dog", seed=1, steps=10, fast=True).latents for pipe in pipes)
     assert relative_error(merged, host) <= 1e-5

@@ -18,6 +18,7 @@ from ortdiffusion.export.precision.int8 import rounding
 from ortdiffusion.export.precision.int8.calibrated import CalibratedMatmul, Scheme
 from ortdiffusion.export.precision.int8.rounding import round_layer
 from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
+from ortdiffusion.export.precision.int8.unfused import UnfusedMatmul
 from ortdiffusion.export.validation import int8_check, validate
 from ortdiffusion.manifest import Manifest
 from tests.support.checkpoints import edit_tensors
@@ -56,7 +57,8 @@ def test_the_demo_keeps_its_pictures(folder, options, least):
 def test_the_share_and_the_likeness_are_reported(folder, cli):
     manifest = Manifest.read(folder)
     precisions = [part.precision for part in manifest.parts.values()]
-    assert (precisions, manifest.providers) == (["fp32", "int8", "int8", "fp32"], ["cpu"])
+    assert precisions == ["fp32", "int8", "int8", "fp32"]
+    assert manifest.providers == ["cpu", "openvino"]
     assert manifest.format_version == 1
     assert 0.7 < (unet := manifest.parts["unet"]).int8_share < 0.9
     assert manifest.validation.image.psnr >= 35
@@ -127,7 +129,8 @@ def test_layers_that_outliers_would_ruin_stay_in_fp32(small):
 
 
 @pytest.mark.parametrize("kind", ["conv", "fixed", "per-token"])
-def test_the_graph_computes_what_calibration_assumed_and_never_saturates(kind):
+@pytest.mark.parametrize("matmul", [CalibratedMatmul, UnfusedMatmul])
+def test_the_graph_computes_what_calibration_assumed_and_never_saturates(kind, matmul):
     torch.manual_seed(0)
     is_conv = kind == "conv"
     module = torch.nn.Conv2d(34, 16, 3, padding=1) if is_conv else torch.nn.Linear(34, 16)
@@ -143,14 +146,15 @@ def test_the_graph_computes_what_calibration_assumed_and_never_saturates(kind):
 
     graph = Graph("test", 20, fused=True)
     scheme = Scheme({"0": kind}, watch.ranges, 1)
-    layers = Layers(graph, root, read, functools.partial(CalibratedMatmul, scheme=scheme))
+    layers = Layers(graph, root, read, functools.partial(matmul, scheme=scheme))
     y = (layers.conv if is_conv else layers.linear)(module, graph.input("x", x.shape))
     graph.output("y", y, expected.shape)
     actual = torch.from_numpy(run_graph(graph, x=x.numpy()))
     rounded = round_layer(kind, module.weight, module.bias, watch.ranges["0"])
     assert (rounded.weight[:, 0::2].int() + rounded.weight[:, 1::2]).abs().max() <= 128
     simulated = rounded.simulate(channels_last(module, x))
-    assert relative_error(channels_last(module, actual), simulated) < 5e-4
+    if matmul is CalibratedMatmul or not is_conv:  # the other doesn't round a convolution's output
+        assert relative_error(channels_last(module, actual), simulated) < 5e-4
     assert relative_error(actual, expected) < 0.01
     if kind != "fixed":  # one image far beyond what calibration saw, beside a usual one
         x[0] *= 30
@@ -199,6 +203,8 @@ def test_other_kinds_of_export(small, name, options):
     out = export_model(small(name), "out", precision="int8", provider="cpu", **options)
     for part in map(Manifest.read(out).parts.get, ("unet", "vae_decoder")):
         assert part.int8_share > 0.1 and 0 < part.int8_error <= int8_check.HELD_OUT_BOUND
+    # OpenVINO's graphs need a data file to share.
+    assert ("openvino" in Manifest.read(out).providers) == options.get("external_data", True)
 
 
 def test_a_network_that_cannot_draw_is_refused():

@@ -1,16 +1,12 @@
 """`--precision int8 --target portable`, on two trained models and on other compilers."""
 
 import functools
-import json
-import os
 import re
-import subprocess
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
-from PIL import Image
 
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
@@ -18,6 +14,7 @@ from ortdiffusion.export import export_model
 from ortdiffusion.export.measure import int8_selection
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.inspector import Inspector
+from tests.support.environments import draw_on, int8_kernels
 from tests.support.graphs import load_graph, operators, shapes
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import DEMO_SOURCE, SUNSET
@@ -30,35 +27,6 @@ REQUESTS = [
     for seed, prompt in enumerate(PROMPTS * 2)
 ]
 SMALL = {"static": True, "width": 64, "height": 64}
-# Run by another environment's Python, since ONNX Runtime's wheels overwrite each other.
-DRAW = """
-import json, logging, sys
-from ortdiffusion import Pipeline, Request
-
-class Placement(logging.Handler):
-    def emit(self, record):
-        if hasattr(record, "nodes"):
-            print("providers", *record.nodes)
-
-logging.getLogger("ortdiffusion").addHandler(Placement())
-logging.getLogger("ortdiffusion").setLevel(logging.DEBUG)
-folder, options, requests = json.loads(sys.argv[1])
-pipe = Pipeline(folder, **options)
-for number, request in enumerate(requests):
-    pipe.generate(Request(**request)).save(f"{number}.png")
-"""
-
-
-def draw_on(provider, folder, requests, options=None, **variables):
-    """The pictures, and all that the process printed."""
-    variable = f"ORTDIFFUSION_{provider.upper()}_PYTHON"
-    if variable not in os.environ:
-        pytest.skip(f"{variable} names no Python that has the [{provider}] extra")
-    job = json.dumps([str(folder), {"provider": provider, "provider_options": options}, requests])
-    environment = os.environ | variables | {"ORTDIFFUSION_CACHE": "cache"}
-    command = [os.environ[variable], "-c", DRAW, job]
-    printed = subprocess.check_output(command, env=environment, text=True)
-    return [Image.open(f"{number}.png").convert("RGB") for number in range(len(requests))], printed
 
 
 def draw(folder, requests):
@@ -170,12 +138,10 @@ def test_8_bits_have_the_form_that_tensorrt_takes(eight):
 def test_openvino_runs_every_8_bit_layer_in_an_int8_kernel(eight):
     request = {"prompt": "a dog", "steps": 1, "guidance": 1}
     _, printed = draw_on("openvino", eight, [request], ONEDNN_VERBOSE="1")
-    kernels = re.findall(
-        r"exec,cpu,(?:convolution|inner_product|matmul),.*src[:_][su]8.* wei[:_]s8", printed
-    )
+    kernels = int8_kernels(printed)
     layers = [layer for part in PARTS for layer in quantised_layers(load_graph(eight, part))]
-    print(f"{len(kernels)} int8 kernels for {len(layers)} layers")
-    assert len(kernels) == len(layers) > 50
+    print(f"{kernels} int8 kernels for {len(layers)} layers")
+    assert kernels == len(layers) > 50
 
 
 def test_16_bits_lie_on_both_sides_of_each_layer_and_shapes_are_static(sixteen):

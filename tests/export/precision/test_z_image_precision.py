@@ -13,7 +13,7 @@ import torch
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import SetupError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.precision.matmul import integers
+from ortdiffusion.export.precision.matmul import integers, rotated
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.providers.selection import open_session
@@ -255,5 +255,6 @@ def test_outliers_anywhere_cost_no_more_than_a_fixed_share(precision, bound, tmp
         x[0, rng.choice(inputs)] *= 1000
         weight[:, 5], weight[7] = 0, 0
         assert max(matmul_errors(precision, weight, x, tmp_path)) < bound
-    monkeypatch.setattr(integers, "channel_sizes", lambda weight: torch.ones(weight.shape[1]))
+    for module in (integers, rotated):
+        monkeypatch.setattr(module, "channel_sizes", lambda weight: torch.ones(weight.shape[1]))
     assert max(matmul_errors(precision, weight, x, tmp_path)) > 2 * bound, "without the balancing"

@@ -6,8 +6,7 @@ import logging
 import numpy as np
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.engine import cuda_graphs, distance
-from ortdiffusion.runtime.engine.binding import Device, copy_to
+from ortdiffusion.runtime.engine import cuda_graphs
 from ortdiffusion.runtime.engine.provider_options import CACHE_VARIABLE, provider_options
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.measures import relative_error
@@ -42,7 +41,7 @@ def test_features_and_conditions_stay_on_the_device(demo, webgpu):
 def test_fixed_buffers_serve_interleaved_runs_and_several_shapes(demo, webgpu, monkeypatch):
     with_capture(monkeypatch, "an option that it ignores")
     with Pipeline("demo", provider=webgpu) as pipe:
-        options = SMALL | {"steps": 10, "fast": True}
+        options = SMALL | {"steps": 10, "fast": True, "guidance_end": 0.5}
         streams = [pipe.stream(p, seed=len(p), **options) for p in ("a dog", "an apple")]
         *_, last = zip(*streams, strict=True)
         for step in last:
@@ -73,17 +72,6 @@ def test_real_capture_is_right_or_dropped(demo, webgpu, monkeypatch):
     with_capture(monkeypatch, "enableGraphCapture")
     result = Pipeline("demo", provider=webgpu).generate("a dog", seed=1, **SMALL)
     assert_same_as_on_the_cpu(demo, result)
-
-
-def test_the_distance_between_two_values_is_found_on_the_device(webgpu, monkeypatch):
-    old, change = np.random.default_rng(0).standard_normal((2, 1, 40, 96), np.float32)
-    share = np.abs(change).sum() / np.abs(old).sum()
-    with Pipeline("demo", provider=webgpu) as pipe:
-        pipe.generate("a dog", **SMALL)  # WebGPU's buffers need a session
-        values = [copy_to(Device(webgpu), each) for each in (old + change, old)]
-        monkeypatch.delattr(distance, "to_host")
-        near = [pipe._pool.distance.is_near(*values, share * n) for n in (0.999, 1.001)]
-    assert near == [False, True]
 
 
 def test_an_if_graph_is_not_captured(demo_copy, webgpu, monkeypatch, caplog):

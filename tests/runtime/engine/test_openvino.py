@@ -9,7 +9,7 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.runtime.engine import provider_options, session_options
-from ortdiffusion.runtime.providers import selection
+from ortdiffusion.runtime.providers import processor, selection
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import SUNSET
@@ -28,9 +28,8 @@ def test_fp32_is_exact_at_any_size_and_no_cache_is_written_twice(demo, cache, mo
     monkeypatch.setattr(provider_options, "has_bf16", lambda: False)
     written = []
     for options in ({}, {"width": 72, "height": 136, "fast": True}):
-        with Pipeline("demo", threads=2) as pipe:
+        with Pipeline("demo", provider="openvino", threads=2) as pipe:
             result = pipe.generate("Draw a dog", seed=1, steps=10, **options)
-            assert pipe.provider == "openvino"
             assert "stage.deep.unfused.onnx" in [path.name for path in pipe._pool.loaded]
         expected = demo.generate(result.request)
         assert relative_error(result.latents, expected.latents) <= 1e-4
@@ -38,6 +37,14 @@ def test_fp32_is_exact_at_any_size_and_no_cache_is_written_twice(demo, cache, mo
         written.append({path: path.stat().st_mtime_ns for path in cache.rglob("*.blob")})
     assert written[0] == written[1]
     assert bool(written[0]) == provider_options.can_read_cache(selection.onnxruntime())
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_auto_takes_it_only_where_it_is_faster(monkeypatch, has_bf16):
+    monkeypatch.setattr(processor, "has_bf16", lambda: has_bf16)
+    assert Pipeline("demo").provider == ("openvino" if has_bf16 else "cpu")
+    assert selection.choose_provider("auto", for_qdq=True).name == "openvino"
+    assert selection.choose_provider("auto", ["cpu"]).name == "cpu"
 
 
 def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
@@ -51,7 +58,10 @@ def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
 
     expected = demo.generate("Draw a dog", seed=1, steps=10)
     monkeypatch.setattr(session_options, "open_session", note)
-    assert psnr(Pipeline("demo").generate(expected.request).image, expected.image) >= 35
+    assert (
+        psnr(Pipeline("demo", provider="openvino").generate(expected.request).image, expected.image)
+        >= 35
+    )
     exact = ("text_encoder/model.unfused.onnx", "unet/stage.prompt.onnx", "unet/stage.time.onnx")
     assert asked["f32"] == list(map(os.path.normpath, exact))
     assert len(asked["bf16"]) == 4
@@ -59,11 +69,11 @@ def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
 
 def test_compiled_graphs_are_kept_if_there_is_a_place(cache, caplog, monkeypatch):
     monkeypatch.setattr(provider_options, "can_read_cache", lambda ort: True)
-    Pipeline("demo").generate("a dog", steps=1)
+    Pipeline("demo", provider="openvino").generate("a dog", steps=1)
     assert len({path.parent for path in cache.rglob("*.blob")}) == 7
     shutil.rmtree(cache)
     cache.write_text("a file is in the way")
-    assert Pipeline("demo").generate("a dog", steps=1).image.size == (128, 128)
+    assert Pipeline("demo", provider="openvino").generate("a dog", steps=1).image.size == (128, 128)
     assert "Compiled graphs can't be kept" in caplog.text
 
 
@@ -71,7 +81,10 @@ def test_a_lora_is_exact(demo, monkeypatch):
     monkeypatch.setattr(provider_options, "has_bf16", lambda: False)
     expected = demo.generate("Draw a dog", seed=1, steps=3, lora=SUNSET)
     assert (
-        relative_error(Pipeline("demo").generate(expected.request).latents, expected.latents)
+        relative_error(
+            Pipeline("demo", provider="openvino").generate(expected.request).latents,
+            expected.latents,
+        )
         <= 1e-4
     )
 

@@ -2,11 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
-from tests.support.measures import psnr
+from tests.support.measures import SUBJECTS, psnr
 from tests.support.runs import count, rows_of, watch
 
 
@@ -40,17 +41,48 @@ def test_the_ends_of_the_range_are_no_guidance_and_the_usual(demo):
     assert psnr(draw(guidance_end=0), draw()) < 50
 
 
-@pytest.mark.parametrize(("steps", "whole"), [(10, 5), (20, 8)])
-def test_fast_leaves_out_deep_work_with_the_same_sessions(pipe, steps, whole):
+@pytest.mark.parametrize(("steps", "calls"), [(10, 5), (20, 8), (50, 18)])
+def test_fast_leaves_out_whole_calls_with_the_same_sessions(pipe, steps, calls):
     pipe.generate("a cat", steps=1)
     loaded, runs = pipe._pool.loaded, watch(pipe)
-    result = pipe.generate("a cat", steps=steps, fast=True)
-    assert (count(runs, "unet/stage.last"), count(runs, "unet/stage.deep")) == (steps, whole)
+    every = list(pipe.stream("a cat", steps=steps, fast=True, width=32, height=32))
+    assert len(every) == steps
+    assert rows_of(runs, "unet/stage.deep", "first.skip_1") == [2] * calls, "all are guided"
+    assert count(runs, "unet/stage.first") == count(runs, "unet/stage.last") == calls
     assert pipe._pool.loaded == loaded
-    assert pipe.generate(result.request).image == result.image
+    assert pipe.generate(every[-1].result.request).image == every[-1].result.image
 
 
-def test_fast_steps_aside_for_few_steps(demo, caplog):
+def test_under_fast_guidance_ends_at_the_same_step_and_no_forecast_crosses_it(pipe, demo):
+    runs, options = watch(pipe), {"seed": 1, "steps": 20, "guidance_end": 0.5}
+    image = pipe.generate("a cat", fast=True, **options).image
+    assert rows_of(runs, "unet/stage.deep", "first.skip_1") == [2] * 4 + [1] * 5
+    assert psnr(image, demo.generate("a cat", **options).image) >= 45
+
+
+@pytest.mark.parametrize("sampler", [None, "dpmpp-2m", "euler-a"])
+@pytest.mark.parametrize("model", ["demo", "second"])
+def test_fast_is_nearer_to_the_full_run_than_fewer_steps_of_the_same_cost(
+    request, exported, model, sampler
+):
+    """Forecasts cost nothing at full size, so 20 steps with 8 calls cost what 8 steps do."""
+    folder = model if model == "demo" else exported(request.getfixturevalue("second_model"))
+    subjects = SUBJECTS[:: 2 if sampler else 1]
+    likeness = []
+    with Pipeline(folder, provider="cpu") as pipe:
+        for seed, subject in enumerate(subjects, 1000):
+            prompt = f"a {subject}{('', ' on blue', ' on green')[seed % 3]}"
+            full, *others = (
+                pipe.generate(prompt, seed=seed, guidance=3, sampler=sampler, **options).image
+                for options in ({"steps": 20}, {"steps": 20, "fast": True}, {"steps": 8})
+            )
+            likeness.append([psnr(each, full) for each in others])
+    fast, fewer = np.percentile(likeness, [50, 10], axis=0).T
+    print(f"Median and tenth percentile: --fast {fast.round(1)}, 8 steps {fewer.round(1)}")
+    assert (fast > fewer).all()
+
+
+def test_fast_is_ignored_for_few_steps(demo, caplog):
     result = demo.generate("a cat", seed=1, steps=9, fast=True)
     assert "is ignored below 10 steps" in caplog.text
     assert not result.request.fast

@@ -1,0 +1,64 @@
+"""`--fast`'s choice of steps, and its forecasts on a denoiser that is known exactly."""
+
+import math
+
+import numpy as np
+import pytest
+
+from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.arrays import Size
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.sampling.forecast import Forecast, is_forecast
+from ortdiffusion.runtime.sampling.samplers import SAMPLERS
+from ortdiffusion.runtime.sampling.schedules import make_schedule
+from tests.support.measures import relative_error
+
+# A photograph's spectrum, so that details keep appearing until the last step. Emoji settle early.
+VARIANCES = (np.hypot(*np.meshgrid(*[np.fft.fftfreq(64)] * 2)).ravel() + 0.02) ** -2
+VARIANCES /= VARIANCES.mean()
+
+
+def test_a_third_of_the_steps_call_the_denoiser_with_the_first_and_the_last_two():
+    for steps in range(10, 200):
+        called = [index for index in range(steps) if not is_forecast(index, steps)]
+        assert called[0] == 0 and called[-2:] == [steps - 2, steps - 1]
+        assert max(np.diff(called)) == 3 and len(called) <= steps / 3 + 2
+
+
+def test_it_follows_half_of_the_trend_and_none_under_fresh_noise():
+    for adds_noise, expected in ((False, 4), (True, 3)):
+        forecast = Forecast(adds_noise)
+        forecast.note(16, np.array(-9.0))
+        assert forecast.at(8) == -9
+        for sigma, clean in ((8, 1.0), (4, 7.0), (4, 3.0)):
+            forecast.note(sigma, np.array(clean))
+        assert forecast.at(2) == pytest.approx(expected)
+
+
+def sample(name, steps, fast):
+    sampler, rng = SAMPLERS[name], np.random.default_rng(0)
+    training = Manifest.read(DEMO_FOLDER).recipe.training
+    schedule = make_schedule(training, sampler.convention, "leading", steps, Size(64, 64))
+    forecast, done = Forecast(sampler.adds_noise), []
+
+    def denoise(x, level):
+        if fast and is_forecast(len(done), steps):
+            return forecast.at(level.sigma)
+        clean = x * VARIANCES / (VARIANCES + level.sigma**2)
+        forecast.note(level.sigma, clean)
+        return clean
+
+    def noise():
+        return rng.standard_normal(len(VARIANCES))
+
+    start = noise() * math.hypot(1, schedule.levels[0].sigma)
+    for x, _ in sampler.run(denoise, start, schedule, noise):
+        done.append(x)
+    return done[-1]
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_it_beats_fewer_steps_where_details_come_late(name):
+    full = sample(name, 20, fast=False)
+    errors = [relative_error(sample(name, *how), full) for how in ((20, True), (8, False))]
+    assert errors[0] < errors[1]
