@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import json
 import tarfile
 from pathlib import Path
 
@@ -82,11 +83,20 @@ def stored():
         archive.extractall(filter="data")
 
 
-@pytest.mark.parametrize("name", ["plain.png", "adapted.webp", "fast.jpg"])
+@pytest.mark.parametrize("name", ["plain.png", "adapted.webp"])
 def test_a_format_1_export_draws_its_images_from_their_records(stored, cli, name):
     assert cli("info", "format-1", "--verify")[0] == 0
     assert cli("generate", "--from", name, "--provider", "cpu", "-o", "again.png")[0] == 0
     assert psnr(Image.open("again.png"), Image.open(Path(name).with_suffix(".png"))) >= 70
+
+
+def test_an_older_fast_record_opens_whole_and_warns_that_its_picture_may_change(stored, cli):
+    flags = ("--provider", "cpu", "-o", "again.png", "--json")
+    status, printed, said = cli("generate", "--from", "fast.jpg", *flags)
+    recorded = json.loads(cli("info", "fast.jpg", "--json")[1])["request"]
+    assert status == 0 and json.loads(printed)["request"] == recorded
+    assert recorded["fast"] and "differ between releases" in said
+    assert psnr(Image.open("again.png"), Image.open("fast.png")) >= 30
 
 
 def test_a_format_2_export_draws_its_image_from_its_record(cli):

@@ -52,6 +52,8 @@ def read_settings(
     if unhonoured:
         listed = ", ".join(f"{key}: {value[:60]}" for key, value in unhonoured.items())
         report("Warning", f"These settings of {path} can't be honoured: {listed}")
+    if record.request.fast and "fast" not in flags:
+        report("Warning", f"{path} was drawn with --fast, whose pictures differ between releases.")
     return dataclasses.replace(record.request, **files), model, refiner
 
 

@@ -44,7 +44,6 @@ _HELD_OUT = (
 _HELD_OUT_IMAGES, _LEAST_AREA = 1.25, 512 * 512
 _LARGE_MODEL_SIDE = 512  # a transformer's norms make its ranges much the same at any size
 _ECONOMICAL_AREA = 512 * 512
-_SMALL_LATENTS = 32 * 32
 _LATE_SHIFT = 0.5
 _PROBE_ROWS = 4
 # A few steps draw softly and off scale. So the last of the decoder's inputs is brought to the unit
@@ -59,11 +58,11 @@ def calibrate(plan: Plan) -> dict[str, Selection]:
     log.info("Calibrating int8 on real steps")
     assert plan.contents.denoiser is not None
     denoiser = plan.contents.denoiser.part  # whose runs give the decoder its inputs too
-    with torch.no_grad(), reusing_memory():
+    with torch.no_grad():
         selections = {part: Selection(plan, part) for part in {denoiser, *parts}}
-        watched, held_out = _calibrate_denoiser(plan, selections[denoiser])
+        with reusing_memory():  # not for the decoder, whose large maps would fragment the heap
+            watched, held_out = _calibrate_denoiser(plan, selections[denoiser])
         if VAE_DECODER in parts:
-            release_memory()
             _calibrate_decoder(plan, selections[VAE_DECODER], watched, held_out)
     release_memory()
     return {part: selections[part] for part in parts}
@@ -209,8 +208,7 @@ def _calibrate_decoder(
         inputs = {"latent_sample": latents.numpy()}
         with progress.following(decoder.module.decoder, latents[0, 0].numel(), calls=1):
             outputs = reference_outputs(decoder.network, decoder.module, inputs)
-        if latents[0, 0].numel() > _SMALL_LATENTS:
-            release_memory()  # decoding is the peak of an export's memory
+        release_memory()  # decoding is the peak of an export's memory
         return Case(VAE_DECODER, GRAPH_FILE, inputs, outputs)
 
     with decoder.watch.running():

@@ -21,7 +21,6 @@ from ortdiffusion.export.reference.diffusers_pipeline import (
     reference_latents,
 )
 from ortdiffusion.export.reference.examples import example_inputs
-from ortdiffusion.export.reference.torch_speed import reusing_memory
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE, VAE_DECODER, VAE_ENCODER
 from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.providers.resources import release_memory
@@ -54,7 +53,7 @@ def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
     def add_cases(part: str, module: Module) -> None:
         reference.cases += _cases(plan, part, module, {})
 
-    with torch.no_grad(), reusing_memory():
+    with torch.no_grad():
         if request is None or contents.recipe is None:
             (part,) = plan.parts
             add_cases(part, contents.networks[part].load_reference())

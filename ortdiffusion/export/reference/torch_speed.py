@@ -19,10 +19,8 @@ _LEAST_TOKENS = 256  # with fewer, reordering the weights takes longer than it s
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """Have glibc keep freed tensors' pages. Faulting in new ones takes a third of torch's time."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    mallopt = ctypes.CDLL(None).mallopt
+    is_glibc = platform.libc_ver()[0] == "glibc"
+    mallopt = ctypes.CDLL(None).mallopt if is_glibc else lambda *setting: None
     mallopt(_MMAP_MAX[0], 0)
     mallopt(_TRIM_THRESHOLD[0], -1)
     try:

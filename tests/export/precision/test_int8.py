@@ -21,6 +21,7 @@ from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
 from ortdiffusion.export.precision.int8.unfused import UnfusedMatmul
 from ortdiffusion.export.validation import int8_check, validate
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.providers.table import providers_for
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph, operators, run_graph
 from tests.support.measures import (
@@ -30,7 +31,7 @@ from tests.support.measures import (
     relative_error,
     share_recognised,
 )
-from tests.support.paths import DEMO_SOURCE, SUNSET
+from tests.support.paths import DEMO_SOURCE, SUNSET, edit_json, read_json
 
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"
 ONLY_UNET = {"only": "unet", "precision": "int8", "slim": False, "validate": "none"}
@@ -66,6 +67,14 @@ def test_the_share_and_the_likeness_are_reported(folder, cli):
     assert f"of the work, ort, opset 20, a usual call is off by {unet.int8_error:.1%}" in described
     assert operators(load_graph(folder, "unet")) >= {"QLinearConv", "MatMulIntegerToFloat"}
     assert "QLinearConv" in operators(load_graph(folder, "vae_decoder"))
+
+
+def test_an_older_export_without_openvinos_graphs_runs_only_on_the_cpu(folder):
+    older = Path(shutil.copytree(folder, "older"))
+    files = read_json(older / "ortdiffusion.json")["files"]
+    kept = {name: each for name, each in files.items() if ".unfused." not in name}
+    edit_json(older / "ortdiffusion.json", files=kept)
+    assert providers_for(Manifest.read(older).parts.values()) == ["cpu"]
 
 
 def test_a_row_does_not_depend_on_its_batch(folder):
