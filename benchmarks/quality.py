@@ -19,7 +19,7 @@ from ortdiffusion.runtime.metrics import psnr
 from ortdiffusion.runtime.sampling.forecast import is_forecast
 
 DEMO_SOURCE = Path(__file__).parent.parent / "models" / "demo-source"
-USUAL = {"steps": 20, "guidance": 3}
+USUAL: dict[str, Any] = {"steps": 20, "guidance": 3}
 _BACKGROUNDS = ("", " on blue")
 _OTHER_SETTINGS: list[dict[str, Any]] = [
     *({"sampler": name} for name in ("dpmpp-2m", "pndm", "euler-a")),

@@ -16,7 +16,7 @@ PARTS = tuple(_ROLES)
 
 
 def implied_fields(
-    name: str, target: object, precision: object, files: Container[str]
+    name: str, target: object, precision: object = None, files: Container[str] = ()
 ) -> dict[str, Any]:
     """Return the fields of `manifest.Part` that this name stands for: none, if it is unknown."""
     if name not in _ROLES:
