@@ -37,7 +37,7 @@ class Provider:
     takes_shared_bias: bool = True  # in fused attention: one bias for all heads
     contrib_operators: tuple[str, ...] = ()  # it knows these only in ONNX Runtime's domain
     static_shapes: bool = False  # a graph is loaded for the shapes of its inputs
-    static_int8: bool = False  # calibrated graphs are, but for 8-bit QDQ, even if others aren't
+    static_int8: bool = False  # so is a calibrated int8 graph, unless it is 8-bit QDQ
     fallback: str | None = None  # the provider that takes the nodes which it can't
     fallback_precisions: tuple[str, ...] = ()  # in these, the fallback gets nearly all the work
 
