@@ -195,8 +195,8 @@ class Plan:
         graph = Graph(part, self.opset_of(part), fused, staged=is_tuned, for_cuda=self.is_for_cuda)
         layers: Callable[..., Layers] = _LAYERS[self.options.target]
         matmul = method.matmul
-        if self.variant == "unfused" and method.unfused_matmul:
-            matmul = method.unfused_matmul
+        if self.variant == "unfused":  # fp16 is measured on this, so it keeps the target's names
+            matmul = method.unfused_matmul or matmul
         elif self.variant == "cpu" or method.providers == ["cpu"]:
             layers = partial(CpuLayers, area=math.prod(network.sample_size(1)))
         if method.measuring == "calibration":

@@ -12,9 +12,14 @@ import torch
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import SetupError
-from ortdiffusion.export import export_model
+from ortdiffusion.export import ExportOptions, export_model
+from ortdiffusion.export.families.contents import read_contents
+from ortdiffusion.export.graph.builder import FLOAT
+from ortdiffusion.export.measure.fp16_peaks import measure_peaks
+from ortdiffusion.export.plan import make_plan
 from ortdiffusion.export.precision.matmul import integers, rotated
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
+from ortdiffusion.export.sources.source import open_folder
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.providers.selection import open_session
 from ortdiffusion.runtime.providers.table import PROVIDERS
@@ -106,6 +111,16 @@ def test_plain_fp16_keeps_in_fp32_only_what_would_overflow(z_image, webgpu, tmp_
     for layer in ("feed_forward.w2", "attention.to_v", "attention.to_out.0"):
         assert f"layers.1.{layer}.weight" in halves and f"layers.0.{layer}.weight" not in halves
     assert "ReduceL2" not in {node.op_type for node in graph.node}
+
+
+def test_every_value_that_may_become_fp16_is_measured(z_image, tmp_path):
+    """The measured graph is int8, and an unmeasured value would count as small."""
+    source, cpu = open_folder(z_image), PROVIDERS["cpu"]
+    options = ExportOptions(precision="fp16", target="portable", token_scaling=False)
+    plan = make_plan(source, read_contents(source, options, "fp16", tmp_path), options, cpu)
+    peaks, graph = measure_peaks(plan, tmp_path)["transformer"], plan.graph("transformer")
+    floats = {node.name for node in graph.nodes if graph.dtypes[node.name] == FLOAT}
+    assert floats and not floats - graph.precise - peaks.keys()
 
 
 @pytest.mark.parametrize(
