@@ -134,9 +134,7 @@ def test_fast_and_guidance_end_reach_each_caption(folder):
     pipe = Pipeline(folder, provider="cpu")
     runs = watch(pipe)
     pipe.generate("a dog", steps=10, guidance=2, guidance_end=0.5, fast=True, **SIZE)
-    calls = [
-        count(runs, f"transformer/stage.{name}") for name in ("prompt.cpu", "deep.cpu", "last")
-    ]
+    calls = [count(runs, f"transformer/stage.{name}.cpu") for name in ("prompt", "deep", "last")]
     assert calls == [2, 2 * 2 + 3, 2 * 2 + 3]
 
 

@@ -117,7 +117,7 @@ def test_other_providers_are_refused(exported):
     with pytest.raises(InputError, match="conflicts with --target cuda"):
         export_model(DEMO_SOURCE, "out", precision="int8", **UNPROVEN)
     shutil.copytree(folder, "copy")
-    with pytest.raises(InputError, match="runs on cpu, and the other graphs don't"):
+    with pytest.raises(InputError, match="runs on cpu, openvino, and the other graphs don't"):
         export_model(DEMO_SOURCE, "copy", only="vae_decoder", precision="int8", provider="cpu")
     with pytest.raises(InputError, match="runs on cuda, so it can't be run on cpu"):
         export_model(DEMO_SOURCE, "copy", only="vae_decoder", provider="cpu")
