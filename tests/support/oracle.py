@@ -92,7 +92,7 @@ def stock_steps(config, steps):
 def our_steps(config, sampler, steps, name=None):
     choice = read_scheduler(config)
     assert choice.sampler == sampler
-    run, convention, _ = SAMPLERS[sampler]
+    run, convention = SAMPLERS[sampler]
     name = name or convention.default_schedule(choice.training, choice.curve)
     schedule = make_schedule(choice.training, convention, name, steps, Size(6, 6))
     noise = Noise(3, SHAPE)

@@ -56,7 +56,7 @@ class Denoiser:
         steps = self._pass.sampler.run(self, x, self._pass.schedule, image.draw_noise)
         for guided, run in groupby(self._pass.steps, attrgetter("guided")):
             self._calls = self._guided if guided else self._unguided
-            self._forecast = Forecast(self._pass.sampler.adds_noise)
+            self._forecast = Forecast()
             for options in run:
                 self._is_forecast = options.is_forecast
                 yield next(steps)

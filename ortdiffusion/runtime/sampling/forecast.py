@@ -6,12 +6,12 @@ full run's, where fewer steps would take another path.
 
 import math
 
+import numpy as np
+
 from ortdiffusion.runtime.arrays import Array
 
 LEAST_STEPS = 10
 _INTERVAL = 3
-# Estimates level off, so following their whole trend overshoots.
-_TREND_SHARE = 0.5
 
 
 def is_forecast(index: int, steps: int) -> bool:
@@ -20,21 +20,30 @@ def is_forecast(index: int, steps: int) -> bool:
 
 
 class Forecast:
-    """Extrapolates one image's estimates of the clean latents, in `log(sigma)`."""
+    """Extrapolates one image's estimates of the clean latents, in `log(sigma)`.
 
-    def __init__(self, adds_noise: bool) -> None:
-        # With fresh noise at each step, one change says nothing about the next.
-        self._share = 0 if adds_noise else _TREND_SHARE
+    Under strong guidance or fresh noise, estimates swing back and forth. So it follows only the
+    share of a trend that came true the last time.
+    """
+
+    def __init__(self) -> None:
         self._known: list[tuple[float, Array]] = []
+        self._share = 0.0
 
     def note(self, sigma: float, clean: Array) -> None:
         earlier = [each for each in self._known if each[0] != sigma]  # Heun visits a level twice
+        if len(earlier) == 2:
+            trend, change = self._trend(sigma), clean - earlier[-1][1]
+            fit = np.vdot(trend, change) / (np.vdot(trend, trend) or 1)
+            self._share = float(np.clip(fit, 0, 1))
         self._known = [*earlier[-1:], (sigma, clean)]
 
     def at(self, sigma: float) -> Array:
-        (older_sigma, older), (last_sigma, last) = self._known[0], self._known[-1]
-        if older_sigma == last_sigma:
-            return last
+        last = self._known[-1][1]
+        return last + self._share * self._trend(sigma) if self._share else last
+
+    def _trend(self, sigma: float) -> Array:
+        (older_sigma, older), (last_sigma, last) = self._known
         distance = math.log(sigma / last_sigma) / math.log(last_sigma / older_sigma)
-        forecast: Array = last + (last - older) * (self._share * distance)
-        return forecast
+        trend: Array = (last - older) * distance
+        return trend

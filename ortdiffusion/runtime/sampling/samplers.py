@@ -202,20 +202,19 @@ def lcm(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
 class Sampler(NamedTuple):
     run: Callable[[Denoise, Array, Schedule, Draw], Steps]
     convention: Convention
-    adds_noise: bool = False
 
 
 SAMPLERS = {
     "pndm": Sampler(pndm, Convention("ddim", ends_at_zero=False)),
     "ddim": Sampler(ddim, Convention("ddim")),
     "euler": Sampler(euler, Convention("euler", has_curves=True)),
-    "euler-a": Sampler(euler_ancestral, Convention("euler"), adds_noise=True),
+    "euler-a": Sampler(euler_ancestral, Convention("euler")),
     "heun": Sampler(heun, Convention("euler", has_curves=True)),
     "lms": Sampler(lms, Convention("euler", has_curves=True)),
     "dpmpp-2m": Sampler(dpmpp_2m, Convention("solver", has_curves=True)),
-    "dpmpp-2m-sde": Sampler(dpmpp_2m_sde, Convention("solver", has_curves=True), adds_noise=True),
+    "dpmpp-2m-sde": Sampler(dpmpp_2m_sde, Convention("solver", has_curves=True)),
     "unipc": Sampler(unipc, Convention("solver", has_curves=True)),
-    "lcm": Sampler(lcm, Convention("lcm"), adds_noise=True),
+    "lcm": Sampler(lcm, Convention("lcm")),
 }
 # Flow matching starts at an infinite sigma. The others integrate over sigma, or need its table.
 FLOW_SAMPLERS = ("euler", "euler-a", "dpmpp-2m", "dpmpp-2m-sde", "unipc")

@@ -60,20 +60,23 @@ def test_under_fast_guidance_ends_at_the_same_step_and_no_forecast_crosses_it(pi
     assert psnr(image, demo.generate("a cat", **options).image) >= 45
 
 
-@pytest.mark.parametrize("sampler", [None, "dpmpp-2m", "euler-a"])
+@pytest.mark.parametrize(
+    ("sampler", "schedule", "guidance"),
+    [(None, None, 3), ("dpmpp-2m", None, 3), ("euler-a", None, 3), ("dpmpp-2m", "karras", 7.5)],
+)
 @pytest.mark.parametrize("model", ["demo", "second"])
 def test_fast_is_nearer_to_the_full_run_than_fewer_steps_of_the_same_cost(
-    request, exported, model, sampler
+    request, exported, model, sampler, schedule, guidance
 ):
     """Forecasts cost nothing at full size, so 20 steps with 8 calls cost what 8 steps do."""
     folder = model if model == "demo" else exported(request.getfixturevalue("second_model"))
     subjects = SUBJECTS[:: 2 if sampler else 1]
-    likeness = []
+    settings, likeness = {"sampler": sampler, "schedule": schedule, "guidance": guidance}, []
     with Pipeline(folder, provider="cpu") as pipe:
         for seed, subject in enumerate(subjects, 1000):
             prompt = f"a {subject}{('', ' on blue', ' on green')[seed % 3]}"
             full, *others = (
-                pipe.generate(prompt, seed=seed, guidance=3, sampler=sampler, **options).image
+                pipe.generate(prompt, seed=seed, **settings, **options).image
                 for options in ({"steps": 20}, {"steps": 20, "fast": True}, {"steps": 8})
             )
             likeness.append([psnr(each, full) for each in others])

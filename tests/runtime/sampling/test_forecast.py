@@ -25,21 +25,32 @@ def test_a_third_of_the_steps_call_the_denoiser_with_the_first_and_the_last_two(
         assert max(np.diff(called)) == 3 and len(called) <= steps / 3 + 2
 
 
-def test_it_follows_half_of_the_trend_and_none_under_fresh_noise():
-    for adds_noise, expected in ((False, 4), (True, 3)):
-        forecast = Forecast(adds_noise)
-        forecast.note(16, np.array(-9.0))
-        assert forecast.at(8) == -9
-        for sigma, clean in ((8, 1.0), (4, 7.0), (4, 3.0)):
-            forecast.note(sigma, np.array(clean))
-        assert forecast.at(2) == pytest.approx(expected)
+@pytest.mark.parametrize(
+    ("estimates", "expected"),
+    [
+        ([5], 5),
+        ([0, 4], 4),  # no trend has been put to the test yet
+        ([0, 4, 8], 12),
+        ([0, 4, 6], 7),
+        ([0, 4, 1], 1),
+        ([0, 1, 4], 7),
+        ([3, 3, 4], 4),
+    ],
+)
+def test_it_follows_the_share_of_the_trend_that_last_came_true(estimates, expected):
+    forecast = Forecast()
+    for index, clean in enumerate(estimates):
+        for _ in range(2):  # as Heun does
+            forecast.note(2.0**-index, np.full(3, clean, np.float32))
+    result = forecast.at(2.0 ** -len(estimates))
+    assert result.dtype == np.float32 and result == pytest.approx(expected)
 
 
 def sample(name, steps, fast):
     sampler, rng = SAMPLERS[name], np.random.default_rng(0)
     training = Manifest.read(DEMO_FOLDER).recipe.training
     schedule = make_schedule(training, sampler.convention, "leading", steps, Size(64, 64))
-    forecast, done = Forecast(sampler.adds_noise), []
+    forecast, done = Forecast(), []
 
     def denoise(x, level):
         if fast and is_forecast(len(done), steps):

@@ -82,7 +82,7 @@ def test_flow_samplers_reach_a_known_distribution(sampler):
         variance = ((1 - t) * deviation) ** 2 + t**2
         return (t - (1 - t) * deviation**2) / variance * (x - (1 - t) * mean) - mean
 
-    run, convention, _ = SAMPLERS[sampler]
+    run, convention = SAMPLERS[sampler]
     schedule = make_schedule(
         Training("flow", "trailing", flow_shift=3), convention, "trailing", 300, Size(100, 100)
     )
