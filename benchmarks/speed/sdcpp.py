@@ -2,35 +2,54 @@
 
 import itertools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
+from ortdiffusion.runtime.arrays import Array
 
 
 def convert(job: Job) -> None:
     """Write Z-Image's two large networks as Q8_0, since it reads no shards."""
     import gguf
-    from safetensors import safe_open
 
-    for part in ("text_encoder", "transformer") if job.family == "z-image" else ():
+    for part in ("text_encoder", "transformer"):
         if _path(job, part).exists():
             continue
         writer = gguf.GGUFWriter(_path(job, part), part, use_temp_file=True)
-        for shard in sorted((job.source / part).glob("*.safetensors")):
-            with safe_open(shard, "pt") as tensors:
-                for key in tensors.keys():  # noqa: SIM118 (it is no dict)
-                    values, kind = tensors.get_tensor(key).float().numpy(), None
-                    if values.ndim == 2 and min(values.shape) > 256:
-                        kind = gguf.GGMLQuantizationType.Q8_0
-                        values = gguf.quantize(values, kind)
-                    is_bare = part == "text_encoder" and not key.startswith("model.")
-                    writer.add_tensor("model." * is_bare + key, values, raw_dtype=kind)
+        for key, values in _tensors(job.source / part):
+            kind = None
+            if values.ndim == 2 and min(values.shape) > 256:
+                kind = gguf.GGMLQuantizationType.Q8_0
+            is_bare = part == "text_encoder" and not key.startswith("model.")
+            stored = gguf.quantize(values, kind) if kind else values
+            writer.add_tensor("model." * is_bare + key, stored, raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+
+
+def _tensors(folder: Path) -> Iterator[tuple[str, Array]]:
+    """Yield a network's weights in fp32, with diffusers' q, k and v joined as it wants them."""
+    from safetensors import safe_open
+
+    shards: dict[str, Path] = {}
+    for path in folder.glob("*.safetensors"):
+        shards |= dict.fromkeys(safe_open(path, "pt").keys(), path)
+
+    def read(key: str) -> Array:
+        return np.asarray(safe_open(shards[key], "pt").get_tensor(key).float())
+
+    for key in sorted(shards):
+        if ".to_q." in key:
+            three = [read(key.replace("to_q", name)) for name in ("to_q", "to_k", "to_v")]
+            yield key.replace("to_q", "qkv"), np.concatenate(three)
+        elif ".to_k." not in key and ".to_v." not in key:
+            yield key, read(key)
 
 
 def open_model(job: Job) -> Draw:
