@@ -33,7 +33,7 @@ class Denoiser:
     """Making it encodes the prompts. It then serves the images of a pass, one after another."""
 
     def __init__(self, plan: RunPlan, pass_: Pass) -> None:
-        self._pass, self._model = pass_, pass_.model
+        self._pass, self._model, self._fast = pass_, pass_.model, plan.request.fast
         self._family = FAMILIES[str(self._model.manifest.family)]
         self._guidance = plan.request.guidance or 0.0
         self._prediction = PREDICTIONS[pass_.schedule.training.prediction]
@@ -76,7 +76,8 @@ class Denoiser:
         origin = negative if self._family.neutral_guidance else positive
         guided = origin + self._guidance * (positive - negative)
         clean = self._prediction.clean(x, level.sigma, guided)
-        self._forecast.note(level.sigma, clean)
+        if self._fast:
+            self._forecast.note(level.sigma, clean)
         return clean
 
     def _encode(self, plan: RunPlan) -> list[Tensors]:
