@@ -84,8 +84,8 @@ def test_fast_is_nearer_to_the_full_run_than_fewer_steps_of_the_same_cost(
     wins = np.mean([ours > theirs for ours, theirs in likeness])
     print(f"Median and tenth percentile: {fast.round(1)} to {fewer.round(1)}; nearer in {wins:.0%}")
     assert fast[0] > fewer[0] and wins >= 0.75
-    # With fresh noise, the worst tenth are other compositions either way: docs/performance.md.
-    assert fast[1] > fewer[1] or sampler == "euler-a"
+    # In that one case, the worst tenth are other compositions either way: docs/performance.md.
+    assert fast[1] > fewer[1] or (model, sampler) == ("second", "euler-a")
 
 
 def test_fast_is_ignored_for_few_steps(demo, caplog):

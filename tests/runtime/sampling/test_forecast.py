@@ -46,6 +46,15 @@ def test_it_follows_the_share_of_the_trend_that_last_came_true(estimates, expect
     assert result.dtype == np.float32 and result == pytest.approx(expected)
 
 
+def test_a_second_estimate_at_a_level_replaces_the_first():
+    forecast = Forecast()
+    forecast.note(16, np.array(-9.0))
+    assert forecast.at(8) == -9
+    for sigma, clean in ((8, 1.0), (4, 7.0), (4, 3.0)):
+        forecast.note(sigma, np.array(clean))
+    assert forecast.at(2) == pytest.approx(3 + 0.6 * (3 - 1))
+
+
 def sample(name, steps, fast):
     sampler, rng = SAMPLERS[name], np.random.default_rng(0)
     training = Manifest.read(DEMO_FOLDER).recipe.training
