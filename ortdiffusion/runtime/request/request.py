@@ -10,16 +10,18 @@ from typing import Any
 
 from PIL import Image
 
+from ortdiffusion.aliases import (
+    ANY_SEED,
+    own_options,
+    rng_name,
+    sampler_and_schedule,
+    schedule_name,
+)
 from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.files import map_files
 from ortdiffusion.runtime.adapters.choices import File, LoraChoices, embedding_choices, lora_choices
 from ortdiffusion.runtime.request.inputs import ImageLike
 from ortdiffusion.runtime.sampling.noise import NOISES
-from ortdiffusion.runtime.sampling.sampler_names import (
-    SCHEDULE_TITLES,
-    own_name,
-    sampler_and_schedule,
-)
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import SCHEDULES
 
@@ -36,7 +38,13 @@ _WHOLE_RANGES = {
     "count": (1, 1000),
     "clip_skip": (1, MAX_CLIP_SKIP),
 }
-_NUMBER_LIMITS = {"guidance": MAX_GUIDANCE, "refiner_start": 1, "guidance_end": 1, "strength": 1}
+_NUMBER_LIMITS = {
+    "guidance": MAX_GUIDANCE,
+    "refiner_start": 1,
+    "guidance_end": 1,
+    "guidance_rescale": 1,
+    "strength": 1,
+}
 # The metadata of each field that can name a file. Records, batches and the server go by it.
 # "file" says what the file holds. A field that takes several has "as_list", which checks them, and
 # one whose files can be found by name has "folder", their place in the models' folder.
@@ -63,6 +71,7 @@ class Request:
     rng: str = "cpu"
     refiner_start: float | None = None
     guidance_end: float | None = None
+    guidance_rescale: float | None = None
     fast: bool = False
     clip_skip: int | None = None
     weighting: bool = True
@@ -76,6 +85,8 @@ class Request:
         _check_text("prompt", self.prompt)
         if self.negative is not None:
             _check_text("negative prompt", self.negative)
+        if isinstance(self.seed, numbers.Integral) and int(self.seed) == ANY_SEED:
+            object.__setattr__(self, "seed", None)
         for name, (low, high) in _WHOLE_RANGES.items():
             value = getattr(self, name)
             if value is not None or name == "count":
@@ -92,6 +103,8 @@ class Request:
             elif not isinstance(value, str | os.PathLike | Image.Image | None):
                 raise InputError(f"The {name} must be a path or a PIL image, not {type(value)}.")
         self._normalise_sampler()
+        if isinstance(self.rng, str):
+            object.__setattr__(self, "rng", rng_name(self.rng))
         check_choice("rng", self.rng, NOISES)
         for name in ("fast", "weighting"):
             if not isinstance(value := getattr(self, name), bool):
@@ -100,7 +113,7 @@ class Request:
     def _normalise_sampler(self) -> None:
         sampler, schedule = self.sampler, self.schedule
         if isinstance(schedule, str):
-            schedule = own_name(schedule, SCHEDULE_TITLES)
+            schedule = schedule_name(schedule)
         if isinstance(sampler, str):
             sampler, implied = sampler_and_schedule(sampler)
             if implied and schedule not in (None, implied):
@@ -115,13 +128,14 @@ class Request:
         ):
             if value is not None:
                 check_choice(name, value, known)
-                object.__setattr__(self, name, value)
+            object.__setattr__(self, name, value)
 
 
 FILE_FIELDS = {f.name: f.metadata for f in dataclasses.fields(Request) if "file" in f.metadata}
 
 
 def as_request(request: "Request | str", options: dict[str, Any]) -> Request:
+    options = own_options(options)
     for name in options:
         check_choice("option", name, [each.name for each in dataclasses.fields(Request)])
     if isinstance(request, Request):

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
+from ortdiffusion import aliases
 from ortdiffusion.runtime.adapters.choices import lora_choices
 from ortdiffusion.runtime.request.request import Request, as_request
 from ortdiffusion.runtime.results.records import Record
-from ortdiffusion.runtime.sampling.sampler_names import SAMPLER_TITLES, SCHEDULE_TITLES
 from ortdiffusion.runtime.text.weighting import escape
 from ortdiffusion.version import __version__
 
@@ -50,8 +50,8 @@ def write_parameters(record: Record) -> str:
         lines.append(f"{_NEGATIVE} {_prompt_text(request.negative, request.weighting)}")
     settings = {
         "Steps": request.steps,
-        "Sampler": SAMPLER_TITLES.get(request.sampler or ""),
-        "Schedule type": SCHEDULE_TITLES.get(request.schedule or ""),
+        "Sampler": request.sampler and aliases.SAMPLERS[request.sampler][0],
+        "Schedule type": request.schedule and aliases.SCHEDULES[request.schedule][0],
         "CFG scale": request.guidance,
         "Seed": request.seed,
         "Size": f"{request.width}x{request.height}",
