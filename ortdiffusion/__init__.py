@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         Step,
         Stream,
         model_info,
+        named_files,
         pack_model,
     )
 
@@ -28,6 +29,7 @@ __all__ = [
     "Step",
     "Stream",
     "model_info",
+    "named_files",
     "pack_model",
 ]
 

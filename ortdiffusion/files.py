@@ -1,4 +1,4 @@
-"""Writing files so that each is whole or absent, under names that any system takes."""
+"""Files: those that belong together, and writing each whole or not at all, under a safe name."""
 
 import os
 import re
@@ -14,6 +14,27 @@ from typing import Any, BinaryIO
 from ortdiffusion.errors import WriteError
 
 PARTIAL_FILES = ".ortdiffusion-*.partial"  # what a killed writer leaves
+# What PEFT and diffusers call an adapter's weights. Its own name is then that of the folder.
+ADAPTER_FILES = tuple(
+    stem + suffix
+    for suffix in (".safetensors", ".bin")
+    for stem in ("adapter_model", "pytorch_lora_weights")
+)
+PEFT_CONFIG = "adapter_config.json"
+
+
+def adapter_file(path: str | os.PathLike[str]) -> Path:
+    """Return the weights in an adapter's folder, or else the path itself."""
+    return next(filter(os.path.isfile, (Path(path, name) for name in ADAPTER_FILES)), Path(path))
+
+
+def companions(path: str | os.PathLike[str]) -> list[Path]:
+    """Return the other files that decide an adapter's effect. A folder's include its weights."""
+    weights = adapter_file(path)
+    found = [] if weights == Path(path) else [weights]
+    if weights.name.startswith("adapter_model"):
+        found += filter(os.path.isfile, [weights.with_name(PEFT_CONFIG)])
+    return found
 
 
 def slug(text: str) -> str:

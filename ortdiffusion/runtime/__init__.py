@@ -1,6 +1,7 @@
 """Generating images from an export, on ONNX Runtime alone."""
 
 from ortdiffusion.runtime.catalog import ModelInfo, model_info
+from ortdiffusion.runtime.generation.adapter_cache import named_files
 from ortdiffusion.runtime.packing.pack import pack_model
 from ortdiffusion.runtime.pipeline import Pipeline
 from ortdiffusion.runtime.request.request import Request
@@ -15,5 +16,6 @@ __all__ = [
     "Step",
     "Stream",
     "model_info",
+    "named_files",
     "pack_model",
 ]

@@ -115,6 +115,10 @@ def lora_folder() -> Path:
     return models_folder() / "loras"
 
 
+def embedding_folder() -> Path:
+    return models_folder() / "embeddings"
+
+
 def local_exports() -> list[Path]:
     # Hidden folders are exports still being built.
     return sorted(folder for folder in models_folder().glob("[!.]*") if is_model(folder))

@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ortdiffusion.errors import (
@@ -50,6 +49,7 @@ class Pipeline:
 
     `model` and `refiner` are each a folder, a name under `models/`, a hub id or "demo".
     `low_memory` holds one graph at a time; None turns it on if they don't fit together.
+    Prompts can name the LoRAs in `lora_folder` in tags, and the embeddings in `embedding_folder`.
     For a hub id, `revision` is `model`'s branch, tag or commit, `on_download` is called with the
     bytes done and the total, and setting `cancel` stops the download with `CancelledError`.
     `safety_filter` gets each finished image, and returns True to withhold it. It applies as well
@@ -66,6 +66,7 @@ class Pipeline:
         threads: int | None = None,
         low_memory: bool | None = None,
         lora_folder: str | os.PathLike[str] | None = None,
+        embedding_folder: str | os.PathLike[str] | None = None,
         provider_options: Mapping[str, Any] | None = None,
         session_options: Mapping[str, Any] | None = None,
         revision: str | None = None,
@@ -97,9 +98,7 @@ class Pipeline:
             self._pool.low_memory = not fit_together(models)
         self._model, self._models = models[0], models
         self._filters = checker_filters(models) + own_filters
-        self._adapters = AdapterCache(
-            models, None if lora_folder is None else Path(lora_folder).absolute()
-        )
+        self._adapters = AdapterCache(models, lora_folder, embedding_folder)
         self._worker, self._closed, self._closing = Worker(), threading.Event(), threading.Lock()
 
     @property

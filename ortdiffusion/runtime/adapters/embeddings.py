@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.files import TensorFile
 from ortdiffusion.runtime.adapters.keys import EMBEDDING_KEYS
+from ortdiffusion.runtime.adapters.tensor_file import TensorFile
 from ortdiffusion.runtime.arrays import Array
 
 MAX_EMBEDDING_BYTES = 10**7

@@ -1,76 +1,171 @@
-"""Reading users' safetensors files, and finding them by name."""
+"""Finding LoRAs and embeddings by name. A name may come from anyone, so it is never a path."""
 
+import contextlib
+import functools
 import os
+import time
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import safetensors
+from ortdiffusion.errors import InputError, suggestion
+from ortdiffusion.files import ADAPTER_FILES, adapter_file
+from ortdiffusion.runtime.adapters.tensor_file import TensorFile
+from ortdiffusion.runtime.adapters.words import Vocabulary, folded
 
-from ortdiffusion.errors import InputError, first_line, size_text, suggestion
-from ortdiffusion.runtime.arrays import Array, Tensors
-
-SUFFIX = ".safetensors"
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
-_ML_DTYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+MAX_ENTRIES = 200_000
 _MOST_NAMES_SHOWN = 20
+_REUSE = 50  # a listing serves for this many times as long as it took to make
+_SETTLED_SECONDS = 2  # some file systems' clocks tick this slowly
 
 
-class TensorFile:
-    """A safetensors file. Opening it reads only the header, which shows most wrong files."""
+class Library:
+    """The adapters in a folder and its subfolders, as they were when it was listed."""
 
-    def __init__(self, path: str, what: str, most_bytes: int) -> None:
-        self.name, self._path = Path(path).name, path
-        if not os.path.isfile(path):  # noqa: PTH113 (False for impossible names too)
-            raise InputError(f"There is no {what} file {path}. Check the path.")
-        if (size := Path(path).stat().st_size) > most_bytes:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.changed = folder, 0.0
+        start, self._entries = time.monotonic(), _by_name(self._listed())
+        self._start, self._cost = start, time.monotonic() - start
+        self._is_settled = abs(time.time() - self.changed) > _SETTLED_SECONDS
+
+    @property
+    def is_recent(self) -> bool:
+        return self._is_settled and time.monotonic() - self._start < self._cost * _REUSE
+
+    def find(self, name: str, what: str) -> Path:
+        """Return the file or folder with that name, or else the file that has it as its alias."""
+        key = folded(name).strip()
+        found = self._entries.get(key) or self._with_suffix(key) or self._aliases.get(key, [])
+        exact = unicodedata.normalize("NFC", name)
+        found = [path for path in found if exact in _spellings(path)] or found
+        if len(found := preferred(found)) > 1:
+            raise self.ambiguity(name, found)
+        if not found:
+            names = [_name(paths[0]) for paths in self._entries.values()]
+            is_few = 0 < len(names) <= _MOST_NAMES_SHOWN
+            hint = suggestion(name[:80], names) if is_few else "Put it there."
             raise InputError(
-                f"{self.name} has {size_text(size)}, and the most for one {what} is "
-                f"{size_text(most_bytes)}. Check that it is the right file."
+                f"There is no {what} {name[:80]!r} in the {self.folder.name} folder. {hint}"
             )
-        try:
-            with safetensors.safe_open(path, framework="np") as file:
-                self.keys: list[str] = list(file.keys())
-                self.metadata: dict[str, str] = file.metadata() or {}
-        except Exception as error:  # safetensors' own, or the system's
-            is_pickle = Path(path).suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")
-            remedy = f"Only {SUFFIX} files are read" if is_pickle else "Get the file again"
+        return found[0]
+
+    def named_in(self, *prompts: str) -> dict[str, list[Path]]:
+        """Return the files whose names are words of the prompts, by those words."""
+        words = (word for prompt in prompts for word in self._vocabulary.found_in(prompt))
+        return {word: self._entries[word] for word in words}
+
+    def ambiguity(self, name: str, paths: list[Path]) -> InputError:
+        first, second = (path.relative_to(self.folder).as_posix() for path in paths[:2])
+        return InputError(
+            f"{len(paths)} files in {self.folder.name} are named {name[:80]!r}, such as {first} "
+            f"and {second}. Rename one."
+        )
+
+    def _with_suffix(self, key: str) -> list[Path]:
+        paths = self._entries.get(key.rpartition(".")[0].strip(), [])
+        return [path for path in paths if folded(path.name).strip() == key]
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._entries)
+
+    @functools.cached_property
+    def _aliases(self) -> dict[str, list[Path]]:
+        """The names that Kohya's trainer stores, which the web UI puts in its tags."""
+        start, aliases = time.monotonic(), defaultdict(list)
+        for path in (path for paths in self._entries.values() for path in paths):
+            if path.suffix.lower() == SUFFIXES[0] and (alias := _alias(path, stamp(path))):
+                aliases[alias].append(path)
+        self._cost += time.monotonic() - start
+        return aliases
+
+    def _listed(self) -> list[Path]:
+        """List links' targets too, and each folder once, so that a loop of links ends."""
+        found, waiting, seen, count = [], [self.folder], set(), 0
+        for folder in waiting:
+            with contextlib.suppress(OSError, ValueError):
+                if (real := os.path.realpath(folder)) in seen:
+                    continue
+                seen.add(real)
+                self.changed = max(self.changed, folder.stat().st_mtime)
+                with os.scandir(folder) as listing:
+                    entries = sorted(listing, key=lambda entry: entry.name)
+                if (count := count + len(entries)) > MAX_ENTRIES:
+                    break
+                # macOS leaves a `._` file beside each file that it copies to another system.
+                for entry in (each for each in entries if not each.name.startswith("._")):
+                    if os.path.isdir(entry):  # noqa: PTH112 (False for a link to itself too)
+                        waiting.append(folder / entry.name)
+                    elif entry.name.lower().endswith(SUFFIXES):
+                        found.append(folder / entry.name)
+                if folder != self.folder and any(each.name in ADAPTER_FILES for each in entries):
+                    found.append(folder)
+        if count > MAX_ENTRIES:
             raise InputError(
-                f"Can't read the {what} {self.name}: {first_line(error)}. {remedy}."
-            ) from error
+                f"{self.folder.name} holds over {MAX_ENTRIES:,} files and folders. Move those "
+                "that aren't adapters, and remove any link that leads to others."
+            )
+        return found
 
-    def read(self) -> Tensors:
-        """Return the tensors in float32."""
-        stored = safetensors.deserialize(Path(self._path).read_bytes())
-        tensors = {}
-        while stored:
-            key, tensor = stored.pop()
-            tensors[key] = self._as_float32(key, tensor)
-        return tensors
 
-    def _as_float32(self, key: str, tensor: dict[str, Any]) -> Array:
-        if (kind := tensor["dtype"]) in _ML_DTYPES:
-            import ml_dtypes  # noqa: F401 (it adds those names to numpy, and takes half a second)
-        elif kind not in _DTYPES:
-            raise InputError(f"{self.name} holds {kind} values. Use its fp16, bf16 or fp32 form.")
-        stored = np.frombuffer(tensor["data"], (_DTYPES | _ML_DTYPES)[kind])
-        values = stored.astype(np.float32, copy=False)
-        if not np.isfinite(values).all():
-            raise InputError(f"In {self.name}, {key} holds NaN or infinite values. Get it again.")
-        return values.reshape(tensor["shape"])
+_recent: dict[str, tuple[object, Library]] = {}
+
+
+def recent_library(folder: str | os.PathLike[str]) -> Library:
+    """Return a listing that may be moments old, so that a batch needn't make one for each row."""
+    key, state = os.fspath(folder), stamp(folder)
+    was, library = _recent.get(key, (None, None))
+    if library is None or was != state or not library.is_recent:
+        library = Library(Path(folder).absolute())
+        if len(_recent) > 8:
+            _recent.clear()
+        _recent[key] = state, library
+    return library
 
 
 def find_by_name(name: str, folder: Path, what: str) -> Path:
-    """Return the file with that name. A name may come from anyone, so it is never a path."""
-    files = sorted(path for path in folder.rglob("*") if path.suffix.lower() == SUFFIX)
-    stem = name.removesuffix(SUFFIX)
-    found = [path for path in files if path.stem == stem] or [
-        path for path in files if path.stem.lower() == stem.lower()
-    ]
-    if len(found) > 1:
-        raise InputError(f"{len(found)} files in {folder.name} are named {name!r}. Rename one.")
-    if not found:
-        names = [path.stem for path in files]
-        hint = suggestion(stem, names) if 0 < len(names) <= _MOST_NAMES_SHOWN else "Put it there."
-        raise InputError(f"There is no {what} {name[:80]!r} in the {folder.name} folder. {hint}")
-    return found[0]
+    return Library(folder).find(name, what)
+
+
+def preferred(paths: Iterable[Path]) -> list[Path]:
+    """Return one path to each file. Safetensors win over pickles, which are often copies."""
+    if len(paths := list(paths)) < 2:
+        return paths
+    distinct = {os.path.realpath(path): path for path in reversed(paths)}
+    paths = [path for path in paths if path in distinct.values()]
+    files = [path for path in paths if path.suffix.lower() == SUFFIXES[0]]
+    return files or [path for path in paths if adapter_file(path) != path] or paths
+
+
+def stamp(path: str | os.PathLike[str]) -> object:
+    """Return a value that changes whenever the file does, or None if there is no such file."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a batch calls this for each row)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _name(path: Path) -> str:
+    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+
+
+def _spellings(path: Path) -> list[str]:
+    return [unicodedata.normalize("NFC", name) for name in (_name(path), path.name)]
+
+
+def _by_name(paths: Iterable[Path]) -> dict[str, list[Path]]:
+    entries = defaultdict(list)
+    for path in paths:
+        entries[folded(_name(path)).strip()].append(path)
+    return dict(entries)
+
+
+@functools.lru_cache(maxsize=2**15)
+def _alias(path: Path, state: object) -> str:
+    try:
+        return folded(TensorFile(str(path), "LoRA", 2**63).metadata["ss_output_name"]).strip()
+    except (InputError, KeyError):
+        return ""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.files import TensorFile
 from ortdiffusion.runtime.adapters.keys import UNSUPPORTED_KINDS, Key, parse_key, spellings
+from ortdiffusion.runtime.adapters.tensor_file import TensorFile
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 MAX_LORA_BYTES = 4 * 10**9

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.files import adapter_file
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.choices import (
     MAX_FILES,
+    File,
     Tag,
     embedding_choices,
     lora_choices,
     take_tags,
 )
 from ortdiffusion.runtime.adapters.embeddings import Embeddings, read_embeddings
-from ortdiffusion.runtime.adapters.files import find_by_name
+from ortdiffusion.runtime.adapters.files import Library, recent_library
 from ortdiffusion.runtime.adapters.lora import Lora, Scaled, read_lora, stack
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.request.request import Request
@@ -22,11 +24,33 @@ from ortdiffusion.runtime.request.request import Request
 log = logging.getLogger(__name__)
 
 
+def named_files(
+    request: Request, *, lora_folder: File | None = None, embedding_folder: File | None = None
+) -> list[Path]:
+    """Return the files that a request's prompts call up by name: LoRAs, and then embeddings.
+
+    They are found as a `Pipeline` with these folders finds them, with the same errors.
+    """
+    prompt, tags = take_tags(request.prompt)
+    loras = recent_library(lora_folder) if tags and lora_folder is not None else None
+    paths = [_find(tag, loras) for tag in tags]
+    if embedding_folder is not None:
+        named = recent_library(embedding_folder).named_in(prompt, request.negative or "")
+        paths += [path for each in named.values() for path in each]
+    return list(dict.fromkeys(path if path.is_file() else adapter_file(path) for path in paths))
+
+
 class AdapterCache:
     """LoRAs act on the base model alone, and embeddings on its refiner too."""
 
-    def __init__(self, models: list[Model], folder: Path | None) -> None:
-        self._models, self._folder = models, folder
+    def __init__(
+        self, models: list[Model], lora_folder: File | None, embedding_folder: File | None
+    ) -> None:
+        self._models = models
+        self._lora_folder, self._embedding_folder = (
+            None if each is None else Path(each).absolute()
+            for each in (lora_folder, embedding_folder)
+        )
         self._encoders = models[0].manifest.with_role("prompt")
         self.chosen: tuple[tuple[str, float], ...] = ()
         self._held: dict[str, tuple[object, Lora]] = {}  # the chosen ones, as they were then
@@ -69,24 +93,26 @@ class AdapterCache:
     def _tagged(self, tags: list[Tag]) -> list[tuple[str, float, float]]:
         """Return each file's scales. Repeats add up, so that copies can't fill the memory."""
         totals: dict[str, tuple[float, float]] = {}
+        library = Library(self._lora_folder) if tags and self._lora_folder else None
         for tag in tags:
-            scale, text_scale = totals.get(path := self._find(tag), (0.0, 0.0))
+            scale, text_scale = totals.get(path := str(_find(tag, library)), (0.0, 0.0))
             totals[path] = scale + tag.scale, text_scale + tag.text_scale
         return [(path, *scales) for path, scales in totals.items()]
-
-    def _find(self, tag: Tag) -> str:
-        if self._folder is None:
-            raise InputError(
-                f"The prompt asks for the LoRA {tag.name[:80]!r}, and there is no folder to look "
-                "in. Remove the tag, or open the pipeline with lora_folder."
-            )
-        return str(find_by_name(tag.name, self._folder, "LoRA"))
 
     def _read(self, path: str) -> tuple[object, Lora]:
         stamp = _stamp(path)
         if stamp not in self._recent:
             self._recent[stamp] = read_lora(path, self._models[0].layer_shapes(), self._encoders)
         return stamp, self._recent[stamp]
+
+
+def _find(tag: Tag, library: Library | None) -> Path:
+    if library is None:
+        raise InputError(
+            f"The prompt asks for the LoRA {tag.name[:80]!r}, and there is no folder to look "
+            "in. Remove the tag, or open the pipeline with lora_folder."
+        )
+    return library.find(tag.name, "LoRA")
 
 
 def _words(model: Model, paths: Sequence[str], is_refiner: bool) -> dict[str, Embeddings]:

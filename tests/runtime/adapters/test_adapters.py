@@ -13,9 +13,9 @@ from safetensors.numpy import save_file
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.choices import take_tags
-from ortdiffusion.runtime.adapters.files import TensorFile
 from ortdiffusion.runtime.adapters.keys import original_name
 from ortdiffusion.runtime.adapters.lora import MAX_LORA_BYTES, read_lora
+from ortdiffusion.runtime.adapters.tensor_file import TensorFile
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.text.tokenizer import Token, in_chunks
 from tests.support.loras import random_factors, write_peft
