@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from ortdiffusion.errors import (
     first_line,
 )
 from ortdiffusion.runtime.arrays import Values, require_finite
-from ortdiffusion.runtime.engine import arena
+from ortdiffusion.runtime.engine import arena, process
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_options import Overrides, SessionFactory
 from ortdiffusion.runtime.engine.sessions import Session
@@ -54,6 +55,8 @@ class SessionPool:
         self._factory = SessionFactory(provider, threads, exact, overrides or Overrides())
         self._sessions: dict[Path, Session | StaticSessions] = {}
         self._cancellation = Cancellation()
+        self.job_lock, self.graph_lock = threading.RLock(), threading.RLock()
+        process.register(self)
 
     @property
     def loaded(self) -> list[Path]:
@@ -67,14 +70,18 @@ class SessionPool:
         """Do a job whose runs stop if it is cancelled."""
         outer, self._cancellation = self._cancellation, cancellation
         try:
-            cancellation.check()
-            return job()
+            with self.job_lock:
+                cancellation.check()
+                return job()
         except MemoryError as error:
             raise OutOfMemoryError(
                 "There isn't enough memory. Try a smaller image, or a lower --count."
             ) from error
         finally:
             self._cancellation = outer
+
+    def cancel_job(self) -> None:
+        self._cancellation.cancel()
 
     def run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
         """Run a graph. If memory runs out, unload the others and try again."""
@@ -86,7 +93,8 @@ class SessionPool:
             self._shrink_arenas()
         try:
             try:
-                outputs = self._session(graph).run(inputs, keep, observer, options)
+                with self.graph_lock:
+                    outputs = self._session(graph).run(inputs, keep, observer, options)
             except Exception as error:
                 self._cancellation.check()
                 _explain(error, graph, GenerationError, "run", "Try --provider cpu.")
@@ -108,16 +116,18 @@ class SessionPool:
 
     def unload(self, unwanted: Callable[[GraphFile], bool] = lambda graph: True) -> None:
         paths = [path for path, each in self._sessions.items() if unwanted(each.graph)]
-        for path in paths:
-            del self._sessions[path]
         if paths:
-            arena.shrink()
+            with self.graph_lock:
+                for path in paths:
+                    del self._sessions[path]
+                arena.shrink()
             release_memory()
 
     def _shrink_arenas(self) -> None:
-        arena.shrink()
-        for session in self._sessions.values():
-            session.shrink()
+        with self.graph_lock:
+            arena.shrink()
+            for session in self._sessions.values():
+                session.shrink()
 
     def _session(self, graph: GraphFile) -> Session | StaticSessions:
         """Return the graph's session, which is loaded if need be."""

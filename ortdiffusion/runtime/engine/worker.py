@@ -4,13 +4,16 @@ Callers only wait, so they can be many, and each can be interrupted while a grap
 also need to be replayed by the thread that recorded them.
 """
 
+import contextvars
+import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
-from ortdiffusion.errors import CancelledError
+from ortdiffusion.errors import CancelledError, SetupError
+from ortdiffusion.runtime.engine import process
 from ortdiffusion.runtime.providers.selection import onnxruntime
 
 T = TypeVar("T")
@@ -25,6 +28,11 @@ class Cancellation:
         self._events = [event for event in events if event is not None]
         self.run_options = onnxruntime().RunOptions()
 
+    @property
+    def is_for_closing(self) -> bool:
+        """Every other job is at least cancelled by the closing of its pipeline."""
+        return not self._events
+
     def cancel(self) -> None:
         self.run_options.terminate = True  # read before each operator
 
@@ -38,6 +46,7 @@ class _Task:
 
     def __init__(self, job: Callable[[], Any]) -> None:
         self.job, self.result = job, None
+        self.context = contextvars.copy_context()  # so that a log handler can tell whose job it is
         self.errors: list[BaseException] = []
         self.claim = threading.Lock()  # the worker's to run it, or the caller's to drop it
         self.unfinished = threading.Lock()
@@ -47,7 +56,7 @@ class _Task:
     def run(self) -> None:
         if self.claim.acquire(blocking=False):
             try:
-                self.result = self.job()
+                self.result = self.context.run(self.job)
             except BaseException as error:
                 self.errors.append(error)
             self.is_done = True
@@ -64,12 +73,21 @@ class Worker:
             target=_work, args=[self._tasks], name="ortdiffusion", daemon=True
         )
         thread.start()
-        self._ident = thread.ident
+        self._ident, self._pid = thread.ident, os.getpid()
         self.stop = weakref.finalize(self, self._tasks.put, None)
         self.stop.atexit = False
 
     def run(self, job: Callable[[], T], cancellation: Cancellation) -> T:
+        if os.getpid() != self._pid:
+            if cancellation.is_for_closing:  # the sessions are the parent's to unload
+                return cast(T, None)
+            raise SetupError(
+                "This pipeline was opened before the process forked, and only the parent can use "
+                "it. Open the pipeline after the fork, as in a pool's initializer."
+            )
         if threading.get_ident() == self._ident and self.stop.alive:  # from a log handler, say
+            return job()
+        if process.is_ending_thread():  # from a __del__
             return job()
         task = _Task(job)
         try:
@@ -77,11 +95,13 @@ class Worker:
             while not task.unfinished.acquire(timeout=_POLL_SECONDS):
                 cancellation.check()
         except BaseException:  # Ctrl-C too
+            process.halt_if_ending()
             cancellation.cancel()
             if not task.claim.acquire(blocking=False) and not task.is_done:
                 task.unfinished.acquire()
             task.errors.clear()
             raise
+        process.halt_if_ending()
         if task.errors:
             raise task.errors.pop()  # or it would hold itself, and the frames that it came through
         return cast(T, task.result)
