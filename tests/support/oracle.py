@@ -9,6 +9,8 @@ import torch
 
 from ortdiffusion.export.sources.scheduler import read_scheduler
 from ortdiffusion.runtime.arrays import Size
+from ortdiffusion.runtime.families.stable_diffusion import SD
+from ortdiffusion.runtime.sampling.diffusers_configs import SAMPLER_OF
 from ortdiffusion.runtime.sampling.noise import Noise
 from ortdiffusion.runtime.sampling.predictions import PREDICTIONS, signal_scale
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
@@ -76,9 +78,10 @@ def denoiser(network, schedule):
     return denoise
 
 
-def stock_steps(config, steps):
-    scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
-    scheduler.set_timesteps(steps)
+def stock_steps(config, steps, scheduler=None):
+    if scheduler is None:
+        scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
+        scheduler.set_timesteps(steps)
     generator = torch.Generator().manual_seed(3)
     takes_generator = "generator" in inspect.signature(scheduler.step).parameters
     extra = {"generator": generator} if takes_generator else {}
@@ -91,10 +94,10 @@ def stock_steps(config, steps):
 
 def our_steps(config, sampler, steps, name=None):
     choice = read_scheduler(config)
-    assert choice.sampler == sampler
+    assert choice.sampler == sampler or sampler not in (*SAMPLER_OF.values(), "dpmpp-2m-sde")
     run, convention = SAMPLERS[sampler]
     name = name or convention.default_schedule(choice.training, choice.curve)
-    schedule = make_schedule(choice.training, convention, name, steps, Size(6, 6))
+    schedule = make_schedule(choice.training, convention, name, steps, Size(6, 6), SD.ays_sigmas)
     noise = Noise(3, SHAPE)
     walk = run(
         denoiser(predict, schedule),

@@ -29,3 +29,5 @@ class Family:
     # Takes the embeddings of each row, and a request with its defaults filled in.
     conditions: Callable[[Model, list[Tensors], Request, Size], Conditions]
     neutral_guidance: int = 1  # 0 or 1: the scale that gives the prompt's own prediction
+    has_prompt_syntax: bool = False  # whether brackets mean what they do in the web UI
+    ays_sigmas: tuple[float, ...] = ()  # its Align Your Steps schedule, for ten steps

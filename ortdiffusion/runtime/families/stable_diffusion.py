@@ -12,6 +12,9 @@ from ortdiffusion.runtime.model.model import Layer, Model
 from ortdiffusion.runtime.request.request import Request
 
 _XL_CLIP_SKIP = 2  # as it was trained
+# Sabour et al. 2024, table 3
+_AYS = (14.615, 6.475, 3.861, 2.697, 1.886, 1.396, 0.963, 0.652, 0.399, 0.152, 0.029)
+_XL_AYS = (14.615, 6.315, 3.771, 2.181, 1.342, 0.862, 0.555, 0.380, 0.234, 0.113, 0.029)
 
 
 def _encode(model: Model, prompt: str, request: Request) -> Tensors:
@@ -70,5 +73,5 @@ def _guidance_embedding(scale: float, width: int) -> Array:
     return np.concatenate([np.sin(angles), np.cos(angles), np.zeros(width % 2, np.float32)])[None]
 
 
-SD = Family("sd", _encode, _conditions)
-SDXL = Family("sdxl", _encode_xl, _conditions_xl)
+SD = Family("sd", _encode, _conditions, has_prompt_syntax=True, ays_sigmas=_AYS)
+SDXL = Family("sdxl", _encode_xl, _conditions_xl, has_prompt_syntax=True, ays_sigmas=_XL_AYS)

@@ -1,6 +1,5 @@
 """A model's denoiser as samplers call it: with guidance, inpainting and --fast, for any family."""
 
-import logging
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from operator import attrgetter
@@ -12,14 +11,13 @@ from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.generation.initial_latents import InitialLatents
-from ortdiffusion.runtime.generation.run_plan import Pass, RunPlan
+from ortdiffusion.runtime.generation.prompt_embeds import PromptEmbeds
+from ortdiffusion.runtime.generation.run_plan import Pass, RunPlan, StepOptions
 from ortdiffusion.runtime.model.graph_choice import runs_in_stages
 from ortdiffusion.runtime.model.stages import Stages
 from ortdiffusion.runtime.sampling.forecast import Forecast
 from ortdiffusion.runtime.sampling.predictions import PREDICTIONS
 from ortdiffusion.runtime.sampling.schedules import Level
-
-log = logging.getLogger(__name__)
 
 
 class _Call(NamedTuple):
@@ -37,27 +35,19 @@ class Denoiser:
         self._family = FAMILIES[str(self._model.manifest.family)]
         self._guidance = plan.request.guidance or 0.0
         self._prediction = PREDICTIONS[pass_.schedule.training.prediction]
-        embeds = self._encode(plan)
-        self._conditions = self._family.conditions(self._model, embeds, plan.request, pass_.size)
-
-        rows, part = self._conditions.rows, self._model.manifest.parts[self._model.denoiser]
-        in_stages = runs_in_stages(part, self._model.pool.provider)
-        bind = self._bind_stages if in_stages else self._bind_whole
-        self._guided = [bind([row]) for row in rows]
-        self._unguided = self._guided[:1]
-        # Prompts of different lengths take a call each, since padding one changes its meaning.
-        shapes = {tuple(values.shape for values in row.values()) for row in rows}
-        if len(rows) == 2 and len(shapes) == 1 and self._conditions.may_batch:
-            self._guided = [bind(rows)]
+        self._request, self._embeds = plan.request, PromptEmbeds(plan, pass_)
+        self._prompts: tuple[str, str | None] | None = None
+        self._bind(pass_.steps[0])
 
     def steps(self, x: Array, image: InitialLatents) -> Iterator[tuple[Array, Array]]:
         """Yield the latents after each step of the pass, and the estimate of the clean ones."""
         self._image = image.for_model(self._model)
         steps = self._pass.sampler.run(self, x, self._pass.schedule, image.draw_noise)
-        for guided, run in groupby(self._pass.steps, attrgetter("guided")):
-            self._calls = self._guided if guided else self._unguided
+        for _, run in groupby(self._pass.steps, attrgetter("prompt", "negative", "guided")):
             self._forecast = Forecast()
             for options in run:
+                self._bind(options)
+                self._calls = self._guided if options.guided else self._unguided
                 self._is_forecast = options.is_forecast
                 yield next(steps)
 
@@ -75,30 +65,32 @@ class Denoiser:
         positive, negative = rows[0], rows[-1]
         origin = negative if self._family.neutral_guidance else positive
         guided = origin + self._guidance * (positive - negative)
+        if (share := self._request.guidance_rescale) and (deviation := float(guided.std())):
+            # Lin et al. 2023, equations 15 and 16
+            guided = guided * (1 + share * (float(positive.std()) / deviation - 1))
         clean = self._prediction.clean(x, level.sigma, guided)
         if self._fast:
             self._forecast.note(level.sigma, clean)
         return clean
 
-    def _encode(self, plan: RunPlan) -> list[Tensors]:
-        """Return the prompt's embeddings, and the negative prompt's if guidance needs them."""
-        model, request, supplied = self._model, plan.request, plan.supplied
-        conditioning, neutral = model.recipe.conditioning, self._family.neutral_guidance
-        positive = supplied.embeds(False) or self._family.encode(model, plan.prompt, request)
-        is_built_in = conditioning.guidance_embedding_width is not None
-        reason = "this model has guidance built in"
-        if is_built_in and request.guidance_end != 1:
-            log.warning("--guidance-end has no effect: %s.", reason)
-        if is_built_in or self._guidance <= neutral:
-            if request.negative or supplied.embeds(True):
-                reason = reason if is_built_in else f"guidance isn't above {neutral}"
-                log.warning("The negative prompt has no effect: %s.", reason)
-            return [positive]
-        if negative := supplied.embeds(True):
-            return [positive, negative]
-        if request.negative is None and conditioning.zero_absent_negative:
-            return [positive, {name: np.zeros_like(values) for name, values in positive.items()}]
-        return [positive, self._family.encode(model, request.negative or "", request)]
+    def _bind(self, step: StepOptions) -> None:
+        """Bind the graph to a step's prompts, unless the last step had the same."""
+        if self._prompts == (step.prompt, step.negative):
+            return
+        model, self._prompts = self._model, (step.prompt, step.negative)
+        embeds = self._embeds.of(step)
+        self._conditions = self._family.conditions(model, embeds, self._request, self._pass.size)
+        rows, part = self._conditions.rows, model.manifest.parts[model.denoiser]
+        in_stages = runs_in_stages(part, model.pool.provider)
+        bind = self._bind_stages if in_stages else self._bind_whole
+        self._guided = [bind([row]) for row in rows]
+        self._unguided = self._guided[:1]
+        # Prompts of different lengths take a call each, since padding one changes its meaning.
+        shapes = {tuple(values.shape for values in row.values()) for row in rows}
+        # Rescaling needs the prompt's own prediction, which a graph with guidance doesn't give.
+        needs_rows = self._request.guidance_rescale and not in_stages and part.cfg != "host"
+        if len(rows) == 2 and len(shapes) == 1 and self._conditions.may_batch and not needs_rows:
+            self._guided = [bind(rows)]
 
     def _bind_stages(self, rows: list[Tensors]) -> _Call:
         stages = Stages(self._model, self._model.denoiser, _joined(rows))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Recipe
 from ortdiffusion.runtime.arrays import Size
+from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.generation.safety import Filter
 from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model.model import Model
@@ -17,6 +18,7 @@ from ortdiffusion.runtime.request.supplied import Supplied, check_shape
 from ortdiffusion.runtime.sampling import forecast
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS, Sampler
 from ortdiffusion.runtime.sampling.schedules import Schedule, make_schedule
+from ortdiffusion.runtime.text.scheduling import prompt_at_each_step
 
 log = logging.getLogger(__name__)
 _REFINER_START = 0.8
@@ -24,8 +26,10 @@ _IMG2IMG_STRENGTH = 0.75
 
 
 class StepOptions(NamedTuple):
-    """What a step may leave out."""
+    """A step's prompts, and what it may leave out."""
 
+    prompt: str
+    negative: str | None
     guided: bool = True
     is_forecast: bool = False
 
@@ -43,7 +47,6 @@ class Pass(NamedTuple):
 @dataclass(frozen=True)
 class RunPlan:
     request: Request  # with every default filled in
-    prompt: str  # without its LoRA tags
     seeds: list[int]
     source: SourceImage | None
     supplied: Supplied
@@ -53,8 +56,9 @@ class RunPlan:
 
 
 def plan_run(models: Sequence[Model], request: Request, prompt: str, supplied: Supplied) -> RunPlan:
-    """Check all that needs no graph. `models` are the base model, and perhaps a refiner."""
+    """Check all that needs no graph. `prompt` is the request's, without its LoRA tags."""
     base, *refiners = models
+    family = FAMILIES[str(base.manifest.family)]
     recipe, source = base.recipe, SourceImage.of(request)
     if request.refiner_start is not None and not refiners:
         raise InputError("A refiner start needs a refiner. Add --refiner MODEL.")
@@ -76,19 +80,21 @@ def plan_run(models: Sequence[Model], request: Request, prompt: str, supplied: S
         _check_static(model, size)
         latents = size.divided(recipe.latents.downscale)
         training, convention = model.recipe.training, sampler.convention
-        return make_schedule(training, convention, request.schedule, steps, latents)
+        return make_schedule(
+            training, convention, request.schedule, steps, latents, family.ays_sigmas
+        )
 
     schedule, refiner = schedule_of(base).from_step(skipped, name == "pndm"), None
     total = schedule.steps
     handover = _steps_before_refiner(schedule, request.refiner_start)
-    passes = [Pass(base, size, sampler, schedule, _options(request, range(handover), total))]
+    options = _options(request, prompt, family.has_prompt_syntax, total, handover)
+    passes = [Pass(base, size, sampler, schedule, options[:handover])]
     if handover < total:
         rest = schedule_of(refiners[0]).from_step(skipped + handover)
-        options = _options(request, range(handover, total), total)
-        passes.append(Pass(refiners[0], size, sampler, rest, options))
+        passes.append(Pass(refiners[0], size, sampler, rest, options[handover:]))
         refiner = refiners[0].folder.name
     seeds = [((request.seed or 0) + offset) % 2**64 for offset in range(request.count)]
-    return RunPlan(request, prompt, seeds, source, supplied, passes, refiner)
+    return RunPlan(request, seeds, source, supplied, passes, refiner)
 
 
 def _with_defaults(request: Request, recipe: Recipe, has_refiner: bool) -> Request:
@@ -110,15 +116,23 @@ def _with_speedups(request: Request, steps: int) -> Request:
     return replace(request, fast=fast, guidance_end=guidance_end)
 
 
-def _options(request: Request, indices: range, total: int) -> list[StepOptions]:
-    """Return the options of one pass's steps, which have these places in the whole run."""
+def _options(
+    request: Request, prompt: str, has_syntax: bool, total: int, handover: int
+) -> list[StepOptions]:
+    """Return the options of each step of the run. A refiner takes over at `handover`."""
+
+    def at_each_step(text: str) -> list[str]:
+        is_scheduled = has_syntax and request.weighting
+        return prompt_at_each_step(text, total) if is_scheduled else [text] * total
+
+    negatives = [None] * total if request.negative is None else at_each_step(request.negative)
     options: list[StepOptions] = []
-    for index in indices:
-        guided = index / total < (request.guidance_end or 0)
-        # After a change of model or of guidance, the earlier estimates are another image's.
-        continues = bool(options) and guided == options[-1].guided
+    for index, text in enumerate(at_each_step(prompt)):
+        step = StepOptions(text, negatives[index], index / total < (request.guidance_end or 0))
+        # After a change of model, prompt or guidance, the earlier estimates are another image's.
+        continues = index not in (0, handover) and step == options[-1]._replace(is_forecast=False)
         is_forecast = request.fast and continues and forecast.is_forecast(index, total)
-        options.append(StepOptions(guided, is_forecast))
+        options.append(step._replace(is_forecast=is_forecast))
     return options
 
 

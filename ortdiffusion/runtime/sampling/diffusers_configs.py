@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortdiffusion import aliases
 from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import Training
 from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.sampling.schedules import CURVES, SPACINGS
+from ortdiffusion.runtime.sampling.schedules import SPACINGS
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +18,7 @@ SCHEDULER_FILE = "scheduler/scheduler_config.json"
 # What its pipelines assume, and no config states.
 STEPS, SD_GUIDANCE, SDXL_GUIDANCE = 50, 7.5, 5.0
 AESTHETIC_SCORES = [6.0, 2.5]  # the prompt's, then the negative prompt's
+# An export names only the samplers and curves that every release has, so that any can open it.
 SAMPLER_OF = {
     "PNDMScheduler": "pndm",
     "DDIMScheduler": "ddim",
@@ -60,6 +62,7 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "use_lu_lambdas": (False,),
     "variance_type": (None, "fixed_small", "fixed_small_log", "fixed_large", "fixed_large_log"),
 }
+_CURVES = ("karras", "exponential")
 _MOST_TIMESTEPS = 100_000
 _PREDICTIONS: dict[str, Any] = {"epsilon": "epsilon", "v_prediction": "v"}
 
@@ -144,7 +147,7 @@ def sampling_of(
         # float32's shortest spelling
         sigmas=[float(str(sigma)) for sigma in ((1 - alphas) / alphas) ** 0.5],
     )
-    curve = next((curve for curve in CURVES if config.get(f"use_{curve}_sigmas")), None)
+    curve = next((curve for curve in _CURVES if config.get(f"use_{curve}_sigmas")), None)
     return Sampling(sampler, curve, training)
 
 
@@ -153,11 +156,15 @@ def describe_scheduler(name: str, settings: Mapping[str, Any]) -> str:
 
 
 def warn_of_inexact(given: str, unmet: Mapping[str, Any], sampler: str) -> None:
+    own, _ = aliases.sampler_and_schedule(given)
+    is_offered = own in aliases.SAMPLERS and given not in SAMPLER_OF
+    flags = f" --sampler {own}" * is_offered + " --schedule beta" * ("use_beta_sigmas" in unmet)
     log.warning(
-        "The model's scheduler (%s) has no exact match. Its default becomes %s, so pictures "
-        "will differ from those of the original.",
+        "The model's scheduler (%s) has no exact match among an export's defaults. The default "
+        "becomes %s, so pictures will differ from those of the original.%s",
         describe_scheduler(given, unmet),
         sampler,
+        flags and f" To follow it, generate with{flags}.",
     )
 
 

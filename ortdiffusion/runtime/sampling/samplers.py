@@ -19,6 +19,8 @@ Denoise: TypeAlias = Callable[[Array, Level], Array]
 Draw: TypeAlias = Callable[[], Array]
 Steps: TypeAlias = Iterator[tuple[Array, Array]]
 
+_DEIS_FEW_STEPS = 15  # below this, diffusers takes the last step at first order
+_TCD_GAMMA = 0.3  # the paper's choice
 _ADAMS_BASHFORTH = {
     1: (1.0,),
     2: (3 / 2, -1 / 2),
@@ -41,13 +43,59 @@ def euler(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
         yield x, clean
 
 
+def _ancestral(clean: Array, x: Array, sigma: float, target: float, noise: Array) -> Array:
+    """Step past `target`, then add fresh noise back up to it (Ho et al. 2020)."""
+    down = target**2 / sigma
+    return _towards(clean, x, sigma, down) + math.sqrt(max(target**2 - down**2, 0)) * noise
+
+
 def euler_ancestral(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
-    """Euler past the next level, then fresh noise back up to it (Ho et al. 2020)."""
+    """Euler, with fresh noise at each step."""
     for now, then in pairwise(schedule.levels):
         clean = denoise(x, now)
-        down = then.sigma**2 / now.sigma
-        up = math.sqrt(max(then.sigma**2 - down**2, 0))
-        x = _towards(clean, x, now.sigma, down) + up * noise()
+        x = _ancestral(clean, x, now.sigma, then.sigma, noise())
+        yield x, clean
+
+
+def dpm2_ancestral(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Lu et al. 2022, DPM-Solver-2, with fresh noise. Two denoiser calls a step."""
+    for now, then in pairwise(schedule.levels):
+        clean = denoise(x, now)
+        # In log(sigma), the next level lies halfway to where an ancestral step goes.
+        middle = _towards(clean, x, now.sigma, then.sigma)
+        if then.sigma == 0:
+            x = middle
+        else:
+            slope = (middle - denoise(middle, schedule.level_at(then.sigma))) / then.sigma
+            x = _ancestral(x - now.sigma * slope, x, now.sigma, then.sigma, noise())
+        yield x, clean
+
+
+def dpmpp_2s_ancestral(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Lu et al. 2022, DPM-Solver++(2S), with fresh noise. Two denoiser calls a step."""
+    for now, then in pairwise(schedule.levels):
+        clean = denoise(x, now)
+        middle = _towards(clean, x, now.sigma, then.sigma)  # as in `dpm2_ancestral`
+        if then.sigma == 0:
+            x = middle
+        else:
+            x = _ancestral(denoise(middle, then), x, now.sigma, then.sigma, noise())
+        yield x, clean
+
+
+def dpmpp_sde(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Stochastic DPM-Solver++ with a call at each step's middle. Two denoiser calls a step."""
+    for now, then in pairwise(schedule.levels):
+        clean = denoise(x, now)
+        if then.sigma == 0:
+            x = clean
+        else:
+            half = schedule.level_at(math.sqrt(now.sigma * then.sigma))
+            # The half step and the whole step follow one Brownian path.
+            share, first = (now.sigma - half.sigma) / (now.sigma - then.sigma), noise()
+            whole = math.sqrt(share) * first + math.sqrt(1 - share) * noise()
+            middle = _ancestral(clean, x, now.sigma, half.sigma, first)
+            x = _ancestral(denoise(middle, half), x, now.sigma, then.sigma, whole)
         yield x, clean
 
 
@@ -152,6 +200,48 @@ def dpmpp_2m_sde(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) ->
         yield x, clean
 
 
+def dpmpp_3m_sde(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Lu et al. 2022, third-order multistep DPM-Solver++, with fresh noise as in k-diffusion."""
+    history: list[tuple[float, Array]] = []
+    for now, then in pairwise(schedule.levels):
+        clean = denoise(x, now)
+        history = [(now.sigma, clean), *history[:2]]
+        estimate = _third_order_estimate(history, then.sigma) if then.sigma else clean
+        x = _ancestral(estimate, x, now.sigma, then.sigma, noise())
+        yield x, clean
+
+
+def _third_order_estimate(history: list[tuple[float, Array]], target: float) -> Array:
+    """Return the estimate for a stochastic step, from up to three, the newest first."""
+    sigma, clean = history[0]
+    h = math.log(sigma / target)
+    gaps = [math.log(older / newer) / h for (newer, _), (older, _) in pairwise(history)]
+    slopes = [(a - b) / r for ((_, a), (_, b)), r in zip(pairwise(history), gaps, strict=True)]
+    if not slopes:
+        return clean
+    bend = (slopes[0] - slopes[-1]) / sum(gaps)
+    phi_1 = -math.expm1(-2 * h)
+    phi_2 = 1 - phi_1 / (2 * h)
+    phi_3 = phi_2 / (2 * h) - 1 / 2
+    estimate: Array = clean + (phi_2 * (slopes[0] + gaps[0] * bend) - phi_3 * bend) / phi_1
+    return estimate
+
+
+def deis(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Zhang and Chen 2023: integrates the line through the last two slopes, in log(sigma)."""
+    last: tuple[float, Array] | None = None
+    ends_simply = schedule.skipped + schedule.steps < _DEIS_FEW_STEPS
+    for index, (now, then) in enumerate(pairwise(schedule.levels), start=1):
+        clean = denoise(x, now)
+        slope, length = (x - clean) / now.sigma, then.sigma - now.sigma
+        x = x + slope * length
+        if last and not (ends_simply and index == schedule.steps):
+            area = then.sigma * math.log(then.sigma / now.sigma) - length
+            x = x + (slope - last[1]) * (area / math.log(now.sigma / last[0]))
+        last = now.sigma, slope
+        yield x, clean
+
+
 def unipc(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
     """Zhao et al. 2023, second order with B(h) = e^h - 1.
 
@@ -199,6 +289,17 @@ def lcm(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
         yield x, clean
 
 
+def tcd(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
+    """Zheng et al. 2024: step to an earlier timestep than the next, then add noise up to it."""
+    for now, then in pairwise(schedule.levels):
+        clean = denoise(x, now)
+        timestep = int(np.float32(1 - _TCD_GAMMA) * np.float32(then.timestep))
+        down = schedule.training.sigmas[timestep]
+        up = math.sqrt(max(then.sigma**2 - down**2, 0))
+        x = _towards(clean, x, now.sigma, down) + up * noise()
+        yield x, clean
+
+
 class Sampler(NamedTuple):
     run: Callable[[Denoise, Array, Schedule, Draw], Steps]
     convention: Convention
@@ -211,10 +312,16 @@ SAMPLERS = {
     "euler-a": Sampler(euler_ancestral, Convention("euler")),
     "heun": Sampler(heun, Convention("euler", has_curves=True)),
     "lms": Sampler(lms, Convention("euler", has_curves=True)),
+    "dpm2-a": Sampler(dpm2_ancestral, Convention("euler", has_curves=True, rounds_karras=True)),
+    "dpmpp-2s-a": Sampler(dpmpp_2s_ancestral, Convention("euler", has_curves=True)),
+    "dpmpp-sde": Sampler(dpmpp_sde, Convention("euler", has_curves=True)),
     "dpmpp-2m": Sampler(dpmpp_2m, Convention("solver", has_curves=True)),
     "dpmpp-2m-sde": Sampler(dpmpp_2m_sde, Convention("solver", has_curves=True)),
+    "dpmpp-3m-sde": Sampler(dpmpp_3m_sde, Convention("euler", has_curves=True)),
+    "deis": Sampler(deis, Convention("solver", has_curves=True, ends_at_zero=False)),
     "unipc": Sampler(unipc, Convention("solver", has_curves=True)),
     "lcm": Sampler(lcm, Convention("lcm")),
+    "tcd": Sampler(tcd, Convention("lcm", ends_at_zero=False)),
 }
 # Flow matching starts at an infinite sigma. The others integrate over sigma, or need its table.
-FLOW_SAMPLERS = ("euler", "euler-a", "dpmpp-2m", "dpmpp-2m-sde", "unipc")
+FLOW_SAMPLERS = ("euler", "euler-a", *(name for name in SAMPLERS if "dpmpp" in name), "unipc")

@@ -13,12 +13,14 @@ import numpy as np
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Training
 from ortdiffusion.runtime.arrays import Array, Size
+from ortdiffusion.runtime.sampling.curves import beta_quantiles, curve, stretched
 
 SPACINGS = ("leading", "linspace", "trailing")
-CURVES = ("karras", "exponential")
-SCHEDULES = (*SPACINGS, *CURVES)
+CURVES = ("karras", "exponential", "beta")
+_COMFY_SPACINGS = ("simple", "sgm-uniform")  # these and `ays` are the same for every sampler
+SCHEDULES = (*SPACINGS, *_COMFY_SPACINGS, *CURVES, "ays")
+FLOW_SCHEDULES = ("trailing", *_COMFY_SPACINGS, "beta")
 FLOW_TIMESTEPS = 1000
-_KARRAS_RHO = 7
 _LARGEST_EXPONENT = 80  # for float32
 _PURE_NOISE_SIGMA = 2.0**24  # stands for infinity: in float32 nothing of the picture is left
 
@@ -35,7 +37,8 @@ class Convention:
     grid: Literal["euler", "solver", "ddim", "lcm"]
     # Whether diffusers' scheduler has the curves, and so inherits one from the model's config.
     has_curves: bool = False
-    ends_at_zero: bool = True
+    ends_at_zero: bool = True  # or else at the first timestep's sigma
+    rounds_karras: bool = False  # to whole timesteps, as every solver does
 
     def default_schedule(self, training: Training, models_own: str | None) -> str | None:
         if self.grid == "lcm":
@@ -55,10 +58,17 @@ class Schedule:
     training: Training
     stride: int | None = None
     trial: Level | None = None  # where PNDM's first step looks ahead to, if not the next level
+    skipped: int = 0  # the steps of the whole run that come before these
 
     @property
     def steps(self) -> int:
         return len(self.levels) - 1
+
+    def level_at(self, sigma: float) -> Level:
+        """Return a level that lies between the schedule's own."""
+        if self.training.prediction == "flow":
+            return Level(sigma, FLOW_TIMESTEPS * sigma / (1 + sigma))
+        return Level(sigma, float(_timesteps_of(np.array(sigma), np.array(self.training.sigmas))))
 
     def aim(self, index: int) -> float:
         """Return the sigma that DDIM and PNDM step to: a fixed stride down, not the next level."""
@@ -77,9 +87,9 @@ class Schedule:
     def from_step(self, first: int, repeats_a_call: bool = False) -> "Schedule":
         """Return the rest of the schedule. diffusers skips calls, of which PNDM has one more."""
         if not (first and repeats_a_call and self.stride):
-            return replace(self, levels=self.levels[first:])
+            return replace(self, levels=self.levels[first:], skipped=first)
         levels = (self.levels[max(first - 1, 1)], *self.levels[first + 1 :])
-        return replace(self, levels=levels, trial=self.levels[first])
+        return replace(self, levels=levels, trial=self.levels[first], skipped=first)
 
     def steps_before(self, fraction: float) -> int:
         """Return how many steps fall in the first `fraction` of the training timesteps."""
@@ -89,7 +99,12 @@ class Schedule:
 
 
 def make_schedule(
-    training: Training, convention: Convention, name: str | None, steps: int, latents: Size
+    training: Training,
+    convention: Convention,
+    name: str | None,
+    steps: int,
+    latents: Size,
+    ays_sigmas: tuple[float, ...] = (),
 ) -> Schedule:
     """Return the noise levels of a whole run, for latents of this size."""
     if training.prediction == "flow":
@@ -98,21 +113,28 @@ def make_schedule(
     spacing = name if name in SPACINGS else convention.spacing(training)
     if name is None:
         timesteps = _distilled_timesteps(training, steps)
+    elif name in _COMFY_SPACINGS:
+        timesteps = _comfy_timesteps(name, len(table), steps)
     else:
         timesteps = _spaced_timesteps(training, convention, spacing, steps)
     sigmas = np.interp(timesteps, np.arange(len(table)), table)
     if name in CURVES:
         ends = (table[-1], table[0]) if convention.grid == "solver" else (sigmas[0], sigmas[-1])
-        sigmas = _curve(name, float(ends[0]), float(ends[1]), steps)
-        timesteps = np.interp(np.log(sigmas), np.log(table), np.arange(len(table)))
-        if convention.grid == "solver":  # the table's float32 logarithms can make 999 into 998
-            timesteps = timesteps.round() if name == "karras" else np.floor(timesteps)
+        sigmas = curve(name, float(ends[0]), float(ends[1]), steps)
+        timesteps = _timesteps_of(sigmas, table)
+        if name == "karras" and (convention.grid == "solver" or convention.rounds_karras):
+            timesteps = timesteps.round()
+        elif convention.grid == "solver":  # the table's float32 logarithms can make 999 into 998
+            timesteps = np.floor(timesteps)
+    elif name == "ays":
+        sigmas = stretched(ays_sigmas, steps)
+        timesteps = _timesteps_of(sigmas, table)
 
-    end, stride = 0.0, None
+    end, stride = 0.0 if convention.ends_at_zero else training.sigmas[0], None
     if convention.grid == "ddim":
         stated = training.ends_at_zero
         end = 0.0 if (convention.ends_at_zero if stated is None else stated) else training.sigmas[0]
-        stride = None if name in CURVES else len(table) // steps
+        stride = len(table) // steps if name in SPACINGS else None
     first = float(sigmas[0])
     starts_at_sigma = convention.grid == "euler" and spacing != "leading"
     return Schedule(
@@ -124,15 +146,20 @@ def make_schedule(
 
 
 def _flow_schedule(training: Training, name: str | None, steps: int, latents: Size) -> Schedule:
-    """Return even steps from pure noise, shifted towards it (Esser et al. 2024, equation 23)."""
-    if name != training.spacing:
+    """Return steps from pure noise, shifted towards it (Esser et al. 2024, equation 23)."""
+    if name not in FLOW_SCHEDULES:
         raise InputError(
-            f"A flow-matching model has one schedule, {training.spacing}. Leave out --schedule."
+            f"The {name} schedule doesn't work with a flow-matching model. "
+            f"Leave out --schedule, or choose from: {', '.join(FLOW_SCHEDULES)}."
         )
-    even = np.linspace(1, 1 / steps, steps, dtype=np.float32)
+    unshifted = np.linspace(1, 1 / steps, steps, dtype=np.float32)
+    if name == "beta":
+        unshifted = beta_quantiles(np.linspace(1, 1 / steps, steps))
+    elif name in _COMFY_SPACINGS:
+        unshifted = (_comfy_timesteps(name, FLOW_TIMESTEPS, steps) + 1) / FLOW_TIMESTEPS
     shift = _flow_shift(training, latents)
     with np.errstate(all="ignore"):
-        times = shift * even / (1 + (shift - 1) * even)
+        times = shift * unshifted / (1 + (shift - 1) * unshifted)
     if not (shift > 0 and (np.diff([1, *times[1:], 0]) < 0).all()):
         raise InputError(
             f"At this size the model shifts its timesteps by {shift:.3g}, and {steps} steps "
@@ -167,17 +194,22 @@ def _spaced_timesteps(
     return timesteps[:steps].astype(np.float32)
 
 
-def _distilled_timesteps(training: Training, steps: int) -> Array:
-    known = training.lcm_steps
-    if steps > known:
-        raise InputError(f"The lcm sampler has only {known} timesteps. Use --steps 4 to 8.")
-    skipped = np.floor(np.linspace(0, known, steps, endpoint=False))
-    timesteps: Array = (known - skipped) * (len(training.sigmas) // known) - 1
+def _comfy_timesteps(name: str, total: int, steps: int) -> Array:
+    """Return timesteps from the last one down, as ComfyUI and the web UI space them."""
+    if name == "simple":
+        return total - 1 - np.floor(np.arange(steps) * (total / steps))
+    return np.linspace(total - 1, 0, steps, endpoint=False)
+
+
+def _timesteps_of(sigmas: Array, table: Array) -> Array:
+    timesteps: Array = np.interp(np.log(sigmas), np.log(table), np.arange(len(table)))
     return timesteps
 
 
-def _curve(name: str, high: float, low: float, steps: int) -> Array:
-    if name == "exponential":
-        return np.geomspace(high, low, steps)
-    # Karras et al. 2022, equation 5
-    return np.linspace(high ** (1 / _KARRAS_RHO), low ** (1 / _KARRAS_RHO), steps) ** _KARRAS_RHO
+def _distilled_timesteps(training: Training, steps: int) -> Array:
+    known = training.lcm_steps
+    if steps > known:
+        raise InputError(f"lcm and tcd have only {known} timesteps. Use --steps 4 to 8.")
+    skipped = np.floor(np.linspace(0, known, steps, endpoint=False))
+    timesteps: Array = (known - skipped) * (len(training.sigmas) // known) - 1
+    return timesteps

@@ -7,9 +7,11 @@ import pytest
 pytest.importorskip("diffusers")
 
 import diffusers
+import torch
 
 from ortdiffusion import Pipeline
 from tests.support import oracle
+from tests.support.measures import relative_error
 from tests.support.paths import DEMO_SOURCE, read_json, write_json
 
 
@@ -37,6 +39,9 @@ def test_published_scheduler_configs(name, model_configs, exported, tmp_path):
     [
         ("euler", None, "EulerDiscreteScheduler", {}),
         ("euler-a", None, "EulerAncestralDiscreteScheduler", {}),
+        ("deis", None, "DEISMultistepScheduler", {}),
+        ("dpm2-a", "karras", "KDPM2AncestralDiscreteScheduler", {"use_karras_sigmas": True}),
+        ("euler", "beta", "EulerDiscreteScheduler", {"use_beta_sigmas": True}),
         ("ddim", None, "DDIMScheduler", {"clip_sample": False}),
         ("dpmpp-2m", "karras", "DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
     ],
@@ -71,3 +76,42 @@ def test_the_bar_notices_small_faults(demo, fault):
         oracle.assert_matches(
             result, oracle.cached(DEMO_SOURCE), oracle.arguments(result.request) | fault
         )
+
+
+def test_guidance_rescale(demo, caplog):
+    options = {"seed": 3, "steps": 8, "guidance": 7.5}
+    result = demo.generate("Draw a dog", guidance_rescale=0.7, **options)
+    call = oracle.arguments(result.request) | {"guidance_rescale": 0.7}
+    oracle.assert_matches(result, oracle.cached(DEMO_SOURCE), call)
+    with pytest.raises(AssertionError):
+        oracle.assert_matches(result, oracle.cached(DEMO_SOURCE))
+    demo.generate("Draw a dog", steps=1, guidance=1, guidance_rescale=0.7)
+    assert "--guidance-rescale has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("cfg", ["split", "if"])
+def test_guidance_rescale_where_the_graph_does_the_guidance(exported, cfg):
+    with Pipeline(exported(DEMO_SOURCE, cfg=cfg, validate="none"), provider="cpu") as pipeline:
+        result = pipeline.generate("a dog", seed=3, steps=4, guidance=7.5, guidance_rescale=1)
+    call = oracle.arguments(result.request) | {"guidance_rescale": 1}
+    oracle.assert_matches(result, oracle.cached(DEMO_SOURCE), call)
+
+
+def test_scheduled_prompts_equal_diffusers_with_embeddings_swapped_between_steps(demo):
+    prompts = ["a dog on blue"] * 2 + ["a cat on blue"] * 4
+    negatives = ["a fox", "a rocket"] * 3
+    options = {"negative": "a [fox|rocket]", "seed": 3, "steps": 6, "count": 2, "sampler": "euler"}
+    result = demo.generate("a [dog:cat:0.4] on blue", **options)
+    scheduler = diffusers.EulerDiscreteScheduler.from_pretrained(DEMO_SOURCE / "scheduler")
+    stock = oracle.load(DEMO_SOURCE, scheduler=scheduler)
+
+    def swap(pipeline, index, timestep, tensors):
+        following = min(index + 1, 5)
+        pair = stock.encode_prompt(prompts[following], "cpu", 1, True, negatives[following])
+        return {"prompt_embeds": torch.cat(pair[::-1])}
+
+    for index, seed in enumerate(result.seeds):
+        call = oracle.arguments(result.request) | {"generator": torch.manual_seed(seed)}
+        call |= {"prompt": prompts[0], "negative_prompt": negatives[0], "output_type": "latent"}
+        latents = stock(**call, callback_on_step_end=swap).images.numpy()
+        assert relative_error(result.latents[index : index + 1], latents) <= 1e-4

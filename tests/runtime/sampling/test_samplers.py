@@ -1,4 +1,4 @@
-"""Every sampler against diffusers' scheduler, step by step, around a made-up denoiser."""
+"""Samplers against diffusers' schedulers, step by step, around a made-up denoiser."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,13 @@ from ortdiffusion.manifest import Training
 from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.sampling.noise import Noise
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS
-from ortdiffusion.runtime.sampling.schedules import CURVES, SCHEDULES, SPACINGS, make_schedule
+from ortdiffusion.runtime.sampling.schedules import (
+    CURVES,
+    FLOW_SCHEDULES,
+    SCHEDULES,
+    SPACINGS,
+    make_schedule,
+)
 from tests.support.measures import relative_error
 
 pytest.importorskip("diffusers")
@@ -26,21 +32,28 @@ STOCK = {
         "_class_name": "DPMSolverMultistepScheduler",
         "algorithm_type": "sde-dpmsolver++",
     },
+    "dpm2-a": {"_class_name": "KDPM2AncestralDiscreteScheduler"},
+    "deis": {"_class_name": "DEISMultistepScheduler"},
+    "tcd": {"_class_name": "TCDScheduler"},
     "unipc": {"_class_name": "UniPCMultistepScheduler"},
     "lcm": {"_class_name": "LCMScheduler"},
 }
-WITHOUT_CURVES = ("pndm", "ddim", "euler-a", "lcm")
+WITHOUT_CURVES = ("pndm", "ddim", "euler-a", "lcm", "tcd")
 PAIRS = [
     (sampler, schedule)
-    for sampler in SAMPLERS
-    for schedule in (None, *(() if sampler == "lcm" else SCHEDULES))
+    for sampler in STOCK
+    for schedule in (None, *(() if sampler in ("lcm", "tcd") else (*SPACINGS, *CURVES)))
     if not (schedule in CURVES and sampler in WITHOUT_CURVES)
 ]
 
 
 def config_for(sampler, schedule, prediction):
     config = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
-    config |= {"steps_offset": 1, "prediction_type": prediction, **STOCK[sampler]}
+    config |= {
+        "steps_offset": 1,
+        "prediction_type": prediction,
+        **STOCK.get(sampler, STOCK["euler"]),
+    }
     if schedule in SPACINGS:
         config["timestep_spacing"] = schedule
     elif schedule:
@@ -52,14 +65,16 @@ def config_for(sampler, schedule, prediction):
 @pytest.mark.parametrize(("sampler", "schedule"), PAIRS)
 def test_each_step_equals_diffusers(sampler, schedule, prediction):
     config = config_for(sampler, schedule, prediction)
-    for steps in (1, 2, 3, 7, 30):
+    name = "beta" if schedule == "beta" else None  # which is no export's default
+    # In one step along a curve, diffusers' DEIS stays where it is.
+    for steps in (1, 2, 3, 7, 30)[sampler == "deis" and schedule in CURVES :]:
         expected = list(stock_steps(config, steps))
-        # These two report the halves of a step apart.
-        if sampler == "heun":
+        # These report the halves of a step apart.
+        if sampler in ("heun", "dpm2-a"):
             expected = [*expected[1::2], expected[-1]]
         elif sampler == "pndm" and steps > 1:
             expected = expected[1:]
-        for ours, theirs in zip(our_steps(config, sampler, steps), expected, strict=True):
+        for ours, theirs in zip(our_steps(config, sampler, steps, name), expected, strict=True):
             assert relative_error(ours, theirs) < 1e-4
 
 
@@ -73,8 +88,9 @@ def test_every_schedule_stays_finite_at_any_step_count(sampler):
             assert np.isfinite(walked[-1]).all()
 
 
+@pytest.mark.parametrize("name", FLOW_SCHEDULES)
 @pytest.mark.parametrize("sampler", FLOW_SAMPLERS)
-def test_flow_samplers_reach_a_known_distribution(sampler):
+def test_flow_samplers_reach_a_known_distribution(sampler, name):
     mean, deviation = 0.7, 0.5
 
     def exact_velocity(x, timestep):
@@ -84,7 +100,7 @@ def test_flow_samplers_reach_a_known_distribution(sampler):
 
     run, convention = SAMPLERS[sampler]
     schedule = make_schedule(
-        Training("flow", "trailing", flow_shift=3), convention, "trailing", 300, Size(100, 100)
+        Training("flow", "trailing", flow_shift=3), convention, name, 300, Size(100, 100)
     )
     noise = Noise(3, (100, 100))
     start = noise() * schedule.noise_scale

@@ -6,12 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from ortdiffusion import Request
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.request.request import as_request
 from ortdiffusion.runtime.sampling.noise import CudaNoise, philox
-from ortdiffusion.runtime.sampling.sampler_names import SAMPLER_TITLES
-from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from ortdiffusion.runtime.text.tokenizer import Token, in_chunks
 from ortdiffusion.runtime.text.weighting import escape, parse, unsupported_syntax
 
@@ -104,21 +100,6 @@ def test_chunks(passages, lengths):
 def test_limits(demo, prompt, message):
     with pytest.raises(InputError, match=message):
         demo.generate(prompt, steps=1)
-
-
-def test_sampler_names():
-    assert SAMPLER_TITLES.keys() == SAMPLERS.keys()
-    for name, title in SAMPLER_TITLES.items():
-        assert {Request("", sampler=each).sampler for each in (title.upper(), name.title())} == {
-            name
-        }
-    karras = Request("", sampler=" dpm++  2m KARRAS")
-    assert karras == Request("", sampler="dpmpp-2m", schedule="Karras")
-    assert as_request(karras, {"sampler": "Euler Exponential"}).schedule == "exponential"
-    with pytest.raises(InputError, match="conflict"):
-        Request("", sampler="DPM++ 2M Karras", schedule="leading")
-    with pytest.raises(InputError, match="Unknown sampler 'DPM2 Karras'"):
-        Request("", sampler="DPM2 Karras")
 
 
 def test_philox_gives_its_published_answers():
