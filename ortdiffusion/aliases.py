@@ -112,6 +112,13 @@ def sampler_and_schedule(given: str) -> tuple[str, str | None]:
     return given, None
 
 
+def schedule_in(sampler: str) -> str | None:
+    """Return the schedule that any sampler's name ends in, as "Restart Karras" does."""
+    words = re.split(r"[\s_]+", sampler.strip())[1:][-3:]
+    endings = (_ENDINGS.get(_folded("".join(words[start:]))) for start in range(len(words)))
+    return next(filter(None, endings), None)
+
+
 def own_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options as fields of `Request`. Unknown names stay, for the caller to judge.
 

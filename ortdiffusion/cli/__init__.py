@@ -8,7 +8,7 @@ import typer
 from ortdiffusion import __version__
 from ortdiffusion.cli import batch, compare, export, generate, info, pack, serve
 from ortdiffusion.cli.display import report, start_logging
-from ortdiffusion.cli.options import GroupedCommand
+from ortdiffusion.cli.options import GroupedCommand, own_flag
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
 
 # Plain help: importing rich for it would double the wait.
@@ -31,7 +31,10 @@ for command in (
     export.replace,
     export.merge,
 ):
-    app.command(cls=batch.BatchCommand if command is batch.batch else GroupedCommand)(command)
+    kind = batch.BatchCommand if command is batch.batch else GroupedCommand
+    takes_aliases = command in (generate.generate, batch.batch)
+    settings = {"token_normalize_func": own_flag} if takes_aliases else None
+    app.command(cls=kind, context_settings=settings)(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -30,19 +30,20 @@ def generate(
 ) -> None:
     """Draw an image. Settings that you leave out come from the model."""
     from ortdiffusion import Pipeline, Request
-    from ortdiffusion.cli.images import output_file, read_settings, save_result, show_progress
+    from ortdiffusion.cli.from_image import ImageSettings
+    from ortdiffusion.cli.images import output_file, save_result, show_progress
     from ortdiffusion.runtime.request.request import as_request, plain_fields
     from ortdiffusion.runtime.results.images import check_image_path
 
     options = flags.request_options(given | {"prompt": prompt})
-    request = Request("")
-    if source:
-        request, model, given["refiner"] = read_settings(source, options, model, given["refiner"])
+    settings = source and ImageSettings(source, options, model, given["refiner"])
+    if settings:
+        model, given["refiner"] = settings.model, settings.refiner
     elif prompt is None:
         raise InputError(
             'Give a prompt, as in `ortdiffusion generate "Draw a dog"`, or --from IMAGE.'
         )
-    request = as_request(request, options)
+    request = as_request(Request(""), options)
     file = output_file(output, request.count)
     if preview:
         check_image_path(preview)
@@ -53,6 +54,8 @@ def generate(
     paths, seeds, timings = [], [], {}
     try:
         with Pipeline(**setup) as pipeline:
+            if settings:
+                request = as_request(settings.request_for(pipeline.info.folder), options)
             steps = pipeline.stream(request)
             result = show_progress(steps, preview)
     except FlaggedError as error:

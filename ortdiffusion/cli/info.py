@@ -62,6 +62,8 @@ def _describe_image(record: "Record") -> Iterator[tuple[str, str]]:
         listed = [files] if isinstance(files, str) else files
         stated[name] = ", ".join(f if isinstance(f, str) else f"{f[0]}:{f[1]:g}" for f in listed)
     del stated["count"]
+    if not record.is_exact:
+        yield "made with", record.program
     yield from ((name, str(value)) for name, value in stated.items() if value is not None)
     yield from ((name, f"{value} (can't be honoured)") for name, value in record.unhonoured.items())
 

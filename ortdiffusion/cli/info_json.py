@@ -41,6 +41,7 @@ def _graphs(folder: Path, files: dict[str, Any], part: str) -> list[Path]:
 def image_facts(record: Record) -> dict[str, Any]:
     return {
         "kind": "image",
+        "program": record.program,
         "model": record.model,
         "refiner": record.refiner,
         "request": plain_fields(record.request) | record.files,

@@ -1,6 +1,5 @@
 """The flags that several commands have in common, and the groups that `--help` shows them in."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from typer import Option
 from typer.core import TyperCommand
 
+from ortdiffusion import aliases
 from ortdiffusion.cli.display import messages
 
 
@@ -19,25 +19,30 @@ class Flag(NamedTuple):
     metavar: str | None = None
 
 
-# By their group in the help. Each has the name of a field of `Request`, or a keyword of `Pipeline`.
+# By their group in the help. Each is a key of `aliases.OPTIONS`, or a keyword of `Pipeline`.
 SHARED = {
     "Image": {
         "negative": Flag(str, "What the image shouldn't show."),
-        "seed": Flag(int, "Which random noise to start from. The same seed repeats an image."),
+        "seed": Flag(int, "Which noise to start from. The same seed repeats an image. -1: any."),
         "width": Flag(int, "In pixels: a multiple of 8, or of 16 for Z-Image."),
         "height": Flag(int, "In pixels, like the width."),
+        "size": Flag(str, "The width and the height at once.", metavar="WxH"),
         "count": Flag(int, "How many images to draw, each with the next seed. Default: 1."),
+        "batch_count": Flag(int, "How many times --count images to draw, as in the web UI."),
     },
     "Sampling": {
         "steps": Flag(int, "How many denoising steps to take."),
         "guidance": Flag(float, "How closely to follow the prompt. Off at 1 (Z-Image: at 0)."),
         "guidance_end": Flag(float, "The share of the steps that are guided, from 0 to 1."),
+        "guidance_rescale": Flag(
+            float, "How far to undo the contrast that guidance adds, from 0 to 1. Try 0.7."
+        ),
         "sampler": Flag(
             str,
-            "pndm, ddim, euler, euler-a, heun, lms, dpmpp-2m, dpmpp-2m-sde, unipc or lcm; "
-            "or the web UI's name, such as 'DPM++ 2M Karras'.",
+            f"{', '.join(aliases.SAMPLERS)}; or another program's name, such as 'DPM++ 2M Karras'.",
         ),
-        "schedule": Flag(str, "leading, linspace, trailing, karras or exponential."),
+        "schedule": Flag(str, f"{', '.join(aliases.SCHEDULES)}."),
+        "scheduler": Flag(str, "A sampler or a schedule, since other programs use it for both."),
         "rng": Flag(str, "Whose noise a seed gives: cpu (diffusers', default) or cuda (web UI)."),
         "fast": Flag(
             bool, "Compute only some steps, and forecast the rest. This changes the image."
@@ -112,17 +117,21 @@ class GroupedCommand(TyperCommand):
 
 
 def request_options(given: dict[str, Any]) -> dict[str, Any]:
-    """Return the flags that were given and are fields of `Request`."""
-    from ortdiffusion import Request
+    """Return the flags that were given, as fields of `Request`."""
+    return aliases.own_options({n: given[n] for n in aliases.OPTIONS if given.get(n) is not None})
 
-    names = (field.name for field in dataclasses.fields(Request))
-    return {name: given[name] for name in names if given.get(name) is not None}
+
+def own_flag(given: str) -> str:
+    """Return our spelling of another program's flag, without its hyphens in front."""
+    name = aliases.option_name(given)
+    return name.replace("_", "-") if name else given
 
 
 def pipeline_options(model: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    from ortdiffusion.runtime.catalog import lora_folder
+    from ortdiffusion.runtime.catalog import embedding_folder, lora_folder
 
-    options = {"model": _default_model() if model is None else model, "lora_folder": lora_folder()}
+    folders = {"lora_folder": lora_folder(), "embedding_folder": embedding_folder()}
+    options = {"model": _default_model() if model is None else model, **folders}
     return options | {name: given[name] for name in PIPELINE}
 
 

@@ -142,6 +142,8 @@ def as_request(request: "Request | str", options: dict[str, Any]) -> Request:
         if isinstance(sampler := options.get("sampler"), str) and sampler_and_schedule(sampler)[1]:
             options = {"schedule": None, **options}
         return dataclasses.replace(request, **options)
+    if "prompt" in options:
+        raise InputError("The prompt is given twice. Leave out the keyword.")
     return Request(request, **options)
 
 

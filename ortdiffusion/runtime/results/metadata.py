@@ -12,12 +12,14 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.request.inputs import open_image
+from ortdiffusion.runtime.results.foreign.programs import read_foreign
+from ortdiffusion.runtime.results.foreign.webui_text import write_parameters
 from ortdiffusion.runtime.results.records import Record
-from ortdiffusion.runtime.results.webui_text import read_parameters, write_parameters
 from ortdiffusion.texts import detect_encoding
 
 log = logging.getLogger(__name__)
 
+MAX_TEXT_CHARACTERS = 4_000_000  # two of the longest prompts fit, escaped as JSON
 _UNICODE = b"UNICODE\0"
 _JPEG_SEGMENT = 65533
 
@@ -42,33 +44,46 @@ def save_options(record: Record, image_format: str) -> dict[str, Any]:
 
 
 def read_record(path: Path) -> Record:
-    exact, parameters = _texts(open_image(path))
+    texts = _texts(open_image(path))
     try:
-        if exact.startswith('{"ortdiffusion"'):
+        if any(len(text) > MAX_TEXT_CHARACTERS for text in texts.values()):
+            raise InputError(f"They have over {MAX_TEXT_CHARACTERS:,} characters. Type the prompt.")
+        if (exact := texts.get("ortdiffusion", "")).startswith('{"ortdiffusion"'):
             return Record.from_json(exact)
-        if parameters.strip():
-            return read_parameters(parameters)
+        if record := read_foreign(texts):
+            return record
     except InputError as error:
         raise InputError(f"Can't use the settings in {path}. {error}") from error
+    saver = f", only that {texts['Software'][:60]!r} saved it" if texts.get("Software") else ""
     raise InputError(
-        f"{path} doesn't say how it was made. Editors and websites drop that: use the original."
+        f"{path} doesn't say how it was made{saver}. Editors and websites drop that: use the "
+        "original."
     )
 
 
-def _texts(image: Image.Image) -> tuple[str, str]:
-    if "parameters" in image.info or "ortdiffusion" in image.info:
-        return str(image.info.get("ortdiffusion", "")), str(image.info.get("parameters", ""))
-    exif = image.getexif()
-    comment = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment, "")
-    return str(exif.get(ExifTags.Base.ImageDescription, "")), _decoded(comment)
+def _texts(image: Image.Image) -> dict[str, str]:
+    """Return an image's texts, under the names that they have in a PNG. EXIF's is `comment`."""
+    exif, tags = image.getexif(), ExifTags.Base
+    comment = exif.get_ifd(ExifTags.IFD.Exif).get(tags.UserComment) or exif.get(tags.UserComment)
+    texts = {
+        "ortdiffusion": str(exif.get(tags.ImageDescription, "")),
+        "Software": str(exif.get(tags.Software, "")),
+        "comment": _decoded(comment or ""),
+    }
+    for tag in (tags.Make, tags.Model):  # ComfyUI's WebP
+        name, _, text = str(exif.get(tag, "")).partition(":")
+        texts |= {name: text} if name in ("prompt", "workflow") else {}
+    if isinstance(segment := image.info.get("comment"), bytes):  # stable-diffusion.cpp's JPEG
+        texts["comment"] = texts["comment"] or _decoded(segment.removeprefix(b"parameters\0"))
+    return texts | {str(name): text for name, text in image.info.items() if isinstance(text, str)}
 
 
 def _decoded(comment: object) -> str:
     if not isinstance(comment, bytes):
         return str(comment)
-    body = comment[len(_UNICODE) :]
     if not comment.startswith(_UNICODE):
-        return body.decode(errors="replace").strip("\0")
+        return comment.removeprefix(b"ASCII").decode(errors="replace").strip("\0")
+    body = comment[len(_UNICODE) :]
     # Writers differ on the byte order, which the line of settings at the end shows best.
     encoding = detect_encoding(body[-200:], ("utf-16-be", "utf-16-le"), usual="utf-16-be")
     return body.decode(encoding, errors="replace") if encoding else ""

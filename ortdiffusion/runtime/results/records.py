@@ -18,9 +18,10 @@ class Record:
     # Names, never paths: a record may come from anyone.
     model: str | None = None
     refiner: str | None = None
-    is_exact: bool = True  # False if it was read from the web UI's text
+    is_exact: bool = True  # False if it was read from another program's settings
     files: dict[str, Any] = field(default_factory=dict)  # the request's files by name, once read
     unhonoured: dict[str, str] = field(default_factory=dict)  # settings that can't be repeated
+    program: str = "ortdiffusion"
 
     def to_json(self) -> str:
         names = {"model": self.model, "refiner": self.refiner}

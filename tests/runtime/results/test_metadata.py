@@ -9,10 +9,10 @@ from PIL import Image, PngImagePlugin
 
 from ortdiffusion import Request
 from ortdiffusion.errors import InputError
+from ortdiffusion.runtime.results.foreign.webui_text import read_parameters, write_parameters
 from ortdiffusion.runtime.results.images import save_image
 from ortdiffusion.runtime.results.metadata import read_record
 from ortdiffusion.runtime.results.records import Record
-from ortdiffusion.runtime.results.webui_text import read_parameters, write_parameters
 from tests.support.texts import PROMPTS, prompt_files
 
 PIECES = [
@@ -78,7 +78,7 @@ def test_the_web_uis_own_text(line_end):
 
 
 def test_values_that_we_lack_are_listed():
-    record = read_parameters("a\nSteps: 0, Sampler: DPM2 a, Seed: -1, Size: 5, CFG scale: 3")
+    record = read_parameters("a\nSteps: 0, Sampler: DPM fast, Seed: -2, Size: 5, CFG scale: 3")
     assert list(record.unhonoured) == ["Steps", "Sampler", "Seed", "Size"]
 
 

@@ -4,13 +4,11 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Callable
 from pathlib import PurePath
-from typing import Any
 
 from ortdiffusion import aliases
 from ortdiffusion.runtime.adapters.choices import lora_choices
-from ortdiffusion.runtime.request.request import Request, as_request
+from ortdiffusion.runtime.results.foreign.translation import Translation, file_name
 from ortdiffusion.runtime.results.records import Record
 from ortdiffusion.runtime.text.weighting import escape
 from ortdiffusion.version import __version__
@@ -18,27 +16,15 @@ from ortdiffusion.version import __version__
 _NEGATIVE = "Negative prompt:"
 _SETTING = re.compile(r'\s*+(?:(\w[\w /-]{0,63}+):\s*+("(?:\\.|[^\\"])*+"|[^,]*+))?[^,]*+,?')
 _LEAST_SETTINGS = 3  # with fewer, the web UI takes the last line for part of the prompt
-_READERS: dict[str, Callable[[str], dict[str, Any]]] = {
-    "Steps": lambda text: {"steps": int(text)},
-    "Sampler": lambda text: {"sampler": text},
-    "Schedule type": lambda text: {} if text == "Automatic" else {"schedule": text},
-    "CFG scale": lambda text: {"guidance": float(text)},
-    "Seed": lambda text: {"seed": int(text)},
-    "Size": lambda text: dict(zip(("width", "height"), map(int, text.split("x")), strict=True)),
-    "Clip skip": lambda text: {"clip_skip": int(text)},
-    "RNG": lambda text: {"rng": {"CPU": "cpu", "GPU": "cuda", "NV": "cuda"}[text]},
-    "Emphasis": lambda text: {"weighting": {"Original": True, "None": False}[text]},
-}
+_STEPS = re.compile(r"(^|, )Steps: ")
+_TEMPLATE = ("Template:", "Negative Template:")  # lines that Dynamic Prompts adds
 _NO_EFFECT = (
-    "Model",
-    "Model hash",
-    "Hashes",
-    "Lora hashes",
-    "Version",
-    "User",
-    "Template",
-    "Negative Template",
+    *("Model hash", "Hashes", "Lora hashes", "Version", "User", "Template", "Negative Template"),
+    *("Batch size", "Batch pos"),
 )
+_SD_CPP = "stable-diffusion.cpp"
+# It states these for every model. Its guidance is the distilled one, which ours lack.
+_SD_CPP_NO_EFFECT = ("Guidance", "TE", "VAE")
 
 
 def write_parameters(record: Record) -> str:
@@ -62,6 +48,7 @@ def write_parameters(record: Record) -> str:
         "Refiner": record.refiner,
         "Refiner switch at": request.refiner_start,
         "Guidance end": request.guidance_end if request.guidance_end != 1 else None,
+        "Guidance rescale": request.guidance_rescale,
         "Fast": request.fast or None,
         "Version": f"ortdiffusion {__version__}",
     }
@@ -71,27 +58,55 @@ def write_parameters(record: Record) -> str:
     return "\n".join([*lines, ", ".join(stated)])
 
 
+def has_settings(text: str) -> bool:
+    return "Steps" in _split(text)[1]
+
+
 def read_parameters(text: str) -> Record:
     """Return the record in this text. Raise only for a prompt that no request can hold."""
-    *lines, last = (line.strip() for line in text.strip().split("\n"))
-    settings = {key: _unquoted(value.strip()) for key, value in _SETTING.findall(last) if key}
-    if len(settings) < _LEAST_SETTINGS:
-        lines, settings = [*lines, last], {}
+    if f"Version: {_SD_CPP}" in text:
+        with contextlib.suppress(UnicodeError):  # it puts UTF-8 where PNG prescribes Latin-1
+            text = text.encode("latin-1").decode()
+    lines, settings, after = _split(text)
     start = next((n for n, line in enumerate(lines) if line.startswith(_NEGATIVE)), len(lines))
     negative = "\n".join(lines[start:]).removeprefix(_NEGATIVE).strip()
-    # What the web UI does unless it says otherwise.
-    prompt = "\n".join(lines[:start])
-    request = Request(prompt, negative=negative or None, rng="cuda", schedule="linspace")
-    unhonoured = {}
+    version = settings.get("Version", "")
+    known = (name for name in (_SD_CPP, "Fooocus", "ortdiffusion") if version.startswith(name))
+    program = next(known, "the web UI")
+    rng = "cpu" if program == "Fooocus" else "cuda"
+    result = Translation(program, "\n".join(lines[:start]), negative, rng)
     for key, value in settings.items():
-        try:
-            request = as_request(request, _READERS[key](value))
-        except (KeyError, ValueError):
-            if key not in _NO_EFFECT:
-                unhonoured[key] = value
-    if request.sampler in ("ddim", "pndm", "unipc", "lcm") and request.schedule == "linspace":
-        request = dataclasses.replace(request, schedule=None)  # these have their own timesteps
-    return Record(request, settings.get("Model"), is_exact=False, unhonoured=unhonoured)
+        if key == "Model":
+            result.model = file_name(value) if program == _SD_CPP else value
+        elif key == "Unet" and program == _SD_CPP:
+            result.model = file_name(value)
+        elif key == "TI hashes":
+            result.embeddings += [each.rpartition(":")[0].strip() for each in value.split(",")]
+        elif key == "Emphasis" and value in ("Original", "None"):
+            result.request = dataclasses.replace(result.request, weighting=value == "Original")
+        elif program == _SD_CPP and (key in _SD_CPP_NO_EFFECT or _is_default_eta(key, value)):
+            continue
+        elif key not in _NO_EFFECT:
+            result.take(key, value)
+    if after and not after[0].startswith(_TEMPLATE):
+        result.cannot_honour("The text after the settings", after[0])
+    return result.record()
+
+
+def _split(text: str) -> tuple[list[str], dict[str, str], list[str]]:
+    """Return the prompts' lines, the settings, and the lines that extensions added after those."""
+    lines = [line.strip() for line in text.strip().split("\n")]
+    place = max((n for n, line in enumerate(lines) if _STEPS.search(line)), default=len(lines) - 1)
+    if not lines[place].startswith(("{", '"')):  # or it is inside JSON
+        line = lines[place].partition(", SDCPP: {")[0]  # a second copy of them
+        settings = {key: _unquoted(value.strip()) for key, value in _SETTING.findall(line) if key}
+        if len(settings) >= _LEAST_SETTINGS:
+            return lines[:place], settings, list(filter(None, lines[place + 1 :]))
+    return lines, {}, []
+
+
+def _is_default_eta(key: str, value: str) -> bool:
+    return key == "Eta" and value in ("0.000000", "inf")
 
 
 def _prompt_text(prompt: str, is_weighted: bool) -> str:

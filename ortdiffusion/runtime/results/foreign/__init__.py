@@ -1,0 +1,1 @@
+"""The settings that other programs keep in their images."""

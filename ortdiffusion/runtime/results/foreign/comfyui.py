@@ -1,0 +1,131 @@
+"""ComfyUI's graph of nodes, as far as it is one sampler with its prompts, model and size."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.runtime.results.foreign.translation import Translation, file_name
+from ortdiffusion.runtime.results.records import Record
+
+MAX_NODES = 2000
+_SAMPLERS = ("KSampler", "KSamplerAdvanced")
+_SETTINGS = ("seed", "noise_seed", "steps", "cfg", "sampler_name", "scheduler")
+_WHOLE_RUN = {"denoise": 1, "add_noise": "enable", "start_at_step": 0}
+_EMPTY_LATENTS = ("EmptyLatentImage", "EmptySD3LatentImage")
+_TEXT_INPUTS = {"CLIPTextEncode": "text", "CLIPTextEncodeSDXL": "text_g"}
+_NO_TEXT = "ConditioningZeroOut"
+_MODEL_INPUTS = {"CheckpointLoaderSimple": "ckpt_name", "UNETLoader": "unet_name"}
+_LORAS = ("LoraLoader", "LoraLoaderModelOnly")
+_PRIMITIVES = ("PrimitiveString", "PrimitiveStringMultiline", "PrimitiveInt", "PrimitiveFloat")
+_KNOWN = (
+    *(*_EMPTY_LATENTS, *_TEXT_INPUTS, _NO_TEXT, *_MODEL_INPUTS, *_LORAS, *_PRIMITIVES),
+    *("CLIPSetLastLayer", "RescaleCFG", "CLIPLoader", "VAELoader", "VAEDecode"),
+    *("SaveImage", "SaveAnimatedWEBP", "PreviewImage"),
+)
+
+
+class _Node(NamedTuple):
+    kind: str
+    inputs: dict[str, Any]  # each a value, or a link: a node's id and the number of its output
+
+
+class _Graph:
+    def __init__(self, stated: Mapping[str, Any]) -> None:
+        if len(stated) > MAX_NODES:
+            raise InputError(f"Its ComfyUI graph has over {MAX_NODES:,} nodes. Type the prompt.")
+        self.nodes = {
+            name: _Node(str(node.get("class_type")), node["inputs"])
+            for name, node in stated.items()
+            if isinstance(node, dict) and isinstance(node.get("inputs"), dict)
+        }
+
+    def source(self, node: _Node, name: str) -> _Node | None:
+        link = node.inputs.get(name)
+        return self.nodes.get(str(link[0])) if isinstance(link, list) and link else None
+
+    def chain(self, node: _Node, *names: str) -> Iterator[_Node]:
+        """Yield the node that feeds the first of these inputs, then the one that feeds that."""
+        seen = set()
+        while source := next(filter(None, (self.source(node, name) for name in names)), None):
+            if id(source) in seen:
+                return
+            seen.add(id(node := source))
+            yield node
+
+    def value(self, node: _Node, name: str) -> Any:
+        """Return an input's value. If a node computes it, return that node."""
+        source = self.source(node, name)
+        if source is None:
+            return node.inputs.get(name)
+        return source.inputs.get("value") if source.kind in _PRIMITIVES else source
+
+    def text(self, sampler: _Node, side: str) -> str:
+        for node in self.chain(sampler, side, "conditioning"):
+            if node.kind == _NO_TEXT:
+                return ""
+            if isinstance(text := self.value(node, _TEXT_INPUTS.get(node.kind, "")), str):
+                return text
+        raise InputError(f"Its ComfyUI graph computes the {side} prompt. Type the prompt.")
+
+
+def read_graph(stated: Mapping[str, Any]) -> Record:
+    graph = _Graph(stated)
+    sampler = _first_sampler(graph)
+    result = Translation(
+        "ComfyUI", graph.text(sampler, "positive"), graph.text(sampler, "negative")
+    )
+    result.take_embeddings(r"embedding:([^\s,:()]++)")
+    result.escape_square_brackets()
+
+    def take(node: _Node, name: str, option: str | None = None) -> None:
+        if isinstance(value := graph.value(node, name), _Node):
+            result.cannot_honour(name, f"computed by {value.kind}")
+        else:
+            result.take(name, str(value).lstrip("-") if option == "clip_skip" else value, option)
+
+    for name in _SETTINGS:
+        take(sampler, name)
+    for name, neutral in _WHOLE_RUN.items():
+        if (value := sampler.inputs.get(name, neutral)) != neutral:
+            result.cannot_honour(name, value)
+    end, steps = sampler.inputs.get("end_at_step"), result.request.steps
+    if isinstance(end, int) and steps and end < steps:
+        result.cannot_honour("end_at_step", end)
+    if (latents := graph.source(sampler, "latent_image")) and latents.kind in _EMPTY_LATENTS:
+        take(latents, "width")
+        take(latents, "height")
+        if (batch := latents.inputs.get("batch_size", 1)) != 1:
+            result.cannot_honour("batch_size", batch)  # all of its images share the seed
+
+    clip_chain = list(graph.chain(sampler, "positive", "conditioning", "clip"))
+    for node in reversed(clip_chain):
+        if node.kind == "CLIPSetLastLayer":
+            take(node, "stop_at_clip_layer", "clip_skip")
+    for node in reversed(list(graph.chain(sampler, "model"))):
+        if node.kind in _MODEL_INPUTS:
+            result.model = file_name(node.inputs.get(_MODEL_INPUTS[node.kind]))
+        elif node.kind == "RescaleCFG":
+            take(node, "multiplier", "guidance_rescale")
+        elif node.kind in _LORAS:
+            text_scale = graph.value(node, "strength_clip") if node in clip_chain else 0
+            result.add_lora(
+                node.inputs.get("lora_name"), graph.value(node, "strength_model"), text_scale
+            )
+    others = {n.kind for n in graph.nodes.values() if n is not sampler and n.kind not in _KNOWN}
+    if others:
+        result.cannot_honour("other nodes", ", ".join(sorted(others)))
+    return result.record()
+
+
+def _first_sampler(graph: _Graph) -> _Node:
+    """Return the sampler that starts the picture. Any others go on from its latents."""
+    samplers = [node for node in graph.nodes.values() if node.kind in _SAMPLERS]
+    starts = [
+        node
+        for node in samplers
+        if (latents := graph.source(node, "latent_image")) and latents.kind in _EMPTY_LATENTS
+    ]
+    if len(found := starts or samplers) != 1:
+        fault = f"{len(found)} samplers that could have drawn it" if found else "no KSampler node"
+        raise InputError(f"Its ComfyUI graph has {fault}. Type the prompt and the settings.")
+    return found[0]

@@ -1,0 +1,133 @@
+"""Building a record from another program's settings, and listing those that it can't hold."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from pathlib import PureWindowsPath
+from typing import Any
+
+from ortdiffusion import aliases
+from ortdiffusion.errors import InputError
+from ortdiffusion.runtime.adapters.choices import MAX_FILES
+from ortdiffusion.runtime.request.request import Request, as_request
+from ortdiffusion.runtime.results.records import Record
+from ortdiffusion.runtime.sampling.samplers import SAMPLERS
+
+MAX_SETTINGS = 1000
+_KINDS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("steps", "seed", "width", "height", "clip_skip"), int),
+    **dict.fromkeys(("guidance", "guidance_end", "guidance_rescale"), float),
+    **dict.fromkeys(("size", "sampler", "schedule", "rng"), str),
+}
+_WITH_OWN_TIMESTEPS = ("ddim", "pndm", "unipc", "deis", "lcm", "tcd")
+_UNUSED: tuple[object, ...] = (None, False, "", "None", "[]", [], {})
+_FILE_SUFFIX = re.compile(r"\.(safetensors|sft|ckpt|gguf|pth?|bin)$", re.IGNORECASE)
+# For a sampler that we lack: the first whose pattern is in its name.
+_NEAREST = {
+    "dpmpp-2m-sde": r"sde",
+    "euler-a": r"ancestral|ddpm|[ _]a\b",
+    "euler": r"euler",
+    "heun": r"heun|dpm_?2|restart",
+    "dpmpp-2m": r"",
+}
+
+
+def file_name(path: object) -> str:
+    """Return a model's or an adapter's name, without its folders and its suffix."""
+    return _FILE_SUFFIX.sub("", PureWindowsPath(str(path)).name)
+
+
+def parse_json(text: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text.strip("\0"))
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise InputError("They are JSON that is damaged or of an unknown kind. Type the prompt.")
+    return content
+
+
+class Translation:
+    def __init__(self, program: str, prompt: Any, negative: Any, rng: str = "cpu") -> None:
+        if not isinstance(prompt, str):
+            raise InputError(f"It is from {program}, and states no prompt. Type the prompt.")
+        self.program = program
+        self.request = Request(prompt, negative=negative or None, rng=rng)
+        self.model: str | None = None
+        self.embeddings: list[str] = []
+        self._unhonoured: dict[str, str] = {}
+
+    def take(self, key: str, value: Any, option: str | None = None) -> None:
+        """Set the option that `key` names, or else list the setting."""
+        option = option or aliases.option_name(key)
+        if option == "scheduler":
+            is_sampler = aliases.sampler_and_schedule(str(value))[0] in SAMPLERS
+            option = "sampler" if is_sampler and not self.request.sampler else "schedule"
+        if value is None or (option == "schedule" and aliases.schedule_name(str(value)) is None):
+            return
+        try:
+            self.request = as_request(self.request, {str(option): _KINDS[str(option)](str(value))})
+        except (KeyError, ValueError):
+            if option == "sampler":
+                self._take_nearest_sampler(key, str(value))
+            elif option in _KINDS or value not in _UNUSED:
+                self.cannot_honour(key, value)
+
+    def add_lora(self, path: object, scale: Any, text_scale: Any = None) -> None:
+        """Ask for a LoRA by a tag, which is how a request names a file without a path."""
+        name = file_name(path)
+        try:
+            scales = [float(each) for each in (text_scale, scale) if each is not None]
+        except (TypeError, ValueError, OverflowError):
+            scales = []
+        if not scales or re.search("[<>:]", name):
+            self.cannot_honour(f"LoRA {name}", scale)
+        else:
+            tag = ":".join([name, *(f"{each:g}" for each in dict.fromkeys(scales))])
+            self.request = as_request(
+                self.request, {"prompt": f"{self.request.prompt} <lora:{tag}>"}
+            )
+
+    def rewrite_prompts(self, pattern: str, replacement: Callable[[re.Match[str]], str]) -> None:
+        texts = {"prompt": self.request.prompt, "negative": self.request.negative}
+        changes = {n: re.sub(pattern, replacement, text) for n, text in texts.items() if text}
+        self.request = as_request(self.request, changes)
+
+    def take_embeddings(self, pattern: str) -> None:
+        """Turn the program's way of calling an embedding, whose path is group 1, into its name."""
+
+        def named(match: re.Match[str]) -> str:
+            self.embeddings.append(file_name(match[1]))
+            return self.embeddings[-1]
+
+        self.rewrite_prompts(pattern, named)
+
+    def escape_square_brackets(self) -> None:
+        """Keep them as the plain text that they are in a program other than the web UI."""
+        self.rewrite_prompts(r"(?<!\\)[][]", lambda match: f"\\{match[0]}")
+
+    def cannot_honour(self, key: str, value: object) -> None:
+        if len(self._unhonoured) == MAX_SETTINGS:
+            raise InputError(f"It has over {MAX_SETTINGS:,} settings. Type the ones that you need.")
+        self._unhonoured[key[:80]] = str(value)
+
+    def record(self) -> Record:
+        request = self.request
+        if request.schedule is None and request.sampler not in _WITH_OWN_TIMESTEPS:
+            request = dataclasses.replace(
+                request, schedule="linspace"
+            )  # all these programs' default
+        names = tuple(dict.fromkeys(self.embeddings))[:MAX_FILES]
+        files = {"embedding": names} if names else {}
+        return Record(request, self.model, None, False, files, self._unhonoured, self.program)
+
+    def _take_nearest_sampler(self, key: str, name: str) -> None:
+        """Keep the schedule that an unknown sampler's name ends in."""
+        nearest = next(n for n, sign in _NEAREST.items() if re.search(sign, name, re.IGNORECASE))
+        options = {
+            "sampler": nearest,
+            "schedule": aliases.schedule_in(name) or self.request.schedule,
+        }
+        self.request = as_request(self.request, options)
+        self.cannot_honour(key, f"{name[:30]}, replaced by {nearest}")
