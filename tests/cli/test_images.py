@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
+from safetensors.numpy import save_file
 
 from ortdiffusion.cli import images
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
@@ -90,3 +91,22 @@ def test_the_preview_follows_the_steps(cli, monkeypatch):
     assert cli("generate", "Draw a dog on blue", *flags, *CPU)[0] == 0
     assert len(seen) == 6 and np.array_equal(seen[-1], pixels("a.png"))
     assert np.corrcoef(seen[-2].ravel(), seen[-1].ravel())[0, 1] > 0.7
+
+
+def test_from_finds_the_web_uis_embeddings_or_says_which_are_missing(cli):
+    info = PngImagePlugin.PngInfo()
+    settings = 'Steps: 2, Seed: 3, Size: 32x32, TI hashes: "Blurrish: 0123456789ab"'
+    info.add_text("parameters", f"a fox\nNegative prompt: Blurrish\n{settings}")
+    Image.new("RGB", (8, 8)).save("theirs.png", pnginfo=info)
+    repeat = ("generate", "--from", "theirs.png", *CPU, "-o")
+    assert "embedding Blurrish: put it in" in cli(*repeat, "words.png")[2]
+
+    vectors = np.random.default_rng(0).standard_normal((2, 64), np.float32)
+    save_file({"emb_params": vectors}, "Blurrish.safetensors")
+    assert "Warning" not in cli(*repeat, "given.png", "--embedding", "Blurrish.safetensors")[2]
+    Path("models/embeddings").mkdir(parents=True)
+    shutil.move("Blurrish.safetensors", "models/embeddings")
+    assert "Warning" not in cli(*repeat, "found.png")[2]
+    assert np.array_equal(pixels("found.png"), pixels("given.png"))
+    assert not np.array_equal(pixels("found.png"), pixels("words.png"))
+    assert "the web UI" in cli("info", "theirs.png")[1]

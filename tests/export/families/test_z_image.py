@@ -1,5 +1,6 @@
 """A small Z-Image in fp32, against stock diffusers."""
 
+import json
 import re
 import runpy
 import shutil
@@ -9,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from PIL import Image, PngImagePlugin
 from safetensors.torch import save_file
 
 from ortdiffusion import Pipeline
@@ -296,3 +298,36 @@ def test_recipe_for_an_npu(z_image, form):
     assert {name: list(values.shape) for name, values in saved[0].items()} == declared
     assert [name for name, values in saved[0].items() if values.dtype != np.float16] == wide
     assert [inputs["timestep"][0] for inputs in saved[:8:4]] == [0, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected", "lost"),
+    [
+        ("Sampler: Euler, CFG scale: 1, Size: 80x48", ("euler", "trailing", 0), ""),
+        (
+            "Sampler: DPM++ SDE, Schedule type: Beta, CFG scale: 4, Size: 80x48",
+            ("dpmpp-sde", "beta", 3),
+            "",
+        ),
+        (
+            "Sampler: LMS Karras, Clip skip: 2, Size: 88x48",
+            ("euler", "trailing", 0),
+            "width: 88, sampler: lms, schedule: karras",
+        ),
+    ],
+)
+def test_from_a_web_ui_image(folder, cli, settings, expected, lost):
+    info = PngImagePlugin.PngInfo()
+    info.add_text("parameters", f"a \\(dog\\)\nSteps: 2, Seed: 5, {settings}")
+    Image.new("RGB", (8, 8)).save("theirs.png", pnginfo=info)
+    status, out, err = cli("generate", "--from", "theirs.png", "-m", folder, "--json")
+    request = json.loads(out)["request"]
+    assert (status, request["prompt"], request["width"]) == (0, "a (dog)", 80)
+    assert (request["sampler"], request["schedule"], request["guidance"]) == expected
+    assert "".join(re.findall("can't be honoured: (.*)", err)) == lost
+
+
+def test_square_brackets_are_words(pipe):
+    options = {"steps": 2, "seed": 1, **SIZE}
+    supplied = pipe.generate("", **pipe.encode("a [dog|cat]"), **options)
+    assert pipe.generate("a [dog|cat]", **options).image == supplied.image

@@ -112,7 +112,7 @@ def test_a_deis_folder_exports_and_draws_with_dpm_solver(small, caplog, cli):
     write_json(Path(source, SCHEDULER_FILE), saved("DEISMultistep"))
     folder = export_model(source, "out", provider="cpu", slim=False)
     assert "DEISMultistepScheduler" in caplog.text and "becomes dpmpp-2m" in caplog.text
-    assert "no exact match" in caplog.text
+    assert "no exact match" in caplog.text and "generate with --sampler deis" in caplog.text
     assert Manifest.read(folder).recipe.defaults.sampler == "dpmpp-2m"
     validation = Manifest.read(folder).validation
     assert validation.image.latent_error < 1e-4
