@@ -19,7 +19,8 @@ from ortdiffusion.texts import detect_encoding
 
 log = logging.getLogger(__name__)
 
-MAX_TEXT_CHARACTERS = 4_000_000  # two of the longest prompts fit, escaped as JSON
+MAX_TEXT_CHARACTERS = 2_500_000  # two of the longest prompts fit, escaped as JSON
+_PARSED = ("ortdiffusion", "parameters", "comment", "prompt", "invokeai_metadata")
 _UNICODE = b"UNICODE\0"
 _JPEG_SEGMENT = 65533
 
@@ -46,7 +47,7 @@ def save_options(record: Record, image_format: str) -> dict[str, Any]:
 def read_record(path: Path) -> Record:
     texts = _texts(open_image(path))
     try:
-        if any(len(text) > MAX_TEXT_CHARACTERS for text in texts.values()):
+        if any(len(texts.get(name, "")) > MAX_TEXT_CHARACTERS for name in _PARSED):
             raise InputError(f"They have over {MAX_TEXT_CHARACTERS:,} characters. Type the prompt.")
         if (exact := texts.get("ortdiffusion", "")).startswith('{"ortdiffusion"'):
             return Record.from_json(exact)

@@ -12,6 +12,7 @@ from ortdiffusion import Request
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.results.foreign.programs import read_foreign
 from ortdiffusion.runtime.results.metadata import read_record
+from tests.support.processes import linux_only, run_with_little_memory
 
 PIXELS = Image.new("RGB", (8, 8))
 BASICS = {"steps": 4, "seed": 5, "guidance": 7, "width": 64, "height": 96}
@@ -84,7 +85,7 @@ def with_exif(name, **tags):
 
 
 def test_comfyui():
-    record = png(prompt=COMFY, workflow="{}")
+    record = png(prompt=COMFY, workflow=" " * 3_000_000)
     settings = {"sampler": "dpmpp-2m", "schedule": "karras", "clip_skip": 2, **BASICS}
     prompt = r"a \[red\] kite <lora:ink:0.5:0.8>"
     assert record.request == Request(prompt, negative="(Easy:1.2), blur", **settings)
@@ -203,12 +204,30 @@ def test_json_that_someone_typed_as_the_web_uis_prompt_stays_the_prompt():
         ({"parameters": '["a kite"]'}, "JSON that is damaged or of an unknown kind"),
         ({"parameters": '{"a":' * 100_000}, "JSON that is damaged"),
         ({"parameters": {"prompt": "a"} | dict.fromkeys(range(1001), 1)}, "over 1,000 settings"),
-        ({"parameters": " " * 4_000_001}, "over 4,000,000 characters"),
+        ({"parameters": " " * 2_500_001}, "over 2,500,000 characters"),
     ],
 )
 def test_what_cannot_be_read_is_named(texts, message):
     with pytest.raises(InputError, match=message):
         png(**texts)
+
+
+@linux_only
+def test_huge_texts_are_refused_in_little_memory():
+    cases = {
+        "over 2,500,000 characters": ("a" * 20_000_000, False),
+        "too large": ("a" * 50_000_000, True),
+        "over 1,000 settings": (f"a\n{LINE}" + "".join(f",k{n}:" for n in range(200_000)), False),
+        "states no prompt": ('{"a": [' + "{}," * 800_000 + "{}]}", False),
+    }
+    script = "from ortdiffusion.runtime.results.metadata import read_record\n"
+    for number, (text, is_compressed) in enumerate(cases.values()):
+        info = PngImagePlugin.PngInfo()
+        info.add_text("parameters", text, zip=is_compressed)
+        PIXELS.save(f"{number}.png", pnginfo=info)
+        script += f"attempt(lambda: read_record('{number}.png'))\n"
+    for line, message in zip(run_with_little_memory(script), cases, strict=True):
+        assert line.startswith("InputError") and message in line
 
 
 def test_a_cameras_comment_is_no_prompt():

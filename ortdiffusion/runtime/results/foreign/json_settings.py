@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ortdiffusion import aliases
-from ortdiffusion.runtime.results.foreign.translation import Translation, file_name
+from ortdiffusion.runtime.results.foreign.translation import Translation, check_count, file_name
 from ortdiffusion.runtime.results.records import Record
 
 _INVOKE_WEIGHT = re.compile(r"[\w)][+-]+(?![\w(])|\)[0-9.]+")
@@ -75,6 +75,7 @@ def read_flat(stated: Mapping[str, Any], program: str) -> Record:
 
 
 def _with_prompts(program: str, stated: Mapping[str, Any]) -> Translation:
+    check_count(stated)
     options = {aliases.option_name(key): value for key, value in stated.items()}
     return Translation(program, options.get("prompt"), options.get("negative"))
 
@@ -97,4 +98,6 @@ def _invoke_name(model: Any) -> str | None:
 
 def _listed(value: Any) -> list[Any]:
     """Return a list, which SwarmUI may write as text with commas."""
-    return value if isinstance(value, list) else str(value).split(",") if value else []
+    items = value if isinstance(value, list) else str(value).split(",") if value else []
+    check_count(items)
+    return items

@@ -30,11 +30,11 @@ def read_foreign(texts: Mapping[str, str]) -> Record | None:
         return json_settings.read_invoke(parse_json(texts["invokeai_metadata"]))
     if "class_type" in texts.get("prompt", "") and "sui_image_params" not in stated:
         return comfyui.read_graph(parse_json(texts["prompt"]))
+    if _JSON.match(stated):
+        return _read_json(stated, texts)
     for program, (name, sign) in _UNREAD.items():
         if name in texts and sign in texts[name]:
             raise InputError(f"It is from {program}, which isn't read. Type the prompt.")
-    if _JSON.match(stated):
-        return _read_json(stated, texts)
     # A comment without settings is a camera's or an editor's.
     return webui_text.read_parameters(parameters) if parameters.strip() else None
 

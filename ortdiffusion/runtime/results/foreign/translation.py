@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -36,6 +36,11 @@ _NEAREST = {
 def file_name(path: object) -> str:
     """Return a model's or an adapter's name, without its folders and its suffix."""
     return _FILE_SUFFIX.sub("", PureWindowsPath(str(path)).name)
+
+
+def check_count(settings: Sized) -> None:
+    if len(settings) > MAX_SETTINGS:
+        raise InputError(f"It has over {MAX_SETTINGS:,} settings. Type the ones that you need.")
 
 
 def parse_json(text: str) -> dict[str, Any]:
@@ -108,8 +113,6 @@ class Translation:
         self.rewrite_prompts(r"(?<!\\)[][]", lambda match: f"\\{match[0]}")
 
     def cannot_honour(self, key: str, value: object) -> None:
-        if len(self._unhonoured) == MAX_SETTINGS:
-            raise InputError(f"It has over {MAX_SETTINGS:,} settings. Type the ones that you need.")
         self._unhonoured[key[:80]] = str(value)
 
     def record(self) -> Record:

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from ortdiffusion import aliases
 from ortdiffusion.runtime.adapters.choices import lora_choices
-from ortdiffusion.runtime.results.foreign.translation import Translation, file_name
+from ortdiffusion.runtime.results.foreign.translation import Translation, check_count, file_name
 from ortdiffusion.runtime.results.records import Record
 from ortdiffusion.runtime.text.weighting import escape
 from ortdiffusion.version import __version__
@@ -99,7 +99,8 @@ def _split(text: str) -> tuple[list[str], dict[str, str], list[str]]:
     place = max((n for n, line in enumerate(lines) if _STEPS.search(line)), default=len(lines) - 1)
     if not lines[place].startswith(("{", '"')):  # or it is inside JSON
         line = lines[place].partition(", SDCPP: {")[0]  # a second copy of them
-        settings = {key: _unquoted(value.strip()) for key, value in _SETTING.findall(line) if key}
+        settings = {m[1]: _unquoted(m[2].strip()) for m in _SETTING.finditer(line) if m[1]}
+        check_count(settings)
         if len(settings) >= _LEAST_SETTINGS:
             return lines[:place], settings, list(filter(None, lines[place + 1 :]))
     return lines, {}, []
