@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 from ortdiffusion import format_1
 from ortdiffusion.errors import ModelError, first_line
 
-FORMAT_VERSION = 2  # the newest that can be read
+FORMAT_VERSION = 3  # the newest that can be read
 MANIFEST_FILE = "ortdiffusion.json"
 VALIDATION_IMAGE = "validation.png"
 GRAPH_FILE = "model.onnx"
@@ -22,6 +22,7 @@ GUIDED_GRAPH_FILE = "guided.onnx"
 STAGE_FILE = "stage.{}.onnx"
 DATA_FILE = "model.onnx.data"
 LAYERS_FILE = "layers.json"
+EMBEDDINGS_FILE = "embeddings.safetensors"  # the words that came with a merged LoRA
 LORA_VARIANT = "lora"
 TOKENIZER_FILE = "tokenizer.json"
 LICENCES_FOLDER = "licences"  # has a folder for each source, with its licence and its model card
@@ -264,6 +265,10 @@ class Manifest:
         rules = (part.tokenization for part in self.parts.values() if part.tokenization)
         return self.static is not None or all(each.padded for each in rules)
 
+    @property
+    def embedding_files(self) -> list[str]:
+        return [name for name in self.files if name.endswith(f"/{EMBEDDINGS_FILE}")]
+
     def with_role(self, *roles: Role) -> list[str]:
         """Return the names of the parts that have one of these roles."""
         return [name for name, part in self.parts.items() if part.role in roles]
@@ -302,7 +307,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         """Write it with the oldest format version whose readers would draw the same pictures."""
-        content = dataclasses.asdict(self) | {"format_version": 1 if format_1.can_hold(self) else 2}
+        version = 3 if self.embedding_files else 1 if format_1.can_hold(self) else 2
+        content = dataclasses.asdict(self) | {"format_version": version}
         text = json.dumps(content, indent=2, allow_nan=False)
         # A list of numbers takes one line: there are a thousand sigmas.
         text = re.sub(r"\[\n[-+.,e\d\s]+\]", lambda match: "".join(match[0].split()), text)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ortdiffusion.errors import InputError, check_choice, check_whole
+from ortdiffusion.files import adapter_file
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import PRECISIONS, is_qdq
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
@@ -105,7 +106,7 @@ class ExportOptions:
         place = parse_hub_path(self.checkpoint)
         local = () if place and place.is_file else ("checkpoint",)
         files = [(n, path) for n in (*local, "calibration_prompts") if (path := getattr(self, n))]
-        for name, path in (*files, *(("lora", file) for file, _ in self.loras)):
+        for name, path in (*files, *(("lora", adapter_file(file)) for file, _ in self.loras)):
             if not Path(path).is_file():
                 raise InputError(f"{flag_of(name)}: there is no file {path}. Check the path.")
 

@@ -304,11 +304,23 @@ def _advise_on_precision(plan: Plan, provider: Provider) -> None:
 
 def _bake(contents: Contents, options: ExportOptions) -> None:
     networks = {part: n for part, n in contents.networks.items() if n.takes_adapters}
-    shapes = {part: network.layer_shapes() for part, network in networks.items()}
     encoders = [part for part, network in networks.items() if network.role == "prompt"]
-    loras = [Scaled(read_lora(path, shapes, encoders), s, s) for path, s in options.loras]
-    for part, layers in stack(loras, encoders).items():
+    loras = [Scaled(read_lora(path, networks, encoders), s, s) for path, s in options.loras]
+    stacked = stack(loras, encoders)
+    for warning in stacked.warnings:
+        log.warning("%s", warning)
+    for part, layers in stacked.changes.items():
         networks[part].lora = layers
+    interfaces = {part: networks[part].interface() for part in encoders}
+    widths = {part: each["width"] for part, each in interfaces.items() if "width" in each}
+    for embedding in stacked.embeddings:
+        try:
+            if options.save_onnx or not options.external_data:
+                raise InputError("An export with one graph for each part can't hold embeddings.")
+            for part, vectors in embedding.fitted(widths).items():
+                networks[part].embeddings.setdefault(embedding.word, vectors)
+        except InputError as error:
+            log.warning("The word %r of %s is left out. %s", embedding.word, embedding.file, error)
 
 
 def _with_precision(plan: Plan, provider: Provider) -> Plan:

@@ -10,6 +10,7 @@ Buffer: TypeAlias = bytes | mmap.mmap
 
 _NUMBER, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
+_WIRE_TYPES = {_NUMBER, _SIZED, *_FIXED_SIZES}
 
 
 class Message(NamedTuple):
@@ -27,14 +28,16 @@ class Message(NamedTuple):
         at = self.start
         while at < self.stop:
             start = at
-            key, body = _read_number(self.data, at)
+            key, body = self._number_at(at)
+            if not key >> 3 or key & 7 not in _WIRE_TYPES:
+                raise ValueError("it is damaged")
             if key & 7 in _FIXED_SIZES:
                 at = body + _FIXED_SIZES[key & 7]
             elif key & 7 == _SIZED:
-                size, body = _read_number(self.data, body)
+                size, body = self._number_at(body)
                 at = body + size
             else:
-                _, at = _read_number(self.data, body)
+                _, at = self._number_at(body)
             if at > self.stop:
                 raise ValueError("it is cut short")
             yield Field(key >> 3, Message(self.data, body, at), start)
@@ -50,11 +53,23 @@ class Message(NamedTuple):
         found = next(self.all(path[0]), Message.of(b""))
         return found.first(*path[1:]) if path[1:] else found
 
+    def encoded(self) -> bytes:
+        return self.data[self.start : self.stop]
+
     def text(self) -> str:
-        return self.data[self.start : self.stop].decode()
+        return self.encoded().decode()
 
     def integer(self) -> int:
-        return _read_number(self.data, self.start)[0] if self.start < self.stop else 0
+        return self._number_at(self.start)[0] if self.start < self.stop else 0
+
+    def _number_at(self, at: int) -> tuple[int, int]:
+        """Return the number that starts here, and where it ends."""
+        value = 0
+        for count, byte in enumerate(self.data[at : min(at + 10, self.stop)]):
+            value |= (byte & 0x7F) << 7 * count
+            if byte < 0x80:
+                return value, at + count + 1
+        raise ValueError("it is cut short")
 
 
 class Field(NamedTuple):
@@ -86,12 +101,3 @@ def _number(value: int) -> bytes:
         encoded.append(value & 0x7F | 0x80)
         value >>= 7
     return bytes([*encoded, value])
-
-
-def _read_number(data: Buffer, at: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, at + count + 1
-    raise ValueError("it is cut short")

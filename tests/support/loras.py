@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from tests.support.paths import read_json
 
 KOHYA = {"unet": "lora_unet", "text_encoder": "lora_te", "text_encoder_2": "lora_te2"}
+KOHYA["transformer"] = "lora_unet"
 ATTENTION = r"attentions|self_attn|mlp|attention\.|feed_forward|adaLN"
 
 

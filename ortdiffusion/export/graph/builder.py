@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ortdiffusion.manifest import ATTENTION_NODE
-from ortdiffusion.runtime.adapters.splice import Site
+from ortdiffusion.runtime.adapters.branches import Site
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.version import __version__
 

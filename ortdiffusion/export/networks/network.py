@@ -27,7 +27,7 @@ from ortdiffusion.export.sources.weights.matching import Match, Parameters, list
 from ortdiffusion.export.sources.weights.names import AliasesOf
 from ortdiffusion.export.sources.weights.quantisation import check_config
 from ortdiffusion.manifest import Role
-from ortdiffusion.runtime.adapters.lora import Factors
+from ortdiffusion.runtime.adapters.changes import Change
 from ortdiffusion.runtime.arrays import Array
 
 TorchTensors: TypeAlias = dict[str, torch.Tensor]
@@ -85,7 +85,8 @@ class Network(ABC):
     def __init__(self, component: Component) -> None:
         self.component = component
         self.fine_tune: FineTune | None = None
-        self.lora: dict[str, Factors] = {}
+        self.lora: dict[str, Change] = {}  # to merge in, by layer
+        self.embeddings: dict[str, Array] = {}  # that came with it, by word
         self._known_finite: set[str] = set()
         check_config(component.label, component.config)
         try:
@@ -203,9 +204,8 @@ class Network(ABC):
         else:
             self._check_has([name])
             values = self._read_finite(self._match, name)
-        if factors := self.lora.get(name.removesuffix(".weight")):
-            values = values + (factors.up @ factors.down).reshape(values.shape)
-        return values
+        layer, _, attribute = name.rpartition(".")
+        return self.lora[layer].applied(attribute, values) if layer in self.lora else values
 
     def check_weights(self) -> None:
         """Raise unless each parameter is in the files, and each tensor there is accounted for."""

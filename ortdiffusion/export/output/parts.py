@@ -21,6 +21,7 @@ from ortdiffusion.export.plan import Plan, check_fits_inline
 from ortdiffusion.export.precision.fp16 import narrow_io, to_fp16
 from ortdiffusion.manifest import (
     DATA_FILE,
+    EMBEDDINGS_FILE,
     GRAPH_FILE,
     GUIDED_GRAPH_FILE,
     LAYERS_FILE,
@@ -33,6 +34,7 @@ from ortdiffusion.manifest import (
     Tokenization,
     variant_of,
 )
+from ortdiffusion.runtime.adapters.embeddings import write_bundle
 from ortdiffusion.runtime.adapters.splice import SITES_KEY
 from ortdiffusion.runtime.providers.table import providers_for
 
@@ -55,6 +57,8 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
 
     if plan.takes_adapters(part):
         (folder / part / LAYERS_FILE).write_text(json.dumps(network.layer_shapes()), "utf-8")
+    if network.embeddings:
+        write_bundle(folder / part / EMBEDDINGS_FILE, part, network.embeddings)
 
     tokenization = None
     if isinstance(network, TextEncoder):
@@ -63,7 +67,7 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
     label = network.component.source.label
     if network.role == "step" and options.checkpoint:
         label += f" + {Path(options.checkpoint).name}"
-    if network.lora:
+    if network.lora or network.embeddings:
         label += "".join(f" + {Path(path).name}:{scale:g}" for path, scale in options.loras)
     return Part(
         source=label,

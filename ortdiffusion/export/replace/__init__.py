@@ -94,7 +94,8 @@ def _build(staging: Staging, part: str, path: Path, max_error: float | None, pro
     options = ExportOptions(provider=provider)
     provider = options.provider_among(able, choose_provider(provider, able)).name
 
-    stale = {name for name in old.files if name.startswith(f"{part}/")} - {f"{part}/{LAYERS_FILE}"}
+    kept = {f"{part}/{LAYERS_FILE}", *old.embedding_files}
+    stale = {name for name in old.files if name.startswith(f"{part}/")} - kept
     files = {n: r for n, r in old.files.items() if n not in {*stale, VALIDATION_IMAGE}}
     # A user's own files there are carried over by publishing, and stay out of the manifest.
     held = {each.relative_to(present).as_posix() for each in present.rglob("*")}

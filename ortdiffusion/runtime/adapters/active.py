@@ -6,33 +6,35 @@ from functools import cached_property
 
 import numpy as np
 
+from ortdiffusion.runtime.adapters.branches import KEPT, TOKEN_TABLE, VECTORS, feeds_of, sizes_of
 from ortdiffusion.runtime.adapters.embeddings import Embeddings
-from ortdiffusion.runtime.adapters.lora import Lora
-from ortdiffusion.runtime.adapters.splice import DOWN, KEPT, TOKEN_TABLE, UP, VECTORS
+from ortdiffusion.runtime.adapters.lora import Changes
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 
 @dataclass(frozen=True, eq=False)
 class Adapters:
     key: object = None  # equal for equal files and scales
-    lora: Lora = field(default_factory=dict)
+    lora: Changes = field(default_factory=dict)
     embeddings: dict[str, Embeddings] = field(default_factory=dict)
 
-    def ranks(self, part: str, fixed: bool) -> dict[str, int | None]:
-        """Return each adapted layer's rank. A dynamic one, None, spares the next LoRA a reload."""
-        layers = self.lora.get(part, {}).items()
-        ranks = {layer: len(factors.down) if fixed else None for layer, factors in layers}
-        return ranks | {TOKEN_TABLE: None} if part in self.embeddings else ranks
+    def with_embeddings(self, key: object, embeddings: dict[str, Embeddings]) -> "Adapters":
+        adapters = Adapters((self.key, key), self.lora, embeddings)
+        vars(adapters)["feeds"] = self.feeds  # the same arrays, which a device may hold already
+        return adapters
+
+    def sizes(self, part: str, fixed: bool) -> dict[str, int | None]:
+        """Return what the part's branches depend on. Ranks are dynamic unless `fixed`."""
+        sizes: dict[str, int | None] = {TOKEN_TABLE: None} if part in self.embeddings else {}
+        for layer, change in self.lora.get(part, {}).items():
+            sizes |= sizes_of(layer, change, fixed)
+        return sizes
 
     @cached_property
     def feeds(self) -> dict[str, Tensors]:
-        """Return the LoRA's factors as inputs of each part's graph."""
+        """Return the LoRA's arrays as inputs of each part's graph."""
         return {
-            part: {
-                name.format(layer): values
-                for layer, factors in layers.items()
-                for name, values in zip((DOWN, UP), factors, strict=True)
-            }
+            part: dict(feed for each in layers.items() for feed in feeds_of(*each).items())
             for part, layers in self.lora.items()
         }
 

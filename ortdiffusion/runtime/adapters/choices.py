@@ -16,12 +16,16 @@ MAX_FILES = 64
 MAX_SCALE = 100
 _SCALE = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?\s*")
 _TAG = re.compile(r"<(?:lora|lyco):([^<>]*+)>", re.IGNORECASE)
+_ARGUMENTS = ("te", "unet", "dyn")
+_EVERY_BLOCK = "lbw=ALL"  # the block weights that change nothing
 
 
 class Tag(NamedTuple):
     name: str
     scale: float
     text_scale: float
+    rank: int | None = None  # how many of a LoRA's ranks to use
+    ignored: tuple[str, ...] = ()  # arguments for the web UI's extensions
 
 
 def lora_choices(given: Any) -> tuple[tuple[str, float], ...]:
@@ -45,17 +49,29 @@ def _checked_scale(scale: Any) -> float:
 
 
 def _tag(match: re.Match[str]) -> Tag:
+    """Read a tag as the web UI does: each argument is given by its place, or as `name=value`."""
     name, *texts = match[1].split(":")
+    placed = [text for text in texts if "=" not in text]
+    given = dict(zip(_ARGUMENTS, placed, strict=False))
+    pairs = (text.partition("=") for text in texts if "=" in text)
+    given |= {key.strip(): value.strip() for key, _, value in pairs}
     try:
-        scales = [_checked_scale(float(text)) for text in texts] or [1.0]
-        if len(scales) > 2:
+        text_scale = float(given.get("te", 1))
+        scale, rank = float(given.get("unet", text_scale)), int(given.get("dyn", 1))
+        if rank < 1 or len(placed) > len(_ARGUMENTS):
             raise ValueError
     except ValueError:
         raise InputError(
             f"Can't read {match[0][:80]!r}. Write <lora:NAME> or <lora:NAME:0.7>."
         ) from None
-    # As in the web UI, a second number is the denoiser's own scale.
-    return Tag(name.strip(), scales[-1], scales[0])
+    others = (f"{key}={value}" for key, value in given.items() if key not in _ARGUMENTS)
+    return Tag(
+        name.strip(),
+        _checked_scale(scale),
+        _checked_scale(text_scale),
+        rank=rank if "dyn" in given else None,
+        ignored=tuple(each for each in others if each != _EVERY_BLOCK),
+    )
 
 
 def _listed(given: Any, what: str) -> Sequence[Any]:

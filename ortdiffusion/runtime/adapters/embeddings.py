@@ -4,17 +4,56 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.keys import EMBEDDING_KEYS
+from ortdiffusion.runtime.adapters.choices import MAX_FILES
+from ortdiffusion.runtime.adapters.keys import BUNDLED, EMBEDDING_KEYS
 from ortdiffusion.runtime.adapters.tensor_file import TensorFile
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.adapters.words import Vocabulary, folded, pattern_of
+from ortdiffusion.runtime.arrays import Array, Tensors
 
 MAX_EMBEDDING_BYTES = 10**7
 MAX_VECTORS = 75
 _WIDTHS = "768 for SD 1.x, 1024 for SD 2, or 768 and 1280 for SDXL"
+_WEB_UI = "string_to_param."
+_IN_BUNDLE = re.compile(rf"(.+?)\.({'|'.join(EMBEDDING_KEYS)}|{_WEB_UI}.*|string_to_token\..*)")
+
+
+class Vectors(NamedTuple):
+    encoder: str | None  # if the file states it
+    values: Array
+
+
+class Embedding(NamedTuple):
+    file: str  # its name
+    word: str
+    vectors: Sequence[Vectors]
+
+    def fitted(self, widths: Mapping[str, int], is_refiner: bool = False) -> Tensors:
+        """Return the vectors for each encoder. A refiner ignores those of other widths."""
+        if not widths:
+            raise InputError(f"{self.file} is an embedding for CLIP, which this model lacks.")
+        parts: Tensors = {}
+        for stated, values in self.vectors:
+            free = (part for part in widths if stated in (None, part) and part not in parts)
+            if encoder := next((part for part in free if widths[part] == values.shape[1]), None):
+                parts[encoder] = values
+            elif not is_refiner:
+                raise InputError(
+                    f"{self.file} doesn't fit this model: it has vectors of width "
+                    f"{values.shape[1]} for {self.word!r}, which no text encoder can take. "
+                    f"Widths are {_WIDTHS}."
+                )
+        if parts.keys() != widths.keys() or len(set(map(len, parts.values()))) > 1:
+            raise InputError(
+                f"The embedding {self.word!r} needs as many vectors for each of this model's text "
+                "encoders. Use one made for the model's own family."
+            )
+        return parts
 
 
 class Embeddings:
@@ -24,52 +63,83 @@ class Embeddings:
         self.vectors = np.concatenate(list(words.values()))
         rows = iter(range(len(self.vectors)))
         self._ids = {word: [-1 - next(rows) for _ in each] for word, each in words.items()}
-        longest_first = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
-        self._pattern = re.compile(rf"(?<!\w)({longest_first})(?!\w)")
+        self._pattern = pattern_of(words)
+
+    @property
+    def words(self) -> list[str]:
+        return list(self._ids)
 
     def split(self, text: str) -> Iterator[str | list[int]]:
         """Yield plain text and the ids of new words in turn. CLIP ignores letter case."""
-        for place, piece in enumerate(self._pattern.split(text.lower())):
+        for place, piece in enumerate(self._pattern.split(folded(text))):
             yield self._ids[piece] if place % 2 else piece
 
-    def absent_from(self, text: str) -> list[str]:
-        return sorted(self._ids.keys() - self._pattern.findall(text.lower()))
+
+def read_embeddings(paths: Iterable[str]) -> list[Embedding]:
+    """Return each word's embedding. One word's vectors may come from a file for each encoder."""
+    words: dict[str, Embedding] = {}
+    for path in dict.fromkeys(paths):
+        file, tensors = _tensors(path)
+        for key, values in tensors.items():
+            is_unnamed = key in EMBEDDING_KEYS or key.startswith(_WEB_UI) or not key
+            word = folded(Path(path).stem if is_unnamed else key).strip()
+            earlier = words[word].vectors if word in words else ()
+            words[word] = Embedding(file, word, [*earlier, _vectors(file, word, key, values)])
+    return list(words.values())
 
 
-def read_embeddings(
-    paths: Sequence[str], widths: Mapping[str, int], is_refiner: bool = False
-) -> dict[str, Embeddings]:
-    """Return each encoder's embeddings. A refiner ignores vectors of other widths."""
-    words: dict[str, dict[str, Array]] = defaultdict(dict)
-    for file, word, part, vectors in _entries(dict.fromkeys(paths)):
-        free = (p for p in widths if part in (None, p) and p not in words[word])
-        if encoder := next((p for p in free if widths[p] == vectors.shape[1]), None):
-            words[word][encoder] = vectors
-        elif not is_refiner:
-            raise InputError(
-                f"{file} doesn't fit this model: it has vectors of width {vectors.shape[1]} for "
-                f"{word!r}, which no text encoder can take. Widths are {_WIDTHS}."
-            )
-    for word, parts in words.items():
-        if parts.keys() != widths.keys() or len(set(map(len, parts.values()))) > 1:
-            raise InputError(
-                f"The embedding {word!r} needs as many vectors for each of this model's text "
-                "encoders. Use one made for the model's own family."
-            )
-    return {p: Embeddings({word: words[word][p] for word in words}) for p in widths if words}
+def read_named(path: Path, word: str) -> Embedding:
+    """Return a file's embedding under this word, whatever the file calls it."""
+    file, tensors = _tensors(str(path))
+    return Embedding(file, word, [_vectors(file, word, *entry) for entry in tensors.items()])
 
 
-def _entries(paths: Iterable[str]) -> Iterator[tuple[str, str, str | None, Array]]:
-    """Yield each tensor's file name, word, encoder if the file states it, and vectors."""
-    for path in paths:
-        file = TensorFile(path, "embedding", MAX_EMBEDDING_BYTES)
-        tensors = file.read() if len(file.keys) <= 2 else {}
-        if not tensors or not all(t.ndim in (1, 2) and t.size for t in tensors.values()):
-            raise InputError(f"{file.name} holds no textual inversion. A LoRA goes to --lora.")
-        for key, vectors in sorted(tensors.items()):
-            word = (Path(path).stem if key in EMBEDDING_KEYS else key).strip().lower()
-            if len(vectors := np.atleast_2d(vectors)) > MAX_VECTORS or not word:
-                raise InputError(
-                    f"{file.name} needs a name, and at most {MAX_VECTORS} vectors. Check the file."
-                )
-            yield file.name, word, EMBEDDING_KEYS.get(key), vectors
+def bundled_embeddings(file: str, tensors: Tensors) -> list[Embedding]:
+    """Return the embeddings that a LoRA's file holds, in the web UI's layout."""
+    words = defaultdict(list)
+    for name in sorted(name for name in tensors if name.startswith(BUNDLED)):
+        if (match := _IN_BUNDLE.fullmatch(name[len(BUNDLED) :][:400])) is None:
+            raise InputError(f"{file} has an embedding of no known layout: {name[:200]}. Check it.")
+        if not match[2].startswith("string_to_token"):
+            word = folded(match[1]).strip()
+            words[word].append(_vectors(file, word, match[2], tensors[name]))
+    return [Embedding(file, word, vectors) for word, vectors in words.items()]
+
+
+def write_bundle(path: Path, encoder: str, words: Mapping[str, Array]) -> None:
+    """Write one encoder's vectors for each word."""
+    key = next(key for key, each in EMBEDDING_KEYS.items() if each == encoder)
+    tensors = {f"{BUNDLED}{word}.{key}": values for word, values in words.items()}
+    path.write_bytes(safetensors.numpy.save(tensors))
+
+
+def read_bundles(paths: Iterable[Path]) -> list[Embedding]:
+    """Return the embeddings that `write_bundle` wrote, in a file for each encoder."""
+    files = [TensorFile(str(path), "embedding", MAX_FILES * MAX_EMBEDDING_BYTES) for path in paths]
+    tensors = {key: values for file in files for key, values in file.read().items()}
+    return bundled_embeddings("The export's embedding", tensors)
+
+
+def named_in(embeddings: Iterable[Embedding], prompts: Iterable[str]) -> list[Embedding]:
+    """Return those whose words the prompts hold. Of two for one word, the first counts."""
+    by_word = {each.word: each for each in reversed(list(embeddings))}
+    vocabulary = Vocabulary(by_word)
+    words = dict.fromkeys(word for prompt in prompts for word in vocabulary.found_in(prompt))
+    return [by_word[word] for word in words]
+
+
+def _tensors(path: str) -> tuple[str, Tensors]:
+    file = TensorFile(path, "embedding", MAX_EMBEDDING_BYTES)
+    # The web UI's own files have notes on their training beside the vectors.
+    keys = [key for key in file.keys if key.startswith(_WEB_UI)] or file.keys
+    tensors = file.read() if len(keys) <= 2 else {}
+    if not tensors or not all(tensors[key].ndim in (1, 2) and tensors[key].size for key in keys):
+        raise InputError(f"{file.name} holds no textual inversion. A LoRA goes to --lora.")
+    return file.name, {key: tensors[key] for key in sorted(keys)}
+
+
+def _vectors(file: str, word: str, key: str, values: Array) -> Vectors:
+    values = np.atleast_2d(values)
+    if values.ndim > 2 or not 0 < len(values) <= MAX_VECTORS or not word:
+        raise InputError(f"{file} needs a name, and at most {MAX_VECTORS} vectors. Check the file.")
+    return Vectors(EMBEDDING_KEYS.get(key), values)

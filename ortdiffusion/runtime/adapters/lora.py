@@ -1,38 +1,55 @@
-"""LoRA files (Hu et al. 2021), matched to a model's layers."""
+"""LoRA files and their relatives, matched to a model's layers."""
 
-import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.keys import UNSUPPORTED_KINDS, Key, parse_key, spellings
+from ortdiffusion.files import PEFT_CONFIG, adapter_file
+from ortdiffusion.runtime.adapters import keys
+from ortdiffusion.runtime.adapters.changes import Change, Dense, Term, combined, magnitude_gains
+from ortdiffusion.runtime.adapters.embeddings import Embedding, bundled_embeddings
+from ortdiffusion.runtime.adapters.forms import Form, UnpairedError, fits, form_of
+from ortdiffusion.runtime.adapters.peft_config import PeftConfig
 from ortdiffusion.runtime.adapters.tensor_file import TensorFile
 from ortdiffusion.runtime.arrays import Array, Tensors
 
 MAX_LORA_BYTES = 4 * 10**9
+MOST_STRAYS = 0.25  # the share of a file's keys that may fit no layer
+_LARGEST_TABLE = 2**20  # positions, but not tokens: a table is changed whole at each run
 _BY_PROMPT_WIDTH = {768: "SD 1.x", 1024: "SD 2", 2048: "SDXL", 1280: "SDXL's refiner"}
 _BY_NAME = {
     "FLUX": r"(double|single|single_transformer)_blocks",
     "Z-Image": r"layers_\d+_(attention|feed_forward)",
-    "Stable Diffusion": r"(down|up|input|output)_blocks",
+    "Stable Diffusion": r"(down|up|input|output)_blocks|mid(dle)?_block",
+    "another family": r"(transformer_|joint_)?blocks_\d",
 }
 
-
-class Factors(NamedTuple):
-    """`up @ down` is added to the layer's weight, flattened."""
-
-    down: Array
-    up: Array
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
+Changes: TypeAlias = dict[str, dict[str, Change]]  # by part and layer
 
 
-Shapes: TypeAlias = Mapping[str, Mapping[str, Sequence[int]]]  # of weights, by part and layer
-Lora: TypeAlias = dict[str, dict[str, Factors]]  # by part and layer
-_Groups: TypeAlias = dict[tuple[str | None, str], Tensors]  # by a key's part and layer
+class Weights(Protocol):
+    """A network's parameters before any adapter."""
+
+    def layer_shapes(self) -> Shapes:
+        """Return the shape of each linear layer's and convolution's weight, by layer."""
+
+    def shapes(self) -> Shapes:
+        """Return the shape of each parameter that the network reads, by name."""
+
+    def read(self, name: str) -> Array: ...
+
+
+class Lora(NamedTuple):
+    changes: Changes
+    embeddings: Sequence[Embedding] = ()  # those that it brings along
+    warnings: Sequence[str] = ()
 
 
 class Scaled(NamedTuple):
@@ -41,103 +58,286 @@ class Scaled(NamedTuple):
     text_scale: float
 
 
-def read_lora(path: str, shapes: Shapes, text_encoders: Collection[str]) -> Lora:
-    file = TensorFile(path, "LoRA", MAX_LORA_BYTES)
-    keys = _parsed_keys(file)
-    tensors, known = file.read(), spellings(shapes, text_encoders)
-    groups: _Groups = defaultdict(dict)
-    for name, key in keys.items():
-        groups[key.part, key.layer][key.tensor] = tensors[name]
-    if unknown := [name for name, key in keys.items() if (key.part, key.layer) not in known]:
-        reason = f"{len(unknown)} of its {len(keys)} keys match no layer, such as {unknown[0]}"
-        raise _mismatch(file.name, reason, groups)
+@dataclass
+class _Group:
+    """What a file holds under one layer's name."""
 
-    lora: Lora = defaultdict(dict)
-    config = _peft_config(file)
-    for spelling, group in groups.items():
-        part, layers = known[spelling]
-        down, up = _factors(file.name, spelling[1], group)
-        outputs, *inputs = shapes[part][layers[0]]
-        if (len(up), down.shape[1]) != (outputs * len(layers), math.prod(inputs)):
-            sizes = f"{len(up)} x {down.shape[1]}, not {outputs} x {math.prod(inputs)}"
-            raise _mismatch(file.name, f"its {layers[0]} is {sizes}", groups)
-        if "alpha" in group:
-            gain = group["alpha"].item() / len(down)
-        else:
-            gain = _metadata_gain(file.name, config, part, layers[0], len(down))
-        for layer, rows in zip(layers, np.split(up * gain, len(layers)), strict=True):
-            if layer in lora[part]:
-                raise InputError(f"{file.name} has {layer} under two names. Get the file again.")
-            lora[part][layer] = Factors(down, rows)
-    return dict(lora)
+    keys: list[str] = field(default_factory=list)
+    tensors: Tensors = field(default_factory=dict)
+    form: Form | None = None
+
+
+def read_lora(
+    path: str,
+    networks: Mapping[str, Weights],
+    text_encoders: Collection[str],
+    most_rank: int | None = None,
+) -> Lora:
+    return _Reader(path, networks, text_encoders, most_rank).read()
 
 
 def stack(loras: Iterable[Scaled], text_encoders: Collection[str]) -> Lora:
-    """Combine scaled LoRAs into one, whose rank at each layer is the sum of theirs."""
-    pieces: dict[tuple[str, str], list[Factors]] = defaultdict(list)
+    """Combine scaled LoRAs into one. A scale of 0 leaves nothing, not even its embeddings."""
+    pieces: dict[tuple[str, str], list[Change]] = defaultdict(list)
+    embeddings: list[Embedding] = []
+    warnings: dict[str, None] = {}
     for lora, scale, text_scale in loras:
-        for part, layers in lora.items():
+        embeddings += lora.embeddings if scale or text_scale else ()
+        warnings |= dict.fromkeys(lora.warnings)
+        for part, layers in lora.changes.items():
             if gain := text_scale if part in text_encoders else scale:
-                for layer, (down, up) in layers.items():
-                    pieces[part, layer].append(Factors(down, up if gain == 1 else up * gain))
-    stacked: Lora = defaultdict(dict)
+                for layer, change in layers.items():
+                    pieces[part, layer].append(change.scaled(gain))
+    changes: Changes = defaultdict(dict)
     for (part, layer), each in sorted(pieces.items()):
-        downs, ups = zip(*each, strict=True)
-        stacked[part][layer] = Factors(np.vstack(downs), np.hstack(ups)) if each[1:] else each[0]
-    return dict(stacked)
+        changes[part][layer] = combined(each)
+    return Lora(dict(changes), embeddings, list(warnings))
 
 
-def _parsed_keys(file: TensorFile) -> dict[str, Key]:
-    for kind, pattern in UNSUPPORTED_KINDS.items():
-        if any(re.search(pattern, name) for name in file.keys):
-            raise InputError(f"{file.name} is a {kind}, which isn't supported. Use a plain LoRA.")
-    # Embeddings that the web UI would offer along with it.
-    names = [name for name in file.keys if not name.startswith("bundle_emb.")]
-    keys = {name: key for name in names if (key := parse_key(name))}
-    if not keys:
-        raise InputError(
-            f"{file.name} holds no LoRA. A checkpoint goes to `ortdiffusion export`, and a "
-            "textual inversion to --embedding."
+class _Reader:
+    def __init__(
+        self,
+        path: str,
+        networks: Mapping[str, Weights],
+        text_encoders: Collection[str],
+        most_rank: int | None,
+    ) -> None:
+        self._file = TensorFile(str(adapter_file(path)), "LoRA", MAX_LORA_BYTES)
+        self._name, self._config = self._file.name, PeftConfig(self._file)
+        self._networks, self._encoders, self._most_rank = networks, text_encoders, most_rank
+        self._layers = {part: each.layer_shapes() for part, each in networks.items()}
+        self._parameters = {part: each.shapes() for part, each in networks.items()}
+        self._shapes = {part: {**self._others(part), **self._layers[part]} for part in networks}
+        self._groups: dict[tuple[str | None, str], _Group] = defaultdict(_Group)
+        self._strays: dict[str, str] = {}  # each key, with what is wrong where a name isn't enough
+        self._warnings: list[str] = []
+
+    def read(self) -> Lora:
+        parsed = self._parsed_keys()
+        tensors = self._file.read()
+        bundled = bundled_embeddings(self._name, tensors)
+        self._group(parsed, tensors)
+        matched = self._match()
+        self._check_strays(len(parsed), matched)
+        changes: Changes = defaultdict(dict)
+        repeated = []
+        # A layer's own name comes first, and wins over a fused or an older one.
+        for target, group in sorted(matched, key=lambda each: not each[0].is_own_name):
+            for layer, change in zip(target.layers, self._changes(target, group), strict=True):
+                if layer in changes[target.part]:
+                    repeated.append(layer)
+                changes[target.part].setdefault(layer, change)
+        if repeated:
+            self._warnings.append(
+                f"{self._name} has {len(repeated)} of its layers under two names, such as "
+                f"{repeated[0]}. Each counts once, under diffusers' name if it has that."
+            )
+        for part, layers in changes.items():
+            changes[part] = {n: c for n, c in layers.items() if c.terms or c.bias is not None}
+        return Lora({p: each for p, each in changes.items() if each}, bundled, self._warnings)
+
+    def _others(self, part: str) -> Shapes:
+        """Return the norms and small tables."""
+        return {
+            name.removesuffix(".weight"): shape
+            for name, shape in self._parameters[part].items()
+            if name.endswith(".weight") and math.prod(shape) <= _LARGEST_TABLE
+            if not name.endswith(("token_embedding.weight", "embed_tokens.weight"))
+        }
+
+    def _parsed_keys(self) -> dict[str, keys.Key | None]:
+        names = [name for name in self._file.keys if not name.startswith(keys.BUNDLED)]
+        for kind, pattern in keys.UNSUPPORTED_KINDS.items():
+            if any(re.search(pattern, name) for name in names):
+                raise InputError(
+                    f"{self._name} is {kind}, which isn't supported. Use a LoRA, a DoRA, a LoHa "
+                    "or a LoKr."
+                )
+        second = self._config.is_for_second_encoder and len(self._encoders) > 1
+        encoder = next(iter(sorted(self._encoders, reverse=second)), None)
+        parsed = {name: keys.parse_key(name, encoder) for name in names}
+        if not any(parsed.values()):
+            raise InputError(
+                f"{self._name} holds no LoRA. A checkpoint goes to `ortdiffusion export`, and a "
+                "textual inversion to --embedding."
+            )
+        has_alpha = self._config or any(key and key.tensor == "alpha" for key in parsed.values())
+        if not has_alpha and self._file.path.name.startswith("adapter_model"):
+            self._warnings.append(
+                f"{self._name} has no {PEFT_CONFIG} beside it, which would say how strong it is. "
+                "Its alpha is taken to equal its rank."
+            )
+        elif not has_alpha and names[0].startswith("base_model.model."):
+            self._warnings.append(
+                f"{self._name} is PEFT's, which keeps alpha in {PEFT_CONFIG}. Alpha is taken to "
+                "equal the rank. To use that file, give the folder as PEFT saved it."
+            )
+        return parsed
+
+    def _group(self, parsed: Mapping[str, keys.Key | None], tensors: Tensors) -> None:
+        owners, others = set(), dict.fromkeys(name for name, key in parsed.items() if not key)
+        for name, key in parsed.items():
+            if key is None:
+                continue
+            group = self._groups[key.part, key.layer]
+            if key.tensor in group.tensors:
+                raise InputError(f"{self._name} has {name} under two names. Get the file again.")
+            group.keys.append(name)
+            group.tensors[key.tensor] = values = tensors[name]
+            owners.add(key.owner)
+            for other in keys.scales_of(name) & others.keys():  # of scaled fp8
+                if values.ndim and tensors[other].size in (1, len(values)):
+                    gains = tensors[other].reshape(-1, *[1] * (values.ndim - 1))
+                    group.tensors[key.tensor] = values * gains
+                    del others[other]
+        for name in others:
+            # It may change what the layer's other tensors mean.
+            if any(name[:at] in owners for at, mark in enumerate(name[:400]) if mark == "."):
+                raise self._unknown(name)
+            self._strays[name] = ""
+
+    def _match(self) -> list[tuple[keys.Target, _Group]]:
+        known, matched = keys.spellings(self._shapes, self._encoders), []
+        for spelling, group in self._groups.items():
+            target = known.get(spelling)
+            try:
+                group.form = form_of(group.tensors, self._most_rank)
+            except UnpairedError:
+                if target:
+                    raise self._unpaired(spelling[1]) from None
+            if target and not (fault := self._fault(target, group)):
+                matched.append((target, group))
+            else:
+                self._strays |= dict.fromkeys(group.keys, fault if target else "")
+        return matched
+
+    def _fault(self, target: keys.Target, group: _Group) -> str:
+        """Return why the tensors don't fit the layer that they name, if they don't."""
+        layer, count = target.layers[0], len(target.layers)
+        outputs, *inputs = self._shapes[target.part][layer]
+        if group.form and not fits(group.form, [outputs * count, *inputs]):
+            sizes = "{} x {}".format(*group.form.shape)
+            return f", which is {sizes}, not {outputs * count} x {math.prod(inputs)}"
+        for name in group.tensors.keys() & {"diff_b", "up_bias"}:
+            if group.tensors[name].size != outputs * count:
+                return f", whose bias has {group.tensors[name].size} values, not {outputs * count}"
+            if f"{layer}.bias" not in self._parameters[target.part] and group.tensors[name].any():
+                return ", which has no bias in this model"
+        return ""
+
+    def _check_strays(self, total: int, matched: Sequence[tuple[keys.Target, _Group]]) -> None:
+        if not self._strays:
+            return
+        key, fault = next(iter(self._strays.items()))
+        count = (
+            f"{len(self._strays)} of its {total} keys match no layer, such as {key[:200]}{fault}"
         )
-    if others := [name for name in names if name not in keys]:
-        raise InputError(
-            f"{file.name} has keys that match nothing, such as {others[0][:200]}. Use a plain LoRA."
-        )
-    return keys
+        if family := self._other_family({target.part for target, _ in matched}):
+            raise InputError(
+                f"{self._name} doesn't fit this model: {count}. It seems made for {family}. "
+                "Use a LoRA of the model's own family."
+            )
+        if len(self._strays) > total * MOST_STRAYS:
+            raise InputError(
+                f"{self._name} doesn't fit this model: {count}. Use it with the model that it was "
+                "trained on, or get it under Kohya's or diffusers' names."
+            )
+        self._warnings.append(f"{self._name} is used only in part: {count}.")
 
+    def _other_family(self, matched_parts: Collection[str]) -> str | None:
+        """Return the family that the file was made for, if it surely isn't the model's."""
+        denoisers = [part for part in self._layers if part not in self._encoders]
+        own = {n.replace(".", "_"): s for part in denoisers for n, s in self._layers[part].items()}
+        forms = {name: each.form for (part, name), each in self._groups.items() if part is None}
+        own_widths = {shape[1] for name, shape in own.items() if name.endswith("attn2_to_k")}
+        widths = {form.shape[1] for n, form in forms.items() if form and n.endswith("attn2_to_k")}
+        own_family, family = _family(own), _family(forms)
+        if family == "Stable Diffusion" and len(widths) == 1 and widths != own_widths:
+            unknown = "another family" if family == own_family else family
+            return _BY_PROMPT_WIDTH.get(min(widths), unknown)
+        is_used = any(part in matched_parts for part in denoisers)
+        return family if family != own_family and not is_used else None
 
-def _factors(file: str, layer: str, group: Tensors) -> Factors:
-    down, up = (group.get(name, np.empty(0)) for name in ("down", "up"))
-    is_whole = min(down.ndim, up.ndim) >= 2 and down.size and up.size == len(up) * len(down) > 0
-    if not is_whole or ("alpha" in group and group["alpha"].size != 1):
-        raise InputError(f"In {file}, the factors of {layer} don't pair up. Get the file again.")
-    return Factors(down.reshape(len(down), -1), up.reshape(len(up), -1))
+    def _changes(self, target: keys.Target, group: _Group) -> list[Change]:
+        """Return the change of each of the target's layers."""
+        tensors, (part, layers, _) = group.tensors, target
+        gain, term = self._gain(target, group), group.form and group.form.term
+        biases = [tensors.pop("diff_b").ravel()] if "diff_b" in tensors else []
+        biases += [tensors.pop("up_bias").ravel() * gain] if "up_bias" in tensors else []
+        bias = sum(biases[1:], biases[0]) if any(each.any() for each in biases) else None
+        outputs = inputs = None
+        if term is not None:
+            term = term.scaled(gain)
+            outputs, inputs = self._dora_gains(target, tensors, term)
+            term = term.scaled(1.0 if outputs is None else outputs, inputs)
+            if layers[0] not in self._layers[part]:
+                term = Dense(term.dense())
+        if tensors:
+            raise self._unpaired(layers[0])
+        is_dora = outputs is not None or inputs is not None
+        if isinstance(term, Dense) and not is_dora and not term.values.any():
+            term = None
+        changes, size = [], self._shapes[part][layers[0]][0]
+        for start, layer in zip(range(0, size * len(layers), size), layers, strict=True):
+            rows, name = slice(start, start + size), f"{layer}.bias"
+            has_bias = outputs is not None and name in self._parameters[part]
+            changes.append(
+                Change(
+                    () if term is None else (term.rows(rows.start, rows.stop),),
+                    None if bias is None else bias[rows],
+                    None if outputs is None else outputs[rows] - 1,
+                    None if inputs is None else inputs - 1,
+                    self._networks[part].read(name) if has_bias else None,
+                )
+            )
+        return changes
 
-
-def _peft_config(file: TensorFile) -> Any:
-    try:
-        return json.loads(file.metadata.get("lora_adapter_metadata", "{}"))
-    except (ValueError, RecursionError):
-        return None
-
-
-def _metadata_gain(file: str, config: Any, part: str, layer: str, rank: int) -> float:
-    """Return alpha over the rank, from the file's metadata, where diffusers keeps it."""
-    try:
-        own = (config.get(f"{part}.alpha_pattern") or {}).items()
-        alphas = (alpha for end, alpha in own if f".text_model.{layer}".endswith(f".{end}"))
-        if (alpha := next(alphas, config.get(f"{part}.lora_alpha"))) is None:
+    def _gain(self, target: keys.Target, group: _Group) -> float:
+        alpha, scale = (group.tensors.pop(name, None) for name in ("alpha", "scale"))
+        if any(each is not None and each.size != 1 for each in (alpha, scale)):
+            raise self._unpaired(target.layers[0])
+        if group.form is None or isinstance(group.form.term, Dense):
             return 1.0
-        return float(alpha) / (math.sqrt(rank) if config.get(f"{part}.use_rslora") else rank)
-    except (AttributeError, TypeError, ValueError):
-        raise InputError(f"The settings in {file} are damaged. Get the file again.") from None
+        if scale is not None:
+            return float(scale.item())
+        if alpha is None:
+            return self._config.gain(target.part, target.layers[0], group.form.rank)
+        # LyCORIS ignores the alpha of a LoKr without factors, and trainers store anything there.
+        return float(alpha.item()) / group.form.rank if group.form.rank else 1.0
+
+    def _dora_gains(
+        self, target: keys.Target, tensors: Tensors, term: Term
+    ) -> tuple[Array | None, Array | None]:
+        """Return a DoRA's gains for the layer's outputs, or else for its inputs."""
+        name = next((each for each in ("magnitude", "dora_scale") if each in tensors), None)
+        if name is None or target.layers[0] not in self._layers[target.part]:
+            return None, None
+        magnitudes, names = tensors.pop(name), [f"{layer}.weight" for layer in target.layers]
+        outputs, inputs, *_ = self._layers[target.part][target.layers[0]]
+        outputs *= len(names)
+        # PEFT's are always the outputs'. Elsewhere the first axis is 1 if they are the inputs'.
+        on_inputs = name == "dora_scale" and magnitudes.shape[:1] != (outputs,)
+        if magnitudes.size != (inputs if on_inputs else outputs):
+            raise self._unpaired(target.layers[0])
+        if names[0] not in self._parameters[target.part]:  # a layer that never runs
+            return None, None
+        first, *rest = map(self._networks[target.part].read, names)
+        weight = np.concatenate([first, *rest]) if rest else first
+        gains = magnitude_gains(weight, term, magnitudes.ravel(), on_inputs)
+        return (None, gains) if on_inputs else (gains, None)
+
+    def _unpaired(self, layer: str) -> InputError:
+        return InputError(
+            f"In {self._name}, the factors of {layer} don't pair up. Get the file again."
+        )
+
+    def _unknown(self, key: str) -> InputError:
+        return InputError(
+            f"{self._name} has a kind of tensor that isn't supported, in {key[:200]}. Use a LoRA, "
+            "a DoRA, a LoHa or a LoKr."
+        )
 
 
-def _mismatch(file: str, reason: str, groups: _Groups) -> InputError:
-    keys = (g["down"] for (_, n), g in groups.items() if n.endswith("attn2_to_k") and "down" in g)
-    families = [_BY_PROMPT_WIDTH.get(down.shape[-1]) for down in keys if down.ndim]
-    families += [f for f, p in _BY_NAME.items() if any(re.match(p, name) for _, name in groups)]
-    guess = next((f" It seems made for {family}." for family in families if family), "")
-    return InputError(
-        f"{file} doesn't fit this model: {reason}.{guess} Use a LoRA of the model's own family."
-    )
+def _family(layers: Collection[str]) -> str | None:
+    named = (f for f, start in _BY_NAME.items() if any(re.match(start, name) for name in layers))
+    return next(named, None)

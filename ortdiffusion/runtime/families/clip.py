@@ -18,7 +18,9 @@ MAX_WEIGHT = 100
 
 def encode(model: Model, prompt: str, weighted: bool, layer: Layer) -> Tensors:
     """Return the encoders' states side by side, and SDXL's pooled embedding."""
-    parts = model.parts_with("prompt")
+    parts, words = model.parts_with("prompt"), model.adapters.embeddings
+    if weighted and words:
+        prompt = weighting.with_literal_names(prompt, words[parts[0]].words)
     passages = weighting.parse(prompt, weighted)
     if not all(abs(each.weight) <= MAX_WEIGHT for passage in passages for each in passage):
         raise InputError(
@@ -28,7 +30,7 @@ def encode(model: Model, prompt: str, weighted: bool, layer: Layer) -> Tensors:
     if weighted and (syntax := weighting.unsupported_syntax(prompt)):
         log.warning("The web UI's %r isn't supported, and is read as words.", syntax[:80])
     tokenizers = [model.tokenizer(part) for part in parts]
-    is_static, words = model.manifest.static is not None, model.adapters.embeddings
+    is_static = model.manifest.static is not None
     rows = [model.tokenizer(part).chunks(passages, is_static, words.get(part)) for part in parts]
     count = max(map(len, rows))
     if count > MAX_CHUNKS:

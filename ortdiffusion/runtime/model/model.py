@@ -2,25 +2,24 @@
 
 import copy
 import hashlib
-import json
 from pathlib import Path
 from typing import NamedTuple
 
-from ortdiffusion.errors import InputError, ModelError, first_line
+from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.manifest import (
     DATA_FILE,
     GRAPH_FILE,
-    LAYERS_FILE,
     Manifest,
     Recipe,
     Role,
 )
 from ortdiffusion.runtime.adapters.active import Adapters
-from ortdiffusion.runtime.adapters.lora import Shapes
+from ortdiffusion.runtime.adapters.splice import check_has_sites
 from ortdiffusion.runtime.arrays import Array, Size, Tensors, Values
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.model.graph_choice import file_to_open
+from ortdiffusion.runtime.model.stored_weights import StoredWeights
 from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
 
 _CACHED_PROMPTS = 16  # Z-Image's longest takes 5 MB
@@ -91,15 +90,14 @@ class Model:
             self._tokenizers[part] = PromptTokenizer(folder, tokenization)
         return self._tokenizers[part]
 
-    def layer_shapes(self) -> Shapes:
+    def weights(self) -> dict[str, StoredWeights]:
+        """Return the parameters of each part that a LoRA may change."""
         parts = self.manifest.with_role("prompt", "step")
-        try:
-            return {p: json.loads((self.folder / p / LAYERS_FILE).read_bytes()) for p in parts}
-        except (OSError, ValueError) as error:
-            raise ModelError(
-                f"{self.folder.name} doesn't list its layers, as a LoRA needs: "
-                f"{first_line(error)}. Export the model with ortdiffusion."
-            ) from error
+        return {part: StoredWeights(self.folder, self.manifest, part) for part in parts}
+
+    def check_takes_adapters(self, part: str) -> None:
+        file = file_to_open(self.manifest, part, GRAPH_FILE, self.pool.provider, is_adapted=True)
+        check_has_sites(self.folder / part / file)
 
     def close(self) -> None:
         self._encoded.clear()
@@ -108,12 +106,12 @@ class Model:
     def _describe(self, part: str, file: str) -> GraphFile:
         files, described = self.manifest.files, self.manifest.parts[part]
         provider, padded = self.pool.provider, self.manifest.has_padded_prompts
-        ranks = self.adapters.ranks(part, fixed=provider.compiles)
-        file = file_to_open(self.manifest, part, file, provider, bool(ranks))
+        sizes = self.adapters.sizes(part, fixed=provider.compiles)
+        file = file_to_open(self.manifest, part, file, provider, bool(sizes))
         records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))
-        content = [record.sha256 for record in records if record] + [repr(ranks)] * bool(ranks)
+        content = [record.sha256 for record in records if record] + [repr(sizes)] * bool(sizes)
         digest = hashlib.sha256(" ".join(content).encode()).hexdigest()
-        return GraphFile(self.folder / part / file, described, digest[:32], padded, ranks)
+        return GraphFile(self.folder / part / file, described, digest[:32], padded, sizes)
 
     def _run_encoder(self, part: str, ids: tuple[int, ...], layer: Layer | None) -> Tensors:
         row, vectors = self.adapters.token_inputs(part, ids)

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import unicodedata
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _FACTOR = 1.1
@@ -13,10 +15,7 @@ _PIECE = re.compile(
     r"|\w++|.",
     re.DOTALL,
 )
-_OTHER_SYNTAX = re.compile(
-    r"\[[^\[\]|]*+\|[^\[\]]*+\]|\[(?:[^\[\]:]*+:){1,2}\s*+[0-9.]++\s*+\]|\bAND\b"
-    r"|<(?:lora|lyco|hypernet):[^<>]*+>"
-)
+_OTHER_SYNTAX = re.compile(r"\bAND\b|<(?:lora|lyco|hypernet):[^<>]*+>")
 
 
 class Fragment(NamedTuple):
@@ -48,8 +47,25 @@ def escape(prompt: str) -> str:
     return re.sub(r"[][()\\]", r"\\\g<0>", prompt)
 
 
+def with_literal_names(prompt: str, names: Iterable[str]) -> str:
+    """Escape the brackets in these folded names, wherever the prompt has one as a whole word."""
+    by_length = sorted((name for name in names if escape(name) != name), key=len, reverse=True)
+    if not by_length:
+        return prompt
+    spelt = ["".join(map(_spelling, name)) for name in by_length]
+    pattern = re.compile(rf"(?<![\w\\])(?:({')|('.join(spelt)}))(?!\w)", re.IGNORECASE)
+    composed = unicodedata.normalize("NFC", prompt)
+    return pattern.sub(lambda match: escape(by_length[(match.lastindex or 1) - 1]), composed)
+
+
+def _spelling(character: str) -> str:
+    if character == " ":
+        return r"\s+"
+    return (r"\\?" if character in "[]()" else "") + re.escape(character)
+
+
 def unsupported_syntax(prompt: str) -> str | None:
-    """Return the first use of the web UI's other syntax, such as `[a|b]` or AND."""
+    """Return the first use of the web UI's other syntax, such as AND."""
     match = _OTHER_SYNTAX.search(prompt)
     return match[0] if match else None
 

@@ -2,13 +2,15 @@
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
@@ -25,6 +27,11 @@ QUICK = {"seed": 1, "steps": 2, "width": 64, "height": 64}
 QUERY = "unet.mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
 DOWN, UP = np.ones((2, 96), np.float32), np.ones((96, 2), np.float32)
 PAIR = {f"{QUERY}.lora_A.weight": DOWN, f"{QUERY}.lora_B.weight": UP}
+
+HUGE_LOKR = {  # whose second matrix would take 40 GB
+    f"{QUERY}.lokr_{name}": np.ones(shape, np.float16)
+    for name, shape in {"w1": (1, 1), "w2_a": (10**5, 1), "w2_b": (1, 10**5)}.items()
+}
 
 
 def published_layers(keys, family):
@@ -57,16 +64,24 @@ def test_a_published_kohya_lora_matches_sd15_and_no_other(checkpoint_keys, demo)
         model["unet" if part == "unet" else "text_encoder"][layer] = stored[f"{old}.weight"]
     keys = shapes("LoRA-v1A-UNET", 2) | shapes("LoRA-v1A-CLIP", 2)
     save_file({name: np.ones(shape, np.float16) for name, shape in keys.items()}, "a.safetensors")
-    lora = read_lora("a.safetensors", model, ["text_encoder"])
+    networks = {
+        part: SimpleNamespace(layer_shapes=layers.copy, shapes=dict)
+        for part, layers in model.items()
+    }
+    lora = read_lora("a.safetensors", networks, ["text_encoder"]).changes
     assert (len(lora["unet"]), len(lora["text_encoder"])) == (192, 72)
     with pytest.raises(InputError, match=r"a.safetensors doesn't fit.*made for SD 1\.x"):
         demo.generate("a dog", lora="a.safetensors")
 
 
-@pytest.mark.parametrize(("sample", "message"), [("sdxl", "is a DoRA"), ("zImage", "for Z-Image")])
+@pytest.mark.parametrize(
+    ("sample", "message"), [("sdxl", "20 of its 20"), ("zImage", "for Z-Image")]
+)
 def test_published_samples_that_do_not_apply(checkpoint_keys, demo, sample, message):
     lines = (checkpoint_keys / "lora-samples" / f"{sample}_lora.txt").read_text().splitlines()
-    save_file({line.strip(): DOWN for line in lines[5:25]}, "a.safetensors")
+    wide = np.ones((2, 640), np.float32)
+    tensors = {key: wide.T.copy() if "up" in key else wide for key in map(str.strip, lines[5:25])}
+    save_file(tensors, "a.safetensors")
     with pytest.raises(InputError, match=message):
         demo.generate("a dog", lora="a.safetensors")
 
@@ -84,24 +99,31 @@ def test_other_spellings(demo, names, owner):
     layer = owner + QUERY.removeprefix("unet.")
     layer = layer.replace(".to_q", ".processor.to_q") if "_lora" in names[0] else layer
     save_file({names[0].format(layer): DOWN, names[1].format(layer): UP}, "a.safetensors")
-    lora = read_lora("a.safetensors", demo._model.layer_shapes(), ["text_encoder"])
-    ((name, factors),) = lora["unet"].items()
-    assert f"unet.{name}" == QUERY and np.array_equal(factors.up, UP)
+    lora = read_lora("a.safetensors", demo._model.weights(), ["text_encoder"])
+    ((name, change),) = lora.changes["unet"].items()
+    assert f"unet.{name}" == QUERY and np.array_equal(change.terms[0].up, UP)
 
 
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
         (PAIR | {"unet.nowhere.lora_A.weight": DOWN}, "1 of its 3 keys match no layer"),
-        (PAIR | {f"{QUERY}.lora_B.bias": DOWN}, "keys that match nothing"),
-        (PAIR | {f"{QUERY}.lora_magnitude_vector": DOWN}, "DoRA"),
-        ({f"{QUERY}.hada_w1_a": DOWN}, "LoHa"),
-        ({f"{QUERY}.lokr_w1": DOWN}, "LoKr"),
+        (PAIR | {f"{QUERY}.lora_B.bias": DOWN}, "bias has 192 values, not 96"),
+        (PAIR | {f"{QUERY}.diff_b": DOWN[0]}, "has no bias in this model"),
+        (PAIR | {f"{QUERY}.lora_magnitude_vector": DOWN}, "don't pair up"),
+        (PAIR | {f"{QUERY}.lora_E": DOWN}, "kind of tensor that isn't supported"),
+        (PAIR | {f"{QUERY}.lokr_w1": DOWN}, "don't pair up"),
+        ({f"{QUERY}.dora_scale": UP[:, :1].copy()}, "don't pair up"),
+        ({f"{QUERY}.oft_blocks": DOWN}, "is an OFT"),
+        ({f"{QUERY}.hada_w1_a": DOWN}, "don't pair up"),
+        ({f"{QUERY}.lokr_w1": DOWN}, "don't pair up"),
+        ({f"{QUERY}.lokr_w1": DOWN, f"{QUERY}.lokr_w2": UP}, "192 x 192, not 96 x 96"),
+        (HUGE_LOKR, "don't pair up"),
         ({f"{QUERY}.lora_A.weight": DOWN}, "don't pair up"),
         (PAIR | {f"{QUERY}.lora_B.weight": UP[:5]}, "5 x 96, not 96 x 96"),
         (PAIR | {f"{QUERY}.alpha": DOWN}, "don't pair up"),
         (PAIR | {f"{QUERY}.lora_B.weight": UP * np.nan}, "NaN"),
-        (PAIR | {f"{QUERY}.lora_A.weight_scale": DOWN}, "match no"),
+        (PAIR | {f"{QUERY}.lora_A.weight_scale": DOWN}, "kind of tensor"),
         ({"emb_params": DOWN}, "holds no LoRA"),
     ],
 )
@@ -110,6 +132,81 @@ def test_faulty_loras_are_refused_by_name(demo, tensors, message):
     with pytest.raises(InputError, match=message) as caught:
         demo.generate("a dog", lora="bad.safetensors:0")
     assert "bad.safetensors" in str(caught.value)
+
+
+def test_a_few_keys_that_fit_no_layer_are_counted_at_every_request(demo, caplog):
+    clean = write_peft("clean.safetensors", random_factors(DEMO_FOLDER, "attn"))
+    strays = {key.replace(QUERY, "unet.nowhere"): each for key, each in PAIR.items()}
+    strays |= {key.replace(QUERY, "unet.conv_in"): each for key, each in PAIR.items()}
+    save_file(load_file(clean) | strays | {"step": DOWN}, "a.safetensors")
+    images = [demo.generate("a", lora=f, **QUICK).image for f in (clean, *["a.safetensors"] * 2)]
+    assert images[0] == images[1] == images[2]
+    assert len(re.findall(r"a.safetensors is used only in part: 5 of its \d+", caplog.text)) == 2
+
+
+@pytest.mark.parametrize(
+    ("layer", "width", "family"),
+    [
+        ("unet.down_blocks.7.attentions.0.proj_in", 96, None),
+        ("unet.down_blocks.7.attentions.0.transformer_blocks.0.attn2.to_k", 64, None),
+        ("some.trainers.own.name", 96, None),
+        (QUERY.replace("attn1.to_q", "attn2.to_k"), 2048, "SDXL"),
+        ("transformer.single_transformer_blocks.0.attn.to_q", 96, "FLUX"),
+        ("transformer.transformer_blocks.0.attn.to_q", 96, "another family"),
+    ],
+)
+def test_another_family_is_blamed_only_when_it_is_one(demo, layer, width, family):
+    down = np.ones((2, width), np.float32)
+    save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": UP}, "a.safetensors")
+    with pytest.raises(InputError, match="2 of its 2 keys match no layer") as caught:
+        demo.generate("a dog", lora="a.safetensors")
+    assert (
+        f"made for {family}" in str(caught.value) if family else "family" not in str(caught.value)
+    )
+
+
+def test_another_familys_is_refused_though_most_of_it_fits(demo):
+    factors = random_factors(DEMO_FOLDER, "attn")
+    for key in [key for key in factors if re.search(r"attn2\.to_[kv]", key[1])]:
+        factors[key] = np.ones((3, 1024), np.float32), factors[key][1]
+    with pytest.raises(InputError, match="made for SD 2"):
+        demo.generate("a dog", lora=write_peft("a.safetensors", factors))
+
+
+@pytest.mark.parametrize("name", ["weight_scale", "scale_weight"])
+def test_factors_with_a_scale_of_their_own(demo, name):
+    save_file(PAIR | {f"{QUERY}.lora_B.{name}": np.array(0.25, np.float32)}, "a.safetensors")
+    lora = read_lora("a.safetensors", demo._model.weights(), ["text_encoder"])
+    (change,) = lora.changes["unet"].values()
+    assert np.array_equal(change.terms[0].dense(), UP @ DOWN / 4)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("{", "adapter_config.json of style/adapter_model.safetensors can't be read"),
+        ("[" * 10**5, "can't be read"),
+        (" " * 5 * 10**6, "over 4,000,000 bytes"),
+        ('{"lora_alpha": "high"}', "can't be read"),
+        ('{"lora_alpha": NaN}', "can't be read"),
+        ('{"alpha_pattern": {"(.*)*x": 1}}', "too intricate"),
+        ('{"peft_type": "ADALORA"}', "PEFT's ADALORA"),
+        ('{"init_lora_weights": "pissa_niter_4"}', "changes the model's own weights"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_faulty_peft_configs(demo, config, message):
+    Path("style").mkdir()
+    save_file(PAIR, "style/adapter_model.safetensors")
+    Path("style/adapter_config.json").write_text(config)
+    with pytest.raises(InputError, match=message):
+        demo.generate("a dog", lora="style")
+
+
+def test_pefts_file_without_its_config_warns(demo, caplog):
+    save_file({f"base_model.model.{key}": each for key, each in PAIR.items()}, "a.safetensors")
+    demo.encode("a dog", lora="a.safetensors")
+    assert "Alpha is taken to equal the rank" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
@@ -175,6 +272,7 @@ def test_a_tag_is_for_its_request_alone_and_only_from_the_named_folder(demo):
 
 def test_tags_never_crash_the_parser():
     rng, pieces = random.Random(0), ["<lora:", "<", ">", ":", "a", "1", ".", "nan", "1e999", " "]
+    pieces += ["=", "te", "dyn"]
     outcomes = set()
     for _ in range(3000):
         try:

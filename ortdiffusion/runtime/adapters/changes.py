@@ -1,0 +1,177 @@
+"""What adapters do to a layer, in forms that stay about as small as their files.
+
+A term is a matrix that is added to the layer's weight, flattened to [outputs, inputs * kernel].
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ortdiffusion.runtime.arrays import Array
+
+Gains: TypeAlias = Array | float  # one for each output or input channel, or one for all
+
+
+class Factors(NamedTuple):
+    """`up @ down`, as in a LoRA (Hu et al. 2021)."""
+
+    down: Array
+    up: Array
+
+    def dense(self) -> Array:
+        return self.up @ self.down
+
+    def scaled(self, outputs: Gains, inputs: Array | None = None) -> "Factors":
+        return Factors(_by_inputs(self.down, inputs), _by_outputs(self.up, outputs))
+
+    def rows(self, start: int, stop: int) -> "Factors":
+        return Factors(self.down, self.up[start:stop])
+
+
+class Hadamard(NamedTuple):
+    """Two low-rank matrices multiplied element by element, as in a LoHa (Yeh et al. 2023)."""
+
+    down: Array
+    up: Array
+    other_down: Array
+    other_up: Array
+
+    def dense(self) -> Array:
+        product: Array = (self.up @ self.down) * (self.other_up @ self.other_down)
+        return product
+
+    def scaled(self, outputs: Gains, inputs: Array | None = None) -> "Hadamard":
+        return self._replace(down=_by_inputs(self.down, inputs), up=_by_outputs(self.up, outputs))
+
+    def rows(self, start: int, stop: int) -> "Hadamard":
+        return self._replace(up=self.up[start:stop], other_up=self.other_up[start:stop])
+
+
+class Kronecker(NamedTuple):
+    """The rows from `start` to `stop` of `kron(left, right)`, as in a LoKr (Yeh et al. 2023)."""
+
+    left: Array
+    right: Array
+    start: int
+    stop: int
+    # A DoRA's gains, which neither matrix can take up.
+    output_gains: Array | None = None
+    input_gains: Array | None = None
+
+    def dense(self) -> Array:
+        product = np.kron(self.left, self.right)[self.start : self.stop]
+        outputs = 1.0 if self.output_gains is None else self.output_gains
+        return _by_outputs(_by_inputs(product, self.input_gains), outputs)
+
+    def scaled(self, outputs: Gains, inputs: Array | None = None) -> "Kronecker":
+        term = self if inputs is None else self._replace(input_gains=inputs)
+        if isinstance(outputs, np.ndarray):
+            return term._replace(output_gains=outputs)
+        return term._replace(left=_by_outputs(self.left, outputs))
+
+    def rows(self, start: int, stop: int) -> "Kronecker":
+        gains = None if self.output_gains is None else self.output_gains[start:stop]
+        height, count = len(self.right), stop - start
+        block, first = divmod(self.start + start, height)
+        left = self.left[block : block - (first + count) // -height]
+        return self._replace(left=left, start=first, stop=first + count, output_gains=gains)
+
+
+class Dense(NamedTuple):
+    """A whole difference of weights."""
+
+    values: Array
+
+    def dense(self) -> Array:
+        return self.values
+
+    def scaled(self, outputs: Gains, inputs: Array | None = None) -> "Dense":
+        return Dense(_by_outputs(_by_inputs(self.values, inputs), outputs))
+
+    def rows(self, start: int, stop: int) -> "Dense":
+        return Dense(self.values[start:stop])
+
+
+Term: TypeAlias = Factors | Hadamard | Kronecker | Dense
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """A layer's weight gains its terms, and itself times each of the two kinds of growth."""
+
+    terms: tuple[Term, ...] = ()
+    bias: Array | None = None  # added to the layer's own
+    output_growth: Array | None = None
+    input_growth: Array | None = None
+    own_bias: Array | None = None  # the layer's, which doesn't grow with its outputs
+
+    def scaled(self, scale: float) -> "Change":
+        vectors = (self.bias, self.output_growth, self.input_growth)
+        bias, outputs, inputs = (None if each is None else each * scale for each in vectors)
+        terms = tuple(term.scaled(scale) for term in self.terms)
+        return Change(terms, bias, outputs, inputs, self.own_bias)
+
+    def applied(self, attribute: str, values: Array) -> Array:
+        """Return the layer's `weight` or `bias` as this leaves it."""
+        if attribute == "bias":
+            return values if self.bias is None else values + self.bias
+        total = weight = values.reshape(len(values), -1)
+        for term in self.terms:
+            total = total + term.dense()
+        if self.output_growth is not None:
+            total = total + _by_outputs(weight, self.output_growth)
+        if self.input_growth is not None:
+            total = total + _by_inputs(weight, self.input_growth)
+        return total.reshape(values.shape)
+
+
+def combined(changes: Sequence[Change]) -> Change:
+    """Return the sum of changes to one layer. Its rank is the sum of theirs."""
+    if len(changes) == 1:
+        return changes[0]
+    every = [term for change in changes for term in change.terms]
+    terms: list[Term] = [term for term in every if isinstance(term, Hadamard | Kronecker)]
+    if factors := [term for term in every if isinstance(term, Factors)]:
+        downs, ups = zip(*factors, strict=True)
+        terms.append(Factors(np.vstack(downs), np.hstack(ups)))
+    if (values := _sum([term.values for term in every if isinstance(term, Dense)])) is not None:
+        terms.append(Dense(values))
+    return Change(
+        tuple(terms),
+        _sum([each.bias for each in changes]),
+        _sum([each.output_growth for each in changes]),
+        _sum([each.input_growth for each in changes]),
+        next((each.own_bias for each in changes if each.own_bias is not None), None),
+    )
+
+
+def magnitude_gains(weight: Array, term: Term, magnitudes: Array, on_inputs: bool) -> Array:
+    """Return what brings each output or input of `weight + term` to a DoRA's length for it.
+
+    That is weight-decomposed adaptation (Liu et al. 2024).
+    """
+    total = term.dense().reshape(weight.shape) + weight
+    total = total.reshape(*weight.shape[:2], -1)
+    lengths = np.sqrt(np.einsum("oik,oik->i" if on_inputs else "oik,oik->o", total, total))
+    gains: Array = np.divide(magnitudes, lengths, out=np.ones_like(lengths), where=lengths > 0)
+    return gains
+
+
+def _sum(arrays: Sequence[Array | None]) -> Array | None:
+    present = [each for each in arrays if each is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+def _by_outputs(matrix: Array, gains: Gains) -> Array:
+    if isinstance(gains, np.ndarray):
+        gains = gains[:, None]
+    elif gains == 1:
+        return matrix
+    scaled: Array = matrix * gains
+    return scaled
+
+
+def _by_inputs(matrix: Array, gains: Array | None) -> Array:
+    return matrix if gains is None else matrix * np.repeat(gains, matrix.shape[1] // len(gains))
