@@ -68,6 +68,8 @@ def emulate_cuda(path):
     """Rewrite a graph for the CPU, with the CUDA-only operators as their schemas describe them."""
     model = onnx.load(path)
     nodes = []
+    # One that an adapter changes is renamed.
+    stored = {each.name.removesuffix("/base"): each for each in model.graph.initializer}
 
     def op(kind, *inputs, **attributes):
         names = []
@@ -83,7 +85,7 @@ def emulate_cuda(path):
         return op("Transpose", op("Conv", x, weight, *bias, **attributes), perm=[0, 2, 3, 1])
 
     def group_norm(x, gamma, beta, groups, epsilon, activation, channels_last):
-        (scales,) = (t for t in model.graph.initializer if t.name == gamma)
+        scales = stored[gamma]
         width = scales.dims[0] // groups
         assert (channels_last, width % 2, scales.data_type) == (1, 0, onnx.TensorProto.FLOAT)
         y = op("Reshape", op("Cast", x, to=onnx.TensorProto.FLOAT), [0, -1, groups, width])
@@ -94,7 +96,7 @@ def emulate_cuda(path):
         return op("CastLike", op("Mul", y, op("Sigmoid", y)) if activation else y, x)
 
     def bias_split_gelu(x, bias):
-        (width,) = (t.dims[0] for t in model.graph.initializer if t.name == bias)
+        (width,) = stored[bias].dims
         assert width in (2560, 5120, 6144, 10240, 12288)
         both, half = op("Add", x, bias), width // 2
         left, right = (op("Slice", both, [at], [at + half], [2]) for at in (0, half))

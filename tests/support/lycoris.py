@@ -177,5 +177,4 @@ def assert_costs_no_precision(pipe, source, **request):
         for each in (stock, oracle.cached(source))
     )
     error, usual = relative_error(adapted.latents, exact), relative_error(plain.latents, before)
-    print("FIG", error, usual, relative_error(before, exact))
     assert error < 2 * usual < relative_error(before, exact)

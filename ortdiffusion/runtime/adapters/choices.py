@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.runtime.adapters.keys import TAG_ARGUMENTS
 
 File: TypeAlias = str | os.PathLike[str]
 LoraChoice: TypeAlias = File | tuple[File, float]  # text may end in `:SCALE`
@@ -16,7 +17,6 @@ MAX_FILES = 64
 MAX_SCALE = 100
 _SCALE = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?\s*")
 _TAG = re.compile(r"<(?:lora|lyco):([^<>]*+)>", re.IGNORECASE)
-_ARGUMENTS = ("te", "unet", "dyn")
 _EVERY_BLOCK = "lbw=ALL"  # the block weights that change nothing
 
 
@@ -52,26 +52,23 @@ def _tag(match: re.Match[str]) -> Tag:
     """Read a tag as the web UI does: each argument is given by its place, or as `name=value`."""
     name, *texts = match[1].split(":")
     placed = [text for text in texts if "=" not in text]
-    given = dict(zip(_ARGUMENTS, placed, strict=False))
+    given = dict(zip(TAG_ARGUMENTS, placed, strict=False))
     pairs = (text.partition("=") for text in texts if "=" in text)
     given |= {key.strip(): value.strip() for key, _, value in pairs}
+    for_text, for_denoiser, ranks = map(given.get, TAG_ARGUMENTS)
     try:
-        text_scale = float(given.get("te", 1))
-        scale, rank = float(given.get("unet", text_scale)), int(given.get("dyn", 1))
-        if rank < 1 or len(placed) > len(_ARGUMENTS):
+        text_scale = 1.0 if for_text is None else float(for_text)
+        scale = text_scale if for_denoiser is None else float(for_denoiser)
+        rank = None if ranks is None else int(ranks)
+        if (rank is not None and rank < 1) or len(placed) > len(TAG_ARGUMENTS):
             raise ValueError
     except ValueError:
         raise InputError(
             f"Can't read {match[0][:80]!r}. Write <lora:NAME> or <lora:NAME:0.7>."
         ) from None
-    others = (f"{key}={value}" for key, value in given.items() if key not in _ARGUMENTS)
-    return Tag(
-        name.strip(),
-        _checked_scale(scale),
-        _checked_scale(text_scale),
-        rank=rank if "dyn" in given else None,
-        ignored=tuple(each for each in others if each != _EVERY_BLOCK),
-    )
+    others = (f"{key}={value}" for key, value in given.items() if key not in TAG_ARGUMENTS)
+    ignored = tuple(each for each in others if each != _EVERY_BLOCK)
+    return Tag(name.strip(), _checked_scale(scale), _checked_scale(text_scale), rank, ignored)
 
 
 def _listed(given: Any, what: str) -> Sequence[Any]:

@@ -12,6 +12,8 @@ _ENCODER_PREFIXES = {
 _DENOISER_PREFIXES = "lora_unet|lora_transformer|lycoris|unet|transformer|diffusion_model|pipe_dit"
 # In an embedding's file, these keys name an encoder, or none. Any other key is itself the word.
 EMBEDDING_KEYS = {"emb_params": None, "clip_l": "text_encoder", "clip_g": "text_encoder_2"}
+# The web UI's names for a tag's numbers: the encoders' scale, the denoiser's, and the rank.
+TAG_ARGUMENTS = ("te", "unet", "dyn")
 BUNDLED = "bundle_emb."  # before the keys of an embedding in a LoRA's file
 _ADAPTER = r"(?:\.(?!weight|bias)\w+)?"  # PEFT may leave its name for the adapter in the keys
 _TENSORS = {

@@ -15,7 +15,7 @@ from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.engine import session_options
 from ortdiffusion.runtime.model import vae
-from tests.support import oracle
+from tests.support import lycoris, oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_cuda, load_graph, operators, session
 from tests.support.loras import merge_into, random_factors, write_peft
@@ -65,6 +65,9 @@ def test_fp32_matches_diffusers_through_all_the_fusions(small, exported, emulate
     factors = random_factors(folder)
     adapted = pipe.generate(result.request, lora=write_peft("a.safetensors", factors))
     oracle.assert_matches(adapted, merge_into(stock, factors))
+
+    loras = lycoris.write_two(stock := oracle.load(small("wide")))
+    oracle.assert_matches(pipe.generate(result.request, lora=loras), stock)
 
 
 def test_auto_is_fp16_and_draws_the_demos_dog(exported, demo, emulated):

@@ -8,6 +8,7 @@ from ortdiffusion.errors import GenerationError
 from ortdiffusion.export import build, export_model
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from tests.support import lycoris
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph
 from tests.support.loras import random_factors, write_peft
@@ -136,3 +137,9 @@ def test_loras_run_in_it_on_webgpu(exported, demo, webgpu):
         likeness = psnr(pipe.generate(expected.request).image, expected.image)
         print(f"an fp16 LoRA on WebGPU: {likeness:.1f} dB")
         assert likeness >= 35 > psnr(plain.image, expected.image)
+
+
+def test_lycoris_kinds_and_doras_work_in_it(exported):
+    folder = exported(DEMO_SOURCE, precision="fp16")
+    assert lycoris.read_back_error(folder, DEMO_SOURCE) < 1e-3
+    lycoris.assert_costs_no_precision(Pipeline(folder, provider="cpu"), DEMO_SOURCE)

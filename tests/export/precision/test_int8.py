@@ -22,6 +22,7 @@ from ortdiffusion.export.precision.int8.unfused import UnfusedMatmul
 from ortdiffusion.export.validation import int8_check, validate
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.providers.table import providers_for
+from tests.support import lycoris
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph, operators, run_graph
 from tests.support.measures import (
@@ -230,3 +231,8 @@ def test_the_trained_lora_works_in_int8(demo, folder):
         corners = np.asarray(image, float)[[2, -3], :12].mean(1)
         assert np.abs(backgrounds - corners).sum((1, 2)).argmin() == 0
         assert psnr(image, demo.generate(f"Draw a {subject}", seed=seed, lora=SUNSET).image) >= 30
+
+
+def test_lycoris_kinds_and_doras_work_in_int8(folder):
+    assert lycoris.read_back_error(folder, DEMO_SOURCE) < 0.03
+    lycoris.assert_costs_no_precision(Pipeline(folder, provider="cpu"), DEMO_SOURCE)

@@ -14,6 +14,7 @@ from ortdiffusion.export import export_model
 from ortdiffusion.export.measure import int8_selection
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.inspector import Inspector
+from tests.support import lycoris
 from tests.support.environments import draw_on, int8_kernels
 from tests.support.graphs import load_graph, operators, shapes
 from tests.support.measures import psnr, relative_error
@@ -207,3 +208,10 @@ def test_16_bits_are_the_default_where_8_are_too_few(monkeypatch, caplog, option
 def test_conflicts_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         export_model(DEMO_SOURCE, "out", **options)
+
+
+@pytest.mark.parametrize("form", ["eight", "sixteen"])
+def test_lycoris_kinds_and_doras_work_in_it(request, form):
+    folder = request.getfixturevalue(form)
+    assert lycoris.read_back_error(folder, DEMO_SOURCE) < 0.03
+    lycoris.assert_costs_no_precision(Pipeline(folder, provider="cpu"), DEMO_SOURCE)

@@ -23,7 +23,7 @@ from ortdiffusion.export.sources.source import open_folder
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.providers.selection import open_session
 from ortdiffusion.runtime.providers.table import PROVIDERS
-from tests.support import oracle
+from tests.support import lycoris, oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_bf16, load_graph, matmul_errors, session, write_matmul
 from tests.support.measures import psnr, relative_error
@@ -176,6 +176,7 @@ def test_bf16_through_an_emulation(z_image, exported):
     folder = export_model(z_image, "out", precision="bf16", validate="none")
     manifest = Manifest.read(folder)
     assert (manifest.providers, manifest.format_version) == (["cuda", "tensorrt"], 1)
+    assert lycoris.read_back_error(folder, z_image) < 0.005
     with pytest.raises(SetupError, match="runs on cuda, tensorrt, not on cpu"):
         Pipeline(folder, provider="cpu")
     rng = np.random.default_rng(0)
@@ -192,6 +193,7 @@ def test_bf16_through_an_emulation(z_image, exported):
 def test_quantised_exports_survive_outliers(inflated, exported, precision, bound):
     folder = exported(inflated, precision=precision)
     assert against_diffusers(folder, inflated, "cpu")[0] < bound
+    assert lycoris.read_back_error(folder, inflated) < bound
     manifest = Manifest.read(folder)
     assert manifest.validation.graph_errors["transformer"] > 1e-3, "it reports the cost"
     assert manifest.parts["vae_decoder"].precision == "fp32"
