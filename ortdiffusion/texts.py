@@ -59,7 +59,11 @@ def read_lines(
     except (LookupError, ValueError):
         raise InputError(f"Unknown encoding {used!r}. Use a name such as cp1251 or gbk.") from None
     if "\0" in text:
-        raise InputError(f"{path} isn't plain text: read as {used}, it has NULs. {remedy}.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{path} isn't plain text: read as {used}, it has a NUL on line {line}. {remedy}, "
+            "without such characters."
+        )
     if not encoding and used == "cp1252":
         word = next((word for word in re.split(r"[\s,;]", text) if not word.isascii()), "")[:40]
         log.warning("%s is read as cp1252. Is %r wrong? %s.", path, word, remedy)

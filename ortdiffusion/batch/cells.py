@@ -1,6 +1,7 @@
-"""Reading what people type in a cell as a field of `Request`."""
+"""Reading what people type in a cell as an option."""
 
 import dataclasses
+import functools
 import re
 import typing
 import unicodedata
@@ -8,52 +9,84 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion import Request
+from ortdiffusion import Request, aliases
 from ortdiffusion.errors import InputError
 
 FIELDS = {field.name: field for field in dataclasses.fields(Request)}
 FILE_FIELDS = [name for name, field in FIELDS.items() if "file" in field.metadata]
-_ALIASES = {"negative_prompt": "negative", "cfg_scale": "guidance", "guidance_scale": "guidance"}
-_BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+_KINDS = {name: (typing.get_args(field.type) or (field.type,))[0] for name, field in FIELDS.items()}
+_KINDS["batch_count"] = int
+_LONGEST_NAME = 60
+_BLANKS = {"", "-", "na", "n/a", "#n/a", "#nv", "<na>", "nan", "null", "none"}
+# Such as #REF!, #NAME? and #DIV/0!, in any language, and LibreOffice's Err:502.
+_FORMULA_ERROR = re.compile(r"#[\xa1\xbf]?[^\W\d_a-z]{3,12}(/0)?[!?]|Err:[0-9]{3}")
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "x", "wahr", "ja", "vrai", "oui"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "n", "0", "falsch", "nein", "faux", "non"), False)
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]{0,30})?|[.,][0-9]{1,30})(e[+-]?[0-9]{1,2})?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' ])[0-9]{3}(\1[0-9]{3}){0,6}")
 
 
-def field_name(header: str) -> str | None:
-    name = re.sub(r"[\s_-]+", "_", header.strip(" \t\xa0\u200b-").lower())
-    name = _ALIASES.get(name, name)
-    return name if name in FIELDS else None
+@functools.lru_cache(maxsize=4096)
+def option_of(column: str) -> str | None:
+    """Return the option that a column or a key sets, as a key of `aliases.OPTIONS`."""
+    # N° numbers the rows, and isn't the count `n`.
+    return None if len(column) > _LONGEST_NAME or "\xb0" in column else aliases.option_name(column)
+
+
+def is_blank(text: str) -> bool:
+    return text.strip().lower() in _BLANKS
+
+
+def takes_number(option: str | None) -> bool:
+    return _KINDS.get(option or "") in (int, float)
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text.strip().removesuffix("%").lower()))
 
 
 def read_cell(name: str, value: Any, folder: Path) -> Any:
-    """Return a cell's value, or None if it is blank. Paths start from `folder`."""
-    if name in ("prompt", "negative"):
-        return value.strip() if isinstance(value, str) else value
-    if isinstance(value, str) and (value := value.strip()).lower() in _BLANKS:
-        return None
+    """Return a cell's value for the option `name`, or None if blank. Paths start from `folder`."""
+    if isinstance(value, str):
+        value = value.strip()
+        if _FORMULA_ERROR.fullmatch(value):
+            raise InputError(f"{name} is {value}, a spreadsheet's error. Correct that cell.")
+        if name == "prompt" or (name == "negative" and not value):  # "" overrides --negative
+            return value
+        if is_blank(value):
+            return None
     if name in FILE_FIELDS:
         if "as_list" not in FIELDS[name].metadata:
             return _path(value, folder)
         items = value.split("|") if isinstance(value, str) else value
         return [_path(item, folder) for item in items] if isinstance(items, list) else items
-    kinds = typing.get_args(FIELDS[name].type) or (FIELDS[name].type,)
-    if isinstance(value, str):
-        value = _from_text(name, unicodedata.normalize("NFKC", value).lower(), kinds[0])
-    elif isinstance(value, float) and int in kinds and abs(value) < 2**53 and value.is_integer():
-        value = int(value)
-    return None if name == "seed" and value == -1 else value  # the web UI's "any seed"
+    if isinstance(value, str) and name != "negative":
+        value = _from_text(name, unicodedata.normalize("NFKC", value).lower())
+    elif takes_number(name):
+        value = _from_json(name, value)
+    return None if name == "seed" and value == aliases.ANY_SEED else value
 
 
-def _from_text(name: str, text: str, kind: Any) -> Any:
+def _from_text(name: str, text: str) -> Any:
+    kind = _KINDS.get(name)
     if kind is bool:
         return _TRUTHS.get(text, text)
     if kind is int:
         return _whole(name, text)
     if kind is float and _NUMBER.fullmatch(digits := text.removesuffix("%").strip()):
         return float(Decimal(digits.replace(",", ".")) / (100 if text.endswith("%") else 1))
+    if name == "sampler":  # so that two spellings of it agree
+        return " ".join(filter(None, aliases.sampler_and_schedule(text)))
     return text
+
+
+def _from_json(name: str, value: Any) -> Any:
+    if isinstance(value, bool):
+        raise InputError(f"{name} must be a number, not {str(value).lower()}.")
+    if isinstance(value, int) and abs(value) >= 10**30:
+        raise InputError(f"{name} has over 30 digits. Use a smaller number.")
+    is_whole = isinstance(value, float) and abs(value) < 2**53 and value.is_integer()
+    return int(value) if is_whole and _KINDS[name] is int else value
 
 
 def _whole(name: str, text: str) -> int | str:
@@ -66,11 +99,12 @@ def _whole(name: str, text: str) -> int | str:
         return int(text.replace(grouped[1], ""))
     if not _NUMBER.fullmatch(text):
         return text
-    if name == "seed" and "e" in text:
-        raise InputError(
-            f"The seed {text!r} has lost digits to a spreadsheet. Format that column as text."
-        )
     number = Decimal(text.replace(",", "."))
+    if name == "seed" and number.adjusted() >= len(number.as_tuple().digits):
+        raise InputError(
+            f"The seed {text!r} has lost digits to a spreadsheet. Format that column as text, "
+            "and enter the seeds again."
+        )
     return int(number) if number == int(number) else text
 
 

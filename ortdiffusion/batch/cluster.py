@@ -1,5 +1,6 @@
 """Drawing a batch on Ray Data, with a pipeline in each actor."""
 
+import dataclasses
 import importlib.util
 import json
 import logging
@@ -14,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion import OrtDiffusionError, Pipeline, errors
-from ortdiffusion.batch.drawing import GROUP_SIZE, Outcome, Task, draw_tasks
+from ortdiffusion.batch.drawing import GROUP_SIZE, Outcome, Plan, Task, draw_tasks
+from ortdiffusion.batch.folder import is_whole
 from ortdiffusion.batch.jobs import flag_name, image_names
+from ortdiffusion.files import PARTIAL_FILES, writing_to
 
 LOCAL = "local"
 # By our names and ONNX Runtime's, since the driver may lack the provider. An NPU is no GPU to Ray.
@@ -24,15 +27,23 @@ _NEEDS_GPU = re.compile(r"cuda|tensorrt|migraphx|rocm", re.IGNORECASE)
 _CORES_A_WORKER = 8
 _CONNECT_SECONDS = 10
 _MOST_BLOCKS = 5000
+_MOST_ATTEMPTS = 3
+_CRASHED = (
+    f"Its worker died on each of {_MOST_ATTEMPTS} attempts, perhaps for lack of memory. Try a "
+    "smaller size, fewer --workers or --low-memory."
+)
 _HOME = ("HOME", "USERPROFILE")
 
 
 class RayWorker:
-    """An actor that draws rows. If it dies, Ray starts another and hands it the same rows."""
+    """An actor that draws rows. If it dies, Ray starts another and hands it the same rows.
 
-    def __init__(self, setup: dict[str, Any], folder: Path, environment: dict[str, str]) -> None:
+    Ray would do that for ever, so workers count each row's attempts in a file beside its image.
+    """
+
+    def __init__(self, plan: Plan, environment: dict[str, str]) -> None:
         os.environ.update(environment)
-        self._setup, self._folder = setup, folder
+        self._plan, self._folder = plan, plan.folder
         self._pipeline: Pipeline | None = None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
@@ -47,16 +58,34 @@ class RayWorker:
             raise errors.SetupError(
                 f"A worker can't see {self._folder}. Use a folder that all machines share."
             )
-        left = []
+        untried = []
         for task in tasks:
             names = image_names(task.stem, task.options.get("count", 1))
-            files = [n if (self._folder / n).exists() else flag_name(n) for n in names]
+            files = [n if is_whole(self._folder / n) else flag_name(n) for n in names]
             if all((self._folder / name).exists() for name in files):
                 yield Outcome(task.stem, None, files)
+            elif not (tally := self._tally(task)).exists():
+                untried.append(task)
+            elif tally.stat().st_size < _MOST_ATTEMPTS:
+                yield from self._attempt([task])  # alone, to learn which of a group is at fault
             else:
-                left.append(task)
-        self._pipeline = self._pipeline or Pipeline(**self._setup)
-        yield from draw_tasks(self._pipeline, left, self._folder)
+                yield Outcome(task.stem, _CRASHED)
+        yield from self._attempt(untried)
+
+    def _attempt(self, tasks: list[Task]) -> list[Outcome]:
+        with writing_to(self._folder):
+            for task in tasks:
+                with self._tally(task).open("ab") as file:
+                    file.write(b".")
+        self._pipeline = self._pipeline or Pipeline(**self._plan.setup)
+        outcomes = list(draw_tasks(self._pipeline, tasks, self._plan))
+        for task in tasks:
+            self._tally(task).unlink(missing_ok=True)
+        return outcomes
+
+    def _tally(self, task: Task) -> Path:
+        """Return the file that has a byte for each unfinished attempt. A batch clears these."""
+        return self._folder / PARTIAL_FILES.replace("*", task.stem)
 
 
 def check_usable(address: str) -> None:
@@ -78,16 +107,18 @@ def _unreachable(address: str, error: Exception) -> OrtDiffusionError:
 
 
 def draw_on_ray(
-    address: str, workers: int | None, setup: dict[str, Any], tasks: Sequence[Task], folder: Path
+    address: str, workers: int | None, plan: Plan, tasks: Sequence[Task]
 ) -> Generator[Outcome, None, None]:
     environment = {n: os.environ[n] for n in _HOME if n in os.environ and address == LOCAL}
     with _connected(address) as ray:
-        count, resources, threads = _plan_workers(ray, workers, setup)
+        count, resources, threads = _plan_workers(ray, workers, plan.setup)
+        setup = plan.setup | {"threads": threads}
+        naming = dataclasses.replace(plan.naming)  # without the hashes of every row's files
         items = [json.dumps(task) for task in tasks]
         dataset = ray.data.from_items(items, override_num_blocks=min(len(items), _MOST_BLOCKS))
         drawn = dataset.map_batches(
             RayWorker,
-            fn_constructor_args=(setup | {"threads": threads}, folder, environment),
+            fn_constructor_args=(plan._replace(setup=setup, naming=naming), environment),
             batch_size=GROUP_SIZE if setup.get("low_memory") else 1,
             compute=ray.data.ActorPoolStrategy(size=min(count, len(items))),
             **resources,

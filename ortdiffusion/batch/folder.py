@@ -1,6 +1,7 @@
 """A batch's folder: its images, results.jsonl and the contact sheet."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from PIL import Image
 
 from ortdiffusion.batch import sheet
 from ortdiffusion.batch.jobs import IMAGE_NAME, Job, flag_name, image_seeds, with_files
@@ -17,13 +19,14 @@ from ortdiffusion.files import PARTIAL_FILES, written_whole
 
 RESULTS_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
+_PNG_START, _PNG_END = b"\x89PNG", b"\0\0\0\0IEND\xaeB`\x82"
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.images, self._superseded = self.path / "images", self.path / "superseded"
-        self.present: set[str] = set()  # the names in `images`
+        self.present: set[str] = set()  # the names of the whole files in `images`
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -32,7 +35,7 @@ class Folder:
         try:
             with filelock.FileLock(self.path / ".lock", blocking=False):
                 self._clear_leftovers()
-                self.present = _names(self.images)
+                self.present = {n for n in _names(self.images) if is_whole(self.images / n)}
                 yield
                 self._clear_leftovers()
         except filelock.Timeout:
@@ -59,11 +62,12 @@ class Folder:
         """Bring back the images of rows that are again as they once were."""
         if kept := _names(self._superseded):
             for name in kept.intersection(name for job in jobs for name in job.files):
-                (self._superseded / name).replace(self.images / name)
-                self.present.add(name)
+                if is_whole(self._superseded / name):
+                    (self._superseded / name).replace(self.images / name)
+                    self.present.add(name)
 
     def set_aside_others(self, jobs: list[Job]) -> None:
-        for name in self.present.difference(name for job in jobs for name in job.files):
+        for name in _names(self.images).difference(name for job in jobs for name in job.files):
             self._superseded.mkdir(exist_ok=True)
             (self.images / name).replace(self._superseded / name)
 
@@ -113,6 +117,22 @@ class Folder:
         for folder in (self.path, self.images):
             for path in folder.glob(PARTIAL_FILES):
                 path.unlink(missing_ok=True)
+
+
+def is_whole(path: Path) -> bool:
+    """Tell whether an image or its flag is there. A copy that was cut short doesn't count."""
+    if path.suffix != ".png":
+        return path.exists()
+    try:
+        with path.open("rb", buffering=0) as file:
+            start = file.read(len(_PNG_START))
+            file.seek(-len(_PNG_END), os.SEEK_END)
+            if (start, file.read()) != (_PNG_START, _PNG_END):
+                with Image.open(file) as image:  # another program may have saved it again
+                    image.verify()
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return False
+    return True
 
 
 def _names(folder: Path) -> set[str]:

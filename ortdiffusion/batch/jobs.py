@@ -1,25 +1,24 @@
 """Planning rows as jobs. An image's name hashes all that decides it, so a batch can resume."""
 
-import functools
-import hashlib
-import json
 import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion import Request
+from ortdiffusion import Request, named_files
+from ortdiffusion.aliases import ANY_SEED
 from ortdiffusion.batch.cells import FIELDS, FILE_FIELDS
+from ortdiffusion.batch.hashes import digest, file_hash
 from ortdiffusion.batch.rows import Row
 from ortdiffusion.errors import InputError
-from ortdiffusion.files import map_files, slug
+from ortdiffusion.files import adapter_file, companions, map_files, slug
 
 IMAGE_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{16}(-[0-9]+)?\.(png|flagged)")
-LORA_TAG = re.compile(r"<(?:lora|lyco):\s*+([^<>:]*+)", re.IGNORECASE)
+LORA_TAG = re.compile(r"(<(?:lora|lyco):[^<>:]*+)[^<>]*+>", re.IGNORECASE)  # up to its scale
 
 
 @dataclass(slots=True)
@@ -53,27 +52,63 @@ def image_names(stem: str, count: int) -> list[str]:
     return [f"{stem}{f'-{number}' * (number > 1)}.png" for number in range(1, count + 1)]
 
 
-def plan_jobs(
-    rows: Iterable[Row], defaults: Mapping[str, Any], models: list[str], lora_folder: Path | None
-) -> Iterator[Job]:
-    """Yield a job for each row. `models` holds the models' fingerprints."""
+@dataclass
+class Naming:
+    """Names a row's images by a hash of its options, the models and what its files now hold."""
+
+    models: list[str]
+    lora_folder: Path | None = None
+    embedding_folder: Path | None = None
+    _hashes: dict[str, str] = field(default_factory=dict, init=False)
+
+    def stem_and_files(self, request: Request, options: dict[str, Any]) -> tuple[str, list[str]]:
+        """Return the start of the images' names, and the files that went into it.
+
+        `options` are the request's, as its job states them.
+        """
+        files: list[str] = []
+
+        def hashed(path: str | Path) -> str:
+            files.append(str(adapter_file(path) if os.path.isdir(path) else path))  # noqa: PTH112
+            return file_hash(files[-1], self._hashes)
+
+        loras, named = self._named(request)
+        words = [Path(path).stem for path in options.get("embedding", ())]  # its name is its word
+        facts: list[Any] = [with_files(options, hashed), list(map(hashed, loras)), words]
+        given = set(map(os.path.realpath, options.get("embedding", ())))
+        embeddings = [path for path in named if os.path.realpath(path) not in given]
+        # Only rows that have these hash them, so that the others keep the names they always had.
+        adapters = [*(path for path, _ in options.get("lora", ())), *loras]
+        more = [(n, hashed(each)) for n, path in enumerate(adapters) for each in companions(path)]
+        if more or embeddings:
+            facts += [more, [(path.stem, hashed(path)) for path in embeddings]]
+        letters = unicodedata.normalize("NFKD", options["prompt"][:200]).encode("ascii", "ignore")
+        return f"{slug(letters.decode())}-{digest([self.models, facts]).hex()}", files
+
+    def _named(self, request: Request) -> tuple[list[Path], list[Path]]:
+        """Return each tag's LoRA, repeats too, and the embeddings that the prompts name."""
+        folder = self.lora_folder
+        found = named_files(request, lora_folder=folder, embedding_folder=self.embedding_folder)
+        tags = (Request(tag[0]) for tag in LORA_TAG.finditer(request.prompt))
+        loras = [path for tag in tags for path in named_files(tag, lora_folder=folder)]
+        return loras, [path for path in found if path not in loras]
+
+
+def plan_jobs(rows: Iterable[Row], defaults: Mapping[str, Any], naming: Naming) -> Iterator[Job]:
     repeats: Counter[bytes] = Counter()
-    hashes = _FileHashes(lora_folder)
     for row in rows:
         # By its prompt alone, so that a row keeps its seed when it moves or its settings change.
-        prompt = _digest(row.options.get("prompt"))
-        seed = int.from_bytes(_digest([prompt.hex(), repeats[prompt]])[:4], "big")
+        prompt = digest(row.options.get("prompt"))
+        seed = int.from_bytes(digest([prompt.hex(), repeats[prompt]])[:4], "big")
         repeats[prompt] += 1
         job = Job(row.line, row.options, row.columns, error=row.error)
         try:
             if job.error is None:
                 fields = {**defaults, **row.options}
-                if fields.get("seed") is None:
+                if fields.get("seed") in (None, ANY_SEED):
                     fields["seed"] = seed
-                job.options = _stated_options(Request(**fields))
-                key = _digest([models, hashes.in_place_of_paths(job.options)])
-                letters = unicodedata.normalize("NFKD", job.options["prompt"][:200])
-                job.stem = f"{slug(letters.encode('ascii', 'ignore').decode())}-{key.hex()}"
+                job.options = _stated_options(request := Request(**fields))
+                job.stem, _ = naming.stem_and_files(request, job.options)
         except InputError as error:
             job.options, job.error = {"prompt": str(row.options["prompt"])[:1000]}, str(error)
         yield job
@@ -93,31 +128,3 @@ def _absolute(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError("In a batch, pictures must be files. Save them, and give their paths.")
     return str(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
-
-
-def _digest(value: Any) -> bytes:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:8]
-
-
-class _FileHashes:
-    def __init__(self, lora_folder: Path | None) -> None:
-        self._hash = functools.cache(_file_hash)
-        found = sorted(lora_folder.rglob("*")) if lora_folder else []
-        self._loras = {p.stem.lower(): str(p) for p in found if p.suffix.lower() == ".safetensors"}
-
-    def in_place_of_paths(self, options: dict[str, Any]) -> list[Any]:
-        tags = (name.strip().lower() for name in LORA_TAG.findall(options["prompt"]))
-        paths = (self._loras.get(name.removesuffix(".safetensors")) for name in tags)
-        # An embedding's name is its word.
-        words = [Path(path).stem for path in options.get("embedding", ())]
-        return [with_files(options, self._hash), [p and self._hash(p) for p in paths], words]
-
-
-def _file_hash(path: str) -> str:
-    if not os.path.isfile(path):  # noqa: PTH113 (False for impossible names too)
-        raise InputError(f"There is no file {path}. Paths start from the prompt file's folder.")
-    try:
-        with Path(path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}. Check it.") from error

@@ -1,10 +1,11 @@
 """A batch from start to finish: plan, draw what is missing, list."""
 
+import itertools
 import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,17 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion import Request, model_info
+from ortdiffusion.aliases import own_options
 from ortdiffusion.batch import cluster
 from ortdiffusion.batch.cells import FIELDS
-from ortdiffusion.batch.drawing import Outcome, Task, draw_locally
+from ortdiffusion.batch.drawing import Outcome, Plan, Task, draw_locally
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
-from ortdiffusion.batch.jobs import LORA_TAG, Job, plan_jobs
-from ortdiffusion.batch.rows import read_rows
+from ortdiffusion.batch.jobs import LORA_TAG, Job, Naming, plan_jobs
+from ortdiffusion.batch.models import Models
+from ortdiffusion.batch.rows import Row, read_rows
 from ortdiffusion.errors import InputError, check_choice, check_function, check_whole, flagged_text
 from ortdiffusion.files import writing_to
 
 log = logging.getLogger(__name__)
 
+_LIBRARIES = ("lora_folder", "embedding_folder")
 _LEAST_SECONDS_BETWEEN_LISTS = 30
 _MOST_TIME_ON_LISTS = 0.05
 
@@ -43,6 +47,7 @@ def run_batch(
     *,
     defaults: Mapping[str, Any] | None = None,
     encoding: str | None = None,
+    sheet: str | None = None,
     ray: str | None = None,
     workers: int | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
@@ -51,9 +56,9 @@ def run_batch(
     """Draw the rows of `file` that `output` lacks. Other keywords are those of `Pipeline`.
 
     `defaults` are fields of `Request`. `encoding` is the file's, if it can't be detected.
-    `ray` is a cluster's address, or "local".
+    `sheet` is a workbook's, if several have prompts. `ray` is a cluster's address, or "local".
     """
-    path, folder, defaults = Path(file), Folder(Path(output)), dict(defaults or {})
+    path, folder, defaults = Path(file), Folder(Path(output)), own_options(defaults or {})
     _check(defaults, ray, workers)
     check_function("safety_filter", opening.get("safety_filter"))
     if path.resolve() == (folder.path / RESULTS_FILE).resolve():
@@ -67,25 +72,34 @@ def run_batch(
         if name is not None
     }
     opening |= {role: info.folder for role, info in models.items()}
-    if loras := opening.get("lora_folder"):
-        opening["lora_folder"] = Path(loras).absolute()
-    fingerprints = [info.fingerprint for info in models.values()]
-    if opening.get("safety_filter") is not None:  # so that no unchecked image counts as done
-        fingerprints.append("safety_filter")
-    rows = read_rows(path, encoding)
-    jobs = list(plan_jobs(rows, defaults, fingerprints, opening.get("lora_folder")))
-    if not jobs:
-        raise InputError(f"{path} holds no prompts. Write one to a line.")
+    libraries = {name: Path(opening[name]).absolute() for name in _LIBRARIES if opening.get(name)}
+    rows = _at_least_one(read_rows(path, encoding, sheet), path)
+    if not os.path.exists(folder.path):  # noqa: PTH110 (False for impossible names too)
+        rows = itertools.chain([next(rows)], rows)  # so that a refused file leaves no folder
 
     draw = partial(cluster.draw_on_ray, ray, workers) if ray else draw_locally
     with writing_to(folder.path), folder.locked():
+        state = Models(models.values(), folder.path)
+        # So that no unchecked image counts as done.
+        checks = ["safety_filter"] * (opening.get("safety_filter") is not None)
+        naming = Naming(state.keys + checks, **libraries)
+        jobs = list(plan_jobs(rows, defaults, naming))
+        state.save()
         folder.restore(jobs)
         skipped = sum(map(folder.is_done, jobs))
-        _draw_pending(jobs, folder, path.name, partial(draw, opening), progress)
+        plan = Plan(opening | libraries, state, naming, folder.images)
+        _draw_pending(jobs, folder, path.name, partial(draw, plan), progress)
         folder.set_aside_others(jobs)
     failures = {job.line: job.error for job in jobs if job.error}
     flagged = {job.line: seeds for job in jobs if (seeds := folder.flagged_seeds(job))}
     return Summary(len(jobs) - skipped - len(failures), skipped, failures, flagged)
+
+
+def _at_least_one(rows: Iterator[Row], path: Path) -> Iterator[Row]:
+    if (first := next(rows, None)) is None:
+        raise InputError(f"{path} holds no prompts. Write one to a line.")
+    yield first
+    yield from rows
 
 
 def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> None:
@@ -104,7 +118,7 @@ def _draw_pending(
     jobs: list[Job],
     folder: Folder,
     title: str,
-    draw: Callable[[list[Task], Path], Generator[Outcome, None, None]],
+    draw: Callable[[list[Task]], Generator[Outcome, None, None]],
     progress: Callable[[int, int], None],
 ) -> None:
     pending: dict[str, list[Job]] = defaultdict(list)  # equal rows share their image
@@ -128,7 +142,7 @@ def _draw_pending(
         return
     progress(0, len(tasks))
     try:
-        with closing(draw(tasks, folder.images)) as outcomes:
+        with closing(draw(tasks)) as outcomes:
             for done, (stem, error, files) in enumerate(outcomes, start=1):
                 for job in pending[stem]:
                     job.error = error

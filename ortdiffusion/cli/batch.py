@@ -27,12 +27,15 @@ class BatchCommand(flags.GroupedCommand):
 
 @flags.with_flags(flags.SHARED)
 def batch(
-    file: Annotated[Path, Argument(help="Prompts, in a .txt, .csv, .tsv or .jsonl file.")],
+    file: Annotated[Path, Argument(help="Prompts, in a .txt, .csv, .tsv, .jsonl or .xlsx file.")],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the results.")],
     model: flags.Model = None,
     encoding: Annotated[
         str | None,
         Option(metavar="NAME", help="The file's encoding, such as cp1251. Default: detected."),
+    ] = None,
+    sheet: Annotated[
+        str | None, Option(metavar="NAME", help="The workbook's sheet, if several have prompts.")
     ] = None,
     ray: Annotated[
         str | None, _ray(metavar="[ADDRESS]", help="A cluster's HOST:PORT. Alone, it starts one.")
@@ -49,7 +52,7 @@ def batch(
     from ortdiffusion.batch import run_batch
 
     defaults, options = flags.request_options(given), flags.pipeline_options(model, given)
-    options |= {"encoding": encoding, "ray": ray, "workers": workers}
+    options |= {"encoding": encoding, "sheet": sheet, "ray": ray, "workers": workers}
     with progress_bar(log_seconds=60) as show:
         summary = run_batch(file, output, defaults=defaults, progress=show, **options)
     failed = len(summary.failures)

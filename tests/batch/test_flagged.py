@@ -7,6 +7,9 @@ import pytest
 
 from ortdiffusion.batch import Summary, run_batch
 from ortdiffusion.batch.cluster import RayWorker
+from ortdiffusion.batch.drawing import Plan
+from ortdiffusion.batch.jobs import Naming
+from ortdiffusion.batch.models import Models
 from tests.support.paths import snapshot
 from tests.support.processes import images, results
 
@@ -77,9 +80,11 @@ def test_a_seed_of_none_is_taken_from_the_prompt():
         assert run_batch("a.txt", "out", "demo", defaults=defaults, provider="cpu").drawn == drawn
 
 
-def test_a_restarted_ray_worker_takes_a_flag_as_done(tmp_path):
-    for name in ("a.png", "a-2.flagged"):
-        (tmp_path / name).touch()
-    worker = RayWorker({"model": "demo", "provider": "cpu"}, tmp_path, {})
-    (outcomes,) = worker({"item": [json.dumps(["a", {"prompt": "", "count": 2}])]})["outcomes"]
-    assert json.loads(outcomes) == [["a", None, ["a.png", "a-2.flagged"]]]
+def test_a_restarted_ray_worker_takes_a_flag_as_done(safety_filter):
+    batch(safety_filter=safety_filter)
+    dog = results("out")[0]
+    stem, folder = Path(dog["images"][0]).stem, Path("out/images").absolute()
+    plan = Plan({"model": "demo", "provider": "cpu"}, Models([], folder), Naming([]), folder)
+    (outcomes,) = RayWorker(plan, {})({"item": [json.dumps([stem, dog["request"]])]})["outcomes"]
+    files = [f"{stem}.png", f"{stem}-2.flagged", f"{stem}-3.png"]
+    assert json.loads(outcomes) == [[stem, None, files]]

@@ -1,17 +1,25 @@
 """On a real Ray, started by the command itself."""
 
 import contextlib
+import json
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
+from safetensors.numpy import save_file
 
+from ortdiffusion import Pipeline, Request
 from ortdiffusion.batch import cluster
 from ortdiffusion.errors import SetupError
 from ortdiffusion.runtime.providers.table import PROVIDERS
+from tests.support.measures import psnr
 from tests.support.paths import snapshot
-from tests.support.processes import QUICK, results, start_batch, wait_for_images
+from tests.support.processes import QUICK, images, results, start_batch, wait_for_images
 
 pytest.importorskip("ray")
 
@@ -40,6 +48,36 @@ def test_two_workers_draw_the_local_images_though_one_is_killed(cli):
     assert "Line 92: The width" in messages and "Traceback" not in messages
     assert len(results("out")) == 91
     assert snapshot(Path("out")) == snapshot(Path("local"))
+
+
+CRASHING = """
+import json, os
+from ortdiffusion.batch import run_batch
+
+def crash_on_wide_images(image):
+    return image.width > 64 and os._exit(1)
+
+summary = run_batch(
+    "a.csv", "out", "demo", defaults={"steps": 2, "width": 64, "height": 64}, provider="cpu",
+    ray="local", workers=1, low_memory=True, safety_filter=crash_on_wide_images,
+    embedding_folder="words",
+)
+print(json.dumps([summary.drawn, summary.failures]))
+"""
+
+
+def test_a_row_that_always_kills_its_worker_fails_alone():
+    Path("words").mkdir()
+    save_file({"emb_params": np.ones((1, 64), np.float32)}, "words/zorp.safetensors")
+    Path("a.csv").write_text("prompt,width\na zorp,\na cat,72\na fox,\n")
+    printed = subprocess.check_output([sys.executable, "-c", CRASHING], text=True)
+    drawn, failures = json.loads(printed.splitlines()[-1])
+    assert drawn == 2 and list(failures) == ["3"] and "died on each of 3 attempts" in failures["3"]
+    zorp, _, fox = results("out")
+    assert sorted(images("out")) == sorted(Path(row["images"][0]).name for row in (zorp, fox))
+    with Pipeline("demo", provider="cpu") as pipeline:
+        expected = pipeline.generate(Request(**zorp["request"], embedding="words/zorp.safetensors"))
+    assert psnr(Image.open(Path("out", zorp["images"][0])), expected.image) >= 70
 
 
 class Cluster:

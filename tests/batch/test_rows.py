@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from ortdiffusion import Request
+from ortdiffusion.aliases import OPTIONS
+from ortdiffusion.batch.jobs import Naming, plan_jobs
 from ortdiffusion.batch.rows import read_rows
 from ortdiffusion.errors import InputError
 
@@ -51,6 +54,9 @@ FORMS = {
     "joined": table(TABLE[:2]) + "\ufeff" + table(TABLE[::2]),
     "fenced": f"```csv\n{table()}```\n",
     "full width": table().replace("7.5", "\uff17\uff0e\uff15"),
+    "labelled titles": table([["Prompt:", "for spring"], ["Rows:", "2"], *TABLE]),
+    "joined with semicolons": table(TABLE[:2]) + table(TABLE[::2], delimiter=";"),
+    "joined in reverse": table(TABLE[:2]) + table([row[::-1] for row in TABLE[::2]]),
     "floats": table().replace("20", "20.0").replace(",,3", ",NaN,3"),
 }
 
@@ -81,6 +87,11 @@ def test_the_other_formats():
         ('a dog,1,"1,000"', "1 or 1000"),
         (",1,2", "no prompt"),
         ("Total,3,1026", "row of totals"),
+        ("#NAME?,1,2", "#NAME?, a spreadsheet's error"),
+        ("a dog,#BEZUG!,2", "a spreadsheet's error"),
+        ("NaN,1,2", "means none"),
+        ("text,steps,cfg", "looks like a header"),
+        pytest.param("a" * 140_000 + ",1,2", "over 131,072 characters", id="long"),
     ],
 )
 def test_an_ambiguous_row_says_why_and_spoils_no_other(row, message):
@@ -93,10 +104,16 @@ def test_an_ambiguous_row_says_why_and_spoils_no_other(row, message):
     ("name", "content", "message"),
     [
         ("a.csv", "a dog,20\n", "no column named prompt"),
-        ("a.csv", "prompt,Steps,steps\n", "two steps columns"),
         ("a.csv", "prompt\n рыжая лиса".encode("cp1251"), "may be cp1251.*--encoding"),
         ("a.csv", b"PK\3\4\0\0\0\0", "isn't plain text"),
-        ("a.xlsx", "", "Choose from: .txt"),
+        ("a.csv", "prompt\na dog\nand a cat on a mat\0\n" + "a fox\n" * 99, "NUL on line 3"),
+        ("a.docx", "", "Choose from: .txt"),
+        ("a.ods", "", "Save a.ods as .xlsx"),
+        ("a.txt", "Prompt;client\na dog;Ann\n", "looks like a table.*line 1.*end in .csv"),
+        ("a.txt", "Spring\n\nsteps | positive\n2 | a dog\n", "looks like a table.*line 3"),
+        ("a.txt", '{"Prompt": "a dog", "steps": 2}\n', "looks like JSON.*jsonl"),
+        ("a.csv", '[\n  {"prompt": "a dog"}\n]', "looks like JSON"),
+        ("a.txt", "{\\rtf1\\ansi a dog}", "rich text"),
         ("a.jsonl", '[{"prompt": "a"}]', "not JSON Lines"),
     ],
 )
@@ -108,6 +125,127 @@ def test_an_ambiguous_file_says_why(name, content, message):
 def test_a_mistyped_column_warns(caplog):
     read("prompt,guidence\na,1\nb,2\n")
     assert caplog.text.count("Did you mean 'guidance'") == 1
+
+
+def options(content, name="a.csv"):
+    return [row.error or row.options for row in read(content, name)]
+
+
+@pytest.mark.parametrize("first", ["prompt", "prompt,note", "prompt;cfg;seed;width"])
+@pytest.mark.parametrize("count", [2, 40])
+@pytest.mark.parametrize(
+    ("second", "more"),
+    [
+        ("prompt,steps,note\nan owl,3,x", {"steps": 3}),
+        ("\nSteps\tPositive\n3\tan owl", {"steps": 3}),
+        ("id,Prompt\n7,an owl", {}),
+    ],
+)
+def test_each_table_of_joined_files_is_read_by_its_own_header(first, count, second, more, caplog):
+    rows = options(f"{first}\n" + "a dog\n" * count + second)
+    assert rows == [{"prompt": "a dog"}] * count + [{"prompt": "an owl"} | more]
+    assert "is another header" in caplog.text
+
+
+def test_rows_that_only_mention_a_column_are_no_header(caplog):
+    rows = read("prompt,mood,steps\ndog,positive,\na cat,prompt,\nmask,prompt,2\n")
+    assert [row.options["prompt"] for row in rows] == ["dog", "a cat", "mask"]
+    prompts = ["positive", "a mask, fast, positive, red", "a sign, prompt, neon"]
+    assert options("\n".join(prompts), "a.txt") == [{"prompt": each} for each in prompts]
+    assert options("\n".join(["prompt", *prompts[1:]])) == [{"prompt": p} for p in prompts[1:]]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("a cat,2\nan owl,3\nprompt,steps\na dog,2", "Lines 1 to 2 are above the header"),
+        ("prompt,kind\nid,prompt\n1,a dog", "Line 2 is another header"),
+        ("prompt,negative\na dog, sitting", "Line 2: Its prompt ends at the first comma"),
+        ('prompt\n"a dog\na cat"', "Line 2: An open quote"),
+        ('prompt,steps\n"a dog,\na cat",2', "Line 2: An open quote"),
+        ("prompt,seed\na dog,1234567890123450000", "a spreadsheet rounded it"),
+        ("prompt,negative\na dog,0", "Its negative is 0"),
+        ("prompt\na\xa0dog", "no-break spaces"),
+        ("prompt,Model\na dog,sdxl", "'Model' is only copied"),
+        ("prompt,sd_model_checkpoint\na dog,sdxl", "one batch for each model"),
+    ],
+)
+def test_a_doubtful_row_is_read_with_a_warning(content, warning, caplog):
+    assert [row.error for row in read(content)] == [None]
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'a dog,"Ann\n\na cat,Bo\nan owl,Cy"',
+        '"a dog,Ann,2\na cat,Bo\nan owl",Cy,3',
+        '"a dog,Ann,2\na tile of 7",Cy,3',
+        '"a dog, big","Ann,2\na cat,Bo,2\nan owl,Cy",3',
+    ],
+)
+def test_a_stray_quote_that_closes_later_is_named(rows):
+    header = "prompt,client" + ",steps" * rows.endswith("3")
+    first, fault, last = options(f"{header}\na fox\n{rows}\na bee\n")
+    assert (first, last) == ({"prompt": "a fox"}, {"prompt": "a bee"})
+    assert f"stays open until line {3 + rows.count(chr(10))}" in fault
+
+
+@pytest.mark.parametrize(
+    "prompt", ["best,\nsolo,\nhat", "a dog, big\nin a park, at night\nsharp, 4", "a\n```\nb"]
+)
+def test_a_prompt_of_several_lines_is_no_stray_quote(prompt):
+    for other in (["steps", "2"], ["client", "Ann"]):
+        (row,) = read(table([["prompt", other[0]], [prompt, other[1]]]))
+        assert row.options["prompt"] == prompt
+
+
+def test_other_programs_names_are_read_in_tables_and_json():
+    cells = {"Positive": "a dog", "neg": "cat", "size": "64x128", "CFG": "5", "n": "2"}
+    cells |= {"n_iter": "3", "scheduler": "Karras", "sampler_name": "Euler a", "N°": "9"}
+    cells |= {"Sampling steps": "3", "Denoising strength": "0.5", "noise_seed": "-1"}
+    expected = {"negative": "cat", "width": 64, "height": 128, "guidance": 5, "count": 6}
+    expected |= {"schedule": "karras", "sampler": "euler-a", "steps": 3, "strength": 0.5}
+    for (row,) in (read(table([cells, cells.values()])), read(json.dumps(cells), "a.jsonl")):
+        assert Request(**row.options) == Request("a dog", **expected)
+        assert row.columns == {"N°": "9"}
+
+
+def test_two_columns_for_one_option_must_agree():
+    agreed, filled, *faults = options(
+        "prompt,cfg,guidance_scale,size,width,steps,steps,sampler,sampler_name\n"
+        "a,5,5.0,64x72,64,2,2,Euler a,euler_ancestral\na,,5,,,2,NA\n"
+        "a,5,6\na,,,64x72,72\na,,,,,2,3\n"
+    )
+    sizes = {"width": 64, "height": 72, "sampler": "euler-a"}
+    assert filled == {"prompt": "a", "guidance": 5, "steps": 2} and agreed == filled | sizes
+    named = ["'cfg' and 'guidance_scale'", "'width' and 'size'", "'steps' is given twice"]
+    assert all(names in fault for names, fault in zip(named, faults, strict=True))
+    assert "given twice" in options('{"prompt": "a", "prompt": "b"}', "a.jsonl")[0]
+
+
+def test_a_missing_negative_prompt_is_the_default():
+    rows = options("prompt,negative\na,NA\na,NULL\na,#N/A\na,None\na,nan\na,-\na,No One\n")
+    assert rows == [{"prompt": "a"}] * 6 + [{"prompt": "a", "negative": "No One"}]
+    assert options('{"prompt": "a", "negative": ""}', "a.jsonl")[0]["negative"] == ""
+
+
+def test_a_markdown_table_and_a_line_of_flags():
+    rows = options("| prompt | steps |\n|:---|---:|\n| a dog | 2 |\n")
+    assert rows == [{"prompt": "a dog", "steps": 2}]
+    assert "Flags aren't read" in options('--prompt "a dog" --steps 2', "a.txt")[0]
+
+
+def test_no_json_value_spoils_more_than_its_row():
+    values = ["9" * 400, "9" * 5000, "-1e999", "Infinity", "true", "[" * 900 + "]" * 900, "{}"]
+    values += ['["a", ' + "9" * 400 + "]", "[[]]", '"\\u0000"', '"\\ud800"', "[null, 1]", '"x"']
+    lines = [f'{{"prompt": "a", "{n}": {value}}}' for n in (*OPTIONS, "note") for value in values]
+    rows = read("\n".join(lines), "a.jsonl")
+    jobs = list(plan_jobs(rows, {}, Naming([])))
+    assert len(jobs) == len(lines) and json.dumps([job.columns for job in jobs], allow_nan=False)
+    taken = {name for job in jobs if not job.error for name in job.options}
+    assert taken <= {"prompt", "seed", "negative", "fast", "weighting"}
 
 
 def test_any_text_survives_a_table_and_no_file_crashes_the_reader():

@@ -1,0 +1,209 @@
+"""The table of prompts in an Excel workbook."""
+
+import bisect
+import datetime
+import itertools
+import logging
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ortdiffusion.batch.cells import is_blank
+from ortdiffusion.batch.tables import (
+    HEADER_WITHIN,
+    XLS_START,
+    ZIP_START,
+    Doubtful,
+    Header,
+    Record,
+    first_header,
+    warn_of_titles,
+)
+from ortdiffusion.batch.workbook_file import UNCALCULATED, BoundedFile, WorkbookFile, too_large
+from ortdiffusion.errors import InputError, check_choice, first_line
+
+log = logging.getLogger(__name__)
+
+MAX_CELLS = 5_000_000  # the rows that have a value, times the columns that have one
+MAX_CHARACTERS = 50_000_000  # cells can share one text, so the file's size doesn't bound this
+_EXACT_BELOW = 10**15
+_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
+_AS_TEXT = "Format that column as text, and enter it again"
+_NO_VALUE = "is a formula with no saved value. Recalculate the file in a spreadsheet, and save it"
+_MERGED = "is merged with one in another column. Unmerge them, or remove the row"
+
+
+def read_workbook(path: Path, wanted: str | None) -> Iterator[Record]:
+    """Yield the headers and rows of the sheet named `wanted`, or of the one that has prompts."""
+    sheet = _choose(path, _read_sheets(path, wanted))
+    if hidden := sheet.hidden_rows:
+        log.warning(
+            "Hidden or filtered rows are read too: %d, from line %d. Delete any that are unwanted.",
+            len(hidden),
+            hidden[0],
+        )
+    if sheet.has_hidden_columns:
+        log.warning("Hidden columns are read too. Delete any that are unwanted.")
+    records, header = sheet.records(), None
+    titles = itertools.islice(records, sheet.header_index)
+    warn_of_titles([(number, " ".join(filter(None, cells))) for number, cells in titles])
+    for number, cells in records:
+        if (another := Header.of(cells)) and (header is None or another.follows(header)):
+            header = another
+            yield number, header
+        else:
+            yield number, cells
+
+
+class _Budget:
+    def __init__(self, path: Path) -> None:
+        self._path, self._characters, self._cells = path, 0, 0
+
+    def spend(self, characters: int = 0, cells: int = 0) -> None:
+        self._characters += characters
+        self._cells += cells
+        if self._characters > MAX_CHARACTERS:
+            raise too_large(self._path, f"has over {MAX_CHARACTERS:,} characters")
+        if self._cells > MAX_CELLS:
+            raise too_large(self._path, f"has values spread across over {MAX_CELLS:,} cells")
+
+
+class _Sheet:
+    """A sheet's cells that have a value, as text."""
+
+    def __init__(self, name: str, is_hidden: bool, parser: Any, budget: _Budget) -> None:
+        self.name, self.is_hidden = name, is_hidden
+        self.rows: dict[int, dict[int, str]] = {}
+        columns, area = set[int](), 0
+        for _, cells in parser.parse():
+            for cell in cells:
+                if (text := _text(cell)).strip() or isinstance(text, Doubtful):
+                    row = self.rows.setdefault(cell["row"], {})
+                    if row.setdefault(cell["column"], text) != text:
+                        raise ValueError(f"row {cell['row']} has two values for one cell")
+                    columns.add(cell["column"])
+                    budget.spend(characters=len(text))
+            budget.spend(cells=len(self.rows) * len(columns) - area)
+            area = len(self.rows) * len(columns)
+        self._numbers, self._columns = sorted(self.rows), sorted(columns)
+        for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
+            self._spread(merged.bounds, budget)
+        rows = (int(number) for number, row in parser.row_dimensions.items() if _is_hidden(row))
+        self.hidden_rows = sorted(self.rows.keys() & rows)
+        self.has_hidden_columns = any(
+            _within(self._columns, int(span["min"]), int(span.get("max", span["min"])))
+            for span in filter(_is_hidden, parser.column_dimensions.values())
+        )
+        top = itertools.islice(self.records(), HEADER_WITHIN)
+        self.header_index = first_header([Header.of(cells) for _, cells in top])
+
+    def records(self) -> Iterator[tuple[int, list[str]]]:
+        for number in self._numbers:
+            yield number, [self.rows[number].get(column, "") for column in self._columns]
+
+    def _spread(self, bounds: tuple[int, int, int, int], budget: _Budget) -> None:
+        """Give a merged cell's value to each of its rows that has something of its own."""
+        left, top, right, bottom = bounds
+        if (text := self.rows.get(top, {}).get(left)) is None:
+            return
+        first, *others = _within(self._columns, left, right)
+        covered = Doubtful.of("", _MERGED, merged_with=first)
+        for index in _within(self._numbers, top, bottom):
+            budget.spend(characters=len(text), cells=1 + len(others))
+            row = self.rows[self._numbers[index]]
+            row.update({left: text} | {self._columns[other]: covered for other in others})
+
+
+def _read_sheets(path: Path, wanted: str | None) -> list[_Sheet]:
+    try:
+        file = BoundedFile(str(path))
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+    try:
+        with file, warnings.catch_warnings(action="ignore"):  # of what it couldn't write back
+            _check_kind(path, file)
+            book, budget = WorkbookFile(file), _Budget(path)
+            if not (sheets := list(book.sheets())):
+                raise ValueError("it has no sheets, or is in the Strict Open XML format")
+            if wanted is not None:
+                check_choice("sheet", wanted, [name for name, _, _ in sheets])
+            return [
+                _Sheet(name, is_hidden, book.parser(place), budget)
+                for name, is_hidden, place in sheets
+                if wanted in (None, name)
+            ]
+    except InputError:
+        raise
+    except MemoryError:
+        raise too_large(path, "doesn't fit in memory") from None
+    except Exception as error:  # openpyxl has no error of its own for a damaged file
+        raise InputError(
+            f"Can't read {path} as a workbook: {first_line(error)}. Open it in a spreadsheet, and "
+            "save it again as an ordinary .xlsx file."
+        ) from error
+
+
+def _check_kind(path: Path, file: BoundedFile) -> None:
+    start = file.read(100)
+    if not start:
+        raise InputError(f"{path} is empty. Save it again.")
+    if start.startswith(XLS_START):
+        raise InputError(
+            f"{path} has a password, or is in the old .xls format. Save it as .xlsx, without one."
+        )
+    if b"opendocument" in start:
+        raise InputError(f"{path} is an OpenDocument file under another name. Save it as .xlsx.")
+    if not start.startswith(ZIP_START):
+        raise InputError(f"{path} isn't a workbook. If it is text, rename it to end in .csv.")
+
+
+def _choose(path: Path, sheets: list[_Sheet]) -> _Sheet:
+    tables = [sheet for sheet in sheets if sheet.header_index is not None]
+    if not tables:
+        raise InputError(
+            f"{path} has no column named prompt, so which one holds the prompts can't be told. "
+            f"Add that header within a sheet's first {HEADER_WITHIN} rows."
+        )
+    chosen, *others = [sheet for sheet in tables if not sheet.is_hidden] or tables
+    if others:
+        names = ", ".join(repr(sheet.name[:40]) for sheet in (chosen, *others[:9]))
+        raise InputError(f"{path} has prompts on several sheets: {names}. Name one with --sheet.")
+    for sheet in sheets:
+        if sheet.rows and sheet is not chosen:
+            reason = "is hidden" if sheet in tables else "has no column named prompt"
+            log.warning("The sheet %r %s, so it is skipped.", sheet.name[:40], reason)
+    return chosen
+
+
+def _text(cell: dict[str, Any]) -> str:
+    """Return the cell as a CSV file would have it."""
+    value = cell["value"]
+    if cell["data_type"] == UNCALCULATED:
+        return Doubtful.of("", _NO_VALUE)
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        text = _ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), value)
+        if cell["data_type"] == "e" and not is_blank(text):
+            return Doubtful.of(text, f"is {text[:40]}, a spreadsheet's error. Correct it")
+        return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        text = str(value).removesuffix(" 00:00:00")
+        return Doubtful.of(text, f"is the date or time {text}. {_AS_TEXT}")
+    if abs(value) >= _EXACT_BELOW:
+        return Doubtful.of(str(value), f"has more than the 15 digits that Excel keeps. {_AS_TEXT}")
+    return f"{value:.15g}"
+
+
+def _is_hidden(attributes: dict[str, str]) -> bool:
+    return attributes.get("hidden") in ("1", "true")
+
+
+def _within(numbers: list[int], low: int, high: int) -> range:
+    """Return the indices of the sorted numbers that lie from `low` to `high`."""
+    return range(bisect.bisect_left(numbers, low), bisect.bisect_right(numbers, high))
