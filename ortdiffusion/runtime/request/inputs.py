@@ -2,19 +2,24 @@
 
 import contextlib
 import io
+import logging
 import os
 from typing import TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageChops, ImageOps
 
 from ortdiffusion.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
 
 ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
 MAX_PICTURE_PIXELS = 89_478_485  # as Pillow's own limit
 _NEARLY_WHITE = 240
+_HALF = 128
+_FAINTEST_BRUSH = 16
 
 
 def open_image(source: ImageLike) -> Image.Image:
@@ -46,14 +51,41 @@ def read_picture(source: ImageLike) -> Image.Image:
 
 
 def read_mask(source: ImageLike) -> Image.Image:
-    """Return 255 where to repaint: white, a transparent hole, or white strokes on transparency."""
+    """Return 255 where to repaint: white, strokes on transparency, or a transparent hole."""
     image = _as_rgba(open_image(source))
     grey, alpha = image.convert("L"), image.getchannel("A")
-    opacity = np.asarray(alpha)
-    if opacity.min() == 255:
+    if np.asarray(alpha).min() == 255:
         return grey
-    painted = np.asarray(grey)[opacity > 127]
-    return alpha if painted.size and painted.min() >= _NEARLY_WHITE else ImageOps.invert(alpha)
+    if not (brush := _brush_opacity(alpha)):
+        return ImageOps.invert(alpha)
+    painted = alpha.point(lambda level: min(level * 255 // brush, 255))
+    is_shown = np.asarray(painted) >= _HALF
+    levels, opacity = np.asarray(grey)[is_shown], np.asarray(alpha)[is_shown]
+    # Resizing on a clear background may darken a stroke's edge as much as it fades it.
+    is_white = levels >= opacity * np.float32(_NEARLY_WHITE / 255)
+    if is_white.all():
+        return painted
+    is_black = levels <= 255 - _NEARLY_WHITE
+    is_black_and_white = is_white.any() and is_black.any() and (is_white | is_black).mean() > 0.5
+    edge = min(max(min(image.size) // 64, 2), min(image.size) // 4)
+    if np.asarray(ImageOps.crop(painted, edge)).min() >= _HALF:  # no hole, at most a soft edge
+        if is_black_and_white:
+            return ImageChops.multiply(grey, alpha.point([0] + [255] * 255))
+    elif brush <= _HALF:  # too faint to mark what is kept
+        return painted
+    elif is_black_and_white or brush < _NEARLY_WHITE:
+        log.warning(
+            "The mask could be read in two ways, and its transparent part is repainted. To "
+            "repaint another part, save it without transparency, with that part in white."
+        )
+    return ImageOps.invert(painted)
+
+
+def _brush_opacity(alpha: Image.Image) -> int:
+    """Return the opacity that counts as full. Translucent strokes exceed it where they cross."""
+    counts, most = alpha.histogram(), int(np.asarray(alpha).max())
+    common = (n for n in range(_FAINTEST_BRUSH, most) if counts[n] > sum(counts[1:]) / 10)
+    return most if most == 255 else next(common, most)
 
 
 def _as_rgba(image: Image.Image) -> Image.Image:

@@ -58,6 +58,51 @@ def test_masks(mask):
     assert np.array_equal(read_mask(mask), MASK)
 
 
+def layer(colour, alpha, opacity=255):
+    image = Image.new("RGB", alpha.size, colour) if isinstance(colour, str) else colour
+    return Image.merge("RGBA", (*image.convert("RGB").split(), alpha.point([0] + [opacity] * 255)))
+
+
+def with_edge(image, opacity):
+    alpha = Image.new("L", (image.width - 2, image.height - 2), 255)
+    return Image.merge("LA", (image, ImageOps.expand(alpha, 1, opacity)))
+
+
+@pytest.mark.parametrize("colour", ["white", "red", "black"])
+@pytest.mark.parametrize("opacity", [5, 77, 128])
+def test_faint_strokes_are_repainted_in_full_even_where_they_cross(colour, opacity, caplog):
+    cross = Image.new("L", MASK.size)
+    cross.paste(255, (20, 10, 40, 20))
+    strokes = layer(colour, MASK, opacity)
+    assert np.array_equal(read_mask(strokes), MASK)
+    if opacity == 77:
+        crossed = Image.alpha_composite(strokes, layer(colour, cross, opacity))
+        assert np.array_equal(read_mask(crossed), np.maximum(MASK, cross))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("opacity", [0, 100, 200, 254])
+def test_a_black_and_white_mask_may_have_a_soft_edge_or_be_translucent(opacity, caplog):
+    large = MASK.resize((450, 270), Image.Resampling.NEAREST)
+    for mask in (MASK, large):
+        assert np.array_equal(read_mask(with_edge(mask, opacity)), mask)
+    if opacity:
+        assert np.array_equal(read_mask(layer(MASK, MASK.point([255] * 256), opacity)), MASK)
+    assert not caplog.text
+
+
+def test_white_strokes_may_have_a_dark_fringe():
+    soft = MASK.resize((100, 60), Image.Resampling.BILINEAR)
+    assert np.array_equal(read_mask(Image.merge("LA", (soft, soft))), soft)
+
+
+def test_a_mask_with_two_readings_has_its_hole_repainted_with_a_warning(caplog):
+    drawing = RAMP.point(lambda level: 255 * (level > 127))
+    for mask in (layer(drawing, ImageOps.invert(MASK)), layer("red", ImageOps.invert(MASK), 200)):
+        caplog.clear()
+        assert np.array_equal(read_mask(mask), MASK) and "two ways" in caplog.text
+
+
 @pytest.mark.parametrize("scale", [1, 20])
 def test_pixels_outside_the_mask_come_back_at_any_size(demo, scale):
     picture = PICTURE.resize((45 * scale, 27 * scale))
