@@ -24,7 +24,8 @@ def serve(
     ] = None,
     queue: Annotated[int, _server(help="How many requests may wait.")] = 16,
     max_pixels: Annotated[
-        int | None, _server(help="The largest image. Default: four times the model's area.")
+        int | None,
+        _server(help="The largest image. Default: four times the model's area, or 1792 x 1024."),
     ] = None,
     **given: Any,
 ) -> None:

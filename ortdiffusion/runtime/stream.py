@@ -5,9 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from ortdiffusion.runtime.adapters.active import Adapters
+from ortdiffusion.runtime.adapters.choices import take_tags
 from ortdiffusion.runtime.engine.worker import Cancellation
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.run_plan import RunPlan
+from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.results.result import Step
 
 
@@ -19,6 +23,8 @@ class Stream:
         self._steps, self._run = filter(None, generate(plan)), run
         self._cancellation = cancellation
         self._is_over = False
+        model = plan.passes[0].model.adapted(Adapters())  # so that no LoRA outlives the steps
+        self._count_tokens = partial(_count_tokens, model, plan.request)
 
     def __iter__(self) -> Self:
         return self
@@ -37,6 +43,11 @@ class Stream:
             return step
         return replace(step, _draw=lambda quick: self._run(partial(step._draw, quick)))
 
+    def count_tokens(self) -> int:
+        """Return the number of tokens in the text of both prompts, without LoRA tags."""
+        count: int = self._run(self._count_tokens)
+        return count
+
     def close(self) -> None:
         """Stop it, from any thread. From then on, asking for a step raises `CancelledError`."""
         self._cancellation.cancel()
@@ -51,3 +62,9 @@ class Stream:
     def _end(self) -> None:
         self._is_over = True
         self.close()
+
+
+def _count_tokens(model: Model, request: Request) -> int:
+    texts = (take_tags(request.prompt)[0], request.negative or "")
+    tokenizer = model.tokenizer(model.parts_with("prompt")[0])
+    return sum(len(tokenizer._encode(text)) for text in texts)

@@ -1,8 +1,5 @@
 """The routes of OpenAI's image API."""
 
-import dataclasses
-import itertools
-import json
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
@@ -13,16 +10,18 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from PIL import Image
 from starlette.exceptions import HTTPException
 
-from ortdiffusion import OrtDiffusionError, Pipeline, Request, __version__
+from ortdiffusion import OrtDiffusionError, Pipeline, __version__
 from ortdiffusion.errors import InputError, check_function, check_whole
 from ortdiffusion.serve.admission import Admission
-from ortdiffusion.serve.calls import Call, open_upload, read_call
-from ortdiffusion.serve.errors import HttpError, ModerationError
-from ortdiffusion.serve.jobs import JobQueue, Picture
+from ortdiffusion.serve.answers import events, response_body
+from ortdiffusion.serve.bodies import edit_fields, json_fields
+from ortdiffusion.serve.calls import read_call
+from ortdiffusion.serve.errors import HttpError
+from ortdiffusion.serve.jobs import Job, JobQueue
+from ortdiffusion.serve.uploads import take_uploads
 
-_OPENAI_MODELS = ("dall-e", "gpt-image")  # clients name one by default
-_LEAST_MAX_PIXELS = 1024 * 1024
-_MAX_JSON_BYTES = 2 * 10**6  # holds the longest prompts, and parses without stalling the loop
+_OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image")  # clients name one by default
+_LEAST_MAX_PIXELS = 1792 * 1024  # the largest of OpenAI's standard sizes
 
 
 async def _cleanup() -> AsyncIterator[ExitStack]:
@@ -43,7 +42,8 @@ def create_app(
 ) -> fastapi.FastAPI:
     """Return an ASGI app that serves OpenAI's image API.
 
-    `queue` requests may wait. `max_pixels` is by default four times the model's own area.
+    `queue` requests may wait. `max_pixels` is by default four times the model's own area, and at
+    least 1792 x 1024. It bounds the images that are drawn, and larger uploads are shrunk to it.
     `safety_filter` returns True for an image to withhold. It applies as well as the pipeline's.
     """
     info = pipeline.info
@@ -67,12 +67,15 @@ def create_app(
                 404, "model_not_found", f"This server has only {info.name!r}. Use that."
             )
 
-    async def answer(kind: str, call: Call, request: Request, cleanup: ExitStack) -> Response:
-        check_model(call.model)
-        pictures = await jobs.start(call, request, cleanup)
-        if call.stream:
-            return StreamingResponse(_events(kind, call, pictures), media_type="text/event-stream")
-        return JSONResponse(await _response_body(call, pictures))
+    async def answer(kind: str, job: Job, cleanup: ExitStack) -> Response:
+        check_model(job.call.model)
+        if job.call.model and job.call.model != info.name:
+            job.warnings.append(f"model is ignored: this server has only {info.name!r}.")
+        pictures = await jobs.start(job, cleanup)
+        if job.call.stream:
+            lines = events(kind, job, info.name, pictures)
+            return StreamingResponse(lines, media_type="text/event-stream")
+        return JSONResponse(await response_body(job, info.name, pictures))
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -89,79 +92,14 @@ def create_app(
 
     @app.post("/v1/images/generations")
     async def generations(http: fastapi.Request, cleanup: _Cleanup) -> Response:
-        return await answer("image_generation", *read_call(await _json_fields(http)), cleanup)
+        return await answer("image_generation", Job(*read_call(await json_fields(http))), cleanup)
 
     @app.post("/v1/images/edits")
     async def edits(http: fastapi.Request, cleanup: _Cleanup) -> Response:
-        fields, pictures = await _form_fields(http)
-        call, request = read_call(fields)
-        if "image" not in pictures:
-            raise InputError("An edit needs an image. Upload it as multipart/form-data.")
-        return await answer("image_edit", call, dataclasses.replace(request, **pictures), cleanup)
+        uploads, fields = take_uploads(await edit_fields(http))
+        return await answer("image_edit", Job(*read_call(fields), uploads), cleanup)
 
     return app
-
-
-async def _json_fields(http: fastapi.Request) -> dict[str, Any]:
-    if len(body := await http.body()) > _MAX_JSON_BYTES:
-        raise HttpError(413, "body_too_large", "The JSON has over 2 MB. Shorten the prompts.")
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise InputError('The body isn\'t a JSON object. Send {"prompt": "..."}.')
-    return fields
-
-
-async def _form_fields(http: fastapi.Request) -> tuple[dict[str, str], dict[str, Any]]:
-    fields, pictures = {}, {}
-    async with http.form(max_files=20, max_fields=100) as form:
-        for name, value in form.multi_items():
-            if isinstance(value, str):
-                fields[name] = value
-            elif (name := name.removesuffix("[]")) in ("image", "mask") and name not in pictures:
-                pictures[name] = open_upload(name, await value.read())
-            else:
-                raise InputError("An edit takes one image, and at most one mask. Send only those.")
-    return fields, pictures
-
-
-def _image_fields(call: Call, picture: Picture) -> dict[str, Any]:
-    return {"size": picture.size, "output_format": call.output_format, "background": "opaque"}
-
-
-async def _response_body(call: Call, coming: AsyncIterator[Picture]) -> dict[str, Any]:
-    pictures, withheld = [], {}
-    try:
-        async for picture in coming:
-            pictures.append(picture)
-    except ModerationError as error:
-        if not pictures:
-            raise
-        withheld = {"flagged_seeds": error.seeds}
-    start = f"data:image/{call.output_format};base64," if call.response_format == "url" else ""
-    data = [{call.response_format: start + each.base64, "seed": each.seed} for each in pictures]
-    return {
-        "created": int(time.time()),
-        "data": data,
-        **_image_fields(call, pictures[0]),
-        **withheld,
-    }
-
-
-async def _events(kind: str, call: Call, pictures: AsyncIterator[Picture]) -> AsyncIterator[str]:
-    partials = itertools.count()
-    try:
-        async for picture in pictures:
-            event: dict[str, Any] = {"type": f"{kind}.completed", "seed": picture.seed}
-            if picture.seed is None:
-                event = {"type": f"{kind}.partial_image", "partial_image_index": next(partials)}
-            event |= {"created_at": int(time.time()), "quality": "auto", "b64_json": picture.base64}
-            event |= _image_fields(call, picture)
-            yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
-    except HttpError as error:
-        yield f"event: error\ndata: {json.dumps(error.body())}\n\n"
 
 
 async def _error_response(http: fastapi.Request, error: Exception) -> Response:

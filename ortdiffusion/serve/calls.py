@@ -1,31 +1,39 @@
-"""Reading a call: its uploads, OpenAI's fields, and those of `Request` that name no file."""
+"""Reading a call's fields: OpenAI's, and those of `Request` that name no file."""
 
 import dataclasses
-import io
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import pydantic
-from PIL import Image, ImageOps
 
 from ortdiffusion import Request
+from ortdiffusion.aliases import option_name, own_options
 from ortdiffusion.errors import InputError, check_choice
+from ortdiffusion.serve.bodies import check_text_size
 
 MAX_IMAGES = 10
-MAX_UPLOAD_PIXELS = 25 * 10**6
 _FILE_FIELDS = [field.name for field in dataclasses.fields(Request) if "file" in field.metadata]
 _EXTRAS: dict[str, Any] = {
-    field.name: (field.type, None)
+    field.name: field.type
     for field in dataclasses.fields(Request)
     if field.name not in ("prompt", "count", *_FILE_FIELDS)
 }
-_Extras = pydantic.create_model("_Extras", **_EXTRAS)
-# These tune OpenAI's own models and service.
-_IGNORED = (
-    *("quality", "style", "moderation", "input_fidelity", "output_compression"),
-    *("user", "safety_identifier"),
-)
+_OTHER_OPTIONS = {"prompt": str, "count": int, "batch_count": int, "size": str, "scheduler": str}
+_TYPES = {name: pydantic.TypeAdapter(kind) for name, kind in (_EXTRAS | _OTHER_OPTIONS).items()}
+# These tune OpenAI's own models and service. Each has the reason that it is ignored.
+_IGNORED = {
+    **dict.fromkeys(("quality", "complexity"), "steps sets how much work an image gets"),
+    "style": "only the prompt sets the style",
+    "moderation": "only the server's owner sets that",
+    "input_fidelity": "strength sets how much an edit changes",
+    "output_compression": "JPEG and WebP always have a quality of 95",
+    **dict.fromkeys(("user", "safety_identifier"), "this server doesn't tell users apart"),
+    **dict.fromkeys(
+        ("store", "previous_request_id", "encrypted_edit_state"), "this server stores nothing"
+    ),
+    **dict.fromkeys(("frame_count", "frame_duration_ms"), "this server draws no animations"),
+    "svg": "this server draws no SVG",
+}
 
 
 class Call(pydantic.BaseModel):
@@ -35,54 +43,58 @@ class Call(pydantic.BaseModel):
     size: str = "auto"
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp"] = "png"
-    background: Literal["auto", "opaque"] = "auto"
+    background: Literal["auto", "opaque", "transparent"] = "auto"
     stream: bool = False
     partial_images: int = pydantic.Field(0, ge=0, le=3)
 
 
-def read_call(fields: Mapping[str, Any]) -> tuple[Call, Request]:
-    given = {name: value for name, value in fields.items() if value is not None}
-    for name in given:
+_CALL = pydantic.TypeAdapter(Call)
+
+
+def read_call(fields: Iterable[tuple[str, Any]]) -> tuple[Call, Request, list[str]]:
+    """Return the call, its request, and a warning for each field that can't be honoured."""
+    given = {name: value for name, value in fields if value is not None}
+    check_text_size(sum(len(each) for each in (*given, *given.values()) if isinstance(each, str)))
+    own, options = {}, {}
+    for spelling, value in given.items():
+        name = "svg" if spelling.startswith("svg[") else spelling  # a form's `svg[model]`
+        name = option_name(name) or name
         if name in _FILE_FIELDS:
             raise InputError(
                 f"A request can't name a file as {name}. Upload pictures to /v1/images/edits, and "
-                "ask for the server's LoRAs with <lora:NAME> in the prompt."
+                "name the server's embeddings, or its LoRAs as <lora:NAME>, in the prompt."
             )
-        check_choice("field", name[:80], [*Call.model_fields, *_EXTRAS, *_IGNORED])
+        if name not in _TYPES:
+            check_choice("field", name[:80], [*Call.model_fields, *_EXTRAS, *_IGNORED])
+            own[name] = value
+        elif (name, value) != ("size", "auto"):
+            options[spelling] = _validated(spelling, _TYPES[name], value)
+    options = own_options(options)
+    if "prompt" not in options:
+        raise InputError('prompt: Field required. Send {"prompt": "..."}.')
+    own |= {"prompt": options.pop("prompt"), "n": options.pop("count", 1)}
+    if options.get("width") and options.get("height"):
+        own["size"] = f"{options['width']}x{options['height']}"
+    call: Call = _validated("", _CALL, own)
+    return call, Request(call.prompt, count=call.n, **options), list(_unhonoured(call, own))
+
+
+def _validated(name: str, kind: pydantic.TypeAdapter[Any], value: object) -> Any:
     try:
-        call, extras = Call.model_validate(given), _Extras.model_validate(given)
+        return kind.validate_python(value)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
-        raise InputError(f"{fault['loc'][0]}: {fault['msg']}.") from None
-    options = extras.model_dump(exclude_unset=True)
-    if call.size != "auto":
-        sides = re.fullmatch(r"([0-9]{1,6})x([0-9]{1,6})", call.size)
-        if not sides or options.keys() & {"width", "height"}:
-            raise InputError("Give size as auto or as in 512x768, and without width or height.")
-        options |= {"width": int(sides[1]), "height": int(sides[2])}
-    return call, Request(call.prompt, count=call.n, **options)
+        raise InputError(f"{name or fault['loc'][0]}: {fault['msg']}.") from None
 
 
-def open_upload(name: str, data: bytes) -> Image.Image:
-    """Return an uploaded image, of which only the header has been read."""
-    try:
-        image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
-    except Image.DecompressionBombError:
-        image = None
-    except Exception:  # Pillow raises many kinds for a damaged file
-        raise InputError(f"Can't read the {name}. Send a PNG, JPEG or WebP file.") from None
-    if image is None or image.width * image.height > MAX_UPLOAD_PIXELS:
-        raise InputError(f"The {name} has over {MAX_UPLOAD_PIXELS // 10**6} megapixels. Shrink it.")
-    return image
-
-
-def mask_for(picture: Image.Image, mask: Image.Image | None) -> Image.Image | None:
-    """Return our mask for OpenAI's: what is transparent in the mask, or else in the picture."""
-    source = mask or picture
-    if not source.has_transparency_data:
-        return mask
-    try:
-        holes = ImageOps.invert(ImageOps.exif_transpose(source).convert("RGBA").getchannel("A"))
-    except Exception:
-        raise InputError("An image is cut short or damaged. Send it again.") from None
-    return holes if holes.getbbox() else mask
+def _unhonoured(call: Call, given: dict[str, Any]) -> Iterator[str]:
+    for name, reason in _IGNORED.items():
+        value = given.get(name, False)
+        if value is not False and value not in ("", "auto", "false"):  # those ask for nothing
+            yield f"{name} is ignored: {reason}."
+    if call.background == "transparent":
+        yield "The background is opaque: this model can't draw transparency."
+    if call.partial_images and not call.stream:
+        yield "partial_images is ignored: only a stream has them."
+    if call.response_format == "url" and call.stream:
+        yield "response_format is ignored: a stream's images are in b64_json."

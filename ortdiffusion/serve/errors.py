@@ -1,11 +1,12 @@
 """Errors, in the form that OpenAI's clients read."""
 
+import json
 import logging
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from ortdiffusion.errors import FlaggedError, InputError, ModelError, SetupError
+from ortdiffusion.errors import CancelledError, FlaggedError, InputError, ModelError, SetupError
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,9 @@ class HttpError(Exception):
             return error
         if isinstance(error, FlaggedError):
             return ModerationError(error)
+        # A job is cancelled for a client that is still there only when its pipeline closes.
+        if isinstance(error, CancelledError) or str(error).startswith("This pipeline is closed"):
+            return ShutdownError()
         if isinstance(error, InputError) and not isinstance(error, ModelError | SetupError):
             return cls(400, "invalid_value", str(error))
         # Such messages name the server's files, so only its log gets them.
@@ -36,6 +40,15 @@ class HttpError(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, self.headers)
+
+    def event(self) -> str:
+        return f"event: error\ndata: {json.dumps(self.body())}\n\n"
+
+
+class ShutdownError(HttpError):
+    def __init__(self) -> None:
+        message = "The server is shutting down. Send the request again later."
+        super().__init__(503, "shutting_down", message, {"Connection": "close"})
 
 
 class ModerationError(HttpError):

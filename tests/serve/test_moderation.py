@@ -2,16 +2,16 @@
 
 import base64
 import io
-import socket
-import threading
 
 import pytest
 from PIL import Image
 
 from ortdiffusion.errors import InputError
+from tests.support.clients import client_of
+from tests.support.processes import serving_app
 
 openai = pytest.importorskip("openai")
-uvicorn = pytest.importorskip("uvicorn")
+pytest.importorskip("uvicorn")
 
 SAME = {"steps": 4, "width": 64, "height": 64}
 STREAM = {"stream": True, "partial_images": 3}
@@ -38,15 +38,11 @@ def client(demo, plain):
             raise ValueError("/srv/classifier.onnx is missing")
         return image.tobytes() not in (first, third)
 
-    app = create_app(demo, safety_filter=safety_filter)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
-        with openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=60) as client:
-            yield client
-        server.should_exit = True
-        thread.join()
+    with (
+        serving_app(create_app(demo, safety_filter=safety_filter)) as url,
+        client_of(url) as client,
+    ):
+        yield client
 
 
 def test_a_flagged_image_is_openais_moderation_error(client):
@@ -73,6 +69,7 @@ def test_a_stream_has_no_partial_images_and_ends_in_the_error(client, seed, n, p
         events.extend(client.images.generate(**ask(seed, n=n), **STREAM))
     assert caught.value.code == "moderation_blocked"
     assert [(e.type, e.seed) for e in events] == [("image_generation.completed", s) for s in passed]
+    assert all("partial_images is ignored" in event.warnings[0] for event in events)
 
 
 def test_a_filter_that_fails_gives_no_image_and_tells_only_the_log(client, caplog):

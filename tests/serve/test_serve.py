@@ -1,8 +1,5 @@
 """The official client against the running command."""
 
-import base64
-import http.client
-import io
 import json
 import shutil
 import socket
@@ -10,51 +7,35 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 
+from ortdiffusion.aliases import OPTIONS
 from ortdiffusion.runtime.request.request import FILE_FIELDS
+from tests.support.clients import ENDLESS, KEY, QUICK, SAME, decoded, image_of, png, send
 from tests.support.paths import SUNSET
 from tests.support.processes import serving
 
 openai = pytest.importorskip("openai")
 
-KEY, QUEUE = "secret", 3
-QUICK = {"size": "64x64", "extra_body": {"steps": 2, "seed": 1}}
-SAME = {"width": 64, "height": 64, "steps": 2, "seed": 1}
-ENDLESS = {"prompt": "a dog", "size": "1024x1024", "steps": 500, "stream": True}
+QUEUE = 3
+VECTORS = np.random.default_rng(0).standard_normal((2, 64), np.float32)
+FILE_SPELLINGS = [each for name in FILE_FIELDS for each in (name, name.upper(), *OPTIONS[name])]
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     shutil.copytree(SUNSET.parent, folder / "models" / "loras")
+    (embeddings := folder / "models" / "embeddings").mkdir()
+    save_file({"emb_params": VECTORS}, embeddings / "My Style (1).safetensors")
+    save_file({"emb_params": VECTORS[:, :7].copy()}, embeddings / "narrow.safetensors")
+    (embeddings / "damaged.safetensors").write_text("cut")
     flags = ("-m", "demo", "--provider", "cpu", "--api-key", KEY, "--queue", QUEUE)
     with serving(*flags, folder=folder) as address:
         yield address
-
-
-@pytest.fixture
-def client(url):
-    with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=60) as client:
-        yield client
-
-
-def send(url, body=None, path="/v1/images/generations", headers=None):
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
-    body = json.dumps(body) if isinstance(body, dict) else body
-    headers = {"Authorization": f"Bearer {KEY}"} | (headers or {})
-    connection.request("GET" if body is None else "POST", path, body, headers)
-    return connection
-
-
-def png(image):
-    image.save(file := io.BytesIO(), "png")
-    return file.getvalue()
-
-
-def decoded(item):
-    return base64.b64decode(item.b64_json)
 
 
 def test_it_is_on_loopback_and_all_but_health_needs_the_key(url, client):
@@ -103,7 +84,7 @@ def test_streams_give_partial_images_and_then_the_image(client, kind):
     assert [(each.type, each.partial_image_index) for each in partials] == [
         (f"image_{kind}.partial_image", n) for n in range(2)
     ]
-    assert Image.open(io.BytesIO(decoded(partials[0]))).size == (64, 64)
+    assert image_of(partials[0]).size == (64, 64)
     assert (last.type, decoded(last)) == (
         f"image_{kind}.completed",
         decoded(call(**options).data[0]),
@@ -113,13 +94,25 @@ def test_streams_give_partial_images_and_then_the_image(client, kind):
 def test_a_lora_is_found_by_name_in_the_servers_folder(client, demo):
     (item,) = client.images.generate(prompt="a dog <lora:sunset:0.5>", **QUICK).data
     expected = demo.generate("a dog", lora=(SUNSET, 0.5), **SAME).image
-    assert Image.open(io.BytesIO(decoded(item))).tobytes() == expected.tobytes()
+    assert image_of(item).tobytes() == expected.tobytes()
+
+
+def test_an_embedding_is_found_by_name_and_a_faulty_one_is_a_warning_each_time(client, demo):
+    save_file({"emb_params": VECTORS}, "word.safetensors")
+    answer = client.images.generate(prompt="a dog, My Style (1)", **QUICK)
+    expected = demo.generate("a dog, word", embedding="word.safetensors", **SAME).image
+    assert (image_of(answer.data[0]).tobytes(), answer.warnings) == (expected.tobytes(), [])
+    for _ in range(2):
+        prompt = "narrow, damaged <lora:sunset:1:1:lbw=MIDD>"
+        warnings = client.images.generate(prompt=prompt, **QUICK).warnings
+        assert [each.split()[0] for each in warnings] == ["'lbw=MIDD'", "'damaged'", "'narrow'"]
+        assert not any("/" in each for each in warnings)
 
 
 @pytest.mark.parametrize(
     ("body", "status", "message"),
     [
-        *(({name: str(SUNSET)}, 400, "can't name a file") for name in FILE_FIELDS),
+        *(({name: str(SUNSET)}, 400, "can't name a file") for name in FILE_SPELLINGS),
         ({"embedding": [str(SUNSET)]}, 400, "can't name a file"),
         ({"prompt": f"<lora:{SUNSET}>"}, 400, "There is no LoRA"),
         ({"prompt": "<lora:../loras/sunset>"}, 400, "There is no LoRA"),
@@ -127,14 +120,19 @@ def test_a_lora_is_found_by_name_in_the_servers_folder(client, demo):
         ({"refiner": "someone/model"}, 400, "Unknown field"),
         ({"latents": [[[[0]]]]}, 400, "Unknown field"),
         ({"size": "2048x2048"}, 400, "pixels"),
-        ({"width": 8192, "height": 136}, 400, "pixels"),
+        ({"width": 8192, "height": 232}, 400, "pixels"),
         ({"size": "65x64", "stream": True}, 400, "multiple of 8"),
         ({"size": "large"}, 400, "512x768"),
         ({"n": 11}, 400, "n: "),
         ({"steps": "many"}, 400, "steps: "),
         ({"prompt": None}, 400, "prompt: "),
         ({"prompt": "\ud800"}, 400, ""),
-        ({"background": "transparent"}, 400, "opaque"),
+        ({"output_format": "svg"}, 400, "'png', 'jpeg' or 'webp'"),
+        ({"steps": 2, "num_inference_steps": 3}, 400, "both set the steps"),
+        ({"size": "64x64", "width": 72}, 400, "both set the width"),
+        ({"batch_size": 4, "n_iter": 3}, 400, "n: "),
+        ({"cfg_scale": "high"}, 400, "cfg_scale: "),
+        (dict.fromkeys(map(str, range(101))), 400, "100 fields"),
         ("[" * 100_000, 400, "JSON object"),
         (" " * 3_000_000, 413, "2 MB"),
     ],
@@ -152,6 +150,8 @@ def test_bad_uploads(url, client):
         (b"text", "Can't read the image"),
         (whole[:500], "truncated"),
         (png(Image.new("1", (6000, 5000))), "megapixels"),
+        (png(Image.new("1", (1, 70_000))), "a side of over"),
+        (png(Image.effect_noise((2000, 1000), 50))[:500], "truncated"),
         ([whole, whole], "one image"),
     ):
         with pytest.raises(openai.BadRequestError, match=message):

@@ -1,8 +1,10 @@
 """The product in a process of its own: the server, a batch, and a shortage of disk or memory."""
 
 import json
+import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +39,21 @@ def serving(*flags, folder=None):
             yield child.stdout.readline().strip()
         finally:
             child.terminate()
+
+
+@contextmanager
+def serving_app(app, **config):
+    """uvicorn on a thread and a free port of loopback. Gives its URL."""
+    import uvicorn
+
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, **config))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 def results(folder):
