@@ -232,11 +232,11 @@ class Branch:
         if self._is_map:
             x = self._product(self._reshaped(x, [-1, channels // groups], x, 2), right, groups)
             flat = op("Reshape", x, [0, -1])
-            mixed = op("MatMul", left, self._reshaped(flat, [-1, groups], flat, 1))
+            mixed = self._mixed(left, self._reshaped(flat, [-1, groups], flat, 1))
             y = self._reshaped(mixed, [-1, blocks * height], x, 2)
         else:
             x = self._product(op("Reshape", x, [-1, groups, channels // groups]), right)
-            y = op("Reshape", op("MatMul", left, x), [-1, blocks * height])
+            y = op("Reshape", self._mixed(left, x), [-1, blocks * height])
         if blocks * height > self._outputs:
             y = op("Slice", y, [start], [start + self._outputs], [1])
         if "output_gains" in self._pieces[piece]:
@@ -244,6 +244,12 @@ class Branch:
             y = op("Mul", y, op("Reshape", gains, [-1, *trailing]))
         y = self._own_rows(y, axis=1)
         return y if self._is_map else op("Reshape", y, op("Shape", self._base))
+
+    def _mixed(self, left: str, groups: str) -> str:
+        """Return `left @ groups`. To broadcast by itself, CUDA would copy tables from the host."""
+        op = self._op
+        shape = op("Concat", op("Slice", op("Shape", groups), [0], [1]), [1, 1], axis=0)
+        return op("MatMul", op("Expand", left, shape), groups)
 
     def _x(self) -> str:
         """Return what the layer multiplies. A map has its channels first."""

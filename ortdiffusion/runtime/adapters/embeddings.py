@@ -142,4 +142,4 @@ def _vectors(file: str, word: str, key: str, values: Array) -> Vectors:
     values = np.atleast_2d(values)
     if values.ndim > 2 or not 0 < len(values) <= MAX_VECTORS or not word:
         raise InputError(f"{file} needs a name, and at most {MAX_VECTORS} vectors. Check the file.")
-    return Vectors(EMBEDDING_KEYS.get(key), values)
+    return Vectors(EMBEDDING_KEYS.get(key.removeprefix(f"{_WEB_UI}*.")), values)

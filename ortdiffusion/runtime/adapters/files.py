@@ -98,7 +98,7 @@ class Library:
                 for entry in (each for each in entries if not each.name.startswith("._")):
                     if os.path.isdir(entry):  # noqa: PTH112 (False for a link to itself too)
                         waiting.append(folder / entry.name)
-                    elif entry.name.lower().endswith(SUFFIXES):
+                    elif entry.name.lower().endswith(SUFFIXES) and os.path.isfile(entry):  # noqa: PTH113
                         found.append(folder / entry.name)
                 if folder != self.folder and any(each.name in ADAPTER_FILES for each in entries):
                     found.append(folder)

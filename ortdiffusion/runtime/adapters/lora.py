@@ -115,7 +115,11 @@ class _Reader:
     def read(self) -> Lora:
         parsed = self._parsed_keys()
         tensors = self._file.read()
-        bundled = bundled_embeddings(self._name, tensors)
+        try:
+            bundled = bundled_embeddings(self._name, tensors)
+        except InputError as error:
+            bundled = []
+            self._warnings.append(f"A LoRA's embeddings are left out. {error}")
         self._group(parsed, tensors)
         matched = self._match()
         self._check_strays(len(parsed), matched)
@@ -264,6 +268,8 @@ class _Reader:
         gain, term = self._gain(target, group), group.form and group.form.term
         biases = [tensors.pop("diff_b").ravel()] if "diff_b" in tensors else []
         biases += [tensors.pop("up_bias").ravel() * gain] if "up_bias" in tensors else []
+        if term is None and not biases:
+            raise self._unpaired(layers[0])
         bias = sum(biases[1:], biases[0]) if any(each.any() for each in biases) else None
         outputs = inputs = None
         if term is not None:

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-MAX_INDEX_BYTES = 16 * 10**6  # for the pickle itself, and for an archive's list of files
-MAX_INSTRUCTIONS = 10**6  # a tensor takes about 30
+MAX_INDEX_BYTES = 4 * 10**6  # for the pickle itself, and for an archive's list of files
+MAX_INSTRUCTIONS = 500_000  # a tensor takes about 30
 MAX_DEPTH = 8
 MAX_EXPANSION = 8  # how many times its own size a file's tensors may take
 _MAX_KEY_LENGTH = 1000
@@ -150,6 +150,7 @@ class PickleFile:
         _, _, content, order = (machine.run(start) for _ in range(4))
         at = start.tell()
         for key in order:  # each has its length, and then its bytes
+            _require(_is_name(key), "its index is damaged")
             self._places[key] = at + 8
             at += 8 + self._storages[key].size
         is_whole = at <= self._path.stat().st_size and len(self._places) == len(self._storages)
@@ -242,11 +243,13 @@ class _Machine:
         elif name.startswith("SET"):
             for key, value in zip(items[::2], items[1::2], strict=True):
                 # As text, since hashing nested tuples can take any time and overflow the stack.
-                if isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**63):
+                if _is_name(key) or (isinstance(key, int) and key.bit_length() < 64):
                     dict.__setitem__(self._stack[-1], str(key), value)
+                else:
+                    _require(not isinstance(value, View), "a tensor has no proper name")
 
     def _storage(self, kind: Any, key: Any, device: Any, count: Any, view: Any = None) -> Any:
-        is_plain = isinstance(kind, _Global) and isinstance(key, str) and view is None
+        is_plain = isinstance(kind, _Global) and _is_name(key) and view is None
         _require(is_plain and _are_counts((count,)), "its index is damaged")
         name, size = _TYPES[kind.name]
         return self._storages.setdefault(key, Storage(key, name, size, count * size))
@@ -276,6 +279,10 @@ def _called(function: Any, arguments: Any) -> Any:
     last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     _require(0 in shape or (last + 1) * size <= storage.size, "a tensor reaches past its data")
     return View(storage, kind, size, offset, shape, strides)
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and len(key) <= _MAX_KEY_LENGTH
 
 
 def _are_counts(values: Any) -> bool:

@@ -19,8 +19,8 @@ MAX_WEIGHT = 100
 def encode(model: Model, prompt: str, weighted: bool, layer: Layer) -> Tensors:
     """Return the encoders' states side by side, and SDXL's pooled embedding."""
     parts, words = model.parts_with("prompt"), model.adapters.embeddings
-    if weighted and words:
-        prompt = weighting.with_literal_names(prompt, words[parts[0]].words)
+    if words:
+        prompt = weighting.with_literal_names(prompt, words[parts[0]].words, weighted)
     passages = weighting.parse(prompt, weighted)
     if not all(abs(each.weight) <= MAX_WEIGHT for passage in passages for each in passage):
         raise InputError(

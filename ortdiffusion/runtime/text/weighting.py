@@ -47,15 +47,16 @@ def escape(prompt: str) -> str:
     return re.sub(r"[][()\\]", r"\\\g<0>", prompt)
 
 
-def with_literal_names(prompt: str, names: Iterable[str]) -> str:
-    """Escape the brackets in these folded names, wherever the prompt has one as a whole word."""
-    by_length = sorted((name for name in names if escape(name) != name), key=len, reverse=True)
-    if not by_length:
+def with_literal_names(prompt: str, names: Iterable[str], weighting: bool = True) -> str:
+    """Rewrite each of these folded names, escaped or not, so that `parse` keeps its brackets."""
+    bracketed = sorted((name for name in names if escape(name) != name), key=len, reverse=True)
+    if not bracketed:
         return prompt
-    spelt = ["".join(map(_spelling, name)) for name in by_length]
-    pattern = re.compile(rf"(?<![\w\\])(?:({')|('.join(spelt)}))(?!\w)", re.IGNORECASE)
+    groups = "|".join(f"({''.join(map(_spelling, name))})" for name in bracketed)
+    pattern = re.compile(rf"(?<![\w\\])(?:{groups})(?!\w)", re.IGNORECASE)
+    literal = [escape(name) if weighting else name for name in bracketed]
     composed = unicodedata.normalize("NFC", prompt)
-    return pattern.sub(lambda match: escape(by_length[(match.lastindex or 1) - 1]), composed)
+    return pattern.sub(lambda match: literal[(match.lastindex or 1) - 1], composed)
 
 
 def _spelling(character: str) -> str:

@@ -114,6 +114,7 @@ def test_other_spellings(demo, names, owner):
         (PAIR | {f"{QUERY}.lora_E": DOWN}, "kind of tensor that isn't supported"),
         (PAIR | {f"{QUERY}.lokr_w1": DOWN}, "don't pair up"),
         ({f"{QUERY}.dora_scale": UP[:, :1].copy()}, "don't pair up"),
+        ({f"{QUERY}.alpha": np.array(1, np.float32)}, "don't pair up"),
         ({f"{QUERY}.oft_blocks": DOWN}, "is an OFT"),
         ({f"{QUERY}.hada_w1_a": DOWN}, "don't pair up"),
         ({f"{QUERY}.lokr_w1": DOWN}, "don't pair up"),

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import tarfile
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from ortdiffusion import Pipeline, Request, named_files
@@ -16,7 +18,8 @@ from ortdiffusion.runtime.adapters import files
 from ortdiffusion.runtime.adapters.choices import Tag, take_tags
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support.loras import random_factors, write_kohya, write_peft
-from tests.support.paths import SUNSET
+from tests.support.measures import psnr
+from tests.support.paths import FIXTURES, SUNSET
 from tests.support.processes import linux_only
 
 QUICK = {"seed": 1, "steps": 1, "width": 64, "height": 64}
@@ -77,6 +80,7 @@ def test_names_as_people_have_them(pipe, demo, name, written):
         expected = with_zorp(demo, prompt.format("zorp"))
         assert embeds(pipe, prompt.format(written)) == expected
         assert embeds(demo, prompt.format(written), embedding=file) == expected
+    assert embeds(pipe, f"a {written}", weighting=False) == with_zorp(demo, "a zorp")
     assert named_files(Request(f"a [{written}:dog:0.5]"), **FOLDERS) == [file]
 
 
@@ -121,6 +125,34 @@ def test_a_loras_own_embedding_comes_and_goes_with_it(pipe, demo, key):
         assert embeds(pipe, prompt) == embeds(demo, "a zorp")
     write_embedding("embeddings/zorp.safetensors", 1)
     assert embeds(pipe, "a zorp <lora:both>") == with_zorp(demo, "a zorp", 1)
+
+
+def test_a_lora_outlives_an_embedding_of_an_unknown_layout(pipe, caplog):
+    lora = write_kohya("plain.safetensors", random_factors(DEMO_FOLDER, "^text_encoder"))
+    save_file(load_file(lora) | {"bundle_emb.zorp.new": vectors()}, "loras/both.safetensors")
+    assert embeds(pipe, "a zorp <lora:both>") == embeds(pipe, "a zorp", lora=lora)
+    assert "embeddings are left out" in caplog.text
+
+
+def test_an_export_that_takes_no_embedding_reads_a_found_name_as_words(caplog):
+    with tarfile.open(FIXTURES / "optimum.tar.xz") as archive:
+        archive.extractall(filter="data")
+    folder = next(Path().rglob("sdxl"))
+    with Pipeline(folder, provider="cpu", **FOLDERS) as pipe:
+        before = embeds(pipe, "a zorp")
+        Path("embeddings").mkdir()
+        both = {key: vectors(width=32) for key in ("clip_l", "clip_g")}
+        save_file(both, "embeddings/zorp.safetensors")
+        assert embeds(pipe, "a zorp") == before
+    assert "'zorp' is read as plain words" in caplog.text and "can't take" in caplog.text
+
+
+def test_a_format_3_export_draws_its_image_with_the_word_that_it_holds(cli):
+    with tarfile.open(FIXTURES / "format-3.tar.xz") as archive:
+        archive.extractall(filter="data")
+    assert cli("info", "format-3", "--verify")[0] == 0
+    assert cli("generate", "--from", "word.png", "--provider", "cpu", "-o", "again.png")[0] == 0
+    assert psnr(Image.open("again.png"), Image.open("word.png")) >= 70
 
 
 @pytest.mark.parametrize(

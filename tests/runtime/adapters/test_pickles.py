@@ -47,9 +47,9 @@ def archive(program, data=None, method=zipfile.ZIP_STORED):
     return buffer.getvalue()
 
 
-def legacy(program):
+def legacy(program, order=None):
     head = map(plain, (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}))
-    pickles = b"".join(b"\x80\2%b." % each for each in (*head, program, plain(["0"])))
+    pickles = b"".join(b"\x80\2%b." % each for each in (*head, program, order or plain(["0"])))
     return pickles + struct.pack("<q", len(VALUES)) + VALUES.tobytes()
 
 
@@ -120,9 +120,9 @@ def test_files_past_the_limits_are_refused_in_little_memory():
             archive(named("a", tensor(count=2**25)), bytes(2**27), deflated),
             archive(named("a", tensor((2**20, 2**19), (0, 0)))),
         ],
-        "index has over 16,000,000 bytes": [archive(b"N" * 2**25, method=deflated), listing],
-        "over 1,000,000 instructions": [archive(b"N" + b"\x85" * 10**6)],
-        "index is damaged": [archive(b"}r\xff\xff\xff\x7f")],
+        "index has over 4,000,000 bytes": [archive(b"N" * 2**25, method=deflated), listing],
+        "over 500,000 instructions": [archive(b"N" + b"\x85" * 10**6), archive(b"}" * 10**6)],
+        "index is damaged": [archive(b"}r\xff\xff\xff\x7f"), legacy(b"}", doubling)],
         "reaches past its data": [archive(named("a", tensor(strides=(2**39, 1))))],
         "shape is damaged": [archive(named("a", tensor(strides=(-64, 1), offset=64)))],
         "cut short": [legacy(named("a", tensor(count=2**39)))],
