@@ -185,4 +185,4 @@ def test_an_image(facts, demo):
     Image.new("RGB", (8, 8)).save("theirs.png", pnginfo=texts)
     shown = facts("theirs.png")
     assert (shown["request"]["steps"], shown["is_exact"]) == (9, False)
-    assert "Restart" in shown["unhonoured"].values()
+    assert shown["unhonoured"] == {"Sampler": "Restart, replaced by heun"}
