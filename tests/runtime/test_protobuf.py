@@ -2,9 +2,16 @@
 
 import collections
 import random
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+from ortdiffusion.errors import ModelError
+from ortdiffusion.runtime.adapters.branches import sizes_of
+from ortdiffusion.runtime.adapters.changes import Change, Factors
+from ortdiffusion.runtime.adapters.splice import with_branches
+from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.protobuf import Message, field
 from tests.support.fuzzing import mutated
 
@@ -61,3 +68,18 @@ def test_a_field_0_or_an_unknown_wire_type_is_refused(data):
 def test_a_number_ends_where_its_message_does():
     with pytest.raises(ValueError, match="cut short"):
         Message(b"\x80\1", 0, 1).integer()
+
+
+def test_a_damaged_graph_takes_its_branches_or_gives_our_error():
+    rng, outcomes, path = random.Random(0), collections.Counter(), Path("stage.onnx")
+    whole = (DEMO_FOLDER / "unet" / "stage.time.onnx").read_bytes()
+    change = Change((Factors(np.ones((1, 1)), np.ones((1, 1))),), input_growth=np.ones(1))
+    for _ in range(1000):
+        path.write_bytes(mutated(whole, rng))
+        try:
+            with_branches(path, sizes_of("time_embedding.linear_1", change, fixed=False))
+            outcomes["read"] += 1
+        except ModelError as error:
+            assert str(path) in str(error)
+            outcomes["refused"] += 1
+    assert min(outcomes["read"], outcomes["refused"]) > 50

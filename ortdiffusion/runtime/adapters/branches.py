@@ -130,7 +130,7 @@ class Nodes:
         if attribute == "bias":
             values = self.input(_input_name(layer, "vectors", "bias"), [1, shape[0]], dtype)
         else:
-            piece = next(each for each in pieces if each.startswith("dense"))
+            (piece,) = (each for each in pieces if each.startswith("dense"))
             flat = [shape[0], math.prod(shape[1:])]
             values = self.input(_input_name(layer, piece, "values"), flat, dtype)
         self.op("Add", base, self.op("Reshape", values, shape), output=name)

@@ -25,10 +25,12 @@ class Library:
     """The adapters in a folder and its subfolders, as they were when it was listed."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.changed = folder, 0.0
+        self.folder, self._changed = folder, 0.0
+        self._found: dict[str, Path] = {}
+        self._weights: dict[Path, Path] = {}  # in each adapter's folder
         start, self._entries = time.monotonic(), _by_name(self._listed())
         self._start, self._cost = start, time.monotonic() - start
-        self._is_settled = abs(time.time() - self.changed) > _SETTLED_SECONDS
+        self._is_settled = abs(time.time() - self._changed) > _SETTLED_SECONDS
 
     @property
     def is_recent(self) -> bool:
@@ -36,6 +38,27 @@ class Library:
 
     def find(self, name: str, what: str) -> Path:
         """Return the file or folder with that name, or else the file that has it as its alias."""
+        if name not in self._found:
+            self._found[name] = self._look_up(name, what)
+        return self._found[name]
+
+    def file_of(self, path: Path) -> Path:
+        """Return the weights in a folder that was found, or else the file itself."""
+        return self._weights.get(path, path)
+
+    def named_in(self, *prompts: str) -> dict[str, list[Path]]:
+        """Return the files whose names are words of the prompts, by those words."""
+        words = (word for prompt in prompts for word in self._vocabulary.found_in(prompt))
+        return {word: self._entries[word] for word in words}
+
+    def ambiguity(self, name: str, paths: list[Path]) -> InputError:
+        first, second = (path.relative_to(self.folder).as_posix() for path in paths[:2])
+        return InputError(
+            f"{len(paths)} files in {self.folder.name} are named {name[:80]!r}, such as {first} "
+            f"and {second}. Rename one."
+        )
+
+    def _look_up(self, name: str, what: str) -> Path:
         key = folded(name).strip()
         found = self._entries.get(key) or self._with_suffix(key) or self._aliases.get(key, [])
         exact = unicodedata.normalize("NFC", name)
@@ -50,18 +73,6 @@ class Library:
                 f"There is no {what} {name[:80]!r} in the {self.folder.name} folder. {hint}"
             )
         return found[0]
-
-    def named_in(self, *prompts: str) -> dict[str, list[Path]]:
-        """Return the files whose names are words of the prompts, by those words."""
-        words = (word for prompt in prompts for word in self._vocabulary.found_in(prompt))
-        return {word: self._entries[word] for word in words}
-
-    def ambiguity(self, name: str, paths: list[Path]) -> InputError:
-        first, second = (path.relative_to(self.folder).as_posix() for path in paths[:2])
-        return InputError(
-            f"{len(paths)} files in {self.folder.name} are named {name[:80]!r}, such as {first} "
-            f"and {second}. Rename one."
-        )
 
     def _with_suffix(self, key: str) -> list[Path]:
         paths = self._entries.get(key.rpartition(".")[0].strip(), [])
@@ -89,7 +100,7 @@ class Library:
                 if (real := os.path.realpath(folder)) in seen:
                     continue
                 seen.add(real)
-                self.changed = max(self.changed, folder.stat().st_mtime)
+                self._changed = max(self._changed, folder.stat().st_mtime)
                 with os.scandir(folder) as listing:
                     entries = sorted(listing, key=lambda entry: entry.name)
                 if (count := count + len(entries)) > MAX_ENTRIES:
@@ -102,6 +113,7 @@ class Library:
                         found.append(folder / entry.name)
                 if folder != self.folder and any(each.name in ADAPTER_FILES for each in entries):
                     found.append(folder)
+                    self._weights[folder] = adapter_file(folder)
         if count > MAX_ENTRIES:
             raise InputError(
                 f"{self.folder.name} holds over {MAX_ENTRIES:,} files and folders. Move those "

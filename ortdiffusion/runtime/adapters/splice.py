@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
-from ortdiffusion.errors import ModelError
+from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.runtime.adapters.branches import ADDED as ADDED
 from ortdiffusion.runtime.adapters.branches import Branch, Nodes, Pieces, Site, Sizes, by_layer
 from ortdiffusion.runtime.protobuf import Message, field, mapped
@@ -20,8 +21,30 @@ _DIMENSION, _TYPE, _TENSOR_NAME = 1, 2, 8
 
 def with_branches(path: Path, sizes: Sizes) -> bytes:
     """Return the graph with a branch at each layer that `sizes` names."""
-    model, layers, added = Message.of(path.read_bytes()), by_layer(sizes), Nodes()
-    graph = model.first(_GRAPH)
+    with reading_graph(path):
+        return _with_branches(Message.of(path.read_bytes()), path, by_layer(sizes))
+
+
+def check_has_sites(path: Path) -> None:
+    with reading_graph(path), mapped(path) as model:
+        _sites(model, path)
+
+
+@contextmanager
+def reading_graph(path: Path) -> Iterator[None]:
+    """Turn whatever a damaged graph leads to into our error."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise ModelError(
+            f"Can't read {path}: {first_line(error)}. Check it with `ortdiffusion info --verify`."
+        ) from error
+
+
+def _with_branches(model: Message, path: Path, layers: Mapping[str, Pieces]) -> bytes:
+    graph, added = model.first(_GRAPH), Nodes()
     listed = [Site(**each) for each in json.loads(_sites(model, path).text())]
     sites = {site.y: site for site in listed if site.layer in layers}
     others = {name: layers[name] for name in layers.keys() - {site.layer for site in listed}}
@@ -42,11 +65,6 @@ def with_branches(path: Path, sizes: Sizes) -> bytes:
     pieces = [field(_NODE, node) for node in copies.without_unused(added.written)]
     outer = (each.encoded() for each in model.fields() if each.number not in (_GRAPH, _METADATA))
     return b"".join([*outer, field(_GRAPH, b"".join([*pieces, *rest, *added.inputs.values()]))])
-
-
-def check_has_sites(path: Path) -> None:
-    with mapped(path) as model:
-        _sites(model, path)
 
 
 def _sites(model: Message, path: Path) -> Message:

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 _WORD = re.compile(r"\w+")
+_SPACES = re.compile(r"\s{2,}|[^\S ]")
 _ESCAPED = re.compile(r"\\([][()\\])")
 
 
 def folded(text: str) -> str:
     """Return the form in which names are compared. CLIP's tokenizer reads both forms alike."""
-    return re.sub(r"\s+", " ", unicodedata.normalize("NFC", text).lower())
+    return _SPACES.sub(" ", unicodedata.normalize("NFC", text).lower())
 
 
 def pattern_of(names: Iterable[str]) -> re.Pattern[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.files import adapter_file, companions
+from ortdiffusion.files import companions
 from ortdiffusion.runtime.adapters import embeddings
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.choices import (
@@ -41,12 +41,15 @@ def named_files(
     for other models are among them, though a pipeline passes over those.
     """
     prompt, tags = take_tags(request.prompt)
-    loras = recent_library(lora_folder) if tags and lora_folder is not None else None
-    paths = [_find(tag, loras) for tag in tags]
+    paths = []
+    if tags:
+        loras = recent_library(_needed(lora_folder, tags))
+        paths += [loras.file_of(loras.find(tag.name, "LoRA")) for tag in tags]
     if embedding_folder is not None:
-        named = recent_library(embedding_folder).named_in(prompt, request.negative or "")
-        paths += [path for each in named.values() for path in each]
-    return list(dict.fromkeys(path if path.is_file() else adapter_file(path) for path in paths))
+        words = recent_library(embedding_folder)
+        named = words.named_in(prompt, request.negative or "").values()
+        paths += [words.file_of(path) for each in named for path in each]
+    return list(dict.fromkeys(paths))
 
 
 class AdapterCache:
@@ -89,7 +92,8 @@ class AdapterCache:
         return prompt, adapted + [_with_words(each, Adapters(), words, True) for each in refiners]
 
     def _stack(self, loras: Sequence[tuple[str, float]], tags: list[Tag]) -> None:
-        wanted = [(_Source(path), scale, scale) for path, scale in loras] + self._tagged(tags)
+        wanted = [(_Source(path), scale, scale) for path, scale in loras]
+        wanted += self._tagged(tags) if tags else []
         read = {source: self._held.get(source) or self._read(source) for source, _, _ in wanted}
         self._recent = dict(read.values())
         key = tuple((read[source][0], *scales) for source, *scales in wanted)
@@ -102,10 +106,10 @@ class AdapterCache:
         """Return each file's scales. Repeats add up, so that copies can't fill the memory."""
         if len(tags) > MAX_FILES:
             raise InputError(f"The prompt names over {MAX_FILES} LoRAs. Use fewer.")
-        library = Library(self._lora_folder) if tags and self._lora_folder else None
+        library = Library(Path(_needed(self._lora_folder, tags)))
         totals: dict[_Source, tuple[float, float]] = {}
         for tag in tags:
-            source = _Source(str(_find(tag, library)), tag.rank)
+            source = _Source(str(library.find(tag.name, "LoRA")), tag.rank)
             if any(each.path == source.path and each != source for each in totals):
                 raise InputError(f"The tags give {tag.name[:80]!r} two ranks. Give it one.")
             scale, text_scale = totals.get(source, (0.0, 0.0))
@@ -175,13 +179,13 @@ class AdapterCache:
         return embedding
 
 
-def _find(tag: Tag, library: Library | None) -> Path:
-    if library is None:
+def _needed(lora_folder: File | None, tags: list[Tag]) -> File:
+    if lora_folder is None:
         raise InputError(
-            f"The prompt asks for the LoRA {tag.name[:80]!r}, and there is no folder to look "
+            f"The prompt asks for the LoRA {tags[0].name[:80]!r}, and there is no folder to look "
             "in. Remove the tag, or open the pipeline with lora_folder."
         )
-    return library.find(tag.name, "LoRA")
+    return lora_folder
 
 
 def _with_words(

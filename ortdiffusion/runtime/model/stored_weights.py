@@ -12,6 +12,7 @@ import numpy as np
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import DATA_FILE, GRAPH_FILE, LAYERS_FILE, Manifest
 from ortdiffusion.runtime.adapters.lora import Shapes
+from ortdiffusion.runtime.adapters.splice import reading_graph
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.protobuf import Message, mapped
 
@@ -145,15 +146,9 @@ class StoredWeights:
     def _tensors(self) -> dict[str, _Tensor]:
         tensors = {}
         for path in self._graphs:
-            try:
-                with mapped(path) as model:
-                    for each in model.first(_GRAPH).all(_INITIALIZER):
-                        tensors[each.first(_NAME).text()] = _tensor(each, path)
-            except (OSError, ValueError) as error:
-                raise ModelError(
-                    f"Can't read {path}: {first_line(error)}. Check it with "
-                    "`ortdiffusion info --verify`."
-                ) from error
+            with reading_graph(path), mapped(path) as model:
+                for each in model.first(_GRAPH).all(_INITIALIZER):
+                    tensors[each.first(_NAME).text()] = _tensor(each, path)
         return tensors
 
 
