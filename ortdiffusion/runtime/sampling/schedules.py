@@ -196,9 +196,10 @@ def _spaced_timesteps(
 
 def _comfy_timesteps(name: str, total: int, steps: int) -> Array:
     """Return timesteps from the last one down, as ComfyUI and the web UI space them."""
+    timesteps: Array = np.linspace(total - 1, 0, steps, endpoint=False)
     if name == "simple":
-        return total - 1 - np.floor(np.arange(steps) * (total / steps))
-    return np.linspace(total - 1, 0, steps, endpoint=False)
+        timesteps = total - 1 - np.floor(np.arange(steps) * (total / steps))
+    return timesteps
 
 
 def _timesteps_of(sigmas: Array, table: Array) -> Array:
