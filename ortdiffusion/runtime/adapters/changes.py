@@ -152,7 +152,12 @@ def magnitude_gains(weight: Array, term: Term, magnitudes: Array, on_inputs: boo
 
     That is weight-decomposed adaptation (Liu et al. 2024).
     """
-    total = term.dense().reshape(weight.shape) + weight
+    if isinstance(term, Factors) and weight.flags.f_contiguous:
+        # An export's weights are transposed, and the sum is faster if both lie the same way.
+        change = (term.down.T @ term.up.T).T
+    else:
+        change = term.dense()
+    total = change.reshape(weight.shape) + weight
     total = total.reshape(*weight.shape[:2], -1)
     lengths = np.sqrt(np.einsum("oik,oik->i" if on_inputs else "oik,oik->o", total, total))
     gains: Array = np.divide(magnitudes, lengths, out=np.ones_like(lengths), where=lengths > 0)
