@@ -28,9 +28,7 @@ class TensorFile:
         if self.name in ADAPTER_FILES:
             self.name = f"{self.path.absolute().parent.name}/{self.name}"
         if os.path.isdir(path):  # noqa: PTH112 (False for impossible names too)
-            raise InputError(
-                f"{self.name} is a folder with no {what} of its own. Give a file."
-            )
+            raise InputError(f"{self.name} is a folder with no {what} of its own. Give a file.")
         if not os.path.isfile(path):  # noqa: PTH113
             raise InputError(f"There is no {what} file {path}. Check the path.")
         self._check_size(self.path.stat().st_size, most_bytes)
