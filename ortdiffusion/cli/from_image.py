@@ -9,10 +9,18 @@ from ortdiffusion.cli.display import report
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import map_files
 from ortdiffusion.runtime.adapters.files import find_by_name
-from ortdiffusion.runtime.catalog import DEMO, local_exports, models_folder, read_manifest
+from ortdiffusion.runtime.adapters.words import folded
+from ortdiffusion.runtime.catalog import (
+    DEMO,
+    embedding_folder,
+    local_exports,
+    models_folder,
+    read_manifest,
+)
 from ortdiffusion.runtime.generation.foreign_request import fitted_request
 from ortdiffusion.runtime.request.request import FILE_FIELDS, Request
 from ortdiffusion.runtime.results.metadata import read_record
+from ortdiffusion.runtime.results.result import Result, record_of
 
 
 class ImageSettings:
@@ -39,6 +47,14 @@ class ImageSettings:
             text = f"{self._path} was drawn with --fast, whose pictures differ between releases."
             report("Warning", text)
         return dataclasses.replace(request, **self._files)
+
+    def check_embeddings(self, result: Result) -> None:
+        """Warn of those that the image had by name, and that are now plain words."""
+        text = folded(f"{result.request.prompt} {result.request.negative or ''}")
+        for word in sorted({*self._record.words} - {*record_of(result, 0).words}):
+            if word in text:
+                cause = f"{self._path} had the embedding {word[:80]!r}, which is plain words here."
+                report("Warning", f"{cause} Put it in {embedding_folder()}.")
 
     def _find_model(self, recorded: str | None, flag: str) -> str | None:
         if recorded in (None, DEMO, *(folder.name for folder in local_exports())):

@@ -62,6 +62,8 @@ def generate(
         report("Error", str(error))
         flagged = list(error.seeds)
     else:
+        if settings:
+            settings.check_embeddings(result)
         paths = save_result(result, file, file.parent if file else Path(output), grid)
         seeds, flagged, timings = result.seeds, result.flagged_seeds, result.timings
         messages().print(f"Done in {timings['total']:.1f} s, with seed {seeds[0]}.")

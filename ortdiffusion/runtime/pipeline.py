@@ -21,6 +21,7 @@ from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.catalog import ModelInfo, info_of, locate, read_manifest
+from ortdiffusion.runtime.engine.process import start_provider
 from ortdiffusion.runtime.engine.session_options import Overrides
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.engine.worker import Cancellation, Worker
@@ -31,13 +32,13 @@ from ortdiffusion.runtime.generation.run_plan import RunPlan, plan_run
 from ortdiffusion.runtime.generation.safety import Filter, callers_filters, checker_filters
 from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together
 from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.providers.selection import choose_provider
 from ortdiffusion.runtime.providers.table import Provider, providers_for
 from ortdiffusion.runtime.request.request import Request, as_request
 from ortdiffusion.runtime.request.supplied import Supplied
 from ortdiffusion.runtime.results.result import Result, Step
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from ortdiffusion.runtime.stream import Stream
+from ortdiffusion.runtime.text.scheduling import first_change
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class Pipeline:
         if provider == "auto":  # even one that isn't tried otherwise
             provider = next(filter(None, (each.packed_for for each in manifests)), provider)
         able, settings = _able_providers(manifests), overrides.provider_settings
-        chosen = choose_provider(provider, able, settings, manifests[0].has_qdq)
+        chosen = start_provider(provider, able, settings, manifests[0].has_qdq)
         chosen = _for_prompt_lengths(chosen, manifests[0])
         self._pool = SessionPool(chosen, threads, bool(low_memory), overrides=overrides)
         models = [Model(f, m, self._pool) for f, m in zip(folders, manifests, strict=True)]
@@ -176,7 +177,10 @@ class Pipeline:
 
         def run() -> Tensors:
             prompt, (model, *_) = self._adapters.adapt(checked)
-            embeds = FAMILIES[str(model.manifest.family)].encode(model, prompt, checked)
+            family = FAMILIES[str(model.manifest.family)]
+            if family.has_prompt_syntax and checked.weighting and (part := first_change(prompt)):
+                log.warning("Embeddings can't change between steps, so %r is read as words.", part)
+            embeds = family.encode(model, prompt, checked)
             return {name: values.copy() for name, values in embeds.items()}
 
         return self._run(run)
@@ -191,7 +195,8 @@ class Pipeline:
             if not self._closed.is_set():
                 self._closed.set()
                 try:
-                    self._worker.run(self._unload, Cancellation())
+                    if not self._worker.is_inherited:  # or the sessions are the parent's
+                        self._worker.run(self._unload, Cancellation())
                 finally:
                     self._worker.stop()
 

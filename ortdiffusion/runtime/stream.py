@@ -67,4 +67,4 @@ class Stream:
 def _count_tokens(model: Model, request: Request) -> int:
     texts = (take_tags(request.prompt)[0], request.negative or "")
     tokenizer = model.tokenizer(model.parts_with("prompt")[0])
-    return sum(len(tokenizer._encode(text)) for text in texts)
+    return sum(len(tokenizer.encode(text)) for text in texts)

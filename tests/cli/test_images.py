@@ -110,3 +110,9 @@ def test_from_finds_the_web_uis_embeddings_or_says_which_are_missing(cli):
     assert np.array_equal(pixels("found.png"), pixels("given.png"))
     assert not np.array_equal(pixels("found.png"), pixels("words.png"))
     assert "the web UI" in cli("info", "theirs.png")[1]
+
+    again = ("generate", "--from", "found.png", *CPU)
+    assert "Warning" not in cli(*again)[2]
+    shutil.rmtree("models/embeddings")
+    assert "had the embedding 'blurrish'" in cli(*again)[2]
+    assert "Warning" not in cli(*again, "--negative", "dark")[2]

@@ -15,7 +15,7 @@ class GraphFile:
     part: Part
     digest: str  # of the graph, its weights and its branches
     has_padded_prompts: bool  # so its shapes don't change with each prompt
-    branches: dict[str, int | None] = field(default_factory=dict)  # to add, with their ranks
+    branches: dict[str, int | None] = field(default_factory=dict)  # to add, with their sizes
     sizes: dict[str, int] = field(default_factory=dict)  # to fix, by their dimensions' names
 
     @cached_property

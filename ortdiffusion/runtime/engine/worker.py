@@ -28,11 +28,6 @@ class Cancellation:
         self._events = [event for event in events if event is not None]
         self.run_options = onnxruntime().RunOptions()
 
-    @property
-    def is_for_closing(self) -> bool:
-        """Every other job is at least cancelled by the closing of its pipeline."""
-        return not self._events
-
     def cancel(self) -> None:
         self.run_options.terminate = True  # read before each operator
 
@@ -77,10 +72,13 @@ class Worker:
         self.stop = weakref.finalize(self, self._tasks.put, None)
         self.stop.atexit = False
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process was forked from the one that has the thread."""
+        return os.getpid() != self._pid
+
     def run(self, job: Callable[[], T], cancellation: Cancellation) -> T:
-        if os.getpid() != self._pid:
-            if cancellation.is_for_closing:  # the sessions are the parent's to unload
-                return cast(T, None)
+        if self.is_inherited:
             raise SetupError(
                 "This pipeline was opened before the process forked, and only the parent can use "
                 "it. Open the pipeline after the fork, as in a pool's initializer."

@@ -85,8 +85,11 @@ def _result(
         log.warning("%s", flagged_text(flagged))
     images, seeds = list(compress(images, passed)), list(compress(plan.seeds, passed))
     kept = np.concatenate(list(compress(latents, passed)))
-    names = plan.passes[0].model.folder.name, plan.refiner, tuple(plan.supplied.names)
-    return Result(images, plan.request, seeds, timings, kept, *names, flagged_seeds=flagged)
+    model = plan.passes[0].model
+    names = model.folder.name, plan.refiner, tuple(plan.supplied.names)
+    words = tuple(sorted({w for each in model.adapters.embeddings.values() for w in each.words}))
+    facts = (images, plan.request, seeds, timings, kept, *names)
+    return Result(*facts, flagged_seeds=flagged, _words=words)
 
 
 def _decode(plan: RunPlan, latents: Array, quick: bool) -> Image.Image:

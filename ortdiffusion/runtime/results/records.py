@@ -22,18 +22,21 @@ class Record:
     files: dict[str, Any] = field(default_factory=dict)  # the request's files by name, once read
     unhonoured: dict[str, str] = field(default_factory=dict)  # settings that can't be repeated
     program: str = "ortdiffusion"
+    words: tuple[str, ...] = ()  # of the embeddings that took part, wherever they came from
 
     def to_json(self) -> str:
         names = {"model": self.model, "refiner": self.refiner}
         head = {"ortdiffusion": __version__, "format_version": RECORD_FORMAT}
         request = plain_fields(self.request) | self.unhonoured
-        return json.dumps({**head, **names, "request": request})
+        words = {"embeddings": self.words} if self.words else {}
+        return json.dumps({**head, **names, "request": request, **words})
 
     @classmethod
     def from_json(cls, text: str) -> "Record":
         try:
             content = json.loads(text)
             version, fields = int(content["format_version"]), dict(content["request"])
+            words = tuple(map(str, content.get("embeddings", ())))
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             raise InputError("Its record is damaged.") from None
         if version > RECORD_FORMAT:
@@ -47,4 +50,5 @@ class Record:
         given: dict[str, Any] = {"prompt": None} | {n: fields[n] for n in known & fields.keys()}
         others = {n: str(value) for n, value in fields.items() if n not in {*known, "count"}}
         model, refiner = (content.get(key) and str(content[key]) for key in ("model", "refiner"))
-        return cls(Request(**given), model or None, refiner or None, True, files, others)
+        names = (model or None, refiner or None)
+        return cls(Request(**given), *names, True, files, others, words=words)

@@ -27,6 +27,7 @@ class Result:
     refiner: str | None = None
     _supplied: tuple[str, ...] = field(default=(), repr=False)  # the caller's arrays, by name
     flagged_seeds: list[int] = field(default_factory=list, kw_only=True)  # of the withheld images
+    _words: tuple[str, ...] = field(default=(), kw_only=True, repr=False)  # of its embeddings
 
     @property
     def image(self) -> Image.Image:
@@ -49,7 +50,7 @@ def record_of(result: Result, index: int) -> Record:
     start = result.request.refiner_start if result.refiner else None
     request = replace(result.request, seed=result.seeds[index], count=1, refiner_start=start)
     supplied = dict.fromkeys(result._supplied, "supplied by the caller")
-    return Record(request, result.model, result.refiner, unhonoured=supplied)
+    return Record(request, result.model, result.refiner, unhonoured=supplied, words=result._words)
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,9 @@ class _Change:
     marks: list[int]  # where its brackets and separators are
     when: str | None  # the number, unless the parts alternate
 
+    def quoted_from(self, prompt: str) -> str:
+        return prompt[self.marks[0] : self.marks[-1] + 1][:80]
+
     def steps_before(self, steps: int) -> int:
         """Return when it switches: a number with a point is a share of the steps."""
         return int(float(self.when or 0) * (steps if "." in (self.when or "") else 1))
@@ -40,9 +43,14 @@ def prompt_at_each_step(prompt: str, steps: int) -> list[str]:
         log.warning(
             "%r never switches in %d steps. Its number is a share below 1.0, or a count of steps. "
             "For a weight, use round brackets.",
-            *(prompt[late.marks[0] : late.marks[-1] + 1][:80], steps),
+            *(late.quoted_from(prompt), steps),
         )
     return [_resolved(prompt, changes, index, steps) for index in range(steps)]
+
+
+def first_change(prompt: str) -> str | None:
+    """Return the start of a part that changes between steps, if the prompt has one."""
+    return next((change.quoted_from(prompt) for change in _changes(prompt)), None)
 
 
 def _resolved(prompt: str, changes: list[_Change], index: int, steps: int) -> str:

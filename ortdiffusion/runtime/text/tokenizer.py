@@ -63,7 +63,7 @@ class PromptTokenizer:
             for passage in passages
         ]
         if not only_one:
-            return list(map(self.row, in_chunks(tokens, size, self._encode(",")[0])))
+            return list(map(self.row, in_chunks(tokens, size, self.encode(",")[0])))
         joined = [token for passage in tokens for token in passage]
         if len(passages) > 1:
             log.warning("BREAK has no effect: a static export reads one chunk.")
@@ -82,11 +82,11 @@ class PromptTokenizer:
     def _weighted(self, fragment: Fragment, embeddings: Embeddings | None) -> Iterator[Token]:
         for piece in embeddings.split(fragment.text) if embeddings else [fragment.text]:
             if isinstance(piece, str):
-                yield from (Token(each, fragment.weight) for each in self._encode(piece))
+                yield from (Token(each, fragment.weight) for each in self.encode(piece))
             else:
                 yield from (Token(i, fragment.weight, len(piece) - n) for n, i in enumerate(piece))
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def _prompt_ids(self, prompt: str) -> list[int]:

@@ -15,7 +15,7 @@ _PIECE = re.compile(
     r"|\w++|.",
     re.DOTALL,
 )
-_OTHER_SYNTAX = re.compile(r"\bAND\b|<(?:lora|lyco|hypernet):[^<>]*+>")
+_OTHER_SYNTAX = re.compile(r"\bAND\b|(?<!\S)# [^\n]*+|<(?:lora|lyco|hypernet):[^<>]*+>")
 
 
 class Fragment(NamedTuple):
@@ -66,7 +66,7 @@ def _spelling(character: str) -> str:
 
 
 def unsupported_syntax(prompt: str) -> str | None:
-    """Return the first use of the web UI's other syntax, such as AND."""
+    """Return the first use of the web UI's other syntax, such as AND or a # comment."""
     match = _OTHER_SYNTAX.search(prompt)
     return match[0] if match else None
 

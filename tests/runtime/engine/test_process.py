@@ -114,3 +114,34 @@ print("parent", os.wait()[1], draw(pipe) == expected, len(list(steps)))
 """)
     assert (child, parent, len(errors)) == ("child True", "parent 0 True 2", 4)
     assert all("Open the pipeline after the fork" in error for error in errors)
+
+
+def test_a_program_ends_cleanly_while_a_thread_opens_a_pipeline():
+    assert run("""
+import onnxruntime
+from ortdiffusion import Pipeline
+trying, try_once = threading.Event(), onnxruntime.InferenceSession.run
+
+def try_often(*given):
+    trying.set()
+    return [try_once(*given) for _ in range(20_000)][0]
+
+onnxruntime.InferenceSession.run = try_often
+threading.Thread(target=open_demo, daemon=True).start()
+print(trying.wait())
+""") == ["True"]
+
+
+@needs_fork
+def test_a_child_is_told_why_it_cannot_use_its_parents_device(webgpu):
+    refused, chosen = run("""
+os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the driver writes there
+pipe = open_demo("webgpu")
+if not os.fork():
+    attempt(lambda: open_demo("webgpu"))
+    print(open_demo("auto").provider, flush=True)
+    os._exit(0)
+os.wait()
+""")
+    assert refused.startswith("SetupError") and "webgpu provider, whose driver" in refused
+    assert chosen != "webgpu"

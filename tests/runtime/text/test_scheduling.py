@@ -60,6 +60,11 @@ def test_a_switch_that_never_comes_is_pointed_out(caplog):
     assert "'[dog:1.2]' never switches in 20 steps" in caplog.text
 
 
+def test_encode_says_that_it_cannot_follow_a_change(demo, caplog):
+    demo.encode("a [dog|cat]")
+    assert "'[dog|cat]' is read as words" in caplog.text
+
+
 def test_limits(demo, monkeypatch):
     with pytest.raises(InputError, match="over 1,000 parts"):
         demo.generate("[a|" * 1001 + "]" * 1001)

@@ -30,7 +30,8 @@ _SD_CPP_NO_EFFECT = ("Guidance", "TE", "VAE")
 def write_parameters(record: Record) -> str:
     request = record.request
     loras = lora_choices(request.lora or ())
-    tags = "".join(f" <lora:{PurePath(path).stem}:{scale:g}>" for path, scale in loras)
+    names = ((file_name(PurePath(path).name), scale) for path, scale in loras)
+    tags = "".join(f" <lora:{name}:{scale:g}>" for name, scale in names)
     lines = [_prompt_text(request.prompt, request.weighting) + _prompt_text(tags, True)]
     if request.negative:
         lines.append(f"{_NEGATIVE} {_prompt_text(request.negative, request.weighting)}")
