@@ -144,7 +144,7 @@ def test_requests_that_do_not_suit_it(pipe, caplog):
     for options, message in (
         ({"width": 72}, "Use 64 or 80"),
         ({"sampler": "heun"}, "flow-matching"),
-        ({"schedule": "karras"}, "one schedule"),
+        ({"schedule": "karras"}, "choose from: trailing"),
     ):
         with pytest.raises(InputError, match=message):
             pipe.stream("a dog", **options)

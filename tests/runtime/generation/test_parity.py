@@ -46,6 +46,7 @@ def test_published_scheduler_configs(name, model_configs, exported, tmp_path):
         ("dpmpp-2m", "karras", "DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:__array_wrap__")  # diffusers' own
 def test_chosen_samplers(demo, sampler, schedule, stock, changes):
     scheduler = getattr(diffusers, stock).from_pretrained(DEMO_SOURCE / "scheduler", **changes)
     result = demo.generate("Draw a dog", seed=5, steps=20, sampler=sampler, schedule=schedule)
