@@ -19,6 +19,8 @@ def test_the_table_covers_all_that_we_have_and_no_name_means_two_things():
         assert {aliases.option_name(each.upper()) for each in (name, *others)} == {name}
     for name, others in aliases.SAMPLERS.items():
         assert {aliases.sampler_and_schedule(each) for each in (name, *others)} == {(name, None)}
+        in_other_cases = (others[0].upper(), name.title())
+        assert {Request("", sampler=each).sampler for each in in_other_cases} == {name}
         for schedule in SCHEDULES:
             assert aliases.sampler_and_schedule(f"{others[0]} {schedule}") == (name, schedule)
 
@@ -82,7 +84,9 @@ def test_what_is_unclear_is_refused(given, message):
 
 def test_a_samplers_own_schedule_replaces_an_earlier_one():
     karras = Request("", sampler="dpmpp-2m", schedule="Karras")
-    assert as_request(karras, {"sampler_name": "Euler Exponential"}).schedule == "exponential"
+    assert karras == Request("", sampler=" dpm++  2m KARRAS")
+    for option in ("sampler", "sampler_name"):
+        assert as_request(karras, {option: "Euler Exponential"}).schedule == "exponential"
 
 
 def test_flags(cli):

@@ -99,12 +99,13 @@ def test_an_older_fast_record_opens_whole_and_warns_that_its_picture_may_change(
     assert psnr(Image.open("again.png"), Image.open("fast.png")) >= 30
 
 
-def test_a_format_2_export_draws_its_image_from_its_record(cli):
-    with tarfile.open(FIXTURES / "format-2.tar.xz") as archive:
+@pytest.mark.parametrize(("name", "image"), [("format-2", "shifted.png"), ("format-3", "word.png")])
+def test_a_later_formats_export_draws_its_image_from_its_record(cli, name, image):
+    with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
         archive.extractall(filter="data")
-    assert cli("info", "format-2", "--verify")[0] == 0
-    assert cli("generate", "--from", "shifted.png", "--provider", "cpu", "-o", "again.png")[0] == 0
-    assert psnr(Image.open("again.png"), Image.open("shifted.png")) >= 70
+    assert cli("info", name, "--verify")[0] == 0
+    assert cli("generate", "--from", image, "--provider", "cpu", "-o", "again.png")[0] == 0
+    assert psnr(Image.open("again.png"), Image.open(image)) >= 70
 
 
 def test_a_format_1_batch_resumes(stored, cli):
