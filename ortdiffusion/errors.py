@@ -41,6 +41,10 @@ class SetupError(InputError):
     """A package or an execution provider that the job needs isn't available."""
 
 
+class ClosedError(InputError):
+    """A pipeline was used after `close()`."""
+
+
 class DownloadError(OrtDiffusionError):
     """The hub couldn't be reached, or a transfer failed."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from ortdiffusion.cli.display import report
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import map_files
-from ortdiffusion.runtime.adapters.files import find_by_name
+from ortdiffusion.runtime.adapters.files import Library
 from ortdiffusion.runtime.adapters.words import folded
 from ortdiffusion.runtime.catalog import (
     DEMO,
@@ -72,12 +72,13 @@ class ImageSettings:
         if "folder" not in marks:
             raise InputError(f"{self._path} was made from {names!r}. Give that file with --{flag}.")
         folder = models_folder() / marks["folder"]
+        library = Library(folder)
         if self._record.is_exact:
-            return map_files(names, lambda name: find_by_name(name, folder, marks["file"]))
+            return map_files(names, lambda name: library.find(name, marks["file"]))
         # Another program's embeddings are words of the prompt, which the pipeline looks up itself.
         for name in names:
             try:
-                find_by_name(name, folder, marks["file"])
+                library.find(name, marks["file"])
             except InputError:
                 self._unhonoured[f"{marks['file']} {name[:80]}"] = f"put it in {folder}"
         return None

@@ -1,5 +1,6 @@
 """The arrays that pass between graphs, and the sizes of images."""
 
+import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,3 +24,11 @@ class Size(NamedTuple):
 def require_finite(values: Array, stage: str, remedy: str) -> None:
     if not np.isfinite(values).all():
         raise GenerationError(f"The {stage} produced NaN or infinite values. {remedy}")
+
+
+@functools.cache
+def hadamard() -> Array:
+    """Return the rotation that an export gives each group of channels before rounding them."""
+    signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7)
+    matrix: Array = signs / np.sqrt(len(signs))
+    return matrix

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from ortdiffusion.errors import (
     CancelledError,
-    InputError,
+    ClosedError,
     ModelError,
     OrtDiffusionError,
     SetupError,
@@ -228,7 +228,7 @@ class Pipeline:
 
     def _check_open(self) -> None:
         if self._closed.is_set():
-            raise InputError("This pipeline is closed. Open a new one.")
+            raise ClosedError("This pipeline is closed. Open a new one.")
 
     def _unload(self) -> None:
         self._adapters.choose(())

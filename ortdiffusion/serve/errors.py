@@ -6,7 +6,14 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from ortdiffusion.errors import CancelledError, FlaggedError, InputError, ModelError, SetupError
+from ortdiffusion.errors import (
+    CancelledError,
+    ClosedError,
+    FlaggedError,
+    InputError,
+    ModelError,
+    SetupError,
+)
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +32,7 @@ class HttpError(Exception):
         if isinstance(error, FlaggedError):
             return ModerationError(error)
         # A job is cancelled for a client that is still there only when its pipeline closes.
-        if isinstance(error, CancelledError) or str(error).startswith("This pipeline is closed"):
+        if isinstance(error, CancelledError | ClosedError):
             return ShutdownError()
         if isinstance(error, InputError) and not isinstance(error, ModelError | SetupError):
             return cls(400, "invalid_value", str(error))

@@ -137,10 +137,6 @@ def recent_library(folder: str | os.PathLike[str]) -> Library:
     return library
 
 
-def find_by_name(name: str, folder: Path, what: str) -> Path:
-    return Library(folder).find(name, what)
-
-
 def preferred(paths: Iterable[Path]) -> list[Path]:
     """Return one path to each file. Safetensors win over pickles, which are often copies."""
     if len(paths := list(paths)) < 2:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ortdiffusion.errors import ModelError, first_line
-from ortdiffusion.runtime.adapters.branches import ADDED as ADDED
 from ortdiffusion.runtime.adapters.branches import Branch, Nodes, Pieces, Site, Sizes, by_layer
 from ortdiffusion.runtime.protobuf import Message, field, mapped
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ortdiffusion.runtime.adapters.splice import ADDED
+from ortdiffusion.runtime.adapters.branches import ADDED
 from ortdiffusion.runtime.arrays import Array, Values
 from ortdiffusion.runtime.engine.binding import Binding
 from ortdiffusion.runtime.engine.cuda_graphs import CAPTURE_REFUSED, Replays, why_not_recorded

@@ -12,7 +12,7 @@ from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.generation.initial_latents import InitialLatents
 from ortdiffusion.runtime.generation.prompt_embeds import PromptEmbeds
-from ortdiffusion.runtime.generation.run_plan import Pass, RunPlan, StepOptions
+from ortdiffusion.runtime.generation.run_plan import Pass, RunPlan
 from ortdiffusion.runtime.model.graph_choice import runs_in_stages
 from ortdiffusion.runtime.model.stages import Stages
 from ortdiffusion.runtime.sampling.forecast import Forecast
@@ -31,23 +31,24 @@ class Denoiser:
     """Making it encodes the prompts. It then serves the images of a pass, one after another."""
 
     def __init__(self, plan: RunPlan, pass_: Pass) -> None:
-        self._pass, self._model, self._fast = pass_, pass_.model, plan.request.fast
+        self._pass, self._model, self._request = pass_, pass_.model, plan.request
         self._family = FAMILIES[str(self._model.manifest.family)]
         self._guidance = plan.request.guidance or 0.0
         self._prediction = PREDICTIONS[pass_.schedule.training.prediction]
-        self._request, self._embeds = plan.request, PromptEmbeds(plan, pass_)
+        self._embeds = PromptEmbeds(plan, pass_)
         self._prompts: tuple[str, str | None] | None = None
-        self._bind(pass_.steps[0])
+        self._bind(pass_.steps[0].prompt, pass_.steps[0].negative)
 
     def steps(self, x: Array, image: InitialLatents) -> Iterator[tuple[Array, Array]]:
         """Yield the latents after each step of the pass, and the estimate of the clean ones."""
         self._image = image.for_model(self._model)
         steps = self._pass.sampler.run(self, x, self._pass.schedule, image.draw_noise)
-        for _, run in groupby(self._pass.steps, attrgetter("prompt", "negative", "guided")):
+        runs = groupby(self._pass.steps, attrgetter("prompt", "negative", "guided"))
+        for (prompt, negative, guided), run in runs:
+            self._bind(prompt, negative)
+            self._calls = self._guided if guided else self._unguided
             self._forecast = Forecast()
             for options in run:
-                self._bind(options)
-                self._calls = self._guided if options.guided else self._unguided
                 self._is_forecast = options.is_forecast
                 yield next(steps)
 
@@ -69,16 +70,16 @@ class Denoiser:
             # Lin et al. 2023, equations 15 and 16
             guided = guided * (1 + share * (float(positive.std()) / deviation - 1))
         clean = self._prediction.clean(x, level.sigma, guided)
-        if self._fast:
+        if self._request.fast:
             self._forecast.note(level.sigma, clean)
         return clean
 
-    def _bind(self, step: StepOptions) -> None:
-        """Bind the graph to a step's prompts, unless the last step had the same."""
-        if self._prompts == (step.prompt, step.negative):
+    def _bind(self, prompt: str, negative: str | None) -> None:
+        """Bind the graph to these prompts, unless it already is."""
+        if self._prompts == (prompt, negative):
             return
-        model, self._prompts = self._model, (step.prompt, step.negative)
-        embeds = self._embeds.of(step)
+        model, self._prompts = self._model, (prompt, negative)
+        embeds = self._embeds.of(prompt, negative)
         self._conditions = self._family.conditions(model, embeds, self._request, self._pass.size)
         rows, part = self._conditions.rows, model.manifest.parts[model.denoiser]
         in_stages = runs_in_stages(part, model.pool.provider)

@@ -7,7 +7,7 @@ import numpy as np
 from ortdiffusion.errors import InputError, size_text
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.generation.run_plan import Pass, RunPlan, StepOptions
+from ortdiffusion.runtime.generation.run_plan import Pass, RunPlan
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +41,14 @@ class PromptEmbeds:
                     "are encoded. Shorten them, or let them change less often."
                 )
 
-    def of(self, step: StepOptions) -> list[Tensors]:
+    def of(self, prompt: str, negative: str | None) -> list[Tensors]:
         """Return the prompt's embeddings, and the negative prompt's if guidance needs them."""
-        positive = self._positive or self._encoded[step.prompt]
+        positive = self._positive or self._encoded[prompt]
         if not self._is_guided:
             return [positive]
         if self._zeroes_negative and not self._negative:
             return [positive, {name: np.zeros_like(values) for name, values in positive.items()}]
-        return [positive, self._negative or self._encoded[step.negative or ""]]
+        return [positive, self._negative or self._encoded[negative or ""]]
 
 
 def _warn_of_unused(plan: RunPlan, is_built_in: bool, neutral: int) -> None:

@@ -13,7 +13,7 @@ from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import DATA_FILE, GRAPH_FILE, LAYERS_FILE, Manifest
 from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.adapters.splice import reading_graph
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.arrays import Array, hadamard
 from ortdiffusion.runtime.protobuf import Message, mapped
 
 # Field numbers and types, from onnx.proto.
@@ -24,7 +24,6 @@ _UINT8, _BFLOAT16 = 2, 16
 # A parameter's name, and what follows it in that of one of its pieces.
 _PIECE = re.compile(r"(.+\.(?:weight|bias))(\.values|\.gate|\.\d+)?")
 _HALVES = (".values", ".gate")
-_ROTATED_GROUP = 128
 
 
 class _Tensor(NamedTuple):
@@ -112,9 +111,9 @@ class StoredWeights:
         while f"{name}.{at}" in self._tensors:
             pieces.append(self._load(f"{name}.{at}") * self._load(f"{name}.{at}.scales"))
             at += pieces[-1].shape[1]
-        signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 7)
-        groups = np.hstack(pieces).reshape(-1, _ROTATED_GROUP, at)
-        columns = ((signs / math.sqrt(_ROTATED_GROUP)) @ groups).reshape(-1, at)[:inputs]
+        rotation = hadamard().astype(np.float32)
+        groups = np.hstack(pieces).reshape(-1, len(rotation), at)
+        columns = (rotation @ groups).reshape(-1, at)[:inputs]
         # Layers that read one value share the balance of the first of them.
         names = list(self._tensors)
         earlier = reversed(names[: names.index(f"{name}.0")])

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from ortdiffusion import Pipeline, Request, named_files
@@ -18,7 +17,6 @@ from ortdiffusion.runtime.adapters import files
 from ortdiffusion.runtime.adapters.choices import Tag, take_tags
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support.loras import random_factors, write_kohya, write_peft
-from tests.support.measures import psnr
 from tests.support.paths import FIXTURES, SUNSET
 from tests.support.processes import linux_only
 
@@ -147,14 +145,6 @@ def test_an_export_that_takes_no_embedding_reads_a_found_name_as_words(caplog):
     assert "'zorp' is read as plain words" in caplog.text and "can't take" in caplog.text
 
 
-def test_a_format_3_export_draws_its_image_with_the_word_that_it_holds(cli):
-    with tarfile.open(FIXTURES / "format-3.tar.xz") as archive:
-        archive.extractall(filter="data")
-    assert cli("info", "format-3", "--verify")[0] == 0
-    assert cli("generate", "--from", "word.png", "--provider", "cpu", "-o", "again.png")[0] == 0
-    assert psnr(Image.open("again.png"), Image.open("word.png")) >= 70
-
-
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -195,9 +185,9 @@ def test_aliases_suffixes_and_pefts_folders():
         path.touch()
     names = {"inkwash": "ink_v2.safetensors", "a": "a.safetensors", "a.pt": "a.pt"}
     for name, file in (names | {"OLD": "old.pt", "peft": "peft"}).items():
-        assert files.find_by_name(name, Path(), "LoRA") == Path(file)
+        assert files.Library(Path()).find(name, "LoRA") == Path(file)
     with pytest.raises(InputError, match=r"2 files .* such as a\.safetensors and b\.safetensors"):
-        files.find_by_name("last", Path(), "LoRA")
+        files.Library(Path()).find("last", "LoRA")
     assert named_files(Request("<lora:peft>"), lora_folder=".") == [weights.absolute()]
     assert (companions(weights), companions("peft")) == ([config], [weights, config])
     assert companions("old.pt") == []
@@ -220,7 +210,7 @@ def test_a_folder_with_too_many_entries_is_refused(monkeypatch):
     for name in "abc":
         Path(name).touch()
     with pytest.raises(InputError, match="over 2 files"):
-        files.find_by_name("a", Path(), "LoRA")
+        files.Library(Path()).find("a", "LoRA")
 
 
 def test_many_requests_share_a_listing_until_the_folder_changes(monkeypatch):

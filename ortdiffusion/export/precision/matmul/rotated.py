@@ -11,10 +11,10 @@ from ortdiffusion.export.layers.matmul import Module, Parameters
 from ortdiffusion.export.precision.int8.rounding import MIDDLE, token_steps, unsaturated_steps
 from ortdiffusion.export.precision.matmul.integers import channel_sizes, reciprocal
 from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.arrays import Array, hadamard
 
-_GROUP = 128
-_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7) / np.sqrt(_GROUP)
+_HADAMARD = hadamard()
+_GROUP = len(_HADAMARD)
 # ONNX Runtime passes over all of a product's sums many times, so they should fit in the cache.
 _OUTPUTS_AT_ONCE = 256
 _ZERO = np.uint8(MIDDLE)

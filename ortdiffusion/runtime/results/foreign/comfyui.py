@@ -8,6 +8,7 @@ from ortdiffusion.runtime.results.foreign.translation import Translation, file_n
 from ortdiffusion.runtime.results.records import Record
 
 MAX_NODES = 2000
+EMBEDDING = r"embedding:([^\s,:()]++)"  # Fooocus calls them up in this way too
 _SAMPLERS = ("KSampler", "KSamplerAdvanced")
 _SETTINGS = ("seed", "noise_seed", "steps", "cfg", "sampler_name", "scheduler")
 _WHOLE_RUN = {"denoise": 1, "add_noise": "enable", "start_at_step": 0}
@@ -59,6 +60,10 @@ class _Graph:
             return node.inputs.get(name)
         return source.inputs.get("value") if source.kind in _PRIMITIVES else source
 
+    def empty_latents(self, sampler: _Node) -> _Node | None:
+        latents = self.source(sampler, "latent_image")
+        return latents if latents and latents.kind in _EMPTY_LATENTS else None
+
     def text(self, sampler: _Node, side: str) -> str:
         for node in self.chain(sampler, side, "conditioning"):
             if node.kind == _NO_TEXT:
@@ -74,7 +79,7 @@ def read_graph(stated: Mapping[str, Any]) -> Record:
     result = Translation(
         "ComfyUI", graph.text(sampler, "positive"), graph.text(sampler, "negative")
     )
-    result.take_embeddings(r"embedding:([^\s,:()]++)")
+    result.take_embeddings(EMBEDDING)
     result.escape_square_brackets()
 
     def take(node: _Node, name: str, option: str | None = None) -> None:
@@ -91,7 +96,7 @@ def read_graph(stated: Mapping[str, Any]) -> Record:
     end, steps = sampler.inputs.get("end_at_step"), result.request.steps
     if isinstance(end, int) and steps and end < steps:
         result.cannot_honour("end_at_step", end)
-    if (latents := graph.source(sampler, "latent_image")) and latents.kind in _EMPTY_LATENTS:
+    if latents := graph.empty_latents(sampler):
         take(latents, "width")
         take(latents, "height")
         if (batch := latents.inputs.get("batch_size", 1)) != 1:
@@ -120,11 +125,7 @@ def read_graph(stated: Mapping[str, Any]) -> Record:
 def _first_sampler(graph: _Graph) -> _Node:
     """Return the sampler that starts the picture. Any others go on from its latents."""
     samplers = [node for node in graph.nodes.values() if node.kind in _SAMPLERS]
-    starts = [
-        node
-        for node in samplers
-        if (latents := graph.source(node, "latent_image")) and latents.kind in _EMPTY_LATENTS
-    ]
+    starts = list(filter(graph.empty_latents, samplers))
     if len(found := starts or samplers) != 1:
         fault = f"{len(found)} samplers that could have drawn it" if found else "no KSampler node"
         raise InputError(f"Its ComfyUI graph has {fault}. Type the prompt and the settings.")

@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ortdiffusion import aliases
+from ortdiffusion.runtime.results.foreign import comfyui
 from ortdiffusion.runtime.results.foreign.translation import Translation, check_count, file_name
 from ortdiffusion.runtime.results.records import Record
 
@@ -65,7 +66,7 @@ def read_swarm(stated: Mapping[str, Any]) -> Record:
 def read_flat(stated: Mapping[str, Any], program: str) -> Record:
     """Read Fooocus's settings, or those of any program that uses the usual names."""
     result = _with_prompts(program, stated)
-    result.take_embeddings(r"embedding:([^\s,:()]++)")
+    result.take_embeddings(comfyui.EMBEDDING)
     result.model = file_name(stated.get("base_model") or stated.get("model") or "") or None
     for each in _listed(stated.get("loras")):
         name, scale, *_ = [*each, 1, 1] if isinstance(each, list) else (each, 1)

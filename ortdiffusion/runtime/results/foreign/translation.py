@@ -118,9 +118,7 @@ class Translation:
     def record(self) -> Record:
         request = self.request
         if request.schedule is None and request.sampler not in _WITH_OWN_TIMESTEPS:
-            request = dataclasses.replace(
-                request, schedule="linspace"
-            )  # all these programs' default
+            request = dataclasses.replace(request, schedule="linspace")  # their default
         names = tuple(dict.fromkeys(self.embeddings))[:MAX_FILES]
         files = {"embedding": names} if names else {}
         return Record(request, self.model, None, False, files, self._unhonoured, self.program)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import re
-from pathlib import PurePath
 
 from ortdiffusion import aliases
 from ortdiffusion.runtime.adapters.choices import lora_choices
@@ -30,8 +29,7 @@ _SD_CPP_NO_EFFECT = ("Guidance", "TE", "VAE")
 def write_parameters(record: Record) -> str:
     request = record.request
     loras = lora_choices(request.lora or ())
-    names = ((file_name(PurePath(path).name), scale) for path, scale in loras)
-    tags = "".join(f" <lora:{name}:{scale:g}>" for name, scale in names)
+    tags = "".join(f" <lora:{file_name(path)}:{scale:g}>" for path, scale in loras)
     lines = [_prompt_text(request.prompt, request.weighting) + _prompt_text(tags, True)]
     if request.negative:
         lines.append(f"{_NEGATIVE} {_prompt_text(request.negative, request.weighting)}")
