@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 from ortdiffusion import format_1
 from ortdiffusion.errors import ModelError, first_line
 
-FORMAT_VERSION = 4  # the newest that can be read
+FORMAT_VERSION = 5  # the newest that can be read
 MANIFEST_FILE = "ortdiffusion.json"
 VALIDATION_IMAGE = "validation.png"
 GRAPH_FILE = "model.onnx"
@@ -28,12 +28,17 @@ TOKENIZER_FILE = "tokenizer.json"
 LICENCES_FOLDER = "licences"  # has a folder for each source, with its licence and its model card
 ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
 VAE_DECODER, VAE_ENCODER = "vae_decoder", "vae_encoder"  # every family has these two parts
+CONTROLNET, HINT_ENCODER = "controlnet", "hint_encoder"  # the parts of a ControlNet
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
 MAX_REFERENCES = 16  # for a model that has no limit of its own
 _LARGEST_SIZE = 8192
 # When a part runs: once for each prompt, at every step, between latents and pixels, on a finished
-# image, or on each reference.
-Role: TypeAlias = Literal["prompt", "step", "vae", "filter", "vision"]
+# image, or on each reference. An add-on's runs beside the denoiser at every step, once on the
+# picture that steers it, or to enlarge an image.
+Role: TypeAlias = Literal["prompt", "step", "vae", "filter", "vision", "control", "hint", "upscale"]
+AddOnKind: TypeAlias = Literal["controlnet", "ip-adapter", "upscaler"]
+Kind: TypeAlias = Literal["text-to-image", "inpainting", "refiner", "part"] | AddOnKind
+ADD_ON_TITLES = {"controlnet": "ControlNet", "ip-adapter": "IP-Adapter", "upscaler": "upscaler"}
 
 
 def variant_of(file: str, variant: str) -> str:
@@ -226,6 +231,16 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class AddOn:
+    """An export that draws nothing alone. Its manifest's family is that of the models it suits."""
+
+    kind: AddOnKind
+    scale: float = 1.0  # how strongly it acts by default
+    modes: list[str] = field(default_factory=list)  # of a union ControlNet, by their numbers
+    skips_negative: bool = False  # whether it steers only the prompt's half of a guided step
+
+
+@dataclass(frozen=True)
 class ImageCheck:
     prompt: str
     seed: int
@@ -275,14 +290,22 @@ class Manifest:
     licences: dict[str, Licence] = field(default_factory=dict)  # by source
     # The one provider whose graphs a pack has. Its parts name only that provider too.
     packed_for: str | None = field(default=None, metadata={"format": 2})
+    add_on: AddOn | None = field(default=None, metadata={"format": 5})
 
     @property
-    def kind(self) -> Literal["text-to-image", "inpainting", "refiner", "part"]:
+    def kind(self) -> Kind:
+        if self.add_on:
+            return self.add_on.kind
         if self.recipe is None or not set(self.recipe.needs) <= set(self.parts):
             return "part"
         if self.recipe.is_inpainting:
             return "inpainting"
         return "refiner" if self.recipe.is_refiner else "text-to-image"
+
+    @property
+    def title(self) -> str:
+        """Its kind, as a message names it."""
+        return ADD_ON_TITLES.get(self.kind, f"{self.kind} export")
 
     @property
     def has_qdq(self) -> bool:
@@ -307,6 +330,11 @@ class Manifest:
         return [name for name, part in self.parts.items() if part.role in roles]
 
     def recipe_to_draw(self, folder: Path) -> Recipe:
+        if self.add_on:
+            raise ModelError(
+                f"The {self.title} {folder.name} can't draw alone. Choose a model with -m, and "
+                f"give this one to --{self.kind}."
+            )
         if self.recipe is None or self.kind == "part":
             raise ModelError(
                 f"{folder} holds only {', '.join(self.parts)}, so it can't draw. "
@@ -341,7 +369,7 @@ class Manifest:
     def write(self, folder: Path) -> None:
         """Write it with the oldest format version whose readers would draw the same pictures."""
         version = 3 if self.embedding_files else 1 if format_1.can_hold(self) else 2
-        version = 4 if self.with_role("vision") else version
+        version = 5 if self.add_on else 4 if self.with_role("vision") else version
         content = dataclasses.asdict(self) | {"format_version": version}
         text = json.dumps(content, indent=2, allow_nan=False)
         # A list of numbers takes one line: there are a thousand sigmas.
@@ -398,6 +426,8 @@ class Manifest:
                 "fixed_times": training.fixed_times is None or training.fixed_times[:1] == [1],
                 "sigmas": training.prediction == "flow" or min(training.sigmas, default=0) > 0,
             }
+        if self.add_on:
+            checks["add_on"] = self.recipe is None and bool(self.parts)
         checks["a size"] = all(0 < size <= _LARGEST_SIZE for size in sizes)
         for what, holds in checks.items():
             if not holds:

@@ -41,7 +41,7 @@ def test_each_field_since_format_1_states_its_format_or_is_known_to_be_harmless(
     known = HARMLESS | IMPLIED | STATIC
     json.loads(text, object_hook=known.update)
     classes = [each for each in vars(manifest).values() if dataclasses.is_dataclass(each)]
-    for held in (DynamicShift, manifest.FewStepShift):  # only by a field of format 2
+    for held in (DynamicShift, manifest.FewStepShift, manifest.AddOn):  # only by a later field
         classes.remove(held)
     fields = [field for each in classes for field in dataclasses.fields(each)]
     assert [f.name for f in fields if f.name not in known and "format" not in f.metadata] == []

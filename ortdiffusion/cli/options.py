@@ -62,10 +62,50 @@ SHARED = {
         "image": Flag(Path, "An image to start from."),
         "mask": Flag(Path, "An image that is white where --image is to be repainted."),
         "strength": Flag(float, "How much to change, up to 1. Default: 0.75, or 1 with a mask."),
+        "mask_blur": Flag(int, "How far to soften the mask's edge, in pixels."),
+        "mask_padding": Flag(
+            int, "Redraw only the masked region and this many pixels around it, at full size."
+        ),
+        "outpaint": Flag(
+            str, "Extend --image by this many pixels on each side.", metavar="LEFT,TOP,RIGHT,BOTTOM"
+        ),
         "reference": Flag(
             list[Path],
             "An image for an editing model to work from. Repeat it for several.",
             metavar="FILE",
+        ),
+    },
+    "ControlNet and IP-Adapter": {
+        "controlnet": Flag(
+            list[str], "An exported ControlNet. Repeatable.", metavar="MODEL[:SCALE]"
+        ),
+        "control_image": Flag(
+            list[Path], "The edges, depth or pose for each ControlNet, in order.", metavar="FILE"
+        ),
+        "control_prep": Flag(
+            list[str], "canny finds the control image's edges. Default: none.", metavar="NAME"
+        ),
+        "control_mode": Flag(
+            list[str],
+            "What a union ControlNet's image shows: pose, depth, soft-edge, canny, normal, "
+            "segment, tile or repaint.",
+            metavar="NAME",
+        ),
+        "control_start": Flag(list[float], "Where a ControlNet starts to act, from 0 to 1."),
+        "control_end": Flag(list[float], "Where it stops. Give these four once, or once for each."),
+        "ip_adapter": Flag(
+            list[str], "An exported IP-Adapter. Repeatable.", metavar="MODEL[:SCALE]"
+        ),
+        "ip_image": Flag(
+            list[Path], "The image prompt for each IP-Adapter, in order.", metavar="FILE"
+        ),
+    },
+    "Hires": {
+        "hires": Flag(float, "Enlarge the image by this much, and redraw it.", metavar="SCALE"),
+        "hires_strength": Flag(float, "How much the second pass changes, up to 1."),
+        "hires_steps": Flag(int, "The second pass's --steps. Default: the first's."),
+        "upscaler": Flag(
+            str, "What enlarges it: lanczos (default), latent or an exported upscaler."
         ),
     },
     "Refiner": {

@@ -14,7 +14,7 @@ from ortdiffusion.export.sources.presets import PRESETS
 from ortdiffusion.export.sources.source import Source, find_file, open_source
 from ortdiffusion.files import writing_to
 from ortdiffusion.hub import parse_hub_path
-from ortdiffusion.runtime.catalog import DEMO, models_folder
+from ortdiffusion.runtime.catalog import BUNDLED, models_folder
 from ortdiffusion.runtime.providers.selection import choose_provider
 from ortdiffusion.runtime.providers.table import PROVIDERS
 
@@ -67,10 +67,9 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
 def open_model(name: PathLike, options: ExportOptions, prefer_half: bool = False) -> Source:
     """Open any kind of source. Of a folder or repository, only the configs are read yet."""
     if path := find_file(name, options.revision, options.offline):
-        from ortdiffusion.export.families import LAYOUTS
-        from ortdiffusion.export.sources.single_file import open_single_file
+        from ortdiffusion.export.families.contents import open_file
 
-        source = open_single_file(path, LAYOUTS, options)
+        source = open_file(path, options)
         if place := parse_hub_path(name):
             source.label = f"{place.repository}/{place.path}"
             source.revision = path.parents[place.path.count("/")].name  # the cache's snapshot
@@ -93,4 +92,4 @@ def default_destination(name: PathLike) -> Path:
         is_file = os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
         stem = Path(name).stem if is_file else Path(name).resolve().name
     # `-m demo` always means the bundled model, and `models` passes over hidden folders.
-    return models_folder() / (f"{stem}-export" if stem == DEMO else stem.lstrip("."))
+    return models_folder() / (f"{stem}-export" if stem in BUNDLED else stem.lstrip("."))

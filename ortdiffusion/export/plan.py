@@ -239,7 +239,7 @@ class Plan:
             recipe = replace(recipe, defaults=defaults)
         return Manifest(
             format_version=FORMAT_VERSION,
-            family=contents.family.name if contents.family else None,
+            family=contents.family_name,
             source=self.source.label,
             revision=self.source.revision,
             created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
@@ -251,6 +251,7 @@ class Plan:
             description=contents.notes.get("description", ""),
             subjects=contents.notes.get("subjects", []),
             recipe=recipe,
+            add_on=contents.add_on.stated if contents.add_on else None,
         )
 
 

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
+BUNDLED = {name: DEMO_FOLDER.with_name(name) for name in (DEMO, "demo-canny")}
 _NOT_FINGERPRINTED = (VALIDATION_IMAGE, ".cuda.onnx")
 
 
@@ -178,7 +179,7 @@ def _find(
         return folder
     place = hub_path_at(model, revision, "the other revision")
     if place is None:
-        names = [*(folder.name for folder in local_exports()), DEMO]
+        names = [*(folder.name for folder in local_exports()), *BUNDLED]
         raise ModelError(
             f"No model {name!r} in {models_folder()}. {suggestion(name, names)} "
             "To add one, run `ortdiffusion export`."
@@ -193,8 +194,8 @@ def _find(
 
 
 def _local_folder(model: str | os.PathLike[str]) -> Path | None:
-    if model == DEMO:
-        return DEMO_FOLDER
+    if isinstance(model, str) and model in BUNDLED:
+        return BUNDLED[model]
     given = Path(os.path.expanduser(model))  # noqa: PTH111 (leaves an unknown ~user alone)
     candidates = [models_folder() / given, given] if isinstance(model, str) else [given]
     for folder in candidates:

@@ -9,6 +9,7 @@ from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.engine.binding import to_host
 from ortdiffusion.runtime.engine.session_pool import SessionPool
+from ortdiffusion.runtime.generation.add_ons import AddOns
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.run_plan import plan_run
 from ortdiffusion.runtime.model import vae
@@ -40,7 +41,8 @@ class Inspector:
 
     def generate(self, request: Request, on_step: Callable[[int], None] | None = None) -> Result:
         """Draw the request. `on_step` is told how many steps are done."""
-        steps = generate(plan_run([self._model], request, request.prompt, Supplied()))
+        add_ons = AddOns(self._model, Path, may_save_memory=False)
+        steps = generate(plan_run([self._model], request, request.prompt, Supplied(), add_ons.open))
         for done, step in enumerate(filter(None, steps), 1):
             if on_step:
                 on_step(done)

@@ -13,7 +13,6 @@ from ortdiffusion.errors import (
     ClosedError,
     ModelError,
     OrtDiffusionError,
-    SetupError,
     check_choice,
     check_whole,
 )
@@ -28,12 +27,13 @@ from ortdiffusion.runtime.engine.worker import Cancellation, Worker
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.families.family import Prompt, refuse_embeddings
 from ortdiffusion.runtime.generation.adapter_cache import AdapterCache
+from ortdiffusion.runtime.generation.add_ons import AddOns
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.references import read_references
 from ortdiffusion.runtime.generation.run_plan import RunPlan, plan_run
 from ortdiffusion.runtime.generation.safety import Filter, callers_filters, checker_filters
 from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together
-from ortdiffusion.runtime.model.model import Model
+from ortdiffusion.runtime.model.model import Model, check_runs_here
 from ortdiffusion.runtime.providers.table import Provider, providers_for
 from ortdiffusion.runtime.request.request import Request, as_request
 from ortdiffusion.runtime.request.supplied import Supplied
@@ -102,6 +102,7 @@ class Pipeline:
         self._model, self._models = models[0], models
         self._filters = checker_filters(models) + own_filters
         self._adapters = AdapterCache(models, lora_folder, embedding_folder)
+        self._add_ons = AddOns(models[0], locate, may_save_memory=low_memory is None)
         self._worker, self._closed, self._closing = Worker(), threading.Event(), threading.Lock()
 
     @property
@@ -217,7 +218,8 @@ class Pipeline:
         if self._model.recipe.is_refiner and request.image is None:
             log.warning("This is a refiner: it draws best after a base model, or from an --image.")
         prompt, models = self._adapters.adapt(request)
-        plan = plan_run(models, request, prompt, supplied)
+        plan = plan_run(models, request, prompt, supplied, self._add_ons.open)
+        self._add_ons.settle()
         return dataclasses.replace(plan, filters=[*self._filters, *filters])
 
     def _steps(self, request: Request) -> Iterator[Step | None]:
@@ -274,18 +276,7 @@ def _check_can_draw(model: Model) -> None:
             f"{model.folder} is of the unknown family {model.manifest.family!r}. "
             "Upgrade ortdiffusion."
         )
-    if (packed_for := model.manifest.packed_for) not in (None, model.pool.provider.name):
-        raise SetupError(
-            f"{model.folder.name} is packed for the {packed_for} provider. Use that, or pack the "
-            f"whole export with --provider {model.pool.provider.name}."
-        )
-    if not (able := _able_providers([model.manifest])):
-        raise ModelError(f"No provider runs {model.folder}. Upgrade ortdiffusion, or export again.")
-    if (provider := model.pool.provider.name) not in able:
-        raise SetupError(
-            f"{model.folder.name} runs on {', '.join(able)}, not on "
-            f"{provider}. Use one of those, or export it with another --precision or --target."
-        )
+    check_runs_here(model)
 
 
 def _check_can_refine(base: Model, refiner: Model) -> None:

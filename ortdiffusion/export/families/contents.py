@@ -1,4 +1,4 @@
-"""What a source holds: a whole model or a single network. This reads configs, never weights."""
+"""What a source holds: a model, an add-on or a single network. This reads configs alone."""
 
 import logging
 import re
@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion.errors import InputError, ModelError, suggestion
-from ortdiffusion.export.families import FAMILIES, check_options_apply
+from ortdiffusion.export.families import FAMILIES, LAYOUTS, check_options_apply
+from ortdiffusion.export.families.add_ons import open_add_on_file, read_add_on
+from ortdiffusion.export.families.add_ons.add_on import AddOnSource
 from ortdiffusion.export.families.family import Family
 from ortdiffusion.export.families.safety import open_checker
 from ortdiffusion.export.families.vae_swap import open_vae
@@ -18,6 +20,7 @@ from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.scheduler import PREDICTION_TYPES, SchedulerChoice
+from ortdiffusion.export.sources.single_file import open_single_file
 from ortdiffusion.export.sources.source import (
     INDEX_FILE,
     NOTES_FILE,
@@ -25,6 +28,8 @@ from ortdiffusion.export.sources.source import (
     Source,
     not_a_model,
 )
+from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
+from ortdiffusion.export.sources.weights.selection import shards_beside
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
 from ortdiffusion.runtime import Request
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, lcm_steps_and_guidance
@@ -40,12 +45,17 @@ class Contents:
     networks: dict[str, Network]
     downscale: int
     size: tuple[int, int]  # the width and height it was trained at
-    # The rest is for whole models.
+    # These are for whole models.
     family: Family | None = None
     scheduler: SchedulerChoice | None = None
     recipe: Recipe | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     scaled_latents: bool = False  # see `manifest.Part`
+    add_on: AddOnSource | None = None
+
+    @property
+    def family_name(self) -> str | None:
+        return self.family.name if self.family else self.add_on.family if self.add_on else None
 
     @property
     def denoiser(self) -> Denoiser | None:
@@ -64,9 +74,16 @@ class Contents:
         return all(self.networks[part].role == "prompt" for part in parts)
 
 
+def open_file(path: Path, options: ExportOptions) -> Source:
+    file = Checkpoint.open(path.name, shards_beside(path))
+    return open_add_on_file(file, options) or open_single_file(file, LAYOUTS, options)
+
+
 def read_contents(
     source: Source, options: ExportOptions, precision: str, scratch: Path
 ) -> Contents:
+    if add_on := read_add_on(source, options):
+        return Contents(add_on.networks, add_on.downscale, add_on.size, add_on=add_on)
     if INDEX_FILE not in source.files:
         return _read_single_network(source, options)
     index = source.read_json(INDEX_FILE)

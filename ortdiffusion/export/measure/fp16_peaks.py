@@ -59,11 +59,13 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
         job = {"folder": folder, "provider": "cpu", "requests": requests, "parts": parts}
         run_without_torch("record", scratch, **job, to=inputs)
     else:
-        (part,) = parts
-        (inputs / part).mkdir(parents=True)
-        np.savez(inputs / part / "random.npz", allow_pickle=False, **example_inputs(fp32, part, {}))
-        if not plan.contents.are_text_encoders(parts):
-            log.warning("The %s can't run real steps alone, so fp16 rests on random inputs.", part)
+        for part in parts:
+            (inputs / part).mkdir(parents=True)
+            made_up = example_inputs(fp32, part, {})
+            np.savez(inputs / part / "random.npz", allow_pickle=False, **made_up)
+            if not plan.contents.are_text_encoders([part]):
+                message = "The %s can't run real steps alone, so fp16 rests on random inputs."
+                log.warning(message, part)
 
     peaks = {}
     for part in parts:

@@ -74,6 +74,25 @@ def attend(layers: Layers, module: Module, tokens: str, context: Context | None 
     return layers.linear(module.to_out[0], mixed)
 
 
+def unet_layer(
+    layers: Layers,
+    block: Module,
+    index: int,
+    x: str,
+    time: str,
+    context: Context,
+    is_first: bool = False,
+) -> str:
+    """Write one resnet of a UNet's block, and the attention after it, if there is any."""
+    x = resnet(layers, block.resnets[index], x, time)
+    attentions = getattr(block, "attentions", [])
+    if index >= len(attentions) or attentions[index] is None:
+        return x
+    if getattr(block, "has_cross_attention", False):
+        return map_transformer(layers, attentions[index], x, context, is_first)
+    return map_attention(layers, attentions[index], x)
+
+
 def map_attention(layers: Layers, module: Module, x: str) -> str:
     """Write self-attention over a feature map, as in the middle of a VAE."""
     with layers.inside(module):

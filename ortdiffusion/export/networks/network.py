@@ -4,7 +4,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
@@ -54,6 +54,14 @@ class Sizes:
     def latents(self, channels: int) -> Dimensions:
         return [self.batch, channels, self.latent_height, self.latent_width]
 
+    def halved(self, times: int) -> "Sizes":
+        """Return the sizes after so many downsamplers, which round an odd side up."""
+        height, width = (
+            -(-side // 2**times) if isinstance(side, int) else f"{side}_{times}".removesuffix("_0")
+            for side in (self.latent_height, self.latent_width)
+        )
+        return replace(self, latent_height=height, latent_width=width)
+
     def pixels(self, channels: int, downscale: int) -> Dimensions:
         sides = (self.latent_height, self.latent_width)
         return [
@@ -68,7 +76,7 @@ class Network(ABC):
     role: ClassVar[Role]
     is_convolutional: ClassVar[bool] = False
     has_attention_bias: ClassVar[bool] = False
-    has_stages: ClassVar[bool] = False
+    has_stages = False
     # The classes that a config of this network may name.
     class_names: ClassVar[tuple[str, ...]]
     # The export options that act on it, out of those that act on only some networks.

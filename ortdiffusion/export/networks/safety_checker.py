@@ -16,7 +16,7 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.networks.text.clip import encoder_layer
-from ortdiffusion.export.precision.methods import FLOATS
+from ortdiffusion.export.precision.methods import FP32_ONLY
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf
 from ortdiffusion.runtime.arrays import Array
@@ -24,7 +24,6 @@ from ortdiffusion.runtime.arrays import Array
 _PREPROCESSOR_FILE = "preprocessor_config.json"
 _ROUNDING = 0.0005  # diffusers rounds a score to three decimals before it asks if it is above 0
 _SPECIAL_CARE = 0.01  # how far every threshold drops once a special-care concept is found
-_ONLY_FP32 = {"fp32": FLOATS["fp32"]}  # in every export, since a verdict turns on a thousandth
 
 
 class SafetyChecker(Network):
@@ -35,7 +34,7 @@ class SafetyChecker(Network):
     class_names = ("StableDiffusionSafetyChecker", "SafetyChecker")
     own_options = ("safety_checker",)
     unused_tensors = ("position_ids$",)
-    methods = _ONLY_FP32
+    methods = FP32_ONLY  # in every export, since a verdict turns on a thousandth
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)

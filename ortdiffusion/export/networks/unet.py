@@ -1,5 +1,6 @@
 """The UNet of Stable Diffusion 1.x, 2.x and XL."""
 
+from functools import partial
 from typing import Any
 
 import diffusers
@@ -16,7 +17,7 @@ from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, original_unet
 from ortdiffusion.runtime.arrays import Array, Tensors
 
-_FREE_OPTIONS = (
+FREE_OPTIONS = (
     "addition_embed_type_num_heads addition_time_embed_dim attention_head_dim block_out_channels "
     "conv_in_kernel conv_out_kernel cross_attention_dim downsample_padding dropout flip_sin_to_cos "
     "freq_shift in_channels layers_per_block norm_eps norm_num_groups num_attention_heads "
@@ -24,7 +25,7 @@ _FREE_OPTIONS = (
     "sample_size time_cond_proj_dim time_embedding_dim transformer_layers_per_block "
     "upcast_attention use_linear_projection"
 )
-_CHOICES: dict[str, set[str | None]] = {
+CHOICES: dict[str, set[str | None]] = {
     "down_block_types": {"DownBlock2D", "CrossAttnDownBlock2D"},
     "up_block_types": {"UpBlock2D", "CrossAttnUpBlock2D"},
     "mid_block_type": {"UNetMidBlock2DCrossAttn", "UNetMidBlock2D", None},
@@ -51,7 +52,7 @@ class UNet(Denoiser):
 
     def make_skeleton(self) -> Module:
         config = self.component.config
-        self.check_options(diffusers.UNet2DConditionModel, _FREE_OPTIONS, **_CHOICES)
+        self.check_options(diffusers.UNet2DConditionModel, FREE_OPTIONS, **CHOICES)
         if isinstance(config.get("cross_attention_dim"), list):
             raise self.unsupported("a cross_attention_dim for each block")
         return diffusers.UNet2DConditionModel.from_config(config)
@@ -60,15 +61,7 @@ class UNet(Denoiser):
         return original_unet(self.skeleton)
 
     def interface(self) -> dict[str, int]:
-        config = self.config
-        widths = {"sample": config.in_channels, "encoder_hidden_states": config.cross_attention_dim}
-        if config.time_cond_proj_dim:
-            widths["timestep_cond"] = config.time_cond_proj_dim
-        if config.addition_embed_type:
-            embedded_ids = self._time_id_count * config.addition_time_embed_dim
-            widths["text_embeds"] = config.projection_class_embeddings_input_dim - embedded_ids
-            widths["time_ids"] = self._time_id_count
-        return widths
+        return input_widths(self.config, self._time_id_count)
 
     def why_no_guidance_inside(self) -> str | None:
         if self.config.time_cond_proj_dim:
@@ -76,29 +69,13 @@ class UNet(Denoiser):
         return None
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
-        graph, unet, widths = layers.graph, self.skeleton, self.interface()
-        x = graph.input("sample", sizes.latents(widths.pop("sample")))
-        graph.input("timestep", sizes.timesteps(), precise=True)
-        states = graph.input(
-            "encoder_hidden_states",
-            [sizes.batch, sizes.sequence, widths.pop("encoder_hidden_states")],
-        )
-        for name, width in widths.items():
-            graph.input(name, [sizes.batch, width], precise=name == "time_ids")
+        graph, unet = layers.graph, self.skeleton
+        x, context = declare_inputs(layers, sizes, self.interface())
         with graph.scope("time", precise=True):
-            time = layers.activation("silu", self._time_embedding(layers))
+            time = layers.activation("silu", time_embedding(layers, unet, self._time_id_count))
             width = unet.time_embedding.linear_2.out_features
             time = graph.hand_over("time", "embedding", time, [sizes.batch, width])
-        context = blocks.Context(layers, states)
-
-        def unit(block: Module, index: int, x: str, is_first: bool = False) -> str:
-            x = blocks.resnet(layers, block.resnets[index], x, time)
-            attentions = getattr(block, "attentions", [])
-            if index >= len(attentions) or attentions[index] is None:
-                return x
-            if getattr(block, "has_cross_attention", False):
-                return blocks.map_transformer(layers, attentions[index], x, context, is_first)
-            return blocks.map_attention(layers, attentions[index], x)
+        unit = partial(blocks.unet_layer, layers, time=time, context=context)
 
         def hand_over(stage: str, label: str, x: str, channels: int) -> str:
             return graph.hand_over(stage, label, x, layers.map_dimensions(sizes.latents(channels)))
@@ -137,20 +114,6 @@ class UNet(Denoiser):
         x = layers.conv(unet.conv_out, layers.group_norm(unet.conv_norm_out, x, silu=True))
         graph.output("out_sample", layers.leave(x), sizes.latents(self.config.out_channels))
 
-    def _time_embedding(self, layers: Layers) -> str:
-        unet = self.skeleton
-        waves = _sinusoids(layers, unet.time_proj, "timestep")
-        if self.config.time_cond_proj_dim:
-            guidance = layers.linear(unet.time_embedding.cond_proj, "timestep_cond")
-            waves = layers.op("Add", waves, guidance)
-        embedding = blocks.perceptron(layers, unet.time_embedding, waves)
-        if not self.config.addition_embed_type:
-            return embedding
-        width = self._time_id_count * self.config.addition_time_embed_dim
-        ids = layers.op("Reshape", _sinusoids(layers, unet.add_time_proj, "time_ids"), [-1, width])
-        added = layers.graph.join("text_embeds", ids, axis=1, rank=2)
-        return layers.op("Add", embedding, blocks.perceptron(layers, unet.add_embedding, added))
-
     def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
         if name in ("timestep", "time_ids"):
             return np.asarray(rng.uniform(0, 999, shape), np.float32)
@@ -168,6 +131,47 @@ class UNet(Denoiser):
         return {"out_sample": module(**inputs, added_cond_kwargs=added).sample}
 
 
-def _sinusoids(layers: Layers, module: Module, times: str) -> str:
+def input_widths(config: Any, time_id_count: int) -> dict[str, int]:
+    widths = {"sample": config.in_channels, "encoder_hidden_states": config.cross_attention_dim}
+    if config.get("time_cond_proj_dim"):
+        widths["timestep_cond"] = config.time_cond_proj_dim
+    if config.addition_embed_type:
+        embedded_ids = time_id_count * config.addition_time_embed_dim
+        widths["text_embeds"] = config.projection_class_embeddings_input_dim - embedded_ids
+        widths["time_ids"] = time_id_count
+    return widths
+
+
+def declare_inputs(
+    layers: Layers, sizes: Sizes, widths: dict[str, int]
+) -> tuple[str, blocks.Context]:
+    """Declare the timestep and these inputs, and return the latents and the prompt."""
+    graph, widths = layers.graph, dict(widths)
+    x = graph.input("sample", sizes.latents(widths.pop("sample")))
+    graph.input("timestep", sizes.timesteps(), precise=True)
+    states = graph.input(
+        "encoder_hidden_states", [sizes.batch, sizes.sequence, widths.pop("encoder_hidden_states")]
+    )
+    for name, width in widths.items():
+        graph.input(name, [sizes.batch, width], precise=name == "time_ids")
+    return x, blocks.Context(layers, states)
+
+
+def time_embedding(layers: Layers, model: Module, time_id_count: int) -> str:
+    waves = sinusoids(layers, model.time_proj, "timestep")
+    if model.time_embedding.cond_proj:
+        guidance = layers.linear(model.time_embedding.cond_proj, "timestep_cond")
+        waves = layers.op("Add", waves, guidance)
+    embedding = blocks.perceptron(layers, model.time_embedding, waves)
+    if not model.config.addition_embed_type:
+        return embedding
+    ids = sinusoids(layers, model.add_time_proj, "time_ids", time_id_count)
+    added = layers.graph.join("text_embeds", ids, axis=1, rank=2)
+    return layers.op("Add", embedding, blocks.perceptron(layers, model.add_embedding, added))
+
+
+def sinusoids(layers: Layers, module: Module, times: str, count: int | None = None) -> str:
+    """Write diffusers' Timesteps. Each row of `times` may have a `count` of values."""
     shift, cos_first = module.downscale_freq_shift, module.flip_sin_to_cos
-    return layers.sinusoids(times, module.num_channels, shift, cos_first)
+    waves = layers.sinusoids(times, module.num_channels, shift, cos_first)
+    return layers.op("Reshape", waves, [-1, count * module.num_channels]) if count else waves

@@ -48,8 +48,8 @@ def in_blocks(
     return replace(method, by_target={"cuda": cuda, **by_target})
 
 
-_FP32 = {"fp32": Method(size=lambda root, counts: 4 * sum(counts.values()))}
-FLOATS = _FP32 | {
+FP32_ONLY = {"fp32": Method(size=lambda root, counts: 4 * sum(counts.values()))}
+FLOATS = FP32_ONLY | {
     "fp16": Method(measuring="peaks", size=lambda root, counts: 2 * sum(counts.values()))
 }
 _QDQ = Method(QdqMatmul, "calibration")
@@ -63,7 +63,7 @@ CALIBRATED = {
     )
 }
 # For networks whose work is nearly all in linear layers. Only QDQ needs measuring.
-LARGE_ENCODER = _FP32 | {
+LARGE_ENCODER = FP32_ONLY | {
     "fp16": Method(floats.Float16Matmul),
     "bf16": Method(floats.BFloat16Matmul),
     "int8": in_blocks(8, 64, portable=Method(integers.WeightOnlyMatmul)),

@@ -56,8 +56,8 @@ def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
 
     with torch.no_grad():
         if request is None or contents.recipe is None:
-            (part,) = plan.parts
-            add_cases(part, contents.networks[part].load_reference())
+            for part in plan.parts:
+                add_cases(part, contents.networks[part].load_reference())
         else:
             (embeddings,) = reference_embeddings(plan, [request], add_cases)
             release_memory()

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from ortdiffusion.errors import DownloadError, ModelError
@@ -12,7 +11,6 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.source import INDEX_FILE, NOTES_FILE, Source, open_source
 from ortdiffusion.export.sources.weights import kinds, matching
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
-from ortdiffusion.export.sources.weights.selection import shards_beside
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +64,9 @@ class Layout:
             log.warning(self.warning, file.label)
 
 
-def open_single_file(path: Path, layouts: Iterable[Layout], options: ExportOptions) -> Source:
-    file = Checkpoint.open(path.name, shards_beside(path))
+def open_single_file(file: Checkpoint, layouts: Iterable[Layout], options: ExportOptions) -> Source:
+    path = file.path
+    assert path is not None
     layout = next(filter(None, (each.locate(file) for each in layouts)), None)
     if layout is None:
         raise kinds.not_a_checkpoint(file)

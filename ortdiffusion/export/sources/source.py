@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 INDEX_FILE = "model_index.json"
+CONFIG_FILE = "config.json"
 NOTES_FILE = "model_notes.json"
 _SMALL_FILE = re.compile(
     r"([^/]+/)?(model_index|model_notes|\w*config|vocab|merges|added_tokens|tokenizer"
@@ -67,7 +68,7 @@ class Source:
         self.alterations.setdefault(subfolder, []).append(alteration)
 
     def read_json(self, name: str) -> dict[str, Any]:
-        if name == NOTES_FILE and name not in self.files:
+        if name not in self.files and (name == NOTES_FILE or name in self.edits):
             return self.edits.get(name, {})
         try:
             content = json.loads((self.folder / name).read_bytes())
@@ -122,6 +123,8 @@ class Component:
         """What to do when the weights and the config disagree."""
         if self.subfolder not in self.source.weights:
             return "Use the config.json that came with the weights."
+        if self.source.single_file and not self.subfolder:  # an add-on
+            return "If it came with a config.json, put the two in a folder, and export that."
         if self.source.single_file is None:
             return "Use a VAE of the model's own family, or give one as a folder with its config."
         return (

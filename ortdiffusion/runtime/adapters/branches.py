@@ -98,7 +98,8 @@ def _input_name(layer: str, piece: str, name: str) -> str:
 class Nodes:
     """New nodes and inputs for a graph. A node that is asked for twice is written once."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "adapter") -> None:
+        self._prefix = prefix  # of the new values' names
         self.written: list[bytes] = []
         self.inputs: dict[str, bytes] = {}
         self._outputs: dict[bytes, str] = {}
@@ -114,7 +115,7 @@ class Nodes:
 
     def op(self, kind: str, *inputs: str | list[int], **attributes: int | str | list[int]) -> str:
         names = [x if isinstance(x, str) else self.op("Constant", value_ints=x) for x in inputs]
-        output = str(attributes.pop("output", f"adapter/{kind}_{len(self._outputs)}"))
+        output = str(attributes.pop("output", f"{self._prefix}/{kind}_{len(self._outputs)}"))
         node = b"".join([*(field(1, name) for name in names), field(4, kind)])
         node += b"".join(field(5, _attribute(name, value)) for name, value in attributes.items())
         if node not in self._outputs:

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.keys import TAG_ARGUMENTS
 
+T = TypeVar("T", float, None)
 File: TypeAlias = str | os.PathLike[str]
 LoraChoice: TypeAlias = File | tuple[File, float]  # text may end in `:SCALE`
 LoraChoices: TypeAlias = LoraChoice | Sequence[LoraChoice]
@@ -29,7 +30,15 @@ class Tag(NamedTuple):
 
 
 def lora_choices(given: Any) -> tuple[tuple[str, float], ...]:
-    return tuple(map(_lora, _listed([given] if _is_pair(given) else given, "LoRAs")))
+    return scaled_choices(given, "LoRA", 1.0, MAX_FILES)
+
+
+def scaled_choices(
+    given: Any, title: str, default: T, most: int
+) -> tuple[tuple[str, float | T], ...]:
+    """Return one choice or several as (name, scale) pairs."""
+    items = _listed([given] if _is_pair(given) else given, f"{title}s", most)
+    return tuple(_scaled(each, title, default) for each in items)
 
 
 def embedding_choices(given: Any) -> tuple[str, ...]:
@@ -42,9 +51,11 @@ def take_tags(prompt: str) -> tuple[str, list[Tag]]:
     return _TAG.sub("", prompt).strip() if tags else prompt, tags
 
 
-def _checked_scale(scale: Any) -> float:
+def _checked_scale(scale: Any, title: str = "LoRA") -> float:
     if not abs(scale) <= MAX_SCALE:
-        raise InputError(f"A LoRA's scale must be from -{MAX_SCALE} to {MAX_SCALE}, not {scale}.")
+        raise InputError(
+            f"The {title}'s scale must be from -{MAX_SCALE} to {MAX_SCALE}, not {scale}."
+        )
     return float(scale)
 
 
@@ -71,25 +82,27 @@ def _tag(match: re.Match[str]) -> Tag:
     return Tag(name.strip(), _checked_scale(scale), _checked_scale(text_scale), rank, ignored)
 
 
-def _listed(given: Any, what: str) -> Sequence[Any]:
+def _listed(given: Any, what: str, most: int = MAX_FILES) -> Sequence[Any]:
     items = given if isinstance(given, list | tuple) else [given]
-    if len(items) > MAX_FILES:
-        raise InputError(f"{len(items)} {what} are too many. Use at most {MAX_FILES}.")
+    if len(items) > most:
+        raise InputError(f"{len(items)} {what} are too many. Use at most {most}.")
     return items
 
 
 def _is_pair(given: Any) -> bool:
-    return isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[1], Real)
+    return isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[1], Real | None)
 
 
-def _lora(given: Any) -> tuple[str, float]:
+def _scaled(given: Any, title: str, default: T) -> tuple[str, float | T]:
+    what = f"Each {title}"
     if _is_pair(given):
-        return _file(given[0], "A LoRA"), _checked_scale(given[1])
+        file, scale = given
+        return _file(file, what), default if scale is None else _checked_scale(scale, title)
     if isinstance(given, str):
         file, _, scale = given.rpartition(":")
         if file and len(scale) < 40 and _SCALE.fullmatch(scale):
-            return _file(file, "A LoRA"), _checked_scale(float(scale.replace(",", ".")))
-    return _file(given, "A LoRA"), 1.0
+            return _file(file, what), _checked_scale(float(scale.replace(",", ".")), title)
+    return _file(given, what), default
 
 
 def _file(given: Any, what: str) -> str:

@@ -12,21 +12,25 @@ from ortdiffusion.runtime.protobuf import Message, field, mapped
 SITES_KEY = "ortdiffusion.sites"
 
 # Field numbers, from onnx.proto.
-_GRAPH, _METADATA = 7, 14
-_NODE, _INITIALIZER = 1, 5
-_NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_KIND = 1, 2, 3, 4
+GRAPH, _METADATA = 7, 14
+NODE, _INITIALIZER = 1, 5
+NODE_INPUT, NODE_OUTPUT, _NODE_NAME, NODE_KIND = 1, 2, 3, 4
 _DIMENSION, _TYPE, _TENSOR_NAME = 1, 2, 8
 
 
-def with_branches(path: Path, sizes: Sizes) -> bytes:
-    """Return the graph with a branch at each layer that `sizes` names."""
+def with_branches(path: Path, sizes: Sizes, edited: bytes | None = None) -> bytes:
+    """Return the graph, or its `edited` copy, with a branch at each layer that `sizes` names."""
     with reading_graph(path):
-        return _with_branches(Message.of(path.read_bytes()), path, by_layer(sizes))
+        return _with_branches(Message.of(edited or path.read_bytes()), path, by_layer(sizes))
 
 
 def check_has_sites(path: Path) -> None:
     with reading_graph(path), mapped(path) as model:
         _sites(model, path)
+
+
+def listed_sites(model: Message, path: Path) -> list[Site]:
+    return [Site(**each) for each in json.loads(_sites(model, path).text())]
 
 
 @contextmanager
@@ -43,8 +47,8 @@ def reading_graph(path: Path) -> Iterator[None]:
 
 
 def _with_branches(model: Message, path: Path, layers: Mapping[str, Pieces]) -> bytes:
-    graph, added = model.first(_GRAPH), Nodes()
-    listed = [Site(**each) for each in json.loads(_sites(model, path).text())]
+    graph, added = model.first(GRAPH), Nodes()
+    listed = listed_sites(model, path)
     sites = {site.y: site for site in listed if site.layer in layers}
     others = {name: layers[name] for name in layers.keys() - {site.layer for site in listed}}
     rest = [
@@ -52,18 +56,18 @@ def _with_branches(model: Message, path: Path, layers: Mapping[str, Pieces]) -> 
         if entry.number == _INITIALIZER and others
         else entry.encoded()
         for entry in graph.fields()
-        if entry.number != _NODE
+        if entry.number != NODE
     ]
-    nodes = list(graph.all(_NODE))
+    nodes = list(graph.all(NODE))
     copies = _Copies(nodes, added)
     for node in nodes:
-        if site := sites.get(node.first(_NODE_OUTPUT).text()):
+        if site := sites.get(node.first(NODE_OUTPUT).text()):
             _write_site(node, site, Branch(site, layers[site.layer], added), copies, added)
         else:
             added.written.append(node.encoded())
-    pieces = [field(_NODE, node) for node in copies.without_unused(added.written)]
-    outer = (each.encoded() for each in model.fields() if each.number not in (_GRAPH, _METADATA))
-    return b"".join([*outer, field(_GRAPH, b"".join([*pieces, *rest, *added.inputs.values()]))])
+    pieces = [field(NODE, node) for node in copies.without_unused(added.written)]
+    outer = (each.encoded() for each in model.fields() if each.number not in (GRAPH, _METADATA))
+    return b"".join([*outer, field(GRAPH, b"".join([*pieces, *rest, *added.inputs.values()]))])
 
 
 def _sites(model: Message, path: Path) -> Message:
@@ -71,19 +75,19 @@ def _sites(model: Message, path: Path) -> Message:
         if entry.first(1).text() == SITES_KEY:
             return entry.first(2)
     raise ModelError(
-        f"{path} can't take a LoRA or an embedding. Export the model with ortdiffusion, "
-        "without --no-external-data, and don't `replace` that graph."
+        f"{path} can't take a LoRA, an embedding, a ControlNet or an IP-Adapter. Export the model "
+        "again with ortdiffusion, without --no-external-data, and don't `replace` that graph."
     )
 
 
 def _write_site(node: Message, site: Site, branch: Branch, copies: "_Copies", added: Nodes) -> None:
     base, scaled_base = f"{site.y}/base", None
-    added.written.append(_renamed(node, [_NODE_OUTPUT], {site.y: base}))
+    added.written.append(renamed(node, [NODE_OUTPUT], {site.y: base}))
     if scaled := branch.scaled_input():
         scaled_base = copies.write(site, scaled)
         copies.originals.add(base)
     # CUDA's GEGLU adds the bias later, in a node of its own.
-    branch.write(base, scaled_base, has_bias=node.first(_NODE_KIND).text() != "MatMul")
+    branch.write(base, scaled_base, has_bias=node.first(NODE_KIND).text() != "MatMul")
 
 
 def _initializer(tensor: Message, changed: Mapping[str, Pieces], added: Nodes) -> bytes:
@@ -99,7 +103,7 @@ def _initializer(tensor: Message, changed: Mapping[str, Pieces], added: Nodes) -
         return tensor.encoded()
     shape, base = [each.integer() for each in tensor.all(_DIMENSION)], f"{name}/base"
     added.add_to_parameter(name, base, pieces, shape, tensor.first(_TYPE).integer())
-    return _renamed(tensor, [_TENSOR_NAME], {name: base})
+    return renamed(tensor, [_TENSOR_NAME], {name: base})
 
 
 class _Copies:
@@ -117,18 +121,18 @@ class _Copies:
     def write(self, site: Site, x: str) -> str:
         """Copy the nodes between the site's `x` and `y`, and return the new `y`."""
         if not self._makers:
-            outputs = enumerate(_names(node, _NODE_OUTPUT) for node in self._nodes)
+            outputs = enumerate(_names(node, NODE_OUTPUT) for node in self._nodes)
             self._makers = {name: at for at, names in outputs for name in names}
         names = {site.x: x}
         for at in sorted(self._ancestors(site.y, after=self._makers.get(site.x, -1))):
             node = self._nodes[at]
-            if not names.keys().isdisjoint(_names(node, _NODE_INPUT)):
-                outputs_of_node = list(_names(node, _NODE_OUTPUT))
+            if not names.keys().isdisjoint(_names(node, NODE_INPUT)):
+                outputs_of_node = list(_names(node, NODE_OUTPUT))
                 names |= {name: f"{site.layer}/scaled/{name}" for name in outputs_of_node}
                 if (site.layer, at) not in self._written:
                     self._written.add((site.layer, at))
                     self.originals.update(set(outputs_of_node) - {site.y})
-                    copy = _renamed(node, [_NODE_INPUT, _NODE_OUTPUT], names)
+                    copy = renamed(node, [NODE_INPUT, NODE_OUTPUT], names)
                     # Names must differ, and a field's last value is the one that counts.
                     self._added.written.append(copy + field(_NODE_NAME, names[outputs_of_node[0]]))
         return names[site.y]
@@ -138,9 +142,9 @@ class _Copies:
             return nodes
         needed, kept = set[str](), []
         for node in map(Message.of, reversed(nodes)):
-            outputs = set(_names(node, _NODE_OUTPUT))
+            outputs = set(_names(node, NODE_OUTPUT))
             if outputs & needed or not outputs <= self.originals:
-                needed.update(_names(node, _NODE_INPUT))
+                needed.update(_names(node, NODE_INPUT))
                 kept.append(node.encoded())
         return kept[::-1]
 
@@ -149,7 +153,7 @@ class _Copies:
         while waiting:
             if (at := self._makers.get(waiting.pop(), -1)) > after and at not in found:
                 found.add(at)
-                waiting += _names(self._nodes[at], _NODE_INPUT)
+                waiting += _names(self._nodes[at], NODE_INPUT)
         return found
 
 
@@ -157,7 +161,7 @@ def _names(node: Message, number: int) -> Iterator[str]:
     return (each.text() for each in node.all(number))
 
 
-def _renamed(message: Message, numbers: Collection[int], names: Mapping[str, str]) -> bytes:
+def renamed(message: Message, numbers: Collection[int], names: Mapping[str, str]) -> bytes:
     return b"".join(
         field(each.number, names[each.value.text()])
         if each.number in numbers and each.value.text() in names

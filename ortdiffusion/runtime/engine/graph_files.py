@@ -5,8 +5,10 @@ from functools import cached_property
 from pathlib import Path
 
 from ortdiffusion.manifest import Part
+from ortdiffusion.runtime.engine.graph_edits import Edit, edited
 
 _LARGE_WEIGHTS = 256 << 20
+_EACH_STEP = {"step", "control"}
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,12 @@ class GraphFile:
     has_padded_prompts: bool  # so its shapes don't change with each prompt
     branches: dict[str, int | None] = field(default_factory=dict)  # to add, with their sizes
     sizes: dict[str, int] = field(default_factory=dict)  # to fix, by their dimensions' names
+    edits: tuple[Edit, ...] = ()  # that give it an add-on's inputs
+    owner: Path | None = None  # the folder of the model that it serves, if it is an add-on's
+
+    def changed(self) -> bytes | None:
+        """Return the graph with its edits and branches, or None if the file serves as it is."""
+        return edited(self.path, self.edits, self.branches) if self.edits or self.branches else None
 
     @cached_property
     def name(self) -> str:
@@ -42,7 +50,7 @@ class GraphFile:
     @cached_property
     def computes_steps(self) -> bool:
         """Whether it works on the latents at each step, unlike the stages that prepare for that."""
-        return self.part.role == "step" and self.stage not in ("prompt", "time")
+        return self.part.role in _EACH_STEP and self.stage not in ("prompt", "time")
 
     @property
     def has_convolutions(self) -> bool:
@@ -60,8 +68,8 @@ class GraphFile:
         return is_tuned_fp32 and self.part.weight_bytes.get("fp32", 0) >= _LARGE_WEIGHTS
 
     def runs_with(self, other: "GraphFile") -> bool:
-        """Tell whether both must stay loaded under low memory, as a model's step graphs do."""
+        """Tell whether both must stay loaded under low memory, as the graphs of a step do."""
         if self.path.parent == other.path.parent:
             return self.group == other.group
-        is_same_model = self.path.parents[1] == other.path.parents[1]
-        return is_same_model and self.part.role == other.part.role == "step"
+        models = {each.owner or each.path.parents[1] for each in (self, other)}
+        return len(models) == 1 and {self.part.role, other.part.role} <= _EACH_STEP

@@ -5,7 +5,6 @@ from typing import Any
 
 from ortdiffusion.errors import InputError, check_choice
 from ortdiffusion.manifest import is_qdq
-from ortdiffusion.runtime.adapters.splice import with_branches
 from ortdiffusion.runtime.engine import arena
 from ortdiffusion.runtime.engine.binding import Device
 from ortdiffusion.runtime.engine.contrib import with_contrib_operators
@@ -87,9 +86,7 @@ class SessionFactory:
             settings |= _tune_for_cuda(graph, options, entries)
             # A Split into unequal parts copies four tables to the card at every run.
             disabled = ["GatherSliceToSplitFusion"]
-        model: str | bytes = str(graph.path)
-        if graph.branches:
-            model = with_branches(graph.path, graph.branches)
+        model: str | bytes = graph.changed() or str(graph.path)
         if operators := self.provider.contrib_operators:
             serialised = model if isinstance(model, bytes) else graph.path.read_bytes()
             model = with_contrib_operators(serialised, operators)

@@ -139,7 +139,8 @@ class SessionPool:
             if other.path.parent != graph.path.parent:
                 return self.low_memory and not graph.runs_with(other)
             # It has the same weights, and would hold its own copy of them.
-            return other.group != graph.group or other.branches != graph.branches
+            is_changed = (other.branches, other.edits) != (graph.branches, graph.edits)
+            return other.group != graph.group or is_changed
 
         self._cancellation.check()
         self.unload(is_in_the_way)

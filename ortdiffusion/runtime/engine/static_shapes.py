@@ -6,7 +6,6 @@ import hashlib
 import logging
 from typing import Any
 
-from ortdiffusion.runtime.adapters.splice import with_branches
 from ortdiffusion.runtime.arrays import Values
 from ortdiffusion.runtime.engine.binding import layout
 from ortdiffusion.runtime.engine.graph_files import GraphFile
@@ -30,9 +29,8 @@ class StaticSessions:
         self.graph, self._factory = graph, factory
         self._sessions: dict[str, Session] = {}  # the most recently used last
         self._most = _MOST_SESSIONS
-        if graph.branches:
-            adapted = Message.of(with_branches(graph.path, graph.branches))
-            self._dimensions = _dimension_names(adapted)
+        if changed := graph.changed():
+            self._dimensions = _dimension_names(Message.of(changed))
         else:
             with mapped(graph.path) as model:
                 self._dimensions = _dimension_names(model)

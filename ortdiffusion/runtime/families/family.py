@@ -1,13 +1,15 @@
 """What a family declares. `generation.denoiser` does the rest, in the same way for all."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from PIL import Image
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Array, Size, Tensors, Values
+from ortdiffusion.runtime.families.add_on import AddOnRules
+from ortdiffusion.runtime.families.add_on import Target as Target
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.request.request import Request
 
@@ -33,13 +35,6 @@ class Prompt(NamedTuple):
     shared: Tensors | None = None  # for what the encoder makes of them, whatever the text
 
 
-class Target(NamedTuple):
-    """The image that a pass draws."""
-
-    size: Size
-    references: Sequence[Array] = ()  # their latents
-
-
 @dataclass(frozen=True)
 class References:
     """How a family takes reference images. The manifest says whether a model does."""
@@ -63,6 +58,7 @@ class Family:
     has_prompt_syntax: bool = False  # whether brackets mean what they do in the web UI
     ays_sigmas: tuple[float, ...] = ()  # its Align Your Steps schedule, for ten steps
     references: References | None = None
+    add_ons: Mapping[str, AddOnRules] = field(default_factory=dict)  # by their kind
 
 
 def check_static_length(model: Model, rows: list[Tensors]) -> None:

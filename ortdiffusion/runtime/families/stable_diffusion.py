@@ -1,5 +1,6 @@
 """Stable Diffusion 1.x, 2.x and XL: a UNet that is conditioned on CLIP's states."""
 
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
@@ -13,6 +14,7 @@ from ortdiffusion.runtime.families.family import (
     Target,
     check_static_length,
 )
+from ortdiffusion.runtime.families.unet_controlnet import UNET_CONTROLNET
 from ortdiffusion.runtime.model.model import Layer, Model
 from ortdiffusion.runtime.request.request import Request
 
@@ -82,5 +84,6 @@ def _guidance_embedding(scale: float, width: int) -> Array:
     return np.concatenate([np.sin(angles), np.cos(angles), np.zeros(width % 2, np.float32)])[None]
 
 
-SD = Family("sd", _encode, _conditions, has_prompt_syntax=True, ays_sigmas=_AYS)
-SDXL = Family("sdxl", _encode_xl, _conditions_xl, has_prompt_syntax=True, ays_sigmas=_XL_AYS)
+_with_unet = partial(Family, has_prompt_syntax=True, add_ons={"controlnet": UNET_CONTROLNET})
+SD = _with_unet("sd", _encode, _conditions, ays_sigmas=_AYS)
+SDXL = _with_unet("sdxl", _encode_xl, _conditions_xl, ays_sigmas=_XL_AYS)

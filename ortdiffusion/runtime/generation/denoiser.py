@@ -1,6 +1,6 @@
-"""A model's denoiser as samplers call it: with guidance, inpainting and --fast, for any family."""
+"""A model's denoiser as samplers call it: with guidance, inpainting, add-ons and --fast."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
@@ -11,7 +11,8 @@ import numpy as np
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.families.family import Target
+from ortdiffusion.runtime.families.add_on import Feed, Rows, Target
+from ortdiffusion.runtime.generation.controls import by_kind, rules_of
 from ortdiffusion.runtime.generation.initial_latents import InitialLatents
 from ortdiffusion.runtime.generation.prompt_embeds import PromptEmbeds
 from ortdiffusion.runtime.generation.run_plan import Pass, RunPlan
@@ -29,10 +30,11 @@ class _Call(NamedTuple):
 
     run: Callable[[Tensors], Tensors]  # takes a step's inputs
     batch: int  # how many copies of those inputs it takes
+    feeds: Sequence[tuple[Feed, slice]] = ()  # each kind of add-on, and its share of the scales
 
 
 class Denoiser:
-    """Making it encodes prompts and references. It then serves a pass's images in turn."""
+    """Making it encodes prompts and pictures. It then serves a pass's images in turn."""
 
     def __init__(self, plan: RunPlan, pass_: Pass) -> None:
         self._pass, self._model, self._request = pass_, pass_.model, plan.request
@@ -42,6 +44,10 @@ class Denoiser:
         self._embeds = PromptEmbeds(plan, pass_)
         latents = [vae.encode(self._model, to_pixels(each)).mean for each in plan.references]
         self._target = Target(pass_.size, latents)
+        self._add_ons, start = [], 0
+        for kind, uses in by_kind(pass_.add_ons).items():
+            bind = rules_of(self._model, kind).attach(self._model, uses, self._target)
+            self._add_ons.append((bind, slice(start, start := start + len(uses))))
         self._prompts: tuple[str, str | None] | None = None
         self._bind(pass_.steps[0].prompt, pass_.steps[0].negative)
 
@@ -49,8 +55,8 @@ class Denoiser:
         """Yield the latents after each step of the pass, and the estimate of the clean ones."""
         self._image = image.for_model(self._model)
         steps = self._pass.sampler.run(self, x, self._pass.schedule, image.draw_noise)
-        runs = groupby(self._pass.steps, attrgetter("prompt", "negative", "guided"))
-        for (prompt, negative, guided), run in runs:
+        runs = groupby(self._pass.steps, attrgetter("prompt", "negative", "guided", "scales"))
+        for (prompt, negative, guided, self._scales), run in runs:
             self._bind(prompt, negative)
             self._calls = self._guided if guided else self._unguided
             self._forecast = Forecast()
@@ -67,6 +73,8 @@ class Denoiser:
         inputs, rows = self._conditions.inputs(scaled, level.timestep), list[Array]()
         for call in self._calls:
             batch = {name: values.repeat(call.batch, 0) for name, values in inputs.items()}
+            for feed, own in call.feeds:
+                batch |= feed(inputs, self._scales[own])
             rows += list(self._conditions.prediction(call.run(batch))[:, None])
         # Classifier-free guidance (Ho and Salimans 2022). A single row comes out unchanged.
         positive, negative = rows[0], rows[-1]
@@ -89,15 +97,23 @@ class Denoiser:
         self._conditions = self._family.conditions(model, embeds, self._request, self._target)
         rows, part = self._conditions.rows, model.manifest.parts[model.denoiser]
         in_stages = runs_in_stages(part, model.pool.provider)
-        bind = self._bind_stages if in_stages else self._bind_whole
-        self._guided = [bind([row]) for row in rows]
+
+        def bind(*numbers: int) -> _Call:
+            chosen = [rows[number] for number in numbers]
+            call = self._bind_stages(chosen) if in_stages else self._bind_whole(chosen)
+            bound = Rows(_joined(chosen), [number > 0 for number in numbers])
+            return call._replace(feeds=[(add_on(bound), own) for add_on, own in self._add_ons])
+
+        self._guided = list(map(bind, range(len(rows))))
         self._unguided = self._guided[:1]
         # Prompts of different lengths take a call each, since padding one changes its meaning.
         shapes = {tuple(values.shape for values in row.values()) for row in rows}
-        # Rescaling needs the prompt's own prediction, which a graph with guidance doesn't give.
-        needs_rows = self._request.guidance_rescale and not in_stages and part.cfg != "host"
+        # A graph with guidance doesn't give the prompt's own prediction, which rescaling needs.
+        # With a static batch, its body may also have more rows than an add-on feeds.
+        is_static = self._add_ons and model.manifest.static
+        needs_rows = (self._request.guidance_rescale or is_static) and part.cfg != "host"
         if len(rows) == 2 and len(shapes) == 1 and self._conditions.may_batch and not needs_rows:
-            self._guided = [bind(rows)]
+            self._guided = [bind(0, 1)]
 
     def _bind_stages(self, rows: list[Tensors]) -> _Call:
         stages = Stages(self._model, self._model.denoiser, _joined(rows))

@@ -47,7 +47,7 @@ class InitialLatents:
 
 def initial_latents(plan: RunPlan) -> list[InitialLatents]:
     """Return each image's: pure noise, or the source image under some."""
-    model, size, _, schedule, _ = plan.passes[0]
+    model, size, _, schedule, *_ = plan.passes[0]
     step, is_inpainting = model.recipe.latents.downscale, model.recipe.is_inpainting
     noises = [NOISES[plan.request.rng](seed, (1, *model.latent_shape(size))) for seed in plan.seeds]
     supplied = plan.supplied.latents

@@ -12,6 +12,8 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Recipe
 from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.families import FAMILIES
+from ortdiffusion.runtime.families.add_on import AddOnUse
+from ortdiffusion.runtime.generation.controls import Controls, OpenAddOn, scales_at_each_step
 from ortdiffusion.runtime.generation.references import (
     ReferenceImages,
     read_references,
@@ -38,6 +40,7 @@ class StepOptions(NamedTuple):
     prompt: str
     negative: str | None
     guided: bool = True
+    scales: tuple[float, ...] = ()  # of the pass's add-ons
     is_forecast: bool = False
 
 
@@ -49,6 +52,7 @@ class Pass(NamedTuple):
     sampler: Sampler
     schedule: Schedule
     steps: list[StepOptions]
+    add_ons: Sequence[AddOnUse] = ()
 
 
 @dataclass(frozen=True)
@@ -63,16 +67,24 @@ class RunPlan:
     filters: Sequence[Filter] = ()  # an image that any of them flags is withheld
 
 
-def plan_run(models: Sequence[Model], request: Request, prompt: str, supplied: Supplied) -> RunPlan:
+def plan_run(
+    models: Sequence[Model],
+    request: Request,
+    prompt: str,
+    supplied: Supplied,
+    open_add_on: OpenAddOn,
+) -> RunPlan:
     """Check all that needs no graph. `prompt` is the request's, without its LoRA tags."""
     base, *refiners = models
     family = FAMILIES[str(base.manifest.family)]
     recipe, source = base.recipe, SourceImage.of(request, base.recipe.latents.has_alpha)
     if request.refiner_start is not None and not refiners:
         raise InputError("A refiner start needs a refiner. Add --refiner MODEL.")
-    request = _with_defaults(request, recipe, bool(refiners))
+    controls = Controls.of(base, _with_defaults(request, recipe, bool(refiners)), open_add_on)
+    request = controls.request
     references = read_references(base, request)
-    size = _size(request, base, source, references, supplied)
+    shape = source or (SourceImage(controls.picture, None) if controls.picture else None)
+    size = _size(request, base, shape, references, supplied)
     name = request.sampler or recipe.defaults.sampler
     sampler, steps = _sampler(name, recipe), _steps(request, recipe)
     skipped = _skipped_steps(steps, request.strength, recipe)
@@ -97,8 +109,10 @@ def plan_run(models: Sequence[Model], request: Request, prompt: str, supplied: S
     schedule, refiner = schedule_of(base).from_step(skipped, name == "pndm"), None
     total = schedule.steps
     handover = _steps_before_refiner(schedule, request.refiner_start)
-    options = _options(request, prompt, family.has_prompt_syntax, total, handover)
-    passes = [Pass(base, size, sampler, schedule, options[:handover])]
+    uses = controls.uses(size)
+    scales = scales_at_each_step(uses, total)[:handover] + [()] * (total - handover)
+    options = _options(request, prompt, family.has_prompt_syntax, scales, handover)
+    passes = [Pass(controls.applied_to(base), size, sampler, schedule, options[:handover], uses)]
     if handover < total:
         rest = schedule_of(refiners[0]).from_step(skipped + handover)
         passes.append(Pass(refiners[0], size, sampler, rest, options[handover:]))
@@ -128,9 +142,10 @@ def _with_speedups(request: Request, steps: int) -> Request:
 
 
 def _options(
-    request: Request, prompt: str, has_syntax: bool, total: int, handover: int
+    request: Request, prompt: str, has_syntax: bool, scales: list[tuple[float, ...]], handover: int
 ) -> list[StepOptions]:
     """Return the options of each step of the run. A refiner takes over at `handover`."""
+    total = len(scales)
 
     def at_each_step(text: str) -> list[str]:
         is_scheduled = has_syntax and request.weighting
@@ -139,8 +154,9 @@ def _options(
     negatives = [None] * total if request.negative is None else at_each_step(request.negative)
     options: list[StepOptions] = []
     for index, text in enumerate(at_each_step(prompt)):
-        step = StepOptions(text, negatives[index], index / total < (request.guidance_end or 0))
-        # After a change of model, prompt or guidance, the earlier estimates are another image's.
+        is_guided = index / total < (request.guidance_end or 0)
+        step = StepOptions(text, negatives[index], is_guided, scales[index])
+        # After any change to what a step is told, the earlier estimates are another image's.
         continues = index not in (0, handover) and step == options[-1]._replace(is_forecast=False)
         is_forecast = request.fast and continues and forecast.is_forecast(index, total)
         options.append(step._replace(is_forecast=is_forecast))

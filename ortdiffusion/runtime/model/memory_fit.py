@@ -38,10 +38,14 @@ def precision_that_fits(
 
 
 def fit_together(models: list[Model]) -> bool:
-    provider, defaults = models[0].pool.provider, models[0].recipe.defaults
-    needed = sum(_loaded(part, part.precision, provider) for _, part in _parts(models))
+    return _fit(models[0], [part for _, part in _parts(models)])
+
+
+def _fit(model: Model, parts: list[Part]) -> bool:
+    provider, defaults = model.pool.provider, model.recipe.defaults
+    needed = sum(_loaded(part, part.precision, provider) for part in parts)
     needed += defaults.width * defaults.height * _WORKING_BYTES_PER_PIXEL
-    free = free_memory(provider, card=models[0].pool.card)
+    free = free_memory(provider, card=model.pool.card)
     if free is None or needed <= free:
         return True
     log.info(
@@ -50,6 +54,18 @@ def fit_together(models: list[Model]) -> bool:
         size_text(free),
     )
     return False
+
+
+def make_room_for(model: Model, add_ons: list[Model]) -> None:
+    """Turn on low memory if the graphs that are still to load don't fit beside those that are."""
+    pool, loaded = model.pool, {path.parent for path in model.pool.loaded}
+    parts = {model.folder / name: model.manifest.parts[name] for name in model.recipe.needs}
+    parts |= {each.folder / n: part for each in add_ons for n, part in each.manifest.parts.items()}
+    waiting = [part for folder, part in parts.items() if folder not in loaded]
+    if not pool.low_memory and any(
+        each.folder / n not in loaded for each in add_ons for n in each.manifest.parts
+    ):
+        pool.low_memory = not _fit(model, waiting)
 
 
 def check_each_fits(models: list[Model]) -> None:

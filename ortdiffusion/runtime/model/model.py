@@ -2,12 +2,13 @@
 
 import copy
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ortdiffusion.errors import InputError, ModelError
+from ortdiffusion.errors import InputError, ModelError, SetupError
 from ortdiffusion.manifest import (
     DATA_FILE,
     GRAPH_FILE,
@@ -18,10 +19,12 @@ from ortdiffusion.manifest import (
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.splice import check_has_sites
 from ortdiffusion.runtime.arrays import Array, Size, Tensors, Values
+from ortdiffusion.runtime.engine.graph_edits import Edit
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.model.graph_choice import file_to_open
 from ortdiffusion.runtime.model.stored_weights import StoredWeights
+from ortdiffusion.runtime.providers.table import providers_for
 from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
 
 _CACHED_PROMPTS = 16  # a language model's takes up to 25 MB
@@ -36,10 +39,16 @@ class Layer(NamedTuple):
 
 
 class Model:
-    def __init__(self, folder: Path, manifest: Manifest, pool: SessionPool) -> None:
+    """An add-on is one too. Its `owner` is the folder of the model that it serves."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, pool: SessionPool, owner: Path | None = None
+    ) -> None:
         manifest.check_files(folder)
         self.folder = folder.absolute()  # graphs load late, perhaps after a change of directory
         self.manifest, self.pool, self.adapters = manifest, pool, Adapters()
+        self._owner = owner
+        self._edits: tuple[Edit, ...] = ()  # of its denoiser
         self._files: dict[tuple[str, str], GraphFile] = {}
         # Its adapted copies share these.
         self.tables: dict[str, Array] = {}  # worked out when first needed
@@ -65,6 +74,13 @@ class Model:
     def adapted(self, adapters: Adapters) -> "Model":
         model = copy.copy(self)
         model.adapters, model._files = adapters, {}
+        return model
+
+    def edited(self, edits: Sequence[Edit]) -> "Model":
+        """Return the model with these changes to its denoiser's graphs."""
+        self.check_takes_adapters(self.denoiser)
+        model = self.adapted(self.adapters)
+        model._edits = tuple(edits)
         return model
 
     def run(self, part: str, inputs: Values, file: str = GRAPH_FILE, keep: bool = False) -> Values:
@@ -110,11 +126,13 @@ class Model:
         files, described = self.manifest.files, self.manifest.parts[part]
         provider, padded = self.pool.provider, self.manifest.has_padded_prompts
         sizes = self.adapters.sizes(part, fixed=provider.compiles)
-        file = file_to_open(self.manifest, part, file, provider, bool(sizes))
+        edits = self._edits if described.role == "step" else ()
+        file = file_to_open(self.manifest, part, file, provider, bool(sizes or edits))
         records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))
         content = [record.sha256 for record in records if record] + [repr(sizes)] * bool(sizes)
-        digest = hashlib.sha256(" ".join(content).encode()).hexdigest()
-        return GraphFile(self.folder / part / file, described, digest[:32], padded, sizes)
+        digest = hashlib.sha256(" ".join([*content, *map(repr, edits)]).encode()).hexdigest()
+        facts = (described, digest[:32], padded, sizes)
+        return GraphFile(self.folder / part / file, *facts, edits=edits, owner=self._owner)
 
     def _without_pictures(self, part: str, length: int) -> Tensors:
         """Return the further inputs of an encoder that can read pictures, for text alone."""
@@ -146,6 +164,23 @@ class Model:
         for values in outputs.values():
             values.flags.writeable = False  # later requests get these same arrays
         return outputs
+
+
+def check_runs_here(model: Model) -> None:
+    """Raise unless the pool's provider can run every part."""
+    provider = model.pool.provider.name
+    if (packed_for := model.manifest.packed_for) not in (None, provider):
+        raise SetupError(
+            f"{model.folder.name} is packed for the {packed_for} provider. Use that, or pack the "
+            f"whole export with --provider {provider}."
+        )
+    if not (able := providers_for(model.manifest.parts.values())):
+        raise ModelError(f"No provider runs {model.folder}. Upgrade ortdiffusion, or export again.")
+    if provider not in able:
+        raise SetupError(
+            f"{model.folder.name} runs on {', '.join(able)}, not on "
+            f"{provider}. Use one of those, or export it with another --precision or --target."
+        )
 
 
 def _hidden_states(outputs: Tensors, normed: bool) -> list[Array]:

@@ -13,10 +13,15 @@ _PROMPT, *_EACH_STEP, _LAST = map(STAGE_FILE.format, ("prompt", "time", "first",
 
 
 class Stages:
-    """A denoiser with its conditions, which stay where the provider computes."""
+    """A denoiser with its conditions, which stay where the provider computes.
 
-    def __init__(self, model: Model, part: str, conditions: Tensors) -> None:
-        self._model, self._part = model, part
+    So do its outputs, if it is to `keep` them.
+    """
+
+    def __init__(self, model: Model, part: str, conditions: Tensors, keep: bool = False) -> None:
+        self._model, self._part, self._keep = model, part, keep
+        # A ControlNet has only the first stage and the last.
+        self._between = _EACH_STEP if model.manifest.parts[part].role == "step" else []
         self._conditions: Values = dict(conditions)
         self._prompt: Values = {}
 
@@ -24,6 +29,6 @@ class Stages:
         run = partial(self._model.run, self._part, keep=True)
         self._prompt = self._prompt or run(self._conditions, _PROMPT)
         values = self._conditions | self._prompt | inputs
-        for file in _EACH_STEP:
+        for file in self._between:
             values |= run(values, file)
-        return run(values, _LAST, keep=False)
+        return run(values, _LAST, keep=self._keep)

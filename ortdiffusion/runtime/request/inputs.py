@@ -23,13 +23,17 @@ _HALF = 128
 _FAINTEST_BRUSH = 16
 
 
-def reference_choices(given: Any) -> tuple[ImageLike, ...]:
-    """Return one reference image or several as a tuple, without reading them."""
+def picture_choices(given: Any, title: str) -> tuple[ImageLike, ...]:
+    """Return one picture or several as a tuple, without reading them."""
     items = tuple(given) if isinstance(given, list | tuple) else (given,)
     for item in items:
         if not isinstance(item, str | os.PathLike | Image.Image):
-            raise InputError(f"A reference must be a path or a PIL image, not {type(item)}.")
+            raise InputError(f"{title} must be a path or a PIL image, not {type(item)}.")
     return items
+
+
+def reference_choices(given: Any) -> tuple[ImageLike, ...]:
+    return picture_choices(given, "A reference")
 
 
 def open_image(source: ImageLike) -> Image.Image:
@@ -58,6 +62,12 @@ def read_picture(source: ImageLike, keeps_alpha: bool = False) -> Image.Image:
     if (image := open_image(source)).mode == "RGB" and not image.has_transparency_data:
         return image
     return on_white(_as_rgba(image))
+
+
+def read_map(source: ImageLike) -> Image.Image:
+    """Return an edge, depth or pose map in RGB. Where it is transparent it is empty, so black."""
+    image = _as_rgba(open_image(source))
+    return Image.composite(image, Image.new("RGB", image.size), image)
 
 
 def read_mask(source: ImageLike) -> Image.Image:

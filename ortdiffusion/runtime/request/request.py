@@ -3,11 +3,12 @@
 import dataclasses
 import numbers
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeAlias
 
 from PIL import Image
 
@@ -21,7 +22,9 @@ from ortdiffusion.aliases import (
 from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.files import map_files
 from ortdiffusion.runtime.adapters.choices import File, LoraChoices, embedding_choices, lora_choices
-from ortdiffusion.runtime.request.inputs import ImageLike, reference_choices
+from ortdiffusion.runtime.request import add_ons
+from ortdiffusion.runtime.request.add_ons import AddOnChoice
+from ortdiffusion.runtime.request.inputs import ImageLike, picture_choices, reference_choices
 from ortdiffusion.runtime.sampling.noise import NOISES
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import SCHEDULES
@@ -38,6 +41,9 @@ _WHOLE_RANGES = {
     "height": (1, MAX_SIDE),
     "count": (1, 1000),
     "clip_skip": (1, MAX_CLIP_SKIP),
+    "hires_steps": (1, 500),
+    "mask_blur": (0, 256),
+    "mask_padding": (0, MAX_SIDE),
 }
 _NUMBER_LIMITS = {
     "guidance": MAX_GUIDANCE,
@@ -45,14 +51,31 @@ _NUMBER_LIMITS = {
     "guidance_end": 1,
     "guidance_rescale": 1,
     "strength": 1,
+    "hires": 8,
+    "hires_strength": 1,
+}
+# These have one value for each ControlNet, or one for all. Each function checks and lists them.
+_LISTED = {
+    "control_mode": add_ons.control_modes,
+    "control_prep": add_ons.control_preparations,
+    "control_start": add_ons.shares,
+    "control_end": add_ons.shares,
 }
 # The metadata of each field that can name a file. Records, batches and the server go by it.
 # "file" says what the file holds. A field that takes several has "as_list", which checks them, and
-# one whose files can be found by name has "folder", their place in the models' folder.
+# one whose files can be found by name has "folder", their place in the models' folder. One that
+# names exports has "add_on", their kind.
 _PICTURE = {"file": "picture"}
 _REFERENCES = {"file": "picture", "as_list": reference_choices}
 _LORAS = {"file": "LoRA", "as_list": lora_choices, "folder": "loras"}
 _EMBEDDINGS = {"file": "embedding", "as_list": embedding_choices, "folder": "embeddings"}
+_CONTROLNETS = {"file": "ControlNet", "as_list": add_ons.controlnet_choices, "add_on": "controlnet"}
+_CONTROL_IMAGES = {"file": "picture", "as_list": partial(picture_choices, title="A control image")}
+_IP_ADAPTERS = {"file": "IP-Adapter", "as_list": add_ons.ip_adapter_choices, "add_on": "ip-adapter"}
+_IP_IMAGES = {"file": "picture", "as_list": partial(picture_choices, title="An image prompt")}
+_UPSCALER = {"file": "upscaler", "add_on": "upscaler"}
+_Pictures: TypeAlias = ImageLike | Sequence[ImageLike]
+_AddOns: TypeAlias = AddOnChoice | Sequence[AddOnChoice]
 
 
 @dataclass(frozen=True)
@@ -82,7 +105,22 @@ class Request:
     strength: float | None = None
     lora: LoraChoices | None = field(default=None, metadata=_LORAS)  # None takes the pipeline's
     embedding: File | Sequence[File] | None = field(default=None, metadata=_EMBEDDINGS)
-    reference: ImageLike | Sequence[ImageLike] | None = field(default=None, metadata=_REFERENCES)
+    reference: _Pictures | None = field(default=None, metadata=_REFERENCES)
+    controlnet: _AddOns | None = field(default=None, metadata=_CONTROLNETS)
+    control_image: _Pictures | None = field(default=None, metadata=_CONTROL_IMAGES)
+    control_mode: str | Sequence[str] | None = None
+    control_prep: str | Sequence[str] | None = None
+    control_start: float | Sequence[float] | None = None
+    control_end: float | Sequence[float] | None = None
+    ip_adapter: _AddOns | None = field(default=None, metadata=_IP_ADAPTERS)
+    ip_image: _Pictures | None = field(default=None, metadata=_IP_IMAGES)
+    hires: float | None = None
+    hires_strength: float | None = None
+    hires_steps: int | None = None
+    upscaler: File | None = field(default=None, metadata=_UPSCALER)
+    mask_blur: int | None = None
+    mask_padding: int | None = None
+    outpaint: str | Sequence[int] | None = None  # left, top, right and bottom
 
     def __post_init__(self) -> None:
         _check_text("prompt", self.prompt)
@@ -100,6 +138,13 @@ class Request:
                 if not isinstance(value, numbers.Real) or not 0 <= float(value) <= high:
                     raise InputError(f"{name} must be a number from 0 to {high}, not {value!r}.")
                 object.__setattr__(self, name, float(value))
+        for name, listed in _LISTED.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, listed(name, value))
+        if self.upscaler is not None:
+            object.__setattr__(self, "upscaler", add_ons.upscaler_choice(self.upscaler))
+        if self.outpaint is not None:
+            object.__setattr__(self, "outpaint", _margins(self.outpaint))
         for name, marks in FILE_FIELDS.items():
             if (value := getattr(self, name)) is not None and "as_list" in marks:
                 object.__setattr__(self, name, marks["as_list"](value))
@@ -165,6 +210,16 @@ def check_side(name: str, side: int, multiple: int) -> None:
         below = side - side % multiple
         nearest = " or ".join(str(fit) for fit in (below, below + multiple) if fit)
         raise InputError(f"The {name} must be a multiple of {multiple}, not {side}. Use {nearest}.")
+
+
+def _margins(given: Any) -> tuple[int, ...]:
+    margins = re.findall(r"[^,;\s]+", given[:100]) if isinstance(given, str) else given
+    if not isinstance(margins, list | tuple) or len(margins) != 4:
+        raise InputError("outpaint takes four margins in pixels: LEFT,TOP,RIGHT,BOTTOM. Give all.")
+    margins = [int(n) if isinstance(n, str) and n.isdecimal() else n for n in margins]
+    for margin in margins:
+        check_whole("A margin of outpaint", margin, 0, MAX_SIDE)
+    return tuple(map(int, margins))
 
 
 def _check_text(name: str, text: object) -> None:

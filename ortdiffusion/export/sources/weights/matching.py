@@ -23,7 +23,7 @@ TRAINING_STATE = (
 _EXAMPLES = 3
 # What training wrappers and whole checkpoints put before a parameter's name, in any order.
 _WRAPPERS = re.compile(
-    r"^((module|_orig_mod|model|unet|transformer|diffusion_model|first_stage_model|vae)\.)+"
+    r"^((module|_orig_mod|model|unet|control_model|transformer|diffusion_model|first_stage_model|vae)\.)+"
 )
 
 

@@ -91,8 +91,21 @@ def from_naming(naming: Naming, skeleton: Any) -> AliasesOf:
 
 
 def original_unet(unet: Any) -> AliasesOf:
-    starts = _UNET_ENDS | dict(_numbered_blocks(unet))
+    return _by_prefix(_UNET_ENDS | dict(_numbered_blocks(unet)))
 
+
+def original_controlnet(model: Any) -> AliasesOf:
+    hint = model.controlnet_cond_embedding
+    convs = ["conv_in", *(f"blocks.{number}" for number in range(len(hint.blocks))), "conv_out"]
+    starts = {"controlnet_mid_block.": "middle_block_out.0."}
+    for number, conv in enumerate(convs):  # the activations between them are numbered too
+        starts[f"controlnet_cond_embedding.{conv}."] = f"input_hint_block.{2 * number}."
+    for number in range(len(model.controlnet_down_blocks)):
+        starts[f"controlnet_down_blocks.{number}."] = f"zero_convs.{number}.0."
+    return _by_prefix(_UNET_ENDS | dict(_numbered_blocks(model)) | starts)
+
+
+def _by_prefix(starts: Mapping[str, str]) -> AliasesOf:
     def aliases_of(name: str) -> list[Alias]:
         inner = replaced(name, _UNET_RESNET) if ".resnets." in name else name
         found = ((old, new) for old, new in starts.items() if name.startswith(old))
@@ -105,7 +118,7 @@ def _numbered_blocks(unet: Any) -> Iterator[tuple[str, str]]:
     """Yield each block's two prefixes. The original numbers them straight through on each side."""
     for side, original, first in (("down", "input", 1), ("up", "output", 0)):
         places = (f"{original}_blocks.{number}" for number in itertools.count(first))
-        for index, block in enumerate(getattr(unet, f"{side}_blocks")):
+        for index, block in enumerate(getattr(unet, f"{side}_blocks", ())):
             start = f"{side}_blocks.{index}"
             for layer in range(len(block.resnets)):
                 place = next(places)

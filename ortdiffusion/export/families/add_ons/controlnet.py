@@ -1,0 +1,31 @@
+"""The ControlNets of Stable Diffusion 1.x, 2.x and XL."""
+
+from typing import Any
+
+from ortdiffusion.export.families.add_ons.add_on import AddOnSource
+from ortdiffusion.export.networks.add_ons.controlnet import ControlNet, HintEncoder
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
+from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER, AddOn
+from ortdiffusion.runtime.request.add_ons import MODES
+
+
+class UNetControlNet(AddOnSource):
+    class_names = ControlNet.class_names
+
+    def __init__(self, component: Component, options: ExportOptions) -> None:
+        network = ControlNet(component)
+        self.networks = {HINT_ENCODER: HintEncoder(component), CONTROLNET: network}
+        self.family = "sdxl" if network.config.addition_embed_type else "sd"
+        self.downscale, self.size = network.downscale, network.sample_size(network.downscale)
+        self.stated = AddOn(
+            "controlnet",
+            modes=list(MODES[: network.modes]),
+            # As it was trained, and as diffusers runs it.
+            skips_negative=bool(network.config.global_pool_conditions),
+        )
+
+    @classmethod
+    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
+        return None

@@ -1,0 +1,1 @@
+"""The networks of ControlNets, IP-Adapters and upscalers."""

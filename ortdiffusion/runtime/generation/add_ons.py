@@ -1,0 +1,53 @@
+"""Opening the ControlNets, IP-Adapters and upscaler that a request names."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
+from ortdiffusion.runtime.catalog import read_manifest
+from ortdiffusion.runtime.model.memory_fit import make_room_for
+from ortdiffusion.runtime.model.model import Model, check_runs_here
+
+
+class AddOns:
+    """A pipeline's add-ons. Their graphs stay loaded until a request comes without them."""
+
+    def __init__(self, model: Model, find: Callable[[str], Path], may_save_memory: bool) -> None:
+        self._model, self._find, self._may_save_memory = model, find, may_save_memory
+        self._opened: list[Model] = []
+        self._kept: set[Path] = set()
+
+    def open(self, name: str, kind: AddOnKind) -> Model:
+        """Return an add-on of this kind that suits the pipeline's model and provider."""
+        model, folder, title = self._model, self._find(name), ADD_ON_TITLES[kind]
+        manifest = read_manifest(folder)
+        if manifest.kind != kind:
+            raise InputError(
+                f"{folder.name} isn't {_with_article(title)}, but {_with_article(manifest.title)}. "
+                "`ortdiffusion models` lists each export with its kind."
+            )
+        if manifest.family not in (None, model.manifest.family):
+            raise InputError(
+                f"{folder.name} is {_with_article(title)} for the {manifest.family} family, and "
+                f"{model.folder.name} is of the {model.manifest.family} family. Use one that was "
+                "made for that, or choose another model with -m."
+            )
+        add_on = Model(folder, manifest, model.pool, owner=model.folder)
+        check_runs_here(add_on)
+        self._opened.append(add_on)
+        return add_on
+
+    def settle(self) -> None:
+        """Keep the add-ons that were opened since the last call, and unload the others."""
+        opened, self._opened = self._opened, []
+        folders = {each.folder for each in opened}
+        unused, self._kept = self._kept - folders, self._kept | folders
+        self._model.pool.unload(lambda graph: graph.path.parents[1] in unused)
+        self._kept -= unused
+        if opened and self._may_save_memory:
+            make_room_for(self._model, opened)
+
+
+def _with_article(title: str) -> str:
+    return f"{'an' if title[0].lower() in 'aeiou' else 'a'} {title}"
