@@ -9,7 +9,8 @@ from PIL import Image
 from tests.support import oracle
 from tests.support.checkpoints import write_network
 from tests.support.configs import SMALL
-from tests.support.paths import edit_json, read_json
+from tests.support.paths import write_json
+from tests.support.single_files import tensors_in
 
 _UNET_ONLY = ("_class_name", "up_block_types", "sample_size", "time_cond_proj_dim")
 
@@ -26,11 +27,11 @@ def write(folder, model="sd15", seed=1, **changes):
 
 
 def write_union(folder, modes=6):
-    """As published, its config names the plain class."""
+    """As published, its config is a plain ControlNet's."""
     width = SMALL["sdxl"][1]["unet"]["block_out_channels"][0]
     sizes = {"num_trans_channel": width, "num_proj_channel": width, "num_trans_head": 2}
     write(folder, "sdxl", 3, _class_name="ControlNetUnionModel", num_control_type=modes, **sizes)
-    edit_json(folder / "config.json", _class_name="ControlNetModel")
+    write_json(folder / "config.json", config_for("sdxl", num_trans_head=2))
     return folder
 
 
@@ -44,8 +45,11 @@ def write_second(folder):
 
 @functools.cache
 def load(folder):
-    is_union = "num_control_type" in read_json(folder / "config.json")
-    return getattr(diffusers, f"ControlNet{'Union' * is_union}Model").from_pretrained(folder)
+    if (tasks := tensors_in(folder).get("task_embedding")) is None:
+        return diffusers.ControlNetModel.from_pretrained(folder)
+    modes, width = tasks.shape
+    sizes = {"num_control_type": modes, "num_trans_channel": width, "num_proj_channel": width}
+    return diffusers.ControlNetUnionModel.from_pretrained(folder, **sizes)
 
 
 def pipeline(model, *controlnets, task=""):

@@ -137,7 +137,6 @@ def test_a_ckpt_that_would_run_code_is_refused():
     [
         ("LoRA-v1A-UNET", "is a LoRA, not a model. Give it to --lora"),
         ("VAE-v1-SD", "is a VAE, not a model. Give it to --vae"),
-        ("ControlNet-v1-SD", "is a ControlNet"),
         ("UNET-v1-SD", "without a text encoder"),
         ("CLIP-v1-SD", "isn't a checkpoint"),
     ],

@@ -11,7 +11,7 @@ from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks import blocks, unet
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import FP32_ONLY
-from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.source import CONFIG_FILE, Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, original_controlnet
 from ortdiffusion.runtime.arrays import Array
 
@@ -44,6 +44,9 @@ class _Half(Network):
         library = diffusers.ControlNetUnionModel if self.modes else diffusers.ControlNetModel
         self.check_options(library, _FREE_OPTIONS, **_CHOICES)
         return library.from_config(self.component.config)
+
+    def loader_options(self) -> dict[str, Any]:
+        return super().loader_options() | self.component.source.edits.get(CONFIG_FILE, {})
 
     def other_names(self) -> AliasesOf:
         return original_controlnet(self.skeleton)

@@ -12,18 +12,18 @@ _ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
 # A key that tells each, and what to do with such a file.
 _NOT_DENOISERS = {
     r"lora_|\.lora\.|\.hada_w|\.lokr_w": "a LoRA, not a model. Give it to --lora, with a model",
-    r"zero_convs\.|controlnet_|control_layers\.": (
-        f"a ControlNet, which isn't supported. Use {SUPPORTED}"
-    ),
     r"^(emb_params|clip_g)$": "a textual inversion. Give it to `generate --embedding`",
 }
 _TRANSFORMER = (
     r"(double|joint|single_transformer)_blocks\.|^(model\.diffusion_model\.)?transformer_blocks"
 )
+_CONTROLNET = r"zero_convs\.|controlnet_|control_layers\."
 _NOT_FINE_TUNES = _NOT_DENOISERS | {
-    _TRANSFORMER: "of another family than this model. Export from the one that it was tuned from"
+    _CONTROLNET: "a ControlNet. Export it by itself, and give that to `generate --controlnet`",
+    _TRANSFORMER: "of another family than this model. Export from the one that it was tuned from",
 }
 _NOT_MODELS = _NOT_DENOISERS | {
+    _CONTROLNET: "a ControlNet of no known layout. Use one for Stable Diffusion, SDXL or Z-Image",
     _TRANSFORMER: (
         f"of a family that isn't supported, such as {UNSUPPORTED}, or has only some of a model's "
         f"layers. Use {SUPPORTED}, and give a file with only some layers to --checkpoint"
