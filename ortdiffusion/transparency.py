@@ -3,6 +3,7 @@
 from PIL import Image
 
 _HALF = 128
+_FAINTEST = 4  # below this opacity, a pixel's colour is mostly rounding or a leftover
 
 
 def on_white(image: Image.Image) -> Image.Image:
@@ -27,3 +28,19 @@ def blended(top: Image.Image, bottom: Image.Image, mask: Image.Image) -> Image.I
     # Mixed by their opacity, or the colour that a transparent pixel hides would show.
     mixed = Image.composite(top.convert("RGBa"), bottom.convert("RGBa"), mask).convert("RGBA")
     return Image.composite(mixed, plain, mask.point([0, *[255] * 254, 0]))
+
+
+def with_hidden_colour_filled(image: Image.Image) -> Image.Image:
+    """Return an RGBA image in RGB, with the nearest visible colours where it is transparent.
+
+    Whatever was hidden there would otherwise seep into the edges of an enlargement.
+    """
+    is_visible = image.getchannel("A").point([0] * _FAINTEST + [255] * (256 - _FAINTEST))
+    colours = image.convert("RGB")
+    if is_visible.getextrema() != (0, 255):
+        return colours
+    # Pillow averages by opacity, so each halving spreads the visible colours further.
+    halved = Image.merge("RGBA", [*colours.split(), is_visible]).reduce(2)
+    region = (0, 0, image.width / 2, image.height / 2)
+    filled = with_hidden_colour_filled(halved).resize(image.size, Image.Resampling.BILINEAR, region)
+    return Image.composite(colours, filled, is_visible)

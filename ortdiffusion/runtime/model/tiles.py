@@ -1,8 +1,8 @@
-"""Running an image-to-image function on overlapping tiles. Sizes here count latents."""
+"""Running an image-to-image function on overlapping tiles, all of one shape."""
 
 import math
 from collections.abc import Callable
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ortdiffusion.runtime.arrays import Array
 def in_tiles(
     function: Callable[[Array], Array], values: Array, tile: int, scale_in: int, scale_out: int
 ) -> Array:
-    """Blend the tiles' results. A latent spans `scale_in` inputs and `scale_out` outputs."""
+    """Blend the tiles' results. `tile` is in latents, of `scale_in` inputs, `scale_out` outputs."""
     height, width = (side // scale_in for side in values.shape[2:])
     total: Array | None = None
     for (rows, row_weights), (columns, column_weights) in product(
@@ -27,13 +27,29 @@ def in_tiles(
     return total
 
 
-def _spans(length: int, tile: int, scale: int) -> list[tuple[range, Array]]:
-    """Return equal tiles along one side, with weights that add up to one where they overlap."""
-    overlap = tile // 4
+def spans_with_margins(length: int, tile: int, margin: int, unit: int) -> list[tuple[slice, slice]]:
+    """Return tiles along one side, each with the part to keep of it, times `unit`.
+
+    The kept parts cover the side once, and lie at least `margin` from any rim inside the image.
+    """
+    spans = _equal_spans(length, tile, 2 * margin)
+    cuts = [0, *((one.stop + other.start) // 2 for one, other in pairwise(spans)), length]
+    kept = (range(*ends) for ends in pairwise(cuts))
+    return [(_scaled(a, unit), _scaled(b, unit)) for a, b in zip(spans, kept, strict=True)]
+
+
+def _equal_spans(length: int, tile: int, overlap: int) -> list[range]:
     count = max(1, math.ceil((length - overlap) / (tile - overlap)))
     size = math.ceil((length + (count - 1) * overlap) / count)
     starts = np.linspace(0, length - size, count).round().astype(int).tolist()
-    spans = [range(start, start + size) for start in starts]
+    return [range(start, start + size) for start in starts]
+
+
+def _spans(length: int, tile: int, scale: int) -> list[tuple[range, Array]]:
+    """Return equal tiles along one side, with weights that add up to one where they overlap."""
+    overlap = tile // 4
+    spans = _equal_spans(length, tile, overlap)
+    size = len(spans[0])
     # A tile's rim is wrong, as it saw padding there, so its weight fades in slowly at first.
     from_rim = np.minimum(np.arange(size * scale), np.arange(size * scale)[::-1]) + 0.5
     fade = np.sin(np.minimum(from_rim / (overlap * scale), 1) * np.pi / 2) ** 2

@@ -39,6 +39,8 @@ _IN_OLD_FILES = (
     "numpy.dtype",
 )
 _WEIGHTS_UNDER = ("state_dict", "model", "module")
+# Upscalers' trainers use these, which in other files may hold settings. Averages are the better.
+_TENSORS_UNDER = ("params_ema", "params-ema", "params", "model_state_dict", "net")
 
 
 class _Ignored:
@@ -76,11 +78,16 @@ def load_pickle(path: Path) -> dict[str, torch.Tensor]:
     if not isinstance(content, dict):
         raise ModelError(f"Can't read the weights in {path}: it has no state dict. Save one.")
     inner = (content[key] for key in _WEIGHTS_UNDER if isinstance(content.get(key), dict))
-    content = next(filter(None, inner), content)
+    others = filter(_has_tensors, map(content.get, _TENSORS_UNDER))
+    content = next(filter(None, inner), None) or next(others, content)
     for name, value in content.items():
         if isinstance(value, _Ignored) and str(name).endswith((".weight", ".bias")):
             raise _unsafe(path, f"{name} is an object")
     return {str(name): v for name, v in content.items() if isinstance(v, torch.Tensor)}
+
+
+def _has_tensors(value: object) -> bool:
+    return isinstance(value, dict) and any(map(torch.is_tensor, value.values()))
 
 
 def _unsafe(path: Path, cause: str) -> ModelError:
