@@ -9,18 +9,22 @@ from ortdiffusion.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ortdiffusion.runtime import (
+        AddOnInfo,
         ModelInfo,
         Pipeline,
         Request,
         Result,
         Step,
         Stream,
+        add_on_info,
+        list_add_ons,
         model_info,
         named_files,
         pack_model,
     )
 
 __all__ = [
+    "AddOnInfo",
     "ModelInfo",
     "OrtDiffusionError",
     "Pipeline",
@@ -28,6 +32,8 @@ __all__ = [
     "Result",
     "Step",
     "Stream",
+    "add_on_info",
+    "list_add_ons",
     "model_info",
     "named_files",
     "pack_model",

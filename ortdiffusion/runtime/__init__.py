@@ -1,5 +1,6 @@
 """Generating images from an export, on ONNX Runtime alone."""
 
+from ortdiffusion.runtime.add_on_catalog import AddOnInfo, add_on_info, list_add_ons
 from ortdiffusion.runtime.catalog import ModelInfo, model_info
 from ortdiffusion.runtime.generation.adapter_cache import named_files
 from ortdiffusion.runtime.packing.pack import pack_model
@@ -9,12 +10,15 @@ from ortdiffusion.runtime.results.result import Result, Step
 from ortdiffusion.runtime.stream import Stream
 
 __all__ = [
+    "AddOnInfo",
     "ModelInfo",
     "Pipeline",
     "Request",
     "Result",
     "Step",
     "Stream",
+    "add_on_info",
+    "list_add_ons",
     "model_info",
     "named_files",
     "pack_model",

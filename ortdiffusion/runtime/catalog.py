@@ -87,10 +87,9 @@ def _hub_info(snapshot: Snapshot) -> ModelInfo:
 def info_of(folder: Path, manifest: Manifest) -> ModelInfo:
     recipe = manifest.recipe_to_draw(folder)
     defaults = recipe.defaults
-    files = [(name, r) for name, r in manifest.files.items() if not is_licence_file(name)]
     # Batches' file names hold the fingerprint. So that they resume, it leaves out licences, CUDA's
     # variants and the absent parts of a schedule, which the first exports lacked.
-    content = [f"{name} {r.sha256}" for name, r in files if not name.endswith(_NOT_FINGERPRINTED)]
+    content = file_hashes(manifest)
     stated = (defaults.width, defaults.height, defaults.steps, defaults.guidance)
     training = recipe.training
     schedule = (training.prediction, training.spacing, training.flow_shift, training.sigmas)
@@ -102,6 +101,12 @@ def info_of(folder: Path, manifest: Manifest) -> ModelInfo:
     fingerprint = hashlib.sha256(repr(facts).encode()).hexdigest()
     known = (folder.absolute().name, folder.absolute(), str(manifest.family), *stated, fingerprint)
     return ModelInfo(*known, usable_references(manifest), recipe.latents.has_alpha)
+
+
+def file_hashes(manifest: Manifest) -> list[str]:
+    """Return the name and hash of each file that a fingerprint follows."""
+    files = [(name, r) for name, r in manifest.files.items() if not is_licence_file(name)]
+    return [f"{name} {r.sha256}" for name, r in files if not name.endswith(_NOT_FINGERPRINTED)]
 
 
 def usable_references(manifest: Manifest) -> int:
@@ -137,6 +142,12 @@ def embedding_folder() -> Path:
 def local_exports() -> list[Path]:
     # Hidden folders are exports still being built.
     return sorted(folder for folder in models_folder().glob("[!.]*") if is_model(folder))
+
+
+def named_exports() -> dict[str, Path]:
+    """Return the exports that a name alone finds: the local ones, and the bundled ones."""
+    bundled = {name: folder for name, folder in BUNDLED.items() if is_export(folder)}
+    return {folder.name: folder for folder in local_exports()} | bundled
 
 
 def newest_export() -> Path | None:
@@ -179,9 +190,8 @@ def _find(
         return folder
     place = hub_path_at(model, revision, "the other revision")
     if place is None:
-        names = [*(folder.name for folder in local_exports()), *BUNDLED]
         raise ModelError(
-            f"No model {name!r} in {models_folder()}. {suggestion(name, names)} "
+            f"No model {name!r} in {models_folder()}. {suggestion(name, named_exports())} "
             "To add one, run `ortdiffusion export`."
         )
     try:
