@@ -62,7 +62,9 @@ def _printable(text: str) -> str:
 
 
 @contextmanager
-def progress_bar(log_seconds: float = math.inf) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(
+    log_seconds: float = math.inf, title: str = "Drawing"
+) -> Iterator[Callable[[int, int], None]]:
     """Yield a function that shows how many are done, of how many.
 
     A terminal gets a bar, and a log a line every `log_seconds`.
@@ -70,7 +72,7 @@ def progress_bar(log_seconds: float = math.inf) -> Iterator[Callable[[int, int],
     from rich import progress
 
     columns = (
-        progress.TextColumn("Drawing"),
+        progress.TextColumn(title),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),

@@ -150,8 +150,8 @@ def named_exports() -> dict[str, Path]:
     return {folder.name: folder for folder in local_exports()} | bundled
 
 
-def newest_export() -> Path | None:
-    """Return the newest export that can draw from a prompt."""
+def newest_export(kind: str = "text-to-image") -> Path | None:
+    """Return the newest export of this kind: by default, one that can draw from a prompt."""
     usable = []
     for folder in local_exports():
         try:
@@ -160,7 +160,7 @@ def newest_export() -> Path | None:
         except ModelError as error:
             log.warning("Passing over %s: %s", folder.name, error)
         else:
-            if manifest.kind == "text-to-image":
+            if manifest.kind == kind:
                 usable.append((manifest.created, folder))
     return max(usable)[1] if usable else None
 
