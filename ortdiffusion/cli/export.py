@@ -20,6 +20,7 @@ _FLAGS = {
         "checkpoint": Flag(str, "Fine-tuned denoiser weights: a file, here or on the hub."),
         "lora": Flag(list[str], "A LoRA to bake in. Repeatable.", metavar="FILE[:SCALE]"),
         "config": Flag(str, "For a checkpoint file: the model whose configs it takes."),
+        "image_encoder": Flag(str, "For an IP-Adapter: its encoder's hub id, folder or file."),
         "prediction_type": Flag(str, "epsilon or v, in place of what the model states."),
         "ignore_unexpected": Flag(bool, "Leave out tensors that no layer takes.", False),
         "safety_checker": Flag(bool, "Export Stable Diffusion's safety checker too.", False),

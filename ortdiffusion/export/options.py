@@ -47,6 +47,7 @@ class ExportOptions:
     checkpoint: PathLike | None = None
     lora: LoraChoices | None = None
     config: PathLike | None = None
+    image_encoder: PathLike | None = None
     prediction_type: str | None = None
     ignore_unexpected: bool = False
     safety_checker: bool = False

@@ -38,7 +38,7 @@ def check_options_apply(
     options: ExportOptions, networks: Collection[Network | type[Network]], where: str
 ) -> None:
     """Refuse an option that is given, and acts only on networks other than these."""
-    idle = {name for _, network in _NETWORKS for name in network.own_options}
+    idle = {name for _, network in _NETWORKS for name in network.own_options} | {"image_encoder"}
     idle -= {name for network in networks for name in network.own_options}
     for field in dataclasses.fields(options):
         if field.name in idle and getattr(options, field.name) != field.default:

@@ -14,8 +14,8 @@ from ortdiffusion.errors import ModelError
 from ortdiffusion.export.graph.builder import BOOL, FLOAT
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.networks import clip_vision
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
-from ortdiffusion.export.networks.text.clip import encoder_layer
 from ortdiffusion.export.precision.methods import FP32_ONLY
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf
@@ -68,19 +68,9 @@ class SafetyChecker(Network):
 
     def _encode(self, layers: Layers, pixels: str) -> str:
         """Return CLIP's image embedding, of length 1."""
-        op, config = layers.op, self.config.vision_config
-        model = getattr(self.skeleton.vision_model, "vision_model", self.skeleton.vision_model)
-        embeddings = model.embeddings
-        patches = layers.conv(embeddings.patch_embedding, layers.enter(pixels))
-        shape = op("Concat", layers.graph.shape(pixels, 0, 1), [1, 1], axis=0)
-        first = op("Expand", layers.parameter(embeddings, "class_embedding"), shape)
-        x = op("Concat", first, layers.to_tokens(patches, config.hidden_size), axis=1)
-        x = op("Add", x, layers.parameter(embeddings.position_embedding, "weight"))
-        x = layers.layer_norm(model.pre_layrnorm, x)
-        for layer in model.encoder.layers:
-            x = encoder_layer(layers, layer, x, config.hidden_act)
-        pooled = layers.layer_norm(model.post_layernorm, op("Gather", x, 0, axis=1))
-        embeds = layers.linear(self.skeleton.visual_projection, pooled)
+        op, tower = layers.op, self.skeleton.vision_model
+        states = clip_vision.hidden_states(layers, tower, pixels)
+        embeds = clip_vision.embedding(layers, tower, self.skeleton.visual_projection, states)
         square = layers.graph.reduce("ReduceSum", op("Mul", embeds, embeds), [1])
         return op("Div", embeds, op("Sqrt", square))
 

@@ -97,6 +97,7 @@ class Component:
     source: Source
     subfolder: str = ""
     is_replaced: bool = False  # by a fine-tune, so that its own weights are never read
+    remedy: str | None = None  # in place of the usual `config_remedy`
 
     def __post_init__(self) -> None:
         if self.source.base and self.subfolder not in self.source.weights:
@@ -121,6 +122,8 @@ class Component:
     @property
     def config_remedy(self) -> str:
         """What to do when the weights and the config disagree."""
+        if self.remedy:
+            return self.remedy
         if self.subfolder not in self.source.weights:
             return "Use the config.json that came with the weights."
         if self.source.single_file and not self.subfolder:  # an add-on

@@ -14,6 +14,7 @@ from ortdiffusion.runtime.families.family import (
     Target,
     check_static_length,
 )
+from ortdiffusion.runtime.families.ip_adapter import IP_ADAPTER
 from ortdiffusion.runtime.families.unet_controlnet import UNET_CONTROLNET
 from ortdiffusion.runtime.model.model import Layer, Model
 from ortdiffusion.runtime.request.request import Request
@@ -84,6 +85,7 @@ def _guidance_embedding(scale: float, width: int) -> Array:
     return np.concatenate([np.sin(angles), np.cos(angles), np.zeros(width % 2, np.float32)])[None]
 
 
-_with_unet = partial(Family, has_prompt_syntax=True, add_ons={"controlnet": UNET_CONTROLNET})
+_ADD_ONS = {"controlnet": UNET_CONTROLNET, "ip-adapter": IP_ADAPTER}
+_with_unet = partial(Family, has_prompt_syntax=True, add_ons=_ADD_ONS)
 SD = _with_unet("sd", _encode, _conditions, ays_sigmas=_AYS)
 SDXL = _with_unet("sdxl", _encode_xl, _conditions_xl, ays_sigmas=_XL_AYS)

@@ -25,10 +25,10 @@ def is_flagged(model: Model, part: str, image: Image.Image) -> bool:
     side = model.manifest.parts[part].interface.get("image_size", 0)
     if side <= 0:
         raise ModelError(f"{model.folder / part} states no image_size. Export the model again.")
-    return bool((model.run(part, {"image": checker_input(image, side)})["scores"] > 0).any())
+    return bool((model.run(part, {"image": clip_input(image, side)})["scores"] > 0).any())
 
 
-def checker_input(image: Image.Image, side: int) -> Array:
+def clip_input(image: Image.Image, side: int) -> Array:
     """Return the middle square as CLIP's preprocessor cuts it: [1, 3, side, side], from 0 to 1."""
     short = min(image.size)
     width, height = (side * each // short for each in image.size)

@@ -19,7 +19,7 @@ from ortdiffusion.export.networks.safety_checker import SafetyChecker
 from ortdiffusion.export.sources.source import Component, open_folder
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.model.checker import checker_input, is_flagged
+from ortdiffusion.runtime.model.checker import clip_input, is_flagged
 from tests.support import oracle
 from tests.support.checkpoints import add_checker, checker_tensors, write_lone_checker
 from tests.support.measures import psnr
@@ -124,7 +124,7 @@ def test_it_flags_the_images_that_diffusers_does(half):
 def test_its_scores_are_those_of_diffusers(stock, images, tmp_path):
     tensors = with_thresholds(dict.fromkeys(range(17), 0.0))
     with Pipeline(demo_with(tensors, tmp_path / "demo"), provider="cpu") as pipe:
-        pixels = np.concatenate([checker_input(image, 224) for image in images])
+        pixels = np.concatenate([clip_input(image, 224) for image in images])
         scores = pipe._model.run(PART, {"image": pixels})["scores"]
     np.testing.assert_allclose(scores + 0.0005, cosines(stock, images)[0], atol=1e-5)
 
@@ -156,13 +156,13 @@ def test_images_are_prepared_as_diffusers_prepares_them(stock, size):
     levels = np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
     image = Image.fromarray(levels)
     theirs = stock.feature_extractor(image, do_normalize=False, return_tensors="np").pixel_values
-    np.testing.assert_allclose(checker_input(image, 224), theirs, atol=1e-6)
+    np.testing.assert_allclose(clip_input(image, 224), theirs, atol=1e-6)
 
 
 def test_of_a_very_long_image_only_the_middle_is_resized():
     image = Image.new("RGB", (20_000_000, 1))
     image.paste("white", (9_999_990, 0, 10_000_010, 1))
-    assert np.array_equal(checker_input(image, 224), np.ones((1, 3, 224, 224)))
+    assert np.array_equal(clip_input(image, 224), np.ones((1, 3, 224, 224)))
 
 
 def test_the_published_configs_are_understood(model_configs):

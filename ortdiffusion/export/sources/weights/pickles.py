@@ -42,6 +42,8 @@ _WEIGHTS_UNDER = ("state_dict", "model", "module")
 # Upscalers' trainers use these, which in other files may hold settings. Averages are the better.
 _TENSORS_UNDER = ("params_ema", "params-ema", "params", "model_state_dict", "net")
 
+_IP_ADAPTER_HALVES = ("image_proj", "ip_adapter")  # each is a state dict of its own
+
 
 class _Ignored:
     """A stand-in for training's classes, so that none of their code runs."""
@@ -80,6 +82,9 @@ def load_pickle(path: Path) -> dict[str, torch.Tensor]:
     inner = (content[key] for key in _WEIGHTS_UNDER if isinstance(content.get(key), dict))
     others = filter(_has_tensors, map(content.get, _TENSORS_UNDER))
     content = next(filter(None, inner), None) or next(others, content)
+    for half in _IP_ADAPTER_HALVES:
+        if isinstance(content.get(half), dict):
+            content |= {f"{half}.{name}": value for name, value in content[half].items()}
     for name, value in content.items():
         if isinstance(value, _Ignored) and str(name).endswith((".weight", ".bias")):
             raise _unsafe(path, f"{name} is an object")
