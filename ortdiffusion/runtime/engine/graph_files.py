@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ortdiffusion.manifest import Part
-from ortdiffusion.runtime.engine.graph_edits import Edit, edited
+from ortdiffusion.runtime.engine.graph_edits import Edit, Excerpt, edited
 
 _LARGE_WEIGHTS = 256 << 20
 _EACH_STEP = {"step", "control"}
@@ -21,10 +21,17 @@ class GraphFile:
     sizes: dict[str, int] = field(default_factory=dict)  # to fix, by their dimensions' names
     edits: tuple[Edit, ...] = ()  # that give it an add-on's inputs
     owner: Path | None = None  # the folder of the model that it serves, if it is an add-on's
+    excerpt: Excerpt | None = None  # to load in place of the edited graph, and run beside it
 
     def changed(self) -> bytes | None:
         """Return the graph with its edits and branches, or None if the file serves as it is."""
-        return edited(self.path, self.edits, self.branches) if self.edits or self.branches else None
+        edits = (self.excerpt,) if self.excerpt else self.edits
+        return edited(self.path, edits, self.branches) if edits or self.branches else None
+
+    @cached_property
+    def key(self) -> Path:
+        """Its path, which for an excerpt has that one's name in it too."""
+        return self.path.with_suffix(f".{self.excerpt.name}.onnx") if self.excerpt else self.path
 
     @cached_property
     def name(self) -> str:

@@ -85,7 +85,7 @@ class SessionPool:
 
     def run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
         """Run a graph. If memory runs out, unload the others and try again."""
-        observer = self.observer and partial(self.observer, graph.path)
+        observer = self.observer and partial(self.observer, graph.key)
         options = self._cancellation.run_options
         if graph.is_vae:  # its gigabytes are the peak of an image's memory
             if self.provider.name == "cpu":  # a mapped graph loads again at once
@@ -131,7 +131,7 @@ class SessionPool:
 
     def _session(self, graph: GraphFile) -> Session | StaticSessions:
         """Return the graph's session, which is loaded if need be."""
-        if (loaded := self._sessions.get(graph.path)) and loaded.graph.digest == graph.digest:
+        if (loaded := self._sessions.get(graph.key)) and loaded.graph.digest == graph.digest:
             return loaded
         del loaded  # its weights must go before the new ones load
 
@@ -146,13 +146,13 @@ class SessionPool:
         self.unload(is_in_the_way)
         try:
             kind = StaticSessions if self.provider.fixes_shapes(graph.part) else Session
-            self._sessions[graph.path] = kind(graph, self._factory)
+            self._sessions[graph.key] = kind(graph, self._factory)
         except Exception as error:
             remedy = "Check it with `ortdiffusion info --verify`."
             if any(path.is_symlink() for path in graph.path.parent.glob("*")):
                 remedy = "ONNX Runtime may refuse linked files: copy them, or link the folder."
             _explain(error, graph, ModelError, "load", remedy)
-        return self._sessions[graph.path]
+        return self._sessions[graph.key]
 
 
 def _explain(

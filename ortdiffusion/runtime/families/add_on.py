@@ -12,11 +12,19 @@ from ortdiffusion.runtime.engine.graph_edits import Edit
 from ortdiffusion.runtime.model.model import Model
 
 
+class Masked(NamedTuple):
+    """What inpainting starts from, at the size of a pass."""
+
+    picture: Image.Image
+    mask: Array  # [1, 1, height, width], true where it is repainted
+
+
 class Target(NamedTuple):
     """The image that a pass draws."""
 
     size: Size
     references: Sequence[Array] = ()  # their latents
+    masked: Masked | None = None
 
 
 class AddOnUse(NamedTuple):

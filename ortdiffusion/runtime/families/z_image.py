@@ -11,6 +11,7 @@ from ortdiffusion.runtime.families.family import (
     Target,
     refuse_clip_skip,
 )
+from ortdiffusion.runtime.families.z_controlnet import Z_CONTROLNET
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.sampling.schedules import FLOW_TIMESTEPS
@@ -48,4 +49,6 @@ def padded_caption(model: Model, embeds: Array, name: str) -> Tensors:
     return {name: embeds}
 
 
-Z_IMAGE = Family("z-image", _encode, _conditions, neutral_guidance=0)
+Z_IMAGE = Family(
+    "z-image", _encode, _conditions, neutral_guidance=0, add_ons={"controlnet": Z_CONTROLNET}
+)

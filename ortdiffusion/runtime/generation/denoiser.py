@@ -11,7 +11,7 @@ import numpy as np
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.families.add_on import Feed, Rows, Target
+from ortdiffusion.runtime.families.add_on import Feed, Masked, Rows, Target
 from ortdiffusion.runtime.generation.controls import by_kind, rules_of
 from ortdiffusion.runtime.generation.initial_latents import InitialLatents
 from ortdiffusion.runtime.generation.prompt_embeds import PromptEmbeds
@@ -43,7 +43,7 @@ class Denoiser:
         self._prediction = PREDICTIONS[pass_.schedule.training.prediction]
         self._embeds = PromptEmbeds(plan, pass_)
         latents = [vae.encode(self._model, to_pixels(each)).mean for each in plan.references]
-        self._target = Target(pass_.size, latents)
+        self._target = Target(pass_.size, latents, _masked(plan, pass_))
         self._add_ons, start = [], 0
         for kind, uses in by_kind(pass_.add_ons).items():
             bind = rules_of(self._model, kind).attach(self._model, uses, self._target)
@@ -130,6 +130,12 @@ class Denoiser:
             batch, file = 1, GUIDED_GRAPH_FILE if mode == "split" else GRAPH_FILE
         prepared = cache(partial(self._conditions.prepare, bound))
         return _Call(lambda inputs: model.run(part, inputs | prepared(), file), batch)
+
+
+def _masked(plan: RunPlan, pass_: Pass) -> Masked | None:
+    if not (pass_.add_ons and plan.source and plan.source.mask):
+        return None
+    return Masked(plan.source.resized(pass_.size), plan.source.repainted(pass_.size))
 
 
 def _joined(rows: list[Tensors]) -> Tensors:

@@ -19,7 +19,7 @@ from ortdiffusion.manifest import (
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.splice import check_has_sites
 from ortdiffusion.runtime.arrays import Array, Size, Tensors, Values
-from ortdiffusion.runtime.engine.graph_edits import Edit
+from ortdiffusion.runtime.engine.graph_edits import Edit, Excerpt
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.model.graph_choice import file_to_open
@@ -49,7 +49,7 @@ class Model:
         self.manifest, self.pool, self.adapters = manifest, pool, Adapters()
         self._owner = owner
         self._edits: tuple[Edit, ...] = ()  # of its denoiser
-        self._files: dict[tuple[str, str], GraphFile] = {}
+        self._files: dict[tuple[str, str, Excerpt | None], GraphFile] = {}
         # Its adapted copies share these.
         self.tables: dict[str, Array] = {}  # worked out when first needed
         self._tokenizers: dict[str, PromptTokenizer] = {}
@@ -83,13 +83,20 @@ class Model:
         model._edits = tuple(edits)
         return model
 
-    def run(self, part: str, inputs: Values, file: str = GRAPH_FILE, keep: bool = False) -> Values:
+    def run(
+        self,
+        part: str,
+        inputs: Values,
+        file: str = GRAPH_FILE,
+        keep: bool = False,
+        excerpt: Excerpt | None = None,
+    ) -> Values:
         """Return the outputs as finite float32 arrays, or if `keep` as they are on the device."""
-        if (part, file) not in self._files:
-            self._files[part, file] = self._describe(part, file)
+        if (key := (part, file, excerpt)) not in self._files:
+            self._files[key] = self._describe(*key)
         if factors := self.adapters.feeds.get(part):
             inputs = inputs | factors
-        return self.pool.run(self._files[part, file], inputs, keep)
+        return self.pool.run(self._files[key], inputs, keep)
 
     def encode(self, part: str, ids: tuple[int, ...], layer: Layer | None) -> Tensors:
         """Return a text encoder's outputs, cached, with the hidden state of `layer` as `states`."""
@@ -122,7 +129,7 @@ class Model:
         self._encoded.clear()
         self._tokenizers.clear()
 
-    def _describe(self, part: str, file: str) -> GraphFile:
+    def _describe(self, part: str, file: str, excerpt: Excerpt | None) -> GraphFile:
         files, described = self.manifest.files, self.manifest.parts[part]
         provider, padded = self.pool.provider, self.manifest.has_padded_prompts
         sizes = self.adapters.sizes(part, fixed=provider.compiles)
@@ -130,9 +137,12 @@ class Model:
         file = file_to_open(self.manifest, part, file, provider, bool(sizes or edits))
         records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))
         content = [record.sha256 for record in records if record] + [repr(sizes)] * bool(sizes)
-        digest = hashlib.sha256(" ".join([*content, *map(repr, edits)]).encode()).hexdigest()
+        content += map(repr, [excerpt] if excerpt else edits)
+        digest = hashlib.sha256(" ".join(content).encode()).hexdigest()
         facts = (described, digest[:32], padded, sizes)
-        return GraphFile(self.folder / part / file, *facts, edits=edits, owner=self._owner)
+        return GraphFile(
+            self.folder / part / file, *facts, edits=edits, owner=self._owner, excerpt=excerpt
+        )
 
     def _without_pictures(self, part: str, length: int) -> Tensors:
         """Return the further inputs of an encoder that can read pictures, for text alone."""

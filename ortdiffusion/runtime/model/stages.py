@@ -9,7 +9,9 @@ from ortdiffusion.manifest import STAGE_FILE
 from ortdiffusion.runtime.arrays import Tensors, Values
 from ortdiffusion.runtime.model.model import Model
 
-_PROMPT, *_EACH_STEP, _LAST = map(STAGE_FILE.format, ("prompt", "time", "first", "deep", "last"))
+_PROMPT, _TIME, FIRST, _DEEP, _LAST = map(
+    STAGE_FILE.format, ("prompt", "time", "first", "deep", "last")
+)
 
 
 class Stages:
@@ -21,14 +23,19 @@ class Stages:
     def __init__(self, model: Model, part: str, conditions: Tensors, keep: bool = False) -> None:
         self._model, self._part, self._keep = model, part, keep
         # A ControlNet has only the first stage and the last.
-        self._between = _EACH_STEP if model.manifest.parts[part].role == "step" else []
+        self._is_denoiser = model.manifest.parts[part].role == "step"
         self._conditions: Values = dict(conditions)
         self._prompt: Values = {}
 
     def __call__(self, inputs: Tensors) -> Tensors:
+        run, values = partial(self._model.run, self._part), self.prepare(inputs)
+        for file in (FIRST, _DEEP) if self._is_denoiser else ():
+            values |= run(values, file, keep=True)
+        return run(values, _LAST, keep=self._keep)
+
+    def prepare(self, inputs: Tensors) -> Values:
+        """Return all that the first stage to work on the latents takes."""
         run = partial(self._model.run, self._part, keep=True)
         self._prompt = self._prompt or run(self._conditions, _PROMPT)
         values = self._conditions | self._prompt | inputs
-        for file in self._between:
-            values |= run(values, file)
-        return run(values, _LAST, keep=self._keep)
+        return values | run(values, _TIME) if self._is_denoiser else values

@@ -8,12 +8,13 @@ from ortdiffusion.export.families.add_ons.add_on import AddOnSource
 from ortdiffusion.export.families.add_ons.controlnet import UNetControlNet
 from ortdiffusion.export.families.add_ons.ip_adapter import IpAdapter
 from ortdiffusion.export.families.add_ons.upscaler import Upscaler
+from ortdiffusion.export.families.add_ons.z_controlnet import ZImageControlNet
 from ortdiffusion.export.options import ExportOptions, flag_of
 from ortdiffusion.export.sources.source import CONFIG_FILE, INDEX_FILE, Component, Source
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.manifest import ADD_ON_TITLES
 
-ADD_ONS: tuple[type[AddOnSource], ...] = (IpAdapter, UNetControlNet, Upscaler)
+ADD_ONS: tuple[type[AddOnSource], ...] = (IpAdapter, UNetControlNet, Upscaler, ZImageControlNet)
 # An add-on is exported whole, and serves models of any size and precision.
 _IDLE_OPTIONS = ("only", "vae", "config", "static", "io_dtype")
 

@@ -10,6 +10,7 @@ from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate
 from ortdiffusion.export.networks.blocks import perceptron
 from ortdiffusion.export.networks.denoiser import Denoiser
+from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.export.sources.source import Component
@@ -18,17 +19,15 @@ from ortdiffusion.runtime.arrays import Array
 TRAINED_SIZE = (1024, 1024)
 
 
-class Transformer(Denoiser):
-    part: ClassVar[str] = "transformer"
+class TransformerBlocks(Network):
+    """A network of such blocks: a denoiser, or its ControlNet."""
+
     methods = LARGE_DENOISER
     is_large = True
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
         self._bounded: set[Module] = set()  # attention whose scores are sure to fit in fp16
-
-    def trained_size(self, downscale: int) -> tuple[int, int]:
-        return TRAINED_SIZE
 
     def check_weights(self) -> None:
         super().check_weights()
@@ -57,6 +56,13 @@ class Transformer(Denoiser):
         heads, width = module.heads, module.inner_dim // module.heads
         with layers.inside(module, precise=module not in self._bounded):
             return layers.attention(query, key, value, heads, width, bias)
+
+
+class Transformer(TransformerBlocks, Denoiser):
+    part: ClassVar[str] = "transformer"
+
+    def trained_size(self, downscale: int) -> tuple[int, int]:
+        return TRAINED_SIZE
 
     def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
         if name == "timestep":

@@ -11,9 +11,10 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.graph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.layers.rotary import Rotate, axis_frequencies, pair_rotation
+from ortdiffusion.export.layers.rotary import axis_frequencies, pair_rotation
 from ortdiffusion.export.networks.dit import z_tokens
-from ortdiffusion.export.networks.dit.transformer import Transformer, project_heads
+from ortdiffusion.export.networks.dit.transformer import Transformer
+from ortdiffusion.export.networks.dit.z_block import z_block
 from ortdiffusion.export.networks.dit.z_tokens import TOKEN_MULTIPLE, Patches
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.options import ExportOptions
@@ -197,26 +198,8 @@ class ZTransformer(Transformer):
                 bias = layers.op("Expand", bias, layers.op("Concat", stream.length, [1], axis=0))
         for block in blocks[which]:
             with layers.inside(block):
-                x = self._block(layers, block, x, time, rotate, bias)
+                x = z_block(self, layers, block, x, time, rotate, bias)
         return stream._replace(tokens=x)
-
-    def _block(
-        self, layers: Layers, block: Module, x: str, time: str, rotate: Rotate, bias: str | None
-    ) -> str:
-        op, feed = layers.op, block.feed_forward
-        gains = _modulation(layers, block, time)
-
-        def norm(module: Module, x: str) -> str:
-            x = layers.rms_norm(module, x)
-            return op("Mul", x, gains[module]) if gains else x
-
-        attention = block.attention
-        query, key, value = project_heads(layers, attention, norm(block.attention_norm1, x), rotate)
-        h = self.attend(layers, attention, query, key, value, bias)
-        h = layers.linear(attention.to_out[0], h)
-        x = op("Add", x, norm(block.attention_norm2, h))
-        h = layers.gated_feed_forward(feed.w1, feed.w3, feed.w2, norm(block.ffn_norm1, x))
-        return op("Add", x, norm(block.ffn_norm2, h))
 
     def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
         if name == "prompt_length":
@@ -255,20 +238,6 @@ class ZTransformer(Transformer):
             captions = [c[:n] for c, n in zip(captions, inputs["prompt_length"], strict=True)]
         time = inputs["timestep"].expand(len(latents))
         return {"sample": torch.stack(module(latents, time, captions).sample)}
-
-
-def _modulation(layers: Layers, block: Module, time: str) -> dict[Module, str]:
-    """Return the gain that the timestep gives each norm's result."""
-    if not block.modulation:
-        return {}
-    with layers.graph.scope(precise=True):
-        whole = layers.linear(block.adaLN_modulation[0], time)
-    norms = (block.attention_norm1, block.attention_norm2, block.ffn_norm1, block.ffn_norm2)
-    gains = {}
-    for number, norm in enumerate(norms):
-        share = layers.op("Slice", whole, [number * block.dim], [(number + 1) * block.dim], [2])
-        gains[norm] = layers.op("Tanh", share) if number % 2 else layers.op("Add", share, 1.0)
-    return gains
 
 
 def _joined(layers: Layers, image: _Stream, caption: _Stream, batch: str) -> _Stream:

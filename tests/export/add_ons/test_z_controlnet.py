@@ -1,0 +1,247 @@
+"""Z-Image's ControlNets against diffusers, with every other feature."""
+
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from ortdiffusion import Pipeline, pack_model
+from ortdiffusion.errors import InputError, ModelError
+from ortdiffusion.export import export_model
+from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.engine.session_options import SessionFactory
+from ortdiffusion.runtime.providers.table import PROVIDERS
+from tests.support import loras, oracle, z_controlnets
+from tests.support.controlnets import hint
+from tests.support.measures import relative_error
+from tests.support.pictures import photo
+from tests.support.runs import as_if, count, watch
+from tests.support.z_controlnets import writer
+
+QUICK = {"precision": "fp32", "slim": False, "validate": "none"}
+SIZE = (80, 48)  # 15 tokens
+HINT = hint(size=SIZE)
+LONG = " ".join(["cat"] * 30)  # is padded to 64 tokens, where "a dog" has 32
+ASKED = {"seed": 3, "steps": 3, "control_image": HINT}
+GUIDED = ASKED | {"guidance": 2, "negative": LONG}
+
+
+@pytest.fixture(scope="module")
+def source(small):
+    return small(z_controlnets.write_base)
+
+
+@pytest.fixture(scope="module")
+def base(source, exported):
+    return exported(source, **QUICK)
+
+
+@pytest.fixture(scope="module")
+def pipe(base):
+    with Pipeline(base, provider="cpu") as pipeline:
+        yield pipeline
+
+
+@pytest.fixture(scope="module")
+def net(small, exported):
+    return lambda version, **options: exported(small(writer(version)), **QUICK | options)
+
+
+@pytest.fixture(scope="module")
+def stock(small, source):
+    return lambda version, task="": z_controlnets.pipeline(source, small(writer(version)), task)
+
+
+def call(result, **more):
+    return oracle.arguments(result.request) | {"control_image": HINT} | more
+
+
+def draw(folder, provider="cpu", **request):
+    with Pipeline(folder, provider=provider) as pipeline:
+        return pipeline.generate("a dog", **request)
+
+
+@pytest.mark.parametrize(
+    ("version", "size"),
+    [("1.0", SIZE), ("2.0", (112, 80)), ("2.1", (48, 176)), ("lite", (128, 64))],
+)
+def test_each_version_matches_diffusers(pipe, net, stock, version, size):
+    picture = {"control_image": hint(size=size)}
+    result = pipe.generate("a dog", controlnet=net(version), **GUIDED | picture)
+    assert result.image.size == size
+    oracle.assert_matches(result, stock(version), call(result, **picture))
+    other = call(result, control_image=hint(1, size))
+    assert oracle.distance(result, stock(version), other)[0] > 1e-2
+
+
+def test_a_scale_of_0_is_the_plain_picture(pipe, net):
+    plain = pipe.generate("a dog", seed=3, steps=3, width=80, height=48)
+    runs = watch(pipe)
+    result = pipe.generate("a dog", controlnet=(net("2.1"), 0), width=80, height=48, **ASKED)
+    assert np.array_equal(result.latents, plain.latents)
+    assert {name.partition("/")[0] for name, _ in runs} == {"transformer", "vae_decoder"}
+
+
+def test_two_add_up_each_in_its_own_span(pipe, net, stock):
+    pictures = [HINT, hint(1, SIZE)]
+    spans = {"control_start": [0, 0.25], "control_end": [0.5, 0.75], "steps": 4}
+    both = {"controlnet": [(net("2.1"), 0.4), (net("1.0"), 1.2)], "control_image": pictures}
+    runs = watch(pipe)
+    result = pipe.generate("a dog", **ASKED | spans | both)
+    graphs = ("transformer/stage.first.cpu.embedders", "controlnet/model.cpu", "vae_encoder/model")
+    assert [count(runs, graph) for graph in graphs] == [3, 4, 2]
+
+    first, second = stock("2.1"), stock("1.0").controlnet
+    pixels = first.image_processor.preprocess(pictures[1])
+    latents = first.vae.encode(pixels).latent_dist.mode() - first.vae.config.shift_factor
+    control = latents[:, :, None] * first.vae.config.scaling_factor
+    scales = iter([(1, 0), (1, 1.2), (0, 1.2), (0, 0)])
+
+    def add_second(module, given, hints):
+        share, scale = next(scales)
+        own = second(*given[:3], control, conditioning_scale=scale)
+        return {n: hints.get(n, 0) * share + own.get(n, 0) for n in hints | own}
+
+    first.controlnet.register_forward_hook(add_second)
+    oracle.assert_matches(result, first, call(result, controlnet_conditioning_scale=0.4))
+
+
+def test_a_mask_gives_version_2_its_inpainting_channels(pipe, net, stock):
+    picture, mask = photo(*SIZE), Image.new("L", SIZE)
+    mask.paste(255, (19, 5, 60, 33))
+    result = pipe.generate("a dog", controlnet=net("2.1"), image=picture, mask=mask, **ASKED)
+    theirs = stock("2.1", "Inpaint")
+    vae, generator = theirs.vae, torch.Generator().manual_seed(3)
+    encoded = vae.encode(theirs.image_processor.preprocess(picture)).latent_dist.sample(generator)
+    clean = (encoded.detach() - vae.config.shift_factor) * vae.config.scaling_factor
+    noise = torch.randn(clean.shape, generator=generator)
+    repainted = torch.from_numpy(np.asarray(mask)[::8, ::8] > 0)
+
+    def restore(pipeline, index, timestep, tensors):
+        """As ZImageInpaintPipeline does. The ControlNet's pipeline redraws all of the picture."""
+        share = pipeline.scheduler.sigmas[index + 1]
+        return {"latents": tensors["latents"].where(repainted, clean.lerp(noise, share))}
+
+    given = call(result, image=picture, mask_image=mask, latents=noise, output_type="latent")
+    expected = theirs(**given, callback_on_step_end=restore).images
+    assert relative_error(result.latents[..., repainted], expected[..., repainted]) <= 1e-4
+
+
+def test_img2img_matches_diffusers(pipe, net, stock):
+    picture = photo(*SIZE)
+    asked = ASKED | {"steps": 4, "strength": 0.5, "image": picture}
+    result = pipe.generate("a dog", controlnet=net("lite"), **asked)
+    theirs = stock("lite")
+    vae, generator = theirs.vae, torch.Generator().manual_seed(3)
+    encoded = vae.encode(theirs.image_processor.preprocess(picture)).latent_dist.sample(generator)
+    clean = (encoded.detach() - vae.config.shift_factor) * vae.config.scaling_factor
+    start = clean.lerp(torch.randn(clean.shape, generator=generator), 0.75)  # 0.5, shifted by 3
+    oracle.assert_matches(result, theirs, call(result, latents=start, sigmas=[0.5, 0.25]))
+
+
+def test_a_lora_reaches_the_borrowed_layers(pipe, base, small, source, net):
+    factors = loras.random_factors(base, "^transformer")
+    lora = loras.write_peft("a.safetensors", factors)
+    result = pipe.generate("a dog", controlnet=net("2.1"), lora=lora, **ASKED)
+    merged = loras.merge_into(oracle.load(source), factors)
+    oracle.assert_matches(
+        result, z_controlnets.pipeline(merged, small(writer("2.1"))), call(result)
+    )
+
+
+def test_a_forecast_step_does_not_run_it(pipe, net):
+    runs = watch(pipe)
+    pipe.generate("a dog", controlnet=net("lite"), fast=True, **ASKED | {"steps": 10})
+    assert count(runs, "controlnet/model.cpu") == count(runs, "transformer/stage.deep.cpu") < 10
+
+
+def test_with_low_memory_each_graph_loads_once(base, net, monkeypatch):
+    loads, open_graph = Counter(), SessionFactory.open
+
+    def counted(factory, graph, more):
+        loads[graph.key] += 1
+        return open_graph(factory, graph, more)
+
+    monkeypatch.setattr(SessionFactory, "open", counted)
+    both = {"controlnet": [net("2.0"), net("2.1")], "control_image": [HINT, HINT]}
+    with Pipeline(base, provider="cpu", low_memory=True) as pipeline:
+        pipeline.generate("a dog", **GUIDED | both)
+        assert {path.parent.name for path in pipeline._pool.loaded} == {"vae_decoder"}
+    assert set(loads.values()) == {1}
+
+
+def test_the_excerpts_hold_only_the_borrowed_layers_and_go_with_the_controlnet(pipe, net):
+    pipe.generate("a dog", controlnet=net("2.1"), **ASKED)
+    graphs = (each.graph for each in pipe._pool._sessions.values())
+    held = {graph.excerpt.name: graph.changed() for graph in graphs if graph.excerpt}
+    weights = (b"noise_refiner.1.feed_forward.w2.weight", b"layers.0.feed_forward.w2.weight")
+    assert [name in held["embedders"] for name in weights] == [False, False]
+    assert [name in held["refiners"] for name in weights] == [True, False]
+    pipe.generate("a dog", steps=1, width=16, height=16)
+    assert not any(each.graph.excerpt for each in pipe._pool._sessions.values())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": "portable", "opset": 14},
+        {"static": True, "width": 80, "height": 48, "sequence_length": 96, "batch": 2},
+    ],
+    ids=["portable", "static"],
+)
+def test_other_exports_take_it(source, net, stock, options):
+    folder = export_model(source, "out", provider="cpu", **QUICK | options)
+    controlnet = net("2.0", **{} if "static" in options else options)
+    result = draw(folder, controlnet=controlnet, **GUIDED)
+    oracle.assert_matches(result, stock("2.0"), call(result))
+
+
+@pytest.mark.parametrize("name", ["cuda", "coreml"])
+def test_other_providers_graphs_take_it(base, net, stock, name, monkeypatch):
+    """As a pack has them: CUDA's stages, and a compiler's whole graph with fixed shapes."""
+    monkeypatch.setitem(PROVIDERS, name, PROVIDERS[name])
+    folder = pack_model(base, "pack", provider=name)
+    result = draw(folder, as_if(PROVIDERS, name), controlnet=net("2.1"), **GUIDED)
+    oracle.assert_matches(result, stock("2.1"), call(result))
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.05), ("int4", 0.5), ("fp16", 0.01)])
+def test_both_in_a_lower_precision(pipe, source, net, precision, bound, request):
+    provider = request.getfixturevalue("webgpu") if precision == "fp16" else "cpu"
+    controlnet = net("2.1", precision=precision, validate="quick", provider=provider)
+    parts = Manifest.read(controlnet).parts
+    assert [part.precision for part in parts.values()] == ["fp32", precision, precision]
+    folder = export_model(source, "out", **QUICK | {"precision": precision, "provider": provider})
+    exact, other = (
+        pipe.generate("a dog", controlnet=(net("2.1"), scale), **ASKED).latents for scale in (1, -1)
+    )
+    result = draw(folder, provider, controlnet=(controlnet, 1), **ASKED)
+    print(precision, relative_error(result.latents, exact), relative_error(other, exact))
+    assert relative_error(result.latents, exact) < min(bound, relative_error(other, exact) / 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"dim": 64, "n_heads": 2}, "its width is 64, not 96"),
+        ({"n_heads": 2}, "its heads have a width of 48, not 32"),
+        ({"control_layers_places": [0, 4]}, "it needs the block layers.4, which"),
+        ({"control_in_dim": 20}, "it reads 20 channels, not 16 or 33"),
+    ],
+)
+def test_one_for_another_transformer_is_refused(pipe, tmp_path, changes, reason):
+    written = z_controlnets.write("1.0", tmp_path / "other", **changes)
+    folder = export_model(written, "out", provider="cpu", **QUICK | {"target": "portable"})
+    with pytest.raises(InputError, match=f"doesn't fit .*: {reason}"):
+        pipe.stream("a dog", controlnet=folder, **ASKED)
+
+
+def test_what_cannot_be_honoured_is_refused_before_any_work(pipe, base, net):
+    with pytest.raises(InputError, match="has no modes"):
+        pipe.stream("a dog", controlnet=net("2.1"), control_mode="pose", **ASKED)
+    shutil.copytree(base, "copy", ignore=shutil.ignore_patterns("vae_encoder"))
+    with Pipeline("copy", provider="cpu") as bare, pytest.raises(ModelError, match="--text-only"):
+        bare.stream("a dog", controlnet=net("2.1"), **ASKED)
