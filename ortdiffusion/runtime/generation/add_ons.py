@@ -33,7 +33,7 @@ class AddOns:
                 f"{model.folder.name} is of the {model.manifest.family} family. Use one that was "
                 "made for that, or choose another model with -m."
             )
-        add_on = Model(folder, manifest, model.pool, owner=model.folder)
+        add_on = Model(folder, manifest, model.pool, owner=model)
         check_runs_here(add_on)
         self._opened.append(add_on)
         return add_on

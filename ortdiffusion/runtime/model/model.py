@@ -12,6 +12,7 @@ from ortdiffusion.errors import InputError, ModelError, SetupError
 from ortdiffusion.manifest import (
     DATA_FILE,
     GRAPH_FILE,
+    STAGE_FILE,
     Manifest,
     Recipe,
     Role,
@@ -22,7 +23,7 @@ from ortdiffusion.runtime.arrays import Array, Size, Tensors, Values
 from ortdiffusion.runtime.engine.graph_edits import Edit, Excerpt
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_pool import SessionPool
-from ortdiffusion.runtime.model.graph_choice import file_to_open
+from ortdiffusion.runtime.model.graph_choice import file_to_open, runs_in_stages
 from ortdiffusion.runtime.model.stored_weights import StoredWeights
 from ortdiffusion.runtime.providers.table import providers_for
 from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
@@ -39,15 +40,16 @@ class Layer(NamedTuple):
 
 
 class Model:
-    """An add-on is one too. Its `owner` is the folder of the model that it serves."""
+    """An add-on is one too. Its `owner` is the model that it serves."""
 
     def __init__(
-        self, folder: Path, manifest: Manifest, pool: SessionPool, owner: Path | None = None
+        self, folder: Path, manifest: Manifest, pool: SessionPool, owner: "Model | None" = None
     ) -> None:
         manifest.check_files(folder)
         self.folder = folder.absolute()  # graphs load late, perhaps after a change of directory
         self.manifest, self.pool, self.adapters = manifest, pool, Adapters()
-        self._owner = owner
+        self._owner = owner.folder if owner else None
+        self._has_padded_prompts = (owner or self).manifest.has_padded_prompts
         self._edits: tuple[Edit, ...] = ()  # of its denoiser
         self._files: dict[tuple[str, str, Excerpt | None], GraphFile] = {}
         # Its adapted copies share these.
@@ -122,7 +124,10 @@ class Model:
         return {part: StoredWeights(self.folder, self.manifest, part) for part in parts}
 
     def check_takes_adapters(self, part: str) -> None:
-        file = file_to_open(self.manifest, part, GRAPH_FILE, self.pool.provider, is_adapted=True)
+        provider = self.pool.provider
+        in_stages = runs_in_stages(self.manifest.parts[part], provider)  # a pack has only those
+        file = STAGE_FILE.format("last") if in_stages else GRAPH_FILE
+        file = file_to_open(self.manifest, part, file, provider, is_adapted=True)
         check_has_sites(self.folder / part / file)
 
     def close(self) -> None:
@@ -131,7 +136,7 @@ class Model:
 
     def _describe(self, part: str, file: str, excerpt: Excerpt | None) -> GraphFile:
         files, described = self.manifest.files, self.manifest.parts[part]
-        provider, padded = self.pool.provider, self.manifest.has_padded_prompts
+        provider, padded = self.pool.provider, self._has_padded_prompts
         sizes = self.adapters.sizes(part, fixed=provider.compiles)
         edits = self._edits if described.role == "step" else ()
         file = file_to_open(self.manifest, part, file, provider, bool(sizes or edits))
