@@ -1,5 +1,6 @@
 """Z-Image's ControlNets against diffusers, with every other feature."""
 
+import dataclasses
 import shutil
 from collections import Counter
 
@@ -12,6 +13,7 @@ from ortdiffusion import Pipeline, pack_model
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.engine.provider_options import CACHE_VARIABLE
 from ortdiffusion.runtime.engine.session_options import SessionFactory
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support import loras, oracle, z_controlnets
@@ -202,9 +204,16 @@ def test_other_exports_take_it(source, net, stock, options):
 @pytest.mark.parametrize("name", ["cuda", "coreml"])
 def test_other_providers_graphs_take_it(base, net, stock, name, monkeypatch):
     """As a pack has them: CUDA's stages, and a compiler's whole graph with fixed shapes."""
-    monkeypatch.setitem(PROVIDERS, name, PROVIDERS[name])
-    folder = pack_model(base, "pack", provider=name)
-    result = draw(folder, as_if(PROVIDERS, name), controlnet=net("2.1"), **GUIDED)
+    folder, row = pack_model(base, "pack", provider=name), PROVIDERS[name]
+    monkeypatch.setitem(PROVIDERS, name, row)
+    monkeypatch.setenv(CACHE_VARIABLE, "cache")
+    as_if(PROVIDERS, name)
+    if row.device:  # so that values pass from graph to graph in buffers
+        PROVIDERS[name] = dataclasses.replace(PROVIDERS[name], device="cpu", capture=None)
+    with Pipeline(folder, provider=name) as pipeline:
+        result = pipeline.generate("a dog", controlnet=net("2.1"), **GUIDED)
+        graphs = [each.graph for each in pipeline._pool._sessions.values()]
+    assert not any(graph.has_padded_prompts for graph in graphs), "CUDA would record each length"
     oracle.assert_matches(result, stock("2.1"), call(result))
 
 
@@ -219,7 +228,6 @@ def test_both_in_a_lower_precision(pipe, source, net, precision, bound, request)
         pipe.generate("a dog", controlnet=(net("2.1"), scale), **ASKED).latents for scale in (1, -1)
     )
     result = draw(folder, provider, controlnet=(controlnet, 1), **ASKED)
-    print(precision, relative_error(result.latents, exact), relative_error(other, exact))
     assert relative_error(result.latents, exact) < min(bound, relative_error(other, exact) / 2)
 
 
