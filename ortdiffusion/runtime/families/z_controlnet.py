@@ -186,7 +186,9 @@ class _Feed:
         embedded = self._run(values, _Embedders())
         for number, scale in enumerate(scales):
             if scale:
-                own = self._hints(number, values, embedded | {"scale": np.float32([scale])})
+                own = self._hints(
+                    number, values, embedded | {"scale": np.array([scale], np.float32)}
+                )
                 hints |= {f"control.{number}.{block}": hint for block, hint in own.items()}
         return hints
 
