@@ -16,11 +16,13 @@ if TYPE_CHECKING:
         Result,
         Step,
         Stream,
+        Upscaled,
         add_on_info,
         list_add_ons,
         model_info,
         named_files,
         pack_model,
+        upscale,
     )
 
 __all__ = [
@@ -32,11 +34,13 @@ __all__ = [
     "Result",
     "Step",
     "Stream",
+    "Upscaled",
     "add_on_info",
     "list_add_ons",
     "model_info",
     "named_files",
     "pack_model",
+    "upscale",
 ]
 
 # ONNX Runtime reads this once, as it is imported, and onnxslim imports it too.

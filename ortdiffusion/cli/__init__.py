@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ortdiffusion import __version__
-from ortdiffusion.cli import batch, compare, export, generate, info, pack, serve
+from ortdiffusion.cli import batch, compare, export, generate, info, pack, serve, upscale
 from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.cli.options import GroupedCommand, own_flag
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for command in (
     generate.generate,
+    upscale.upscale,
     export.export,
     batch.batch,
     serve.serve,

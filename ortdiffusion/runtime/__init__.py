@@ -8,6 +8,7 @@ from ortdiffusion.runtime.pipeline import Pipeline
 from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.results.result import Result, Step
 from ortdiffusion.runtime.stream import Stream
+from ortdiffusion.runtime.upscaling import Upscaled, upscale
 
 __all__ = [
     "AddOnInfo",
@@ -17,9 +18,11 @@ __all__ = [
     "Result",
     "Step",
     "Stream",
+    "Upscaled",
     "add_on_info",
     "list_add_ons",
     "model_info",
     "named_files",
     "pack_model",
+    "upscale",
 ]

@@ -12,7 +12,7 @@ from ortdiffusion.errors import InputError, check_choice
 from ortdiffusion.files import check_writable, write_under_new_name, writing_to, written_whole
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.request.request import MAX_SIDE
-from ortdiffusion.runtime.results.metadata import save_options
+from ortdiffusion.runtime.results.metadata import Metadata
 from ortdiffusion.runtime.results.records import Record
 from ortdiffusion.transparency import on_white
 
@@ -49,16 +49,19 @@ def check_image_path(path: Path) -> None:
             raise InputError(f"{path} is a folder. Choose another file name.")
 
 
-def encoded(image: Image.Image, suffix: str, record: Record | None) -> bytes:
+def encoded(image: Image.Image, suffix: str, record: Record | Metadata | None) -> bytes:
     image_format, file = FORMATS[suffix.lower()], io.BytesIO()
-    image = on_white(image) if image_format == "JPEG" else image
+    if image_format == "JPEG":
+        is_grey = image.mode == "LA"
+        image = on_white(image.convert("RGBA")).convert("L") if is_grey else on_white(image)
+    metadata = Metadata.of_record(record) if isinstance(record, Record) else record
     image.save(
-        file, image_format, quality=95, **save_options(record, image_format) if record else {}
+        file, image_format, quality=95, **metadata.save_options(image_format) if metadata else {}
     )
     return file.getvalue()
 
 
-def save_image(image: Image.Image, path: Path, record: Record | None = None) -> None:
+def save_image(image: Image.Image, path: Path, record: Record | Metadata | None = None) -> None:
     """Write an image so that its file is whole or absent, whatever happens."""
     check_image_path(path)
     with writing_to(path), written_whole(path) as file:
@@ -66,7 +69,7 @@ def save_image(image: Image.Image, path: Path, record: Record | None = None) -> 
 
 
 def save_as_new_png(
-    image: Image.Image, folder: Path, stem: str, record: Record | None = None
+    image: Image.Image, folder: Path, stem: str, record: Record | Metadata | None = None
 ) -> Path:
     names = (f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
     with writing_to(folder):
