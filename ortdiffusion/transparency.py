@@ -39,8 +39,12 @@ def with_hidden_colour_filled(image: Image.Image) -> Image.Image:
     colours = image.convert("RGB")
     if is_visible.getextrema() != (0, 255):
         return colours
-    # Pillow averages by opacity, so each halving spreads the visible colours further.
-    halved = Image.merge("RGBA", [*colours.split(), is_visible]).reduce(2)
+    grown = Image.merge("RGBA", [*colours.split(), is_visible])
+    for x, y in ((1, 0), (-1, 0), (0, 1), (0, -1)):
+        grown = Image.composite(grown, grown.crop((x, y, x + image.width, y + image.height)), grown)
+    # Pillow averages by opacity, so each halving spreads the visible colours twice as far.
+    halved = with_hidden_colour_filled(grown.reduce(2))
     region = (0, 0, image.width / 2, image.height / 2)
-    filled = with_hidden_colour_filled(halved).resize(image.size, Image.Resampling.BILINEAR, region)
-    return Image.composite(colours, filled, is_visible)
+    filled = halved.resize(image.size, Image.Resampling.BILINEAR, region)
+    filled.paste(grown, mask=grown)
+    return filled

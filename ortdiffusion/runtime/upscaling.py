@@ -17,7 +17,7 @@ from ortdiffusion.runtime.engine.worker import Cancellation, Worker
 from ortdiffusion.runtime.model.model import Model, check_runs_here
 from ortdiffusion.runtime.model.upscaler import scale_of, upscaled
 from ortdiffusion.runtime.providers.table import providers_for
-from ortdiffusion.runtime.request.inputs import ImageLike, open_image, read_picture
+from ortdiffusion.runtime.request.inputs import ImageLike, open_image, picture_choices, read_picture
 from ortdiffusion.runtime.request.request import MAX_SIDE
 from ortdiffusion.runtime.results.images import FORMATS, encoded, save_image
 from ortdiffusion.runtime.results.metadata import Metadata
@@ -56,8 +56,7 @@ def upscale(
     is called on another thread, with the tiles done and the total. Setting `cancel` stops the work
     with `CancelledError`.
     """
-    if not isinstance(image, ImageLike):
-        raise InputError(f"The image must be a path or a PIL image, not {type(image)}.")
+    picture_choices([image], "The image")
     check_function("on_progress", on_progress)
     if threads is not None:
         check_whole("threads", threads, 1, 1024)

@@ -1,0 +1,342 @@
+"""`upscale`, as a function and as a command."""
+
+import dataclasses
+import io
+import json
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
+
+from ortdiffusion import upscale
+from ortdiffusion.errors import CancelledError, InputError, OutOfMemoryError
+from ortdiffusion.runtime.engine.sessions import Session
+from ortdiffusion.runtime.model import upscaler
+from ortdiffusion.runtime.model.tiles import spans_with_margins
+from ortdiffusion.runtime.results.metadata import read_record
+from tests.runtime.results.test_foreign import COMFY, INVOKE, LINE, SWARM
+from tests.support.measures import psnr
+from tests.support.pictures import photo
+from tests.support.processes import linux_only
+
+pytest.importorskip("torch")
+from tests.support import upscalers
+
+QUICK = {"slim": False, "validate": "none"}
+CPU = ("--provider", "cpu")
+FORMATS = ("png", "jpg", "webp")
+PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+@pytest.fixture(scope="module")
+def compact(small, exported):
+    return exported(small(upscalers.write_compact), **QUICK)
+
+
+@pytest.fixture(scope="module")
+def x2(small, exported):
+    return exported(small(upscalers.write_x2), **QUICK)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """A list that gets each run's height and width. Those over `runs.room` pixels fail."""
+
+    class Runs(list):
+        room = np.inf
+
+    def watched(session, values, *others):
+        seen.append(values["image"].shape[2:])
+        if np.prod(seen[-1]) > seen.room:
+            raise RuntimeError("Failed to allocate memory for requested buffer")
+        return run(session, values, *others)
+
+    seen, run = Runs(), Session.run
+    monkeypatch.setattr(Session, "run", watched)
+    return seen
+
+
+def enlarged(image, model, **options):
+    return upscale(image, model, provider="cpu", **options)
+
+
+def write_deep(folder):
+    return upscalers.save(folder / "deep.pth", upscalers.esrgan(blocks=23, features=8, growth=4))
+
+
+@pytest.mark.parametrize(
+    ("write", "weights", "size"),
+    [
+        (write_deep, {"blocks": 23, "features": 8, "growth": 4}, (101, 75)),
+        (upscalers.write_x2, {"unshuffle": 2}, (203, 151)),
+    ],
+)
+def test_equal_tiles_agree_with_the_whole(small, exported, monkeypatch, runs, write, weights, size):
+    model, image = exported(small(write), **QUICK), photo(*size)
+    whole = upscalers.upscale(upscalers.esrgan(**weights), image)
+    monkeypatch.setattr(upscaler, "TILE", 64)
+    assert psnr(enlarged(image, model).image, whole) > 50
+    assert (len(runs), len(set(runs))) == (6, 1)
+    monkeypatch.setattr(upscaler, "MARGIN", 0)
+    assert psnr(enlarged(image, model).image, whole) < 50
+
+
+@pytest.mark.parametrize("tile", [48, 113, 256])
+def test_tiles_cover_any_length_once_and_keep_their_margins(tile):
+    for length in (*range(1, 700), 2048, 8191):
+        spans = spans_with_margins(length, tile, 16, 1)
+        assert [kept.start for _, kept in spans] + [length] == [0] + [k.stop for _, k in spans]
+        (size,) = {span.stop - span.start for span, _ in spans}
+        assert size <= tile
+        for span, kept in spans:
+            assert span.start == 0 or kept.start - span.start >= 16
+            assert span.stop == length or span.stop - kept.stop >= 16
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 5), (3, 2)])
+def test_tiny_pictures(compact, x2, size):
+    image = photo(*size, mode="RGBA")
+    assert enlarged(image, x2).image.size == (2 * size[0], 2 * size[1])
+    whole = upscalers.upscale(upscalers.compact(), photo(*size))
+    assert np.abs(np.asarray(enlarged(photo(*size), compact).image, int) - whole).max() <= 1
+
+
+def test_too_little_memory_gives_smaller_tiles_and_at_last_an_error(compact, runs, caplog):
+    image, runs.room = photo(150, 120), 80 * 80
+    assert psnr(enlarged(image, compact).image, upscalers.upscale(upscalers.compact(), image)) > 50
+    assert "smaller tiles" in caplog.text
+    runs.room = 100
+    with pytest.raises(OutOfMemoryError, match="even in small tiles"):
+        enlarged(image, compact)
+
+
+def test_a_provider_that_compiles_loads_one_shape(compact, table, monkeypatch):
+    table["cpu"], loads = dataclasses.replace(table["cpu"], static_shapes=True), []
+    load = Session.__init__
+    monkeypatch.setattr(Session, "__init__", lambda *a: loads.append(a[1].sizes) or load(*a))
+    image = photo(515, 37)
+    assert psnr(enlarged(image, compact).image, upscalers.upscale(upscalers.compact(), image)) > 50
+    assert loads == [{"batch": 1, "height": 37, "width": 193}]
+
+
+@pytest.mark.parametrize("hidden", [(0, 0, 0), (0, 255, 0)])
+def test_hidden_colour_leaves_no_fringe(x2, hidden):
+    alpha = (
+        Image.radial_gradient("L").resize((41, 37)).point(lambda v: min(max(640 - 5 * v, 0), 255))
+    )
+    plain = Image.new("RGB", alpha.size, (240, 120, 200))
+    cut_out = Image.composite(
+        plain, Image.new("RGB", alpha.size, hidden), alpha.point([0] + [255] * 255)
+    )
+    cut_out.putalpha(alpha)
+    result = enlarged(cut_out, x2).image
+    assert psnr(result.convert("RGB"), enlarged(plain, x2).image) > 50
+    assert psnr(result.getchannel("A").reduce(2), alpha) > 35
+    assert (result.getpixel((0, 0))[3], result.getpixel((41, 37))[3]) == (0, 255)
+
+
+def test_each_edge_is_continued_by_its_own_colour(compact):
+    image = Image.new("RGBA", (64, 16))
+    for left, colour in ((4, "red"), (44, "blue")):
+        image.paste(colour, (left, 4, left + 16, 12))
+    result = np.asarray(enlarged(image, compact).image, int)
+    for half, colour in ((slice(128), "red"), (slice(128, None), "blue")):
+        plain = np.asarray(enlarged(Image.new("RGB", image.size, colour), compact).image)
+        opacity = result[:, half, 3:] / 255
+        assert np.abs((result[:, half, :3] - plain[:, half]) * opacity).max() <= 2
+
+
+GREY = photo(20, 12, mode="L")
+
+
+@pytest.mark.parametrize(
+    ("image", "name", "options", "mode"),
+    [
+        (GREY, "a.png", {}, "L"),
+        (GREY.convert("1"), "a.png", {}, "L"),
+        (photo(20, 12, mode="RGBA").convert("LA"), "a.png", {}, "LA"),
+        (photo(20, 12, mode="P"), "a.gif", {}, "RGB"),
+        (photo(20, 12, mode="P"), "a.png", {"transparency": 255}, "RGBA"),
+        (photo(20, 12, mode="CMYK"), "a.tif", {}, "RGB"),
+    ],
+)
+def test_other_colour_modes(compact, image, name, options, mode):
+    image.save(name, **options)
+    result = enlarged(name, compact)
+    expected = enlarged(Image.open(name).convert("RGBA"), compact).image.convert(mode)
+    assert (result.image.mode, result.image.tobytes()) == (mode, expected.tobytes())
+    assert result.image.info == {}
+    for suffix in FORMATS:
+        assert Image.open(result.save(f"out.{suffix}")).size == (80, 48)
+
+
+def test_sixteen_bits_are_scaled_and_not_clipped(compact):
+    Image.fromarray(np.asarray(GREY, np.uint16) * 257).save("deep.png")
+    assert enlarged("deep.png", compact).image.tobytes() == enlarged(GREY, compact).image.tobytes()
+
+
+@pytest.mark.parametrize("source", FORMATS)
+def test_it_is_turned_upright_once_and_keeps_its_profile(compact, source):
+    exif = Image.Exif()
+    exif.update({ExifTags.Base.Orientation: 6, ExifTags.Base.ImageDescription: "A CAMERA"})
+    photo(20, 12).save(f"in.{source}", exif=exif, icc_profile=PROFILE)
+    result = enlarged(f"in.{source}", compact)
+    upright = Image.fromarray(np.rot90(Image.open(f"in.{source}"), -1))
+    assert result.image.tobytes() == enlarged(upright, compact).image.tobytes()
+    for suffix in FORMATS:
+        saved = Image.open(io.BytesIO(result.to_bytes(suffix)))
+        assert (saved.size, saved.info["icc_profile"]) == ((48, 80), PROFILE)
+        assert ExifTags.Base.Orientation not in saved.getexif()
+        assert "ortdiffusion" not in saved.info
+
+
+@pytest.mark.parametrize(
+    ("mode", "space", "kept_in"), [("L", b"GRAY", ["png", "jpg"]), ("CMYK", b"CMYK", [])]
+)
+def test_a_profile_is_kept_only_with_its_own_colour_space(compact, mode, space, kept_in):
+    photo(8, 8, mode=mode).save("in.jpg", icc_profile=PROFILE[:16] + space + PROFILE[20:])
+    result = enlarged("in.jpg", compact)
+    kept = [s for s in FORMATS if Image.open(result.save(f"out.{s}")).info.get("icc_profile")]
+    assert kept == kept_in
+
+
+def with_texts(**texts):
+    chunks = PngImagePlugin.PngInfo()
+    for name, text in texts.items():
+        chunks.add_text(
+            name, text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
+        )
+    photo(8, 8).save("in.png", pnginfo=chunks)
+    return Path("in.png")
+
+
+def assert_record_lasts(source, model):
+    """Through each format, and from there through each again."""
+    record, result = read_record(source), enlarged(source, model)
+    for first in FORMATS:
+        again = enlarged(Image.open(result.save(f"first.{first}")), model)
+        assert read_record(Path(f"first.{first}")) == record
+        for second in FORMATS:
+            assert read_record(again.save(f"second.{second}")) == record
+
+
+def test_our_record_lasts(demo, x2):
+    drawn = demo.generate("a dog, 犬", steps=1, width=32, height=32)
+    assert_record_lasts(drawn.save("in.png"), x2)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        {"parameters": f"a dog, 犬\nNegative prompt: café\n{LINE}"},
+        {"prompt": json.dumps(COMFY).replace("dog", "dog é 🐕"), "workflow": {"nodes": []}},
+        {"invokeai_metadata": INVOKE},
+        {"parameters": SWARM},
+    ],
+)
+def test_other_programs_records_last(x2, texts):
+    assert_record_lasts(source := with_texts(**texts), x2)
+    assert Image.open(enlarged(source, x2).save("out.png")).text == Image.open(source).text
+
+
+def test_the_web_uis_jpeg_becomes_a_png_that_it_reads(x2):
+    enlarged(with_texts(parameters=f"a dog\n{LINE}"), x2).save("a.jpg")
+    assert Image.open(enlarged("a.jpg", x2).save("a.png")).text == {"parameters": f"a dog\n{LINE}"}
+
+
+def test_a_jpeg_says_what_it_has_no_room_for(x2, caplog):
+    source = with_texts(prompt=COMFY, workflow={"notes": "a" * 70_000})
+    assert read_record(enlarged(source, x2).save("a.jpg")) == read_record(source)
+    assert "ComfyUI workflow" in caplog.text
+
+
+def test_progress_and_cancelling(compact, runs):
+    reports, cancel = [], threading.Event()
+    enlarged(photo(500, 8), compact, on_progress=lambda *counts: reports.append(counts))
+    assert reports == [(0, 3), (1, 3), (2, 3), (3, 3)]
+    runs.clear()
+    with pytest.raises(CancelledError):
+        enlarged(photo(500, 8), compact, cancel=cancel, on_progress=lambda n, _: n and cancel.set())
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
+    ("image", "options", "message"),
+    [
+        (
+            Image.new("L", (2049, 8)),
+            {},
+            r"8196 x 32.* to 2048 a side, or use an upscaler of a lower",
+        ),
+        (Image.new("L", (8, 5000)), {}, r"to 2048 a side\.$"),
+        ("absent.png", {}, "Can't read absent.png"),
+        (np.zeros((8, 8, 3)), {}, "a path or a PIL image"),
+        (GREY, {"model": "demo"}, "demo isn't an upscaler"),
+        (GREY, {"threads": 0}, "threads must be"),
+        (GREY, {"on_progress": 3}, "on_progress must be"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(compact, runs, image, options, message):
+    with pytest.raises(InputError, match=message):
+        enlarged(image, **{"model": compact} | options)
+    assert runs == []
+
+
+def test_the_command_writes_new_files_that_info_and_from_read(cli, compact, demo):
+    drawn = demo.generate("a dog", steps=1, width=32, height=32)
+    before = drawn.save("in/dog.png").read_bytes()
+    printed = [cli("upscale", "in/dog.png", "-m", compact, *CPU)[1] for _ in range(2)]
+    printed += [
+        cli("upscale", "in/dog.png", "-m", compact, "-o", o, *CPU)[1] for o in ("big/", "b.jpg")
+    ]
+    names = ["in/dog-x4.png", "in/dog-x4-2.png", "big/dog-x4.png", "b.jpg"]
+    assert printed == [f"{Path(name)}\n" for name in names]
+    assert Path("in/dog.png").read_bytes() == before
+    assert Image.open(names[0]).tobytes() == enlarged(drawn.image, compact).image.tobytes()
+    assert "a dog" in cli("info", "b.jpg")[1]
+    assert cli("generate", "--from", names[0], "-o", "again.png", *CPU)[0] == 0
+    assert Image.open("again.png").tobytes() == drawn.image.tobytes()
+
+
+def test_the_command_takes_the_newest_upscaler(cli, small, runs):
+    GREY.save("a.png")
+    status, _, messages = cli("upscale", "a.png")
+    assert status == 2
+    assert "ortdiffusion export RealESRGAN_x4plus.pth" in messages
+    for write in (upscalers.write_compact, upscalers.write_x2):
+        cli("export", small(write), "--validate", "none", "--no-slim", *CPU)
+    status, _, messages = cli("upscale", "a.png", "-o", "a.gif")
+    assert (status, runs) == (2, [])
+    assert cli("upscale", "a.png", *CPU)[:2] == (0, "a-x2.png\n")
+
+
+_WITHOUT_TORCH = """
+import sys
+sys.modules.update(torch=None, onnx=None)
+from ortdiffusion.cli import main
+from ortdiffusion.runtime.engine.sessions import Session
+run = Session.run
+Session.run = lambda *given: print(flush=True) or run(*given)
+main()
+"""
+
+
+@linux_only
+def test_ctrl_c_loses_nothing_and_torch_is_not_needed(compact):
+    Image.new("RGB", (2048, 2048)).save("a.png")
+    Path("b.png").write_text("earlier")
+    arguments = ["upscale", "a.png", "-m", compact, "-o", "b.png", "--threads", "1", *CPU]
+    command = [sys.executable, "-c", _WITHOUT_TORCH, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        assert child.stdout.readline() == child.stdout.readline() == b"\n"  # a tile is done
+        child.send_signal(signal.SIGINT)
+        assert (child.wait(), child.stderr.read()) == (130, b"")
+    assert (sorted(p.name for p in Path().iterdir()), Path("b.png").read_text()) == (
+        ["a.png", "b.png"],
+        "earlier",
+    )
