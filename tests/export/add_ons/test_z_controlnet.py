@@ -17,6 +17,7 @@ from ortdiffusion.runtime.engine.provider_options import CACHE_VARIABLE
 from ortdiffusion.runtime.engine.session_options import SessionFactory
 from ortdiffusion.runtime.providers.table import PROVIDERS
 from tests.support import loras, oracle, z_controlnets
+from tests.support.checkpoints import edit_tensors
 from tests.support.controlnets import hint
 from tests.support.measures import relative_error
 from tests.support.pictures import photo
@@ -253,3 +254,23 @@ def test_what_cannot_be_honoured_is_refused_before_any_work(pipe, base, net):
     shutil.copytree(base, "copy", ignore=shutil.ignore_patterns("vae_encoder"))
     with Pipeline("copy", provider="cpu") as bare, pytest.raises(ModelError, match="--text-only"):
         bare.stream("a dog", controlnet=net("2.1"), **ASKED)
+
+
+def test_an_export_that_cannot_be_edited_is_refused(source, net):
+    options = {"target": "portable", "slim": True, "external_data": False}
+    folder = export_model(source, "out", provider="cpu", **QUICK | options)
+    with Pipeline(folder, provider="cpu") as inline, pytest.raises(ModelError, match="again"):
+        inline.stream("a dog", controlnet=net("2.1"), **ASKED)
+
+
+def test_fp16_holds_tokens_beyond_its_range(tmp_path, webgpu):
+    def enlarge(tensors):
+        for name, values in tensors.items():
+            if name.endswith(("_norm2.weight", "w3.weight")):
+                values[:3] *= 1e5
+
+    edit_tensors(written := z_controlnets.write("2.0", tmp_path / "loud"), enlarge)
+    folder = export_model(written, "out", precision="fp16", provider=webgpu, slim=False)
+    validation = Manifest.read(folder).validation
+    assert validation.graph_errors["controlnet"] < 0.05
+    assert validation.largest_errors["controlnet"] > 10, "so the values were that large"
