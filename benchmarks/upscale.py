@@ -51,7 +51,7 @@ def run_command(export: Path, size: int, suffix: str, threads: int) -> None:
     source, result = export.with_name("in.png"), export.with_name(f"out.{suffix}")
     photo(size, size).save(source)
     flags = ["-m", export, "-o", result, "--provider", "cpu", "--threads", str(threads)]
-    command = [sys.executable, "-m", "ortdiffusion", "upscale", source, *flags]
+    command = [sys.executable, "-m", "ortdiffusion", "upscale", *map(str, [source, *flags])]
     start = time.perf_counter()
     peak = int(subprocess.check_output([sys.executable, "-c", _PEAK, *command])) * 1024
     print(f"{size} x {size}: {time.perf_counter() - start:.0f} s, {peak / 1e9:.2f} GB at the peak")
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, help="Default: 23, or 32 layers if compact.")
     parser.add_argument("--compact", action="store_true")
     parser.add_argument("--format", default="png", choices=("png", "jpg", "webp"))
-    parser.add_argument("--threads", type=int, default=usable_threads() or os.cpu_count())
+    parser.add_argument("--threads", type=int, default=usable_threads() or os.cpu_count() or 1)
     parser.add_argument("--rounds", type=int, default=3, help="Of timing. 0 leaves it out.")
     given = parser.parse_args()
     if given.compact:

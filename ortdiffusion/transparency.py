@@ -1,9 +1,10 @@
 """Images with an alpha channel."""
 
-from PIL import Image
+from PIL import Image, ImageChops, ImageFilter
 
 _HALF = 128
-_FAINTEST = 4  # below this opacity, a pixel's colour is mostly rounding or a leftover
+# By the opacity around a pixel: how faint it may be before its colour counts as a leftover.
+_TOO_FAINT = [max(level // 4, 3) for level in range(256)]
 
 
 def on_white(image: Image.Image) -> Image.Image:
@@ -35,7 +36,9 @@ def with_hidden_colour_filled(image: Image.Image) -> Image.Image:
 
     Whatever was hidden there would otherwise seep into the edges of an enlargement.
     """
-    is_visible = image.getchannel("A").point([0] * _FAINTEST + [255] * (256 - _FAINTEST))
+    alpha = image.getchannel("A")
+    too_faint = alpha.filter(ImageFilter.MaxFilter(3)).point(_TOO_FAINT)
+    is_visible = ImageChops.subtract(alpha, too_faint).point([0] + [255] * 255)
     colours = image.convert("RGB")
     if is_visible.getextrema() != (0, 255):
         return colours

@@ -140,6 +140,15 @@ def test_hidden_colour_leaves_no_fringe(x2, hidden):
     assert (result.getpixel((0, 0))[3], result.getpixel((41, 37))[3]) == (0, 255)
 
 
+def test_a_faint_dark_rim_is_not_made_stronger(compact):
+    """Drawing on transparent black leaves such a rim."""
+    image = Image.new("RGBA", (16, 16))
+    image.paste((20, 20, 20, 20), (4, 4, 12, 12))
+    image.paste("white", (5, 5, 11, 11))
+    plain = enlarged(Image.new("RGB", image.size, "white"), compact).image
+    assert enlarged(image, compact).image.convert("RGB").tobytes() == plain.tobytes()
+
+
 def test_each_edge_is_continued_by_its_own_colour(compact):
     image = Image.new("RGBA", (64, 16))
     for left, colour in ((4, "red"), (44, "blue")):

@@ -74,8 +74,8 @@ def _in_tiles(
 
 def _run(model: Model, levels: Array) -> Array:
     image = levels.transpose(2, 0, 1)[None] / np.float32(255)
-    values: Array = model.run(_part(model), {"image": image})["upscaled"][0]
-    return (values.clip(0, 1) * 255).round().astype(np.uint8).transpose(1, 2, 0)
+    values = model.run(_part(model), {"image": image})["upscaled"][0].transpose(1, 2, 0)
+    return np.asarray((values.clip(0, 1) * 255).round(), np.uint8)
 
 
 def _within(tile: slice, kept: slice, scale: int) -> slice:

@@ -17,6 +17,7 @@ from ortdiffusion.runtime.results.records import Record
 from ortdiffusion.transparency import on_white
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_LARGE_AREA = 4096 * 4096
 
 
 def to_image(pixels: Array) -> Image.Image:
@@ -55,9 +56,10 @@ def encoded(image: Image.Image, suffix: str, record: Record | Metadata | None) -
         is_grey = image.mode == "LA"
         image = on_white(image.convert("RGBA")).convert("L") if is_grey else on_white(image)
     metadata = Metadata.of_record(record) if isinstance(record, Record) else record
-    image.save(
-        file, image_format, quality=95, **metadata.save_options(image_format) if metadata else {}
-    )
+    options = metadata.save_options(image_format) if metadata else {}
+    if image_format == "WEBP" and image.width * image.height > _LARGE_AREA:
+        options["method"] = 2  # the slower ones would take another gigabyte
+    image.save(file, image_format, quality=95, **options)
     return file.getvalue()
 
 

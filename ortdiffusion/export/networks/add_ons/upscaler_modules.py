@@ -15,7 +15,7 @@ def _conv(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
-class DenseBlock(nn.Module):
+class DenseBlock(nn.Module):  # type: ignore[misc]
     def __init__(self, features: int, growth: int) -> None:
         super().__init__()
         for index, outputs in enumerate([growth] * 4 + [features]):
@@ -29,7 +29,7 @@ class DenseBlock(nn.Module):
         return x.add(last(seen), alpha=RESIDUAL_SCALE)
 
 
-class ResidualInResidual(nn.Sequential):
+class ResidualInResidual(nn.Sequential):  # type: ignore[misc]
     def __init__(self, features: int, growth: int) -> None:
         super().__init__()
         for number in (1, 2, 3):
@@ -39,7 +39,7 @@ class ResidualInResidual(nn.Sequential):
         return x.add(super().forward(x), alpha=RESIDUAL_SCALE)
 
 
-class RRDBNet(nn.Module):
+class RRDBNet(nn.Module):  # type: ignore[misc]
     """ESRGAN (Wang et al. 2018). Real-ESRGAN's x2 and x1 first `unshuffle` pixels into channels."""
 
     def __init__(self, config: SimpleNamespace) -> None:
@@ -64,7 +64,7 @@ class RRDBNet(nn.Module):
         return x
 
 
-class SRVGGNet(nn.Module):
+class SRVGGNet(nn.Module):  # type: ignore[misc]
     """Real-ESRGAN's compact network, which adds detail to a nearest-neighbour enlargement."""
 
     def __init__(self, config: SimpleNamespace) -> None:
