@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -122,6 +123,17 @@ def test_a_provider_that_compiles_loads_one_shape(compact, table, monkeypatch):
     image = photo(515, 37)
     assert psnr(enlarged(image, compact).image, upscalers.upscale(upscalers.compact(), image)) > 50
     assert loads == [{"batch": 1, "height": 37, "width": 193}]
+
+
+def test_openvino_gives_the_same_picture(compact, x2, monkeypatch):
+    if not (python := os.environ.get("ORTDIFFUSION_OPENVINO_PYTHON")):
+        pytest.skip("ORTDIFFUSION_OPENVINO_PYTHON names no Python that has the [openvino] extra")
+    monkeypatch.setenv("ORTDIFFUSION_CACHE", "cache")
+    photo(40, 30).save("a.png")
+    for model in (compact, x2):
+        flags = ["-m", model, "-o", "b.png", "--provider", "openvino"]
+        subprocess.run([python, "-m", "ortdiffusion", "upscale", "a.png", *flags], check=True)
+        assert psnr(Image.open("b.png"), enlarged("a.png", model).image) > 60
 
 
 @pytest.mark.parametrize("hidden", [(0, 0, 0), (0, 255, 0)])

@@ -1,5 +1,7 @@
 """Upscalers' files and graphs, against plain torch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -96,10 +98,10 @@ def test_the_channels_last_graph_for_cuda(weights, tmp_path):
     assert relative_error(actual, upscalers.run(weights, torch.from_numpy(IMAGES))) < 1e-5
 
 
-@pytest.mark.parametrize("make", [esrgan, compact])
+@pytest.mark.parametrize("make", [partial(esrgan, unshuffle=2), compact])
 def test_fp16_survives_activations_past_its_range(make, webgpu, tmp_path):
     weights = make(blocks=1)
-    large, after = ("conv_hr", "conv_last") if make is esrgan else ("body.2", "body.4")
+    large, after = ("body.2", "body.4") if make is compact else ("conv_hr", "conv_last")
     for kind in ("weight", "bias"):
         weights[f"{large}.{kind}"][:4] *= 3e5
     weights[f"{after}.weight"][:, :4] /= 3e5

@@ -62,9 +62,9 @@ class Esrgan(Upscaler):
     def _upscaled(self, layers: Layers, image: str) -> str:
         op, model = layers.op, self.skeleton
         if (factor := self.config.unshuffle) > 1:
-            # SpaceToDepth keeps a pixel's colours together, and torch a colour's pixels.
-            order = np.arange(COLOURS * factor**2).reshape(-1, COLOURS).T.ravel()
-            image = op("Gather", op("SpaceToDepth", image, blocksize=factor), order, axis=1)
+            # A colour at a time, which gives torch's order. With a Gather, OpenVINO goes wrong.
+            planes = op("SpaceToDepth", op("Reshape", image, [-1, 1, 0, 0]), blocksize=factor)
+            image = op("Reshape", planes, [-1, COLOURS * factor**2, 0, 0])
         x = first = layers.conv(model.conv_first, layers.enter(image))
         for block in model.body:
             y = x
