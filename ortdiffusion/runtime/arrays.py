@@ -20,6 +20,10 @@ class Size(NamedTuple):
     def divided(self, factor: int) -> "Size":
         return Size(self.width // factor, self.height // factor)
 
+    def scaled(self, scale: float, multiple: int) -> "Size":
+        """Return it scaled, with each side rounded down to a multiple."""
+        return Size(*(max(round(side * scale) // multiple, 1) * multiple for side in self))
+
 
 def require_finite(values: Array, stage: str, remedy: str) -> None:
     if not np.isfinite(values).all():

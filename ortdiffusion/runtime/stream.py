@@ -20,6 +20,8 @@ class Stream:
 
     def __init__(self, plan: RunPlan, run: Callable[..., Any], cancellation: Cancellation) -> None:
         self.request = plan.request  # with the seed and all defaults filled in
+        self.image_size = tuple(plan.image_size)  # the width and height of the finished images
+        self.drawn_size = tuple(plan.last.size)  # the largest that the denoiser works at
         # The width and height at which the model reads each of its reference images.
         self.reference_sizes = [each.size for each in plan.references]
         self._steps, self._run = filter(None, generate(plan)), run

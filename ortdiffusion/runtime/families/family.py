@@ -57,6 +57,7 @@ class Family:
     neutral_guidance: int = 1  # 0 or 1: the scale that gives the prompt's own prediction
     has_prompt_syntax: bool = False  # whether brackets mean what they do in the web UI
     ays_sigmas: tuple[float, ...] = ()  # its Align Your Steps schedule, for ten steps
+    latent_patch: int = 1  # the side of the square of VAE latents that one latent's channels hold
     references: References | None = None
     add_ons: Mapping[str, AddOnRules] = field(default_factory=dict)  # by their kind
 

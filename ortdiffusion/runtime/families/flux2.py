@@ -66,5 +66,9 @@ def _size(pictures: Sequence[Image.Image]) -> Size:
 
 
 FLUX2 = Family(
-    "flux2", _encode, _conditions, references=References(_fit, _size, includes_source=True)
+    "flux2",
+    _encode,
+    _conditions,
+    latent_patch=2,
+    references=References(_fit, _size, includes_source=True),
 )

@@ -14,6 +14,7 @@ from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
 from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.families.add_on import AddOnRules, AddOnUse
+from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.request.add_ons import NONE
 from ortdiffusion.runtime.request.inputs import read_map, read_picture
@@ -45,6 +46,7 @@ class Controls:
 
     request: Request  # with each scale filled in
     _controls: Sequence[_Control] = ()
+    source: SourceImage | None = None  # a control image covers it, and is cut to the same region
 
     @classmethod
     def of(cls, model: Model, request: Request, open_add_on: OpenAddOn) -> "Controls":
@@ -72,7 +74,7 @@ class Controls:
     def uses(self, size: Size) -> list[AddOnUse]:
         """Return them for a pass of this size."""
         return [
-            use._replace(picture=_fitted(use.picture, size, is_canny))
+            use._replace(picture=_fitted(use.picture, size, is_canny, self.source))
             if _is_controlnet(use)
             else use
             for use, is_canny in self._controls
@@ -184,12 +186,17 @@ def _mode_number(model: Model, modes: list[str], mode: str | None, is_canny: boo
     return modes.index(mode)
 
 
-def _fitted(picture: Image.Image, size: Size, is_canny: bool) -> Image.Image:
-    stretch = picture.width * size.height / (picture.height * size.width)
+def _fitted(
+    picture: Image.Image, size: Size, is_canny: bool, source: SourceImage | None
+) -> Image.Image:
+    region = source.region if source else None
+    whole = Size(*source.picture.size) if source and region else size
+    stretch = picture.width * whole.height / (picture.height * whole.width)
     if not 1 / _SAME_SHAPE <= stretch <= _SAME_SHAPE:
         message = "The control image is stretched from %d x %d to %d x %d. Crop it to that shape."
-        log.warning(message, *picture.size, *size)
-    picture = picture.resize(size, Image.Resampling.LANCZOS)
+        log.warning(message, *picture.size, *whole)
+    picture = picture.resize(whole, Image.Resampling.LANCZOS)
+    picture = region.cut_from(picture, size) if region else picture
     picture = _canny(picture) if is_canny else picture
     if not np.ptp(np.asarray(picture), (0, 1)).any():
         cause = "has no edges" if is_canny else "is one flat colour. Draw in white on black"

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.generation.run_plan import RunPlan
+from ortdiffusion.runtime.generation.source_image import refuse_empty_mask
 from ortdiffusion.runtime.model import vae
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.results.images import to_pixels
@@ -45,8 +45,8 @@ class InitialLatents:
         return np.where(self.mask, x, self.source + sigma * self.noise)
 
 
-def initial_latents(plan: RunPlan) -> list[InitialLatents]:
-    """Return each image's: pure noise, or the source image under some."""
+def initial_latents(plan: RunPlan, clean: Array | None = None) -> list[InitialLatents]:
+    """Return each image's: pure noise, or under some the source image or `clean` latents."""
     model, size, _, schedule, *_ = plan.passes[0]
     step, is_inpainting = model.recipe.latents.downscale, model.recipe.is_inpainting
     noises = [NOISES[plan.request.rng](seed, (1, *model.latent_shape(size))) for seed in plan.seeds]
@@ -60,8 +60,10 @@ def initial_latents(plan: RunPlan) -> list[InitialLatents]:
         if is_inpainting:  # all of a blank picture is to be repainted
             blank = vae.encode(model, np.zeros((1, 3, size.height, size.width), np.float32)).mean
             channels = np.concatenate([np.ones_like(blank[:, :1]), blank], 1)
+        sigma = schedule.noise_scale if clean is None else schedule.levels[0].sigma
+        origin = 0 if clean is None else clean
         return [
-            InitialLatents(added * schedule.noise_scale, added, noise, mask_channels=channels)
+            InitialLatents(origin + sigma * added, added, noise, mask_channels=channels)
             for added, noise in zip(map(first_noise, range(len(noises))), noises, strict=True)
         ]
 
@@ -69,10 +71,7 @@ def initial_latents(plan: RunPlan) -> list[InitialLatents]:
     first = step // 2 if step > _CORNER_DOWNSCALE else 0
     has_mask, mask = plan.source.mask is not None, pixel_mask[..., first::step, first::step]
     if not mask.any():
-        raise InputError(
-            f"The mask marks nothing as wide as {step} pixels. Paint white where the picture "
-            "is to change."
-        )
+        refuse_empty_mask(plan.request, f"{step} pixels")
     is_from_noise = (has_mask or is_inpainting) and plan.request.strength == 1
     whole = None if is_from_noise and is_inpainting else vae.encode(model, pixels)
     masked = vae.encode(model, pixels * ~pixel_mask) if is_inpainting else None

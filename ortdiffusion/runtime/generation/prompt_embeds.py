@@ -27,9 +27,9 @@ class PromptEmbeds:
         is_built_in = conditioning.guidance_embedding_width is not None or conditioning.is_distilled
         is_asked = (request.guidance or 0) > family.neutral_guidance
         self._is_guided = is_asked and not is_built_in
-        if is_asked and conditioning.is_distilled:
+        if is_asked and conditioning.is_distilled and not plan.is_second:
             log.warning("--guidance has no effect: this model is distilled to draw without it.")
-        if not self._is_guided:
+        if not (self._is_guided or plan.is_second):
             _warn_of_unused(plan, is_built_in, family.neutral_guidance)
         self._zeroes_negative = request.negative is None and conditioning.zero_absent_negative
 

@@ -37,8 +37,12 @@ class Encoded:
         return self.mean if self.deviation is None else self.mean + self.deviation * noise()
 
 
+def has_encoder(model: Model) -> bool:
+    return (model.folder / VAE_ENCODER).is_dir()
+
+
 def encode(model: Model, pixels: Array) -> Encoded:
-    if not (model.folder / VAE_ENCODER).is_dir():
+    if not has_encoder(model):
         raise ModelError(
             f"{model.folder} has no {VAE_ENCODER}, so it can't start from an image. "
             "Export the model again, or pack it without --text-only."

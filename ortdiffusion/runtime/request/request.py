@@ -32,16 +32,17 @@ from ortdiffusion.runtime.sampling.schedules import SCHEDULES
 MAX_SIDE = 8192
 MAX_TOTAL_PIXELS = 1000 * 1024 * 1024  # a result holds all of its images
 MAX_PROMPT_CHARACTERS = 100_000
+MAX_STEPS = 500  # beyond that, `leading` would repeat timesteps
 MAX_GUIDANCE = 1000
 MAX_CLIP_SKIP = 12
 _WHOLE_RANGES = {
-    "steps": (1, 500),  # beyond that, `leading` would repeat timesteps
+    "steps": (1, MAX_STEPS),
     "seed": (0, 2**64 - 1),
     "width": (1, MAX_SIDE),
     "height": (1, MAX_SIDE),
     "count": (1, 1000),
     "clip_skip": (1, MAX_CLIP_SKIP),
-    "hires_steps": (1, 500),
+    "hires_steps": (1, MAX_STEPS),
     "mask_blur": (0, 256),
     "mask_padding": (0, MAX_SIDE),
 }
