@@ -14,3 +14,9 @@ def photo(width, height, seed=0, mode="RGB"):
     if mode == "RGBA":
         picture.putalpha(Image.radial_gradient("L").resize(picture.size))
     return picture
+
+
+def mask_of(size, box):
+    mask = Image.new("L", size)
+    mask.paste(255, box)
+    return mask

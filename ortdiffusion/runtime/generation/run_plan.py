@@ -26,7 +26,7 @@ from ortdiffusion.runtime.request.request import MAX_TOTAL_PIXELS, Request, as_r
 from ortdiffusion.runtime.request.supplied import Supplied, check_shape
 
 _REFINER_START = 0.8
-_IMG2IMG_STRENGTH = 0.75
+_IMG2IMG_STRENGTH, _OUTPAINT_STRENGTH = 0.75, 0.8
 
 
 class Hires(NamedTuple):
@@ -118,11 +118,20 @@ def _with_defaults(request: Request, recipe: Recipe, has_refiner: bool) -> Reque
     """Fill the fields for which 0 is a value like any other."""
     defaults = {"seed": secrets.randbits(32), "guidance": recipe.defaults.guidance}
     if request.image is not None:
-        is_inpainted = request.mask is not None or request.outpaint is not None
-        defaults["strength"] = 1.0 if is_inpainted else _IMG2IMG_STRENGTH
+        defaults["strength"] = _default_strength(request, recipe)
     if has_refiner:
         defaults["refiner_start"] = _REFINER_START
     return as_request(request, {n: v for n, v in defaults.items() if getattr(request, n) is None})
+
+
+def _default_strength(request: Request, recipe: Recipe) -> float:
+    if request.mask is not None:
+        return 1.0
+    if request.outpaint is None:
+        return _IMG2IMG_STRENGTH
+    # From pure noise, a model that wasn't trained to inpaint gives the margins other colours.
+    has_one_step = (request.steps or recipe.defaults.steps) == 1
+    return 1.0 if recipe.is_inpainting or has_one_step else _OUTPAINT_STRENGTH
 
 
 def _size(
