@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch.nn.functional import interpolate
 
-from ortdiffusion import Pipeline, upscale
+from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.generation.hires import Enlarger
+from ortdiffusion.runtime.model.upscaler import upscaled
 from tests.support import controlnets, flux, flux2, oracle, qwen_image, upscalers
 from tests.support.hires import assert_as_by_hand
 from tests.support.paths import DEMO_SOURCE
@@ -52,7 +53,7 @@ def test_outpainting_and_padding_on_each_family(pipe):
     picture = photo(50, 45, mode="RGBA" if pipe.info.family == "qwen-image" else "RGB")
     result = pipe.generate("a dog", image=picture, outpaint="33,0,16,20", seed=1, steps=2)
     assert result.image.size == (99, 65) and result.image.crop((33, 0, 83, 45)) == picture
-    assert result.request.strength == (1 if pipe.info.kind == "inpainting" else 0.8)
+    assert result.request.strength == (1 if pipe._model.manifest.kind == "inpainting" else 0.8)
     assert np.asarray(result.image)[:, :20, :3].std(1).mean() > 2  # it started as stripes
     mask = mask_of(picture.size, (20, 20, 40, 30))
     result = pipe.generate("a dog", image=picture, mask=mask, mask_padding=4, **SMALL)
@@ -89,7 +90,10 @@ def test_flux2s_latents_are_enlarged_as_its_vae_sees_them(klein):
 def test_an_upscalers_result_is_resized_to_the_target(small, exported):
     folder = exported(small(upscalers.write_compact))
     with Pipeline("demo", provider="cpu", low_memory=True) as pipe:
-        hires, enlarge = {"hires": 1.5, "upscaler": folder}, partial(upscale, model=folder)
+        hires, enlarge = (
+            {"hires": 1.5, "upscaler": folder},
+            partial(upscaled, pipe._add_ons.open(folder, "upscaler")),
+        )
         result = assert_as_by_hand(pipe, "a dog", hires, enlarge, count=2, **SMALL)
         runs = watch_loaded(pipe)
         assert pipe.generate(result.request).images == result.images
@@ -108,5 +112,14 @@ def test_a_refiner_finishes_both_passes(small, exported):
     with Pipeline(base, refiner=refiner, provider="cpu") as pipe:
         result = assert_as_by_hand(pipe, "a dog", {"hires": 2}, **SMALL | {"steps": 6})
         assert result.refiner == refiner.name
-        with pytest.raises(InputError, match="in the hires pass. Use a higher --hires-strength"):
+        with pytest.raises(InputError, match=r"in the hires pass\. Use a higher --hires-strength"):
             pipe.stream("a dog", hires=2, steps=10, hires_strength=0.1)
+
+
+def test_a_static_export_is_refused_and_warns_of_scaling_down(small, exported, caplog):
+    folder = exported(small("sd15"), static=True, width=72, height=56, **QUICK)
+    with Pipeline(folder, provider="cpu") as pipe:
+        with pytest.raises(InputError, match="Export without --static"):
+            pipe.stream("a dog", hires=2)
+        assert pipe.stream("a dog", hires=0, image=photo(90, 70)).drawn_size == (72, 56)
+    assert "from 90 x 70 to 72 x 56. An export without --static" in caplog.text

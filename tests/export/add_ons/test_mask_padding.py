@@ -66,7 +66,10 @@ def test_the_demo_matches(demo, options):
 def test_a_blurred_mask_matches(demo):
     result = demo.generate("a dog", mask=MASK, mask_blur=3, **ASKED)
     blurred = VaeImageProcessor.blur(MASK, 3)
-    oracle.assert_matches(result, inpainter(DEMO_SOURCE), call(result, mask_image=blurred))
+    latents, image = oracle.draw(inpainter(DEMO_SOURCE), call(result, mask_image=blurred))
+    assert relative_error(result.latents, latents) <= 1e-4
+    # Under grey, diffusers rounds the picture to 8 bits twice more as it pastes.
+    assert np.abs(np.asarray(result.image, int) - np.asarray(image)).max() <= 2
 
 
 @pytest.mark.parametrize("name", ["sdxl", "inpaint"])

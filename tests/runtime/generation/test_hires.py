@@ -6,15 +6,14 @@ from itertools import groupby
 import numpy as np
 import pytest
 
-from ortdiffusion import Pipeline
+from ortdiffusion import Pipeline, pack_model
 from ortdiffusion.errors import CancelledError, InputError, ModelError
 from tests.support.hires import assert_as_by_hand
-from tests.support.paths import ROOT
+from tests.support.paths import SUNSET
 from tests.support.pictures import photo
 from tests.support.runs import count, watch, watch_loaded
 
 SMALL = {"seed": 1, "steps": 4, "width": 48, "height": 32}
-LORA = next((ROOT / "models").rglob("loras/*.safetensors"))
 
 
 @pytest.mark.parametrize(
@@ -22,7 +21,7 @@ LORA = next((ROOT / "models").rglob("loras/*.safetensors"))
     [
         ({"hires": 2}, {"count": 2, "sampler": "euler-a", "negative": "a cat"}),
         ({"hires": 1.4, "hires_strength": 0.7, "hires_steps": 5}, {"image": photo(60, 40)}),
-        ({"hires": 2}, {"lora": LORA, "rng": "cuda", "sampler": "pndm", "guidance_end": 0.5}),
+        ({"hires": 2}, {"lora": SUNSET, "rng": "cuda", "sampler": "pndm", "guidance_end": 0.5}),
         ({"hires": 2, "hires_steps": 20}, {"fast": True, "guidance": 1}),
         ({"hires": 2}, {"latents": np.random.default_rng(0).normal(size=(1, 4, 4, 6))}),
     ],
@@ -109,10 +108,8 @@ def test_refused_before_any_work(demo, options, message):
 
 
 def test_without_a_vae_encoder_only_latents_are_enlarged(demo):
-    from ortdiffusion.runtime.packing.pack import pack_model
-
     with Pipeline(pack_model("demo", "pack", provider="cpu", text_only=True)) as pipe:
-        with pytest.raises(ModelError, match="no vae_encoder.*--upscaler latent"):
+        with pytest.raises(ModelError, match=r"no vae_encoder.*--upscaler latent"):
             pipe.stream("a dog", hires=2)
         options = {"hires": 2, "upscaler": "latent", **SMALL}
         assert pipe.generate("a dog", **options).image == demo.generate("a dog", **options).image

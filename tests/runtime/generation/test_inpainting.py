@@ -130,7 +130,7 @@ def test_refused_before_any_work(demo, monkeypatch, options, message):
     [
         ({}, "The picture is scaled down from 400 x 100 to 256 x 64. --width"),
         ({"mask": MASK}, "is enlarged again. --width chooses another size, and --mask-padding"),
-        ({"mask": MASK, "mask_padding": 20}, "The masked region is scaled down from 160 x 100"),
+        ({"mask": MASK, "mask_padding": 20}, "The masked region is scaled down from 164 x 100"),
         ({"outpaint": "0,0,0,300"}, "from 400 x 400 to 128 x 128"),
         ({"width": 64}, None),
         ({"image": photo(135, 135)}, None),
