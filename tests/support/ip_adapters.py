@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from tests.support import oracle
 from tests.support.checkpoints import random_tensors
 from tests.support.configs import SMALL
-from tests.support.paths import write_json
+from tests.support.paths import DEMO_SOURCE, read_json, write_json
 
 ENCODER = {
     "architectures": ["CLIPVisionModelWithProjection"],
@@ -88,21 +88,19 @@ def save(path, tensors):
 
 
 def write(folder):
-    """A plain and a plus adapter for each of three small models, with their encoder."""
+    """Adapters for three small models and for the demo, with their encoder."""
     write_encoder(folder / "image_encoder")
     for model in ("sd15", "deep-sd", "sdxl"):
         unet = SMALL[model][1]["unet"]
         save(folder / f"{model}.bin", tensors_for(unet))
         save(folder / f"{model}-plus.safetensors", tensors_for(unet, plus=True, seed=2))
+    save(folder / "demo.bin", tensors_for(read_json(DEMO_SOURCE / "unet" / "config.json")))
     return folder
 
 
-def load_into(pipeline, files, scales=1.0):
+def pipeline(model, files, scales=1.0):
+    pipeline = oracle.load(model)
     names = [file.name for file in files]
     pipeline.load_ip_adapter(str(files[0].parent), subfolder="", weight_name=names)
     pipeline.set_ip_adapter_scale(scales)
     return pipeline
-
-
-def pipeline(model, files, scales=1.0):
-    return load_into(oracle.load(model), files, scales)

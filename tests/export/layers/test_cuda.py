@@ -15,12 +15,13 @@ from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.engine import session_options
 from ortdiffusion.runtime.model import vae
-from tests.support import lycoris, oracle
+from tests.support import ip_adapters, lycoris, oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_cuda, load_graph, operators, session
 from tests.support.loras import merge_into, random_factors, write_peft
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import DEMO_SOURCE, edit_json, read_json
+from tests.support.pictures import photo
 from tests.support.runs import count, watch
 
 UNPROVEN = {"target": "cuda", "validate": "none"}
@@ -38,15 +39,15 @@ def emulated(monkeypatch):
         return open_session(emulate_cuda(model), provider, options, *rest)
 
     monkeypatch.setattr(session_options, "open_session", open_emulated)
+    return lambda folder: Pipeline(runnable_copy(folder, "emulated"), provider="cpu")
 
-    def open_pipeline(folder):
-        copy = Path(shutil.copytree(folder, "emulated"))
-        parts = read_json(copy / "ortdiffusion.json")["parts"]
-        parts = {name: part | {"target": "ort"} for name, part in parts.items()}
-        edit_json(copy / "ortdiffusion.json", parts=parts)
-        return Pipeline(copy, provider="cpu")
 
-    return open_pipeline
+def runnable_copy(folder, name):
+    copy = Path(shutil.copytree(folder, name))
+    parts = read_json(copy / "ortdiffusion.json")["parts"]
+    parts = {name: part | {"target": "ort"} for name, part in parts.items()}
+    edit_json(copy / "ortdiffusion.json", parts=parts)
+    return copy
 
 
 def test_fp32_matches_diffusers_through_all_the_fusions(small, exported, emulated):
@@ -79,6 +80,15 @@ def test_auto_is_fp16_and_draws_the_demos_dog(exported, demo, emulated):
     with pytest.raises(Exception, match="NOT_IMPLEMENTED"):
         session(folder / "unet" / "model.onnx")
     assert psnr(emulated(folder).generate(expected.request).image, expected.image) >= 45
+
+
+def test_an_ip_adapter_for_cuda_steers_the_demo_as_on_the_cpu(small, exported, demo, emulated):
+    file, asked = small(ip_adapters.write) / "demo.bin", {"seed": 1, "ip_image": photo(64, 64)}
+    plain = exported(file, slim=False, validate="none")
+    expected = demo.generate("Draw a dog", steps=8, ip_adapter=plain, **asked)
+    pipe = emulated(exported(DEMO_SOURCE, **UNPROVEN))
+    adapter = runnable_copy(exported(file, **UNPROVEN), "adapter")
+    assert psnr(pipe.generate(expected.request, ip_adapter=adapter).image, expected.image) >= 45
 
 
 def test_the_default_targets_cuda_graphs_match_diffusers(small, exported, cuda_graphs_on):

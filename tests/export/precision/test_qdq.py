@@ -14,11 +14,12 @@ from ortdiffusion.export import export_model
 from ortdiffusion.export.measure import int8_selection
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.inspector import Inspector
-from tests.support import lycoris
+from tests.support import ip_adapters, lycoris
 from tests.support.environments import draw_on, int8_kernels
 from tests.support.graphs import load_graph, operators, shapes
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import DEMO_SOURCE, SUNSET
+from tests.support.pictures import photo
 
 QDQ = {"precision": "int8", "target": "portable"}
 PARTS = ("unet", "vae_decoder")
@@ -215,3 +216,11 @@ def test_lycoris_kinds_and_doras_work_in_it(request, form):
     folder = request.getfixturevalue(form)
     assert lycoris.read_back_error(folder, DEMO_SOURCE) < 0.03
     lycoris.assert_costs_no_precision(Pipeline(folder, provider="cpu"), DEMO_SOURCE)
+
+
+def test_an_ip_adapter_changes_the_image_as_it_does_in_fp32(eight, small, exported):
+    adapter = exported(small(ip_adapters.write) / "demo.bin", slim=False, validate="none")
+    steered = REQUESTS[0] | {"ip_adapter": adapter, "ip_image": photo(64, 64)}
+    rounded, plain = draw(eight, [steered, REQUESTS[0]])
+    (exact,) = draw("demo", [steered])
+    assert psnr(rounded, exact) >= 35 > psnr(plain, exact)

@@ -1,5 +1,6 @@
 """CLIP's image encoder, as far as an IP-Adapter reads it."""
 
+from types import MappingProxyType
 from typing import Any
 
 import transformers
@@ -20,7 +21,8 @@ class ImageEncoder(Network):
     class_names = ("CLIPVisionModelWithProjection", "CLIPVisionModel", "CLIPModel")
     own_options = ("image_encoder",)
     unused_tensors = ("position_ids$", "^(logit_scale|text_)")
-    methods = LARGE_ENCODER
+    # A few tokens carry the whole picture, and int4 moves their keys by tenths.
+    methods = MappingProxyType({name: m for name, m in LARGE_ENCODER.items() if name != "int4"})
 
     def __init__(self, component: Component, gives_tokens: bool) -> None:
         super().__init__(component)

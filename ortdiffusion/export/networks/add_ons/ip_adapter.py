@@ -8,9 +8,9 @@ from diffusers.models.embeddings import ImageProjection, IPAdapterPlusImageProje
 
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.networks.add_ons.image_encoder import ImageEncoder
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.networks.streaming import load_module
-from ortdiffusion.export.precision.methods import LARGE_ENCODER
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Alias, AliasesOf
 
@@ -32,7 +32,7 @@ class KeysAndValues(Network):
     role = "hint"
     class_names = ("IPAdapter",)
     own_options = ()
-    methods = LARGE_ENCODER
+    methods = ImageEncoder.methods
 
     def __init__(self, component: Component, feature_shape: list[int]) -> None:
         super().__init__(component)
