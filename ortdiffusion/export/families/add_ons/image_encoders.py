@@ -1,13 +1,10 @@
 """Finding the image encoder that an IP-Adapter was trained with. Its file doesn't hold one."""
 
-import itertools
 import logging
-import math
 import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ortdiffusion.errors import DownloadError, ModelError
@@ -32,14 +29,16 @@ class _Published(NamedTuple):
     folder: str
     embedding_width: int
     token_width: int
+    feed_forward_width: int
+    depth: int
 
 
 _REPOSITORY = "h94/IP-Adapter"
 _PUBLISHED = (
-    _Published("ViT-H", "models/image_encoder", 1024, 1280),
-    _Published("ViT-bigG", "sdxl_models/image_encoder", 1280, 1664),
+    _Published("ViT-H", "models/image_encoder", 1024, 1280, 5120, 32),
+    _Published("ViT-bigG", "sdxl_models/image_encoder", 1280, 1664, 8192, 48),
 )
-_UNSEEN_IN_TENSORS = {"num_attention_heads": 16, "hidden_act": "gelu"}  # of both of those
+_IN_BOTH = {"image_size": 224, "patch_size": 14, "num_attention_heads": 16, "hidden_act": "gelu"}
 # From the adapter's folder. In that repository, some adapters need the other folder's encoder.
 _NEARBY = ("image_encoder", *(f"../{each.folder}" for each in _PUBLISHED), "../image_encoder")
 _REMEDY = "Give --image-encoder the one that it was trained with, as a folder, a file or a hub id."
@@ -64,7 +63,8 @@ def open_encoder(
                 f"{adapter.label} reads {width} features{origin}, and {source.label} gives "
                 f"{found}. {_REMEDY}"
             )
-        log.info("Image encoder: %s", f"{source.label}/{source.prefix}".rstrip("/"))
+        place = f"{source.label}/{source.prefix}".rstrip("/") if source.revision else None
+        log.info("Image encoder: %s", place or source.single_file or source.folder.resolve())
         return encoder
 
     if options.image_encoder:
@@ -108,33 +108,26 @@ def _open_named(name: PathLike, offline: bool) -> Source:
         return open_source(name, None, offline)
     file = Checkpoint.open(path.name, shards_beside(path))
     source = Source(file.label, path.parent, [], single_file=path, weights={"": file})
-    source.edits[CONFIG_FILE] = _config_of(file, path)
+    source.edits[CONFIG_FILE] = _config_of(file)
     return source
 
 
-def _config_of(file: Checkpoint, path: Path) -> dict[str, Any]:
-    """Return the config of ViT-H or ViT-bigG, as the web UIs keep them: in one file."""
-    tower = file.under("vision_model.")
-    patches, wide = map(tower.shape_of, ("embeddings.patch_embedding", "encoder.layers.0.mlp.fc1"))
-    positions = tower.shape_of("embeddings.position_embedding")
-    known = next((e for e in _PUBLISHED if patches[:1] == (e.token_width,)), None)
-    if not (patches and wide and positions):
+def _config_of(file: Checkpoint) -> dict[str, Any]:
+    """Return the config of ViT-H or ViT-bigG, which the web UIs keep in one file without it."""
+    if not (patches := file.shape_of("vision_model.embeddings.patch_embedding")):
         raise ModelError(
-            f"{path.name} doesn't hold CLIP's image encoder under transformers' names, which start "
-            f"with vision_model. {_REMEDY}"
+            f"{file.label} doesn't hold CLIP's image encoder under transformers' names, which "
+            f"start with vision_model. {_REMEDY}"
         )
-    if known is None:
+    if not (known := next((each for each in _PUBLISHED if each.token_width == patches[0]), None)):
         raise ModelError(
-            f"{path.name} is neither ViT-H nor ViT-bigG, so its config isn't known. Give "
+            f"{file.label} is neither ViT-H nor ViT-bigG, so its config isn't known. Give "
             "--image-encoder a folder that has it with its config.json."
         )
-    depth = next(n for n in itertools.count() if not tower.has(f"encoder.layers.{n}."))
-    return _UNSEEN_IN_TENSORS | {
+    return _IN_BOTH | {
         "model_type": "clip_vision_model",
         "hidden_size": known.token_width,
         "projection_dim": known.embedding_width,
-        "intermediate_size": wide[0],
-        "num_hidden_layers": depth,
-        "patch_size": patches[-1],
-        "image_size": patches[-1] * math.isqrt(positions[0]),
+        "intermediate_size": known.feed_forward_width,
+        "num_hidden_layers": known.depth,
     }
