@@ -85,6 +85,7 @@ SCHEDULES = {
     "ays": ("Align Your Steps",),
 }
 RNGS = {"cpu": ("CPU",), "cuda": ("NV", "GPU")}
+RESIZERS = ("lanczos", "latent")  # what --upscaler takes besides a model
 ANY_SEED = -1
 _SIZE = re.compile(r"\s*\(?([0-9]{1,6})\s*[x\xd7*,]\s*([0-9]{1,6})\)?\s*", re.IGNORECASE)
 

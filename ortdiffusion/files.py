@@ -50,6 +50,13 @@ def map_files(value: Any, change: Callable[[Any], Any]) -> Any:
     return value if value is None or isinstance(value, float) else change(value)
 
 
+def files_text(value: Any) -> str:
+    """Return a field's files as they are typed, each with its scale if it has one."""
+    items = [value] if isinstance(value, str) else value
+    pairs = [(each, None) if isinstance(each, str) else each for each in items]
+    return ", ".join(name if scale is None else f"{name}:{scale:g}" for name, scale in pairs)
+
+
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
     """Turn the system's errors into ours, which name `path` and a remedy."""

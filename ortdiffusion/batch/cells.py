@@ -14,6 +14,14 @@ from ortdiffusion.errors import InputError
 
 FIELDS = {field.name: field for field in dataclasses.fields(Request)}
 FILE_FIELDS = [name for name, field in FIELDS.items() if "file" in field.metadata]
+ADD_ON_FIELDS = [name for name, field in FIELDS.items() if "add_on" in field.metadata]
+# These have a value for each ControlNet. Here is what a blank among several stands for.
+_PLACEHOLDERS = {
+    "control_mode": "none",
+    "control_prep": "none",
+    "control_start": 0,
+    "control_end": 1,
+}
 _KINDS = {name: (typing.get_args(field.type) or (field.type,))[0] for name, field in FIELDS.items()}
 _KINDS["batch_count"] = int
 _LONGEST_NAME = 60
@@ -38,7 +46,7 @@ def is_blank(text: str) -> bool:
 
 
 def takes_number(option: str | None) -> bool:
-    return _KINDS.get(option or "") in (int, float)
+    return _KINDS.get(option or "") in (int, float) and option not in _PLACEHOLDERS
 
 
 def is_number(text: str) -> bool:
@@ -53,13 +61,18 @@ def read_cell(name: str, value: Any, folder: Path) -> Any:
             raise InputError(f"{name} is {value}, a spreadsheet's error. Correct that cell.")
         if name == "prompt" or (name == "negative" and not value):  # "" overrides --negative
             return value
-        if is_blank(value):
+        # For a mode or a preparation, "none" is a value, which overrides the flag.
+        if is_blank(value) and value.lower() != _PLACEHOLDERS.get(name):
             return None
     if name in FILE_FIELDS:
+        start = None if name in ADD_ON_FIELDS else folder  # those may be names
         if "as_list" not in FIELDS[name].metadata:
-            return _path(value, folder)
+            return _path(value, start)
         items = _listed(value) if isinstance(value, str) else value
-        return [_path(item, folder) for item in items] if isinstance(items, list) else items
+        return [_path(item, start) for item in items] if isinstance(items, list) else items
+    if name in _PLACEHOLDERS and value is not None:
+        items = _settings(name, value) if isinstance(value, str) else value
+        return [_setting(name, item) for item in (items if isinstance(items, list) else [items])]
     if isinstance(value, str) and name != "negative":
         value = _from_text(name, unicodedata.normalize("NFKC", value).lower())
     elif takes_number(name):
@@ -72,8 +85,28 @@ def _listed(text: str) -> list[str]:
     return [each for each in re.split(r"[|\r\n]", text) if each.strip()]
 
 
+def _settings(name: str, text: str) -> list[str]:
+    """Return a cell's values. A comma parts them too, unless it can be a decimal one."""
+    text = text.strip("[]()")  # as pandas saves a list
+    has_decimal_commas = _KINDS[name] is float and "." not in text
+    comma = r",\s" if has_decimal_commas else ","
+    return [each.strip().strip("'\"") for each in re.split(rf"[|;]|\r\n?|\n|{comma}", text)]
+
+
+def _setting(name: str, value: Any) -> Any:
+    if value is None or (isinstance(value, str) and is_blank(value)):
+        return _PLACEHOLDERS[name]
+    if isinstance(value, str):
+        return _from_text(name, value.strip().lower())
+    return _from_json(name, value) if _KINDS[name] is float else value
+
+
 def _from_text(name: str, text: str) -> Any:
     kind = _KINDS.get(name)
+    if name == "outpaint":
+        return text.strip("[]()").replace("|", ",")
+    if name == "hires" and is_number(factor := text.strip("x\xd7 ")):  # as in 2x
+        text = factor
     if kind is bool:
         return _TRUTHS.get(text, text)
     if kind is int:
@@ -113,10 +146,10 @@ def _whole(name: str, text: str) -> int | str:
     return int(number) if number == int(number) else text
 
 
-def _path(value: Any, folder: Path) -> Any:
-    if isinstance(value, list) and value:  # a LoRA with its scale
+def _path(value: Any, folder: Path | None) -> Any:
+    if isinstance(value, list) and value:  # a name with its scale
         return [_path(value[0], folder) if isinstance(value[0], str) else None, *value[1:]]
     if not isinstance(value, str):
         return value
     text = value.strip().strip('"').replace("\\", "/")
-    return text if text.startswith("~") else str(folder / text)
+    return text if folder is None or text.startswith("~") else str(folder / text)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request, Result
+from ortdiffusion.batch.cells import ADD_ON_FIELDS
 from ortdiffusion.batch.hashes import stamp
 from ortdiffusion.batch.jobs import Naming, flag_name, image_names, image_seeds
 from ortdiffusion.batch.models import Models
@@ -58,7 +59,8 @@ def _draw_group(pipeline: Pipeline, tasks: Sequence[Task], plan: Plan) -> Iterat
     results = _generate(pipeline, tasks)
     plan.models.check_unchanged()
     for task, result in zip(tasks, results, strict=True):
-        if isinstance(result, ModelError | SetupError):
+        has_add_ons = not task.options.keys().isdisjoint(ADD_ON_FIELDS)  # which may be at fault
+        if isinstance(result, ModelError | SetupError) and not has_add_ons:
             raise result
         if _stamps(task, plan.naming) != stamps[task.stem]:
             yield Outcome(task.stem, _CHANGED)

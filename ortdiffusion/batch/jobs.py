@@ -1,5 +1,6 @@
 """Planning rows as jobs. An image's name hashes all that decides it, so a batch can resume."""
 
+import logging
 import os
 import re
 import unicodedata
@@ -11,14 +12,23 @@ from typing import Any
 
 from ortdiffusion import Request, named_files
 from ortdiffusion.aliases import ANY_SEED
-from ortdiffusion.batch.cells import FIELDS, FILE_FIELDS
+from ortdiffusion.batch.cells import ADD_ON_FIELDS, FIELDS, FILE_FIELDS
 from ortdiffusion.batch.hashes import digest, file_hash
 from ortdiffusion.batch.rows import Row
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import adapter_file, companions, map_files, slug
 
+log = logging.getLogger(__name__)
+
 IMAGE_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{16}(-[0-9]+)?\.(png|flagged)")
 LORA_TAG = re.compile(r"(<(?:lora|lyco):[^<>:]*+)[^<>]*+>", re.IGNORECASE)  # up to its scale
+# A flag that is one of these is a default only for the rows that have one of the options after it.
+_NEEDS = {
+    **{name: ("controlnet",) for name in FIELDS if name.startswith("control_")},
+    "ip_image": ("ip_adapter",),
+    **dict.fromkeys(("hires_strength", "hires_steps", "upscaler"), ("hires",)),
+    **dict.fromkeys(("mask_blur", "mask_padding"), ("mask", "outpaint")),
+}
 
 
 @dataclass(slots=True)
@@ -59,6 +69,7 @@ class Naming:
     models: list[str]
     lora_folder: Path | None = None
     embedding_folder: Path | None = None
+    add_ons: Mapping[str, str] = field(default_factory=dict)  # what stands for each, by its folder
     _hashes: dict[str, str] = field(default_factory=dict, init=False)
 
     def stem_and_files(self, request: Request, options: dict[str, Any]) -> tuple[str, list[str]]:
@@ -74,7 +85,8 @@ class Naming:
 
         loras, named = self._named(request)
         words = [Path(path).stem for path in options.get("embedding", ())]  # its name is its word
-        facts: list[Any] = [with_files(options, hashed), list(map(hashed, loras)), words]
+        stated = with_files(options, hashed, lambda name: self.add_ons.get(name, name))
+        facts: list[Any] = [stated, list(map(hashed, loras)), words]
         given = set(map(os.path.realpath, options.get("embedding", ())))
         embeddings = [path for path in named if os.path.realpath(path) not in given]
         # Only rows that have these hash them, so that the others keep the names they always had.
@@ -94,8 +106,15 @@ class Naming:
         return loras, [path for path in found if path not in loras]
 
 
-def plan_jobs(rows: Iterable[Row], defaults: Mapping[str, Any], naming: Naming) -> Iterator[Job]:
+def plan_jobs(
+    rows: Iterable[Row],
+    defaults: Mapping[str, Any],
+    naming: Naming,
+    with_folders: Callable[[Mapping[str, Any]], dict[str, Any]] = dict,
+) -> Iterator[Job]:
+    """Yield each row's job. `with_folders` finds the add-ons in a row's options."""
     repeats: Counter[bytes] = Counter()
+    unused = {name for name in _NEEDS if defaults.get(name) is not None}
     for row in rows:
         # By its prompt alone, so that a row keeps its seed when it moves or its settings change.
         prompt = digest(row.options.get("prompt"))
@@ -104,7 +123,8 @@ def plan_jobs(rows: Iterable[Row], defaults: Mapping[str, Any], naming: Naming) 
         job = Job(row.line, row.options, row.columns, error=row.error)
         try:
             if job.error is None:
-                fields = {**defaults, **row.options}
+                fields = _with_defaults(with_folders(row.options), defaults)
+                unused -= fields.keys()
                 if fields.get("seed") in (None, ANY_SEED):
                     fields["seed"] = seed
                 job.options = _stated_options(request := Request(**fields))
@@ -112,16 +132,35 @@ def plan_jobs(rows: Iterable[Row], defaults: Mapping[str, Any], naming: Naming) 
         except InputError as error:
             job.options, job.error = {"prompt": str(row.options["prompt"])[:1000]}, str(error)
         yield job
+    for name in sorted(unused):
+        flag, needed = name.replace("_", "-"), " or ".join(_NEEDS[name])
+        log.warning("--%s has no effect, since no row sets %s.", flag, needed)
 
 
-def with_files(options: Mapping[str, Any], change: Callable[[str], Any]) -> dict[str, Any]:
-    return {n: map_files(v, change) if n in FILE_FIELDS else v for n, v in options.items()}
+def _with_defaults(options: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {**defaults, **options}
+    for name in _NEEDS.keys() & fields.keys():
+        is_idle = not any(fields.get(needed) for needed in _NEEDS[name])
+        if is_idle and options.get(name) in (None, ["none"]):
+            del fields[name]
+    return fields
+
+
+def with_files(
+    options: Mapping[str, Any],
+    change: Callable[[str], Any],
+    change_add_on: Callable[[str], Any] | None = None,
+) -> dict[str, Any]:
+    """Apply `change` to each file, and to each add-on's folder unless that has its own."""
+    changes = dict.fromkeys(FILE_FIELDS, change)
+    changes |= dict.fromkeys(ADD_ON_FIELDS, change_add_on or change)
+    return {n: map_files(v, changes[n]) if n in changes else v for n, v in options.items()}
 
 
 def _stated_options(request: Request) -> dict[str, Any]:
     """Return the fields that aren't at their default, so that a new field changes no name."""
     stated = {name: v for name, v in vars(request).items() if v != FIELDS[name].default}
-    return with_files(stated, _absolute)
+    return with_files(stated, _absolute, str)
 
 
 def _absolute(path: object) -> str:

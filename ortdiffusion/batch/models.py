@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion import ModelInfo
+from ortdiffusion import AddOnInfo, ModelInfo
 from ortdiffusion.batch.hashes import digest, file_hash, stamp
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.files import written_whole
@@ -19,19 +19,19 @@ from ortdiffusion.files import written_whole
 STATE_FILE = ".models.json"
 _MANIFEST = "ortdiffusion.json"
 _NOT_FOR_DRAWING = ("validation.png", "licences/")
-_MODEL_KEYS = ("family", "static", "recipe")
+_MODEL_KEYS = ("family", "static", "recipe", "add_on")
 _PART_KEYS = ("cfg", "tokenization", "scaled_latents", "takes_prompt_length")
 _OPTIMUM_GRAPHS = ("*/model.onnx*", "*/weights.pb")
 
 
 class Models:
-    """A batch's model and refiner, as they were when it was planned."""
+    """A batch's model, refiner and add-ons, as they were when it was planned."""
 
     def __init__(self, infos: Iterable[ModelInfo], folder: Path) -> None:
         self._path = folder / STATE_FILE
         self._first, self._known = _read_state(self._path)
         self._hashes: dict[str, str] = {}  # by path
-        self.keys = [self._key(info) for info in infos]  # what images' names hash
+        self.keys = [self.key_of(info) for info in infos]  # what images' names hash
 
     def save(self) -> None:
         """Remember the details, and the hashes, which are slow to work out for large weights."""
@@ -46,7 +46,7 @@ class Models:
                     continue
             raise ModelError(f"{path} has changed since the batch began. Run the command again.")
 
-    def _key(self, info: ModelInfo) -> str:
+    def key_of(self, info: ModelInfo | AddOnInfo) -> str:
         details = digest(self._details(info.folder)).hex()
         is_as_first_seen = self._first.setdefault(info.fingerprint, details) == details
         return info.fingerprint if is_as_first_seen else f"{info.fingerprint} {details}"

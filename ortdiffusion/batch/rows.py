@@ -28,6 +28,7 @@ _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 _MOST_COLUMNS_CHECKED = 100
 _KNOWN_COLUMNS = [name for option, others in OPTIONS.items() for name in (option, *others)]
 _FOR_ALL_ROWS = re.compile(r"(sd|base)?(model|checkpoint|ckpt|refiner)+(name|id|path)?")
+_SCALE = re.compile(r"(control(net)?|ipadapter|ip)(conditioning)?(scale|weight|strength)s?")
 _INVISIBLE = "has no-break spaces or invisible characters, which can change the picture"
 _EMPTY_FORMULA = "is 0, which is what a formula gives for an empty cell"
 # Values that are used as they are, with one warning for the file.
@@ -87,13 +88,20 @@ def _options(cells: list[tuple[str, Any]], folder: Path) -> dict[str, Any]:
 
 
 def _warn_of_column(name: str) -> None:
+    letters = re.sub(r"[\W_]", "", name[:40].lower())
     if option_of(name):
         log.warning(
             "The column %r is only copied to the results, since this model takes no reference "
             "images.",
             name,
         )
-    elif _FOR_ALL_ROWS.fullmatch(re.sub(r"[\W_]", "", name[:40].lower())):
+    elif _SCALE.fullmatch(letters):
+        log.warning(
+            "The column %r is only copied to the results. Write a scale after its model's name, "
+            "as in NAME:0.8.",
+            name,
+        )
+    elif _FOR_ALL_ROWS.fullmatch(letters):
         log.warning(
             "The column %r is only copied to the results. Every row is drawn with the model that "
             "the command names, so run one batch for each model.",

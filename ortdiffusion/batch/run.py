@@ -12,9 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion import Request, model_info
+from ortdiffusion import Request, add_on_info, model_info
 from ortdiffusion.aliases import own_options
 from ortdiffusion.batch import cluster
+from ortdiffusion.batch.add_ons import AddOnFinder
 from ortdiffusion.batch.cells import FIELDS
 from ortdiffusion.batch.drawing import Outcome, Plan, Task, draw_locally
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
@@ -83,8 +84,11 @@ def run_batch(
         state = Models(models.values(), folder.path)
         # So that no unchecked image counts as done.
         checks = ["safety_filter"] * (opening.get("safety_filter") is not None)
-        naming = Naming(state.keys + checks, **libraries)
-        jobs = list(plan_jobs(rows, defaults, naming))
+        add_ons = AddOnFinder(partial(add_on_info, **download), state)
+        defaults = add_ons.with_folders(defaults, Path.cwd())
+        naming = Naming(state.keys + checks, **libraries, add_ons=add_ons.keys)
+        with_folders = partial(add_ons.with_folders, start=path.absolute().parent)
+        jobs = list(plan_jobs(rows, defaults, naming, with_folders))
         state.save()
         folder.restore(jobs)
         skipped = sum(map(folder.is_done, jobs))
@@ -129,7 +133,7 @@ def _draw_pending(
         else:
             pending[job.stem].append(job)
     tasks = [Task(stem, equal[0].options) for stem, equal in pending.items()]
-    tasks.sort(key=_adapters)  # a change of LoRA may reload a network
+    tasks.sort(key=_adapters)  # a change of add-on or LoRA may reload a network
 
     def write_lists() -> float:
         """Write the results and the pages, and return when to do so again."""
@@ -159,7 +163,11 @@ def _draw_pending(
 
 def _adapters(task: Task) -> str:
     files = [path for path, _ in task.options.get("lora", ())]
-    return repr((files, LORA_TAG.findall(task.options["prompt"]), "embedding" in task.options))
+    # An add-on whose scale is 0 isn't loaded.
+    chosen = (task.options.get(name, ()) for name in ("controlnet", "ip_adapter"))
+    add_ons = [[folder for folder, scale in each if scale != 0] for each in chosen]
+    tags, upscaler = LORA_TAG.findall(task.options["prompt"]), task.options.get("upscaler")
+    return repr((add_ons, files, tags, "embedding" in task.options, upscaler))
 
 
 def _report(job: Job, folder: Folder) -> None:

@@ -9,8 +9,9 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from ortdiffusion.batch.cells import FILE_FIELDS
 from ortdiffusion.batch.jobs import image_seeds
-from ortdiffusion.files import written_whole
+from ortdiffusion.files import files_text, written_whole
 
 _ROWS_A_PAGE = 500
 _START = '<!doctype html>\n<meta name="generator" content="ortdiffusion">\n'
@@ -78,10 +79,7 @@ def _cards(entry: dict[str, Any]) -> Iterator[str]:
     request = dict(entry["request"])
     prompt = escape(request.pop("prompt", ""))
     request.pop("count", None)
-    if loras := request.get("lora"):
-        request["lora"] = ", ".join(f"{name}:{scale:g}" for name, scale in loras)
-    if references := request.get("reference"):
-        request["reference"] = ", ".join(references)
+    request |= {name: files_text(request[name]) for name in FILE_FIELDS if request.get(name)}
 
     def card(picture: str, settings: dict[str, Any]) -> str:
         facts = [("line", entry["line"]), *settings.items(), *entry["columns"].items()]

@@ -41,6 +41,7 @@ def compare(
     from ortdiffusion.export.validation import comparison
 
     opened = open_source(source, None, offline)
+    comparison.check_source(opened)
     folder = default_destination(source) if model is None else locate(model)
     if model is None and not is_export(folder):
         export_model(source, provider=provider, offline=offline)

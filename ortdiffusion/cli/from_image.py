@@ -1,46 +1,61 @@
 """`generate --from`. A record may come from anyone, so it can name no path and no download."""
 
 import dataclasses
-from collections.abc import Collection
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.aliases import option_name
+from ortdiffusion.aliases import RESIZERS, option_name
 from ortdiffusion.cli.display import report
 from ortdiffusion.errors import InputError
-from ortdiffusion.files import map_files
+from ortdiffusion.files import files_text, map_files
 from ortdiffusion.runtime.adapters.files import Library
 from ortdiffusion.runtime.adapters.words import folded
+from ortdiffusion.runtime.add_on_catalog import list_add_ons
 from ortdiffusion.runtime.catalog import (
-    DEMO,
     embedding_folder,
-    local_exports,
     models_folder,
+    named_exports,
     read_manifest,
 )
 from ortdiffusion.runtime.generation.foreign_request import fitted_request
-from ortdiffusion.runtime.request.request import FILE_FIELDS, Request
+from ortdiffusion.runtime.request.request import FILE_FIELDS, Request, as_request, plain_fields
 from ortdiffusion.runtime.results.metadata import read_record
 from ortdiffusion.runtime.results.result import Result, record_of
 
 _FILES_SHOWN = 16
+_CONTROL_SETTINGS = ("control_mode", "control_prep", "control_start", "control_end")
+# Real-ESRGAN's files are spelt one way by their authors, and another in the web UI's list.
+_RESPELLINGS = (
+    (r"\.(pth?|safetensors|ckpt|bin)$", ""),
+    (r"\+", "plus"),
+    (r"(?<![0-9x])([0-9])x", r"x\1"),
+    (r"[\W_]", ""),
+    (r"^(realesr(gan)?|resrgan)", "realesrgan"),
+    (r"animevideov3$", "animevideo"),
+    (r"^esrganx4$", "esrgan"),
+)
 
 
 class ImageSettings:
     """An image's model, refiner and request, except for what the flags replace."""
 
     def __init__(
-        self, path: Path, flags: Collection[str], model: str | None, refiner: str | None
+        self, path: Path, flags: Mapping[str, Any], model: str | None, refiner: str | None
     ) -> None:
         self._path, self._flags, self._record = path, flags, read_record(path)
         self._unhonoured = dict(self._record.unhonoured)
+        self._wanted: list[str] = []  # the pictures to ask for
         recorded = self._record.files.items()
         self._files = {n: self._find_files(n, value) for n, value in recorded if n not in flags}
+        if self._wanted:
+            raise InputError(f"{path} was made from {' And from '.join(self._wanted)}")
         self.model = model or self._find_model(self._record.model, "-m")
         self.refiner = refiner or self._find_model(self._record.refiner, "--refiner")
 
     def request_for(self, export: Path) -> Request:
-        """Return the request, and warn of all that it leaves out."""
+        """Return the request, flags included, and warn of all that it leaves out."""
         request, dropped = fitted_request(self._record, read_manifest(export))
         kept = {n: v for n, v in dropped.items() if (option_name(n) or n) not in self._flags}
         unhonoured = self._unhonoured | kept
@@ -50,7 +65,27 @@ class ImageSettings:
         if request.fast and "fast" not in self._flags:
             text = f"{self._path} was drawn with --fast, whose pictures differ between releases."
             report("Warning", text)
-        return dataclasses.replace(request, **self._files)
+        request = dataclasses.replace(request, **self._files)
+        return self._with_other_add_ons(as_request(request, dict(self._flags)))
+
+    def _with_other_add_ons(self, request: Request) -> Request:
+        """Keep the recorded scales and settings only for flags that name the same add-ons."""
+        changes: dict[str, Any] = {}
+        for field in self._flags.keys() & {"controlnet", "ip_adapter"}:
+            recorded, given = self._record.files.get(field, ()), getattr(request, field)
+            if [name for name, _ in recorded] == [name for name, _ in plain_fields(request)[field]]:
+                pairs = zip(given, recorded, strict=True)
+                changes[field] = [(name, old if s is None else s) for (name, s), (_, old) in pairs]
+            elif field == "controlnet":
+                stale = [
+                    n for n in _CONTROL_SETTINGS if getattr(request, n) and n not in self._flags
+                ]
+                changes |= dict.fromkeys(stale)
+                if stale:
+                    listed = ", ".join(f"{_flag(n)} {_listed(getattr(request, n))}" for n in stale)
+                    cause = f"{self._path} had other ControlNets, so these are left out: {listed}."
+                    report("Warning", f"{cause} Give any that you want as flags.")
+        return dataclasses.replace(request, **changes)
 
     def check_embeddings(self, result: Result) -> None:
         """Warn of those that the image had by name, and that are now plain words."""
@@ -61,7 +96,7 @@ class ImageSettings:
                 report("Warning", f"{cause} Put it in {embedding_folder()}.")
 
     def _find_model(self, recorded: str | None, flag: str) -> str | None:
-        if recorded in (None, DEMO, *(folder.name for folder in local_exports())):
+        if recorded in (None, *named_exports()):
             return recorded
         if self._record.is_exact:
             raise InputError(
@@ -72,14 +107,16 @@ class ImageSettings:
         return None
 
     def _find_files(self, field: str, names: Any) -> Any:
-        marks, flag = FILE_FIELDS[field], field.replace("_", "-")
+        marks, flag = FILE_FIELDS[field], _flag(field)
+        if "add_on" in marks:
+            return self._find_add_ons(field, names)
         if "folder" not in marks:
             listed = [names] if isinstance(names, str) else names
             shown = ", ".join(repr(name[:80]) for name in listed[:_FILES_SHOWN])
             if self._record.is_exact:
                 which = "each file, in that order," if listed[1:] else "that file"
-                raise InputError(f"{self._path} was made from {shown}. Give {which} with --{flag}.")
-            self._unhonoured[f"{field} {shown}"] = f"give it with --{flag}"
+                self._wanted.append(f"{shown}. Give {which} with {flag}.")
+            self._unhonoured[f"{field} {shown}"] = f"give it with {flag}"
             return None
         folder = models_folder() / marks["folder"]
         library = Library(folder)
@@ -92,3 +129,46 @@ class ImageSettings:
             except InputError:
                 self._unhonoured[f"{marks['file']} {name[:80]}"] = f"put it in {folder}"
         return None
+
+    def _find_add_ons(self, field: str, names: Any) -> Any:
+        """Return their folders, so that the pipeline looks for no name elsewhere."""
+        marks = FILE_FIELDS[field]
+        known = {a.name: str(a.folder) for a in list_add_ons() if a.kind == marks["add_on"]}
+        if field == "upscaler":
+            known |= {name: name for name in RESIZERS}
+            if not self._record.is_exact:
+                return self._nearest_upscaler(files_text(names), known)
+
+        def find(name: str) -> str:
+            if name not in known:
+                raise InputError(
+                    f"{self._path} was made with the {marks['file']} {name[:80]!r}, which isn't "
+                    f"among the models here. Give its folder, or another, with {_flag(field)}."
+                )
+            return known[name]
+
+        return map_files(names, find)
+
+    def _nearest_upscaler(self, name: str, known: dict[str, str]) -> str:
+        alike = [each for each in known if _upscaler_key(each) == _upscaler_key(name[:200])]
+        if alike:
+            return known[name if name in alike else alike[0]]
+        self._unhonoured[f"upscaler {name[:80]!r}"] = (
+            f"no export here, so replaced by {RESIZERS[0]}"
+        )
+        return RESIZERS[0]
+
+
+def _upscaler_key(name: str) -> str:
+    key = name.lower()
+    for pattern, replacement in _RESPELLINGS:
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def _flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def _listed(values: tuple[Any, ...]) -> str:
+    return " and ".join(map(str, values))

@@ -47,7 +47,8 @@ def generate(
     file = output_file(output, request.count)
     if preview:
         check_image_path(preview)
-        named = (source, *given.values(), *(given["reference"] or ()))
+        lists = (value for value in given.values() if isinstance(value, list))
+        named = (source, *given.values(), *(each for listed in lists for each in listed))
         inputs = (path for path in named if isinstance(path, Path))
         if preview.resolve() in map(Path.resolve, inputs):
             raise InputError(f"The preview would overwrite {preview}. Give --preview another file.")
@@ -56,7 +57,7 @@ def generate(
     try:
         with Pipeline(**setup) as pipeline:
             if settings:
-                request = as_request(settings.request_for(pipeline.info.folder), options)
+                request = settings.request_for(pipeline.info.folder)
             steps = pipeline.stream(request)
             result = show_progress(steps, preview)
     except FlaggedError as error:

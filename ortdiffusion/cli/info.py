@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option
 
 from ortdiffusion.cli.display import print_rows, report
 from ortdiffusion.errors import InputError, ModelError, size_text
+from ortdiffusion.files import files_text
 
 if TYPE_CHECKING:
     from ortdiffusion.manifest import Manifest, Part
@@ -58,9 +59,8 @@ def _print_json(facts: object) -> None:
 
 def _describe_image(record: "Record") -> Iterator[tuple[str, str]]:
     stated = vars(record.request) | {"model": record.model, "refiner": record.refiner}
-    for name, files in record.files.items():
-        listed = [files] if isinstance(files, str) else files
-        stated[name] = ", ".join(f if isinstance(f, str) else f"{f[0]}:{f[1]:g}" for f in listed)
+    stated |= {n: ", ".join(map(str, v)) for n, v in stated.items() if isinstance(v, tuple)}
+    stated |= {name: files_text(files) for name, files in record.files.items()}
     del stated["count"]
     if not record.is_exact:
         yield "made with", record.program
@@ -89,6 +89,13 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "Editing", _editing(manifest)
         if manifest.recipe.latents.has_alpha:
             yield "Output", "RGBA, which can be transparent"
+    if add_on := manifest.add_on:
+        suits = f"a model of the {manifest.family} family" if manifest.family else "any model"
+        yield "Use", f"as --{add_on.kind}, with {suits}"
+        if add_on.kind != "upscaler":
+            yield "Defaults", f"scale {add_on.scale:g}"
+        if add_on.modes:
+            yield "Modes", ", ".join(add_on.modes)
     if static := manifest.static:
         size = f"{static.width} x {static.height}"
         yield "Static", f"{size}, batch {static.batch}, {static.sequence_length} tokens"
@@ -148,10 +155,10 @@ def _part_facts(part: "Part") -> Iterator[str]:
 def models() -> None:
     """List the exports here, and the presets."""
     from ortdiffusion.export.sources.presets import PRESETS
-    from ortdiffusion.runtime.catalog import DEMO_FOLDER, local_exports, read_manifest
+    from ortdiffusion.runtime.catalog import named_exports, read_manifest
 
     rows = [("NAME", "FAMILY", "KIND", "PRECISION", "SIZE", "SOURCE")]
-    for folder in (*local_exports(), DEMO_FOLDER):
+    for folder in named_exports().values():
         try:
             manifest = read_manifest(folder)
             manifest.check_files(folder)

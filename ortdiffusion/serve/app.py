@@ -12,9 +12,10 @@ from starlette.exceptions import HTTPException
 
 from ortdiffusion import OrtDiffusionError, Pipeline, __version__
 from ortdiffusion.errors import InputError, check_function, check_whole
+from ortdiffusion.serve.add_ons import listing
 from ortdiffusion.serve.admission import Admission
 from ortdiffusion.serve.answers import events, response_body
-from ortdiffusion.serve.bodies import edit_fields, json_fields
+from ortdiffusion.serve.bodies import read_fields
 from ortdiffusion.serve.calls import read_call
 from ortdiffusion.serve.errors import HttpError
 from ortdiffusion.serve.jobs import Job, JobQueue
@@ -43,8 +44,8 @@ def create_app(
     """Return an ASGI app that serves OpenAI's image API.
 
     `queue` requests may wait. `max_pixels` is by default four times the model's own area, and at
-    least 1792 x 1024. It bounds an image that is drawn together with its references, and larger
-    uploads are shrunk to it.
+    least 1792 x 1024. It bounds an image, after hires and outpainting, together with its
+    references. Larger uploads are shrunk to it.
     `safety_filter` returns True for an image to withhold. It applies as well as the pipeline's.
     """
     info = pipeline.info
@@ -68,7 +69,10 @@ def create_app(
                 404, "model_not_found", f"This server has only {info.name!r}. Use that."
             )
 
-    async def answer(kind: str, job: Job, cleanup: ExitStack) -> Response:
+    async def answer(kind: str, http: fastapi.Request, cleanup: ExitStack) -> Response:
+        is_edit = kind == "image_edit"
+        uploads, fields = take_uploads(await read_fields(http), info.most_references, is_edit)
+        job = Job(*read_call(fields, info.has_alpha), uploads)
         check_model(job.call.model)
         if job.call.model and job.call.model != info.name:
             job.warnings.append(f"model is ignored: this server has only {info.name!r}.")
@@ -91,15 +95,17 @@ def create_app(
         check_model(name)
         return listed
 
+    @app.get("/v1/add-ons")
+    def add_ons() -> dict[str, Any]:  # not async, since it reads files
+        return {"object": "list", "data": listing(info.family)}
+
     @app.post("/v1/images/generations")
     async def generations(http: fastapi.Request, cleanup: _Cleanup) -> Response:
-        job = Job(*read_call(await json_fields(http), info.has_alpha))
-        return await answer("image_generation", job, cleanup)
+        return await answer("image_generation", http, cleanup)
 
     @app.post("/v1/images/edits")
     async def edits(http: fastapi.Request, cleanup: _Cleanup) -> Response:
-        uploads, fields = take_uploads(await edit_fields(http), info.most_references)
-        return await answer("image_edit", Job(*read_call(fields, info.has_alpha), uploads), cleanup)
+        return await answer("image_edit", http, cleanup)
 
     return app
 

@@ -67,10 +67,10 @@ def check_text_size(size: int) -> None:
         raise HttpError(413, "body_too_large", message)
 
 
-async def json_fields(http: Request, may_hold_images: bool = False) -> list[tuple[str, Any]]:
+async def _json_fields(http: Request) -> list[tuple[str, Any]]:
     body = await http.body()
     # A parsed list takes many times its bytes, and each of its items needs punctuation.
-    check_text_size(len(body.translate(None, _BASE64) if may_hold_images else body))
+    check_text_size(len(body.translate(None, _BASE64)))
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError):
@@ -82,10 +82,10 @@ async def json_fields(http: Request, may_hold_images: bool = False) -> list[tupl
     return list(fields.items())
 
 
-async def edit_fields(http: Request) -> list[tuple[str, Any]]:
+async def read_fields(http: Request) -> list[tuple[str, Any]]:
     """Return the fields of JSON or of a form, whose files become bytes."""
     if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return await json_fields(http, may_hold_images=True)
+        return await _json_fields(http)
     limits = {"max_files": 20, "max_fields": _MAX_FIELDS, "max_part_size": MAX_BODY_BYTES}
     async with http.form(**limits) as form:
         return [

@@ -1,7 +1,9 @@
-"""Reading a call's fields: OpenAI's, and those of `Request` that name no file."""
+"""Reading a call's fields: OpenAI's, and those of `Request`. None of them can name a file."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 import pydantic
@@ -9,17 +11,23 @@ import pydantic
 from ortdiffusion import Request
 from ortdiffusion.aliases import option_name, own_options
 from ortdiffusion.errors import InputError, check_choice
+from ortdiffusion.files import map_files
+from ortdiffusion.serve.add_ons import check_is_no_path
 from ortdiffusion.serve.bodies import check_text_size
 
 MAX_IMAGES = 10
 _FILE_FIELDS = [field.name for field in dataclasses.fields(Request) if "file" in field.metadata]
-_EXTRAS: dict[str, Any] = {
+_Scaled = str | tuple[str, float | None]
+_ADD_ONS = dict.fromkeys(("controlnet", "ip_adapter"), _Scaled | list[_Scaled]) | {"upscaler": str}
+_EXTRAS: dict[str, Any] = _ADD_ONS | {
     field.name: field.type
     for field in dataclasses.fields(Request)
     if field.name not in ("prompt", "count", *_FILE_FIELDS)
 }
 _OTHER_OPTIONS = {"prompt": str, "count": int, "batch_count": int, "size": str, "scheduler": str}
 _TYPES = {name: pydantic.TypeAdapter(kind) for name, kind in (_EXTRAS | _OTHER_OPTIONS).items()}
+_LISTS = [name for name, kind in _TYPES.items() if "'array'" in str(kind.json_schema())]
+_FORM_INDEX = re.compile(r"\[[0-9]{0,3}\]$")
 # These tune OpenAI's own models and service. Each has the reason that it is ignored.
 _IGNORED = {
     **dict.fromkeys(("quality", "complexity"), "steps sets how much work an image gets"),
@@ -55,13 +63,14 @@ def read_call(
     fields: Iterable[tuple[str, Any]], has_alpha: bool = False
 ) -> tuple[Call, Request, list[str]]:
     """Return the call, its request, and a warning for each field that can't be honoured."""
-    given = {name: value for name, value in fields if value is not None}
-    check_text_size(sum(len(each) for each in (*given, *given.values()) if isinstance(each, str)))
+    fields = [(name, value) for name, value in fields if value is not None]
+    check_text_size(sum(len(each) for field in fields for each in field if isinstance(each, str)))
+    given = _with_lists(fields)
     own, options = {}, {}
     for spelling, value in given.items():
         name = "svg" if spelling.startswith("svg[") else spelling  # a form's `svg[model]`
         name = option_name(name) or name
-        if name in _FILE_FIELDS:
+        if name in _FILE_FIELDS and name not in _ADD_ONS:
             raise InputError(
                 f"A request can't name a file as {name}. Upload pictures to /v1/images/edits, and "
                 "name the server's embeddings, or its LoRAs as <lora:NAME>, in the prompt."
@@ -72,6 +81,8 @@ def read_call(
         elif (name, value) != ("size", "auto"):
             options[spelling] = _validated(spelling, _TYPES[name], value)
     options = own_options(options)
+    for name in _ADD_ONS:
+        map_files(options.get(name), partial(check_is_no_path, name))
     if "prompt" not in options:
         raise InputError('prompt: Field required. Send {"prompt": "..."}.')
     own |= {"prompt": options.pop("prompt"), "n": options.pop("count", 1)}
@@ -82,6 +93,18 @@ def read_call(
         raise InputError("A JPEG can't be transparent. Ask for the output_format png or webp.")
     warnings = list(_unhonoured(call, own, has_alpha))
     return call, Request(call.prompt, count=call.n, **options), warnings
+
+
+def _with_lists(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the fields by name. A form has a list as repeats of `name`, `name[]` or `name[0]`."""
+    given: dict[str, Any] = {}
+    lists: dict[str, list[Any]] = {}
+    for spelling, value in fields:
+        if option_name(stem := _FORM_INDEX.sub("", spelling[:80])) in _LISTS:
+            lists.setdefault(stem, []).append(value)
+        else:
+            given[spelling] = value
+    return given | {name: values if values[1:] else values[0] for name, values in lists.items()}
 
 
 def _validated(name: str, kind: pydantic.TypeAdapter[Any], value: object) -> Any:

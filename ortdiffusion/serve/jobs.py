@@ -8,16 +8,17 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from ortdiffusion import Pipeline, Request, Result, Stream
 from ortdiffusion.errors import CancelledError, FlaggedError, InputError
+from ortdiffusion.serve.add_ons import with_folders
 from ortdiffusion.serve.calls import Call
 from ortdiffusion.serve.errors import HttpError
 from ortdiffusion.serve.request_log import collecting, without_folders
-from ortdiffusion.serve.uploads import Uploads, decoded, mask_for
+from ortdiffusion.serve.uploads import ADD_ON_PICTURES, Uploads, decoded, mask_for
 from ortdiffusion.transparency import is_transparent, on_white
 
 
@@ -114,11 +115,17 @@ class JobQueue:
 
         uploads = job.uploads
         references = [read("image", each) for each in uploads.references]
-        request = replace(job.request, reference=references or None)
+        pictures: dict[str, Any] = {
+            name: [read(name, each) for each in getattr(uploads, name)] or None
+            for name in ADD_ON_PICTURES
+        }
+        request = replace(with_folders(job.request), reference=references or None, **pictures)
         if uploads.image is None:
             return request
         is_shrunk = math.prod(uploads.image.size) > self._max_pixels
         picture, mask = read("image", uploads.image), uploads.mask and read("mask", uploads.mask)
+        if request.outpaint:
+            self._check_outpainted(picture, request)
         if mask or not self._has_alpha:  # for such a model, transparency is part of the picture
             mask = mask_for(picture, mask)
         if mask and is_shrunk:  # only inpainting keeps a picture's size
@@ -135,15 +142,28 @@ class JobQueue:
 
     def _check_size(self, request: Request, references: int = 0) -> None:
         """Raise if it has too many pixels. Those of references cost as much as the image's."""
-        if (request.width or 0) * (request.height or 0) + references <= self._max_pixels:
+        scale = max(request.hires or 1, 1)
+        width, height = (int((side or 0) * scale) for side in (request.width, request.height))
+        if width * height + references <= self._max_pixels:
             return
-        size, limit = f"{request.width}x{request.height}", f"{self._max_pixels:,} pixels"
+        size, limit = f"{width}x{height}", f"{self._max_pixels:,} pixels"
+        if scale > 1:
+            size = f"With hires, {size}"
         if references:
             raise InputError(
                 f"{size} and the {references:,} pixels that the model reads as references are more "
                 f"than this server's {limit}. Ask for a smaller size, or send fewer images."
             )
         raise InputError(f"{size} is more than this server's {limit}. Ask for a smaller size.")
+
+    def _check_outpainted(self, picture: Image.Image, request: Request) -> None:
+        left, top, right, bottom = map(int, request.outpaint or ())
+        width, height = left + picture.width + right, top + picture.height + bottom
+        if width * height > self._max_pixels:
+            raise InputError(
+                f"With outpaint, {width}x{height} is more than this server's {self._max_pixels:,} "
+                "pixels. Send a smaller image, or ask for narrower margins."
+            )
 
 
 def _reference_pixels(steps: Stream) -> int:

@@ -1,9 +1,10 @@
-"""An edit's images and mask: taken from its fields, shrunk to the limit, and read as OpenAI's."""
+"""A call's pictures: taken from its fields, shrunk to the limit, and read as OpenAI's."""
 
 import base64
 import io
 import math
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,52 +16,71 @@ from ortdiffusion.errors import InputError
 MAX_UPLOAD_PIXELS = 25 * 10**6
 MAX_UPLOAD_SIDE = 65_535  # as JPEG's. Each row costs memory, however narrow it is.
 MAX_TOTAL_UPLOAD_PIXELS = 4 * MAX_UPLOAD_PIXELS
-_FIELDS = ("image", "mask", "reference")
+_MOST_OF_A_KIND = 8  # as many as there may be add-ons
+_EDIT_FIELDS = ("image", "mask", "reference")
+ADD_ON_PICTURES = ("control_image", "ip_image")  # a generation may have these too
+_NEED_A_START = ("strength", "outpaint")
 
 
 class Uploads(NamedTuple):
-    """An edit's pictures, of which only the headers have been read."""
+    """A call's pictures, of which only the headers have been read."""
 
     image: Image.Image | None = None  # to start from
     mask: Image.Image | None = None
     references: Sequence[Image.Image] = ()
+    control_image: Sequence[Image.Image] = ()
+    ip_image: Sequence[Image.Image] = ()
 
 
 def take_uploads(
-    fields: Iterable[tuple[str, Any]], most_references: int
+    fields: Iterable[tuple[str, Any]], most_references: int, is_edit: bool = True
 ) -> tuple[Uploads, list[tuple[str, Any]]]:
-    """Return an edit's pictures, and its other fields.
+    """Return a call's pictures, and its other fields.
 
-    For a model that takes references, every image is one, except that a mask or a strength makes
-    the first the picture to start from.
+    For a model that takes references, every image is one, except that a mask, a strength or
+    outpainting makes the first the picture to start from.
     """
-    sent: dict[str, list[object]] = {name: [] for name in _FIELDS}
+    sent: dict[str, list[object]] = {name: [] for name in (*_EDIT_FIELDS, *ADD_ON_PICTURES)}
+    taken = sent if is_edit else ADD_ON_PICTURES
     others = []
     for spelling, value in fields:
         stem = spelling[:80].partition("[")[0]  # a form has `image[]` or `images[][image_url]`
-        if (name := "image" if stem == "images" else option_name(stem)) in sent:
+        if (name := "image" if stem == "images" else option_name(stem) or stem) in taken:
             sent[name] += value if isinstance(value, list) else [] if value is None else [value]
         elif isinstance(value, bytes):
-            raise InputError(f"An edit takes no file as {stem!r}. Send only images and one mask.")
+            raise InputError(
+                f"{'An edit' if is_edit else 'A generation'} takes no file as {stem!r}. Send files "
+                f"only as {', '.join(taken)}."
+            )
         else:
             others.append((spelling, value))
-    has_strength = any(option_name(n[:80]) == "strength" and v is not None for n, v in others)
-    starts = int(bool(sent["mask"] or has_strength or not most_references))
+    needs_start = any(option_name(n[:80]) in _NEED_A_START and v is not None for n, v in others)
+    starts = int(is_edit and bool(sent["mask"] or needs_start or not most_references))
     images, references = sent["image"][:starts], sent["image"][starts:] + sent["reference"]
     _check_counts(len(references), len(sent["mask"]), most_references)
-    if not (images if starts else references):
+    if is_edit and not (images if starts else references):
         raise InputError(
             "An edit needs an image, and this server keeps none from earlier requests. Upload "
             'it as multipart/form-data, or send "images": [{"image_url": "data:..."}].'
         )
     pictures = [_open("image", _content("image", each)) for each in (*images, *references)]
-    if sum(each.width * each.height for each in pictures) > MAX_TOTAL_UPLOAD_PIXELS:
+    for_add_ons = [_open_all(name, sent[name]) for name in ADD_ON_PICTURES]
+    if (
+        sum(each.width * each.height for each in chain(pictures, *for_add_ons))
+        > MAX_TOTAL_UPLOAD_PIXELS
+    ):
         raise InputError(
             f"The images have over {MAX_TOTAL_UPLOAD_PIXELS // 10**6} megapixels together. "
             "Shrink them."
         )
     mask = _open("mask", _content("mask", sent["mask"][0])) if sent["mask"] else None
-    return Uploads(pictures[0] if starts else None, mask, pictures[starts:]), others
+    return Uploads(pictures[0] if starts else None, mask, pictures[starts:], *for_add_ons), others
+
+
+def _open_all(name: str, values: list[object]) -> list[Image.Image]:
+    if len(values) > _MOST_OF_A_KIND:
+        raise InputError(f"{name} has {len(values)} pictures. Send at most {_MOST_OF_A_KIND}.")
+    return [_open(name, _content(name, each)) for each in values]
 
 
 def _check_counts(references: int, masks: int, most_references: int) -> None:

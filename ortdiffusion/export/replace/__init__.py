@@ -70,6 +70,11 @@ def _own_export(model: PathLike) -> Path:
             "`hf download --local-dir`, and give that folder."
         )
     folder = locate(model)
+    if is_export(folder) and (manifest := Manifest.read(folder)).add_on:
+        raise InputError(
+            f"The {manifest.title} {folder.name} draws nothing alone, so there are no real inputs "
+            "to check another graph on. To change it, export it again."
+        )
     if folder.resolve() == DEMO_FOLDER.resolve():
         raise InputError(f"The demo is part of the package. Copy {folder}, and give the copy.")
     if not is_export(folder):
@@ -117,7 +122,8 @@ def _build(staging: Staging, part: str, path: Path, max_error: float | None, pro
     _judge(trial, path, part, precision, max_error, folder)
     _with_results(manifest, trial, part, provider, folder).write(folder)
     if described.role in ("prompt", "step"):
-        log.info("This %s takes no LoRA at run time.", part)
+        others = ", ControlNet or IP-Adapter" if described.role == "step" else ""
+        log.info("This %s takes no LoRA%s at run time.", part, others)
 
 
 def _describe(old: Part, file: OnnxFile, provider: str) -> Part:

@@ -11,7 +11,7 @@ from PIL import Image, ImageChops, ImageDraw
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.families import FAMILIES
 from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
-from ortdiffusion.export.sources.source import Component, Source
+from ortdiffusion.export.sources.source import INDEX_FILE, Component, Source
 from ortdiffusion.export.validation.validate import EXPECTED_PSNR
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import Pipeline, Request
@@ -32,10 +32,22 @@ class Comparison(NamedTuple):
     expected_psnr: float
 
 
+def check_source(source: Source) -> None:
+    """Raise unless diffusers can draw with it, which is worth knowing before an export."""
+    if INDEX_FILE not in source.files:
+        raise InputError(
+            f"{source.label} has no {INDEX_FILE}, so diffusers can't draw with it alone. Compare "
+            "a whole model, and not an add-on or one network."
+        )
+
+
 def compare(source: Source, folder: Path, request: Request, provider: str) -> Comparison:
     manifest = read_manifest(folder)
     if manifest.kind != "text-to-image":
-        raise InputError(f"{folder} is a {manifest.kind} export. Compare a text-to-image one.")
+        raise InputError(
+            f"The {manifest.title} {folder} can't draw from a prompt alone. Compare a "
+            "text-to-image export."
+        )
     for subject, changes in manifest.validation.alterations.items() if manifest.validation else ():
         log.warning(
             "The export's %s isn't the source's as diffusers loads it, so the pictures may "

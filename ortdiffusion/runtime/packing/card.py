@@ -17,6 +17,12 @@ from ortdiffusion.runtime.providers.table import Provider
 
 CARD_FILE = "README.md"
 _UNKNOWN = Licence("unknown")
+# The keywords of `generate` that put each kind of add-on to use.
+_ADD_ON_KEYWORDS = {
+    "controlnet": ', controlnet="OWNER/NAME", control_image="map.png"',
+    "ip-adapter": ', ip_adapter="OWNER/NAME", ip_image="photo.png"',
+    "upscaler": ', hires=2, upscaler="OWNER/NAME"',
+}
 # The hub refuses a card whose `license` it doesn't list. These are the usual ones for such models.
 _HUB_LICENCE = re.compile(
     r"apache-2\.0|mit|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|a?gpl-3\.0|unlicense"
@@ -43,7 +49,7 @@ def _front_matter(manifest: Manifest, licences: list[Licence]) -> str:
     data = ModelCardData(
         library_name="ortdiffusion",
         pipeline_tag="text-to-image" if manifest.kind == "text-to-image" else "image-to-image",
-        tags=["onnx", "onnxruntime", "ortdiffusion"],
+        tags=["onnx", "onnxruntime", "ortdiffusion", *([manifest.kind] if manifest.add_on else [])],
     )
     if manifest.revision:  # only a source on the hub has one
         data.base_model = "/".join(manifest.source.split("/")[:2])
@@ -84,6 +90,9 @@ def _usage(manifest: Manifest, provider: Provider) -> Iterator[str]:
         opening = '"BASE-MODEL", refiner="OWNER/NAME"'
     elif manifest.kind == "inpainting":
         keywords = ', image="photo.png", mask="mask.png"'
+    elif add_on := manifest.add_on:
+        opening, keywords = '"BASE-MODEL"', _ADD_ON_KEYWORDS[add_on.kind]
+        keywords += ', control_mode="MODE"' if add_on.modes else ""
     yield "## How to use it"
     yield (
         f"Install the `ortdiffusion` package{extra}. In place of `OWNER/NAME`, write this "
@@ -94,7 +103,16 @@ def _usage(manifest: Manifest, provider: Provider) -> Iterator[str]:
         f"with Pipeline({opening}) as pipe:\n"
         f'    pipe.generate("a dog"{keywords}).save("dog.png")\n```'
     )
-    if VAE_ENCODER not in manifest.parts:
+    if manifest.add_on:
+        suits = (
+            f"any export of the {_text(manifest.family)} family"
+            if manifest.family
+            else "any export"
+        )
+        yield f"This {manifest.title} draws nothing alone. `BASE-MODEL` is {suits}."
+        if modes := manifest.add_on.modes:
+            yield f"`MODE` says what the picture shows: {_text(', '.join(modes))}."
+    elif VAE_ENCODER not in manifest.parts:
         yield "It has no VAE encoder, so it can't start from an image."
     elif manifest.most_references:
         yield 'To edit a picture, describe the change and add `reference="photo.png"`.'

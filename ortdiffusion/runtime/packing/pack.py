@@ -82,6 +82,8 @@ def _read(folder: Path, text_only: bool) -> Manifest:
             "Export its source with `ortdiffusion export`."
         )
     manifest = Manifest.read(folder)
+    if manifest.add_on:
+        return _read_add_on(folder, manifest, text_only)
     is_encoder_needed = VAE_ENCODER in manifest.recipe_to_draw(folder).needs
     if text_only and is_encoder_needed:
         raise InputError(
@@ -96,6 +98,16 @@ def _read(folder: Path, text_only: bool) -> Manifest:
         raise ModelError(f"{folder} has no {VAE_ENCODER}. Copy or export the model again.")
     parts = {name: part for name, part in manifest.parts.items() if name not in unwanted}
     return dataclasses.replace(manifest, parts=parts, files=files)
+
+
+def _read_add_on(folder: Path, manifest: Manifest, text_only: bool) -> Manifest:
+    if text_only:
+        raise InputError(
+            f"The {manifest.title} {folder.name} needs all of its parts, since it always reads a "
+            "picture. Leave out --text-only."
+        )
+    files = manifest.expected_files(lambda top: top != VALIDATION_IMAGE and (folder / top).exists())
+    return dataclasses.replace(manifest, files=files)
 
 
 def _row(name: str) -> Provider:

@@ -4,6 +4,7 @@ import os
 from numbers import Real
 from typing import Any, TypeAlias
 
+from ortdiffusion.aliases import RESIZERS as RESIZERS
 from ortdiffusion.errors import InputError, check_choice
 from ortdiffusion.runtime.adapters.choices import File, scaled_choices
 
@@ -22,7 +23,6 @@ _MODE_ALIASES = {
     **dict.fromkeys(("segmentation", "seg"), "segment"),
     **dict.fromkeys(("inpaint",), "repaint"),
 }
-RESIZERS = ("lanczos", "latent")  # what --upscaler takes besides a model
 
 
 def controlnet_choices(given: Any) -> tuple[tuple[str, float | None], ...]:

@@ -50,7 +50,9 @@ class Record:
         }
         known = {entry.name for entry in dataclasses.fields(Request)} - {"count"}
         given: dict[str, Any] = {"prompt": None} | {n: fields[n] for n in known & fields.keys()}
-        others = {n: str(value) for n, value in fields.items() if n not in {*known, "count"}}
+        # A later version's field that is null asks for nothing.
+        unknown = fields.keys() - {*known, "count"}
+        others = {n: str(v) for n, v in fields.items() if n in unknown and v is not None}
         model, refiner = (content.get(key) and str(content[key]) for key in ("model", "refiner"))
         names = (model or None, refiner or None)
         return cls(Request(**given), *names, True, files, others, words=words)
