@@ -190,3 +190,11 @@ def cli(capsys):
 
     yield run
     logging.getLogger("ortdiffusion").handlers.clear()
+
+
+@pytest.fixture
+def add_ons(small, exported):
+    """`models/` here, with `base` and its add-ons `edges`, `depth`, `style` and `sharp`."""
+    from tests.support.add_ons import install
+
+    return install(small, exported)

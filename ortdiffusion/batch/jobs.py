@@ -110,7 +110,7 @@ def plan_jobs(
     rows: Iterable[Row],
     defaults: Mapping[str, Any],
     naming: Naming,
-    with_folders: Callable[[Mapping[str, Any]], dict[str, Any]] = dict,
+    with_folders: Callable[[Mapping[str, Any]], dict[str, Any]],
 ) -> Iterator[Job]:
     """Yield each row's job. `with_folders` finds the add-ons in a row's options."""
     repeats: Counter[bytes] = Counter()

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from ortdiffusion import Pipeline, Request, Result, Stream
-from ortdiffusion.errors import CancelledError, FlaggedError, InputError
+from ortdiffusion.errors import CancelledError, FlaggedError
 from ortdiffusion.serve.add_ons import with_folders
 from ortdiffusion.serve.calls import Call
 from ortdiffusion.serve.errors import HttpError
 from ortdiffusion.serve.request_log import collecting, without_folders
+from ortdiffusion.serve.sizes import SizeLimit, reference_pixels, size_text
 from ortdiffusion.serve.uploads import ADD_ON_PICTURES, Uploads, decoded, mask_for
 from ortdiffusion.transparency import is_transparent, on_white
 
@@ -65,10 +66,11 @@ class JobQueue:
     ) -> None:
         self._pipeline, self._max_pixels, self._lock = pipeline, max_pixels, asyncio.Lock()
         self._filter, self._has_alpha = safety_filter, pipeline.info.has_alpha
+        self._limit = SizeLimit(max_pixels, pipeline.info.width * pipeline.info.height)
 
     async def start(self, job: Job, cleanup: ExitStack) -> AsyncIterator[Picture]:
         """Return the images to come, once the request is checked and starts. `cleanup` stops it."""
-        self._check_size(job.request)
+        self._limit.check_asked(job.request)
         # Unbounded, so that a client who reads slowly holds up no other.
         events: asyncio.Queue[_Event] = asyncio.Queue()
         loop = asyncio.get_running_loop()
@@ -103,7 +105,13 @@ class JobQueue:
             request = self._with_uploads(job)
             steps = self._pipeline.stream(request, cancel=job.cancel, safety_filter=self._filter)
             with steps:
-                self._check_size(steps.request, _reference_pixels(steps))
+                self._limit.check_planned(steps)
+                kept = size_text(steps.image_size)
+                if (request.mask or request.outpaint) and job.call.size not in ("auto", kept):
+                    job.warnings.append(
+                        f"An inpainted image keeps its own size, {kept}. {job.call.size} is only "
+                        "the size that it is drawn at."
+                    )
                 yield None
                 yield from _pictures(steps, job)
         yield None
@@ -121,53 +129,20 @@ class JobQueue:
         }
         request = replace(with_folders(job.request), reference=references or None, **pictures)
         if uploads.image is None:
+            if uploads.control_image:
+                self._limit.check_before_planning(request, pictures["control_image"][0])
             return request
         is_shrunk = math.prod(uploads.image.size) > self._max_pixels
         picture, mask = read("image", uploads.image), uploads.mask and read("mask", uploads.mask)
-        if request.outpaint:
-            self._check_outpainted(picture, request)
+        self._limit.check_before_planning(request, picture)
         if mask or not self._has_alpha:  # for such a model, transparency is part of the picture
             mask = mask_for(picture, mask)
         if mask and is_shrunk:  # only inpainting keeps a picture's size
             job.warnings.append(
-                f"The image was shrunk to {_size(picture)}, to fit this server's "
+                f"The image was shrunk to {size_text(picture.size)}, to fit this server's "
                 f"{self._max_pixels:,} pixels."
             )
-        if mask and job.call.size not in ("auto", _size(picture)):
-            job.warnings.append(
-                f"An inpainted image keeps its own size, {_size(picture)}. {job.call.size} is "
-                "only the size that it is drawn at."
-            )
         return replace(request, image=picture, mask=mask)
-
-    def _check_size(self, request: Request, references: int = 0) -> None:
-        """Raise if it has too many pixels. Those of references cost as much as the image's."""
-        scale = max(request.hires or 1, 1)
-        width, height = (int((side or 0) * scale) for side in (request.width, request.height))
-        if width * height + references <= self._max_pixels:
-            return
-        size, limit = f"{width}x{height}", f"{self._max_pixels:,} pixels"
-        if scale > 1:
-            size = f"With hires, {size}"
-        if references:
-            raise InputError(
-                f"{size} and the {references:,} pixels that the model reads as references are more "
-                f"than this server's {limit}. Ask for a smaller size, or send fewer images."
-            )
-        raise InputError(f"{size} is more than this server's {limit}. Ask for a smaller size.")
-
-    def _check_outpainted(self, picture: Image.Image, request: Request) -> None:
-        left, top, right, bottom = map(int, request.outpaint or ())
-        width, height = left + picture.width + right, top + picture.height + bottom
-        if width * height > self._max_pixels:
-            raise InputError(
-                f"With outpaint, {width}x{height} is more than this server's {self._max_pixels:,} "
-                "pixels. Send a smaller image, or ask for narrower margins."
-            )
-
-
-def _reference_pixels(steps: Stream) -> int:
-    return sum(map(math.prod, steps.reference_sizes))
 
 
 def _pictures(steps: Stream, job: Job) -> Iterator[Picture]:
@@ -176,7 +151,7 @@ def _pictures(steps: Stream, job: Job) -> Iterator[Picture]:
     wanted, sent = call.partial_images if call.stream else 0, 0
     for step in steps:
         if step.result:
-            yield from _finished(step.result, job, text_tokens, _reference_pixels(steps))
+            yield from _finished(step.result, job, text_tokens, steps)
         elif wanted and not step.has_preview:
             wanted = 0
             job.warnings.append("partial_images is ignored: this server checks finished images.")
@@ -186,10 +161,11 @@ def _pictures(steps: Stream, job: Job) -> Iterator[Picture]:
             yield _picture(file.getvalue(), preview, None, Tokens())
 
 
-def _finished(result: Result, job: Job, text_tokens: int, references: int) -> Iterator[Picture]:
+def _finished(result: Result, job: Job, text_tokens: int, steps: Stream) -> Iterator[Picture]:
     request, area = result.request, result.latents[0, 0].size
-    read = references * area // ((request.width or 1) * (request.height or 1))
-    tokens = Tokens(text_tokens, read + (area if job.uploads.image else 0), area)
+    start = (request.width or 0) * (request.height or 0) if job.uploads.image else 0
+    read = (reference_pixels(steps) + start) * area // math.prod(steps.drawn_size)
+    tokens = Tokens(text_tokens, read, area)
     result = replace(result, images=[_as_asked(each, job.call) for each in result.images])
     is_asked = job.call.background == "transparent" and result.image.mode == "RGBA"
     if is_asked and not all(map(is_transparent, result.images)):
@@ -212,13 +188,9 @@ def _as_asked(image: Image.Image, call: Call) -> Image.Image:
 
 def _picture(data: bytes, image: Image.Image, seed: int | None, tokens: Tokens) -> Picture:
     return Picture(
-        base64.b64encode(data).decode(), _size(image), seed, tokens, is_transparent(image)
+        base64.b64encode(data).decode(), size_text(image.size), seed, tokens, is_transparent(image)
     )
 
 
 def _prompts(job: Job) -> str:
     return f"{job.request.prompt}\n{job.request.negative or ''}"
-
-
-def _size(image: Image.Image) -> str:
-    return f"{image.width}x{image.height}"

@@ -4,13 +4,16 @@ import csv
 import io
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from ortdiffusion import Request
+from ortdiffusion import Request, add_on_info
 from ortdiffusion.aliases import OPTIONS
+from ortdiffusion.batch.add_ons import AddOnFinder
 from ortdiffusion.batch.jobs import Naming, plan_jobs
+from ortdiffusion.batch.models import Models
 from ortdiffusion.batch.rows import read_rows
 from ortdiffusion.errors import InputError
 
@@ -242,10 +245,12 @@ def test_no_json_value_spoils_more_than_its_row():
     values += ['["a", ' + "9" * 400 + "]", "[[]]", '"\\u0000"', '"\\ud800"', "[null, 1]", '"x"']
     lines = [f'{{"prompt": "a", "{n}": {value}}}' for n in (*OPTIONS, "note") for value in values]
     rows = read("\n".join(lines), "a.jsonl")
-    jobs = list(plan_jobs(rows, {}, Naming([])))
+    with_folders = partial(AddOnFinder(add_on_info, Models([], Path())).with_folders, start=Path())
+    jobs = list(plan_jobs(rows, {}, Naming([]), with_folders))
     assert len(jobs) == len(lines) and json.dumps([job.columns for job in jobs], allow_nan=False)
     taken = {name for job in jobs if not job.error for name in job.options}
-    assert taken <= {"prompt", "seed", "negative", "fast", "weighting"}
+    spans = {"control_start", "control_end"}  # where null holds a place in a list
+    assert taken <= {"prompt", "seed", "negative", "fast", "weighting", *spans}
 
 
 def test_any_text_survives_a_table_and_no_file_crashes_the_reader():
