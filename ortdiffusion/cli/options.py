@@ -61,13 +61,16 @@ SHARED = {
     "Image to image": {
         "image": Flag(Path, "An image to start from."),
         "mask": Flag(Path, "An image that is white where --image is to be repainted."),
-        "strength": Flag(float, "How much to change, up to 1. Default: 0.75, or 1 with a mask."),
-        "mask_blur": Flag(int, "How far to soften the mask's edge, in pixels."),
+        "strength": Flag(float, "How much to change, up to 1. Default: 0.75, or 1 to inpaint."),
+        "mask_blur": Flag(int, "How far to soften the edge of what is repainted, in pixels."),
         "mask_padding": Flag(
-            int, "Redraw only the masked region and this many pixels around it, at full size."
+            int,
+            "Draw only the masked region and this many pixels around it, at the model's own size.",
         ),
         "outpaint": Flag(
-            str, "Extend --image by this many pixels on each side.", metavar="LEFT,TOP,RIGHT,BOTTOM"
+            str,
+            "Extend --image by these margins, in pixels, and paint them.",
+            metavar="LEFT,TOP,RIGHT,BOTTOM",
         ),
         "reference": Flag(
             list[Path],
@@ -77,35 +80,56 @@ SHARED = {
     },
     "ControlNet and IP-Adapter": {
         "controlnet": Flag(
-            list[str], "An exported ControlNet. Repeatable.", metavar="MODEL[:SCALE]"
+            list[str],
+            "An exported ControlNet's name, folder or hub id. Repeatable.",
+            metavar="MODEL[:SCALE]",
         ),
         "control_image": Flag(
             list[Path], "The edges, depth or pose for each ControlNet, in order.", metavar="FILE"
         ),
         "control_prep": Flag(
-            list[str], "canny finds the control image's edges. Default: none.", metavar="NAME"
+            list[str],
+            "canny finds a photo's edges, and none (default) takes the image as it is. "
+            "Give this and the next three once, or once for each ControlNet.",
+            metavar="NAME",
         ),
         "control_mode": Flag(
             list[str],
             "What a union ControlNet's image shows: pose, depth, soft-edge, canny, normal, "
-            "segment, tile or repaint.",
+            "segment, tile or repaint. none stands for a ControlNet that has no modes.",
             metavar="NAME",
         ),
-        "control_start": Flag(list[float], "Where a ControlNet starts to act, from 0 to 1."),
-        "control_end": Flag(list[float], "Where it stops. Give these four once, or once for each."),
+        "control_start": Flag(
+            list[float], "The share of the steps before a ControlNet acts. Default: 0."
+        ),
+        "control_end": Flag(
+            list[float], "The share of the steps after which it stops. Default: 1."
+        ),
         "ip_adapter": Flag(
-            list[str], "An exported IP-Adapter. Repeatable.", metavar="MODEL[:SCALE]"
+            list[str],
+            "An exported IP-Adapter's name, folder or hub id. Repeatable.",
+            metavar="MODEL[:SCALE]",
         ),
         "ip_image": Flag(
-            list[Path], "The image prompt for each IP-Adapter, in order.", metavar="FILE"
+            list[Path],
+            "The picture that each IP-Adapter takes as a prompt, in order.",
+            metavar="FILE",
         ),
     },
     "Hires": {
-        "hires": Flag(float, "Enlarge the image by this much, and redraw it.", metavar="SCALE"),
-        "hires_strength": Flag(float, "How much the second pass changes, up to 1."),
+        "hires": Flag(
+            float,
+            "Enlarge the image by this factor, and redraw it. Try 1.5. 0 turns it off.",
+            metavar="SCALE",
+        ),
+        "hires_strength": Flag(
+            float, "How much the second pass changes, up to 1. Default: 0.5, or 0.7 with latent."
+        ),
         "hires_steps": Flag(int, "The second pass's --steps. Default: the first's."),
         "upscaler": Flag(
-            str, "What enlarges it: lanczos (default), latent or an exported upscaler."
+            str,
+            "What enlarges it: lanczos (default), latent or an exported upscaler.",
+            metavar="NAME",
         ),
     },
     "Refiner": {
