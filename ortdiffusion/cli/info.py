@@ -90,7 +90,11 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         if manifest.recipe.latents.has_alpha:
             yield "Output", "RGBA, which can be transparent"
     if add_on := manifest.add_on:
-        suits = f"a model of the {manifest.family} family" if manifest.family else "any model"
+        suits = (
+            f"a model of the {manifest.family} family"
+            if manifest.family
+            else "any model that it fits"
+        )
         yield "Use", f"as --{add_on.kind}, with {suits}"
         if add_on.kind != "upscaler":
             yield "Defaults", f"scale {add_on.scale:g}"

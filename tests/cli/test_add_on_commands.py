@@ -110,7 +110,7 @@ def test_a_preview_overwrites_no_input(cli, flag):
 def test_each_command_describes_an_add_on_or_says_why_it_cant_use_it(add_ons, cli, small):
     listed = [line.split()[:3] for line in cli("models")[1].splitlines()]
     for name, kind in KINDS.items():
-        assert [name, "-" if kind == "upscaler" else "sd", kind] in listed
+        assert [name, add_on_info(name).family or "-", kind] in listed
         assert f"as --{kind}, with" in cli("info", name, "--verify")[1]
         facts = json.loads(cli("info", name, "--json")[1])
         assert facts["kind"] == facts["add_on"]["kind"] == add_on_info(name).kind == kind

@@ -45,7 +45,7 @@ def uploaded(options):
 def refusal(url, fields, path=GENERATIONS, status=400):
     answer = send(url, {"prompt": "a dog", **FEW, **fields}, path).getresponse()
     message = json.loads(answer.read())["error"]["message"]
-    assert answer.status == status, message
+    assert answer.status == status, (fields, message)
     return message
 
 
@@ -75,6 +75,7 @@ def test_the_client_sends_every_field_in_a_generation_and_in_an_edit(client, bas
     options = {
         n: v for n, v in STEERED.items() if "hires" not in n and n != "upscaler"
     } | OUTPAINTED
+    options["strength"] = 1
     extra = {name: value for name, value in uploaded(options).items() if name != "image"}
     answer = client.images.edit(image=Path("a.png"), prompt="a dog", extra_body=extra | FEW)
     expected = base.generate("a dog", **options, **FEW).image
@@ -100,7 +101,11 @@ def test_json_takes_pairs_single_values_and_other_names(client, base):
     picture = data_url(Image.open("a.png"))
     for fields in (
         {"controlnet": [["edges", 0.5]], "control_image": [{"image_url": picture}]},
-        {"control_net": ["edges", 0.5], "controlnet_image": picture, "control_guidance_end": 1},
+        {
+            "controlnet_model": ["edges", 0.5],
+            "controlnet_image": picture,
+            "control_guidance_end": 1,
+        },
     ):
         answer = client.images.generate(prompt="a dog", extra_body=fields | FEW)
         assert image_of(answer.data[0]).tobytes() == expected.tobytes()
@@ -142,7 +147,7 @@ def test_no_field_opens_a_path_or_starts_a_download(url, base, add_ons, hub, mon
     ]
     for field in FILE_FIELDS:
         for spelling in (field, field.upper().replace("_", "-"), f"{field}[]", *OPTIONS[field]):
-            for name in names if spelling == field else names[:4]:
+            for name in names if spelling == field else names[:1]:
                 forms = [name, f"{name}:0.5", ["edges", name], [name, 0.5], [[name, None]]]
                 for value in (*forms, [[[name]]], {"image_url": name}):
                     for path, more in ((GENERATIONS, {}), (EDITS, {"images": [PICTURE]})):

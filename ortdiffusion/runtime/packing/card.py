@@ -107,7 +107,7 @@ def _usage(manifest: Manifest, provider: Provider) -> Iterator[str]:
         suits = (
             f"any export of the {_text(manifest.family)} family"
             if manifest.family
-            else "any export"
+            else "any export that it fits"
         )
         yield f"This {manifest.title} draws nothing alone. `BASE-MODEL` is {suits}."
         if modes := manifest.add_on.modes:
