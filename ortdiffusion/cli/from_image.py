@@ -48,7 +48,8 @@ class ImageSettings:
         self._unhonoured = dict(self._record.unhonoured)
         self._wanted: list[str] = []  # the pictures to ask for
         recorded = self._record.files.items()
-        self._files = {n: self._find_files(n, value) for n, value in recorded if n not in flags}
+        replaced = {*flags, *(["upscaler"] if flags.get("hires") == 0 else [])}
+        self._files = {n: self._find_files(n, value) for n, value in recorded if n not in replaced}
         if self._wanted:
             raise InputError(f"{path} was made from {' And from '.join(self._wanted)}")
         self.model = model or self._find_model(self._record.model, "-m")

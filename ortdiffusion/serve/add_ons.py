@@ -34,7 +34,7 @@ def check_is_no_path(field: str, name: object) -> None:
 
 def with_folders(request: Request) -> Request:
     """Return the request with a folder for each name, so that the pipeline looks for none."""
-    named = {field: value for field in KINDS if (value := getattr(request, field))}
+    named = {field: value for field in KINDS if (value := getattr(request, field)) is not None}
     if request.upscaler in RESIZERS:
         del named["upscaler"]
     known = list_add_ons() if named else []

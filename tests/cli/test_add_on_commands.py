@@ -70,6 +70,7 @@ def test_a_record_finds_add_ons_only_by_name(add_ons, cli, hub, field):
 
 def test_flags_keep_the_recorded_settings_only_for_the_same_add_ons(first, cli):
     moved = shutil.move("models/edges", "edges")
+    shutil.rmtree("models/sharp")  # which --hires 0 doesn't need
     flags = ("--from", "first.png", "--hires", 0, "--controlnet")
     request, said = generate(cli, *flags, moved, "--controlnet", "depth:0.3", *PICTURES)
     assert request["controlnet"] == [["edges", 0.8], ["depth", 0.3]] and "left out" not in said
