@@ -110,7 +110,7 @@ def plan_jobs(
     rows: Iterable[Row],
     defaults: Mapping[str, Any],
     naming: Naming,
-    with_folders: Callable[[Mapping[str, Any]], dict[str, Any]],
+    with_folders: Callable[[Mapping[str, Any]], dict[str, Any]] = dict,
 ) -> Iterator[Job]:
     """Yield each row's job. `with_folders` finds the add-ons in a row's options."""
     repeats: Counter[bytes] = Counter()
