@@ -100,10 +100,12 @@ SHARED = {
             metavar="NAME",
         ),
         "control_start": Flag(
-            list[float], "The share of the steps before a ControlNet acts. Default: 0."
+            list[float],
+            "The share of the steps before a ControlNet acts. Default: 0.",
+            metavar="SHARE",
         ),
         "control_end": Flag(
-            list[float], "The share of the steps after which it stops. Default: 1."
+            list[float], "The share of the steps after which it stops. Default: 1.", metavar="SHARE"
         ),
         "ip_adapter": Flag(
             list[str],

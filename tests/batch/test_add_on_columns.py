@@ -189,3 +189,9 @@ def test_rows_with_the_same_graphs_are_drawn_together(add_ons, monkeypatch):
     batch("a.csv", *map(controlled, ("edges", "depth", "edges:0", "edges:2", "depth:3", None)))
     loaded = [Path(each[0][0]).name if each and each[0][1] != 0 else None for each in drawn]
     assert loaded == ["depth", "depth", "edges", "edges", None, None]
+
+
+def test_the_web_uis_columns_that_a_switch_turns_off_set_nothing():
+    idle = {"enable_hr": False, "hr_scale": 2, "hr_upscaler": "x", "inpaint_full_res_padding": 32}
+    (row,) = read_rows(write("a.jsonl", {"prompt": "a dog", **idle}))
+    assert (row.options, row.columns) == ({"prompt": "a dog"}, idle)

@@ -188,3 +188,9 @@ def test_hires_and_outpainting_count_toward_the_size_limit(url, client):
     large = data_url(Image.open("a.png").resize((256, 256)))
     answer = client.images.generate(prompt="a", extra_body=FEW | steered | {"control_image": large})
     assert answer.size == "64x64"
+
+
+def test_outpainting_starts_from_the_first_image_of_a_model_that_takes_references():
+    fields = [("image", PICTURE), ("image", PICTURE), *(("outpaint[]", "8") for _ in range(4))]
+    taken, _ = uploads.take_uploads(fields, most_references=4)
+    assert taken.image is not None and len(taken.references) == 1
