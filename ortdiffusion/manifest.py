@@ -29,6 +29,7 @@ LICENCES_FOLDER = "licences"  # has a folder for each source, with its licence a
 ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
 VAE_DECODER, VAE_ENCODER = "vae_decoder", "vae_encoder"  # every family has these two parts
 CONTROLNET, HINT_ENCODER = "controlnet", "hint_encoder"  # the parts of a ControlNet
+IMAGE_ENCODER, KEYS_AND_VALUES = "image_encoder", "ip_adapter"  # those of an IP-Adapter
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")  # from the most exact to the least
 MAX_REFERENCES = 16  # for a model that has no limit of its own
 _LARGEST_SIZE = 8192

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES
 from ortdiffusion.runtime.adapters.branches import FLOAT, Nodes
 from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.adapters.splice import GRAPH, NODE, NODE_INPUT, NODE_KIND, NODE_OUTPUT
@@ -16,8 +17,6 @@ from ortdiffusion.runtime.families.add_on import AddOnRules, AddOnUse, Feed, Row
 from ortdiffusion.runtime.model.checker import clip_input
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.protobuf import Message
-
-IMAGE_ENCODER, KEYS_AND_VALUES = "image_encoder", "ip_adapter"  # its parts
 
 _CLIP_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)[:, None, None]
 _CLIP_DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)[:, None, None]

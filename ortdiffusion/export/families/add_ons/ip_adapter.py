@@ -12,8 +12,7 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.export.sources.weights.kinds import DENOISER_PREFIX
-from ortdiffusion.manifest import AddOn
-from ortdiffusion.runtime.families.ip_adapter import IMAGE_ENCODER, KEYS_AND_VALUES
+from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES, AddOn
 
 _MARK = re.compile(r"(^|\.)(to_k_ip|ip_adapter\w*|image_proj)\.")
 _FAMILIES = {768: "sd", 1024: "sd", 2048: "sdxl"}  # by the width of their prompts
