@@ -55,3 +55,9 @@ def share_recognised(images):
     nearest = [((targets - np.asarray(i)) ** 2).mean(axis=(1, 2, 3)).argmin() for i in images]
     found = [emoji["subject"](pairs[index][0]) for index in nearest]
     return np.mean([name == subject for name, subject in zip(found, SUBJECTS, strict=True)])
+
+
+def overlap(first, second):
+    """Of two subjects on white: the share of the pixels that either covers which both do."""
+    first, second = (np.asarray(image).min(2) < 225 for image in (first, second))
+    return (first & second).sum() / (first | second).sum()

@@ -4,6 +4,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 SUNSET = ROOT / "samples" / "inputs" / "sunset.safetensors"
+EDGES = SUNSET.with_name("butterfly-edges.png")
 DEMO_SOURCE = ROOT / "models" / "demo-source"
 
 
