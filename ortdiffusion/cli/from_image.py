@@ -57,7 +57,7 @@ class ImageSettings:
 
     def request_for(self, export: Path) -> Request:
         """Return the request, flags included, and warn of all that it leaves out."""
-        request, dropped = fitted_request(self._record, read_manifest(export))
+        request, dropped = fitted_request(self._record, read_manifest(export), self._flags)
         kept = {n: v for n, v in dropped.items() if (option_name(n) or n) not in self._flags}
         unhonoured = self._unhonoured | kept
         if unhonoured:

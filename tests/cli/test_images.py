@@ -48,12 +48,12 @@ def test_a_record_names_only_the_models_that_are_here(cli):
 
 def test_the_web_uis_png(cli, hub):
     info = PngImagePlugin.PngInfo()
-    settings = "Steps: 2, Sampler: Euler a, Seed: 3, Size: 64x32, Model: a/b, Hires upscale: 2"
+    settings = "Steps: 2, Sampler: Euler a, Seed: 3, Size: 64x32, Model: a/b, Tiling size: 2"
     info.add_text("parameters", f"a fox\n{settings}")
     Image.new("RGB", (8, 8)).save("theirs.png", pnginfo=info)
     status, out, err = cli("generate", "--from", "theirs.png", *CPU)
     assert (status, pixels(out.strip()).shape) == (0, (32, 64, 3))
-    assert "can't be honoured: Hires upscale: 2, Model: a/b" in err
+    assert "can't be honoured: Tiling size: 2, Model: a/b" in err
     assert "2 (can't be honoured)" in cli("info", "theirs.png")[1]
 
 

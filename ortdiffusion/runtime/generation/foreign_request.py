@@ -1,11 +1,13 @@
 """Fitting another program's settings to the model that is to draw them."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from ortdiffusion.manifest import Manifest, Recipe
 from ortdiffusion.runtime.families import FAMILIES
+from ortdiffusion.runtime.generation.passes import skipped_steps
 from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.results.foreign.translation import SD_CPP, UNKNOWN_PROGRAM
 from ortdiffusion.runtime.results.records import Record
@@ -13,8 +15,13 @@ from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import FLOW_SCHEDULES
 
 
-def fitted_request(record: Record, manifest: Manifest) -> tuple[Request, dict[str, Any]]:
-    """Return the request that comes nearest on this model, and the fields that it had to drop."""
+def fitted_request(
+    record: Record, manifest: Manifest, given: Collection[str] = ()
+) -> tuple[Request, dict[str, Any]]:
+    """Return the request that comes nearest on this model, and the fields that it had to drop.
+
+    `given` names the fields that the caller adds, such as the pictures that some settings need.
+    """
     request, recipe = record.request, manifest.recipe
     if record.is_exact or recipe is None:
         return request, {}
@@ -35,10 +42,38 @@ def fitted_request(record: Record, manifest: Manifest) -> tuple[Request, dict[st
         request = replace(request, prompt=_unescaped(request.prompt), negative=negative)
         request = replace(request, clip_skip=None)
     dropped = {name: getattr(request, name) for name in changes}
+    for name, needs in _pictures_needed(request, given).items():
+        if (value := getattr(request, name)) is not None and (
+            lacking := [n for n in needs if n not in given]
+        ):
+            changes[name] = None
+            dropped[name] = f"{value} (needs {' and '.join(f'--{n}' for n in lacking)})"
+    if steps := request.hires_steps:
+        changes["hires_steps"] = _hires_steps(steps, request.hires_strength or 1, recipe)
     if record.program != "ortdiffusion":
         changes["guidance"], lost = _guidance(record, recipe, family.neutral_guidance)
         dropped |= lost
     return replace(request, **changes), dropped
+
+
+def _pictures_needed(request: Request, given: Collection[str]) -> dict[str, tuple[str, ...]]:
+    masked = ("image",) if request.outpaint or "outpaint" in given else ("image", "mask")
+    return {
+        "strength": ("image",),
+        "outpaint": ("image",),
+        "mask_blur": masked,
+        "mask_padding": masked,
+    }
+
+
+def _hires_steps(steps: int, strength: float, recipe: Recipe) -> int | None:
+    """Return the steps of which as many run on this model as the record counts on."""
+    if recipe.training.fixed_times:
+        return None
+    run = int(steps * strength)
+    return next(
+        (n for n in range(steps, 0, -1) if n - skipped_steps(n, strength, recipe) <= run), 1
+    )
 
 
 def _guidance(record: Record, recipe: Recipe, neutral: int) -> tuple[float | None, dict[str, Any]]:

@@ -34,6 +34,7 @@ MAX_TOTAL_PIXELS = 1000 * 1024 * 1024  # a result holds all of its images
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_STEPS = 500  # beyond that, `leading` would repeat timesteps
 MAX_GUIDANCE = 1000
+MAX_HIRES = 8
 MAX_CLIP_SKIP = 12
 _WHOLE_RANGES = {
     "steps": (1, MAX_STEPS),
@@ -52,7 +53,7 @@ _NUMBER_LIMITS = {
     "guidance_end": 1,
     "guidance_rescale": 1,
     "strength": 1,
-    "hires": 8,
+    "hires": MAX_HIRES,
     "hires_strength": 1,
 }
 # These have one value for each ControlNet, or one for all. Each function checks and lists them.

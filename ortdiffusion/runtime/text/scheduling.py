@@ -53,6 +53,11 @@ def first_change(prompt: str) -> str | None:
     return next((change.quoted_from(prompt) for change in _changes(prompt)), None)
 
 
+def first_switch(prompt: str) -> str | None:
+    """Like `first_change`, without the parts that alternate."""
+    return next((change.quoted_from(prompt) for change in _changes(prompt) if change.when), None)
+
+
 def _resolved(prompt: str, changes: list[_Change], index: int, steps: int) -> str:
     cuts = []
     for change in changes:

@@ -69,12 +69,12 @@ def test_the_web_uis_own_text(line_end):
     )
     record = read_parameters(line_end.join(lines))
     expected = {"steps": 25, "sampler": "dpmpp-2m", "schedule": "karras", "guidance": 7, "seed": 42}
-    expected |= {"width": 512, "height": 768, "clip_skip": 2, "rng": "cuda"}
+    expected |= {"width": 512, "height": 768, "clip_skip": 2, "rng": "cuda", "strength": 0.4}
     assert record.request == Request(
         "a (dog:1.2),\nSteps: many", negative="blurry\ndark", **expected
     )
     assert record.model == "dream_8"
-    assert list(record.unhonoured) == ["Denoising strength", "Emphasis"]
+    assert list(record.unhonoured) == ["Emphasis"]
 
 
 def test_values_that_we_lack_are_listed():

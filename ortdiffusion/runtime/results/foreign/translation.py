@@ -61,6 +61,7 @@ class Translation:
         self.program = program
         self.request = Request(prompt, negative=negative or None, rng=rng)
         self.model: str | None = None
+        self.upscaler: str | None = None
         self.embeddings: list[str] = []
         self.references: list[str] = []
         self._embedded_guidance: float | None = None
@@ -129,7 +130,9 @@ class Translation:
         if request.schedule is None and request.sampler not in _WITH_OWN_TIMESTEPS:
             request = dataclasses.replace(request, schedule="linspace")  # their default
         named = {"embedding": dict.fromkeys(self.embeddings), "reference": self.references}
-        files = {field: tuple(names)[:MAX_FILES] for field, names in named.items() if names}
+        files: dict[str, Any] = {n: tuple(names)[:MAX_FILES] for n, names in named.items() if names}
+        if self.upscaler:
+            files["upscaler"] = self.upscaler
         facts = (request, self.model, None, False, files, self._unhonoured, self.program)
         return Record(*facts, embedded_guidance=self._embedded_guidance)
 

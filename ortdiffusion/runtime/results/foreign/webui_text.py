@@ -13,6 +13,11 @@ from ortdiffusion.runtime.results.foreign.translation import (
     check_count,
     file_name,
 )
+from ortdiffusion.runtime.results.foreign.webui_passes import (
+    pass_settings,
+    split_pass_settings,
+    take_pass_settings,
+)
 from ortdiffusion.runtime.results.records import Record
 from ortdiffusion.runtime.text.weighting import escape
 from ortdiffusion.version import __version__
@@ -44,7 +49,7 @@ def write_parameters(record: Record) -> str:
         "Seed": request.seed,
         "Size": f"{request.width}x{request.height}",
         "Model": record.model,
-        "Denoising strength": request.strength,
+        **pass_settings(request),
         "Clip skip": request.clip_skip,
         "RNG": "CPU" if request.rng == "cpu" else "NV",
         "Refiner": record.refiner,
@@ -77,6 +82,7 @@ def read_parameters(text: str) -> Record:
     program = next(known, "the web UI")
     rng = "cpu" if program == "Fooocus" else "cuda"
     result = Translation(program, "\n".join(lines[:start]), negative, rng)
+    of_passes = split_pass_settings(settings)
     for key, value in settings.items():
         if key == "Model":
             result.model = file_name(value) if program == SD_CPP else value
@@ -92,6 +98,7 @@ def read_parameters(text: str) -> Record:
             continue
         elif key not in _NO_EFFECT:
             result.take(key, value)
+    take_pass_settings(result, of_passes)
     if after and not after[0].startswith(_TEMPLATE):
         result.cannot_honour("The text after the settings", after[0])
     return result.record()

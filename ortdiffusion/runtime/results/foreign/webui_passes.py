@@ -1,0 +1,172 @@
+"""The web UI's settings for its hires fix, for img2img and for inpainting."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ortdiffusion.runtime.request.add_ons import RESIZERS
+from ortdiffusion.runtime.request.request import MAX_HIRES, MAX_STEPS, Request, as_request
+from ortdiffusion.runtime.results.foreign.translation import Translation, file_name
+from ortdiffusion.runtime.text.scheduling import first_switch
+
+_LANCZOS, _LATENT = RESIZERS
+_STRENGTH, _FIRST_SIZE, _ONLY_MASKED = "Denoising strength", "First pass size", "Only masked"
+_IMAGE_STRENGTH = "Image strength"  # ours: the web UI has no hires fix for img2img
+_KEYS = (
+    *("Hires upscale", "Hires resize", "Hires steps", "Hires upscaler", _FIRST_SIZE),
+    *(_STRENGTH, _IMAGE_STRENGTH, "Mask blur", "Inpaint area", "Masked area padding", "Outpaint"),
+)
+_DEFAULT_STRENGTH, _DEFAULT_PADDING = 0.7, "32"
+# Antialiasing changes nothing when enlarging, and "None" falls back on Lanczos.
+_RESIZERS = {
+    "Latent": _LATENT,
+    "Latent (antialiased)": _LATENT,
+    "Lanczos": _LANCZOS,
+    "None": _LANCZOS,
+}
+_OLD_AREA, _OLD_MULTIPLE = 512 * 512, 64  # of a first pass whose size is stated as 0x0
+_LEAST_CROP = 8
+
+
+def pass_settings(request: Request) -> dict[str, Any]:
+    """Return the request's settings in the web UI's words. Those that it lacks are None."""
+    settings: dict[str, Any] = {
+        _STRENGTH: request.strength,
+        "Mask blur": request.mask_blur or None,
+        "Inpaint area": None if request.mask_padding is None else _ONLY_MASKED,
+        "Masked area padding": request.mask_padding,
+        "Outpaint": request.outpaint and " ".join(map(str, request.outpaint)),
+    }
+    if not request.hires:
+        return settings
+    upscaler, strength = str(request.upscaler or _LANCZOS), request.hires_strength
+    steps = request.hires_steps or request.steps
+    return settings | {
+        _STRENGTH: strength,
+        _IMAGE_STRENGTH: request.strength,
+        "Hires upscale": request.hires,
+        "Hires steps": max(int(steps * strength), 1) if steps and strength else None,
+        "Hires upscaler": upscaler.title() if upscaler in RESIZERS else file_name(upscaler),
+    }
+
+
+def take_pass_settings(result: Translation, settings: dict[str, str]) -> None:
+    """Take or list each of them. The size and the steps must have been read."""
+    take = partial(_take, result, settings)
+    if settings.get("Hires resize") == "0x0":
+        del settings["Hires resize"]
+    take("Hires upscale", lambda value: {"hires": _scale(value)})
+    take("Hires resize", partial(_resize, result))
+    take(_FIRST_SIZE, partial(_first_size, result))
+    if result.request.hires:
+        _take_hires(result, settings)
+    take(_IMAGE_STRENGTH if result.request.hires else _STRENGTH, _field("strength", float))
+    take("Mask blur", _field("mask_blur", int))
+    take("Outpaint", _field("outpaint", str))
+    if settings.get("Inpaint area") == _ONLY_MASKED:
+        del settings["Inpaint area"]
+        settings.setdefault("Masked area padding", _DEFAULT_PADDING)
+        take("Masked area padding", _field("mask_padding", int))
+    elif settings.get("Inpaint area") == "Whole picture":
+        del settings["Inpaint area"]
+        settings.pop("Masked area padding", None)
+    for key, value in settings.items():
+        result.cannot_honour(key, value)
+
+
+def split_pass_settings(settings: dict[str, str]) -> dict[str, str]:
+    """Remove those that are read here, and return them.
+
+    Forge also states settings of the second pass that equal the first's. Those are dropped.
+    """
+    own = {key: settings.pop(key) for key in _KEYS if key in settings}
+    stated = {f"hires {key.lower()}": value for key, value in settings.items()}
+    for key, value in list(settings.items()):
+        if stated.get(key.lower()) == value or re.match(r"Hires .*: Use same", f"{key}: {value}"):
+            del settings[key]
+    return own
+
+
+def _take_hires(result: Translation, settings: dict[str, str]) -> None:
+    name = settings.pop("Hires upscaler", "Latent")
+    upscaler = _RESIZERS.get(name)
+    if not upscaler and re.fullmatch(r"Latent \(.*\)|Nearest", name):
+        upscaler = _LANCZOS if name == "Nearest" else _LATENT
+        result.cannot_honour("Hires upscaler", f"{name[:30]}, replaced by {upscaler}")
+    elif not upscaler:
+        result.upscaler = file_name(name)
+    defaults = {"upscaler": upscaler, "hires_strength": _DEFAULT_STRENGTH}
+    result.request = as_request(result.request, defaults)
+    _take(result, settings, _STRENGTH, _field("hires_strength", _above_zero))
+    if result.request.steps and settings.get("Hires steps", "0") == "0":
+        settings["Hires steps"] = str(result.request.steps)
+    _take(result, settings, "Hires steps", partial(_steps, result))
+    # Its second pass goes on with the last wording, where ours begins again.
+    for prompt in (result.request.prompt, result.request.negative or ""):
+        if result.request.weighting and (part := first_switch(prompt)):
+            result.cannot_honour("Switching only in the first pass", part)
+
+
+def _steps(result: Translation, value: str) -> dict[str, Any]:
+    """The web UI counts the steps that run. Ours are a whole schedule's, of which a share runs."""
+    run, strength = int(value), result.request.hires_strength or 1
+    steps = next((n for n in range(1, MAX_STEPS + 1) if int(n * strength) >= run), None)
+    if steps is None:
+        result.cannot_honour("Hires steps", f"{run}, lowered to {int(MAX_STEPS * strength)}")
+    return {"hires_steps": (steps or MAX_STEPS) if run > 0 else run}
+
+
+def _resize(result: Translation, value: str) -> dict[str, Any]:
+    """Either side may be 0. With both, the web UI enlarges to cover them, and then crops."""
+    first, target = (result.request.width or 0, result.request.height or 0), _sides(value)
+    scale = _scale(max(side / own for side, own in zip(target, first, strict=True)))
+    sides = [round(own * scale) for own in first]
+    if any(0 < side <= ours - _LEAST_CROP for side, ours in zip(target, sides, strict=True)):
+        result.cannot_honour("Hires crop", f"{value}, drawn whole at {sides[0]}x{sides[1]}")
+    return {"hires": scale}
+
+
+def _first_size(result: Translation, value: str) -> dict[str, Any]:
+    """Before 2023, `Size` was the finished image's."""
+    target, first = (result.request.width or 0, result.request.height or 0), _sides(value)
+    if not all(first):
+        scale = math.sqrt(_OLD_AREA / math.prod(target))
+        first = [math.ceil(side * scale / _OLD_MULTIPLE) * _OLD_MULTIPLE for side in target]
+    result.request = as_request(result.request, {"width": first[0], "height": first[1]})
+    return _resize(result, f"{target[0]}x{target[1]}")
+
+
+def _take(
+    result: Translation, settings: dict[str, str], key: str, read: Callable[[str], dict[str, Any]]
+) -> None:
+    if (value := settings.pop(key, None)) is not None:
+        before = result.request
+        try:
+            options = read(value)
+            result.request = as_request(result.request, options)
+        except (ValueError, ArithmeticError):
+            result.request = before
+            result.cannot_honour(key, value)
+
+
+def _field(name: str, kind: Callable[[str], Any]) -> Callable[[str], dict[str, Any]]:
+    return lambda value: {name: kind(value)}
+
+
+def _sides(value: str) -> list[int]:
+    width, height = map(int, value.split("x"))
+    return [width, height]
+
+
+def _scale(value: str | float) -> float:
+    if not 1 <= float(value) <= MAX_HIRES:
+        raise ValueError(value)
+    return float(value)
+
+
+def _above_zero(value: str) -> float:
+    if not float(value) > 0:
+        raise ValueError(value)
+    return float(value)
