@@ -102,8 +102,7 @@ class Enlarger:
         squares = latents.reshape(-1, patch, patch, *latents.shape[2:]).transpose(0, 3, 1, 4, 2)
         planes = squares.reshape(len(squares), latents.shape[2] * patch, -1).astype(np.float32)
         size = (width * patch, height * patch)
-        large = np.stack(
-            [Image.fromarray(p).resize(size, Image.Resampling.BILINEAR) for p in planes]
-        )
+        resized = (Image.fromarray(each).resize(size, Image.Resampling.BILINEAR) for each in planes)
+        large: Array = np.stack([np.asarray(each) for each in resized])
         squares = large.reshape(-1, height, patch, width, patch).transpose(0, 2, 4, 1, 3)
         return squares.reshape(1, channels, height, width)

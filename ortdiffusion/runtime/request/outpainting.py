@@ -65,7 +65,8 @@ def _fade(margins: Margins, size: tuple[int, int], seam: int) -> Image.Image:
 
     def rise(margin: int) -> Array:
         shares = np.arange(1, margin + 1) / (min(seam, margin // 2) + 1)
-        return np.ceil(np.minimum(shares, 1) * 255)
+        levels: Array = np.ceil(np.minimum(shares, 1) * 255)
+        return levels
 
     def line(before: int, inside: int, after: int) -> Array:
         return np.concatenate([rise(before)[::-1], np.zeros(inside), rise(after)]).astype(np.uint8)

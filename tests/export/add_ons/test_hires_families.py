@@ -14,7 +14,16 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.generation.hires import Enlarger
 from ortdiffusion.runtime.model.upscaler import upscaled
-from tests.support import controlnets, flux, flux2, oracle, qwen_image, upscalers
+from tests.support import (
+    controlnets,
+    flux,
+    flux2,
+    ip_adapters,
+    oracle,
+    qwen_image,
+    upscalers,
+    z_controlnets,
+)
 from tests.support.hires import assert_as_by_hand
 from tests.support.paths import DEMO_SOURCE
 from tests.support.pictures import mask_of, photo
@@ -100,11 +109,22 @@ def test_an_upscalers_result_is_resized_to_the_target(small, exported):
     assert [each for each, _ in groupby(part.parent for part, _ in runs)].count(folder) == 1
 
 
-def test_a_controlnet_acts_on_both_passes(small, exported):
+def test_a_controlnet_and_an_ip_adapter_act_on_both_passes(small, exported):
     control = {"controlnet": exported(small(controlnets.write)), "control_end": 0.5}
     control["control_image"] = controlnets.hint(size=(128, 64))
+    control["ip_adapter"] = exported(small(ip_adapters.write) / "sd15.bin", **QUICK)
     with Pipeline(exported(small("sd15"), **QUICK), provider="cpu") as pipe:
-        assert_as_by_hand(pipe, "a dog", {"hires": 2}, **control, **SMALL)
+        assert_as_by_hand(pipe, "a dog", {"hires": 2}, ip_image=photo(40, 40), **control, **SMALL)
+
+
+def test_z_images_controlnet_acts_on_both_passes_and_outpaints(small, exported):
+    base, net = small(z_controlnets.write_base), small(z_controlnets.writer("2.1"))
+    control = {"controlnet": exported(net, **FP32, **QUICK), "seed": 3, "steps": 2}
+    control["control_image"] = controlnets.hint(size=(64, 32))
+    with Pipeline(exported(base, **FP32, **QUICK), provider="cpu") as pipe:
+        assert_as_by_hand(pipe, "a dog", {"hires": 2}, **control)
+        options = {"image": photo(32, 32), "outpaint": "32,0,0,0", "mask_padding": 8, "width": 32}
+        assert pipe.generate("a dog", **control, **options).image.size == (64, 32)
 
 
 def test_a_refiner_finishes_both_passes(small, exported):
