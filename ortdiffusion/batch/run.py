@@ -15,12 +15,11 @@ from typing import Any
 from ortdiffusion import Request, add_on_info, model_info
 from ortdiffusion.aliases import own_options
 from ortdiffusion.batch import cluster
-from ortdiffusion.batch.add_ons import AddOnFinder
 from ortdiffusion.batch.cells import FIELDS
 from ortdiffusion.batch.drawing import Outcome, Plan, Task, draw_locally
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
 from ortdiffusion.batch.jobs import LORA_TAG, Job, Naming, plan_jobs
-from ortdiffusion.batch.models import Models
+from ortdiffusion.batch.models import AddOnFinder, Models
 from ortdiffusion.batch.rows import Row, read_rows
 from ortdiffusion.errors import InputError, check_choice, check_function, check_whole, flagged_text
 from ortdiffusion.files import writing_to

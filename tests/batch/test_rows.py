@@ -11,9 +11,8 @@ import pytest
 
 from ortdiffusion import Request, add_on_info
 from ortdiffusion.aliases import OPTIONS
-from ortdiffusion.batch.add_ons import AddOnFinder
 from ortdiffusion.batch.jobs import Naming, plan_jobs
-from ortdiffusion.batch.models import Models
+from ortdiffusion.batch.models import AddOnFinder, Models
 from ortdiffusion.batch.rows import read_rows
 from ortdiffusion.errors import InputError
 
