@@ -39,7 +39,8 @@ def our_steps(model: Path, controlnet: Path) -> Iterator[float]:
     asked |= {"width": SIDE, "height": SIDE, "steps": STEPS + 1}  # so that none is decoded
     with Pipeline(model, provider="cpu") as pipeline:
         for control in ({}, {"controlnet": controlnet, "control_image": HINT}):
-            steps = itertools.islice(pipeline.stream(PROMPT, **asked | control), STEPS)
+            options: dict[str, Any] = asked | control
+            steps = itertools.islice(pipeline.stream(PROMPT, **options), STEPS)
             yield median_step([time.perf_counter() for _ in steps])
 
 

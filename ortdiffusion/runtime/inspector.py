@@ -41,7 +41,7 @@ class Inspector:
 
     def generate(self, request: Request, on_step: Callable[[int], None] | None = None) -> Result:
         """Draw the request. `on_step` is told how many steps are done."""
-        add_ons = AddOns(self._model, Path, may_save_memory=False)
+        add_ons = AddOns(self._model, Path)
         steps = generate(plan_run([self._model], request, request.prompt, Supplied(), add_ons.open))
         for done, step in enumerate(filter(None, steps), 1):
             if on_step:

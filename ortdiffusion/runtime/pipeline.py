@@ -102,7 +102,7 @@ class Pipeline:
         self._model, self._models = models[0], models
         self._filters = checker_filters(models) + own_filters
         self._adapters = AdapterCache(models, lora_folder, embedding_folder)
-        self._add_ons = AddOns(models[0], locate, may_save_memory=low_memory is None)
+        self._may_save_memory = low_memory is None
         self._worker, self._closed, self._closing = Worker(), threading.Event(), threading.Lock()
 
     @property
@@ -218,8 +218,9 @@ class Pipeline:
         if self._model.recipe.is_refiner and request.image is None:
             log.warning("This is a refiner: it draws best after a base model, or from an --image.")
         prompt, models = self._adapters.adapt(request)
-        plan = plan_run(models, request, prompt, supplied, self._add_ons.open)
-        self._add_ons.settle()
+        add_ons = AddOns(self._model, locate)
+        plan = plan_run(models, request, prompt, supplied, add_ons.open)
+        add_ons.settle(self._may_save_memory)
         return dataclasses.replace(plan, filters=[*self._filters, *filters])
 
     def _steps(self, request: Request) -> Iterator[Step | None]:

@@ -38,7 +38,7 @@ class _AddResiduals:
 
     def apply(self, editor: GraphEditor) -> None:
         added, op = editor.added, editor.added.op
-        for reader in editor.sites.keys() & {each.reader for each in self.residuals}:
+        for reader in sorted(editor.sites.keys() & {each.reader for each in self.residuals}):
             site, padded = editor.sites[reader], []
             for each in (each for each in self.residuals if each.reader == reader):
                 sides = (f"control.{side}_{each.level}" for side in ("height", "width"))

@@ -11,12 +11,11 @@ from ortdiffusion.runtime.model.model import Model, check_runs_here
 
 
 class AddOns:
-    """A pipeline's add-ons. Their graphs stay loaded until a request comes without them."""
+    """A request's add-ons. Their graphs stay loaded until another comes without them."""
 
-    def __init__(self, model: Model, find: Callable[[str], Path], may_save_memory: bool) -> None:
-        self._model, self._find, self._may_save_memory = model, find, may_save_memory
+    def __init__(self, model: Model, find: Callable[[str], Path]) -> None:
+        self._model, self._find = model, find
         self._opened: list[Model] = []
-        self._kept: set[Path] = set()
 
     def open(self, name: str, kind: AddOnKind) -> Model:
         """Return an add-on of this kind that suits the pipeline's model and provider."""
@@ -38,15 +37,14 @@ class AddOns:
         self._opened.append(add_on)
         return add_on
 
-    def settle(self) -> None:
-        """Keep the add-ons that were opened since the last call, and unload the others."""
-        opened, self._opened = self._opened, []
-        folders = {each.folder for each in opened}
-        unused, self._kept = self._kept - folders, self._kept | folders
-        self._model.pool.unload(lambda graph: graph.path.parents[1] in unused)
-        self._kept -= unused
-        if opened and self._may_save_memory:
-            make_room_for(self._model, opened)
+    def settle(self, may_save_memory: bool) -> None:
+        """Unload other requests' add-ons, and turn on low memory if these wouldn't fit."""
+        folders = {each.folder for each in self._opened}
+        self._model.pool.unload(
+            lambda graph: graph.owner is not None and graph.path.parents[1] not in folders
+        )
+        if may_save_memory:
+            make_room_for(self._model, self._opened)
 
 
 def _with_article(title: str) -> str:

@@ -57,15 +57,12 @@ def _fit(model: Model, parts: list[Part]) -> bool:
 
 
 def make_room_for(model: Model, add_ons: list[Model]) -> None:
-    """Turn on low memory if the graphs that are still to load don't fit beside those that are."""
+    """Turn on low memory if new add-ons, and what else is still to load, don't fit."""
     pool, loaded = model.pool, {path.parent for path in model.pool.loaded}
-    parts = {model.folder / name: model.manifest.parts[name] for name in model.recipe.needs}
-    parts |= {each.folder / n: part for each in add_ons for n, part in each.manifest.parts.items()}
-    waiting = [part for folder, part in parts.items() if folder not in loaded]
-    if not pool.low_memory and any(
-        each.folder / n not in loaded for each in add_ons for n in each.manifest.parts
-    ):
-        pool.low_memory = not _fit(model, waiting)
+    parts = {each.folder / n: part for each in add_ons for n, part in each.manifest.parts.items()}
+    if parts.keys() - loaded and not pool.low_memory:
+        parts |= {model.folder / name: model.manifest.parts[name] for name in model.recipe.needs}
+        pool.low_memory = not _fit(model, [parts[folder] for folder in parts.keys() - loaded])
 
 
 def check_each_fits(models: list[Model]) -> None:
