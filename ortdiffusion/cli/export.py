@@ -19,6 +19,11 @@ _FLAGS = {
         "vae": Flag(str, "Another VAE: a hub id, a folder or a file."),
         "checkpoint": Flag(str, "Fine-tuned denoiser weights: a file, here or on the hub."),
         "lora": Flag(list[str], "A LoRA to bake in. Repeatable.", metavar="FILE[:SCALE]"),
+        "base": Flag(
+            str,
+            "For a UNet's ControlNet: an export to measure it with. Default: the newest that fits.",
+            metavar="MODEL",
+        ),
         "config": Flag(str, "For a checkpoint file: the model whose configs it takes."),
         "image_encoder": Flag(str, "For an IP-Adapter: its encoder's hub id, folder or file."),
         "prediction_type": Flag(str, "epsilon or v, in place of what the model states."),

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from ortdiffusion.export.families.contents import read_contents
 from ortdiffusion.export.measure import saved_inputs
+from ortdiffusion.export.measure.base_model import with_base
+from ortdiffusion.export.measure.control_runs import record_runs
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
 from ortdiffusion.export.measure.int8_calibration import calibrate
 from ortdiffusion.export.options import ExportOptions
@@ -13,7 +15,7 @@ from ortdiffusion.export.output.parts import record_files, write_part
 from ortdiffusion.export.output.staging import Staging
 from ortdiffusion.export.plan import make_plan
 from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
-from ortdiffusion.export.resources import check_resources, parts_read
+from ortdiffusion.export.resources import check_resources, has_resources, parts_read
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.validation.int8_check import Int8Writer
 from ortdiffusion.export.validation.validate import validate
@@ -33,13 +35,15 @@ def build_export(
         able = replacement.providers_with(plan, existing) if existing else plan.providers
         provider = options.provider_among(able, provider)
         saved_inputs.check_saved_paths(plan, staging.destination)
+        plan = with_base(plan, provider, scratch, lambda p: has_resources(p, folder, provider))
         licences.announce(plan)
         check_resources(plan, folder, provider)
         for part in parts_read(plan):
             contents.networks[part].check_weights()
 
-        int8 = Int8Writer(plan, calibrate(plan), folder, scratch)
-        peaks = measure_peaks(plan, scratch)
+        runs = record_runs(plan, scratch)
+        int8 = Int8Writer(plan, calibrate(plan, runs), folder, scratch)
+        peaks = measure_peaks(plan, scratch, runs)
         parts = {}
         for part in plan.parts:
             log.info("Writing %s (%s)", part, plan.precision_of(part))
@@ -54,7 +58,8 @@ def build_export(
         record_files(manifest, folder, parts).write(folder)
 
         if options.validate != "none":
-            validate(plan, existing, folder, scratch, provider.name, int8.rewrite)
+            real = {runs.part: runs.for_validation()} if runs else {}
+            validate(plan, existing, folder, scratch, provider.name, int8.rewrite, real)
         recorded = None
         if options.save_calibration:
             recorded = saved_inputs.record_inputs(plan, folder, scratch, provider.name)

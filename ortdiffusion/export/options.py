@@ -46,6 +46,7 @@ class ExportOptions:
     vae: PathLike | None = None
     checkpoint: PathLike | None = None
     lora: LoraChoices | None = None
+    base: PathLike | None = None
     config: PathLike | None = None
     image_encoder: PathLike | None = None
     prediction_type: str | None = None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ortdiffusion.errors import InputError, size_text
 from ortdiffusion.export.families.contents import Contents
@@ -23,7 +23,7 @@ from ortdiffusion.export.options import WIDE_QDQ_OPSET, ExportOptions
 from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
-from ortdiffusion.manifest import FORMAT_VERSION, PRECISIONS, Manifest, Part, StaticSizes
+from ortdiffusion.manifest import FORMAT_VERSION, PRECISIONS, Manifest, Part, Recipe, StaticSizes
 from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
 from ortdiffusion.runtime.providers.processor import suited_precision
 from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
@@ -32,6 +32,18 @@ from ortdiffusion.runtime.request.request import check_side
 log = logging.getLogger(__name__)
 
 _LAYERS = {"portable": Layers, "ort": TunedLayers, "cuda": CudaLayers}  # by target
+
+
+class Base(NamedTuple):
+    """An existing export, which draws with a new add-on to give it real inputs."""
+
+    folder: Path
+    manifest: Manifest
+    provider: str
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.manifest.recipe_to_draw(self.folder)
 
 
 @dataclass(frozen=True)
@@ -44,12 +56,17 @@ class Plan:
     is_for_measuring: bool = False
     variant: Literal["unfused", "cpu", "cuda"] | None = None  # see `variants`
     schemes: dict[str, Scheme] = field(default_factory=dict)  # by part, once it is calibrated
+    base: Base | None = None
     # Shared with its copies: by part, and by whether it is for the portable target.
     _sizes: dict[tuple[str, bool], dict[str, int]] = field(default_factory=dict)
 
     @property
     def parts(self) -> list[str]:
         return [self.options.only] if self.options.only else list(self.contents.networks)
+
+    @property
+    def parts_taking_base(self) -> list[str]:
+        return [part for part in self.parts if "base" in self.contents.networks[part].own_options]
 
     @property
     def providers(self) -> list[str]:
@@ -127,9 +144,10 @@ class Plan:
 
     def _size(self, part: str, method: Method) -> int:
         network, denoiser = self.contents.networks[part], self.contents.denoiser
-        if method.measuring == "calibration":  # whose inputs all come from calibrating the denoiser
+        if method.measuring == "calibration":  # whose inputs come from a base, or the denoiser's
             rows = self.methods(denoiser.part).values() if denoiser and self.contents.recipe else ()
-            if all(row.measuring != "calibration" for row in rows):
+            has_steps = any(row.measuring == "calibration" for row in rows)
+            if not has_steps and "base" not in network.own_options:
                 return 0
             if self.is_portable and not self.qdq_candidates(part):
                 return 0
@@ -264,6 +282,8 @@ def make_plan(
             network.has_hidden_states = options.hidden_states
     plan = _with_precision(Plan(source, contents, options, "fp32", static), provider)
     denoiser = contents.denoiser
+    if options.base is not None:
+        _check_base_applies(plan)
     if denoiser and options.cfg != "host" and (reason := denoiser.why_no_guidance_inside()):
         raise InputError(f"--cfg {options.cfg} doesn't apply: {reason}. Leave it out.")
     for part in plan.parts:
@@ -297,11 +317,22 @@ def make_plan(
     return plan
 
 
+def _check_base_applies(plan: Plan) -> None:
+    if not plan.parts_taking_base:
+        raise InputError(
+            f"--base has no effect on {plan.source.label}: it is for a ControlNet of Stable "
+            "Diffusion or SDXL. Leave it out."
+        )
+    options = plan.options
+    if plan.precision == "fp32" and options.validate == "none" and not options.save_calibration:
+        raise InputError("--base has no effect on fp32 with --validate none. Leave it out.")
+
+
 def _advise_on_precision(plan: Plan, provider: Provider) -> None:
-    denoiser = plan.contents.denoiser
     if provider.is_gpu or provider.compiles or plan.options.target != "ort":
         return
-    if denoiser and denoiser.part in plan.parts and not denoiser.is_large:
+    networks = (plan.contents.networks[part] for part in plan.parts)
+    if any(each.role in ("step", "control") and not each.is_large for each in networks):
         suited, reason = suited_precision()
         if suited != plan.precision and suited in plan.precisions:
             log.info("--precision %s suits this CPU. %s", suited, reason)
@@ -330,14 +361,21 @@ def _bake(contents: Contents, options: ExportOptions) -> None:
 
 def _with_precision(plan: Plan, provider: Provider) -> Plan:
     precision, networks = plan.options.plain_precision(provider), plan.contents.networks
+    is_add_on = plan.contents.add_on is not None
+
+    def applies(precision: str) -> bool:
+        return any(precision in plan.weight_bytes(part) for part in plan.parts)
+
     if plan.options.precision == "auto":
         is_large = any(networks[part].is_large for part in plan.parts)
         if is_large and precision == "fp32" and plan.options.target != "portable":
             precision = "int8"
+        if is_add_on and not applies(precision):
+            precision = "fp32"
         log.info("Precision: %s (chosen for %s)", precision, provider.name)
-    elif precision != "fp16" and all(precision not in plan.weight_bytes(p) for p in plan.parts):
+    elif (is_add_on or precision != "fp16") and not applies(precision):
         fault = f"doesn't apply to this model's {', '.join(plan.parts)}"
-        if any(precision in plan.methods(part) for part in plan.parts):
+        if not is_add_on and any(precision in plan.methods(part) for part in plan.parts):
             fault += ". It needs a model that can draw, with layers to calibrate in its denoiser "
             fault += "and in this part"
         raise InputError(f"--precision {precision} {fault}. Use {' or '.join(plan.precisions)}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortdiffusion.errors import ExportError, size_text
+from ortdiffusion.export.measure.control_runs import recorded_bytes
 from ortdiffusion.export.measure.fp16_peaks import measuring_parts
 from ortdiffusion.export.measure.saved_inputs import helper_parts
 from ortdiffusion.export.plan import Plan
@@ -32,11 +33,18 @@ def parts_read(plan: Plan) -> list[str]:
     return list(dict.fromkeys([*plan.parts, *helper_parts(plan), *measuring_parts(plan), *drawing]))
 
 
+def has_resources(plan: Plan, folder: Path, provider: Provider) -> bool:
+    return _first_unmet(plan, folder, provider) is None
+
+
+def _first_unmet(plan: Plan, folder: Path, provider: Provider) -> Need | None:
+    needs = (*_disk(plan, folder), *_memory(plan, provider), *_memory_to_draw(plan))
+    return next((n for n in needs if n.free is not None and n.size > n.free), None)
+
+
 def check_resources(plan: Plan, folder: Path, provider: Provider) -> None:
     def unmet(precision: str) -> Need | None:
-        variant = dataclasses.replace(plan, precision=precision)
-        needs = (*_disk(variant, folder), *_memory(variant, provider))
-        return next((n for n in needs if n.free is not None and n.size > n.free), None)
+        return _first_unmet(dataclasses.replace(plan, precision=precision), folder, provider)
 
     need = unmet(plan.precision)
     if need is None:
@@ -57,7 +65,8 @@ def _disk(plan: Plan, folder: Path) -> Iterator[Need]:
     helpers = helper_parts(plan)
     written = sum(map(plan.stored_bytes, plan.parts)) + sum(map(measuring.stored_bytes, helpers))
     # The graphs for measuring are deleted before the export itself is written.
-    files = {folder: max(written, sum(map(measuring.stored_bytes, measuring_parts(plan))))}
+    measured = sum(map(measuring.stored_bytes, plan.parts if plan.base else measuring_parts(plan)))
+    files = {folder: max(written, measured) + recorded_bytes(plan)[0]}
     downloads: dict[Path, int] = {}
     for part in parts_read(plan):
         downloads |= plan.contents.networks[part].component.pending_downloads()
@@ -87,7 +96,9 @@ def _memory(plan: Plan, provider: Provider) -> Iterator[Need]:
     # Writing holds one tensor and its converted copy; so does a reference that streams.
     tensor = 4 * max(math.prod(shape) for each in networks for shape in each.shapes().values())
     measuring = largest_graph(plan.for_measuring(), measuring_parts(plan), _HOST)
-    checking = largest_graph(plan, plan.parts_needing("calibration"), _HOST)
+    checking = (
+        largest_graph(plan, plan.parts_needing("calibration"), _HOST) + recorded_bytes(plan)[1]
+    )
     yield Need("memory", max(2 * tensor, measuring, checking), host, "free some")
     if plan.options.validate != "none":
         whole = [part for part in plan.parts if not plan.contents.networks[part].is_large]
@@ -99,6 +110,19 @@ def _memory(plan: Plan, provider: Provider) -> Iterator[Need]:
         free = free_memory(provider, with_swap=True)
         remedy = "free some, or write it unchecked with --validate none"
         yield Need(f"memory to run on {provider.name}", max(exported, helper), free, remedy)
+
+
+def _memory_to_draw(plan: Plan) -> Iterator[Need]:
+    """Yield what the base's denoiser needs, together with the add-on in fp32."""
+    if base := plan.base:
+        provider = PROVIDERS[base.provider]
+        size = sum(map(plan.for_measuring().stored_bytes, plan.parts))
+        for part in map(base.manifest.parts.__getitem__, base.manifest.with_role("step")):
+            stored = part.weight_bytes.get(part.precision, 0)
+            size += loaded_bytes(stored, part.precision, part.target, provider)
+        free = free_memory(provider, with_swap=True)
+        remedy = "free some, or name an int8 export with --base"
+        yield Need(f"memory to draw with {base.folder.name}", size, free, remedy)
 
 
 def _nearest_folder(path: Path) -> Path:

@@ -1,6 +1,6 @@
 """Running an export for the exporter, which checks and measures it before it is published."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from PIL import Image
@@ -10,6 +10,7 @@ from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.engine.binding import to_host
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.generation.add_ons import AddOns
+from ortdiffusion.runtime.generation.controls import rules_of
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.run_plan import plan_run
 from ortdiffusion.runtime.model import vae
@@ -21,7 +22,7 @@ from ortdiffusion.runtime.request.inputs import read_picture
 from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.request.supplied import Supplied
 from ortdiffusion.runtime.results.images import to_pixels
-from ortdiffusion.runtime.results.result import Result
+from ortdiffusion.runtime.results.result import Result, Step
 
 
 class Inspector:
@@ -41,14 +42,29 @@ class Inspector:
 
     def generate(self, request: Request, on_step: Callable[[int], None] | None = None) -> Result:
         """Draw the request. `on_step` is told how many steps are done."""
-        add_ons = AddOns(self._model, Path)
-        steps = generate(plan_run([self._model], request, request.prompt, Supplied(), add_ons.open))
-        for done, step in enumerate(filter(None, steps), 1):
+        for done, step in enumerate(filter(None, self._steps(request)), 1):
             if on_step:
                 on_step(done)
             result = step.result
         assert result is not None
         return result
+
+    def denoise(self, request: Request) -> None:
+        """Run the request's steps, and stop before its image is decoded."""
+        is_last = False
+        for step in self._steps(request):
+            if is_last:
+                break
+            is_last = step is not None and step.index == step.total - 1
+
+    def check_takes(self, folder: Path) -> None:
+        """Raise unless the add-on in this folder fits the denoiser."""
+        model, add_on = self._model, Model(folder, Manifest.read(folder), self._model.pool)
+        model.edited([rules_of(model, add_on.manifest.kind).edit(model, [add_on])])
+
+    def _steps(self, request: Request) -> Iterator[Step | None]:
+        add_ons = AddOns(self._model, Path)
+        return generate(plan_run([self._model], request, request.prompt, Supplied(), add_ons.open))
 
     def run(self, part: str, inputs: Tensors, file: str | None) -> Tensors:
         """Run one of a part's graphs, or without a `file` all of its stages."""

@@ -10,6 +10,7 @@ import onnx
 
 from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.graph.writer import write_graph
+from ortdiffusion.export.measure.control_runs import ControlRuns
 from ortdiffusion.export.output.parts import write_part
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.precision.fp16 import report_peaks
@@ -25,6 +26,7 @@ from ortdiffusion.manifest import GRAPH_FILE
 log = logging.getLogger(__name__)
 
 _STEPS = 4
+_MADE_UP_CONTROL_CALLS = 8  # so that they cover most timesteps and modes
 
 
 def measuring_parts(plan: Plan) -> list[str]:
@@ -35,7 +37,9 @@ def measuring_parts(plan: Plan) -> list[str]:
     return list(dict.fromkeys([*recipe.needs, *parts]))
 
 
-def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
+def measure_peaks(
+    plan: Plan, scratch: Path, runs: ControlRuns | None = None
+) -> dict[str, dict[str, float]]:
     """Return, for each fp16 part, the largest magnitude of every value and weight."""
     parts = plan.parts_needing("peaks")
     if not parts:
@@ -58,14 +62,11 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
         requests = [base | {"prompt": text, "seed": seed} for seed, text in enumerate(PROMPTS[:2])]
         job = {"folder": folder, "provider": "cpu", "requests": requests, "parts": parts}
         run_without_torch("record", scratch, **job, to=inputs)
+    elif runs:
+        inputs = runs.watched[0][0].parents[1]
     else:
         for part in parts:
-            (inputs / part).mkdir(parents=True)
-            made_up = example_inputs(fp32, part, {})
-            np.savez(inputs / part / "random.npz", allow_pickle=False, **made_up)
-            if not plan.contents.are_text_encoders([part]):
-                message = "The %s can't run real steps alone, so fp16 rests on random inputs."
-                log.warning(message, part)
+            _make_up_inputs(fp32, part, inputs / part)
 
     peaks = {}
     for part in parts:
@@ -76,6 +77,21 @@ def measure_peaks(plan: Plan, scratch: Path) -> dict[str, dict[str, float]]:
         peaks[part] = values | {n: float(np.abs(w.load()).max()) for n, w in final.weights.items()}
     shutil.rmtree(folder)
     return peaks
+
+
+def _make_up_inputs(plan: Plan, part: str, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    takes_base = part in plan.parts_taking_base
+    for seed in range(_MADE_UP_CONTROL_CALLS if takes_base else 1):
+        np.savez(folder / f"{seed}.npz", allow_pickle=False, **example_inputs(plan, part, {}, seed))
+    if takes_base:
+        log.warning(
+            "No export here could draw with this ControlNet, so fp16 rests on made-up inputs, and "
+            "real ones may still overflow. If a picture fails with NaN, export it again with "
+            "--base MODEL, or with --precision fp32."
+        )
+    elif not plan.contents.are_text_encoders([part]):
+        log.warning("The %s can't run real steps alone, so fp16 rests on random inputs.", part)
 
 
 def _value_peaks(graph: Graph, folder: Path, inputs: Path, scratch: Path) -> dict[str, float]:

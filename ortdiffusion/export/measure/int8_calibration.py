@@ -2,13 +2,21 @@
 
 import logging
 from dataclasses import replace
-from itertools import starmap
+from itertools import chain, starmap
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.export.measure.calibration_requests import (
+    STEPS,
+    calibration_requests,
+    computed_pixels,
+    pixels,
+)
+from ortdiffusion.export.measure.control_runs import ControlRuns, load_call
 from ortdiffusion.export.measure.int8_selection import Selection
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.progress import Progress
@@ -18,32 +26,19 @@ from ortdiffusion.export.reference.diffusers_pipeline import (
     reference_embeddings,
     reference_latents,
 )
-from ortdiffusion.export.reference.examples import PROMPTS, example_request
+from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.reference.torch_speed import reusing_memory
 from ortdiffusion.manifest import GRAPH_FILE, VAE_DECODER
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.providers.resources import release_memory
 
 log = logging.getLogger(__name__)
 
 _Latents: TypeAlias = list[torch.Tensor]
-_STEPS = 4
 _SPACINGS = ("linspace", "trailing")  # a run for each: together, seven timesteps from 999 to 0
 _HELD_OUT_SPACING = "trailing"  # without timestep 0, which is ill-conditioned in fp32 too
-# Each has a prompt, the scales of the model's own width and height, and a guidance.
-_HELD_OUT = (
-    ("a small cat, plain background", (0.5, 0.5), 2),
-    ("a red apple on a white table", (1.25, 0.75), 5),
-    ("a horse", (1, 1), 3),
-    ("a rocket in a starry sky, ink drawing", (2, 2), 12),
-    ("a sunflower on blue", (0.5, 2), 1.5),
-    ("a fish", (1.75, 0.5), 3),
-)
-# Held-out runs are made in that order, while their pixels fit in this many images of the model's
-# own size. A model smaller than SD 1.5 counts as that, so it gets more of them.
-_HELD_OUT_IMAGES, _LEAST_AREA = 1.25, 512 * 512
+_HELD_OUT_IMAGES = 1.25
 _LARGE_MODEL_SIDE = 512  # a transformer's norms make its ranges much the same at any size
-_ECONOMICAL_AREA = 512 * 512
 _LATE_SHIFT = 0.5
 _PROBE_ROWS = 4
 # A few steps draw softly and off scale. So the last of the decoder's inputs is brought to the unit
@@ -51,11 +46,14 @@ _PROBE_ROWS = 4
 _DETAIL = 0.3
 
 
-def calibrate(plan: Plan) -> dict[str, Selection]:
+def calibrate(plan: Plan, runs: ControlRuns | None = None) -> dict[str, Selection]:
     parts = plan.parts_needing("calibration")
     if not parts:
         return {}
     log.info("Calibrating int8 on real steps")
+    if runs:
+        with torch.no_grad(), reusing_memory():
+            return {runs.part: _calibrate_controlnet(plan, runs)}
     assert plan.contents.denoiser is not None
     denoiser = plan.contents.denoiser.part  # whose runs give the decoder its inputs too
     with torch.no_grad():
@@ -75,23 +73,15 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> tuple[_Latents, _Lat
     base = example_request(plan.contents.recipe, plan.static, quick=False)
     if network.is_large and not plan.static:
         base |= {side: min(base[side], _LARGE_MODEL_SIDE) for side in ("width", "height")}
-    base["steps"] = len(plan.contents.recipe.training.fixed_times or ()) or _STEPS
-    requests = [base | {"prompt": text} for text in PROMPTS[: len(_SPACINGS)]]
-    requests += _held_out_requests(plan, base)
-    if _is_economical(plan, base):
-        requests[0] |= _scaled_sides(plan, base, (0.5, 0.5))
-        for request in requests:
-            request["guidance"] = base["guidance"] if _pixels(request) <= _pixels(base) / 4 else 1
-    requests = [request | {"seed": seed} for seed, request in enumerate(requests, 1)]
+    base["steps"] = len(plan.contents.recipe.training.fixed_times or ()) or STEPS
+    requests = calibration_requests(plan, base, len(_SPACINGS), _HELD_OUT_IMAGES)
     embeddings = reference_embeddings(plan, requests)
     release_memory()
     (output, *_), sizes = plan.graph(denoiser.part).outputs, plan.example_sizes(denoiser.part)
 
     downscale = plan.contents.downscale
-    work = [
-        base["steps"] * _rows(request) * _pixels(request) / downscale**2 for request in requests
-    ]
-    probing = denoiser.probe_work(_PROBE_ROWS, _pixels(base) / downscale**2)
+    work = [computed_pixels(request) / downscale**2 for request in requests]
+    probing = denoiser.probe_work(_PROBE_ROWS, pixels(base) / downscale**2)
     progress = Progress(f"Calibrating the {denoiser.part}", sum(work) + probing)
 
     def draw(number: int, scheduler: Any, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
@@ -122,18 +112,40 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> tuple[_Latents, _Lat
         denoiser.choose(probe, progress, probing)
     scheduler = _scheduler(plan, _HELD_OUT_SPACING, is_late=False)
     runs = [draw(number, scheduler, None) for number in range(len(watched), len(requests))]
-    denoiser.held_out = [cases for _, cases in runs]
-    if plan.is_portable:  # its attention holds every score, which is a gigabyte for two rows
-        denoiser.held_out = [list(starmap(_one_row, enumerate(run))) for run in denoiser.held_out]
+    denoiser.held_out = _to_check(plan, [cases for _, cases in runs])
     return watched, [latents for latents, _ in runs]
 
 
-def _is_economical(plan: Plan, base: dict[str, Any]) -> bool:
-    """Tell whether to guide only small runs, and measure the decoder on crops.
+def _calibrate_controlnet(plan: Plan, runs: ControlRuns) -> Selection:
+    selection = Selection(plan, runs.part)
+    network, module = selection.network, selection.module
 
-    That halves the work. It suits scales that are found at run time, and not QDQ's fixed ones.
-    """
-    return _pixels(base) >= _ECONOMICAL_AREA and not (plan.is_portable or plan.static)
+    def work(call: Tensors) -> int:
+        return call[network.latents_input][:, 0].size
+
+    every = chain(*runs.watched, *runs.held_out)
+    rows = runs.varied_rows(_PROBE_ROWS)
+    probe = {name: _stack([row[name] for row in rows]) for name in rows[0]}
+    probing = selection.probe_work(_PROBE_ROWS, work(probe) / _PROBE_ROWS)
+    total = sum(work(load_call(path)) for path in every) + probing
+    progress = Progress(f"Calibrating the {runs.part}", total)
+
+    def case(path: Path) -> Case:
+        inputs = load_call(path)
+        with progress.following(module, work(inputs), calls=1):
+            return Case(runs.part, GRAPH_FILE, inputs, reference_outputs(network, module, inputs))
+
+    with selection.watch.running():
+        for path in chain(*runs.watched):
+            case(path)
+    selection.choose(probe, progress, probing)
+    selection.held_out = _to_check(plan, [list(map(case, run)) for run in runs.held_out])
+    return selection
+
+
+def _to_check(plan: Plan, runs: list[list[Case]]) -> list[list[Case]]:
+    """Cut a portable graph's calls to one row. Its attention's scores take a gigabyte for two."""
+    return [list(starmap(_one_row, enumerate(run))) for run in runs] if plan.is_portable else runs
 
 
 def _one_row(step: int, call: Case) -> Case:
@@ -149,33 +161,6 @@ def _stack(rows: list[Array]) -> Array:
     """Stack rows, cropped to the smallest. Unpadded prompts differ, and so may two runs' sizes."""
     common = tuple(map(slice, np.min([row.shape for row in rows], 0)))
     return np.stack([row[common] for row in rows])
-
-
-def _held_out_requests(plan: Plan, base: dict[str, Any]) -> list[dict[str, Any]]:
-    requests, pixels = [], _HELD_OUT_IMAGES * max(_pixels(base), _LEAST_AREA)
-    for prompt, scales, guidance in _HELD_OUT:
-        request = base | {"prompt": prompt}
-        request |= {} if plan.static else _scaled_sides(plan, base, scales)
-        if (pixels := pixels - _pixels(request)) < 0:
-            break
-        requests.append(request | ({"guidance": guidance} if base["guidance"] > 1 else {}))
-    return requests
-
-
-def _scaled_sides(plan: Plan, base: dict[str, Any], scales: tuple[float, float]) -> dict[str, int]:
-    multiple = plan.contents.side_multiple
-    return {
-        side: max(int(base[side] * scale) // multiple, 1) * multiple
-        for side, scale in zip(("width", "height"), scales, strict=True)
-    }
-
-
-def _rows(request: dict[str, Any]) -> int:
-    return 2 if request["guidance"] > 1 else 1
-
-
-def _pixels(request: dict[str, Any]) -> int:
-    return int(request["width"] * request["height"])
 
 
 def _scheduler(plan: Plan, spacing: str, is_late: bool) -> Any:

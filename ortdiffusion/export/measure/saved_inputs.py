@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.export.measure.control_runs import with_controls
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.output.parts import write_part
 from ortdiffusion.export.output.staging import link_files
@@ -16,7 +17,7 @@ from ortdiffusion.export.plan import Plan, check_sequence_length
 from ortdiffusion.export.reference.examples import PROMPTS
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.files import check_writable, written_whole
-from ortdiffusion.manifest import MANIFEST_FILE, Manifest
+from ortdiffusion.manifest import ADD_ON_TITLES, MANIFEST_FILE, Manifest
 from ortdiffusion.runtime import Request
 from ortdiffusion.texts import read_lines
 
@@ -53,6 +54,13 @@ def check_saved_paths(plan: Plan, destination: Path) -> None:
                 f"{options.save_calibration} already has {part} inputs. "
                 "Use --force or another folder."
             )
+    if plan.parts_taking_base:
+        return
+    if add_on := plan.contents.add_on:
+        raise InputError(
+            f"--save-calibration records a model's steps, and can't with this "
+            f"{ADD_ON_TITLES[add_on.stated.kind]}. Leave it out."
+        )
     if plan.contents.recipe is None and not plan.contents.are_text_encoders(plan.parts):
         raise InputError(
             f"--save-calibration needs real steps, and {plan.source.label} can't draw by itself. "
@@ -83,6 +91,9 @@ def record_inputs(plan: Plan, folder: Path, scratch: Path, provider: str) -> Pat
     prompts = calibration_prompts(plan.options)
     requests = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
     job = {"folder": complete, "provider": provider, "requests": requests, "parts": plan.parts}
+    if plan.base:
+        job |= {"folder": plan.base.folder}
+        job |= {"requests": with_controls(plan, requests, complete, scratch)}
     run_without_torch("record", scratch, **job, to=recorded)
     shutil.rmtree(complete)
     return recorded

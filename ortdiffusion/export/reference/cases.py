@@ -27,6 +27,8 @@ from ortdiffusion.runtime.providers.resources import release_memory
 
 # The relative error of normal weights that are rounded to 16 levels, by the size of their blocks.
 INT4_NOISE = {32: 0.09, 128: 0.108}
+# A ControlNet's residual is judged as if it were at least this share of the largest one's size.
+LEAST_RESIDUAL = 0.02
 _CASE_GUIDANCE = 2.0
 
 
@@ -47,12 +49,17 @@ class Reference:
     image: Image.Image | None = None
 
 
-def run_reference(plan: Plan, request: dict[str, Any] | None) -> Reference:
-    """Return cases for each exported graph and, given a request, diffusers' picture of it."""
+def run_reference(
+    plan: Plan, request: dict[str, Any] | None, real: dict[str, Tensors]
+) -> Reference:
+    """Return cases for each exported graph and, given a request, diffusers' picture of it.
+
+    `real` has the inputs that were recorded earlier, by part.
+    """
     reference, contents = Reference(), plan.contents
 
     def add_cases(part: str, module: Module) -> None:
-        reference.cases += _cases(plan, part, module, {})
+        reference.cases += _cases(plan, part, module, real.get(part, {}))
 
     with torch.no_grad():
         if request is None or contents.recipe is None:

@@ -38,9 +38,9 @@ def example_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> 
     }
 
 
-def example_inputs(plan: Plan, part: str, real: Tensors) -> Tensors:
+def example_inputs(plan: Plan, part: str, real: Tensors, seed: int = 0) -> Tensors:
     """Return the graph's inputs: cut or tiled from `real` where that has them, or else made up."""
-    network, rng = plan.contents.networks[part], np.random.default_rng(0)
+    network, rng = plan.contents.networks[part], np.random.default_rng(seed)
     inputs = {}
     for name, dimensions in plan.graph(part, plan.example_sizes(part)).inputs.items():
         shape = [int(dimension) for dimension in dimensions]

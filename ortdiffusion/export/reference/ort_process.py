@@ -77,7 +77,7 @@ def serve(job: dict[str, Any]) -> None:
         threading.Thread(target=end_with_parent, daemon=True).start()
     warnings = _Warnings()
     logging.getLogger("ortdiffusion").addHandler(warnings)
-    tasks: dict[str, Any] = {"validate": validate, "record": record, "measure": measure}
+    tasks: dict[str, Any] = {f.__name__: f for f in (validate, record, measure, draw, misfit)}
     try:
         answer = {"result": tasks[job["task"]](**job["arguments"])}
     except (OSError, errors.WriteError) as error:
@@ -105,22 +105,27 @@ def validate(
     steps = request["steps"] if request else 0
 
     def report(runs: float) -> None:
-        print(f"\n{_DONE} {runs / (steps + len(cases))}", flush=True)
+        _report(runs / (steps + len(cases)))
 
     if request is not None:
         result = model.generate(Request(**request), report)
         result.save(Path(folder, VALIDATION_IMAGE))
         np.save(Path(to, "latents.npy"), result.latents)
     for number, case in enumerate(cases):
-        outputs: dict[str, Any] = model.run(case["part"], _load(case["inputs"]), case["file"])
+        outputs: dict[str, Any] = model.run(
+            case["part"], load_tensors(case["inputs"]), case["file"]
+        )
         np.savez(Path(to, f"outputs-{number}.npz"), **outputs)
         report(steps + number + 1)
 
 
 def record(
     folder: str, provider: str, requests: list[dict[str, Any]], parts: list[str], to: str
-) -> None:
-    """Draw each request, saving the inputs of every run of `parts` as `to/PART/NUMBER.npz`."""
+) -> list[dict[str, int]]:
+    """Draw each request, saving the inputs of every run of `parts` as `to/PART/NUMBER.npz`.
+
+    Return, for each request with an add-on, how many runs of each part were saved by its end.
+    """
     counts: collections.Counter[str] = collections.Counter()
 
     def save(graph: Path, inputs: dict[str, Any]) -> None:
@@ -131,7 +136,13 @@ def record(
             counts[part] += 1
 
     model = Inspector(Path(folder), provider, save)
+    totals: list[dict[str, int]] = []
     for fields in requests:
+        if model.manifest.parts.keys().isdisjoint(parts):
+            model.denoise(Request(**fields))
+            totals.append(dict(counts))
+            _report(len(totals) / len(requests))
+            continue
         if all(model.manifest.parts[part].role == "prompt" for part in parts):
             for part in parts:
                 model.encode_prompt(part, fields["prompt"])
@@ -143,6 +154,22 @@ def record(
             model.check_image(part, image)
         for part in set(parts).intersection(model.manifest.with_role("vision")):
             model.see_image(part, image)
+    return totals
+
+
+def draw(folder: str, provider: str, requests: list[dict[str, Any]], to: list[str]) -> None:
+    model = Inspector(Path(folder), provider)
+    for fields, path in zip(requests, to, strict=True):
+        model.generate(Request(**fields)).image.save(path)
+
+
+def misfit(folder: str, provider: str, add_on: str) -> str | None:
+    """Return why the model can't take this add-on, if it can't. No graph is loaded."""
+    try:
+        Inspector(Path(folder), provider).check_takes(Path(add_on))
+    except (errors.InputError, errors.ModelError) as error:
+        return str(error)
+    return None
 
 
 def measure(graph: str, inputs: list[str]) -> list[float]:
@@ -155,10 +182,16 @@ def measure(graph: str, inputs: list[str]) -> list[float]:
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")
     session = open_session(graph, PROVIDERS["cpu"], options)
-    peaks: list[float] = np.max([session.run(None, _load(path))[0] for path in inputs], 0).tolist()
+    peaks: list[float] = np.max(
+        [session.run(None, load_tensors(path))[0] for path in inputs], 0
+    ).tolist()
     return peaks
 
 
-def _load(path: str) -> Tensors:
+def _report(share: float) -> None:
+    print(f"\n{_DONE} {share}", flush=True)
+
+
+def load_tensors(path: str | Path) -> Tensors:
     with np.load(path) as archive:
         return dict(archive)

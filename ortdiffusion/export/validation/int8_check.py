@@ -80,7 +80,7 @@ class Int8Writer:
         errors = iter(case_errors(self.plan, cases, self.folder, self.scratch, "cpu"))
         medians = []
         for run in runs:
-            found = [next(errors).relative for _ in run]
+            found = [next(errors).overall for _ in run]
             median = statistics.median_high(found)
             medians.append((median, run[found.index(median)]))
         return medians

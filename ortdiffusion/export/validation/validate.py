@@ -11,11 +11,11 @@ from PIL import Image
 
 from ortdiffusion.errors import ExportError, GenerationError
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.export.reference.cases import Case, Reference, run_reference
+from ortdiffusion.export.reference.cases import LEAST_RESIDUAL, Case, Reference, run_reference
 from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, ImageCheck, Manifest, Validation
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.arrays import Array, Tensors
 from ortdiffusion.runtime.metrics import largest_error, psnr, relative_error
 
 log = logging.getLogger(__name__)
@@ -35,19 +35,26 @@ Rewrite: TypeAlias = Callable[[Case, float, float], bool]
 
 
 class Errors(NamedTuple):
-    relative: float
+    relative: float  # of the worst output
+    overall: float  # the root mean square of the outputs' relative errors
     largest: float  # absolute, in any element
 
 
 def validate(
-    plan: Plan, old: Manifest | None, folder: Path, scratch: Path, provider: str, rewrite: Rewrite
+    plan: Plan,
+    old: Manifest | None,
+    folder: Path,
+    scratch: Path,
+    provider: str,
+    rewrite: Rewrite,
+    real: dict[str, Tensors],
 ) -> None:
     """Add the results to the folder's manifest. Graphs that stay keep those from `old`."""
     manifest, mode, request = Manifest.read(folder), plan.options.validate, None
     if manifest.recipe and manifest.kind != "part":
         request = example_request(manifest.recipe, manifest.static, quick=mode == "quick")
     log.info("Running the reference in torch")
-    reference = run_reference(plan, None if plan.options.only else request)
+    reference = run_reference(plan, None if plan.options.only else request, real)
     while True:
         log.info("Running the export on %s, without torch", provider)
         errors: dict[str, float] = {}
@@ -100,16 +107,23 @@ def case_errors(
     for number, case in enumerate(cases):
         with np.load(scratch / f"outputs-{number}.npz") as actual:
             largest = max(largest_error(actual[name], v) for name, v in case.expected.items())
-            errors.append(Errors(_error(plan, case, actual), largest))
+            relative = _output_errors(plan, case, actual)
+            errors.append(Errors(max(relative), _rms(np.array(relative)), largest))
     return errors
 
 
-def _error(plan: Plan, case: Case, actual: Mapping[str, Array]) -> float:
-    weigh = plan.contents.networks[case.part].comparable
-    return max(
-        relative_error(weigh(actual[name], values), weigh(values, values))
-        for name, values in case.expected.items()
-    )
+def _output_errors(plan: Plan, case: Case, actual: Mapping[str, Array]) -> list[float]:
+    network = plan.contents.networks[case.part]
+    weigh, expected = network.comparable, case.expected.items()
+    if network.role != "control":
+        return [relative_error(weigh(actual[name], v), weigh(v, v)) for name, v in expected]
+    # Beside the others a tiny residual does nothing, and in fp16 it has few digits left.
+    least = max(LEAST_RESIDUAL * max(_rms(values) for _, values in expected), 1e-30)
+    return [_rms(actual[name] - values) / max(_rms(values), least) for name, values in expected]
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
 
 
 def _are_within_bounds(
@@ -121,7 +135,7 @@ def _are_within_bounds(
         case = next(case for case in reference.cases if case.part == part)
         bound = ERROR_BOUNDS[precision]
         if case.noisy:
-            bound = min(bound, INT4_MARGIN * _error(plan, case, case.noisy))
+            bound = min(bound, INT4_MARGIN * max(_output_errors(plan, case, case.noisy)))
         log.info("%s in %s: relative error %.1e (bound %.1e)", part, precision, error, bound)
         if error <= bound:
             continue

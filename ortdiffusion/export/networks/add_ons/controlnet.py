@@ -1,16 +1,19 @@
 """The ControlNet of a UNet, in two parts: the hint's encoder runs once, and the rest each step."""
 
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 import diffusers
 import numpy as np
 import torch
+from PIL import Image
 
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks import blocks, unet
+from ortdiffusion.export.networks.add_ons.hints import HINTS
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
-from ortdiffusion.export.precision.methods import FP32_ONLY
+from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
 from ortdiffusion.export.sources.source import CONFIG_FILE, Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, original_controlnet
 from ortdiffusion.runtime.arrays import Array
@@ -28,11 +31,14 @@ _HINT_PREFIXES = (
 )
 _SIDES = {False: 64, True: 128}  # in latents: Stable Diffusion's, and SDXL's
 _TIME_IDS = 6
+# CLIP's first token has outliers, which are far larger in the unnormed states that SDXL reads.
+_FIRST_TOKEN = {False: 35, True: 900}
+_OUTLIER_CHANNELS = np.array([319, 681])
 
 
 class _Half(Network):
     class_names = ("ControlNetModel", "ControlNetUnionModel")
-    own_options = ()
+    own_options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, component: Component) -> None:
         # A union's own config names the plain class.
@@ -55,14 +61,28 @@ class _Half(Network):
         side = _SIDES[bool(self.config.addition_embed_type)] * scale
         return side, side
 
+    def load_streaming(self) -> Module:
+        module = super().load_streaming()
+        for name, layer in module.named_modules():
+            if name.endswith(".attn.out_proj"):  # a union's, whose weights are read without a call
+                weights = {n: torch.tensor(self.read(f"{name}.{n}")) for n in ("weight", "bias")}
+                layer.load_state_dict(weights, assign=True)
+        return module
+
     def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
         if name == "control_type":
             return np.eye(self.modes, dtype=np.float32)[rng.integers(self.modes, size=shape[0])]
-        if name in ("image", "scale"):
-            return rng.random(shape, np.float32)
+        if name == "image":
+            return _made_up_images(shape, rng)
+        if name == "scale":
+            return rng.uniform(0.5, 1.5, shape).astype(np.float32)
         if name in ("timestep", "time_ids"):
             return np.asarray(rng.uniform(0, 999, shape), np.float32)
-        return super().made_up_input(name, shape, rng)
+        values = super().made_up_input(name, shape, rng)
+        if name == "encoder_hidden_states":
+            peak = _FIRST_TOKEN[bool(self.config.addition_embed_type)]
+            values[:, 0, _OUTLIER_CHANNELS % shape[2]] = peak, -peak
+        return values
 
 
 class HintEncoder(_Half):
@@ -130,6 +150,8 @@ class HintEncoder(_Half):
 
 class ControlNet(_Half):
     role = "control"
+    own_options = ("base",)
+    methods = FLOATS | CALIBRATED
     is_convolutional = True
     foreign_prefixes = _HINT_PREFIXES
     latents_input, probe_side = "sample", 32
@@ -188,17 +210,31 @@ class ControlNet(_Half):
                 y = op("Expand", graph.reduce("ReduceMean", y, [2, 3]), graph.shape(y))
             graph.output(name, y, sizes.halved(level).latents(conv.out_channels))
 
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        batch = len(inputs["sample"])
-        # Row by row, since a union would mix them.
-        rows = [
-            self._run_row(module, {n: v[[row]] for n, v in inputs.items()}) for row in range(batch)
-        ]
-        return dict(zip(self._zero_convs, map(torch.cat, zip(*rows, strict=True)), strict=True))
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        if name != "hint":
+            return super().made_up_input(name, shape, rng)
+        (encoder, module), (batch, _, *sides) = self._hint_encoder, shape
+        shapes = {"image": [batch, 3, *(side * self.downscale for side in sides)]}
+        shapes |= {"control_type": [batch, self.modes]} if self.modes else {}
+        inputs = {n: torch.tensor(encoder.made_up_input(n, v, rng)) for n, v in shapes.items()}
+        with torch.no_grad():
+            return encoder.run_reference(module, inputs)["hint"].contiguous().numpy()
 
-    def _run_row(self, module: Module, inputs: TorchTensors) -> list[torch.Tensor]:
-        """Run diffusers' module, with the hint's embedding in place of its own."""
-        named: dict[str, Any] = {"controlnet_cond": torch.zeros(1, 3, 1, 1)}
+    @cached_property
+    def _hint_encoder(self) -> tuple[HintEncoder, Module]:
+        encoder = HintEncoder(self.component)
+        return encoder, encoder.load_streaming()
+
+    def cropped(self, inputs: TorchTensors) -> TorchTensors:
+        side = self.probe_side
+        return super().cropped(inputs) | {"hint": inputs["hint"][..., :side, :side]}
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        """Run diffusers' module, with the hint's embedding in place of its own.
+
+        A union's shift is in the hint already. Without it, nothing mixes the batch's rows.
+        """
+        named: dict[str, Any] = {"controlnet_cond": torch.zeros(len(inputs["hint"]), 3, 1, 1)}
         hooks = [module.controlnet_cond_embedding.register_forward_hook(lambda *_: inputs["hint"])]
         if self.modes:
             named = {n: [v] for n, v in named.items()} | {"control_type_idx": [0]}
@@ -206,16 +242,23 @@ class ControlNet(_Half):
             hooks.append(module.spatial_ch_projs.register_forward_hook(lambda *call: call[2] * 0))
         added = {name: inputs[name] for name in ("text_embeds", "time_ids") if name in inputs}
         given = (inputs[name] for name in ("sample", "timestep", "encoder_hidden_states"))
-        named |= {"conditioning_scale": float(inputs["scale"]), "added_cond_kwargs": added}
-        down, middle = module(*given, **named, return_dict=False)
+        down, middle = module(*given, **named, added_cond_kwargs=added, return_dict=False)
         for hook in hooks:
             hook.remove()
-        if not self.config.global_pool_conditions:
-            return [*down, middle]
-        sides = (
-            -(-side // 2**level) for level in self._levels for side in inputs["sample"].shape[2:]
-        )
-        return [each.expand(-1, -1, next(sides), next(sides)) for each in (*down, middle)]
+        outputs, scale = {}, inputs["scale"][..., None, None]
+        for name, each, level in zip(self._zero_convs, (*down, middle), self._levels, strict=True):
+            sides = (-(-side // 2**level) for side in inputs["sample"].shape[2:])
+            outputs[name] = each.expand(-1, -1, *sides) * scale  # a pooled one has one position
+        return outputs
+
+
+def _made_up_images(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return control images of each kind in turn, made from patches of colour."""
+    batch, _, height, width = shape
+    patches = map(Image.fromarray, rng.integers(256, size=(batch, 6, 6, 3), dtype=np.uint8))
+    pictures = (each.resize((width, height), Image.Resampling.NEAREST) for each in patches)
+    images = np.array([HINTS[n % len(HINTS)](each) for n, each in enumerate(pictures)], np.float32)
+    return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / 255)
 
 
 def _reads_prompt(block: Module) -> bool:
