@@ -1,0 +1,127 @@
+"""A UNet's ControlNet in int8 and fp16."""
+
+import functools
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ortdiffusion import Pipeline
+from ortdiffusion.errors import ExportError
+from ortdiffusion.export import build, export_model
+from ortdiffusion.export.measure import int8_selection
+from ortdiffusion.export.networks.add_ons import controlnet as network
+from ortdiffusion.export.validation import int8_check
+from ortdiffusion.manifest import Manifest
+from tests.support import controlnets, oracle
+from tests.support.checkpoints import edit_tensors
+from tests.support.controlnets import hint
+from tests.support.graphs import load_graph, operators
+from tests.support.measures import relative_error
+
+QUICK = {"slim": False, "validate": "none"}
+export = functools.partial(export_model, output="out", provider="cpu", slim=False)
+BLOCK = "mid_block.attentions.0.transformer_blocks.0"
+
+
+def edited(source, factors):
+    """Return a copy whose tensors under these names are so many times as large."""
+
+    def multiply(tensors):
+        for prefix, factor in factors.items():
+            names = [name for name in tensors if name.startswith(prefix)]
+            assert names
+            tensors.update({name: tensors[name] * factor for name in names})
+
+    edit_tensors(copy := Path(shutil.copytree(source, "source")).absolute(), multiply)
+    return copy
+
+
+def distance(base, controlnet, source, model, provider="cpu"):
+    """Return how far its latents are from those that diffusers draws with the source."""
+    with Pipeline(base, provider=provider) as pipe:
+        result = pipe.generate(
+            "a dog", seed=3, steps=2, controlnet=controlnet, control_image=hint()
+        )
+    call = oracle.arguments(result.request) | {"image": hint()}
+    return oracle.distance(result, controlnets.pipeline(model, source), call)[0]
+
+
+def test_a_union_in_int8_is_written_again_if_it_misses_on_held_out_runs(
+    small, exported, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO)
+    source, base = small(controlnets.write_union), exported(small("sdxl"), **QUICK)
+    monkeypatch.setattr(int8_check, "HELD_OUT_BOUND", 0.006)
+    folder = export(source, precision="int8", base=base)
+    parts = Manifest.read(folder).parts
+    assert "Writing controlnet again" in caplog.text
+    assert [part.precision for part in parts.values()] == ["fp32", "int8"]
+    assert parts["controlnet"].int8_share > 0 and parts["controlnet"].int8_error < 0.006
+    asked = {"seed": 3, "control_image": hint(), "control_mode": "depth"}
+    with Pipeline(base, provider="cpu") as pipe:
+        rounded, exact = (
+            pipe.generate("a dog", controlnet=each, **asked).latents
+            for each in (folder, exported(source))
+        )
+    assert 0 < relative_error(rounded, exact) < 0.02
+
+
+def test_each_residual_counts_the_same_in_choosing_layers_unless_it_is_tiny():
+    import torch
+
+    sizes = (5.0, 0.5, 0.001)
+    residuals = [torch.full((1, count), size) for count, size in zip((4, 9, 1), sizes, strict=True)]
+    joined = int8_selection._evenly_weighted(residuals).split([4, 9, 1], 1)
+    assert [float(each.norm()) for each in joined] == pytest.approx([1, 1, 0.01])
+
+
+@pytest.mark.parametrize(("size", "precision"), [(1e-3, "fp32"), (1e-2, "fp16")])
+def test_validation_finds_a_small_residual_that_is_wrong(small, monkeypatch, size, precision):
+    run = network.ControlNet.run_reference
+
+    def negated(self, module, inputs):
+        outputs = run(self, module, inputs)
+        return outputs | {"skip_1": -outputs["skip_1"]}
+
+    monkeypatch.setattr(network.ControlNet, "run_reference", negated)
+    source = edited(small(controlnets.write), {"controlnet_down_blocks.1.": size})
+    with pytest.raises(ExportError, match="controlnet differs from torch"):
+        export(source, precision=precision)
+
+
+def test_outliers_survive_fp16_without_a_base(small, exported, webgpu, caplog, monkeypatch):
+    """Its values overflow only on CLIP's outliers, and one residual is too small for fp16."""
+    factors = {f"{BLOCK}.attn2.to_v.": 1000, f"{BLOCK}.attn2.to_out.0.weight": 1e-3}
+    source = edited(small(controlnets.write_sdxl), factors | {"controlnet_down_blocks.1.": 1e-7})
+    folder = export(source, provider=webgpu)
+    manifest = Manifest.read(folder)
+    assert "made-up inputs" in caplog.text and "--base MODEL" in caplog.text
+    assert manifest.precision == "fp16"
+    assert 0 < manifest.parts["controlnet"].nodes_kept_in_fp32 < 12
+    model = small("sdxl")
+    assert distance(exported(model, **QUICK), folder, source, model, webgpu) < 0.02
+
+    monkeypatch.setattr(build, "measure_peaks", lambda *arguments: {})
+    with pytest.raises(ExportError, match=r"NaN|differs from torch"):
+        export(source, provider=webgpu, force=True)
+
+
+def test_outliers_survive_fp16_with_a_base(small, exported, webgpu):
+    """The hint's embedding is far past 65,504, so the layers that carry it must stay in fp32."""
+    factors = {"controlnet_cond_embedding.conv_out.": 2**20, "controlnet_down_blocks.": 2**-20}
+    source = edited(small(controlnets.write), factors | {"controlnet_mid_block.": 2**-20})
+    base = exported(small("sd15"), **QUICK)
+    folder = export(source, provider=webgpu, base=base)
+    assert Manifest.read(folder).parts["controlnet"].nodes_kept_in_fp32
+    assert distance(base, folder, source, small("sd15"), webgpu) < 0.02
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-4), ("fp16", 0.02)])
+def test_the_cuda_targets_graph_matches_diffusers(small, exported, emulated, precision, bound):
+    source, base = small(controlnets.write), exported(small("sd15"), **QUICK)
+    given = {"base": base} if precision == "fp16" else {}
+    folder = export(source, target="cuda", precision=precision, validate="none", **given)
+    assert operators(load_graph(folder, "controlnet")) >= {"NhwcConv", "GroupNorm"}
+    assert distance(base, emulated(folder).absolute(), source, small("sd15")) < bound
