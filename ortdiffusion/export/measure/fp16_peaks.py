@@ -11,6 +11,7 @@ import onnx
 from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.graph.writer import write_graph
 from ortdiffusion.export.measure.control_runs import ControlRuns
+from ortdiffusion.export.networks.add_ons.controlnet import ControlNet
 from ortdiffusion.export.output.parts import write_part
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.precision.fp16 import report_peaks
@@ -26,7 +27,7 @@ from ortdiffusion.manifest import GRAPH_FILE
 log = logging.getLogger(__name__)
 
 _STEPS = 4
-_MADE_UP_CONTROL_CALLS = 8  # so that they cover most timesteps and modes
+_CONTROL_CALLS = 8  # made-up ones, to cover most timesteps and modes
 
 
 def measuring_parts(plan: Plan) -> list[str]:
@@ -81,10 +82,11 @@ def measure_peaks(
 
 def _make_up_inputs(plan: Plan, part: str, folder: Path) -> None:
     folder.mkdir(parents=True)
-    takes_base = part in plan.parts_taking_base
-    for seed in range(_MADE_UP_CONTROL_CALLS if takes_base else 1):
-        np.savez(folder / f"{seed}.npz", allow_pickle=False, **example_inputs(plan, part, {}, seed))
-    if takes_base:
+    network = plan.contents.networks[part]
+    calls = [example_inputs(plan, part, {})]
+    if isinstance(network, ControlNet):
+        calls += [example_inputs(plan, part, {}, seed) for seed in range(1, _CONTROL_CALLS)]
+        calls = list(map(network.with_outliers, calls))
         log.warning(
             "No export here could draw with this ControlNet, so fp16 rests on made-up inputs, and "
             "real ones may still overflow. If a picture fails with NaN, export it again with "
@@ -92,6 +94,8 @@ def _make_up_inputs(plan: Plan, part: str, folder: Path) -> None:
         )
     elif not plan.contents.are_text_encoders([part]):
         log.warning("The %s can't run real steps alone, so fp16 rests on random inputs.", part)
+    for number, call in enumerate(calls):
+        np.savez(folder / f"{number}.npz", allow_pickle=False, **call)
 
 
 def _value_peaks(graph: Graph, folder: Path, inputs: Path, scratch: Path) -> dict[str, float]:

@@ -5,15 +5,17 @@ import logging
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ortdiffusion import Pipeline
-from ortdiffusion.errors import ExportError
-from ortdiffusion.export import build, export_model
+from ortdiffusion.errors import ExportError, GenerationError
+from ortdiffusion.export import export_model
 from ortdiffusion.export.measure import int8_selection
 from ortdiffusion.export.networks.add_ons import controlnet as network
 from ortdiffusion.export.validation import int8_check
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.inspector import Inspector
 from tests.support import controlnets, oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.controlnets import hint
@@ -91,6 +93,18 @@ def test_validation_finds_a_small_residual_that_is_wrong(small, monkeypatch, siz
         export(source, precision=precision)
 
 
+def largest_on_outliers(folder, provider):
+    """Run it on a prompt whose first token is like that of SDXL's encoders."""
+    rng, widths = np.random.default_rng(0), Manifest.read(folder).parts["controlnet"].interface
+    sides = {"sample": (8, 8), "hint": (8, 8), "text_embeds": (), "time_ids": ()}
+    inputs = {name: rng.standard_normal((1, widths[name], *v)) for name, v in sides.items()}
+    states = rng.standard_normal((1, 77, widths["encoder_hidden_states"]))
+    states[0, 0, [3, 20]] = 800, -800
+    inputs |= {"encoder_hidden_states": states, "timestep": np.ones(1), "scale": np.ones((1, 1))}
+    outputs = Inspector(folder, provider).run("controlnet", inputs, "model.onnx")
+    return max(np.abs(each).max() for each in outputs.values())
+
+
 def test_outliers_survive_fp16_without_a_base(small, exported, webgpu, caplog, monkeypatch):
     """Its values overflow only on CLIP's outliers, and one residual is too small for fp16."""
     factors = {f"{BLOCK}.attn2.to_v.": 1000, f"{BLOCK}.attn2.to_out.0.weight": 1e-3}
@@ -103,9 +117,11 @@ def test_outliers_survive_fp16_without_a_base(small, exported, webgpu, caplog, m
     model = small("sdxl")
     assert distance(exported(model, **QUICK), folder, source, model, webgpu) < 0.02
 
-    monkeypatch.setattr(build, "measure_peaks", lambda *arguments: {})
-    with pytest.raises(ExportError, match=r"NaN|differs from torch"):
-        export(source, provider=webgpu, force=True)
+    monkeypatch.setattr(network.ControlNet, "with_outliers", lambda self, inputs: inputs)
+    mild = export(source, output="mild", precision="fp16", validate="none")
+    assert np.isfinite(largest_on_outliers(folder, webgpu))
+    with pytest.raises(GenerationError, match="NaN"):
+        largest_on_outliers(mild, webgpu)
 
 
 def test_outliers_survive_fp16_with_a_base(small, exported, webgpu):

@@ -16,7 +16,7 @@ from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
 from ortdiffusion.export.sources.source import CONFIG_FILE, Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, original_controlnet
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.arrays import Array, Tensors
 
 _FREE_OPTIONS = (
     f"{unet.FREE_OPTIONS} conditioning_embedding_out_channels global_pool_conditions "
@@ -78,11 +78,7 @@ class _Half(Network):
             return rng.uniform(0.5, 1.5, shape).astype(np.float32)
         if name in ("timestep", "time_ids"):
             return np.asarray(rng.uniform(0, 999, shape), np.float32)
-        values = super().made_up_input(name, shape, rng)
-        if name == "encoder_hidden_states":
-            peak = _FIRST_TOKEN[bool(self.config.addition_embed_type)]
-            values[:, 0, _OUTLIER_CHANNELS % shape[2]] = peak, -peak
-        return values
+        return super().made_up_input(name, shape, rng)
 
 
 class HintEncoder(_Half):
@@ -219,6 +215,17 @@ class ControlNet(_Half):
         inputs = {n: torch.tensor(encoder.made_up_input(n, v, rng)) for n, v in shapes.items()}
         with torch.no_grad():
             return encoder.run_reference(module, inputs)["hint"].contiguous().numpy()
+
+    def with_outliers(self, inputs: Tensors) -> Tensors:
+        """Return made-up inputs whose prompts start with values as large as CLIP's.
+
+        They show what may overflow. They don't suit validation, since weights that weren't trained
+        on these very outliers lose many digits to them.
+        """
+        states = inputs["encoder_hidden_states"].copy()
+        peak = _FIRST_TOKEN[bool(self.config.addition_embed_type)]
+        states[:, 0, _OUTLIER_CHANNELS % states.shape[2]] = peak, -peak
+        return inputs | {"encoder_hidden_states": states}
 
     @cached_property
     def _hint_encoder(self) -> tuple[HintEncoder, Module]:
