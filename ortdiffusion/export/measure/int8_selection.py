@@ -16,7 +16,7 @@ from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.int8.rounding import Kind, candidates, round_layer
 from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
 from ortdiffusion.export.progress import Progress
-from ortdiffusion.export.reference.cases import LEAST_RESIDUAL, Case
+from ortdiffusion.export.reference.cases import Case
 from ortdiffusion.export.reference.torch_speed import linear_layers_as_convolutions
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.providers.resources import release_memory
@@ -119,7 +119,8 @@ class Selection:
 
         def run() -> torch.Tensor:
             outputs = list(self.network.run_reference(self.module, tensors).values())
-            return _evenly_weighted(outputs) if self.network.role == "control" else outputs[0]
+            least = self.network.least_residual
+            return outputs[0] if least is None else _evenly_weighted(outputs, least)
 
         progress = progress or Progress(f"Weighing the layers of the {self.part}", work)
         running = getattr(self.module, "decoder", self.module)
@@ -134,11 +135,11 @@ class Selection:
         return errors
 
 
-def _evenly_weighted(residuals: list[torch.Tensor]) -> torch.Tensor:
+def _evenly_weighted(residuals: list[torch.Tensor], least: float) -> torch.Tensor:
     """Join each row's residuals, so that all count the same unless they are tiny."""
     rows = [each.flatten(1) for each in residuals]
     sizes = torch.stack([each.detach().square().mean(1, keepdim=True).sqrt() for each in rows])
-    sizes = sizes.maximum(LEAST_RESIDUAL * sizes.amax(0)).clamp(min=1e-20)
+    sizes = sizes.maximum(least * sizes.amax(0)).clamp(min=1e-20)
     pairs = zip(rows, sizes, strict=True)
     return torch.cat([each / (size * each.shape[1] ** 0.5) for each, size in pairs], 1)
 

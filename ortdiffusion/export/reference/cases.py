@@ -27,8 +27,6 @@ from ortdiffusion.runtime.providers.resources import release_memory
 
 # The relative error of normal weights that are rounded to 16 levels, by the size of their blocks.
 INT4_NOISE = {32: 0.09, 128: 0.108}
-# A ControlNet's residual is judged as if it were at least this share of the largest one's size.
-LEAST_RESIDUAL = 0.02
 _CASE_GUIDANCE = 2.0
 
 

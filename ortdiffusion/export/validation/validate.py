@@ -11,7 +11,7 @@ from PIL import Image
 
 from ortdiffusion.errors import ExportError, GenerationError
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.export.reference.cases import LEAST_RESIDUAL, Case, Reference, run_reference
+from ortdiffusion.export.reference.cases import Case, Reference, run_reference
 from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, ImageCheck, Manifest, Validation
@@ -115,10 +115,9 @@ def case_errors(
 def _output_errors(plan: Plan, case: Case, actual: Mapping[str, Array]) -> list[float]:
     network = plan.contents.networks[case.part]
     weigh, expected = network.comparable, case.expected.items()
-    if network.role != "control":
+    if network.least_residual is None:
         return [relative_error(weigh(actual[name], v), weigh(v, v)) for name, v in expected]
-    # Beside the others a tiny residual does nothing, and in fp16 it has few digits left.
-    least = max(LEAST_RESIDUAL * max(_rms(values) for _, values in expected), 1e-30)
+    least = max(network.least_residual * max(_rms(values) for _, values in expected), 1e-30)
     return [_rms(actual[name] - values) / max(_rms(values), least) for name, values in expected]
 
 

@@ -13,7 +13,7 @@ from ortdiffusion.export import export_model, plan
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from ortdiffusion.runtime.request.add_ons import MODES
-from tests.support import controlnets
+from tests.support import controlnets, ip_adapters, upscalers, z_controlnets
 from tests.support.graphs import session
 from tests.support.paths import DEMO_SOURCE, edit_json, read_json
 
@@ -73,6 +73,23 @@ def test_it_is_refused_where_it_has_no_effect(source):
     for model in (DEMO_SOURCE, source):
         with pytest.raises(InputError, match="--base has no effect"):
             export(model, base="demo")
+
+
+@pytest.mark.parametrize(
+    ("write", "file"),
+    [(upscalers.write, ""), (ip_adapters.write, "sd15.bin"), (z_controlnets.writer("2.1"), "")],
+)
+def test_other_add_ons_save_their_parameters_but_no_inputs(small, write, file):
+    source = small(write) / file
+    with pytest.raises(InputError, match="--base has no effect"):
+        export(source, precision="fp16", base="demo")
+    with pytest.raises(InputError, match=r"--save-calibration .* Leave it out"):
+        export(source, save_calibration="inputs")
+    parts = Manifest.read(export(source, precision="fp32", save_parameters="weights.npz")).parts
+    saved = np.load("weights.npz")
+    for name, part in parts.items():
+        size = sum(saved[key].nbytes for key in saved if key.startswith(f"{name}/"))
+        assert size == pytest.approx(part.weight_bytes["fp32"], rel=0.02)
 
 
 def test_the_bases_memory_counts(source, local, monkeypatch, caplog):

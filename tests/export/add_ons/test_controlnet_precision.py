@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import ExportError, GenerationError
@@ -71,11 +72,9 @@ def test_a_union_in_int8_is_written_again_if_it_misses_on_held_out_runs(
 
 
 def test_each_residual_counts_the_same_in_choosing_layers_unless_it_is_tiny():
-    import torch
-
     sizes = (5.0, 0.5, 0.001)
     residuals = [torch.full((1, count), size) for count, size in zip((4, 9, 1), sizes, strict=True)]
-    joined = int8_selection._evenly_weighted(residuals).split([4, 9, 1], 1)
+    joined = int8_selection._evenly_weighted(residuals, 0.02).split([4, 9, 1], 1)
     assert [float(each.norm()) for each in joined] == pytest.approx([1, 1, 0.01])
 
 

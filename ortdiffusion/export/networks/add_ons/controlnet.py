@@ -148,6 +148,7 @@ class ControlNet(_Half):
     role = "control"
     own_options = ("base",)
     methods = FLOATS | CALIBRATED
+    least_residual = 0.02  # a smaller one does little, and may have few digits left in fp16
     is_convolutional = True
     foreign_prefixes = _HINT_PREFIXES
     latents_input, probe_side = "sample", 32
@@ -214,7 +215,7 @@ class ControlNet(_Half):
         shapes |= {"control_type": [batch, self.modes]} if self.modes else {}
         inputs = {n: torch.tensor(encoder.made_up_input(n, v, rng)) for n, v in shapes.items()}
         with torch.no_grad():
-            return encoder.run_reference(module, inputs)["hint"].contiguous().numpy()
+            return np.ascontiguousarray(encoder.run_reference(module, inputs)["hint"].numpy())
 
     def with_outliers(self, inputs: Tensors) -> Tensors:
         """Return made-up inputs whose prompts start with values as large as CLIP's.
