@@ -6,6 +6,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 SUNSET = ROOT / "samples" / "inputs" / "sunset.safetensors"
 EDGES = SUNSET.with_name("butterfly-edges.png")
 DEMO_SOURCE = ROOT / "models" / "demo-source"
+CANNY_SOURCE = DEMO_SOURCE.with_name("demo-canny-source")
 
 
 def read_json(path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from ortdiffusion import Pipeline
+from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import ExportError, GenerationError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.measure import int8_selection
@@ -20,11 +20,18 @@ from ortdiffusion.runtime.inspector import Inspector
 from tests.support import controlnets, oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.controlnets import hint
+from tests.support.environments import draw_on, int8_kernels
 from tests.support.graphs import load_graph, operators
-from tests.support.measures import relative_error
+from tests.support.measures import psnr, relative_error
+from tests.support.paths import CANNY_SOURCE, DEMO_SOURCE, EDGES
 
 QUICK = {"slim": False, "validate": "none"}
 export = functools.partial(export_model, output="out", provider="cpu", slim=False)
+# Calibration has none of these prompts, and makes its own edges.
+REQUESTS = [
+    {"prompt": f"Draw a {subject}", "seed": seed, "steps": 10, "control_image": str(EDGES)}
+    for seed, subject in enumerate(("frog", "strawberry", "penguin", "robot", "pumpkin"))
+]
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"
 
 
@@ -49,6 +56,52 @@ def distance(base, controlnet, source, model, provider="cpu"):
         )
     call = oracle.arguments(result.request) | {"image": hint()}
     return oracle.distance(result, controlnets.pipeline(model, source), call)[0]
+
+
+@pytest.fixture(scope="module")
+def canny(exported):
+    """The trained ControlNet in int8, calibrated with the demo in int8."""
+    return exported(CANNY_SOURCE, precision="int8", base=exported(DEMO_SOURCE, precision="int8"))
+
+
+def likeness(images, demo):
+    """Return the median and the worst PSNR of `REQUESTS`, against the demo and its ControlNet."""
+    expected = (demo.generate(Request(**each), controlnet="demo-canny").image for each in REQUESTS)
+    scores = list(map(psnr, images, expected))
+    print(f"{np.median(scores):.1f} dB, and at worst {min(scores):.1f} dB")
+    return np.median(scores), min(scores)
+
+
+def test_the_trained_controlnet_is_mostly_int8(canny):
+    manifest = Manifest.read(canny)
+    assert [part.precision for part in manifest.parts.values()] == ["fp32", "int8"]
+    assert manifest.parts["controlnet"].int8_share > 0.7
+    assert manifest.providers == ["cpu", "openvino"]
+    assert operators(load_graph(canny, "controlnet")) >= {"QLinearConv"}
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "int8"}])
+def test_it_keeps_the_pictures_of_either_demo(canny, exported, demo, options):
+    with Pipeline(exported(DEMO_SOURCE, **options), provider="cpu") as pipe:
+        images = [pipe.generate(Request(**each), controlnet=canny).image for each in REQUESTS]
+    median, worst = likeness(images, demo)
+    assert median >= 35 and worst >= 30
+
+
+def test_openvino_runs_it_in_int8(canny, demo):
+    requests = [each | {"controlnet": str(canny)} for each in REQUESTS]
+    images, printed = draw_on("openvino", "demo", requests, ONEDNN_VERBOSE="1")
+    assert int8_kernels(printed)
+    assert likeness(images, demo)[0] >= 35
+
+
+def test_it_can_be_qdq(demo):
+    folder = export(CANNY_SOURCE, precision="int8", target="portable", base="demo")
+    assert Manifest.read(folder).parts["controlnet"].int8_share > 0.4
+    used = operators(load_graph(folder, "controlnet"))
+    assert "DequantizeLinear" in used and "QLinearConv" not in used
+    images = [demo.generate(Request(**each), controlnet=folder).image for each in REQUESTS]
+    assert likeness(images, demo)[0] >= 35
 
 
 def test_a_union_in_int8_is_written_again_if_it_misses_on_held_out_runs(
@@ -131,12 +184,3 @@ def test_outliers_survive_fp16_with_a_base(small, exported, webgpu):
     folder = export(source, provider=webgpu, base=base)
     assert Manifest.read(folder).parts["controlnet"].nodes_kept_in_fp32
     assert distance(base, folder, source, small("sd15"), webgpu) < 0.02
-
-
-@pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-4), ("fp16", 0.02)])
-def test_the_cuda_targets_graph_matches_diffusers(small, exported, emulated, precision, bound):
-    source, base = small(controlnets.write), exported(small("sd15"), **QUICK)
-    given = {"base": base} if precision == "fp16" else {}
-    folder = export(source, target="cuda", precision=precision, validate="none", **given)
-    assert operators(load_graph(folder, "controlnet")) >= {"NhwcConv", "GroupNorm"}
-    assert distance(base, emulated(folder).absolute(), source, small("sd15")) < bound

@@ -20,7 +20,7 @@ from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_cuda, load_graph, operators, session
 from tests.support.loras import merge_into, random_factors, write_peft
 from tests.support.measures import psnr, relative_error
-from tests.support.paths import DEMO_SOURCE, edit_json, read_json
+from tests.support.paths import CANNY_SOURCE, DEMO_SOURCE, EDGES, edit_json, read_json
 from tests.support.pictures import photo
 from tests.support.runs import count, watch
 
@@ -89,6 +89,19 @@ def test_an_ip_adapter_for_cuda_steers_the_demo_as_on_the_cpu(small, exported, d
     pipe = emulated(exported(DEMO_SOURCE, **UNPROVEN))
     adapter = runnable_copy(exported(file, **UNPROVEN), "adapter")
     assert psnr(pipe.generate(expected.request, ip_adapter=adapter).image, expected.image) >= 45
+
+
+@pytest.mark.parametrize(("options", "least"), [({"precision": "fp32"}, 70), ({}, 45)])
+def test_a_controlnet_for_cuda_steers_the_demo_as_on_the_cpu(
+    exported, demo, emulated, options, least
+):
+    asked = {"seed": 1, "steps": 8, "control_image": EDGES}
+    expected = demo.generate("Draw a frog", controlnet="demo-canny", **asked)
+    folder = exported(CANNY_SOURCE, slim=False, **(options or {"base": "demo"}), **UNPROVEN)
+    assert operators(load_graph(folder, "controlnet")) >= {"NhwcConv", "GroupNorm"}
+    pipe = emulated(exported(DEMO_SOURCE, **options, **UNPROVEN))
+    result = pipe.generate(expected.request, controlnet=runnable_copy(folder, "controlnet"))
+    assert psnr(result.image, expected.image) >= least
 
 
 def test_the_default_targets_cuda_graphs_match_diffusers(small, exported, cuda_graphs_on):
