@@ -139,7 +139,8 @@ def _evenly_weighted(residuals: list[torch.Tensor], least: float) -> torch.Tenso
     """Join each row's residuals, so that all count the same unless they are tiny."""
     rows = [each.flatten(1) for each in residuals]
     sizes = torch.stack([each.detach().square().mean(1, keepdim=True).sqrt() for each in rows])
-    sizes = sizes.maximum(least * sizes.amax(0)).clamp(min=1e-20)
+    sizes = sizes.maximum(least * sizes.amax(0))
+    sizes = sizes.where(sizes > 0, 1)  # an untrained ControlNet gives only zeros
     pairs = zip(rows, sizes, strict=True)
     return torch.cat([each / (size * each.shape[1] ** 0.5) for each, size in pairs], 1)
 

@@ -129,6 +129,9 @@ def test_each_residual_counts_the_same_in_choosing_layers_unless_it_is_tiny():
     residuals = [torch.full((1, count), size) for count, size in zip((4, 9, 1), sizes, strict=True)]
     joined = int8_selection._evenly_weighted(residuals, 0.02).split([4, 9, 1], 1)
     assert [float(each.norm()) for each in joined] == pytest.approx([1, 1, 0.01])
+    untrained = torch.zeros(1, 4, requires_grad=True)
+    int8_selection._evenly_weighted([untrained], 0.02).backward(torch.full((1, 4), 1e20))
+    assert untrained.grad.isfinite().all()
 
 
 @pytest.mark.parametrize(("size", "precision"), [(1e-3, "fp32"), (1e-2, "fp16")])
