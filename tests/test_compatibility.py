@@ -111,6 +111,17 @@ def test_a_later_formats_export_draws_its_image_from_its_record(cli, name, image
     assert psnr(Image.open("again.png"), Image.open(image)) >= 70
 
 
+def test_add_ons_of_format_5_draw_their_images_with_an_export_of_format_1(stored, cli):
+    with tarfile.open(FIXTURES / "format-5.tar.xz") as archive:
+        archive.extractall(filter="data")
+    assert all(cli("info", name, "--verify")[0] == 0 for name in ("edges", "style", "sharp"))
+    pictures = ("--control-image", "hint.png", "--ip-image", "hint.png", "--provider", "cpu")
+    assert cli("generate", "--from", "steered.png", *pictures, "-o", "again.png")[0] == 0
+    assert psnr(Image.open("again.png"), Image.open("steered.png")) >= 70
+    assert cli("upscale", "hint.png", "-m", "sharp", "--provider", "cpu", "-o", "large.png")[0] == 0
+    assert psnr(Image.open("large.png"), Image.open("hint-x4.png")) >= 70
+
+
 def test_a_format_1_batch_resumes(stored, cli):
     before = snapshot(Path("batch/images")), results("batch")
     status, _, messages = cli("batch", "prompts.csv", "-o", "batch", "-m", "format-1")

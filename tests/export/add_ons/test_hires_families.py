@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn.functional import interpolate
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.arrays import Size
+from ortdiffusion.runtime.generation.add_ons import AddOns
 from ortdiffusion.runtime.generation.hires import Enlarger
 from ortdiffusion.runtime.model.upscaler import upscaled
 from tests.support import (
@@ -101,7 +103,7 @@ def test_an_upscalers_result_is_resized_to_the_target(small, exported):
     with Pipeline("demo", provider="cpu", low_memory=True) as pipe:
         hires, enlarge = (
             {"hires": 1.5, "upscaler": folder},
-            partial(upscaled, pipe._add_ons.open(folder, "upscaler")),
+            partial(upscaled, AddOns(pipe._model, Path).open(folder, "upscaler")),
         )
         result = assert_as_by_hand(pipe, "a dog", hires, enlarge, count=2, **SMALL)
         runs = watch_loaded(pipe)
