@@ -72,9 +72,8 @@ class UNet(Denoiser):
         graph, unet = layers.graph, self.skeleton
         x, context = declare_inputs(layers, sizes, self.interface())
         with graph.scope("time", precise=True):
-            time = layers.activation("silu", time_embedding(layers, unet, self._time_id_count))
-            width = unet.time_embedding.linear_2.out_features
-            time = graph.hand_over("time", "embedding", time, [sizes.batch, width])
+            time = time_embedding(layers, unet, self._time_id_count)
+            time = time_for_blocks(layers, unet, sizes, time)
         unit = partial(blocks.unet_layer, layers, time=time, context=context)
 
         def hand_over(stage: str, label: str, x: str, channels: int) -> str:
@@ -168,6 +167,13 @@ def time_embedding(layers: Layers, model: Module, time_id_count: int) -> str:
     ids = sinusoids(layers, model.add_time_proj, "time_ids", time_id_count)
     added = layers.graph.join("text_embeds", ids, axis=1, rank=2)
     return layers.op("Add", embedding, blocks.perceptron(layers, model.add_embedding, added))
+
+
+def time_for_blocks(layers: Layers, model: Module, sizes: Sizes, embedding: str) -> str:
+    """Activate it, and end its stage. Providers that round the other stages keep that in fp32."""
+    dimensions = [sizes.batch, model.time_embedding.linear_2.out_features]
+    activated = layers.activation("silu", embedding)
+    return layers.graph.hand_over("time", "embedding", activated, dimensions)
 
 
 def sinusoids(layers: Layers, module: Module, times: str, count: int | None = None) -> str:

@@ -9,6 +9,7 @@ from ortdiffusion.runtime.engine.graph_edits import Edit, Excerpt, edited
 
 _LARGE_WEIGHTS = 256 << 20
 _EACH_STEP = {"step", "control"}
+_PREPARING = ("prompt", "time")  # the stages that never see the latents
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,11 @@ class GraphFile:
     @cached_property
     def computes_steps(self) -> bool:
         """Whether it works on the latents at each step, unlike the stages that prepare for that."""
-        return self.part.role in _EACH_STEP and self.stage not in ("prompt", "time")
+        return self.part.role in _EACH_STEP and self.stage not in _PREPARING
 
     @property
     def has_convolutions(self) -> bool:
-        return self.part.is_convolutional and (self.is_vae or self.computes_steps)
+        return self.part.is_convolutional and self.stage not in _PREPARING
 
     @property
     def is_mapped(self) -> bool:

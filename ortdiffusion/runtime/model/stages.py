@@ -22,14 +22,14 @@ class Stages:
 
     def __init__(self, model: Model, part: str, conditions: Tensors, keep: bool = False) -> None:
         self._model, self._part, self._keep = model, part, keep
-        # A ControlNet has only the first stage and the last.
-        self._is_denoiser = model.manifest.parts[part].role == "step"
+        # A ControlNet does all of its work on the latents in the last stage.
+        self._between = (FIRST, _DEEP) if model.manifest.parts[part].role == "step" else ()
         self._conditions: Values = dict(conditions)
         self._prompt: Values = {}
 
     def __call__(self, inputs: Tensors) -> Tensors:
         run, values = partial(self._model.run, self._part), self.prepare(inputs)
-        for file in (FIRST, _DEEP) if self._is_denoiser else ():
+        for file in self._between:
             values |= run(values, file, keep=True)
         return run(values, _LAST, keep=self._keep)
 
@@ -38,4 +38,4 @@ class Stages:
         run = partial(self._model.run, self._part, keep=True)
         self._prompt = self._prompt or run(self._conditions, _PROMPT)
         values = self._conditions | self._prompt | inputs
-        return values | run(values, _TIME) if self._is_denoiser else values
+        return values | run(values, _TIME)

@@ -96,6 +96,8 @@ def test_two_with_their_own_scales_and_spans_match_diffusers(small, exported):
         )
     assert (count(runs, "hint_encoder/model"), count(runs, "controlnet/stage.last")) == (2, 3 + 2)
     assert count(runs, "controlnet/stage.prompt") == 2
+    # OpenVINO may run that stage in bf16, which can't tell timesteps apart.
+    assert not any("timestep" in given for graph, given in runs if graph.endswith("stage.last"))
     assert set(rows_of(runs, "controlnet/stage.last", "sample")) == {1}
     given = call(result, image=[hint(), hint(1)], controlnet_conditioning_scale=[0.9, 0.5])
     stock = controlnets.pipeline(small("sd21"), *sources)

@@ -185,7 +185,7 @@ class ControlNet(_Half):
                 time = op(
                     "Add", time, blocks.perceptron(layers, model.control_add_embedding, waves)
                 )
-            time = layers.activation("silu", time)
+            time = unet.time_for_blocks(layers, model, sizes, time)
         x = op("Add", layers.conv(model.conv_in, layers.enter(x)), layers.enter("hint"))
         features = [x]
         first = next(filter(_reads_prompt, model.down_blocks), None)
