@@ -21,4 +21,5 @@ def test_fast_keeps_the_subjects_and_30_db():
 def test_the_demo_is_whole_and_small():
     Manifest.read(DEMO_FOLDER).check_files(DEMO_FOLDER, hashes=True)
     assert sum(map(len, snapshot(DEMO_FOLDER).values())) <= 20e6
+    assert len(snapshot(DEMO_FOLDER)) == 1 + len(Manifest.read(DEMO_FOLDER).files)
     assert sum(map(len, snapshot(DEMO_SOURCE).values())) <= 12e6

@@ -64,9 +64,8 @@ def run_graph(graph, **inputs):
     return session("graph.onnx").run(None, inputs)[0]
 
 
-def emulate_cuda(path):
+def emulate_cuda(model):
     """Rewrite a graph for the CPU, with the CUDA-only operators as their schemas describe them."""
-    model = onnx.load(path)
     nodes = []
     # One that an adapter changes is renamed.
     stored = {each.name.removesuffix("/base"): each for each in model.graph.initializer}

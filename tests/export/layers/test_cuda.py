@@ -32,11 +32,13 @@ def emulated(monkeypatch):
     open_session = session_options.open_session
 
     def open_emulated(model, provider, options, *rest):
-        if isinstance(model, bytes):  # with a LoRA's branches
+        if isinstance(model, bytes):  # with a LoRA's branches, or an add-on's inputs
             entry = "session.model_external_initializers_file_folder_path"
-            (path := Path(options.get_session_config_entry(entry), "spliced")).write_bytes(model)
-            model = path
-        return open_session(emulate_cuda(model), provider, options, *rest)
+            loaded = onnx.load_from_string(model)
+            onnx.load_external_data_for_model(loaded, options.get_session_config_entry(entry))
+        else:
+            loaded = onnx.load(model)
+        return open_session(emulate_cuda(loaded), provider, options, *rest)
 
     monkeypatch.setattr(session_options, "open_session", open_emulated)
     return lambda folder: Pipeline(runnable_copy(folder, "emulated"), provider="cpu")
