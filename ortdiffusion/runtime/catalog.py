@@ -213,7 +213,7 @@ def _local_folder(model: str | os.PathLike[str]) -> Path | None:
             return folder
     for folder in filter(os.path.exists, candidates):
         raise ModelError(
-            f"{folder} isn't an export: it has no {MANIFEST_FILE}. If it is a diffusers model, "
+            f"{folder} isn't an export: it has no {MANIFEST_FILE}. If it holds a model's weights, "
             f'run `ortdiffusion export "{folder}"` first.'
         )
     return None

@@ -38,18 +38,13 @@ _OTHERS = {
 _DENSE_BLOCK = r"(?:body|RRDB_trunk|model\.1\.sub)\.(\d+)\.(?:rdb|RDB)\d\."
 
 
-class _UpscalerFile(Component):
-    @property
-    def config_remedy(self) -> str:
-        return f"It may be a variant that isn't supported. {_REMEDY}"
-
-
 class Upscaler(AddOnSource):
     class_names = tuple(_NETWORKS)
 
     def __init__(self, component: Component, options: ExportOptions) -> None:
         weights = {name: _generator(file) for name, file in component.source.weights.items()}
-        file = _UpscalerFile(dataclasses.replace(component.source, weights=weights))
+        remedy = f"It may be a variant that isn't supported. {_REMEDY}"
+        file = Component(dataclasses.replace(component.source, weights=weights), remedy=remedy)
         network = _NETWORKS[component.class_name](file)
         self.networks, self.family, self.stated = {"upscaler": network}, None, AddOn("upscaler")
         self.downscale = network.config.unshuffle

@@ -41,7 +41,6 @@ _IN_OLD_FILES = (
 _WEIGHTS_UNDER = ("state_dict", "model", "module")
 # Upscalers' trainers use these, which in other files may hold settings. Averages are the better.
 _TENSORS_UNDER = ("params_ema", "params-ema", "params", "model_state_dict", "net")
-
 _IP_ADAPTER_HALVES = ("image_proj", "ip_adapter")  # each is a state dict of its own
 
 
