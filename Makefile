@@ -39,18 +39,20 @@ test-full: .venv/installed
 # BENCH_MODEL is a diffusers folder. By default it is made from SD 1.5's configs, with random weights.
 BENCH_MODEL ?= models/sd15-random
 BENCH_TAESD ?= models/taesd-random
+BENCH_CONTROLNET ?= models/controlnet-sd15-canny-random
 BENCH_WORK := models/.bench
 SPEED = $(DEV)/python -m benchmarks.speed $(BENCH_MODEL) --openvino-python .venv-openvino/bin/python --work $(BENCH_WORK)
-bench: .venv/bench-installed .venv-openvino/installed $(BENCH_MODEL) $(BENCH_TAESD)
+bench: .venv/bench-installed .venv-openvino/installed $(BENCH_MODEL) $(BENCH_TAESD) $(BENCH_CONTROLNET)
 	rm -rf $(BENCH_WORK)
 	$(DEV)/python -m benchmarks.start
 	$(SPEED) $(BENCH_FLAGS)
 	$(SPEED) --steps 4 --guidance 1 --taesd $(BENCH_TAESD) --output samples/bench/few-steps $(BENCH_FLAGS)
 	$(DEV)/python -m benchmarks.lora $(BENCH_WORK)/fp32
+	$(DEV)/python -m benchmarks.controlnet $(BENCH_MODEL) $(BENCH_CONTROLNET) $(BENCH_WORK)
 	rm -rf $(BENCH_WORK)
 
 models/%-random: | .venv/installed
-	@test -d "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" || { echo "Set BENCH_MODEL and BENCH_TAESD to diffusers folders, or ORTDIFFUSION_TEST_DATA as docs/development.md says."; exit 2; }
+	@test -d "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" || { echo "Set BENCH_MODEL, BENCH_TAESD and BENCH_CONTROLNET to diffusers folders, or ORTDIFFUSION_TEST_DATA as docs/development.md says."; exit 2; }
 	rm -rf $@.partial
 	$(DEV)/python -m tests.support.checkpoints "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" $@.partial
 	mv $@.partial $@
