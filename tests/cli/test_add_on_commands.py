@@ -11,9 +11,11 @@ from PIL import Image, PngImagePlugin
 from ortdiffusion import Pipeline, Request, add_on_info, list_add_ons, model_info, pack_model
 from ortdiffusion.errors import ModelError
 from ortdiffusion.runtime.results.records import Record
+from tests.support.paths import edit_json
+
+pytest.importorskip("diffusers")
 from tests.support import controlnets
 from tests.support.add_ons import OUTPAINTED, STEERED, as_flags
-from tests.support.paths import edit_json
 
 KINDS = {"edges": "controlnet", "style": "ip-adapter", "sharp": "upscaler"}
 PICTURES = list(as_flags({name: STEERED[name] for name in ("control_image", "ip_image")}))

@@ -134,7 +134,7 @@ class Model:
         self._encoded.clear()
         self._tokenizers.clear()
 
-    def _describe(self, part: str, file: str, excerpt: Excerpt | None) -> GraphFile:
+    def _describe(self, part: str, file: str, excerpt: Excerpt | None = None) -> GraphFile:
         files, described = self.manifest.files, self.manifest.parts[part]
         provider, padded = self.pool.provider, self._has_padded_prompts
         sizes = self.adapters.sizes(part, fixed=provider.compiles)

@@ -15,6 +15,7 @@ from ortdiffusion.export.families import LAYOUTS
 from ortdiffusion.export.sources.fine_tune import FineTune
 from ortdiffusion.export.sources.single_file import Layout, open_single_file
 from ortdiffusion.export.sources.source import Component, open_source
+from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.export.sources.weights.matching import Parameters
 from ortdiffusion.export.sources.weights.names import Alias
 
@@ -47,7 +48,8 @@ def test_another_familys_transformer_is_not_taken_for_z_images(z_image, caplog):
     layout = Layout("Other", "other", {"text_encoder_2": encoder}, "transformer", FUSED)
     save_file({FUSED: torch.ones(1), f"{encoder}shared.weight": torch.ones(1)}, "a.safetensors")
     options = ExportOptions(config=z_image)
-    source = open_single_file(Path("a.safetensors"), [*LAYOUTS, layout], options)
+    file = Checkpoint.open("a.safetensors", [Path("a.safetensors")])
+    source = open_single_file(file, [*LAYOUTS, layout], options)
     held = {folder: list(file.tensors) for folder, file in source.weights.items()}
     assert held == {"transformer": [FUSED], "text_encoder_2": ["shared.weight"]}
     assert Component(source, "vae").source is source.base
