@@ -247,9 +247,11 @@ def test_no_json_value_spoils_more_than_its_row():
     with_folders = partial(AddOnFinder(add_on_info, Models([], Path())).with_folders, start=Path())
     jobs = list(plan_jobs(rows, {}, Naming([]), with_folders))
     assert len(jobs) == len(lines) and json.dumps([job.columns for job in jobs], allow_nan=False)
-    taken = {name for job in jobs if not job.error for name in job.options}
-    spans = {"control_start", "control_end"}  # where null holds a place in a list
-    assert taken <= {"prompt", "seed", "negative", "fast", "weighting", *spans}
+    # These two are valid: null holds the place of a ControlNet that keeps its default.
+    spans = {f'{{"prompt": "a", "control_{side}": [null, 1]}}' for side in ("start", "end")}
+    others = [job for job, line in zip(jobs, lines, strict=True) if line not in spans]
+    taken = {name for job in others if not job.error for name in job.options}
+    assert taken <= {"prompt", "seed", "negative", "fast", "weighting"}
 
 
 def test_any_text_survives_a_table_and_no_file_crashes_the_reader():
