@@ -132,6 +132,11 @@ def install_command(extra: str, replacing: Collection[str] = ()) -> str:
     return f"`pip uninstall {' '.join(replacing)}`, then {install}" if replacing else install
 
 
+def flag_text(field: str) -> str:
+    """Return the command-line flag that sets a field."""
+    return f"--{field.replace('_', '-')}"
+
+
 def size_text(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 

@@ -15,7 +15,7 @@ from ortdiffusion.aliases import ANY_SEED
 from ortdiffusion.batch.cells import ADD_ON_FIELDS, FIELDS, FILE_FIELDS
 from ortdiffusion.batch.hashes import digest, file_hash
 from ortdiffusion.batch.rows import Row
-from ortdiffusion.errors import InputError
+from ortdiffusion.errors import InputError, flag_text
 from ortdiffusion.files import adapter_file, companions, map_files, slug
 
 log = logging.getLogger(__name__)
@@ -133,8 +133,8 @@ def plan_jobs(
             job.options, job.error = {"prompt": str(row.options["prompt"])[:1000]}, str(error)
         yield job
     for name in sorted(unused):
-        flag, needed = name.replace("_", "-"), " or ".join(_NEEDS[name])
-        log.warning("--%s has no effect, since no row sets %s.", flag, needed)
+        flag, needed = flag_text(name), " or ".join(_NEEDS[name])
+        log.warning("%s has no effect, since no row sets %s.", flag, needed)
 
 
 def _with_defaults(options: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

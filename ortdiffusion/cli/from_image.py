@@ -8,7 +8,7 @@ from typing import Any
 
 from ortdiffusion.aliases import RESIZERS, option_name
 from ortdiffusion.cli.display import report
-from ortdiffusion.errors import InputError
+from ortdiffusion.errors import InputError, flag_text
 from ortdiffusion.files import files_text, map_files
 from ortdiffusion.runtime.adapters.files import Library
 from ortdiffusion.runtime.adapters.words import folded
@@ -83,7 +83,8 @@ class ImageSettings:
                 ]
                 changes |= dict.fromkeys(stale)
                 if stale:
-                    listed = ", ".join(f"{_flag(n)} {_listed(getattr(request, n))}" for n in stale)
+                    flags = (f"{flag_text(n)} {_listed(getattr(request, n))}" for n in stale)
+                    listed = ", ".join(flags)
                     cause = f"{self._path} had other ControlNets, so these are left out: {listed}."
                     report("Warning", f"{cause} Give any that you want as flags.")
         return dataclasses.replace(request, **changes)
@@ -108,7 +109,7 @@ class ImageSettings:
         return None
 
     def _find_files(self, field: str, names: Any) -> Any:
-        marks, flag = FILE_FIELDS[field], _flag(field)
+        marks, flag = FILE_FIELDS[field], flag_text(field)
         if "add_on" in marks:
             return self._find_add_ons(field, names)
         if "folder" not in marks:
@@ -144,7 +145,7 @@ class ImageSettings:
             if name not in known:
                 raise InputError(
                     f"{self._path} was made with the {marks['file']} {name[:80]!r}, which isn't "
-                    f"among the models here. Give its folder, or another, with {_flag(field)}."
+                    f"among the models here. Give its folder, or another, with {flag_text(field)}."
                 )
             return known[name]
 
@@ -165,10 +166,6 @@ def _upscaler_key(name: str) -> str:
     for pattern, replacement in _RESPELLINGS:
         key = re.sub(pattern, replacement, key)
     return key
-
-
-def _flag(field: str) -> str:
-    return f"--{field.replace('_', '-')}"
 
 
 def _listed(values: tuple[Any, ...]) -> str:

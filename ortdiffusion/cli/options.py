@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 
 from ortdiffusion import aliases
 from ortdiffusion.cli.display import messages
+from ortdiffusion.errors import flag_text
 
 
 class Flag(NamedTuple):
@@ -167,7 +168,7 @@ def with_flags(
             for name in (name for name in flags if only is None or name in only):
                 kind, text, default, metavar = flags[name]
                 # What is off by default needs no --no- form.
-                spelling = [f"--{name.replace('_', '-')}"] if default is False else []
+                spelling = [flag_text(name)] if default is False else []
                 option = Option(*spelling, help=text, metavar=metavar, rich_help_panel=group)
                 parameter = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
                 default, kind = defaults.get(name, default), Annotated[kind, option]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.errors import InputError, SetupError, install_command, suggestion
+from ortdiffusion.errors import InputError, SetupError, flag_text, install_command, suggestion
 from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
 from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.families import FAMILIES
@@ -56,7 +56,7 @@ class Controls:
             if rows and kind not in FAMILIES[str(model.manifest.family)].add_ons:
                 raise InputError(
                     f"Models of the {model.manifest.family} family take no {ADD_ON_TITLES[kind]}. "
-                    f"Leave out {_flag(field)}, or choose another model with -m."
+                    f"Leave out {flag_text(field)}, or choose another model with -m."
                 )
             read = [_read(open_add_on(name, kind), *row) for (name, *row) in rows]
             if read:
@@ -118,18 +118,19 @@ def _paired(request: Request, kind: AddOnKind) -> list[tuple[Any, ...]]:
     if not choices:
         if given := next((name for name in fields if getattr(request, name)), None):
             raise InputError(
-                f"{_flag(given)} needs a model to act on. Add {_flag(fields[0])} MODEL."
+                f"{flag_text(given)} needs a model to act on. Add {flag_text(fields[0])} MODEL."
             )
         return []
     if len(pictures) != len(choices):
         raise InputError(
             f"Each {title} needs one picture, and {len(pictures) or 'none'} came for "
-            f"{len(choices)}. Give a {_flag(fields[1])} FILE for each {_flag(fields[0])}, in order."
+            f"{len(choices)}. Give a {flag_text(fields[1])} FILE for each "
+            f"{flag_text(fields[0])}, in order."
         )
     for name, values in zip(fields[2:], settings, strict=True):
         if len(values) not in (0, 1, len(choices)):
             raise InputError(
-                f"{_flag(name)} has {len(values)} values, and {_flag(fields[0])} has "
+                f"{flag_text(name)} has {len(values)} values, and {flag_text(fields[0])} has "
                 f"{len(choices)}. Give one value for all of them, or one for each."
             )
     return [
@@ -216,7 +217,3 @@ def _canny(picture: Image.Image) -> Image.Image:
 
 def _is_controlnet(use: AddOnUse) -> bool:
     return use.model.manifest.kind == "controlnet"
-
-
-def _flag(field: str) -> str:
-    return f"--{field.replace('_', '-')}"

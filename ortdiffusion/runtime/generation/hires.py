@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.errors import InputError, ModelError
+from ortdiffusion.aliases import RESIZERS
+from ortdiffusion.errors import InputError, ModelError, flag_text
 from ortdiffusion.manifest import VAE_ENCODER, Recipe
 from ortdiffusion.runtime.arrays import Array, Size
 from ortdiffusion.runtime.families import FAMILIES
@@ -15,7 +16,6 @@ from ortdiffusion.runtime.generation.passes import Wording, skipped_steps
 from ortdiffusion.runtime.model import vae
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.model.upscaler import upscaled
-from ortdiffusion.runtime.request.add_ons import RESIZERS
 from ortdiffusion.runtime.request.request import MAX_SIDE, MAX_STEPS, Request
 
 HIRES_WORDING = Wording("--hires-steps", "--hires-strength", " in the hires pass")
@@ -31,7 +31,7 @@ def check_hires(request: Request, models: Sequence[Model]) -> Request:
         return replace(request, hires=None, hires_strength=None, hires_steps=None, upscaler=None)
     if request.hires is None:
         if name := next((n for n in _SETTINGS if getattr(request, n) is not None), None):
-            raise InputError(f"--{name.replace('_', '-')} needs a second pass. Add --hires 2.")
+            raise InputError(f"{flag_text(name)} needs a second pass. Add --hires 2.")
         return request
     if request.hires < 1:
         raise InputError(

@@ -8,7 +8,7 @@ from typing import NoReturn, cast
 import numpy as np
 from PIL import Image, ImageFilter
 
-from ortdiffusion.errors import InputError
+from ortdiffusion.errors import InputError, flag_text
 from ortdiffusion.manifest import Recipe
 from ortdiffusion.runtime.arrays import Array, Size
 from ortdiffusion.runtime.request.inputs import read_mask, read_picture
@@ -121,7 +121,7 @@ def _check_options(request: Request) -> None:
     for name in ("mask", "strength", "outpaint", *_NEED_A_MASK):
         if getattr(request, name) is None:
             continue
-        flag, lacks_mask = f"--{name.replace('_', '-')}", name in _NEED_A_MASK and not has_mask
+        flag, lacks_mask = flag_text(name), name in _NEED_A_MASK and not has_mask
         if request.image is None:
             also = " and --mask FILE" if lacks_mask else ""
             raise InputError(f"{flag} needs a picture to start from. Add --image FILE{also}.")

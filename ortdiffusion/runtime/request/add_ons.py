@@ -4,7 +4,7 @@ import os
 from numbers import Real
 from typing import Any, TypeAlias
 
-from ortdiffusion.aliases import RESIZERS as RESIZERS
+from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.errors import InputError, check_choice
 from ortdiffusion.runtime.adapters.choices import File, scaled_choices
 

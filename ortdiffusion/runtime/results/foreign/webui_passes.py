@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ortdiffusion.runtime.request.add_ons import RESIZERS
+from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.runtime.request.request import MAX_HIRES, MAX_STEPS, Request, as_request
 from ortdiffusion.runtime.results.foreign.translation import Translation, file_name
 from ortdiffusion.runtime.text.scheduling import first_switch
