@@ -10,10 +10,12 @@ from ortdiffusion.version import __version__ as __version__
 if TYPE_CHECKING:
     from ortdiffusion.runtime import (
         AddOnInfo,
+        Capabilities,
         ModelInfo,
         Pipeline,
         Request,
         Result,
+        Settings,
         Step,
         Stream,
         Upscaled,
@@ -27,11 +29,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AddOnInfo",
+    "Capabilities",
     "ModelInfo",
     "OrtDiffusionError",
     "Pipeline",
     "Request",
     "Result",
+    "Settings",
     "Step",
     "Stream",
     "Upscaled",

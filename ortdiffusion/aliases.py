@@ -5,7 +5,7 @@ SwarmUI. Letter case, spaces and punctuation don't count.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ortdiffusion.errors import InputError
@@ -87,6 +87,16 @@ SCHEDULES = {
 }
 RNGS = {"cpu": ("CPU",), "cuda": ("NV", "GPU")}
 RESIZERS = ("lanczos", "latent")  # what --upscaler takes besides a model
+# Real-ESRGAN's files are spelt one way by their authors, and another in the web UI's list.
+_RESPELLINGS = (
+    (r"\.(pth?|safetensors|ckpt|bin)$", ""),
+    (r"\+", "plus"),
+    (r"(?<![0-9x])([0-9])x", r"x\1"),
+    (r"[\W_]", ""),
+    (r"^(realesr(gan)?|resrgan)", "realesrgan"),
+    (r"animevideov3$", "animevideo"),
+    (r"^esrganx4$", "esrgan"),
+)
 ANY_SEED = -1
 _SIZE = re.compile(r"\s*\(?([0-9]{1,6})\s*[x\xd7*,]\s*([0-9]{1,6})\)?\s*", re.IGNORECASE)
 
@@ -135,6 +145,19 @@ def schedule_in(sampler: str) -> str | None:
     words = re.split(r"[\s_]+", sampler.strip())[1:][-3:]
     endings = (_ENDINGS.get(_folded("".join(words[start:]))) for start in range(len(words)))
     return next(filter(None, endings), None)
+
+
+def upscaler_name(given: str, known: Collection[str]) -> str | None:
+    """Return the known upscaler that another program's name stands for, if there is one."""
+    alike = [each for each in known if _upscaler_key(each) == _upscaler_key(given[:200])]
+    return given if given in alike else next(iter(alike), None)
+
+
+def _upscaler_key(name: str) -> str:
+    key = name.lower()
+    for pattern, replacement in _RESPELLINGS:
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def own_options(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """`generate --from`. A record may come from anyone, so it can name no path and no download."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.aliases import RESIZERS, option_name
+from ortdiffusion.aliases import RESIZERS, option_name, upscaler_name
 from ortdiffusion.cli.display import report
 from ortdiffusion.errors import InputError, flag_text
 from ortdiffusion.files import files_text, map_files
@@ -26,16 +25,6 @@ from ortdiffusion.runtime.results.result import Result, record_of
 
 _FILES_SHOWN = 16
 _CONTROL_SETTINGS = ("control_mode", "control_prep", "control_start", "control_end")
-# Real-ESRGAN's files are spelt one way by their authors, and another in the web UI's list.
-_RESPELLINGS = (
-    (r"\.(pth?|safetensors|ckpt|bin)$", ""),
-    (r"\+", "plus"),
-    (r"(?<![0-9x])([0-9])x", r"x\1"),
-    (r"[\W_]", ""),
-    (r"^(realesr(gan)?|resrgan)", "realesrgan"),
-    (r"animevideov3$", "animevideo"),
-    (r"^esrganx4$", "esrgan"),
-)
 
 
 class ImageSettings:
@@ -152,20 +141,12 @@ class ImageSettings:
         return map_files(names, find)
 
     def _nearest_upscaler(self, name: str, known: dict[str, str]) -> str:
-        alike = [each for each in known if _upscaler_key(each) == _upscaler_key(name[:200])]
-        if alike:
-            return known[name if name in alike else alike[0]]
+        if alike := upscaler_name(name, known):
+            return known[alike]
         self._unhonoured[f"upscaler {name[:80]!r}"] = (
             f"no export here, so replaced by {RESIZERS[0]}"
         )
         return RESIZERS[0]
-
-
-def _upscaler_key(name: str) -> str:
-    key = name.lower()
-    for pattern, replacement in _RESPELLINGS:
-        key = re.sub(pattern, replacement, key)
-    return key
 
 
 def _listed(values: tuple[Any, ...]) -> str:

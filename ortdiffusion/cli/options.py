@@ -90,8 +90,8 @@ SHARED = {
         ),
         "control_prep": Flag(
             list[str],
-            "canny finds a photo's edges, and none (default) takes the image as it is. "
-            "Give this and the next three once, or once for each ControlNet.",
+            "canny or canny:LOW:HIGH finds a photo's edges, and none (default) takes the image as "
+            "it is. Give this and the next three once, or once for each ControlNet.",
             metavar="NAME",
         ),
         "control_mode": Flag(

@@ -19,6 +19,7 @@ from ortdiffusion.errors import (
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
 from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.runtime.capabilities import Capabilities, capabilities_of
 from ortdiffusion.runtime.catalog import ModelInfo, info_of, locate, read_manifest
 from ortdiffusion.runtime.engine.process import start_provider
 from ortdiffusion.runtime.engine.session_options import Overrides
@@ -27,12 +28,12 @@ from ortdiffusion.runtime.engine.worker import Cancellation, Worker
 from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.families.family import Prompt, refuse_embeddings
 from ortdiffusion.runtime.generation.adapter_cache import AdapterCache
-from ortdiffusion.runtime.generation.add_ons import AddOns
+from ortdiffusion.runtime.generation.add_ons import AddOns, add_on_names
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.references import read_references
 from ortdiffusion.runtime.generation.run_plan import RunPlan, plan_run
 from ortdiffusion.runtime.generation.safety import Filter, callers_filters, checker_filters
-from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together
+from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together, has_room
 from ortdiffusion.runtime.model.model import Model, check_runs_here
 from ortdiffusion.runtime.providers.table import Provider, providers_for
 from ortdiffusion.runtime.request.request import Request, as_request
@@ -99,7 +100,7 @@ class Pipeline:
         check_each_fits(models)
         if low_memory is None:
             self._pool.low_memory = not fit_together(models)
-        self._model, self._models = models[0], models
+        self._model, self._models, self._threads = models[0], models, threads
         self._filters = checker_filters(models) + own_filters
         self._adapters = AdapterCache(models, lora_folder, embedding_folder)
         self._may_save_memory = low_memory is None
@@ -116,6 +117,20 @@ class Pipeline:
     @property
     def low_memory(self) -> bool:
         return self._pool.low_memory
+
+    @property
+    def threads(self) -> int | None:
+        return self._threads
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether any of its graphs is in memory."""
+        return bool(self._pool.loaded)
+
+    def capabilities(self) -> Capabilities:
+        """Return what a request can ask of it. This lists its folders of LoRAs and embeddings."""
+        adapters = self._adapters
+        return capabilities_of(self._models, adapters.lora_folder, adapters.embedding_folder)
 
     def generate(
         self,
@@ -192,6 +207,24 @@ class Pipeline:
     def set_loras(self, loras: LoraChoices = ()) -> None:
         """Set the LoRAs of later requests that name none: files, or (file, scale) pairs."""
         self._run(partial(self._adapters.choose, lora_choices(loras)))
+
+    def unload(self) -> None:
+        """Give its graphs' memory back. They load again when they are next needed."""
+        if self.is_loaded:
+            self._run(self._pool.unload)
+
+    def make_room(self, request: Request, others: Iterable["Pipeline"]) -> None:
+        """Unload other pipelines, in the order given, until there is memory for this request."""
+        if loaded := [each for each in others if each is not self and each.is_loaded]:
+            add_ons = [read_manifest(locate(name)) for name in add_on_names(request)]
+            own = self._model.recipe.defaults
+            area = (request.width or own.width) * (request.height or own.height)
+            pixels = round(area * (request.hires or 1) ** 2)
+            while loaded and not has_room(
+                self._models, add_ons, pixels, [each._models for each in loaded]
+            ):
+                log.info("Unloading %s, for lack of memory.", loaded[0].info.name)
+                loaded.pop(0).unload()
 
     def close(self) -> None:
         """Cancel what is running, and give the memory back."""

@@ -36,6 +36,10 @@ class Library:
     def is_recent(self) -> bool:
         return self._is_settled and time.monotonic() - self._start < self._cost * _REUSE
 
+    @property
+    def names(self) -> list[str]:
+        return [_name(paths[0]) for paths in self._entries.values()]
+
     def find(self, name: str, what: str) -> Path:
         """Return the file or folder with that name, or else the file that has it as its alias."""
         if name not in self._found:
@@ -66,7 +70,7 @@ class Library:
         if len(found := preferred(found)) > 1:
             raise self.ambiguity(name, found)
         if not found:
-            names = [_name(paths[0]) for paths in self._entries.values()]
+            names = self.names
             is_few = 0 < len(names) <= _MOST_NAMES_SHOWN
             hint = suggestion(name[:80], names) if is_few else "Put it there."
             raise InputError(

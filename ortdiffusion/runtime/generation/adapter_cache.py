@@ -59,7 +59,7 @@ class AdapterCache:
         self, models: list[Model], lora_folder: File | None, embedding_folder: File | None
     ) -> None:
         self._models = models
-        self._lora_folder, self._embedding_folder = (
+        self.lora_folder, self.embedding_folder = (
             None if each is None else Path(each).absolute()
             for each in (lora_folder, embedding_folder)
         )
@@ -106,7 +106,7 @@ class AdapterCache:
         """Return each file's scales. Repeats add up, so that copies can't fill the memory."""
         if len(tags) > MAX_FILES:
             raise InputError(f"The prompt names over {MAX_FILES} LoRAs. Use fewer.")
-        library = Library(Path(_needed(self._lora_folder, tags)))
+        library = Library(Path(_needed(self.lora_folder, tags)))
         totals: dict[_Source, tuple[float, float]] = {}
         for tag in tags:
             source = _Source(str(library.find(tag.name, "LoRA")), tag.rank)
@@ -144,8 +144,8 @@ class AdapterCache:
         """Return the embeddings that the prompts name: the folder's, or else a LoRA's own."""
         found: dict[str, Embedding] = {}
         faults: dict[str, InputError] = {}
-        if self._embedding_folder:
-            library = Library(self._embedding_folder)
+        if self.embedding_folder:
+            library = Library(self.embedding_folder)
             named = {w: paths for w, paths in library.named_in(*prompts).items() if w not in taken}
             if len(named) > MAX_FILES:
                 raise InputError(f"The prompts name over {MAX_FILES} embeddings. Use fewer.")

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.errors import InputError
+from ortdiffusion.files import map_files
 from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
 from ortdiffusion.runtime.catalog import read_manifest
 from ortdiffusion.runtime.model.memory_fit import make_room_for
 from ortdiffusion.runtime.model.model import Model, check_runs_here
+from ortdiffusion.runtime.request.request import FILE_FIELDS, Request
 
 
 class AddOns:
@@ -45,6 +48,14 @@ class AddOns:
         )
         if may_save_memory:
             make_room_for(self._model, self._opened)
+
+
+def add_on_names(request: Request) -> list[str]:
+    names: list[str] = []
+    for field, marks in FILE_FIELDS.items():
+        if "add_on" in marks:
+            map_files(getattr(request, field), names.append)
+    return [name for name in names if name not in RESIZERS]
 
 
 def _with_article(title: str) -> str:

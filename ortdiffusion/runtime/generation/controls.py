@@ -16,14 +16,13 @@ from ortdiffusion.runtime.families import FAMILIES
 from ortdiffusion.runtime.families.add_on import AddOnRules, AddOnUse
 from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.add_ons import NONE
+from ortdiffusion.runtime.request.add_ons import NONE, canny_thresholds
 from ortdiffusion.runtime.request.inputs import read_map, read_picture
 from ortdiffusion.runtime.request.request import Request
 
 log = logging.getLogger(__name__)
 
 OpenAddOn: TypeAlias = Callable[[str, AddOnKind], Model]
-_CANNY_THRESHOLDS = (100, 200)  # as the web UI has them
 _SAME_SHAPE = 1.05  # a picture that is stretched less than this goes unremarked
 # Each kind's field in `Request`, its pictures' field, and those that hold a setting for each.
 _FIELDS: dict[AddOnKind, tuple[str, ...]] = {
@@ -37,7 +36,7 @@ _FIELDS: dict[AddOnKind, tuple[str, ...]] = {
 
 class _Control(NamedTuple):
     use: AddOnUse  # whose picture is still as it was given
-    is_canny: bool = False
+    thresholds: tuple[int, int] | None = None  # for finding its edges
 
 
 @dataclass(frozen=True)
@@ -74,10 +73,10 @@ class Controls:
     def uses(self, size: Size) -> list[AddOnUse]:
         """Return them for a pass of this size."""
         return [
-            use._replace(picture=_fitted(use.picture, size, is_canny, self.source))
+            use._replace(picture=_fitted(use.picture, size, thresholds, self.source))
             if _is_controlnet(use)
             else use
-            for use, is_canny in self._controls
+            for use, thresholds in self._controls
         ]
 
     def applied_to(self, model: Model) -> Model:
@@ -152,7 +151,8 @@ def _read(
     start: float | None = None,
     end: float | None = None,
 ) -> _Control:
-    add_on, is_canny = model.manifest.add_on, preparation not in (None, NONE)
+    add_on, thresholds = model.manifest.add_on, canny_thresholds(preparation)
+    is_canny = thresholds is not None
     assert add_on is not None
     span = (start or 0.0, 1.0 if end is None else end)
     if span[0] >= span[1]:
@@ -164,7 +164,7 @@ def _read(
     picture = read_map(source) if is_map else read_picture(source)
     number = _mode_number(model, add_on.modes, None if mode == NONE else mode, is_canny)
     scale = add_on.scale if scale is None else scale
-    return _Control(AddOnUse(model, picture, scale, number, span), is_canny)
+    return _Control(AddOnUse(model, picture, scale, number, span), thresholds)
 
 
 def _mode_number(model: Model, modes: list[str], mode: str | None, is_canny: bool) -> int | None:
@@ -188,7 +188,7 @@ def _mode_number(model: Model, modes: list[str], mode: str | None, is_canny: boo
 
 
 def _fitted(
-    picture: Image.Image, size: Size, is_canny: bool, source: SourceImage | None
+    picture: Image.Image, size: Size, thresholds: tuple[int, int] | None, source: SourceImage | None
 ) -> Image.Image:
     region = source.region if source else None
     whole = Size(*source.picture.size) if source and region else size
@@ -198,21 +198,21 @@ def _fitted(
         log.warning(message, *picture.size, *whole)
     picture = picture.resize(whole, Image.Resampling.LANCZOS)
     picture = region.cut_from(picture, size) if region else picture
-    picture = _canny(picture) if is_canny else picture
+    picture = _canny(picture, thresholds) if thresholds else picture
     if not np.ptp(np.asarray(picture), (0, 1)).any():
-        cause = "has no edges" if is_canny else "is one flat colour. Draw in white on black"
+        cause = "has no edges" if thresholds else "is one flat colour. Draw in white on black"
         log.warning("The control image gives the ControlNet nothing to follow: it %s.", cause)
     return picture
 
 
-def _canny(picture: Image.Image) -> Image.Image:
+def _canny(picture: Image.Image, thresholds: tuple[int, int]) -> Image.Image:
     try:
         import cv2
     except ImportError as error:
         raise SetupError(
             f"--control-prep canny needs OpenCV. Run {install_command('canny')}."
         ) from error
-    return Image.fromarray(cv2.Canny(np.asarray(picture), *_CANNY_THRESHOLDS)).convert("RGB")
+    return Image.fromarray(cv2.Canny(np.asarray(picture), *thresholds)).convert("RGB")
 
 
 def _is_controlnet(use: AddOnUse) -> bool:

@@ -12,7 +12,7 @@ from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.results.foreign.translation import SD_CPP, UNKNOWN_PROGRAM
 from ortdiffusion.runtime.results.records import Record
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS
-from ortdiffusion.runtime.sampling.schedules import FLOW_SCHEDULES
+from ortdiffusion.runtime.sampling.schedules import schedules_for
 
 
 def fitted_request(
@@ -33,7 +33,7 @@ def fitted_request(
     if recipe.training.prediction == "flow":
         if request.schedule == "linspace":  # even steps, as its own are
             request = replace(request, schedule=None)
-        schedules = ("trailing",) if recipe.training.fixed_times else FLOW_SCHEDULES
+        schedules = schedules_for(recipe.training)
         for name, known in (("sampler", FLOW_SAMPLERS), ("schedule", schedules)):
             if getattr(request, name) not in (None, *known):
                 changes[name] = None

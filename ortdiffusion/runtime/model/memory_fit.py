@@ -1,10 +1,11 @@
 """Whether graphs fit in memory: together, one at a time, or only at another precision."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ortdiffusion.errors import OutOfMemoryError, size_text
-from ortdiffusion.manifest import PRECISIONS, Part, is_qdq
+from ortdiffusion.manifest import PRECISIONS, Manifest, Part, is_qdq
 from ortdiffusion.runtime.model.checker import distinct_checkers
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.providers.resources import MEMORY_VARIABLE, free_memory
@@ -63,6 +64,29 @@ def make_room_for(model: Model, add_ons: list[Model]) -> None:
     if parts.keys() - loaded and not pool.low_memory:
         parts |= {model.folder / name: model.manifest.parts[name] for name in model.recipe.needs}
         pool.low_memory = not _fit(model, [parts[folder] for folder in parts.keys() - loaded])
+
+
+def has_room(
+    models: list[Model], add_ons: Iterable[Manifest], pixels: int, others: Iterable[list[Model]]
+) -> bool:
+    """Tell whether these can draw an image while other pipelines' models stay loaded."""
+    pool = models[0].pool
+    free = free_memory(pool.provider, card=pool.card)
+    if free is None or (pool.provider.is_gpu and not pool.provider.is_nvidia):
+        return False  # its memory can't be measured
+    if os.environ.get(MEMORY_VARIABLE):  # which states the memory for all of them
+        free -= sum(map(_held, [models, *others]))
+    parts = [part for _, part in _parts(models)]
+    parts += [part for manifest in add_ons for part in manifest.parts.values()]
+    needed = sum(_loaded(part, part.precision, pool.provider) for part in parts) - _held(models)
+    return needed + pixels * _WORKING_BYTES_PER_PIXEL <= free
+
+
+def _held(models: list[Model]) -> int:
+    pool = models[0].pool
+    parts = {each.folder / n: part for each in models for n, part in each.manifest.parts.items()}
+    loaded = (parts[folder] for folder in parts.keys() & {path.parent for path in pool.loaded})
+    return sum(_loaded(part, part.precision, pool.provider) for part in loaded)
 
 
 def check_each_fits(models: list[Model]) -> None:

@@ -130,6 +130,13 @@ class Model:
         file = file_to_open(self.manifest, part, file, provider, is_adapted=True)
         check_has_sites(self.folder / part / file)
 
+    def takes_adapters(self, part: str) -> bool:
+        try:
+            self.check_takes_adapters(part)
+        except InputError:
+            return False
+        return True
+
     def close(self) -> None:
         self._encoded.clear()
         self._tokenizers.clear()

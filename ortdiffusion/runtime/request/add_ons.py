@@ -1,6 +1,7 @@
 """The ControlNets, IP-Adapters and upscalers that a request names, and their settings."""
 
 import os
+import re
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ AddOnChoice: TypeAlias = File | tuple[File, float | None]
 MAX_ADD_ONS = 8  # of one kind
 NONE = "none"  # holds the place of a ControlNet that needs no mode or preparation
 PREPARATIONS = ("canny", NONE)
+_CANNY_THRESHOLDS = (100, 200)  # as the web UI has them
 # The modes of a union ControlNet, in its own order. It takes one signal for some pairs of names.
 MODES = ("pose", "depth", "soft-edge", "canny", "normal", "segment", "tile", "repaint")
 _MODE_ALIASES = {
@@ -51,8 +53,21 @@ def control_modes(name: str, given: Any) -> tuple[str, ...]:
 def control_preparations(name: str, given: Any) -> tuple[str, ...]:
     preparations = tuple(map(_word, _each(name, given)))
     for preparation in preparations:
-        check_choice("control preparation", preparation, PREPARATIONS)
+        check_choice("control preparation", preparation.partition(":")[0], PREPARATIONS)
+        canny_thresholds(preparation)
     return preparations
+
+
+def canny_thresholds(preparation: str | None) -> tuple[int, int] | None:
+    """Return the low and the high one, or None if the picture is taken as it is."""
+    if preparation in (None, NONE):
+        return None
+    if not (stated := re.fullmatch(r"canny(?::([0-9]{1,4}):([0-9]{1,4}))?", preparation)):
+        raise InputError(
+            f"Can't read the control preparation {preparation!r}. Write canny, or give its two "
+            "thresholds as in canny:100:200."
+        )
+    return (int(stated[1]), int(stated[2])) if stated[1] else _CANNY_THRESHOLDS
 
 
 def shares(name: str, given: Any) -> tuple[float, ...]:

@@ -9,13 +9,12 @@ import logging
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from PIL import ExifTags, Image, PngImagePlugin
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.request.inputs import open_image
+from ortdiffusion.runtime.request.inputs import ImageLike, open_image
 from ortdiffusion.runtime.results.foreign.programs import read_foreign
 from ortdiffusion.runtime.results.foreign.webui_text import has_settings, write_parameters
 from ortdiffusion.runtime.results.records import Record
@@ -106,20 +105,22 @@ def _exif(texts: dict[str, str]) -> bytes:
     return exif.tobytes() if exif else b""
 
 
-def read_record(path: Path) -> Record:
-    texts = _texts(open_image(path))
+def read_record(source: ImageLike, opened: Image.Image | None = None) -> Record:
+    texts = _texts(opened or open_image(source))
+    name = "this image" if isinstance(source, Image.Image) else source
     try:
-        if any(len(texts.get(name, "")) > MAX_TEXT_CHARACTERS for name in _PARSED):
+        if any(len(texts.get(key, "")) > MAX_TEXT_CHARACTERS for key in _PARSED):
             raise InputError(f"They have over {MAX_TEXT_CHARACTERS:,} characters. Type the prompt.")
         if (exact := texts.get("ortdiffusion", "")).startswith(_EXACT):
             return Record.from_json(exact)
         if record := read_foreign(texts):
             return record
     except InputError as error:
-        raise InputError(f"Can't use the settings in {path}. {error}") from error
+        raise InputError(f"Can't use the settings in {name}. {error}") from error
     saver = f", only that {texts['Software'][:60]!r} saved it" if texts.get("Software") else ""
+    subject = "This image" if isinstance(source, Image.Image) else source
     raise InputError(
-        f"{path} doesn't say how it was made{saver}. Editors and websites drop that: use the "
+        f"{subject} doesn't say how it was made{saver}. Editors and websites drop that: use the "
         "original."
     )
 

@@ -145,6 +145,12 @@ def make_schedule(
     )
 
 
+def schedules_for(training: Training) -> tuple[str, ...]:
+    if training.prediction != "flow":
+        return tuple(SCHEDULES)
+    return ("trailing",) if training.fixed_times else FLOW_SCHEDULES
+
+
 def _flow_schedule(training: Training, name: str | None, steps: int, latents: Size) -> Schedule:
     """Return steps from pure noise, shifted towards it (Esser et al. 2024, equation 23)."""
     if name not in FLOW_SCHEDULES:

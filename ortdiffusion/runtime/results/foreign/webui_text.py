@@ -69,19 +69,23 @@ def has_settings(text: str) -> bool:
     return "Steps" in _split(text)[1]
 
 
+def stated_in(text: str) -> dict[str, str]:
+    """Return the prompts and the settings, as the text has them."""
+    lines, settings, _ = _split(text)
+    return dict(zip(("Prompt", "Negative prompt"), _prompts(lines), strict=True)) | settings
+
+
 def read_parameters(text: str) -> Record:
     """Return the record in this text. Raise only for a prompt that no request can hold."""
     if f"Version: {SD_CPP}" in text:
         with contextlib.suppress(UnicodeError):  # it puts UTF-8 where PNG prescribes Latin-1
             text = text.encode("latin-1").decode()
     lines, settings, after = _split(text)
-    start = next((n for n, line in enumerate(lines) if line.startswith(_NEGATIVE)), len(lines))
-    negative = "\n".join(lines[start:]).removeprefix(_NEGATIVE).strip()
     version = settings.get("Version", "")
     known = (name for name in (SD_CPP, "Fooocus", "ortdiffusion") if version.startswith(name))
     program = next(known, "the web UI")
     rng = "cpu" if program == "Fooocus" else "cuda"
-    result = Translation(program, "\n".join(lines[:start]), negative, rng)
+    result = Translation(program, *_prompts(lines), rng)
     of_passes = split_pass_settings(settings)
     for key, value in settings.items():
         if key == "Model":
@@ -115,6 +119,11 @@ def _split(text: str) -> tuple[list[str], dict[str, str], list[str]]:
         if len(settings) >= _LEAST_SETTINGS:
             return lines[:place], settings, list(filter(None, lines[place + 1 :]))
     return lines, {}, []
+
+
+def _prompts(lines: list[str]) -> tuple[str, str]:
+    start = next((n for n, line in enumerate(lines) if line.startswith(_NEGATIVE)), len(lines))
+    return "\n".join(lines[:start]), "\n".join(lines[start:]).removeprefix(_NEGATIVE).strip()
 
 
 def _is_default_eta(key: str, value: str) -> bool:
