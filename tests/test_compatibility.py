@@ -58,11 +58,13 @@ def flags():
 
 
 def routes():
-    from ortdiffusion.serve import calls, create_app
+    from ortdiffusion.serve import create_app
+    from ortdiffusion.serve.jobs.fields import OPTIONS
+    from ortdiffusion.serve.openai_api import calls
 
     for route in create_app(Pipeline("demo", provider="cpu")).routes:
         yield from (f"{method} {route.path}" for method in route.methods)
-    yield from (f"field {n}" for n in (*calls.Call.model_fields, *calls._EXTRAS, *calls._IGNORED))
+    yield from (f"field {n}" for n in (*calls.Call.model_fields, *OPTIONS, *calls._IGNORED))
 
 
 def surface():

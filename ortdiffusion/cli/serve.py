@@ -1,22 +1,34 @@
 """`ortdiffusion serve`."""
 
 import ipaddress
+import logging
 import socket
+import threading
+from contextlib import ExitStack
 from functools import partial
 from typing import Annotated, Any
 
 from typer import Option
 
 from ortdiffusion.cli import options as flags
-from ortdiffusion.cli.display import report
+from ortdiffusion.cli.display import messages, report
 from ortdiffusion.errors import InputError
 
+_LOOPBACK = {4: "127.0.0.1", 6: "::1"}
 _server = partial(Option, rich_help_panel="Server")
 
 
 @flags.with_flags(flags.SHARED, only=flags.PIPELINE)
 def serve(
-    model: flags.Model = None,
+    model: Annotated[
+        list[str] | None,
+        Option(
+            "--model",
+            "-m",
+            help="A name, folder, hub id or 'demo'. Repeat it for several, of which the first is "
+            "the default and takes --refiner. Default: the newest export.",
+        ),
+    ] = None,
     host: Annotated[str, _server(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _server(help="The port to listen on. 0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -27,23 +39,51 @@ def serve(
         int | None,
         _server(help="The largest image. Default: four times the model's area, or 1792 x 1024."),
     ] = None,
+    cors: Annotated[
+        list[str] | None,
+        _server(metavar="ORIGIN", help="Another site whose pages may call it. Repeatable."),
+    ] = None,
+    opens: Annotated[bool, _server("--open", help="Open the page in a browser.")] = False,
     **given: Any,
 ) -> None:
-    """Serve OpenAI's image API."""
+    """Serve a page to draw in, OpenAI's image API and the web UI's API."""
     from ortdiffusion import Pipeline
     from ortdiffusion.serve import create_app
+    from ortdiffusion.serve.jobs.request_log import is_for_the_log
 
-    options = flags.pipeline_options(model, given)
-    with _listen(host, port) as listener, Pipeline(**options) as pipeline:
-        app = create_app(pipeline, api_key=api_key, queue=queue, max_pixels=max_pixels)
+    names = model or []
+    setups = [flags.pipeline_options(names[0] if names else None, given)]
+    setups += [flags.pipeline_options(name, given | {"refiner": None}) for name in names[1:]]
+    with _listen(host, port) as listener, ExitStack() as opened:
+        pipelines = [opened.enter_context(Pipeline(**each)) for each in setups]
+        limits: dict[str, Any] = {"queue": queue, "max_pixels": max_pixels}
+        app = create_app(pipelines, api_key=api_key, cors=cors or (), **limits)
         address, port = listener.getsockname()[:2]
-        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+        bound = ipaddress.ip_address(address)
+        if api_key is None and not bound.is_loopback:
             report("Warning", "Anyone who can reach this port can draw. Add --api-key.")
-        print(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1", flush=True)
+        print(f"{_url(address, port)}v1", flush=True)
+        page = _url(_LOOPBACK[bound.version] if bound.is_unspecified else address, port)
+        messages().print(f"The page is at {page}")
+        for handler in logging.getLogger("ortdiffusion").handlers:
+            handler.addFilter(is_for_the_log)
+        if opens:  # on a thread, since a browser's command may not return until it is closed
+            threading.Thread(target=_open_in_browser, args=[page], daemon=True).start()
         import uvicorn
 
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
         uvicorn.Server(config).run([listener])
+
+
+def _url(address: str, port: int) -> str:
+    return f"http://{f'[{address}]' if ':' in address else address}:{port}/"
+
+
+def _open_in_browser(page: str) -> None:
+    import webbrowser
+
+    if not webbrowser.open(page):
+        report("Warning", f"No browser could be started. Open {page} in one yourself.")
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,15 +1,19 @@
-"""The checks before a request is handled: its key, its size, and a free place in the queue."""
+"""The checks before a request is handled: its size, and a free place in the queue."""
 
 import asyncio
-import hmac
 import math
 import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ortdiffusion.serve.bodies import BodyReader, check_size
-from ortdiffusion.serve.errors import HttpError, ShutdownError
+from ortdiffusion.serve.errors import HttpError, ShutdownError, route_path
+
+_PLACES_BESIDE = 4
+_WITHOUT_BODY = ("/interrupt",)
 
 
 class _Response:
@@ -28,36 +32,52 @@ class _Response:
         await self._send(message)
 
 
-class Admission:
-    """ASGI middleware that admits requests, and cancels the handler of a client that has left."""
+class _Places:
+    """Counts the requests that are being handled, each of which holds its body."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, places: int) -> None:
-        self._app, self._key, self._free = app, api_key, places
-        self._bodies = BodyReader(places + 1)
+    def __init__(self, count: int, refusal: str) -> None:
+        self._free, self._refusal = count, refusal
         self._last_left, self._interval = 0.0, 1.0  # the seconds between places coming free
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_http = scope["type"] == "http"
+    def check(self) -> None:
+        if not self._free:
+            wait = {"Retry-After": str(math.ceil(self._interval))}
+            raise HttpError(429, "queue_full", f"{self._refusal} Try again shortly.", wait)
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        self.check()
+        self._free -= 1
+        arrived = time.monotonic()
         try:
-            if is_http and scope["path"].removeprefix(scope.get("root_path", "")) != "/health":
-                self._check_key(Headers(scope=scope))
-            if is_http and scope["method"] == "POST":
+            yield
+        finally:
+            self._free += 1
+            now = time.monotonic()
+            self._interval = (self._interval + now - max(arrived, self._last_left)) / 2
+            self._last_left = now
+
+
+class Admission:
+    """ASGI middleware that admits requests, and cancels the handler of a client that has left.
+
+    Only the `queued` paths take a place in the queue, so the others answer while it is full.
+    """
+
+    def __init__(self, app: ASGIApp, queued: Collection[str], places: int) -> None:
+        self._app, self._queued = app, queued
+        self._in_queue = _Places(places, "The queue is full.")
+        self._beside = _Places(_PLACES_BESIDE, "The server is busy reading other pictures.")
+        self._bodies = BodyReader(places + 1)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] == "http" and scope["method"] == "POST":
                 await self._until_shutdown(scope, receive, _Response(send))
             else:
                 await self._app(scope, receive, send)
         except HttpError as error:
-            await error.response()(scope, receive, send)
-
-    def _check_key(self, headers: Headers) -> None:
-        if self._key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            is_right = hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
-            if scheme.lower() != "bearer" or not is_right:
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-                raise HttpError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
-        elif "origin" in headers:  # or any page that the user visits could draw here
-            message = "Web pages can't use a server that has no key. Start it with --api-key."
-            raise HttpError(403, "origin_refused", message)
+            await error.response(scope)(scope, receive, send)
 
     async def _until_shutdown(self, scope: Scope, receive: Receive, response: _Response) -> None:
         try:
@@ -72,24 +92,13 @@ class Admission:
     async def _admit(self, scope: Scope, receive: Receive, response: _Response) -> None:
         stated = Headers(scope=scope).get("content-length", "")
         check_size(int(stated[:20]) if stated.isascii() and stated.isdigit() else 0)
-        self._check_for_place()  # spares the client an upload in vain
-        if (body := await self._bodies.read(receive)) is None:
-            return
-        self._check_for_place()
-        self._free -= 1
-        arrived = time.monotonic()
-        try:
-            await self._until_client_leaves(scope, body, receive, response)
-        finally:
-            self._free += 1
-            now = time.monotonic()
-            self._interval = (self._interval + now - max(arrived, self._last_left)) / 2
-            self._last_left = now
-
-    def _check_for_place(self) -> None:
-        if not self._free:
-            wait = {"Retry-After": str(math.ceil(self._interval))}
-            raise HttpError(429, "queue_full", "The queue is full. Try again shortly.", wait)
+        places = self._in_queue if (path := route_path(scope)) in self._queued else self._beside
+        if path.endswith(_WITHOUT_BODY):
+            return await self._app(scope, receive, response)
+        places.check()  # spares the client an upload in vain
+        if (body := await self._bodies.read(receive)) is not None:
+            with places.taken():
+                await self._until_client_leaves(scope, body, receive, response)
 
     async def _until_client_leaves(
         self, scope: Scope, body: bytes, receive: Receive, response: _Response

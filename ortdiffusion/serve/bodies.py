@@ -1,4 +1,4 @@
-"""Receiving requests' bodies within a bound on memory, and parsing them into fields."""
+"""Receiving requests' bodies within a bound on memory, parsing them, and writing answers."""
 
 import asyncio
 import json
@@ -6,6 +6,7 @@ import string
 from typing import Any
 
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Receive
 
 from ortdiffusion.errors import InputError
@@ -65,6 +66,11 @@ def check_text_size(size: int) -> None:
     if size > _MAX_TEXT_BYTES:
         message = "The fields have over 2 MB, apart from images. Shorten the prompts."
         raise HttpError(413, "body_too_large", message)
+
+
+def json_response(content: object) -> Response:
+    """Return it in ASCII. Names of files and images' records may hold what UTF-8 can't."""
+    return Response(json.dumps(content), media_type="application/json")
 
 
 async def _json_fields(http: Request) -> list[tuple[str, Any]]:

@@ -2,9 +2,12 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from typing import Any
 
+import pydantic
 from fastapi.responses import JSONResponse
+from starlette.types import Scope
 
 from ortdiffusion.errors import (
     CancelledError,
@@ -18,12 +21,37 @@ from ortdiffusion.errors import (
 log = logging.getLogger(__name__)
 
 
+class Fault(pydantic.BaseModel):
+    message: str
+    type: str
+    param: str | None = pydantic.Field(description="The field at fault, on the job routes.")
+    code: str
+
+
+class ErrorBody(pydantic.BaseModel):
+    error: Fault
+
+
+def route_path(scope: Scope) -> str:
+    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    return path
+
+
+def event_text(kind: str, content: Mapping[str, Any]) -> str:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **content})}\n\n"
+
+
 class HttpError(Exception):
     def __init__(
-        self, status: int, code: str, message: str, headers: dict[str, str] | None = None
+        self,
+        status: int,
+        code: str,
+        message: str,
+        headers: dict[str, str] | None = None,
+        param: str | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.headers = status, code, headers
+        self.status, self.code, self.headers, self.param = status, code, headers, param
 
     @classmethod
     def of(cls, error: BaseException) -> "HttpError":
@@ -31,7 +59,7 @@ class HttpError(Exception):
             return error
         if isinstance(error, FlaggedError):
             return ModerationError(error)
-        # A job is cancelled for a client that is still there only when its pipeline closes.
+        # The queue reports a job that its client cancelled. Any other ended with its pipeline.
         if isinstance(error, CancelledError | ClosedError):
             return ShutdownError()
         if isinstance(error, InputError) and not isinstance(error, ModelError | SetupError):
@@ -43,13 +71,21 @@ class HttpError(Exception):
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         message = str(self)[:1000].encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
+    def response(self, scope: Scope) -> JSONResponse:
+        body = self.body()
+        if route_path(scope).startswith("/sdapi/"):  # where the web UI's clients look
+            body["detail"] = body["error"]["message"]
+        return JSONResponse(body, self.status, self.headers)
 
-    def event(self) -> str:
-        return f"event: error\ndata: {json.dumps(self.body())}\n\n"
+    def event(self, **further: Any) -> str:
+        return event_text("error", self.body() | further)
+
+
+class JobCancelledError(HttpError):
+    def __init__(self) -> None:
+        super().__init__(409, "cancelled", "The job was cancelled.")
 
 
 class ShutdownError(HttpError):

@@ -12,7 +12,9 @@ from PIL import Image
 
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.aliases import OPTIONS
-from ortdiffusion.serve import create_app, uploads
+from ortdiffusion.serve import create_app
+from ortdiffusion.serve.jobs import uploads
+from ortdiffusion.serve.openai_api.edits import take_uploads
 from tests.support.add_ons import OUTPAINTED, STEERED
 from tests.support.clients import data_url, image_of, send
 from tests.support.processes import serving_app
@@ -192,5 +194,5 @@ def test_hires_and_outpainting_count_toward_the_size_limit(url, client):
 
 def test_outpainting_starts_from_the_first_image_of_a_model_that_takes_references():
     fields = [("image", PICTURE), ("image", PICTURE), *(("outpaint[]", "8") for _ in range(4))]
-    taken, _ = uploads.take_uploads(fields, most_references=4)
+    taken, _ = take_uploads(fields, most_references=4)
     assert taken.image is not None and len(taken.references) == 1

@@ -1,17 +1,18 @@
 """A job's images as OpenAI's response, or as its server-sent events."""
 
 import itertools
-import json
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from ortdiffusion.serve.errors import HttpError, ModerationError
-from ortdiffusion.serve.jobs import Job, Picture
+from ortdiffusion.serve.errors import HttpError, ModerationError, event_text
+from ortdiffusion.serve.jobs.queue import Job
+from ortdiffusion.serve.openai_api.calls import Call
+from ortdiffusion.serve.openai_api.pictures import Picture
 
 
-async def response_body(job: Job, model: str, coming: AsyncIterator[Picture]) -> dict[str, Any]:
-    call, pictures, withheld = job.call, [], {}
+async def response_body(call: Call, job: Job, coming: AsyncIterator[Picture]) -> dict[str, Any]:
+    pictures, withheld = [], {}
     try:
         async for picture in coming:
             pictures.append(picture)
@@ -24,14 +25,14 @@ async def response_body(job: Job, model: str, coming: AsyncIterator[Picture]) ->
     return {
         "created": int(time.time()),
         "data": data,
-        **_image_fields(job, pictures),
-        **_summary(job, model, pictures),
+        **_image_fields(call, pictures),
+        **_summary(job, pictures),
         **withheld,
     }
 
 
 async def events(
-    kind: str, job: Job, model: str, pictures: AsyncIterator[Picture]
+    kind: str, call: Call, job: Job, pictures: AsyncIterator[Picture]
 ) -> AsyncIterator[str]:
     partials = itertools.count()
     try:
@@ -41,23 +42,23 @@ async def events(
                 event = {"type": f"{kind}.partial_image", "partial_image_index": next(partials)}
             else:
                 event = {"type": f"{kind}.completed", "seed": picture.seed}
-                event |= _summary(job, model, [picture])
+                event |= _summary(job, [picture])
             event |= {"created_at": int(time.time()), "quality": "auto", "b64_json": picture.base64}
-            event |= _image_fields(job, [picture])
-            yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+            event |= _image_fields(call, [picture])
+            yield event_text(event["type"], event)
     except HttpError as error:
         yield error.event()
 
 
-def _image_fields(job: Job, pictures: list[Picture]) -> dict[str, Any]:
+def _image_fields(call: Call, pictures: list[Picture]) -> dict[str, Any]:
     return {
         "size": pictures[0].size,
-        "output_format": job.call.output_format,
+        "output_format": call.output_format,
         "background": "transparent" if any(each.is_transparent for each in pictures) else "opaque",
     }
 
 
-def _summary(job: Job, model: str, pictures: list[Picture]) -> dict[str, Any]:
+def _summary(job: Job, pictures: list[Picture]) -> dict[str, Any]:
     text, image, output = map(sum, zip(*(each.tokens for each in pictures), strict=True))
     usage = {
         "input_tokens": text + image,
@@ -65,4 +66,4 @@ def _summary(job: Job, model: str, pictures: list[Picture]) -> dict[str, Any]:
         "output_tokens": output,
         "total_tokens": text + image + output,
     }
-    return {"model": model, "usage": usage, "warnings": list(job.warnings)}
+    return {"model": job.model, "usage": usage, "warnings": list(job.warnings)}

@@ -1,13 +1,12 @@
-"""A call's pictures: taken from its fields, shrunk to the limit, and read as OpenAI's."""
+"""A call's pictures: taken from its fields, opened, and shrunk to the limit."""
 
 import base64
 import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 from PIL import Image, ImageOps
 
 from ortdiffusion.aliases import option_name
@@ -17,9 +16,7 @@ MAX_UPLOAD_PIXELS = 25 * 10**6
 MAX_UPLOAD_SIDE = 65_535  # as JPEG's. Each row costs memory, however narrow it is.
 MAX_TOTAL_UPLOAD_PIXELS = 4 * MAX_UPLOAD_PIXELS
 _MOST_OF_A_KIND = 8  # as many as there may be add-ons
-_EDIT_FIELDS = ("image", "mask", "reference")
-ADD_ON_PICTURES = ("control_image", "ip_image")  # a generation may have these too
-_NEED_A_START = ("strength", "outpaint")
+ADD_ON_PICTURES = ("control_image", "ip_image")
 
 
 class Uploads(NamedTuple):
@@ -32,39 +29,31 @@ class Uploads(NamedTuple):
     ip_image: Sequence[Image.Image] = ()
 
 
-def take_uploads(
-    fields: Iterable[tuple[str, Any]], most_references: int, is_edit: bool = True
-) -> tuple[Uploads, list[tuple[str, Any]]]:
-    """Return a call's pictures, and its other fields.
-
-    For a model that takes references, every image is one, except that a mask, a strength or
-    outpainting makes the first the picture to start from.
-    """
-    sent: dict[str, list[object]] = {name: [] for name in (*_EDIT_FIELDS, *ADD_ON_PICTURES)}
-    taken = sent if is_edit else ADD_ON_PICTURES
+def split_uploads(
+    fields: Iterable[tuple[str, Any]], names: Sequence[str], title: str
+) -> tuple[dict[str, list[object]], list[tuple[str, Any]]]:
+    """Return what was sent under each of these names, and the other fields."""
+    sent: dict[str, list[object]] = {name: [] for name in names}
     others = []
     for spelling, value in fields:
         stem = spelling[:80].partition("[")[0]  # a form has `image[]` or `images[][image_url]`
-        if (name := "image" if stem == "images" else option_name(stem) or stem) in taken:
+        if (name := "image" if stem == "images" else option_name(stem) or stem) in sent:
             sent[name] += value if isinstance(value, list) else [] if value is None else [value]
         elif isinstance(value, bytes):
             raise InputError(
-                f"{'An edit' if is_edit else 'A generation'} takes no file as {stem!r}. Send files "
-                f"only as {', '.join(taken)}."
+                f"{title} takes no file as {stem!r}. Send files only as {', '.join(names)}."
             )
         else:
             others.append((spelling, value))
-    needs_start = any(option_name(n[:80]) in _NEED_A_START and v is not None for n, v in others)
-    starts = int(is_edit and bool(sent["mask"] or needs_start or not most_references))
-    images, references = sent["image"][:starts], sent["image"][starts:] + sent["reference"]
-    _check_counts(len(references), len(sent["mask"]), most_references)
-    if is_edit and not (images if starts else references):
-        raise InputError(
-            "An edit needs an image, and this server keeps none from earlier requests. Upload "
-            'it as multipart/form-data, or send "images": [{"image_url": "data:..."}].'
-        )
-    pictures = [_open("image", _content("image", each)) for each in (*images, *references)]
-    for_add_ons = [_open_all(name, sent[name]) for name in ADD_ON_PICTURES]
+    return sent, others
+
+
+def open_uploads(sent: Mapping[str, Sequence[object]], most_references: int) -> Uploads:
+    """Open the pictures, which are under the names of `Request`'s fields."""
+    images, masks, references = (sent.get(name, ()) for name in ("image", "mask", "reference"))
+    _check_counts(len(references), max(len(images), len(masks)), most_references)
+    pictures = [open_upload("image", each) for each in (*images, *references)]
+    for_add_ons = [_open_all(name, sent.get(name, ())) for name in ADD_ON_PICTURES]
     if (
         sum(each.width * each.height for each in chain(pictures, *for_add_ons))
         > MAX_TOTAL_UPLOAD_PIXELS
@@ -73,18 +62,18 @@ def take_uploads(
             f"The images have over {MAX_TOTAL_UPLOAD_PIXELS // 10**6} megapixels together. "
             "Shrink them."
         )
-    mask = _open("mask", _content("mask", sent["mask"][0])) if sent["mask"] else None
-    return Uploads(pictures[0] if starts else None, mask, pictures[starts:], *for_add_ons), others
+    mask = open_upload("mask", masks[0]) if masks else None
+    return Uploads(pictures[0] if images else None, mask, pictures[len(images) :], *for_add_ons)
 
 
-def _open_all(name: str, values: list[object]) -> list[Image.Image]:
+def _open_all(name: str, values: Sequence[object]) -> list[Image.Image]:
     if len(values) > _MOST_OF_A_KIND:
         raise InputError(f"{name} has {len(values)} pictures. Send at most {_MOST_OF_A_KIND}.")
-    return [_open(name, _content(name, each)) for each in values]
+    return [open_upload(name, each) for each in values]
 
 
-def _check_counts(references: int, masks: int, most_references: int) -> None:
-    if masks > 1:
+def _check_counts(references: int, starts: int, most_references: int) -> None:
+    if starts > 1:
         raise InputError("An edit takes one image to repaint, and at most one mask. Send one.")
     if references and not most_references:
         raise InputError(
@@ -114,8 +103,9 @@ def _content(name: str, value: object) -> bytes:
         raise InputError(f"The {name}'s data: URL isn't whole base64. Send it again.") from None
 
 
-def _open(name: str, data: bytes) -> Image.Image:
+def open_upload(name: str, value: object) -> Image.Image:
     """Return an uploaded image, of which only the header has been read."""
+    data = _content(name, value)
     try:
         image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
     except Image.DecompressionBombError:
@@ -138,7 +128,7 @@ def decoded(name: str, upload: Image.Image, max_pixels: int) -> Image.Image:
             width = min(max(int(upload.width * scale), 1), max_pixels // height)
             # Lanczos would ring around a mask's strokes.
             method = Image.Resampling.BILINEAR if name == "mask" else Image.Resampling.LANCZOS
-            image = _resizable(upload).resize((width, height), method)
+            image = resizable(upload).resize((width, height), method)
         return ImageOps.exif_transpose(image)
     except MemoryError:
         raise
@@ -148,7 +138,7 @@ def decoded(name: str, upload: Image.Image, max_pixels: int) -> Image.Image:
         upload.close()  # frees its pixels
 
 
-def _resizable(image: Image.Image) -> Image.Image:
+def resizable(image: Image.Image) -> Image.Image:
     """Return the image in a mode whose values can be averaged."""
     if image.mode.startswith("I"):  # 16 bits, which converting would clip
         return image.point(lambda level: level / 257).convert("L")
@@ -156,19 +146,3 @@ def _resizable(image: Image.Image) -> Image.Image:
         return image.convert("RGBA")
     mode = {"1": "L", "P": "RGB"}.get(image.mode)
     return image.convert(mode) if mode else image
-
-
-def mask_for(picture: Image.Image, mask: Image.Image | None) -> Image.Image | None:
-    """Return our mask for OpenAI's: what is transparent in the mask, or else in the picture."""
-    source = mask or picture
-    if not source.has_transparency_data:
-        return mask
-    grey, alpha = source.convert("RGBA").convert("LA").split()
-    opacity = np.asarray(alpha)
-    if mask is None:  # a soft edge marks nothing
-        return ImageOps.invert(alpha) if (opacity[2:-2, 2:-2] < 128).any() else None
-    has_black = (np.asarray(grey)[opacity > max(opacity.max() // 2, 16)] < 16).any()
-    if has_black or opacity.min() == 255:
-        return mask
-    # The pipeline would repaint white on transparency. In black, that part is kept.
-    return Image.merge("LA", (Image.new("L", mask.size), alpha))

@@ -48,6 +48,12 @@ def collecting(warnings: list[str], prompts: str) -> Iterator[None]:
         _current.reset(token)
 
 
+def is_for_the_log(record: logging.LogRecord) -> bool:
+    """Tell whether it isn't a warning for a caller, which may quote that caller's prompts."""
+    is_callers = record.levelno == logging.WARNING and _current.get(None) is not None
+    return not is_callers or record.name.startswith(_ABOUT_THE_MACHINE)
+
+
 def without_folders(message: str, prompts: str) -> str:
     """Return the message with each path cut to its last name, unless it quotes the prompts."""
     printable = message[:1000].encode(errors="replace").decode()  # a file's name may be any bytes

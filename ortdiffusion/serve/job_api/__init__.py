@@ -1,0 +1,1 @@
+"""Our own routes, which the page uses: jobs with progress, and what each model offers."""

@@ -1,0 +1,102 @@
+"""A request as the JSON that POST /v1/jobs takes, and an image's record as such a request."""
+
+import dataclasses
+from pathlib import PurePath
+from typing import Any
+
+from PIL import Image
+
+from ortdiffusion import Capabilities, Request, Settings, list_add_ons
+from ortdiffusion.aliases import RESIZERS, option_name, upscaler_name
+from ortdiffusion.errors import InputError
+from ortdiffusion.files import map_files
+from ortdiffusion.serve.jobs.add_ons import KINDS
+from ortdiffusion.serve.jobs.fields import FILE_FIELDS, OPTIONS
+from ortdiffusion.serve.jobs.models import Models, ServedModel
+
+PICTURES = [name for name, holds in FILE_FIELDS.items() if holds == "picture"]
+_NO_EFFECT = {f.name: f.default for f in dataclasses.fields(Request)} | {"guidance_end": 1}
+_DEPENDENTS = {"controlnet": "control_", "ip_adapter": "ip_"}  # how their fields' names start
+
+
+def plain_settings(request: Request, able: Capabilities) -> dict[str, Any]:
+    """Return the fields that have an effect. The seed is text, which JavaScript won't round."""
+    settings: dict[str, Any] = {"prompt": request.prompt}
+    for name in able.fields:
+        if name in OPTIONS and (value := getattr(request, name)) not in (None, _NO_EFFECT[name]):
+            if name in KINDS:
+                value = map_files(value, lambda folder: PurePath(folder).name)
+            settings[name] = list(value) if isinstance(value, tuple) else value
+    return settings | ({} if request.seed is None else {"seed": str(request.seed)})
+
+
+def recorded(models: Models, selected: ServedModel, image: Image.Image) -> dict[str, Any]:
+    """Return the answer of POST /v1/settings."""
+    try:
+        record = Settings.of_image(image)
+    except InputError as error:
+        return {"settings": None, "warnings": [{"message": str(error), "param": "image"}]}
+    model = models.named(record.model) if record.model in models else selected
+    able, files = model.pipeline.capabilities(), record.files
+    request, unhonoured = record.request_for(model.info)
+    settings = plain_settings(request, able)
+    warnings = [
+        (f"This setting can't be honoured: {key}: {str(value)[:60]}", option_name(key))
+        for key, value in unhonoured.items()
+    ]
+    for name, had, has in (
+        ("model", record.model, model.name),
+        ("refiner", record.refiner, able.refiner),
+    ):
+        if had and had != has:
+            cause = f"It was made with the {name} {had[:80]!r}, which this server lacks"
+            warnings.append((f"{cause}, so the picture will differ.", "model"))
+    if able.refiner and not record.refiner and record.model == model.name:
+        settings["refiner_start"] = 1.0
+    warnings += _add_adapters(settings, files, able) + _add_add_ons(settings, files)
+    pictures = {n: [v] if isinstance(v, str) else v for n, v in files.items() if n in PICTURES}
+    return {
+        "model": model.name,
+        "settings": settings,
+        "pictures": pictures,
+        "warnings": [{"message": message, "param": name} for message, name in warnings],
+    }
+
+
+def _add_adapters(
+    settings: dict[str, Any], files: dict[str, Any], able: Capabilities
+) -> list[tuple[str, str | None]]:
+    """LoRAs become tags. Embeddings are words of the prompt already."""
+    loras = [(_stem(name, able.loras), scale) for name, scale in files.get("lora", ())]
+    settings["prompt"] += "".join(f" <lora:{name}:{scale}>" for name, scale in loras)
+    words = [_stem(name, able.embeddings) for name in files.get("embedding", ())]
+    lacking = [("LoRA", name) for name, _ in loras if name not in able.loras]
+    lacking += [("embedding", name) for name in words if name not in able.embeddings]
+    return [(_lacks(title, name), "prompt") for title, name in lacking]
+
+
+def _add_add_ons(settings: dict[str, Any], files: dict[str, Any]) -> list[tuple[str, str | None]]:
+    """Those that the server lacks are left out, with the settings and pictures of their kind."""
+    warnings: list[tuple[str, str | None]] = []
+    every = list_add_ons()
+    for field in KINDS.keys() & files.keys():
+        known, value = [each.name for each in every if each.kind == KINDS[field]], files[field]
+        if field not in _DEPENDENTS:
+            found = upscaler_name(value, [*RESIZERS, *known])
+            settings[field], lacking = found or RESIZERS[0], [] if found else [value]
+        elif lacking := [name for name, _ in value if name not in known]:
+            for each in (settings, files):
+                for name in [name for name in each if name.startswith(_DEPENDENTS[field])]:
+                    del each[name]
+        else:
+            settings[field] = value
+        warnings += [(_lacks(FILE_FIELDS[field], name), field) for name in lacking]
+    return warnings
+
+
+def _stem(file: str, known: tuple[str, ...]) -> str:
+    return file if file in known else PurePath(file).stem
+
+
+def _lacks(title: str, name: str) -> str:
+    return f"It was made with the {title} {name[:80]!r}, which this server lacks."

@@ -1,0 +1,114 @@
+"""The work of a job that draws a `Request`, whichever API it came by."""
+
+import base64
+import io
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from PIL import Image
+
+from ortdiffusion import Request, Result, Step, Stream
+from ortdiffusion.errors import FlaggedError
+from ortdiffusion.serve.jobs.add_ons import with_folders
+from ortdiffusion.serve.jobs.models import Models, ServedModel
+from ortdiffusion.serve.jobs.queue import Job
+from ortdiffusion.serve.jobs.sizes import size_text
+from ortdiffusion.serve.jobs.uploads import ADD_ON_PICTURES, Uploads, decoded
+from ortdiffusion.transparency import on_white
+
+_PREVIEW_SIDE = 512
+_PREVIEW_SECONDS = 0.1  # the least between two
+_PREVIEW_SHARE = 0.05  # of the time, at most
+
+
+@dataclass(frozen=True)
+class Drawing:
+    model: ServedModel
+    request: Request  # without pictures, and with its add-ons by name
+    uploads: Uploads = field(default_factory=Uploads)
+    # Gets the request with its pictures, and reads them in its API's own way.
+    interpret: Callable[[Request], Request] = lambda request: request
+
+    def job(self, **facts: Any) -> Job:
+        """Return its job, unless it is plainly too large."""
+        self.model.limit.check_asked(self.request)
+        prompts = f"{self.request.prompt}\n{self.request.negative or ''}"
+        return Job(self.model.name, prompts, **facts)
+
+
+@contextmanager
+def started(models: Models, drawing: Drawing, job: Job) -> Iterator[Stream]:
+    """Yield the steps to come, once the request has passed every check."""
+    with models.stream(drawing.model, _with_uploads(drawing, job), job) as steps:
+        drawing.model.limit.check_planned(steps)
+        yield steps
+
+
+def with_progress(steps: Stream, job: Job) -> Iterator[Step]:
+    preview_due = 0.0
+    for step in steps:
+        start = time.monotonic()
+        if job.wants_preview and step.has_preview and not step.result and start >= preview_due:
+            job.progress = job.progress._replace(preview=_small(step.preview(quick=True)))
+            is_first, cost = not preview_due, time.monotonic() - start  # which loads the VAE
+            preview_due = start + max(0 if is_first else cost / _PREVIEW_SHARE, _PREVIEW_SECONDS)
+        job.advance(step.index, step.total)
+        yield step
+
+
+def result_of(models: Models, drawing: Drawing, job: Job) -> Result:
+    with started(models, drawing, job) as steps:
+        return next(step.result for step in with_progress(steps, job) if step.result)
+
+
+def encoded_images(result: Result, job: Job, image_format: str = "png") -> Iterator[bytes]:
+    """Yield each image's file. Then raise, if some were withheld."""
+    for index in range(len(result.images)):
+        job.check_wanted()
+        job.images += 1
+        yield result.to_bytes(image_format, index)
+    if result.flagged_seeds:
+        raise FlaggedError.of(result.flagged_seeds)
+
+
+def data_url(data: bytes, image_format: str = "png") -> str:
+    return f"data:image/{image_format};base64,{base64.b64encode(data).decode()}"
+
+
+def _small(preview: Image.Image) -> str:
+    preview.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    on_white(preview).save(file := io.BytesIO(), "jpeg")
+    return data_url(file.getvalue(), "jpeg")
+
+
+def _with_uploads(drawing: Drawing, job: Job) -> Request:
+    uploads, limit = drawing.uploads, drawing.model.limit
+
+    def read(name: str, upload: Image.Image) -> Image.Image:
+        job.check_wanted()
+        return decoded(name, upload, limit.max_pixels)
+
+    references = [read("image", each) for each in uploads.references]
+    pictures: dict[str, Any] = {
+        name: [read(name, each) for each in getattr(uploads, name)] or None
+        for name in ADD_ON_PICTURES
+    }
+    request = replace(with_folders(drawing.request), reference=references or None, **pictures)
+    if uploads.image is None:
+        if uploads.control_image:
+            limit.check_before_planning(request, pictures["control_image"][0])
+        return drawing.interpret(request)
+    is_shrunk = math.prod(uploads.image.size) > limit.max_pixels
+    picture, mask = read("image", uploads.image), uploads.mask and read("mask", uploads.mask)
+    limit.check_before_planning(request, picture)
+    request = drawing.interpret(replace(request, image=picture, mask=mask))
+    if request.mask and is_shrunk:  # only inpainting keeps a picture's size
+        job.warnings.append(
+            f"The image was shrunk to {size_text(picture.size)}, to fit this server's "
+            f"{limit.max_pixels:,} pixels."
+        )
+    return request

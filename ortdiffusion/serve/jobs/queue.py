@@ -1,0 +1,143 @@
+"""Doing jobs in order of arrival, off the event loop, with their progress and cancelling."""
+
+import asyncio
+import secrets
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import fastapi
+
+from ortdiffusion.errors import CancelledError
+from ortdiffusion.serve.errors import HttpError, JobCancelledError
+from ortdiffusion.serve.jobs.request_log import collecting, without_folders
+
+T = TypeVar("T")
+_END = object()
+
+
+async def _cleanup() -> AsyncIterator[ExitStack]:
+    with ExitStack() as stack:
+        yield stack
+
+
+# A route's argument that ends with the response, or when the client leaves.
+Cleanup = Annotated[ExitStack, fastapi.Depends(_cleanup)]
+
+
+class Progress(NamedTuple):
+    step: int = 0
+    steps: int = 0  # unknown until the first is done
+    seconds_left: float | None = None
+    preview: str | None = None  # a PNG or a JPEG, as a data: URL
+
+
+@dataclass(eq=False)
+class Job:
+    """What the loop and the working thread both know of one request."""
+
+    model: str  # a served model's name, or "" for upscaling
+    prompts: str = ""
+    warnings: list[str] = field(default_factory=list)  # grows while it runs
+    owner: object = None  # for an API whose clients can't name a job
+    wants_preview: bool = False
+    id: str = field(default_factory=lambda: secrets.token_urlsafe(18))  # only its client is told
+    cancel: threading.Event = field(default_factory=threading.Event)
+    progress: Progress = field(default_factory=Progress)
+    images: int = 0
+    arrived: float = field(default_factory=time.monotonic)
+    started: float | None = None
+    _last_step: float | None = None
+
+    def check_wanted(self) -> None:
+        if self.cancel.is_set():
+            raise CancelledError("The job was cancelled.")
+
+    def advance(self, step: int, steps: int) -> None:
+        """Note a step. The first isn't timed, since it includes loading."""
+        now, before, left = time.monotonic(), self.progress, None
+        if self._last_step is not None:
+            left = (now - self._last_step) * (steps - step)
+            if before.seconds_left is not None and before.step < steps:
+                expected = before.seconds_left * (steps - step) / (steps - before.step)
+                left = expected + (left - expected) / 4
+        self._last_step = now
+        self.progress = Progress(step, steps, left, before.preview)
+
+
+class _Entry(NamedTuple):
+    work: Callable[[], Iterable[Any]]
+    # Unbounded, so that a client who reads slowly holds up no other.
+    events: asyncio.Queue[Any]
+
+
+class JobQueue:
+    """Does one job at a time, since alternating their steps would only make all of them late.
+
+    Only the event loop may call it. `on_end` gets each job, and "done", "cancelled" or "failed".
+    """
+
+    def __init__(self, on_end: Callable[[Job, str], None]) -> None:
+        self._entries: dict[Job, _Entry] = {}  # the first is running
+        self._on_end = on_end
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(list(self._entries))
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def place_of(self, job: Job) -> int:
+        """Return how many jobs are ahead of it."""
+        return list(self._entries).index(job) if job in self._entries else 0
+
+    def add(
+        self, job: Job, work: Callable[[], Iterable[T]], cleanup: ExitStack
+    ) -> AsyncIterator[T]:
+        """Return what `work` will yield when its turn has come. `cleanup` cancels it."""
+        entry = self._entries[job] = _Entry(work, asyncio.Queue())
+        cleanup.callback(self.cancel, job)
+        self._start_first()
+        return _received(job, entry.events)
+
+    def cancel(self, job: Job) -> None:
+        """A running job stays first until its thread ends, or clients could start many at once."""
+        job.cancel.set()
+        if job in self._entries and job.started is None:
+            self._end(job, CancelledError())
+
+    def _start_first(self) -> None:
+        job = next(iter(self._entries), None)
+        if job is None or job.started is not None:
+            return
+        job.started, loop = time.monotonic(), asyncio.get_running_loop()
+        work, events = self._entries[job]
+
+        def run() -> None:
+            with collecting(job.warnings, job.prompts):
+                for event in work():
+                    loop.call_soon_threadsafe(events.put_nowait, event)
+
+        def end(running: asyncio.Future[None]) -> None:
+            self._end(job, running.exception())
+            self._start_first()
+
+        loop.run_in_executor(None, run).add_done_callback(end)
+
+    def _end(self, job: Job, error: BaseException | None) -> None:
+        is_cancelled = isinstance(error, CancelledError) and job.cancel.is_set()
+        last = JobCancelledError() if is_cancelled else error or _END
+        self._entries.pop(job).events.put_nowait(last)
+        self._on_end(job, "cancelled" if is_cancelled else "failed" if error else "done")
+
+
+async def _received(job: Job, events: asyncio.Queue[Any]) -> AsyncIterator[Any]:
+    while (event := await events.get()) is not _END:
+        if isinstance(event, BaseException):
+            error = HttpError.of(event)
+            error.args = (without_folders(str(error), job.prompts),)
+            raise error
+        yield event
