@@ -1,0 +1,106 @@
+// Runs one job at a time, and shows its progress.
+
+import { jobEvents } from "./api.js";
+import { $, newId } from "./dom.js";
+import { addResult } from "./gallery.js";
+import {
+  Fault, announce, clearBeside, dismiss, notify, showError, showWarnings,
+} from "./messages.js";
+import { fromDataUrl } from "./pictures.js";
+import { bodyOf } from "./request.js";
+
+/** @type {AbortController | null} */
+let running = null;
+
+/** @param {number} seconds @returns {string} */
+function duration(seconds) {
+  if (seconds < 90) return `${Math.max(Math.round(seconds), 1)} s`;
+  return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+/** @param {any} progress an event @param {string} unit what a step is called @returns {string} */
+function describe({ state, place, step, steps, seconds_left: left }, unit) {
+  if (state === "queued" && place) {
+    return `Waiting in the queue: ${place} ${place === 1 ? "job is" : "jobs are"} ahead`;
+  }
+  if (!steps) return "Getting ready…";
+  if (step >= steps) return "Finishing…";
+  return `${unit} ${step} of ${steps}${left == null ? "" : `, about ${duration(left)} left`}`;
+}
+
+/** @param {any} progress an event @param {string} unit */
+function showProgress(progress, unit) {
+  const text = describe(progress, unit);
+  // A screen reader hears the place in the queue, but not each step.
+  if (progress.place && text !== $("progress-text").textContent) announce(text);
+  $("progress-text").textContent = text;
+  if (progress.steps) $("progress-bar").value = progress.step / progress.steps;
+  else $("progress-bar").removeAttribute("value");
+  if (progress.preview) Object.assign($("preview"), { src: progress.preview, hidden: false });
+}
+
+/** @param {AbortController | null} controller */
+function setRunning(controller) {
+  running = controller;
+  if (!running && document.activeElement === $("cancel")) $("draw").focus();
+  $("cancel").hidden = $("progress").hidden = !running;
+  $("preview").hidden = true;
+  $("draw").setAttribute("aria-disabled", String(Boolean(running))); // `disabled` drops the focus
+  $("frame").classList.toggle("busy", Boolean(running));
+}
+
+/** @returns {boolean} whether a job is under way, in which case the user is told */
+export function isBusy() {
+  if (running) notify("busy", "A picture is under way. Wait for it, or cancel it.");
+  return Boolean(running);
+}
+
+/** Remove what was said about the last job. */
+export function clearMessages() {
+  clearBeside();
+  for (const topic of ["error", "warning", "job"]) dismiss(topic);
+}
+
+/**
+ * @param {string} route @param {import("./request.js").Order} order
+ * @param {{isFromForm?: boolean, title?: string, unit?: string}} [options] only the form's own job
+ *   has its errors shown beside the fields
+ */
+export async function runJob(route, order, { isFromForm = false, title, unit = "Step" } = {}) {
+  if (isBusy()) return;
+  clearMessages();
+  setRunning(new AbortController());
+  const { signal } = running;
+  showProgress({}, unit);
+  announce("Started.");
+  $("frame").scrollIntoView({ block: "nearest" });
+  let count = 0;
+  try {
+    for await (const event of jobEvents(route, await bodyOf(order), signal)) {
+      if (event.type === "progress") showProgress(event, unit);
+      if (event.type === "image") {
+        const { type, image, ...facts } = event;
+        await addResult({
+          ...facts, id: newId(), blob: fromDataUrl(image), inputs: order.inputs,
+          title: title ?? order.fields.prompt,
+        });
+        count += 1;
+      }
+      if (event.type === "done") announce(`${count} ${count === 1 ? "picture" : "pictures"} ready.`);
+      if (event.warnings) showWarnings(event.warnings, isFromForm);
+      if (event.type === "error") showError(event.error, isFromForm);
+    }
+  } catch (error) {
+    if (signal.aborted) notify("job", "Cancelled.");
+    else if (error instanceof Fault) showError(error, isFromForm);
+    else throw error;
+  } finally {
+    dismiss("busy");
+    setRunning(null);
+  }
+}
+
+/** Connect Cancel. The server drops a job when its connection closes. */
+export function setUpJobs() {
+  $("cancel").addEventListener("click", () => running?.abort());
+}

@@ -1,0 +1,160 @@
+// Errors and warnings beside their fields, and the other notices.
+
+import { $, button, el, newId } from "./dom.js";
+
+const BRIEF_MS = 6000;
+
+/** Each request field's name on the page. */
+export const LABELS = {
+  prompt: "Prompt", negative: "Negative prompt", model: "Model", width: "Width", height: "Height",
+  steps: "Steps", guidance: "Guidance", seed: "Seed", count: "Count", sampler: "Sampler",
+  schedule: "Schedule", rng: "Noise", fast: "Fast", clip_skip: "Clip skip",
+  weighting: "Brackets set weights", guidance_end: "Guidance end",
+  guidance_rescale: "Guidance rescale", refiner_start: "Refiner start", image: "Start picture",
+  strength: "Strength", mask: "Mask", mask_blur: "Mask blur", mask_padding: "Mask padding",
+  outpaint: "Outpaint", hires: "Hires scale", hires_strength: "Hires strength",
+  hires_steps: "Hires steps", upscaler: "Hires upscaler", reference: "Reference",
+  controlnet: "ControlNet", control_image: "Control image", control_mode: "Mode",
+  control_prep: "Preparation", control_start: "Starts at", control_end: "Ends at",
+  ip_adapter: "IP-Adapter", ip_image: "IP-Adapter picture", lora: "LoRAs",
+};
+
+/** A failure that the user can act on. */
+export class Fault extends Error {
+  /** @param {string} message @param {string | null} [param] a request field, or a control's id */
+  constructor(message, param = null) {
+    super(message);
+    this.param = param;
+  }
+}
+
+/** Put labels in the place of the command line's flags. @param {string} message */
+function inPageWords(message) {
+  const flags = /(?<![\w-])--(?:no-)?([a-z]+(?:-[a-z]+)*)(?: [A-Z][A-Z:,]*[A-Z]\b| N\b)?/g;
+  return message.replace(flags, (flag, name) => {
+    const field = name.replaceAll("-", "_");
+    return Object.hasOwn(LABELS, field) ? `“${LABELS[field]}”` : flag;
+  });
+}
+
+/** Tell a screen reader. @param {string} text */
+export function announce(text) {
+  const announcer = $("announcer");
+  announcer.append(el("span", {}, `${text} `));
+  if (announcer.children.length > 5) announcer.firstElementChild.remove();
+}
+
+/** @param {string} topic */
+export function dismiss(topic) {
+  const notice = $(`notice-${topic}`);
+  if (notice?.contains(document.activeElement)) $("draw").focus();
+  notice?.remove();
+}
+
+/**
+ * Show a notice in the place of the last one on its topic. Plain news goes away by itself.
+ * @param {string} topic @param {string} text
+ * @param {{kind?: "news" | "warning" | "error", actions?: Record<string, () => unknown>}} [options]
+ */
+export function notify(topic, text, { kind = "news", actions = {} } = {}) {
+  const hadFocus = $(`notice-${topic}`)?.contains(document.activeElement);
+  dismiss(topic);
+  const buttons = Object.entries(actions).map(([name, act]) => button(name, guarded(act)));
+  const close = button("×", () => dismiss(topic), { class: "quiet", "aria-label": "Dismiss" });
+  const notice = el("div", { id: `notice-${topic}`, class: `notice ${kind}` },
+    el("p", {}, text), ...buttons, close);
+  $("notices").append(notice);
+  if (hadFocus) notice.querySelector("button").focus();
+  announce(text);
+  if (kind === "news" && !buttons.length) {
+    setTimeout(() => notice.isConnected && dismiss(topic), BRIEF_MS);
+  }
+}
+
+/** @param {string | null} param @returns {HTMLElement[]} the controls on show that it names */
+function controlsOf(param) {
+  return [...$("form").querySelectorAll("[data-param]")].filter((control) =>
+    (control.id === param || control.dataset.param.split(" ").includes(param))
+    && !control.closest("[hidden]"));
+}
+
+/** @param {HTMLElement} control @param {(ids: string[]) => string[]} change */
+function redescribe(control, change) {
+  const ids = control.getAttribute("aria-describedby")?.split(" ").filter(Boolean) ?? [];
+  control.setAttribute("aria-describedby", change(ids).join(" "));
+}
+
+/**
+ * @param {HTMLElement[]} controls all that a field has, since the server doesn't say which is meant
+ * @param {string} text @param {"warning" | "error"} kind
+ */
+function showBeside(controls, text, kind) {
+  const [first] = controls;
+  const field = first.closest(controls.length > 1 ? ".group" : ".field") ?? first.parentElement;
+  const message = el("p", { id: `message-${newId()}`, class: `message ${kind}` }, text);
+  // A column of a grid is too narrow for a sentence.
+  const grid = field.closest(".grid");
+  if (grid) grid.after(message);
+  else field.append(message);
+  for (const control of controls) {
+    redescribe(control, (ids) => [message.id, ...ids]);
+    control.classList.add(`has-${kind}`);
+    if (kind === "error") control.setAttribute("aria-invalid", "true");
+  }
+  const fold = first.closest("details");
+  if (fold) fold.open = true;
+}
+
+/** Remove the messages beside a control, or beside all. @param {HTMLElement} [control] */
+export function clearBeside(control) {
+  for (const message of $("form").querySelectorAll(".message")) {
+    const owners = [...document.querySelectorAll(`[aria-describedby~="${message.id}"]`)];
+    if (control && !owners.includes(control)) continue;
+    message.remove();
+    for (const owner of owners) {
+      redescribe(owner, (ids) => ids.filter((id) => id !== message.id));
+      owner.classList.remove("has-error", "has-warning");
+      owner.removeAttribute("aria-invalid");
+    }
+  }
+}
+
+/** @param {{message: string, param?: string | null}} error @param {boolean} [isFromForm] */
+export function showError({ message, param }, isFromForm = true) {
+  const controls = isFromForm ? controlsOf(param) : [];
+  if (!controls.length) return notify("error", inPageWords(message), { kind: "error" });
+  showBeside(controls, inPageWords(message), "error");
+  announce(inPageWords(message));
+  controls[0].focus({ preventScroll: true });
+  controls[0].scrollIntoView({ block: "center" });
+}
+
+/** @param {{message: string, param: string | null}[]} warnings @param {boolean} [isFromForm] */
+export function showWarnings(warnings, isFromForm = true) {
+  const others = [];
+  for (const { message, param } of warnings) {
+    const controls = isFromForm ? controlsOf(param) : [];
+    if (controls.length) {
+      showBeside(controls, inPageWords(message), "warning");
+      announce(inPageWords(message));
+    } else {
+      others.push(inPageWords(message));
+    }
+  }
+  if (others.length) notify("warning", others.join("\n"), { kind: "warning" });
+}
+
+/**
+ * Wrap a handler, so that its failure is shown.
+ * @param {(...values: any[]) => unknown} act @returns {(...values: any[]) => Promise<void>}
+ */
+export function guarded(act) {
+  return async (...values) => {
+    try {
+      await act(...values);
+    } catch (error) {
+      if (!(error instanceof Fault)) console.error(error);
+      showError(error instanceof Fault ? error : { message: `The page failed: ${error}` });
+    }
+  };
+}
