@@ -20,8 +20,9 @@ from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.jobs.queue import JobQueue
 from ortdiffusion.serve.openai_api import routes as openai_api
 from ortdiffusion.serve.openapi import ERRORS, SECURITY
+from ortdiffusion.serve.webui_api import routes as webui_api
 
-_APIS = (job_api, openai_api)
+_APIS = (job_api, openai_api, webui_api)
 
 
 def create_app(

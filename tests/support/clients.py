@@ -20,17 +20,40 @@ def client_of(url):
     return openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=60)
 
 
-def send(url, body=None, path="/v1/images/generations", headers=None):
+def send(url, body=None, path="/v1/images/generations", headers=None, method=None):
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
     body = json.dumps(body) if isinstance(body, dict) else body
     headers = {"Authorization": f"Bearer {KEY}"} | (headers or {})
-    connection.request("GET" if body is None else "POST", path, body, headers)
+    connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
     return connection
 
 
 def events_of(response):
     lines = response.read().decode().splitlines()
     return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
+
+
+def ask(url, path, body=None, method=None, **headers):
+    """The status, and the JSON if there is any."""
+    answer = send(url, body, path, headers, method).getresponse()
+    return answer.status, json.loads(answer.read() or "null")
+
+
+def next_event(response):
+    while not (line := response.readline()).startswith(b"data: "):
+        assert line, "the stream has ended"
+    return json.loads(line.removeprefix(b"data: "))
+
+
+def run_job(url, fields, path="/v1/jobs"):
+    """The events of its images, and the last event or the refusal."""
+    answer = send(url, fields, path).getresponse()
+    events = events_of(answer) if answer.status == 200 else [json.load(answer)]
+    return [each for each in events if each.get("type") == "image"], events[-1]
+
+
+def from_data_url(text):
+    return Image.open(io.BytesIO(base64.b64decode(text.rpartition(",")[2])))
 
 
 def png(image, **options):

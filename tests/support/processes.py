@@ -31,10 +31,11 @@ resource.setrlimit(resource.RLIMIT_DATA, (used + 120 * 10**6, -1))
 
 
 @contextmanager
-def serving(*flags, folder=None):
+def serving(*flags, folder=None, **process):
     """`ortdiffusion serve` on a free port of loopback. Gives its URL."""
     command = [sys.executable, "-m", "ortdiffusion", "serve", *map(str, flags), "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder) as child:
+    process |= {"stdout": subprocess.PIPE, "text": True, "cwd": folder}
+    with subprocess.Popen(command, **process) as child:
         try:
             yield child.stdout.readline().strip()
         finally:

@@ -97,15 +97,19 @@ def _with_uploads(drawing: Drawing, job: Job) -> Request:
         name: [read(name, each) for each in getattr(uploads, name)] or None
         for name in ADD_ON_PICTURES
     }
-    request = replace(with_folders(drawing.request), reference=references or None, **pictures)
+    pictures |= {
+        "reference": references or None,
+        "mask": uploads.mask and read("mask", uploads.mask),
+    }
+    request = replace(with_folders(drawing.request), **pictures)
     if uploads.image is None:
         if uploads.control_image:
             limit.check_before_planning(request, pictures["control_image"][0])
         return drawing.interpret(request)
     is_shrunk = math.prod(uploads.image.size) > limit.max_pixels
-    picture, mask = read("image", uploads.image), uploads.mask and read("mask", uploads.mask)
+    picture = read("image", uploads.image)
     limit.check_before_planning(request, picture)
-    request = drawing.interpret(replace(request, image=picture, mask=mask))
+    request = drawing.interpret(replace(request, image=picture))
     if request.mask and is_shrunk:  # only inpainting keeps a picture's size
         job.warnings.append(
             f"The image was shrunk to {size_text(picture.size)}, to fit this server's "

@@ -1,6 +1,7 @@
 """The work of a job that enlarges an upload."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +33,9 @@ class Upscaling:
     crops: bool = False  # to exactly that size
 
 
-def known_upscaler(given: str) -> str:
+def known_upscaler(given: str, also: Iterable[str] = ()) -> str:
     """Return our name for it. The web UI's spellings count too."""
-    known = [LANCZOS, *(each.name for each in list_add_ons() if each.kind == "upscaler")]
+    known = [LANCZOS, *also, *(each.name for each in list_add_ons() if each.kind == "upscaler")]
     if name := upscaler_name(given, known):
         return name
     message = f"This server has no upscaler named {given[:80]!r}. {suggestion(given[:80], known)}"

@@ -1,0 +1,106 @@
+"""Images, their records and progress, in the forms that the web UI gives them."""
+
+import base64
+import io
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from PIL import Image
+
+from ortdiffusion import Settings, aliases
+from ortdiffusion.errors import FlaggedError, InputError
+from ortdiffusion.serve.jobs.drawing import Drawing, encoded_images, result_of
+from ortdiffusion.serve.jobs.models import Models
+from ortdiffusion.serve.jobs.queue import Job, Progress
+from ortdiffusion.serve.jobs.upscaling import Upscaling, upscaled
+from ortdiffusion.serve.webui_api.payloads import Generation
+
+_NOT_ECHOED = {"init_images", "mask", "alwayson_scripts"}  # they hold pictures
+
+
+def drawn(
+    models: Models, drawing: Drawing, image_format: str, job: Job
+) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """Yield the images and their `info`, once."""
+    result, files = result_of(models, drawing, job), []
+    try:
+        for data in encoded_images(result, job, image_format):
+            files.append(data)
+    except FlaggedError:  # some passed, and `flagged_seeds` has the others
+        pass
+    request, count = result.request, len(files)
+    info = {
+        "prompt": request.prompt,
+        "all_prompts": [request.prompt] * count,
+        "negative_prompt": request.negative or "",
+        "all_negative_prompts": [request.negative or ""] * count,
+        "seed": result.seeds[0],
+        "all_seeds": result.seeds,
+        "subseed": -1,
+        "all_subseeds": [-1] * count,
+        "width": request.width,
+        "height": request.height,
+        "sampler_name": aliases.SAMPLERS[str(request.sampler)][0],
+        "cfg_scale": request.guidance,
+        "steps": request.steps,
+        "batch_size": request.count,
+        "sd_model_name": result.model,
+        "denoising_strength": request.hires_strength or request.strength,
+        "clip_skip": request.clip_skip or 1,
+        "index_of_first_image": 0,
+        "infotexts": [record_of(Image.open(io.BytesIO(data)))["info"] for data in files],
+        "flagged_seeds": result.flagged_seeds,
+    }
+    yield [base64.b64encode(data).decode() for data in files], info
+
+
+def generation_body(
+    payload: Generation, job: Job, images: list[str], info: dict[str, Any]
+) -> dict[str, Any]:
+    return {
+        "images": images if payload.send_images else [],
+        "parameters": payload.model_dump(mode="json", exclude={*_NOT_ECHOED, *payload.further}),
+        "info": json.dumps(info | {"warnings": job.warnings}),
+    }
+
+
+def enlarged(models: Models, task: Upscaling, image_format: str, job: Job) -> Iterator[str]:
+    yield base64.b64encode(upscaled(models, task, job).to_bytes(image_format)).decode()
+
+
+def record_of(image: Image.Image) -> dict[str, Any]:
+    """Return the answer of png-info."""
+    try:
+        settings = Settings.of_image(image)
+    except InputError:
+        text, stated = "", {}
+    else:
+        text, stated = settings.text, settings.stated
+    texts = {name: value for name, value in image.info.items() if isinstance(value, str)}
+    return {"info": text, "items": texts, "parameters": stated}
+
+
+def progress_body(own: list[Job], with_image: bool) -> dict[str, Any]:
+    """Describe the first of a client's own jobs."""
+    job = own[0] if own else None
+    step, steps, seconds_left, preview = job.progress if job else Progress()
+    # Clients take 0 for idle, so a job that is waiting has a hundredth, as in the web UI.
+    share = max(step / (steps or 1), 0.01) if job else 0.0
+    state = {
+        "skipped": False,
+        "interrupted": bool(job and job.cancel.is_set()),
+        "stopping_generation": False,
+        "job": "" if job is None else "queued" if job.started is None else "running",
+        "job_count": len(own),
+        "job_no": 0,
+        "sampling_step": step,
+        "sampling_steps": steps,
+    }
+    return {
+        "progress": share,
+        "eta_relative": seconds_left or 0.0,
+        "state": state,
+        "current_image": preview.partition(",")[2] if preview and with_image else None,
+        "textinfo": None,
+    }

@@ -1,0 +1,162 @@
+"""The fields of the web UI's API: those that are honoured, and the neutral values of the rest."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import pydantic
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.serve.jobs.fields import validated
+from ortdiffusion.serve.jobs.upscaling import MAX_SCALE
+
+_EMPTY: tuple[Any, ...] = (None, False, "", [], {})  # False equals 0
+Neutral = Mapping[str, tuple[Any, ...]]  # each field's values that change nothing, besides those
+
+
+def is_empty(value: object) -> bool:
+    return value in _EMPTY
+
+
+def check_neutral(fields: Mapping[str, Any], neutral: Neutral) -> None:
+    for name, values in neutral.items():
+        value = fields.get(name)
+        is_unset = value is None if 1 in values else is_empty(value)  # a factor of 0 is a change
+        if not is_unset and value not in values:
+            remedy = f"Set it to {values[0]!r}, or leave it out." if values else "Leave it out."
+            raise InputError(
+                f"{name} would change the picture, and this server can't honour "
+                f"{repr(value)[:60]}. {remedy}"
+            )
+
+
+class Payload(pydantic.BaseModel, extra="allow"):
+    """A null is as good as an absent field."""
+
+    NEUTRAL: ClassVar[Neutral] = {}
+    NO_EFFECT: ClassVar[Collection[str]] = ()
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> Self:
+        check_neutral(fields, cls.NEUTRAL)
+        given = {name: value for name, value in fields.items() if value is not None}
+        payload: Self = validated("", pydantic.TypeAdapter(cls), given)
+        return payload
+
+    @property
+    def further(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    def unknown(self) -> list[str]:
+        """Return the fields that have a value, and that the web UI isn't known to have."""
+        known = {*self.NEUTRAL, *self.NO_EFFECT}
+        return [
+            n[:80] for n, value in self.further.items() if n not in known and not is_empty(value)
+        ]
+
+    def warnings(self) -> list[str]:
+        return [f"{name} is ignored: the web UI has no such field." for name in self.unknown()]
+
+
+class Generation(Payload):
+    prompt: str = ""
+    negative_prompt: str = ""
+    seed: int = -1
+    steps: int | None = None
+    cfg_scale: float | None = None
+    distilled_cfg_scale: float | None = None  # Forge's, for FLUX
+    width: int | None = None
+    height: int | None = None
+    batch_size: int = pydantic.Field(1, ge=1)
+    n_iter: int = pydantic.Field(1, ge=1)
+    sampler_name: str = ""
+    sampler_index: str = ""  # the older name
+    scheduler: str = ""
+    eta: float | None = None
+    s_noise: float | None = None
+    clip_skip: int | None = None  # SD.Next's
+    denoising_strength: float | None = None
+    refiner_checkpoint: str = ""
+    refiner_switch_at: float | None = None
+    override_settings: dict[str, Any] = {}
+    override_settings_restore_afterwards: bool = True
+    alwayson_scripts: dict[str, dict[str, Any]] = {}
+    send_images: bool = True
+
+    NEUTRAL: ClassVar[Neutral] = {
+        **dict.fromkeys(("styles", "subseed_strength", "restore_faces", "tiling"), ()),
+        **dict.fromkeys(("s_churn", "s_min_uncond", "disable_extra_networks"), ()),
+        **dict.fromkeys(("script_name", "infotext", "firstpass_image", "controlnet_units"), ()),
+        **dict.fromkeys(("seed_resize_from_h", "seed_resize_from_w"), (-1,)),
+    }
+    NO_EFFECT: ClassVar[Collection[str]] = (
+        # These act only with one of those above.
+        *("subseed", "seed_enable_extras", "s_tmin", "s_tmax", "script_args"),
+        *("do_not_save_samples", "do_not_save_grid", "save_images", "comments", "force_task_id"),
+        *("url", "auth"),  # SillyTavern passes on its own request whole
+        "image_cfg_scale",  # only InstructPix2Pix reads it
+    )
+
+
+# What the hires pass can't do differently from the first. The fields count only with `enable_hr`.
+HIRES_NEUTRAL: Neutral = {
+    "hr_checkpoint_name": ("Use same checkpoint",),
+    "hr_sampler_name": ("Use same sampler",),
+    "hr_scheduler": ("Use same scheduler",),
+    "hr_additional_modules": (["Use same choices"],),
+    **dict.fromkeys(("hr_prompt", "hr_negative_prompt", "hr_cfg", "hr_distilled_cfg"), ()),
+    **dict.fromkeys(("firstphase_width", "firstphase_height"), ()),
+}
+
+
+class Txt2Img(Generation):
+    enable_hr: bool = False
+    hr_scale: float = 2
+    hr_resize_x: int = 0
+    hr_resize_y: int = 0
+    hr_upscaler: str = "Latent"
+    hr_second_pass_steps: int = 0
+
+    NO_EFFECT: ClassVar[Collection[str]] = (*Generation.NO_EFFECT, *HIRES_NEUTRAL)
+
+
+class Img2Img(Generation):
+    init_images: list[str] = []
+    resize_mode: Literal[0, 1, 2] = 0
+    mask: str = ""
+    mask_blur: int | None = None
+    mask_blur_x: int = 4
+    mask_blur_y: int = 4
+    inpainting_fill: Literal[0, 1, 2, 3] = 0
+    inpainting_mask_invert: bool = False
+    inpaint_full_res: bool = True
+    inpaint_full_res_padding: int = 0
+    initial_noise_multiplier: float = 1
+    mask_round: bool = True
+
+    NEUTRAL: ClassVar[Neutral] = {**Generation.NEUTRAL, "latent_mask": (), "enable_hr": ()}
+    NO_EFFECT: ClassVar[Collection[str]] = (*Generation.NO_EFFECT, "include_init_images")
+
+
+class Extras(Payload):
+    image: str
+    resize_mode: Literal[0, 1] = 0  # by a scale, or to a size
+    upscaling_resize: float = pydantic.Field(2, ge=1, le=MAX_SCALE)
+    upscaling_resize_w: int = pydantic.Field(512, ge=1, le=2**16)
+    upscaling_resize_h: int = pydantic.Field(512, ge=1, le=2**16)
+    upscaling_crop: bool = True
+    upscaler_1: str = "None"
+    upscaler_2: str = "None"
+    extras_upscaler_2_visibility: float = 0
+
+    NEUTRAL: ClassVar[Neutral] = dict.fromkeys(
+        ("gfpgan_visibility", "codeformer_visibility", "max_side_length"), (0,)
+    )
+    NO_EFFECT: ClassVar[Collection[str]] = (
+        "show_extras_results",
+        "codeformer_weight",
+        "upscale_first",
+    )
+
+
+class PngInfo(Payload):
+    image: str
