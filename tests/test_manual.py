@@ -18,7 +18,7 @@ from tests.support.processes import serving
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*) ?(.*)\n((?s:.*?))^```$", re.MULTILINE)
-SHOWN_URL = "http://127.0.0.1:8000/v1"
+SHOWN_URL = "http://127.0.0.1:8000"
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -44,7 +44,7 @@ def test_a_pages_blocks_run_in_order(page, cli):
                 if not line.startswith("ortdiffusion "):
                     assert note or subprocess.run(line, shell=True).returncode == 0, line
                 elif note == "server":
-                    url = servers.enter_context(serving(*shlex.split(line)[2:]))
+                    url = servers.enter_context(serving(*shlex.split(line)[2:])).removesuffix("/v1")
                 elif note:
                     check_flags(line)
                 else:

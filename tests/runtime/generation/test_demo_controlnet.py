@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from ortdiffusion.errors import SetupError
+from ortdiffusion.errors import InputError, SetupError
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import BUNDLED
 from tests.support.measures import overlap, psnr
@@ -36,6 +36,19 @@ def test_the_demo_follows_another_subjects_outline(demo, outline, asked):
     control = CONTROL | {"control_image": shape, "control_prep": "canny"}
     image = demo.generate(f"Draw a {asked} on white", **control).image
     assert overlap(image, shape) > 0.8 > 0.65 > overlap(own, shape)
+
+
+def test_canny_takes_its_thresholds_and_a_record_keeps_them(demo, frog):
+    cv2 = pytest.importorskip("cv2")
+    control = CONTROL | {"control_image": frog.image, "steps": 2}
+    edges = Image.fromarray(cv2.Canny(np.asarray(frog.image), 20, 40))
+    expected = demo.generate("a dog", **control | {"control_image": edges}).image.tobytes()
+    result = demo.generate("a dog", control_prep="Canny:20:40", **control)
+    assert result.image.tobytes() == expected and b'["canny:20:40"]' in result.to_bytes()
+    assert demo.generate("a dog", control_prep="canny", **control).image.tobytes() != expected
+    for faulty in ("canny:20", "canny:a:b", "none:1:2"):
+        with pytest.raises(InputError, match="canny:100:200"):
+            demo.generate("a dog", control_prep=faulty, **control)
 
 
 def test_fast_skips_it_too_and_keeps_the_picture(demo, frog):
