@@ -17,7 +17,8 @@ async function faultOf(response) {
     : `The server answered with status ${response.status}. Try again.`);
   const seconds = Number(response.headers.get("Retry-After"));
   if (response.status === 429 && seconds > 0) {
-    message = `The server's queue is full. Try again in ${seconds} second${seconds > 1 ? "s" : ""}.`;
+    const wait = seconds === 1 ? "a second" : `${seconds} seconds`;
+    message = `The server's queue is full. Try again in ${wait}.`;
   }
   return new Fault(message, error?.param);
 }

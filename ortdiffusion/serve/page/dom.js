@@ -125,9 +125,10 @@ export function download(blob, name) {
   freeLater(href);
 }
 
+let lastTime = 0;
+
 /** `crypto.randomUUID` is missing over plain HTTP. @returns {string} ids that sort by time */
 export function newId() {
   lastTime = Math.max(Date.now(), lastTime + 1);
   return `${lastTime}-${Math.random().toString(36).slice(2, 10)}`;
 }
-let lastTime = 0;

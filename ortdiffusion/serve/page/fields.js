@@ -41,7 +41,7 @@ export const FIELDS = {
   prompt: { type: "text", usual: "Describe the picture" },
   negative: {
     type: "text",
-    usual: () => (Number(valueOf("guidance") || model().defaults.guidance) <= model().neutral_guidance
+    usual: () => (Number(valueOf("guidance") || usualOf("guidance")) <= model().neutral_guidance
       ? `Used only with guidance above ${model().neutral_guidance}` : "What to steer away from"),
   },
   width: { type: "whole", usual: side("width") },
@@ -51,7 +51,7 @@ export const FIELDS = {
   seed: { type: "whole", usual: "random" },
   count: { type: "whole", usual: 1 },
   strength: {
-    type: "number", when: hasStart, hint: "From 0 to 1. More changes more.",
+    type: "number", when: hasStart, hint: "How much to change, 0 to 1.",
     usual: () => (hasMask() ? 1 : isOutpainted() ? "auto" : 0.75),
   },
   mask_blur: {

@@ -56,11 +56,12 @@ function chooseSubject(name) {
 
 /** Show the models, and the chosen one's subjects. */
 function renderModel() {
-  const { id, description, subjects } = model();
+  const { id, description, subjects, is_inpainting: isInpainting } = model();
   const ids = server.models.map((each) => [each.id]);
   setChoices($("model"), ids.length ? ids : [["", draft.model || "Not connected"]], id);
   $("model").disabled = !ids.length;
-  $("model-hint").textContent = description ?? "";
+  $("model-hint").textContent = description
+    || (isInpainting ? "This model is made for inpainting, so give it a picture and a mask." : "");
   $("demo").hidden = !subjects.length;
   if ($("subjects").textContent === subjects.join("")) return;
   rebuild($("subjects"), subjects.map((name) => button(name, () => chooseSubject(name))));

@@ -72,7 +72,8 @@ export async function deleteSelected() {
   if (!neighbour) $("stage").focus();
   deleted = [...($("notice-deleted") ? deleted : []), result];
   await erase("results", result.id).catch(() => {}); // then it was never kept
-  const text = deleted.length > 1 ? `${deleted.length} pictures are deleted.` : "The picture is deleted.";
+  const text = deleted.length > 1
+    ? `${deleted.length} pictures are deleted.` : "The picture is deleted.";
   notify("deleted", text, { actions: { Undo: undelete } });
 }
 

@@ -93,7 +93,10 @@ function awaitedAs(field, name, at) {
   return missingPicture(name === field ? `${field.replace("_", "-")}${number}.png` : name);
 }
 
-/** Give a file to the slot that asks for its name. @param {File} file @returns {Promise<boolean>} */
+/**
+ * Give a file to the slot that asks for its name.
+ * @param {File} file @returns {Promise<boolean>} whether there is one
+ */
 async function supply(file) {
   const awaited = allPictures().find(({ blob, name }) => !blob && name === file.name);
   if (!awaited) return false;
@@ -112,7 +115,8 @@ async function take(files) {
   for (const file of files) if (!(await supply(file))) others.push(file);
   if (!others.length) return;
   const { picture, original } = await readPicture(others[0]);
-  const record = original ? await recordOf(original) : { warnings: [] };
+  const record = original ? await recordOf(original)
+    : { warnings: [{ message: "No settings can be read from a file of this size or format." }] };
   if (turn !== newest) return;
   if (record.settings) {
     const inputs = Object.fromEntries(Object.entries(record.pictures ?? {})

@@ -86,7 +86,7 @@ export async function runJob(route, order, { isFromForm = false, title, unit = "
         });
         count += 1;
       }
-      if (event.type === "done") announce(`${count} ${count === 1 ? "picture" : "pictures"} ready.`);
+      if (event.type === "done") announce(`${count} picture${count === 1 ? "" : "s"} ready.`);
       if (event.warnings) showWarnings(event.warnings, isFromForm);
       if (event.type === "error") showError(event.error, isFromForm);
     }

@@ -7,7 +7,7 @@ import { encode } from "./pictures.js";
 /** @typedef {import("./pictures.js").Picture} Picture */
 
 const LONGEST_SIDE = 2048; // the server stretches a mask over its picture
-const PAINT = "#ff2d78";
+const PAINT = "#b400ff";
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 const canvas = $("mask-canvas");

@@ -4,6 +4,8 @@ import { $, button, el, newId } from "./dom.js";
 
 const BRIEF_MS = 6000;
 
+let briefTopic = ""; // only the latest plain news is shown
+
 /** Each request field's name on the page. */
 export const LABELS = {
   prompt: "Prompt", negative: "Negative prompt", model: "Model", width: "Width", height: "Height",
@@ -67,6 +69,8 @@ export function notify(topic, text, { kind = "news", actions = {} } = {}) {
   if (hadFocus) notice.querySelector("button").focus();
   announce(text);
   if (kind === "news" && !buttons.length) {
+    if (briefTopic !== topic) dismiss(briefTopic);
+    briefTopic = topic;
     setTimeout(() => notice.isConnected && dismiss(topic), BRIEF_MS);
   }
 }
@@ -86,15 +90,14 @@ function redescribe(control, change) {
 
 /**
  * @param {HTMLElement[]} controls all that a field has, since the server doesn't say which is meant
- * @param {string} text @param {"warning" | "error"} kind
+ * @param {string} text @param {"warning" | "error"} kind @returns {HTMLElement}
  */
 function showBeside(controls, text, kind) {
   const [first] = controls;
   const field = first.closest(controls.length > 1 ? ".group" : ".field") ?? first.parentElement;
   const message = el("p", { id: `message-${newId()}`, class: `message ${kind}` }, text);
   // A column of a grid is too narrow for a sentence.
-  const grid = field.closest(".grid");
-  if (grid) grid.after(message);
+  if (field.parentElement.matches(".grid")) field.after(message);
   else field.append(message);
   for (const control of controls) {
     redescribe(control, (ids) => [message.id, ...ids]);
@@ -103,6 +106,19 @@ function showBeside(controls, text, kind) {
   }
   const fold = first.closest("details");
   if (fold) fold.open = true;
+  return message;
+}
+
+/** Offer a way to a warning that is out of sight. @param {HTMLElement} message */
+function pointTo(message) {
+  const { top, bottom } = message.getBoundingClientRect();
+  if (top >= 0 && bottom <= Math.min($("bar").getBoundingClientRect().top, innerHeight)) return;
+  const Show = () => {
+    dismiss("pointer");
+    message.scrollIntoView({ block: "center" });
+    document.querySelector(`[aria-describedby~="${message.id}"]`)?.focus({ preventScroll: true });
+  };
+  notify("pointer", "There is a warning in the form.", { kind: "warning", actions: { Show } });
 }
 
 /** Remove the messages beside a control, or beside all. @param {HTMLElement} [control] */
@@ -117,6 +133,7 @@ export function clearBeside(control) {
       owner.removeAttribute("aria-invalid");
     }
   }
+  if (!$("form").querySelector(".message.warning")) dismiss("pointer");
 }
 
 /** @param {{message: string, param?: string | null}} error @param {boolean} [isFromForm] */
@@ -131,16 +148,17 @@ export function showError({ message, param }, isFromForm = true) {
 
 /** @param {{message: string, param: string | null}[]} warnings @param {boolean} [isFromForm] */
 export function showWarnings(warnings, isFromForm = true) {
-  const others = [];
+  const [beside, others] = [[], []];
   for (const { message, param } of warnings) {
     const controls = isFromForm ? controlsOf(param) : [];
     if (controls.length) {
-      showBeside(controls, inPageWords(message), "warning");
+      beside.push(showBeside(controls, inPageWords(message), "warning"));
       announce(inPageWords(message));
     } else {
       others.push(inPageWords(message));
     }
   }
+  beside.forEach(pointTo);
   if (others.length) notify("warning", others.join("\n"), { kind: "warning" });
 }
 

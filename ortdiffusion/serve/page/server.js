@@ -10,7 +10,7 @@ import { dismiss, notify } from "./messages.js";
  *   id: string, family: string, description: string, subjects: string[],
  *   defaults: Record<string, any>, fields: string[], samplers: string[], schedules: string[],
  *   side_multiple: number, neutral_guidance: number, most_references: number, loras: string[],
- *   embeddings: string[], add_ons: AddOn[], preparations: string[],
+ *   embeddings: string[], add_ons: AddOn[], preparations: string[], is_inpainting?: boolean,
  * }} Model
  */
 

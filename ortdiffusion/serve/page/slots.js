@@ -9,7 +9,7 @@ import { model, takes } from "./server.js";
 
 /** @typedef {import("./pictures.js").Picture} Picture */
 
-/** What each slot does with files that are dropped or pasted on it. @type {WeakMap<Element, any>} */
+/** What each slot does with dropped or pasted files. @type {WeakMap<Element, any>} */
 export const takers = new WeakMap();
 
 /**

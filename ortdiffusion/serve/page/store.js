@@ -34,6 +34,10 @@ function open() {
     };
     request.onsuccess = () => {
       request.result.onclose = () => (opened = null); // the user cleared the site's data
+      request.result.onversionchange = () => {
+        request.result.close(); // or this tab would hold up a newer page in another
+        opened = null;
+      };
       resolve(request.result);
     };
     request.onerror = () => reject(request.error);

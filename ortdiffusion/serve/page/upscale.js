@@ -10,15 +10,14 @@ const PLAIN = "lanczos";
 export async function upscale(picture, title) {
   if (isBusy()) return;
   await connect();
-  const scales = new Map(server.models.flatMap((each) => addOns("upscaler", each))
-    .map(({ id, scale }) => [id, scale]));
-  const select = $("upscale-with");
-  const choices = [...[...scales.keys()].map((id) => [id]), [PLAIN, "Plain resize"]];
-  setChoices(select, choices, select.value);
-  select.onchange = () => ($("upscale-by").value = scales.get(select.value) ?? 2);
+  const ids = new Set(server.models.flatMap((each) => addOns("upscaler", each))
+    .map(({ id }) => id));
+  const [select, scale] = [$("upscale-with"), $("upscale-by")];
+  setChoices(select, [...[...ids].map((id) => [id]), [PLAIN, "Plain resize"]], select.value);
+  select.onchange = () => (scale.placeholder = select.value === PLAIN ? 2 : "its own");
   select.onchange();
-  $("upscale-hint").hidden = scales.size > 0;
+  $("upscale-hint").hidden = ids.size > 0;
   if (!(await ask($("upscale-dialog")))) return;
-  const fields = { upscaler: select.value, scale: $("upscale-by").valueAsNumber };
+  const fields = { upscaler: select.value, scale: scale.valueAsNumber || null };
   await runJob("v1/upscales", { fields, inputs: { image: [picture] } }, { title, unit: "Tile" });
 }
