@@ -62,6 +62,7 @@ class _SettingsBody(pydantic.BaseModel, extra="forbid"):
 
 def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
     get, post, delete = (partial(each, tags=["Jobs"]) for each in (app.get, app.post, app.delete))
+    post_stream = partial(post, response_class=StreamingResponse)
     described = partial(body_of, takes_forms=True)
     fields_of_jobs = OPTIONS | dict.fromkeys(PICTURES, str | list[str])
     stream = partial(StreamingResponse, media_type=EVENTS, headers=_STREAM_HEADERS)
@@ -84,7 +85,7 @@ def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
         """List the ControlNets, IP-Adapters and upscalers that suit a model."""
         return {"object": "list", "data": listing(models.named(model).info.family)}
 
-    @post(_JOBS, openapi_extra=described(_JobBody, optional=fields_of_jobs, streams=True))
+    @post_stream(_JOBS, openapi_extra=described(_JobBody, optional=fields_of_jobs, streams=True))
     async def draw(http: fastapi.Request, cleanup: Cleanup) -> Response:
         """Draw. The events are `progress`, `image`, and `done` or `error`. Leaving cancels it."""
         fields = await read_fields(http)
@@ -96,7 +97,7 @@ def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
         images = queue.add(job, partial(drawn_images, models, drawing, job), cleanup)
         return stream(events(job, queue, images, given))
 
-    @post(_UPSCALES, openapi_extra=described(_UpscaleBody, streams=True))
+    @post_stream(_UPSCALES, openapi_extra=described(_UpscaleBody, streams=True))
     async def upscale(http: fastapi.Request, cleanup: Cleanup) -> Response:
         """Enlarge a picture. The events are those of /v1/jobs."""
         given = dict.fromkeys(_UpscaleBody.model_fields, True)

@@ -110,6 +110,8 @@ def _guidance_and_hires(
         same |= {"hr_sampler_name": payload.sampler_name, "hr_scheduler": payload.scheduler}
         scales = {"hr_cfg": payload.cfg_scale, "hr_distilled_cfg": payload.distilled_cfg_scale}
         changed = {n: v for n, v in payload.further.items() if v != (same | scales).get(n)}
+        if "negative" in able.fields:
+            changed.pop("hr_distilled_cfg", None)
         check_neutral(changed, HIRES_NEUTRAL)
         upscaler, resize = _hires_upscaler(payload.hr_upscaler), _resize(payload)
         stated |= {"Hires resize": resize} if resize else {"Hires upscale": payload.hr_scale}
