@@ -1,5 +1,6 @@
 """`ortdiffusion serve`."""
 
+import gc
 import ipaddress
 import logging
 import socket
@@ -72,6 +73,7 @@ def serve(
         import uvicorn
 
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
+        gc.freeze()  # or each full collection would stall every answer while it walks the modules
         uvicorn.Server(config).run([listener])
 
 

@@ -117,9 +117,10 @@ def test_files_are_turned_upright_converted_shrunk_or_refused(user):
     for name, fault in (("notes.png", "isn't a picture"), ("cut.png", "is damaged")):
         user.drop(name)
         expect(user.notices).to_contain_text(fault)
-    Image.new("1", (5200, 5000)).save("huge.png")
-    user.choose("Open a picture…", "huge.png")
-    expect(user.notices).to_contain_text("was shrunk from 5200")
+    for width, height in ((5200, 5000), (2000, 1000)):  # too large to send, and to draw from
+        Image.new("1", (width, height)).save("huge.png")
+        user.choose("Open a picture…", "huge.png")
+        expect(user.notices).to_contain_text(f"was shrunk from {width}")
     expect(user.button("Start from it")).to_be_visible()
 
 

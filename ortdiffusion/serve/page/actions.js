@@ -76,8 +76,9 @@ async function copy(result, kind) {
 
 /** @param {Result} result @returns {string} */
 function factsOf({ model: id, seed, width, height, settings }) {
+  const { steps } = settings; // which some models have no choice of
   const facts = id
-    ? [id, `${settings.steps} ${settings.steps === 1 ? "step" : "steps"}`, `seed ${seed}`]
+    ? [id, steps && `${steps} ${steps === 1 ? "step" : "steps"}`, `seed ${seed}`].filter(Boolean)
     : [`enlarged ${settings.scale} times with ${settings.upscaler}`];
   return [`${width} × ${height}`, ...facts].join(" · ");
 }

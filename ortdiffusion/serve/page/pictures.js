@@ -96,7 +96,8 @@ export async function readPicture(file, name = file.name || "picture") {
   // The server obeys a WebP's orientation and browsers may not, which would misplace a mask.
   const mayBeTurned = head.startsWith("WEBPVP8X", 8) && head.charCodeAt(20) & WEBP_HAS_EXIF;
   let content = { blob, width, height };
-  if (!isTaken || mayBeTurned || blob.size > mostBytes / 3) {
+  // If the server shrank it, the command line would draw from other pixels.
+  if (!isTaken || width * height > pixels || mayBeTurned || blob.size > mostBytes / 3) {
     const type = blob.type === "image/jpeg" ? blob.type : "image/png";
     content = await redrawn(bitmap, type, Math.min(pixels, mostPixels));
   }

@@ -62,12 +62,15 @@ class Options:
                     "honour it. Leave it out."
                 )
         own = vars(self) | {name: given[name] for name in given.keys() & vars(self).keys()}
-        options: Options = validated("", pydantic.TypeAdapter(Options), own)
+        options: Options = validated("", _OPTIONS, own)
         check_choice("samples_format", options.samples_format, _FORMATS)
         Request("", clip_skip=options.CLIP_stop_at_last_layers, rng=options.randn_source)  # checks
         name = options.sd_model_checkpoint
         model = models.named(name if name in models else plain_name(name))
         return replace(options, sd_model_checkpoint=model.name)
+
+
+_OPTIONS = pydantic.TypeAdapter(Options)
 
 
 class ClientOptions:
