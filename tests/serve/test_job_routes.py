@@ -257,6 +257,14 @@ def test_upscales_keep_the_record_and_are_those_of_the_library(url, demo, add_on
         assert cause in run_job(url, sent | fields, "/v1/upscales")[1]["error"]["message"]
 
 
+@pytest.mark.parametrize("mode", ["1", "LA", "P", "I;16", "CMYK"])
+def test_a_picture_in_any_colour_mode_is_resized(url, mode):
+    path = Path("a.jpg" if mode == "CMYK" else "a.png")
+    Image.new("L", (8, 4)).convert(mode).save(path)
+    (large,), _ = run_job(url, {"image": as_upload(path)}, "/v1/upscales")
+    assert from_data_url(large["image"]).convert("RGB").getcolors() == [(16 * 8, (0, 0, 0))]
+
+
 def test_capabilities_offer_only_what_each_model_can_do(url, demo, klein):
     (own,) = ask(url, "/v1/capabilities")[1]["models"]
     assert (own["loras"], own["defaults"]["steps"], len(own["subjects"])) == (["sunset"], 20, 36)

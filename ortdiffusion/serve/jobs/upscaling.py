@@ -56,8 +56,9 @@ def upscaled(models: Models, task: Upscaling, job: Job) -> Upscaled:
         scale = max(side / own for side, own in zip(task.size, image.size, strict=True))
     size = _checked_size(image, scale, models.max_pixels) if scale else None
     if name == LANCZOS:
-        result = Upscaled(resizable(image), 1)
-        result.image.info = image.info  # with its record
+        is_inked = image.mode == "CMYK"  # which PNG can't hold
+        result = Upscaled(image.convert("RGB") if is_inked else resizable(image), 1)
+        result.image.info = image.info | ({"icc_profile": None} if is_inked else {})
     else:
         folder = next(each.folder for each in list_add_ons() if each.name == name)
         like = models.named(None).pipeline
