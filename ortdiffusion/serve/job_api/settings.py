@@ -79,7 +79,7 @@ def _add_add_ons(settings: dict[str, Any], files: dict[str, Any]) -> list[tuple[
     """Those that the server lacks are left out, with the settings and pictures of their kind."""
     warnings: list[tuple[str, str | None]] = []
     every = list_add_ons()
-    for field in KINDS.keys() & files.keys():
+    for field in [name for name in KINDS if name in files]:
         known, value = [each.name for each in every if each.kind == KINDS[field]], files[field]
         if field not in _DEPENDENTS:
             found = upscaler_name(value, [*RESIZERS, *known])

@@ -54,8 +54,8 @@ def with_progress(steps: Stream, job: Job) -> Iterator[Step]:
         start = time.monotonic()
         if job.wants_preview and step.has_preview and not step.result and start >= preview_due:
             job.progress = job.progress._replace(preview=_small(step.preview(quick=True)))
-            is_first, cost = not preview_due, time.monotonic() - start  # which loads the VAE
-            preview_due = start + max(0 if is_first else cost / _PREVIEW_SHARE, _PREVIEW_SECONDS)
+            cost = time.monotonic() - start if preview_due else 0  # the first may load the VAE
+            preview_due = start + max(cost / _PREVIEW_SHARE, _PREVIEW_SECONDS)
         job.advance(step.index, step.total)
         yield step
 

@@ -55,8 +55,8 @@ class Options:
         """An unknown option is refused, since hundreds of the web UI's change the picture."""
         check_neutral(changes, _NEUTRAL)
         given = {name: value for name, value in changes.items() if not is_empty(value)}
-        for name in given.keys() - {*vars(self), *_NEUTRAL}:
-            if not _NO_EFFECT.fullmatch(name[:200]):
+        for name in given:
+            if name not in {*vars(self), *_NEUTRAL} and not _NO_EFFECT.fullmatch(name[:200]):
                 raise InputError(
                     f"The option {name[:80]!r} may change the picture, and this server can't "
                     "honour it. Leave it out."

@@ -119,7 +119,7 @@ def _guidance_and_hires(
         stated["Hires steps"] = payload.hr_second_pass_steps
     text = ", ".join(f"{key}: {value}" for key, value in stated.items() if value is not None)
     read, lost = Settings.of_text(text).request_for(info)
-    for key in _FIELDS.keys() & lost.keys():
+    if key := next((key for key in _FIELDS if key in lost), None):  # causes come first
         remedy = "Change it, or leave it out."
         if key == "CFG scale" and "negative" not in able.fields:
             remedy = "It has guidance built in, so set that to 1."
