@@ -170,11 +170,12 @@ def test_qnns_emulator_takes_every_16_bit_node(sixteen, demo):
     assert psnr(image, demo.generate(Request(**request)).image) >= 35
 
 
-@pytest.mark.parametrize("form", ["eight", "sixteen"])
-def test_webgpu_draws_the_same(request, demo, webgpu, form):
-    expected = demo.generate("a dog", seed=1, steps=2, guidance=1, width=64, height=64)
+@pytest.mark.parametrize(("form", "side", "least"), [("eight", 128, 40), ("sixteen", 64, 35)])
+def test_webgpu_draws_the_same(request, demo, webgpu, form, side, least):
+    """Below the demo's own size, 8 bits give 29 to 38 dB on the CPU too, by seed and rounding."""
+    expected = demo.generate("a dog", seed=1, steps=2, guidance=1, width=side, height=side)
     with Pipeline(request.getfixturevalue(form), provider=webgpu) as pipe:
-        assert psnr(pipe.generate(expected.request).image, expected.image) >= 35
+        assert psnr(pipe.generate(expected.request).image, expected.image) >= least
 
 
 def test_a_lora_applies_at_run_time(eight, demo):
