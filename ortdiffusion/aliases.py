@@ -97,6 +97,7 @@ _RESPELLINGS = (
     (r"animevideov3$", "animevideo"),
     (r"^esrganx4$", "esrgan"),
 )
+CANNY_THRESHOLDS = (100, 200)  # by default, as the web UI has them
 ANY_SEED = -1
 _SIZE = re.compile(r"\s*\(?([0-9]{1,6})\s*[x\xd7*,]\s*([0-9]{1,6})\)?\s*", re.IGNORECASE)
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 from ortdiffusion.errors import WriteError
@@ -21,6 +21,7 @@ ADAPTER_FILES = tuple(
     for stem in ("adapter_model", "pytorch_lora_weights")
 )
 PEFT_CONFIG = "adapter_config.json"
+_FILE_SUFFIX = re.compile(r"\.(safetensors|sft|ckpt|gguf|pth?|bin)$", re.IGNORECASE)
 
 
 def adapter_file(path: str | os.PathLike[str]) -> Path:
@@ -35,6 +36,11 @@ def companions(path: str | os.PathLike[str]) -> list[Path]:
     if weights.name.startswith("adapter_model"):
         found += filter(os.path.isfile, [weights.with_name(PEFT_CONFIG)])
     return found
+
+
+def file_name(path: object) -> str:
+    """Return a model's or an adapter's name, without its folders and its suffix."""
+    return _FILE_SUFFIX.sub("", PureWindowsPath(str(path)).name)
 
 
 def slug(text: str) -> str:

@@ -216,6 +216,10 @@ class Conditioning:
     is_distilled: bool = field(default=False, metadata={"format": 2})  # to need no guidance
     references: int = field(default=0, metadata={"format": 2})  # the most pictures that it reads
 
+    @property
+    def has_guidance_built_in(self) -> bool:
+        return self.is_distilled or self.guidance_embedding_width is not None
+
 
 @dataclass(frozen=True)
 class Recipe:

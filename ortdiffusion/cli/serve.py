@@ -57,8 +57,9 @@ def serve(
     setups += [flags.pipeline_options(name, given | {"refiner": None}) for name in names[1:]]
     with _listen(host, port) as listener, ExitStack() as opened:
         pipelines = [opened.enter_context(Pipeline(**each)) for each in setups]
-        limits: dict[str, Any] = {"queue": queue, "max_pixels": max_pixels}
-        app = create_app(pipelines, api_key=api_key, cors=cors or (), **limits)
+        app = create_app(
+            pipelines, api_key=api_key, queue=queue, max_pixels=max_pixels, cors=cors or ()
+        )
         address, port = listener.getsockname()[:2]
         bound = ipaddress.ip_address(address)
         if api_key is None and not bound.is_loopback:

@@ -62,14 +62,13 @@ def _lacking(models: Sequence[Model]) -> set[str]:
     base = models[0]
     manifest, conditioning = base.manifest, base.recipe.conditioning
     family, has_encoder = FAMILIES[str(manifest.family)], vae.has_encoder(base)
-    has_cfg = not conditioning.is_distilled and conditioning.guidance_embedding_width is None
     is_editable = base.takes_adapters(base.denoiser)
     has_one_size = any(each.manifest.static for each in models)
     has_own_steps = bool(base.recipe.training.fixed_times)
     needs = {
         "steps hires_steps": not has_own_steps,
         "guidance": not conditioning.is_distilled,
-        "negative guidance_end guidance_rescale": has_cfg,
+        "negative guidance_end guidance_rescale": not conditioning.has_guidance_built_in,
         "width height hires hires_strength hires_steps upscaler": not has_one_size,
         "refiner_start": len(models) > 1,
         "clip_skip weighting embedding": family.has_prompt_syntax,

@@ -265,6 +265,15 @@ def test_progress_and_interrupt_answer_in_a_full_queue_and_only_for_ones_own_job
     assert client_of(url).images.generate(prompt="a dog", **QUICK).data
 
 
+def test_flagged_images_are_left_out_and_listed(demo):
+    verdicts = iter([True, False, True])
+    with serving_app(create_app(demo, safety_filter=lambda image: next(verdicts))) as url:
+        answer = ask(url, TXT2IMG, DOG | {"batch_size": 2})[1]
+        assert ask(url, TXT2IMG, DOG)[1]["error"]["code"] == "moderation_blocked"
+    info = json.loads(answer["info"])
+    assert (len(answer["images"]), info["all_seeds"], info["flagged_seeds"]) == (1, [2], [1])
+
+
 START = {"init_images": [data_url(MASK)]}
 HIRES = {"enable_hr": True}
 REFUSED = [

@@ -24,7 +24,7 @@ class PromptEmbeds:
         self._positive, self._negative = map(plan.supplied.embeds, (False, True))
         if self._positive or self._negative:
             refuse_embeddings(family, plan.references)
-        is_built_in = conditioning.guidance_embedding_width is not None or conditioning.is_distilled
+        is_built_in = conditioning.has_guidance_built_in
         is_asked = (request.guidance or 0) > family.neutral_guidance
         self._is_guided = is_asked and not is_built_in
         if is_asked and conditioning.is_distilled and not plan.is_second:

@@ -5,7 +5,7 @@ import re
 from numbers import Real
 from typing import Any, TypeAlias
 
-from ortdiffusion.aliases import RESIZERS
+from ortdiffusion.aliases import CANNY_THRESHOLDS, RESIZERS
 from ortdiffusion.errors import InputError, check_choice
 from ortdiffusion.runtime.adapters.choices import File, scaled_choices
 
@@ -15,7 +15,6 @@ AddOnChoice: TypeAlias = File | tuple[File, float | None]
 MAX_ADD_ONS = 8  # of one kind
 NONE = "none"  # holds the place of a ControlNet that needs no mode or preparation
 PREPARATIONS = ("canny", NONE)
-_CANNY_THRESHOLDS = (100, 200)  # as the web UI has them
 # The modes of a union ControlNet, in its own order. It takes one signal for some pairs of names.
 MODES = ("pose", "depth", "soft-edge", "canny", "normal", "segment", "tile", "repaint")
 _MODE_ALIASES = {
@@ -67,7 +66,7 @@ def canny_thresholds(preparation: str | None) -> tuple[int, int] | None:
             f"Can't read the control preparation {preparation!r}. Write canny, or give its two "
             "thresholds as in canny:100:200."
         )
-    return (int(stated[1]), int(stated[2])) if stated[1] else _CANNY_THRESHOLDS
+    return (int(stated[1]), int(stated[2])) if stated[1] else CANNY_THRESHOLDS
 
 
 def shares(name: str, given: Any) -> tuple[float, ...]:

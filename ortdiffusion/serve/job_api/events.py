@@ -61,7 +61,7 @@ def blamed(error: HttpError, given: Mapping[str, Any]) -> HttpError:
 
 
 def drawn_images(models: Models, drawing: Drawing, job: Job) -> Iterator[str]:
-    result, able = result_of(models, drawing, job), drawing.model.pipeline.capabilities()
+    able, result = drawing.model.pipeline.capabilities(), result_of(models, drawing, job)
     files = {n: _file_names(n, each) for n in PICTURES if (each := getattr(result.request, n))}
     for index, data in enumerate(encoded_images(result, job)):
         settings = plain_settings(replace(result.request, seed=result.seeds[index]), able)
@@ -71,9 +71,9 @@ def drawn_images(models: Models, drawing: Drawing, job: Job) -> Iterator[str]:
 
 
 def upscaled_image(models: Models, task: Upscaling, job: Job) -> Iterator[str]:
-    name, area = known_upscaler(task.upscaler), math.prod(task.upload.size)
+    name = known_upscaler(task.upscaler)
     result, file = upscaled(models, task, job), "image.png"
-    scale = task.scale or round(math.sqrt(math.prod(result.image.size) / area))
+    scale = task.scale or result.scale
     facts: dict[str, Any] = dict.fromkeys(("model", "seed", "command", "python"))
     facts |= {"settings": {"upscaler": name, "scale": scale}, "files": {"image": [file]}}
     if name != LANCZOS and scale == result.scale:  # the command does no resizing

@@ -9,7 +9,7 @@ from PIL import Image
 from ortdiffusion import Capabilities, Request, Settings, list_add_ons
 from ortdiffusion.aliases import RESIZERS, option_name, upscaler_name
 from ortdiffusion.errors import InputError
-from ortdiffusion.files import map_files
+from ortdiffusion.files import file_name, map_files
 from ortdiffusion.serve.jobs.add_ons import KINDS
 from ortdiffusion.serve.jobs.fields import FILE_FIELDS, OPTIONS
 from ortdiffusion.serve.jobs.models import Models, ServedModel
@@ -95,7 +95,7 @@ def _add_add_ons(settings: dict[str, Any], files: dict[str, Any]) -> list[tuple[
 
 
 def _stem(file: str, known: tuple[str, ...]) -> str:
-    return file if file in known else PurePath(file).stem
+    return file if file in known else file_name(file)
 
 
 def _lacks(title: str, name: str) -> str:

@@ -57,7 +57,7 @@ def upscaled(models: Models, task: Upscaling, job: Job) -> Upscaled:
     size = _checked_size(image, scale, models.max_pixels) if scale else None
     if name == LANCZOS:
         is_inked = image.mode == "CMYK"  # which PNG can't hold
-        result = Upscaled(image.convert("RGB") if is_inked else resizable(image), 1)
+        result = Upscaled(image.convert("RGB") if is_inked else resizable(image), _LANCZOS_SCALE)
         result.image.info = image.info | ({"icc_profile": None} if is_inked else {})
     else:
         folder = next(each.folder for each in list_add_ons() if each.name == name)

@@ -4,12 +4,13 @@ import base64
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image
 
 from ortdiffusion import Settings, aliases
-from ortdiffusion.errors import FlaggedError, InputError
+from ortdiffusion.errors import InputError
 from ortdiffusion.serve.jobs.drawing import Drawing, encoded_images, result_of
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.jobs.queue import Job, Progress
@@ -23,12 +24,9 @@ def drawn(
     models: Models, drawing: Drawing, image_format: str, job: Job
 ) -> Iterator[tuple[list[str], dict[str, Any]]]:
     """Yield the images and their `info`, once."""
-    result, files = result_of(models, drawing, job), []
-    try:
-        for data in encoded_images(result, job, image_format):
-            files.append(data)
-    except FlaggedError:  # some passed, and `flagged_seeds` has the others
-        pass
+    result = result_of(models, drawing, job)
+    # Here the withheld images are reported in `info`, and not by an error.
+    files = list(encoded_images(replace(result, flagged_seeds=[]), job, image_format))
     request, count = result.request, len(files)
     info = {
         "prompt": request.prompt,

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import PureWindowsPath
 from typing import Any
 
 import pydantic
 
 from ortdiffusion import Request
 from ortdiffusion.errors import InputError, check_choice
+from ortdiffusion.files import file_name
 from ortdiffusion.serve.jobs.fields import validated
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.webui_api.payloads import Neutral, check_neutral, is_empty
@@ -90,5 +90,4 @@ class ClientOptions:
 
 def plain_name(title: str) -> str:
     """Return an export's name for the web UI's `folder/name.safetensors [hash]`."""
-    file = PureWindowsPath(re.sub(r" ?\[\w+\]$", "", title[:300].strip())).name
-    return re.sub(r"\.(safetensors|ckpt|pth?|bin|gguf)$", "", file)
+    return file_name(re.sub(r" ?\[\w+\]$", "", title[:300].strip()))

@@ -99,7 +99,7 @@ def _guidance_and_hires(
     stated: dict[str, Any] = {
         "Steps": request.steps or info.steps,
         "Size": f"{request.width or info.width}x{request.height or info.height}",
-        "RNG": "CPU",
+        "RNG": "CPU",  # a line of fewer than three settings would be read as a prompt
         "CFG scale": payload.cfg_scale,
         # Forge's clients send it for every model.
         "Distilled CFG Scale": None if "negative" in able.fields else payload.distilled_cfg_scale,

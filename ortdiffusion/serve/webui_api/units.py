@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import pydantic
 
 from ortdiffusion import list_add_ons
+from ortdiffusion.aliases import CANNY_THRESHOLDS
 from ortdiffusion.errors import InputError, suggestion
 from ortdiffusion.serve.jobs.add_ons import KINDS
 from ortdiffusion.serve.webui_api.options import plain_name
@@ -15,7 +16,6 @@ from ortdiffusion.serve.webui_api.pictures import CROP, PAD, STRETCH, as_data_ur
 
 MODULES = ("none", "canny", "invert", "ip-adapter-auto")
 _MOST_UNITS = 16
-_CANNY_THRESHOLDS = (100, 200)  # the extension takes these for a value below 1
 _RESIZE_MODES: dict[object, int] = {
     **dict.fromkeys((0, "Just Resize"), STRETCH),
     **dict.fromkeys((1, "Crop and Resize", "Scale to Fit (Inner Fit)"), CROP),
@@ -119,9 +119,9 @@ def _add(unit: Unit, start: str | None, result: Units) -> None:
         )
     if unit.resize_mode not in _RESIZE_MODES:
         raise InputError("A ControlNet unit's resize_mode must be 0, 1 or 2, or their names.")
-    stated = zip((unit.threshold_a, unit.threshold_b), _CANNY_THRESHOLDS, strict=True)
+    stated = zip((unit.threshold_a, unit.threshold_b), CANNY_THRESHOLDS, strict=True)
     low, high = (int(given) if given >= 1 else usual for given, usual in stated)
-    canny = "canny" if (low, high) == _CANNY_THRESHOLDS else f"canny:{low}:{high}"
+    canny = "canny" if (low, high) == CANNY_THRESHOLDS else f"canny:{low}:{high}"
     mode = unit.union_control_type.lower()
     options["controlnet"].append((name, unit.weight))
     options["control_image"].append(as_data_url(picture))

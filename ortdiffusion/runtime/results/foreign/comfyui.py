@@ -6,8 +6,9 @@ from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.files import file_name
 from ortdiffusion.runtime.adapters.choices import MAX_FILES
-from ortdiffusion.runtime.results.foreign.translation import Translation, file_name
+from ortdiffusion.runtime.results.foreign.translation import Translation
 from ortdiffusion.runtime.results.records import Record
 
 MAX_NODES = 2000

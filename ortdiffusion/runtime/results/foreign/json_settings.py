@@ -6,8 +6,9 @@ from itertools import zip_longest
 from typing import Any
 
 from ortdiffusion import aliases
+from ortdiffusion.files import file_name
 from ortdiffusion.runtime.results.foreign import comfyui
-from ortdiffusion.runtime.results.foreign.translation import Translation, check_count, file_name
+from ortdiffusion.runtime.results.foreign.translation import Translation, check_count
 from ortdiffusion.runtime.results.records import Record
 
 _INVOKE_WEIGHT = re.compile(r"[\w)][+-]+(?![\w(])|\)[0-9.]+")

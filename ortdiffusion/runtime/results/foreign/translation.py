@@ -4,11 +4,11 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable, Sized
-from pathlib import PureWindowsPath
 from typing import Any
 
 from ortdiffusion import aliases
 from ortdiffusion.errors import InputError
+from ortdiffusion.files import file_name
 from ortdiffusion.runtime.adapters.choices import MAX_FILES
 from ortdiffusion.runtime.request.request import Request, as_request
 from ortdiffusion.runtime.results.records import Record
@@ -23,7 +23,6 @@ _KINDS: dict[str, Callable[[str], Any]] = {
 }
 _WITH_OWN_TIMESTEPS = ("ddim", "pndm", "unipc", "deis", "lcm", "tcd")
 _UNUSED: tuple[object, ...] = (None, False, "", "None", "[]", [], {})
-_FILE_SUFFIX = re.compile(r"\.(safetensors|sft|ckpt|gguf|pth?|bin)$", re.IGNORECASE)
 # For a sampler that we lack: the first whose pattern is in its name.
 _NEAREST = {
     "dpmpp-2m-sde": r"sde",
@@ -32,11 +31,6 @@ _NEAREST = {
     "heun": r"heun|dpm_?2|restart",
     "dpmpp-2m": r"",
 }
-
-
-def file_name(path: object) -> str:
-    """Return a model's or an adapter's name, without its folders and its suffix."""
-    return _FILE_SUFFIX.sub("", PureWindowsPath(str(path)).name)
 
 
 def check_count(settings: Sized) -> None:

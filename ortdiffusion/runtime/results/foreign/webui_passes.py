@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from ortdiffusion.aliases import RESIZERS
+from ortdiffusion.files import file_name
 from ortdiffusion.runtime.request.request import MAX_HIRES, MAX_STEPS, Request, as_request
-from ortdiffusion.runtime.results.foreign.translation import Translation, file_name
+from ortdiffusion.runtime.results.foreign.translation import Translation
 from ortdiffusion.runtime.text.scheduling import first_switch
 
 _LANCZOS, _LATENT = RESIZERS

@@ -6,12 +6,12 @@ import json
 import re
 
 from ortdiffusion import aliases
+from ortdiffusion.files import file_name
 from ortdiffusion.runtime.adapters.choices import lora_choices
 from ortdiffusion.runtime.results.foreign.translation import (
     SD_CPP,
     Translation,
     check_count,
-    file_name,
 )
 from ortdiffusion.runtime.results.foreign.webui_passes import (
     pass_settings,
