@@ -112,7 +112,9 @@ def _index(table: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
 
 _OPTIONS, _SAMPLERS, _SCHEDULES, _RNGS = map(_index, (OPTIONS, SAMPLERS, SCHEDULES, RNGS))
 # How a sampler's name may end. diffusers' classes end in Scheduler, and InvokeAI's Karras in _k.
-_ENDINGS = {"": None, "scheduler": None, **_SCHEDULES, "k": "karras", "ka": "karras"}
+# After a sampler, DDIM is a second sampler, and not the web UI's schedule of that name.
+_ENDINGS = {"": None, "scheduler": None, "k": "karras", "ka": "karras"}
+_ENDINGS |= {ending: name for ending, name in _SCHEDULES.items() if ending not in _SAMPLERS}
 
 
 def option_name(given: str) -> str | None:

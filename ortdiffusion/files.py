@@ -5,7 +5,6 @@ import re
 import secrets
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
@@ -76,7 +75,17 @@ def check_writable(folder: Path) -> None:
     """Raise unless files can be written in the folder, which is not created."""
     with writing_to(folder):
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        tempfile.TemporaryFile(dir=existing).close()
+        # Not tempfile, which on Windows takes "access denied" for a name in use and keeps trying.
+        (probe := _partial_name(existing)).touch()
+        probe.unlink(missing_ok=True)
+
+
+def is_same_file(first: Path, second: Path) -> bool:
+    """Return True if both name one existing file, through a link or in another letter case too."""
+    try:
+        return first.samefile(second)
+    except OSError:
+        return False
 
 
 @contextmanager
@@ -93,7 +102,7 @@ def written_whole(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def folder_written_whole(folder: Path) -> Iterator[Path]:
     """Yield a new folder, which gets its name once it is whole. It replaces only an empty one."""
-    partial = folder.parent / PARTIAL_FILES.replace("*", secrets.token_hex(8))
+    partial = _partial_name(folder.parent)
     partial.mkdir(parents=True)
     try:
         yield partial
@@ -126,10 +135,14 @@ def _move_if_free(partial: Path, path: Path) -> bool:
     return True
 
 
+def _partial_name(folder: Path) -> Path:
+    return folder / PARTIAL_FILES.replace("*", secrets.token_hex(8))
+
+
 @contextmanager
 def _partial_file(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / PARTIAL_FILES.replace("*", secrets.token_hex(8))
+    partial = _partial_name(folder)
     try:
         yield partial
     finally:

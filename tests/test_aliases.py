@@ -1,6 +1,7 @@
 """Other programs' names, in every place that takes a request."""
 
 import dataclasses
+import itertools
 import json
 
 import pytest
@@ -74,12 +75,21 @@ def test_option_names(given, expected):
         ({"seed": -2}, "seed must be"),
         ({"sampler": "DPM++ 2M Karras", "schedule": "leading"}, "conflict"),
         ({"sampler": "DPM2 Karras"}, "Unknown sampler 'DPM2 Karras'"),
+        ({"sampler": "euler,ddim"}, "is a list"),
+        ({"scheduler": "DDIM; Uniform"}, "is a list"),
         ({"positive_prompt": "b"}, "prompt is given twice"),
     ],
 )
 def test_what_is_unclear_is_refused(given, message):
     with pytest.raises(InputError, match=message):
         as_request("a", given)
+
+
+@pytest.mark.parametrize("between", [",", ", ", " ", "/", "+", "_", "-"])
+def test_two_samplers_are_never_read_as_one(between):
+    for pair in itertools.product(aliases.SAMPLERS, repeat=2):
+        with pytest.raises(InputError, match="sampler"):
+            Request("", sampler=between.join(pair))
 
 
 def test_a_samplers_own_schedule_replaces_an_earlier_one():

@@ -84,6 +84,7 @@ def progress_bar(
         console=messages(),
         transient=True,
         speed_estimate_period=3600,
+        redirect_stdout=sys.stdout.isatty(),  # or results that are piped would go to stderr
         disable=not messages().is_terminal,
     ) as bar:
         task = bar.add_task("", total=None)

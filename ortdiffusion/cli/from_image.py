@@ -1,17 +1,19 @@
 """`generate --from`. A record may come from anyone, so it can name no path and no download."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ortdiffusion.aliases import RESIZERS, option_name, upscaler_name
 from ortdiffusion.cli.display import report
-from ortdiffusion.errors import InputError, flag_text
+from ortdiffusion.errors import InputError, ModelError, flag_text
 from ortdiffusion.files import files_text, map_files
 from ortdiffusion.runtime.adapters.files import Library
 from ortdiffusion.runtime.adapters.words import folded
-from ortdiffusion.runtime.add_on_catalog import list_add_ons
+from ortdiffusion.runtime.add_on_catalog import fingerprint_of, list_add_ons
 from ortdiffusion.runtime.catalog import (
     embedding_folder,
     models_folder,
@@ -22,6 +24,8 @@ from ortdiffusion.runtime.generation.foreign_request import fitted_request
 from ortdiffusion.runtime.request.request import FILE_FIELDS, Request, as_request, plain_fields
 from ortdiffusion.runtime.results.metadata import read_record
 from ortdiffusion.runtime.results.result import Result, record_of
+
+log = logging.getLogger(__name__)
 
 _FILES_SHOWN = 16
 _CONTROL_SETTINGS = ("control_mode", "control_prep", "control_start", "control_end")
@@ -78,6 +82,11 @@ class ImageSettings:
                     report("Warning", f"{cause} Give any that you want as flags.")
         return dataclasses.replace(request, **changes)
 
+    def check_exports(self, fingerprints: Mapping[str, str]) -> None:
+        """Warn of each model or add-on that has only the name of the image's own."""
+        for message in self._record.replaced_exports(fingerprints):
+            report("Warning", f"{self._path}: {message}")
+
     def check_embeddings(self, result: Result) -> None:
         """Warn of those that the image had by name, and that are now plain words."""
         text = folded(f"{result.request.prompt} {result.request.negative or ''}")
@@ -87,6 +96,8 @@ class ImageSettings:
                 report("Warning", f"{cause} Put it in {embedding_folder()}.")
 
     def _find_model(self, recorded: str | None, flag: str) -> str | None:
+        if renamed := self._renamed(recorded):
+            return str(renamed)
         if recorded in (None, *named_exports()):
             return recorded
         if self._record.is_exact:
@@ -95,6 +106,19 @@ class ImageSettings:
                 f"Give its folder, or another model, with {flag}."
             )
         self._unhonoured["Model"] = str(recorded)
+        return None
+
+    def _renamed(self, name: str | None) -> Path | None:
+        """Return the export with the recorded fingerprint, if it has another name than it had."""
+        if not (fingerprint := self._record.fingerprints.get(name or "")):
+            return None
+        for other, folder in sorted(named_exports().items(), key=lambda pair: pair[0] != name):
+            with suppress(ModelError):
+                if fingerprint_of(folder, read_manifest(folder)) == fingerprint:
+                    if other == name:
+                        return None
+                    log.info("%s is the export that %s calls %r.", other, self._path, name)
+                    return folder
         return None
 
     def _find_files(self, field: str, names: Any) -> Any:
@@ -131,6 +155,8 @@ class ImageSettings:
                 return self._nearest_upscaler(files_text(names), known)
 
         def find(name: str) -> str:
+            if renamed := self._renamed(name):
+                return str(renamed)
             if name not in known:
                 raise InputError(
                     f"{self._path} was made with the {marks['file']} {name[:80]!r}, which isn't "

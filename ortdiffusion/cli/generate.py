@@ -2,13 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from ortdiffusion.cli import options as flags
 from ortdiffusion.cli.display import FLAGGED_STATUS, messages, report
 from ortdiffusion.errors import FlaggedError, InputError
+
+if TYPE_CHECKING:
+    from ortdiffusion import Request
 
 
 @flags.with_flags(flags.SHARED)
@@ -31,9 +34,8 @@ def generate(
     """Draw an image. Settings that you leave out come from the model."""
     from ortdiffusion import Pipeline, Request
     from ortdiffusion.cli.from_image import ImageSettings
-    from ortdiffusion.cli.images import output_file, save_result, show_progress
+    from ortdiffusion.cli.images import SavedImages, check_output, output_file
     from ortdiffusion.runtime.request.request import as_request, plain_fields
-    from ortdiffusion.runtime.results.images import check_image_path
 
     options = flags.request_options(given | {"prompt": prompt})
     settings = source and ImageSettings(source, options, model, given["refiner"])
@@ -44,43 +46,53 @@ def generate(
             'Give a prompt, as in `ortdiffusion generate "Draw a dog"`, or --from IMAGE.'
         )
     request = as_request(Request(""), options)
-    file = output_file(output, request.count)
+    inputs = [source, *given.values()]
+    file = output_file(output, request.count, inputs)
     if preview:
-        check_image_path(preview)
-        lists = (value for value in given.values() if isinstance(value, list))
-        named = (source, *given.values(), *(each for listed in lists for each in listed))
-        inputs = (path for path in named if isinstance(path, Path))
-        if preview.resolve() in map(Path.resolve, inputs):
-            raise InputError(f"The preview would overwrite {preview}. Give --preview another file.")
+        check_output("--preview", preview, inputs)
+    saved = SavedImages(file, file.parent if file else Path(output), prints_paths=not as_json)
     setup = flags.pipeline_options(model, given)
-    paths, seeds, timings = [], [], {}
+    flagged: list[int] = []
     try:
         with Pipeline(**setup) as pipeline:
             if settings:
                 request = settings.request_for(pipeline.info.folder)
             steps = pipeline.stream(request)
-            result = show_progress(steps, preview)
+            if settings:
+                settings.check_exports(steps.fingerprints)
+            result = saved.save_each(steps, preview)
     except FlaggedError as error:
         report("Error", str(error))
         flagged = list(error.seeds)
+    except BaseException:
+        if 0 < len(saved.paths) < request.count:
+            messages().print(_how_to_go_on(steps.request, saved.seeds))
+        raise
     else:
+        flagged = result.flagged_seeds
         if settings:
             settings.check_embeddings(result)
-        paths = save_result(result, file, file.parent if file else Path(output), grid)
-        seeds, flagged, timings = result.seeds, result.flagged_seeds, result.timings
-        messages().print(f"Done in {timings['total']:.1f} s, with seed {seeds[0]}.")
-    if as_json:
-        summary = {
-            "images": list(map(str, paths[: len(seeds)])),
-            "grid": str(paths[-1]) if grid and paths else None,
-            "seeds": seeds,
-            "model": str(setup["model"]),
-            "provider": pipeline.provider,
-            "request": plain_fields(steps.request),
-            "timings": timings,
-        }
-        print(json.dumps(summary | ({"flagged_seeds": flagged} if flagged else {})))
-    elif paths:
-        print(*paths, sep="\n")
+        if grid:
+            saved.save_grid(result)
+        messages().print(f"Done in {result.timings['total']:.1f} s, with seed {result.seeds[0]}.")
+    finally:
+        if as_json and (saved.paths or flagged):
+            summary = {
+                "images": list(map(str, saved.paths)),
+                "grid": saved.grid and str(saved.grid),
+                "seeds": saved.seeds,
+                "model": str(setup["model"]),
+                "provider": pipeline.provider,
+                "request": plain_fields(steps.request),
+                "timings": saved.timings,
+            }
+            print(json.dumps(summary | ({"flagged_seeds": flagged} if flagged else {})))
     if flagged:
         raise Exit(FLAGGED_STATUS)
+
+
+def _how_to_go_on(request: "Request", saved_seeds: list[int]) -> str:
+    seed = (saved_seeds[-1] + 1) % 2**64
+    left = request.count - (seed - (request.seed or 0)) % 2**64
+    kept = f"Saved {len(saved_seeds)} of {request.count} images."
+    return f"{kept} For the rest, give --seed {seed} --count {left}." if left else kept

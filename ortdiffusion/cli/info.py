@@ -29,6 +29,7 @@ def info(
 ) -> None:
     """Describe an export, or how an image was made."""
     from ortdiffusion.cli.info_json import export_facts, image_facts
+    from ortdiffusion.runtime.add_on_catalog import fingerprint_of
     from ortdiffusion.runtime.catalog import is_export, locate, read_manifest
     from ortdiffusion.runtime.results.images import FORMATS
     from ortdiffusion.runtime.results.metadata import read_record
@@ -50,7 +51,10 @@ def info(
         _print_json(export_facts(folder, manifest, checked))
     else:
         files = f"all {checked} match" if checked else "not checked: it has no manifest"
-        print_rows([("Folder", str(folder)), *_describe(manifest), ("Files", files)])
+        rows = [("Folder", str(folder)), *_describe(manifest), ("Files", files)]
+        if checked and manifest.kind != "part":
+            rows.append(("Fingerprint", fingerprint_of(folder, manifest)))
+        print_rows(rows)
 
 
 def _print_json(facts: object) -> None:
@@ -66,6 +70,7 @@ def _describe_image(record: "Record") -> Iterator[tuple[str, str]]:
         yield "made with", record.program
     stated["embedded guidance"] = record.embedded_guidance
     yield from ((name, str(value)) for name, value in stated.items() if value is not None)
+    yield from (("fingerprint", f"{value} ({name})") for name, value in record.fingerprints.items())
     yield from ((name, f"{value} (can't be honoured)") for name, value in record.unhonoured.items())
 
 

@@ -47,6 +47,7 @@ def image_facts(record: Record) -> dict[str, Any]:
         "program": record.program,
         "model": record.model,
         "refiner": record.refiner,
+        "fingerprints": record.fingerprints,
         "request": plain_fields(record.request) | record.files,
         "is_exact": record.is_exact,
         "embedded_guidance": record.embedded_guidance,

@@ -33,7 +33,7 @@ def upscale(
     from ortdiffusion.runtime.results.metadata import Metadata
 
     output = output or f"{image.parent}/"
-    file, started = output_file(output, 1), time.monotonic()
+    file, started = output_file(output, 1, [image]), time.monotonic()
     upscaler = _newest_upscaler() if model is None else model
     with progress_bar(title="Upscaling") as show:
         result = runtime.upscale(image, upscaler, on_progress=show, **given)

@@ -3,14 +3,16 @@
 import hashlib
 import os
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import file_hashes, is_export, locate, named_exports
+from ortdiffusion.runtime.catalog import file_hashes, info_of, is_export, locate, named_exports
 from ortdiffusion.runtime.download import OnDownload
+from ortdiffusion.runtime.model.model import Model
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ def add_on_info(
     cancel: threading.Event | None = None,
 ) -> AddOnInfo:
     """Describe an add-on, which is named as a model is. One on the hub is downloaded."""
-    return _info_of(locate(add_on, revision=revision, on_download=on_download, cancel=cancel))
+    folder = locate(add_on, revision=revision, on_download=on_download, cancel=cancel)
+    return _info_of(folder, _manifest(folder))
 
 
 def list_add_ons() -> list[AddOnInfo]:
@@ -40,12 +43,30 @@ def list_add_ons() -> list[AddOnInfo]:
     found = []
     for folder in named_exports().values():
         with suppress(ModelError):
-            found.append(_info_of(folder))
+            found.append(_info_of(folder, _manifest(folder)))
     return found
 
 
-def _info_of(folder: Path) -> AddOnInfo:
-    manifest, folder = Manifest.read(folder) if is_export(folder) else None, folder.absolute()
+def fingerprint_of(folder: Path, manifest: Manifest) -> str:
+    """Return a model's or an add-on's fingerprint."""
+    return (_info_of if manifest.add_on else info_of)(folder, manifest).fingerprint
+
+
+def fingerprints_of(models: Iterable[Model]) -> dict[str, str]:
+    """Return the fingerprints for a record, by name.
+
+    A folder from optimum-onnx is left out, since its fingerprint changes when it is copied.
+    """
+    exports = (each for each in models if is_export(each.folder))
+    return {each.folder.name: fingerprint_of(each.folder, each.manifest) for each in exports}
+
+
+def _manifest(folder: Path) -> Manifest | None:
+    return Manifest.read(folder) if is_export(folder) else None
+
+
+def _info_of(folder: Path, manifest: Manifest | None) -> AddOnInfo:
+    folder = folder.absolute()
     if manifest is None or (add_on := manifest.add_on) is None:
         raise ModelError(
             f"{folder.name} is no ControlNet, IP-Adapter or upscaler. `ortdiffusion models` lists "

@@ -18,6 +18,7 @@ from ortdiffusion.errors import (
 )
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
+from ortdiffusion.runtime.add_on_catalog import fingerprints_of
 from ortdiffusion.runtime.arrays import Tensors
 from ortdiffusion.runtime.capabilities import Capabilities, capabilities_of
 from ortdiffusion.runtime.catalog import ModelInfo, info_of, locate, read_manifest
@@ -147,8 +148,9 @@ class Pipeline:
         returns, with `negative_` before each name for the negative prompt. A `safety_filter`
         applies as well as the pipeline's. If every image is flagged, it raises `FlaggedError`.
         """
-        steps = self.stream(request, cancel=cancel, safety_filter=safety_filter, **options)
-        return next(step.result for step in steps if step.result)
+        plan, cancellation = self._start(request, cancel, safety_filter, options)
+        with Stream(plan, self._run, cancellation, hands_over=False) as steps:
+            return next(step.result for step in steps if step.result)
 
     def stream(
         self,
@@ -159,12 +161,12 @@ class Pipeline:
         safety_filter: Filter | None = None,
         **options: Any,
     ) -> Stream:
-        """Like `generate`, a step at a time. Leaving the loop stops the work."""
-        supplied, filters = Supplied.take(options), callers_filters(safety_filter)
-        start = partial(self._plan, as_request(request, options), supplied, filters)
-        self._check_open()
-        cancellation = Cancellation(self._closed, cancel)
-        return Stream(self._run(start, cancellation), self._run, cancellation)
+        """Like `generate`, a step at a time. Leaving the loop stops the work.
+
+        Each image comes in `Step.finished` before the next one starts.
+        """
+        plan, cancellation = self._start(request, cancel, safety_filter, options)
+        return Stream(plan, self._run, cancellation)
 
     def generate_many(
         self, requests: Iterable[Request], /, *, cancel: threading.Event | None = None
@@ -243,6 +245,19 @@ class Pipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _start(
+        self,
+        request: Request | str,
+        cancel: threading.Event | None,
+        safety_filter: Filter | None,
+        options: dict[str, Any],
+    ) -> tuple[RunPlan, Cancellation]:
+        supplied, filters = Supplied.take(options), callers_filters(safety_filter)
+        start = partial(self._plan, as_request(request, options), supplied, filters)
+        self._check_open()
+        cancellation = Cancellation(self._closed, cancel)
+        return self._run(start, cancellation), cancellation
+
     def _plan(
         self, request: Request, supplied: Supplied, filters: Sequence[Filter] = ()
     ) -> RunPlan:
@@ -254,7 +269,9 @@ class Pipeline:
         add_ons = AddOns(self._model, locate)
         plan = plan_run(models, request, prompt, supplied, add_ons.open)
         add_ons.settle(self._may_save_memory)
-        return dataclasses.replace(plan, filters=[*self._filters, *filters])
+        fingerprints = fingerprints_of([*(each.model for each in plan.passes), *add_ons.opened])
+        filters = [*self._filters, *filters]
+        return dataclasses.replace(plan, filters=filters, fingerprints=fingerprints)
 
     def _steps(self, request: Request) -> Iterator[Step | None]:
         yield from generate(self._plan(request, Supplied()))

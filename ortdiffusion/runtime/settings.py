@@ -1,9 +1,10 @@
 """`Settings`: how an image was made, for a program that would draw it again."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from ortdiffusion.runtime.add_on_catalog import AddOnInfo
 from ortdiffusion.runtime.catalog import ModelInfo, read_manifest
 from ortdiffusion.runtime.generation.foreign_request import fitted_request
 from ortdiffusion.runtime.request.inputs import ImageLike, open_image
@@ -48,6 +49,10 @@ class Settings:
     def stated(self) -> dict[str, str]:
         """What `text` says, under the web UI's own names."""
         return stated_in(self.text) if self.text else {}
+
+    def replaced_exports(self, exports: Iterable[ModelInfo | AddOnInfo]) -> list[str]:
+        """Return a message for each of these that has a recorded name, and another fingerprint."""
+        return self._record.replaced_exports({each.name: each.fingerprint for each in exports})
 
     def request_for(
         self, model: ModelInfo, given: Collection[str] = ()

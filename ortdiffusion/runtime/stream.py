@@ -18,13 +18,20 @@ from ortdiffusion.runtime.results.result import Step
 class Stream:
     """The steps of one generation. Nothing runs between two calls of `next`."""
 
-    def __init__(self, plan: RunPlan, run: Callable[..., Any], cancellation: Cancellation) -> None:
+    def __init__(
+        self,
+        plan: RunPlan,
+        run: Callable[..., Any],
+        cancellation: Cancellation,
+        hands_over: bool = True,
+    ) -> None:
         self.request = plan.request  # with the seed and all defaults filled in
         self.image_size = tuple(plan.image_size)  # the width and height of the finished images
         self.drawn_size = tuple(plan.last.size)  # the largest that the denoiser works at
         # The width and height at which the model reads each of its reference images.
         self.reference_sizes = [each.size for each in plan.references]
-        self._steps, self._run = filter(None, generate(plan)), run
+        self.fingerprints = dict(plan.fingerprints)  # of its models and add-ons, by name
+        self._steps, self._run = filter(None, generate(plan, hands_over)), run
         self._cancellation = cancellation
         self._is_over = False
         model = plan.passes[0].model.adapted(Adapters())  # so that no LoRA outlives the steps

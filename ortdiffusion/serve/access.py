@@ -96,14 +96,24 @@ def _is_address(host: str) -> bool:
     return True
 
 
+def user_name(header: str) -> bytes:
+    """Return the name in an Authorization header, or nothing."""
+    name, _, password = _basic_pair(header).partition(b":")
+    return name if password else b""  # or it is the key
+
+
+def _basic_pair(header: str) -> bytes:
+    scheme, _, given = header.partition(" ")
+    try:
+        return base64.b64decode(given) if scheme.lower() == "basic" else b""
+    except ValueError:
+        return b""
+
+
 def _check_authorization(header: str, key: str) -> None:
     scheme, _, given = header.partition(" ")
     keys = [given.strip().encode("latin-1")] if scheme.lower() == "bearer" else []
-    if scheme.lower() == "basic":
-        try:
-            pair = base64.b64decode(given)
-        except ValueError:
-            pair = b""
+    if pair := _basic_pair(header):
         # Some clients have one box for `user:password`, and people put the key alone in it.
         keys = [pair.partition(b":")[2], pair, pair.removesuffix(b":")]
     if not any(hmac.compare_digest(each, key.encode()) for each in keys):

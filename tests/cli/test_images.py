@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin
 from safetensors.numpy import save_file
 
+from ortdiffusion import model_info
 from ortdiffusion.cli import images
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 
@@ -37,13 +38,48 @@ def test_from_gives_the_same_pixels_and_flags_override(cli):
 
 
 def test_a_record_names_only_the_models_that_are_here(cli):
-    shutil.copytree(DEMO_FOLDER, "elsewhere")
+    change(shutil.copytree(DEMO_FOLDER, "elsewhere"), "steps")
     cli("generate", "a dog", "-m", "elsewhere", "--steps", 1, "-o", "a.png", *CPU)
     status, _, err = cli("generate", "--from", "a.png", *CPU)
     assert status == 2 and "made with 'elsewhere'" in err
     assert cli("generate", "--from", "a.png", "-m", "elsewhere", *CPU)[0] == 0
-    shutil.copytree(DEMO_FOLDER, "models/elsewhere")
+    shutil.copytree("elsewhere", "models/elsewhere")
     assert json.loads(cli("generate", "--from", "a.png", "--json", *CPU)[1])["model"] == "elsewhere"
+
+
+def change(folder, key):
+    """Make it another export, by one of its defaults."""
+    manifest = json.loads((path := Path(folder, "ortdiffusion.json")).read_text())
+    (manifest["add_on"] if key == "scale" else manifest["recipe"]["defaults"])[key] = 2
+    path.write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize(("name", "key"), [("base", "steps"), ("last", "steps"), ("net", "scale")])
+def test_from_knows_each_export_by_its_fingerprint(cli, name, key):
+    for copy, source in (("base", "demo"), ("last", "demo"), ("net", "demo-canny")):
+        shutil.copytree(DEMO_FOLDER.with_name(source), f"models/{copy}")
+    change(f"models/{name}", key)
+    ImageOps.expand(Image.new("RGB", (30, 30)), 1, "white").save("edges.png")
+    both = ("--control-image", "edges.png", *CPU)
+    exports = ("-m", "base", "--refiner", "last", "--controlnet", "net")
+    assert cli("generate", "a dog", *exports, "--steps", 5, *both, "-o", "a.png")[0] == 0
+    facts = json.loads(cli("info", "a.png", "--json")[1])["fingerprints"]
+    assert facts["base"] == model_info("base").fingerprint and len(facts) == 3
+    assert facts[name] in cli("info", name)[1] and facts[name] in cli("info", "a.png")[1]
+    assert "Warning" not in cli("generate", "--from", "a.png", *both)[2]
+
+    shutil.move(f"models/{name}", "models/kept")
+    shutil.copytree(
+        DEMO_FOLDER.with_name("demo-canny" if name == "net" else "demo"), f"models/{name}"
+    )
+    status, _, err = cli("generate", "--from", "a.png", *both)
+    assert status == 0 and f"kept is the export that a.png calls '{name}'" in err
+    assert "Warning" not in err
+
+    shutil.rmtree("models/kept")
+    status, _, err = cli("generate", "--from", "a.png", *both)
+    assert status == 0 and err.count("another export") == 1
+    assert f"Warning: a.png: It was made with another export named '{name}'" in err
 
 
 def test_the_web_uis_png(cli, hub):
@@ -61,12 +97,13 @@ def test_the_web_uis_png(cli, hub):
     ("arguments", "message"),
     [
         ((), "Give a prompt"),
-        (("a", "--image", "p.png", "--preview", "./p.png"), "would overwrite"),
+        (("a", "--image", "p.png", "--preview", "./p.png"), "--preview would overwrite"),
         (("--from", "no.png"), "no.png"),
         (("a", "--preview", "p.gif"), ".png"),
     ],
 )
 def test_bad_input(cli, arguments, message):
+    Image.new("RGB", (8, 8)).save("p.png")
     status, _, err = cli("generate", *arguments)
     assert status == 2 and message in err
 

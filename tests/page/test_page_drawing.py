@@ -76,6 +76,17 @@ def test_the_queue_preview_time_left_and_cancelling(user, site):
     user.quickly().fill({"Count": 1}).draw()  # which would wait, if the server still drew
 
 
+def test_images_arrive_as_they_finish_and_cancel_keeps_them(user):
+    user.fill({"Width": 64, "Height": 64, "Steps": 60, "Count": 10, "Seed": 1}).press("Draw")
+    expect(user.tiles.first).to_be_visible()
+    user.press("Cancel")
+    expect(user.notices).to_contain_text(re.compile(r"Cancelled\. .* kept"))
+    kept = user.tiles.count()
+    user.reload()
+    expect(user.tiles).to_have_count(kept)
+    assert 0 < kept < 10
+
+
 def test_errors_and_warnings_appear_beside_their_fields(user):
     width = user.field("Width")
     user.fill({"Width": 65}).press("Draw")

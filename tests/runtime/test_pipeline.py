@@ -42,6 +42,42 @@ def test_stream_counts_steps_and_ends_with_the_result(demo):
     assert steps[-1].preview() == steps[-1].result.images[-1]
 
 
+@pytest.mark.parametrize(
+    "more", [{}, {"hires": 2, "sampler": "euler-a"}, {"fast": True, "steps": 10}]
+)
+def test_a_stream_hands_each_image_over_before_it_starts_the_next(demo, more):
+    options = {"steps": 2, "seed": 7, "count": 3, "width": 32, "height": 32} | more
+    whole = demo.generate("a cat", **options)
+    steps = list(demo.stream("a cat", **options))
+    each = len(steps) // 3
+    assert [step.index for step in steps if step.finished] == [each, 2 * each, 3 * each]
+    finished = [step.finished for step in steps if step.finished]
+    assert [one.images for one in finished] == [[image] for image in whole.images]
+    assert [one.to_bytes() for one in finished] == [whole.to_bytes(index=n) for n in range(3)]
+    assert demo.generate(finished[1].request).images == [whole.images[1]]
+    assert steps[-1].result.images == whole.images
+
+
+def test_a_stream_with_low_memory_encodes_once_and_holds_one_graph(demo):
+    options = {"seed": 1, "steps": 2, "count": 2, "image": Image.new("RGB", (32, 32), "red")}
+    with Pipeline("demo", provider="cpu", low_memory=True) as pipe:
+        runs = watch_loaded(pipe)
+        images = [step.finished.image for step in pipe.stream("a dog", **options) if step.finished]
+    assert {loaded for _, loaded in runs} == {1}
+    order = [part.name for part, _ in itertools.groupby(folder for folder, _ in runs)]
+    assert order == ["vae_encoder", "text_encoder", *["unet", "vae_decoder"] * 2]
+    assert images == demo.generate("a dog", **options).images
+
+
+def test_a_flagged_image_is_never_handed_over(demo):
+    verdicts = iter([False, True, False, True])
+    options = {"steps": 1, "seed": 1, "count": 4, "width": 32, "height": 32}
+    steps = list(demo.stream("a dog", safety_filter=lambda image: next(verdicts), **options))
+    assert [step.finished and step.finished.seeds for step in steps] == [[1], None, [3], None]
+    assert steps[1].preview().getcolors() == [(32 * 32, (128, 128, 128))]
+    assert steps[-1].result.flagged_seeds == [2, 4]
+
+
 @pytest.mark.parametrize(("guidance", "batch"), [(0, 1), (1, 1), (1.01, 2)])
 def test_guidance_is_one_batched_call_and_off_at_1(guidance, batch):
     with Pipeline("demo", provider="cpu") as pipe:

@@ -1,6 +1,7 @@
 """Our own routes: jobs and their progress, capabilities, upscales and settings."""
 
 import base64
+import io
 import shlex
 import shutil
 from pathlib import Path
@@ -95,6 +96,30 @@ def test_progress_places_and_cancelling_work_while_the_queue_is_full(url):
     assert events_of(first)[-1]["error"]["code"] == "cancelled"
     assert events_of(third)[-1]["type"] == "done"
     assert ask(url, f"{JOBS}/{running['id']}")[0] == 404
+
+
+def test_images_come_as_they_finish_and_outlast_a_cancel(url, demo):
+    fields = DOG | {"steps": 40, "count": 10}
+    answer = send(url, fields, JOBS).getresponse()
+    job, first = next_event(answer)["id"], until(answer, type="image")
+    assert ask(url, f"{JOBS}/{job}", method="DELETE")[0] == 204
+    *events, last = events_of(answer)
+    assert last["error"]["code"] == "cancelled"
+    assert sum(event["type"] == "image" for event in events) < 9
+    expected = demo.generate("a dog", **SAME | {"steps": 40})
+    assert base64.b64decode(first["image"].partition(",")[2]) == expected.to_bytes()
+
+
+def test_settings_tell_of_another_export_with_the_same_name(url, demo):
+    data = demo.generate("a dog", **SAME).to_bytes()
+    image = Image.open(io.BytesIO(data))
+    for fingerprint, count in ((demo.info.fingerprint, 0), ("0" * 64, 1)):
+        info = PngImagePlugin.PngInfo()
+        record = image.info["ortdiffusion"].replace(demo.info.fingerprint, fingerprint)
+        info.add_text("ortdiffusion", record)
+        text = f"data:image/png;base64,{base64.b64encode(png(image, pnginfo=info)).decode()}"
+        warnings = ask(url, "/v1/settings", {"image": text})[1]["warnings"]
+        assert ["another export named 'demo'" in w["message"] for w in warnings] == [True] * count
 
 
 def test_a_filter_allows_no_preview_and_its_flags_end_the_stream(demo):

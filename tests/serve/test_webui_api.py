@@ -246,12 +246,13 @@ def test_a_wrong_password_is_refused(url, login):
 def test_progress_and_interrupt_answer_in_a_full_queue_and_only_for_ones_own_jobs(url):
     anna, ben, carl = (api_of(url, name) for name in ("anna", "ben", "carl"))
     endless = DOG | {"steps": 500, "batch_size": 10, "width": 128, "height": 128}
-    running = send(url, endless, TXT2IMG, basic(f"anna:{KEY}"))
+    agent = {"User-Agent": "Python/3.12 aiohttp/3.11.2"}  # as with use_async
+    running = send(url, endless, TXT2IMG, basic(f"anna:{KEY}") | agent)
     while not ((progress := anna.get_progress())["current_image"] and progress["eta_relative"]):
         pass
     assert from_data_url(progress["current_image"]).size == (128, 128)
     assert 0 < progress["progress"] < 1 and progress["state"]["sampling_steps"] == 5000
-    waiting = send(url, endless, TXT2IMG, basic(f"ben:{KEY}"))
+    waiting = send(url, endless, TXT2IMG, basic(f"ben:{KEY}") | agent)
     while (progress := ben.get_progress())["state"]["job"] != "queued":
         pass
     assert progress["current_image"] is None and ask(url, TXT2IMG, DOG)[0] == 429

@@ -18,7 +18,7 @@ class AddOns:
 
     def __init__(self, model: Model, find: Callable[[str], Path]) -> None:
         self._model, self._find = model, find
-        self._opened: list[Model] = []
+        self.opened: list[Model] = []
 
     def open(self, name: str, kind: AddOnKind) -> Model:
         """Return an add-on of this kind that suits the pipeline's model and provider."""
@@ -37,17 +37,17 @@ class AddOns:
             )
         add_on = Model(folder, manifest, model.pool, owner=model)
         check_runs_here(add_on)
-        self._opened.append(add_on)
+        self.opened.append(add_on)
         return add_on
 
     def settle(self, may_save_memory: bool) -> None:
         """Unload other requests' add-ons, and turn on low memory if these wouldn't fit."""
-        folders = {each.folder for each in self._opened}
+        folders = {each.folder for each in self.opened}
         self._model.pool.unload(
             lambda graph: graph.owner is not None and graph.path.parents[1] not in folders
         )
         if may_save_memory:
-            make_room_for(self._model, self._opened)
+            make_room_for(self._model, self.opened)
 
 
 def add_on_names(request: Request) -> list[str]:

@@ -33,21 +33,34 @@ class _Call(NamedTuple):
     feeds: Sequence[tuple[Feed, slice]] = ()  # each kind of add-on, and its share of the scales
 
 
-class Denoiser:
-    """Making it encodes prompts and pictures. It then serves a pass's images in turn."""
+class EncodedPass(NamedTuple):
+    """A pass's prompts and input images, encoded. It keeps nothing on a device."""
 
-    def __init__(self, plan: RunPlan, pass_: Pass) -> None:
+    embeds: PromptEmbeds
+    target: Target
+    add_ons: list[tuple[Callable[[Rows], Feed], slice]]  # each kind, and its share of the scales
+
+
+def encode_pass(plan: RunPlan, pass_: Pass) -> EncodedPass:
+    model, embeds = pass_.model, PromptEmbeds(plan, pass_)
+    latents = [vae.encode(model, to_pixels(each)).mean for each in plan.references]
+    target = Target(pass_.size, latents, _masked(plan, pass_))
+    add_ons, start = [], 0
+    for kind, uses in by_kind(pass_.add_ons).items():
+        bind = rules_of(model, kind).attach(model, uses, target)
+        add_ons.append((bind, slice(start, start := start + len(uses))))
+    return EncodedPass(embeds, target, add_ons)
+
+
+class Denoiser:
+    """Takes images through a pass in turn. It keeps its prompts' features on the device."""
+
+    def __init__(self, plan: RunPlan, pass_: Pass, encoded: EncodedPass) -> None:
         self._pass, self._model, self._request = pass_, pass_.model, plan.request
         self._family = FAMILIES[str(self._model.manifest.family)]
         self._guidance = plan.request.guidance or 0.0
         self._prediction = PREDICTIONS[pass_.schedule.training.prediction]
-        self._embeds = PromptEmbeds(plan, pass_)
-        latents = [vae.encode(self._model, to_pixels(each)).mean for each in plan.references]
-        self._target = Target(pass_.size, latents, _masked(plan, pass_))
-        self._add_ons, start = [], 0
-        for kind, uses in by_kind(pass_.add_ons).items():
-            bind = rules_of(self._model, kind).attach(self._model, uses, self._target)
-            self._add_ons.append((bind, slice(start, start := start + len(uses))))
+        self._embeds, self._target, self._add_ons = encoded
         self._prompts: tuple[str, str | None] | None = None
         self._bind(pass_.steps[0].prompt, pass_.steps[0].negative)
 

@@ -6,20 +6,22 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain, compress
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from ortdiffusion.errors import FlaggedError, flagged_text
 from ortdiffusion.runtime.arrays import Array, require_finite
-from ortdiffusion.runtime.generation.denoiser import Denoiser
+from ortdiffusion.runtime.generation.denoiser import Denoiser, EncodedPass, encode_pass
 from ortdiffusion.runtime.generation.initial_latents import InitialLatents, initial_latents
 from ortdiffusion.runtime.generation.run_plan import Hires, RunPlan
 from ortdiffusion.runtime.generation.safety import flag_images
 from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model import vae
 from ortdiffusion.runtime.model.preview import quick_preview
+from ortdiffusion.runtime.request.request import Request
 from ortdiffusion.runtime.results.images import to_image
 from ortdiffusion.runtime.results.result import Result, Step
 from ortdiffusion.runtime.sampling.predictions import signal_scale
@@ -27,118 +29,149 @@ from ortdiffusion.runtime.sampling.predictions import signal_scale
 log = logging.getLogger(__name__)
 
 
-def generate(plan: RunPlan) -> Iterator[Step | None]:
+def generate(plan: RunPlan, hands_over: bool = False) -> Iterator[Step | None]:
     """Yield a Step after each denoising step, and None before switching networks.
 
-    Each graph does all of its work before the next starts, so low memory loads it only once for a
-    pass. Images go one by one, so that none depends on what it was batched with.
+    If it `hands_over`, each image is finished before the next starts. Otherwise each graph does all
+    of its work before the next starts, so low memory loads it only once for a pass. Either way a
+    graph takes one image at a time, so that none depends on what it was batched with.
     """
-    timings = dict.fromkeys(("encode", "denoise", "decode"), 0.0)
-    progress = _Progress(plan)
-    with _timed(timings, "encode"):
+    run, count = _Run(plan), len(plan.seeds)
+    with run.timed("encode"):
         starts = initial_latents(plan)
-    final = yield from _denoise(plan, starts, progress, timings)
-    if plan.hires:
-        starts = yield from _enlarge(plan, plan.hires, final, timings)
-        final = yield from _denoise(plan.hires.plan, starts, progress, timings)
-    yield None
-    with _timed(timings, "decode"):
-        images = [_decode(plan.last, x) for x in final]
-    flags = [False] * len(images)
-    if plan.filters:
-        yield None
-        with _timed(timings, "check"):
-            flags = flag_images(plan.filters, images)
-    timings["total"] = sum(timings.values())
-    result = _result(plan, images, final, flags, timings)
-    yield Step(progress.total, progress.total, lambda quick: result.images[-1], result)
+    size, outputs = 1 if hands_over else count, list[_Output]()
+    for first in range(0, count, size):
+        group = slice(first, first + size)
+        new = yield from run.finish(plan.seeds[group], starts[group])
+        outputs += new
+        finished = None
+        if hands_over and not new[0].is_flagged:
+            finished = run.result(replace(plan.request, seed=new[0].seed, count=1), new)
+        if len(outputs) < count:
+            yield replace(run.step(new[-1].latents), finished=finished)
+    if flagged := [each.seed for each in outputs if each.is_flagged]:
+        if len(flagged) == count:
+            raise FlaggedError.of(flagged)
+        log.warning("%s", flagged_text(flagged))
+    result = run.result(plan.request, outputs)
+    yield Step(run.total, run.total, lambda quick: result.images[-1], result, finished=finished)
 
 
-class _Progress:
-    """Counts the steps of all passes and images as one run."""
+class _Output(NamedTuple):
+    seed: int
+    image: Image.Image
+    latents: Array
+    is_flagged: bool
+
+
+class _Run:
+    """What a request's images share: encoded prompts, the timings and one count of steps."""
 
     def __init__(self, plan: RunPlan) -> None:
         passes = plan.passes + (plan.hires.plan.passes if plan.hires else [])
         self.total = sum(len(each.steps) for each in passes) * len(plan.seeds)
-        self._plan, self._done = plan, 0
+        self._plan, self._done, self._group_end = plan, 0, 0
+        self._timings = dict.fromkeys(("encode", "denoise", "decode"), 0.0)
+        self._encoded: dict[int, EncodedPass] = {}  # by the id of the pass
         self._blank = cache(partial(_blank_preview, plan))  # so that it warns only once
 
-    def step(self, clean: Array) -> Iterator[Step]:
-        """Yield the step that was just taken. The last one comes later, with the result."""
-        self._done += 1
-        if self._done == self.total:
-            return
+    def finish(
+        self, seeds: list[int], starts: list[InitialLatents]
+    ) -> Generator[Step | None, None, list[_Output]]:
+        """Denoise, decode and check a group of images. Yield each of its steps but the last."""
+        plan = self._plan
+        self._group_end += self.total // len(plan.seeds) * len(seeds)
+        final = yield from self._denoise(plan, starts)
+        if plan.hires:
+            starts = yield from self._enlarge(plan.hires, seeds, final)
+            final = yield from self._denoise(plan.hires.plan, starts)
+        yield None
+        with self.timed("decode"):
+            images = [_decode(plan.last, x) for x in final]
+        flags = [False] * len(images)
+        if plan.filters:
+            yield None
+            with self.timed("check"):
+                flags = flag_images(plan.filters, images)
+        return list(map(_Output, seeds, images, final, flags))
+
+    def step(self, clean: Array) -> Step:
+        """Return the step that was just taken. `clean` is its estimate of the latents."""
         if self._plan.filters:
             blank = self._blank
-            yield Step(self._done, self.total, lambda quick: blank().copy(), has_preview=False)
-        else:
-            yield Step(self._done, self.total, partial(_preview, self._plan, clean))
+            return Step(self._done, self.total, lambda quick: blank().copy(), has_preview=False)
+        return Step(self._done, self.total, partial(_preview, self._plan, clean))
 
+    def result(self, request: Request, outputs: list[_Output]) -> Result:
+        """Return the images that aren't flagged, with the timings so far."""
+        plan, passed = self._plan, [each for each in outputs if not each.is_flagged]
+        model = plan.passes[0].model
+        words = {word for each in model.adapters.embeddings.values() for word in each.words}
+        return Result(
+            images=[each.image for each in passed],
+            request=request,
+            seeds=[each.seed for each in passed],
+            timings=self._timings | {"total": sum(self._timings.values())},
+            latents=np.concatenate([each.latents for each in passed]),
+            model=model.folder.name,
+            refiner=plan.refiner,
+            flagged_seeds=[each.seed for each in outputs if each.is_flagged],
+            _supplied=tuple(plan.supplied.names),
+            _words=tuple(sorted(words)),
+            _fingerprints=plan.fingerprints,
+        )
 
-def _denoise(
-    plan: RunPlan, starts: list[InitialLatents], progress: _Progress, timings: dict[str, float]
-) -> Generator[Step | None, None, list[Array]]:
-    """Take each image through the plan's passes, and return the clean latents."""
-    latents = [start.latents for start in starts]
-    for pass_ in plan.passes:
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._timings[stage] = self._timings.get(stage, 0.0) + time.perf_counter() - start
+
+    def _denoise(
+        self, plan: RunPlan, starts: list[InitialLatents]
+    ) -> Generator[Step | None, None, list[Array]]:
+        """Take each image through the plan's passes, and return the clean latents."""
+        latents = [start.latents for start in starts]
+        for pass_ in plan.passes:
+            yield None
+            with self.timed("encode"):
+                if id(pass_) not in self._encoded:
+                    self._encoded[id(pass_)] = encode_pass(plan, pass_)
+                denoiser = Denoiser(plan, pass_, self._encoded[id(pass_)])
+            yield None
+            for index, start in enumerate(starts):
+                steps = denoiser.steps(latents[index], start)
+                for _ in pass_.steps:
+                    with self.timed("denoise"), np.errstate(over="ignore", invalid="ignore"):
+                        latents[index], clean = next(steps)
+                    require_finite(latents[index], "sampler", "Try a lower guidance or more steps.")
+                    self._done += 1
+                    if self._done < self._group_end:
+                        yield self.step(clean)
+            del denoiser, steps  # they hold features, and on a GPU the sessions that made them
+        scale = signal_scale(pass_.schedule.levels[-1].sigma)
+        pairs = zip(starts, latents, strict=True)
+        return [start.for_model(pass_.model).restore_unmasked(x * scale, 0) for start, x in pairs]
+
+    def _enlarge(
+        self, hires: Hires, seeds: list[int], latents: list[Array]
+    ) -> Generator[None, None, list[InitialLatents]]:
+        """Return where the hires pass starts: each image, enlarged, under its own seed's noise."""
+        enlarger, plans = hires.enlarger, [replace(hires.plan, seeds=[seed]) for seed in seeds]
         yield None
-        with _timed(timings, "encode"):
-            denoiser = Denoiser(plan, pass_)
+        if enlarger.is_latent:
+            with self.timed("upscale"):
+                enlarged = map(enlarger.latents, latents)
+                return list(chain.from_iterable(map(initial_latents, plans, enlarged)))
+        with self.timed("decode"):
+            images = [_decode(self._plan, x) for x in latents]
         yield None
-        for index, start in enumerate(starts):
-            steps = denoiser.steps(latents[index], start)
-            for _ in pass_.steps:
-                with _timed(timings, "denoise"), np.errstate(over="ignore", invalid="ignore"):
-                    latents[index], clean = next(steps)
-                require_finite(latents[index], "sampler", "Try a lower guidance or more steps.")
-                yield from progress.step(clean)
-        del denoiser, steps  # they hold features, and on a GPU the sessions that made them
-    scale = signal_scale(pass_.schedule.levels[-1].sigma)
-    pairs = zip(starts, latents, strict=True)
-    return [start.for_model(pass_.model).restore_unmasked(x * scale, 0) for start, x in pairs]
-
-
-def _enlarge(
-    first: RunPlan, hires: Hires, latents: list[Array], timings: dict[str, float]
-) -> Generator[None, None, list[InitialLatents]]:
-    """Return where the hires pass starts: each image, enlarged, under its own seed's noise."""
-    enlarger, plans = hires.enlarger, [replace(hires.plan, seeds=[seed]) for seed in first.seeds]
-    yield None
-    if enlarger.is_latent:
-        with _timed(timings, "upscale"):
-            enlarged = map(enlarger.latents, latents)
-            return list(chain.from_iterable(map(initial_latents, plans, enlarged)))
-    with _timed(timings, "decode"):
-        images = [_decode(first, x) for x in latents]
-    yield None
-    with _timed(timings, "upscale"):
-        sources = [SourceImage(enlarger.image(each)) for each in images]
-    yield None
-    with _timed(timings, "encode"):
-        pairs = zip(plans, sources, strict=True)
-        return [initial_latents(replace(plan, source=source))[0] for plan, source in pairs]
-
-
-def _result(
-    plan: RunPlan,
-    images: list[Image.Image],
-    latents: list[Array],
-    flags: list[bool],
-    timings: dict[str, float],
-) -> Result:
-    """Return the images that aren't flagged. Raise if there are none."""
-    flagged, passed = list(compress(plan.seeds, flags)), [not flag for flag in flags]
-    if all(flags):
-        raise FlaggedError.of(flagged)
-    if flagged:
-        log.warning("%s", flagged_text(flagged))
-    images, seeds = list(compress(images, passed)), list(compress(plan.seeds, passed))
-    kept = np.concatenate(list(compress(latents, passed)))
-    model = plan.passes[0].model
-    names = model.folder.name, plan.refiner, tuple(plan.supplied.names)
-    words = tuple(sorted({w for each in model.adapters.embeddings.values() for w in each.words}))
-    facts = (images, plan.request, seeds, timings, kept, *names)
-    return Result(*facts, flagged_seeds=flagged, _words=words)
+        with self.timed("upscale"):
+            sources = [SourceImage(enlarger.image(each)) for each in images]
+        yield None
+        with self.timed("encode"):
+            pairs = zip(plans, sources, strict=True)
+            return [initial_latents(replace(plan, source=source))[0] for plan, source in pairs]
 
 
 def _decode(plan: RunPlan, latents: Array, quick: bool = False) -> Image.Image:
@@ -157,10 +190,3 @@ def _blank_preview(plan: RunPlan) -> Image.Image:
     log.warning("Previews are plain grey until the images have passed their safety check.")
     has_alpha = plan.passes[-1].model.recipe.latents.has_alpha
     return Image.new("RGBA" if has_alpha else "RGB", plan.image_size, "gray")
-
-
-@contextmanager
-def _timed(timings: dict[str, float], stage: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    timings[stage] = timings.get(stage, 0.0) + time.perf_counter() - start

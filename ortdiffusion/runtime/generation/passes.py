@@ -92,6 +92,10 @@ def plan_passes(
     uses = controls.uses(size)
     scales = scales_at_each_step(uses, total)[:handover] + [()] * (total - handover)
     options = _options(request, prompt, family.has_prompt_syntax, scales, handover)
+    if request.fast and not any(step.is_forecast for step in options):
+        cause = "the prompt or an add-on's scale changes at every step that it could skip"
+        log.warning("--fast is ignored%s: %s.", wording.place, cause)
+        request = replace(request, fast=False)
     passes = [Pass(controls.applied_to(base), size, sampler, schedule, options[:handover], uses)]
     if handover < total:
         rest = schedule_of(refiners[0]).from_step(skipped + handover)

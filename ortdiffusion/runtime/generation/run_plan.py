@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from PIL import Image
@@ -47,6 +47,7 @@ class RunPlan:
     filters: Sequence[Filter] = ()  # an image that any of them flags is withheld
     hires: Hires | None = None
     is_second: bool = False  # whether it is the plan in another's `hires`
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of its exports, by name
 
     @property
     def size(self) -> Size:

@@ -36,6 +36,7 @@ MAX_STEPS = 500  # beyond that, `leading` would repeat timesteps
 MAX_GUIDANCE = 1000
 MAX_HIRES = 8
 MAX_CLIP_SKIP = 12
+_LIST = re.compile(r"\w\s*+[,;|]\s*+\w")
 _WHOLE_RANGES = {
     "steps": (1, MAX_STEPS),
     "seed": (0, 2**64 - 1),
@@ -162,6 +163,12 @@ class Request:
 
     def _normalise_sampler(self) -> None:
         sampler, schedule = self.sampler, self.schedule
+        for name, value in (("sampler", sampler), ("schedule", schedule)):
+            if isinstance(value, str) and _LIST.search(value):
+                raise InputError(
+                    f"The {name} {value[:80]!r} is a list, and a request has only one. Give one "
+                    "name. To compare several, put each in a row of `ortdiffusion batch`."
+                )
         if isinstance(schedule, str):
             schedule = schedule_name(schedule)
         if isinstance(sampler, str):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,9 +26,10 @@ class Record:
     words: tuple[str, ...] = ()  # of the embeddings that took part, wherever they came from
     # What another program fed to FLUX's guidance input. Its request's guidance is the usual kind.
     embedded_guidance: float | None = None
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of its models and add-ons, by name
 
     def to_json(self) -> str:
-        names = {"model": self.model, "refiner": self.refiner}
+        names = {"model": self.model, "refiner": self.refiner, "fingerprints": self.fingerprints}
         head = {"ortdiffusion": __version__, "format_version": RECORD_FORMAT}
         request = plain_fields(self.request) | self.unhonoured
         words = {"embeddings": self.words} if self.words else {}
@@ -39,7 +41,8 @@ class Record:
             content = json.loads(text)
             version, fields = int(content["format_version"]), dict(content["request"])
             words = tuple(map(str, content.get("embeddings", ())))
-        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            fingerprints = {n: str(v) for n, v in content.get("fingerprints", {}).items()}
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             raise InputError("Its record is damaged.") from None
         if version > RECORD_FORMAT:
             raise InputError(f"Its record has the newer format {version}. Upgrade ortdiffusion.")
@@ -55,4 +58,14 @@ class Record:
         others = {n: str(v) for n, v in fields.items() if n in unknown and v is not None}
         model, refiner = (content.get(key) and str(content[key]) for key in ("model", "refiner"))
         names = (model or None, refiner or None)
-        return cls(Request(**given), *names, True, files, others, words=words)
+        return cls(
+            Request(**given), *names, True, files, others, words=words, fingerprints=fingerprints
+        )
+
+    def replaced_exports(self, fingerprints: Mapping[str, str]) -> list[str]:
+        """Return a message for each of these exports that has only the name of a recorded one."""
+        return [
+            f"It was made with another export named {name[:80]!r}, so the image may differ."
+            for name, fingerprint in fingerprints.items()
+            if self.fingerprints.get(name, fingerprint) != fingerprint
+        ]

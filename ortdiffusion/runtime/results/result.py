@@ -28,6 +28,7 @@ class Result:
     _supplied: tuple[str, ...] = field(default=(), repr=False)  # the caller's arrays, by name
     flagged_seeds: list[int] = field(default_factory=list, kw_only=True)  # of the withheld images
     _words: tuple[str, ...] = field(default=(), kw_only=True, repr=False)  # of its embeddings
+    _fingerprints: dict[str, str] = field(default_factory=dict, kw_only=True, repr=False)
 
     @property
     def image(self) -> Image.Image:
@@ -50,7 +51,14 @@ def record_of(result: Result, index: int) -> Record:
     start = result.request.refiner_start if result.refiner else None
     request = replace(result.request, seed=result.seeds[index], count=1, refiner_start=start)
     supplied = dict.fromkeys(result._supplied, "supplied by the caller")
-    return Record(request, result.model, result.refiner, unhonoured=supplied, words=result._words)
+    return Record(
+        request,
+        result.model,
+        result.refiner,
+        unhonoured=supplied,
+        words=result._words,
+        fingerprints=result._fingerprints,
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +69,8 @@ class Step:
     result: Result | None = None  # set on the last step
     # False while an image waits for a safety checker or filter. `preview` is then plain grey.
     has_preview: bool = field(default=True, kw_only=True)
+    # Set on each image's last step, unless the image is flagged. It has that image alone.
+    finished: Result | None = field(default=None, kw_only=True)
 
     def preview(self, *, quick: bool = False) -> Image.Image:
         """Return the picture so far: from the VAE decoder, or if `quick` a blur of it."""

@@ -15,7 +15,7 @@ _PIECE = re.compile(
     r"|\w++|.",
     re.DOTALL,
 )
-_OTHER_SYNTAX = re.compile(r"\bAND\b|(?<!\S)# [^\n]*+|<(?:lora|lyco|hypernet):[^<>]*+>")
+_OTHER_SYNTAX = re.compile(r"\bAND\b|#[^\n]++|<(?:lora|lyco|hypernet):[^<>]*+>")
 
 
 class Fragment(NamedTuple):

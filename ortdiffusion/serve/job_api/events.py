@@ -4,14 +4,13 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from ortdiffusion.serve.errors import HttpError, event_text
 from ortdiffusion.serve.job_api import snippets
 from ortdiffusion.serve.job_api.blame import blamed_field
 from ortdiffusion.serve.job_api.settings import PICTURES, plain_settings
-from ortdiffusion.serve.jobs.drawing import Drawing, data_url, encoded_images, result_of
+from ortdiffusion.serve.jobs.drawing import Drawing, data_url, finished_images
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.jobs.queue import Job, JobQueue
 from ortdiffusion.serve.jobs.upscaling import LANCZOS, Upscaling, known_upscaler, upscaled
@@ -61,13 +60,14 @@ def blamed(error: HttpError, given: Mapping[str, Any]) -> HttpError:
 
 
 def drawn_images(models: Models, drawing: Drawing, job: Job) -> Iterator[str]:
-    able, result = drawing.model.pipeline.capabilities(), result_of(models, drawing, job)
-    files = {n: _file_names(n, each) for n in PICTURES if (each := getattr(result.request, n))}
-    for index, data in enumerate(encoded_images(result, job)):
-        settings = plain_settings(replace(result.request, seed=result.seeds[index]), able)
+    able = drawing.model.pipeline.capabilities()
+    for result in finished_images(models, drawing, job):
+        request = result.request
+        files = {n: _file_names(n, each) for n in PICTURES if (each := getattr(request, n))}
+        settings = plain_settings(request, able)
         facts = {"model": job.model, "seed": settings["seed"], "settings": settings, "files": files}
         facts |= snippets.for_drawing(job.model, able, settings, files)
-        yield _image_event(data, result.images[index].size, facts)
+        yield _image_event(result.to_bytes(), result.image.size, facts)
 
 
 def upscaled_image(models: Models, task: Upscaling, job: Job) -> Iterator[str]:

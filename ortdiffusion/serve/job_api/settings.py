@@ -51,6 +51,7 @@ def recorded(models: Models, selected: ServedModel, image: Image.Image) -> dict[
         if had and had != has:
             cause = f"It was made with the {name} {had[:80]!r}, which this server lacks"
             warnings.append((f"{cause}, so the picture will differ.", "model"))
+    warnings += [(text, "model") for text in record.replaced_exports([model.info, *list_add_ons()])]
     if able.refiner and not record.refiner and record.model == model.name:
         settings["refiner_start"] = 1.0
     warnings += _add_adapters(settings, files, able) + _add_add_ons(settings, files)

@@ -49,30 +49,25 @@ def started(models: Models, drawing: Drawing, job: Job) -> Iterator[Stream]:
 
 
 def with_progress(steps: Stream, job: Job) -> Iterator[Step]:
+    """Yield the steps, and keep the job's progress. Then raise, if some images were withheld."""
     preview_due = 0.0
     for step in steps:
         start = time.monotonic()
-        if job.wants_preview and step.has_preview and not step.result and start >= preview_due:
+        if job.wants_preview and step.has_preview and not step.finished and start >= preview_due:
             job.progress = job.progress._replace(preview=_small(step.preview(quick=True)))
             cost = time.monotonic() - start if preview_due else 0  # the first may load the VAE
             preview_due = start + max(cost / _PREVIEW_SHARE, _PREVIEW_SECONDS)
         job.advance(step.index, step.total)
+        job.images += bool(step.finished)
         yield step
+        if step.result and step.result.flagged_seeds:
+            raise FlaggedError.of(step.result.flagged_seeds)
 
 
-def result_of(models: Models, drawing: Drawing, job: Job) -> Result:
+def finished_images(models: Models, drawing: Drawing, job: Job) -> Iterator[Result]:
+    """Yield each image's result as it finishes."""
     with started(models, drawing, job) as steps:
-        return next(step.result for step in with_progress(steps, job) if step.result)
-
-
-def encoded_images(result: Result, job: Job, image_format: str = "png") -> Iterator[bytes]:
-    """Yield each image's file. Then raise, if some were withheld."""
-    for index in range(len(result.images)):
-        job.check_wanted()
-        job.images += 1
-        yield result.to_bytes(image_format, index)
-    if result.flagged_seeds:
-        raise FlaggedError.of(result.flagged_seeds)
+        yield from (step.finished for step in with_progress(steps, job) if step.finished)
 
 
 def data_url(data: bytes, image_format: str = "png") -> str:

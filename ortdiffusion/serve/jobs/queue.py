@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import fastapi
 
 from ortdiffusion.errors import CancelledError
-from ortdiffusion.serve.errors import HttpError, JobCancelledError
+from ortdiffusion.serve.errors import HttpError, JobCancelledError, ModerationError
 from ortdiffusion.serve.jobs.request_log import collecting, without_folders
 
 T = TypeVar("T")
@@ -43,6 +43,7 @@ class Job:
     prompts: str = ""
     warnings: list[str] = field(default_factory=list)  # grows while it runs
     owner: object = None  # for an API whose clients can't name a job
+    has_unsure_owner: bool = False  # whether other clients may look like its owner
     wants_preview: bool = False
     id: str = field(default_factory=lambda: secrets.token_urlsafe(18))  # only its client is told
     cancel: threading.Event = field(default_factory=threading.Event)
@@ -132,6 +133,19 @@ class JobQueue:
         last = JobCancelledError() if is_cancelled else error or _END
         self._entries.pop(job).events.put_nowait(last)
         self._on_end(job, "cancelled" if is_cancelled else "failed" if error else "done")
+
+
+async def gathered(images: AsyncIterator[T]) -> tuple[list[T], HttpError | None]:
+    """Return a job's images for one answer, and the error if it was cancelled or withheld some."""
+    finished: list[T] = []
+    try:
+        async for image in images:
+            finished.append(image)
+    except (JobCancelledError, ModerationError) as error:
+        if isinstance(error, ModerationError) and not finished:
+            raise
+        return finished, error
+    return finished, None
 
 
 async def _received(job: Job, events: asyncio.Queue[Any]) -> AsyncIterator[Any]:

@@ -6,20 +6,14 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from ortdiffusion.serve.errors import HttpError, ModerationError, event_text
-from ortdiffusion.serve.jobs.queue import Job
+from ortdiffusion.serve.jobs.queue import Job, gathered
 from ortdiffusion.serve.openai_api.calls import Call
 from ortdiffusion.serve.openai_api.pictures import Picture
 
 
 async def response_body(call: Call, job: Job, coming: AsyncIterator[Picture]) -> dict[str, Any]:
-    pictures, withheld = [], {}
-    try:
-        async for picture in coming:
-            pictures.append(picture)
-    except ModerationError as error:
-        if not pictures:
-            raise
-        withheld = {"flagged_seeds": error.seeds}
+    pictures, error = await gathered(coming)
+    withheld = {"flagged_seeds": error.seeds} if isinstance(error, ModerationError) else {}
     start = f"data:image/{call.output_format};base64," if call.response_format == "url" else ""
     data = [{call.response_format: start + each.base64, "seed": each.seed} for each in pictures]
     return {

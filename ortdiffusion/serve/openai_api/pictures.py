@@ -10,12 +10,17 @@ from typing import NamedTuple
 from PIL import Image
 
 from ortdiffusion import Result, Stream
-from ortdiffusion.serve.jobs.drawing import Drawing, encoded_images, started, with_progress
+from ortdiffusion.serve.jobs.drawing import Drawing, started, with_progress
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.jobs.queue import Job
 from ortdiffusion.serve.jobs.sizes import reference_pixels, size_text
 from ortdiffusion.serve.openai_api.calls import Call
 from ortdiffusion.transparency import is_transparent, on_white
+
+_OPAQUE = (
+    "An image came out opaque: only the prompt makes this model draw transparency. Ask there for "
+    "an RGBA image with a transparent background."
+)
 
 
 class Tokens(NamedTuple):
@@ -47,36 +52,31 @@ def pictures(models: Models, drawing: Drawing, call: Call, job: Job) -> Iterator
         text_tokens = steps.count_tokens()
         wanted, sent = call.partial_images if call.stream else 0, 0
         for step in with_progress(steps, job):
-            if step.result:
-                yield from _finished(step.result, call, job, text_tokens, steps)
-            elif wanted and not step.has_preview:
+            if wanted and not step.has_preview:
                 wanted = 0
                 job.warnings.append(
                     "partial_images is ignored: this server checks finished images."
                 )
-            elif sent < step.index * (wanted + 1) // step.total:
+            elif not step.result and sent < step.index * (wanted + 1) // step.total:
                 sent, preview = sent + 1, _as_asked(step.preview(quick=True), call)
                 preview.save(file := io.BytesIO(), call.output_format)
                 yield _picture(file.getvalue(), preview, None, Tokens())
+            if step.finished:
+                yield _finished(step.finished, call, job, text_tokens, steps)
 
 
-def _finished(
-    result: Result, call: Call, job: Job, text_tokens: int, steps: Stream
-) -> Iterator[Picture]:
+def _finished(result: Result, call: Call, job: Job, text_tokens: int, steps: Stream) -> Picture:
     request, area = result.request, result.latents[0, 0].size
     start = (request.width or 0) * (request.height or 0) if request.image else 0
     read = (reference_pixels(steps) + start) * area // math.prod(steps.drawn_size)
-    tokens = Tokens(text_tokens, read, area)
-    result = replace(result, images=[_as_asked(each, call) for each in result.images])
-    is_asked = call.background == "transparent" and result.image.mode == "RGBA"
-    if is_asked and not all(map(is_transparent, result.images)):
-        job.warnings.append(
-            "An image came out opaque: only the prompt makes this model draw transparency. Ask "
-            "there for an RGBA image with a transparent background."
-        )
-    for index, data in enumerate(encoded_images(result, job, call.output_format)):
-        yield _picture(data, result.images[index], result.seeds[index], tokens)
-        tokens = Tokens(output=area)  # the inputs are read once
+    is_first = job.images == 1  # the inputs are read once
+    tokens = Tokens(text_tokens, read, area) if is_first else Tokens(output=area)
+    image = _as_asked(result.image, call)
+    is_asked = call.background == "transparent" and image.mode == "RGBA"
+    if is_asked and not is_transparent(image) and _OPAQUE not in job.warnings:
+        job.warnings.append(_OPAQUE)
+    data = replace(result, images=[image]).to_bytes(call.output_format)
+    return _picture(data, image, result.seeds[0], tokens)
 
 
 def _as_asked(image: Image.Image, call: Call) -> Image.Image:

@@ -26,13 +26,12 @@ async function faultOf(response) {
 /**
  * Send a request, and repeat it with a new key for as long as the user gives one.
  * @param {string} route
- * @param {{body?: string, signal?: AbortSignal, mayAsk?: boolean}} options
+ * @param {{body?: string, method?: string, signal?: AbortSignal, mayAsk?: boolean}} options
  * @returns {Promise<Response>}
  */
-async function send(route, { body, signal, mayAsk = true }) {
+async function send(route, { body, method = body ? "POST" : "GET", signal, mayAsk = true }) {
   for (;;) {
     const headers = { ...keyHeaders(), ...(body && { "Content-Type": "application/json" }) };
-    const method = body ? "POST" : "GET";
     const response = await fetch(route, { method, headers, body, signal, cache: "no-store" })
       .catch(() => Promise.reject(new Fault(UNREACHABLE)));
     if (response.ok) return response;
@@ -46,6 +45,11 @@ async function send(route, { body, signal, mayAsk = true }) {
 export async function fetchJson(route, options) {
   const response = await send(route, options);
   return response.json().catch(() => Promise.reject(new Fault(UNREACHABLE)));
+}
+
+/** Ask the server to end a job. Its finished images still arrive. @param {string} id */
+export async function cancelJob(id) {
+  await send(`v1/jobs/${id}`, { method: "DELETE", mayAsk: false });
 }
 
 /**

@@ -1,6 +1,6 @@
 // Runs one job at a time, and shows its progress.
 
-import { jobEvents } from "./api.js";
+import { cancelJob, jobEvents } from "./api.js";
 import { $, newId } from "./dom.js";
 import { addResult } from "./gallery.js";
 import {
@@ -11,6 +11,8 @@ import { bodyOf } from "./request.js";
 
 /** @type {AbortController | null} */
 let running = null;
+/** @type {string | null} the running job's id, from when it is known until Cancel is pressed */
+let jobId = null;
 
 /** @param {number} seconds @returns {string} */
 function duration(seconds) {
@@ -42,11 +44,18 @@ function showProgress(progress, unit) {
 /** @param {AbortController | null} controller */
 function setRunning(controller) {
   running = controller;
+  jobId = null;
   if (!running && document.activeElement === $("cancel")) $("draw").focus();
   $("cancel").hidden = $("progress").hidden = !running;
   $("preview").hidden = true;
   $("draw").setAttribute("aria-disabled", String(Boolean(running))); // `disabled` drops the focus
   $("frame").classList.toggle("busy", Boolean(running));
+}
+
+/** @param {number} count the job's finished images @returns {string} */
+function cancelled(count) {
+  if (!count) return "Cancelled.";
+  return `Cancelled. ${count === 1 ? "The finished picture is" : `${count} finished pictures are`} kept.`;
 }
 
 /** @returns {boolean} whether a job is under way, in which case the user is told */
@@ -75,8 +84,11 @@ export async function runJob(route, order, { isFromForm = false, title, unit = "
   announce("Started.");
   $("frame").scrollIntoView({ block: "nearest" });
   let count = 0;
+  let isFirst = true;
   try {
     for await (const event of jobEvents(route, await bodyOf(order), signal)) {
+      if (isFirst) jobId = event.id;
+      isFirst = false;
       if (event.type === "progress") showProgress(event, unit);
       if (event.type === "image") {
         const { type, image, ...facts } = event;
@@ -87,11 +99,13 @@ export async function runJob(route, order, { isFromForm = false, title, unit = "
         count += 1;
       }
       if (event.type === "done") announce(`${count} picture${count === 1 ? "" : "s"} ready.`);
+      if (event.warnings) dismiss("job"); // the job has ended
       if (event.warnings) showWarnings(event.warnings, isFromForm);
-      if (event.type === "error") showError(event.error, isFromForm);
+      if (event.error?.code === "cancelled") notify("job", cancelled(count));
+      else if (event.error) showError(event.error, isFromForm);
     }
   } catch (error) {
-    if (signal.aborted) notify("job", "Cancelled.");
+    if (signal.aborted) notify("job", cancelled(count));
     else if (error instanceof Fault) showError(error, isFromForm);
     else throw error;
   } finally {
@@ -100,7 +114,17 @@ export async function runJob(route, order, { isFromForm = false, title, unit = "
   }
 }
 
-/** Connect Cancel. The server drops a job when its connection closes. */
+/** The first press waits for images that are on their way. A second one closes the connection. */
+function cancel() {
+  const [id, controller] = [jobId, running];
+  jobId = null;
+  if (!id) return controller?.abort();
+  notify("job", "Cancelling…");
+  // If the job has just ended, its last events are still to come.
+  return cancelJob(id).catch(() => {});
+}
+
+/** Connect Cancel. */
 export function setUpJobs() {
-  $("cancel").addEventListener("click", () => running?.abort());
+  $("cancel").addEventListener("click", cancel);
 }

@@ -4,14 +4,14 @@ import base64
 import io
 import json
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
-from ortdiffusion import Settings, aliases
+from ortdiffusion import Request, Settings, aliases
 from ortdiffusion.errors import InputError
-from ortdiffusion.serve.jobs.drawing import Drawing, encoded_images, result_of
+from ortdiffusion.serve.errors import HttpError, JobCancelledError, ModerationError
+from ortdiffusion.serve.jobs.drawing import Drawing, finished_images
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.jobs.queue import Job, Progress
 from ortdiffusion.serve.jobs.upscaling import Upscaling, upscaled
@@ -20,21 +20,45 @@ from ortdiffusion.serve.webui_api.payloads import Generation
 _NOT_ECHOED = {"init_images", "mask", "alwayson_scripts"}  # they hold pictures
 
 
-def drawn(
-    models: Models, drawing: Drawing, image_format: str, job: Job
-) -> Iterator[tuple[list[str], dict[str, Any]]]:
-    """Yield the images and their `info`, once."""
-    result = result_of(models, drawing, job)
-    # Here the withheld images are reported in `info`, and not by an error.
-    files = list(encoded_images(replace(result, flagged_seeds=[]), job, image_format))
-    request, count = result.request, len(files)
-    info = {
+class Finished(NamedTuple):
+    """One image, as the answer needs it."""
+
+    base64: str
+    infotext: str
+    request: Request
+
+
+def drawn(models: Models, drawing: Drawing, image_format: str, job: Job) -> Iterator[Finished]:
+    for result in finished_images(models, drawing, job):
+        data = result.to_bytes(image_format)
+        infotext = record_of(Image.open(io.BytesIO(data)))["info"]
+        yield Finished(base64.b64encode(data).decode(), infotext, result.request)
+
+
+def generation_body(
+    payload: Generation, job: Job, images: list[Finished], error: HttpError | None
+) -> dict[str, Any]:
+    """Return the answer of txt2img or img2img. `error` is what ended the job early."""
+    flagged = error.seeds if isinstance(error, ModerationError) else []
+    info = _info(job, images, flagged) if images else {}
+    if isinstance(error, JobCancelledError):  # the web UI answers 200 then too
+        info["interrupted"] = True
+    return {
+        "images": [each.base64 for each in images] if payload.send_images else [],
+        "parameters": payload.model_dump(mode="json", exclude={*_NOT_ECHOED, *payload.further}),
+        "info": json.dumps(info | {"warnings": job.warnings}),
+    }
+
+
+def _info(job: Job, images: list[Finished], flagged_seeds: list[int]) -> dict[str, Any]:
+    request, count = images[0].request, len(images)
+    return {
         "prompt": request.prompt,
         "all_prompts": [request.prompt] * count,
         "negative_prompt": request.negative or "",
         "all_negative_prompts": [request.negative or ""] * count,
-        "seed": result.seeds[0],
-        "all_seeds": result.seeds,
+        "seed": request.seed,
+        "all_seeds": [each.request.seed for each in images],
         "subseed": -1,
         "all_subseeds": [-1] * count,
         "width": request.width,
@@ -42,24 +66,13 @@ def drawn(
         "sampler_name": aliases.SAMPLERS[str(request.sampler)][0],
         "cfg_scale": request.guidance,
         "steps": request.steps,
-        "batch_size": request.count,
-        "sd_model_name": result.model,
+        "batch_size": count + len(flagged_seeds),
+        "sd_model_name": job.model,
         "denoising_strength": request.hires_strength or request.strength,
         "clip_skip": request.clip_skip or 1,
         "index_of_first_image": 0,
-        "infotexts": [record_of(Image.open(io.BytesIO(data)))["info"] for data in files],
-        "flagged_seeds": result.flagged_seeds,
-    }
-    yield [base64.b64encode(data).decode() for data in files], info
-
-
-def generation_body(
-    payload: Generation, job: Job, images: list[str], info: dict[str, Any]
-) -> dict[str, Any]:
-    return {
-        "images": images if payload.send_images else [],
-        "parameters": payload.model_dump(mode="json", exclude={*_NOT_ECHOED, *payload.further}),
-        "info": json.dumps(info | {"warnings": job.warnings}),
+        "infotexts": [each.infotext for each in images],
+        "flagged_seeds": flagged_seeds,
     }
 
 

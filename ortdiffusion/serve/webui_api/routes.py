@@ -1,7 +1,6 @@
 """The web UI's routes that draw, report progress and set options."""
 
 import asyncio
-import hashlib
 from contextlib import ExitStack
 from functools import partial
 from typing import Annotated, Any
@@ -11,13 +10,13 @@ from fastapi.responses import Response
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.serve.bodies import json_response, read_fields
-from ortdiffusion.serve.errors import JobCancelledError
 from ortdiffusion.serve.jobs.models import Models
-from ortdiffusion.serve.jobs.queue import Cleanup, Job, JobQueue
+from ortdiffusion.serve.jobs.queue import Cleanup, Job, JobQueue, gathered
 from ortdiffusion.serve.jobs.uploads import open_upload
 from ortdiffusion.serve.jobs.upscaling import LANCZOS, Upscaling
 from ortdiffusion.serve.openapi import body_of
 from ortdiffusion.serve.webui_api import answers
+from ortdiffusion.serve.webui_api.clients import Client, ClientJobs, client_of
 from ortdiffusion.serve.webui_api.lists import add_list_routes
 from ortdiffusion.serve.webui_api.options import ClientOptions, Options
 from ortdiffusion.serve.webui_api.payloads import Extras, Img2Img, PngInfo, Txt2Img
@@ -31,36 +30,25 @@ _TXT2IMG, _IMG2IMG, _EXTRAS = QUEUED = (
 )
 
 
-async def _client(http: fastapi.Request) -> bytes:
-    """This API has no job ids. The Host keeps out a site that has pointed its name at us."""
-    facts = (http.client and http.client.host, *map(http.headers.get, ("host", "authorization")))
-    return hashlib.sha256(ascii(facts).encode()).digest()
-
-
-_Client = Annotated[bytes, fastapi.Depends(_client)]
+_Client = Annotated[Client, fastapi.Depends(client_of)]
 
 
 def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
     get, post = (partial(method, tags=["Web UI"]) for method in (app.get, app.post))
-    kept = ClientOptions(models.named(None).name)
+    kept, jobs = ClientOptions(models.named(None).name), ClientJobs(queue)
     add_list_routes(app, models)
 
-    def jobs_of(client: bytes) -> list[Job]:
-        return [job for job in queue if job.owner == client]
-
-    async def draw(payload: Txt2Img | Img2Img, client: bytes, cleanup: ExitStack) -> Response:
-        options = kept[client].changed(payload.override_settings, models)
+    async def draw(payload: Txt2Img | Img2Img, client: Client, cleanup: ExitStack) -> Response:
+        options = kept[client.key].changed(payload.override_settings, models)
         model = models.named(options.sd_model_checkpoint)
         drawing, warnings = await asyncio.to_thread(read_drawing, payload, model, options)
-        job = drawing.job(warnings=warnings, owner=client)
+        job = drawing.job(warnings=warnings)
+        jobs.claim(client, job)
         if not payload.override_settings_restore_afterwards:
-            kept[client] = options
+            kept[client.key] = options
         work = partial(answers.drawn, models, drawing, options.image_format, job)
-        try:
-            [(images, info)] = [each async for each in queue.add(job, work, cleanup)]
-        except JobCancelledError:  # the web UI answers 200 then too, with a half-drawn image
-            images, info = [], {"interrupted": True}
-        return json_response(answers.generation_body(payload, job, images, info))
+        images, error = await gathered(queue.add(job, work, cleanup))
+        return json_response(answers.generation_body(payload, job, images, error))
 
     @post(_TXT2IMG, openapi_extra=body_of(Txt2Img))
     async def txt2img(http: fastapi.Request, client: _Client, cleanup: Cleanup) -> Response:
@@ -75,10 +63,11 @@ def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
         http: fastapi.Request, client: _Client, cleanup: Cleanup
     ) -> Response:
         payload = Extras.read(await _fields(http))
-        job = Job("", warnings=payload.warnings(), owner=client)
+        job = Job("", warnings=payload.warnings())
         work = partial(
-            answers.enlarged, models, _upscaling(payload), kept[client].image_format, job
+            answers.enlarged, models, _upscaling(payload), kept[client.key].image_format, job
         )
+        jobs.claim(client, job)
         [image] = [each async for each in queue.add(job, work, cleanup)]
         return json_response({"image": image, "html_info": "", "warnings": job.warnings})
 
@@ -90,25 +79,26 @@ def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
     @get("/sdapi/v1/progress")
     async def progress(client: _Client, skip_current_image: bool = False) -> dict[str, Any]:
         """Describe this client's own jobs."""
-        for job in (own := jobs_of(client)):
-            job.wants_preview |= not skip_current_image
-        return answers.progress_body(own, not skip_current_image)
+        own = jobs.of(client)
+        with_image = not (skip_current_image or any(job.has_unsure_owner for job in own))
+        for job in own:
+            job.wants_preview |= with_image
+        return answers.progress_body(own, with_image)
 
     @post("/sdapi/v1/interrupt")
     async def interrupt(client: _Client) -> dict[str, Any]:
-        """Cancel the first of this client's own jobs, whether it is running or waiting."""
-        for job in jobs_of(client)[:1]:
-            queue.cancel(job)
+        """Cancel this client's own job, whether it is running or waiting."""
+        jobs.interrupt(client)
         return {}
 
     @get("/sdapi/v1/options")
     async def get_options(client: _Client) -> dict[str, Any]:
-        return kept[client].described()
+        return kept[client.key].described()
 
     @post("/sdapi/v1/options", openapi_extra=body_of(optional=Options.__annotations__))
     async def set_options(http: fastapi.Request, client: _Client) -> None:
         """Set options for this client's later requests."""
-        kept[client] = kept[client].changed(await _fields(http), models)
+        kept[client.key] = kept[client.key].changed(await _fields(http), models)
 
 
 async def _fields(http: fastapi.Request) -> dict[str, Any]:

@@ -53,6 +53,20 @@ def test_fast_leaves_out_whole_calls_with_the_same_sessions(pipe, steps, calls):
     assert pipe.generate(every[-1].result.request).image == every[-1].result.image
 
 
+@pytest.mark.parametrize(
+    ("texts", "is_fast"),
+    [
+        ({"prompt": "a [dog|cat|fox]"}, False),
+        ({"prompt": "a dog", "negative": "[red|blue]"}, False),
+        ({"prompt": "a [dog|dog|dog|cat]"}, True),
+    ],
+)
+def test_fast_says_when_it_can_skip_nothing_and_is_recorded_as_off(demo, caplog, texts, is_fast):
+    steps = demo.stream(Request(**texts, steps=12, fast=True))
+    assert steps.request.fast is is_fast
+    assert ("--fast is ignored: the prompt" in caplog.text) is not is_fast
+
+
 def test_under_fast_guidance_ends_at_the_same_step_and_no_forecast_crosses_it(pipe, demo):
     runs, options = watch(pipe), {"seed": 1, "steps": 20, "guidance_end": 0.5}
     image = pipe.generate("a cat", fast=True, **options).image

@@ -54,7 +54,7 @@ def test_one_count_of_steps_covers_both_passes(demo, caplog):
     assert stream.image_size == stream.drawn_size == (96, 64)
     steps = list(stream)
     assert [(step.index, step.total) for step in steps] == [(n + 1, 12) for n in range(12)]
-    previews = [steps[n].preview(quick=quick) for n in (0, 7, 8) for quick in (False, True)]
+    previews = [steps[n].preview(quick=quick) for n in (0, 3, 4, 5) for quick in (False, True)]
     assert {each.size for each in previews} == {(96, 64)}
     assert len(caplog.messages) == 1 and "upscale" in steps[-1].result.timings
 

@@ -174,3 +174,26 @@ def test_from_takes_the_mask_settings_once_it_has_the_pictures(cli):
     assert image.size == (90, 50) and "honoured" not in err
     err = " ".join(repeated(cli, settings)[2].split())
     assert "strength: 0.6 (needs --image), mask_blur: 2 (needs --image and --mask)" in err
+
+
+@pytest.mark.parametrize(
+    ("stated", "hires", "upscaler", "file"),
+    [
+        ("Lanczos, Hires scale: 1.500000, Hires resize: 0x0", 1.5, "lanczos", None),
+        ("Latent, Hires scale: 2.000000, Hires resize: 192x192", 3, "latent", None),
+        ("4x-Sharp, Hires scale: 2.000000, Hires resize: 0x256", 4, None, "4x-Sharp"),
+        ("None, Hires scale: 2.000000, Hires resize: 0x0", None, None, None),
+    ],
+)
+def test_stable_diffusion_cpps_own_keys(stated, hires, upscaler, file):
+    settings = f"Hires upscale: {stated}, Hires steps: 4, Denoising strength: 0.400000"
+    text = f"a kite\nSteps: 8, Seed: 1, Size: 64x64, {settings}, Version: stable-diffusion.cpp"
+    record = read_parameters(text)
+    request = record.request
+    assert (request.hires, request.upscaler, record.files.get("upscaler")) == (
+        hires,
+        upscaler,
+        file,
+    )
+    assert (request.hires_steps, request.hires_strength) == ((10, 0.4) if hires else (None, None))
+    assert not record.unhonoured and request.strength is None

@@ -68,9 +68,9 @@ def test_the_work_grows_with_the_length(unit):
     assert lines_run(1000) < 11 * lines_run(100)
 
 
-@pytest.mark.parametrize("syntax", ["AND", "<lora:x:1>", "# a comment"])
+@pytest.mark.parametrize("syntax", ["AND", "<lora:x:1>", "# a comment", "#cat", "#1 in C# too"])
 def test_other_syntax_is_noticed(syntax):
-    assert unsupported_syntax(f"a (dog:1.2) [cat], #1 in C# and {syntax}\nb") == syntax
+    assert unsupported_syntax(f"a (dog:1.2) [cat] and {syntax}\nb") == syntax
 
 
 @pytest.mark.parametrize(

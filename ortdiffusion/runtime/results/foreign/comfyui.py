@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
+from ortdiffusion import aliases
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import file_name
 from ortdiffusion.runtime.adapters.choices import MAX_FILES
@@ -14,10 +15,29 @@ from ortdiffusion.runtime.results.records import Record
 MAX_NODES = 2000
 EMBEDDING = r"embedding:([^\s,:()]++)"  # Fooocus calls them up in this way too
 _SAMPLERS = ("KSampler", "KSamplerAdvanced")
-# FLUX's templates use this one, which has a node for each group of a KSampler's inputs.
-_CUSTOM_SAMPLER, _ITS_GROUPS = "SamplerCustomAdvanced", ("noise", "sampler", "sigmas", "guider")
+# These have a node for each group of a KSampler's inputs.
+_CUSTOM_SAMPLERS = ("SamplerCustom", "SamplerCustomAdvanced")
+_GROUPS = ("noise", "sampler", "sigmas", "guider")
+# Nodes that stand for one schedule each. A sampler's own node is named after it.
+_SCHEDULERS = {
+    "KarrasScheduler": "karras",
+    "ExponentialScheduler": "exponential",
+    "AlignYourStepsScheduler": "ays",
+    "BetaSamplingScheduler": "beta",
+    "SDTurboScheduler": "trailing",
+}
+_TURBO_IS_TRAILING = (1, 10)  # at these step counts: it takes the timesteps 999, 899 and so on
 _SETTINGS = ("seed", "noise_seed", "steps", "cfg", "sampler_name", "scheduler")
-_WHOLE_RUN = {"denoise": 1, "add_noise": "enable", "start_at_step": 0}
+# Inputs that can be honoured only at these values.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("denoise", "eta", "s_noise"), (1,)),
+    **dict.fromkeys(("alpha", "beta"), (0.6,)),
+    "add_noise": ("enable", True),
+    "start_at_step": (0,),
+    "rho": (7,),
+    "sigma_max": (14.614642,),
+    "sigma_min": (0.0291675,),
+}
 _EMPTY_LATENTS = ("EmptyLatentImage", "EmptySD3LatentImage", "EmptyFlux2LatentImage")
 # The input that each of a node's outputs encodes.
 _TEXT_INPUTS = {
@@ -26,6 +46,8 @@ _TEXT_INPUTS = {
     "CLIPTextEncodeFlux": ("t5xxl",),
     "TextEncodeQwenImage21": ("prompt", "negative_prompt"),
 }
+# The prompt of a node's other encoder. A request has one prompt for both.
+_SECOND_TEXTS = {"CLIPTextEncodeSDXL": "text_l", "CLIPTextEncodeFlux": "clip_l"}
 _WITH_GUIDANCE = ("FluxGuidance", "CLIPTextEncodeFlux")
 _NO_TEXT = "ConditioningZeroOut"
 _MODEL_INPUTS = {
@@ -57,17 +79,19 @@ class _Graph:
             for name, node in stated.items()
             if isinstance(node, dict) and isinstance(node.get("inputs"), dict)
         }
-        custom = {name: n for name, n in self.nodes.items() if n.kind == _CUSTOM_SAMPLER}
+        custom = {name: n for name, n in self.nodes.items() if n.kind in _CUSTOM_SAMPLERS}
         self.nodes |= {name: self._as_one_node(node) for name, node in custom.items()}
 
     def _as_one_node(self, sampler: _Node) -> _Node:
         """Return a custom sampler with the inputs that a KSampler would have."""
-        inputs = dict(sampler.inputs)
-        for node in filter(None, (self.source(sampler, name) for name in _ITS_GROUPS)):
-            inputs |= node.inputs
+        inputs: dict[str, Any] = {}
+        for node in filter(None, (self.source(sampler, name) for name in _GROUPS)):
+            for earlier in self.chain(node, "sigmas"):  # the scheduler behind a SplitSigmas, say
+                inputs |= earlier.inputs | _implied_inputs(earlier)
+            inputs |= node.inputs | _implied_inputs(node)
             if node.kind == "BasicGuider":
                 inputs |= {"positive": inputs.pop("conditioning", None), "cfg": 1}
-        return _Node(sampler.kind, inputs)
+        return _Node(sampler.kind, inputs | sampler.inputs)
 
     def source(self, node: _Node, name: str) -> _Node | None:
         link = node.inputs.get(name)
@@ -95,7 +119,7 @@ class _Graph:
 
     def text(self, sampler: _Node, side: str) -> str:
         link = sampler.inputs.get(side)
-        if side == "negative" and link is None and sampler.kind == _CUSTOM_SAMPLER:
+        if side == "negative" and link is None and sampler.kind in _CUSTOM_SAMPLERS:
             return ""
         for node in self.chain(sampler, side, "conditioning"):
             if node.kind == _NO_TEXT:
@@ -106,6 +130,18 @@ class _Graph:
                     return text
             link = node.inputs.get(side) or node.inputs.get("conditioning")
         raise InputError(f"Its ComfyUI graph computes the {side} prompt. Type the prompt.")
+
+    def second_texts(self, sampler: _Node, side: str) -> Iterator[tuple[str, str]]:
+        """Yield the input and the text of a second encoder, if its prompt isn't the first's."""
+        for node in self.chain(sampler, side, "conditioning"):
+            if node.kind == _NO_TEXT:
+                return
+            if (name := _SECOND_TEXTS.get(node.kind, "")) in node.inputs:
+                text, first = (self.value(node, each) for each in (name, *_TEXT_INPUTS[node.kind]))
+                if isinstance(text, _Node):
+                    yield name, f"computed by {text.kind}"
+                elif text != first:
+                    yield name, text or "(empty)"
 
     def references(self, sampler: _Node) -> Iterator[str]:
         """Yield the name of each picture that the prompt comes with, in their order."""
@@ -136,10 +172,16 @@ def read_graph(stated: Mapping[str, Any]) -> Record:
 
     for name in _SETTINGS:
         take(sampler, name)
-    for name, neutral in _WHOLE_RUN.items():
-        if (value := sampler.inputs.get(name, neutral)) != neutral:
+    for name, neutral in _NEUTRAL.items():
+        if (value := sampler.inputs.get(name, neutral[0])) not in neutral:
             result.cannot_honour(name, value)
+    for side in ("positive", "negative"):
+        for name, text in graph.second_texts(sampler, side):
+            result.cannot_honour(f"{side} {name}", text)
     end, steps = sampler.inputs.get("end_at_step"), result.request.steps
+    sigmas = graph.source(sampler, "sigmas")
+    if sigmas and sigmas.kind == "SDTurboScheduler" and steps not in _TURBO_IS_TRAILING:
+        result.cannot_honour("scheduler", f"{sigmas.kind}, replaced by trailing")
     if isinstance(end, int) and steps and end < steps:
         result.cannot_honour("end_at_step", end)
     if latents := graph.empty_latents(sampler):
@@ -167,15 +209,25 @@ def read_graph(stated: Mapping[str, Any]) -> Record:
             result.add_lora(
                 node.inputs.get("lora_name"), graph.value(node, "strength_model"), text_scale
             )
-    others = {n.kind for n in graph.nodes.values() if n is not sampler and n.kind not in _KNOWN}
+    unread = (n for n in graph.nodes.values() if n is not sampler and not _implied_inputs(n))
+    others = {node.kind for node in unread if node.kind not in _KNOWN}
     if others:
         result.cannot_honour("other nodes", ", ".join(sorted(others)))
     return result.record()
 
 
+def _implied_inputs(node: _Node) -> dict[str, str]:
+    """Return the KSampler input that a scheduler's or a sampler's node stands for by its kind."""
+    if node.kind in _SCHEDULERS:
+        return {"scheduler": _SCHEDULERS[node.kind]}
+    sampler, _ = aliases.sampler_and_schedule(node.kind.removeprefix("Sampler"))
+    is_sampler = node.kind.startswith("Sampler") and sampler in aliases.SAMPLERS
+    return {"sampler_name": sampler} if is_sampler else {}
+
+
 def _first_sampler(graph: _Graph) -> _Node:
     """Return the sampler that starts the picture. Any others go on from its latents."""
-    samplers = [node for node in graph.nodes.values() if node.kind in (*_SAMPLERS, _CUSTOM_SAMPLER)]
+    samplers = [node for node in graph.nodes.values() if node.kind in _SAMPLERS + _CUSTOM_SAMPLERS]
     starts = list(filter(graph.empty_latents, samplers))
     if len(found := starts or samplers) != 1:
         fault = f"{len(found)} samplers that could have drawn it" if found else "no KSampler node"

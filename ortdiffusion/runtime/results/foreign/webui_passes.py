@@ -77,6 +77,22 @@ def take_pass_settings(result: Translation, settings: dict[str, str]) -> None:
         result.cannot_honour(key, value)
 
 
+def rename_sd_cpp_hires(settings: dict[str, str]) -> None:
+    """Give stable-diffusion.cpp's hires settings the web UI's keys and meanings."""
+    if (scale := settings.pop("Hires scale", None)) is None:
+        return
+    name, size = settings.pop("Hires upscale", "Latent"), settings.pop("Hires resize", "0x0")
+    if name == "None":  # with which it makes no second pass
+        settings.pop("Hires steps", None)
+        settings.pop(_STRENGTH, None)
+        return
+    settings["Hires upscaler"] = name
+    if sides := [side for side in size.split("x") if side != "0"]:  # one side asks for a square
+        settings["Hires resize"] = f"{sides[0]}x{sides[-1]}"
+    else:
+        settings["Hires upscale"] = scale
+
+
 def split_pass_settings(settings: dict[str, str]) -> dict[str, str]:
     """Remove those that are read here, and return them.
 

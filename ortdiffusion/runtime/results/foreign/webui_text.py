@@ -15,6 +15,7 @@ from ortdiffusion.runtime.results.foreign.translation import (
 )
 from ortdiffusion.runtime.results.foreign.webui_passes import (
     pass_settings,
+    rename_sd_cpp_hires,
     split_pass_settings,
     take_pass_settings,
 )
@@ -86,6 +87,8 @@ def read_parameters(text: str) -> Record:
     program = next(known, "the web UI")
     rng = "cpu" if program == "Fooocus" else "cuda"
     result = Translation(program, *_prompts(lines), rng)
+    if program == SD_CPP:
+        rename_sd_cpp_hires(settings)
     of_passes = split_pass_settings(settings)
     for key, value in settings.items():
         if key == "Model":
