@@ -11,10 +11,6 @@ from ortdiffusion.errors import InputError, size_text
 log = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 200 * 10**6
-_READ = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# Text in other scripts fits these better than cp1252. A short file is often taken for the wrong
-# one, so none is read unasked. cp866 stands for cp1251, which would also take Italian's "è".
-_REFUSED = ("cp866", "gb18030", "cp932")
 
 
 def detect_encoding(data: bytes, candidates: Sequence[str], usual: str | None = None) -> str | None:
@@ -33,24 +29,22 @@ def detect_encoding(data: bytes, candidates: Sequence[str], usual: str | None = 
 
 
 def read_lines(
-    path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8"
+    path: Path, encoding: str | None = None, remedy: str = "Save it as text in UTF-8"
 ) -> list[str]:
     """Return a file's lines without their ends. `remedy` is the advice for a doubtful encoding."""
+    import chardet  # late, since only a few commands read text
+
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path} has over {size_text(MAX_TEXT_BYTES)}. Split it up.")
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from error
-    # DOS ends a file with Ctrl-Z.
-    used = encoding or detect_encoding(data.removesuffix(b"\x1a"), _READ + _REFUSED)
+    # DOS ends a file with Ctrl-Z. Older eras have UTF-7 and HZ, for which plain ASCII can pass.
+    body, era = data.removesuffix(b"\x1a"), chardet.EncodingEra.MODERN_WEB
+    used = encoding or chardet.detect(body, encoding_era=era, max_bytes=MAX_TEXT_BYTES)["encoding"]
     if used is None:
-        raise InputError(f"{path} isn't plain text, or its encoding can't be told. {remedy}.")
-    if not encoding and used in _REFUSED:
-        raise InputError(
-            f"{path} isn't UTF-8. It may be cp1251 for Russian, gbk for Chinese, cp932 for "
-            f"Japanese or cp1252 for a Western language. {remedy}."
-        )
+        raise InputError(f"{path} isn't plain text, but perhaps a workbook or document. {remedy}.")
     try:
         text = data.decode(used)
     except UnicodeDecodeError as error:
@@ -64,9 +58,10 @@ def read_lines(
             f"{path} isn't plain text: read as {used}, it has a NUL on line {line}. {remedy}, "
             "without such characters."
         )
-    if not encoding and used == "cp1252":
-        word = next((word for word in re.split(r"[\s,;]", text) if not word.isascii()), "")[:40]
-        log.warning("%s is read as cp1252. Is %r wrong? %s.", path, word, remedy)
+    is_guess = not (encoding or text.isascii() or used.lower().startswith("utf"))
+    if is_guess and (letter := re.search(r"[^\0-\x7f]", text)):
+        sample = " ".join(text[max(letter.start() - 10, 0) : letter.start() + 30].split())
+        log.warning("%s is read as %s, by a guess. Is %r wrong? %s.", path, used, sample, remedy)
     # Files that were joined have a byte order mark at each seam.
     text = unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")

@@ -37,8 +37,9 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' ])[0-9]{3}(\1[0-9]{3}){0,6}")
 @functools.lru_cache(maxsize=4096)
 def option_of(column: str) -> str | None:
     """Return the option that a column or a key sets, as a key of `aliases.OPTIONS`."""
-    # N° numbers the rows, and isn't the count `n`.
-    return None if len(column) > _LONGEST_NAME or "\xb0" in column else aliases.option_name(column)
+    if len(column) > _LONGEST_NAME or "\xb0" in column:  # N° numbers the rows, and isn't `n`
+        return None
+    return aliases.option_name(re.sub(r"(?i)(?<=prompt)\(?s", "", column))
 
 
 def is_blank(text: str) -> bool:

@@ -4,24 +4,23 @@ import csv
 import itertools
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
-from ortdiffusion.aliases import OPTIONS
 from ortdiffusion.batch.cells import is_blank, is_number, takes_number
-from ortdiffusion.batch.tables import HEADER_WITHIN, Header, Record, first_header, warn_of_titles
+from ortdiffusion.batch.tables import HEADER_WITHIN, Columns, Header, Record, first_header
 from ortdiffusion.errors import InputError
 
 log = logging.getLogger(__name__)
 
 FENCE = re.compile(r"```[a-z]*")  # as chat bots write them
-_SEPARATORS = ",;\t|"
 _INCHES = re.compile(r'[0-9]"')
-_MOST_WARNINGS = 5  # of each kind
 _NO_SEPARATOR = "\x1f"  # spreadsheets don't always quote commas in a file of one column
-# Few lines have one of these words, so few are tried as headers.
-_MAY_BE_HEADER = re.compile("|".join(name.split("_")[0] for name in ("prompt", *OPTIONS["prompt"])))
+_QUOTED_CELL = r'(?<![^{0}]) *+"(?:[^"]|"")*+"(?![^{0}])'  # between the given separators
+_QUOTED_IN_TSV = re.compile("({})".format(_QUOTED_CELL.format("\t\n")))
+_reader = partial(csv.reader, skipinitialspace=True)
 
 
 class HeaderLine(NamedTuple):
@@ -31,75 +30,89 @@ class HeaderLine(NamedTuple):
     header: Header
 
 
-def find_header(lines: list[str]) -> HeaderLine | None:
-    """Return the first line near the top that names a prompt column."""
+def find_header(path: Path, lines: list[str], columns: Columns) -> HeaderLine | None:
+    """Return the first line near the top that names a prompt column. A .txt file may have none."""
     filled = (index for index, line in enumerate(lines) if _has_text(line))
     places = list(itertools.islice(filled, HEADER_WITHIN))
-    found = [_as_header(lines, place) for place in places]
+    separators = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"  # the first wins a tie
+    found = [_as_header(lines, place, columns, separators) for place in places]
     for index, each in enumerate(found[:-1]):
         # The title "Prompt" is no header of one column if the line below has room for several.
-        below = lines[places[index + 1]]
-        is_padded = below.endswith(tuple(2 * separator for separator in _SEPARATORS))
+        is_padded = lines[places[index + 1]].endswith((",,", ";;", "\t\t", "||"))
         if each and not each.header.names[1:] and is_padded and any(found[index + 1 :]):
             found[index] = None
     first = first_header([each and each.header for each in found])
+    if first is None and (columns.prompt or path.suffix.lower() != ".txt"):
+        raise columns.without_prompts(path, (re.split(r"[;\t|]|,(?! )", lines[n]) for n in places))
     return None if first is None else found[first]
 
 
-def read_records(lines: list[str], top: HeaderLine) -> Iterator[Record]:
-    """Yield the headers and the rows, from `top` down."""
+def read_records(lines: list[str], top: HeaderLine, columns: Columns) -> Iterator[Record]:
+    """Yield the titles, then the headers and the rows from `top` down."""
     above = enumerate(lines[: top.place], start=1)
-    warn_of_titles([(n, line) for n, line in above if _has_text(line) and line[:4] != "sep="])
-    start, doubts = top.place, Counter[str]()
+    yield from ((n, [line]) for n, line in above if _has_text(line) and line[:4] != "sep=")
+    # Few lines have one of these words, so few are tried as headers.
+    words = re.compile(f"prompt|positive|{re.escape(top.header.prompt_name.lower())}")
+    start, doubts = top.place, dict[str, list[str]]()
+    is_unquoted = top.separator == "\t" and _is_unquoted("\n".join(lines[start:]))
     while start < len(lines):
-        length = 1
-        if (another := _as_header(lines, start)) and another.header.follows(top.header):
+        length, is_named = 1, words.search(lines[start].lower())
+        another = is_named and _as_header(lines, start, columns, top.separator + ",;\t|")
+        if another and another.header.follows(top.header):
             top = another
             yield start + 1, top.header
         elif not FENCE.fullmatch(lines[start]):
-            length, record = _row(lines, start, top)
+            length, record = _row(lines, start, top, is_unquoted and top.separator == "\t")
             own = lines[start : start + length]
             if isinstance(record, list) and (doubt := _doubt(own, record, top)):
-                doubts[doubt] += 1
-                if doubts[doubt] <= _MOST_WARNINGS:
-                    more = " More lines may be so." * (doubts[doubt] == _MOST_WARNINGS)
-                    log.warning("Line %d: %s%s", start + 1, doubt, more)
+                doubts.setdefault(doubt, []).append(str(start + 1))
             yield start + 1, record
         start += length
+    for doubt, numbers in doubts.items():
+        log.warning("Line %s: %s", ", ".join(numbers[:10] + ["..."] * (len(numbers) > 10)), doubt)
 
 
 def _has_text(line: str) -> bool:
     return bool(line.strip(" \t,;")) and not FENCE.fullmatch(line)
 
 
-def _as_header(lines: list[str], place: int) -> HeaderLine | None:
+def _as_header(lines: list[str], place: int, columns: Columns, among: str) -> HeaderLine | None:
     """Return the line as a header, with the separator under which it names the most options."""
     line = lines[place]
-    if len(line) >= csv.field_size_limit() or not _MAY_BE_HEADER.search(line.lower()):
-        return None
     found = [
         HeaderLine(place, line, separator, header)
-        for separator in _SEPARATORS
-        if (header := Header.of(next(_reader([line], separator, strict=False))))
+        for separator in (among if len(line) < csv.field_size_limit() else "")
+        if (header := columns.header(next(_reader([line], delimiter=separator))))
     ]
     # Punctuation doesn't count in a name, so "prompt;;" is also one name between commas.
     return max(found, key=lambda x: (x.header.option_count, len(x.header.names)), default=None)
 
 
-def _row(lines: list[str], start: int, top: HeaderLine) -> tuple[int, list[str] | InputError]:
+def _is_unquoted(tsv: str) -> bool:
+    """Tell whether a TSV's quotes are all text: some are bare, and no cell needed quoting."""
+    parts = _QUOTED_IN_TSV.split(tsv)
+    needed_quoting = any(re.search(r'["\t\n]', cell.strip()[1:-1]) for cell in parts[1::2])
+    return '"' in "".join(parts[::2]) and not needed_quoting
+
+
+def _row(
+    lines: list[str], start: int, top: HeaderLine, is_unquoted: bool
+) -> tuple[int, list[str] | InputError]:
     """Return how many lines the row takes, and its cells."""
-    width = len(top.header.names)
+    if len(lines[start]) >= (limit := csv.field_size_limit()):
+        return 1, InputError(f"It has over {limit:,} characters. Shorten it.")
+    width, quote = len(top.header.names), None if is_unquoted else '"'
     # A new reader for each row, so that a stray quote spoils only its own.
     text = (lines[index] + "\n" for index in range(start, len(lines)))
-    reader = _reader(text, top.separator if width > 1 else _NO_SEPARATOR, strict=True)
+    separator = top.separator if width > 1 else _NO_SEPARATOR
+    reader = _reader(text, delimiter=separator, quotechar=quote, strict=True)
     try:
-        cells = next(reader)
+        cells, length = next(reader), reader.line_num
     except csv.Error:
-        if len(lines[start]) > (limit := csv.field_size_limit()):
-            return 1, InputError(f"It has over {limit:,} characters. Shorten it.")
+        if top.separator == "\t" and not is_unquoted:
+            return _row(lines, start, top, is_unquoted=True)
         fault = "Its quotes don't pair up, so where its cells end can't be told"
         return 1, InputError(f'{fault}. Inside a quoted cell, write " as "".')
-    length = reader.line_num
     if length > 1 and _are_rows(lines[start : start + length], top):
         return length, InputError(
             f"A quote opens here and stays open until line {start + length}, though these lines "
@@ -139,8 +152,7 @@ def _numbers(line: str, top: HeaderLine) -> list[str]:
 
 
 def _unquoted_cells(line: str, separator: str) -> list[str]:
-    quoted_cell = rf'(?<![^{separator}]) *+"(?:[^"]|"")*+"(?![^{separator}])'
-    line = re.sub(quoted_cell, lambda cell: cell[0].replace(separator, ""), line)
+    line = re.sub(_QUOTED_CELL.format(separator), lambda cell: cell[0].replace(separator, ""), line)
     return line.replace('"', "").split(separator)
 
 
@@ -149,13 +161,14 @@ def _doubt(lines: list[str], cells: list[str], top: HeaderLine) -> str | None:
     line, options = lines[0], top.header.options
     if lines[1:] and (not options[1:] or _look_like_rows(lines, top)):
         return "An open quote joins the next lines to it. If they are rows, close the quote."
+    # A spreadsheet quotes every text, or else only one that has a comma or a quote.
+    quoted = _QUOTED_IN_TSV.findall(line) if top.separator == "\t" and '"' not in top.text else ()
+    if any(cell in cells or not re.search('[,;"\t]', cell.strip()[1:-1]) for cell in quoted):
+        read = "kept" if quoted[0] in cells else "dropped"
+        return f"The quotes around a whole cell are {read}. If that is wrong, save the file as CSV."
     after = options.index("prompt") + 1
     is_text = after < len(cells) and cells[after].strip() and not takes_number(options[after])
     # Unlike the header, it has a space after that comma, as prose does.
     if is_text and ", " not in top.text and ", ".join(cells[after - 1 : after + 1]) in line:
         return "Its prompt ends at the first comma. If it should go on, put quotes around it."
     return None
-
-
-def _reader(lines: Iterable[str], separator: str, strict: bool) -> Any:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)

@@ -5,17 +5,15 @@ import importlib.util
 import json
 import logging
 import math
-import os
 import re
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ortdiffusion.aliases import OPTIONS, own_options
-from ortdiffusion.batch import delimited
 from ortdiffusion.batch.cells import option_of, read_cell
-from ortdiffusion.batch.tables import XLS_START, ZIP_START, NamedCells, read_table
+from ortdiffusion.batch.delimited import FENCE, HeaderLine, find_header, read_records
+from ortdiffusion.batch.tables import HEADER_WITHIN, Columns, NamedCells, read_table
 from ortdiffusion.errors import InputError, SetupError, check_choice, first_line, install_command
 from ortdiffusion.texts import read_lines
 
@@ -27,8 +25,16 @@ _TEXTS, _WORKBOOKS = (".txt", ".csv", ".tsv", ".jsonl"), (".xlsx", ".xlsm")
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 _MOST_COLUMNS_CHECKED = 100
 _KNOWN_COLUMNS = [name for option, others in OPTIONS.items() for name in (option, *others)]
-_FOR_ALL_ROWS = re.compile(r"(sd|base)?(model|checkpoint|ckpt|refiner)+(name|id|path)?")
-_SCALE = re.compile(r"(control(net)?|ipadapter|ip)(conditioning)?(scale|weight|strength)s?")
+# Columns that look as if they had an effect, and what to do in their place.
+_ADVICE = {
+    r"(control(net)?|ipadapter|ip)(conditioning)?(scale|weight|strength)s?": (
+        "Write a scale after its model's name, as in NAME:0.8"
+    ),
+    r"(sd|base)?(model|checkpoint|ckpt|refiner)+(name|id|path)?": (
+        "Every row is drawn with the model that the command names, so run one batch for each model"
+    ),
+    r"references?|ref(erence)?images?": "This model takes no reference images",
+}
 _INVISIBLE = "has no-break spaces or invisible characters, which can change the picture"
 _EMPTY_FORMULA = "is 0, which is what a formula gives for an empty cell"
 # Values that are used as they are, with one warning for the file.
@@ -48,37 +54,43 @@ class Row(NamedTuple):
 
 
 def read_rows(
-    path: Path, encoding: str | None = None, sheet: str | None = None, takes_references: bool = True
+    path: Path,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    takes_references: bool = True,
+    prompt_column: str | None = None,
 ) -> Iterator[Row]:
     # For any other model, a column of that name is most likely a customer's or an order's number.
-    idle = () if takes_references else ("reference",)
+    columns = Columns((prompt_column or "").strip(), () if takes_references else ("reference",))
     folder, seen, doubts = path.absolute().parent, set[str](), list(_DOUBTS)
-    for line, cells in _cells(path, encoding, sheet, idle):
+    for line, cells in _cells(path, encoding, sheet, columns):
         if isinstance(cells, InputError):
             yield Row(line, {}, {}, str(cells))
             continue
-        columns = {name: value for name, value in cells if option_of(name) in (None, *idle)}
-        for name in columns if len(seen) < _MOST_COLUMNS_CHECKED else ():
+        named = [(name, columns.option_of(name), value) for name, value in cells]
+        copied = {name: value for name, option, value in named if not option}
+        for name in copied if len(seen) < _MOST_COLUMNS_CHECKED else ():
             if name not in seen:
                 seen.add(name)
                 _warn_of_column(name)
         try:
-            options = _options([cell for cell in cells if cell[0] not in columns], folder)
+            options = _options(named, folder)
         except InputError as error:
-            prompt = next((value for name, value in cells if option_of(name) == "prompt"), "")
-            yield Row(line, {"prompt": str(prompt)}, columns, str(error))
+            prompt = next((value for _, option, value in named if option == "prompt"), "")
+            yield Row(line, {"prompt": str(prompt)}, copied, str(error))
             continue
         for name, pattern, doubt in doubts.copy():
             if pattern.search(str(options.get(name))):
                 log.warning("Line %d, and perhaps others: Its %s %s.", line, name, doubt)
                 doubts.remove((name, pattern, doubt))
-        yield Row(line, options, columns)
+        yield Row(line, options, copied)
 
 
-def _options(cells: list[tuple[str, Any]], folder: Path) -> dict[str, Any]:
+def _options(cells: list[tuple[str, str | None, Any]], folder: Path) -> dict[str, Any]:
     given: dict[str, Any] = {}
-    for name, cell in cells:
-        value = read_cell(option, cell, folder) if (option := option_of(name)) else None
+    for name, option, cell in cells:
+        value = read_cell(option, cell, folder) if option else None
+        name = "prompt" if option == "prompt" else name  # `own_options` knows fewer names for it
         if value is not None and given.setdefault(name, value) != value:
             raise InputError(f"{name!r} is given twice, and the two differ. Leave out one of them.")
     options = own_options(given)
@@ -89,30 +101,15 @@ def _options(cells: list[tuple[str, Any]], folder: Path) -> dict[str, Any]:
 
 def _warn_of_column(name: str) -> None:
     letters = re.sub(r"[\W_]", "", name[:40].lower())
-    if option_of(name):
-        log.warning(
-            "The column %r is only copied to the results, since this model takes no reference "
-            "images.",
-            name,
-        )
-    elif _SCALE.fullmatch(letters):
-        log.warning(
-            "The column %r is only copied to the results. Write a scale after its model's name, "
-            "as in NAME:0.8.",
-            name,
-        )
-    elif _FOR_ALL_ROWS.fullmatch(letters):
-        log.warning(
-            "The column %r is only copied to the results. Every row is drawn with the model that "
-            "the command names, so run one batch for each model.",
-            name,
-        )
-    elif near := difflib.get_close_matches(name[:100].lower(), _KNOWN_COLUMNS, n=1, cutoff=0.8):
+    near = difflib.get_close_matches(name[:100].lower(), _KNOWN_COLUMNS, n=1, cutoff=0.8)
+    if advice := next((text for key, text in _ADVICE.items() if re.fullmatch(key, letters)), None):
+        log.warning("The column %r is only copied to the results. %s.", name, advice)
+    elif near and not option_of(name):
         log.warning("The column %r isn't a setting. Did you mean %r?", name, near[0])
 
 
 def _cells(
-    path: Path, encoding: str | None, sheet: str | None, idle: Collection[str]
+    path: Path, encoding: str | None, sheet: str | None, columns: Columns
 ) -> Iterator[NamedCells]:
     suffix = path.suffix.lower()
     if suffix in _OTHER_SPREADSHEETS:
@@ -123,58 +120,35 @@ def _cells(
             raise SetupError(f"{suffix} files need openpyxl. Run {install_command('xlsx')}.")
         from ortdiffusion.batch.workbook import read_workbook
 
-        return read_table(read_workbook(path, sheet), idle)
+        return read_table(read_workbook(path, sheet, columns))
     if sheet is not None:
         raise InputError(f"--sheet is for workbooks, and {path} is text. Leave it out.")
-    lines = _lines(path, encoding)
-    filled = [
-        number
-        for number, line in enumerate(lines, start=1)
-        if line.strip() and not delimited.FENCE.fullmatch(line)
-    ]
+    lines = read_lines(path, encoding, "Save it as text in UTF-8, or name its --encoding")
+    filled = [n for n, line in enumerate(lines) if line.strip() and not FENCE.fullmatch(line)]
+    if len(filled) > MAX_ROWS + 1:
+        raise InputError(f"{path} has over {MAX_ROWS:,} lines. Split it up.")
     if not filled:
         return iter(())
-    first = lines[filled[0] - 1].strip()
+    first = lines[filled[0]].strip()
     if suffix == ".jsonl":
         if first.startswith("[") or first == "{":
             raise InputError(f"{path} is JSON, not JSON Lines. Write one object to a line.")
-        return ((number, _json_object(lines[number - 1])) for number in filled)
-    _check_not_misnamed(path, first)
-    top = delimited.find_header(lines)
-    if suffix == ".txt" and not (top and _is_table(path, top, top.place + 1 == filled[0])):
-        return ((number, _plain_line(lines[number - 1])) for number in filled)
-    if top is None:
-        raise InputError(
-            f"{path} has no column named prompt, so which one holds the prompts can't be told. "
-            "Add that header, or give a .txt file with one prompt to a line."
-        )
-    return read_table(delimited.read_records(lines, top), idle)
-
-
-def _lines(path: Path, encoding: str | None) -> list[str]:
-    if os.path.isfile(path):  # noqa: PTH113 (a pipe can be read only once)
-        with suppress(OSError), path.open("rb") as file:  # `read_lines` reports those
-            if file.read(4) in (ZIP_START, XLS_START):
-                raise InputError(
-                    f"{path} isn't plain text. If it is a workbook, open it in a spreadsheet and "
-                    "save it as .xlsx."
-                )
-    lines = read_lines(path, encoding, "Give its encoding with --encoding, or save it as UTF-8")
-    if sum(map(bool, lines)) > MAX_ROWS + 1:
-        raise InputError(f"{path} has over {MAX_ROWS:,} lines. Split it up.")
-    return lines
-
-
-def _check_not_misnamed(path: Path, first: str) -> None:
+        keys = [_keys(lines[place]) for place in filled[:HEADER_WITHIN]]
+        if keys[0] and not any(map(columns.header, keys)):
+            raise columns.without_prompts(path, keys)
+        return ((place + 1, _json_object(lines[place])) for place in filled)
     if first.startswith("{\\rtf"):
         raise InputError(f"{path} is rich text. Save it as plain text.")
-    cells = _json_object(first) if first.startswith("{") else None
-    has_prompt_key = isinstance(cells, list) and any(option_of(k) == "prompt" for k, _ in cells)
-    if has_prompt_key or first in ("{", "[") or first.startswith('[{"'):
+    is_object = first.startswith("{") and columns.header(_keys(first))
+    if is_object or first in ("{", "[") or first.startswith('[{"'):
         raise InputError(f"{path} looks like JSON. Write one object to a line, in a .jsonl file.")
+    top = find_header(path, lines, columns)
+    if top and (suffix != ".txt" or columns.prompt or _is_table(path, top, top.place == filled[0])):
+        return read_table(read_records(lines, top, columns))
+    return ((place + 1, _plain_line(lines[place])) for place in filled)
 
 
-def _is_table(path: Path, top: delimited.HeaderLine, is_first: bool) -> bool:
+def _is_table(path: Path, top: HeaderLine, is_first: bool) -> bool:
     """Tell whether a .txt file is a table, which is how Excel names one with tabs."""
     header = top.header
     if not header.names[1:]:
@@ -218,6 +192,10 @@ def _json_object(line: str) -> list[tuple[str, Any]] | InputError:
     if _is_deeper([value for _, value in content.pairs], MAX_JSON_DEPTH):
         return InputError(f"It is nested over {MAX_JSON_DEPTH} levels deep. Flatten it.")
     return content.pairs
+
+
+def _keys(line: str) -> list[str]:
+    return [key for key, _ in pairs] if isinstance(pairs := _json_object(line), list) else []
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

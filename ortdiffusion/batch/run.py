@@ -48,6 +48,7 @@ def run_batch(
     defaults: Mapping[str, Any] | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    prompt_column: str | None = None,
     ray: str | None = None,
     workers: int | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
@@ -55,8 +56,9 @@ def run_batch(
 ) -> Summary:
     """Draw the rows of `file` that `output` lacks. Other keywords are those of `Pipeline`.
 
-    `defaults` are fields of `Request`. `encoding` is the file's, if it can't be detected.
-    `sheet` is a workbook's, if several have prompts. `ray` is a cluster's address, or "local".
+    `defaults` are fields of `Request`. `encoding` is the file's, if it isn't Unicode. `sheet` is
+    a workbook's, if several have prompts. `prompt_column` names the column or key that holds them,
+    if that isn't `prompt`. `ray` is a cluster's address, or "local".
     """
     path, folder, defaults = Path(file), Folder(Path(output)), own_options(defaults or {})
     _check(defaults, ray, workers)
@@ -74,7 +76,7 @@ def run_batch(
     opening |= {role: info.folder for role, info in models.items()}
     libraries = {name: Path(opening[name]).absolute() for name in _LIBRARIES if opening.get(name)}
     takes_references = models["model"].most_references > 0
-    rows = _at_least_one(read_rows(path, encoding, sheet, takes_references), path)
+    rows = _at_least_one(read_rows(path, encoding, sheet, takes_references, prompt_column), path)
     if not os.path.exists(folder.path):  # noqa: PTH110 (False for impossible names too)
         rows = itertools.chain([next(rows)], rows)  # so that a refused file leaves no folder
 

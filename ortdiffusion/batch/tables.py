@@ -1,9 +1,9 @@
 """A table's headers and rows, whether its cells come from text or from a workbook."""
 
-import itertools
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from ortdiffusion.batch.cells import is_blank, is_number, option_of
@@ -12,7 +12,6 @@ from ortdiffusion.errors import InputError
 log = logging.getLogger(__name__)
 
 HEADER_WITHIN = 30  # rows that aren't empty
-ZIP_START, XLS_START = b"PK\3\4", b"\xd0\xcf\x11\xe0"  # how new and old workbooks begin
 _TOTALS = ("total", "totals", "grand total", "sum", "summe")
 _MARKDOWN_RULE = re.compile(r":?-{3,}:?")
 
@@ -39,13 +38,6 @@ class Header(NamedTuple):
     names: list[str]
     options: list[str | None]  # what each column sets
 
-    @classmethod
-    def of(cls, cells: Sequence[str]) -> "Header | None":
-        """Return the cells as a header, if one of them names the prompt."""
-        names = [cell.strip() for cell in cells]
-        options = list(map(option_of, names))
-        return cls(names, options) if "prompt" in options else None
-
     @property
     def option_count(self) -> int:
         return sum(map(bool, self.options))
@@ -59,10 +51,16 @@ class Header(NamedTuple):
         """Whether it has that word, since a cell of data may well say "positive"."""
         return "prompt" in self.prompt_name.lower()
 
+    @property
+    def may_be_title(self) -> bool:
+        """Whether it is no more than "Prompt:", "Prompts" or "Positive", which a title can say."""
+        is_label = ":" in self.prompt_name or "".join(self.names).lower() == "prompts"
+        return self.option_count == 1 and (is_label or not self.says_prompt)
+
     def is_unmistakable(self, known: Sequence[str] = ()) -> bool:
         """Tell whether enough of its cells name options, or `known` columns, to rule out data."""
-        filled, others = list(filter(None, self.names)), {name.lower() for name in known}
-        count = sum(bool(option_of(name)) or name.lower() in others for name in filled)
+        filled, others = list(filter(None, self.names)), {name.lower() for name in known if name}
+        count = sum(bool(o) or name.lower() in others for name, o in zip(*self, strict=True))
         enough = 2 if self.says_prompt or count == len(filled) else 3
         return count >= enough and not any(map(is_number, filled))
 
@@ -76,41 +74,56 @@ class Header(NamedTuple):
         return self.says_prompt and is_a_name and not any(map(is_number, self.names))
 
 
+class Columns(NamedTuple):
+    """Which option each column of a table, or each key of a JSON object, sets."""
+
+    prompt: str = ""  # the name of the prompts' column, in place of the usual ones
+    copied: Collection[str] = ()  # the options whose columns are only copied to the results
+
+    def option_of(self, name: str) -> str | None:
+        if self.prompt and name.strip().casefold() == self.prompt.casefold():
+            return "prompt"
+        option = option_of(name)
+        return None if option in self.copied or (self.prompt and option == "prompt") else option
+
+    def header(self, cells: Sequence[str]) -> Header | None:
+        """Return the cells as a header, if one of them names the prompt."""
+        names = [cell.strip() for cell in cells]
+        options = list(map(self.option_of, names))
+        return Header(names, options) if "prompt" in options else None
+
+    def without_prompts(self, path: Path, top: Iterable[Iterable[str]]) -> InputError:
+        """Return the error for a table that has no prompt column, given its first rows."""
+        rows = [[cell.strip(' "')[:40] for cell in row if cell.strip()] for row in top]
+        names = max(rows, key=lambda row: min(len(row), 2), default=[])  # a title has one cell
+        return InputError(
+            f"{path} has no column named {self.prompt or 'prompt'}. Its columns seem to be "
+            f"{', '.join(map(repr, names[:30])) or 'empty'}. Name that of the prompts with "
+            f"--prompt-column, or add a header within the first {HEADER_WITHIN} rows."
+        )
+
+
 def first_header(headers: Sequence[Header | None]) -> int | None:
     """Return the index of the header, given what each row at the top would be as one."""
-    found = [(index, header) for index, header in enumerate(headers) if header]
-    # A title may say "Prompt:" or "Positive" too.
-    likely = (
-        index
-        for index, header in found
-        if header.option_count > 1 or (header.says_prompt and ":" not in header.prompt_name)
-    )
-    return next(itertools.chain(likely, (index for index, _ in found)), None)
+    found = [(header.may_be_title, index) for index, header in enumerate(headers) if header]
+    return min(found)[1] if found else None
 
 
-def warn_of_titles(titles: Sequence[tuple[int, str]]) -> None:
-    """Say which lines above the header are skipped, since they could be rows that are misplaced."""
-    if titles:
-        (first, text), last = titles[0], titles[-1][0]
-        lines = f"Line {first} is" if first == last else f"Lines {first} to {last} are"
-        log.warning("%s above the header, and skipped as a title: %r", lines, text[:60])
-
-
-def read_table(records: Iterable[Record], idle: Collection[str] = ()) -> Iterator[NamedCells]:
-    """Yield each row's filled cells with their columns' names. The first record is a header.
-
-    A column that names one of the `idle` options counts as one that names none.
-    """
-    header, names, has_rows = Header([], []), [], False
+def read_table(records: Iterable[Record]) -> Iterator[NamedCells]:
+    """Yield each row's filled cells with their columns' names. Titles are skipped."""
+    header, names, has_rows, title = Header([], []), [], False, None
     for line, cells in records:
         if isinstance(cells, Header):
-            stated = cells._replace(options=[None if o in idle else o for o in cells.options])
-            completes = not has_rows and stated.option_count > header.option_count
-            if stated != header and not completes:
+            if title and not names:  # they could be rows that are misplaced
+                log.warning("What is above line %d is skipped as a title: %r", line, title[:60])
+            completes = not has_rows and cells.option_count > header.option_count
+            if cells != header and not completes:
                 log.warning("Line %d is another header. It names the columns from there on.", line)
-            header, names = stated, _distinct_names(stated)
+            header, names = cells, _distinct_names(cells)
         elif isinstance(cells, InputError):
             yield line, cells
+        elif not names:
+            title = title or " ".join(filter(None, cells))
         else:
             filled = [(n, c) for n, c in enumerate(cells) if c.strip() or isinstance(c, Doubtful)]
             if not all(_MARKDOWN_RULE.fullmatch(cell.strip()) for _, cell in filled):
@@ -129,17 +142,14 @@ def _distinct_names(header: Header) -> list[str]:
     return names
 
 
-def _are_names(cells: list[str]) -> bool:
-    count = 0 if any(map(is_number, cells)) else sum(bool(option_of(cell)) for cell in cells)
-    return count > 1 and 2 * count > len(cells)
-
-
 def _fault(filled: list[tuple[int, str]], header: Header) -> InputError | None:
     place, first = filled[0]
     may_be_label = header.names[1:] and (place == 0 or header.options[place] == "prompt")
     if may_be_label and first.strip(" :").lower() in _TOTALS:
         return InputError("It looks like a row of totals. Remove it, or reword it.")
-    if " " not in first.strip() and _are_names([cell for _, cell in filled]):
+    cells = [cell for _, cell in filled]
+    are_names = " " not in first.strip() and not any(map(is_number, cells))
+    if are_names and sum(bool(option_of(cell)) for cell in cells) > max(len(cells) / 2, 1):
         return InputError("It looks like a header, but names no prompt column. Rename that one.")
     for place, cell in filled:
         name, option = header.names[place], header.options[place]

@@ -1,34 +1,40 @@
-"""The table of prompts in an Excel workbook."""
+"""The table of prompts in an Excel workbook, read within limits on what it unpacks to.
+
+openpyxl's worksheets either make an object for every cell of a merged range, or say nothing of
+merged and hidden cells. So this uses the parser beneath them, which yields only what is stored.
+"""
 
 import bisect
 import datetime
+import io
 import itertools
 import logging
 import re
 import unicodedata
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.styles.stylesheet import apply_stylesheet
+from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
 
 from ortdiffusion.batch.cells import is_blank
-from ortdiffusion.batch.tables import (
-    HEADER_WITHIN,
-    XLS_START,
-    ZIP_START,
-    Doubtful,
-    Header,
-    Record,
-    first_header,
-    warn_of_titles,
-)
-from ortdiffusion.batch.workbook_file import UNCALCULATED, BoundedFile, WorkbookFile, too_large
-from ortdiffusion.errors import InputError, check_choice, first_line
+from ortdiffusion.batch.tables import HEADER_WITHIN, Columns, Doubtful, Record, first_header
+from ortdiffusion.errors import InputError, check_choice, first_line, size_text
 
 log = logging.getLogger(__name__)
 
 MAX_CELLS = 5_000_000  # the rows that have a value, times the columns that have one
 MAX_CHARACTERS = 50_000_000  # cells can share one text, so the file's size doesn't bound this
+MAX_UNPACKED_BYTES = 50 * 10**6
+MAX_ELEMENTS = 2_000_000  # of XML. A cell with a value takes two to four.
+_STYLE_WEIGHT = 10  # an element outside the cells costs about that much more memory
+_LARGEST_READ = 4 * 10**6
+_IS_UNCALCULATED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
+_UNCALCULATED = "f"  # the `data_type` of a formula that has no value
 _EXACT_BELOW = 10**15
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _AS_TEXT = "Format that column as text, and enter it again"
@@ -36,9 +42,9 @@ _NO_VALUE = "is a formula with no saved value. Recalculate the file in a spreads
 _MERGED = "is merged with one in another column. Unmerge them, or remove the row"
 
 
-def read_workbook(path: Path, wanted: str | None) -> Iterator[Record]:
-    """Yield the headers and rows of the sheet named `wanted`, or of the one that has prompts."""
-    sheet = _choose(path, _read_sheets(path, wanted))
+def read_workbook(path: Path, wanted: str | None, columns: Columns) -> Iterator[Record]:
+    """Yield the titles, headers and rows of the sheet `wanted`, or of the one with prompts."""
+    sheet, header_index = _choose(path, _read_sheets(path, wanted), columns)
     if hidden := sheet.hidden_rows:
         log.warning(
             "Hidden or filtered rows are read too: %d, from line %d. Delete any that are unwanted.",
@@ -47,15 +53,18 @@ def read_workbook(path: Path, wanted: str | None) -> Iterator[Record]:
         )
     if sheet.has_hidden_columns:
         log.warning("Hidden columns are read too. Delete any that are unwanted.")
-    records, header = sheet.records(), None
-    titles = itertools.islice(records, sheet.header_index)
-    warn_of_titles([(number, " ".join(filter(None, cells))) for number, cells in titles])
-    for number, cells in records:
-        if (another := Header.of(cells)) and (header is None or another.follows(header)):
+    header = None
+    for index, (number, cells) in enumerate(sheet.records()):
+        another = columns.header(cells) if index >= header_index else None
+        if another and (header is None or another.follows(header)):
             header = another
             yield number, header
         else:
             yield number, cells
+
+
+def _too_large(path: Path, what: str) -> InputError:
+    return InputError(f"{path} {what}. Save the sheet of prompts as CSV, or split it up.")
 
 
 class _Budget:
@@ -66,9 +75,9 @@ class _Budget:
         self._characters += characters
         self._cells += cells
         if self._characters > MAX_CHARACTERS:
-            raise too_large(self._path, f"has over {MAX_CHARACTERS:,} characters")
+            raise _too_large(self._path, f"has over {MAX_CHARACTERS:,} characters")
         if self._cells > MAX_CELLS:
-            raise too_large(self._path, f"has values spread across over {MAX_CELLS:,} cells")
+            raise _too_large(self._path, f"has values spread across over {MAX_CELLS:,} cells")
 
 
 class _Sheet:
@@ -97,8 +106,7 @@ class _Sheet:
             _within(self._columns, int(span["min"]), int(span.get("max", span["min"])))
             for span in filter(_is_hidden, parser.column_dimensions.values())
         )
-        top = itertools.islice(self.records(), HEADER_WITHIN)
-        self.header_index = first_header([Header.of(cells) for _, cells in top])
+        self.top = [cells for _, cells in itertools.islice(self.records(), HEADER_WITHIN)]
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
         for number in self._numbers:
@@ -119,13 +127,13 @@ class _Sheet:
 
 def _read_sheets(path: Path, wanted: str | None) -> list[_Sheet]:
     try:
-        file = BoundedFile(str(path))
+        file = _BoundedFile(str(path))
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from error
     try:
         with file, warnings.catch_warnings(action="ignore"):  # of what it couldn't write back
             _check_kind(path, file)
-            book, budget = WorkbookFile(file), _Budget(path)
+            book, budget = _WorkbookFile(file), _Budget(path)
             if not (sheets := list(book.sheets())):
                 raise ValueError("it has no sheets, or is in the Strict Open XML format")
             if wanted is not None:
@@ -138,7 +146,7 @@ def _read_sheets(path: Path, wanted: str | None) -> list[_Sheet]:
     except InputError:
         raise
     except MemoryError:
-        raise too_large(path, "doesn't fit in memory") from None
+        raise _too_large(path, "doesn't fit in memory") from None
     except Exception as error:  # openpyxl has no error of its own for a damaged file
         raise InputError(
             f"Can't read {path} as a workbook: {first_line(error)}. Open it in a spreadsheet, and "
@@ -146,42 +154,40 @@ def _read_sheets(path: Path, wanted: str | None) -> list[_Sheet]:
         ) from error
 
 
-def _check_kind(path: Path, file: BoundedFile) -> None:
+def _check_kind(path: Path, file: io.FileIO) -> None:
     start = file.read(100)
     if not start:
         raise InputError(f"{path} is empty. Save it again.")
-    if start.startswith(XLS_START):
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(
             f"{path} has a password, or is in the old .xls format. Save it as .xlsx, without one."
         )
     if b"opendocument" in start:
         raise InputError(f"{path} is an OpenDocument file under another name. Save it as .xlsx.")
-    if not start.startswith(ZIP_START):
+    if not start.startswith(b"PK\3\4"):
         raise InputError(f"{path} isn't a workbook. If it is text, rename it to end in .csv.")
 
 
-def _choose(path: Path, sheets: list[_Sheet]) -> _Sheet:
-    tables = [sheet for sheet in sheets if sheet.header_index is not None]
-    if not tables:
-        raise InputError(
-            f"{path} has no column named prompt, so which one holds the prompts can't be told. "
-            f"Add that header within a sheet's first {HEADER_WITHIN} rows."
-        )
-    chosen, *others = [sheet for sheet in tables if not sheet.is_hidden] or tables
+def _choose(path: Path, sheets: list[_Sheet], columns: Columns) -> tuple[_Sheet, int]:
+    """Return the sheet that has the prompts, and how many rows lie above its header."""
+    places = {sheet: first_header(list(map(columns.header, sheet.top))) for sheet in sheets}
+    if not (found := {sheet: place for sheet, place in places.items() if place is not None}):
+        raise columns.without_prompts(path, (row for sheet in sheets for row in sheet.top))
+    chosen, *others = [sheet for sheet in found if not sheet.is_hidden] or found
     if others:
         names = ", ".join(repr(sheet.name[:40]) for sheet in (chosen, *others[:9]))
         raise InputError(f"{path} has prompts on several sheets: {names}. Name one with --sheet.")
     for sheet in sheets:
         if sheet.rows and sheet is not chosen:
-            reason = "is hidden" if sheet in tables else "has no column named prompt"
+            reason = "is hidden" if sheet in found else "has no column of prompts"
             log.warning("The sheet %r %s, so it is skipped.", sheet.name[:40], reason)
-    return chosen
+    return chosen, found[chosen]
 
 
 def _text(cell: dict[str, Any]) -> str:
     """Return the cell as a CSV file would have it."""
     value = cell["value"]
-    if cell["data_type"] == UNCALCULATED:
+    if cell["data_type"] == _UNCALCULATED:
         return Doubtful.of("", _NO_VALUE)
     if value is None:
         return ""
@@ -207,3 +213,87 @@ def _is_hidden(attributes: dict[str, str]) -> bool:
 def _within(numbers: list[int], low: int, high: int) -> range:
     """Return the indices of the sorted numbers that lie from `low` to `high`."""
     return range(bisect.bisect_left(numbers, low), bisect.bisect_right(numbers, high))
+
+
+class _WorkbookFile:
+    def __init__(self, file: "_BoundedFile") -> None:
+        self._reader = reader = ExcelReader(file, read_only=True, keep_links=False)
+        reader.archive = self._archive = _Archive(file)
+        reader.read_manifest()
+        reader.read_workbook()
+        apply_stylesheet(self._archive, reader.wb)  # only its style makes a number a date
+        settings = self._archive.read(reader.parser.workbook_part_name)
+        self._is_uncalculated = bool(_IS_UNCALCULATED.search(settings))
+        self._archive.weight = 1
+        reader.read_strings()
+
+    def sheets(self) -> Iterator[tuple[str, bool, str]]:
+        """Yield each worksheet's name, whether it is hidden, and its place in the archive."""
+        for sheet, relation in self._reader.parser.find_sheets():
+            if relation.Type.endswith("/worksheet"):
+                yield sheet.name, sheet.state in ("hidden", "veryHidden"), relation.target
+
+    def parser(self, place: str) -> Any:
+        book = self._reader.wb
+        parser = _Parser(
+            self._archive.open(place),
+            self._reader.shared_strings,
+            data_only=True,
+            epoch=book.epoch,
+            date_formats=book._date_formats,
+        )
+        parser.is_uncalculated = self._is_uncalculated
+        return parser
+
+
+class _Parser(WorkSheetParser):  # type: ignore[misc]
+    is_uncalculated = False
+
+    def parse_cell(self, element: Any) -> dict[str, Any]:
+        cell: dict[str, Any] = super().parse_cell(element)
+        if element.find(FORMULA_TAG) is not None:
+            stored = element.findtext(VALUE_TAG)
+            is_empty_text = stored == "" and element.get("t") == "str"
+            # Programs that can't calculate store nothing, or 0, and ask Excel to do it.
+            is_stand_in = self.is_uncalculated and stored in ("0", "")
+            if is_stand_in or (cell["value"] is None and not is_empty_text):
+                cell |= {"data_type": _UNCALCULATED, "value": ""}
+        return cell
+
+
+class _BoundedFile(io.FileIO):
+    """A file that refuses the one large read with which zipfile takes in a list of members."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > _LARGEST_READ:
+            raise _too_large(Path(self.name), "has too many parts")
+        return super().read(size)
+
+
+class _Archive(zipfile.ZipFile):
+    """Counts the members that are read, so pictures cost nothing."""
+
+    def __init__(self, file: _BoundedFile) -> None:
+        super().__init__(file)
+        self._path, self._bytes, self._elements = Path(file.name), 0, 0
+        self.weight = _STYLE_WEIGHT
+
+    def open(self, name: Any, *_: Any, **__: Any) -> IO[bytes]:
+        member = self.getinfo(name)
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("its compression isn't a workbook's")  # nor bounded by zipfile
+        self._bytes += member.file_size
+        if self._bytes > MAX_UNPACKED_BYTES:
+            raise _too_large(self._path, f"unpacks to over {size_text(MAX_UNPACKED_BYTES)}")
+        whole, end = io.BytesIO(), b""
+        with super().open(member) as packed:
+            while piece := packed.read(2**20):
+                self._elements += self.weight * (piece.count(b"<") - piece.count(b"</"))
+                if self._elements > MAX_ELEMENTS:
+                    raise _too_large(self._path, f"has over {MAX_ELEMENTS:,} XML elements")
+                if b"<!DOCTYPE" in (end + piece).replace(b"\0", b""):  # entities could multiply
+                    raise ValueError("it has a DOCTYPE")
+                whole.write(piece)
+                end = piece[-40:]
+        whole.seek(0)
+        return whole

@@ -37,6 +37,10 @@ def batch(
     sheet: Annotated[
         str | None, Option(metavar="NAME", help="The workbook's sheet, if several have prompts.")
     ] = None,
+    prompt_column: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The column or key that holds the prompts. Default: prompt."),
+    ] = None,
     ray: Annotated[
         str | None, _ray(metavar="[ADDRESS]", help="A cluster's HOST:PORT. Alone, it starts one.")
     ] = None,
@@ -52,7 +56,8 @@ def batch(
     from ortdiffusion.batch import run_batch
 
     defaults, options = flags.request_options(given), flags.pipeline_options(model, given)
-    options |= {"encoding": encoding, "sheet": sheet, "ray": ray, "workers": workers}
+    options |= {"encoding": encoding, "sheet": sheet, "prompt_column": prompt_column}
+    options |= {"ray": ray, "workers": workers}
     with progress_bar(log_seconds=60) as show:
         summary = run_batch(file, output, defaults=defaults, progress=show, **options)
     failed = len(summary.failures)

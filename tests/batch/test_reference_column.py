@@ -103,5 +103,5 @@ def test_for_a_model_that_takes_none_the_column_is_copied_as_it_always_was(cli):
     for name, done in (("a.xlsx", 2), ("a.jsonl", 1)):
         status, _, err = cli("batch", name, "-o", "out", *QUICK)
         assert status == 0 and f"0 drawn, {done} already done" in err
-        assert "'Reference' is only copied to the results, since this model takes no" in err
+        assert "'Reference' is only copied to the results. This model takes no" in err
         assert results("out")[0]["columns"] == {"Reference": "A-17"}

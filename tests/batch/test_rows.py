@@ -106,7 +106,6 @@ def test_an_ambiguous_row_says_why_and_spoils_no_other(row, message):
     ("name", "content", "message"),
     [
         ("a.csv", "a dog,20\n", "no column named prompt"),
-        ("a.csv", "prompt\n рыжая лиса".encode("cp1251"), "may be cp1251.*--encoding"),
         ("a.csv", b"PK\3\4\0\0\0\0", "isn't plain text"),
         ("a.csv", "prompt\na dog\nand a cat on a mat\0\n" + "a fox\n" * 99, "NUL on line 3"),
         ("a.docx", "", "Choose from: .txt"),
@@ -161,7 +160,10 @@ def test_rows_that_only_mention_a_column_are_no_header(caplog):
 @pytest.mark.parametrize(
     ("content", "warning"),
     [
-        ("a cat,2\nan owl,3\nprompt,steps\na dog,2", "Lines 1 to 2 are above the header"),
+        (
+            "a cat,2\nan owl,3\nprompt,steps\na dog,2",
+            "above line 3 is skipped as a title: 'a cat,2'",
+        ),
         ("prompt,kind\nid,prompt\n1,a dog", "Line 2 is another header"),
         ("prompt,negative\na dog, sitting", "Line 2: Its prompt ends at the first comma"),
         ('prompt\n"a dog\na cat"', "Line 2: An open quote"),

@@ -72,7 +72,7 @@ def test_other_sheets_and_titles_are_skipped_with_a_warning(caplog):
     book.create_chartsheet()
     assert read(book) == EXPECTED
     assert [row.line for row in read_rows(Path("a.xlsx"))] == [4, 5]
-    for warning in ("'Sheet' has no column named prompt", "'Old' is hidden", "title: 'Spring'"):
+    for warning in ("'Sheet' has no column of prompts", "'Old' is hidden", "title: 'Spring'"):
         assert warning in caplog.text
     assert "Empty" not in caplog.text and read(book, sheet="Old") == EXPECTED[:1]
     with pytest.raises(InputError, match="Choose from: Sheet, Old, New"):
@@ -167,7 +167,7 @@ def test_a_file_that_is_no_workbook_says_what_it_is(content, message):
 
 
 def test_a_workbook_under_another_name_or_without_its_library(monkeypatch):
-    with pytest.raises(InputError, match=r"If it is a workbook.*\.xlsx"):
+    with pytest.raises(InputError, match=r"perhaps a workbook.*Save it as text"):
         list(read_rows(rewrite(workbook(), name="a.csv")))
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(SetupError, match=r'pip install "ortdiffusion\[xlsx\]"'):
