@@ -15,9 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion import OrtDiffusionError, Pipeline, errors
-from ortdiffusion.batch.drawing import GROUP_SIZE, Outcome, Plan, Task, draw_tasks
-from ortdiffusion.batch.folder import is_whole
-from ortdiffusion.batch.jobs import flag_name, image_names
+from ortdiffusion.batch.drawing import GROUP_SIZE, Outcome, Plan, Task, draw_tasks, saved_files
 from ortdiffusion.files import PARTIAL_FILES, writing_to
 
 LOCAL = "local"
@@ -60,10 +58,8 @@ class RayWorker:
             )
         untried = []
         for task in tasks:
-            names = image_names(task.stem, task.options.get("count", 1))
-            files = [n if is_whole(self._folder / n) else flag_name(n) for n in names]
-            if all((self._folder / name).exists() for name in files):
-                yield Outcome(task.stem, None, files)
+            if None not in (files := list(saved_files(task, self._folder))):
+                yield Outcome(task.stem, None, list(filter(None, files)))
             elif not (tally := self._tally(task)).exists():
                 untried.append(task)
             elif tally.stat().st_size < _MOST_ATTEMPTS:

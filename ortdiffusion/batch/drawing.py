@@ -1,11 +1,15 @@
 """Drawing a batch's images into their files, in this process or in a cluster's worker."""
 
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request, Result
 from ortdiffusion.batch.cells import ADD_ON_FIELDS
+from ortdiffusion.batch.folder import is_whole
 from ortdiffusion.batch.hashes import stamp
 from ortdiffusion.batch.jobs import Naming, flag_name, image_names, image_seeds
 from ortdiffusion.batch.models import Models
@@ -19,7 +23,7 @@ from ortdiffusion.errors import (
 )
 from ortdiffusion.files import writing_to
 
-GROUP_SIZE = 8  # the most rows that a kill can cost
+GROUP_SIZE = 8  # the most images that a kill can cost
 _CHANGED = "Its LoRA, embedding or picture changed while the batch ran. Run the command again."
 
 
@@ -43,41 +47,87 @@ class Plan(NamedTuple):
     folder: Path  # of images
 
 
+class _Image(NamedTuple):
+    task: Task
+    seed: int
+    name: str
+    is_last: bool  # of those that its task lacks
+
+
 def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], plan: Plan) -> Iterator[Outcome]:
-    """Yield each task's outcome. A fault of the model or the disk is raised: all would fail."""
-    # Grouping rows helps only where each would otherwise load every network anew.
+    """Yield each task's outcome. A fault of the model or the disk is raised: all would fail.
+
+    Each image is a request of its own, so that it is saved without waiting for its row's others.
+    """
+    # Grouping images helps only where each would otherwise load every network anew.
     size = GROUP_SIZE if pipeline.low_memory else 1
-    for start in range(0, len(tasks), size):
-        yield from _draw_group(pipeline, tasks[start : start + size], plan)
+    failed: set[str] = set()
+    wanted = (i for task in tasks for i in _missing(task, plan.folder) if task.stem not in failed)
+    while group := list(islice(wanted, size)):
+        errors = _draw_group(pipeline, group, plan)
+        fault = None
+        for task, _, _, is_last in group:
+            error = errors.get(task.stem)
+            has_add_ons = not task.options.keys().isdisjoint(ADD_ON_FIELDS)  # which may be at fault
+            if isinstance(error, ModelError | SetupError) and not has_add_ons:
+                fault = fault or error
+            elif error and task.stem not in failed:
+                failed.add(task.stem)
+                yield Outcome(task.stem, str(error))
+            elif is_last and not error:
+                yield Outcome(task.stem, None, list(filter(None, saved_files(task, plan.folder))))
+        if fault:
+            raise fault
 
 
-def _draw_group(pipeline: Pipeline, tasks: Sequence[Task], plan: Plan) -> Iterator[Outcome]:
-    """Save only images whose files were as planned throughout, since their names say so."""
-    stamps = {task.stem: _stamps(task, plan.naming) for task in tasks}
-    yield from (Outcome(task.stem, _CHANGED) for task in tasks if stamps[task.stem] is None)
-    tasks = [task for task in tasks if stamps[task.stem] is not None]
-    results = _generate(pipeline, tasks)
+def saved_files(task: Task, folder: Path) -> Iterator[str | None]:
+    """Yield for each of the task's images its name, that of its flag, or None if it is missing."""
+    for name in image_names(task.stem, task.options.get("count", 1)):
+        yield next((each for each in (flag_name(name), name) if is_whole(folder / each)), None)
+
+
+def _missing(task: Task, folder: Path) -> list[_Image]:
+    seeds = image_seeds(task.options)
+    images = zip(seeds, image_names(task.stem, len(seeds)), saved_files(task, folder), strict=True)
+    missing = [(seed, name) for seed, name, saved in images if not saved]
+    return [_Image(task, seed, name, name == missing[-1][1]) for seed, name in missing]
+
+
+def _draw_group(pipeline: Pipeline, group: list[_Image], plan: Plan) -> dict[str, Exception]:
+    """Generate and save the images, and return the errors by their tasks' stems.
+
+    Only images whose files were as planned throughout are saved, since their names say so.
+    """
+    stamps = {image.task.stem: _stamps(image.task, plan.naming) for image in group}
+    errors: dict[str, Exception] = {s: InputError(_CHANGED) for s in stamps if stamps[s] is None}
+    group = [image for image in group if image.task.stem not in errors]
+    results = _generate(pipeline, group)
     plan.models.check_unchanged()
-    for task, result in zip(tasks, results, strict=True):
-        has_add_ons = not task.options.keys().isdisjoint(ADD_ON_FIELDS)  # which may be at fault
-        if isinstance(result, ModelError | SetupError) and not has_add_ons:
-            raise result
+    finished: deque[tuple[Path, Result | FlaggedError]] = deque()
+    for (task, _, name, _), result in zip(group, results, strict=True):
         if _stamps(task, plan.naming) != stamps[task.stem]:
-            yield Outcome(task.stem, _CHANGED)
+            errors[task.stem] = InputError(_CHANGED)
         elif isinstance(result, Result | FlaggedError):
-            yield Outcome(task.stem, None, list(_save(task, result, plan.folder)))
+            finished.append((plan.folder / name, result))
         else:
-            yield Outcome(task.stem, str(result))
-
-
-def _generate(pipeline: Pipeline, tasks: Sequence[Task]) -> list[Result | OrtDiffusionError]:
+            errors.setdefault(task.stem, result)
     try:
-        return pipeline.generate_many(Request(**task.options) for task in tasks)
+        _save(finished)
+    except KeyboardInterrupt:  # saving the rest takes a moment, and generating them took long
+        _save(finished)
+        raise
+    return errors
+
+
+def _generate(pipeline: Pipeline, images: Sequence[_Image]) -> list[Result | OrtDiffusionError]:
+    requests = (replace(Request(**each.task.options), seed=each.seed, count=1) for each in images)
+    try:
+        return pipeline.generate_many(requests)
     except OrtDiffusionError:
         raise
     except Exception as error:  # or one row would stop every attempt to resume
-        if len(tasks) > 1:
-            return [result for task in tasks for result in _generate(pipeline, [task])]
+        if len(images) > 1:
+            return [result for image in images for result in _generate(pipeline, [image])]
         cause = f"{type(error).__name__}: {first_line(error)}"
         return [GenerationError(f"It met an unexpected error ({cause}). Please report it.")]
 
@@ -91,19 +141,17 @@ def _stamps(task: Task, naming: Naming) -> list[str | None] | None:
     return list(map(stamp, files)) if stem == task.stem else None
 
 
-def _save(task: Task, result: Result | FlaggedError, folder: Path) -> Iterator[str]:
-    """Write each image or its flag, in place of the other, and yield the names."""
-    seeds = image_seeds(task.options)
-    for seed, name in zip(seeds, image_names(task.stem, len(seeds)), strict=True):
-        image, flag = folder / name, folder / flag_name(name)
-        with writing_to(folder):
-            if isinstance(result, Result) and seed in result.seeds:
-                flag.unlink(missing_ok=True)
-                written = result.save(image, result.seeds.index(seed))
+def _save(finished: deque[tuple[Path, Result | FlaggedError]]) -> None:
+    """Write each image or its flag, and only then take it from the queue."""
+    while finished:
+        path, result = finished[0]
+        with writing_to(path.parent):
+            if isinstance(result, Result):
+                result.save(path)
             else:
-                image.unlink(missing_ok=True)
-                (written := flag).touch()
-        yield written.name
+                path.unlink(missing_ok=True)  # a copy that was cut short
+                path.with_name(flag_name(path.name)).touch()
+        finished.popleft()
 
 
 def draw_locally(plan: Plan, tasks: Sequence[Task]) -> Generator[Outcome, None, None]:

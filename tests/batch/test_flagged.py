@@ -60,12 +60,12 @@ def test_images_drawn_without_a_filter_do_not_count_as_checked(safety_filter):
     assert sum(name.endswith(".png") for name in images("out")) == 3
 
 
-def test_a_row_is_checked_again_once_its_flag_is_deleted(safety_filter):
+def test_an_image_is_checked_again_once_its_flag_is_deleted(safety_filter):
     batch(safety_filter=safety_filter)
     next(Path("out/images").glob("a-dog-*.flagged")).unlink()
-    verdicts = iter([True, False, False])
-    assert batch(safety_filter=lambda image: next(verdicts)).flagged == {2: [1], 3: [1]}
-    assert len(images("out")) == 5 and len(results("out")[0]["images"]) == 2
+    verdicts = iter([False])
+    assert batch(safety_filter=lambda image: next(verdicts)).flagged == {3: [1]}
+    assert len(images("out")) == 5 and len(results("out")[0]["images"]) == 3
 
 
 def test_a_row_whose_filter_fails_is_tried_again(safety_filter):
