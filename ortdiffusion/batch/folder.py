@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,8 +24,8 @@ _PNG_START, _PNG_END = b"\x89PNG", b"\0\0\0\0IEND\xaeB`\x82"
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+    def __init__(self, path: Path, prompt_file: Path) -> None:
+        self.path, self._prompt_file = path.absolute(), prompt_file.absolute()
         self.images, self._superseded = self.path / "images", self.path / "superseded"
         self.present: set[str] = set()  # the names of the whole files in `images`
 
@@ -60,18 +61,24 @@ class Folder:
 
     def restore(self, jobs: list[Job]) -> None:
         """Bring back the images of rows that are again as they once were."""
-        if kept := _names(self._superseded):
-            for name in kept.intersection(name for job in jobs for name in job.files):
-                if is_whole(self._superseded / name):
-                    (self._superseded / name).replace(self.images / name)
-                    self.present.add(name)
+        if kept := _names(self._superseded) - self.present:
+            kept.intersection_update(name for job in jobs for name in job.files)
+            inputs = _inputs(jobs) if kept else set()
+            for path in filter(is_whole, (self._superseded / name for name in kept)):
+                move = shutil.copyfile if _identity(path) in inputs else os.replace
+                move(path, self.images / path.name)
+                self.present.add(path.name)
 
     def set_aside_others(self, jobs: list[Job]) -> None:
-        for name in _names(self.images).difference(name for job in jobs for name in job.files):
-            self._superseded.mkdir(exist_ok=True)
-            (self.images / name).replace(self._superseded / name)
+        """Move the images that no row gives to `superseded`, except those that a row reads."""
+        others = _names(self.images).difference(name for job in jobs for name in job.files)
+        inputs = _inputs(jobs) if others else set()
+        for name in others:
+            if inputs.isdisjoint(map(_identity, (self.images / name, self._superseded / name))):
+                self._superseded.mkdir(exist_ok=True)
+                (self.images / name).replace(self._superseded / name)
 
-    def write_lists(self, jobs: list[Job], title: str) -> None:
+    def write_lists(self, jobs: list[Job]) -> None:
         with written_whole(self.path / RESULTS_FILE) as file:
             for job in jobs:
                 text = json.dumps(self._entry(job), ensure_ascii=False)
@@ -81,7 +88,7 @@ class Folder:
                 file.write(f"{text}\n".encode(errors="backslashreplace"))
         counts = Counter(map(self._status, jobs))
         totals = {status: counts[status] for status in ("done", "flagged", "pending", "failed")}
-        sheet.write_pages(self.path, title, totals, map(self._entry, jobs))
+        sheet.write_pages(self.path, self._prompt_file.name, totals, map(self._entry, jobs))
 
     def _status(self, job: Job) -> str:
         if self.is_done(job):
@@ -98,7 +105,7 @@ class Folder:
             "images": [f"images/{name}" for name in drawn if flag_name(name) not in self.present],
             "request": with_files(job.options, lambda path: Path(path).name),
             "columns": job.columns,
-            "error": job.error,
+            "error": job.stored_error(self._prompt_file.parent),
             **({"flagged_seeds": self.flagged_seeds(job)} if status == "flagged" else {}),
         }
 
@@ -133,6 +140,19 @@ def is_whole(path: Path) -> bool:
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return False
     return True
+
+
+def _inputs(jobs: list[Job]) -> set[tuple[int, int] | None]:
+    return set(map(_identity, {path for job in jobs for path in job.inputs})) - {None}
+
+
+def _identity(path: str | Path) -> tuple[int, int] | None:
+    """Return what is equal for all paths to one file, or None if there is no such file."""
+    try:
+        status = Path(path).expanduser().stat()
+    except (OSError, ValueError, RuntimeError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def _names(folder: Path) -> set[str]:

@@ -14,6 +14,7 @@ from ortdiffusion import Request, named_files
 from ortdiffusion.aliases import ANY_SEED
 from ortdiffusion.batch.cells import ADD_ON_FIELDS, FIELDS, FILE_FIELDS
 from ortdiffusion.batch.hashes import digest, file_hash
+from ortdiffusion.batch.paths import without_paths
 from ortdiffusion.batch.rows import Row
 from ortdiffusion.errors import InputError, flag_text
 from ortdiffusion.files import adapter_file, companions, map_files, slug
@@ -38,6 +39,7 @@ class Job:
     columns: dict[str, Any]
     stem: str = ""
     error: str | None = None
+    refused: dict[str, Any] | None = None  # the options that it had, if they can't be used
 
     @property
     def images(self) -> list[str]:
@@ -47,6 +49,21 @@ class Job:
     def files(self) -> list[str]:
         """The names that it may have in the folder of images."""
         return [*self.images, *map(flag_name, self.images)]
+
+    @property
+    def inputs(self) -> list[str]:
+        """The pictures, adapters and add-ons that its options name."""
+        found: list[object] = []
+        with_files(self.refused or self.options, found.append)
+        return [str(each) for each in found if isinstance(each, str | os.PathLike)]
+
+    def stored_error(self, base: Path) -> str | None:
+        """Return its error without absolute paths. `base` is the prompt file's folder."""
+        if self.error is None or not (self.stem or self.refused):  # it quotes only the row's cells
+            return self.error
+        options = self.refused or self.options
+        texts = [str(value) for name, value in options.items() if name not in FILE_FIELDS]
+        return without_paths(self.error, self.inputs, base, texts)
 
 
 def flag_name(image: str) -> str:
@@ -130,6 +147,7 @@ def plan_jobs(
                 job.options = _stated_options(request := Request(**fields))
                 job.stem, _ = naming.stem_and_files(request, job.options)
         except InputError as error:
+            job.refused = {**defaults, **row.options}
             job.options, job.error = {"prompt": str(row.options["prompt"])[:1000]}, str(error)
         yield job
     for name in sorted(unused):

@@ -60,7 +60,11 @@ def run_batch(
     a workbook's, if several have prompts. `prompt_column` names the column or key that holds them,
     if that isn't `prompt`. `ray` is a cluster's address, or "local".
     """
-    path, folder, defaults = Path(file), Folder(Path(output)), own_options(defaults or {})
+    path, folder, defaults = (
+        Path(file),
+        Folder(Path(output), Path(file)),
+        own_options(defaults or {}),
+    )
     _check(defaults, ray, workers)
     check_function("safety_filter", opening.get("safety_filter"))
     if path.resolve() == (folder.path / RESULTS_FILE).resolve():
@@ -94,7 +98,7 @@ def run_batch(
         folder.restore(jobs)
         skipped = sum(map(folder.is_done, jobs))
         plan = Plan(opening | libraries, state, naming, folder.images)
-        _draw_pending(jobs, folder, path.name, partial(draw, plan), progress)
+        _draw_pending(jobs, folder, partial(draw, plan), progress)
         folder.set_aside_others(jobs)
     failures = {job.line: job.error for job in jobs if job.error}
     flagged = {job.line: seeds for job in jobs if (seeds := folder.flagged_seeds(job))}
@@ -123,7 +127,6 @@ def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> No
 def _draw_pending(
     jobs: list[Job],
     folder: Folder,
-    title: str,
     draw: Callable[[list[Task]], Generator[Outcome, None, None]],
     progress: Callable[[int, int], None],
 ) -> None:
@@ -139,7 +142,7 @@ def _draw_pending(
     def write_lists() -> float:
         """Write the results and the pages, and return when to do so again."""
         start = time.monotonic()
-        folder.write_lists(jobs, title)
+        folder.write_lists(jobs)
         spent = time.monotonic() - start
         return start + max(_LEAST_SECONDS_BETWEEN_LISTS, spent / _MOST_TIME_ON_LISTS)
 

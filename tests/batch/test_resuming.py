@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from ortdiffusion import Pipeline, model_info
+from ortdiffusion import Pipeline, Result, model_info
 from ortdiffusion.batch import Summary, run_batch
 from ortdiffusion.batch.hashes import digest
 from ortdiffusion.errors import InputError, ModelError
@@ -187,6 +188,61 @@ def test_an_unexpected_error_fails_only_its_row(monkeypatch):
     monkeypatch.setattr(Pipeline, "generate_many", fail_on_cats)
     summary = batch("prompt\na dog\na cat\na fox\n", low_memory=True)
     assert summary.drawn == 2 and "KeyError: 'whiskers'" in summary.failures[3]
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_rows_finished_images_are_kept_and_only_the_others_are_generated(fault, demo):
+    def check(image):
+        seen.append(image)
+        if len(seen) == 3:
+            raise fault
+        return False
+
+    rows, seen = "prompt,seed,count\na dog,7,4\n", []
+    with suppress(KeyboardInterrupt):
+        assert list(batch(rows, safety_filter=check).failures) == [2]
+    assert len(images("out")) == 2
+    assert batch(rows, safety_filter=check) == Summary(1, 0, {}) and len(seen) == 5
+    whole = demo.generate("a dog", seed=7, count=4, **QUICK)
+    drawn = [Path("out", name).read_bytes() for name in results("out")[0]["images"]]
+    assert drawn == [whole.to_bytes(index=n) for n in range(4)]
+
+
+def test_a_fault_of_the_model_keeps_the_rest_of_its_group(monkeypatch):
+    def fail_on_the_first(pipeline, requests):
+        return [ModelError("A graph is damaged."), *generate_many(pipeline, requests)[1:]]
+
+    generate_many = Pipeline.generate_many
+    monkeypatch.setattr(Pipeline, "generate_many", fail_on_the_first)
+    with pytest.raises(ModelError):
+        batch("prompt\na dog\na cat\na fox\n", low_memory=True)
+    assert [row["status"] for row in results("out")] == ["pending", "done", "done"]
+
+
+def test_an_interrupt_while_a_group_is_saved_loses_none_of_it(monkeypatch):
+    def interrupt(result, *arguments):
+        monkeypatch.setattr(Result, "save", save)
+        raise KeyboardInterrupt
+
+    save = Result.save
+    monkeypatch.setattr(Result, "save", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        batch("prompt\na dog\na cat\n", low_memory=True)
+    assert batch("prompt\na dog\na cat\n") == Summary(0, 2, {})
+
+
+@pytest.mark.parametrize("place", ["images", "superseded"])
+def test_an_earlier_image_that_a_row_reads_stays_where_it_is(place):
+    batch()
+    ((name, content),) = images("out").items()
+    if place == "superseded":
+        batch("prompt\na cat\n")
+    source = Path("out", place, name)
+    assert batch(f"prompt,image,width\na fox,{source},65\n").failures
+    rows = f"prompt,image\na fox,{source}\n"
+    for more, summary in (("", (1, 0)), ("a dog,\n", (0, 2)), ("", (0, 1))):
+        assert batch(rows + more) == Summary(*summary, {})
+        assert source.read_bytes() == content
 
 
 def test_a_second_batch_is_refused_before_it_reads_a_row():
