@@ -1,12 +1,13 @@
 """Text files in every encoding that people save them in."""
 
+import random
 from pathlib import Path
 
 import pytest
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.texts import read_lines
-from tests.support.texts import PROMPTS, prompt_files
+from tests.support.texts import LEGACY_LISTS, PROMPTS, prompt_files
 
 
 def read(data, encoding=None):
@@ -21,7 +22,7 @@ def refused(texts, encoding):
         try:
             assert read(text.encode(encoding)) == text
         except InputError as error:
-            assert "Save it as UTF-8" in str(error)
+            assert "Save it as text in UTF-8" in str(error)
             assert read(text.encode(encoding), encoding) == text
             found.append(text)
     return found
@@ -44,43 +45,28 @@ def test_utf16_in_either_order(language, encoding):
     assert all(len(text) < 10 for text in refused(prompt_files(language), encoding))
 
 
-def test_windows_1252_is_read_with_a_warning_that_shows_a_word(caplog):
-    for text in (*PROMPTS["Western"], "a dog\n" * 100_000 + "a café in Paris\n"):
-        assert read(text.encode("cp1252")) == text
-    assert "Is 'café' wrong?" in caplog.text
+def test_no_utf8_passes_for_another_encoding(caplog):
+    rng = random.Random(0)
+    pieces = ["+", "AOk", "ABC", "-", "~{", "~}", "ab", " ", "\n", "é", "犬", "# coding: latin-1"]
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(1, 9))) for _ in range(2000)]
+    for text in ("1+AOk x", "a dog ~{red|blue~}", "a dog\n" * 100_000 + "a café", *texts):
+        assert read(text.encode()) == text
+    assert not caplog.text
 
 
-def test_few_western_files_are_refused_and_none_is_misread():
-    assert len(refused(prompt_files("Western"), "cp1252")) <= 1  # of 73, which mix languages
-
-
-def test_western_words_of_one_letter_do_not_pass_for_russian_ones():
-    assert refused(["il gatto è nero\n", "prompt\nè un cane\n", "à la mode\n"], "cp1252") == []
-
-
-@pytest.mark.parametrize(
-    ("language", "encoding"), [("Russian", "cp1251"), ("Chinese", "gbk"), ("Japanese", "shift_jis")]
-)
-def test_other_scripts_are_refused_until_the_encoding_is_named(language, encoding):
-    assert refused(prompt_files(language), encoding) == prompt_files(language)
-
-
-def test_central_european_text_is_never_misread_in_silence(caplog):
-    for text in prompt_files("Central European"):
-        caplog.clear()
-        try:
-            read(text.encode("cp1250"))
-            said = caplog.text
-        except InputError as error:
-            said = str(error)
-        assert "Save it as UTF-8" in said
-        assert read(text.encode("cp1250"), "cp1250") == text
+@pytest.mark.parametrize("name", LEGACY_LISTS)
+def test_a_code_page_is_guessed_and_a_warning_shows_the_result(name, caplog):
+    text, encoding = LEGACY_LISTS[name], name.split()[1]
+    assert read(text.encode(encoding), encoding) == text and not caplog.text
+    assert read(text.encode(encoding)) == text
+    ((_, guess, sample, _),) = [record.args for record in caplog.records]
+    assert text.encode(encoding).decode(guess) == text
+    assert not sample.isascii() and sample in text.replace("\n", " ")
 
 
 def test_a_file_in_two_encodings_shows_its_damage(caplog):
     data = "prompt\né\n".encode() + "é\n".encode("cp1252")
-    read(data)
-    assert "Is 'Ã©' wrong?" in caplog.text
+    assert " ".join(read(data).split()) in caplog.text
     with pytest.raises(InputError, match="isn't valid utf-8 on line 3"):
         read(data, "utf-8")
 

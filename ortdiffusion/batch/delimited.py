@@ -162,7 +162,7 @@ def _doubt(lines: list[str], cells: list[str], top: HeaderLine) -> str | None:
     if lines[1:] and (not options[1:] or _look_like_rows(lines, top)):
         return "An open quote joins the next lines to it. If they are rows, close the quote."
     # A spreadsheet quotes every text, or else only one that has a comma or a quote.
-    quoted = _QUOTED_IN_TSV.findall(line) if top.separator == "\t" and '"' not in top.text else ()
+    quoted = _QUOTED_IN_TSV.findall(line) if top.separator == "\t" and '"' not in top.text else []
     if any(cell in cells or not re.search('[,;"\t]', cell.strip()[1:-1]) for cell in quoted):
         read = "kept" if quoted[0] in cells else "dropped"
         return f"The quotes around a whole cell are {read}. If that is wrong, save the file as CSV."

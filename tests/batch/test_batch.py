@@ -48,11 +48,12 @@ def test_rows_draw_what_generate_draws_and_bad_ones_are_reported(batch, demo):
         assert drawn == [result.to_bytes(index=n) for n in range(len(drawn))]
 
 
-def test_a_cp1251_file_is_drawn_once_its_encoding_is_named(cli):
-    Path("a.txt").write_text("рыжая лиса в снегу\n", "cp1251")
-    status, _, messages = cli("batch", "a.txt", "-o", "out", *QUICK)
-    assert status == 2 and "--encoding" in messages and not Path("out").exists()
-    assert cli("batch", "a.txt", "-o", "out", *QUICK, "--encoding", "cp1251")[0] == 0
+def test_the_encoding_and_the_column_can_be_named(cli):
+    Path("a.csv").write_text("id,text\n1,рыжая лиса в снегу\n", "cp866")
+    status, _, messages = cli("batch", "a.csv", "-o", "out", *QUICK)
+    assert status == 2 and "--prompt-column" in messages and not Path("out").exists()
+    flags = "--encoding", "cp866", "--prompt-column", "text"
+    assert cli("batch", "a.csv", "-o", "out", *QUICK, *flags)[0] == 0
     assert results("out")[0]["request"]["prompt"] == "рыжая лиса в снегу"
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import re
 from functools import partial
 from pathlib import Path
 
@@ -32,9 +33,9 @@ def table(rows=TABLE, **dialect):
     return text.getvalue()
 
 
-def read(content, name="a.csv"):
+def read(content, name="a.csv", **choices):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_rows(Path(name)))
+    return list(read_rows(Path(name), **choices))
 
 
 SEMICOLONS = table(delimiter=";").replace("7.5", "7,5").replace("true", "WAHR")
@@ -128,8 +129,107 @@ def test_a_mistyped_column_warns(caplog):
     assert caplog.text.count("Did you mean 'guidance'") == 1
 
 
-def options(content, name="a.csv"):
-    return [row.error or row.options for row in read(content, name)]
+def options(content, name="a.csv", **choices):
+    return [row.error or row.options for row in read(content, name, **choices)]
+
+
+def prompts_of(content, name, **choices):
+    return [row.error or row.options["prompt"] for row in read(content, name, **choices)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("a.csv", 'Prompts,Category\n"a dog, red",Colors\n', {"Category": "Colors"}),
+        ("a.csv", "Prompts\nSpring\n\nPROMPT(S);Note\na dog, red;x\n", {"Note": "x"}),
+        ("a.jsonl", '{"positive_prompts": "a dog, red"}', {}),
+        ("a.txt", "Prompts\na dog, red\n", {}),
+        (
+            "a.tsv",
+            "Prompt\tCategory\tChallenge\tNote\na dog, red\tAnimals\tBasic\t\n",
+            {"Category": "Animals", "Challenge": "Basic"},
+        ),
+    ],
+)
+def test_the_layouts_of_published_lists(name, content, columns, caplog):
+    assert [row[1:] for row in read(content, name)] == [({"prompt": "a dog, red"}, columns, None)]
+    assert all("as a title" in message for message in caplog.messages)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Spring\nprompt;LÉGENDE ;steps\nold;a dog;2\n"),
+        ("a.csv", "steps,Légende,prompt\nsteps,Légende,prompt\n2,a dog,old\n"),
+        ("a.txt", "légende,prompt,steps\na dog,old,2\n"),
+        ("a.jsonl", '{"prompt": "old", "légende": "a dog", "steps": 2}'),
+    ],
+)
+def test_a_named_column_takes_the_place_of_the_prompts(name, content, caplog):
+    (row,) = read(content, name, prompt_column="Légende")
+    assert row[1:] == ({"prompt": "a dog", "steps": 2}, {"prompt": "old"}, None)
+    assert "column" not in caplog.text
+
+
+def test_a_named_column_may_be_an_options_or_a_word_of_the_rows():
+    assert options("negative,n\na dog,2", prompt_column="negative") == [
+        {"prompt": "a dog", "count": 2}
+    ]
+    assert prompts_of("text\tkind\nsign\tText\n", "a.tsv", prompt_column="text") == ["sign"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'Spring, 2026\n\n"id","caption"\n1,"a dog,big,red"\n'),
+        ("a.tsv", "id\tcaption\n1\ta dog, big, red\n"),
+        ("a.jsonl", '{"id": 1, "caption": "a dog"}\n'),
+    ],
+)
+@pytest.mark.parametrize("named", [None, "text"])
+def test_a_table_without_prompts_names_its_columns_and_the_flag(name, content, named):
+    message = f"no column named {named or 'prompt'}.* 'id', 'caption'\\..*--prompt-column"
+    with pytest.raises(InputError, match=message):
+        read(content, name, prompt_column=named)
+
+
+QUOTING = ['"Stop" and "Go"', 'a sign, "OPEN"', '"an open quote', '"To be, or not"', 'a 7" disc']
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
+@pytest.mark.parametrize("more", [[], ["2"]])
+def test_quotes_in_a_tsv_are_text_however_it_was_written(name, more):
+    rng = random.Random(0)
+    for _ in range(30):
+        prompts = rng.sample(QUOTING, 3)
+        rows = [["Prompt", *["steps"] * len(more)], *([each, *more] for each in prompts)]
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
+            assert prompts_of(table(rows, delimiter="\t", quoting=quoting), name) == prompts
+        unquoted = "\n".join(map("\t".join, rows))
+        if not re.search(r'"an open quote.*\n[^"]*"(\t|\n|$)', unquoted):  # that is one cell too
+            assert prompts_of(unquoted, name) == prompts
+
+
+def test_a_tsv_may_quote_only_its_cells_of_several_lines():
+    content = 'prompt\tsteps\n"two\nlines"\t2\n"Hi" on a sign\t3\n'
+    assert prompts_of(content, "a.tsv") == ["two\nlines", '"Hi" on a sign']
+
+
+@pytest.mark.parametrize(
+    ("rows", "prompt", "warning"),
+    [
+        ('"Hi"\t2', "Hi", "Line 2: The quotes around a whole cell are dropped"),
+        (
+            '"Hi, you"\t2\na 7" disc\t2',
+            '"Hi, you"',
+            "Line 2: The quotes around a whole cell are kept",
+        ),
+        ('"Hi, you"\t2\n"a 7"" disc"\t2', "Hi, you", ""),
+    ],
+)
+def test_a_tsv_cell_that_is_all_in_quotes(rows, prompt, warning, caplog):
+    assert prompts_of(f"prompt\tsteps\n{rows}", "a.tsv")[0] == prompt
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
 
 @pytest.mark.parametrize("first", ["prompt", "prompt,note", "prompt;cfg;seed;width"])

@@ -79,6 +79,17 @@ def test_other_sheets_and_titles_are_skipped_with_a_warning(caplog):
         read(book, sheet="Newer")
 
 
+def test_the_column_of_prompts_may_have_another_name():
+    assert (
+        read(workbook([["Prompts"], ["Spring"], ["Prompts", "seed"], *(r[:2] for r in TABLE[1:])]))
+        == EXPECTED
+    )
+    path = rewrite(workbook([["Spring"], ["Caption", *TABLE[0][1:]], *TABLE[1:]]))
+    assert [row.options for row in read_rows(path, prompt_column="caption")] == EXPECTED
+    with pytest.raises(InputError, match=r"'Caption', 'seed', 'client'\..*--prompt-column"):
+        list(read_rows(path))
+
+
 def test_a_second_table_has_its_own_header():
     rows = [*TABLE, [], ["steps", "prompt"], [3, "an owl"]]
     assert read(workbook(rows)) == [*EXPECTED, {"prompt": "an owl", "steps": 3}]
