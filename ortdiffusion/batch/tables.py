@@ -70,7 +70,9 @@ class Header(NamedTuple):
             return True
         place = earlier.options.index("prompt")
         as_prompt = "".join(self.names[place : place + 1])
-        is_a_name = (as_prompt.isascii() and " " not in as_prompt) or bool(option_of(as_prompt))
+        is_a_word = as_prompt.isascii() and " " not in as_prompt
+        # In another column, "prompts" is as likely a row's category or folder.
+        is_a_name = bool(option_of(as_prompt)) or (is_a_word and self.prompt_name[-1] not in "sS")
         return self.says_prompt and is_a_name and not any(map(is_number, self.names))
 
 

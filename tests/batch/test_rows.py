@@ -240,6 +240,7 @@ def test_a_tsv_cell_that_is_all_in_quotes(rows, prompt, warning, caplog):
         ("prompt,steps,note\nan owl,3,x", {"steps": 3}),
         ("\nSteps\tPositive\n3\tan owl", {"steps": 3}),
         ("id,Prompt\n7,an owl", {}),
+        ("Prompts,Category\nan owl,Birds", {}),
     ],
 )
 def test_each_table_of_joined_files_is_read_by_its_own_header(first, count, second, more, caplog):
@@ -249,8 +250,8 @@ def test_each_table_of_joined_files_is_read_by_its_own_header(first, count, seco
 
 
 def test_rows_that_only_mention_a_column_are_no_header(caplog):
-    rows = read("prompt,mood,steps\ndog,positive,\na cat,prompt,\nmask,prompt,2\n")
-    assert [row.options["prompt"] for row in rows] == ["dog", "a cat", "mask"]
+    rows = read("prompt,mood,steps\ndog,positive,\na cat,prompt,\nmask,prompt,2\nowl,Prompts,\n")
+    assert [row.options["prompt"] for row in rows] == ["dog", "a cat", "mask", "owl"]
     prompts = ["positive", "a mask, fast, positive, red", "a sign, prompt, neon"]
     assert options("\n".join(prompts), "a.txt") == [{"prompt": each} for each in prompts]
     assert options("\n".join(["prompt", *prompts[1:]])) == [{"prompt": p} for p in prompts[1:]]
