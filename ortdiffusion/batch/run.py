@@ -48,6 +48,7 @@ def run_batch(
     defaults: Mapping[str, Any] | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    prompt_column: str | None = None,
     ray: str | None = None,
     workers: int | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
@@ -55,10 +56,15 @@ def run_batch(
 ) -> Summary:
     """Draw the rows of `file` that `output` lacks. Other keywords are those of `Pipeline`.
 
-    `defaults` are fields of `Request`. `encoding` is the file's, if it can't be detected.
-    `sheet` is a workbook's, if several have prompts. `ray` is a cluster's address, or "local".
+    `defaults` are fields of `Request`. `encoding` is the file's, if it isn't Unicode. `sheet` is
+    a workbook's, if several have prompts. `prompt_column` names the column or key that holds them,
+    if that isn't `prompt`. `ray` is a cluster's address, or "local".
     """
-    path, folder, defaults = Path(file), Folder(Path(output)), own_options(defaults or {})
+    path, folder, defaults = (
+        Path(file),
+        Folder(Path(output), Path(file)),
+        own_options(defaults or {}),
+    )
     _check(defaults, ray, workers)
     check_function("safety_filter", opening.get("safety_filter"))
     if path.resolve() == (folder.path / RESULTS_FILE).resolve():
@@ -74,7 +80,7 @@ def run_batch(
     opening |= {role: info.folder for role, info in models.items()}
     libraries = {name: Path(opening[name]).absolute() for name in _LIBRARIES if opening.get(name)}
     takes_references = models["model"].most_references > 0
-    rows = _at_least_one(read_rows(path, encoding, sheet, takes_references), path)
+    rows = _at_least_one(read_rows(path, encoding, sheet, takes_references, prompt_column), path)
     if not os.path.exists(folder.path):  # noqa: PTH110 (False for impossible names too)
         rows = itertools.chain([next(rows)], rows)  # so that a refused file leaves no folder
 
@@ -92,7 +98,7 @@ def run_batch(
         folder.restore(jobs)
         skipped = sum(map(folder.is_done, jobs))
         plan = Plan(opening | libraries, state, naming, folder.images)
-        _draw_pending(jobs, folder, path.name, partial(draw, plan), progress)
+        _draw_pending(jobs, folder, partial(draw, plan), progress)
         folder.set_aside_others(jobs)
     failures = {job.line: job.error for job in jobs if job.error}
     flagged = {job.line: seeds for job in jobs if (seeds := folder.flagged_seeds(job))}
@@ -121,7 +127,6 @@ def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> No
 def _draw_pending(
     jobs: list[Job],
     folder: Folder,
-    title: str,
     draw: Callable[[list[Task]], Generator[Outcome, None, None]],
     progress: Callable[[int, int], None],
 ) -> None:
@@ -137,7 +142,7 @@ def _draw_pending(
     def write_lists() -> float:
         """Write the results and the pages, and return when to do so again."""
         start = time.monotonic()
-        folder.write_lists(jobs, title)
+        folder.write_lists(jobs)
         spent = time.monotonic() - start
         return start + max(_LEAST_SECONDS_BETWEEN_LISTS, spent / _MOST_TIME_ON_LISTS)
 

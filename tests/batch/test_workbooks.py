@@ -72,11 +72,22 @@ def test_other_sheets_and_titles_are_skipped_with_a_warning(caplog):
     book.create_chartsheet()
     assert read(book) == EXPECTED
     assert [row.line for row in read_rows(Path("a.xlsx"))] == [4, 5]
-    for warning in ("'Sheet' has no column named prompt", "'Old' is hidden", "title: 'Spring'"):
+    for warning in ("'Sheet' has no column of prompts", "'Old' is hidden", "title: 'Spring'"):
         assert warning in caplog.text
     assert "Empty" not in caplog.text and read(book, sheet="Old") == EXPECTED[:1]
     with pytest.raises(InputError, match="Choose from: Sheet, Old, New"):
         read(book, sheet="Newer")
+
+
+def test_the_column_of_prompts_may_have_another_name():
+    assert (
+        read(workbook([["Prompts"], ["Spring"], ["Prompts", "seed"], *(r[:2] for r in TABLE[1:])]))
+        == EXPECTED
+    )
+    path = rewrite(workbook([["Spring"], ["Caption", *TABLE[0][1:]], *TABLE[1:]]))
+    assert [row.options for row in read_rows(path, prompt_column="caption")] == EXPECTED
+    with pytest.raises(InputError, match=r"'Caption', 'seed', 'client'\..*--prompt-column"):
+        list(read_rows(path))
 
 
 def test_a_second_table_has_its_own_header():
@@ -167,7 +178,7 @@ def test_a_file_that_is_no_workbook_says_what_it_is(content, message):
 
 
 def test_a_workbook_under_another_name_or_without_its_library(monkeypatch):
-    with pytest.raises(InputError, match=r"If it is a workbook.*\.xlsx"):
+    with pytest.raises(InputError, match=r"perhaps a workbook.*Save it as text"):
         list(read_rows(rewrite(workbook(), name="a.csv")))
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(SetupError, match=r'pip install "ortdiffusion\[xlsx\]"'):
