@@ -7,17 +7,17 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ortdiffusion import Request, named_files
 from ortdiffusion.aliases import ANY_SEED
 from ortdiffusion.batch.cells import ADD_ON_FIELDS, FIELDS, FILE_FIELDS
 from ortdiffusion.batch.hashes import digest, file_hash
-from ortdiffusion.batch.paths import without_paths
 from ortdiffusion.batch.rows import Row
 from ortdiffusion.errors import InputError, flag_text
 from ortdiffusion.files import adapter_file, companions, map_files, slug
+from ortdiffusion.paths import without_folders
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,17 @@ class Job:
             return self.error
         options = self.refused or self.options
         texts = [str(value) for name, value in options.items() if name not in FILE_FIELDS]
-        return without_paths(self.error, self.inputs, base, texts)
+        names = {path: name for file in self.inputs for path, name in _short_names(file, base)}
+        return without_folders(self.error, texts, names)
+
+
+def _short_names(file: str, base: Path) -> list[tuple[str, str]]:
+    """Return the ways to spell a row's file, each with its path from `base` or else its name."""
+    file = re.sub(r":[^\\/]*$", "", file)  # a scale
+    typed = file.removeprefix(f"{base}{os.sep}")
+    path = PureWindowsPath(typed)  # which takes both kinds of slash
+    name = path.name if path.anchor or ":" in typed else typed
+    return [(each, name) for each in (file, os.path.normpath(file)) if name]
 
 
 def flag_name(image: str) -> str:

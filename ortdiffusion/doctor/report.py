@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ortdiffusion import __version__
+from ortdiffusion import __version__, paths
 from ortdiffusion.doctor.drawing import CHECKS
 from ortdiffusion.doctor.verdicts import NOT_STARTED, REFERENCE, WORKS, Verdict, judge
 from ortdiffusion.errors import install_command, size_text
@@ -22,10 +22,6 @@ from ortdiffusion.runtime.providers.table import AUTO_ORDER, PROVIDERS
 
 _PROVIDER_PACKAGES = re.compile(
     r"onnxruntime|windowsml|openvino|tensorrt|nvidia.(cudnn|cuda.runtime)", re.IGNORECASE
-)
-# The folders of an absolute path. On Windows their names often have spaces.
-_FOLDERS = re.compile(
-    r"""(?<![\w:/])/(?:[^\s/'"]+/)+|(?:\b[A-Za-z]:|\\)[\\/](?:[^\\/:'"]+[\\/]+)+"""
 )
 
 
@@ -56,13 +52,13 @@ def diagnose(asked: Sequence[str], seconds: float, show: Callable[[str, str], No
 
 def without_folders(text: str) -> str:
     """Cut each path down to its last name: its folders may name the user, or their work."""
-    # These may have spaces in them, where the pattern would stop, or end in the user's name.
+    # A path that is one of these may end in the user's name.
     known = (Path(sys.prefix), Path(__file__).parents[1], Path.cwd(), Path.home())
     for folder in sorted(known, key=lambda folder: -len(folder.parts)):
         if folder.name:
             plain = f"{folder.anchor}...".replace("\\", "/")
             text = re.sub(rf"(?<![\w/.]){re.escape(str(folder))}(?!\w)", plain, text)
-    return _FOLDERS.sub(".../", text)
+    return paths.without_folders(text, mark=".../")
 
 
 def _describe_auto(verdicts: dict[str, Verdict]) -> str:

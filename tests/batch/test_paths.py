@@ -9,7 +9,7 @@ from PIL import Image
 
 from ortdiffusion import add_on_info
 from ortdiffusion.batch import run_batch
-from ortdiffusion.batch.paths import without_paths
+from ortdiffusion.paths import without_folders
 from tests.support.paths import SUNSET, snapshot
 from tests.support.processes import results
 
@@ -20,12 +20,14 @@ from tests.support.processes import results
         ("Can't write to /srv/ann/out: Disk full.", "Can't write to out: Disk full."),
         ("/srv/Ann Lee/a b.png isn't RGB/RGBA.", "a b.png isn't RGB/RGBA."),
         ("No file: '/srv/Lee, Inc. 2/a' -> '/srv/b/c'", "No file: 'a' -> 'c'"),
-        (r"Can't read C:\Users\Ann Lee\a.png or D:\x\b and/or c", "Can't read a.png or b and/or c"),
+        (
+            r"Can't read C:\Users\Ann Lee\a.png or D:\x\b.png and/or c",
+            "Can't read a.png or b.png and/or c",
+        ),
         (r"Denied: 'C:\\Users\\Ann O. Lee\\a.png'", "Denied: 'a.png'"),
         (r"(\\nas\team share\a.png) \\?\C:\x\b //nas/x/c", "(a.png) b c"),
         ("path=C:/Users/Ann Lee/a, at file:///srv/x/b:/srv/y/c", "path=a, at b:c"),
-        ("HERE/Lee, Inc. 2/a.onnx is damaged", "a.onnx is damaged"),
-        ("HERE/unet has no graph/weights", "unet has no graph/weights"),
+        ("/home/O'Neil, Inc. 2/a.onnx is damaged", "a.onnx is damaged"),
         *(
             (text, text)
             for text in (
@@ -37,10 +39,7 @@ from tests.support.processes import results
     ],
 )
 def test_a_path_is_cut_down_to_its_name_and_other_text_stays(message, expected):
-    for name in ("Lee, Inc. 2", "unet"):
-        Path(name).mkdir()
-    message = message.replace("HERE", str(Path.cwd()))
-    assert without_paths(message, [], Path.cwd(), ["/my/own"]) == expected
+    assert without_folders(message, ["/my/own", "/imagine AC/DC, 16/9 / 2"]) == expected
 
 
 def test_no_kind_of_row_stores_a_path():

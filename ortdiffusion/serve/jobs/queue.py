@@ -13,7 +13,7 @@ import fastapi
 
 from ortdiffusion.errors import CancelledError
 from ortdiffusion.serve.errors import HttpError, JobCancelledError, ModerationError
-from ortdiffusion.serve.jobs.request_log import collecting, without_folders
+from ortdiffusion.serve.jobs.request_log import collecting, for_the_caller
 
 T = TypeVar("T")
 _END = object()
@@ -152,6 +152,6 @@ async def _received(job: Job, events: asyncio.Queue[Any]) -> AsyncIterator[Any]:
     while (event := await events.get()) is not _END:
         if isinstance(event, BaseException):
             error = HttpError.of(event)
-            error.args = (without_folders(str(error), job.prompts),)
+            error.args = (for_the_caller(str(error), job.prompts),)
             raise error
         yield event

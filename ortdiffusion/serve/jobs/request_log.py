@@ -1,18 +1,15 @@
 """Collecting the warnings that one request causes, for its caller."""
 
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from ortdiffusion.paths import without_folders
+
 _MAX_WARNINGS = 50
 # These tell of the server's machine, which is no concern of a caller's.
 _ABOUT_THE_MACHINE = ("ortdiffusion.runtime.engine.", "ortdiffusion.runtime.providers.")
-# The folders of an absolute path. Their names may have spaces, but none before a slash.
-_FOLDERS = re.compile(
-    r"""(?<![^\s'"`(\[=])(?:~?/(?=\S)|[A-Za-z]:[\\/]|\\\\)(?:[^\\/\n]*[^\\/\s][\\/]+)+"""
-)
 # A pipeline does each job in the context of the thread that asked for it.
 _current: ContextVar["_Collector"] = ContextVar("collector")
 
@@ -24,7 +21,7 @@ class _Collector(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if _current.get(None) is self and not record.name.startswith(_ABOUT_THE_MACHINE):
-            message = without_folders(record.getMessage(), self._prompts)
+            message = for_the_caller(record.getMessage(), self._prompts)
             if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
                 self._warnings.append(message)
 
@@ -54,7 +51,7 @@ def is_for_the_log(record: logging.LogRecord) -> bool:
     return not is_callers or record.name.startswith(_ABOUT_THE_MACHINE)
 
 
-def without_folders(message: str, prompts: str) -> str:
+def for_the_caller(message: str, prompts: str) -> str:
     """Return the message with each path cut to its last name, unless it quotes the prompts."""
     printable = message[:1000].encode(errors="replace").decode()  # a file's name may be any bytes
-    return _FOLDERS.sub(lambda found: found[0] if found[0] in prompts else "", printable)
+    return without_folders(printable, [prompts])
