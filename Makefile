@@ -96,5 +96,5 @@ demo-export: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(DEV)/pip install -q --no-compile -c constraints.txt -e ".[webgpu,export,serve,ray,xlsx,canny,dev]"
+	$(DEV)/pip install -q --no-compile -c constraints.txt -e ".[webgpu,export,serve,ray,xlsx,canny,heic,dev]"
 	touch $@

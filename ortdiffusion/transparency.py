@@ -8,10 +8,14 @@ _TOO_FAINT = [max(level // 4, 3) for level in range(256)]
 
 
 def on_white(image: Image.Image) -> Image.Image:
-    """Return an RGBA image as it looks on white, in RGB. Any other is returned as it is."""
+    return laid_on("white", image)
+
+
+def laid_on(colour: str, image: Image.Image) -> Image.Image:
+    """Return an RGBA image as it looks on that colour, in RGB. Any other is returned as it is."""
     if image.mode != "RGBA":
         return image
-    picture = Image.new("RGB", image.size, "white")
+    picture = Image.new("RGB", image.size, colour)
     picture.paste(image, mask=image)
     return picture
 

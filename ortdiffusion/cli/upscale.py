@@ -29,13 +29,13 @@ def upscale(
     """Enlarge an image with an exported upscaler, such as Real-ESRGAN."""
     from ortdiffusion import runtime
     from ortdiffusion.cli.images import output_file
-    from ortdiffusion.runtime.results.images import save_as_new_png
-    from ortdiffusion.runtime.results.metadata import Metadata
+    from ortdiffusion.runtime.results.images import write_new_png
 
     output = output or f"{image.parent}/"
     file, started = output_file(output, 1), time.monotonic()
     upscaler = _newest_upscaler() if model is None else model
     with progress_bar(title="Upscaling") as show:
+        given["image_format"] = file.suffix[1:].lower() if file else "png"
         result = runtime.upscale(image, upscaler, on_progress=show, **given)
         if file:
             result.save(file)
@@ -43,7 +43,7 @@ def upscale(
             # Cut, so that the name stays within what a disk allows.
             stem = image.stem.encode(errors="ignore")[:200].decode(errors="ignore")
             stem += f"-x{result.scale}"
-            file = save_as_new_png(result.image, Path(output), stem, Metadata.of(result.image))
+            file = write_new_png(result.to_bytes(), Path(output), stem)
     width, height = result.image.size
     messages().print(f"Done in {time.monotonic() - started:.1f} s, at {width} x {height}.")
     print(file)

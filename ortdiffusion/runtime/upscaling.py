@@ -2,14 +2,15 @@
 
 import os
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from PIL import Image
 
 from ortdiffusion.errors import InputError, ModelError, check_choice, check_function, check_whole
+from ortdiffusion.imaging.frames import TIMING_KEYS, check_format_holds, frame_numbers, read_frames
 from ortdiffusion.runtime.catalog import locate, read_manifest
 from ortdiffusion.runtime.engine.process import start_provider
 from ortdiffusion.runtime.engine.session_pool import SessionPool
@@ -17,10 +18,13 @@ from ortdiffusion.runtime.engine.worker import Cancellation, Worker
 from ortdiffusion.runtime.model.model import Model, check_runs_here
 from ortdiffusion.runtime.model.upscaler import scale_of, upscaled
 from ortdiffusion.runtime.providers.table import providers_for
-from ortdiffusion.runtime.request.inputs import ImageLike, open_image, picture_choices, read_picture
+from ortdiffusion.runtime.request.inputs import ImageLike, picture_choices, reading
 from ortdiffusion.runtime.request.request import MAX_SIDE
 from ortdiffusion.runtime.results.images import FORMATS, encoded, save_image
 from ortdiffusion.runtime.results.metadata import Metadata
+
+MAX_ANIMATION_PIXELS = 250 * 10**6  # of all of a result's frames, which are held in memory
+_FORMAT_NAMES = [suffix[1:] for suffix in FORMATS]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,16 +33,18 @@ class Upscaled:
 
     image: Image.Image
     scale: int
+    # An animation's, each with `duration` and `loop` in its `info`. The first is `image`.
+    frames: Sequence[Image.Image] = field(default=(), kw_only=True, repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write it as PNG, JPEG or WebP, by the extension, with that record and profile."""
-        save_image(self.image, Path(path), Metadata.of(self.image))
+        save_image(self.image, Path(path), Metadata.of(self.image), self.frames)
         return Path(path)
 
     def to_bytes(self, image_format: str = "png") -> bytes:
         """Return what `save` would write, for "png", "jpeg" or "webp"."""
-        check_choice("image format", image_format, [suffix[1:] for suffix in FORMATS])
-        return encoded(self.image, f".{image_format}", Metadata.of(self.image))
+        check_choice("image format", image_format, _FORMAT_NAMES)
+        return encoded(self.image, f".{image_format}", Metadata.of(self.image), self.frames)
 
 
 def upscale(
@@ -49,26 +55,33 @@ def upscale(
     threads: int | None = None,
     on_progress: Callable[[int, int], object] | None = None,
     cancel: threading.Event | None = None,
+    image_format: str = "png",
 ) -> Upscaled:
     """Enlarge an image, which is a path or a PIL image, by the upscaler's own scale.
 
     `model` is the upscaler's export: a folder, a name under `models/` or a hub id. `on_progress`
     is called on another thread, with the tiles done and the total. Setting `cancel` stops the work
-    with `CancelledError`.
+    with `CancelledError`. If the `image_format` that you will save in can't hold the image's frames
+    or bits, that is refused before any work.
     """
     picture_choices([image], "The image")
     check_function("on_progress", on_progress)
     if threads is not None:
         check_whole("threads", threads, 1, 1024)
-    original = open_image(image)
+    check_choice("image format", image_format, _FORMAT_NAMES)
+    with reading(image) as original:
+        _check_animation_size(original, len(frame_numbers(original)), 1)
+        originals = read_frames(original)
+        metadata = Metadata.of(originals[0])
+    check_format_holds(originals, image_format)
     upscaler = _open(locate(model, cancel=cancel), provider, threads)
-    _check_size(original, scale_of(upscaler))
-    picture = read_picture(original, keeps_alpha=original.has_transparency_data)
-    result = _run(upscaler, picture, on_progress, Cancellation(cancel))
-    if original.mode != "P" and Image.getmodebase(original.mode) == "L":  # a network may tint it
-        result = result.convert("LA" if result.mode == "RGBA" else "L")
-    Metadata.of(original).put_in(result)
-    return Upscaled(result, scale_of(upscaler))
+    _check_size(originals[0], scale := scale_of(upscaler))
+    _check_animation_size(originals[0], len(originals), scale)
+    frames = _run(upscaler, originals, on_progress, Cancellation(cancel))
+    for frame, small in zip(frames, originals, strict=True):
+        metadata.put_in(frame)
+        frame.info.update((key, small.info[key]) for key in TIMING_KEYS if key in small.info)
+    return Upscaled(frames[0], scale, frames=frames if len(frames) > 1 else ())
 
 
 def _open(folder: Path, provider: str, threads: int | None) -> Model:
@@ -96,22 +109,30 @@ def _check_size(image: Image.Image, scale: int) -> None:
         )
 
 
+def _check_animation_size(frame: Image.Image, count: int, scale: int) -> None:
+    if count > 1 and count * frame.width * frame.height * scale**2 > MAX_ANIMATION_PIXELS:
+        raise InputError(
+            f"The result's {count} frames would have over {MAX_ANIMATION_PIXELS // 10**6} "
+            "megapixels together. Split the animation up, or shrink it."
+        )
+
+
 def _run(
     model: Model,
-    picture: Image.Image,
+    frames: list[Image.Image],
     on_progress: Callable[[int, int], object] | None,
     cancellation: Cancellation,
-) -> Image.Image:
+) -> list[Image.Image]:
     """Run on a thread of its own, so that Ctrl-C and `cancel` needn't wait for a tile's end."""
 
-    def report(done: int, total: int) -> None:
+    def report(frames_done: int, done: int, total: int) -> None:
         if on_progress:
-            on_progress(done, total)
+            on_progress(frames_done * total + done, len(frames) * total)
         cancellation.check()
 
-    def job() -> Image.Image:
+    def job() -> list[Image.Image]:
         try:
-            return upscaled(model, picture, report)
+            return [upscaled(model, frame, partial(report, n)) for n, frame in enumerate(frames)]
         finally:
             model.pool.unload()
 

@@ -4,12 +4,22 @@ import shlex
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.page.visitor import expect, pixels, same
+from tests.support import image_files as files
+from tests.support.clients import from_data_url
 from tests.support.paths import EDGES
-from tests.support.pictures import photo
+from tests.support.pictures import mask_of, photo
 from tests.support.processes import QUICK
+
+_AS_DATA_URL = """async (image) => {
+    await image.decode();
+    const canvas = document.createElement("canvas");
+    [canvas.width, canvas.height] = [image.naturalWidth, image.naturalHeight];
+    canvas.getContext("2d").drawImage(image, 0, 0);
+    return canvas.toDataURL();
+}"""
 
 
 def stroke(user, start, end):
@@ -122,6 +132,65 @@ def test_files_are_turned_upright_converted_shrunk_or_refused(user):
         user.choose("Open a picture…", "huge.png")
         expect(user.notices).to_contain_text(f"was shrunk from {width}")
     expect(user.button("Start from it")).to_be_visible()
+
+
+def test_a_webp_is_turned_as_the_server_would_turn_it(user):
+    user.unfold("Start picture")
+    for orientation in (1, 2, 5, 6, 7, 8):
+        (exif := files.turned_by(orientation)).endian = "<>"[orientation % 2]
+        photo(24, 16).save(name := f"{orientation}.webp", lossless=True, exif=exif)
+        user.drop(name, on="#image")
+        expect(user.fold("Start picture")).to_contain_text(name)
+        shown = from_data_url(user.page.locator("#start-slots img").first.evaluate(_AS_DATA_URL))
+        assert np.array_equal(shown.convert("RGB"), ImageOps.exif_transpose(Image.open(name)))
+
+
+def test_redrawing_converts_a_photos_colours_and_leaves_a_maps_values(user):
+    Image.new("RGB", (2100, 2100), files.P3_GREEN).save("large.png", icc_profile=files.P3)
+    for use in ("Start from it", "Use as a control image"):
+        user.drop("large.png")
+        user.press(use)
+    expect(user.button("Replace: Control image")).to_be_visible()
+    slots = user.page.locator(".slot img")
+    colours = [from_data_url(each.evaluate(_AS_DATA_URL)).getpixel((9, 9)) for each in slots.all()]
+    assert np.abs(np.array(colours)[:, :3] - [files.SRGB_GREEN, files.P3_GREEN]).max() <= 1
+
+
+def test_the_editor_shows_what_an_uploaded_mask_marks(user):
+    photo(64, 64).save("start.png")
+    user.unfold("Start picture")
+    user.drop("start.png", on="#image")
+    spot = mask_of((64, 64), (20, 20, 40, 40))
+    red = Image.new("RGB", (64, 64), "red")
+    for name, fill, alpha in (
+        ("red.png", red, spot),
+        ("hole.png", photo(64, 64), ImageOps.invert(spot)),
+    ):
+        Image.merge("RGBA", (*fill.split(), alpha)).save(name)
+        expect(user.button("Paint the mask")).to_be_visible()
+        user.drop(name, on="#mask")
+        expect(user.fold("Start picture")).to_contain_text(name)
+        user.press("Paint the mask")
+        expect(user.button("Done")).to_be_visible()
+        paint = from_data_url(user.page.locator("#mask-canvas").evaluate("c => c.toDataURL()"))
+        assert np.array_equal(paint.getchannel("A"), spot)
+        user.press("Done")
+
+
+def test_an_upscale_keeps_the_frames_or_says_why_it_cant(user):
+    Path("a.webp").write_bytes(files.animation("webp", loop=0, exif=files.turned_by(1)))
+    user.drop("a.webp")
+    user.press("Upscale it")
+    user.press("Upscale")
+    user.finish(1)
+    assert files.frames_in(user.download().read_bytes()) == (files.ANIMATION, 0)
+    Path("a.gif").write_bytes(files.animation("gif"))
+    user.drop("a.gif")
+    user.press("Upscale it")
+    expect(user.notices).to_contain_text("with all of its frames")
+    Path("a.heic").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(100))
+    user.drop("a.heic")
+    expect(user.notices).to_contain_text("is a HEIC file")
 
 
 def test_results_are_varied_upscaled_deleted_and_kept(user):

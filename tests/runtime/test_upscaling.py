@@ -19,8 +19,10 @@ from ortdiffusion.errors import CancelledError, InputError, OutOfMemoryError
 from ortdiffusion.runtime.engine.sessions import Session
 from ortdiffusion.runtime.model import upscaler
 from ortdiffusion.runtime.model.tiles import spans_with_margins
+from ortdiffusion.runtime.request.inputs import read_picture
 from ortdiffusion.runtime.results.metadata import read_record
 from tests.runtime.results.test_foreign import COMFY, INVOKE, LINE, SWARM
+from tests.support import image_files as files
 from tests.support.measures import psnr
 from tests.support.pictures import photo
 from tests.support.processes import linux_only
@@ -196,9 +198,113 @@ def test_other_colour_modes(compact, image, name, options, mode):
         assert Image.open(result.save(f"out.{suffix}")).size == (80, 48)
 
 
-def test_sixteen_bits_are_scaled_and_not_clipped(compact):
-    Image.fromarray(np.asarray(GREY, np.uint16) * 257).save("deep.png")
-    assert enlarged("deep.png", compact).image.tobytes() == enlarged(GREY, compact).image.tobytes()
+@pytest.mark.parametrize(("top", "channels"), [(65535, 1), (4095, 1), (65535, 3)])
+def test_sixteen_bit_grey_stays_so(compact, top, channels):
+    values = (np.asarray(GREY) / 255 * (top - 1)).round()
+    Path("a.png").write_bytes(files.wide_png(np.repeat(values[..., None], channels, 2)))
+    result = Image.open(enlarged("a.png", compact).save("b.png"))
+    assert result.mode == "I;16" and len(np.unique(result)) > 1000
+    assert np.abs(np.asarray(result) / top * 255 - enlarged(GREY, compact).image).max() < 1.5
+
+
+def test_eight_bits_in_a_wider_file_are_not_refused(compact):
+    Path("a.png").write_bytes(files.wide_png(np.asarray(photo(8, 8), np.uint16) * 257))
+    assert enlarged("a.png", compact).image == enlarged(photo(8, 8), compact).image
+    assert enlarged(GREY.convert("I"), compact).image == enlarged(GREY, compact).image
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "plays"),
+    [("gif", {"loop": 2}, 3), ("gif", {}, 1), ("png", {"loop": 0}, 0), ("webp", {"loop": 4}, 4)],
+)
+def test_an_animation_keeps_its_frames_and_timing(compact, source, options, plays):
+    Path("clip").write_bytes(data := files.animation(source, **options))
+    reports, own = [], Image.open(io.BytesIO(data))
+    for image in ("clip", own):
+        result = enlarged(image, compact, on_progress=lambda *counts: reports.append(counts))
+        assert [frame.size for frame in result.frames] == [(48, 32)] * 3
+        for target in ("png", "webp"):
+            assert files.frames_in(result.to_bytes(target)) == (files.ANIMATION, plays)
+    assert (reports[-1], own.tell()) == ((3, 3), 0)
+    with pytest.raises(InputError, match="a JPEG can't hold"):
+        result.save("a.jpg")
+    own.seek(1)
+    assert enlarged(own, compact).image == enlarged(own.copy(), compact).image
+
+
+def test_a_transparent_animation_leaves_no_trail(compact):
+    frames = [Image.new("RGBA", (16, 8)) for _ in range(2)]
+    for left, frame in zip((0, 8), frames, strict=True):
+        frame.paste("red", (left, 0, left + 8, 8))
+    frames[0].save("a.gif", save_all=True, append_images=frames[1:], disposal=2, duration=40)
+    for name in ("b.png", "b.webp"):
+        (result := Image.open(enlarged("a.gif", compact).save(name))).seek(1)
+        assert [result.getpixel((x, 16))[3] for x in (8, 56)] == [0, 255]
+
+
+def test_a_phones_jpeg_with_a_second_image_is_no_animation(compact):
+    photo(8, 8).save("a.jpg", "mpo", save_all=True, append_images=[Image.new("RGB", (4, 4))])
+    result = enlarged("a.jpg", compact, image_format="jpeg")
+    assert (result.frames, Image.open(result.save("b.jpg")).size) == ((), (32, 32))
+
+
+@pytest.mark.parametrize(
+    ("data", "output", "message"),
+    [
+        (files.animation("gif"), "b.jpg", "3 frames, which a JPEG can't hold"),
+        (files.animation("tiff"), "b.png", "3 separate images"),
+        (files.wide_png(np.full((4, 4, 1), 1000)), "b.webp", "only a PNG can hold"),
+        (files.wide_png(np.arange(48).reshape(4, 4, 3)), "b.png", "16-bit colour"),
+        (files.wide_png(np.arange(32).reshape(4, 4, 2)), "b.png", "or transparency"),
+        (files.saved(Image.new("F", (4, 4), 0.3), "tiff"), "b.png", "32 bits"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_would_be_lost_is_refused_before_any_work(cli, compact, runs, data, output, message):
+    Path("a").write_bytes(data)
+    status, _, messages = cli("upscale", "a", "-m", compact, "-o", output, *CPU)
+    assert (status, runs, Path(output).exists()) == (2, [], False)
+    assert message in " ".join(messages.split())
+
+
+def test_the_command_keeps_the_frames_in_a_folder_too(cli, compact):
+    Path("a.gif").write_bytes(files.animation("gif", loop=0))
+    assert cli("upscale", "a.gif", "-m", compact, *CPU)[0] == 0
+    assert files.frames_in(Path("a-x4.png").read_bytes()) == (files.ANIMATION, 0)
+
+
+@pytest.mark.parametrize("source", ["png", "jpeg", "webp", "tiff"])
+def test_a_place_is_dropped_wherever_it_is_written(compact, source):
+    Path("a").write_bytes(data := files.with_a_place(photo(8, 8), source, f"a dog\n{LINE}"))
+    result = enlarged("a", compact)
+    assert files.has_the_place(data)
+    assert result.image.info == ({} if source == "tiff" else {"parameters": f"a dog\n{LINE}"})
+    assert not any(files.has_the_place(result.to_bytes(target)) for target in FORMATS)
+
+
+@pytest.mark.parametrize("comment", [files.PLACE, json.dumps({"lat": files.PLACE})])
+def test_a_comment_is_kept_only_if_it_is_a_record(compact, comment):
+    photo(8, 8).save("a.jpg", comment=comment)
+    assert enlarged("a.jpg", compact).image.info == {}
+
+
+@pytest.mark.parametrize(
+    ("image", "options"),
+    [
+        (GREY, {"icc_profile": files.LINEAR_GREY}),
+        (GREY, {"pnginfo": files.chunks(gAMA=(100_000).to_bytes(4))}),
+        (photo(20, 12), {"pnginfo": files.chunks(cICP=bytes([12, 13, 0, 1]))}),
+        (photo(20, 12, mode="P"), {"icc_profile": files.P3}),
+    ],
+)
+def test_the_result_looks_as_the_original_in_every_format(compact, image, options):
+    image.save("a.png", **options)
+    plain = enlarged(image, compact).image
+    plain.info = {"icc_profile": files.LINEAR_GREY if image.mode == "L" else files.P3}
+    expected, result = np.mean(read_picture(plain), (0, 1)), enlarged("a.png", compact)
+    for target in FORMATS:
+        seen = np.mean(read_picture(result.save(f"b.{target}")), (0, 1))
+        assert np.abs(seen - expected).max() < 3  # JPEG and WebP are lossy
 
 
 @pytest.mark.parametrize("source", FORMATS)

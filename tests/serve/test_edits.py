@@ -20,6 +20,7 @@ LEFT = Image.new("L", (64, 64))
 LEFT.paste(255, (0, 0, 32, 64))
 RIGHT, WHITE = ImageOps.invert(LEFT), Image.new("L", (64, 64), 255)
 SOFT_EDGE = ImageOps.expand(Image.new("L", (62, 62), 255), 1, 90)
+SPOT = ImageOps.expand(Image.new("L", (24, 24), 255), 20)
 
 
 def test_a_json_edit_is_the_uploaded_one(client):
@@ -72,8 +73,12 @@ def test_bad_json_edits(url, fields, status, message):
         ((WHITE, LEFT.point(lambda level: level // 3)), LEFT, LEFT),
         ((WHITE, LEFT), RIGHT, LEFT),
         ((LEFT, LEFT), RIGHT, LEFT),
+        ((Image.new("L", (64, 64)), SPOT), ImageOps.invert(SPOT), SPOT),
     ],
-    ids=["opaque", "soft edge", "hole", "faint strokes", "white strokes", "white on clear black"],
+    ids=[
+        *("opaque", "soft edge", "hole", "faint strokes"),
+        *("white strokes", "white on clear black", "black strokes"),
+    ],
 )
 def test_the_two_conventions_for_masks(client, demo, layers, by_the_server, by_generate):
     def drawn(mask):

@@ -1,6 +1,7 @@
 """A request's ControlNets and IP-Adapters: each with its picture, scale and span of steps."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -10,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ortdiffusion.errors import InputError, SetupError, flag_text, install_command, suggestion
+from ortdiffusion.imaging.outlines import as_edge_map
 from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
 from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.families import FAMILIES
@@ -17,13 +19,18 @@ from ortdiffusion.runtime.families.add_on import AddOnRules, AddOnUse
 from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model.model import Model
 from ortdiffusion.runtime.request.add_ons import NONE, canny_thresholds
-from ortdiffusion.runtime.request.inputs import read_map, read_picture
+from ortdiffusion.runtime.request.inputs import ImageLike, read_map, read_picture
 from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.transparency import laid_on
 
 log = logging.getLogger(__name__)
 
 OpenAddOn: TypeAlias = Callable[[str, AddOnKind], Model]
 _SAME_SHAPE = 1.05  # a picture that is stretched less than this goes unremarked
+# A ControlNet's weights don't say what it follows, but its mode or its name often does.
+_FOLLOWS_EDGES = re.compile(r"canny|edge|line.?art|scribble|sketch|(?<![a-z])(hed|mlsd)(?![a-z])")
+_FOLLOWS_PHOTO = re.compile(r"(?<![a-z])tile|paint|shuffle|blur")
+_FOLLOWS_SHADES = re.compile(r"depth|normal|seg|pose|qr|bright|illum|colou?r|gr[ae]y")
 # Each kind's field in `Request`, its pictures' field, and those that hold a setting for each.
 _FIELDS: dict[AddOnKind, tuple[str, ...]] = {
     "controlnet": (
@@ -168,11 +175,27 @@ def _read(
             f"--control-start is {span[0]:g}, and must be below --control-end, {span[1]:g}. "
             "Change one of them."
         )
-    is_map = add_on.kind == "controlnet" and not is_canny
-    picture = read_map(source) if is_map else read_picture(source)
     number = _mode_number(model, add_on.modes, None if mode == NONE else mode, is_canny)
+    if add_on.kind == "controlnet" and not is_canny:
+        names = f"{model.folder.name} {model.manifest.source}".lower()
+        picture = _control_image(source, names if number is None else add_on.modes[number])
+    else:
+        picture = read_picture(source)
     scale = add_on.scale if scale is None else scale
     return _Control(AddOnUse(model, picture, scale, number, span), thresholds)
+
+
+def _control_image(source: ImageLike, follows: str) -> Image.Image:
+    """Read it as the ControlNet of this mode or name takes it. Transparent parts become black."""
+    is_for_edges = bool(_FOLLOWS_EDGES.search(follows))
+    if not is_for_edges and _FOLLOWS_PHOTO.search(follows):
+        return laid_on("black", read_picture(source, keeps_alpha=True))
+    image = read_map(source)
+    may_be_edges = is_for_edges or not _FOLLOWS_SHADES.search(follows)
+    if may_be_edges and (edges := as_edge_map(image, is_for_edges)):
+        log.warning("The control image has dark lines, so it is turned into white ones on black.")
+        return edges
+    return laid_on("black", image)
 
 
 def _mode_number(model: Model, modes: list[str], mode: str | None, is_canny: bool) -> int | None:

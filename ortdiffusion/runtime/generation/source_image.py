@@ -35,8 +35,8 @@ class SourceImage:
         _check_options(request)
         if request.image is None:
             return None
-        mask = None if request.mask is None else read_mask(request.mask)
         picture, shown = read_picture(request.image, keeps_alpha), None
+        mask = None if request.mask is None else read_mask(request.mask, picture)
         blur, padding = request.mask_blur, request.mask_padding
         margins = Margins(*cast("tuple[int, ...]", request.outpaint)) if request.outpaint else None
         # Blur, padding and margins count the picture's pixels, whatever size the mask has.

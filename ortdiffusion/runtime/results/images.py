@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,9 @@ from PIL import Image
 
 from ortdiffusion.errors import InputError, check_choice
 from ortdiffusion.files import check_writable, write_under_new_name, writing_to, written_whole
+from ortdiffusion.imaging.colour import in_srgb
+from ortdiffusion.imaging.frames import check_format_holds
+from ortdiffusion.imaging.profiles import is_for
 from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.request.request import MAX_SIDE
 from ortdiffusion.runtime.results.metadata import Metadata
@@ -50,29 +54,51 @@ def check_image_path(path: Path) -> None:
             raise InputError(f"{path} is a folder. Choose another file name.")
 
 
-def encoded(image: Image.Image, suffix: str, record: Record | Metadata | None) -> bytes:
+def encoded(
+    image: Image.Image,
+    suffix: str,
+    record: Record | Metadata | None,
+    frames: Sequence[Image.Image] = (),
+) -> bytes:
+    """Return an image's file. `frames` are all those of an animation, as `read_frames` has them."""
     image_format, file = FORMATS[suffix.lower()], io.BytesIO()
+    images = list(frames or [image])
+    check_format_holds(images, image_format.lower())
+    metadata = Metadata.of_record(record) if isinstance(record, Record) else record
     if image_format == "JPEG":
         is_grey = image.mode == "LA"
-        image = on_white(image.convert("RGBA")).convert("L") if is_grey else on_white(image)
-    metadata = Metadata.of_record(record) if isinstance(record, Record) else record
+        images = [on_white(image.convert("RGBA")).convert("L") if is_grey else on_white(image)]
+    elif image_format == "WEBP" and metadata and is_for(metadata.profile, b"GRAY"):
+        images, metadata = list(map(in_srgb, images)), Metadata(metadata.texts)  # it has only RGB
     options = metadata.save_options(image_format) if metadata else {}
     if image_format == "WEBP" and image.width * image.height > _LARGE_AREA:
         options["method"] = 2  # the slower ones would take another gigabyte
-    image.save(file, image_format, quality=95, **options)
+    if len(frames) > 1:
+        options |= {"save_all": True, "append_images": images[1:], "loop": frames[0].info["loop"]}
+        options["duration"] = [frame.info["duration"] for frame in frames]
+    images[0].save(file, image_format, quality=95, **options)
     return file.getvalue()
 
 
-def save_image(image: Image.Image, path: Path, record: Record | Metadata | None = None) -> None:
+def save_image(
+    image: Image.Image,
+    path: Path,
+    record: Record | Metadata | None = None,
+    frames: Sequence[Image.Image] = (),
+) -> None:
     """Write an image so that its file is whole or absent, whatever happens."""
     check_image_path(path)
     with writing_to(path), written_whole(path) as file:
-        file.write(encoded(image, path.suffix, record))
+        file.write(encoded(image, path.suffix, record, frames))
 
 
 def save_as_new_png(
     image: Image.Image, folder: Path, stem: str, record: Record | Metadata | None = None
 ) -> Path:
+    return write_new_png(encoded(image, ".png", record), folder, stem)
+
+
+def write_new_png(data: bytes, folder: Path, stem: str) -> Path:
     names = (f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
     with writing_to(folder):
-        return write_under_new_name(encoded(image, ".png", record), folder, names)
+        return write_under_new_name(data, folder, names)

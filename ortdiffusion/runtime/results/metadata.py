@@ -14,11 +14,11 @@ from typing import Any, Self
 from PIL import ExifTags, Image, PngImagePlugin
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.imaging.texts import record_texts
 from ortdiffusion.runtime.request.inputs import ImageLike, open_image
 from ortdiffusion.runtime.results.foreign.programs import read_foreign
 from ortdiffusion.runtime.results.foreign.webui_text import has_settings, write_parameters
 from ortdiffusion.runtime.results.records import Record
-from ortdiffusion.texts import detect_encoding
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,7 @@ _NAMED_IN_EXIF = {
     "prompt": ExifTags.Base.Model,
     "invokeai_metadata": ExifTags.Base.DocumentName,
 }
-_PNG_KEY = re.compile(r"[ -~\xa1-\xff]{1,79}")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
-_RGB, _GREY = b"RGB ", b"GRAY"  # as a profile's header names them
 
 
 @dataclass(frozen=True)
@@ -51,27 +49,24 @@ class Metadata:
 
     @classmethod
     def of(cls, image: Image.Image) -> Self:
-        """Return an image's record, whoever wrote it, with its other texts and colour profile."""
-        texts = {n: text for n, text in _texts(image).items() if text and _PNG_KEY.fullmatch(n)}
-        texts.pop("compression", None)  # Pillow's note on a TIFF
-        if not texts.get("ortdiffusion", _EXACT).startswith(_EXACT):  # a camera's description
+        """Return an image's record, whoever wrote it, and its colour profile, but no other text."""
+        texts = _texts(image)
+        if not texts["ortdiffusion"].startswith(_EXACT):  # another program's description
             texts.setdefault("Description", texts.pop("ortdiffusion"))
-        if has_settings(texts.get("comment", "")):
-            texts.setdefault("parameters", texts.pop("comment"))
-        return cls(texts, image.info.get("icc_profile"))
+        if _is_record(comment := texts.get("comment", "")):
+            texts.setdefault("parameters", comment)
+        return cls(record_texts(texts), image.info.get("icc_profile"))
 
     def put_in(self, image: Image.Image) -> None:
         """Make it the image's `info`, where `of` finds it again."""
         image.info = {}
         image.info.update(self.texts.items())
-        if self._profile_is_for(_GREY if Image.getmodebase(image.mode) == "L" else _RGB):
+        if self.profile:
             image.info["icc_profile"] = self.profile
 
     def save_options(self, image_format: str) -> dict[str, Any]:
         """Return the keywords that make Pillow's `save` store it."""
-        is_lost = image_format == "WEBP" and self._profile_is_for(_GREY)  # it has only colour
-        is_kept = self.profile and not is_lost
-        options: dict[str, Any] = {"icc_profile": self.profile} if is_kept else {}
+        options: dict[str, Any] = {"icc_profile": self.profile} if self.profile else {}
         if image_format == "PNG":
             options["pnginfo"] = PngImagePlugin.PngInfo()
             for name, text in self.texts.items():
@@ -87,15 +82,23 @@ class Metadata:
             log.warning("%s PNG and WebP can.", loss)
         return options | {"exif": exif}
 
-    def _profile_is_for(self, space: bytes) -> bool:
-        return self.profile is not None and self.profile[16:20] == space
+
+def _is_record(comment: str) -> bool:
+    """Tell a program's settings from a camera's or a person's comment."""
+    if has_settings(comment):
+        return True
+    try:
+        record = len(comment) <= MAX_TEXT_CHARACTERS and read_foreign({"comment": comment})
+    except InputError:
+        return False
+    return bool(record and record.request.prompt)
 
 
 def _exif(texts: dict[str, str]) -> bytes:
     exif = Image.Exif()
     if exact := texts.get("ortdiffusion"):
         exif[ExifTags.Base.ImageDescription] = exact
-    if comment := texts.get("parameters") or texts.get("comment"):
+    if comment := texts.get("parameters"):
         exif[ExifTags.IFD.Exif] = {
             ExifTags.Base.UserComment: _UNICODE + comment.encode("utf-16-be")
         }
@@ -148,6 +151,6 @@ def _decoded(comment: object) -> str:
     if not comment.startswith(_UNICODE):
         return comment.removeprefix(b"ASCII").decode(errors="replace").strip("\0")
     body = comment[len(_UNICODE) :]
-    # Writers differ on the byte order, which the line of settings at the end shows best.
-    encoding = detect_encoding(body[-200:], ("utf-16-be", "utf-16-le"), usual="utf-16-be")
-    return body.decode(encoding, errors="replace") if encoding else ""
+    # Writers differ on the byte order. The settings at the end are ASCII, whose high bytes are 0.
+    is_little = body[1::2][-30:].count(0) > body[::2][-30:].count(0)
+    return body.decode("utf-16-le" if is_little else "utf-16-be", errors="replace")

@@ -3,7 +3,8 @@
 import base64
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from PIL import Image, ImageOps
 
 from ortdiffusion.aliases import option_name
 from ortdiffusion.errors import InputError
+from ortdiffusion.imaging.colour import in_srgb
+from ortdiffusion.imaging.formats import UnreadableError, open_header
+from ortdiffusion.imaging.levels import eight_bits, is_wide_grey
 
 MAX_UPLOAD_PIXELS = 25 * 10**6
 MAX_UPLOAD_SIDE = 65_535  # as JPEG's. Each row costs memory, however narrow it is.
@@ -107,7 +111,9 @@ def open_upload(name: str, value: object) -> Image.Image:
     """Return an uploaded image, of which only the header has been read."""
     data = _content(name, value)
     try:
-        image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
+        image = open_header(io.BytesIO(data), ("PNG", "JPEG", "WEBP"))
+    except UnreadableError as error:
+        raise InputError(f"This server can't read the {name}: {error}.") from None
     except Image.DecompressionBombError:
         image = None
     except Exception:  # Pillow raises many kinds for a damaged file
@@ -119,30 +125,40 @@ def open_upload(name: str, value: object) -> Image.Image:
     return image
 
 
-def decoded(name: str, upload: Image.Image, max_pixels: int) -> Image.Image:
-    """Return the upload upright, and shrunk if it has more than `max_pixels`."""
+@contextmanager
+def decoding(name: str) -> Iterator[None]:
+    """Report a failure to decode an upload as its sender's fault."""
     try:
-        image = upload
-        if (scale := math.sqrt(max_pixels / (upload.width * upload.height))) < 1:
-            height = min(max(int(upload.height * scale), 1), max_pixels)
-            width = min(max(int(upload.width * scale), 1), max_pixels // height)
-            # Lanczos would ring around a mask's strokes.
-            method = Image.Resampling.BILINEAR if name == "mask" else Image.Resampling.LANCZOS
-            image = resizable(upload).resize((width, height), method)
-        return ImageOps.exif_transpose(image)
-    except MemoryError:
+        yield
+    except (MemoryError, InputError):
         raise
     except Exception:  # Pillow raises many kinds for a damaged file
         raise InputError(f"The {name} is truncated or damaged. Send it again.") from None
-    finally:
-        upload.close()  # frees its pixels
+
+
+def decoded(name: str, upload: Image.Image, max_pixels: int) -> Image.Image:
+    """Return the upload upright and in 8-bit sRGB, shrunk if it has more than `max_pixels`.
+
+    A control image may be data, so it keeps its values and its profile, for the pipeline to judge.
+    """
+    with decoding(name), closing(upload):  # which frees its pixels
+        is_data = name == "control_image" and upload.mode != "CMYK"
+        image = eight_bits(upload, is_map=True) if name in ("mask", "control_image") else upload
+        if is_wide_grey(image):  # whose shadows need all of their bits for this
+            image = in_srgb(ImageOps.exif_transpose(image))
+        if (scale := math.sqrt(max_pixels / (image.width * image.height))) < 1:
+            height = min(max(int(image.height * scale), 1), max_pixels)
+            width = min(max(int(image.width * scale), 1), max_pixels // height)
+            # Lanczos would ring around a mask's strokes.
+            method = Image.Resampling.BILINEAR if name == "mask" else Image.Resampling.LANCZOS
+            image = resizable(image).resize((width, height), method)
+        image = ImageOps.exif_transpose(image)
+        return image if is_data else in_srgb(image)
 
 
 def resizable(image: Image.Image) -> Image.Image:
-    """Return the image in a mode whose values can be averaged."""
-    if image.mode.startswith("I"):  # 16 bits, which converting would clip
-        return image.point(lambda level: level / 257).convert("L")
+    """Return an 8-bit image in a mode whose values can be averaged."""
     if image.has_transparency_data and image.mode not in ("LA", "RGBA"):
-        return image.convert("RGBA")
+        return image.convert("LA" if image.mode == "L" else "RGBA")
     mode = {"1": "L", "P": "RGB"}.get(image.mode)
     return image.convert(mode) if mode else image

@@ -10,10 +10,11 @@ from PIL import Image, ImageOps
 from ortdiffusion import Upscaled, list_add_ons, upscale
 from ortdiffusion.aliases import RESIZERS, upscaler_name
 from ortdiffusion.errors import InputError, suggestion
+from ortdiffusion.imaging.frames import check_format_holds, frame_numbers, read_frames
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.jobs.queue import Job
 from ortdiffusion.serve.jobs.sizes import size_text
-from ortdiffusion.serve.jobs.uploads import decoded, resizable
+from ortdiffusion.serve.jobs.uploads import decoding
 
 LANCZOS = RESIZERS[0]
 MAX_SCALE = 8
@@ -31,6 +32,7 @@ class Upscaling:
     scale: float | None = None
     size: tuple[int, int] | None = None  # to cover
     crops: bool = False  # to exactly that size
+    image_format: str = "png"  # of the answer
 
 
 def known_upscaler(given: str, also: Iterable[str] = ()) -> str:
@@ -45,35 +47,43 @@ def known_upscaler(given: str, also: Iterable[str] = ()) -> str:
 def upscaled(models: Models, task: Upscaling, job: Job) -> Upscaled:
     """An upscaler runs once, and Lanczos makes up any difference from its scale."""
     name = known_upscaler(task.upscaler)
-    if math.prod(task.upload.size) > models.max_pixels:
-        raise InputError(
-            f"The image has {size_text(task.upload.size)} pixels, which is more than this server's "
-            f"{models.max_pixels:,}. Send a smaller one, or run `ortdiffusion upscale` yourself."
-        )
-    image = decoded("image", task.upload, models.max_pixels)
+    frames = _frames(task.upload, models.max_pixels)
+    check_format_holds(frames, task.image_format)
     scale = task.scale or (_LANCZOS_SCALE if name == LANCZOS else None)
     if task.size:
-        scale = max(side / own for side, own in zip(task.size, image.size, strict=True))
-    size = _checked_size(image, scale, models.max_pixels) if scale else None
-    if name == LANCZOS:
-        is_inked = image.mode == "CMYK"  # which PNG can't hold
-        result = Upscaled(image.convert("RGB") if is_inked else resizable(image), _LANCZOS_SCALE)
-        result.image.info = image.info | ({"icc_profile": None} if is_inked else {})
-    else:
+        scale = max(side / own for side, own in zip(task.size, frames[0].size, strict=True))
+    size = _checked_size(frames, scale, models.max_pixels) if scale else None
+    own_scale = _LANCZOS_SCALE
+    if name != LANCZOS:
         folder = next(each.folder for each in list_add_ons() if each.name == name)
         like = models.named(None).pipeline
         hardware: dict[str, Any] = {"provider": like.provider, "threads": like.threads}
-        result = upscale(image, folder, on_progress=job.advance, cancel=job.cancel, **hardware)
-    large = result.image.resize(size or result.image.size, Image.Resampling.LANCZOS)
+        result = upscale(
+            task.upload, folder, on_progress=job.advance, cancel=job.cancel, **hardware
+        )
+        frames, own_scale = list(result.frames or [result.image]), result.scale
+    frames = [frame.resize(size or frame.size, Image.Resampling.LANCZOS) for frame in frames]
     if task.size and task.crops:
-        large = ImageOps.fit(large, task.size, Image.Resampling.LANCZOS)
+        frames = [ImageOps.fit(frame, task.size, Image.Resampling.LANCZOS) for frame in frames]
     job.images += 1
-    return Upscaled(large, result.scale)
+    return Upscaled(frames[0], own_scale, frames=frames if len(frames) > 1 else ())
 
 
-def _checked_size(image: Image.Image, scale: float, max_pixels: int) -> tuple[int, int]:
-    width, height = (max(round(side * scale), 1) for side in image.size)
-    if max(width, height) > _MAX_SIDE or width * height > _MOST_GROWTH * max_pixels:
+def _frames(upload: Image.Image, max_pixels: int) -> list[Image.Image]:
+    with decoding("image"):
+        if (count := len(frame_numbers(upload))) * math.prod(upload.size) > max_pixels:
+            times = f"{count} frames of " if count > 1 else ""
+            raise InputError(
+                f"The image has {times}{size_text(upload.size)} pixels, which is more than this "
+                f"server's {max_pixels:,}. Send a smaller one, or run `ortdiffusion upscale` "
+                "yourself."
+            )
+        return read_frames(upload)
+
+
+def _checked_size(frames: list[Image.Image], scale: float, max_pixels: int) -> tuple[int, int]:
+    width, height = (max(round(side * scale), 1) for side in frames[0].size)
+    if max(width, height) > _MAX_SIDE or len(frames) * width * height > _MOST_GROWTH * max_pixels:
         raise InputError(
             f"At that scale the result would be {width}x{height}. This server gives at most "
             f"{_MAX_SIDE} a side, and {_MOST_GROWTH * max_pixels:,} pixels. Ask for less."

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from ortdiffusion import Request
 from ortdiffusion.aliases import option_name
 from ortdiffusion.errors import InputError
+from ortdiffusion.imaging.masks import marked_part
 from ortdiffusion.serve.jobs.uploads import ADD_ON_PICTURES, Uploads, open_uploads, split_uploads
 
 _EDIT_FIELDS = ("image", "mask", "reference", *ADD_ON_PICTURES)
@@ -50,15 +51,10 @@ def with_our_mask(has_alpha: bool, request: Request) -> Request:
 
 def mask_for(picture: Image.Image, mask: Image.Image | None) -> Image.Image | None:
     """Return our mask for OpenAI's: what is transparent in the mask, or else in the picture."""
-    source = mask or picture
-    if not source.has_transparency_data:
-        return mask
-    grey, alpha = source.convert("RGBA").convert("LA").split()
-    opacity = np.asarray(alpha)
-    if mask is None:  # a soft edge marks nothing
-        return ImageOps.invert(alpha) if (opacity[2:-2, 2:-2] < 128).any() else None
-    has_black = (np.asarray(grey)[opacity > max(opacity.max() // 2, 16)] < 16).any()
-    if has_black or opacity.min() == 255:
-        return mask
-    # The pipeline would repaint white on transparency. In black, that part is kept.
-    return Image.merge("LA", (Image.new("L", mask.size), alpha))
+    if mask:
+        return marked_part(mask, keeps_opaque=True)
+    if picture.mode != "RGBA":
+        return None
+    alpha = picture.getchannel("A")
+    has_hole = (np.asarray(alpha)[2:-2, 2:-2] < 128).any()  # a soft edge marks nothing
+    return ImageOps.invert(alpha) if has_hole else None

@@ -16,6 +16,8 @@ import { upscale } from "./upscale.js";
 
 /** @type {Picture | null} the picture that waits for a use */
 let offered = null;
+/** @type {File | null} what it was read from */
+let offeredFile = null;
 let newest = 0;
 
 /** @param {Picture | null} picture */
@@ -51,6 +53,15 @@ export async function inpaint(picture, values = {}) {
   $("prompt").focus();
 }
 
+/**
+ * Redrawing a picture converts its colours, so read it again for a use that takes them as data.
+ * @param {Picture} picture the offered one @returns {Promise<Picture>}
+ */
+async function asMap(picture) {
+  const isRedrawn = "lost" in picture;
+  return isRedrawn ? (await readPicture(offeredFile, picture.name, true)).picture : picture;
+}
+
 /** Offer the uses that the chosen model has for the picture. */
 function renderUses() {
   const adding = (fold, add) => (picture) => {
@@ -62,8 +73,8 @@ function renderUses() {
     [takes("image"), "Start from it", startFrom],
     [takes("mask"), "Paint a mask", inpaint],
     [takes("reference"), "Use as a reference", adding("references", addReference)],
-    [hasAddOns("controlnet"), "Use as a control image",
-      adding("control", (picture) => addUnit("controlnet", picture))],
+    [hasAddOns("controlnet"), "Use as a control image", async (picture) =>
+      adding("control", (map) => addUnit("controlnet", map))(await asMap(picture))],
     [hasAddOns("ip_adapter"), "Use for an IP-Adapter",
       adding("control", (picture) => addUnit("ip_adapter", picture))],
     [true, "Upscale it", (picture) => upscale(picture, picture.name)],
@@ -129,6 +140,7 @@ async function take(files) {
       : record.warnings.map(({ message }) => message)),
     others.length > 1 && "Only the first file was opened.",
   ].filter(Boolean).join(" ");
+  offeredFile = others[0];
   offer(picture);
   $("tray").focus();
 }

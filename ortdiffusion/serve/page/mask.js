@@ -8,6 +8,8 @@ import { encode } from "./pictures.js";
 
 const LONGEST_SIDE = 2048; // the server stretches a mask over its picture
 const PAINT = "#b400ff";
+const MOST_PAINTS = 8; // a layer with more colours than this is a photo
+const WHITE = 0x7fff; // in 5 bits a channel
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 const canvas = $("mask-canvas");
@@ -116,14 +118,48 @@ function onEaselKey(event) {
   event.preventDefault();
 }
 
-/** @param {Blob} blob a mask in black and white @returns {Promise<HTMLCanvasElement>} as paint */
+/**
+ * Tell what a mask marks, by a short form of the rules in imaging/masks.py.
+ * @param {ImageData} pixels @returns {(at: number) => number} the paint's opacity for a pixel
+ */
+function markedBy({ data, width, height }) {
+  const edge = Math.min(Math.max(Math.min(width, height) >> 6, 2), Math.min(width, height) >> 2);
+  let brush = 1;
+  for (let at = 3; at < data.length; at += 4) brush = Math.max(brush, data[at]);
+  const paints = new Map();
+  let [solid, rim, paintedRim, hasHole] = [0, 0, 0, false];
+  for (let y = edge; y < height - edge; y++) {
+    for (let x = edge; x < width - edge; x++) {
+      const at = 4 * (y * width + x);
+      const isPainted = data[at + 3] >= brush / 2;
+      hasHole ||= !isPainted;
+      if (Math.min(x, y, width - 1 - x, height - 1 - y) === edge) {
+        rim++;
+        paintedRim += isPainted;
+      }
+      if (data[at + 3] < brush * 0.94) continue;
+      const paint = ((data[at] >> 3) << 10) | ((data[at + 1] >> 3) << 5) | (data[at + 2] >> 3);
+      paints.set(paint, (paints.get(paint) ?? 0) + 1);
+      solid++;
+    }
+  }
+  if (!hasHole) return (at) => (data[at + 3] ? data[at + 1] : 0);
+  const commonest = [...paints.values()].sort((a, b) => b - a).slice(0, MOST_PAINTS);
+  const isPaint = commonest.reduce((sum, count) => sum + count, 0) >= 0.9 * solid;
+  const isWhite = paints.get(WHITE) >= 0.9 * solid;
+  const isStrokes = brush <= 128 || (isPaint && paintedRim < (isWhite ? rim : rim / 2));
+  return (at) => 255 * (isStrokes ? data[at + 3] / brush : 1 - data[at + 3] / brush);
+}
+
+/** @param {Blob} blob a mask @returns {Promise<HTMLCanvasElement>} as paint */
 async function asPaint(blob) {
   const { width, height } = canvas;
   const layer = el("canvas", { width, height }).getContext("2d");
   layer.drawImage(await createImageBitmap(blob), 0, 0, width, height);
   const pixels = layer.getImageData(0, 0, width, height);
   const { data } = pixels;
-  for (let at = 0; at < data.length; at += 4) data[at + 3] *= data[at + 1] / 255;
+  const marked = markedBy(pixels);
+  for (let at = 0; at < data.length; at += 4) data[at + 3] = marked(at);
   layer.putImageData(pixels, 0, 0);
   Object.assign(layer, { globalCompositeOperation: "source-in", fillStyle: PAINT });
   layer.fillRect(0, 0, width, height);

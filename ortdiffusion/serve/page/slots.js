@@ -23,7 +23,7 @@ export const takers = new WeakMap();
 export function slot({ id, param, picture, set, label = LABELS[param], multiple = false, extra }) {
   const take = guarded(async (files) => {
     for (const file of multiple ? files : files.slice(0, 1)) {
-      const read = await readPicture(file).catch((error) => {
+      const read = await readPicture(file, undefined, param === "control_image").catch((error) => {
         throw error instanceof Fault ? new Fault(error.message, id) : error;
       });
       if (picture?.blob) undoably(`${label} replaced.`, () => set(read.picture));

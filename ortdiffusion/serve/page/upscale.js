@@ -2,6 +2,7 @@
 
 import { $, ask, setChoices } from "./dom.js";
 import { isBusy, runJob } from "./job.js";
+import { Fault } from "./messages.js";
 import { addOns, connect, server } from "./server.js";
 
 const PLAIN = "lanczos";
@@ -9,6 +10,10 @@ const PLAIN = "lanczos";
 /** @param {import("./pictures.js").Picture} picture @param {string} title for the result */
 export async function upscale(picture, title) {
   if (isBusy()) return;
+  if (picture.lost) {
+    throw new Fault(`This page can't send “${picture.name}” with all of its ${picture.lost}. `
+      + "Enlarge it with `ortdiffusion upscale`.");
+  }
   await connect();
   const ids = new Set(server.models.flatMap((each) => addOns("upscaler", each))
     .map(({ id }) => id));

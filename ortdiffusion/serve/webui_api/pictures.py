@@ -35,7 +35,9 @@ def shaped_like(image: Image.Image, size: tuple[int, int], mode: int) -> Image.I
     inner = image.convert("RGBA" if image.has_transparency_data else "RGB")
     pixels = np.asarray(inner.resize((width, height), lanczos))
     spares = (size[1] - height, size[0] - width, 0)
-    return Image.fromarray(np.pad(pixels, [(n // 2, n - n // 2) for n in spares], "edge"))
+    padded = Image.fromarray(np.pad(pixels, [(n // 2, n - n // 2) for n in spares], "edge"))
+    padded.info = inner.info  # a control image still has its colour profile
+    return padded
 
 
 def binary_mask(mask: Image.Image, inverts: bool) -> Image.Image:

@@ -1,0 +1,114 @@
+"""Opening an image file, with what Pillow leaves out: HEIC, long PNG text and CICP colour codes.
+
+Nothing here changes Pillow's limits or registers a plugin, since those belong to the whole process.
+"""
+
+import io
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from PIL import Image, PngImagePlugin
+
+from ortdiffusion.errors import InputError, install_command
+from ortdiffusion.imaging.profiles import CICP
+
+MAX_PNG_TEXT_BYTES = 64 * 10**6  # in all, unpacked. Pillow's own total is a little higher.
+_PNG = b"\x89PNG\r\n\x1a\n"
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
+_HEAD_BYTES = 4096
+_MOST_CHUNKS = 500_000
+
+
+class UnreadableError(InputError):
+    """A sound file can't be read. The message has the cause and the remedy, but not its name."""
+
+
+def open_header(file: IO[bytes], formats: Sequence[str]) -> Image.Image:
+    """Return the image in a file of one of these formats, or HEIC, without decoding its pixels."""
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    if head.startswith(_PNG):
+        return _open_png(file)
+    brands = head[8 : int.from_bytes(head[:4])] if head[4:8] == b"ftyp" else b""
+    if any(brand in brands for brand in _HEIC_BRANDS):
+        return _open_heic(file)
+    image = Image.open(file, formats=tuple(formats))
+    codes = head.partition(b"colrnclx")[2][:4]
+    if image.format == "AVIF" and codes and not image.info.get("icc_profile"):
+        image.info[CICP] = _cicp(*struct.unpack(">HH", codes))
+    return image
+
+
+def _open_heic(file: IO[bytes]) -> Image.Image:
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise UnreadableError(
+            f"it is a HEIC file, which needs a plugin. Run {install_command('heic')}, or convert "
+            "it to JPEG"
+        ) from None
+    return HeifImageFile(file)  # type: ignore[no-untyped-call]
+
+
+def _open_png(file: IO[bytes]) -> Image.Image:
+    """Pillow refuses a chunk that unpacks to over 1 MB, so it gets the file without those."""
+    info: dict[Any, Any] = {}
+    cuts, room = [0], MAX_PNG_TEXT_BYTES
+    for kind, start, body in _chunks(file, (b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"cICP")):
+        if kind == b"cICP":
+            info[CICP] = _cicp(*body[:2]) | {"is_png": True}
+            continue
+        name, content = _unpacked(kind, body, room + 1)
+        if (room := room - len(content)) < 0:
+            raise UnreadableError(
+                f"it holds over {MAX_PNG_TEXT_BYTES // 10**6} MB of text beside its pixels. Save "
+                "it without metadata"
+            )
+        if len(content) >= PngImagePlugin.MAX_TEXT_CHUNK and kind != b"tEXt":
+            cuts += [start, start + len(body) + 12]
+            if kind == b"iCCP":
+                info["icc_profile"] = content
+            else:
+                info[name] = content.decode("utf-8" if kind == b"iTXt" else "latin-1", "replace")
+    file.seek(0)
+    if len(cuts) > 1:
+        data = file.read()
+        spans = zip(cuts[::2], [*cuts[1::2], len(data)], strict=True)
+        file = io.BytesIO(b"".join(data[start:end] for start, end in spans))
+    image = Image.open(file, formats=("PNG",))
+    image.info.update(info)
+    return image
+
+
+def _chunks(file: IO[bytes], kinds: Sequence[bytes]) -> Iterator[tuple[bytes, int, bytes]]:
+    """Yield the kind, the offset and the body of each PNG chunk of these kinds."""
+    start, size = len(_PNG), file.seek(0, io.SEEK_END)
+    for _ in range(_MOST_CHUNKS):
+        file.seek(start)
+        length, kind = struct.unpack(">I4s", file.read(8).ljust(8, b"\0"))
+        if kind == b"IEND" or start + length + 12 > size:
+            return
+        if kind in kinds:
+            yield kind, start, file.read(length)
+        start += length + 12
+
+
+def _unpacked(kind: bytes, body: bytes, most: int) -> tuple[str, bytes]:
+    """Return the name of a text or a profile, and at most `most` bytes of it if it is packed."""
+    name, _, content = body.partition(b"\0")
+    is_packed = kind != b"tEXt"
+    if kind == b"iTXt":  # a flag, the method, a language and a translated name come first
+        is_packed, content = content[:1] != b"\0", content[2:].split(b"\0", 2)[-1]
+    elif is_packed:
+        content = content[1:]
+    try:
+        content = zlib.decompressobj().decompress(content, most) if is_packed else content
+    except zlib.error:  # Pillow passes over it too
+        content = b""
+    return name.decode("latin-1"), content
+
+
+def _cicp(primaries: int = 0, transfer: int = 0) -> dict[str, int]:
+    return {"color_primaries": primaries, "transfer_characteristics": transfer}

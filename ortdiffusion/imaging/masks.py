@@ -1,0 +1,80 @@
+"""Telling which part a mask marks, however it was made."""
+
+import logging
+
+import numpy as np
+from PIL import Image, ImageChops, ImageOps
+
+log = logging.getLogger(__name__)
+
+_NEARLY_WHITE = 240
+_HALF = 128
+_FAINTEST_BRUSH = 16
+_MOST_PAINTS = 8  # a layer with more colours than this is a photo
+
+
+def marked_part(
+    mask: Image.Image, picture: Image.Image | None = None, keeps_opaque: bool = False
+) -> Image.Image:
+    """Return 255 where to repaint: white, strokes on a clear layer, or a transparent hole.
+
+    `picture` is what the mask is for. With `keeps_opaque`, which is OpenAI's convention, only
+    faint paint counts as strokes.
+    """
+    image = mask.convert("RGBA")
+    grey, alpha = image.convert("L"), image.getchannel("A")
+    if np.asarray(alpha).min() == 255:
+        return grey
+    if not (brush := _brush_opacity(alpha)):
+        return ImageOps.invert(alpha)
+    painted = alpha.point(lambda level: min(level * 255 // brush, 255))
+    is_shown = np.asarray(painted) >= _HALF
+    levels, opacity = np.asarray(grey)[is_shown], np.asarray(alpha)[is_shown]
+    # Resizing on a clear background may darken a stroke's edge as much as it fades it.
+    is_white = levels >= opacity * np.float32(_NEARLY_WHITE / 255)
+    is_black = levels <= 255 - _NEARLY_WHITE
+    is_black_and_white = is_white.any() and is_black.any() and (is_white | is_black).mean() > 0.5
+    edge = min(max(min(image.size) // 64, 2), min(image.size) // 4)
+    inner = np.asarray(ImageOps.crop(painted, edge)) >= _HALF
+    if inner.all():  # no hole, at most a soft edge
+        if is_black_and_white:
+            return ImageChops.multiply(grey, alpha.point([0] + [255] * 255))
+        return painted if is_white.all() and not keeps_opaque else ImageOps.invert(painted)
+    if brush <= _HALF:  # too faint to mark what is kept
+        return painted
+    if keeps_opaque:
+        return ImageOps.invert(painted)
+    # Strokes leave most of the rim clear, and a filled layer covers most of it.
+    rim = np.concatenate([inner[0], inner[-1], inner[:, 0], inner[:, -1]]).mean()
+    if is_white.all():  # white is the usual paint, so only a hole inside it counts as one
+        is_strokes, is_doubtful = rim < 1, rim == 1
+    elif _is_photo(image, np.asarray(painted) >= _NEARLY_WHITE, picture):
+        is_strokes, is_doubtful = False, False
+    else:
+        is_strokes = rim < 0.5
+        is_doubtful = 1 / 3 < rim < 2 / 3 or (not is_strokes and brush < _NEARLY_WHITE)
+    if is_doubtful or is_black_and_white:
+        log.warning(
+            "The mask could be read in two ways, and its %s part is repainted. To repaint another "
+            "part, save it without transparency, with that part in white.",
+            "painted" if is_strokes else "transparent",
+        )
+    return painted if is_strokes else ImageOps.invert(painted)
+
+
+def _brush_opacity(alpha: Image.Image) -> int:
+    """Return the opacity that counts as full. Translucent strokes exceed it where they cross."""
+    counts, most = alpha.histogram(), int(np.asarray(alpha).max())
+    common = (n for n in range(_FAINTEST_BRUSH, most) if counts[n] > sum(counts[1:]) / 10)
+    return most if most == 255 else next(common, most)
+
+
+def _is_photo(layer: Image.Image, is_solid: np.ndarray, picture: Image.Image | None) -> bool:
+    """Tell whether the solid part has more colours than paint has, or is a part of the picture."""
+    colours = np.asarray(layer)[is_solid, :3]
+    counts = np.sort(np.bincount(colours // 8 @ np.array([1024, 32, 1], np.uint16)))[::-1]
+    paints = 1 + (counts.cumsum() < 0.9 * len(colours)).sum()
+    if paints == 1 or paints > _MOST_PAINTS or picture is None:
+        return bool(paints > _MOST_PAINTS)
+    under = np.asarray(picture.convert("RGB").resize(layer.size, Image.Resampling.BILINEAR))
+    return bool(np.abs(under[is_solid].astype(np.int16) - colours).mean() < 4)
