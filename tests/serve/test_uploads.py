@@ -98,6 +98,13 @@ def test_an_upscale_keeps_frames_bits_and_profile_or_refuses(url):
     assert "3 frames of 100x100" in refusal(url, files.animation("png", (100, 100)))
 
 
+def test_an_upscaler_gets_every_frame(url, add_ons):
+    for source in ("png", "webp"):
+        fields = {"image": sent(files.animation(source, loop=2)), "upscaler": "sharp"}
+        (event,), _ = run_job(url, fields, "/v1/upscales")
+        assert files.frames_in(base64.b64decode(event["image"][22:])) == (files.ANIMATION, 2)
+
+
 def test_heic_is_read_or_named(url, monkeypatch):
     picture = Image.new("RGB", (32, 32), "teal")
     pytest.importorskip("pillow_heif").from_pillow(picture).save(file := io.BytesIO(), quality=95)

@@ -98,7 +98,8 @@ def _run_grey(black: float, white: float, model: Model, levels: Array) -> Array:
 
 def _network(model: Model, shares: Array) -> Array:
     image = shares.transpose(2, 0, 1)[None]
-    return np.moveaxis(model.run(_part(model), {"image": image})["upscaled"][0], 0, 2)
+    large: Array = model.run(_part(model), {"image": image})["upscaled"][0]
+    return large.transpose(1, 2, 0)
 
 
 def _within(tile: slice, kept: slice, scale: int) -> slice:
