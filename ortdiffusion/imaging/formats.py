@@ -18,6 +18,7 @@ MAX_PNG_TEXT_BYTES = 64 * 10**6  # in all, unpacked. Pillow's own total is a lit
 _PNG = b"\x89PNG\r\n\x1a\n"
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _HEAD_BYTES = 4096
+_PIECE_BYTES = 2**22
 _MOST_CHUNKS = 500_000
 
 
@@ -69,7 +70,7 @@ def _open_png(file: IO[bytes]) -> Image.Image:
         if len(content) >= PngImagePlugin.MAX_TEXT_CHUNK and kind != b"tEXt":
             cuts += [start, start + len(body) + 12]
             if kind == b"iCCP":
-                info["icc_profile"] = content
+                info["icc_profile"] = bytes(content)
             else:
                 info[name] = content.decode("utf-8" if kind == b"iTXt" else "latin-1", "replace")
     file.seek(0)
@@ -95,19 +96,27 @@ def _chunks(file: IO[bytes], kinds: Sequence[bytes]) -> Iterator[tuple[bytes, in
         start += length + 12
 
 
-def _unpacked(kind: bytes, body: bytes, most: int) -> tuple[str, bytes]:
-    """Return the name of a text or a profile, and at most `most` bytes of it if it is packed."""
+def _unpacked(kind: bytes, body: bytes, most: int) -> tuple[str, bytes | bytearray]:
+    """Return the name of a text or a profile, and its content. Unpacking stops at `most` bytes."""
     name, _, content = body.partition(b"\0")
     is_packed = kind != b"tEXt"
     if kind == b"iTXt":  # a flag, the method, a language and a translated name come first
         is_packed, content = content[:1] != b"\0", content[2:].split(b"\0", 2)[-1]
     elif is_packed:
         content = content[1:]
+    return name.decode("latin-1"), _inflated(content, most) if is_packed else content
+
+
+def _inflated(packed: bytes, most: int) -> bytearray:
+    """Unpack it in pieces, since zlib would hold the whole twice."""
+    stream, content = zlib.decompressobj(), bytearray()
     try:
-        content = zlib.decompressobj().decompress(content, most) if is_packed else content
-    except zlib.error:  # Pillow passes over it too
-        content = b""
-    return name.decode("latin-1"), content
+        while len(content) < most and (piece := stream.decompress(packed, _PIECE_BYTES)):
+            content += piece
+            packed = stream.unconsumed_tail
+    except zlib.error:  # Pillow passes over such a chunk too
+        content.clear()
+    return content
 
 
 def _cicp(primaries: int = 0, transfer: int = 0) -> dict[str, int]:
