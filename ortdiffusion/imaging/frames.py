@@ -59,8 +59,9 @@ def read_frames(image: Image.Image) -> list[Image.Image]:
         frame.info = {key: value for key, value in frame.info.items() if key not in TIMING_KEYS}
         frame.info.update(timing.items() if len(numbers) > 1 else ())
         frames.append(frame)
-    image.seek(own)
-    image.info.update(info)  # rewinding an APNG forgets what Pillow didn't read itself
+    if image.tell() != own:
+        image.seek(own)
+        image.info.update(info)  # rewinding an APNG forgets what Pillow didn't read itself
     if len({frame.mode for frame in frames}) > 1:
         if any(frame.mode == "I;16" for frame in frames):
             raise InputError("An animation can't keep 16 bits. Save it with 8 bits a channel.")
@@ -96,10 +97,9 @@ def _with_all_bits(image: Image.Image) -> Image.Image:
         return eight_bits(image)  # as `convert("I")` leaves an 8-bit image
     colours = values[..., :-1] if image.mode == "RGBA" else values
     is_opaque = (values[..., -1] == 65535).all() if image.mode == "RGBA" else True
-    is_grey = image.mode != "CMYK" and (colours == values[..., :1]).all()
-    is_grey &= is_wide_grey(image) or not is_for(
-        image.info.get("icc_profile"), b"RGB "
-    )  # grey can't keep that
+    # A colour profile can't go along with grey.
+    needs_colour = image.mode == "CMYK" or is_for(image.info.get("icc_profile"), b"RGB ")
+    is_grey = is_wide_grey(image) or (not needs_colour and (colours == values[..., :1]).all())
     if fits_eight_bits(values) and (image.has_transparency_data or not is_wide_grey(image)):
         return eight_bits(image, is_map=True)
     if values.dtype.kind == "f" or values.min() < 0 or values.max() > 65535:

@@ -98,9 +98,8 @@ def eight_bits(image: Image.Image, is_map: bool = False) -> Image.Image:
     has_alpha = image.mode == "RGBA"
     colours = values[..., :-1] if has_alpha else values
     low, high = value_range(colours) if is_map or values.dtype.itemsize > 2 else (0, 65535)
-    shares = (np.nan_to_num(colours.astype(np.float32), nan=low).clip(low, high) - low) / (
-        high - low
-    )
+    finite = np.nan_to_num(colours.astype(np.float32), nan=low)
+    shares = (finite.clip(low, high) - low) / (high - low)
     bands = list(np.moveaxis((shares * 255).round().astype(np.uint8), 2, 0))
     info = dict(image.info)
     if has_alpha:
