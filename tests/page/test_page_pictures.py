@@ -175,6 +175,7 @@ def test_the_editor_shows_what_an_uploaded_mask_marks(user):
         paint = from_data_url(user.page.locator("#mask-canvas").evaluate("c => c.toDataURL()"))
         assert np.array_equal(paint.getchannel("A"), spot)
         user.press("Done")
+        expect(user.button("Done")).to_be_hidden()  # until then the page takes no file
 
 
 def test_an_upscale_keeps_the_frames_or_says_why_it_cant(user):
