@@ -3,7 +3,6 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
 from pathlib import Path
 
 from ortdiffusion.errors import InputError, size_text
@@ -11,21 +10,6 @@ from ortdiffusion.errors import InputError, size_text
 log = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 200 * 10**6
-
-
-def detect_encoding(data: bytes, candidates: Sequence[str], usual: str | None = None) -> str | None:
-    """Return the best candidate for `data`, `usual` if none fits, or None if it's binary."""
-    import chardet  # late, since only a few commands read text
-
-    return chardet.detect(
-        data,
-        max_bytes=MAX_TEXT_BYTES,
-        include_encodings=candidates,
-        no_match_encoding=usual,
-        empty_input_encoding=candidates[0],
-        compat_names=False,
-        prefer_superset=False,
-    )["encoding"]
 
 
 def read_lines(

@@ -4,12 +4,14 @@ import base64
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from PIL import Image
 
 from ortdiffusion import Request, Settings, aliases
 from ortdiffusion.errors import InputError
+from ortdiffusion.imaging.texts import record_texts
 from ortdiffusion.serve.errors import HttpError, JobCancelledError, ModerationError
 from ortdiffusion.serve.jobs.drawing import Drawing, finished_images
 from ortdiffusion.serve.jobs.models import Models
@@ -77,6 +79,7 @@ def _info(job: Job, images: list[Finished], flagged_seeds: list[int]) -> dict[st
 
 
 def enlarged(models: Models, task: Upscaling, image_format: str, job: Job) -> Iterator[str]:
+    task = replace(task, image_format=image_format)
     yield base64.b64encode(upscaled(models, task, job).to_bytes(image_format)).decode()
 
 
@@ -88,8 +91,7 @@ def record_of(image: Image.Image) -> dict[str, Any]:
         text, stated = "", {}
     else:
         text, stated = settings.text, settings.stated
-    texts = {name: value for name, value in image.info.items() if isinstance(value, str)}
-    return {"info": text, "items": texts, "parameters": stated}
+    return {"info": text, "items": record_texts(image.info), "parameters": stated}
 
 
 def progress_body(own: list[Job], with_image: bool) -> dict[str, Any]:

@@ -216,7 +216,7 @@ def test_what_cannot_be_read_is_named(texts, message):
 def test_huge_texts_are_refused_in_little_memory():
     cases = {
         "over 2,500,000 characters": ("a" * 20_000_000, False),
-        "too large": ("a" * 50_000_000, True),
+        "over 64 MB of text": ("a" * 70_000_000, True),
         "over 1,000 settings": (f"a\n{LINE}" + "".join(f",k{n}:" for n in range(200_000)), False),
         "states no prompt": ('{"a": [' + "{}," * 800_000 + "{}]}", False),
     }
