@@ -13,7 +13,9 @@ _FLAGS = {
         "precision": Flag(
             str, "auto, fp32, fp16 or int8; for all but SD and SDXL also bf16 or int4.", "auto"
         ),
-        "force": Flag(bool, "Replace an existing export.", False),
+        "force": Flag(
+            bool, "Replace an existing export, or with --only one of its networks.", False
+        ),
     },
     "Source": {
         "vae": Flag(str, "Another VAE: a hub id, a folder or a file."),

@@ -14,7 +14,8 @@ from ortdiffusion.export.sources.presets import PRESETS
 from ortdiffusion.export.sources.source import Source, find_file, open_source
 from ortdiffusion.files import writing_to
 from ortdiffusion.hub import parse_hub_path
-from ortdiffusion.runtime.catalog import BUNDLED, models_folder
+from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.catalog import BUNDLED, is_export, models_folder
 from ortdiffusion.runtime.providers.selection import choose_provider
 from ortdiffusion.runtime.providers.table import PROVIDERS
 
@@ -38,6 +39,7 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
     try:
         staging = Staging(destination)
         staging.check(may_replace)
+        _check_part_is_new(staging.destination, options)
         provider = choose_provider(options.provider)
         able = [n for n, row in PROVIDERS.items() if row.can_run(options.precision, options.target)]
         provider = options.provider_among(able, provider)
@@ -53,6 +55,7 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
         if staging.destination in place.resolve().parents:
             raise InputError(f"{name} lies inside {destination}. Choose another folder with -o.")
         with staging.claimed(may_replace, options.keep_failed):
+            _check_part_is_new(staging.destination, options)  # another export may have added it
             from ortdiffusion.export.build import build_export
 
             build_export(source, options, provider, staging)
@@ -62,6 +65,17 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
             "Check the free disk space and the folder's permissions."
         ) from error
     return destination
+
+
+def _check_part_is_new(destination: Path, options: ExportOptions) -> None:
+    """Refuse an `--only` that would replace one of an export's networks without `--force`."""
+    if options.force or not is_export(destination):
+        return
+    if options.only in Manifest.read(destination).parts:
+        raise InputError(
+            f"{destination} already has its {options.only}. Replace it with --force, which keeps "
+            "the other networks, or choose another folder with -o."
+        )
 
 
 def open_model(name: PathLike, options: ExportOptions, prefer_half: bool = False) -> Source:

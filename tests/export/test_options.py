@@ -153,9 +153,8 @@ def test_a_bare_unet(small):
 def test_only_replaces_one_graph_and_draws_again(small, exported, tmp_path):
     folder = shutil.copytree(exported(small("sd15")), tmp_path / "out")
     before = snapshot(folder)
-    export_model(
-        write_network(tmp_path / "taesd", TINY_VAE), folder, only="vae_decoder", provider="cpu"
-    )
+    taesd = write_network(tmp_path / "taesd", TINY_VAE)
+    export_model(taesd, folder, only="vae_decoder", force=True, provider="cpu")
     after = snapshot(folder)
     changed = {path.parts[0] for path in before | after if before.get(path) != after.get(path)}
     assert changed == {"vae_decoder", "validation.png", "ortdiffusion.json"}
@@ -169,7 +168,7 @@ def test_only_replaces_one_graph_and_draws_again(small, exported, tmp_path):
         (small("sd15"), {"static": True}, "isn't static"),
     ):
         with pytest.raises(InputError, match=message):
-            export_model(source, folder, only="vae_decoder", **options)
+            export_model(source, folder, only="vae_decoder", force=True, **options)
     assert snapshot(folder) == after
 
 
@@ -183,7 +182,7 @@ def test_only_takes_a_vae_encoder_but_no_part_that_the_model_lacks(small, export
     assert snapshot(folder) == before
 
     taesd = write_network(tmp_path / "taesd", TINY_VAE)
-    export_model(taesd, folder, only="vae_encoder", provider="cpu")
+    export_model(taesd, folder, only="vae_encoder", force=True, provider="cpu")
     after = snapshot(folder)
     changed = {path.parts[0] for path in before | after if before.get(path) != after.get(path)}
     assert changed - {"validation.png"} == {"vae_encoder", "ortdiffusion.json"}

@@ -100,8 +100,8 @@ def write_compact(folder):
     return save(folder / "compact-x4.pth", {"params": compact()})
 
 
-def run(weights, x):
-    """Run either architecture on [batch, 3, height, width]."""
+def run(weights, x, factor=2):
+    """Run either architecture on [batch, 3, height, width]. `factor` is an ESRGAN upsampler's."""
 
     def conv(name, x):
         return conv2d(x, weights[f"{name}.weight"], weights[f"{name}.bias"], padding=1)
@@ -127,7 +127,8 @@ def run(weights, x):
         x = dense(f"body.{n}.rdb3", dense(f"body.{n}.rdb2", dense(f"body.{n}.rdb1", x))) * 0.2 + x
     x = first + conv("conv_body", x)
     for n in range(len(_layers(weights, r"conv_up\d"))):
-        x = leaky_relu(conv(f"conv_up{n + 1}", interpolate(x, scale_factor=2, mode="nearest")), 0.2)
+        x = interpolate(x, scale_factor=factor, mode="nearest")
+        x = leaky_relu(conv(f"conv_up{n + 1}", x), 0.2)
     return conv("conv_last", leaky_relu(conv("conv_hr", x), 0.2))
 
 
@@ -136,13 +137,13 @@ def _unshuffle(weights):
     return 1 if first is None else round((first.shape[1] / 3) ** 0.5)
 
 
-def upscale(weights, image):
+def upscale(weights, image, upsampler=2):
     """Enlarge an RGB image whole, as Real-ESRGAN's script does."""
     factor = _unshuffle(weights)
     x = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 255
     x = torch.nn.functional.pad(x, (0, -image.width % factor, 0, -image.height % factor), "reflect")
     with torch.no_grad():
-        y = run(weights, x)
+        y = run(weights, x, upsampler)
     scale = y.shape[-1] // x.shape[-1]
     y = y[0, :, : image.height * scale, : image.width * scale].clamp(0, 1)
     return Image.fromarray((y * 255).round().byte().permute(1, 2, 0).numpy())

@@ -30,7 +30,7 @@ from ortdiffusion.export.sources.source import (
     not_a_model,
 )
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
-from ortdiffusion.export.sources.weights.kinds import DENOISER_PREFIX
+from ortdiffusion.export.sources.weights.kinds import DENOISER_PREFIX, not_a_checkpoint
 from ortdiffusion.export.sources.weights.selection import shards_beside
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
 from ortdiffusion.runtime import Request
@@ -79,11 +79,15 @@ class Contents:
 
 
 def open_file(path: Path, options: ExportOptions) -> Source:
-    file = Checkpoint.open(path.name, shards_beside(path))
-    # A whole model that has an add-on's tensors too is the model, if they are to be ignored.
-    is_model = options.ignore_unexpected and file.has(DENOISER_PREFIX)
-    add_on = None if is_model else open_add_on_file(file, options)
-    return add_on or open_lone_vae(file, options) or open_single_file(file, LAYOUTS, options)
+    whole = Checkpoint.open(path.name, shards_beside(path))
+    for file in whole.unwrappings():
+        # A whole model that has an add-on's tensors too is the model, if they are to be ignored.
+        is_model = options.ignore_unexpected and file.has(DENOISER_PREFIX)
+        source = None if is_model else open_add_on_file(file, options)
+        source = source or open_lone_vae(file, options) or open_single_file(file, LAYOUTS, options)
+        if source:
+            return source
+    raise not_a_checkpoint(whole)
 
 
 def read_contents(source: Source, options: ExportOptions) -> Contents:

@@ -1,5 +1,6 @@
 """FLUX.2-klein, distilled or not, in any size."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -43,13 +44,16 @@ class _KleinLayout(Layout):
                 f"{denoiser.label} has a guidance embedding, as FLUX.2-dev does, which isn't "
                 "supported. Use FLUX.2-klein."
             )
-        if not (shape := denoiser.shape_of("txt_in", "context_embedder")):
+        # From counts of values, since a GGUF may be reshaped. A modulation has three squares.
+        modulation = (mark.removesuffix(".weight") for mark in (self.mark, *self.other_marks))
+        hidden = math.isqrt(denoiser.size_of(*modulation) // 3)
+        if not (width := denoiser.size_of("txt_in", "context_embedder") // max(hidden, 1)):
             return None
         refuse_kv_file(denoiser)
-        size = _SIZES.get(shape[-1], "4B")
+        size = _SIZES.get(width, "4B")
         return replace(
             self,
-            title=f"{self.title} {size}" if shape[-1] in _SIZES else self.title,
+            title=f"{self.title} {size}" if width in _SIZES else self.title,
             preset=self.preset if size == "4B" else f"black-forest-labs/FLUX.2-klein-{size}",
             prefixes={"text_encoder": f"text_encoders.qwen3_{4 if size == '4B' else 8}b."},
             warning="Nothing in %s tells the distilled FLUX.2-klein from the base model, so it "
@@ -57,7 +61,7 @@ class _KleinLayout(Layout):
             f"black-forest-labs/FLUX.2-klein-base-{size}.",
             settings={
                 "_class_name": Flux2Transformer.class_names[0],
-                "joint_attention_dim": shape[-1],
+                "joint_attention_dim": width,
             },
         )
 

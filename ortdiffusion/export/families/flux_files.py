@@ -15,11 +15,11 @@ _DEV_OR_KONTEXT = (
 
 class _FluxLayout(Layout):
     def identify(self, denoiser: Checkpoint) -> Layout | None:
-        first = denoiser.shape_of("img_in", "x_embedder")
-        last = denoiser.shape_of("final_layer.linear", "proj_out")
+        first = denoiser.size_of("img_in", "x_embedder")
+        last = denoiser.size_of("final_layer.linear", "proj_out")
         if not (first and last):  # such as SD 3, or a ControlNet
             return None
-        if first[-1] != last[0]:
+        if first != last:
             raise ModelError(
                 f"{denoiser.label} takes a control picture's channels, as FLUX.1 Fill, Canny and "
                 "Depth do, which isn't supported. Use FLUX.1 schnell, dev or Kontext."

@@ -1,6 +1,7 @@
 """The single files of Stable Diffusion 1.x, 2.x and XL, in the original training code's layout."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,8 +103,11 @@ XL_LAYOUTS = (
 
 
 def _context_width(file: Checkpoint) -> int:
-    keys = (each for key, each in file.tensors.items() if key.endswith("attn2.to_k.weight"))
-    return next((each.shape[-1] for each in keys), 0)
+    key = next((key for key in file.tensors if key.endswith("attn2.to_k.weight")), "")
+    attention = key.removesuffix("to_k.weight")
+    # From counts of values, since a GGUF may be reshaped. The query's weight is square.
+    outputs = math.isqrt(file.size_of(f"{attention}to_q"))
+    return file.size_of(f"{attention}to_k") // max(outputs, 1)
 
 
 def _marked_prediction(file: Checkpoint) -> str | None:

@@ -19,6 +19,7 @@ from ortdiffusion.export.sources.source import (
 )
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.export.sources.weights.kinds import vae_prefix
+from ortdiffusion.export.sources.weights.vae_sizes import vae_sizes
 
 # The architecture of SD's, SDXL's and FLUX.1's. The other classes' defaults are the published ones.
 _KL_CONFIG = {
@@ -56,7 +57,7 @@ def open_lone_vae(file: Checkpoint, options: ExportOptions) -> Source | None:
         return None
     if options.config:
         config = _open_folder(options.config, options.offline).config
-    return Source.of_file(file, config)
+    return Source.of_file(file, config | vae_sizes(file, config))
 
 
 def other_family(vae: Vae, found: type[Family], evidence: str, own: type[Family]) -> ModelError:
@@ -90,11 +91,15 @@ def _open_folder(name: PathLike, offline: bool) -> Component:
 
 
 def _open_file(path: Path, own: Vae) -> Component:
-    """Open a single file. It has no config, so it takes that of the VAE that it replaces."""
-    file = Checkpoint.open(path.name, [path])
-    if file.has(prefix := vae_prefix(file)):  # a whole checkpoint
-        file = file.under(prefix)
+    """Open a single file. It takes the config of the VAE that it replaces, with its own sizes."""
+    whole = Checkpoint.open(path.name, [path])
+    # A whole checkpoint has its VAE under a prefix.
+    files = (
+        inner for each in whole.unwrappings() for inner in (each.under(vae_prefix(each)), each)
+    )
+    file = next((each for each in files if each.has("decoder.")), whole)
     if not (config := _tiny_config(file)):
+        config = own.component.config
         # Of the decoder's first layer. `own.channels` may count them in patches.
         channels = next(s[1] for n, s in own.shapes().items() if n.startswith("decoder.") and s[3:])
         if not (first := file.shape_of("decoder.conv_in", "decoder.conv1")):
@@ -105,7 +110,7 @@ def _open_file(path: Path, own: Vae) -> Component:
                 "Use a VAE of the model's own family."
             )
     remedy = "Use a VAE of the model's own family, or give one as a folder with its config."
-    return Component(Source.of_file(file, config or own.component.config), remedy=remedy)
+    return Component(Source.of_file(file, config | vae_sizes(file, config)), remedy=remedy)
 
 
 def _tiny_config(file: Checkpoint) -> dict[str, Any] | None:

@@ -191,9 +191,9 @@ class Graph:
         start = self.op("Squeeze", size, [0])
         return self.op("Range", start, self.op("Add", start, 1), 1)
 
-    def upsample(self, x: str, sides: str | None = None) -> str:
-        """Upsample a channels-first map by nearest neighbour, to twice its size or to `sides`."""
-        target: list[Any] = [[1.0, 1.0, 2.0, 2.0]]
+    def upsample(self, x: str, sides: str | None = None, factor: int = 2) -> str:
+        """Upsample a channels-first map by nearest neighbour, by `factor` or else to `sides`."""
+        target: list[Any] = [[1.0, 1.0, float(factor), float(factor)]]
         if sides is not None:
             target = ["", self.op("Concat", self.shape(x, 0, 2), sides, axis=0)]
         return self.op(

@@ -37,8 +37,8 @@ class CudaLayers(TunedLayers):
     def to_map(self, tokens: str, channels: int, sides: str) -> str:
         return self.graph.reshape(tokens, 0, sides, channels)
 
-    def upsample(self, x: str, sides: str | None = None) -> str:
-        return self.enter(super().upsample(self.leave(x), sides))
+    def upsample(self, x: str, sides: str | None = None, factor: int = 2) -> str:
+        return self.enter(super().upsample(self.leave(x), sides, factor))
 
     def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
         """Upsample first, since the taps' sums would double a decoder's memory on the card."""

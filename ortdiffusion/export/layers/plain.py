@@ -201,8 +201,8 @@ class Layers(Parameters):
     def to_map(self, tokens: str, channels: int, sides: str) -> str:
         return self.graph.reshape(self.op("Transpose", tokens, perm=[0, 2, 1]), 0, channels, sides)
 
-    def upsample(self, x: str, sides: str | None = None) -> str:
-        return self.graph.upsample(x, sides)
+    def upsample(self, x: str, sides: str | None = None, factor: int = 2) -> str:
+        return self.graph.upsample(x, sides, factor)
 
     def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
         x, pads = self.upsample(x, sides), [*module.padding, *module.padding]

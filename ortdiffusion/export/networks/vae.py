@@ -123,7 +123,8 @@ class VaeDecoder(Vae):
         CUDA's arena then starts with a region that every map fits in. It would otherwise grow with
         the maps, and leave a gigabyte in regions that the last ones can't use.
         """
-        width = max(self.config.block_out_channels[:2])
+        widths = self.config.get("decoder_block_out_channels") or self.config.block_out_channels
+        width = max(widths[:2])
         copies = max(width * self.downscale**2 // self.channels, 1)
         with layers.graph.scope("reserve", precise=True):
             return layers.op("Gather", layers.op("Expand", latents, [copies, 1, 1, 1, 1]), 0)

@@ -21,7 +21,9 @@ def export_to_update(plan: Plan, destination: Path) -> Manifest | None:
     interface, is_optional = network.interface(), network.role in ("vae", "filter", "vision")
     if network.role == "filter" and existing.recipe:  # it sees only images, so it suits any model
         new = existing
-    if existing.family and new.family and existing.family != new.family:
+    if existing.add_on:
+        fault = f"that is an add-on, the {existing.title} {destination.name}"
+    elif existing.family and new.family and existing.family != new.family:
         fault = f"that is of the {existing.family} family, and this of {new.family}"
     elif existing.recipe and part not in existing.recipe.needs and not is_optional:
         fault = f"that model has no {part}"

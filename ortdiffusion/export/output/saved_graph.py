@@ -26,7 +26,7 @@ class SavedGraph:
         if is_export(owner) and self.path.exists():
             raise InputError(
                 f"{self.path} is a file of the export {owner}. Choose another place, or change "
-                "that export with --only and -o."
+                "that export with --only, -o and --force."
             )
         for path in (self.path, self._data):
             if path.is_dir() or (path.exists() and not force):

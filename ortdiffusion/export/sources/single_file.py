@@ -12,8 +12,11 @@ from ortdiffusion.export.sources.defaults import defaults_of
 from ortdiffusion.export.sources.source import INDEX_FILE, NOTES_FILE, Source, open_source
 from ortdiffusion.export.sources.weights import kinds, matching
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
+from ortdiffusion.export.sources.weights.vae_sizes import vae_sizes
 
 log = logging.getLogger(__name__)
+
+_VAE = "vae"  # its folder's name
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Layout:
         for prefix in (kinds.DENOISER_PREFIX, "diffusion_model.", "transformer.", ""):
             is_marked = any(prefix + mark in file.tensors for mark in marks)
             if is_marked and (found := self.identify(file.under(prefix))):
-                others = found.prefixes | {"vae": kinds.vae_prefix(file)}
+                others = found.prefixes | {_VAE: kinds.vae_prefix(file)}
                 held = {folder: start for folder, start in others.items() if file.has(start)}
                 return replace(found, prefixes={self.denoiser: prefix, **held})
         return None
@@ -66,12 +69,15 @@ class Layout:
             log.warning(self.warning, file.label)
 
 
-def open_single_file(file: Checkpoint, layouts: Iterable[Layout], options: ExportOptions) -> Source:
+def open_single_file(
+    file: Checkpoint, layouts: Iterable[Layout], options: ExportOptions
+) -> Source | None:
+    """Return the source of a model's file, or None if it has none of these layouts."""
     path = file.path
     assert path is not None
     layout = next(filter(None, (each.locate(file) for each in layouts)), None)
     if layout is None:
-        raise kinds.not_a_checkpoint(file)
+        return None
     configs = _open_configs(file, layout, options)
     source = replace(
         configs, label=path.name, revision=None, is_remote=False, single_file=path, alterations={}
@@ -80,6 +86,8 @@ def open_single_file(file: Checkpoint, layouts: Iterable[Layout], options: Expor
     # A denoiser without a prefix has the tensors that the other networks don't.
     rest = file.without(tuple(filter(None, layout.prefixes.values())))
     source.weights = {name: file.under(p) if p else rest for name, p in layout.prefixes.items()}
+    if (vae := source.weights.get(_VAE)) and (name := f"{_VAE}/config.json") in configs.files:
+        source.edits[name] = vae_sizes(vae, configs.read_json(name))
     layout.complete(source, file, configs, options)
     outside = file.without(tuple(layout.prefixes.values())).tensors
     unused = "|".join([matching.TRAINING_STATE, *layout.unused])

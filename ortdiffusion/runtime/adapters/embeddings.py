@@ -21,6 +21,7 @@ MAX_VECTORS = 75
 _WIDTHS = "768 for SD 1.x, 1024 for SD 2, or 768 and 1280 for SDXL"
 _WEB_UI = "string_to_param."
 _IN_BUNDLE = re.compile(rf"(.+?)\.({'|'.join(EMBEDDING_KEYS)}|{_WEB_UI}.*|string_to_token\..*)")
+_UNNAMED = re.compile(rf"(?<![^.])({'|'.join(EMBEDDING_KEYS)}|{_WEB_UI}.*)$")
 
 
 class Vectors(NamedTuple):
@@ -97,8 +98,8 @@ def read_named(path: Path, word: str) -> Embedding:
 def bundled_embeddings(file: str, tensors: Tensors) -> list[Embedding]:
     """Return the embeddings that a LoRA's file holds, in the web UI's layout."""
     words = defaultdict(list)
-    for name in sorted(name for name in tensors if name.startswith(BUNDLED)):
-        if (match := _IN_BUNDLE.fullmatch(name[len(BUNDLED) :][:400])) is None:
+    for name in sorted(name for name in tensors if BUNDLED in name):
+        if (match := _IN_BUNDLE.fullmatch(name.partition(BUNDLED)[2][:400])) is None:
             raise InputError(f"{file} has an embedding of no known layout: {name[:200]}. Check it.")
         if not match[2].startswith("string_to_token"):
             word = folded(match[1]).strip()
@@ -131,11 +132,16 @@ def named_in(embeddings: Iterable[Embedding], prompts: Iterable[str]) -> list[Em
 def _tensors(path: str) -> tuple[str, Tensors]:
     file = TensorFile(path, "embedding", MAX_EMBEDDING_BYTES)
     # The web UI's own files have notes on their training beside the vectors.
-    keys = [key for key in file.keys if key.startswith(_WEB_UI)] or file.keys
+    keys = [key for key in file.keys if _WEB_UI in key] or file.keys
     tensors = file.read() if len(keys) <= 2 else {}
     if not tensors or not all(tensors[key].ndim in (1, 2) and tensors[key].size for key in keys):
         raise InputError(f"{file.name} holds no textual inversion. A LoRA goes to --lora.")
-    return file.name, {key: tensors[key] for key in sorted(keys)}
+    # A word may have dots in it, so what wraps one is known only in a pickle.
+    names = {key: _UNNAMED.search(key) for key in sorted(keys)}
+    return file.name, {
+        known[0] if known else key.removeprefix(file.wrapper): tensors[key]
+        for key, known in names.items()
+    }
 
 
 def _vectors(file: str, word: str, key: str, values: Array) -> Vectors:

@@ -1,27 +1,45 @@
-"""The names that trainers give to a model's layers. They are compared with `_` in place of `.`."""
+"""The names that trainers give to a model's layers. They are compared with `_` in place of `.`.
+
+A key is any wrapper, a layer's name and a tensor's name. The layer is the longest known ending.
+"""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import NamedTuple
 
 from ortdiffusion.runtime.adapters.families import NAMINGS
 from ortdiffusion.runtime.adapters.families.naming import Naming, Spelling
 
-# How a LoRA's keys start, for each text encoder. Any other key is the denoiser's.
-_ENCODER_PREFIXES = {
-    part: "|".join(filter(None, [usual, *(each.encoder_prefixes.get(part) for each in NAMINGS)]))
-    for part, usual in (
-        ("text_encoder_2", "(?:lora_)?te2|text_encoder_2"),
-        ("text_encoder", "(?:lora_)?te1?|text_encoder"),
-    )
+DENOISER, ANY_ENCODER, OTHER_NETWORK = "the denoiser", "a text encoder", "another network"
+# Several networks have the same layers, so a word for one, anywhere in a key, rules out the rest.
+# The first row that matches counts, since an encoder may have a `transformer` inside it.
+_NETWORKS = {
+    network: re.compile(rf"(?<![^_])(?:{words})(?![^_])", re.IGNORECASE)
+    for network, words in {
+        OTHER_NETWORK: "control(?:_?nets?)?|vae|first_stage_model|decoder|vision|visual"
+        "|image_encoder|discriminator|prior|(?:te|text_encoder)_?[4-9]",
+        # Kohya's trainer numbers FLUX.1's T5 as in SD 3.
+        "text_encoder_2": "(?:te|text_encoder)_?(?:2|3|two)|clip_g",
+        "text_encoder": "(?:te|text_encoder)1?|clip_[lh]",
+        ANY_ENCODER: "text_encoders|(?:text|language|cond_stage)_model|conditioner",
+        DENOISER: "unet|dit|diffusion_model|transformer(?!_blocks)",
+    }.items()
 }
-_DENOISER_PREFIXES = "lora_unet|lora_transformer|lycoris|unet|transformer|diffusion_model|pipe_dit"
+# A numbered block belongs to the layer's name, and is never a part of its wrapper.
+_BLOCK = re.compile(
+    r"(?<![^_])(?:single_transformer_blocks|(?<!text_)encoder_layers|blocks?|layers|refiner)_\d"
+)
+# torch.compile, FSDP and gradient checkpointing put these around single blocks too.
+_INSIDE = re.compile(r"(?<![^._])_(?:orig_mod|[a-z]+_wrapped_module)[._]")
+# The classes that PEFT's config may name, the longer first.
+ENCODER_CLASSES = {"CLIPTextModelWithProjection": "text_encoder_2", "CLIPTextModel": "text_encoder"}
 # In an embedding's file, these keys name an encoder, or none. Any other key is itself the word.
 EMBEDDING_KEYS = {"emb_params": None, "clip_l": "text_encoder", "clip_g": "text_encoder_2"}
 # The web UI's names for a tag's numbers: the encoders' scale, the denoiser's, and the rank.
 TAG_ARGUMENTS = ("te", "unet", "dyn")
 BUNDLED = "bundle_emb."  # before the keys of an embedding in a LoRA's file
-_ADAPTER = r"(?:\.(?!weight|bias)\w+)?"  # PEFT may leave its name for the adapter in the keys
+_ADAPTER = r"(?:\.(?!(?:weight|bias)$)[^.]+)?"  # PEFT may leave the adapter's name in the keys
 _TENSORS = {
     "down": rf"(?:lora_down|lora_A{_ADAPTER}|lora\.down|lora_linear_layer\.down|down)\.weight",
     "up": rf"(?:lora_up|lora_B{_ADAPTER}|lora\.up|lora_linear_layer\.up|up)\.weight",
@@ -39,13 +57,6 @@ _TENSORS = {
 }
 _KEY = re.compile(rf"(?P<owner>.+?)\.(?:{'|'.join(f'(?P<{n}>{p})' for n, p in _TENSORS.items())})")
 _MAX_KEY_LENGTH = 400
-_PREFIX = re.compile(
-    r"(?:module_|base_model_model_)*(?:"
-    + "|".join(f"(?P<{part}>{prefixes})_" for part, prefixes in _ENCODER_PREFIXES.items())
-    + rf"|(?:model_)?(?:{_DENOISER_PREFIXES})_+(?!blocks_))?"
-    r"(?:(?:transformer_)?(?:text_)?model_)?(?:language_model_)?"
-)
-_IN_ENCODER = re.compile(r"encoder_layers_|layers_\d+_(self_attn|mlp)_")
 UNSUPPORTED_KINDS = {
     "an OFT": r"\.(oft_blocks|oft_diag|oft_R|boft_R)\b",
     "an IA3": r"\.(on_input|ia3_l)\b",
@@ -55,10 +66,8 @@ UNSUPPORTED_KINDS = {
 
 
 class Key(NamedTuple):
-    part: str | None  # None for the denoiser
-    layer: str
-    tensor: str  # one of `_TENSORS`
     owner: str  # the key without its tensor's name
+    tensor: str  # one of `_TENSORS`
 
 
 class Target(NamedTuple):
@@ -68,17 +77,68 @@ class Target(NamedTuple):
     is_own_name: bool = True
 
 
-def parse_key(key: str, encoder: str | None = None) -> Key | None:
-    """Split a key. `encoder` takes a text encoder's keys that don't say which one they are for."""
+class Place(NamedTuple):
+    """Where in the model a key's owner may be."""
+
+    wrapper: str
+    layer: str  # as the key spells it
+    target: Target
+
+    @property
+    def is_in_block(self) -> bool:
+        return bool(_BLOCK.search(self.layer))
+
+
+class Layers:
+    """A model's layers, under every name that they may have. `naming` is that of its family."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, Collection[str]],
+        text_encoders: Collection[str],
+        naming: Naming | None,
+    ) -> None:
+        self._encoders = text_encoders
+        self._targets: dict[str, dict[str, Target]] = defaultdict(dict)  # by name and part
+        for part, names in layers.items():
+            family = naming.spellings(names) if naming and part not in text_encoders else ()
+            for name, parts, is_swapped in (*family, *_processors(names)):
+                self._targets[flat(name)][part] = Target(part, parts, is_swapped, is_own_name=False)
+            for name in names:
+                self._targets[flat(name.removeprefix("text_model."))][part] = Target(part, [name])
+
+    def find(self, owner: str) -> list[Place]:
+        """Return the layer that a key's owner ends in, in each network that the key allows."""
+        dotted = _INSIDE.sub("", owner)
+        name, network = flat(dotted), network_in(owner)
+        start = _longest_ending(name, self._targets)
+        if start is None or _is_sibling(dotted[:start], dotted[start:]):
+            return []
+        return [
+            Place(name[:start], name[start:], target)
+            for part, target in self._targets[name[start:]].items()
+            if network in (None, *self.networks_of(part))
+        ]
+
+    def networks_of(self, part: str) -> tuple[str, ...]:
+        """Return the results of `network_in` that stand for this part."""
+        return (part, ANY_ENCODER) if part in self._encoders else (DENOISER,)
+
+    def resemble(self, names: Collection[str]) -> bool:
+        """Return whether one of these flat names is a layer's, but for its numbers."""
+        known = {re.sub(r"\d+", "0", name) for name in self._targets}
+        return any(_longest_ending(re.sub(r"\d+", "0", n), known) is not None for n in names)
+
+
+def parse_key(key: str) -> Key | None:
     match = _KEY.fullmatch(key) if len(key) <= _MAX_KEY_LENGTH else None
-    if match is None or match.lastgroup is None:
-        return None
-    name = flat(match["owner"].replace("_orig_mod.", ""))  # as torch.compile leaves it
-    prefix = _PREFIX.match(name)
-    assert prefix is not None
-    layer = name[prefix.end() :]
-    part = prefix.lastgroup or (encoder if _IN_ENCODER.match(layer) else None)
-    return Key(part, layer, match.lastgroup, match["owner"])
+    return Key(match["owner"], match.lastgroup) if match and match.lastgroup else None
+
+
+def network_in(name: str) -> str | None:
+    """Return the network that a name says it is for: a text encoder's part, or a kind."""
+    name = flat(name)
+    return next((network for network, words in _NETWORKS.items() if words.search(name)), None)
 
 
 def scales_of(key: str) -> set[str]:
@@ -86,23 +146,22 @@ def scales_of(key: str) -> set[str]:
     return {f"{key}_scale", f"{key.removesuffix('.weight')}.scale_weight"}
 
 
-def spellings(
-    layers: Mapping[str, Collection[str]], text_encoders: Collection[str], naming: Naming | None
-) -> dict[tuple[str | None, str], Target]:
-    """Map a key's part and layer to the model's. `naming` is that of the model's family."""
-    known = {}
-    for part, names in layers.items():
-        owner = part if part in text_encoders else None
-        family = naming.spellings(names) if naming and not owner else ()
-        for name, parts, is_swapped in (*family, *_processors(names)):
-            known[owner, flat(name)] = Target(part, parts, is_swapped, is_own_name=False)
-        for name in names:
-            known[owner, flat(name.removeprefix("text_model."))] = Target(part, [name])
-    return known
-
-
 def flat(name: str) -> str:
     return name.replace(".", "_")
+
+
+def _longest_ending(name: str, known: Container[str]) -> int | None:
+    """Return where the longest known ending starts, if it has all of the name's blocks."""
+    last = block.start() if (block := _BLOCK.search(name)) else len(name)
+    starts = (0, *(at + 1 for at, mark in enumerate(name[:last]) if mark == "_"))
+    return next((start for start in starts if name[start:] in known), None)
+
+
+def _is_sibling(wrapper: str, layer: str) -> bool:
+    """Return whether the cut splits a denoiser's own module, as in `unet.extra_mid_block.0`."""
+    parents = wrapper.split(".")[-2:-1]
+    is_split = "." in layer and wrapper.endswith("_")
+    return is_split and any(map(_NETWORKS[DENOISER].fullmatch, parents))
 
 
 def _processors(layers: Collection[str]) -> Iterator[Spelling]:

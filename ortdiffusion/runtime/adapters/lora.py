@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -33,7 +33,7 @@ MAX_LORA_BYTES = 4 * 10**9
 MOST_STRAYS = 0.25  # the share of a file's keys that may fit no layer
 _LARGEST_TABLE = 2**20  # positions, but not tokens: a table is changed whole at each run
 _BY_PROMPT_WIDTH = {768: "SD 1.x", 1024: "SD 2", 2048: "SDXL", 1280: "SDXL's refiner"}
-_IN_BLOCK = re.compile(r"((transformer|joint|double|single)_)*blocks_\d")
+_IN_BLOCK = re.compile(r"(?:^|_)blocks_\d")
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 Changes: TypeAlias = dict[str, dict[str, Change]]  # by part and layer
@@ -67,8 +67,10 @@ class Scaled(NamedTuple):
 class _Group:
     """What a file holds under one layer's name."""
 
-    keys: list[str] = field(default_factory=list)
+    owner: str
+    stored: dict[str, str] = field(default_factory=dict)  # each key, with its name in `tensors`
     tensors: Tensors = field(default_factory=dict)
+    place: keys.Place | None = None
     form: Form | None = None
 
 
@@ -119,8 +121,8 @@ class _Reader:
             for name, shape in self._layers[part].items()
         }
         self._naming = next((each for each in NAMINGS if each.recognises(self._denoiser)), None)
-        self._known = keys.spellings(self._shapes, text_encoders, self._naming)
-        self._groups: dict[tuple[str | None, str], _Group] = defaultdict(_Group)
+        self._known = keys.Layers(self._shapes, text_encoders, self._naming)
+        self._groups: list[_Group] = []
         self._strays: dict[str, str] = {}  # each key, with what is wrong where a name isn't enough
         self._warnings: list[str] = []
 
@@ -132,7 +134,7 @@ class _Reader:
         except InputError as error:
             bundled = []
             self._warnings.append(f"A LoRA's embeddings are left out. {error}")
-        self._group(parsed, tensors)
+        self._groups = self._by_layer(self._by_owner(parsed, tensors))
         matched = self._match()
         self._check_strays(len(parsed))
         changes: Changes = defaultdict(dict)
@@ -162,16 +164,14 @@ class _Reader:
         }
 
     def _parsed_keys(self) -> dict[str, keys.Key | None]:
-        names = [name for name in self._file.keys if not name.startswith(keys.BUNDLED)]
+        names = [name for name in self._file.keys if keys.BUNDLED not in name]
         for kind, pattern in keys.UNSUPPORTED_KINDS.items():
             if any(re.search(pattern, name) for name in names):
                 raise InputError(
                     f"{self._name} is {kind}, which isn't supported. Use a LoRA, a DoRA, a LoHa "
                     "or a LoKr."
                 )
-        second = self._config.is_for_second_encoder and len(self._encoders) > 1
-        encoder = next(iter(sorted(self._encoders, reverse=second)), None)
-        parsed = {name: keys.parse_key(name, encoder) for name in names}
+        parsed = {name: keys.parse_key(name) for name in names}
         if not any(parsed.values()):
             raise InputError(
                 f"{self._name} holds no LoRA. A checkpoint goes to `ortdiffusion export`, and a "
@@ -190,41 +190,92 @@ class _Reader:
             )
         return parsed
 
-    def _group(self, parsed: Mapping[str, keys.Key | None], tensors: Tensors) -> None:
-        owners, others = set(), dict.fromkeys(name for name, key in parsed.items() if not key)
+    def _by_owner(self, parsed: Mapping[str, keys.Key | None], tensors: Tensors) -> list[_Group]:
+        groups: dict[str, _Group] = {}
+        others = dict.fromkeys(name for name, key in parsed.items() if not key)
         for name, key in parsed.items():
             if key is None:
                 continue
-            group = self._groups[key.part, key.layer]
-            if key.tensor in group.tensors:
-                raise InputError(f"{self._name} has {name} under two names. Get the file again.")
-            group.keys.append(name)
-            group.tensors[key.tensor] = values = tensors[name]
-            owners.add(key.owner)
+            values = tensors[name]
             for other in keys.scales_of(name) & others.keys():  # of scaled fp8
                 if values.ndim and tensors[other].size in (1, len(values)):
-                    gains = tensors[other].reshape(-1, *[1] * (values.ndim - 1))
-                    group.tensors[key.tensor] = values * gains
+                    values = tensors[name] * tensors[other].reshape(-1, *[1] * (values.ndim - 1))
                     del others[other]
+            group = groups.setdefault(key.owner, _Group(key.owner))
+            self._join(group, _Group(key.owner, {name: key.tensor}, {key.tensor: values}))
         for name in others:
             # It may change what the layer's other tensors mean.
-            if any(name[:at] in owners for at, mark in enumerate(name[:400]) if mark == "."):
+            if any(name[:at] in groups for at, mark in enumerate(name[:400]) if mark == "."):
                 raise self._unknown(name)
             self._strays[name] = ""
+        return list(groups.values())
+
+    def _by_layer(self, groups: Sequence[_Group]) -> list[_Group]:
+        """Find each group's place, and join those that differ only in their wrappers."""
+        wrappers = defaultdict(set)  # around each part's blocks
+        for group in groups:
+            group.place = place = self._place(group)
+            if place and place.is_in_block:
+                wrappers[place.target.part].add(place.wrapper)
+        joined: dict[object, _Group] = {}
+        for group in groups:
+            if (place := group.place) and len(own := wrappers[place.target.part]) == 1:
+                # A name as short as `proj_out` also ends the layers that this model lacks.
+                (wrapper,) = own
+                if place.wrapper != wrapper and place.wrapper.startswith(wrapper):
+                    group.place = place = None
+            layer = (place.target.part, place.layer) if place else group.owner
+            if (first := joined.setdefault(layer, group)) is not group:
+                self._join(first, group)
+        return list(joined.values())
+
+    def _place(self, group: _Group) -> keys.Place | None:
+        """Return the group's layer. If two text encoders have its name, the shape tells which."""
+        places = self._known.find(group.owner)
+        if len(places) < 2:
+            return next(iter(places), None)
+        try:
+            trial = replace(group, form=form_of(dict(group.tensors)))
+        except UnpairedError:
+            raise self._unpaired(places[0].layer) from None
+        fitting = [place for place in places if not self._fault(place.target, trial)] or places[:1]
+        stated = (place for place in fitting if place.target.part == self._config.encoder)
+        if len(fitting := list(stated) or fitting) > 1:
+            first, second = sorted(place.target.part for place in fitting)[:2]
+            raise InputError(
+                f"In {self._name}, {group.owner} fits both {first} and {second}, and doesn't say "
+                f"which it is for. Save it with `{first}.` or `{second}.` before such keys."
+            )
+        return fitting[0]
+
+    def _join(self, group: _Group, other: _Group) -> None:
+        """Add the other's tensors to the group. A copy of one that it has counts once."""
+        for second, name in other.stored.items():
+            values = other.tensors[name]
+            held = group.tensors.setdefault(name, values)
+            if held is not values and not np.array_equal(held, values):
+                first = next(key for key in group.stored if group.stored[key] == name)
+                raise InputError(
+                    f"{self._name} has two different adapters for one layer, {first} and {second}, "
+                    "and doesn't say which to use. Save the one that you want in a file of its own."
+                )
+        group.stored |= other.stored
 
     def _match(self) -> list[tuple[keys.Target, _Group]]:
         matched = []
-        for spelling, group in self._groups.items():
-            target = self._known.get(spelling)
+        for group in self._groups:
+            place, fault = group.place, ""
             try:
                 group.form = form_of(group.tensors, self._most_rank)
             except UnpairedError:
-                if target:
-                    raise self._unpaired(spelling[1]) from None
-            if target and not (fault := self._fault(target, group)):
-                matched.append((target, group))
-            else:
-                self._strays |= dict.fromkeys(group.keys, fault if target else "")
+                if place:
+                    raise self._unpaired(place.layer) from None
+            if place and not (fault := self._fault(place.target, group)):
+                matched.append((place.target, group))
+                continue
+            if keys.network_in(group.owner) == keys.OTHER_NETWORK:
+                fault = ", which is named for another network than the denoiser or a text encoder"
+            self._strays |= dict.fromkeys(group.stored, fault)
         return matched
 
     def _fault(self, target: keys.Target, group: _Group) -> str:
@@ -266,9 +317,9 @@ class _Reader:
     def _other_family(self) -> str | None:
         """Return the family that the file was made for, if it surely isn't the model's."""
         shapes: Shapes = {
-            name: group.form.shape if group.form else ()
-            for (part, name), group in self._groups.items()
-            if part is None
+            keys.flat(group.owner): group.form.shape if group.form else ()
+            for group in self._groups
+            if keys.network_in(group.owner) in (None, keys.DENOISER)
         }
         found = [each for each in NAMINGS if each.recognises(shapes)]
         is_own, widths = self._naming in found, _prompt_widths(shapes)
@@ -280,9 +331,8 @@ class _Reader:
         if found:
             return None if is_own else found[0].title
         # Another size of the model has the same names, but for the blocks' numbers.
-        own = {re.sub(r"\d", "", name) for part, name in self._known if part is None}
-        is_known = any(re.sub(r"\d", "", name) in own for name in shapes)
-        return "another family" if any(map(_IN_BLOCK.match, shapes)) and not is_known else None
+        is_known = self._known.resemble(shapes)
+        return "another family" if any(map(_IN_BLOCK.search, shapes)) and not is_known else None
 
     def _changes(self, target: keys.Target, group: _Group) -> list[Change]:
         """Return the change of each of the target's layers."""
@@ -329,7 +379,9 @@ class _Reader:
         if scale is not None:
             return float(scale.item())
         if alpha is None:
-            return self._config.gain(target.part, target.layers[0], group.form.rank)
+            shape = self._shapes[target.part][target.layers[0]]
+            networks = self._known.networks_of(target.part)
+            return self._config.gain(networks, target.layers, shape, group.form.rank)
         # LyCORIS ignores the alpha of a LoKr without factors, and trainers store anything there.
         return float(alpha.item()) / group.form.rank if group.form.rank else 1.0
 

@@ -1,12 +1,14 @@
-"""PEFT's settings for an adapter: in a file beside it, or in its metadata as diffusers has them."""
+"""An adapter's alpha and other settings, from PEFT's file beside it or from its own header."""
 
 import json
 import math
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ortdiffusion.errors import InputError, first_line
 from ortdiffusion.files import PEFT_CONFIG, companions
+from ortdiffusion.runtime.adapters import keys
 from ortdiffusion.runtime.adapters.tensor_file import TensorFile
 
 MAX_CONFIG_BYTES = 4 * 10**6
@@ -16,62 +18,90 @@ _ON_OTHER_WEIGHTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _MOST_EXPRESSIONS = 100
 _DEFAULT = 8  # PEFT's rank and alpha alike, where its config lacks one
 _NAME = re.compile(r"[\w.]+")
+_DIFFUSERS_ENTRY = "lora_adapter_metadata"
+_CONFIG_ENTRIES = ("lora_config", "peft_config", "adapter_config")  # JSON, from other trainers
+# What a header's plain entries are called, by PEFT's name. A network's name may come before each.
+_ENTRIES = {
+    **dict.fromkeys(("lora_alpha", "network_alpha", "alpha"), "lora_alpha"),
+    **dict.fromkeys(("r", "rank", "lora_rank", "network_dim"), "r"),
+    **{name: name for name in ("use_rslora", "alpha_pattern", "rank_pattern", "peft_type")},
+}
+_WORDS = {"true": True, "false": False, "none": None, "dynamic": None, "": None}
 
 
 class PeftConfig:
     def __init__(self, file: TensorFile) -> None:
         self._file = file.name
-        self._patterns: dict[tuple[str, str], _Patterns] = {}
+        self._patterns: dict[tuple[Sequence[str], str], _Patterns] = {}
         beside = [path for path in companions(file.path) if path.name == PEFT_CONFIG]
         self._source = f"The {PEFT_CONFIG} of" if beside else "The metadata in"
         try:
-            text: str | bytes = file.metadata.get("lora_adapter_metadata", "{}")
+            text: str | bytes = file.metadata.get(_DIFFUSERS_ENTRY, "{}")
             if beside:
                 with beside[0].open("rb") as opened:
                     text = opened.read(MAX_CONFIG_BYTES + 1)
             if len(text) > MAX_CONFIG_BYTES:
                 raise ValueError(f"it has over {MAX_CONFIG_BYTES:,} bytes")
-            self._settings: dict[str, Any] = {**json.loads(text)}
+            stated = {**json.loads(text)}
+            self._is_pefts = bool(stated)
+            stated = stated or _plain_entries(file.metadata) or _kohyas_entries(file)
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise self._damaged(error) from error
-        for name, value in self._settings.items():
-            self._check(name.rpartition(".")[2], value)
+        self._settings: dict[tuple[str | None, str], Any] = {}  # by network and name
+        for key, value in stated.items():
+            owner, _, name = key.rpartition(".")
+            self._check(name, value)
+            self._settings[keys.network_in(owner), name] = value
 
     def __bool__(self) -> bool:
         return bool(self._settings)
 
     @property
-    def is_for_second_encoder(self) -> bool:
-        return "CLIPTextModelWithProjection" in str(self._settings.get("auto_mapping"))
+    def encoder(self) -> str | None:
+        """The text encoder that PEFT adapted, if the class that it recorded tells."""
+        stated = str(self._settings.get((None, "auto_mapping")))
+        return next((part for name, part in keys.ENCODER_CLASSES.items() if name in stated), None)
 
-    def gain(self, part: str, layer: str, rank: int | None) -> float:
-        """Return alpha over the rank. `rank` is None if the layer's tensors don't show it."""
+    def gain(
+        self, networks: Sequence[str], layers: Sequence[str], shape: Sequence[int], rank: int | None
+    ) -> float:
+        """Return alpha over the rank, for a layer of this shape or for several fused ones.
+
+        `networks` are the names of their part. `rank` is None if the tensors don't show it.
+        """
+        names = ["conv_alpha"] * (math.prod(shape[2:]) > 1) + ["lora_alpha", "alpha"]
         try:
-            alpha = self._of_layer(part, layer, "alpha_pattern", "lora_alpha", "alpha")
-            if alpha is None:
-                if not any(self._get(part, name) for name in ("peft_type", "r", "target_modules")):
-                    return 1.0  # no config describes this part
-                alpha = _DEFAULT
-            stated = rank or self._of_layer(part, layer, "rank_pattern", "r")
+            alpha = self._of_layer(networks, layers[0], "alpha_pattern", *names)
+            stated = self._of_layer(networks, layers[0], "rank_pattern", "r")
+            marks = ("peft_type", *["r", "target_modules"] * self._is_pefts)
+            # Only PEFT has a default for alpha, and applies one to a LoKr without factors.
+            if not (alpha is not None and rank) and not any(self._get(networks, n) for n in marks):
+                return 1.0
+            alpha = _DEFAULT if alpha is None else alpha
+            # A converter that fuses layers adds up their ranks, and keeps the header.
+            if rank and not (isinstance(stated, int) and rank == stated * len(layers)):
+                stated = rank
             divisor = float(_DEFAULT if stated is None else stated)
-            gain = float(alpha) / (math.sqrt(divisor) if self._get(part, "use_rslora") else divisor)
+            is_stabilised = self._get(networks, "use_rslora")
+            gain = float(alpha) / (math.sqrt(divisor) if is_stabilised else divisor)
             if not math.isfinite(gain):
                 raise ValueError(f"its alpha is {alpha}")
         except (ArithmeticError, AttributeError, TypeError, ValueError, re.error) as error:
             raise self._damaged(error) from error
         return gain
 
-    def _of_layer(self, part: str, layer: str, patterns: str, *defaults: str) -> Any:
-        if (part, patterns) not in self._patterns:
-            self._patterns[part, patterns] = _Patterns(self._get(part, patterns) or {})
+    def _of_layer(self, networks: Sequence[str], layer: str, patterns: str, *defaults: str) -> Any:
+        if (networks, patterns) not in self._patterns:
+            self._patterns[networks, patterns] = _Patterns(self._get(networks, patterns) or {})
         values = (
-            self._patterns[part, patterns].get(layer),
-            *(self._get(part, n) for n in defaults),
+            self._patterns[networks, patterns].get(layer),
+            *(self._get(networks, name) for name in defaults),
         )
         return next((value for value in values if value is not None), None)
 
-    def _get(self, part: str, name: str) -> Any:
-        return self._settings.get(f"{part}.{name}", self._settings.get(name))
+    def _get(self, networks: Sequence[str], name: str) -> Any:
+        places = ((network, name) for network in (*networks, None))
+        return next((self._settings[each] for each in places if each in self._settings), None)
 
     def _check(self, name: str, value: Any) -> None:
         if name == "peft_type" and value not in (None, *_KINDS):
@@ -89,6 +119,47 @@ class PeftConfig:
         return InputError(
             f"{self._source} {self._file} can't be read: {first_line(error)}. Get it again."
         )
+
+
+def _plain_entries(header: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings in a header under PEFT's names, if they include an alpha."""
+    entries = dict(header)
+    for name in _CONFIG_ENTRIES:
+        if isinstance(inner := _value(header.get(name)), dict):
+            entries |= inner
+    settings = {}
+    # A bare `alpha` comes first, so that a more exact name replaces it.
+    for key in sorted(entries, key=len):
+        owner, dot, name = key.rpartition(".")
+        # Other things have an alpha too, such as an optimiser.
+        is_loras = not owner or keys.network_in(owner) or "lora" in key.lower()
+        if name in _ENTRIES and is_loras and (value := _value(entries[key])) is not None:
+            settings[owner + dot + _ENTRIES[name]] = value
+    return settings if any(key.endswith("lora_alpha") for key in settings) else {}
+
+
+def _kohyas_entries(file: TensorFile) -> dict[str, Any]:
+    """Return the settings that Kohya's trainer records, unless the factors include alpha already.
+
+    Its converters multiply them by it as they give them PEFT's names, and keep the whole header.
+    """
+    header = file.metadata
+    is_converted = "ss_network_module" in header and any(".lora_A." in key for key in file.keys)
+    if is_converted or (alpha := _value(header.get("ss_network_alpha"))) is None:
+        return {}
+    arguments = _value(header.get("ss_network_args"))
+    conv_alpha = arguments.get("conv_alpha") if isinstance(arguments, dict) else None
+    return {"lora_alpha": alpha, "conv_alpha": _value(conv_alpha)}
+
+
+def _value(entry: Any) -> Any:
+    """Return what a header's entry stands for. Trainers write it with `json.dumps` or `str`."""
+    if not isinstance(entry, str):
+        return entry
+    try:
+        return json.loads(entry)
+    except ValueError:
+        return _WORDS.get(entry.lower(), entry)
 
 
 class _Patterns:

@@ -8,7 +8,7 @@ import io
 import math
 import pickletools
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,6 +102,7 @@ class PickleFile:
         for name, view in _flattened(content, "", 0, set()):
             if self.views.setdefault(name, view) is not view:
                 raise ValueError(f"it has two tensors named {name[:80]}")
+        self.wrapper = _wrapper(content, self.views)
         stored = sum(each.size for each in self._storages.values())
         viewed = sum(math.prod(each.shape) * each.item_size for each in self.views.values())
         self.size = max(stored, viewed)
@@ -300,6 +301,18 @@ def _flattened(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tu
             if isinstance(each, View | dict):
                 _require(len(name) + len(key) <= _MAX_KEY_LENGTH, "a tensor's name is too long")
                 yield from _flattened(each, ".".join(filter(None, (name, key))), depth + 1, seen)
+
+
+def _wrapper(content: Any, names: Collection[str]) -> str:
+    """Return the keys, each with its dot, of the nested dictionaries that hold all the tensors."""
+    wrapper, first = "", next(iter(names), "")
+    while isinstance(content, dict):
+        inner = (key for key, each in content.items() if isinstance(each, dict))
+        key = next((key for key in inner if first.startswith(f"{wrapper}{key}.")), None)
+        if key is None or not all(name.startswith(f"{wrapper}{key}.") for name in names):
+            break
+        wrapper, content = f"{wrapper}{key}.", content[key]
+    return wrapper
 
 
 def _require(condition: bool, fault: str) -> None:

@@ -33,6 +33,7 @@ class TensorFile:
             raise InputError(f"There is no {what} file {path}. Check the path.")
         self._check_size(self.path.stat().st_size, most_bytes)
         self.metadata: dict[str, str] = {}
+        self.wrapper = ""  # how all keys start, if a pickle has them in one inner dictionary
         self._pickle = None
         with self._reading():
             with self.path.open("rb") as opened:
@@ -43,7 +44,7 @@ class TensorFile:
             if start.startswith((b"PK\3\4", b"\x80")) and start[8:9] != b"{":
                 self._pickle = PickleFile(self.path)
                 self._check_size(self._pickle.size, most_bytes)
-                self.keys = list(self._pickle.views)
+                self.keys, self.wrapper = list(self._pickle.views), self._pickle.wrapper
             else:
                 with safetensors.safe_open(path, framework="np") as file:
                     self.keys, self.metadata = list(file.keys()), file.metadata() or {}

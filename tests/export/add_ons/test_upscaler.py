@@ -60,6 +60,26 @@ def test_each_architecture_naming_and_scale_matches_torch(weights, rename, scale
     assert psnr(result.image, upscalers.upscale(weights, photo(21, 14))) > 70
 
 
+def test_an_old_esrgan_that_is_named_3x_enlarges_by_three(tmp_path):
+    weights = esrgan(blocks=1, doublings=1)
+    file = save(tmp_path / "3x_Comics_150k.pth", with_old_names(weights))
+    folder = export_model(file, "export", provider="cpu", slim=False)
+    result = ortdiffusion.upscale(photo(21, 14), folder, provider="cpu")
+    assert (result.scale, result.image.size) == (3, (63, 42))
+    assert psnr(result.image, upscalers.upscale(weights, photo(21, 14), upsampler=3)) > 70
+
+
+def test_only_a_name_that_gives_the_scale_counts_and_only_where_the_tensors_cannot_tell(tmp_path):
+    def scale_of(name, doublings=1):
+        file = save(tmp_path / f"{name}.pth", esrgan(blocks=1, doublings=doublings))
+        return checked(file, "upscaler").interface()["scale"]
+
+    threes = ["3xLineArt", "RRDB_PSNR_x3", "BSRGANx3", "anime-3X", "3x_from_2x"]
+    twos = ["2x_from_3x", "remix3", "conv3x3", "net_x32", "v3x_x2", "13x"]
+    assert [*map(scale_of, threes + twos)] == [3] * len(threes) + [2] * len(twos)
+    assert scale_of("3x_sharp", doublings=2) == 4
+
+
 def test_the_command_exports_and_validates_a_hub_file(cli, hub, tmp_path):
     hub.repositories["some/upscalers"] = upscalers.write_x2(tmp_path / "repository").parent
     status, _, messages = cli("export", "some/upscalers", "--provider", "cpu")

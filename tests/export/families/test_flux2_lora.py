@@ -1,12 +1,13 @@
 """LoRAs for FLUX.2-klein, in each trainer's style."""
 
 import pytest
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError
 from ortdiffusion.export import export_model
 from tests.support import flux2, oracle
+from tests.support.loras import assert_wrappers_change_nothing, random_factors, write_peft
 from tests.support.single_files import as_black_forest, tensors_in
 from tests.support.trainers import assert_merges, read_for, train, write_published_lora
 from tests.support.transformer_files import KLEIN_9B, published_configs
@@ -76,3 +77,21 @@ def test_at_run_time_and_baked_in(source, tensors, exported):
     baked = export_model("klein.safetensors", "out", lora="lora.safetensors", **options)
     with Pipeline(baked, provider="cpu") as pipe:
         assert_matches(pipe)
+
+
+def test_random_wrappers_give_the_same_pixels(source, tensors, exported, caplog):
+    folder = exported(source, precision="fp32", slim=False)
+    encoders = load_file(write_peft("a.safetensors", random_factors(folder, "^text_encoder")))
+    with Pipeline(folder, provider="cpu") as pipe:
+        for rename in (dict, as_black_forest):
+            save_file(train(tensors, "diffusers", rename=rename)[0] | encoders, "a.safetensors")
+            assert_wrappers_change_nothing(pipe, "a.safetensors", caplog, turns=2)
+
+
+def test_single_blocks_of_flux1_are_not_taken_for_double_ones(source, tensors):
+    def name_of(layer):
+        return layer.endswith("attn.to_q") and f"lycoris_single_{layer.replace('.', '_')}"
+
+    save_file(train(tensors, (name_of, "lora_down", "lora_up", 1))[0], "a.safetensors")
+    with pytest.raises(InputError, match=r"made for FLUX\.1"):
+        read_for(source, "a.safetensors")

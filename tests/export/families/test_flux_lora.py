@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.runtime.adapters import lora
 from tests.support import flux, oracle
+from tests.support.loras import assert_wrappers_change_nothing, random_factors, write_peft
 from tests.support.single_files import as_black_forest, tensors_in
 from tests.support.trainers import (
     assert_merges,
@@ -163,3 +164,37 @@ def test_a_control_lora_is_refused(source, tensors):
     save_file(file | {"single_blocks.0.norm.key_norm.scale": torch.ones(32)}, "a.safetensors")
     with pytest.raises(InputError, match="is a control LoRA"):
         read_for(source, "a.safetensors")
+
+
+def test_random_wrappers_give_the_same_pixels(source, tensors, exported, caplog):
+    folder = exported(source, precision="fp32", slim=False)
+    encoders = load_file(write_peft("a.safetensors", random_factors(folder, "^text_encoder")))
+    with Pipeline(folder, provider="cpu") as pipe:
+        for rename in (dict, as_black_forest):
+            save_file(train(tensors, "diffusers", rename=rename)[0] | encoders, "a.safetensors")
+            assert_wrappers_change_nothing(pipe, "a.safetensors", caplog, turns=2)
+
+
+@pytest.mark.parametrize(
+    ("layer", "like"),
+    [
+        ("single_transformer_blocks.9.norm_out.linear", "norm_out.linear"),
+        ("audio_proj_out", "proj_out"),
+        ("adapter.x_embedder", "x_embedder"),
+    ],
+)
+def test_a_layer_that_the_model_lacks_is_not_taken_for_a_shorter_name(source, tensors, layer, like):
+    file, _ = train(tensors, "diffusers")
+    file = {key.replace(f"transformer.{like}.", f"transformer.{layer}."): file[key] for key in file}
+    save_file(file, "a.safetensors")
+    read = read_for(source, "a.safetensors")
+    assert like not in read.changes["transformer"] and "in part: 2 of its" in read.warnings[0]
+
+
+def test_fused_factors_keep_the_rank_that_the_header_states(source):
+    name = "diffusion_model.double_blocks.0.img_attn.qkv"
+    pair = {"lora_A": torch.ones(12, 96), "lora_B": torch.ones(288, 12)}
+    file = {f"{name}.{end}.weight": each for end, each in pair.items()}
+    save_file(file, "a.safetensors", {"transformer.lora_alpha": "8", "transformer.r": "4"})
+    changes = read_for(source, "a.safetensors").changes["transformer"].values()
+    assert [set(each.terms[0].dense().flat) for each in changes] == [{24}] * 3

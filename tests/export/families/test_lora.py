@@ -1,6 +1,7 @@
 """LoRAs at run time and baked in, against diffusers."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -8,14 +9,25 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ortdiffusion import Pipeline
-from ortdiffusion.errors import ModelError
+from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime.adapters.keys import flat
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support import oracle
-from tests.support.loras import ATTENTION, merge_into, random_factors, write_kohya, write_peft
+from tests.support.loras import (
+    ATTENTION,
+    assert_wrappers_change_nothing,
+    merge_into,
+    random_factors,
+    wrapped,
+    write_kohya,
+    write_peft,
+)
 from tests.support.measures import relative_error
 from tests.support.paths import DEMO_SOURCE
+from tests.support.reading import contents_of
+from tests.support.trainers import read_for
 
 REQUEST = {"seed": 1, "steps": 3, "width": 88, "height": 56}  # odd sides, once halved
 Z_REQUEST = {"seed": 1, "steps": 3, "width": 80, "height": 48}
@@ -46,6 +58,34 @@ def test_every_layer_of_every_network(small, exported, name):
     file = write_kohya("all.safetensors", factors, alpha=1.5)
     result = Pipeline(folder, provider="cpu").generate("a dog", lora=f"{file}:0.8", **REQUEST)
     oracle.assert_matches(result, merge_into(oracle.load(small(name)), factors, 0.8 * 1.5 / 3))
+
+
+@pytest.mark.parametrize("name", ["sd15", "sdxl", "z-image"])
+def test_random_wrappers_give_the_same_pixels(small, exported, name, caplog):
+    folder = exported(small(name), **{"precision": "fp32"} if name == "z-image" else {})
+    file = write_peft("a.safetensors", random_factors(folder))
+    with Pipeline(folder, provider="cpu") as pipe:
+        assert_wrappers_change_nothing(pipe, file, caplog)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "diffusion_model.layers.0.self_attn.o_proj",  # of a denoiser with a language model's names
+        "lora_te1_text_model_encoder_layers_0_self_attn_q_proj",  # CLIP's
+        "text_encoder_4.model.layers.0.self_attn.o_proj",
+        "control_layers.0.attention.to_q",
+        "transformer.vace_layers.0.attention.to_q",
+    ],
+)
+def test_a_name_that_only_ends_like_z_images_is_refused(z_image, name):
+    networks = contents_of(z_image).networks
+    shapes = networks["text_encoder"].layer_shapes() | networks["transformer"].layer_shapes()
+    outputs, inputs = next(s for n, s in shapes.items() if flat(name).endswith(flat(n)))
+    pair = {"lora_A": torch.ones(2, inputs), "lora_B": torch.ones(outputs, 2)}
+    save_file({f"{name}.{end}.weight": each for end, each in pair.items()}, "a.safetensors")
+    with pytest.raises(InputError, match="2 of its 2 keys match no layer"):
+        read_for(z_image, "a.safetensors")
 
 
 def test_sdxl_under_its_original_names_in_fp16_and_bf16(small, exported):
@@ -141,13 +181,15 @@ def test_other_kinds_of_export(demo, options):
 
 
 def test_baked_in(cli, demo):
-    file = write_kohya("a.safetensors", random_factors(DEMO_FOLDER))
+    plain = write_kohya("plain.safetensors", factors := random_factors(DEMO_FOLDER), alpha=1.5)
+    file = write_peft("a.safetensors", factors)
+    save_file(wrapped(load_file(file), random.Random(0)), file, {"lora_alpha": "1.5"})
     flags = ("--lora", f"{file}:0.6", "--provider", "cpu", "--no-slim", "--no-external-data")
     assert cli("export", DEMO_SOURCE, "-o", "out", *flags)[0] == 0
     manifest = Manifest.read(file.with_name("out"))
     assert manifest.validation.image.psnr >= 70
     assert manifest.parts["unet"].source == "demo-source + a.safetensors:0.6"
-    expected = demo.generate("a dog", lora=(file, 0.6), **REQUEST)
+    expected = demo.generate("a dog", lora=(plain, 0.6), **REQUEST)
     result = Pipeline("out", provider="cpu").generate("a dog", **REQUEST)
     assert relative_error(result.latents, expected.latents) <= 1e-4
 

@@ -325,7 +325,7 @@ def test_compare_matches_with_guidance(source, folder, cli):
 
 def test_one_part_is_exported_again_or_alone(source, folder, pipe, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
-    export_model(source, copy, only="vision_encoder", **UNCHECKED)
+    export_model(source, copy, only="vision_encoder", force=True, **UNCHECKED)
     assert Manifest.read(copy).parts.keys() == Manifest.read(folder).parts.keys()
     options = UNCHECKED | {"only": "text_encoder", "save_calibration": "saved"}
     alone = export_model(source / "text_encoder", "alone", **options)

@@ -227,7 +227,8 @@ def test_it_stays_exact_in_other_exports(small, tmp_path, options):
 
 def test_it_stays_when_another_part_is_replaced(strict):
     shutil.copytree(strict, "out")
-    export_model(DEMO_SOURCE, "out", only="unet", provider="cpu", validate="none", slim=False)
+    options = {"force": True, "provider": "cpu", "validate": "none", "slim": False}
+    export_model(DEMO_SOURCE, "out", only="unet", **options)
     with Pipeline("out", provider="cpu") as pipe, pytest.raises(FlaggedError):
         pipe.generate("a dog", **QUICK)
     with pytest.raises(InputError, match="--safety-checker has no effect with --only unet"):

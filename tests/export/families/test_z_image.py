@@ -208,7 +208,7 @@ def test_a_checkpoint_and_a_tiny_vae_replace_graphs(z_image, folder, tmp_path):
     tuned = {k: v * 0.5 for k, v in stock.transformer.state_dict().items() if "adaLN" in k}
     save_file({f"transformer.{name}": values for name, values in tuned.items()}, "a.safetensors")
     options = {"precision": "fp32", "save_parameters": "p.npz", "checkpoint": "a.safetensors"}
-    export_model(z_image, folder, only="transformer", **options)
+    export_model(z_image, folder, only="transformer", force=True, **options)
     stock.transformer.load_state_dict(tuned, strict=False)
     before = Pipeline(folder, provider="cpu").generate("a dog", seed=1, **SIZE)
     oracle.assert_matches(before, stock)
@@ -217,7 +217,7 @@ def test_a_checkpoint_and_a_tiny_vae_replace_graphs(z_image, folder, tmp_path):
         assert np.array_equal(saved[f"transformer/{name}"], tuned[name])
 
     tiny = write_network(tmp_path / "taef1", TINY_VAE | {"latent_channels": 16})
-    export_model(z_image, folder, only="vae_decoder", vae=tiny)
+    export_model(z_image, folder, only="vae_decoder", force=True, vae=tiny)
     after = Pipeline(folder, provider="cpu").generate(before.request)
     assert np.array_equal(after.latents, before.latents) and after.image != before.image
 

@@ -145,10 +145,11 @@ def test_other_providers_are_refused(exported):
     with pytest.raises(InputError, match="conflicts with --target cuda"):
         export_model(DEMO_SOURCE, "out", precision="int8", **UNPROVEN)
     shutil.copytree(folder, "copy")
+    options = {"only": "vae_decoder", "force": True, "provider": "cpu"}
     with pytest.raises(InputError, match="runs on cpu, openvino, and the other graphs don't"):
-        export_model(DEMO_SOURCE, "copy", only="vae_decoder", precision="int8", provider="cpu")
+        export_model(DEMO_SOURCE, "copy", precision="int8", **options)
     with pytest.raises(InputError, match="runs on cuda, so it can't be run on cpu"):
-        export_model(DEMO_SOURCE, "copy", only="vae_decoder", provider="cpu")
+        export_model(DEMO_SOURCE, "copy", **options)
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-3), ("fp16", 0.01)])

@@ -112,11 +112,11 @@ def test_only_keeps_the_other_sources_and_the_users_files(small):
     base = with_terms("base", "license: mit", small("sd15"))
     export = export_model(base, "out", **QUICK)
     first = with_terms("first", "license: cc-by-nc-4.0", base / "vae")
-    export_model(base, export, only="vae_decoder", vae=first, **QUICK)
+    export_model(base, export, only="vae_decoder", force=True, vae=first, **QUICK)
     assert names(export) == {"base": "mit", "first": "cc-by-nc-4.0"}
     assert kept_terms(export) == ["base", "first"]
     namesake = with_terms("other/base", "license: apache-2.0", base / "vae")
-    export_model(namesake, export, only="vae_decoder", **QUICK)
+    export_model(namesake, export, only="vae_decoder", force=True, **QUICK)
     assert names(export) == {"base": "mit", "base (2)": "apache-2.0"}
     assert kept_terms(export) == ["base", "base"]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from ortdiffusion import pack_model
 from ortdiffusion.errors import ExportError, InputError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.layers.plain import Layers
@@ -19,7 +20,7 @@ from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support.checkpoints import edit_tensors
-from tests.support.paths import edit_json, snapshot
+from tests.support.paths import DEMO_SOURCE, edit_json, snapshot
 from tests.support.processes import full_disk, linux_only
 
 QUICK = {"provider": "cpu", "slim": False}
@@ -263,3 +264,24 @@ def test_quick_cuts_a_large_model_down_and_full_does_not(small, tmp_path):
     assert (manifest.validation.image.width, manifest.validation.image.steps) == (320, 6)
     quick = example_request(manifest.recipe, None, quick=True)
     assert (quick["width"], quick["steps"]) == (256, 4)
+
+
+def test_only_replaces_a_network_with_force_and_adds_one_without(cli, demo_copy):
+    flags = ("--only", "vae_encoder", "--validate", "none", "--provider", "cpu", "--no-slim")
+    before = Manifest.read(demo_copy)
+    status, _, said = cli("export", "no/download", "-o", demo_copy, *flags)
+    assert status == 2 and "already has its vae_encoder. Replace it with --force" in said
+    assert Manifest.read(demo_copy) == before
+    assert cli("export", DEMO_SOURCE, "-o", demo_copy, *flags, "--force")[0] == 0
+    after = Manifest.read(demo_copy)
+    assert after.parts.keys() == before.parts.keys() and after.files != before.files
+
+    pack = pack_model(demo_copy, "pack", provider="cpu", text_only=True)
+    assert cli("export", DEMO_SOURCE, "-o", pack, *flags)[0] == 0
+    assert Manifest.read(pack).parts.keys() == before.parts.keys()
+
+
+def test_only_adds_nothing_to_an_add_on():
+    folder = shutil.copytree(DEMO_FOLDER.with_name("demo-canny"), "canny")
+    with pytest.raises(InputError, match="that is an add-on"):
+        export_model(DEMO_SOURCE, folder, only="unet", validate="none", provider="cpu")

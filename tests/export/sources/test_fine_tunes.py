@@ -111,7 +111,8 @@ def test_the_result_says_what_the_reference_shares(exported, cli):
 
     folder = Path(shutil.copytree(exported(DEMO_SOURCE), "out"))
     assert alterations() == {} and "Reference" not in cli("info", folder)[1]
-    common = ("export", DEMO_SOURCE, "-o", folder, "--provider", "cpu", "--no-slim", "--only")
+    common = ("export", DEMO_SOURCE, "-o", folder, "--provider", "cpu", "--no-slim")
+    common += ("--force", "--only")
     _, _, log = cli(*common, "unet", "--lora", f"{SUNSET}:0.5", "--prediction-type", "v")
     assert "reference shares these changes to the unet: sunset" in " ".join(log.split())
     cli(*common, "vae_decoder", "--vae", DEMO_SOURCE / "vae")

@@ -112,7 +112,10 @@ def _open_named(name: PathLike, offline: bool) -> Source:
 
 def _config_of(file: Checkpoint) -> dict[str, Any]:
     """Return the config of ViT-H or ViT-bigG, which the web UIs keep in one file without it."""
-    if not (patches := file.shape_of("vision_model.embeddings.patch_embedding")):
+    shapes = (
+        each.shape_of("vision_model.embeddings.patch_embedding") for each in file.unwrappings()
+    )
+    if not (patches := next(filter(None, shapes), None)):
         raise ModelError(
             f"{file.label} doesn't hold CLIP's image encoder under transformers' names, which "
             f"start with vision_model. {_REMEDY}"

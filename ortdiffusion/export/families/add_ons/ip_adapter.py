@@ -50,6 +50,7 @@ class IpAdapter(AddOnSource):
     def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
         if file.has(DENOISER_PREFIX) or not any(map(_MARK.search, file.tensors)):
             return None
+        file = next((each for each in file.unwrappings() if each.has("image_proj.")), file)
         for mark, kind in _OTHER_KINDS.items():
             if any(re.search(mark, name) for name in file.tensors):
                 raise _unsupported(file, kind)

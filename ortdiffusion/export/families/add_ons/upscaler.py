@@ -1,6 +1,7 @@
 """Upscalers. Their files have no config, so the tensors tell the architecture and the scale."""
 
 import dataclasses
+import logging
 import math
 import re
 from typing import Any
@@ -14,10 +15,10 @@ from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.manifest import AddOn
 
+log = logging.getLogger(__name__)
+
 _NETWORKS = {network.class_names[0]: network for network in (Esrgan, Compact)}
 _REMEDY = "Use an ESRGAN, Real-ESRGAN or compact (SRVGG) upscaler."
-# What trainers and converters put before each name. Averaged weights come first, as the better.
-_PREFIXES = ("params_ema.", "params.", "generator_ema.", "generator.", "netG.", "module.")
 # Other networks that are published among upscalers, by a tensor that tells each from the later.
 _OTHERS = {
     r"\.RDB\d\.conv1x1\.": "ESRGAN+",
@@ -36,6 +37,10 @@ _OTHERS = {
     r"^idx_pred_layer\.": "CodeFormer",
 }
 _DENSE_BLOCK = r"(?:body|RRDB_trunk|model\.1\.sub)\.(\d+)\.(?:rdb|RDB)\d\."
+# What wraps a generator, as a file may hold others and a discriminator too. It numbers no block.
+_WRAPPER = re.compile(rf"((?:[^.\d][^.]*\.)*?)(?:{_DENSE_BLOCK}|(?:conv_first|body\.0)\.weight$)")
+# As in `RRDB_x3`, `ESRGANx3` and `anime-3x`, but not in `remix3` or `conv3x3`.
+_SCALE_IN_NAME = re.compile(r"(?:(?<![a-z\d])|(?i:gan|net))[xX](\d+)|(?<!\d)(\d)[xX](?![a-z\d])")
 
 
 class Upscaler(AddOnSource):
@@ -68,30 +73,49 @@ class Upscaler(AddOnSource):
 
 
 def _generator(file: Checkpoint) -> Checkpoint:
-    prefix = next(filter(file.has, _PREFIXES), None)
-    return _generator(file.under(prefix)) if prefix else file
+    """Return the upscaler's own tensors. Of several sets, the averaged one is the better."""
+    wrappers = {match[1] for name in file.tensors if (match := _WRAPPER.match(name))}
+    if not wrappers or "" in wrappers:
+        return file
+    averaged = {each for each in wrappers if re.search(r"(?<![a-z])(ema|EMA)(?![a-z])", each)}
+    if len(best := averaged or wrappers) > 1:
+        raise file.ambiguity(each.removesuffix(".") for each in best)
+    return file.under(best.pop())
 
 
 def _esrgan_config(file: Checkpoint, blocks: int) -> dict[str, Any]:
-    doublings = len(_numbers(file, r"(?:conv_up|upconv)(\d)\."))
+    upsamplers = len(_numbers(file, r"(?:conv_up|upconv)(\d)\."))
     if layers := _numbers(file, r"model\.(\d+)\."):
-        # Each doubling is a resize, a convolution and an activation, among five other layers.
-        doublings = max(len(layers) - 4, 0)
-        if 2 in layers and doublings:
+        # Each upsampler is a resize, a convolution and an activation, among five other layers.
+        upsamplers = max(len(layers) - 4, 0)
+        if 2 in layers and upsamplers:
             raise _unsupported(file, "is an ESRGAN that upsamples by pixel shuffle")
     first = file.shape_of("conv_first", "model.0")
-    last = file.shape_of("conv_last", f"model.{3 * doublings + 4}")
+    last = file.shape_of("conv_last", f"model.{3 * upsamplers + 4}")
     dense = ("body.0.rdb1.conv1", "RRDB_trunk.0.RDB1.conv1", "model.1.sub.0.RDB1.conv1.0")
     grown = file.shape_of(*dense)
     if not len(first) == len(last) == len(grown) == 4:
         raise _unsupported(file, "has ESRGAN's blocks among other layers than ESRGAN's")
     unshuffle = {4 * last[0]: 2, 16 * last[0]: 4}.get(first[1], 1)
     _check_colours(file, first[1] // unshuffle**2, last[0])
-    if unshuffle > 2**doublings:
+    if unshuffle > 2**upsamplers:
         raise _unsupported(file, "is an ESRGAN that shrinks its image")
-    sizes = {"features": first[0], "growth": grown[0], "blocks": blocks, "doublings": doublings}
-    scales = {"scale": 2**doublings // unshuffle, "unshuffle": unshuffle}
+    factor = 2
+    # The authors' code enlarges by three with one such layer, whose tensors are those for two.
+    if (upsamplers, unshuffle) == (1, 1) and _is_named_for_three(file.label):
+        log.info("By its name it enlarges by 3. Its tensors would be the same for 2.")
+        factor = 3
+    sizes = {"features": first[0], "growth": grown[0], "blocks": blocks, "upsamplers": upsamplers}
+    scales = {"scale": factor**upsamplers // unshuffle, "factor": factor, "unshuffle": unshuffle}
     return {"_class_name": Esrgan.class_names[0], **sizes, **scales}
+
+
+def _is_named_for_three(name: str) -> bool:
+    """Return whether a file's name gives 3 as its scale, and not 2. A leading one decides."""
+    if leading := re.match(r"(\d+)x", name, re.IGNORECASE):
+        return leading[1] == "3"
+    scales = {"".join(groups) for groups in _SCALE_IN_NAME.findall(name)}
+    return "3" in scales and "2" not in scales
 
 
 def _compact_config(file: Checkpoint) -> dict[str, Any] | None:

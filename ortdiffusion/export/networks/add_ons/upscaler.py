@@ -73,12 +73,12 @@ class Esrgan(Upscaler):
             x = _with_residual(layers, block, x, y)
         x = op("Add", first, layers.conv(model.conv_body, x))
         for conv in model.upsamplers:
-            x = _activated_conv(layers, conv, layers.upsample(x))
+            x = _activated_conv(layers, conv, layers.upsample(x, factor=self.config.factor))
         return layers.leave(layers.conv(model.conv_last, _activated_conv(layers, model.conv_hr, x)))
 
     def other_names(self) -> AliasesOf:
         """ESRGAN's later names, and its first ones, which number the layers of one sequence."""
-        blocks, doublings = self.config.blocks, self.config.doublings
+        blocks, upsamplers = self.config.blocks, self.config.upsamplers
         dense = r"body\.(\d+)\.rdb(\d)\.(conv\d)"
         renames = [
             (dense, r"RRDB_trunk.\1.RDB\2.\3"),
@@ -89,9 +89,9 @@ class Esrgan(Upscaler):
             ("conv_first", "0"),
             (dense, r"1.sub.\1.RDB\2.\3.0"),
             ("conv_body", f"1.sub.{blocks}"),
-            *((f"conv_up{number}", str(3 * number)) for number in range(1, doublings + 1)),
-            ("conv_hr", str(3 * doublings + 2)),
-            ("conv_last", str(3 * doublings + 4)),
+            *((f"conv_up{number}", str(3 * number)) for number in range(1, upsamplers + 1)),
+            ("conv_hr", str(3 * upsamplers + 2)),
+            ("conv_last", str(3 * upsamplers + 4)),
         ]
         return lambda name: [Alias(re.sub(*pair, name)) for pair in renames]
 

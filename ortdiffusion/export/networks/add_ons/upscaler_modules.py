@@ -49,7 +49,7 @@ class RRDBNet(nn.Module):  # type: ignore[misc]
         blocks = (ResidualInResidual(features, config.growth) for _ in range(config.blocks))
         self.body = nn.Sequential(*blocks)
         self.conv_body = _conv(features, features)
-        self.upsamplers = [_conv(features, features) for _ in range(config.doublings)]
+        self.upsamplers = [_conv(features, features) for _ in range(config.upsamplers)]
         for number, conv in enumerate(self.upsamplers, 1):
             self.add_module(f"conv_up{number}", conv)
         self.conv_hr = _conv(features, features)
@@ -59,7 +59,8 @@ class RRDBNet(nn.Module):  # type: ignore[misc]
         x: Tensor = self.conv_first(functional.pixel_unshuffle(image, self.config.unshuffle))
         x = x + self.conv_body(self.body(x))
         for conv in self.upsamplers:
-            x = functional.leaky_relu(conv(functional.interpolate(x, scale_factor=2)), SLOPE)
+            x = functional.interpolate(x, scale_factor=self.config.factor)
+            x = functional.leaky_relu(conv(x), SLOPE)
         x = self.conv_last(functional.leaky_relu(self.conv_hr(x), SLOPE))
         return x
 

@@ -1,6 +1,8 @@
 """The tensors of some weight files, each read only when it is asked for."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -40,6 +42,36 @@ class Checkpoint:
         """Return the shape of a layer's weight under any of these names, or () if there is none."""
         found = filter(None, (self.tensors.get(f"{layer}.weight") for layer in layers))
         return next((each.shape for each in found), ())
+
+    def size_of(self, *layers: str) -> int:
+        """Return the number of values in a layer's weight, which no reshaping changes, or 0."""
+        return math.prod(self.shape_of(*layers) or [0])
+
+    def unwrappings(self) -> Iterator["Checkpoint"]:
+        """Yield the file, and then the file without each further word that all names start with.
+
+        Only a reader can tell a trainer's wrapper from a network's own module, so it stops at the
+        first that it recognises. Past the last, this raises if the file has copies of a network.
+        """
+        yield self
+        groups = defaultdict(set)
+        for key in self.tensors:
+            first, _, rest = key.partition(".")
+            groups[first].add(rest)
+        names = next(iter(groups.values()), set())
+        if any(map(str.isdigit, groups)) or not any("." in name for name in names):
+            return
+        if len(groups) == 1:
+            yield from self.under(f"{min(groups)}.").unwrappings()
+        # A LoRA's layers are alike too, but each has only a few tensors.
+        elif len(names) > 2 * len(groups) and all(each == names for each in groups.values()):
+            raise self.ambiguity(groups)
+
+    def ambiguity(self, keys: Iterable[str]) -> ModelError:
+        return ModelError(
+            f"{self.label} has several sets of weights, under {' and '.join(sorted(keys)[:4])}, "
+            "and doesn't say which to use. Save the one that you want in a file of its own."
+        )
 
     def under(self, prefix: str) -> "Checkpoint":
         """Return the tensors that have this prefix, listed without it."""

@@ -1,5 +1,7 @@
 """Weight files, told apart by their first bytes, since downloads often have the wrong suffix."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,6 +17,7 @@ from ortdiffusion.export.sources.weights.selection import first_bytes
 from ortdiffusion.export.sources.weights.tensors import StoredTensor
 
 Content: TypeAlias = tuple[list[StoredTensor], dict[str, str]]  # and the file's metadata
+_GGUF_ROW = 256  # the values in a block of the K types
 
 
 def usual_suffix(path: Path) -> str:
@@ -63,14 +66,29 @@ def _read_gguf(path: Path) -> Content:
         raise ModelError(f"{path} is a GGUF file with no tensors in it. Get the file again.")
     for kind in {each.tensor_type for each in reader.tensors if each.data.dtype == np.uint8}:
         _check_gguf_type(path, kind)
-    tensors = []
-    for tensor in reader.tensors:
-        stored = _gguf_tensor(tensor)
-        # ComfyUI-GGUF reshapes a tensor whose rows aren't whole blocks.
-        field = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
-        tensors.append(stored.reshaped(tuple(field.contents())) if field else stored)
+    stored, tensors = {each.name: _gguf_tensor(each) for each in reader.tensors}, []
+    for name, tensor in stored.items():
+        # ComfyUI-GGUF reshapes a tensor whose rows aren't whole blocks. Quantising that file
+        # again may drop its record of the shape.
+        if field := reader.get_field(f"comfy.gguf.orig_shape.{name}"):
+            tensor = tensor.reshaped(tuple(field.contents()))
+        elif tensor.shape[1:] == (_GGUF_ROW,):
+            tensor = _likely_shaped(tensor, stored.get(f"{name.removesuffix('weight')}bias"))
+        tensors.append(tensor)
     general = (each for name, each in reader.fields.items() if name.startswith("general."))
     return tensors, {each.name: str(each.contents()) for each in general}
+
+
+def _likely_shaped(tensor: StoredTensor, bias: StoredTensor | None) -> StoredTensor:
+    """Return it with a row for each value of its bias, as a 3 x 3 convolution if that fits.
+
+    This shape tells which model a file is. The model's config then settles the true one.
+    """
+    tensor, size = replace(tensor, may_be_reshaped=True), math.prod(tensor.shape)
+    if bias is None or size % (outputs := math.prod(bias.shape)):
+        return tensor
+    inputs = size // outputs
+    return tensor.with_rows((inputs,) if inputs % 9 else (inputs // 9, 3, 3))
 
 
 def _check_gguf_type(path: Path, kind: gguf.GGMLQuantizationType) -> None:

@@ -45,7 +45,9 @@ def vae_prefix(file: Checkpoint) -> str:
 
 
 def not_a_checkpoint(file: Checkpoint) -> ModelError:
-    if file.has(f"{DENOISER_PREFIX}input_blocks.") and _has_encoder(file):
+    if any(
+        f.has(f"{DENOISER_PREFIX}input_blocks.") and _has_encoder(f) for f in file.unwrappings()
+    ):
         return ModelError(
             f"{file.label} has a UNet, but one of its text encoders is missing or under names that "
             "aren't known. Use the checkpoint that it was made from."
@@ -56,7 +58,7 @@ def not_a_checkpoint(file: Checkpoint) -> ModelError:
 
 def check_is_denoiser(file: Checkpoint, parameters: Collection[str]) -> None:
     """Refuse a `--checkpoint` that isn't just weights for the denoiser with these parameters."""
-    if file.has(DENOISER_PREFIX) and _has_encoder(file):
+    if any(each.has(DENOISER_PREFIX) and _has_encoder(each) for each in file.unwrappings()):
         raise ModelError(
             f"{file.label} is a whole model, and its denoiser alone would make a mix of two. "
             "Give it as the source, and the base model as --config."
@@ -71,7 +73,8 @@ def _has_encoder(file: Checkpoint) -> bool:
 
 
 def _identify(file: Checkpoint, kinds: dict[str, str]) -> ModelError | None:
-    found = (kind for mark, kind in kinds.items() if _has_mark(file.tensors, mark))
+    names = [name for each in file.unwrappings() for name in each.tensors]
+    found = (kind for mark, kind in kinds.items() if _has_mark(names, mark))
     return next((ModelError(f"{file.label} is {kind}.") for kind in found), None)
 
 

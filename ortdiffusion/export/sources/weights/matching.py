@@ -64,6 +64,12 @@ class Match:
 
 def match_tensors(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -> Match:
     """Find each parameter. One with another shape is an error, whose `remedy` is given."""
+    matches = (_match(each, parameters, remedy) for each in checkpoint.unwrappings())
+    found = next((match for match in matches if match.tensors), None)
+    return found or _match(checkpoint, parameters, remedy)
+
+
+def _match(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -> Match:
     match, by_name = Match(checkpoint), dict[str, list[StoredTensor]]()
     for key, stored in checkpoint.tensors.items():
         by_name.setdefault(_WRAPPERS.sub("", key), []).append(stored)
@@ -74,7 +80,9 @@ def match_tensors(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -
         for alias in aliases:
             for stored in by_name.get(alias.key, ()):
                 check_is_float(checkpoint.label, stored)
-                tensor = _fitted(alias.convert(stored) if alias.convert else stored, shape)
+                is_transposed = alias.convert is StoredTensor.transposed
+                rows = stored.with_rows(shape[:1] if is_transposed else shape[1:])
+                tensor = _fitted(alias.convert(rows) if alias.convert else rows, shape)
                 if tensor is None:
                     raise ModelError(
                         f"In {checkpoint.label}, {stored.key} has the shape {list(stored.shape)}, "

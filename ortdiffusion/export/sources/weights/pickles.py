@@ -41,7 +41,7 @@ _IN_OLD_FILES = (
 _WEIGHTS_UNDER = ("state_dict", "model", "module")
 # Upscalers' trainers use these, which in other files may hold settings. Averages are the better.
 _TENSORS_UNDER = ("params_ema", "params-ema", "params", "model_state_dict", "net")
-_IP_ADAPTER_HALVES = ("image_proj", "ip_adapter")  # each is a state dict of its own
+_MAX_DEPTH = 4  # of dictionaries inside each other
 
 
 class _Ignored:
@@ -78,16 +78,29 @@ def load_pickle(path: Path) -> dict[str, torch.Tensor]:
         raise _unsafe(path, "it holds objects") from error
     if not isinstance(content, dict):
         raise ModelError(f"Can't read the weights in {path}: it has no state dict. Save one.")
-    inner = (content[key] for key in _WEIGHTS_UNDER if isinstance(content.get(key), dict))
-    others = filter(_has_tensors, map(content.get, _TENSORS_UNDER))
-    content = next(filter(None, inner), None) or next(others, content)
-    for half in _IP_ADAPTER_HALVES:
-        if isinstance(content.get(half), dict):
-            content |= {f"{half}.{name}": value for name, value in content[half].items()}
+    content = _state_dict(content, _MAX_DEPTH)
     for name, value in content.items():
         if isinstance(value, _Ignored) and str(name).endswith((".weight", ".bias")):
             raise _unsafe(path, f"{name} is an object")
     return {str(name): v for name, v in content.items() if isinstance(v, torch.Tensor)}
+
+
+def _state_dict(content: dict[Any, Any], depth: int) -> dict[Any, Any]:
+    """Return the weights. Those under unknown keys have these before their names, with dots."""
+    inner = (content[key] for key in _WEIGHTS_UNDER if isinstance(content.get(key), dict))
+    others = filter(_has_tensors, map(content.get, _TENSORS_UNDER))
+    if depth and (known := next(filter(None, inner), None) or next(others, None)):
+        return _state_dict(known, depth - 1)
+    if not depth or _has_weights(content):
+        return content
+    nested = {k: _state_dict(v, depth - 1) for k, v in content.items() if isinstance(v, dict)}
+    held = ((key, each) for key, each in nested.items() if _has_weights(each))
+    return {f"{key}.{name}": value for key, each in held for name, value in each.items()} or content
+
+
+def _has_weights(content: dict[Any, Any]) -> bool:
+    """Return whether it has layers' tensors, and not only a counter or an optimiser's moments."""
+    return any("." in str(name) and torch.is_tensor(value) for name, value in content.items())
 
 
 def _has_tensors(value: object) -> bool:

@@ -1,5 +1,6 @@
 """A tensor that stays in its file until it is read."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -17,6 +18,7 @@ class StoredTensor:
     dtype: str  # as torch names it; float32 for GGUF's blocks, and once it is scaled
     read_rows: Callable[[slice], torch.Tensor]  # in float32
     quantisation: str | None = None
+    may_be_reshaped: bool = False  # by a converter that didn't record the true shape
 
     @classmethod
     def of(cls, key: str, mapped: torch.Tensor) -> "StoredTensor":
@@ -52,6 +54,12 @@ class StoredTensor:
 
     def reshaped(self, shape: Shape) -> "StoredTensor":
         return replace(self, shape=shape, read_rows=lambda rows: self.read().reshape(shape)[rows])
+
+    def with_rows(self, row: Shape) -> "StoredTensor":
+        """Return it with rows of this shape, if it may be reshaped and its values fill them."""
+        count, rest = divmod(math.prod(self.shape), math.prod(row))
+        is_changed = self.may_be_reshaped and not rest and self.shape[1:] != row
+        return self.reshaped((count, *row)) if is_changed else self
 
     def times(self, scale: "StoredTensor") -> "StoredTensor":
         """Return it multiplied by one scale, or by one for each row."""

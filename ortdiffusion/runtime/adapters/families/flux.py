@@ -37,8 +37,6 @@ FLUX = Naming(
     r"|single_transformer_blocks_\d+_(attn_to_[qkv]$|proj_|norm_linear)",
     spellings=black_forest_names(_ENDS, _DOUBLE, _SINGLE),
     proportions={r"single_blocks_\d+_linear1": 7, r"double_blocks_\d+_(img|txt)_mlp_0": 4},
-    # Kohya's trainer numbers T5 as in SD 3.
-    encoder_prefixes={"text_encoder_2": "(?:lora_)?te3|text_encoders_t5xxl(?:_transformer)?"},
     # These replace the norms' weights, and widen the first layer for a control picture.
     unsupported={"a control LoRA, as FLUX.1's Canny and Depth are": r"(key|query)_norm\.scale$"},
 )

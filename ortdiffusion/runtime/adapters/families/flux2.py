@@ -24,5 +24,4 @@ FLUX2 = Naming(
     r"|transformer_blocks_\d+_ff(_context)?_linear_",
     spellings=black_forest_names(_ENDS, _DOUBLE, _SINGLE),
     proportions={r"single_blocks_\d+_linear1": 9, r"double_blocks_\d+_(img|txt)_mlp_0": 6},
-    encoder_prefixes={"text_encoder": "text_encoders_qwen3_[48]b"},
 )

@@ -27,15 +27,16 @@ class Naming:
     spellings: Spell = lambda layers: ()
     # Patterns for layers that another family has too, with their outputs for each input here.
     proportions: Mapping[str, int] = field(default_factory=dict)
-    # Patterns for how a LoRA's keys start, by text encoder, besides those that all families share.
-    encoder_prefixes: Mapping[str, str] = field(default_factory=dict)
     # Patterns for the keys of adapters that can't be applied, by what such a file is.
     unsupported: Mapping[str, str] = field(default_factory=dict)
 
     def recognises(self, shapes: Mapping[str, Sequence[int]]) -> bool:
-        """Tell whether one of these layers is surely this family's. A shape may be empty."""
-        return any(re.match(self.mark, name) for name in shapes) or any(
-            re.fullmatch(pattern, name) and shape and shape[0] == outputs * shape[1]
+        """Tell whether one of these layers, wrapped or not, is surely this family's.
+
+        A shape may be empty.
+        """
+        return any(re.search(rf"(?:^|_)(?:{self.mark})", name) for name in shapes) or any(
+            re.search(rf"(?:^|_){pattern}$", name) and shape and shape[0] == outputs * shape[1]
             for pattern, outputs in self.proportions.items()
             for name, shape in shapes.items()
         )

@@ -9,7 +9,6 @@ QWEN_IMAGE = Naming(
     title="Qwen-Image 2.1",
     mark=r"transformer_blocks_\d+_img_mlp_(gate_|proj$|out$)|txt_in_(in|out)_layer",
     spellings=from_table(in_blocks(_STACK, _STACK, _FUSED)),
-    encoder_prefixes={"text_encoder": "text_encoders_qwen3vl_8b"},
 )
 # It isn't supported, but its LoRAs are easily taken for 2.1's.
 OLDER_QWEN_IMAGE = Naming(

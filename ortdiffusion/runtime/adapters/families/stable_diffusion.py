@@ -56,8 +56,4 @@ STABLE_DIFFUSION = Naming(
     title="Stable Diffusion",
     mark=r"(down|up|input|output)_blocks|mid(dle)?_block",
     spellings=_spellings,
-    encoder_prefixes={
-        "text_encoder": "text_encoders_clip_[lh]",
-        "text_encoder_2": "text_encoders_clip_g",
-    },
 )

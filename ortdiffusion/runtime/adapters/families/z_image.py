@@ -31,5 +31,4 @@ Z_IMAGE = Naming(
     title="Z-Image",
     mark=r"layers_\d+_(attention|feed_forward)",
     spellings=_spellings,
-    encoder_prefixes={"text_encoder": "text_encoders_qwen3_4b"},
 )
