@@ -39,7 +39,6 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
     try:
         staging = Staging(destination)
         staging.check(may_replace)
-        _check_part_is_new(staging.destination, options)
         provider = choose_provider(options.provider)
         able = [n for n, row in PROVIDERS.items() if row.can_run(options.precision, options.target)]
         provider = options.provider_among(able, provider)
@@ -47,6 +46,7 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
             from ortdiffusion.export.families import check_only
 
             check_only(options)
+            _check_part_is_new(staging.destination, options)
         source = open_model(name, options, options.plain_precision(provider) == "fp16")
         if options.checkpoint:
             fine_tune = find_file(options.checkpoint, None, options.offline)
@@ -69,7 +69,7 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
 
 def _check_part_is_new(destination: Path, options: ExportOptions) -> None:
     """Refuse an `--only` that would replace one of an export's networks without `--force`."""
-    if options.force or not is_export(destination):
+    if options.force or options.only is None or not is_export(destination):
         return
     if options.only in Manifest.read(destination).parts:
         raise InputError(

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from ortdiffusion import Pipeline
 from ortdiffusion.runtime.adapters.lora import read_lora
+from tests.support.loras import assert_wrappers_change_nothing, random_factors, write_peft
 from tests.support.reading import contents_of
 from tests.support.single_files import in_every_block, published_listing, split_again
 
@@ -89,3 +91,12 @@ def assert_merges(source, lora, merged, part="transformer"):
     for name in network.shapes():
         (key,) = {*network.stored_names(name)} & merged.keys()
         np.testing.assert_allclose(network.read(name), merged[key], atol=2e-6, rtol=1e-5)
+
+
+def assert_wrapped_in_both_namings(folder, tensors, rename, caplog):
+    """A LoRA of every network, whose transformer has diffusers' names and then `rename`'s."""
+    encoders = load_file(write_peft("a.safetensors", random_factors(folder, "^text_encoder")))
+    with Pipeline(folder, provider="cpu") as pipe:
+        for naming in (dict, rename):
+            save_file(train(tensors, "diffusers", rename=naming)[0] | encoders, "a.safetensors")
+            assert_wrappers_change_nothing(pipe, "a.safetensors", caplog, turns=2)

@@ -1,15 +1,20 @@
 """LoRAs for FLUX.2-klein, in each trainer's style."""
 
 import pytest
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError
 from ortdiffusion.export import export_model
 from tests.support import flux2, oracle
-from tests.support.loras import assert_wrappers_change_nothing, random_factors, write_peft
 from tests.support.single_files import as_black_forest, tensors_in
-from tests.support.trainers import assert_merges, read_for, train, write_published_lora
+from tests.support.trainers import (
+    assert_merges,
+    assert_wrapped_in_both_namings,
+    read_for,
+    train,
+    write_published_lora,
+)
 from tests.support.transformer_files import KLEIN_9B, published_configs
 
 REQUEST = {"seed": 1, "steps": 2, "width": 48, "height": 32}
@@ -81,11 +86,7 @@ def test_at_run_time_and_baked_in(source, tensors, exported):
 
 def test_random_wrappers_give_the_same_pixels(source, tensors, exported, caplog):
     folder = exported(source, precision="fp32", slim=False)
-    encoders = load_file(write_peft("a.safetensors", random_factors(folder, "^text_encoder")))
-    with Pipeline(folder, provider="cpu") as pipe:
-        for rename in (dict, as_black_forest):
-            save_file(train(tensors, "diffusers", rename=rename)[0] | encoders, "a.safetensors")
-            assert_wrappers_change_nothing(pipe, "a.safetensors", caplog, turns=2)
+    assert_wrapped_in_both_namings(folder, tensors, as_black_forest, caplog)
 
 
 def test_single_blocks_of_flux1_are_not_taken_for_double_ones(source, tensors):

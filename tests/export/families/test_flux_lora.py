@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.runtime.adapters import lora
 from tests.support import flux, oracle
-from tests.support.loras import assert_wrappers_change_nothing, random_factors, write_peft
 from tests.support.single_files import as_black_forest, tensors_in
 from tests.support.trainers import (
     assert_merges,
+    assert_wrapped_in_both_namings,
     read_for,
     train,
     write_published_lora,
@@ -168,11 +168,7 @@ def test_a_control_lora_is_refused(source, tensors):
 
 def test_random_wrappers_give_the_same_pixels(source, tensors, exported, caplog):
     folder = exported(source, precision="fp32", slim=False)
-    encoders = load_file(write_peft("a.safetensors", random_factors(folder, "^text_encoder")))
-    with Pipeline(folder, provider="cpu") as pipe:
-        for rename in (dict, as_black_forest):
-            save_file(train(tensors, "diffusers", rename=rename)[0] | encoders, "a.safetensors")
-            assert_wrappers_change_nothing(pipe, "a.safetensors", caplog, turns=2)
+    assert_wrapped_in_both_namings(folder, tensors, as_black_forest, caplog)
 
 
 @pytest.mark.parametrize(

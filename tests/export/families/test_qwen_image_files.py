@@ -7,13 +7,12 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
 from tests.support import oracle, qwen_image
-from tests.support.loras import assert_wrappers_change_nothing, random_factors, write_peft
 from tests.support.reading import assert_reads, checked, contents_of
 from tests.support.single_files import (
     UNET,
@@ -25,7 +24,13 @@ from tests.support.single_files import (
     tensors_in,
     write_published,
 )
-from tests.support.trainers import assert_merges, read_for, train, write_published_lora
+from tests.support.trainers import (
+    assert_merges,
+    assert_wrapped_in_both_namings,
+    read_for,
+    train,
+    write_published_lora,
+)
 from tests.support.transformer_files import publish
 
 REQUEST = {"seed": 1, "steps": 2, "width": 64, "height": 32}
@@ -178,8 +183,4 @@ def test_a_lora_at_run_time_and_baked_in(source, tensors, exported):
 
 def test_random_wrappers_give_the_same_pixels(source, tensors, exported, caplog):
     folder = exported(source, precision="fp32", slim=False)
-    encoders = load_file(write_peft("a.safetensors", random_factors(folder, "^text_encoder")))
-    with Pipeline(folder, provider="cpu") as pipe:
-        for rename in (dict, as_comfy_qwen_image):
-            save_file(train(tensors, "diffusers", rename=rename)[0] | encoders, "a.safetensors")
-            assert_wrappers_change_nothing(pipe, "a.safetensors", caplog, turns=2)
+    assert_wrapped_in_both_namings(folder, tensors, as_comfy_qwen_image, caplog)

@@ -220,7 +220,7 @@ def test_it_stays_exact_in_other_exports(small, tmp_path, options):
 
     # Another model's checker fits, without the export's own flags.
     lone = write_lone_checker(tmp_path / "lenient", checker_tensors())
-    export_model(lone, "out", validate="none", slim=False, **ONLY)
+    export_model(lone, "out", force=True, validate="none", slim=False, **ONLY)
     with Pipeline("out", provider="cpu") as pipe:
         assert pipe.generate("a dog", **QUICK).flagged_seeds == []
 

@@ -126,8 +126,8 @@ def test_only_keeps_the_other_sources_and_the_users_files(small):
     clash.parent.mkdir()
     for path in (export / "README.md", export / "licences/ours.txt", clash):
         path.write_text("mine")
-    for options in ({"only": "vae_encoder"}, {"force": True}):
-        export_model(base, export, vae=first, **options, **QUICK)
+    for options in ({"only": "vae_encoder"}, {}):
+        export_model(base, export, vae=first, force=True, **options, **QUICK)
         mine = {path.name for path, data in snapshot(export).items() if data == b"mine"}
         assert mine == {"README.md", "ours.txt", "LICENSE.md.old"}
         assert clash.read_text() == "The terms of first"

@@ -32,6 +32,7 @@ from tests.support.single_files import (
 
 TRAINING = {
     "epoch": 3,
+    "model": {"name": "its settings"},
     "step": torch.tensor(9),
     "optimizer": {"state": {0: {"exp_avg": torch.ones(2)}}},
 }

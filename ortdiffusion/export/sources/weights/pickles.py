@@ -38,9 +38,11 @@ _IN_OLD_FILES = (
     "numpy._core.multiarray.scalar",
     "numpy.dtype",
 )
-_WEIGHTS_UNDER = ("state_dict", "model", "module")
-# Upscalers' trainers use these, which in other files may hold settings. Averages are the better.
-_TENSORS_UNDER = ("params_ema", "params-ema", "params", "model_state_dict", "net")
+# Where a file has several sets of weights, the first of these counts. Averages are the better.
+_WEIGHTS_UNDER = (
+    *("state_dict", "model", "module"),
+    *("params_ema", "params-ema", "params", "model_state_dict", "net"),
+)
 _MAX_DEPTH = 4  # of dictionaries inside each other
 
 
@@ -87,11 +89,12 @@ def load_pickle(path: Path) -> dict[str, torch.Tensor]:
 
 def _state_dict(content: dict[Any, Any], depth: int) -> dict[Any, Any]:
     """Return the weights. Those under unknown keys have these before their names, with dots."""
-    inner = (content[key] for key in _WEIGHTS_UNDER if isinstance(content.get(key), dict))
-    others = filter(_has_tensors, map(content.get, _TENSORS_UNDER))
-    if depth and (known := next(filter(None, inner), None) or next(others, None)):
-        return _state_dict(known, depth - 1)
-    if not depth or _has_weights(content):
+    if not depth:
+        return content
+    for inner in map(content.get, _WEIGHTS_UNDER):
+        if isinstance(inner, dict) and _has_weights(found := _state_dict(inner, depth - 1)):
+            return found
+    if _has_weights(content):
         return content
     nested = {k: _state_dict(v, depth - 1) for k, v in content.items() if isinstance(v, dict)}
     held = ((key, each) for key, each in nested.items() if _has_weights(each))
@@ -101,10 +104,6 @@ def _state_dict(content: dict[Any, Any], depth: int) -> dict[Any, Any]:
 def _has_weights(content: dict[Any, Any]) -> bool:
     """Return whether it has layers' tensors, and not only a counter or an optimiser's moments."""
     return any("." in str(name) and torch.is_tensor(value) for name, value in content.items())
-
-
-def _has_tensors(value: object) -> bool:
-    return isinstance(value, dict) and any(map(torch.is_tensor, value.values()))
 
 
 def _unsafe(path: Path, cause: str) -> ModelError:
