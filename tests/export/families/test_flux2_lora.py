@@ -8,7 +8,13 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export import export_model
 from tests.support import flux2, oracle
 from tests.support.single_files import as_black_forest, tensors_in
-from tests.support.trainers import assert_merges, read_for, train, write_published_lora
+from tests.support.trainers import (
+    assert_merges,
+    assert_wrapped_in_both_namings,
+    read_for,
+    train,
+    write_published_lora,
+)
 from tests.support.transformer_files import KLEIN_9B, published_configs
 
 REQUEST = {"seed": 1, "steps": 2, "width": 48, "height": 32}
@@ -76,3 +82,17 @@ def test_at_run_time_and_baked_in(source, tensors, exported):
     baked = export_model("klein.safetensors", "out", lora="lora.safetensors", **options)
     with Pipeline(baked, provider="cpu") as pipe:
         assert_matches(pipe)
+
+
+def test_random_wrappers_give_the_same_pixels(source, tensors, exported, caplog):
+    folder = exported(source, precision="fp32", slim=False)
+    assert_wrapped_in_both_namings(folder, tensors, as_black_forest, caplog)
+
+
+def test_single_blocks_of_flux1_are_not_taken_for_double_ones(source, tensors):
+    def name_of(layer):
+        return layer.endswith("attn.to_q") and f"lycoris_single_{layer.replace('.', '_')}"
+
+    save_file(train(tensors, (name_of, "lora_down", "lora_up", 1))[0], "a.safetensors")
+    with pytest.raises(InputError, match=r"made for FLUX\.1"):
+        read_for(source, "a.safetensors")

@@ -16,6 +16,7 @@ from tests.support import flux, oracle
 from tests.support.single_files import as_black_forest, tensors_in
 from tests.support.trainers import (
     assert_merges,
+    assert_wrapped_in_both_namings,
     read_for,
     train,
     write_published_lora,
@@ -163,3 +164,33 @@ def test_a_control_lora_is_refused(source, tensors):
     save_file(file | {"single_blocks.0.norm.key_norm.scale": torch.ones(32)}, "a.safetensors")
     with pytest.raises(InputError, match="is a control LoRA"):
         read_for(source, "a.safetensors")
+
+
+def test_random_wrappers_give_the_same_pixels(source, tensors, exported, caplog):
+    folder = exported(source, precision="fp32", slim=False)
+    assert_wrapped_in_both_namings(folder, tensors, as_black_forest, caplog)
+
+
+@pytest.mark.parametrize(
+    ("layer", "like"),
+    [
+        ("single_transformer_blocks.9.norm_out.linear", "norm_out.linear"),
+        ("audio_proj_out", "proj_out"),
+        ("adapter.x_embedder", "x_embedder"),
+    ],
+)
+def test_a_layer_that_the_model_lacks_is_not_taken_for_a_shorter_name(source, tensors, layer, like):
+    file, _ = train(tensors, "diffusers")
+    file = {key.replace(f"transformer.{like}.", f"transformer.{layer}."): file[key] for key in file}
+    save_file(file, "a.safetensors")
+    read = read_for(source, "a.safetensors")
+    assert like not in read.changes["transformer"] and "in part: 2 of its" in read.warnings[0]
+
+
+def test_fused_factors_keep_the_rank_that_the_header_states(source):
+    name = "diffusion_model.double_blocks.0.img_attn.qkv"
+    pair = {"lora_A": torch.ones(12, 96), "lora_B": torch.ones(288, 12)}
+    file = {f"{name}.{end}.weight": each for end, each in pair.items()}
+    save_file(file, "a.safetensors", {"transformer.lora_alpha": "8", "transformer.r": "4"})
+    changes = read_for(source, "a.safetensors").changes["transformer"].values()
+    assert [set(each.terms[0].dense().flat) for each in changes] == [{24}] * 3

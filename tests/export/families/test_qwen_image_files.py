@@ -24,7 +24,13 @@ from tests.support.single_files import (
     tensors_in,
     write_published,
 )
-from tests.support.trainers import assert_merges, read_for, train, write_published_lora
+from tests.support.trainers import (
+    assert_merges,
+    assert_wrapped_in_both_namings,
+    read_for,
+    train,
+    write_published_lora,
+)
 from tests.support.transformer_files import publish
 
 REQUEST = {"seed": 1, "steps": 2, "width": 64, "height": 32}
@@ -173,3 +179,8 @@ def test_a_lora_at_run_time_and_baked_in(source, tensors, exported):
             pipe.generate("a dog", **REQUEST)  # whose keys and values mustn't be used again
             result = pipe.generate("a dog", lora=loras, **REQUEST)
         oracle.assert_matches(result, stock, qwen_image.call(stock, result.request))
+
+
+def test_random_wrappers_give_the_same_pixels(source, tensors, exported, caplog):
+    folder = exported(source, precision="fp32", slim=False)
+    assert_wrapped_in_both_namings(folder, tensors, as_comfy_qwen_image, caplog)

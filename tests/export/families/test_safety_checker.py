@@ -220,14 +220,15 @@ def test_it_stays_exact_in_other_exports(small, tmp_path, options):
 
     # Another model's checker fits, without the export's own flags.
     lone = write_lone_checker(tmp_path / "lenient", checker_tensors())
-    export_model(lone, "out", validate="none", slim=False, **ONLY)
+    export_model(lone, "out", force=True, validate="none", slim=False, **ONLY)
     with Pipeline("out", provider="cpu") as pipe:
         assert pipe.generate("a dog", **QUICK).flagged_seeds == []
 
 
 def test_it_stays_when_another_part_is_replaced(strict):
     shutil.copytree(strict, "out")
-    export_model(DEMO_SOURCE, "out", only="unet", provider="cpu", validate="none", slim=False)
+    options = {"force": True, "provider": "cpu", "validate": "none", "slim": False}
+    export_model(DEMO_SOURCE, "out", only="unet", **options)
     with Pipeline("out", provider="cpu") as pipe, pytest.raises(FlaggedError):
         pipe.generate("a dog", **QUICK)
     with pytest.raises(InputError, match="--safety-checker has no effect with --only unet"):

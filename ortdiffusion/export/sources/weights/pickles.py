@@ -38,10 +38,12 @@ _IN_OLD_FILES = (
     "numpy._core.multiarray.scalar",
     "numpy.dtype",
 )
-_WEIGHTS_UNDER = ("state_dict", "model", "module")
-# Upscalers' trainers use these, which in other files may hold settings. Averages are the better.
-_TENSORS_UNDER = ("params_ema", "params-ema", "params", "model_state_dict", "net")
-_IP_ADAPTER_HALVES = ("image_proj", "ip_adapter")  # each is a state dict of its own
+# Where a file has several sets of weights, the first of these counts. Averages are the better.
+_WEIGHTS_UNDER = (
+    *("state_dict", "model", "module"),
+    *("params_ema", "params-ema", "params", "model_state_dict", "net"),
+)
+_MAX_DEPTH = 4  # of dictionaries inside each other
 
 
 class _Ignored:
@@ -78,20 +80,30 @@ def load_pickle(path: Path) -> dict[str, torch.Tensor]:
         raise _unsafe(path, "it holds objects") from error
     if not isinstance(content, dict):
         raise ModelError(f"Can't read the weights in {path}: it has no state dict. Save one.")
-    inner = (content[key] for key in _WEIGHTS_UNDER if isinstance(content.get(key), dict))
-    others = filter(_has_tensors, map(content.get, _TENSORS_UNDER))
-    content = next(filter(None, inner), None) or next(others, content)
-    for half in _IP_ADAPTER_HALVES:
-        if isinstance(content.get(half), dict):
-            content |= {f"{half}.{name}": value for name, value in content[half].items()}
+    content = _state_dict(content, _MAX_DEPTH)
     for name, value in content.items():
         if isinstance(value, _Ignored) and str(name).endswith((".weight", ".bias")):
             raise _unsafe(path, f"{name} is an object")
     return {str(name): v for name, v in content.items() if isinstance(v, torch.Tensor)}
 
 
-def _has_tensors(value: object) -> bool:
-    return isinstance(value, dict) and any(map(torch.is_tensor, value.values()))
+def _state_dict(content: dict[Any, Any], depth: int) -> dict[Any, Any]:
+    """Return the weights. Those under unknown keys have these before their names, with dots."""
+    if not depth:
+        return content
+    for inner in map(content.get, _WEIGHTS_UNDER):
+        if isinstance(inner, dict) and _has_weights(found := _state_dict(inner, depth - 1)):
+            return found
+    if _has_weights(content):
+        return content
+    nested = {k: _state_dict(v, depth - 1) for k, v in content.items() if isinstance(v, dict)}
+    held = ((key, each) for key, each in nested.items() if _has_weights(each))
+    return {f"{key}.{name}": value for key, each in held for name, value in each.items()} or content
+
+
+def _has_weights(content: dict[Any, Any]) -> bool:
+    """Return whether it has layers' tensors, and not only a counter or an optimiser's moments."""
+    return any("." in str(name) and torch.is_tensor(value) for name, value in content.items())
 
 
 def _unsafe(path: Path, cause: str) -> ModelError:
