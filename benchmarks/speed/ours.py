@@ -24,7 +24,7 @@ def export(precision: str, job: Job) -> None:
         export_model(job.source, plain, precision=precision, **options)
     if not folder.exists():  # the same denoiser, with TAESD
         shutil.copytree(plain, folder, copy_function=os.link)
-        export_model(job.source, folder, only="vae_decoder", vae=job.taesd, **options)
+        export_model(job.source, folder, only="vae_decoder", force=True, vae=job.taesd, **options)
 
 
 def _folder(precision: str, job: Job) -> Path:

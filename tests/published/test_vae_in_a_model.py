@@ -84,7 +84,7 @@ def test_the_other_familys_is_refused_though_no_config_says_so(small, model, fam
 def test_it_is_refused_as_a_part_of_an_export_and_for_a_model_with_its_own_latents(small):
     export_model(small("sdxl"), "out", **QUICK)
     with pytest.raises(ModelError, match="VAE of the sd family"):
-        export_model(vae_folder("sd"), "out", only="vae_decoder", **QUICK)
+        export_model(vae_folder("sd"), "out", only="vae_decoder", force=True, **QUICK)
     with pytest.raises(ModelError, match="doesn't decode the latents of this model's own VAE"):
         export_model(DEMO_SOURCE, "demo", vae=vae_folder("sd"), **QUICK)
 
