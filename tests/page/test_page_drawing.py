@@ -87,6 +87,14 @@ def test_images_arrive_as_they_finish_and_cancel_keeps_them(user):
     assert 0 < kept < 10
 
 
+def test_cancel_works_behind_a_proxy_that_refuses_delete(user):
+    user.page.route("**/v1/jobs/*", lambda route: route.fulfill(status=405))
+    user.fill(ENDLESS).press("Draw")
+    expect(user.page.locator("#preview")).to_be_visible()
+    user.press("Cancel")
+    expect(user.notices).to_contain_text("Cancelled")
+
+
 def test_errors_and_warnings_appear_beside_their_fields(user):
     width = user.field("Width")
     user.fill({"Width": 65}).press("Draw")

@@ -55,7 +55,8 @@ function setRunning(controller) {
 /** @param {number} count the job's finished images @returns {string} */
 function cancelled(count) {
   if (!count) return "Cancelled.";
-  return `Cancelled. ${count === 1 ? "The finished picture is" : `${count} finished pictures are`} kept.`;
+  const kept = count === 1 ? "The finished picture is" : `${count} finished pictures are`;
+  return `Cancelled. ${kept} kept.`;
 }
 
 /** @returns {boolean} whether a job is under way, in which case the user is told */
@@ -99,7 +100,7 @@ export async function runJob(route, order, { isFromForm = false, title, unit = "
         count += 1;
       }
       if (event.type === "done") announce(`${count} picture${count === 1 ? "" : "s"} ready.`);
-      if (event.warnings) dismiss("job"); // the job has ended
+      if (event.type === "done" || event.type === "error") dismiss("job");
       if (event.warnings) showWarnings(event.warnings, isFromForm);
       if (event.error?.code === "cancelled") notify("job", cancelled(count));
       else if (event.error) showError(event.error, isFromForm);
@@ -120,8 +121,8 @@ function cancel() {
   jobId = null;
   if (!id) return controller?.abort();
   notify("job", "Cancelling…");
-  // If the job has just ended, its last events are still to come.
-  return cancelJob(id).catch(() => {});
+  // A proxy may not pass it on. Or the job has just ended, and its last events are still to come.
+  return cancelJob(id).catch(() => setTimeout(() => controller.abort(), 1000));
 }
 
 /** Connect Cancel. */

@@ -63,6 +63,11 @@ def test_a_samplers_node_and_a_split_schedule():
     [
         ("positive", node("CLIPTextEncodeSDXL", text_g="a kite", text_l="a kite"), {}),
         (
+            "positive",
+            node("CLIPTextEncodeSDXL", text_g="a", text_l="a", width=64, height=4096, crop_w=0),
+            {"SDXL's height": "4096"},
+        ),
+        (
             "negative",
             node("CLIPTextEncodeSDXL", text_g="blur", text_l="grain"),
             {"negative text_l": "grain"},
@@ -74,5 +79,5 @@ def test_a_samplers_node_and_a_split_schedule():
         ),
     ],
 )
-def test_a_second_encoders_own_prompt_is_listed(side, encoder, unhonoured):
+def test_what_only_an_encoders_node_states_is_listed(side, encoder, unhonoured):
     assert read_graph(GRAPH | {side: encoder}).unhonoured == unhonoured

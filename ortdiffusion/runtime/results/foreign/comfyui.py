@@ -197,6 +197,8 @@ def read_graph(stated: Mapping[str, Any]) -> Record:
             guidance = graph.value(node, "guidance")
             computed = isinstance(guidance, _Node) and f"computed by {guidance.kind}"
             result.take_embedded_guidance("guidance", computed or guidance)
+        if node.kind == "CLIPTextEncodeSDXL":
+            _list_other_sizes(result, node)
         if node.kind == "CLIPSetLastLayer":
             take(node, "stop_at_clip_layer", "clip_skip")
     for node in reversed(list(graph.chain(sampler, "model"))):
@@ -214,6 +216,17 @@ def read_graph(stated: Mapping[str, Any]) -> Record:
     if others:
         result.cannot_honour("other nodes", ", ".join(sorted(others)))
     return result.record()
+
+
+def _list_other_sizes(result: Translation, encoder: _Node) -> None:
+    """List what SDXL was told of the size and crop, where we tell it the image's own size."""
+    size = {"width": result.request.width, "height": result.request.height}
+    ours = (
+        size | {f"target_{name}": side for name, side in size.items()} | {"crop_w": 0, "crop_h": 0}
+    )
+    for name, value in ours.items():
+        if isinstance(stated := encoder.inputs.get(name), int) and value not in (stated, None):
+            result.cannot_honour(f"SDXL's {name}", stated)
 
 
 def _implied_inputs(node: _Node) -> dict[str, str]:
