@@ -81,11 +81,11 @@ def check_writable(folder: Path) -> None:
 
 
 def is_same_file(first: Path, second: Path) -> bool:
-    """Return True if both name one existing file, through a link or in another letter case too."""
+    """Return True if both name one file, through a link or in another letter case too."""
     try:
         return first.samefile(second)
-    except OSError:
-        return False
+    except OSError:  # one is absent
+        return os.path.realpath(first) == os.path.realpath(second)
 
 
 @contextmanager
