@@ -66,12 +66,14 @@ def test_a_code_page_is_guessed_and_a_warning_shows_the_result(name, caplog):
 
 def test_few_western_files_are_misread_and_none_in_silence(caplog):
     misread = 0
-    for text in (*prompt_files("Western"), "a dog\n" * 100_000 + "a café in Paris\n"):
+    long = "a dog\n" * 100_000 + "a café in Paris\n"
+    assert read(long.encode("cp1252")) == long and "café in Paris' wrong?" in caplog.text
+    for text in prompt_files("Western"):
         caplog.clear()
         if (found := read(text.encode("cp1252"))) != text:
             misread += 1
             assert found.split()[0] in caplog.text and "by a guess" in caplog.text
-    assert misread <= 3  # of 74, which are short and mix languages
+    assert misread <= 3  # of 73, which are short and mix languages
 
 
 def test_a_file_in_two_encodings_shows_its_damage(caplog):

@@ -22,7 +22,7 @@ from ortdiffusion.batch.jobs import LORA_TAG, Job, Naming, plan_jobs
 from ortdiffusion.batch.models import AddOnFinder, Models
 from ortdiffusion.batch.rows import Row, read_rows
 from ortdiffusion.errors import InputError, check_choice, check_function, check_whole, flagged_text
-from ortdiffusion.files import writing_to
+from ortdiffusion.files import is_same_file, writing_to
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +60,11 @@ def run_batch(
     a workbook's, if several have prompts. `prompt_column` names the column or key that holds them,
     if that isn't `prompt`. `ray` is a cluster's address, or "local".
     """
-    path, folder, defaults = (
-        Path(file),
-        Folder(Path(output), Path(file)),
-        own_options(defaults or {}),
-    )
+    path, defaults = Path(file), own_options(defaults or {})
+    folder = Folder(Path(output), path)
     _check(defaults, ray, workers)
     check_function("safety_filter", opening.get("safety_filter"))
-    if path.resolve() == (folder.path / RESULTS_FILE).resolve():
+    if is_same_file(path, folder.path / RESULTS_FILE):
         raise InputError(f"The results would overwrite {path}. Use another -o.")
     named = {"model": model, "refiner": opening.get("refiner")}
     download = {key: opening.pop(key, None) for key in ("on_download", "cancel")}

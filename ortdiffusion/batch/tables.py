@@ -53,7 +53,7 @@ class Header(NamedTuple):
 
     @property
     def may_be_title(self) -> bool:
-        """Whether it is no more than "Prompt:", "Prompts" or "Positive", which a title can say."""
+        """Whether the header says only "Prompt:", "Prompts" or "Positive", as a title can."""
         is_label = ":" in self.prompt_name or "".join(self.names).lower() == "prompts"
         return self.option_count == 1 and (is_label or not self.says_prompt)
 

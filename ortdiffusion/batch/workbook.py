@@ -1,40 +1,25 @@
-"""The table of prompts in an Excel workbook, read within limits on what it unpacks to.
-
-openpyxl's worksheets either make an object for every cell of a merged range, or say nothing of
-merged and hidden cells. So this uses the parser beneath them, which yields only what is stored.
-"""
+"""The table of prompts in an Excel workbook."""
 
 import bisect
 import datetime
-import io
 import itertools
 import logging
 import re
 import unicodedata
 import warnings
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
-
-from openpyxl.reader.excel import ExcelReader
-from openpyxl.styles.stylesheet import apply_stylesheet
-from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
+from typing import Any
 
 from ortdiffusion.batch.cells import is_blank
 from ortdiffusion.batch.tables import HEADER_WITHIN, Columns, Doubtful, Record, first_header
-from ortdiffusion.errors import InputError, check_choice, first_line, size_text
+from ortdiffusion.batch.workbook_file import UNCALCULATED, BoundedFile, WorkbookFile, too_large
+from ortdiffusion.errors import InputError, check_choice, first_line
 
 log = logging.getLogger(__name__)
 
 MAX_CELLS = 5_000_000  # the rows that have a value, times the columns that have one
 MAX_CHARACTERS = 50_000_000  # cells can share one text, so the file's size doesn't bound this
-MAX_UNPACKED_BYTES = 50 * 10**6
-MAX_ELEMENTS = 2_000_000  # of XML. A cell with a value takes two to four.
-_STYLE_WEIGHT = 10  # an element outside the cells costs about that much more memory
-_LARGEST_READ = 4 * 10**6
-_IS_UNCALCULATED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
-_UNCALCULATED = "f"  # the `data_type` of a formula that has no value
 _EXACT_BELOW = 10**15
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _AS_TEXT = "Format that column as text, and enter it again"
@@ -63,10 +48,6 @@ def read_workbook(path: Path, wanted: str | None, columns: Columns) -> Iterator[
             yield number, cells
 
 
-def _too_large(path: Path, what: str) -> InputError:
-    return InputError(f"{path} {what}. Save the sheet of prompts as CSV, or split it up.")
-
-
 class _Budget:
     def __init__(self, path: Path) -> None:
         self._path, self._characters, self._cells = path, 0, 0
@@ -75,9 +56,9 @@ class _Budget:
         self._characters += characters
         self._cells += cells
         if self._characters > MAX_CHARACTERS:
-            raise _too_large(self._path, f"has over {MAX_CHARACTERS:,} characters")
+            raise too_large(self._path, f"has over {MAX_CHARACTERS:,} characters")
         if self._cells > MAX_CELLS:
-            raise _too_large(self._path, f"has values spread across over {MAX_CELLS:,} cells")
+            raise too_large(self._path, f"has values spread across over {MAX_CELLS:,} cells")
 
 
 class _Sheet:
@@ -127,13 +108,13 @@ class _Sheet:
 
 def _read_sheets(path: Path, wanted: str | None) -> list[_Sheet]:
     try:
-        file = _BoundedFile(str(path))
+        file = BoundedFile(str(path))
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from error
     try:
         with file, warnings.catch_warnings(action="ignore"):  # of what it couldn't write back
             _check_kind(path, file)
-            book, budget = _WorkbookFile(file), _Budget(path)
+            book, budget = WorkbookFile(file), _Budget(path)
             if not (sheets := list(book.sheets())):
                 raise ValueError("it has no sheets, or is in the Strict Open XML format")
             if wanted is not None:
@@ -146,7 +127,7 @@ def _read_sheets(path: Path, wanted: str | None) -> list[_Sheet]:
     except InputError:
         raise
     except MemoryError:
-        raise _too_large(path, "doesn't fit in memory") from None
+        raise too_large(path, "doesn't fit in memory") from None
     except Exception as error:  # openpyxl has no error of its own for a damaged file
         raise InputError(
             f"Can't read {path} as a workbook: {first_line(error)}. Open it in a spreadsheet, and "
@@ -154,7 +135,7 @@ def _read_sheets(path: Path, wanted: str | None) -> list[_Sheet]:
         ) from error
 
 
-def _check_kind(path: Path, file: io.FileIO) -> None:
+def _check_kind(path: Path, file: BoundedFile) -> None:
     start = file.read(100)
     if not start:
         raise InputError(f"{path} is empty. Save it again.")
@@ -187,7 +168,7 @@ def _choose(path: Path, sheets: list[_Sheet], columns: Columns) -> tuple[_Sheet,
 def _text(cell: dict[str, Any]) -> str:
     """Return the cell as a CSV file would have it."""
     value = cell["value"]
-    if cell["data_type"] == _UNCALCULATED:
+    if cell["data_type"] == UNCALCULATED:
         return Doubtful.of("", _NO_VALUE)
     if value is None:
         return ""
@@ -213,87 +194,3 @@ def _is_hidden(attributes: dict[str, str]) -> bool:
 def _within(numbers: list[int], low: int, high: int) -> range:
     """Return the indices of the sorted numbers that lie from `low` to `high`."""
     return range(bisect.bisect_left(numbers, low), bisect.bisect_right(numbers, high))
-
-
-class _WorkbookFile:
-    def __init__(self, file: "_BoundedFile") -> None:
-        self._reader = reader = ExcelReader(file, read_only=True, keep_links=False)
-        reader.archive = self._archive = _Archive(file)
-        reader.read_manifest()
-        reader.read_workbook()
-        apply_stylesheet(self._archive, reader.wb)  # only its style makes a number a date
-        settings = self._archive.read(reader.parser.workbook_part_name)
-        self._is_uncalculated = bool(_IS_UNCALCULATED.search(settings))
-        self._archive.weight = 1
-        reader.read_strings()
-
-    def sheets(self) -> Iterator[tuple[str, bool, str]]:
-        """Yield each worksheet's name, whether it is hidden, and its place in the archive."""
-        for sheet, relation in self._reader.parser.find_sheets():
-            if relation.Type.endswith("/worksheet"):
-                yield sheet.name, sheet.state in ("hidden", "veryHidden"), relation.target
-
-    def parser(self, place: str) -> Any:
-        book = self._reader.wb
-        parser = _Parser(
-            self._archive.open(place),
-            self._reader.shared_strings,
-            data_only=True,
-            epoch=book.epoch,
-            date_formats=book._date_formats,
-        )
-        parser.is_uncalculated = self._is_uncalculated
-        return parser
-
-
-class _Parser(WorkSheetParser):  # type: ignore[misc]
-    is_uncalculated = False
-
-    def parse_cell(self, element: Any) -> dict[str, Any]:
-        cell: dict[str, Any] = super().parse_cell(element)
-        if element.find(FORMULA_TAG) is not None:
-            stored = element.findtext(VALUE_TAG)
-            is_empty_text = stored == "" and element.get("t") == "str"
-            # Programs that can't calculate store nothing, or 0, and ask Excel to do it.
-            is_stand_in = self.is_uncalculated and stored in ("0", "")
-            if is_stand_in or (cell["value"] is None and not is_empty_text):
-                cell |= {"data_type": _UNCALCULATED, "value": ""}
-        return cell
-
-
-class _BoundedFile(io.FileIO):
-    """A file that refuses the one large read with which zipfile takes in a list of members."""
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        if size is not None and size > _LARGEST_READ:
-            raise _too_large(Path(self.name), "has too many parts")
-        return super().read(size)
-
-
-class _Archive(zipfile.ZipFile):
-    """Counts the members that are read, so pictures cost nothing."""
-
-    def __init__(self, file: _BoundedFile) -> None:
-        super().__init__(file)
-        self._path, self._bytes, self._elements = Path(file.name), 0, 0
-        self.weight = _STYLE_WEIGHT
-
-    def open(self, name: Any, *_: Any, **__: Any) -> IO[bytes]:
-        member = self.getinfo(name)
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError("its compression isn't a workbook's")  # nor bounded by zipfile
-        self._bytes += member.file_size
-        if self._bytes > MAX_UNPACKED_BYTES:
-            raise _too_large(self._path, f"unpacks to over {size_text(MAX_UNPACKED_BYTES)}")
-        whole, end = io.BytesIO(), b""
-        with super().open(member) as packed:
-            while piece := packed.read(2**20):
-                self._elements += self.weight * (piece.count(b"<") - piece.count(b"</"))
-                if self._elements > MAX_ELEMENTS:
-                    raise _too_large(self._path, f"has over {MAX_ELEMENTS:,} XML elements")
-                if b"<!DOCTYPE" in (end + piece).replace(b"\0", b""):  # entities could multiply
-                    raise ValueError("it has a DOCTYPE")
-                whole.write(piece)
-                end = piece[-40:]
-        whole.seek(0)
-        return whole

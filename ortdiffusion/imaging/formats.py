@@ -108,7 +108,7 @@ def _unpacked(kind: bytes, body: bytes, most: int) -> tuple[str, bytes | bytearr
 
 
 def _inflated(packed: bytes, most: int) -> bytearray:
-    """Unpack it in pieces, since zlib would hold the whole twice."""
+    """Unpack a chunk's content in pieces, since zlib would hold the whole twice."""
     stream, content = zlib.decompressobj(), bytearray()
     try:
         while len(content) < most and (piece := stream.decompress(packed, _PIECE_BYTES)):

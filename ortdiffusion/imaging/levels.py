@@ -55,7 +55,7 @@ def _decoded_as(image: ImageFile.ImageFile, raw_mode: str) -> NDArray[np.uint8]:
 
 
 def fits_eight_bits(values: NDArray[Any]) -> bool:
-    """Tell whether they are 8-bit levels that were widened to 16, as many editors save them."""
+    """Tell whether the values are 8-bit levels widened to 16, as many editors save them."""
     return values.dtype.itemsize == 2 and not (values % 257).any()
 
 
@@ -88,7 +88,7 @@ def value_range(values: NDArray[Any]) -> tuple[float, float]:
 
 
 def eight_bits(image: Image.Image, is_map: bool = False) -> Image.Image:
-    """Return it with 8 bits a channel and the same `info`, or itself if it has them already.
+    """Return the image with 8 bits a channel and the same `info`. An 8-bit one isn't copied.
 
     A 16-bit picture keeps its brightness. A map, and any other depth, fills its `value_range`.
     """

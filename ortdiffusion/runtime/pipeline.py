@@ -102,6 +102,7 @@ class Pipeline:
         if low_memory is None:
             self._pool.low_memory = not fit_together(models)
         self._model, self._models, self._threads = models[0], models, threads
+        self._fingerprints = fingerprints_of(models[:1])  # which every request's record has
         self._filters = checker_filters(models) + own_filters
         self._adapters = AdapterCache(models, lora_folder, embedding_folder)
         self._may_save_memory = low_memory is None
@@ -269,7 +270,8 @@ class Pipeline:
         add_ons = AddOns(self._model, locate)
         plan = plan_run(models, request, prompt, supplied, add_ons.open)
         add_ons.settle(self._may_save_memory)
-        fingerprints = fingerprints_of([*(each.model for each in plan.passes), *add_ons.opened])
+        others = [*(each.model for each in plan.passes[1:]), *add_ons.opened]
+        fingerprints = self._fingerprints | fingerprints_of(others)
         filters = [*self._filters, *filters]
         return dataclasses.replace(plan, filters=filters, fingerprints=fingerprints)
 

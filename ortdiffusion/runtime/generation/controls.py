@@ -188,7 +188,7 @@ def _read(
 
 
 def _control_image(source: ImageLike, follows: str) -> Image.Image:
-    """Read it as the ControlNet of this mode or name takes it. Transparent parts become black."""
+    """Read a control image for the ControlNet of this mode or name. Clear parts become black."""
     is_for_edges = bool(_FOLLOWS_EDGES.search(follows))
     if not is_for_edges and _FOLLOWS_PHOTO.search(follows):
         return laid_on("black", read_picture(source, keeps_alpha=True))

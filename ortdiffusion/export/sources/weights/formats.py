@@ -80,7 +80,7 @@ def _read_gguf(path: Path) -> Content:
 
 
 def _likely_shaped(tensor: StoredTensor, bias: StoredTensor | None) -> StoredTensor:
-    """Return it with a row for each value of its bias, as a 3 x 3 convolution if that fits.
+    """Return the tensor with a row for each value of its bias, as a 3 x 3 convolution if that fits.
 
     This shape tells which model a file is. The model's config then settles the true one.
     """

@@ -102,7 +102,7 @@ def _state_dict(content: dict[Any, Any], depth: int) -> dict[Any, Any]:
 
 
 def _has_weights(content: dict[Any, Any]) -> bool:
-    """Return whether it has layers' tensors, and not only a counter or an optimiser's moments."""
+    """Return whether a dictionary has layers' tensors, and not only an optimiser's state."""
     return any("." in str(name) and torch.is_tensor(value) for name, value in content.items())
 
 

@@ -56,7 +56,7 @@ class StoredTensor:
         return replace(self, shape=shape, read_rows=lambda rows: self.read().reshape(shape)[rows])
 
     def with_rows(self, row: Shape) -> "StoredTensor":
-        """Return it with rows of this shape, if it may be reshaped and its values fill them."""
+        """Return the tensor with rows of this shape, if it may be reshaped and fills them."""
         count, rest = divmod(math.prod(self.shape), math.prod(row))
         is_changed = self.may_be_reshaped and not rest and self.shape[1:] != row
         return self.reshaped((count, *row)) if is_changed else self
