@@ -24,6 +24,7 @@ from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.manifest import FORMAT_VERSION, PRECISIONS, Manifest, Part, Recipe, StaticSizes
+from ortdiffusion.runtime.adapters.families import NAMINGS
 from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
 from ortdiffusion.runtime.providers.processor import suited_precision
 from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
@@ -335,7 +336,9 @@ def _advise_on_precision(plan: Plan, provider: Provider) -> None:
 def _bake(contents: Contents, options: ExportOptions) -> None:
     networks = {part: n for part, n in contents.networks.items() if n.takes_adapters}
     encoders = [part for part, network in networks.items() if network.role == "prompt"]
-    loras = [Scaled(read_lora(path, networks, encoders), s, s) for path, s in options.loras]
+    loras = [
+        Scaled(read_lora(path, networks, encoders, NAMINGS), s, s) for path, s in options.loras
+    ]
     stacked = stack(loras, encoders)
     for warning in stacked.warnings:
         log.warning("%s", warning)

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ortdiffusion import Pipeline
+from ortdiffusion.runtime.adapters.families import NAMINGS
 from ortdiffusion.runtime.adapters.lora import read_lora
 from tests.support.loras import assert_wrappers_change_nothing, random_factors, write_peft
 from tests.support.reading import contents_of
@@ -79,7 +80,7 @@ def write_published_lora(listing, blocks=None, rank=1):
 def read_for(source, path):
     networks = {part: n for part, n in contents_of(source).networks.items() if n.takes_adapters}
     encoders = [part for part, network in networks.items() if network.role == "prompt"]
-    return read_lora(str(path), networks, encoders)
+    return read_lora(str(path), networks, encoders, NAMINGS)
 
 
 def assert_merges(source, lora, merged, part="transformer"):

@@ -7,7 +7,6 @@ from numbers import Real
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.keys import TAG_ARGUMENTS
 
 T = TypeVar("T", float, None)
 File: TypeAlias = str | os.PathLike[str]
@@ -18,6 +17,8 @@ MAX_FILES = 64
 MAX_SCALE = 100
 _SCALE = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?\s*")
 _TAG = re.compile(r"<(?:lora|lyco):([^<>]*+)>", re.IGNORECASE)
+# The web UI's names for a tag's numbers: the encoders' scale, the denoiser's, and the rank.
+TAG_ARGUMENTS = ("te", "unet", "dyn")
 _EVERY_BLOCK = "lbw=ALL"  # the block weights that change nothing
 
 

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterator, Mapping
 from typing import NamedTuple
 
-from ortdiffusion.runtime.adapters.families import NAMINGS
 from ortdiffusion.runtime.adapters.families.naming import Naming, Spelling
 
 DENOISER, ANY_ENCODER, OTHER_NETWORK = "the denoiser", "a text encoder", "another network"
@@ -36,8 +35,6 @@ _INSIDE = re.compile(r"(?<![^._])_(?:orig_mod|[a-z]+_wrapped_module)[._]")
 ENCODER_CLASSES = {"CLIPTextModelWithProjection": "text_encoder_2", "CLIPTextModel": "text_encoder"}
 # In an embedding's file, these keys name an encoder, or none. Any other key is itself the word.
 EMBEDDING_KEYS = {"emb_params": None, "clip_l": "text_encoder", "clip_g": "text_encoder_2"}
-# The web UI's names for a tag's numbers: the encoders' scale, the denoiser's, and the rank.
-TAG_ARGUMENTS = ("te", "unet", "dyn")
 BUNDLED = "bundle_emb."  # before the keys of an embedding in a LoRA's file
 _ADAPTER = r"(?:\.(?!(?:weight|bias)$)[^.]+)?"  # PEFT may leave the adapter's name in the keys
 _TENSORS = {
@@ -61,7 +58,6 @@ UNSUPPORTED_KINDS = {
     "an OFT": r"\.(oft_blocks|oft_diag|oft_R|boft_R)\b",
     "an IA3": r"\.(on_input|ia3_l)\b",
     "a GLoRA": r"\.a1\.weight$",
-    **{kind: pattern for each in NAMINGS for kind, pattern in each.unsupported.items()},
 }
 
 

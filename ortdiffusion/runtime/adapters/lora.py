@@ -22,8 +22,7 @@ from ortdiffusion.runtime.adapters.changes import (
     swap_halves,
 )
 from ortdiffusion.runtime.adapters.embeddings import Embedding, bundled_embeddings
-from ortdiffusion.runtime.adapters.families import NAMINGS
-from ortdiffusion.runtime.adapters.families.stable_diffusion import STABLE_DIFFUSION
+from ortdiffusion.runtime.adapters.families.naming import Naming
 from ortdiffusion.runtime.adapters.forms import Form, UnpairedError, fits, form_of
 from ortdiffusion.runtime.adapters.peft_config import PeftConfig
 from ortdiffusion.runtime.adapters.tensor_file import TensorFile
@@ -32,7 +31,6 @@ from ortdiffusion.runtime.arrays import Array, Tensors
 MAX_LORA_BYTES = 4 * 10**9
 MOST_STRAYS = 0.25  # the share of a file's keys that may fit no layer
 _LARGEST_TABLE = 2**20  # positions, but not tokens: a table is changed whole at each run
-_BY_PROMPT_WIDTH = {768: "SD 1.x", 1024: "SD 2", 2048: "SDXL", 1280: "SDXL's refiner"}
 _IN_BLOCK = re.compile(r"(?:^|_)blocks_\d")
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
@@ -78,9 +76,10 @@ def read_lora(
     path: str,
     networks: Mapping[str, Weights],
     text_encoders: Collection[str],
+    namings: Sequence[Naming],
     most_rank: int | None = None,
 ) -> Lora:
-    return _Reader(path, networks, text_encoders, most_rank).read()
+    return _Reader(path, networks, text_encoders, namings, most_rank).read()
 
 
 def stack(loras: Iterable[Scaled], text_encoders: Collection[str]) -> Lora:
@@ -107,6 +106,7 @@ class _Reader:
         path: str,
         networks: Mapping[str, Weights],
         text_encoders: Collection[str],
+        namings: Sequence[Naming],
         most_rank: int | None,
     ) -> None:
         self._file = TensorFile(str(adapter_file(path)), "LoRA", MAX_LORA_BYTES)
@@ -120,7 +120,8 @@ class _Reader:
             for part in networks.keys() - text_encoders
             for name, shape in self._layers[part].items()
         }
-        self._naming = next((each for each in NAMINGS if each.recognises(self._denoiser)), None)
+        self._namings = namings
+        self._naming = next((each for each in namings if each.recognises(self._denoiser)), None)
         self._known = keys.Layers(self._shapes, text_encoders, self._naming)
         self._groups: list[_Group] = []
         self._strays: dict[str, str] = {}  # each key, with what is wrong where a name isn't enough
@@ -165,7 +166,8 @@ class _Reader:
 
     def _parsed_keys(self) -> dict[str, keys.Key | None]:
         names = [name for name in self._file.keys if keys.BUNDLED not in name]
-        for kind, pattern in keys.UNSUPPORTED_KINDS.items():
+        of_families = (pair for naming in self._namings for pair in naming.unsupported.items())
+        for kind, pattern in (*keys.UNSUPPORTED_KINDS.items(), *of_families):
             if any(re.search(pattern, name) for name in names):
                 raise InputError(
                     f"{self._name} is {kind}, which isn't supported. Use a LoRA, a DoRA, a LoHa "
@@ -321,13 +323,14 @@ class _Reader:
             for group in self._groups
             if keys.network_in(group.owner) in (None, keys.DENOISER)
         }
-        found = [each for each in NAMINGS if each.recognises(shapes)]
+        found = [each for each in self._namings if each.recognises(shapes)]
         is_own, widths = self._naming in found, _prompt_widths(shapes)
-        if STABLE_DIFFUSION in found and len(widths) == 1:
+        by_width = next((naming for naming in found if naming.by_prompt_width), None)
+        if by_width and len(widths) == 1:
             if widths == _prompt_widths(self._denoiser):
                 return None
-            unknown = "another family" if is_own else STABLE_DIFFUSION.title
-            return _BY_PROMPT_WIDTH.get(min(widths), unknown)
+            unknown = "another family" if is_own else by_width.title
+            return by_width.by_prompt_width.get(min(widths), unknown)
         if found:
             return None if is_own else found[0].title
         # Another size of the model has the same names, but for the blocks' numbers.

@@ -19,6 +19,7 @@ from ortdiffusion.runtime.adapters.choices import (
     take_tags,
 )
 from ortdiffusion.runtime.adapters.embeddings import Embedding, Embeddings
+from ortdiffusion.runtime.adapters.families import NAMINGS
 from ortdiffusion.runtime.adapters.files import Library, preferred, recent_library, stamp
 from ortdiffusion.runtime.adapters.lora import Lora, Scaled, read_lora, stack
 from ortdiffusion.runtime.model.model import Model
@@ -124,7 +125,9 @@ class AdapterCache:
         state = (Path(source.path).absolute(), source.rank, *map(stamp, files))
         if state not in self._recent:
             weights = self._models[0].weights()
-            self._recent[state] = read_lora(source.path, weights, self._encoders, source.rank)
+            self._recent[state] = read_lora(
+                source.path, weights, self._encoders, NAMINGS, source.rank
+            )
         return state, self._recent[state]
 
     def _given(self, paths: Sequence[str], prompts: Sequence[str]) -> list[Embedding]:

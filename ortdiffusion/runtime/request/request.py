@@ -14,6 +14,9 @@ from PIL import Image
 
 from ortdiffusion.aliases import (
     ANY_SEED,
+    RNGS,
+    SAMPLERS,
+    SCHEDULES,
     own_options,
     rng_name,
     sampler_and_schedule,
@@ -25,9 +28,6 @@ from ortdiffusion.runtime.adapters.choices import File, LoraChoices, embedding_c
 from ortdiffusion.runtime.request import add_ons
 from ortdiffusion.runtime.request.add_ons import AddOnChoice
 from ortdiffusion.runtime.request.inputs import ImageLike, picture_choices, reference_choices
-from ortdiffusion.runtime.sampling.noise import NOISES
-from ortdiffusion.runtime.sampling.samplers import SAMPLERS
-from ortdiffusion.runtime.sampling.schedules import SCHEDULES
 
 MAX_SIDE = 8192
 MAX_TOTAL_PIXELS = 1000 * 1024 * 1024  # a result holds all of its images
@@ -156,7 +156,7 @@ class Request:
         self._normalise_sampler()
         if isinstance(self.rng, str):
             object.__setattr__(self, "rng", rng_name(self.rng))
-        check_choice("rng", self.rng, NOISES)
+        check_choice("rng", self.rng, RNGS)
         for name in ("fast", "weighting"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {value!r}.")

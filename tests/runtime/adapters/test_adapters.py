@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.adapters.choices import take_tags
+from ortdiffusion.runtime.adapters.families import NAMINGS
 from ortdiffusion.runtime.adapters.families.stable_diffusion import original_name
 from ortdiffusion.runtime.adapters.lora import MAX_LORA_BYTES, read_lora
 from ortdiffusion.runtime.adapters.tensor_file import TensorFile
@@ -68,7 +69,7 @@ def test_a_published_kohya_lora_matches_sd15_and_no_other(checkpoint_keys, demo)
         part: SimpleNamespace(layer_shapes=layers.copy, shapes=dict)
         for part, layers in model.items()
     }
-    lora = read_lora("a.safetensors", networks, ["text_encoder"]).changes
+    lora = read_lora("a.safetensors", networks, ["text_encoder"], NAMINGS).changes
     assert (len(lora["unet"]), len(lora["text_encoder"])) == (192, 72)
     with pytest.raises(InputError, match=r"a.safetensors doesn't fit.*made for SD 1\.x"):
         demo.generate("a dog", lora="a.safetensors")
@@ -99,7 +100,7 @@ def test_other_spellings(demo, names, owner):
     layer = owner + QUERY.removeprefix("unet.")
     layer = layer.replace(".to_q", ".processor.to_q") if "_lora" in names[0] else layer
     save_file({names[0].format(layer): DOWN, names[1].format(layer): UP}, "a.safetensors")
-    lora = read_lora("a.safetensors", demo._model.weights(), ["text_encoder"])
+    lora = read_lora("a.safetensors", demo._model.weights(), ["text_encoder"], NAMINGS)
     ((name, change),) = lora.changes["unet"].items()
     assert f"unet.{name}" == QUERY and np.array_equal(change.terms[0].up, UP)
 
@@ -178,7 +179,7 @@ def test_another_familys_is_refused_though_most_of_it_fits(demo):
 @pytest.mark.parametrize("name", ["weight_scale", "scale_weight"])
 def test_factors_with_a_scale_of_their_own(demo, name):
     save_file(PAIR | {f"{QUERY}.lora_B.{name}": np.array(0.25, np.float32)}, "a.safetensors")
-    lora = read_lora("a.safetensors", demo._model.weights(), ["text_encoder"])
+    lora = read_lora("a.safetensors", demo._model.weights(), ["text_encoder"], NAMINGS)
     (change,) = lora.changes["unet"].values()
     assert np.array_equal(change.terms[0].dense(), UP @ DOWN / 4)
 

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.runtime.adapters.families import NAMINGS
 from ortdiffusion.runtime.adapters.lora import read_lora
 from ortdiffusion.runtime.catalog import DEMO_FOLDER
 from tests.support.loras import random_factors, wrapped, write_peft
@@ -26,7 +27,7 @@ def read(demo):
 
     def differences(tensors, header=None):
         save_file(tensors, "a.safetensors", header)
-        changes = read_lora("a.safetensors", weights, ["text_encoder"]).changes
+        changes = read_lora("a.safetensors", weights, ["text_encoder"], NAMINGS).changes
         return {(p, n): c.terms[0].dense() for p in changes for n, c in changes[p].items()}
 
     return differences
@@ -85,7 +86,7 @@ def test_of_two_encoders_the_name_decides_then_the_shape_and_then_pefts_config()
             for part, n in zip(("text_encoder", "text_encoder_2"), widths, strict=True)
         }
         save_file(pair(f"{wrapper}.text_model.{CLIP}", width), name)
-        return [*read_lora(name, networks, [*networks]).changes]
+        return [*read_lora(name, networks, [*networks], NAMINGS).changes]
 
     assert parts_of("conditioner.embedders.0.transformer", 8) == ["text_encoder"]
     assert parts_of("base_model.model", 12) == ["text_encoder_2"]

@@ -33,7 +33,7 @@ class Qwen3(TextEncoder):
     tokenizer_class = "Qwen2Tokenizer"
     methods = LARGE_ENCODER
     is_large = True
-    length = CAPTION_LENGTH
+    length = 512
     thinks: ClassVar[bool]  # the chat template's `enable_thinking`
     unused_tensors = (r"^(lm_head|output)\.weight$", "^logit_scale$", r"\.inv_freq$")
 

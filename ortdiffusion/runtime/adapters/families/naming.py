@@ -29,6 +29,8 @@ class Naming:
     proportions: Mapping[str, int] = field(default_factory=dict)
     # Patterns for the keys of adapters that can't be applied, by what such a file is.
     unsupported: Mapping[str, str] = field(default_factory=dict)
+    # The titles of its models that have the same layers, by the width of their prompt embeddings.
+    by_prompt_width: Mapping[int, str] = field(default_factory=dict)
 
     def recognises(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         """Tell whether one of these layers, wrapped or not, is surely this family's.

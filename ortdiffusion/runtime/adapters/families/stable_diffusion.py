@@ -56,4 +56,5 @@ STABLE_DIFFUSION = Naming(
     title="Stable Diffusion",
     mark=r"(down|up|input|output)_blocks|mid(dle)?_block",
     spellings=_spellings,
+    by_prompt_width={768: "SD 1.x", 1024: "SD 2", 2048: "SDXL", 1280: "SDXL's refiner"},
 )

@@ -12,7 +12,6 @@ from ortdiffusion.files import file_name
 from ortdiffusion.runtime.adapters.choices import MAX_FILES
 from ortdiffusion.runtime.request.request import Request, as_request
 from ortdiffusion.runtime.results.records import Record
-from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 
 MAX_SETTINGS = 1000
 SD_CPP, UNKNOWN_PROGRAM = "stable-diffusion.cpp", "an unknown program"
@@ -65,7 +64,7 @@ class Translation:
         """Set the option that `key` names, or else list the setting."""
         option = option or aliases.option_name(key)
         if option == "scheduler":
-            is_sampler = aliases.sampler_and_schedule(str(value))[0] in SAMPLERS
+            is_sampler = aliases.sampler_and_schedule(str(value))[0] in aliases.SAMPLERS
             option = "sampler" if is_sampler and not self.request.sampler else "schedule"
         if value is None or (option == "schedule" and aliases.schedule_name(str(value)) is None):
             return
