@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.providers.selection import onnxruntime
+from ortdiffusion.arrays import Array
+from ortdiffusion.runtime.engine.selection import onnxruntime
 
 _RUNS = 10
 

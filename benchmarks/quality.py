@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from ortdiffusion import Pipeline
+from ortdiffusion.arrays import psnr
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.metrics import psnr
+from ortdiffusion.runtime.library import DEMO_FOLDER
+from ortdiffusion.runtime.models import FAMILIES
 from ortdiffusion.runtime.sampling.forecast import is_forecast
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS
 

@@ -21,8 +21,8 @@ import torch
 import ortdiffusion
 from benchmarks.lora import seconds
 from ortdiffusion.export import export_model
-from ortdiffusion.runtime.model.upscaler import TILE
-from ortdiffusion.runtime.providers.resources import usable_threads
+from ortdiffusion.runtime.engine.machine import usable_threads
+from ortdiffusion.runtime.models.upscaler import TILE
 from tests.support import upscalers
 from tests.support.measures import psnr
 from tests.support.pictures import photo

@@ -90,7 +90,7 @@ def second_model():
 @pytest.fixture(scope="session")
 def webgpu():
     from ortdiffusion.errors import SetupError
-    from ortdiffusion.runtime.providers.selection import choose_provider
+    from ortdiffusion.runtime.engine.selection import choose_provider
 
     try:
         return choose_provider("webgpu").name
@@ -110,7 +110,7 @@ def demo():
 
 @pytest.fixture
 def demo_copy(tmp_path):
-    from ortdiffusion.runtime.catalog import DEMO_FOLDER
+    from ortdiffusion.runtime.library import DEMO_FOLDER
 
     return Path(shutil.copytree(DEMO_FOLDER, tmp_path / "copy"))
 

@@ -8,7 +8,7 @@ import pytest
 
 from ortdiffusion import Request, aliases
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.request.request import as_request
+from ortdiffusion.request import as_request
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import SCHEDULES
 

@@ -4,7 +4,7 @@ import ast
 import re
 
 from ortdiffusion.format_1 import PARTS
-from ortdiffusion.runtime.families import FAMILIES
+from ortdiffusion.runtime.models import FAMILIES
 from tests.support.paths import ROOT
 
 PACKAGE = ROOT / "ortdiffusion"

@@ -14,7 +14,7 @@ from PIL import Image
 from ortdiffusion import Pipeline, model_info
 from ortdiffusion.cli import app
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.runtime.request.supplied import Supplied
+from ortdiffusion.runtime.generation.supplied import Supplied
 from tests.support.measures import psnr
 from tests.support.paths import FIXTURES, read_json, snapshot
 from tests.support.processes import results

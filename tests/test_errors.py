@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from ortdiffusion.errors import SetupError, install_command
-from ortdiffusion.runtime.providers import selection
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine import selection
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 
 
 def test_pip_finds_an_extra_in_the_installed_package_without_an_index():

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from ortdiffusion.cli import app
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support.paths import DEMO_SOURCE, ROOT, SUNSET
 from tests.support.processes import serving
 

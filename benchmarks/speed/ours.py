@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
 from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.providers.selection import onnxruntime
+from ortdiffusion.runtime.engine.selection import onnxruntime
 
 
 def export(precision: str, job: Job) -> None:

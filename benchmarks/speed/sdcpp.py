@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.arrays import Array
 
 
 def convert(job: Job) -> None:

@@ -29,8 +29,8 @@ def compare(
     """Draw one seed with an export and with diffusers, side by side."""
     from ortdiffusion import Request
     from ortdiffusion.export import export_model, require_libraries
-    from ortdiffusion.runtime.catalog import is_export, locate
-    from ortdiffusion.runtime.results.images import check_image_path, save_as_new_png, save_image
+    from ortdiffusion.runtime.library import is_export, locate
+    from ortdiffusion.runtime.results import check_image_path, save_as_new_png, save_image
 
     request = Request(prompt, **flags.request_options(given), weighting=False)
     provider = given["provider"]

@@ -11,19 +11,20 @@ from ortdiffusion.aliases import RESIZERS, option_name, upscaler_name
 from ortdiffusion.cli.display import report
 from ortdiffusion.errors import InputError, ModelError, flag_text
 from ortdiffusion.files import files_text, map_files
-from ortdiffusion.runtime.adapters.files import Library
-from ortdiffusion.runtime.adapters.words import folded
-from ortdiffusion.runtime.add_on_catalog import fingerprint_of, list_add_ons
-from ortdiffusion.runtime.catalog import (
+from ortdiffusion.interop.metadata import read_record
+from ortdiffusion.request import FILE_FIELDS, Request, as_request, plain_fields
+from ortdiffusion.runtime.adapters.embeddings import folded
+from ortdiffusion.runtime.library import (
     embedding_folder,
+    fingerprint_of,
+    list_add_ons,
     models_folder,
     named_exports,
     read_manifest,
 )
-from ortdiffusion.runtime.generation.foreign_request import fitted_request
-from ortdiffusion.runtime.request.request import FILE_FIELDS, Request, as_request, plain_fields
-from ortdiffusion.runtime.results.metadata import read_record
-from ortdiffusion.runtime.results.result import Result, record_of
+from ortdiffusion.runtime.library.adapter_files import Library
+from ortdiffusion.runtime.results import Result, record_of
+from ortdiffusion.runtime.settings import fitted_request
 
 log = logging.getLogger(__name__)
 

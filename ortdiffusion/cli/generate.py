@@ -35,7 +35,7 @@ def generate(
     from ortdiffusion import Pipeline, Request
     from ortdiffusion.cli.from_image import ImageSettings
     from ortdiffusion.cli.images import SavedImages, check_output, output_file
-    from ortdiffusion.runtime.request.request import as_request, plain_fields
+    from ortdiffusion.request import as_request, plain_fields
 
     options = flags.request_options(given | {"prompt": prompt})
     settings = source and ImageSettings(source, options, model, given["refiner"])

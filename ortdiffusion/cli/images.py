@@ -12,13 +12,15 @@ from PIL import Image
 from ortdiffusion.cli.display import progress_bar
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import check_writable, is_same_file, slug
-from ortdiffusion.runtime.results.images import (
+from ortdiffusion.runtime.results import (
+    Result,
+    Step,
     check_image_path,
     contact_sheet,
+    record_of,
     save_as_new_png,
     save_image,
 )
-from ortdiffusion.runtime.results.result import Result, Step, record_of
 from ortdiffusion.transparency import on_white
 
 

@@ -14,8 +14,8 @@ from ortdiffusion.errors import InputError, ModelError, size_text
 from ortdiffusion.files import files_text
 
 if TYPE_CHECKING:
+    from ortdiffusion.interop.records import Record
     from ortdiffusion.manifest import Manifest, Part
-    from ortdiffusion.runtime.results.records import Record
 
 _LABEL_WIDTH = 21
 
@@ -29,10 +29,9 @@ def info(
 ) -> None:
     """Describe an export, or how an image was made."""
     from ortdiffusion.cli.info_json import export_facts, image_facts
-    from ortdiffusion.runtime.add_on_catalog import fingerprint_of
-    from ortdiffusion.runtime.catalog import is_export, locate, read_manifest
-    from ortdiffusion.runtime.results.images import FORMATS
-    from ortdiffusion.runtime.results.metadata import read_record
+    from ortdiffusion.interop.metadata import read_record
+    from ortdiffusion.runtime.library import fingerprint_of, is_export, locate, read_manifest
+    from ortdiffusion.runtime.results import FORMATS
 
     if Path(model).suffix.lower() in FORMATS and not os.path.isdir(model):  # noqa: PTH112
         record = read_record(Path(model))
@@ -127,7 +126,7 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
 
 
 def _editing(manifest: "Manifest") -> str:
-    from ortdiffusion.runtime.catalog import usable_references
+    from ortdiffusion.runtime.library import usable_references
 
     if most := usable_references(manifest):
         return "takes one reference image" if most == 1 else f"takes up to {most} reference images"
@@ -164,7 +163,7 @@ def _part_facts(part: "Part") -> Iterator[str]:
 def models() -> None:
     """List the exports here, and the presets."""
     from ortdiffusion.export.sources.presets import PRESETS
-    from ortdiffusion.runtime.catalog import named_exports, read_manifest
+    from ortdiffusion.runtime.library import named_exports, read_manifest
 
     rows = [("NAME", "FAMILY", "KIND", "PRECISION", "SIZE", "SOURCE")]
     for folder in named_exports().values():

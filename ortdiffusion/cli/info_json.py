@@ -4,11 +4,11 @@ from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ortdiffusion.interop.records import Record
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import usable_references
-from ortdiffusion.runtime.model.graph_summary import summarise
-from ortdiffusion.runtime.request.request import plain_fields
-from ortdiffusion.runtime.results.records import Record
+from ortdiffusion.onnxgraph.summary import summarise
+from ortdiffusion.request import plain_fields
+from ortdiffusion.runtime.library import usable_references
 
 
 def export_facts(folder: Path, manifest: Manifest, checked: str | None) -> dict[str, Any]:

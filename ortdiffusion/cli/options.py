@@ -204,7 +204,7 @@ def own_flag(given: str) -> str:
 
 
 def pipeline_options(model: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    from ortdiffusion.runtime.catalog import embedding_folder, lora_folder
+    from ortdiffusion.runtime.library import embedding_folder, lora_folder
 
     folders = {"lora_folder": lora_folder(), "embedding_folder": embedding_folder()}
     options = {"model": _default_model() if model is None else model, **folders}
@@ -212,7 +212,7 @@ def pipeline_options(model: str | None, given: dict[str, Any]) -> dict[str, Any]
 
 
 def _default_model() -> Path | str:
-    from ortdiffusion.runtime.catalog import DEMO, newest_export
+    from ortdiffusion.runtime.library import DEMO, newest_export
 
     newest = newest_export()
     if newest:

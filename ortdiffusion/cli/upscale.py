@@ -29,7 +29,7 @@ def upscale(
     """Enlarge an image with an exported upscaler, such as Real-ESRGAN."""
     from ortdiffusion import runtime
     from ortdiffusion.cli.images import output_file
-    from ortdiffusion.runtime.results.images import write_new_png
+    from ortdiffusion.runtime.results import write_new_png
 
     output = output or f"{image.parent}/"
     file, started = output_file(output, 1, [image]), time.monotonic()
@@ -50,7 +50,7 @@ def upscale(
 
 
 def _newest_upscaler() -> Path:
-    from ortdiffusion.runtime.catalog import models_folder, newest_export
+    from ortdiffusion.runtime.library import models_folder, newest_export
 
     if not (newest := newest_export("upscaler")):
         raise ModelError(

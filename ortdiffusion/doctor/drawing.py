@@ -20,10 +20,10 @@ import numpy as np
 from ortdiffusion.errors import OrtDiffusionError, first_line
 from ortdiffusion.files import written_whole
 from ortdiffusion.manifest import VALIDATION_IMAGE
-from ortdiffusion.runtime.catalog import DEMO, DEMO_FOLDER
+from ortdiffusion.runtime.engine import providers, selection
+from ortdiffusion.runtime.engine.providers import Provider
+from ortdiffusion.runtime.library import DEMO, DEMO_FOLDER
 from ortdiffusion.runtime.pipeline import Pipeline
-from ortdiffusion.runtime.providers import plugins, selection
-from ortdiffusion.runtime.providers.table import Provider
 
 STORED_PICTURE = DEMO_FOLDER / VALIDATION_IMAGE
 _SMALL = {"width": 72, "height": 56, "steps": 10}
@@ -118,7 +118,9 @@ def _describe(provider: Provider, findings: Findings) -> None:
     }
     findings.features = [name for name, is_used in features.items() if is_used]
     if provider.plugin:
-        for each in plugins.devices(selection.onnxruntime(), provider.ort_name, provider.hardware):
+        for each in providers.devices(
+            selection.onnxruntime(), provider.ort_name, provider.hardware
+        ):
             words = (each.device.type.name, each.device.vendor)
             description = each.device.metadata.get("Description", "")
             findings.devices.append(" ".join((*words, description)).strip())

@@ -15,10 +15,10 @@ from ortdiffusion.doctor.drawing import CHECKS
 from ortdiffusion.doctor.verdicts import NOT_STARTED, REFERENCE, WORKS, Verdict, judge
 from ortdiffusion.errors import install_command, size_text
 from ortdiffusion.export import LIBRARIES
-from ortdiffusion.runtime import catalog
-from ortdiffusion.runtime.providers import processor, selection
-from ortdiffusion.runtime.providers.resources import free_host_memory, usable_threads
-from ortdiffusion.runtime.providers.table import AUTO_ORDER, PROVIDERS
+from ortdiffusion.runtime import library
+from ortdiffusion.runtime.engine import machine, selection
+from ortdiffusion.runtime.engine.machine import free_host_memory, usable_threads
+from ortdiffusion.runtime.engine.providers import AUTO_ORDER, PROVIDERS
 
 _PROVIDER_PACKAGES = re.compile(
     r"onnxruntime|windowsml|openvino|tensorrt|nvidia.(cudnn|cuda.runtime)", re.IGNORECASE
@@ -73,13 +73,13 @@ def _describe_auto(verdicts: dict[str, Verdict]) -> str:
 def _describe_machine() -> Iterator[tuple[str, str]]:
     python = f"Python {platform.python_version()}"
     yield "ortdiffusion", f"{__version__}, {python}, {platform.platform()}"
-    yield "Processor", f"{processor.processor_name()}, {usable_threads() or os.cpu_count()} threads"
-    yield "Instructions", ", ".join(processor.instruction_sets()) or "none that are known"
-    yield "Precision", "{} suits this CPU. {}".format(*processor.suited_precision())
+    yield "Processor", f"{machine.processor_name()}, {usable_threads() or os.cpu_count()} threads"
+    yield "Instructions", ", ".join(machine.instruction_sets()) or "none that are known"
+    yield "Precision", "{} suits this CPU. {}".format(*machine.suited_precision())
     for card in _nvidia_cards():
         yield "NVIDIA card", card
     yield "Free memory", size_text(free_host_memory())
-    yield "Models", f"{len(catalog.local_exports())} exported"
+    yield "Models", f"{len(library.local_exports())} exported"
     try:
         yield "Export", ", ".join(f"{n} {importlib.metadata.version(n)}" for n in LIBRARIES)
     except importlib.metadata.PackageNotFoundError:

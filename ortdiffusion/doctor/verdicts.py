@@ -14,11 +14,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from ortdiffusion.arrays import Array, psnr, relative_error
 from ortdiffusion.doctor import drawing
 from ortdiffusion.doctor.drawing import CHECKS, STORED_PICTURE, Findings, picture_file
-from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.engine.provider_options import CACHE_VARIABLE
-from ortdiffusion.runtime.metrics import psnr, relative_error
+from ortdiffusion.runtime.engine.session_options import CACHE_VARIABLE
 
 WORKS, NOT_STARTED = "works", "doesn't start"
 REFERENCE = "cpu"

@@ -20,7 +20,7 @@ from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.validation.int8_check import Int8Writer
 from ortdiffusion.export.validation.vae_family import check_vae_family
 from ortdiffusion.export.validation.validate import validate
-from ortdiffusion.runtime.providers.table import Provider
+from ortdiffusion.runtime.engine.providers import Provider
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from ortdiffusion.export.sources.source import Source, find_file, open_source
 from ortdiffusion.files import writing_to
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import BUNDLED, is_export, models_folder
-from ortdiffusion.runtime.providers.selection import choose_provider
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
+from ortdiffusion.runtime.engine.selection import choose_provider
+from ortdiffusion.runtime.library import BUNDLED, is_export, models_folder
 
 
 def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:

@@ -9,9 +9,8 @@ from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.files import adapter_file
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import PRECISIONS, is_qdq
-from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
-from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
-from ortdiffusion.runtime.request.request import MAX_SIDE
+from ortdiffusion.request import MAX_SIDE, LoraChoices, lora_choices
+from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

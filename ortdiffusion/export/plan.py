@@ -24,11 +24,11 @@ from ortdiffusion.export.precision.int8.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.manifest import FORMAT_VERSION, PRECISIONS, Manifest, Part, Recipe, StaticSizes
-from ortdiffusion.runtime.adapters.families import NAMINGS
+from ortdiffusion.request import check_side
 from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
-from ortdiffusion.runtime.providers.processor import suited_precision
-from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
-from ortdiffusion.runtime.request.request import check_side
+from ortdiffusion.runtime.engine.machine import suited_precision
+from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider
+from ortdiffusion.runtime.models import NAMINGS
 
 log = logging.getLogger(__name__)
 

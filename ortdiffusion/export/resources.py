@@ -12,9 +12,9 @@ from ortdiffusion.export.measure.control_runs import recorded_bytes
 from ortdiffusion.export.measure.fp16_peaks import measuring_parts
 from ortdiffusion.export.measure.saved_inputs import helper_parts
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.runtime.model.memory_fit import loaded_bytes, precision_that_fits
-from ortdiffusion.runtime.providers.resources import free_memory
-from ortdiffusion.runtime.providers.table import PROVIDERS, Provider
+from ortdiffusion.runtime.engine.machine import free_memory
+from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider
+from ortdiffusion.runtime.memory import loaded_bytes, precision_that_fits
 
 _HOST = PROVIDERS["cpu"]
 

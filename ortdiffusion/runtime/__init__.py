@@ -1,13 +1,12 @@
 """Generating images from an export, on ONNX Runtime alone."""
 
-from ortdiffusion.runtime.add_on_catalog import AddOnInfo, add_on_info, list_add_ons
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.capabilities import Capabilities
-from ortdiffusion.runtime.catalog import ModelInfo, model_info
 from ortdiffusion.runtime.generation.adapter_cache import named_files
-from ortdiffusion.runtime.packing.pack import pack_model
+from ortdiffusion.runtime.library import AddOnInfo, ModelInfo, add_on_info, list_add_ons, model_info
+from ortdiffusion.runtime.packing import pack_model
 from ortdiffusion.runtime.pipeline import Pipeline
-from ortdiffusion.runtime.request.request import Request
-from ortdiffusion.runtime.results.result import Result, Step
+from ortdiffusion.runtime.results import Result, Step
 from ortdiffusion.runtime.settings import Settings
 from ortdiffusion.runtime.stream import Stream
 from ortdiffusion.runtime.upscaling import Upscaled, upscale

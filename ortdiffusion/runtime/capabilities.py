@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ortdiffusion.runtime.adapters.files import recent_library
-from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.request import Request
+from ortdiffusion.runtime import vae
+from ortdiffusion.runtime.library.adapter_files import recent_library
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.models import FAMILIES
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import schedules_for
 

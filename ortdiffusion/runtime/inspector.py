@@ -5,24 +5,22 @@ from pathlib import Path
 
 from PIL import Image
 
+from ortdiffusion.arrays import Tensors
+from ortdiffusion.imaging.inputs import read_picture
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.request import Request
+from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.engine.binding import to_host
+from ortdiffusion.runtime.engine.selection import find_provider
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.generation.add_ons import AddOns
 from ortdiffusion.runtime.generation.controls import rules_of
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.run_plan import plan_run
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.checker import is_flagged
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.model.stages import Stages
-from ortdiffusion.runtime.providers.selection import find_provider
-from ortdiffusion.runtime.request.inputs import read_picture
-from ortdiffusion.runtime.request.request import Request
-from ortdiffusion.runtime.request.supplied import Supplied
-from ortdiffusion.runtime.results.images import to_pixels
-from ortdiffusion.runtime.results.result import Result, Step
+from ortdiffusion.runtime.generation.supplied import Supplied
+from ortdiffusion.runtime.model import Model, Stages
+from ortdiffusion.runtime.results import Result, Step, to_pixels
+from ortdiffusion.runtime.safety import is_flagged
 
 
 class Inspector:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from ortdiffusion.arrays import Tensors
 from ortdiffusion.errors import (
     CancelledError,
     ClosedError,
@@ -16,33 +17,29 @@ from ortdiffusion.errors import (
     check_choice,
     check_whole,
 )
+from ortdiffusion.interop.prompts import first_change
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.adapters.choices import LoraChoices, lora_choices
-from ortdiffusion.runtime.add_on_catalog import fingerprints_of
-from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.request import LoraChoices, Request, as_request, lora_choices
 from ortdiffusion.runtime.capabilities import Capabilities, capabilities_of
-from ortdiffusion.runtime.catalog import ModelInfo, info_of, locate, read_manifest
-from ortdiffusion.runtime.engine.process import start_provider
+from ortdiffusion.runtime.engine.providers import Provider, providers_for
 from ortdiffusion.runtime.engine.session_options import Overrides
 from ortdiffusion.runtime.engine.session_pool import SessionPool
-from ortdiffusion.runtime.engine.worker import Cancellation, Worker
-from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.families.family import Prompt, refuse_embeddings
+from ortdiffusion.runtime.engine.worker import Cancellation, Worker, start_provider
 from ortdiffusion.runtime.generation.adapter_cache import AdapterCache
 from ortdiffusion.runtime.generation.add_ons import AddOns, add_on_names
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.references import read_references
 from ortdiffusion.runtime.generation.run_plan import RunPlan, plan_run
-from ortdiffusion.runtime.generation.safety import Filter, callers_filters, checker_filters
-from ortdiffusion.runtime.model.memory_fit import check_each_fits, fit_together, has_room
-from ortdiffusion.runtime.model.model import Model, check_runs_here
-from ortdiffusion.runtime.providers.table import Provider, providers_for
-from ortdiffusion.runtime.request.request import Request, as_request
-from ortdiffusion.runtime.request.supplied import Supplied
-from ortdiffusion.runtime.results.result import Result, Step
+from ortdiffusion.runtime.generation.supplied import Supplied
+from ortdiffusion.runtime.library import ModelInfo, fingerprints_of, info_of, locate, read_manifest
+from ortdiffusion.runtime.memory import check_each_fits, fit_together, has_room
+from ortdiffusion.runtime.model import Model, check_runs_here
+from ortdiffusion.runtime.models import FAMILIES
+from ortdiffusion.runtime.models.family import Prompt, refuse_embeddings
+from ortdiffusion.runtime.results import Result, Step
+from ortdiffusion.runtime.safety import Filter, callers_filters, checker_filters
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from ortdiffusion.runtime.stream import Stream
-from ortdiffusion.runtime.text.scheduling import first_change
 
 log = logging.getLogger(__name__)
 

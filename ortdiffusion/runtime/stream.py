@@ -5,14 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from ortdiffusion.request import Request, take_tags
 from ortdiffusion.runtime.adapters.active import Adapters
-from ortdiffusion.runtime.adapters.choices import take_tags
 from ortdiffusion.runtime.engine.worker import Cancellation
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.run_plan import RunPlan
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.request import Request
-from ortdiffusion.runtime.results.result import Step
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.results import Step
 
 
 class Stream:

@@ -11,17 +11,16 @@ from PIL import Image
 
 from ortdiffusion.errors import InputError, ModelError, check_choice, check_function, check_whole
 from ortdiffusion.imaging.frames import TIMING_KEYS, check_format_holds, frame_numbers, read_frames
-from ortdiffusion.runtime.catalog import locate, read_manifest
-from ortdiffusion.runtime.engine.process import start_provider
+from ortdiffusion.imaging.inputs import ImageLike, picture_choices, reading
+from ortdiffusion.interop.metadata import Metadata
+from ortdiffusion.request import MAX_SIDE
+from ortdiffusion.runtime.engine.providers import providers_for
 from ortdiffusion.runtime.engine.session_pool import SessionPool
-from ortdiffusion.runtime.engine.worker import Cancellation, Worker
-from ortdiffusion.runtime.model.model import Model, check_runs_here
-from ortdiffusion.runtime.model.upscaler import scale_of, upscaled
-from ortdiffusion.runtime.providers.table import providers_for
-from ortdiffusion.runtime.request.inputs import ImageLike, picture_choices, reading
-from ortdiffusion.runtime.request.request import MAX_SIDE
-from ortdiffusion.runtime.results.images import FORMATS, encoded, save_image
-from ortdiffusion.runtime.results.metadata import Metadata
+from ortdiffusion.runtime.engine.worker import Cancellation, Worker, start_provider
+from ortdiffusion.runtime.library import locate, read_manifest
+from ortdiffusion.runtime.model import Model, check_runs_here
+from ortdiffusion.runtime.models.upscaler import scale_of, upscaled
+from ortdiffusion.runtime.results import FORMATS, encoded, save_image
 
 MAX_ANIMATION_PIXELS = 250 * 10**6  # of all of a result's frames, which are held in memory
 _FORMAT_NAMES = [suffix[1:] for suffix in FORMATS]

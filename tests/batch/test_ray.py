@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.batch import cluster
 from ortdiffusion.errors import SetupError
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support.measures import psnr
 from tests.support.paths import snapshot
 from tests.support.processes import QUICK, images, results, start_batch, wait_for_images

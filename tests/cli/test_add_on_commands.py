@@ -10,7 +10,7 @@ from PIL import Image, PngImagePlugin
 
 from ortdiffusion import Pipeline, Request, add_on_info, list_add_ons, model_info, pack_model
 from ortdiffusion.errors import ModelError
-from ortdiffusion.runtime.results.records import Record
+from ortdiffusion.interop.records import Record
 from tests.support.paths import edit_json
 
 pytest.importorskip("diffusers")

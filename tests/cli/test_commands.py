@@ -11,7 +11,7 @@ from PIL import Image
 
 from ortdiffusion import Pipeline
 from ortdiffusion.cli import app
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from tests.support.paths import edit_json
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ortdiffusion.doctor import report, verdicts
-from ortdiffusion.runtime.providers import selection
+from ortdiffusion.runtime.engine import selection
 
 PLUGIN = """
 import os, time, onnxruntime

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from ortdiffusion import model_info
 from ortdiffusion.cli import images
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 
 CPU = ("--provider", "cpu")
 

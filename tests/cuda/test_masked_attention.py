@@ -37,7 +37,7 @@ def test_qwen_images_text_after_a_cache_of_any_length(card, small, unproven, opt
 
 
 def test_an_edit_with_two_references_takes_any_prompt(small, unproven, monkeypatch):
-    monkeypatch.setattr("ortdiffusion.runtime.families.qwen_image._AREA", 64 * 64)
+    monkeypatch.setattr("ortdiffusion.runtime.models.qwen_image._AREA", 64 * 64)
     with Pipeline(unproven(small(qwen_image.write), slim=False, **HALF), provider="cuda") as pipe:
         for length in range(1, 9):
             result = pipe.generate("7" * length, reference=[photo(64, 64)] * 2, **ONE_STEP)

@@ -5,10 +5,10 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime import vae
+from ortdiffusion.runtime.engine.selection import choose_provider
 from ortdiffusion.runtime.engine.session_pool import SessionPool
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.providers.selection import choose_provider
+from ortdiffusion.runtime.model import Model
 from tests.support.paths import DEMO_SOURCE
 
 

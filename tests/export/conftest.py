@@ -5,7 +5,7 @@ import onnx
 import onnxslim
 import pytest
 
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,7 +13,7 @@ from ortdiffusion import Pipeline, model_info
 from ortdiffusion.errors import ExportError, InputError, ModelError
 from ortdiffusion.export import export_model, replace_graph
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.measures import psnr
 from tests.support.paths import DEMO_SOURCE, SUNSET, snapshot
 

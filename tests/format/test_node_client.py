@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.measures import psnr
 from tests.support.paths import FIXTURES, ROOT, read_json, write_json
 

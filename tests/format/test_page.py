@@ -10,7 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from ortdiffusion import Pipeline, manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.measures import relative_error
 from tests.support.paths import ROOT, read_json
 from tests.support.pictures import photo

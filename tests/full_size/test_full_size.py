@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.memory import measure, report
 from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.model.stages import Stages
+from ortdiffusion.runtime.model import Stages
 from tests.support import flux, flux2, qwen_image
 from tests.support.checkpoints import write_network
 from tests.support.graphs import session

@@ -10,8 +10,8 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.preview import quick_preview
+from ortdiffusion.runtime import vae
+from ortdiffusion.runtime.vae import quick_preview
 from tests.support.measures import relative_error
 from tests.support.paths import DEMO_SOURCE
 from tests.support.pictures import as_pixels

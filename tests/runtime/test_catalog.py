@@ -4,7 +4,7 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import ModelError
-from ortdiffusion.runtime.catalog import DEMO_FOLDER, locate, newest_export
+from ortdiffusion.runtime.library import DEMO_FOLDER, locate, newest_export
 from tests.support.paths import DEMO_SOURCE, edit_json, read_json
 
 

@@ -1,5 +1,5 @@
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.measures import SUBJECTS, draw_subjects, median_psnr, share_recognised
 from tests.support.paths import DEMO_SOURCE, snapshot
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ortdiffusion import OrtDiffusionError, Pipeline
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.paths import SUNSET, read_json, snapshot, write_json
 from tests.support.processes import full_disk, linux_only, run_with_little_memory
 

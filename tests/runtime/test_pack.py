@@ -12,9 +12,9 @@ from huggingface_hub import ModelCard
 from ortdiffusion import Pipeline, pack_model
 from ortdiffusion.errors import InputError, ModelError, SetupError, WriteError
 from ortdiffusion.manifest import MANIFEST_FILE, FileRecord, Licence, Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.session_options import SessionFactory
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.loras import random_factors, write_peft
 from tests.support.paths import read_json, snapshot
 from tests.support.processes import full_disk, linux_only

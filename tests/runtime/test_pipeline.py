@@ -11,8 +11,8 @@ from PIL import Image
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request
 from ortdiffusion.errors import GenerationError, InputError, ModelError
+from ortdiffusion.runtime import memory
 from ortdiffusion.runtime.engine import graph_files, session_options
-from ortdiffusion.runtime.model import memory_fit
 from tests.support.measures import psnr
 from tests.support.runs import rows_of, watch, watch_loaded
 
@@ -185,7 +185,7 @@ def test_low_memory_holds_one_graph_and_draws_the_same(demo):
 
 @pytest.mark.parametrize(("free", "expected"), [(5 * 10**7, True), (10**10, False), (None, False)])
 def test_low_memory_turns_itself_on(monkeypatch, free, expected):
-    monkeypatch.setattr(memory_fit, "free_memory", lambda provider, **_: free)
+    monkeypatch.setattr(memory, "free_memory", lambda provider, **_: free)
     assert Pipeline("demo", provider="cpu").low_memory is expected
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from ortdiffusion.errors import ModelError
+from ortdiffusion.onnxgraph.protobuf import Message, field
 from ortdiffusion.runtime.adapters.branches import sizes_of
 from ortdiffusion.runtime.adapters.changes import Change, Factors
 from ortdiffusion.runtime.adapters.splice import with_branches
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.protobuf import Message, field
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.fuzzing import mutated
 
 

@@ -16,11 +16,11 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from ortdiffusion import upscale
 from ortdiffusion.errors import CancelledError, InputError, OutOfMemoryError
+from ortdiffusion.imaging.inputs import read_picture
+from ortdiffusion.interop.metadata import read_record
 from ortdiffusion.runtime.engine.sessions import Session
-from ortdiffusion.runtime.model import upscaler
-from ortdiffusion.runtime.model.tiles import spans_with_margins
-from ortdiffusion.runtime.request.inputs import read_picture
-from ortdiffusion.runtime.results.metadata import read_record
+from ortdiffusion.runtime.models import upscaler
+from ortdiffusion.runtime.tiles import spans_with_margins
 from tests.runtime.results.test_foreign import COMFY, INVOKE, LINE, SWARM
 from tests.support import image_files as files
 from tests.support.measures import psnr

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from ortdiffusion.aliases import OPTIONS
-from ortdiffusion.runtime.request.request import FILE_FIELDS
+from ortdiffusion.request import FILE_FIELDS
 from tests.support.clients import ENDLESS, KEY, QUICK, SAME, decoded, image_of, png, send
 from tests.support.paths import SUNSET
 from tests.support.processes import serving

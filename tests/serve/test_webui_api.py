@@ -43,7 +43,7 @@ MASK.paste(255, (16, 16, 48, 48))
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    from ortdiffusion.runtime.catalog import DEMO_FOLDER
+    from ortdiffusion.runtime.library import DEMO_FOLDER
 
     models = tmp_path_factory.mktemp("server") / "models"
     shutil.copytree(SUNSET.parent, models / "loras")

@@ -11,7 +11,7 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.paths import ROOT
 
 SUBJECTS = Manifest.read(DEMO_FOLDER).subjects

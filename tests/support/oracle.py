@@ -8,14 +8,13 @@ import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Size
 from ortdiffusion.export.sources.scheduler import read_scheduler
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.arrays import Size
-from ortdiffusion.runtime.families.stable_diffusion import SD
+from ortdiffusion.runtime.models.stable_diffusion import SD
 from ortdiffusion.runtime.sampling.diffusers_configs import SAMPLER_OF
 from ortdiffusion.runtime.sampling.noise import Noise
-from ortdiffusion.runtime.sampling.predictions import PREDICTIONS, signal_scale
-from ortdiffusion.runtime.sampling.samplers import SAMPLERS
+from ortdiffusion.runtime.sampling.samplers import PREDICTIONS, SAMPLERS, signal_scale
 from ortdiffusion.runtime.sampling.schedules import make_schedule
 from tests.support.measures import psnr, relative_error
 

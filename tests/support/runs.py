@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ortdiffusion.runtime.model import vae
+from ortdiffusion.runtime import vae
 from tests.support.measures import relative_error
 
 

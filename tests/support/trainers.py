@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.adapters.families import NAMINGS
 from ortdiffusion.runtime.adapters.lora import read_lora
+from ortdiffusion.runtime.models import NAMINGS
 from tests.support.loras import assert_wrappers_change_nothing, random_factors, write_peft
 from tests.support.reading import contents_of
 from tests.support.single_files import in_every_block, published_listing, split_again

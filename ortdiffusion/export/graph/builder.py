@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.manifest import ATTENTION_NODE
 from ortdiffusion.runtime.adapters.branches import Site
-from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.version import __version__
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16

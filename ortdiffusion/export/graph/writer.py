@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.graph.builder import Weight
-from ortdiffusion.runtime.arrays import Array
 
 PROTOBUF_LIMIT = 2**31 - 2**24  # less 16 MB for the nodes
 # ONNX Runtime maps large tensors straight from the file, which Windows allows at these offsets.

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.graph.builder import BOOL, CONTRIB_DOMAIN, INT64
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.tuned import TunedLayers
-from ortdiffusion.runtime.arrays import Array
 
 # With fewer channels, moving the tiles costs as much as the method saves.
 _LEAST_CHANNELS = 256

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.runtime.arrays import Array
 
 Rotate: TypeAlias = Callable[[str], str]
 

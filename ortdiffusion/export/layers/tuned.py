@@ -6,11 +6,11 @@ from itertools import product
 
 import numpy as np
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.graph.builder import Upsampler
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.runtime.arrays import Array
-from ortdiffusion.runtime.request.request import MAX_SIDE
+from ortdiffusion.request import MAX_SIDE
 
 _PADDING = np.array([-1], np.int32)  # a row and a column of zeros are appended to the map
 # Where each row of an upsampled map comes from, starting one before the first. A table can be

@@ -12,8 +12,8 @@ from ortdiffusion.export.plan import Base, Plan
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import Manifest, Part
-from ortdiffusion.runtime.catalog import is_export, local_exports, locate, models_folder
-from ortdiffusion.runtime.providers.table import Provider, providers_for
+from ortdiffusion.runtime.engine.providers import Provider, providers_for
+from ortdiffusion.runtime.library import is_export, local_exports, locate, models_folder
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from ortdiffusion.arrays import Tensors
 from ortdiffusion.errors import OrtDiffusionError
 from ortdiffusion.export.measure.base_model import needs_base
 from ortdiffusion.export.measure.calibration_requests import (
@@ -22,7 +23,6 @@ from ortdiffusion.export.output.parts import write_part
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.examples import PROMPTS, example_request, tiled
 from ortdiffusion.export.reference.ort_process import load_tensors, run_without_torch
-from ortdiffusion.runtime.arrays import Tensors
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.graph.writer import write_graph
 from ortdiffusion.export.measure.control_runs import ControlRuns
@@ -26,7 +27,6 @@ from ortdiffusion.export.reference.examples import (
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.export.reference.pictures import MEASURED, MEASURED_SIDE
 from ortdiffusion.manifest import GRAPH_FILE
-from ortdiffusion.runtime.arrays import Tensors
 
 log = logging.getLogger(__name__)
 

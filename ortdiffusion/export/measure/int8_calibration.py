@@ -10,6 +10,7 @@ import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.measure.calibration_requests import (
     STEPS,
     calibration_requests,
@@ -30,8 +31,7 @@ from ortdiffusion.export.reference.examples import example_request, picture_inpu
 from ortdiffusion.export.reference.pictures import MEASURED
 from ortdiffusion.export.reference.torch_speed import reusing_memory
 from ortdiffusion.manifest import GRAPH_FILE
-from ortdiffusion.runtime.arrays import Array, Tensors
-from ortdiffusion.runtime.providers.resources import release_memory
+from ortdiffusion.runtime.engine.machine import release_memory
 
 log = logging.getLogger(__name__)
 

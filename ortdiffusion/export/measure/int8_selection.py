@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
+from ortdiffusion.arrays import Tensors
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.plan import Plan
@@ -18,8 +19,7 @@ from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
 from ortdiffusion.export.progress import Progress
 from ortdiffusion.export.reference.cases import Case
 from ortdiffusion.export.reference.torch_speed import linear_layers_as_convolutions
-from ortdiffusion.runtime.arrays import Tensors
-from ortdiffusion.runtime.providers.resources import release_memory
+from ortdiffusion.runtime.engine.machine import release_memory
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.networks.network import Network, Sizes
-from ortdiffusion.runtime.arrays import Array, Tensors
 
 
 class Denoiser(Network):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.graph.builder import Dimensions, Graph
 from ortdiffusion.export.layers.matmul import Module
@@ -31,7 +32,6 @@ from ortdiffusion.export.sources.weights.names import AliasesOf
 from ortdiffusion.export.sources.weights.quantisation import check_config
 from ortdiffusion.manifest import Licence, Role
 from ortdiffusion.runtime.adapters.changes import Change
-from ortdiffusion.runtime.arrays import Array, Tensors
 
 TorchTensors: TypeAlias = dict[str, torch.Tensor]
 _ROWS_AT_A_TIME = 1 << 13

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
@@ -12,7 +13,6 @@ from ortdiffusion.export.precision.methods import FLOATS
 from ortdiffusion.export.sources.presets import QWEN_IMAGE_LICENCE
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Alias, AliasesOf, replaced
-from ortdiffusion.runtime.arrays import Array
 
 _RGBA = 4
 _LEAST_LENGTH = 1e-12  # as in torch's `normalize`

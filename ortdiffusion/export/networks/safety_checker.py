@@ -10,6 +10,7 @@ from diffusers.pipelines.stable_diffusion import safety_checker as library
 from PIL import Image
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.graph.builder import BOOL, FLOAT
 from ortdiffusion.export.layers.matmul import Module
@@ -19,7 +20,6 @@ from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import FP32_ONLY
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf
-from ortdiffusion.runtime.arrays import Array
 
 _PREPROCESSOR_FILE = "preprocessor_config.json"
 _ROUNDING = 0.0005  # diffusers rounds a score to three decimals before it asks if it is above 0

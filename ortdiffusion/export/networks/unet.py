@@ -8,6 +8,7 @@ import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks import blocks
@@ -16,7 +17,6 @@ from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, original_unet
-from ortdiffusion.runtime.arrays import Array, Tensors
 
 FREE_OPTIONS = (
     "addition_embed_type_num_heads addition_time_embed_dim attention_head_dim block_out_channels "

@@ -6,6 +6,7 @@ import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks import blocks
@@ -14,7 +15,6 @@ from ortdiffusion.export.precision.fp16 import SAFE_PEAK_AT_ANY_SIZE
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, original_vae
-from ortdiffusion.runtime.arrays import Array
 
 _KL_OPTIONS = (
     "block_out_channels force_upcast latent_channels latents_mean latents_std "

@@ -37,7 +37,7 @@ from ortdiffusion.manifest import (
 )
 from ortdiffusion.runtime.adapters.embeddings import write_bundle
 from ortdiffusion.runtime.adapters.splice import SITES_KEY
-from ortdiffusion.runtime.providers.table import providers_for
+from ortdiffusion.runtime.engine.providers import providers_for
 
 log = logging.getLogger(__name__)
 

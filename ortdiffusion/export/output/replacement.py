@@ -8,8 +8,8 @@ from ortdiffusion.export.output.parts import folders_of
 from ortdiffusion.export.output.staging import link_files
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.manifest import LICENCES_FOLDER, MANIFEST_FILE, VALIDATION_IMAGE, Manifest
-from ortdiffusion.runtime.catalog import is_export
-from ortdiffusion.runtime.providers.table import providers_for
+from ortdiffusion.runtime.engine.providers import providers_for
+from ortdiffusion.runtime.library import is_export
 
 
 def export_to_update(plan: Plan, destination: Path) -> Manifest | None:

@@ -8,7 +8,7 @@ from ortdiffusion.export.graph.reader import OnnxFile
 from ortdiffusion.export.options import PathLike
 from ortdiffusion.files import check_writable, written_whole
 from ortdiffusion.manifest import DATA_FILE, GRAPH_FILE
-from ortdiffusion.runtime.catalog import is_export
+from ortdiffusion.runtime.library import is_export
 
 
 class SavedGraph:

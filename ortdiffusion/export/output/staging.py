@@ -15,7 +15,7 @@ import filelock
 from ortdiffusion.errors import ExportError, InputError, ModelError
 from ortdiffusion.files import check_writable
 from ortdiffusion.manifest import LICENCES_FOLDER, MANIFEST_FILE, Manifest
-from ortdiffusion.runtime.catalog import is_export
+from ortdiffusion.runtime.library import is_export
 
 log = logging.getLogger(__name__)
 

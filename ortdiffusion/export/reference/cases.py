@@ -10,6 +10,7 @@ import torch
 from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.graph.builder import UINT8
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks.network import Network
@@ -23,8 +24,7 @@ from ortdiffusion.export.reference.diffusers_pipeline import (
 from ortdiffusion.export.reference.examples import example_inputs, picture_inputs, tiled
 from ortdiffusion.export.reference.pictures import HELD_OUT
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE, VAE_DECODER, VAE_ENCODER
-from ortdiffusion.runtime.arrays import Array, Tensors
-from ortdiffusion.runtime.providers.resources import release_memory
+from ortdiffusion.runtime.engine.machine import release_memory
 
 # The relative error of normal weights that are rounded to 16 levels, by the size of their blocks.
 INT4_NOISE = {32: 0.09, 128: 0.108}

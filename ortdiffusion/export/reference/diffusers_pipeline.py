@@ -10,11 +10,11 @@ import diffusers
 import torch
 import transformers
 
+from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks.text.encoder import tokenizer_name
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.manifest import VAE_ENCODER, LatentSpace
-from ortdiffusion.runtime.arrays import Tensors
 
 
 def reference_embeddings(

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.pictures import Picture, as_pixels
 from ortdiffusion.manifest import VAE_ENCODER, Recipe, StaticSizes
-from ortdiffusion.runtime.arrays import Array, Tensors
 
 VALIDATION_PROMPT = "Draw a dog"
 PROMPTS = (

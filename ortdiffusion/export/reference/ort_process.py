@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from ortdiffusion import errors
+from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.progress import Progress
 from ortdiffusion.manifest import VAE_ENCODER, VALIDATION_IMAGE
 from ortdiffusion.runtime import Request
-from ortdiffusion.runtime.arrays import Tensors
+from ortdiffusion.runtime.engine.providers import PROVIDERS
+from ortdiffusion.runtime.engine.selection import onnxruntime, open_session
 from ortdiffusion.runtime.inspector import Inspector
-from ortdiffusion.runtime.providers.selection import onnxruntime, open_session
-from ortdiffusion.runtime.providers.table import PROVIDERS
 
 _START = """
 import json, sys

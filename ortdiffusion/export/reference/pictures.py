@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.arrays import Array
 
 _PHOTOS = Path(__file__).with_name("photos")
 _COPY_SIDE = 64

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.runtime.providers.resources import release_memory
+from ortdiffusion.runtime.engine.machine import release_memory
 
 # glibc's parameters, with their defaults.
 _MMAP_MAX, _TRIM_THRESHOLD = (-4, 65536), (-1, 128 * 1024)

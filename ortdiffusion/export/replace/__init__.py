@@ -35,9 +35,9 @@ from ortdiffusion.manifest import (
     Part,
     Validation,
 )
-from ortdiffusion.runtime.catalog import DEMO_FOLDER, is_export, locate, models_folder
-from ortdiffusion.runtime.providers.selection import choose_provider
-from ortdiffusion.runtime.providers.table import providers_for
+from ortdiffusion.runtime.engine.providers import providers_for
+from ortdiffusion.runtime.engine.selection import choose_provider
+from ortdiffusion.runtime.library import DEMO_FOLDER, is_export, locate, models_folder
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ortdiffusion.arrays import largest_error, psnr, relative_error
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.networks.text.encoder import by_token
 from ortdiffusion.export.output.staging import link_files
 from ortdiffusion.export.reference.examples import PROMPTS, example_request
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.manifest import GRAPH_FILE, MANIFEST_FILE, VALIDATION_IMAGE, Manifest
-from ortdiffusion.runtime.metrics import largest_error, psnr, relative_error
 
 _OTHER_PROMPT = "a small cat beside a lighthouse, ink drawing"
 _OTHER_SHAPE = {"width": 1.25, "height": 0.75}

@@ -15,7 +15,7 @@ from ortdiffusion.export.sources.presets import PRESETS, Preset
 from ortdiffusion.export.sources.terms import Terms, documents_among, read_terms
 from ortdiffusion.export.sources.weights.selection import WeightFiles, select_files
 from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath, hub_errors, hub_path_at
-from ortdiffusion.runtime.catalog import is_export
+from ortdiffusion.runtime.library import is_export
 
 if TYPE_CHECKING:
     from ortdiffusion.export.sources.weights.checkpoint import Checkpoint

@@ -8,6 +8,7 @@ import diffusers
 import torch
 from PIL import Image, ImageChops, ImageDraw
 
+from ortdiffusion.arrays import psnr
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.families import FAMILIES
 from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
@@ -15,9 +16,8 @@ from ortdiffusion.export.sources.source import INDEX_FILE, Component, Source
 from ortdiffusion.export.validation.validate import EXPECTED_PSNR
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import Pipeline, Request
-from ortdiffusion.runtime.catalog import read_manifest
-from ortdiffusion.runtime.metrics import psnr
-from ortdiffusion.runtime.providers.resources import free_host_memory, release_memory
+from ortdiffusion.runtime.engine.machine import free_host_memory, release_memory
+from ortdiffusion.runtime.library import read_manifest
 from ortdiffusion.transparency import on_white
 
 log = logging.getLogger(__name__)

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image
 
+from ortdiffusion.arrays import Array, Tensors, largest_error, psnr, relative_error
 from ortdiffusion.errors import ExportError, GenerationError
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.cases import Case, Reference, run_reference
 from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.manifest import VALIDATION_IMAGE, FileRecord, ImageCheck, Manifest, Validation
-from ortdiffusion.runtime.arrays import Array, Tensors
-from ortdiffusion.runtime.metrics import largest_error, psnr, relative_error
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.runtime.adapters.branches import KEPT, TOKEN_TABLE, VECTORS, feeds_of, sizes_of
 from ortdiffusion.runtime.adapters.embeddings import Embeddings
 from ortdiffusion.runtime.adapters.lora import Changes
-from ortdiffusion.runtime.arrays import Array, Tensors
 
 
 @dataclass(frozen=True, eq=False)

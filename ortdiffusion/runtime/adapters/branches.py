@@ -8,9 +8,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from ortdiffusion.arrays import Array, Tensors
+from ortdiffusion.onnxgraph.protobuf import field
 from ortdiffusion.runtime.adapters.changes import Change, Factors, Hadamard, Kronecker
-from ortdiffusion.runtime.arrays import Array, Tensors
-from ortdiffusion.runtime.protobuf import field
 
 TOKEN_TABLE = "token_embedding"
 KEPT, VECTORS = "embedding.kept", "embedding.vectors"

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.arrays import Array
 
 Gains: TypeAlias = Array | float  # one for each output or input channel, or one for all
 

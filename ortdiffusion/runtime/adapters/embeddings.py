@@ -1,6 +1,7 @@
 """Textual inversions (Gal et al. 2022): new words, as vectors for each CLIP."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,12 +10,45 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.choices import MAX_FILES
+from ortdiffusion.request import MAX_FILES
 from ortdiffusion.runtime.adapters.keys import BUNDLED, EMBEDDING_KEYS
-from ortdiffusion.runtime.adapters.tensor_file import TensorFile
-from ortdiffusion.runtime.adapters.words import Vocabulary, folded, pattern_of
-from ortdiffusion.runtime.arrays import Array, Tensors
+from ortdiffusion.weights.tensor_file import TensorFile
+
+_WORD = re.compile(r"\w+")
+_SPACES = re.compile(r"\s{2,}|[^\S ]")
+_ESCAPED = re.compile(r"\\([][()\\])")
+
+
+def folded(text: str) -> str:
+    """Return the form in which names are compared. CLIP's tokenizer reads both forms alike."""
+    return _SPACES.sub(" ", unicodedata.normalize("NFC", text).lower())
+
+
+def pattern_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern for any of these names as a whole word. The longest one wins."""
+    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.compile(rf"(?<!\w)({longest_first})(?!\w)")
+
+
+class Vocabulary:
+    """Folded names. Finding them takes no longer for thousands than for a few."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._by_word: dict[str, list[str]] = defaultdict(list)
+        for name in filter(None, names):
+            self._by_word[max(_WORD.findall(name), key=len, default="")].append(name)
+
+    def found_in(self, prompt: str) -> list[str]:
+        """Return the names that the prompt holds, in order. Their brackets may be escaped."""
+        if not self._by_word:
+            return []
+        text = _ESCAPED.sub(r"\1", folded(prompt))
+        words = self._by_word.keys() & {"", *_WORD.findall(text)}
+        names = sorted(name for word in words for name in self._by_word[word] if name in text)
+        return list(dict.fromkeys(pattern_of(names).findall(text))) if names else []
+
 
 MAX_EMBEDDING_BYTES = 10**7
 MAX_VECTORS = 75

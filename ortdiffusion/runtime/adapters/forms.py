@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.runtime.adapters.changes import Dense, Factors, Hadamard, Kronecker, Term
-from ortdiffusion.runtime.arrays import Array, Tensors
 
 _MOST_ELEMENTS = 2**26  # of a product of factors; Z-Image's largest layer has 2**25.4
 

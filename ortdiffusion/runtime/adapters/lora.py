@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import PEFT_CONFIG, adapter_file
 from ortdiffusion.runtime.adapters import keys
@@ -22,11 +23,10 @@ from ortdiffusion.runtime.adapters.changes import (
     swap_halves,
 )
 from ortdiffusion.runtime.adapters.embeddings import Embedding, bundled_embeddings
-from ortdiffusion.runtime.adapters.families.naming import Naming
 from ortdiffusion.runtime.adapters.forms import Form, UnpairedError, fits, form_of
+from ortdiffusion.runtime.adapters.keys import Naming
 from ortdiffusion.runtime.adapters.peft_config import PeftConfig
-from ortdiffusion.runtime.adapters.tensor_file import TensorFile
-from ortdiffusion.runtime.arrays import Array, Tensors
+from ortdiffusion.weights.tensor_file import TensorFile
 
 MAX_LORA_BYTES = 4 * 10**9
 MOST_STRAYS = 0.25  # the share of a file's keys that may fit no layer

@@ -9,7 +9,7 @@ from typing import Any
 from ortdiffusion.errors import InputError, first_line
 from ortdiffusion.files import PEFT_CONFIG, companions
 from ortdiffusion.runtime.adapters import keys
-from ortdiffusion.runtime.adapters.tensor_file import TensorFile
+from ortdiffusion.weights.tensor_file import TensorFile
 
 MAX_CONFIG_BYTES = 4 * 10**6
 _KINDS = ("LORA", "LOHA", "LOKR")

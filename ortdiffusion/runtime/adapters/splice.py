@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ortdiffusion.errors import ModelError, first_line
+from ortdiffusion.onnxgraph.protobuf import Message, field, mapped
 from ortdiffusion.runtime.adapters.branches import Branch, Nodes, Pieces, Site, Sizes, by_layer
-from ortdiffusion.runtime.protobuf import Message, field, mapped
 
 SITES_KEY = "ortdiffusion.sites"
 

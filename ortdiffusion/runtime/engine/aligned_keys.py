@@ -6,10 +6,10 @@ ONNX Runtime chooses that kernel by the number of queries, and it fails on the n
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ortdiffusion.onnxgraph.protobuf import Message
 from ortdiffusion.runtime.adapters.branches import FLOAT, Nodes
 from ortdiffusion.runtime.adapters.splice import GRAPH, NODE, NODE_INPUT, NODE_KIND, NODE_OUTPUT
 from ortdiffusion.runtime.engine.graph_edits import GraphEditor
-from ortdiffusion.runtime.protobuf import Message
 
 _MULTIPLE = 8
 _HIDDEN = -30000  # the bias of an added key, which fp16 holds too

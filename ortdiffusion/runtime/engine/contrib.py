@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ortdiffusion.runtime.protobuf import Message, field
+from ortdiffusion.onnxgraph.protobuf import Message, field
 
 _CONTRIB = "com.microsoft"
 # Field numbers, from onnx.proto.

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ortdiffusion.arrays import Array, Values
 from ortdiffusion.errors import first_line
-from ortdiffusion.runtime.arrays import Array, Values
 from ortdiffusion.runtime.engine.binding import Binding, Device, allocate, copy_to, layout, to_host
 from ortdiffusion.runtime.engine.graph_files import GraphFile
-from ortdiffusion.runtime.providers.selection import onnxruntime
+from ortdiffusion.runtime.engine.selection import onnxruntime
 
 log = logging.getLogger(__name__)
 

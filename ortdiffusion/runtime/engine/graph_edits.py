@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+from ortdiffusion.onnxgraph.protobuf import Message, field
 from ortdiffusion.runtime.adapters.branches import FLOAT, Nodes, Site, Sizes
 from ortdiffusion.runtime.adapters.splice import (
     GRAPH,
@@ -16,7 +17,6 @@ from ortdiffusion.runtime.adapters.splice import (
     renamed,
     with_branches,
 )
-from ortdiffusion.runtime.protobuf import Message, field
 
 # Field numbers, from onnx.proto.
 _INITIALIZER, _INPUT, _OUTPUT, _VALUE_INFO = 5, 11, 12, 13

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from ortdiffusion.arrays import Values, require_finite
 from ortdiffusion.errors import (
     GenerationError,
     ModelError,
@@ -15,15 +16,13 @@ from ortdiffusion.errors import (
     OutOfMemoryError,
     first_line,
 )
-from ortdiffusion.runtime.arrays import Values, require_finite
-from ortdiffusion.runtime.engine import arena, process
+from ortdiffusion.runtime.engine import binding, worker
 from ortdiffusion.runtime.engine.graph_files import GraphFile
+from ortdiffusion.runtime.engine.machine import release_memory, trim_heap, usable_threads
+from ortdiffusion.runtime.engine.providers import Provider
 from ortdiffusion.runtime.engine.session_options import Overrides, SessionFactory
-from ortdiffusion.runtime.engine.sessions import Session
-from ortdiffusion.runtime.engine.static_shapes import StaticSessions
+from ortdiffusion.runtime.engine.sessions import Session, StaticSessions
 from ortdiffusion.runtime.engine.worker import Cancellation
-from ortdiffusion.runtime.providers.resources import release_memory, trim_heap, usable_threads
-from ortdiffusion.runtime.providers.table import Provider
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ class SessionPool:
         self._sessions: dict[Path, Session | StaticSessions] = {}
         self._cancellation = Cancellation()
         self.job_lock, self.graph_lock = threading.RLock(), threading.RLock()
-        process.register(self)
+        worker.register(self)
 
     @property
     def loaded(self) -> list[Path]:
@@ -120,12 +119,12 @@ class SessionPool:
             with self.graph_lock:
                 for path in paths:
                     del self._sessions[path]
-                arena.shrink()
+                binding.shrink()
             release_memory()
 
     def _shrink_arenas(self) -> None:
         with self.graph_lock:
-            arena.shrink()
+            binding.shrink()
             for session in self._sessions.values():
                 session.shrink()
 

@@ -8,22 +8,22 @@ from typing import NamedTuple
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import companions
-from ortdiffusion.runtime.adapters import embeddings
-from ortdiffusion.runtime.adapters.active import Adapters
-from ortdiffusion.runtime.adapters.choices import (
+from ortdiffusion.request import (
     MAX_FILES,
     File,
+    Request,
     Tag,
     embedding_choices,
     lora_choices,
     take_tags,
 )
+from ortdiffusion.runtime.adapters import embeddings
+from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.embeddings import Embedding, Embeddings
-from ortdiffusion.runtime.adapters.families import NAMINGS
-from ortdiffusion.runtime.adapters.files import Library, preferred, recent_library, stamp
 from ortdiffusion.runtime.adapters.lora import Lora, Scaled, read_lora, stack
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.library.adapter_files import Library, preferred, recent_library, stamp
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.models import NAMINGS
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import map_files
 from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
-from ortdiffusion.runtime.catalog import read_manifest
-from ortdiffusion.runtime.model.memory_fit import make_room_for
-from ortdiffusion.runtime.model.model import Model, check_runs_here
-from ortdiffusion.runtime.request.request import FILE_FIELDS, Request
+from ortdiffusion.request import FILE_FIELDS, Request
+from ortdiffusion.runtime.library import read_manifest
+from ortdiffusion.runtime.memory import make_room_for
+from ortdiffusion.runtime.model import Model, check_runs_here
 
 
 class AddOns:

@@ -10,17 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image
 
+from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError, SetupError, flag_text, install_command, suggestion
+from ortdiffusion.imaging.inputs import ImageLike, read_map, read_picture
 from ortdiffusion.imaging.outlines import as_edge_map
 from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
-from ortdiffusion.runtime.arrays import Size
-from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.families.add_on import AddOnRules, AddOnUse
+from ortdiffusion.request import NONE, Request, canny_thresholds
 from ortdiffusion.runtime.generation.source_image import SourceImage
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.add_ons import NONE, canny_thresholds
-from ortdiffusion.runtime.request.inputs import ImageLike, read_map, read_picture
-from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.models import FAMILIES
+from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse
 from ortdiffusion.transparency import laid_on
 
 log = logging.getLogger(__name__)

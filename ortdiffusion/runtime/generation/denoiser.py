@@ -8,20 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
-from ortdiffusion.runtime.arrays import Array, Tensors
-from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.families.add_on import Feed, Masked, Rows, Target
+from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.generation.controls import by_kind, rules_of
 from ortdiffusion.runtime.generation.initial_latents import InitialLatents
 from ortdiffusion.runtime.generation.prompt_embeds import PromptEmbeds
 from ortdiffusion.runtime.generation.run_plan import Pass, RunPlan
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.graph_choice import runs_in_stages
-from ortdiffusion.runtime.model.stages import Stages
-from ortdiffusion.runtime.results.images import to_pixels
+from ortdiffusion.runtime.model import Stages, runs_in_stages
+from ortdiffusion.runtime.models import FAMILIES
+from ortdiffusion.runtime.models.family import Feed, Masked, Rows, Target
+from ortdiffusion.runtime.results import to_pixels
 from ortdiffusion.runtime.sampling.forecast import Forecast
-from ortdiffusion.runtime.sampling.predictions import PREDICTIONS
+from ortdiffusion.runtime.sampling.samplers import PREDICTIONS
 from ortdiffusion.runtime.sampling.schedules import Level
 
 

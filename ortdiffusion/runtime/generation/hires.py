@@ -7,16 +7,16 @@ import numpy as np
 from PIL import Image
 
 from ortdiffusion.aliases import RESIZERS
+from ortdiffusion.arrays import Array, Size
 from ortdiffusion.errors import InputError, ModelError, flag_text
 from ortdiffusion.manifest import VAE_ENCODER, Recipe
-from ortdiffusion.runtime.arrays import Array, Size
-from ortdiffusion.runtime.families import FAMILIES
+from ortdiffusion.request import MAX_SIDE, MAX_STEPS, Request
+from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.generation.controls import OpenAddOn
 from ortdiffusion.runtime.generation.passes import Wording, skipped_steps
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.model.upscaler import upscaled
-from ortdiffusion.runtime.request.request import MAX_SIDE, MAX_STEPS, Request
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.models import FAMILIES
+from ortdiffusion.runtime.models.upscaler import upscaled
 
 HIRES_WORDING = Wording("--hires-steps", "--hires-strength", " in the hires pass")
 _LANCZOS, _LATENT = RESIZERS

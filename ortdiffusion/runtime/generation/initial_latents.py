@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.arrays import Array
+from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.generation.run_plan import RunPlan
 from ortdiffusion.runtime.generation.source_image import refuse_empty_mask
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.results.images import to_pixels
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.results import to_pixels
 from ortdiffusion.runtime.sampling.noise import NOISES
 from ortdiffusion.runtime.sampling.samplers import Draw
 

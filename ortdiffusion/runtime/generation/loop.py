@@ -12,19 +12,18 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from ortdiffusion.arrays import Array, require_finite
 from ortdiffusion.errors import FlaggedError, flagged_text
-from ortdiffusion.runtime.arrays import Array, require_finite
+from ortdiffusion.request import Request
+from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.generation.denoiser import Denoiser, EncodedPass, encode_pass
 from ortdiffusion.runtime.generation.initial_latents import InitialLatents, initial_latents
 from ortdiffusion.runtime.generation.run_plan import Hires, RunPlan
-from ortdiffusion.runtime.generation.safety import flag_images
 from ortdiffusion.runtime.generation.source_image import SourceImage
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.preview import quick_preview
-from ortdiffusion.runtime.request.request import Request
-from ortdiffusion.runtime.results.images import to_image
-from ortdiffusion.runtime.results.result import Result, Step
-from ortdiffusion.runtime.sampling.predictions import signal_scale
+from ortdiffusion.runtime.results import Result, Step, to_image
+from ortdiffusion.runtime.safety import flag_images
+from ortdiffusion.runtime.sampling.samplers import signal_scale
+from ortdiffusion.runtime.vae import quick_preview
 
 log = logging.getLogger(__name__)
 

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError
+from ortdiffusion.interop.prompts import prompt_at_each_step
 from ortdiffusion.manifest import Recipe
-from ortdiffusion.runtime.arrays import Size
-from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.families.add_on import AddOnUse
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.generation.controls import Controls, scales_at_each_step
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.models import FAMILIES
+from ortdiffusion.runtime.models.family import AddOnUse
 from ortdiffusion.runtime.sampling import forecast
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS, Sampler
 from ortdiffusion.runtime.sampling.schedules import Schedule, make_schedule
-from ortdiffusion.runtime.text.scheduling import prompt_at_each_step
 
 log = logging.getLogger(__name__)
 

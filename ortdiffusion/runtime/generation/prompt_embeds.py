@@ -4,13 +4,14 @@ import logging
 
 import numpy as np
 
+from ortdiffusion.arrays import Tensors
 from ortdiffusion.errors import InputError, size_text
-from ortdiffusion.runtime.arrays import Tensors
-from ortdiffusion.runtime.families import FAMILIES
-from ortdiffusion.runtime.families.family import Prompt, refuse_embeddings
 from ortdiffusion.runtime.generation.run_plan import Pass, RunPlan
+from ortdiffusion.runtime.models import FAMILIES
+from ortdiffusion.runtime.models.family import Prompt, refuse_embeddings
 
 log = logging.getLogger(__name__)
+
 
 MAX_EMBEDS_BYTES = 5 * 10**8
 

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.arrays import Size
-from ortdiffusion.runtime.families import FAMILIES
+from ortdiffusion.imaging.inputs import read_picture, reference_choices
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.generation.source_image import SourceImage
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.inputs import read_picture, reference_choices
-from ortdiffusion.runtime.request.request import Request
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.models import FAMILIES
 
 
 class ReferenceImages(NamedTuple):

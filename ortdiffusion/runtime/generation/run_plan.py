@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Recipe
-from ortdiffusion.runtime.arrays import Size
+from ortdiffusion.request import MAX_TOTAL_PIXELS, Request, as_request, check_side
 from ortdiffusion.runtime.generation.controls import Controls, OpenAddOn
 from ortdiffusion.runtime.generation.hires import HIRES_WORDING, Enlarger, as_img2img, check_hires
 from ortdiffusion.runtime.generation.passes import Pass as Pass
@@ -19,11 +20,10 @@ from ortdiffusion.runtime.generation.references import (
     read_references,
     with_source,
 )
-from ortdiffusion.runtime.generation.safety import Filter
 from ortdiffusion.runtime.generation.source_image import SourceImage, scaled_to
-from ortdiffusion.runtime.model.model import Model
-from ortdiffusion.runtime.request.request import MAX_TOTAL_PIXELS, Request, as_request, check_side
-from ortdiffusion.runtime.request.supplied import Supplied, check_shape
+from ortdiffusion.runtime.generation.supplied import Supplied, check_shape
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.safety import Filter
 
 _REFINER_START = 0.8
 _IMG2IMG_STRENGTH, _OUTPAINT_STRENGTH = 0.75, 0.8

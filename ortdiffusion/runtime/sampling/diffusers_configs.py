@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortdiffusion import aliases
+from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import Training
-from ortdiffusion.runtime.arrays import Array
 from ortdiffusion.runtime.sampling.schedules import CURVES, SPACINGS
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.arrays import Array
 
 LEAST_STEPS = 10
 _INTERVAL = 3

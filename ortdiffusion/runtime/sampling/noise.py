@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.arrays import Array
 
 _BLOCK = 16
 

@@ -11,8 +11,8 @@ import pytest
 from ortdiffusion.errors import ExportError, InputError, ModelError
 from ortdiffusion.export import export_model, plan
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.request.add_ons import MODES
+from ortdiffusion.request import MODES
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support import controlnets, ip_adapters, upscalers, z_controlnets
 from tests.support.graphs import session
 from tests.support.paths import DEMO_SOURCE, edit_json, read_json

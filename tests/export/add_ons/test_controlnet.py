@@ -11,8 +11,8 @@ import pytest
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, ModelError, OrtDiffusionError
 from ortdiffusion.export import export_model
+from ortdiffusion.runtime import memory
 from ortdiffusion.runtime.engine.sessions import Session
-from ortdiffusion.runtime.model import memory_fit
 from tests.support import controlnets, oracle
 from tests.support.controlnets import hint
 from tests.support.loras import merge_into, random_factors, write_peft
@@ -224,7 +224,7 @@ def test_under_low_memory_it_stays_loaded_with_the_denoiser(sd, controlled, monk
 
 def test_one_that_doesnt_fit_beside_the_rest_turns_low_memory_on(sd, control, monkeypatch):
     with Pipeline(sd.info.folder, provider="cpu") as pipeline:
-        monkeypatch.setattr(memory_fit, "free_memory", lambda *_, **__: 0)
+        monkeypatch.setattr(memory, "free_memory", lambda *_, **__: 0)
         pipeline.generate("a dog", steps=1)
         assert not pipeline.low_memory
         pipeline.generate("a dog", steps=1, **control)

@@ -11,11 +11,11 @@ import torch
 from torch.nn.functional import interpolate
 
 from ortdiffusion import Pipeline
+from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.generation.add_ons import AddOns
 from ortdiffusion.runtime.generation.hires import Enlarger
-from ortdiffusion.runtime.model.upscaler import upscaled
+from ortdiffusion.runtime.models.upscaler import upscaled
 from tests.support import (
     controlnets,
     flux,

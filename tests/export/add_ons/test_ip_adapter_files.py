@@ -15,8 +15,8 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.plan import make_plan
 from ortdiffusion.export.sources.source import Component, open_folder
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.families.ip_adapter import blocks_of
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
+from ortdiffusion.runtime.models.ip_adapter import blocks_of
 from tests.support import ip_adapters
 from tests.support.checkpoints import parameters_of
 from tests.support.configs import SMALL

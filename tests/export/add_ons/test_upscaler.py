@@ -107,7 +107,7 @@ def test_the_channels_last_graph_for_cuda(weights, tmp_path):
     from ortdiffusion.export.graph.builder import Graph
     from ortdiffusion.export.layers.cuda import CudaLayers
     from ortdiffusion.export.networks.network import Sizes
-    from ortdiffusion.runtime.providers.selection import onnxruntime
+    from ortdiffusion.runtime.engine.selection import onnxruntime
 
     network = checked(save(tmp_path / "a.pth", weights), "upscaler")
     graph = network.build(Graph("upscaler", 17, fused=False, for_cuda=True), Sizes(), CudaLayers)

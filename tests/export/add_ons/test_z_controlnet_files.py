@@ -12,7 +12,7 @@ from ortdiffusion.export.families.contents import open_file, read_contents
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.plan import make_plan
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support import z_controlnets
 from tests.support.checkpoints import parameters_of, random_tensors
 from tests.support.paths import read_json

@@ -8,10 +8,10 @@ import pytest
 from diffusers.pipelines.z_image.pipeline_z_image import calculate_shift
 
 from ortdiffusion import Pipeline, model_info
+from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export.sources.scheduler import read_scheduler
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import make_schedule
 from tests.support import oracle

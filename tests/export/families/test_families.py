@@ -13,7 +13,7 @@ from PIL import Image
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.manifest import VALIDATION_IMAGE, Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support import oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph, operators, shapes

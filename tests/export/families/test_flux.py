@@ -16,7 +16,7 @@ from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.presets import PRESETS
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.families.flux import FLUX
+from ortdiffusion.runtime.models.flux import FLUX
 from tests.support import flux, oracle
 from tests.support.checkpoints import write_network
 from tests.support.configs import TINY_VAE

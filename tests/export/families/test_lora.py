@@ -13,7 +13,7 @@ from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.adapters.keys import flat
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support import oracle
 from tests.support.loras import (
     ATTENTION,

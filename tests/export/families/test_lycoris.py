@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from ortdiffusion import Pipeline, pack_model
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support import lycoris, oracle
 from tests.support.loras import random_factors, write_kohya
 from tests.support.measures import relative_error

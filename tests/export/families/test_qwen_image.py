@@ -24,7 +24,7 @@ from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.export.sources.weights.tensors import StoredTensor
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.engine.graph_edits import GraphEditor
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support import oracle, qwen_image
 from tests.support.graphs import load_graph, session, shapes
 from tests.support.measures import relative_error
@@ -36,7 +36,7 @@ SIZE = {"width": 96, "height": 64}
 QUICK = {"seed": 1, "steps": 3, **SIZE}
 UNCHECKED = {"precision": "fp32", "slim": False, "validate": "none"}
 HALF = {"precision": "fp16"}
-REFERENCE_AREA = "ortdiffusion.runtime.families.qwen_image._AREA"
+REFERENCE_AREA = "ortdiffusion.runtime.models.qwen_image._AREA"
 CHINESE = "一只在草地上奔跑的狗"
 
 

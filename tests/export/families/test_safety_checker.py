@@ -18,8 +18,8 @@ from ortdiffusion.export.families.safety import PUBLISHED_CHECKER, open_checker
 from ortdiffusion.export.networks.safety_checker import SafetyChecker
 from ortdiffusion.export.sources.source import Component, open_folder
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.model.checker import clip_input, is_flagged
+from ortdiffusion.runtime.library import DEMO_FOLDER
+from ortdiffusion.runtime.safety import clip_input, is_flagged
 from tests.support import oracle
 from tests.support.checkpoints import add_checker, checker_tensors, write_lone_checker
 from tests.support.measures import psnr

@@ -13,8 +13,8 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, SetupError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.engine import session_options
-from ortdiffusion.runtime.model import vae
 from tests.support import ip_adapters, lycoris, oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_cuda, load_graph, operators, session

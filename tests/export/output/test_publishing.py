@@ -18,7 +18,7 @@ from ortdiffusion.export.output.staging import Staging
 from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.checkpoints import edit_tensors
 from tests.support.paths import DEMO_SOURCE, edit_json, snapshot
 from tests.support.processes import full_disk, linux_only

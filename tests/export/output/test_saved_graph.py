@@ -12,7 +12,7 @@ from ortdiffusion.errors import ExportError, InputError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.graphs import load_graph
 from tests.support.measures import relative_error
 from tests.support.paths import DEMO_SOURCE, snapshot

@@ -9,7 +9,7 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import GenerationError
 from ortdiffusion.export import build, export_model
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support import lycoris
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_cuda, fp16_peaks, load_graph, session

@@ -21,7 +21,7 @@ from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
 from ortdiffusion.export.precision.int8.unfused import UnfusedMatmul
 from ortdiffusion.export.validation import int8_check, validate
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.providers.table import providers_for
+from ortdiffusion.runtime.engine.providers import providers_for
 from tests.support import lycoris
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import load_graph, operators, run_graph

@@ -6,7 +6,7 @@ import pytest
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.export.measure import calibration_requests
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.model.stages import Stages
+from ortdiffusion.runtime.model import Stages
 from tests.support.environments import draw_on, int8_kernels
 from tests.support.graphs import load_graph
 from tests.support.loras import random_factors, write_peft

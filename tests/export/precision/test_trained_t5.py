@@ -11,7 +11,7 @@ import transformers
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import GRAPH_FILE, Manifest
 from ortdiffusion.runtime.inspector import Inspector
-from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
+from ortdiffusion.runtime.tokenizer import PromptTokenizer
 from tests.support.measures import relative_error
 
 PART = "text_encoder_2"

@@ -21,8 +21,8 @@ from ortdiffusion.export.precision.matmul import integers, rotated
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.export.sources.source import open_folder
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.providers.selection import open_session
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
+from ortdiffusion.runtime.engine.selection import open_session
 from tests.support import lycoris, oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_bf16, load_graph, matmul_errors, session, write_matmul

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from ortdiffusion.export.sources.presets import PRESETS
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.single_files import in_one_file
 
 SD15 = PRESETS["sd15"].repository

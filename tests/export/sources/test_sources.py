@@ -9,7 +9,7 @@ from ortdiffusion.errors import DownloadError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.presets import PRESETS
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support.checkpoints import edit_tensors
 from tests.support.hub import COMMIT
 from tests.support.paths import edit_json, write_json

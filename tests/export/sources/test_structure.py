@@ -13,7 +13,7 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import KEYS_AND_VALUES
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support import controlnets, flux, flux2, ip_adapters, oracle, qwen_image, upscalers
 from tests.support.checkpoints import random_tensors
 from tests.support.configs import TINY_VAE, VAE

@@ -14,13 +14,13 @@ from safetensors.numpy import load_file, save_file
 
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.choices import take_tags
-from ortdiffusion.runtime.adapters.families import NAMINGS
-from ortdiffusion.runtime.adapters.families.stable_diffusion import original_name
+from ortdiffusion.request import take_tags
 from ortdiffusion.runtime.adapters.lora import MAX_LORA_BYTES, read_lora
-from ortdiffusion.runtime.adapters.tensor_file import TensorFile
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.text.tokenizer import Token, in_chunks
+from ortdiffusion.runtime.library import DEMO_FOLDER
+from ortdiffusion.runtime.models import NAMINGS
+from ortdiffusion.runtime.models.stable_diffusion import original_name
+from ortdiffusion.runtime.tokenizer import Token, in_chunks
+from ortdiffusion.weights.tensor_file import TensorFile
 from tests.support.loras import random_factors, write_peft
 from tests.support.paths import SUNSET, read_json, read_shapes
 

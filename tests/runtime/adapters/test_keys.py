@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.families import NAMINGS
 from ortdiffusion.runtime.adapters.lora import read_lora
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
+from ortdiffusion.runtime.models import NAMINGS
 from tests.support.loras import random_factors, wrapped, write_peft
 
 QUERY = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q"

@@ -13,9 +13,8 @@ from safetensors.numpy import load_file, save_file
 from ortdiffusion import Pipeline, Request, named_files
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import companions
-from ortdiffusion.runtime.adapters import files
-from ortdiffusion.runtime.adapters.choices import Tag, take_tags
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.request import Tag, take_tags
+from ortdiffusion.runtime.library import DEMO_FOLDER, adapter_files
 from tests.support.loras import random_factors, write_kohya, write_peft
 from tests.support.paths import FIXTURES, SUNSET
 from tests.support.processes import linux_only
@@ -185,9 +184,9 @@ def test_aliases_suffixes_and_pefts_folders():
         path.touch()
     names = {"inkwash": "ink_v2.safetensors", "a": "a.safetensors", "a.pt": "a.pt"}
     for name, file in (names | {"OLD": "old.pt", "peft": "peft"}).items():
-        assert files.Library(Path()).find(name, "LoRA") == Path(file)
+        assert adapter_files.Library(Path()).find(name, "LoRA") == Path(file)
     with pytest.raises(InputError, match=r"2 files .* such as a\.safetensors and b\.safetensors"):
-        files.Library(Path()).find("last", "LoRA")
+        adapter_files.Library(Path()).find("last", "LoRA")
     assert named_files(Request("<lora:peft>"), lora_folder=".") == [weights.absolute()]
     assert (companions(weights), companions("peft")) == ([config], [weights, config])
     assert companions("old.pt") == []
@@ -206,11 +205,11 @@ def test_linked_folders_and_their_loops():
 
 
 def test_a_folder_with_too_many_entries_is_refused(monkeypatch):
-    monkeypatch.setattr(files, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(adapter_files, "MAX_ENTRIES", 2)
     for name in "abc":
         Path(name).touch()
     with pytest.raises(InputError, match="over 2 files"):
-        files.Library(Path()).find("a", "LoRA")
+        adapter_files.Library(Path()).find("a", "LoRA")
 
 
 def test_many_requests_share_a_listing_until_the_folder_changes(monkeypatch):
@@ -218,7 +217,7 @@ def test_many_requests_share_a_listing_until_the_folder_changes(monkeypatch):
     os.utime("embeddings", (0, 0))
     scandir = os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
-    monkeypatch.setattr(files, "_REUSE", float("inf"))
+    monkeypatch.setattr(adapter_files, "_REUSE", float("inf"))
     for _ in range(100):
         assert named_files(Request("zorp blip"), **FOLDERS) == [first]
     assert len(listed) == 1

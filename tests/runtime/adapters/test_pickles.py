@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.adapters.tensor_file import TensorFile
+from ortdiffusion.weights.tensor_file import TensorFile
 from tests.support.fuzzing import mutated
 from tests.support.processes import linux_only, run_with_little_memory
 

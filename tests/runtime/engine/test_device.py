@@ -7,8 +7,8 @@ import numpy as np
 
 from ortdiffusion import Pipeline
 from ortdiffusion.runtime.engine import cuda_graphs
-from ortdiffusion.runtime.engine.provider_options import CACHE_VARIABLE, provider_options
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
+from ortdiffusion.runtime.engine.session_options import CACHE_VARIABLE, provider_options
 from tests.support.measures import relative_error
 from tests.support.paths import edit_json, read_json
 from tests.support.runs import watch

@@ -8,9 +8,9 @@ import shutil
 import pytest
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.engine import provider_options, session_options
-from ortdiffusion.runtime.providers import processor, selection
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine import machine, selection, session_options
+from ortdiffusion.runtime.engine import session_options as provider_options
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import SUNSET
 
@@ -41,7 +41,7 @@ def test_fp32_is_exact_at_any_size_and_no_cache_is_written_twice(demo, cache, mo
 
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_auto_takes_it_only_where_it_is_faster(monkeypatch, has_bf16):
-    monkeypatch.setattr(processor, "has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(machine, "has_bf16", lambda: has_bf16)
     assert Pipeline("demo").provider == ("openvino" if has_bf16 else "cpu")
     assert selection.choose_provider("auto", for_qdq=True).name == "openvino"
     assert selection.choose_provider("auto", ["cpu"]).name == "cpu"

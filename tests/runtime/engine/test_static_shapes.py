@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.engine import session_options
+from ortdiffusion.runtime.engine import selection, session_options
 from ortdiffusion.runtime.engine.contrib import with_contrib_operators
-from ortdiffusion.runtime.providers import selection
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import SUNSET
 from tests.support.runs import as_if

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from ortdiffusion.errors import InputError, SetupError
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import BUNDLED
+from ortdiffusion.runtime.library import BUNDLED
 from tests.support.measures import overlap, psnr
 from tests.support.paths import EDGES, snapshot
 from tests.support.runs import count, watch

@@ -7,10 +7,9 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import OutOfMemoryError
-from ortdiffusion.runtime.model import vae
-from ortdiffusion.runtime.model.shared_norms import SharedNorms
-from ortdiffusion.runtime.model.tiles import in_tiles
-from ortdiffusion.runtime.model.vae_tiling import TILE
+from ortdiffusion.runtime import vae
+from ortdiffusion.runtime.tiles import in_tiles
+from ortdiffusion.runtime.vae_tiling import TILE, SharedNorms
 from tests.support.paths import DEMO_SOURCE, FIXTURES
 from tests.support.runs import whole_and_tiled
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ortdiffusion.runtime.providers import processor
+from ortdiffusion.runtime.engine import machine
 
 
 @pytest.mark.parametrize(
@@ -16,19 +16,19 @@ from ortdiffusion.runtime.providers import processor
     ],
 )
 def test_int8_suits_cpus_that_have_its_instructions(monkeypatch, sets, precision, names_openvino):
-    monkeypatch.setattr(processor, "instruction_sets", lambda: sets)
-    suited, reason = processor.suited_precision()
+    monkeypatch.setattr(machine, "instruction_sets", lambda: sets)
+    suited, reason = machine.suited_precision()
     assert (suited, "openvino" in reason) == (precision, names_openvino)
 
 
 def test_vnni_is_found_where_numpy_does_not_know_it(monkeypatch):
-    monkeypatch.setattr(processor, "_cpuinfo", lambda key: "fpu avx_vnni")
-    assert processor.instruction_sets.__wrapped__().count("VNNI") == 1
+    monkeypatch.setattr(machine, "_cpuinfo", lambda key: "fpu avx_vnni")
+    assert machine.instruction_sets.__wrapped__().count("VNNI") == 1
 
 
 @pytest.mark.parametrize(("sets", "is_said"), [(("VNNI",), True), (("AVX2",), False)])
 def test_an_export_says_when_another_precision_suits(cli, small, monkeypatch, sets, is_said):
-    monkeypatch.setattr(processor, "instruction_sets", lambda: sets)
+    monkeypatch.setattr(machine, "instruction_sets", lambda: sets)
     flags = ("--only", "unet", "--provider", "cpu", "--validate", "none", "--no-slim")
     status, _, said = cli("export", small("sd15"), "-o", "out", *flags)
     assert (status, "--precision int8 suits this CPU" in said) == (0, is_said)

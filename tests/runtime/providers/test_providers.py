@@ -10,9 +10,9 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError, SetupError
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.providers import selection
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine import selection
+from ortdiffusion.runtime.engine.providers import PROVIDERS
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.measures import relative_error
 from tests.support.paths import ROOT, edit_json, read_json
 from tests.support.runs import as_if

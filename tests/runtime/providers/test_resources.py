@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.providers import resources
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine import machine
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cgroups")
 OWN_GROUPS = "4:memory:/app/web\n3:cpuset:/other\n2:cpu,cpuacct:/app/web\n0::/app/web\n"
@@ -19,8 +19,8 @@ def limit(tmp_path, monkeypatch):
         for name, text in {"own": OWN_GROUPS, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        monkeypatch.setattr(resources, "_CGROUP", tmp_path)
-        monkeypatch.setattr(resources, "_OWN_GROUPS", tmp_path / "own")
+        monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+        monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
         monkeypatch.setattr(os, "cpu_count", lambda: 64)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
 
@@ -45,7 +45,7 @@ def limit(tmp_path, monkeypatch):
 )
 def test_limits(limit, files, allowed, expected):
     limit(files, allowed)
-    assert resources.usable_threads() == expected
+    assert machine.usable_threads() == expected
 
 
 @pytest.mark.parametrize(("asked", "expected"), [(None, 3), (2, 2)])
@@ -58,7 +58,7 @@ def test_sessions_follow_the_limit_unless_told_otherwise(limit, asked, expected)
 
 
 def test_free_memory_is_known():
-    assert 10**7 < resources.free_host_memory() < 10**14
+    assert 10**7 < machine.free_host_memory() < 10**14
 
 
 @pytest.mark.parametrize("group", ["", "app/", "app/web/"])
@@ -73,8 +73,4 @@ def test_free_memory_follows_the_tightest_group(limit, group, root, limit_file, 
     files = {f"{root}{each}{limit_file}": f"{unlimited}\n" for each in ("", "app/", "app/web/")}
     files |= {f"{root}{group}{limit_file}": "3000\n", f"{root}{group}memory.stat": usage}
     limit(files | {f"{root}other/{limit_file}": "5\n"})
-    assert (
-        resources.free_memory(PROVIDERS["cpu"])
-        == resources.free_host_memory(with_swap=True)
-        == 2000
-    )
+    assert machine.free_memory(PROVIDERS["cpu"]) == machine.free_host_memory(with_swap=True) == 2000

@@ -6,7 +6,7 @@ import pytest
 
 from ortdiffusion import Request
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.request.request import plain_fields
+from ortdiffusion.request import plain_fields
 
 FIELDS = [f for f in dataclasses.fields(Request) if f.name not in ("prompt", "negative")]
 

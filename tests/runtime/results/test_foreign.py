@@ -10,8 +10,8 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from ortdiffusion import Request
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.results.foreign.programs import read_foreign
-from ortdiffusion.runtime.results.metadata import read_record
+from ortdiffusion.interop.metadata import read_record
+from ortdiffusion.interop.programs import read_foreign
 from tests.support.processes import linux_only, run_with_little_memory
 
 PIXELS = Image.new("RGB", (8, 8))

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from ortdiffusion import Request
+from ortdiffusion.interop.programs import read_foreign
 from ortdiffusion.manifest import Conditioning, Manifest
-from ortdiffusion.runtime.generation.foreign_request import fitted_request
-from ortdiffusion.runtime.results.foreign.programs import read_foreign
+from ortdiffusion.runtime.settings import fitted_request
 from tests.support.pictures import photo
 
 BASICS = {"steps": 2, "seed": 5, "width": 64, "height": 96, "sampler": "euler"}

@@ -7,12 +7,12 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from ortdiffusion import Request
+from ortdiffusion.interop.records import Record
+from ortdiffusion.interop.webui import read_parameters, write_parameters
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
-from ortdiffusion.runtime.generation.foreign_request import fitted_request
 from ortdiffusion.runtime.generation.passes import skipped_steps
-from ortdiffusion.runtime.results.foreign.webui_text import read_parameters, write_parameters
-from ortdiffusion.runtime.results.records import Record
+from ortdiffusion.runtime.library import DEMO_FOLDER
+from ortdiffusion.runtime.settings import fitted_request
 from tests.support.pictures import mask_of, photo
 
 LINE = "Steps: 20, Sampler: Euler a, CFG scale: 7, Seed: 5, Size: 512x768"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ortdiffusion.runtime.results.foreign.comfyui import read_graph
+from ortdiffusion.interop.comfyui import read_graph
 
 
 def node(kind, **inputs):

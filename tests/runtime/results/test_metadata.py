@@ -9,10 +9,10 @@ from PIL import Image, PngImagePlugin
 
 from ortdiffusion import Request
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.results.foreign.webui_text import read_parameters, write_parameters
-from ortdiffusion.runtime.results.images import save_image
-from ortdiffusion.runtime.results.metadata import read_record
-from ortdiffusion.runtime.results.records import Record
+from ortdiffusion.interop.metadata import read_record
+from ortdiffusion.interop.records import Record
+from ortdiffusion.interop.webui import read_parameters, write_parameters
+from ortdiffusion.runtime.results import save_image
 from tests.support.texts import PROMPTS, prompt_files
 
 PIECES = [

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from ortdiffusion.arrays import Size
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.arrays import Size
-from ortdiffusion.runtime.catalog import DEMO_FOLDER
+from ortdiffusion.runtime.library import DEMO_FOLDER
 from ortdiffusion.runtime.sampling.forecast import Forecast, is_forecast
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import make_schedule

@@ -8,14 +8,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import Training
-from ortdiffusion.runtime.arrays import Size
-from ortdiffusion.runtime.families.stable_diffusion import SD, SDXL
-from ortdiffusion.runtime.sampling.curves import beta_quantiles, stretched
+from ortdiffusion.runtime.models.stable_diffusion import SD, SDXL
 from ortdiffusion.runtime.sampling.noise import Noise
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
-from ortdiffusion.runtime.sampling.schedules import make_schedule
+from ortdiffusion.runtime.sampling.schedules import beta_quantiles, make_schedule, stretched
 from tests.support.measures import relative_error
 
 pytest.importorskip("diffusers")

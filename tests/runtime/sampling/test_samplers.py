@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from ortdiffusion.arrays import Size
 from ortdiffusion.manifest import Training
-from ortdiffusion.runtime.arrays import Size
 from ortdiffusion.runtime.sampling.noise import Noise
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import (

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.interop.prompts import prompt_at_each_step
 from ortdiffusion.runtime.generation import prompt_embeds
-from ortdiffusion.runtime.text.scheduling import prompt_at_each_step
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,9 @@ import random
 
 import pytest
 
+from ortdiffusion.interop.prompts import Fragment
 from ortdiffusion.manifest import Tokenization
-from ortdiffusion.runtime.text.clip_vocabulary import pad_id
-from ortdiffusion.runtime.text.tokenizer import PromptTokenizer
-from ortdiffusion.runtime.text.weighting import Fragment
+from ortdiffusion.runtime.tokenizer import PromptTokenizer, pad_id
 from tests.support.paths import read_json
 
 PROMPTS = [
@@ -61,7 +60,7 @@ def assert_ids_equal_transformers(folder, padding, tmp_path):
 
 
 def test_a_cut_prompt_warns_with_what_was_left_out(caplog):
-    from ortdiffusion.runtime.catalog import DEMO_FOLDER
+    from ortdiffusion.runtime.library import DEMO_FOLDER
 
     path = DEMO_FOLDER / "tokenizer"
     tokenizer = PromptTokenizer(path, Tokenization("tokenizer", 77, 0))

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.interop.prompts import escape, parse, unsupported_syntax
 from ortdiffusion.runtime.sampling.noise import CudaNoise, philox
-from ortdiffusion.runtime.text.tokenizer import Token, in_chunks
-from ortdiffusion.runtime.text.weighting import escape, parse, unsupported_syntax
+from ortdiffusion.runtime.tokenizer import Token, in_chunks
 
 PIECES = [*"()[]\\:. \n|a1犬", ":1.5)", ":-.5 )", " BREAK ", "1.2.3"]
 

@@ -13,7 +13,7 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.source import CONFIG_FILE, Component
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER, AddOn
-from ortdiffusion.runtime.request.add_ons import MODES
+from ortdiffusion.request import MODES
 
 
 class UNetControlNet(AddOnSource):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks import blocks, unet
@@ -16,7 +17,6 @@ from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
 from ortdiffusion.export.sources.source import CONFIG_FILE, Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, original_controlnet
-from ortdiffusion.runtime.arrays import Array, Tensors
 
 _FREE_OPTIONS = (
     f"{unet.FREE_OPTIONS} conditioning_embedding_out_channels global_pool_conditions "

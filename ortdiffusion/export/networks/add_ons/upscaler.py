@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks.add_ons import upscaler_modules as modules
@@ -15,7 +16,6 @@ from ortdiffusion.export.networks.add_ons.upscaler_modules import COLOURS, RESID
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.networks.streaming import load_module
 from ortdiffusion.export.sources.weights.names import Alias, AliasesOf
-from ortdiffusion.runtime.arrays import Array
 
 
 class Upscaler(Network):

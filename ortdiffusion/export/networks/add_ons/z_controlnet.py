@@ -10,6 +10,7 @@ import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.graph.builder import BOOL, FLOAT
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
@@ -21,7 +22,6 @@ from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import FP32_ONLY, LARGE_DENOISER, LARGE_ENCODER
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, comfy_z_image
-from ortdiffusion.runtime.arrays import Array
 
 PATCH = 2  # diffusers' pipelines use no other
 EMBEDDER = f"control_all_x_embedder.{PATCH}-1"

@@ -3,6 +3,7 @@
 import diffusers
 import numpy as np
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate
@@ -18,8 +19,7 @@ from ortdiffusion.export.precision.methods import LARGE_DENOISER, in_blocks
 from ortdiffusion.export.sources.presets import FLUX_DEV_LICENCE
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, from_naming
-from ortdiffusion.runtime.adapters.families.flux import FLUX
-from ortdiffusion.runtime.arrays import Array
+from ortdiffusion.runtime.models.flux import FLUX_NAMING
 
 _OPTIONS = (
     "attention_head_dim axes_dims_rope guidance_embeds in_channels joint_attention_dim "
@@ -57,7 +57,7 @@ class FluxTransformer(TwoStreamTransformer):
         return model
 
     def other_names(self) -> AliasesOf:
-        return from_naming(FLUX, self.skeleton)
+        return from_naming(FLUX_NAMING, self.skeleton)
 
     def interface(self) -> dict[str, int]:
         widths = super().interface() | {"pooled_projections": self.config.pooled_projection_dim}

@@ -22,7 +22,7 @@ from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
 from ortdiffusion.export.sources.weights.names import AliasesOf, from_naming
 from ortdiffusion.model_names import is_klein_kv
-from ortdiffusion.runtime.adapters.families.flux2 import FLUX2
+from ortdiffusion.runtime.models.flux2 import FLUX2_NAMING
 
 _OPTIONS = (
     "attention_head_dim axes_dims_rope eps guidance_embeds in_channels joint_attention_dim "
@@ -59,7 +59,7 @@ class Flux2Transformer(TwoStreamTransformer):
         refuse_kv_file(self.fine_tune.match.checkpoint)
 
     def other_names(self) -> AliasesOf:
-        return from_naming(FLUX2, self.skeleton)
+        return from_naming(FLUX2_NAMING, self.skeleton)
 
     def modulations(self, layers: Layers, sizes: Sizes) -> Modulations:
         model = self.skeleton

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21KVCache
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.graph.builder import BOOL, FLOAT, INT32
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
@@ -29,8 +30,7 @@ from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.sources.presets import QWEN_IMAGE_LICENCE
 from ortdiffusion.export.sources.weights.names import AliasesOf, from_naming
 from ortdiffusion.manifest import cache_names
-from ortdiffusion.runtime.adapters.families.qwen_image import QWEN_IMAGE
-from ortdiffusion.runtime.arrays import Array, Tensors
+from ortdiffusion.runtime.models.qwen_image import QWEN_IMAGE_NAMING
 
 _OPTIONS = (
     "attention_head_dim axes_dims_rope context_in_dim eps in_channels mlp_ratio "
@@ -57,7 +57,7 @@ class QwenImageTransformer(Transformer):
         return model
 
     def other_names(self) -> AliasesOf:
-        return from_naming(QWEN_IMAGE, self.skeleton)
+        return from_naming(QWEN_IMAGE_NAMING, self.skeleton)
 
     def interface(self) -> dict[str, int]:
         return {

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate
@@ -14,7 +15,6 @@ from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.runtime.arrays import Array
 
 TRAINED_SIZE = (1024, 1024)
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.graph.builder import FLOAT
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
@@ -21,7 +22,6 @@ from ortdiffusion.export.networks.dit.transformer import (
     project_heads,
 )
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
-from ortdiffusion.runtime.arrays import Array, Tensors
 
 # Gives a norm's modulations, each [batch, 1, width], in the order that diffusers cuts them.
 Modulations: TypeAlias = Callable[[Module], list[str]]

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.graph.builder import FLOAT
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.runtime.arrays import Array
 
 # Image and caption are each padded to a multiple of this, with learnt tokens that are attended to.
 TOKEN_MULTIPLE = 32

@@ -7,6 +7,7 @@ import diffusers
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.graph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
 from ortdiffusion.export.layers.matmul import Module
@@ -21,7 +22,6 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.methods import FLOATS
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, comfy_z_image
-from ortdiffusion.runtime.arrays import Array, Tensors
 
 CAPTION_LENGTH = 512
 _ALL = slice(None)

@@ -13,8 +13,8 @@ from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.text.encoder import TextEncoder
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, open_clip
+from ortdiffusion.request import MAX_CLIP_SKIP
 from ortdiffusion.runtime.adapters.branches import TOKEN_TABLE, Site
-from ortdiffusion.runtime.request.request import MAX_CLIP_SKIP
 from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 
 

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 import transformers
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.selection import first_bytes
 from ortdiffusion.manifest import Tokenization
-from ortdiffusion.runtime.arrays import Array
 
 _PROMPTS = ["A photo of a dog, on the beach!", "", "an oil painting of two cats " * 20]
 

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 import transformers
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.graph.builder import BOOL, FLOAT, INT32
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate, Rotation, signed
-from ortdiffusion.export.networks.dit.z_transformer import CAPTION_LENGTH, check_caption_length
+from ortdiffusion.export.networks.dit.z_transformer import check_caption_length
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.text.encoder import TextEncoder, by_token
 from ortdiffusion.export.precision.methods import LARGE_ENCODER
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import AliasesOf, llama_cpp
 from ortdiffusion.manifest import Tokenization
-from ortdiffusion.runtime.arrays import Array
 
 _MARKER = "\0prompt\0"
 _AWKWARD_PROMPTS = ("", " a dog\n", "<think>a</think> /no_think")

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
@@ -14,7 +15,6 @@ from ortdiffusion.export.layers.rotary import Rotate, Rotation, grid_angles, sig
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.text.qwen3_vl import Qwen3VLPart
 from ortdiffusion.export.sources.source import Source
-from ortdiffusion.runtime.arrays import Array
 
 # The denoiser puts four latents in place of each token, so these can't differ.
 _PATCH, _MERGE = 16, 2

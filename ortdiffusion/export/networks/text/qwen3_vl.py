@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.errors import InputError, ModelError, first_line
 from ortdiffusion.export.graph.builder import FLOAT, INT32
 from ortdiffusion.export.layers.matmul import Module
@@ -21,7 +22,6 @@ from ortdiffusion.export.precision.methods import LARGE_ENCODER
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.export.sources.weights.names import Alias, AliasesOf
 from ortdiffusion.manifest import Tokenization
-from ortdiffusion.runtime.arrays import Array
 
 # diffusers' pipeline has these, whatever the chat template says.
 _INSTRUCTION = "Comprehend and analyze the provided prompt."

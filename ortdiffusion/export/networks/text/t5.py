@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.graph.builder import FLOAT, INT32
 from ortdiffusion.export.layers.matmul import Module
@@ -15,7 +16,6 @@ from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.text.encoder import TextEncoder, by_token
 from ortdiffusion.export.precision.methods import LARGE_ENCODER, in_blocks
 from ortdiffusion.export.sources.weights.names import AliasesOf, llama_cpp
-from ortdiffusion.runtime.arrays import Array
 
 _LEAST_LENGTH = 3  # that a manifest may state
 # The errors of hundreds of equal padding tokens add up. int8 activations or int4 weights would

@@ -6,9 +6,9 @@ from typing import ClassVar
 import numpy as np
 from onnx import helper
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.graph.builder import BFLOAT16, FLOAT, FLOAT16
 from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
-from ortdiffusion.runtime.arrays import Array
 
 # No sum in a matmul exceeds the lengths of its two vectors multiplied: here 32,768.
 _TOKEN_LENGTH, WEIGHT_LENGTH = 256.0, 128.0

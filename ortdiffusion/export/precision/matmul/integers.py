@@ -11,13 +11,13 @@ import math
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, FLOAT16, INT8, UINT8
 from ortdiffusion.export.layers.matmul import Parameters
 from ortdiffusion.export.precision.int8.qdq import dequantised
 from ortdiffusion.export.precision.int8.rounding import LEVELS, largest
 from ortdiffusion.export.precision.matmul.floats import TINY, WEIGHT_LENGTH, Float16Matmul
 from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
-from ortdiffusion.runtime.arrays import Array
 
 # As `accuracy_level`. In int8 they get a scale for each block too.
 _FP32_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from onnx import helper
 
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.graph.builder import BFLOAT16, FLOAT, Weight
 from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters
-from ortdiffusion.runtime.arrays import Array
 
 
 class ReducedMatmul(Matmul, ABC):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ortdiffusion.arrays import Array, hadamard
 from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, INT8, UINT8
 from ortdiffusion.export.layers.matmul import Module, Parameters
 from ortdiffusion.export.precision.int8.rounding import MIDDLE, token_steps, unsaturated_steps
 from ortdiffusion.export.precision.matmul.integers import channel_sizes, reciprocal
 from ortdiffusion.export.precision.matmul.reduced import ReducedMatmul
-from ortdiffusion.runtime.arrays import Array, hadamard
 
 _HADAMARD = hadamard()
 _GROUP = len(_HADAMARD)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import gguf
 
 from ortdiffusion.export.sources.weights.tensors import StoredTensor
-from ortdiffusion.runtime.adapters.families.naming import Naming
+from ortdiffusion.runtime.adapters.keys import Naming
 
 
 class Alias(NamedTuple):

@@ -1,0 +1,57 @@
+"""The arrays that pass between graphs, and the sizes of images."""
+
+import functools
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ortdiffusion.errors import GenerationError
+
+Array: TypeAlias = NDArray[Any]
+Tensors: TypeAlias = dict[str, Array]
+Values: TypeAlias = dict[str, Any]  # arrays, or ONNX Runtime's buffers on a device
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    def divided(self, factor: int) -> "Size":
+        return Size(self.width // factor, self.height // factor)
+
+    def scaled(self, scale: float, multiple: int) -> "Size":
+        """Return it scaled, with each side rounded down to a multiple."""
+        return Size(*(max(round(side * scale) // multiple, 1) * multiple for side in self))
+
+
+def require_finite(values: Array, stage: str, remedy: str) -> None:
+    if not np.isfinite(values).all():
+        raise GenerationError(f"The {stage} produced NaN or infinite values. {remedy}")
+
+
+@functools.cache
+def hadamard() -> Array:
+    """Return the rotation that an export gives each group of channels before rounding them."""
+    signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7)
+    matrix: Array = signs / np.sqrt(len(signs))
+    return matrix
+
+
+IDENTICAL_PSNR = 100.0
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    expected = expected.astype(np.float64)
+    return float(np.linalg.norm(actual - expected)) / max(float(np.linalg.norm(expected)), 1e-30)
+
+
+def largest_error(actual: Array, expected: Array) -> float:
+    return float(np.abs(actual - expected.astype(np.float64)).max())
+
+
+def psnr(first: Image.Image | Array, second: Image.Image | Array) -> float:
+    square = np.mean((np.asarray(first, np.float64) - np.asarray(second, np.float64)) ** 2)
+    return min(10 * math.log10(255**2 / square), IDENTICAL_PSNR) if square else IDENTICAL_PSNR

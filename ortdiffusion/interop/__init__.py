@@ -1,0 +1,1 @@
+"""Other programs' image records and prompt syntax, for the CLI and the server alike."""

@@ -1,0 +1,1 @@
+"""Building, editing and describing ONNX graphs."""

@@ -1,0 +1,183 @@
+"""Finding LoRAs and embeddings by name. A name may come from anyone, so it is never a path."""
+
+import contextlib
+import functools
+import os
+import time
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from ortdiffusion.errors import InputError, suggestion
+from ortdiffusion.files import ADAPTER_FILES, adapter_file
+from ortdiffusion.runtime.adapters.embeddings import Vocabulary, folded
+from ortdiffusion.weights.tensor_file import TensorFile
+
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+MAX_ENTRIES = 200_000
+_MOST_NAMES_SHOWN = 20
+_REUSE = 50  # a listing serves for this many times as long as it took to make
+_SETTLED_SECONDS = 2  # some file systems' clocks tick this slowly
+
+
+class Library:
+    """The adapters in a folder and its subfolders, as they were when it was listed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._changed = folder, 0.0
+        self._found: dict[str, Path] = {}
+        self._weights: dict[Path, Path] = {}  # in each adapter's folder
+        start, self._entries = time.monotonic(), _by_name(self._listed())
+        self._start, self._cost = start, time.monotonic() - start
+        self._is_settled = abs(time.time() - self._changed) > _SETTLED_SECONDS
+
+    @property
+    def is_recent(self) -> bool:
+        return self._is_settled and time.monotonic() - self._start < self._cost * _REUSE
+
+    @property
+    def names(self) -> list[str]:
+        return [_name(paths[0]) for paths in self._entries.values()]
+
+    def find(self, name: str, what: str) -> Path:
+        """Return the file or folder with that name, or else the file that has it as its alias."""
+        if name not in self._found:
+            self._found[name] = self._look_up(name, what)
+        return self._found[name]
+
+    def file_of(self, path: Path) -> Path:
+        """Return the weights in a folder that was found, or else the file itself."""
+        return self._weights.get(path, path)
+
+    def named_in(self, *prompts: str) -> dict[str, list[Path]]:
+        """Return the files whose names are words of the prompts, by those words."""
+        words = (word for prompt in prompts for word in self._vocabulary.found_in(prompt))
+        return {word: self._entries[word] for word in words}
+
+    def ambiguity(self, name: str, paths: list[Path]) -> InputError:
+        first, second = (path.relative_to(self.folder).as_posix() for path in paths[:2])
+        return InputError(
+            f"{len(paths)} files in {self.folder.name} are named {name[:80]!r}, such as {first} "
+            f"and {second}. Rename one."
+        )
+
+    def _look_up(self, name: str, what: str) -> Path:
+        key = folded(name).strip()
+        found = self._entries.get(key) or self._with_suffix(key) or self._aliases.get(key, [])
+        exact = unicodedata.normalize("NFC", name)
+        found = [path for path in found if exact in _spellings(path)] or found
+        if len(found := preferred(found)) > 1:
+            raise self.ambiguity(name, found)
+        if not found:
+            names = self.names
+            is_few = 0 < len(names) <= _MOST_NAMES_SHOWN
+            hint = suggestion(name[:80], names) if is_few else "Put it there."
+            raise InputError(
+                f"There is no {what} {name[:80]!r} in the {self.folder.name} folder. {hint}"
+            )
+        return found[0]
+
+    def _with_suffix(self, key: str) -> list[Path]:
+        paths = self._entries.get(key.rpartition(".")[0].strip(), [])
+        return [path for path in paths if folded(path.name).strip() == key]
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._entries)
+
+    @functools.cached_property
+    def _aliases(self) -> dict[str, list[Path]]:
+        """The names that Kohya's trainer stores, which the web UI puts in its tags."""
+        start, aliases = time.monotonic(), defaultdict(list)
+        for path in (path for paths in self._entries.values() for path in paths):
+            if path.suffix.lower() == SUFFIXES[0] and (alias := _alias(path, stamp(path))):
+                aliases[alias].append(path)
+        self._cost += time.monotonic() - start
+        return aliases
+
+    def _listed(self) -> list[Path]:
+        """List links' targets too, and each folder once, so that a loop of links ends."""
+        found, waiting, seen, count = [], [self.folder], set(), 0
+        for folder in waiting:
+            with contextlib.suppress(OSError, ValueError):
+                if (real := os.path.realpath(folder)) in seen:
+                    continue
+                seen.add(real)
+                self._changed = max(self._changed, folder.stat().st_mtime)
+                with os.scandir(folder) as listing:
+                    entries = sorted(listing, key=lambda entry: entry.name)
+                if (count := count + len(entries)) > MAX_ENTRIES:
+                    break
+                # macOS leaves a `._` file beside each file that it copies to another system.
+                for entry in (each for each in entries if not each.name.startswith("._")):
+                    if os.path.isdir(entry):  # noqa: PTH112 (False for a link to itself too)
+                        waiting.append(folder / entry.name)
+                    elif entry.name.lower().endswith(SUFFIXES) and os.path.isfile(entry):  # noqa: PTH113
+                        found.append(folder / entry.name)
+                if folder != self.folder and any(each.name in ADAPTER_FILES for each in entries):
+                    found.append(folder)
+                    self._weights[folder] = adapter_file(folder)
+        if count > MAX_ENTRIES:
+            raise InputError(
+                f"{self.folder.name} holds over {MAX_ENTRIES:,} files and folders. Move those "
+                "that aren't adapters, and remove any link that leads to others."
+            )
+        return found
+
+
+_recent: dict[str, tuple[object, Library]] = {}
+
+
+def recent_library(folder: str | os.PathLike[str]) -> Library:
+    """Return a listing that may be moments old, so that a batch needn't make one for each row."""
+    key, state = os.fspath(folder), stamp(folder)
+    was, library = _recent.get(key, (None, None))
+    if library is None or was != state or not library.is_recent:
+        library = Library(Path(folder).absolute())
+        if len(_recent) > 8:
+            _recent.clear()
+        _recent[key] = state, library
+    return library
+
+
+def preferred(paths: Iterable[Path]) -> list[Path]:
+    """Return one path to each file. Safetensors win over pickles, which are often copies."""
+    if len(paths := list(paths)) < 2:
+        return paths
+    distinct = {os.path.realpath(path): path for path in reversed(paths)}
+    paths = [path for path in paths if path in distinct.values()]
+    files = [path for path in paths if path.suffix.lower() == SUFFIXES[0]]
+    return files or [path for path in paths if adapter_file(path) != path] or paths
+
+
+def stamp(path: str | os.PathLike[str]) -> object:
+    """Return a value that changes whenever the file does, or None if there is no such file."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a batch calls this for each row)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _name(path: Path) -> str:
+    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+
+
+def _spellings(path: Path) -> list[str]:
+    return [unicodedata.normalize("NFC", name) for name in (_name(path), path.name)]
+
+
+def _by_name(paths: Iterable[Path]) -> dict[str, list[Path]]:
+    entries = defaultdict(list)
+    for path in paths:
+        entries[folded(_name(path)).strip()].append(path)
+    return dict(entries)
+
+
+@functools.lru_cache(maxsize=2**15)
+def _alias(path: Path, state: object) -> str:
+    try:
+        return folded(TensorFile(str(path), "LoRA", 2**63).metadata["ss_output_name"]).strip()
+    except (InputError, KeyError):
+        return ""

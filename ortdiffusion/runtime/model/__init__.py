@@ -1,1 +1,0 @@
-"""An opened export: running its parts, and fitting them in memory."""

@@ -1,0 +1,163 @@
+"""IP-Adapter (Ye et al. 2023): each cross-attention of a UNet also attends to a picture."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from ortdiffusion.arrays import Tensors, Values
+from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES
+from ortdiffusion.onnxgraph.protobuf import Message
+from ortdiffusion.runtime.adapters.branches import FLOAT, Nodes
+from ortdiffusion.runtime.adapters.lora import Shapes
+from ortdiffusion.runtime.adapters.splice import GRAPH, NODE, NODE_INPUT, NODE_KIND, NODE_OUTPUT
+from ortdiffusion.runtime.engine.graph_edits import GraphEditor
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse, Feed, Rows, Target, misfit
+from ortdiffusion.runtime.safety import clip_input
+
+_CLIP_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)[:, None, None]
+_CLIP_DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)[:, None, None]
+_BLOCKS = ("down_blocks", "up_blocks", "mid_block")  # in the order that adapters number layers
+_QUERY, _OUT = ".attn2.to_q", ".attn2.to_out.0"
+# Field numbers, from onnx.proto.
+_INITIALIZER, _TENSOR_NAME, _RAW_DATA = 5, 8, 9
+_ATTRIBUTE, _ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER = 5, 1, 3
+
+
+class _Block(NamedTuple):
+    """A transformer block of the UNet."""
+
+    name: str
+    width: int
+
+
+@dataclass(frozen=True)
+class _AttendToPictures:
+    blocks: tuple[_Block, ...]
+    tokens: tuple[int, ...]  # of each adapter
+
+    def apply(self, editor: GraphEditor) -> None:
+        added, sites = editor.added, editor.sites
+        numbers = {block.name + _QUERY: number for number, block in enumerate(self.blocks)}
+        queries = {site.y: site for layer, site in sites.items() if layer in numbers}
+        heads = _head_counts(editor.model.first(GRAPH), list(queries))
+        for site in queries.values():
+            number = numbers[site.layer]
+            # In fp32, since fp16's ranges were measured without these keys.
+            query = added.cast(site.y, site.y_type, FLOAT)
+            total = self._attend(added, number, query, heads[site.y])
+            out = sites[self.blocks[number].name + _OUT]
+            editor.add_to(out.x, added.cast(total, FLOAT, out.x_type))
+
+    def _attend(self, added: Nodes, number: int, query: str, heads: int) -> str:
+        """Return the sum of an attention for each adapter. Its scale is in its values."""
+        op, width = added.op, self.blocks[number].width
+
+        def by_head(x: str, order: list[int]) -> str:
+            return op("Transpose", op("Reshape", x, [0, 0, heads, width // heads]), perm=order)
+
+        query = by_head(query, [0, 2, 1, 3])
+        root = op("Sqrt", op("Cast", [width // heads], to=FLOAT))
+        results = []
+        for adapter, tokens in enumerate(self.tokens):
+            key, value = (
+                added.input(_input_name(adapter, f"{kind}_{number}"), ["ip.batch", tokens, width])
+                for kind in ("key", "value")
+            )
+            scores = op("MatMul", query, by_head(op("Div", key, root), [0, 2, 3, 1]))
+            results.append(op("MatMul", op("Softmax", scores), by_head(value, [0, 2, 1, 3])))
+        total = op("Transpose", reduce(partial(op, "Add"), results), perm=[0, 2, 1, 3])
+        return op("Reshape", total, [0, 0, width])
+
+
+def _input_name(adapter: int, output: str) -> str:
+    return f"ip.{adapter}.{output}"
+
+
+def _head_counts(graph: Message, queries: Sequence[str]) -> dict[str, int]:
+    """Follow each query to its attention, since only that says how many heads there are."""
+    constants = {each.first(_TENSOR_NAME).text(): each for each in graph.all(_INITIALIZER)}
+    origins, heads = {query: query for query in queries}, dict[str, int]()
+    for node in graph.all(NODE):
+        if (query := origins.get(node.first(NODE_INPUT).text())) is None:
+            continue
+        match node.first(NODE_KIND).text():
+            case "MultiHeadAttention":
+                stated = {each.first(_ATTRIBUTE_NAME).text(): each for each in node.all(_ATTRIBUTE)}
+                heads[query] = stated["num_heads"].first(_ATTRIBUTE_INTEGER).integer()
+            case "Reshape":  # to [batch, tokens, heads, width]
+                shape = constants[list(node.all(NODE_INPUT))[1].text()].first(_RAW_DATA)
+                heads[query] = int(np.frombuffer(shape.encoded(), "<i8")[2])
+            case _:
+                origins[node.first(NODE_OUTPUT).text()] = query
+    return heads
+
+
+def blocks_of(layers: Shapes) -> tuple[_Block, ...]:
+    """Return a UNet's transformer blocks, in the order of an adapter's layers."""
+    return tuple(
+        _Block(layer.removesuffix(_QUERY), shape[0])
+        for start in _BLOCKS
+        for layer, shape in layers.items()
+        if layer.startswith(start) and layer.endswith(_QUERY)
+    )
+
+
+def _edit(model: Model, adapters: Sequence[Model]) -> _AttendToPictures:
+    model.check_takes_adapters(model.denoiser)
+    blocks = blocks_of(model.weights()[model.denoiser].layer_shapes())
+    own = model.manifest.parts[model.denoiser].interface["encoder_hidden_states"]
+    interfaces = [each.manifest.parts[KEYS_AND_VALUES].interface for each in adapters]
+    for adapter, sizes in zip(adapters, interfaces, strict=True):
+        widths = {name: width for name, width in sizes.items() if name.startswith("key_")}
+        if sizes["width"] != own:
+            raise misfit(
+                model, adapter, f"it is for prompts of {sizes['width']} channels, not {own}"
+            )
+        if len(widths) != len(blocks):
+            reason = f"it is for {len(widths)} cross-attention layers, not {len(blocks)}"
+            raise misfit(model, adapter, reason)
+        if widths != {f"key_{number}": block.width for number, block in enumerate(blocks)}:
+            raise misfit(model, adapter, "their layers' widths differ")
+    return _AttendToPictures(blocks, tuple(sizes["tokens"] for sizes in interfaces))
+
+
+def _attach(model: Model, uses: Sequence[AddOnUse], target: Target) -> Callable[[Rows], Feed]:
+    encoded = list(map(_encode, uses))
+
+    def bind(rows: Rows) -> Feed:
+        order = list(map(int, rows.are_negative))
+
+        @cache  # the same arrays at each step, which a device may hold
+        def scaled(*scales: float) -> Values:
+            return {
+                _input_name(adapter, name): both[order] * (scale if "value" in name else 1)
+                for adapter, (outputs, scale) in enumerate(zip(encoded, scales, strict=True))
+                for name, both in outputs.items()
+            }
+
+        return lambda inputs, scales: scaled(*scales)
+
+    return bind
+
+
+def _encode(use: AddOnUse) -> Tensors:
+    """Return the keys and values, with a row for the prompt and one for the negative prompt."""
+    adapter = use.model  # which is opened for one picture of one request, and serves its passes
+    if not adapter.tables:
+        sizes = adapter.manifest.parts[IMAGE_ENCODER].interface
+        pixels = (clip_input(use.picture, sizes["image_size"]) - _CLIP_MEAN) / _CLIP_DEVIATION
+        # As in training, "no picture" is zero pixels for plus, and else a zero embedding.
+        if "tokens" in sizes:
+            pixels = np.concatenate([pixels, np.zeros_like(pixels)])
+        features = adapter.run(IMAGE_ENCODER, {"pixel_values": pixels})["features"]
+        if "tokens" not in sizes:
+            features = np.concatenate([features, np.zeros_like(features)])
+        adapter.tables |= adapter.run(KEYS_AND_VALUES, {"features": features})
+    return adapter.tables
+
+
+IP_ADAPTER = AddOnRules(_edit, _attach)

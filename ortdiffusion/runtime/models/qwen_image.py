@@ -1,0 +1,196 @@
+"""Qwen-Image 2.1: the prompt and its references pass through the transformer once, into a cache."""
+
+import logging
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from PIL import Image
+
+from ortdiffusion.arrays import Array, Size, Tensors, Values
+from ortdiffusion.errors import InputError, ModelError, size_text
+from ortdiffusion.imaging.inputs import read_picture
+from ortdiffusion.manifest import cache_names
+from ortdiffusion.request import Request
+from ortdiffusion.runtime.adapters.keys import Naming, from_table, in_blocks
+from ortdiffusion.runtime.engine.machine import free_memory
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.models.family import (
+    Conditions,
+    Family,
+    Prompt,
+    References,
+    Target,
+    refuse_clip_skip,
+)
+from ortdiffusion.runtime.models.z_image import padded_caption
+from ortdiffusion.runtime.results import to_pixels
+from ortdiffusion.runtime.sampling.schedules import FLOW_TIMESTEPS
+
+log = logging.getLogger(__name__)
+
+
+_ENCODER, _VISION = "text_encoder", "vision_encoder"
+_TEXT = "encoder_hidden_states"
+_SLOT = "<|image_pad|>"
+_TOKEN_SIDE = 32  # in pixels, for the language model
+_AREA, _MOST_ASPECT = 1024 * 1024, 200  # of a reference, as diffusers has them
+
+
+def _encode(model: Model, prompt: Prompt, request: Request) -> Tensors:
+    """Return the states of the text alone, and with references how many come before each."""
+    refuse_clip_skip(request, "Qwen-Image")
+    tokenizer, pictures = model.tokenizer(_ENCODER), prompt.references
+    slots = (f"<image{n + 1}><|vision_start|>{_SLOT}<|vision_end|>" for n in range(len(pictures)))
+    (ids,), (length,) = tokenizer([" ".join(slots) + (prompt.text or " ")])
+    if not pictures:
+        states = model.encode(_ENCODER, tuple(ids.tolist()), None)["prompt_embeds"]
+        return {"prompt_embeds": states[:, tokenizer.dropped : length]}
+    # Any further such token is a word of the prompt.
+    places = np.flatnonzero(ids == tokenizer.encode(_SLOT)[0])[: len(pictures)]
+    grids = [(each.height // _TOKEN_SIDE, each.width // _TOKEN_SIDE) for each in pictures]
+    repeats, is_slot = np.ones(length, int), np.isin(np.arange(length), places)
+    repeats[places] = list(map(math.prod, grids))
+    is_picture, seen = is_slot.repeat(repeats), _features(model, prompt)
+    features = np.zeros((len(is_picture), seen.shape[1]), np.float32)
+    features[is_picture] = seen
+    inputs = {
+        "position_ids": _positions(length, dict(zip(places.tolist(), grids, strict=True)))[None],
+        "image_mask": is_picture[None],
+        "image_features": features[None],
+    }
+    outputs = model.run_encoder(_ENCODER, tuple(ids.repeat(repeats).tolist()), None, inputs)
+    return {
+        "prompt_embeds": outputs["prompt_embeds"][:, ~is_picture][:, tokenizer.dropped :],
+        "breaks": places - np.arange(len(places)) - tokenizer.dropped,
+    }
+
+
+def _features(model: Model, prompt: Prompt) -> Array:
+    """Return the tokens of all references, which the vision encoder sees on white."""
+    if _VISION not in model.manifest.parts or not (model.folder / _VISION).is_dir():
+        raise ModelError(
+            f"{model.folder} has no {_VISION}, so it can't read references. "
+            "Export the model again, or pack it without --text-only."
+        )
+    shared = {} if prompt.shared is None else prompt.shared
+    if not shared:
+        pixels = (to_pixels(read_picture(each)) for each in prompt.references)
+        rows = [model.run(_VISION, {"image": each})["image_features"][0] for each in pixels]
+        shared["image_features"] = np.concatenate(rows)
+    return shared["image_features"]
+
+
+def _positions(length: int, grids: dict[int, tuple[int, int]]) -> Array:
+    """Return each token's frame, row and column. The ids at the places of `grids` are pictures."""
+    rows, start = [], 0
+    for place in range(length):
+        grid = grids.get(place, (1, 1))
+        rows.append(start + np.indices((1, *grid)).reshape(3, -1).T)
+        start += max(grid)
+    return np.concatenate(rows)
+
+
+class _Cache:
+    """The keys and values of what the transformer has read, which stay where it computes."""
+
+    def __init__(self, model: Model) -> None:
+        interface = model.manifest.parts[model.denoiser].interface
+        self._model, self._blocks = model, interface["blocks"]
+        placeholder = np.zeros((1, 1, interface["past"]), np.float32)
+        self._past: Values = dict.fromkeys(cache_names("past", self._blocks), placeholder)
+        self._rows, self._position = 1, 0
+
+    def call(self, text: Array, kept: int = 1) -> Values:
+        """Return the inputs for this text to come next. A step keeps only the placeholder."""
+        position, keep = np.array([self._position], np.float32), np.arange(kept, dtype=np.int32)
+        return self._past | {_TEXT: text, "position": position, "keep": keep}
+
+    def add(self, text: Array, latents: Array | None = None) -> None:
+        """Read some text, and then any reference."""
+        sides = (0, 0) if latents is None else latents.shape[2:]
+        if latents is None:  # the graph needs an image, which the text doesn't see
+            latents = np.zeros((1, self._model.recipe.latents.channels, 1, 1), np.float32)
+        self._rows += text.shape[1] + math.prod(sides)
+        inputs = self.call(text, self._rows) | _inputs(latents, 0)
+        outputs = self._model.run(self._model.denoiser, inputs, keep=True)
+        present = map(outputs.__getitem__, cache_names("present", self._blocks))
+        self._past = dict(zip(self._past, present, strict=True))
+        self._position += text.shape[1] + max(sides)
+
+
+def _cached(model: Model, references: Sequence[Array], embeds: Tensors) -> Values:
+    """Return a step's inputs, with all but the text's last token in the cache."""
+    *leads, text = np.split(embeds["prompt_embeds"], embeds.get("breaks", []), axis=1)
+    cache = _Cache(model)
+    for lead, latents in zip(leads, references, strict=True):
+        cache.add(lead, latents)
+    if text.shape[1] > 1:
+        cache.add(text[:, :-1])
+    return cache.call(text[:, -1:])  # since a call's text can't be empty
+
+
+def _conditions(
+    model: Model, embeds: list[Tensors], request: Request, target: Target
+) -> Conditions:
+    def prediction(outputs: Tensors) -> Array:
+        return outputs["sample"]
+
+    if model.manifest.static:
+        captions = [padded_caption(model, each["prompt_embeds"], _TEXT) for each in embeds]
+        return Conditions(captions, _inputs, prediction)
+    _warn_of_memory(model, len(embeds) * sum(each[0, 0].size for each in target.references))
+    prepare = partial(_cached, model, target.references)
+    return Conditions(embeds, _inputs, prediction, prepare=prepare)
+
+
+def _inputs(x: Array, timestep: float) -> Tensors:
+    return {"hidden_states": x, "timestep": np.array([timestep], np.float32) / FLOW_TIMESTEPS}
+
+
+def _warn_of_memory(model: Model, tokens: int) -> None:
+    interface = model.manifest.parts[model.denoiser].interface
+    needed = tokens * 2 * interface["blocks"] * interface["past"] * np.float32().nbytes
+    free = free_memory(model.pool.provider, card=model.pool.card) if needed else None
+    if free is not None and 2 * needed > free:  # a call holds the old cache and the new one
+        log.warning(
+            "The references take up to %s beside the model, and %s is free. If memory runs out, "
+            "use fewer of them, or no guidance.",
+            *(size_text(2 * needed), size_text(free)),
+        )
+
+
+def _size(pictures: Sequence[Image.Image]) -> Size:
+    """Return the size at which the last picture has about a million pixels."""
+    aspect = pictures[-1].width / pictures[-1].height
+    width = math.sqrt(_AREA * aspect)
+    return Size(*(round(side / _TOKEN_SIDE) * _TOKEN_SIDE for side in (width, width / aspect)))
+
+
+def _fit(picture: Image.Image) -> Image.Image:
+    if max(picture.size) > _MOST_ASPECT * min(picture.size):
+        raise InputError(
+            f"A reference is {picture.width} x {picture.height}. Give one with neither side over "
+            f"{_MOST_ASPECT} times the other."
+        )
+    return picture.resize(_size([picture]), Image.Resampling.LANCZOS)
+
+
+QWEN_IMAGE = Family(
+    "qwen-image", _encode, _conditions, references=References(_fit, _size, are_in_prompt=True)
+)
+
+
+_STACK = "transformer_blocks"
+_FUSED = {"img_mlp.gate_up": "img_mlp.gate_layer img_mlp.proj"}
+
+QWEN_IMAGE_NAMING = Naming(
+    title="Qwen-Image 2.1",
+    mark=r"transformer_blocks_\d+_img_mlp_(gate_|proj$|out$)|txt_in_(in|out)_layer",
+    spellings=from_table(in_blocks(_STACK, _STACK, _FUSED)),
+)
+# It isn't supported, but its LoRAs are easily taken for 2.1's.
+OLDER_QWEN_IMAGE_NAMING = Naming(
+    title="a Qwen-Image before 2.1", mark=r"transformer_blocks_\d+_(img|txt)_(mlp_net|mod)_"
+)

@@ -1,1 +1,0 @@
-"""Execution providers, and the memory and threads that they can use."""

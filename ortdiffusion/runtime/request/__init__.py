@@ -1,1 +1,0 @@
-"""What a caller asks for. It is checked here without a model."""

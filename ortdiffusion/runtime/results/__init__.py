@@ -1,1 +1,0 @@
-"""Images, and the records of how they were made."""

@@ -1,1 +1,0 @@
-"""The settings that other programs keep in their images."""

@@ -1,1 +1,0 @@
-"""From a prompt to token ids and their weights."""

@@ -1,0 +1,63 @@
+"""Running an image-to-image function on overlapping tiles, all of one shape."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise, product
+
+import numpy as np
+
+from ortdiffusion.arrays import Array
+
+
+def in_tiles(
+    function: Callable[[Array], Array], values: Array, tile: int, scale_in: int, scale_out: int
+) -> Array:
+    """Blend the tiles' results. `tile` is in latents, of `scale_in` inputs, `scale_out` outputs."""
+    height, width = (side // scale_in for side in values.shape[2:])
+    total: Array | None = None
+    for (rows, row_weights), (columns, column_weights) in product(
+        _spans(height, tile, scale_out), _spans(width, tile, scale_out)
+    ):
+        piece = function(values[..., _scaled(rows, scale_in), _scaled(columns, scale_in)])
+        if total is None:
+            total = np.zeros((*piece.shape[:2], height * scale_out, width * scale_out), np.float32)
+        weights = np.outer(row_weights, column_weights)
+        total[..., _scaled(rows, scale_out), _scaled(columns, scale_out)] += piece * weights
+    assert total is not None
+    return total
+
+
+def spans_with_margins(length: int, tile: int, margin: int, unit: int) -> list[tuple[slice, slice]]:
+    """Return tiles along one side, each with the part to keep of it, times `unit`.
+
+    The kept parts cover the side once, and lie at least `margin` from any rim inside the image.
+    """
+    spans = _equal_spans(length, tile, 2 * margin)
+    cuts = [0, *((one.stop + other.start) // 2 for one, other in pairwise(spans)), length]
+    kept = (range(*ends) for ends in pairwise(cuts))
+    return [(_scaled(a, unit), _scaled(b, unit)) for a, b in zip(spans, kept, strict=True)]
+
+
+def _equal_spans(length: int, tile: int, overlap: int) -> list[range]:
+    count = max(1, math.ceil((length - overlap) / (tile - overlap)))
+    size = math.ceil((length + (count - 1) * overlap) / count)
+    starts = np.linspace(0, length - size, count).round().astype(int).tolist()
+    return [range(start, start + size) for start in starts]
+
+
+def _spans(length: int, tile: int, scale: int) -> list[tuple[range, Array]]:
+    """Return equal tiles along one side, with weights that add up to one where they overlap."""
+    overlap = tile // 4
+    spans = _equal_spans(length, tile, overlap)
+    size = len(spans[0])
+    # A tile's rim is wrong, as it saw padding there, so its weight fades in slowly at first.
+    from_rim = np.minimum(np.arange(size * scale), np.arange(size * scale)[::-1]) + 0.5
+    fade = np.sin(np.minimum(from_rim / (overlap * scale), 1) * np.pi / 2) ** 2
+    sums = np.zeros(length * scale)
+    for span in spans:
+        sums[_scaled(span, scale)] += fade
+    return [(span, (fade / sums[_scaled(span, scale)]).astype(np.float32)) for span in spans]
+
+
+def _scaled(span: range, scale: int) -> slice:
+    return slice(span.start * scale, span.stop * scale)

@@ -1,0 +1,236 @@
+"""Running a half of the VAE whole, or in tiles that fit the free memory."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ortdiffusion.arrays import Array, Tensors
+from ortdiffusion.errors import OutOfMemoryError, size_text
+from ortdiffusion.runtime.engine.binding import to_host
+from ortdiffusion.runtime.engine.machine import MEMORY_VARIABLE
+from ortdiffusion.runtime.engine.providers import PROVIDERS
+from ortdiffusion.runtime.engine.segments import MEAN, VARIANCE, Norm, Segment, cut_at_norms
+from ortdiffusion.runtime.memory import WORKING_BYTES_PER_PIXEL, working_memory
+from ortdiffusion.runtime.model import Model
+from ortdiffusion.runtime.tiles import in_tiles, spans_with_margins
+
+log = logging.getLogger(__name__)
+
+
+# Running a VAE in tiles whose group norms all have the whole image's statistics.
+#
+# The graph runs from one norm to the next on every tile, which gives the next norm's statistics.
+# Feature maps are kept whole if they fit in memory, and else computed again from the last that did.
+
+
+_Place: TypeAlias = tuple[slice, slice]  # rows and columns, in latents
+
+
+class _Call(NamedTuple):
+    segment: Segment
+    statistics: Tensors  # for its norm
+    resolution: int  # of its input: the values along a latent's side
+
+
+@dataclass
+class SharedNorms:
+    model: Model
+    part: str
+    segments: list[Segment]
+    sides: tuple[int, int]  # the image's height and width, in latents
+    tile: int  # in latents
+    attention_tile: int  # larger, since attention's maps are small and it reads the whole of each
+    memory: int  # the bytes that whole maps may take
+
+    def run(self, values: Array) -> Array:
+        """Return the part's output for one image."""
+        maps = dict.fromkeys(self.segments[0].reads, values)
+        waiting: list[_Call] = []  # the segments from `maps` on
+        statistics: Tensors = {}
+        resolution = values.shape[2] // self.sides[0]
+        for segment, following in zip(self.segments, [*self.segments[1:], None], strict=True):
+            waiting.append(_Call(segment, statistics, resolution))
+            norm, moments = following and following.norm, _Moments()
+            whole: Tensors = {}
+            for number, (place, pieces) in enumerate(self._tiles(maps, waiting)):
+                if whole or (number == 0 and (not norm or self._fits(maps, pieces, place))):
+                    self._paste(pieces, place, whole)
+                if norm:
+                    moments.add(pieces[norm.source])
+                    resolution = pieces[norm.source].shape[2] // _length(place[0])
+            statistics = moments.inputs_for(norm) if norm else {}
+            if whole:
+                maps, waiting = {name: (maps | whole)[name] for name in segment.lasting}, []
+        (output,) = maps.values()
+        return output
+
+    def _fits(self, maps: Tensors, pieces: Tensors, place: _Place) -> bool:
+        """Return whether there is room for the whole maps that these pieces are of."""
+        copies = math.prod(self.sides) / math.prod(map(_length, place))
+        held, piece = (sum(each.nbytes for each in some.values()) for some in (maps, pieces))
+        return held + piece * copies <= self.memory
+
+    def _tiles(self, maps: Tensors, waiting: list[_Call]) -> Iterator[tuple[_Place, Tensors]]:
+        """Yield each tile's place without its margin, and the new maps that last, cut to that."""
+        only_attends = len(waiting) == 1 and waiting[0].segment.has_attention
+        tile = self.attention_tile if only_attends else self.tile
+        # In latents. A segment has one 3 x 3 convolution, and perhaps one that resamples.
+        reaches = [1 / each.resolution for each in waiting]
+        margin = min(math.ceil(sum(reaches) + min(4 * max(reaches), 2)), tile // 4)
+        spans = (spans_with_margins(side, tile, margin, 1) for side in self.sides)
+        for (rows, kept_rows), (columns, kept_columns) in product(*spans):
+            pieces = {name: _cut(each, rows, columns, self.sides[0]) for name, each in maps.items()}
+            for segment, statistics, _ in waiting:
+                pieces |= self._run_segment(segment, pieces, statistics)
+                pieces = {name: pieces[name] for name in segment.lasting}
+            inside = (_within(kept_rows, rows), _within(kept_columns, columns))
+            new, height = pieces.keys() - maps.keys(), _length(rows)
+            yield (kept_rows, kept_columns), {n: _cut(pieces[n], *inside, height) for n in new}
+
+    def _run_segment(self, segment: Segment, maps: Tensors, statistics: Tensors) -> Tensors:
+        """Return a segment's outputs. Here all maps have their channels first."""
+        axis, is_last = segment.channel_axis, segment is self.segments[-1]
+        inputs = {
+            name: np.ascontiguousarray(np.moveaxis(maps[name], 1, axis if segment.norm else 1))
+            for name in segment.reads
+        }
+        excerpt = segment.for_maps(inputs)
+        outputs = self.model.run(self.part, inputs | statistics, keep=not is_last, excerpt=excerpt)
+        return {n: np.moveaxis(to_host(v), 1 if is_last else axis, 1) for n, v in outputs.items()}
+
+    def _paste(self, pieces: Tensors, place: _Place, whole: Tensors) -> None:
+        for name, piece in pieces.items():
+            if name not in whole:
+                resolution = piece.shape[2] // _length(place[0])
+                shape = (*piece.shape[:2], *(side * resolution for side in self.sides))
+                whole[name] = np.empty_like(piece, shape=shape)
+            _cut(whole[name], *place, self.sides[0])[...] = piece
+
+
+class _Moments:
+    """Each channel's mean and variance, over pieces of a map."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._sums: list[Array] = []
+
+    def add(self, piece: Array) -> None:
+        self.count += piece[0, 0].size
+        sums = np.zeros((2, piece.shape[1]))
+        for row in np.moveaxis(piece[0], 1, 0):  # small enough to stay in the cache
+            wide = row.astype(np.float64)
+            sums += wide.sum(1), np.einsum("cw,cw->c", wide, wide)
+        self._sums.append(sums)
+
+    def inputs_for(self, norm: Norm) -> Tensors:
+        by_group = np.sum(self._sums, 0).reshape(2, norm.groups, -1)
+        mean, square = by_group.mean(2) / self.count
+        statistics = {MEAN: mean, VARIANCE: np.maximum(square - mean**2, 0)}
+        copies = by_group.shape[2] if norm.takes_channels else 1
+        return {name: each.repeat(copies).astype(np.float32) for name, each in statistics.items()}
+
+
+def _cut(values: Array, rows: slice, columns: slice, height: int) -> Array:
+    """Return a view of a map that is `height` latents high. The spans are in latents too."""
+    scale = values.shape[2] // height
+    rows, columns = (slice(span.start * scale, span.stop * scale) for span in (rows, columns))
+    return values[..., rows, columns]
+
+
+def _length(span: slice) -> int:
+    return int(span.stop - span.start)
+
+
+def _within(inner: slice, outer: slice) -> slice:
+    return slice(inner.start - outer.start, inner.stop - outer.start)
+
+
+# In latents of up to 8 pixels.
+TILE, _SMALLEST_TILE = 104, 24
+_USUAL_DOWNSCALE = 8
+# In pixels. A GPU reports when its memory runs out, so it tries usual sizes whole. Beyond the
+# largest, a map of 256 channels overflows its kernels' 32-bit indices.
+_USUAL_AREA, _LARGEST_GPU_AREA = 1088 * 1088, (2**31 - 1) // 256
+# Of the free memory: for all of a run, whose need is only estimated, and for one tile.
+_USABLE_SHARE, _TILE_SHARE = 0.85, 0.15
+_SCORE_BYTES = 8  # for each pair of latents: attention's score, and its softmax
+
+
+def run_vae(
+    model: Model, part: str, name: str, values: Array, scale_in: int, scale_out: int
+) -> Array:
+    """Return the output for the input `name`. A latent is `scale_in` of its values wide."""
+
+    def whole(piece: Array) -> Array:
+        outputs: Tensors = model.run(part, {name: piece})
+        (output,) = outputs.values()
+        return output
+
+    def tiled(tile: int) -> Array:
+        segments = cut_at_norms(model.graph_path(part))
+        if len(segments) == 1:  # as for TAESD and Qwen-Image, which have no group norm
+            return in_tiles(whole, values, tile, scale_in, scale_out)
+        tile_bytes = (tile * model.recipe.latents.downscale) ** 2 * WORKING_BYTES_PER_PIXEL
+        for_attention = 4 * tile
+        if _holds_scores(model, part):
+            for_attention = max(round((tile_bytes / _SCORE_BYTES) ** 0.25) // unit, tile)
+        free = working_memory(model, part, PROVIDERS["cpu"]) or 0
+        memory = max(int(free * _USABLE_SHARE) - tile_bytes, tile_bytes)
+        tiles = SharedNorms(model, part, segments, (height, width), tile, for_attention, memory)
+        try:
+            return np.concatenate([tiles.run(image[None]) for image in values])
+        finally:
+            model.pool.unload(lambda graph: isinstance(graph.excerpt, Segment))
+
+    if model.manifest.static:
+        return whole(values)
+    height, width = (side // scale_in for side in values.shape[2:])
+    unit = max(model.recipe.latents.downscale // _USUAL_DOWNSCALE, 1)
+    tile = _first_tile(model, part, height, width, unit)
+    while True:
+        try:
+            return tiled(tile) if tile else whole(values)
+        except OutOfMemoryError:
+            tile = min(tile or max(height, width), TILE // unit) * 2 // 3
+            if tile * unit < _SMALLEST_TILE:
+                raise
+        log.warning("The %s ran out of memory: trying again in smaller tiles.", part)
+        model.pool.unload()
+
+
+def _first_tile(model: Model, part: str, height: int, width: int, unit: int) -> int | None:
+    """Return a tile's side in latents, or None if there is memory to run the image whole."""
+    pool, provider, downscale = model.pool, model.pool.provider, model.recipe.latents.downscale
+    if max(height, width) * unit <= _SMALLEST_TILE:
+        return None
+    area = height * width * downscale**2
+    if pool.low_memory:
+        pool.unload(lambda graph: graph.name != part)
+    free = working_memory(model, part, provider)
+    if provider.is_gpu and not os.environ.get(MEMORY_VARIABLE):
+        if area <= _USUAL_AREA:
+            return None
+        if not provider.is_nvidia:  # so its memory can't be measured
+            free = None
+    if free is None:
+        return TILE // unit
+    needed = area * WORKING_BYTES_PER_PIXEL
+    if _holds_scores(model, part):
+        needed += _SCORE_BYTES * (height * width * unit**2) ** 2
+    if needed <= free * _USABLE_SHARE and not (provider.is_gpu and area > _LARGEST_GPU_AREA):
+        return None
+    side = math.isqrt(int(free * _TILE_SHARE) // WORKING_BYTES_PER_PIXEL) // _USUAL_DOWNSCALE
+    log.info("The %s runs in tiles, since the image would take %s.", part, size_text(needed))
+    return min(max(side, _SMALLEST_TILE), TILE) // unit
+
+
+def _holds_scores(model: Model, part: str) -> bool:
+    """Return whether attention may keep all of its scores in memory at once."""
+    is_fused = model.manifest.parts[part].target != "portable"
+    return not (is_fused and model.pool.provider.name in ("cpu", "cuda"))

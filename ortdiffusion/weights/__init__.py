@@ -1,0 +1,1 @@
+"""Reading safetensors, pickles and GGUF files, without torch."""
