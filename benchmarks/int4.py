@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.export.graph.builder import Graph
 from ortdiffusion.export.layers.matmul import Module, Parameters
-from ortdiffusion.export.precision.matmul.integers import BlockMatmul
+from ortdiffusion.export.precision.integers import BlockMatmul
 from ortdiffusion.export.reference.cases import weight_noise
 from ortdiffusion.export.reference.examples import PROMPTS
+from ortdiffusion.onnxgraph.builder import Graph
 
 
 def round_weights(model: Module, layers: list[str]) -> None:

@@ -38,7 +38,7 @@ def compare(
     require_libraries()
     from ortdiffusion.export.job import default_destination
     from ortdiffusion.export.sources.source import open_source
-    from ortdiffusion.export.validation import comparison
+    from ortdiffusion.export.validate import comparison
 
     opened = open_source(source, None, offline)
     comparison.check_source(opened)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ortdiffusion.errors import ExportError, InputError, first_line
 from ortdiffusion.export.options import ExportOptions, PathLike
-from ortdiffusion.export.output.staging import Staging
+from ortdiffusion.export.publish import Staging
 from ortdiffusion.export.sources.presets import PRESETS
 from ortdiffusion.export.sources.source import Source, find_file, open_source
 from ortdiffusion.files import writing_to
@@ -25,7 +25,7 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
         return _export(name, default_destination(name) if output is None else Path(output), options)
     if output is not None:
         raise InputError("--save-onnx writes a file in place of a folder. Leave out -o.")
-    from ortdiffusion.export.output.saved_graph import SavedGraph
+    from ortdiffusion.export.publish.saved_graph import SavedGraph
 
     graph = SavedGraph(options.save_onnx)
     with writing_to(graph.path):
@@ -43,7 +43,7 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
         able = [n for n, row in PROVIDERS.items() if row.can_run(options.precision, options.target)]
         provider = options.provider_among(able, provider)
         if options.only is not None:
-            from ortdiffusion.export.families import check_only
+            from ortdiffusion.export.models import check_only
 
             check_only(options)
             _check_part_is_new(staging.destination, options)
@@ -81,7 +81,7 @@ def _check_part_is_new(destination: Path, options: ExportOptions) -> None:
 def open_model(name: PathLike, options: ExportOptions, prefer_half: bool = False) -> Source:
     """Open any kind of source. Of a folder or repository, only the configs are read yet."""
     if path := find_file(name, options.revision, options.offline):
-        from ortdiffusion.export.families.contents import open_file
+        from ortdiffusion.export.contents import open_file
 
         source = open_file(path, options)
         if place := parse_hub_path(name):

@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ortdiffusion.errors import InputError, size_text
-from ortdiffusion.export.families.contents import Contents
-from ortdiffusion.export.graph.builder import INT8, Graph
-from ortdiffusion.export.graph.writer import PROTOBUF_LIMIT
-from ortdiffusion.export.layers.cpu import CpuLayers
+from ortdiffusion.export.contents import Contents
 from ortdiffusion.export.layers.cuda import CudaLayers
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.layers.tuned import TunedLayers
+from ortdiffusion.export.layers.tuned import CpuLayers, TunedLayers
 from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.networks.text.encoder import TextEncoder
+from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.options import WIDE_QDQ_OPSET, ExportOptions
-from ortdiffusion.export.precision.int8.calibrated import Scheme
+from ortdiffusion.export.precision.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.manifest import FORMAT_VERSION, PRECISIONS, Manifest, Part, Recipe, StaticSizes
+from ortdiffusion.onnxgraph.builder import INT8, Graph
+from ortdiffusion.onnxgraph.files import PROTOBUF_LIMIT
 from ortdiffusion.request import check_side
 from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
 from ortdiffusion.runtime.engine.machine import suited_precision

@@ -6,10 +6,10 @@ import onnxruntime
 import torch
 from onnx import numpy_helper
 
-from ortdiffusion.export.graph.builder import Graph
-from ortdiffusion.export.graph.writer import store_weights, write_graph
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.precision.methods import LARGE_DENOISER, LARGE_ENCODER, in_blocks
+from ortdiffusion.onnxgraph.builder import Graph
+from ortdiffusion.onnxgraph.files import store_weights, write_graph
 from ortdiffusion.runtime.engine.machine import usable_threads
 from tests.support.measures import relative_error
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ortdiffusion.export.families.contents import read_contents
+from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.job import open_model
 from ortdiffusion.export.options import ExportOptions
 

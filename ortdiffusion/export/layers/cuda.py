@@ -4,10 +4,10 @@ An unfused graph spells each of them out, and gives the result the same name. fp
 measured on that, on the CPU.
 """
 
-from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, Dimensions
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.tuned import TunedLayers
+from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, Dimensions
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _SPLIT_GELU_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # the kernel is compiled for these

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT, Graph, Weight
+from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT, Graph, Weight
 
 Module: TypeAlias = Any  # a torch module on the meta device
 Read: TypeAlias = Callable[..., Array]  # gives a parameter's values by name, as `Network.read`

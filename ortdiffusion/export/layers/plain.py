@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.graph.builder import BOOL, FLOAT, Dimensions, Graph
 from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters, Read
-from ortdiffusion.runtime.adapters.branches import Kind, Site
+from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, Dimensions, Graph
+from ortdiffusion.onnxgraph.sites import Kind, Site
 
 RMS_NORM = "SimplifiedLayerNormalization"  # ONNX Runtime's, though in the standard domain
 _MASKED = -1e9

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.export.graph.builder import CONTRIB_DOMAIN, FLOAT
 from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT
 
 Rotate: TypeAlias = Callable[[str], str]
 

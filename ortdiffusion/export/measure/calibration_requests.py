@@ -4,8 +4,13 @@ import math
 from typing import Any, TypeAlias
 
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.export.reference.examples import PROMPTS
-from ortdiffusion.export.reference.pictures import HELD_OUT, MEASURED, MEASURED_SIDE, Picture
+from ortdiffusion.export.reference.examples import (
+    HELD_OUT,
+    MEASURED,
+    MEASURED_SIDE,
+    PROMPTS,
+    Picture,
+)
 
 Fields: TypeAlias = dict[str, Any]  # of a request
 Sized: TypeAlias = list[tuple[Picture, tuple[int, int]]]  # each with its width and height

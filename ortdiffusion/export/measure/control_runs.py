@@ -18,9 +18,9 @@ from ortdiffusion.export.measure.calibration_requests import (
     calibration_requests,
     computed_pixels,
 )
-from ortdiffusion.export.networks.add_ons.hints import HINTS, Hint, hint_for
-from ortdiffusion.export.output.parts import write_part
+from ortdiffusion.export.models.controlnet.networks import HINTS, Hint, hint_for
 from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.publish.parts import write_part
 from ortdiffusion.export.reference.examples import PROMPTS, example_request, tiled
 from ortdiffusion.export.reference.ort_process import load_tensors, run_without_torch
 

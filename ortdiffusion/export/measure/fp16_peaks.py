@@ -10,14 +10,14 @@ import numpy as np
 import onnx
 
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.export.graph.builder import Graph
-from ortdiffusion.export.graph.writer import write_graph
 from ortdiffusion.export.measure.control_runs import ControlRuns
-from ortdiffusion.export.networks.add_ons.controlnet import ControlNet
-from ortdiffusion.export.output.parts import write_part
+from ortdiffusion.export.models.controlnet.networks import ControlNet
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.precision.fp16 import report_peaks
+from ortdiffusion.export.publish.parts import write_part
 from ortdiffusion.export.reference.examples import (
+    MEASURED,
+    MEASURED_SIDE,
     PROMPTS,
     QUICK_SIDE,
     example_inputs,
@@ -25,8 +25,9 @@ from ortdiffusion.export.reference.examples import (
     picture_inputs,
 )
 from ortdiffusion.export.reference.ort_process import run_without_torch
-from ortdiffusion.export.reference.pictures import MEASURED, MEASURED_SIDE
 from ortdiffusion.manifest import GRAPH_FILE
+from ortdiffusion.onnxgraph.builder import Graph
+from ortdiffusion.onnxgraph.files import write_graph
 
 log = logging.getLogger(__name__)
 

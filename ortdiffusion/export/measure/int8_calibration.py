@@ -26,10 +26,9 @@ from ortdiffusion.export.reference.cases import Case, reference_outputs
 from ortdiffusion.export.reference.diffusers_pipeline import (
     reference_embeddings,
     reference_latents,
+    reusing_memory,
 )
-from ortdiffusion.export.reference.examples import example_request, picture_inputs
-from ortdiffusion.export.reference.pictures import MEASURED
-from ortdiffusion.export.reference.torch_speed import reusing_memory
+from ortdiffusion.export.reference.examples import MEASURED, example_request, picture_inputs
 from ortdiffusion.manifest import GRAPH_FILE
 from ortdiffusion.runtime.engine.machine import release_memory
 

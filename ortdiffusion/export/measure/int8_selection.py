@@ -12,13 +12,18 @@ from ortdiffusion.arrays import Tensors
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.export.precision.int8 import qdq
-from ortdiffusion.export.precision.int8.calibrated import Scheme
-from ortdiffusion.export.precision.int8.rounding import Kind, candidates, round_layer
-from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
+from ortdiffusion.export.precision import qdq
+from ortdiffusion.export.precision.calibrated import Scheme
+from ortdiffusion.export.precision.rounding import (
+    Kind,
+    Watch,
+    candidates,
+    channels_last,
+    round_layer,
+)
 from ortdiffusion.export.progress import Progress
 from ortdiffusion.export.reference.cases import Case
-from ortdiffusion.export.reference.torch_speed import linear_layers_as_convolutions
+from ortdiffusion.export.reference.diffusers_pipeline import linear_layers_as_convolutions
 from ortdiffusion.runtime.engine.machine import release_memory
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ import numpy as np
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.measure.control_runs import with_controls
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.output.parts import write_part
-from ortdiffusion.export.output.staging import link_files
 from ortdiffusion.export.plan import Plan, check_sequence_length
+from ortdiffusion.export.publish import link_files
+from ortdiffusion.export.publish.parts import write_part
 from ortdiffusion.export.reference.examples import PROMPTS
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.files import check_writable, written_whole

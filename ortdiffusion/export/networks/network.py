@@ -6,32 +6,62 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
+import accelerate
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import ModelError, first_line
-from ortdiffusion.export.graph.builder import Dimensions, Graph
-from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.matmul import Module, Read
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks.streaming import load_module
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
 from ortdiffusion.export.precision.methods import FLOATS, Method
+from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.fine_tune import FineTune
+from ortdiffusion.export.sources.formats import usual_suffix
+from ortdiffusion.export.sources.matching import Match, Parameters, list_some, match_tensors
+from ortdiffusion.export.sources.names import AliasesOf
 from ortdiffusion.export.sources.presets import SUPPORTED
+from ortdiffusion.export.sources.quantisation import check_config
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
-from ortdiffusion.export.sources.weights.formats import usual_suffix
-from ortdiffusion.export.sources.weights.matching import Match, Parameters, list_some, match_tensors
-from ortdiffusion.export.sources.weights.names import AliasesOf
-from ortdiffusion.export.sources.weights.quantisation import check_config
 from ortdiffusion.manifest import Licence, Role
+from ortdiffusion.onnxgraph.builder import Dimensions, Graph
 from ortdiffusion.runtime.adapters.changes import Change
+
+
+def load_module(
+    make: Callable[[], Module], read: Read, streams: bool, kept: str | None = None
+) -> Module:
+    """Return the module. If it `streams`, a layer other than `kept` has weights only as it runs."""
+    with accelerate.init_empty_weights(include_buffers=False):
+        root = make().float().eval()
+    for name, module in root.named_modules():
+        # Pipelines take their device from the first parameter: the root's own, or those of `kept`.
+        # A batch norm's statistics are read without a call of it.
+        if not streams or name in ("", kept) or isinstance(module, torch.nn.BatchNorm2d):
+            _fill(read, name, module)
+        elif next(module.parameters(recurse=False), None) is not None:
+            module.register_forward_pre_hook(partial(_fill, read, name))
+            module.register_forward_hook(_empty)
+    if streams and kept is None:  # an encoder's first layer is too large to keep
+        root.on_cpu = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+    return root
+
+
+def _fill(read: Read, owner: str, module: Module, *call: object) -> None:
+    for name, _ in list(module.named_parameters(recurse=False)):
+        values = torch.from_numpy(read(f"{owner}.{name}".removeprefix(".")))
+        setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
+
+
+def _empty(module: Module, *call: object) -> None:
+    module.to_empty(device="meta", recurse=False)
+
 
 TorchTensors: TypeAlias = dict[str, torch.Tensor]
 _ROWS_AT_A_TIME = 1 << 13
@@ -344,3 +374,37 @@ class Network(ABC):
                 f"values, as a failed merge or training run leaves. Use another release{remedy}."
             )
         return values
+
+
+class Denoiser(Network):
+    role = "step"
+    own_options: ClassVar[tuple[str, ...]] = ("cfg", "checkpoint", "lora", "scalar_timestep")
+    part: ClassVar[str]
+    patch = 1  # the latents' sides are multiples of this
+    frames = 1
+
+    @property
+    def channels(self) -> int:
+        """The channels of the latents that it takes, before any are packed into patches."""
+        return int(self.config.in_channels)
+
+    def trained_size(self, downscale: int) -> tuple[int, int]:
+        """Return the width and height that it was trained at, in pixels."""
+        return self.sample_size(downscale)
+
+    @abstractmethod
+    def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+        """Return the graph's inputs for a call that diffusers' pipeline makes."""
+
+    def output_of(self, result: Any, inputs: Tensors) -> Array:
+        """Return the graph's output for that call, from what the module gave the pipeline."""
+        output: Array = result[0].numpy()
+        return output
+
+    def padded(self, inputs: Tensors, sizes: Sizes) -> Tensors:
+        """Return a call's inputs with what a graph of these sizes needs besides."""
+        return inputs
+
+    @abstractmethod
+    def why_no_guidance_inside(self) -> str | None:
+        """Return the reason that `--cfg split` and `--cfg if` don't apply, if there is one."""

@@ -12,14 +12,14 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.graph.builder import BOOL, FLOAT
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks import clip_vision
+from ortdiffusion.export.networks import clip
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import FP32_ONLY
+from ortdiffusion.export.sources.names import AliasesOf
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.export.sources.weights.names import AliasesOf
+from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
 
 _PREPROCESSOR_FILE = "preprocessor_config.json"
 _ROUNDING = 0.0005  # diffusers rounds a score to three decimals before it asks if it is above 0
@@ -69,8 +69,8 @@ class SafetyChecker(Network):
     def _encode(self, layers: Layers, pixels: str) -> str:
         """Return CLIP's image embedding, of length 1."""
         op, tower = layers.op, self.skeleton.vision_model
-        states = clip_vision.hidden_states(layers, tower, pixels)
-        embeds = clip_vision.embedding(layers, tower, self.skeleton.visual_projection, states)
+        states = clip.hidden_states(layers, tower, pixels)
+        embeds = clip.embedding(layers, tower, self.skeleton.visual_projection, states)
         square = layers.graph.reduce("ReduceSum", op("Mul", embeds, embeds), [1])
         return op("Div", embeds, op("Sqrt", square))
 

@@ -13,8 +13,8 @@ from ortdiffusion.export.networks import blocks
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK_AT_ANY_SIZE
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
+from ortdiffusion.export.sources.names import AliasesOf, original_vae
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.export.sources.weights.names import AliasesOf, original_vae
 
 _KL_OPTIONS = (
     "block_out_channels force_upcast latent_channels latents_mean latents_std "

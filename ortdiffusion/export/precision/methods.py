@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from ortdiffusion.export.layers.matmul import Matmul, Module
-from ortdiffusion.export.precision.int8.calibrated import CalibratedMatmul
-from ortdiffusion.export.precision.int8.qdq import QdqMatmul
-from ortdiffusion.export.precision.int8.rounding import candidates
-from ortdiffusion.export.precision.int8.unfused import UnfusedMatmul
-from ortdiffusion.export.precision.matmul import floats, integers, rotated
+from ortdiffusion.export.precision import floats, integers
+from ortdiffusion.export.precision import integers as rotated
+from ortdiffusion.export.precision.calibrated import CalibratedMatmul
+from ortdiffusion.export.precision.qdq import QdqMatmul, UnfusedMatmul
+from ortdiffusion.export.precision.rounding import candidates
 
 # "peaks" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
 # "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.

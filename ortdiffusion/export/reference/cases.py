@@ -11,7 +11,6 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 
 from ortdiffusion.arrays import Array, Tensors
-from ortdiffusion.export.graph.builder import UINT8
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.plan import Plan
@@ -21,9 +20,9 @@ from ortdiffusion.export.reference.diffusers_pipeline import (
     reference_embeddings,
     reference_latents,
 )
-from ortdiffusion.export.reference.examples import example_inputs, picture_inputs, tiled
-from ortdiffusion.export.reference.pictures import HELD_OUT
+from ortdiffusion.export.reference.examples import HELD_OUT, example_inputs, picture_inputs, tiled
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE, VAE_DECODER, VAE_ENCODER
+from ortdiffusion.onnxgraph.builder import UINT8
 from ortdiffusion.runtime.engine.machine import release_memory
 
 # The relative error of normal weights that are rounded to 16 levels, by the size of their blocks.

@@ -12,18 +12,12 @@ from ortdiffusion.errors import (
     check_choice,
     first_line,
 )
-from ortdiffusion.export.graph.reader import OnnxFile
 from ortdiffusion.export.options import ExportOptions, PathLike
-from ortdiffusion.export.output.parts import record_files
-from ortdiffusion.export.output.staging import Staging, link_files
+from ortdiffusion.export.publish import Staging, link_files
+from ortdiffusion.export.publish.parts import record_files
 from ortdiffusion.export.replace import foreign
 from ortdiffusion.export.replace.trial import Trial, run_trial
-from ortdiffusion.export.validation.validate import (
-    ERROR_BOUNDS,
-    EXPECTED_PSNR,
-    image_check,
-    is_flat,
-)
+from ortdiffusion.export.validate import ERROR_BOUNDS, EXPECTED_PSNR, image_check, is_flat
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import (
     GRAPH_FILE,
@@ -35,6 +29,7 @@ from ortdiffusion.manifest import (
     Part,
     Validation,
 )
+from ortdiffusion.onnxgraph.files import OnnxFile
 from ortdiffusion.runtime.engine.providers import providers_for
 from ortdiffusion.runtime.engine.selection import choose_provider
 from ortdiffusion.runtime.library import DEMO_FOLDER, is_export, locate, models_folder

@@ -8,9 +8,8 @@ from onnx import TensorProto, ValueInfoProto, helper
 from onnx.external_data_helper import uses_external_data
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.graph.reader import OnnxFile
-from ortdiffusion.export.graph.writer import append_tensor
 from ortdiffusion.manifest import DATA_FILE, GRAPH_FILE
+from ortdiffusion.onnxgraph.files import OnnxFile, append_tensor
 from ortdiffusion.runtime.adapters.splice import SITES_KEY
 
 STANDARD_DOMAINS = ("", "ai.onnx")

@@ -9,8 +9,8 @@ from PIL import Image
 
 from ortdiffusion.arrays import largest_error, psnr, relative_error
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.networks.text.encoder import by_token
-from ortdiffusion.export.output.staging import link_files
+from ortdiffusion.export.networks.text_encoder import by_token
+from ortdiffusion.export.publish import link_files
 from ortdiffusion.export.reference.examples import PROMPTS, example_request
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.manifest import GRAPH_FILE, MANIFEST_FILE, VALIDATION_IMAGE, Manifest

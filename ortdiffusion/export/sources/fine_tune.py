@@ -6,10 +6,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
-from ortdiffusion.export.sources.weights.kinds import check_is_denoiser
-from ortdiffusion.export.sources.weights.matching import Parameters, list_some, match_tensors
-from ortdiffusion.export.sources.weights.selection import shards_beside
+from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.kinds import check_is_denoiser
+from ortdiffusion.export.sources.matching import Parameters, list_some, match_tensors
+from ortdiffusion.export.sources.selection import shards_beside
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """A model's scheduler config, as a sampler and a training schedule."""
 
+import inspect
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import diffusers
 
 from ortdiffusion.errors import ModelError, first_line
-from ortdiffusion.export.sources.defaults import defaults_of
 from ortdiffusion.manifest import DynamicShift, Training
 from ortdiffusion.runtime.sampling.diffusers_configs import (
     DEIS_IGNORES,
@@ -24,6 +24,12 @@ from ortdiffusion.runtime.sampling.diffusers_configs import (
     without_defaulted,
 )
 from ortdiffusion.runtime.sampling.schedules import CURVES, FLOW_TIMESTEPS
+
+
+def defaults_of(class_name: str) -> dict[str, Any]:
+    parameters = inspect.signature(getattr(diffusers, class_name).__init__).parameters
+    return {key: each.default for key, each in parameters.items() if each.default is not each.empty}
+
 
 PREDICTION_TYPES = {"epsilon": "epsilon", "v": "v_prediction"}
 _MOST_SHIFT = 100  # far past that, the first timesteps can't be told apart in float32

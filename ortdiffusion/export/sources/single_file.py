@@ -8,11 +8,11 @@ from typing import Any
 
 from ortdiffusion.errors import DownloadError, ModelError
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.sources.defaults import defaults_of
+from ortdiffusion.export.sources import kinds, matching
+from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.scheduler import defaults_of
 from ortdiffusion.export.sources.source import INDEX_FILE, NOTES_FILE, Source, open_source
-from ortdiffusion.export.sources.weights import kinds, matching
-from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
-from ortdiffusion.export.sources.weights.vae_sizes import vae_sizes
+from ortdiffusion.export.sources.vae_sizes import vae_sizes
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from ortdiffusion.errors import ModelError, first_line, suggestion
 from ortdiffusion.export.sources.presets import PRESETS, Preset
+from ortdiffusion.export.sources.selection import WeightFiles, select_files
 from ortdiffusion.export.sources.terms import Terms, documents_among, read_terms
-from ortdiffusion.export.sources.weights.selection import WeightFiles, select_files
 from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath, hub_errors, hub_path_at
 from ortdiffusion.runtime.library import is_export
 
 if TYPE_CHECKING:
-    from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
+    from ortdiffusion.export.sources.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 

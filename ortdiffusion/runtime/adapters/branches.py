@@ -1,45 +1,25 @@
 """The nodes that apply a change beside a layer, and the inputs that feed them."""
 
-import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.onnxgraph.protobuf import field
+from ortdiffusion.onnxgraph.sites import FLOAT, Site
 from ortdiffusion.runtime.adapters.changes import Change, Factors, Hadamard, Kronecker
 
 TOKEN_TABLE = "token_embedding"
 KEPT, VECTORS = "embedding.kept", "embedding.vectors"
 ADDED = ("lora.", "embedding.")  # the prefixes of the inputs that branches add
-FLOAT = 1  # as ONNX numbers it
 _GRAPH_INPUT = 11  # the field's number
 
-Kind: TypeAlias = Literal["linear", "conv", "upsampled", "table"]
 # What a graph's nodes depend on, under names such as "LAYER factors.0 rank". None is dynamic.
 Sizes: TypeAlias = Mapping[str, int | None]
 Pieces: TypeAlias = Mapping[str, Sizes]  # one layer's sizes, by the piece of its change
-
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """The values that a layer reads and writes. A graph lists its sites in its metadata."""
-
-    layer: str
-    kind: Kind
-    x: str
-    y: str
-    shape: list[int]  # of the layer's weight, in torch's layout
-    # The first output and the one past the last, if `y` has only some of them.
-    rows: list[int] = dataclasses.field(default_factory=list)
-    strides: list[int] = dataclasses.field(default_factory=list)
-    pads: list[int] = dataclasses.field(default_factory=list)
-    channels_last: bool = False
-    x_type: int = FLOAT
-    y_type: int = FLOAT
 
 
 def sizes_of(layer: str, change: Change, fixed: bool) -> dict[str, int | None]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.onnxgraph.protobuf import Message, field, mapped
-from ortdiffusion.runtime.adapters.branches import Branch, Nodes, Pieces, Site, Sizes, by_layer
+from ortdiffusion.onnxgraph.sites import Site
+from ortdiffusion.runtime.adapters.branches import Branch, Nodes, Pieces, Sizes, by_layer
 
 SITES_KEY = "ortdiffusion.sites"
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ortdiffusion.onnxgraph.protobuf import Message
-from ortdiffusion.runtime.adapters.branches import FLOAT, Nodes
+from ortdiffusion.onnxgraph.sites import FLOAT
+from ortdiffusion.runtime.adapters.branches import Nodes
 from ortdiffusion.runtime.adapters.splice import GRAPH, NODE, NODE_INPUT, NODE_KIND, NODE_OUTPUT
 from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 

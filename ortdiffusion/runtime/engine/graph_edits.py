@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Protocol
 
 from ortdiffusion.onnxgraph.protobuf import Message, field
-from ortdiffusion.runtime.adapters.branches import FLOAT, Nodes, Site, Sizes
+from ortdiffusion.onnxgraph.sites import FLOAT, Site
+from ortdiffusion.runtime.adapters.branches import Nodes, Sizes
 from ortdiffusion.runtime.adapters.splice import (
     GRAPH,
     NODE,

@@ -10,7 +10,8 @@ import numpy as np
 from ortdiffusion.arrays import Tensors
 from ortdiffusion.onnxgraph import protobuf
 from ortdiffusion.onnxgraph.protobuf import Message
-from ortdiffusion.runtime.adapters.branches import FLOAT, Nodes
+from ortdiffusion.onnxgraph.sites import FLOAT
+from ortdiffusion.runtime.adapters.branches import Nodes
 from ortdiffusion.runtime.adapters.splice import (
     GRAPH,
     NODE,

@@ -11,7 +11,7 @@ import numpy as np
 
 from ortdiffusion.arrays import Array, Tensors, Values
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER
-from ortdiffusion.runtime.adapters.branches import FLOAT
+from ortdiffusion.onnxgraph.sites import FLOAT
 from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 from ortdiffusion.runtime.model import Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse, Feed, Rows, Target, misfit

@@ -10,7 +10,8 @@ import numpy as np
 from ortdiffusion.arrays import Tensors, Values
 from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES
 from ortdiffusion.onnxgraph.protobuf import Message
-from ortdiffusion.runtime.adapters.branches import FLOAT, Nodes
+from ortdiffusion.onnxgraph.sites import FLOAT
+from ortdiffusion.runtime.adapters.branches import Nodes
 from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.adapters.splice import GRAPH, NODE, NODE_INPUT, NODE_KIND, NODE_OUTPUT
 from ortdiffusion.runtime.engine.graph_edits import GraphEditor

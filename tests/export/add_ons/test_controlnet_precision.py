@@ -13,8 +13,8 @@ from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import ExportError, GenerationError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.measure import int8_selection
-from ortdiffusion.export.networks.add_ons import controlnet as network
-from ortdiffusion.export.validation import int8_check
+from ortdiffusion.export.models.controlnet import networks as network
+from ortdiffusion.export.validate import int8_check
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.inspector import Inspector
 from tests.support import controlnets, oracle

@@ -8,9 +8,9 @@ import torch
 
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.families.contents import read_contents
+from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.job import open_model
-from ortdiffusion.export.networks.unet import UNet
+from ortdiffusion.export.models.stable_diffusion.unet import UNet
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.plan import make_plan
 from ortdiffusion.export.sources.source import Component, open_folder

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.families.contents import open_file, read_contents
+from ortdiffusion.export.contents import open_file, read_contents
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.plan import make_plan
 from ortdiffusion.manifest import Manifest

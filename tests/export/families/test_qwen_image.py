@@ -13,16 +13,16 @@ from diffusers.pipelines.qwenimage21.pipeline_qwenimage21 import calculate_shift
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import ExportError, InputError, ModelError
 from ortdiffusion.export import ExportOptions, export_model
-from ortdiffusion.export.families.contents import read_contents
-from ortdiffusion.export.graph.builder import Graph
-from ortdiffusion.export.graph.writer import store_weights, write_graph
+from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.layers.cuda import CudaLayers
-from ortdiffusion.export.networks.dit.qwen_image import QwenImageTransformer
+from ortdiffusion.export.models.qwen_image.transformer import QwenImageTransformer
 from ortdiffusion.export.reference.examples import PROMPTS
+from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.source import open_folder
-from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
-from ortdiffusion.export.sources.weights.tensors import StoredTensor
+from ortdiffusion.export.sources.tensors import StoredTensor
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.onnxgraph.builder import Graph
+from ortdiffusion.onnxgraph.files import store_weights, write_graph
 from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support import oracle, qwen_image
@@ -338,7 +338,7 @@ def test_one_part_is_exported_again_or_alone(source, folder, pipe, tmp_path):
 def test_the_preset_exports_in_int8_and_saves_each_parts_inputs(
     source, hub, cli, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("ortdiffusion.export.networks.dit.transformer.TRAINED_SIZE", (64, 64))
+    monkeypatch.setattr("ortdiffusion.export.networks.transformer.TRAINED_SIZE", (64, 64))
     monkeypatch.setattr("ortdiffusion.export.networks.network._ROWS_AT_A_TIME", 100)
     source = shutil.copytree(source, tmp_path / "source")
     notes = {"steps": 2, "guidance": 2}

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from ortdiffusion import Pipeline
-from ortdiffusion.export.graph.builder import Graph
-from ortdiffusion.export.layers import cpu
+from ortdiffusion.export.layers import tuned
 from ortdiffusion.export.layers.tuned import TunedLayers
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.onnxgraph.builder import Graph
 from tests.support import oracle
 from tests.support.graphs import load_graph, operators, run_graph
 from tests.support.measures import relative_error
@@ -30,8 +30,8 @@ def convolution(make_layers):
 
 @pytest.mark.parametrize("area", [16 * 16, 32 * 32])
 def test_winograd_at_any_size(monkeypatch, area):
-    monkeypatch.setattr(cpu, "_LEAST_CHANNELS", 1)
-    module, layers = convolution(functools.partial(cpu.CpuLayers, area=area))
+    monkeypatch.setattr(tuned, "_LEAST_CHANNELS", 1)
+    module, layers = convolution(functools.partial(tuned.CpuLayers, area=area))
     layers.graph.output("y", layers.conv(module, "x"), ["batch", 10, "height", "width"])
     assert "Conv" not in operators(layers.graph.to_model())
     for batch, sides in itertools.product((1, 3), SIDES):
@@ -39,7 +39,7 @@ def test_winograd_at_any_size(monkeypatch, area):
         assert relative_error(run_graph(layers.graph, x=x.numpy()), module(x)) < 1e-5
 
 
-@pytest.mark.parametrize("make", [TunedLayers, functools.partial(cpu.CpuLayers, area=256 * 256)])
+@pytest.mark.parametrize("make", [TunedLayers, functools.partial(tuned.CpuLayers, area=256 * 256)])
 def test_upsampling_by_taps_to_even_and_odd_sides(make):
     module, layers = convolution(make)
     sides = layers.sides(layers.graph.input("like", [1, 1, "rows", "columns"]))

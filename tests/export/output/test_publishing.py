@@ -10,13 +10,11 @@ import pytest
 
 from ortdiffusion import pack_model
 from ortdiffusion.errors import ExportError, InputError
-from ortdiffusion.export import export_model
+from ortdiffusion.export import export_model, publish, validate
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.measure import fp16_peaks
-from ortdiffusion.export.output import parts, staging
-from ortdiffusion.export.output.staging import Staging
+from ortdiffusion.export.publish import Staging, parts
 from ortdiffusion.export.reference.examples import example_request
-from ortdiffusion.export.validation import validate
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.checkpoints import edit_tensors
@@ -165,7 +163,7 @@ def in_use(monkeypatch):
         return usual(path, target)
 
     monkeypatch.setattr(Path, "rename", rename)
-    monkeypatch.setattr(staging, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(publish, "_PAUSES", (0, 0, 0))
     return refusals
 
 

@@ -9,8 +9,7 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import ExportError, InputError
-from ortdiffusion.export import export_model
-from ortdiffusion.export.validation import validate
+from ortdiffusion.export import export_model, validate
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.graphs import load_graph

@@ -10,17 +10,16 @@ import torch
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import ExportError, InputError
-from ortdiffusion.export import export_model
-from ortdiffusion.export.graph.builder import Graph
+from ortdiffusion.export import export_model, validate
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.measure import int8_selection
-from ortdiffusion.export.precision.int8 import rounding
-from ortdiffusion.export.precision.int8.calibrated import CalibratedMatmul, Scheme
-from ortdiffusion.export.precision.int8.rounding import round_layer
-from ortdiffusion.export.precision.int8.statistics import Watch, channels_last
-from ortdiffusion.export.precision.int8.unfused import UnfusedMatmul
-from ortdiffusion.export.validation import int8_check, validate
+from ortdiffusion.export.precision import rounding
+from ortdiffusion.export.precision.calibrated import CalibratedMatmul, Scheme
+from ortdiffusion.export.precision.qdq import UnfusedMatmul
+from ortdiffusion.export.precision.rounding import Watch, channels_last, round_layer
+from ortdiffusion.export.validate import int8_check
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.runtime.engine.providers import providers_for
 from tests.support import lycoris
 from tests.support.checkpoints import edit_tensors

@@ -4,7 +4,7 @@ import pytest
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.networks.text.clip import ClipText
+from ortdiffusion.export.networks.clip import ClipText
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.manifest import Manifest
 from tests.support.graphs import load_graph, operators

@@ -13,14 +13,15 @@ import torch
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import SetupError
 from ortdiffusion.export import ExportOptions, export_model
-from ortdiffusion.export.families.contents import read_contents
-from ortdiffusion.export.graph.builder import FLOAT
+from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
 from ortdiffusion.export.plan import make_plan
-from ortdiffusion.export.precision.matmul import integers, rotated
+from ortdiffusion.export.precision import integers
+from ortdiffusion.export.precision import integers as rotated
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.export.sources.source import open_folder
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.onnxgraph.builder import FLOAT
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.selection import open_session
 from tests.support import lycoris, oracle

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.sources.weights.checkpoint import Checkpoint
+from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.manifest import Manifest
 from tests.support import oracle
 from tests.support.paths import edit_json

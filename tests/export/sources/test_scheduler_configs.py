@@ -16,7 +16,7 @@ from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.sources.scheduler import read_scheduler
 from ortdiffusion.export.sources.source import open_folder
-from ortdiffusion.export.validation.comparison import compare
+from ortdiffusion.export.validate.comparison import compare
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, read_sampling
 from tests.support import oracle

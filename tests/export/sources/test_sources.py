@@ -188,7 +188,7 @@ def test_truncated_files_are_named(published, name):
 def test_published_configs_translate_whole(name, model_configs, tmp_path, caplog):
     """Building a graph fails if any parameter is left out of it."""
     from ortdiffusion.export import ExportOptions
-    from ortdiffusion.export.families.contents import read_contents
+    from ortdiffusion.export.contents import read_contents
     from ortdiffusion.export.plan import make_plan
     from ortdiffusion.export.sources.source import open_folder
 

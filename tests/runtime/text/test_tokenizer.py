@@ -41,8 +41,8 @@ def test_made_up_ids_equal_transformers(name, pad, small, tmp_path):
 
 def assert_ids_equal_transformers(folder, padding, tmp_path):
     transformers = pytest.importorskip("transformers")
-    from ortdiffusion.export.networks.text.clip import ClipText
-    from ortdiffusion.export.output.parts import write_tokenizer
+    from ortdiffusion.export.networks.clip import ClipText
+    from ortdiffusion.export.publish.parts import write_tokenizer
     from ortdiffusion.export.sources.source import Component, open_folder
 
     part = Component(open_folder(folder.parent), folder.name.replace("tokenizer", "text_encoder"))

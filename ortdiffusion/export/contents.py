@@ -1,0 +1,291 @@
+"""What a source holds: a model, an add-on or a single network. This reads configs alone."""
+
+import logging
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ortdiffusion.errors import DownloadError, InputError, ModelError, suggestion
+from ortdiffusion.export.models import (
+    FAMILIES,
+    LAYOUTS,
+    check_options_apply,
+    open_add_on_file,
+    read_add_on,
+)
+from ortdiffusion.export.models.family import AddOnSource, Family
+from ortdiffusion.export.networks.network import Denoiser, Network
+from ortdiffusion.export.networks.safety_checker import SafetyChecker
+from ortdiffusion.export.networks.vae import Vae
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.kinds import DENOISER_PREFIX, not_a_checkpoint
+from ortdiffusion.export.sources.presets import SUPPORTED
+from ortdiffusion.export.sources.scheduler import PREDICTION_TYPES, SchedulerChoice
+from ortdiffusion.export.sources.selection import shards_beside
+from ortdiffusion.export.sources.single_file import open_single_file
+from ortdiffusion.export.sources.source import (
+    CONFIG_FILE,
+    INDEX_FILE,
+    NOTES_FILE,
+    Component,
+    Source,
+    not_a_model,
+    open_source,
+)
+from ortdiffusion.export.vae_sources import open_lone_vae, open_vae
+from ortdiffusion.hub import WEIGHT_SUFFIXES
+from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
+from ortdiffusion.runtime import Request
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, lcm_steps_and_guidance
+
+log = logging.getLogger(__name__)
+
+
+PUBLISHED_CHECKER = "CompVis/stable-diffusion-safety-checker"
+
+
+def open_checker(source: Source, offline: bool) -> SafetyChecker:
+    inside = (name for name in source.files if name.startswith(f"{SafetyChecker.part}/"))
+    # A single file's listing is that of the model whose configs it borrows.
+    if not source.single_file and any(name.endswith(WEIGHT_SUFFIXES) for name in inside):
+        return SafetyChecker(Component(source, SafetyChecker.part))
+    log.info("Safety checker: %s", PUBLISHED_CHECKER)
+    try:
+        published = open_source(PUBLISHED_CHECKER, None, offline)
+    except (ModelError, DownloadError) as error:
+        raise type(error)(
+            f"{source.label} has no safety checker, so it needs the published one. {error} "
+            "Or export without --safety-checker, and add one from a folder with "
+            f"`ortdiffusion export FOLDER --only {SafetyChecker.part} -o EXPORT`."
+        ) from error
+    published.ignores_unexpected = source.ignores_unexpected
+    return SafetyChecker(Component(published))
+
+
+_REQUEST_NOTES = ("steps", "guidance", "width", "height")
+_NOTES = (*_REQUEST_NOTES, "description", "subjects")
+_FEW_STEP_NAMES = re.compile(r"turbo|lightning|hyper.?(sd|\d)|(?<![a-z])(lcm|dmd|tcd)", re.I)
+
+
+@dataclass
+class Contents:
+    networks: dict[str, Network]
+    downscale: int
+    size: tuple[int, int]  # the width and height it was trained at
+    # These are for whole models.
+    family: Family | None = None
+    scheduler: SchedulerChoice | None = None
+    recipe: Recipe | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    scaled_latents: bool = False  # see `manifest.Part`
+    add_on: AddOnSource | None = None
+    replaced_vae: dict[str, Vae] = field(default_factory=dict)  # the model's own, under --vae
+
+    @property
+    def family_name(self) -> str | None:
+        return self.family.name if self.family else self.add_on.family if self.add_on else None
+
+    @property
+    def denoiser(self) -> Denoiser | None:
+        return next((each for each in self.networks.values() if isinstance(each, Denoiser)), None)
+
+    @property
+    def side_multiple(self) -> int:
+        return self.downscale * (self.denoiser.patch if self.denoiser else 1)
+
+    @property
+    def sequence_length(self) -> int:
+        """The prompt length that a static export has by default."""
+        return min(filter(None, (each.usual_tokens for each in self.networks.values())), default=77)
+
+    def are_text_encoders(self, parts: list[str]) -> bool:
+        return all(self.networks[part].role == "prompt" for part in parts)
+
+
+def open_file(path: Path, options: ExportOptions) -> Source:
+    whole = Checkpoint.open(path.name, shards_beside(path))
+    for file in whole.unwrappings():
+        # A whole model that has an add-on's tensors too is the model, if they are to be ignored.
+        is_model = options.ignore_unexpected and file.has(DENOISER_PREFIX)
+        source = None if is_model else open_add_on_file(file, options)
+        source = source or open_lone_vae(file, options) or open_single_file(file, LAYOUTS, options)
+        if source:
+            return source
+    raise not_a_checkpoint(whole)
+
+
+def read_contents(source: Source, options: ExportOptions) -> Contents:
+    if add_on := read_add_on(source, options):
+        return Contents(add_on.networks, add_on.downscale, add_on.size, add_on=add_on)
+    if INDEX_FILE not in source.files:
+        return _read_single_network(source, options)
+    index = source.read_json(INDEX_FILE)
+    pipeline = str(index.get("_class_name"))
+    family_class = next((each for each in FAMILIES if pipeline in each.pipelines), None)
+    if family_class is None:
+        raise ModelError(f"{source.label} is a {pipeline}, which isn't supported. Use {SUPPORTED}.")
+    family = family_class(source, index, options)
+    own_vae = family.vae[VAE_DECODER](Component(source, "vae"))
+    vae = own_vae.component
+    wants_vae = options.only is None or options.only in family.vae
+    if wants_vae and (name := options.vae):
+        log.info("VAE: %s", name)
+        vae = open_vae(name, own_vae, family, options.offline)
+    denoiser, halves = family.denoiser, {part: half(vae) for part, half in family.vae.items()}
+    networks: dict[str, Network] = {**family.text_encoders, denoiser.part: denoiser, **halves}
+    needs = list(networks)  # a checker applies where it is present, so no recipe depends on it
+    networks |= family.vision_encoders
+    if options.safety_checker or options.only == SafetyChecker.part:
+        networks[SafetyChecker.part] = open_checker(source, options.offline)
+    if options.only and options.only not in networks:
+        raise InputError(f"{source.label} has no {options.only}. It has: {', '.join(networks)}.")
+    exported = [networks[options.only]] if options.only else networks.values()
+    check_options_apply(options, exported, f"on a model of the {family.name} family")
+
+    size = denoiser.trained_size(own_vae.downscale)
+    if reason := _why_it_cannot_draw(denoiser, own_vae):
+        if options.only is None:
+            raise ModelError(
+                f"The {denoiser.part} of {source.label} {reason}, or export one graph with --only."
+            )
+        return Contents(networks, own_vae.downscale, size)
+    stated = family.scheduler_config(_scheduler_config(source, index))
+    if options.prediction_type:
+        stated |= {"prediction_type": PREDICTION_TYPES[options.prediction_type]}
+        source.add_alteration(
+            "scheduler", f"{options.prediction_type}-prediction, by --prediction-type"
+        )
+    scheduler = family.read_scheduler(stated)
+    notes = _read_notes(source)
+    size = notes.get("width", size[0]), notes.get("height", size[1])
+    if not family.is_flow and not scheduler.is_few_step:
+        _warn_if_few_step(source.label, stated, notes, family.default_steps)
+    is_inpainting = denoiser.channels != own_vae.channels
+    contents = Contents(networks, own_vae.downscale, size, family, scheduler, notes=notes)
+    if vae is not own_vae.component:
+        contents.replaced_vae = {part: half(own_vae.component) for part, half in family.vae.items()}
+    if any(notes.get(side, 0) % contents.side_multiple for side in ("width", "height")):
+        raise ModelError(
+            f"In {NOTES_FILE} of {source.label}: width and height must be multiples of "
+            f"{contents.side_multiple}."
+        )
+    contents.scaled_latents = halves[VAE_DECODER].is_tiny
+    contents.recipe = Recipe(
+        needs=[part for part in needs if part != VAE_ENCODER or is_inpainting],
+        is_refiner=family.is_refiner,
+        side_multiple=contents.side_multiple,
+        defaults=_defaults(family, scheduler, size, notes),
+        conditioning=family.conditioning,
+        latents=family.latent_space(own_vae),
+        training=scheduler.training,
+        is_inpainting=is_inpainting,
+    )
+    return contents
+
+
+def _read_single_network(source: Source, options: ExportOptions) -> Contents:
+    if CONFIG_FILE not in (*source.files, *source.edits):
+        raise not_a_model(source.label, source.files, source.folder)
+    component, part = Component(source), options.only
+    kind = component.class_name
+    families: dict[str, type[Family]] = {}  # by each part that it could be
+    for each in FAMILIES:
+        for name, candidate in each.parts().items():
+            if kind in candidate.class_names:
+                families.setdefault(name, each)
+    if not families:
+        raise ModelError(
+            f"{source.label} is a {kind}, which isn't supported. Use {SUPPORTED}, "
+            "or a network from one of them."
+        )
+    if part is None or part not in families:
+        flags = " or ".join(f"--only {name}" for name in families)
+        if source.single_file:
+            raise ModelError(
+                f"{source.label} is a VAE, not a model. Give it to --vae, with a model, or export "
+                f"it alone with {flags}."
+            )
+        raise InputError(f"{source.label} is a single {kind}, not a whole model. Use {flags}.")
+    if options.vae:
+        raise InputError(f"--vae conflicts with {source.label}, itself a VAE. Leave it out.")
+    family = families[part]
+    check_options_apply(options, [family.parts()[part]], f"on a {kind}")
+    if part in family.vae:
+        halves = {name: half(component) for name, half in family.vae.items()}
+        return Contents({**halves}, halves[part].downscale, halves[part].sample_size(1))
+    if part == SafetyChecker.part:
+        return Contents({part: SafetyChecker(component)}, family.downscale, family.size)
+    network = family.open_alone(component, part, options)
+    size = network.trained_size(family.downscale) if isinstance(network, Denoiser) else family.size
+    return Contents({part: network}, family.downscale, size)
+
+
+def _scheduler_config(source: Source, index: dict[str, Any]) -> dict[str, Any]:
+    entry = index.get("scheduler")
+    listed = entry[-1] if isinstance(entry, list) and entry else None
+    config = {"_class_name": listed, **source.read_json(SCHEDULER_FILE)}
+    if listed not in (None, config["_class_name"]) and not source.single_file:
+        change = f"{config['_class_name']}, as its config says, where {INDEX_FILE} has {listed}"
+        source.add_alteration("scheduler", change)
+    return config
+
+
+def _why_it_cannot_draw(denoiser: Denoiser, vae: Vae) -> str | None:
+    if (channels := denoiser.channels) not in (vae.channels, 2 * vae.channels + 1):
+        return f"takes {channels} channels. Use a text-to-image or inpainting model"
+    if (frames := denoiser.frames) > 1:
+        return f"would take {frames} frames, and an image has one. Use one frame"
+    return None
+
+
+def _defaults(
+    family: Family, scheduler: SchedulerChoice, size: tuple[int, int], notes: dict[str, Any]
+) -> Defaults:
+    steps, guidance = family.default_steps, family.default_guidance
+    if scheduler.is_few_step:
+        is_embedded = bool(family.conditioning.guidance_embedding_width)
+        steps, guidance = lcm_steps_and_guidance(is_embedded)
+    return Defaults(
+        *size,
+        steps=notes.get("steps", steps),
+        guidance=float(notes.get("guidance", guidance)),
+        sampler=scheduler.sampler,
+        schedule=scheduler.curve,
+    )
+
+
+def _read_notes(source: Source) -> dict[str, Any]:
+    """Return the defaults and the description that the model's configs lack."""
+    notes = source.preset.notes if source.preset else {}
+    stated = source.read_json(NOTES_FILE)
+    notes = notes | {key: value for key, value in stated.items() if value is not None}
+    for key in notes.keys() - _NOTES:
+        log.warning("%s has the unknown key %r. %s", NOTES_FILE, key, suggestion(key, _NOTES))
+    try:
+        Request("", **{key: notes[key] for key in _REQUEST_NOTES if key in notes})
+        if not isinstance(notes.get("description", ""), str):
+            raise InputError("description must be text.")
+        subjects = notes.get("subjects", [])
+        if not isinstance(subjects, list) or not all(isinstance(item, str) for item in subjects):
+            raise InputError("subjects must be a list of words.")
+    except InputError as error:
+        raise ModelError(f"In {NOTES_FILE} of {source.label}: {error}") from error
+    return notes
+
+
+def _warn_if_few_step(
+    label: str, scheduler: dict[str, Any], notes: dict[str, Any], steps: int
+) -> None:
+    # No config says that a model is distilled. Its name hints at it, and so does its spacing.
+    is_trailing = scheduler.get("timestep_spacing") == "trailing"
+    # Models with zero terminal SNR need that spacing too, at any number of steps.
+    is_distilled = is_trailing and not scheduler.get("rescale_betas_zero_snr")
+    if "steps" not in notes and (is_distilled or _FEW_STEP_NAMES.search(label)):
+        log.warning(
+            "%s looks like a few-step model, such as Turbo or Lightning, and nothing states its "
+            "steps and guidance, so it gets the usual %d guided steps. If it is one, draw with "
+            "its own, such as --steps 4 --guidance 1, or put them in a %s beside its configs.",
+            *(label, steps, NOTES_FILE),
+        )

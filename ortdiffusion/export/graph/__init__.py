@@ -1,1 +1,0 @@
-"""ONNX graphs: building them, and writing them to disk."""

@@ -1,0 +1,311 @@
+"""The ControlNet of a UNet, in two parts: the hint's encoder runs once, and the rest each step."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, ClassVar
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image, ImageFilter, ImageOps
+
+from ortdiffusion.arrays import Array, Tensors
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.models.stable_diffusion import unet
+from ortdiffusion.export.networks import blocks
+from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
+from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
+from ortdiffusion.export.sources.names import AliasesOf, original_controlnet
+from ortdiffusion.export.sources.source import CONFIG_FILE, Component
+
+_LINE_SHARE = 0.06  # of the pixels
+
+
+def lines(picture: Image.Image) -> Image.Image:
+    """Return thin white lines on black, like edges or a pose, where the picture changes most."""
+    grey = np.asarray(picture.convert("L").filter(ImageFilter.GaussianBlur(1)), np.float32)
+    slopes = np.abs(np.gradient(grey))
+    strength = np.hypot(*slopes)
+    ridges = [
+        (strength >= np.roll(strength, 1, n)) & (strength > np.roll(strength, -1, n))
+        for n in (0, 1)
+    ]
+    strength *= np.where(slopes[0] > slopes[1], *ridges)
+    return Image.fromarray(strength > np.quantile(strength, 1 - _LINE_SHARE)).convert("RGB")
+
+
+def grey_map(picture: Image.Image) -> Image.Image:
+    """Return a smooth map from black to white, like depth."""
+    smooth = picture.convert("L").filter(ImageFilter.GaussianBlur(min(picture.size) / 40))
+    return ImageOps.autocontrast(smooth).convert("RGB")
+
+
+def colours(picture: Image.Image) -> Image.Image:
+    return picture.convert("RGB")
+
+
+Hint = Callable[[Image.Image], Image.Image]
+HINTS: tuple[Hint, ...] = (lines, grey_map, colours)
+_BY_MODE = {"pose": lines, "soft-edge": lines, "canny": lines, "depth": grey_map}
+
+
+def hint_for(mode: str) -> Hint:
+    """Return the kind that is most like what a union takes in this mode."""
+    return _BY_MODE.get(mode, colours)
+
+
+_FREE_OPTIONS = (
+    f"{unet.FREE_OPTIONS} conditioning_embedding_out_channels global_pool_conditions "
+    "num_control_type num_proj_channel num_trans_channel num_trans_head num_trans_layer"
+)
+_CHOICES = unet.CHOICES | {"controlnet_conditioning_channel_order": {"rgb", "bgr"}}
+_HINT_PREFIXES = (
+    "controlnet_cond_embedding.",
+    "task_embedding",
+    "transformer_layes.",
+    "spatial_ch",
+)
+_SIDES = {False: 64, True: 128}  # in latents: Stable Diffusion's, and SDXL's
+_TIME_IDS = 6
+# CLIP's first token has outliers, which are far larger in the unnormed states that SDXL reads.
+_FIRST_TOKEN = {False: 35, True: 900}
+_OUTLIER_CHANNELS = np.array([319, 681])
+
+
+class _Half(Network):
+    class_names = ("ControlNetModel", "ControlNetUnionModel")
+    own_options: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, component: Component) -> None:
+        # A union's own config names the plain class.
+        self.modes: int = component.config.get("num_control_type") or 0
+        super().__init__(component)
+        self.downscale: int = 2 ** (len(self.config.conditioning_embedding_out_channels) - 1)
+
+    def make_skeleton(self) -> Module:
+        library = diffusers.ControlNetUnionModel if self.modes else diffusers.ControlNetModel
+        self.check_options(library, _FREE_OPTIONS, **_CHOICES)
+        unet.check_time_embedding(self.component.config)
+        return library.from_config(self.component.config)
+
+    def loader_options(self) -> dict[str, Any]:
+        return super().loader_options() | self.component.source.edits.get(CONFIG_FILE, {})
+
+    def other_names(self) -> AliasesOf:
+        return original_controlnet(self.skeleton)
+
+    def sample_size(self, scale: int) -> tuple[int, int]:
+        side = _SIDES[bool(self.config.addition_embed_type)] * scale
+        return side, side
+
+    def load_streaming(self) -> Module:
+        module = super().load_streaming()
+        for name, layer in module.named_modules():
+            if name.endswith(".attn.out_proj"):  # a union's, whose weights are read without a call
+                weights = {n: torch.tensor(self.read(f"{name}.{n}")) for n in ("weight", "bias")}
+                layer.load_state_dict(weights, assign=True)
+        return module
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        if name == "control_type":
+            return np.eye(self.modes, dtype=np.float32)[rng.integers(self.modes, size=shape[0])]
+        if name == "image":
+            return _made_up_images(shape, rng)
+        if name == "scale":
+            return rng.uniform(0.5, 1.5, shape).astype(np.float32)
+        if name in ("timestep", "time_ids"):
+            return np.asarray(rng.uniform(0, 999, shape), np.float32)
+        return super().made_up_input(name, shape, rng)
+
+
+class HintEncoder(_Half):
+    role = "hint"
+    methods = FP32_ONLY  # it is small, and runs once
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        names = (name for name, _ in self.skeleton.named_parameters())
+        self.foreign_prefixes = tuple(n for n in names if not n.startswith(_HINT_PREFIXES))
+
+    def interface(self) -> dict[str, int]:
+        return {"image": 3, "hint": self.config.block_out_channels[0]}
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, embedding = layers.graph, self.skeleton.controlnet_cond_embedding
+        x = graph.input("image", sizes.pixels(3, self.downscale))
+        if self.config.controlnet_conditioning_channel_order == "bgr":
+            x = graph.op("Gather", x, [2, 1, 0], axis=1)
+        x = layers.enter(x)
+        for conv in (embedding.conv_in, *embedding.blocks):
+            x = layers.activation("silu", layers.conv(conv, x))
+        hint = layers.leave(layers.conv(embedding.conv_out, x))
+        if self.modes:
+            modes = graph.input("control_type", [sizes.batch, self.modes])
+            shift = graph.op("Unsqueeze", self._union_shift(layers, hint, modes), [2, 3])
+            hint = graph.op("Add", hint, shift)
+        graph.output("hint", hint, sizes.latents(self.config.block_out_channels[0]))
+
+    def _union_shift(self, layers: Layers, hint: str, modes: str) -> str:
+        """Return what a union adds to each channel of its hint.
+
+        Its attention was trained across a batch's rows, and not across a row's tokens. The rows of
+        one image are equal, so the attention returns its own values, and never sees the latents.
+        """
+        op, model = layers.op, self.skeleton
+        mean = op("Flatten", layers.graph.reduce("ReduceMean", hint, [2, 3]))
+        x = op("Add", mean, op("MatMul", modes, layers.parameter(model, "task_embedding")))
+        for block in model.transformer_layes:
+            width = block.attn.embed_dim
+            weight, bias = (
+                layers.parameter(block.attn, f"in_proj_{n}") for n in ("weight", "bias")
+            )
+            every = op(
+                "Add", layers.matmul.multiply(layers.layer_norm(block.ln_1, x), weight), bias
+            )
+            values = op("Slice", every, [2 * width], [3 * width], [1])
+            x = op("Add", x, layers.linear(block.attn.out_proj, values))
+            h = layers.linear(block.mlp.c_fc, layers.layer_norm(block.ln_2, x))
+            x = op("Add", x, layers.linear(block.mlp.c_proj, layers.activation("quick_gelu", h)))
+        return layers.linear(model.spatial_ch_projs, x)
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        is_bgr = self.config.controlnet_conditioning_channel_order == "bgr"
+        hint = module.controlnet_cond_embedding(
+            inputs["image"].flip(1) if is_bgr else inputs["image"]
+        )
+        if self.modes:
+            x = (hint.mean((2, 3)) + inputs["control_type"] @ module.task_embedding)[None]
+            for block in module.transformer_layes:
+                x = block(x)
+            hint = hint + module.spatial_ch_projs(x[0])[..., None, None]
+        return {"hint": hint}
+
+
+class ControlNet(_Half):
+    role = "control"
+    own_options = ("base",)
+    methods = FLOATS | CALIBRATED
+    least_residual = 0.02  # a smaller one does little, and may have few digits left in fp16
+    is_convolutional = True
+    foreign_prefixes = _HINT_PREFIXES
+    latents_input, probe_side = "sample", 32
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        # A small one may never read the prompt, and so has nothing to prepare.
+        self.has_stages = _reads_prompt(self.skeleton)
+        convs = [*self.skeleton.controlnet_down_blocks, self.skeleton.controlnet_mid_block]
+        names = [*(f"skip_{number}" for number in range(len(convs) - 1)), "middle"]
+        self._zero_convs = dict(zip(names, convs, strict=True))
+        self._levels = [0]  # how often each output's sides have been halved
+        for level, block in enumerate(self.skeleton.down_blocks):
+            self._levels += [level] * len(block.resnets) + [level + 1] * bool(block.downsamplers)
+        self._levels.append(self._levels[-1])
+
+    def interface(self) -> dict[str, int]:
+        return self._inputs() | {name: conv.out_channels for name, conv in self._zero_convs.items()}
+
+    def _inputs(self) -> dict[str, int]:
+        widths = unet.input_widths(self.config, _TIME_IDS)
+        widths |= {"hint": self.config.block_out_channels[0], "scale": 1}
+        return widths | ({"control_type": self.modes} if self.modes else {})
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, op, model, widths = layers.graph, layers.op, self.skeleton, self._inputs()
+        hint = sizes.latents(widths.pop("hint"))
+        x, context = unet.declare_inputs(layers, sizes, widths)
+        graph.input("hint", hint)
+        with graph.scope("time", precise=True):
+            time = unet.time_embedding(layers, model, _TIME_IDS)
+            if self.modes:
+                waves = unet.sinusoids(layers, model.control_type_proj, "control_type", self.modes)
+                time = op(
+                    "Add", time, blocks.perceptron(layers, model.control_add_embedding, waves)
+                )
+            time = unet.time_for_blocks(layers, model, sizes, time)
+        x = op("Add", layers.conv(model.conv_in, layers.enter(x)), layers.enter("hint"))
+        features = [x]
+        first = next(filter(_reads_prompt, model.down_blocks), None)
+        for block in model.down_blocks:
+            for index in range(len(block.resnets)):
+                is_first = (block, index) == (first, 0)
+                features.append(
+                    x := blocks.unet_layer(layers, block, index, x, time, context, is_first)
+                )
+            if block.downsamplers:
+                features.append(x := blocks.downsample(layers, block, x))
+        for index in range(len(model.mid_block.resnets)):
+            x = blocks.unet_layer(layers, model.mid_block, index, x, time, context, first is None)
+        scale = layers.per_channel("scale")
+        outputs = zip(self._zero_convs.items(), (*features, x), self._levels, strict=True)
+        for (name, conv), feature, level in outputs:
+            y = layers.leave(op("Mul", layers.conv(conv, feature), scale))
+            if self.config.global_pool_conditions:
+                y = op("Expand", graph.reduce("ReduceMean", y, [2, 3]), graph.shape(y))
+            graph.output(name, y, sizes.halved(level).latents(conv.out_channels))
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        if name != "hint":
+            return super().made_up_input(name, shape, rng)
+        (encoder, module), (batch, _, *sides) = self._hint_encoder, shape
+        shapes = {"image": [batch, 3, *(side * self.downscale for side in sides)]}
+        shapes |= {"control_type": [batch, self.modes]} if self.modes else {}
+        inputs = {n: torch.tensor(encoder.made_up_input(n, v, rng)) for n, v in shapes.items()}
+        with torch.no_grad():
+            return np.ascontiguousarray(encoder.run_reference(module, inputs)["hint"].numpy())
+
+    def with_outliers(self, inputs: Tensors) -> Tensors:
+        """Return made-up inputs whose prompts start with values as large as CLIP's.
+
+        They show what may overflow. They don't suit validation, since weights that weren't trained
+        on these very outliers lose many digits to them.
+        """
+        states = inputs["encoder_hidden_states"].copy()
+        peak = _FIRST_TOKEN[bool(self.config.addition_embed_type)]
+        states[:, 0, _OUTLIER_CHANNELS % states.shape[2]] = peak, -peak
+        return inputs | {"encoder_hidden_states": states}
+
+    @cached_property
+    def _hint_encoder(self) -> tuple[HintEncoder, Module]:
+        encoder = HintEncoder(self.component)
+        return encoder, encoder.load_streaming()
+
+    def cropped(self, inputs: TorchTensors) -> TorchTensors:
+        side = self.probe_side
+        return super().cropped(inputs) | {"hint": inputs["hint"][..., :side, :side]}
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        """Run diffusers' module, with the hint's embedding in place of its own.
+
+        A union's shift is in the hint already. Without it, nothing mixes the batch's rows.
+        """
+        named: dict[str, Any] = {"controlnet_cond": torch.zeros(len(inputs["hint"]), 3, 1, 1)}
+        hooks = [module.controlnet_cond_embedding.register_forward_hook(lambda *_: inputs["hint"])]
+        if self.modes:
+            named = {n: [v] for n, v in named.items()} | {"control_type_idx": [0]}
+            named["control_type"] = inputs["control_type"]
+            hooks.append(module.spatial_ch_projs.register_forward_hook(lambda *call: call[2] * 0))
+        added = {name: inputs[name] for name in ("text_embeds", "time_ids") if name in inputs}
+        given = (inputs[name] for name in ("sample", "timestep", "encoder_hidden_states"))
+        down, middle = module(*given, **named, added_cond_kwargs=added, return_dict=False)
+        for hook in hooks:
+            hook.remove()
+        outputs, scale = {}, inputs["scale"][..., None, None]
+        for name, each, level in zip(self._zero_convs, (*down, middle), self._levels, strict=True):
+            sides = (-(-side // 2**level) for side in inputs["sample"].shape[2:])
+            outputs[name] = each.expand(-1, -1, *sides) * scale  # a pooled one has one position
+        return outputs
+
+
+def _made_up_images(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return control images of each kind in turn, made from patches of colour."""
+    batch, _, height, width = shape
+    patches = map(Image.fromarray, rng.integers(256, size=(batch, 6, 6, 3), dtype=np.uint8))
+    pictures = (each.resize((width, height), Image.Resampling.NEAREST) for each in patches)
+    images = np.array([HINTS[n % len(HINTS)](each) for n, each in enumerate(pictures)], np.float32)
+    return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / 255)
+
+
+def _reads_prompt(block: Module) -> bool:
+    return any(".attn2" in name for name, _ in block.named_modules())

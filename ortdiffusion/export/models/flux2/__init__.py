@@ -1,0 +1,135 @@
+"""FLUX.2-klein, distilled or not, in any size."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import diffusers
+import torch
+
+from ortdiffusion.errors import ModelError
+from ortdiffusion.export.models.family import Family
+from ortdiffusion.export.models.flux2.transformer import Flux2Text, Flux2Transformer, refuse_kv_file
+from ortdiffusion.export.models.flux2.vae import Flux2VaeDecoder, Flux2VaeEncoder
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.transformer import TRAINED_SIZE
+from ortdiffusion.export.networks.vae import Vae
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.scheduler import SchedulerChoice
+from ortdiffusion.export.sources.single_file import Layout
+from ortdiffusion.export.sources.source import Component, Source
+from ortdiffusion.manifest import (
+    MAX_REFERENCES,
+    VAE_DECODER,
+    VAE_ENCODER,
+    Conditioning,
+    FewStepShift,
+    LatentSpace,
+    Manifest,
+)
+
+# Its pipeline has these lines, whatever the scheduler's config says.
+_INTERCEPT, _SLOPE = 0.45666666, 0.00016927
+_FEW_STEPS = FewStepShift(1.89833333, 8.73809524e-05, steps=10, many_steps=200, most_tokens=4300)
+_SIZES = {7680: "4B", 12288: "9B"}  # by the width of the prompt's embeddings
+
+
+class _KleinLayout(Layout):
+    def identify(self, denoiser: Checkpoint) -> Layout | None:
+        if denoiser.has("guidance_in.") or denoiser.has("time_guidance_embed.guidance_embedder."):
+            raise ModelError(
+                f"{denoiser.label} has a guidance embedding, as FLUX.2-dev does, which isn't "
+                "supported. Use FLUX.2-klein."
+            )
+        # From counts of values, since a GGUF may be reshaped. A modulation has three squares.
+        modulation = (mark.removesuffix(".weight") for mark in (self.mark, *self.other_marks))
+        hidden = math.isqrt(denoiser.size_of(*modulation) // 3)
+        if not (width := denoiser.size_of("txt_in", "context_embedder") // max(hidden, 1)):
+            return None
+        refuse_kv_file(denoiser)
+        size = _SIZES.get(width, "4B")
+        return replace(
+            self,
+            title=f"{self.title} {size}" if width in _SIZES else self.title,
+            preset=self.preset if size == "4B" else f"black-forest-labs/FLUX.2-klein-{size}",
+            prefixes={"text_encoder": f"text_encoders.qwen3_{4 if size == '4B' else 8}b."},
+            warning="Nothing in %s tells the distilled FLUX.2-klein from the base model, so it "
+            "gets 4 steps and no guidance. For the base model's, add --config "
+            f"black-forest-labs/FLUX.2-klein-base-{size}.",
+            settings={
+                "_class_name": Flux2Transformer.class_names[0],
+                "joint_attention_dim": width,
+            },
+        )
+
+
+_LAYOUT = _KleinLayout(
+    title="FLUX.2-klein",
+    preset="flux2-klein",
+    denoiser="transformer",
+    mark="single_stream_modulation.lin.weight",
+    other_marks=("single_stream_modulation.linear.weight",),
+    prefixes={},
+)
+
+
+class Flux2(Family):
+    name = "flux2"
+    pipelines = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
+    layouts = (_LAYOUT,)
+    networks: ClassVar = {"text_encoder": Flux2Text, "transformer": Flux2Transformer}
+    vae: ClassVar = {VAE_DECODER: Flux2VaeDecoder, VAE_ENCODER: Flux2VaeEncoder}
+    is_flow = True
+    token_side = 1
+    downscale = 16
+    size = TRAINED_SIZE
+
+    def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
+        self.text_encoders = {"text_encoder": Flux2Text(Component(source, "text_encoder"))}
+        self.denoiser = Flux2Transformer(Component(source, "transformer"))
+        is_distilled = bool(index.get("is_distilled"))
+        self.conditioning = Conditioning(is_distilled=is_distilled, references=MAX_REFERENCES)
+        self.default_steps, self.default_guidance = (4, 1.0) if is_distilled else (50, 4.0)
+
+    @staticmethod
+    def open_alone(component: Component, part: str, options: ExportOptions) -> Network:
+        return Flux2Transformer(component) if part == "transformer" else Flux2Text(component)
+
+    def read_scheduler(self, config: dict[str, Any]) -> SchedulerChoice:
+        choice = super().read_scheduler(config)
+        if (stated := choice.training.dynamic_shift) is None:
+            return choice
+        own = replace(stated, intercept=_INTERCEPT, slope=_SLOPE, few_steps=_FEW_STEPS)
+        return replace(choice, training=replace(choice.training, dynamic_shift=own))
+
+    def latent_space(self, vae: Vae) -> LatentSpace:
+        return LatentSpace(vae.channels, vae.downscale, [1.0], [0.0])
+
+    def make_pipeline(self, **modules: Any) -> Any:
+        arguments = dict.fromkeys(("vae", "text_encoder", "tokenizer", "transformer")) | modules
+        return diffusers.Flux2KleinPipeline(
+            **arguments, is_distilled=self.conditioning.is_distilled
+        )
+
+    def encode_prompt(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
+        def encoded(text: str) -> Any:
+            length = pipeline.tokenizer.model_max_length
+            return pipeline.encode_prompt(text, device="cpu", max_sequence_length=length)[0]
+
+        is_guided = guidance > 1 and not self.conditioning.is_distilled
+        return encoded(prompt), encoded("") if is_guided else None
+
+    @staticmethod
+    def stock_call(pipeline: Any, call: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+        static = manifest.static
+        return call | ({"max_sequence_length": static.sequence_length} if static else {})
+
+    def denoise(self, pipeline: Any, call: dict[str, Any]) -> torch.Tensor:
+        # Even for latents the pipeline undoes the VAE's normalisation, so it gets one without any.
+        neutral = {"latent_channels": self.denoiser.channels // 4, "batch_norm_eps": 1e-12}
+        smallest = {"block_out_channels": [1] * 4, "norm_num_groups": 1}
+        pipeline.vae = diffusers.AutoencoderKLFlux2(**neutral, **smallest)
+        pipeline.vae_scale_factor //= 2  # it counts latents before they are patched
+        return torch.pixel_unshuffle(super().denoise(pipeline, call), 2)

@@ -1,0 +1,159 @@
+"""FLUX.2's transformer: all blocks of a kind share one modulation, and no layer has a bias."""
+
+import re
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import torch
+
+from ortdiffusion.errors import ModelError
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers.rotary import Rotate
+from ortdiffusion.export.networks.network import Sizes
+from ortdiffusion.export.networks.qwen3 import Qwen3
+from ortdiffusion.export.networks.transformer import embed_time, placed
+from ortdiffusion.export.networks.two_stream import (
+    TIME_SCALE,
+    Modulations,
+    TwoStreamTransformer,
+    cut_modulations,
+)
+from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.names import AliasesOf, from_naming
+from ortdiffusion.export.sources.presets import KLEIN_9B_LICENCE
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.model_names import is_klein_kv
+from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
+from ortdiffusion.runtime.models.flux2 import FLUX2_NAMING
+
+_OPTIONS = (
+    "attention_head_dim axes_dims_rope eps guidance_embeds in_channels joint_attention_dim "
+    "mlp_ratio num_attention_heads num_layers num_single_layers out_channels rope_theta "
+    "timestep_guidance_channels"
+)
+_TEXT_WIDTH_OF_9B = 12288
+# The keys of a file's metadata that name its model. Others may hold a whole workflow.
+_NAMING_KEY = re.compile(r"(architecture|base_model|finetune|name|title|version)$")
+
+
+class Flux2Transformer(TwoStreamTransformer):
+    class_names = ("Flux2Transformer2DModel",)
+    text_axis = 3
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        _refuse_kv(component.source.label, *_names_of(component))
+        if component.config.get("joint_attention_dim") == _TEXT_WIDTH_OF_9B:
+            self.licence = KLEIN_9B_LICENCE
+
+    def make_skeleton(self) -> Module:
+        library_class, config = diffusers.Flux2Transformer2DModel, self.component.config
+        self.check_options(library_class, _OPTIONS)
+        if config.get("guidance_embeds", True):
+            raise self.unsupported("a guidance embedding, as FLUX.2-dev does")
+        model = library_class.from_config(config)
+        self.check_output_channels(model)
+        return model
+
+    def apply_fine_tune(self, path: Path) -> None:
+        super().apply_fine_tune(path)
+        assert self.fine_tune
+        refuse_kv_file(self.fine_tune.match.checkpoint)
+
+    def other_names(self) -> AliasesOf:
+        return from_naming(FLUX2_NAMING, self.skeleton)
+
+    def modulations(self, layers: Layers, sizes: Sizes) -> Modulations:
+        model = self.skeleton
+        # In fp32, since their rounding errors would be the same in every block.
+        with layers.graph.scope("modulation", precise=True):
+            time = layers.op("Mul", "timestep", TIME_SCALE)
+            time = layers.sinusoids(time, self.config.timestep_guidance_channels)
+            time = embed_time(layers, model.time_guidance_embed.timestep_embedder, time)
+            time = layers.activation("silu", time)
+            image, text, single, final = (
+                cut_modulations(layers, each.linear, time)
+                for each in (
+                    model.double_stream_modulation_img,
+                    model.double_stream_modulation_txt,
+                    model.single_stream_modulation,
+                    model.norm_out,
+                )
+            )
+        by_norm = {model.norm_out: final}
+        for block in model.transformer_blocks:
+            by_norm |= {block.norm1: image, block.norm1_context: text}
+        by_norm |= {block.norm: single for block in model.single_transformer_blocks}
+        return by_norm.__getitem__
+
+    def feed_forward(self, layers: Layers, module: Module, x: str) -> str:
+        halves = [module.linear_out.in_features] * 2
+        gate, values = layers.chunks(layers.linear(module.linear_in, x), halves)
+        return layers.linear(module.linear_out, _swiglu(layers, gate, values))
+
+    def attend_and_feed(self, layers: Layers, block: Module, x: str, rotate: Rotate) -> str:
+        module = block.attn
+        widths = [module.inner_dim] * 3 + [module.mlp_hidden_dim] * 2
+        fused = layers.linear(module.to_qkv_mlp_proj, x)
+        query, key, value, gate, values = layers.chunks(fused, widths)
+        query = placed(layers, module, query, module.norm_q, rotate)
+        key = placed(layers, module, key, module.norm_k, rotate)
+        mixed = self.attend(layers, module, query, key, value)
+        both = layers.graph.join(mixed, _swiglu(layers, gate, values), axis=2, rank=3)
+        return layers.linear(module.to_out, both)
+
+
+def refuse_kv_file(file: Checkpoint) -> None:
+    """Raise if the file's name, folder or metadata says that it is klein's KV version."""
+    stated = (value for key, value in file.metadata.items() if _NAMING_KEY.search(key))
+    _refuse_kv(file.label, file.label, *stated, *_klein_folders(file.path))
+
+
+def _names_of(component: Component) -> list[str]:
+    """Return all that names a model before its weights are downloaded, with any --config."""
+    source = component.source
+    configs = source.base or source
+    stated = str(component.config.get("_name_or_path", "")).replace("\\", "/")
+    folders = (*_klein_folders(configs.folder), *_klein_folders(Path(stated)))
+    return [source.label, configs.label, configs.prefix, *folders]
+
+
+def _klein_folders(path: Path | None) -> list[str]:
+    """Return the parts of a path that are named after klein, as those of the hub's cache are."""
+    return [part for part in (path.parts if path else ()) if "klein" in part.lower()]
+
+
+def _refuse_kv(label: str, *names: str) -> None:
+    # It has the tensors and the configs of the plain 9B, and would misread every reference.
+    if name := next(filter(is_klein_kv, names), None):
+        raise ModelError(
+            f"{label} is FLUX.2-klein's KV version, by the name {name[:100]!r}. Its attention for "
+            "references isn't supported. Use black-forest-labs/FLUX.2-klein-9B, or if this is "
+            "that model, take KV out of the name."
+        )
+
+
+def _swiglu(layers: Layers, gate: str, values: str) -> str:
+    return layers.op("Mul", layers.activation("silu", gate), values)
+
+
+class Flux2Text(Qwen3):
+    """Three layers side by side. The padding's rows go on, and have seen only the prompt."""
+
+    thinks = False
+    taps = (9, 18, 27)
+
+    def _attention_bias(self, layers: Layers, ids: str) -> str:
+        op = layers.op
+        with layers.graph.scope("padding", precise=True):
+            # Padding has only padding after it. A prompt may hold that token too.
+            is_pad = op("Equal", ids, np.int32(self.tokenizer.pad_token_id), dtype=BOOL)
+            words_left = op("CumSum", op("Cast", op("Not", is_pad), to=FLOAT), 1, reverse=1)
+            hidden = op("Unsqueeze", layers.mask(op("Less", words_left, 0.5, dtype=BOOL)), [1, 2])
+            return op("Add", super()._attention_bias(layers, ids), hidden)
+
+    def _attention_mask(self, ids: torch.Tensor) -> torch.Tensor:
+        words: torch.Tensor = ids != self.tokenizer.pad_token_id
+        return words.flip(1).cumsum(1).flip(1) > 0

@@ -1,0 +1,212 @@
+"""The IP-Adapters of Stable Diffusion 1.x and XL (Ye et al. 2023), plain and plus."""
+
+import itertools
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ortdiffusion.errors import DownloadError, ModelError
+from ortdiffusion.export.models.family import AddOnSource
+from ortdiffusion.export.models.ip_adapter.networks import HEAD_WIDTH, ImageEncoder, KeysAndValues
+from ortdiffusion.export.options import ExportOptions, PathLike
+from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.kinds import DENOISER_PREFIX
+from ortdiffusion.export.sources.selection import shards_beside
+from ortdiffusion.export.sources.source import (
+    CONFIG_FILE,
+    Component,
+    Source,
+    find_file,
+    open_source,
+)
+from ortdiffusion.hub import parse_hub_path
+from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES, AddOn
+
+log = logging.getLogger(__name__)
+
+
+class _Published(NamedTuple):
+    title: str
+    folder: str
+    embedding_width: int
+    token_width: int
+    feed_forward_width: int
+    depth: int
+
+
+_REPOSITORY = "h94/IP-Adapter"
+_PUBLISHED = (
+    _Published("ViT-H", "models/image_encoder", 1024, 1280, 5120, 32),
+    _Published("ViT-bigG", "sdxl_models/image_encoder", 1280, 1664, 8192, 48),
+)
+_IN_BOTH = {"image_size": 224, "patch_size": 14, "num_attention_heads": 16, "hidden_act": "gelu"}
+# From the adapter's folder. In that repository, some adapters need the other folder's encoder.
+_NEARBY = ("image_encoder", *(f"../{each.folder}" for each in _PUBLISHED), "../image_encoder")
+_ENCODER_REMEDY = (
+    "Give --image-encoder the one that it was trained with, as a folder, a file or a hub id."
+)
+
+
+def open_encoder(
+    adapter: Source, width: int, gives_tokens: bool, options: ExportOptions
+) -> ImageEncoder:
+    """Return an encoder whose features have this width: the named one, or else the nearest."""
+    widths = {e.token_width if gives_tokens else e.embedding_width: e for e in _PUBLISHED}
+    known = widths.get(width)
+
+    def encoder_in(source: Source) -> ImageEncoder:
+        source.ignores_unexpected = adapter.ignores_unexpected
+        source.prefer_half = adapter.prefer_half
+        if CONFIG_FILE not in (*source.files, *source.edits) or not _is_clip(Component(source)):
+            raise ModelError(f"{source.label} isn't CLIP's image encoder. {_ENCODER_REMEDY}")
+        encoder = ImageEncoder(Component(source, remedy=_ENCODER_REMEDY), gives_tokens)
+        if (found := encoder.feature_shape[-1]) != width:
+            origin = f", as {known.title} gives" if known else ""
+            raise ModelError(
+                f"{adapter.label} reads {width} features{origin}, and {source.label} gives "
+                f"{found}. {_ENCODER_REMEDY}"
+            )
+        place = f"{source.label}/{source.prefix}".rstrip("/") if source.revision else None
+        log.info("Image encoder: %s", place or source.single_file or source.folder.resolve())
+        return encoder
+
+    if options.image_encoder:
+        return encoder_in(_open_named(options.image_encoder, options.offline))
+    for place in _nearby(adapter):
+        with suppress(ModelError):  # there is none, or it is another adapter's
+            return encoder_in(open_source(place, None, options.offline))
+    if not known:
+        raise ModelError(
+            f"{adapter.label} reads {width} features, which neither ViT-H nor ViT-bigG gives, and "
+            f"no image_encoder folder beside it does. {_ENCODER_REMEDY}"
+        )
+    try:
+        published = open_source(f"{_REPOSITORY}/tree/main/{known.folder}", None, options.offline)
+    except (ModelError, DownloadError) as error:
+        raise type(error)(
+            f"{adapter.label} needs the image encoder {known.title}. {error} Or name a copy of it "
+            "with --image-encoder."
+        ) from error
+    return encoder_in(published)
+
+
+def _is_clip(component: Component) -> bool:
+    is_vision = component.config.get("model_type") == "clip_vision_model"
+    return is_vision or component.class_name in ImageEncoder.class_names
+
+
+def _nearby(adapter: Source) -> Iterator[PathLike]:
+    """Yield the folders near the adapter's file, on the disk or in its repository."""
+    if adapter.revision and (place := parse_hub_path(f"hf://{adapter.label}")):
+        paths = (posixpath.normpath(f"{place.path}/../{each}") for each in _NEARBY)
+        inside = (path for path in dict.fromkeys(paths) if not path.startswith(".."))
+        yield from (f"hf://{place.repository}/tree/{adapter.revision}/{path}" for path in inside)
+    else:
+        yield from filter(os.path.isdir, (adapter.folder / each for each in _NEARBY))
+
+
+def _open_named(name: PathLike, offline: bool) -> Source:
+    path = find_file(name, None, offline)
+    if path is None:
+        return open_source(name, None, offline)
+    file = Checkpoint.open(path.name, shards_beside(path))
+    return Source.of_file(file, _config_of(file))
+
+
+def _config_of(file: Checkpoint) -> dict[str, Any]:
+    """Return the config of ViT-H or ViT-bigG, which the web UIs keep in one file without it."""
+    shapes = (
+        each.shape_of("vision_model.embeddings.patch_embedding") for each in file.unwrappings()
+    )
+    if not (patches := next(filter(None, shapes), None)):
+        raise ModelError(
+            f"{file.label} doesn't hold CLIP's image encoder under transformers' names, which "
+            f"start with vision_model. {_ENCODER_REMEDY}"
+        )
+    if not (known := next((each for each in _PUBLISHED if each.token_width == patches[0]), None)):
+        raise ModelError(
+            f"{file.label} is neither ViT-H nor ViT-bigG, so its config isn't known. Give "
+            "--image-encoder a folder that has it with its config.json."
+        )
+    return _IN_BOTH | {
+        "model_type": "clip_vision_model",
+        "hidden_size": known.token_width,
+        "projection_dim": known.embedding_width,
+        "intermediate_size": known.feed_forward_width,
+        "num_hidden_layers": known.depth,
+    }
+
+
+_MARK = re.compile(r"(^|\.)(to_k_ip|ip_adapter\w*|image_proj)\.")
+_FAMILIES = {768: "sd", 1024: "sd", 2048: "sdxl"}  # by the width of their prompts
+_REMEDY = "Use a plain, plus or plus-face IP-Adapter for Stable Diffusion 1.x or XL."
+_FACE_FEATURES = 512
+_FACES = "It reads a face's identity from InsightFace, and not a picture from CLIP"
+# A tensor's name that tells each, in the order to try them.
+_OTHER_KINDS = {
+    r"_lora\.|perceiver_resampler\.": f"an IP-Adapter FaceID. {_FACES}",
+    r"double_blocks\.|^ip_adapter\.0\.": "an IP-Adapter for a transformer, such as FLUX or SD 3",
+    r"^image_proj\.proj\.3\.": "a full-face IP-Adapter, which has another projection",
+    r"^image_proj\.proj\.2\.": f"an IP-Adapter FaceID. {_FACES}",
+    r"^(image_proj_model|adapter_modules)\.": (
+        "a checkpoint from training an IP-Adapter, whose tensors have yet to be renamed to "
+        "image_proj and ip_adapter"
+    ),
+}
+
+
+class IpAdapter(AddOnSource):
+    class_names = KeysAndValues.class_names
+
+    def __init__(self, component: Component, options: ExportOptions) -> None:
+        config, component.remedy = component.config, _REMEDY
+        encoder = open_encoder(
+            component.source, config["features"], bool(config["resampler"]), options
+        )
+        own = KeysAndValues(component, encoder.feature_shape)
+        own.check_weights()  # before the encoder's are downloaded
+        self.networks = {IMAGE_ENCODER: encoder, KEYS_AND_VALUES: own}
+        self.family = _FAMILIES.get(config["width"])
+        self.stated = AddOn("ip-adapter")
+
+    @classmethod
+    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
+        if file.has(DENOISER_PREFIX) or not any(map(_MARK.search, file.tensors)):
+            return None
+        file = next((each for each in file.unwrappings() if each.has("image_proj.")), file)
+        for mark, kind in _OTHER_KINDS.items():
+            if any(re.search(mark, name) for name in file.tensors):
+                raise _unsupported(file, kind)
+        shapes = (file.shape_of(f"ip_adapter.{n}.to_k_ip") for n in itertools.count(1, 2))
+        try:
+            layers, widths = zip(*itertools.takewhile(bool, shapes), strict=True)
+            projection = _projection(file.under("image_proj."), widths[0])
+        except (ValueError, LookupError, ZeroDivisionError) as error:
+            raise _unsupported(file, "an IP-Adapter with missing or unknown layers") from error
+        if projection["resampler"] and projection["features"] == _FACE_FEATURES:
+            raise _unsupported(file, f"InstantID's adapter. {_FACES}")
+        stated = {"_class_name": cls.class_names[0], "width": widths[0], "layers": list(layers)}
+        return stated | projection
+
+
+def _projection(file: Checkpoint, width: int) -> dict[str, Any]:
+    """Return the sizes of the layers that turn an image's features into tokens of this width."""
+    if "latents" not in file.tensors:
+        outputs, features = file.shape_of("proj")
+        return {"features": features, "tokens": outputs // width, "resampler": None}
+    _, tokens, hidden = file.tensors["latents"].shape
+    resampler = {
+        "hidden_dims": hidden,
+        "depth": next(n for n in itertools.count() if not file.has(f"layers.{n}.")),
+        "heads": file.shape_of("layers.0.0.to_q")[0] // HEAD_WIDTH,
+        "ffn_ratio": file.shape_of("layers.0.1.1")[0] / hidden,
+    }
+    return {"features": file.shape_of("proj_in")[1], "tokens": tokens, "resampler": resampler}
+
+
+def _unsupported(file: Checkpoint, kind: str) -> ModelError:
+    return ModelError(f"{file.label} can't be exported: it is {kind}. {_REMEDY}")

@@ -1,0 +1,192 @@
+"""Qwen3-VL's language model, which reads a prompt and the features of any pictures in it."""
+
+import copy
+import dataclasses
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from ortdiffusion.arrays import Array
+from ortdiffusion.errors import InputError, ModelError, first_line
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers.rotary import Rotation, angles_at, signed
+from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
+from ortdiffusion.export.networks.qwen3 import decoder_layer
+from ortdiffusion.export.networks.text_encoder import TextEncoder, by_token
+from ortdiffusion.export.precision.methods import LARGE_ENCODER
+from ortdiffusion.export.sources.names import Alias, AliasesOf
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.manifest import Tokenization
+from ortdiffusion.onnxgraph.builder import FLOAT, INT32
+
+# diffusers' pipeline has these, whatever the chat template says.
+_INSTRUCTION = "Comprehend and analyze the provided prompt."
+_PREFIX = f"<|im_start|>system\n{_INSTRUCTION}<|im_end|>\n<|im_start|>user\n"
+_SUFFIX = "<|im_end|>\n<|im_start|>assistant\n"
+_STATIC_LENGTH = 512
+_LEAST_PROMPT = 16  # tokens, which validation's and calibration's prompts fit in
+_EXAMPLE_PICTURE = slice(20, 24)
+
+
+class Qwen3VLPart(Network):
+    """One of the two networks in Qwen3-VL's files."""
+
+    class_names = ("Qwen3VLForConditionalGeneration", "Qwen3VLModel")
+    methods = LARGE_ENCODER
+    is_large = True
+    prefix: str  # of its tensors there
+
+    @cached_property
+    def whole_config(self) -> Any:
+        if self.component.config.get("model_type", "qwen3_vl") != "qwen3_vl":
+            raise self.unsupported(f"the class {self.component.class_name}")
+        return transformers.Qwen3VLConfig.from_dict(copy.deepcopy(self.component.config))
+
+    @property
+    def feature_count(self) -> int:
+        """A picture's token has an embedding, and an addition to each of the first layers."""
+        return 1 + len(self.whole_config.vision_config.deepstack_visual_indexes)
+
+    @property
+    def feature_width(self) -> int:
+        return self.feature_count * int(self.whole_config.text_config.hidden_size)
+
+    def stored_names(self, name: str) -> list[str]:
+        return [self.prefix + name, f"model.{self.prefix}{name}"]
+
+    def other_names(self) -> AliasesOf:
+        # ComfyUI's files have the language model at the top.
+        return lambda name: [Alias((self.prefix + name).removeprefix(QwenImageText.prefix))]
+
+    def comparable(self, values: Array, expected: Array) -> Array:
+        return by_token(values, expected)
+
+
+class QwenImageText(Qwen3VLPart, TextEncoder):
+    """The last layer's state, before the final norm. A static graph takes no pictures."""
+
+    prefix = "language_model."
+    tokenizer_class = "Qwen2Tokenizer"
+    length = 2048  # diffusers has no limit, and the denoiser keeps a megabyte for each token
+    has_attention_bias = True
+    foreign_prefixes = unread_prefixes = ("norm.",)
+    unused_tensors = (r"^visual\.", r"^lm_head\.weight$", "^logit_scale$")
+    odd_sizes = Sizes(batch=3, sequence=37)
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        if self.tokenizer_folder != component.folder:
+            self.tokenizer_folder = component.folder.with_name("processor")
+
+    def make_skeleton(self) -> Module:
+        config = self.whole_config.text_config
+        if (kind := config.rope_parameters["rope_type"]) != "default":
+            raise self.unsupported(f"the rotary embedding {kind!r}")
+        return transformers.Qwen3VLTextModel(config)
+
+    def interface(self) -> dict[str, int]:
+        return {"prompt_embeds": self.config.hidden_size, "image_features": self.feature_width}
+
+    @property
+    def usual_tokens(self) -> int:
+        return _STATIC_LENGTH
+
+    def check_sequence_length(self, length: int) -> None:
+        least = len(self.tokenizer(_PREFIX + _SUFFIX).input_ids) + _LEAST_PROMPT
+        if not least <= length <= self.length:
+            raise InputError(
+                f"The sequence length is {length}, and counts the chat template's tokens too. "
+                f"Use one from {least} to {self.length}."
+            )
+
+    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
+        return dataclasses.replace(
+            super().tokenization(folder, static_length),
+            padded=bool(static_length),
+            prefix=_PREFIX,
+            suffix=_SUFFIX,
+            keeps_suffix=True,
+            dropped=self._instruction_length,
+        )
+
+    @cached_property
+    def _instruction_length(self) -> int:
+        tokenizer = self.tokenizer
+        turn = {"role": "system", "content": [{"type": "text", "text": _INSTRUCTION}]}
+        try:
+            text = tokenizer.apply_chat_template([turn], tokenize=False)
+            if not (text and _PREFIX.startswith(text)):
+                raise ValueError("it writes a system turn in another way than Qwen-Image's")
+        except Exception as error:  # transformers' or jinja2's
+            raise ModelError(
+                f"Can't use the chat template in {self.tokenizer_folder}: {first_line(error)}. "
+                "Use the processor that came with the model."
+            ) from error
+        return len(tokenizer(text).input_ids)
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, op, config = layers.graph, layers.op, self.config
+        tokens = [sizes.batch, sizes.sequence]
+        ids = graph.input("input_ids", tokens, INT32)
+        x, axes = layers.embedding(self.skeleton.embed_tokens, ids), self._axis_frequencies()
+        additions: list[str] = []
+        if sizes.is_static:
+            order = op("Cast", layers.count_to(graph.shape(ids, 1, 2)), to=FLOAT)
+            angles = op("Mul", op("Unsqueeze", order, [0, 2]), sum(axes))
+        else:
+            angles = angles_at(
+                layers, graph.input("position_ids", [*tokens, 3], precise=True), axes
+            )
+            mask = op("Unsqueeze", graph.input("image_mask", tokens), [2])
+            features = graph.input("image_features", [*tokens, self.feature_width], precise=True)
+            widths = [config.hidden_size] * self.feature_count
+            pictures, *additions = (op("Mul", v, mask) for v in layers.chunks(features, widths))
+            x = op("Add", op("Mul", x, op("Sub", 1.0, mask)), pictures)
+        rotate = Rotation(layers, angles, config.head_dim, interleaved=False)
+        bias = layers.causal_bias(ids, heads=1)
+        for number, layer in enumerate(self.skeleton.layers):
+            x = decoder_layer(layers, layer, x, rotate, bias)
+            x = op("Add", x, additions[number]) if number < len(additions) else x
+        with graph.scope(precise=True):  # without a norm, it may be beyond fp16's range
+            graph.output("prompt_embeds", x, [*tokens, config.hidden_size])
+
+    def _axis_frequencies(self) -> list[Array]:
+        """Return those of frames, rows and columns. The last two take turns with the first."""
+        rotary = type(self.skeleton.rotary_emb)(self.config)
+        frequencies = rotary.inv_freq.numpy()
+        turn, axis = np.divmod(np.arange(len(frequencies)), 3)
+        axis[turn >= np.take(rotary.mrope_section, axis)] = 0
+        return [signed(frequencies * (axis == each), False) for each in range(3)]
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        if name == "input_ids":
+            return super().made_up_input(name, shape, rng)
+        if name == "image_features":
+            return Network.made_up_input(self, name, shape, rng)
+        values = np.zeros(shape, np.float32)
+        values[:, _EXAMPLE_PICTURE] = 1
+        if name == "position_ids":
+            values[:] = values * rng.integers(-3, 3, shape) + np.arange(shape[1])[:, None]
+        return values
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        call = {"inputs_embeds": module.embed_tokens(inputs["input_ids"].long())}
+        if "image_mask" in inputs:
+            mask = inputs["image_mask"].bool()
+            pictures, *additions = inputs["image_features"][mask].chunk(self.feature_count, 1)
+            call["inputs_embeds"][mask] = pictures
+            call["position_ids"] = inputs["position_ids"].long().movedim(2, 0)
+            call |= {"visual_pos_masks": mask, "deepstack_visual_embeds": additions}
+        with module.norm.register_forward_hook(lambda norm, given, result: given[0]):
+            return {"prompt_embeds": module(**call, use_cache=False).last_hidden_state}
+
+    def as_whole_model(self, language_model: Module) -> Module:
+        """Return the model that diffusers' pipeline calls, with no other weights than these."""
+        with torch.device("meta"):
+            whole = transformers.Qwen3VLForConditionalGeneration(self.whole_config)
+        whole.model.language_model, whole.lm_head = language_model, torch.nn.Identity()
+        return whole.eval()

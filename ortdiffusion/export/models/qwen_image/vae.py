@@ -1,0 +1,191 @@
+"""Qwen-Image 2.1's VAE: a video VAE that sees one frame, in RGBA."""
+
+import math
+
+import numpy as np
+
+from ortdiffusion.arrays import Array
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.networks.network import Sizes, TorchTensors
+from ortdiffusion.export.networks.vae import Vae
+from ortdiffusion.export.precision.methods import FLOATS
+from ortdiffusion.export.sources.names import Alias, AliasesOf, replaced
+from ortdiffusion.export.sources.presets import QWEN_IMAGE_LICENCE
+from ortdiffusion.export.sources.source import Component
+
+_RGBA = 4
+_LEAST_LENGTH = 1e-12  # as in torch's `normalize`
+_WAN_NAMES = {
+    ".norm1.": ".residual.0.",
+    ".conv1.": ".residual.2.",
+    ".norm2.": ".residual.3.",
+    ".conv2.": ".residual.6.",
+    ".conv_shortcut.": ".shortcut.",
+    ".mid_block.resnets.0.": ".middle.0.",
+    ".mid_block.attentions.0.": ".middle.1.",
+    ".mid_block.resnets.1.": ".middle.2.",
+    ".conv_in.": ".conv1.",
+    ".norm_out.": ".head.0.",
+    ".conv_out.": ".head.2.",
+    "post_quant_conv.": "conv2.",
+    "quant_conv.": "conv1.",
+}
+
+
+class QwenImageVae(Vae):
+    class_names = ("AutoencoderKLQwenImage21",)
+    licence = QWEN_IMAGE_LICENCE
+    free_options = (
+        "attn_scales base_dim decoder_base_dim dim_mult dropout latents_mean latents_std "
+        "num_res_blocks scale_factor_temporal temperal_downsample z_dim"
+    )
+    pixel_channels = _RGBA
+    odd_sizes = Sizes(batch=2, latent_height=5, latent_width=3)
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        self.methods = {"fp32": FLOATS["fp32"]}
+        if self.downscale != self.config.scale_factor_spatial:
+            raise self.unsupported(f"dim_mult={self.config.dim_mult}")
+        modules = dict(self.skeleton.named_modules())
+        # These act only from the second frame on.
+        self.unread_prefixes = tuple(f"{name}." for name in modules if name.endswith("time_conv"))
+        self.foreign_prefixes += self.unread_prefixes
+        for module in modules.values():
+            if hasattr(module, "_padding"):  # which the library adds in a step of its own
+                module.padding = module._padding[::-2]
+
+    def latent_shape(self) -> tuple[int, int]:
+        return self.config.z_dim, 1 << (len(self.config.dim_mult) - 1)
+
+    def stored_names(self, name: str) -> list[str]:
+        return [name]
+
+    def other_names(self) -> AliasesOf:
+        # In Wan's code, a level's resampler follows its resnets in one list.
+        resnets = self.config.num_res_blocks
+        last = {
+            "downsampler.": f"downsamples.{resnets}.",
+            "upsampler.": f"upsamples.{resnets + 1}.",
+        }
+
+        def aliases_of(name: str) -> list[Alias]:
+            side = "down" if name.startswith("encoder.") else "up"
+            levels = {f"{side}_blocks.": f"{side}samples.", "resnets.": f"{side}samples."}
+            return [Alias(replaced(name, _WAN_NAMES | levels | last))]
+
+        return aliases_of
+
+
+class QwenImageVaeDecoder(QwenImageVae):
+    foreign_prefixes = ("encoder.", "quant_conv.")
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        decoder = self.skeleton.decoder
+        x = layers.enter(layers.graph.input("latent_sample", sizes.latents(self.channels)))
+        x = layers.conv(decoder.conv_in, layers.conv(self.skeleton.post_quant_conv, x))
+        x = _middle(layers, decoder.mid_block, x)
+        for block in decoder.up_blocks:
+            h = _resnets(layers, block, x)
+            if block.upsampler is not None:
+                with layers.inside(block.upsampler):
+                    h = layers.upsampled_conv(block.upsampler.resample[1], h, None)
+                    h = layers.op("Add", h, _repeated(layers, block.avg_shortcut, x))
+            x = h
+        x = layers.leave(_normed_conv(layers, decoder.norm_out, decoder.conv_out, x))
+        x = layers.op("Clip", x, -1.0, 1.0)
+        layers.graph.output("sample", x, sizes.pixels(_RGBA, self.downscale))
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        return {"sample": module.decode(inputs["latent_sample"][:, :, None]).sample[:, :, 0]}
+
+
+class QwenImageVaeEncoder(QwenImageVae):
+    """It gives only the mean, since its pipeline never samples."""
+
+    foreign_prefixes = ("decoder.", "post_quant_conv.")
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        encoder = self.skeleton.encoder
+        x = layers.enter(layers.graph.input("sample", sizes.pixels(_RGBA, self.downscale)))
+        x = layers.conv(encoder.conv_in, x)
+        for block in encoder.down_blocks:
+            shortcut, x = _averaged(layers, block.avg_shortcut, x), _resnets(layers, block, x)
+            if block.downsampler is not None:
+                x = layers.conv(block.downsampler.resample[1], x, pads=[0, 0, 1, 1])
+            x = layers.op("Add", x, shortcut)
+        x = _middle(layers, encoder.mid_block, x)
+        x = _normed_conv(layers, encoder.norm_out, encoder.conv_out, x)
+        x = layers.leave(layers.conv(self.skeleton.quant_conv, x))
+        mean = layers.op("Slice", x, [0], [self.channels], [1])
+        layers.graph.output("latent_sample", mean, sizes.latents(self.channels))
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        return rng.uniform(-1, 1, shape).astype(np.float32)
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        encoded = module.encode(inputs["sample"][:, :, None])
+        return {"latent_sample": encoded.latent_dist.mean[:, :, 0]}
+
+
+def _norm(layers: Layers, module: Module, x: str) -> str:
+    """Write an RMS norm over each pixel's channels."""
+    op, (name, gain) = layers.op, layers.take(module, "gamma")
+    shape = (gain.shape[0], *[1] * (3 - layers.channel_axis))
+    gain = gain.mapped(lambda values: values.reshape(shape), shape=shape)
+    with layers.inside(module):
+        # Not ReduceL2, which the CPU is slow at along any axis but the last.
+        squares = layers.graph.reduce("ReduceSum", op("Mul", x, x), [layers.channel_axis])
+        factor = op("Div", math.sqrt(shape[0]), op("Max", op("Sqrt", squares), _LEAST_LENGTH))
+        return op("Mul", op("Mul", x, factor), layers.graph.weight(name, gain))
+
+
+def _normed_conv(layers: Layers, norm: Module, conv: Module, x: str) -> str:
+    return layers.conv(conv, layers.activation("silu", _norm(layers, norm, x)))
+
+
+def _resnet(layers: Layers, block: Module, x: str) -> str:
+    with layers.inside(block):
+        skip = x if block.in_dim == block.out_dim else layers.conv(block.conv_shortcut, x)
+        h = _normed_conv(layers, block.norm1, block.conv1, x)
+        return layers.op("Add", skip, _normed_conv(layers, block.norm2, block.conv2, h))
+
+
+def _resnets(layers: Layers, block: Module, x: str) -> str:
+    for resnet in block.resnets:
+        x = _resnet(layers, resnet, x)
+    return x
+
+
+def _middle(layers: Layers, block: Module, x: str) -> str:
+    x, (attention,) = _resnet(layers, block.resnets[0], x), block.attentions
+    with layers.inside(attention):
+        tokens = layers.to_tokens(_norm(layers, attention.norm, x), attention.dim)
+        query, key, value = layers.chunks(
+            layers.linear(attention.to_qkv, tokens), [attention.dim] * 3
+        )
+        h = layers.linear(attention.proj, layers.attention(query, key, value, 1, attention.dim))
+        x = layers.op("Add", x, layers.to_map(h, attention.dim, layers.sides(x)))
+    return _resnet(layers, block.resnets[1], x)
+
+
+def _repeated(layers: Layers, shortcut: Module, x: str) -> str:
+    """Repeat channels to fill a map of twice the size. Of the frames that makes, the last stays."""
+    sources = np.arange(shortcut.in_channels).repeat(shortcut.repeats)
+    sources = sources.reshape(shortcut.out_channels, shortcut.factor_t, -1)[:, -1]
+    x = layers.op("Gather", layers.leave(x), sources.ravel(), axis=1)
+    return layers.enter(layers.op("DepthToSpace", x, blocksize=shortcut.factor_s, mode="CRD"))
+
+
+def _averaged(layers: Layers, shortcut: Module, x: str) -> str:
+    """Average groups of channels, frames and neighbours. A frame before the picture is zeros."""
+    op, side, frames = layers.op, shortcut.factor_s, shortcut.factor_t
+    grid = np.indices((shortcut.in_channels, frames, side**2))
+    channel, frame, place = grid.reshape(3, shortcut.out_channels, -1)
+    shares = (frame == frames - 1) / shortcut.group_size
+    with layers.inside(shortcut):
+        x = op("SpaceToDepth", layers.leave(x), blocksize=side) if side > 1 else layers.leave(x)
+        groups = op("Gather", x, place * shortcut.in_channels + channel, axis=1)
+        sums = op("ReduceSum", op("Mul", groups, shares[..., None, None]), [2], keepdims=0)
+        return layers.enter(sums)

@@ -1,0 +1,239 @@
+"""The ControlNets of Z-Image: alibaba-pai's Fun Union 1.0, 2.0, 2.1 and 2.1 lite."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import diffusers
+import numpy as np
+import torch
+
+from ortdiffusion.arrays import Array
+from ortdiffusion.errors import ModelError
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers.rotary import pair_rotation
+from ortdiffusion.export.models.family import AddOnSource
+from ortdiffusion.export.models.z_image import ZImage
+from ortdiffusion.export.models.z_image import blocks as z_tokens
+from ortdiffusion.export.models.z_image.blocks import z_block
+from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
+from ortdiffusion.export.networks.transformer import TransformerBlocks
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.precision.methods import FP32_ONLY, LARGE_DENOISER, LARGE_ENCODER
+from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.names import AliasesOf, comfy_z_image
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER, AddOn
+from ortdiffusion.model_names import is_for_eight_steps
+from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
+
+# Z-Image's ControlNet: an embedder for the hint, and stacks of blocks that run at each step.
+#
+# The graphs take the values that the transformer's own layers make, so they hold none of those.
+
+
+PATCH = 2  # diffusers' pipelines use no other
+EMBEDDER = f"control_all_x_embedder.{PATCH}-1"
+LAYERS, REFINER = "control_layers", "control_noise_refiner"
+_FREE_OPTIONS = (
+    "all_f_patch_size all_patch_size control_in_dim control_layers_places "
+    "control_refiner_layers_places dim n_heads n_kv_heads n_refiner_layers norm_eps qk_norm"
+)
+_CONTROL, _REFINED = "control.tokens", "control.refined"
+_TOKENS, _TIME, _ANGLES = "transformer.tokens", "transformer.time", "transformer.angles"
+
+
+class _Share(Network):
+    """The layers under one name."""
+
+    class_names = ("ZImageControlNetModel",)
+    own_options = ()
+
+    def __init__(self, component: Component, name: str) -> None:
+        super().__init__(component)
+        names = (each for each, _ in self.skeleton.named_parameters())
+        self.foreign_prefixes = tuple(each for each in names if not each.startswith(f"{name}."))
+        self._name = name
+        if self.config.add_control_noise_refiner == LAYERS:  # 2.0's file has one, never trained
+            self.unused_tensors = (rf"^{REFINER}\.",)
+
+    def make_skeleton(self) -> Module:
+        library = diffusers.ZImageControlNetModel
+        self.check_options(library, _FREE_OPTIONS, add_control_noise_refiner={LAYERS, REFINER})
+        return library.from_config(self.component.config)
+
+    def other_names(self) -> AliasesOf:
+        return comfy_z_image
+
+    def load_reference(self) -> Module:
+        return self.load_streaming()
+
+
+class ZHintEncoder(_Share):
+    role = "hint"
+    methods = FP32_ONLY  # it is small, and runs once
+    odd_sizes = Sizes(batch=3, latent_height=3 * PATCH, latent_width=7 * PATCH)
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component, EMBEDDER)
+        if f"{EMBEDDER}.weight" not in self.shapes():
+            raise self.unsupported(f"all_patch_size={self.config.all_patch_size!r}")
+
+    def interface(self) -> dict[str, int]:
+        return {"latents": self.config.control_in_dim, "patch_size": PATCH}
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        channels = self.config.control_in_dim
+        x = layers.op("Unsqueeze", layers.graph.input("latents", sizes.latents(channels)), [2])
+        x = z_tokens.Patches(layers, x, channels, PATCH, depth=1).cut(x)
+        x = layers.linear(self.skeleton.get_submodule(EMBEDDER), x)
+        layers.graph.output(_CONTROL, x, [sizes.batch, "control_tokens", self.config.dim])
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        height, width = inputs["latents"].shape[2:]
+        patches = torch.stack(module.patchify(inputs["latents"][:, :, None], PATCH, 1))
+        return {_CONTROL: module.get_submodule(EMBEDDER)(patches[:, : height * width // PATCH**2])}
+
+
+class _Hint(NamedTuple):
+    name: str  # of the transformer's block whose result it is added to
+    block: int  # that makes it
+
+
+class ZControlBlocks(_Share, TransformerBlocks):
+    """The main layers or the refiner. Version 2.0 runs its main layers as its refiner too."""
+
+    role = "control"
+    # QDQ's ranges would have to be measured on a transformer's steps, so only weights are rounded.
+    methods = LARGE_DENOISER | {
+        "int8": replace(LARGE_DENOISER["int8"], by_target=LARGE_ENCODER["int8"].by_target)
+    }
+
+    def __init__(self, component: Component, name: str) -> None:
+        super().__init__(component, name)
+        self._blocks = self.skeleton.get_submodule(name)
+        refiner = self.config.add_control_noise_refiner
+        self._refines = name in (REFINER, refiner)
+        self._hints = self._hints_for("layers", "control_layers_places") if name == LAYERS else []
+        if name == refiner:
+            self._hints += self._hints_for("noise_refiner", "control_refiner_layers_places")
+
+    def _hints_for(self, blocks: str, option: str) -> list[_Hint]:
+        places = self.config[option]
+        if not places or places != sorted(set(places)) or len(places) > len(self._blocks):
+            raise self.unsupported(f"{option}={places!r}")
+        return [_Hint(f"{blocks}.{place}", number) for number, place in enumerate(places)]
+
+    def interface(self) -> dict[str, int]:
+        dim, time = self.config.dim, self._blocks[0].adaLN_modulation[0].in_features
+        widths = {_TOKENS: dim, _TIME: time, _ANGLES: self._blocks[0].head_dim}
+        return widths | {hint.name: dim for hint in self._hints}
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, op, widths = layers.graph, layers.op, self.interface()
+        length = sizes.sequence if isinstance(sizes.sequence, int) else "tokens"
+        shorter = length // 2 if isinstance(length, int) else "control_tokens"
+        shape = [sizes.batch, length, widths[_TOKENS]]
+        graph.input(_CONTROL, [sizes.batch, shorter, widths[_TOKENS]])
+        graph.input(_TOKENS, shape)
+        graph.input(_TIME, [sizes.batch, 1, widths[_TIME]])
+        graph.input(_ANGLES, [sizes.batch, length, widths[_ANGLES]])
+        if self._hints:
+            graph.input("scale", [1])
+        x, rotate = _filled(layers), pair_rotation(layers, _ANGLES, widths[_ANGLES])
+        for number, block in enumerate(self._blocks):
+            with layers.inside(block):
+                if hasattr(block, "before_proj"):
+                    x = op("Add", layers.linear(block.before_proj, x), _TOKENS)
+                x = z_block(self, layers, block, x, _TIME, rotate)
+                if names := [hint.name for hint in self._hints if hint.block == number]:
+                    scaled = op("Mul", layers.linear(block.after_proj, x), "scale")
+                for name in names:
+                    graph.output(name, scaled, shape)
+        if self._refines:
+            graph.output(_REFINED, x, shape)
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        if name == "scale":
+            return np.full(shape, 0.75, np.float32)
+        values = super().made_up_input(name, shape, rng)
+        if name == _ANGLES:  # a pair of channels has one angle, as `rotary.signed` gives it
+            values[..., ::2] = -values[..., 1::2]
+        return values
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        x, tokens, angles = inputs[_CONTROL], inputs[_TOKENS], inputs[_ANGLES][..., 1::2]
+        x = torch.cat([x, tokens[:, x.shape[1] :]], 1)
+        others = None, torch.polar(torch.ones_like(angles), angles), inputs[_TIME][:, 0]
+        for block in module.get_submodule(self._name):
+            x = block(x, tokens, *others) if self._hints else block(x, *others)
+        # Blocks that make hints return them in a stack, with their tokens last.
+        outputs = {hint.name: x[hint.block] * inputs["scale"] for hint in self._hints}
+        return outputs | ({_REFINED: x[-1] if self._hints else x} if self._refines else {})
+
+
+def _filled(layers: Layers) -> str:
+    """Return the control's tokens, continued by the transformer's: its padding or its caption."""
+    # Not a Concat, since some providers can't take an empty tensor.
+    graph, op = layers.graph, layers.op
+    own, length = graph.shape(_CONTROL, 1, 2), graph.shape(_TOKENS, 1, 2)
+    longer = op("Pad", _CONTROL, op("Concat", [0] * 4, op("Sub", length, own), [0], axis=0))
+    is_own = op("Less", z_tokens.positions(layers, length), graph.size_as_operand(own), dtype=BOOL)
+    return op("Where", is_own, longer, _TOKENS, dtype=FLOAT)
+
+
+# A file doesn't say which of the transformer's 30 layers it feeds. These are by its own count.
+_PLACES = {3: range(0, 30, 10), 6: range(0, 30, 5), 15: range(0, 30, 2)}
+_SCALE, _EIGHT_STEP_SCALE = 0.75, 0.85  # as in the authors' examples
+
+
+class ZImageControlNet(AddOnSource):
+    class_names = ZControlBlocks.class_names
+    family = ZImage.name
+    size = ZImage.size
+
+    def __init__(self, component: Component, options: ExportOptions) -> None:
+        scale = _EIGHT_STEP_SCALE if is_for_eight_steps(component.source.label) else _SCALE
+        self.stated = AddOn("controlnet", scale=scale)
+        self.networks = {HINT_ENCODER: ZHintEncoder(component)}
+        if component.config.get("add_control_noise_refiner") != LAYERS:
+            self.networks["control_refiner"] = ZControlBlocks(component, REFINER)
+        self.networks[CONTROLNET] = ZControlBlocks(component, LAYERS)
+
+    @classmethod
+    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
+        mark = f"{EMBEDDER}.weight"
+        if not (key := next((key for key in file.tensors if key.endswith(mark)), None)):
+            return None
+        own = file.under(key.removesuffix(mark))
+        embedder, count = own.shape_of(EMBEDDER), _count_blocks(own, LAYERS)
+        head = own.shape_of(*(f"{LAYERS}.0.attention.{norm}" for norm in ("norm_q", "q_norm")))
+        if count not in _PLACES or len(embedder) != 2 or not head:
+            raise ModelError(
+                f"{file.label} is a Z-Image ControlNet of {count} layers, in a layout that no "
+                "known version has. Put it in a folder as diffusion_pytorch_model.safetensors, "
+                "with the config.json of its ZImageControlNetModel, and export that."
+            )
+        refiner, heads = _source_of_refiner_hints(own), embedder[0] // head[0]
+        return {
+            "_class_name": cls.class_names[0],
+            "add_control_noise_refiner": refiner,
+            "control_in_dim": embedder[1] // PATCH**2,
+            "control_layers_places": list(_PLACES[count]),
+            "control_refiner_layers_places": [0, 1] if refiner else None,
+            "dim": embedder[0],
+            "n_heads": heads,
+            "n_kv_heads": heads,
+        }
+
+
+def _count_blocks(file: Checkpoint, name: str) -> int:
+    return len({key.partition(".")[0] for key in file.under(f"{name}.").tensors})
+
+
+def _source_of_refiner_hints(file: Checkpoint) -> str | None:
+    """Return the blocks that steer the transformer's noise refiner. Version 1.0 has none."""
+    if not (first := file.tensors.get(f"{REFINER}.0.before_proj.weight")):
+        return None if file.has(f"{REFINER}.") else LAYERS
+    # Version 2.0 was trained with its main layers there, so its refiner is still at zero.
+    return REFINER if first.read().any() else LAYERS

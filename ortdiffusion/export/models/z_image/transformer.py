@@ -1,0 +1,275 @@
+"""Z-Image's single-stream transformer."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import diffusers
+import numpy as np
+import torch
+
+from ortdiffusion.arrays import Array, Tensors
+from ortdiffusion.errors import InputError
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers.rotary import (
+    axis_frequencies,
+    pair_rotation,
+)
+from ortdiffusion.export.models.z_image import blocks as z_tokens
+from ortdiffusion.export.models.z_image.blocks import TOKEN_MULTIPLE, Patches, z_block
+from ortdiffusion.export.networks.network import Sizes, TorchTensors
+from ortdiffusion.export.networks.qwen3 import Qwen3
+from ortdiffusion.export.networks.transformer import Transformer
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.precision.methods import FLOATS
+from ortdiffusion.export.sources.names import AliasesOf, comfy_z_image
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.manifest import Tokenization
+from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
+
+CAPTION_LENGTH = 512
+_ALL = slice(None)
+_OPTIONS = (
+    "all_f_patch_size all_patch_size axes_dims axes_lens cap_feat_dim dim in_channels n_heads "
+    "n_kv_heads n_layers n_refiner_layers norm_eps qk_norm rope_theta t_scale"
+)
+
+
+class _Stream(NamedTuple):
+    """Tokens, and what attention needs to know about them."""
+
+    tokens: str
+    length: str
+    angles: str
+    mask: str | None = None  # [batch, 1, 1, tokens]
+
+
+def check_caption_length(length: int, most: int) -> None:
+    most -= most % TOKEN_MULTIPLE
+    if length % TOKEN_MULTIPLE or length > most:
+        below = min(length - length % TOKEN_MULTIPLE, most)
+        fits = (fit for fit in (below, below + TOKEN_MULTIPLE) if 0 < fit <= most)
+        raise InputError(
+            f"Z-Image's --sequence-length must be a multiple of {TOKEN_MULTIPLE} up to {most}, "
+            f"not {length}. Use {' or '.join(map(str, fits))}."
+        )
+
+
+class ZTransformer(Transformer):
+    class_names = ("ZImageTransformer2DModel",)
+    own_options = (
+        *Transformer.own_options,
+        *("frames", "patch_size", "f_patch_size", "prompt_length", "token_scaling"),
+    )
+    has_attention_bias = True
+    has_stages = True
+    latents_input = "latent_model_input"
+    usual_tokens = CAPTION_LENGTH
+    unused_tensors = (r"^norm_final\.weight$",)  # ComfyUI's class has it, and never runs it
+
+    def __init__(self, component: Component, options: ExportOptions) -> None:
+        super().__init__(component)
+        if not options.token_scaling:
+            self.methods = {**self.methods, **FLOATS}
+        self._side, self._depth = self._choose_patch(options.patch_size, options.f_patch_size)
+        self.frames = options.frames or self._depth
+        if self.frames % self._depth:
+            raise InputError(
+                f"--frames must be a multiple of the patches' depth, {self._depth}. Change it."
+            )
+        self.patch = math.lcm(2, self._side)  # diffusers' pipeline takes only even latents
+        self.odd_sizes = Sizes(3, 19, 3 * self._side, 7 * self._side, frames=2 * self._depth)
+        self._key = f"{self._side}-{self._depth}"
+        self.foreign_prefixes = tuple(
+            f"{group}.{key}."
+            for group in ("all_x_embedder", "all_final_layer")
+            for key in self.skeleton.all_x_embedder
+            if key != self._key
+        )
+
+    def _choose_patch(self, side: int | None, depth: int | None) -> tuple[int, int]:
+        known = list(zip(self.config.all_patch_size, self.config.all_f_patch_size, strict=True))
+        for pair in sorted(known, key=lambda pair: pair != (2, 1)):  # diffusers' default first
+            if (side or pair[0], depth or pair[1]) == pair:
+                return pair
+        flags = " or ".join(f"--patch-size {s} --f-patch-size {d}" for s, d in known)
+        raise InputError(f"{self.component.label} has no patches of that size. Use {flags}.")
+
+    def make_skeleton(self) -> Module:
+        self.check_options(diffusers.ZImageTransformer2DModel, _OPTIONS)
+        return diffusers.ZImageTransformer2DModel.from_config(self.component.config)
+
+    def other_names(self) -> AliasesOf:
+        return comfy_z_image
+
+    def interface(self) -> dict[str, int]:
+        return {
+            "latent_model_input": self.config.in_channels,
+            "prompt_embeds": self.config.cap_feat_dim,
+            "patch_size": self._side,
+            "frames": self.frames,
+        }
+
+    def why_no_guidance_inside(self) -> str | None:
+        return "Z-Image's two captions differ in length, so guidance takes two calls"
+
+    def check_sequence_length(self, length: int) -> None:
+        # The image's positions follow the caption's, on the same axis.
+        check_caption_length(length, self.config.axes_lens[0] - 1 - self.frames // self._depth)
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, op, model, config = layers.graph, layers.op, self.skeleton, self.config
+        shape = list(sizes.latents(config.in_channels))
+        shape.insert(2, sizes.frames)
+        latents = graph.input("latent_model_input", shape)
+        graph.input("timestep", sizes.timesteps(), precise=True)
+        graph.input("prompt_embeds", [sizes.batch, sizes.sequence, config.cap_feat_dim])
+        if sizes.prompt_length:
+            graph.input("prompt_length", [sizes.batch], INT32)
+
+        frequencies = axis_frequencies(config.axes_dims, config.rope_theta)
+        with graph.scope("embedding", precise=True):
+            width = model.t_embedder.mlp[2].out_features
+            time = graph.hand_over("time", "embedding", self._time(layers), [sizes.batch, 1, width])
+            patches = Patches(layers, latents, config.in_channels, self._side, self._depth)
+            caption, last_time = self._caption(layers, sizes, frequencies[0])
+            x = layers.linear(model.all_x_embedder[self._key], patches.cut(latents))
+            pad_token = layers.parameter(model, "x_pad_token")
+            x = z_tokens.pad(layers, x, pad_token, patches.batch, patches.padded)
+            image = _Stream(x, patches.padded, patches.angles(op("Add", last_time, 1), frequencies))
+        image = self._blocks(layers, model.noise_refiner, image, time)
+        caption = self._blocks(layers, model.context_refiner, caption, time)
+        dimensions = [sizes.batch, "caption_tokens", config.dim]
+        refined = graph.hand_over("prompt", "caption", caption.tokens, dimensions)
+        both = _joined(layers, image, caption._replace(tokens=refined), patches.batch)
+        x = self._main_blocks(layers, both, time, [sizes.batch, "tokens", config.dim])
+
+        final = model.all_final_layer[self._key]
+        with layers.inside(final, precise=True):
+            x = layers.layer_norm(final.norm_final, op("Slice", x, [0], patches.count, [1]))
+            scale = layers.linear(final.adaLN_modulation[1], layers.activation("silu", time))
+            x = layers.linear(final.linear, op("Mul", x, op("Add", scale, 1.0)))
+        graph.output("sample", patches.join(x), shape)
+
+    def _main_blocks(
+        self, layers: Layers, stream: _Stream, time: str, dimensions: Dimensions
+    ) -> str:
+        graph, blocks = layers.graph, self.skeleton.layers
+        if not graph.staged:
+            return self._blocks(layers, blocks, stream, time).tokens
+        x = self._blocks(layers, blocks, stream, time, slice(1)).tokens
+        graph.hand_over("first", "change", graph.op("Sub", x, stream.tokens), dimensions)
+        x = graph.hand_over("first", "tokens", x, dimensions)
+        end = self._blocks(layers, blocks, stream._replace(tokens=x), time, slice(1, None)).tokens
+        # What the blocks add lasts from one step to the next better than their result does.
+        added = graph.hand_over("deep", "change", graph.op("Sub", end, x), dimensions)
+        return graph.op("Add", x, added)
+
+    def _time(self, layers: Layers) -> str:
+        embedder = self.skeleton.t_embedder
+        scaled = layers.op("Mul", "timestep", float(self.config.t_scale))
+        x = layers.sinusoids(scaled, embedder.frequency_embedding_size)
+        x = layers.activation("silu", layers.linear(embedder.mlp[0], x))
+        return layers.op("Unsqueeze", layers.linear(embedder.mlp[2], x), [1])
+
+    def _caption(self, layers: Layers, sizes: Sizes, frequencies: Array) -> tuple[_Stream, str]:
+        """Return the embedded caption, and the position of its last token."""
+        op, (norm, projection) = layers.op, self.skeleton.cap_embedder
+        x = layers.linear(projection, layers.rms_norm(norm, "prompt_embeds"))
+        pad_token = layers.parameter(self.skeleton, "cap_pad_token")
+        batch = layers.graph.shape("prompt_embeds", 0, 1)
+        length = z_tokens.padded_length(layers, layers.graph.shape("prompt_embeds", 1, 2))
+        index = z_tokens.positions(layers, length)
+        angles = op("Mul", op("Cast", op("Add", index, 1), to=FLOAT), frequencies)
+        if not sizes.prompt_length:
+            x = z_tokens.pad(layers, x, pad_token, batch, length)
+            return _Stream(x, length, angles), layers.graph.size_as_operand(length)
+        # Rows past the padding exist only to fill the static shape, so they are hidden.
+        given = op("Unsqueeze", op("Cast", "prompt_length", to=INT64), [1, 2])
+        used = z_tokens.padded_length(layers, given)
+        x = op("Where", op("Less", index, given, dtype=BOOL), x, pad_token, dtype=FLOAT)
+        mask = layers.mask(op("GreaterOrEqual", index, used, dtype=BOOL))
+        angles = op("Expand", angles, op("Concat", batch, [1, 1], axis=0))
+        return _Stream(x, length, angles, op("Reshape", mask, [0, 1, 1, -1])), used
+
+    def _blocks(
+        self, layers: Layers, blocks: Module, stream: _Stream, time: str, which: slice = _ALL
+    ) -> _Stream:
+        x, bias = stream.tokens, stream.mask
+        with layers.inside(blocks):
+            rotate = pair_rotation(layers, stream.angles, sum(self.config.axes_dims))
+            if bias and layers.graph.fused:  # which wants a row for each query
+                bias = layers.op("Expand", bias, layers.op("Concat", stream.length, [1], axis=0))
+        for block in blocks[which]:
+            with layers.inside(block):
+                x = z_block(self, layers, block, x, time, rotate, bias)
+        return stream._replace(tokens=x)
+
+    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
+        if name == "prompt_length":
+            return rng.integers(1, TOKEN_MULTIPLE, shape, np.int32)
+        return super().made_up_input(name, shape, rng)
+
+    def load_streaming(self) -> Module:
+        module = super().load_streaming()
+        patch = {"patch_size": self._side, "f_patch_size": self._depth}
+        module.register_forward_pre_hook(
+            lambda _, positional, named: (positional, named | patch), with_kwargs=True
+        )
+        return module
+
+    def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+        # Only the prompt's row: the negative prompt's has another length.
+        names = ("latent_model_input", "timestep", "prompt_embeds")
+        return {n: rows[0][None].numpy() for n, rows in zip(names, positional, strict=True)}
+
+    def output_of(self, result: Any, inputs: Tensors) -> Array:
+        output: Array = result[0][0][None].numpy()
+        return output
+
+    def padded(self, inputs: Tensors, sizes: Sizes) -> Tensors:
+        if not sizes.prompt_length:
+            return inputs
+        rows, length, _ = inputs["prompt_embeds"].shape
+        embeds = np.pad(
+            inputs["prompt_embeds"], [(0, 0), (0, int(sizes.sequence) - length), (0, 0)]
+        )
+        return inputs | {"prompt_embeds": embeds, "prompt_length": np.full(rows, length, np.int32)}
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        latents, captions = list(inputs["latent_model_input"]), list(inputs["prompt_embeds"])
+        if "prompt_length" in inputs:
+            captions = [c[:n] for c, n in zip(captions, inputs["prompt_length"], strict=True)]
+        time = inputs["timestep"].expand(len(latents))
+        return {"sample": torch.stack(module(latents, time, captions).sample)}
+
+
+def _joined(layers: Layers, image: _Stream, caption: _Stream, batch: str) -> _Stream:
+    op, join, mask = layers.op, layers.graph.join, caption.mask
+    if mask:
+        visible = op("Expand", 0.0, op("Concat", batch, [1, 1], image.length, axis=0))
+        mask = join(visible, mask, axis=3, rank=4)
+    return _Stream(
+        join(image.tokens, caption.tokens, axis=1, rank=3),
+        op("Add", image.length, caption.length),
+        join(image.angles, caption.angles, axis=1, rank=3),
+        mask,
+    )
+
+
+class ZImageText(Qwen3):
+    """The state before the last layer. Padding is cut off afterwards, so it needs no mask."""
+
+    thinks = True
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return (len(self.skeleton.layers) - 1,)
+
+    def check_sequence_length(self, length: int) -> None:
+        check_caption_length(length, self.config.max_position_embeddings)
+
+    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
+        padded = super().tokenization(folder, static_length)
+        return dataclasses.replace(padded, padded=bool(static_length))

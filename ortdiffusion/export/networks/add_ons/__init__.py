@@ -1,1 +1,0 @@
-"""The networks of ControlNets, IP-Adapters and upscalers."""

@@ -1,0 +1,175 @@
+"""CLIP's text encoder."""
+
+from typing import Any, ClassVar
+
+import torch
+import transformers
+
+from ortdiffusion.errors import InputError
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.networks.network import Sizes, TorchTensors
+from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.sources.names import AliasesOf, open_clip
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.onnxgraph.builder import BOOL, INT32, INT64
+from ortdiffusion.onnxgraph.sites import Site
+from ortdiffusion.request import MAX_CLIP_SKIP
+from ortdiffusion.runtime.adapters.branches import TOKEN_TABLE
+from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
+
+
+class ClipText(TextEncoder):
+    class_names = ("CLIPModel", "CLIPTextModel", "CLIPTextModelWithProjection")
+    tokenizer_class = "CLIPTokenizer"
+    own_options: ClassVar[tuple[str, ...]] = (*TextEncoder.own_options, "hidden_states")
+
+    def __init__(self, component: Component, projected: bool) -> None:
+        self.projected = projected
+        name = "CLIPTextModelWithProjection" if projected else "CLIPTextModel"
+        self._class = getattr(transformers, name)
+        super().__init__(component)
+        self.unused_tensors = ("position_ids$", "^(logit_scale|attn_mask|vis(ual|ion))")
+        if not projected:
+            count = self.config.num_hidden_layers
+            # SD 2's files keep the last layer, which its config leaves out.
+            stack = r"(resblocks|encoder\.layers)" if clip_layers_removed(count) else "resblocks"
+            self.unused_tensors += ("^text_projection", rf"{stack}\.{count}\.")
+
+    def stop_before_last_layer(self) -> None:
+        """Say that only earlier hidden states reach a picture."""
+        last = self.config.num_hidden_layers - 1
+        layers = (f"encoder.layers.{last}.", "final_layer_norm.")
+        self.unread_prefixes = (*layers, *(f"text_model.{name}" for name in layers))
+
+    @property
+    def length(self) -> int:
+        return int(min(self.tokenizer.model_max_length, self.config.max_position_embeddings))
+
+    def check_sequence_length(self, length: int) -> None:
+        if not 3 <= length <= self.length:
+            raise InputError(
+                f"CLIP reads 3 to {self.length} tokens, not {length}. Change --sequence-length."
+            )
+
+    def make_skeleton(self) -> Module:
+        config = self.component.config
+        if "text_config" in config:  # a whole CLIP, of which this is the text half
+            config = {**config["text_config"], "projection_dim": config.get("projection_dim", 512)}
+        return self._class(transformers.CLIPTextConfig(**config))
+
+    def stored_names(self, name: str) -> list[str]:
+        return [name, f"text_model.{name}", name.removeprefix("text_model.")]
+
+    def other_names(self) -> AliasesOf:
+        return open_clip
+
+    def interface(self) -> dict[str, int]:
+        config = self.config
+        projection = {"projection": config.projection_dim} if self.projected else {}
+        return {"width": config.hidden_size, **projection}
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, config = layers.graph, self.config
+        model: Module = getattr(self.skeleton, "text_model", self.skeleton)
+        ids = graph.input("input_ids", [sizes.batch, sizes.sequence], INT32)
+        length = graph.shape(ids, 1, 2)
+        table = model.embeddings.token_embedding
+        tokens = layers.embedding(table, ids)
+        graph.sites.append(Site(TOKEN_TABLE, "table", ids, tokens, list(table.weight.shape)))
+        positions = layers.parameter(model.embeddings.position_embedding, "weight")
+        x = layers.op("Add", tokens, layers.op("Slice", positions, [0], length))
+        bias = layers.causal_bias(ids, config.num_attention_heads)
+        hidden = [x]
+        for layer in model.encoder.layers:
+            hidden.append(encoder_layer(layers, layer, hidden[-1], config.hidden_act, bias))
+        stacks = {}
+        if self.has_hidden_states:
+            last = [layers.op("Unsqueeze", each, [1]) for each in hidden[-MAX_CLIP_SKIP:]]
+            stack = layers.op("Concat", *last, axis=1)
+            normed = layers.layer_norm(model.final_layer_norm, stack)
+            stacks = {"hidden_states": stack, "normed_hidden_states": normed}
+            x = layers.op("Gather", normed, len(last) - 1, axis=1)
+        else:
+            x = layers.layer_norm(model.final_layer_norm, hidden[-1])
+        pooled = self._at_end_token(layers, x, ids)
+
+        states = [sizes.batch, sizes.sequence, config.hidden_size]
+        graph.output("last_hidden_state", x, states)
+        graph.output("pooler_output", pooled, [sizes.batch, config.hidden_size])
+        graph.output("penultimate_hidden_state", hidden[-2], states)
+        for name, value in stacks.items():
+            graph.output(name, value, [sizes.batch, len(last), *states[1:]])
+        if self.projected:
+            embeds = layers.linear(self.skeleton.text_projection, pooled)
+            graph.output("text_embeds", embeds, [sizes.batch, config.projection_dim])
+
+    def _at_end_token(self, layers: Layers, x: str, ids: str) -> str:
+        # The tokenizer's end token: published configs give a wrong id for it.
+        end = layers.op("Cast", self.tokenizer.eos_token_id, to=INT32)
+        is_end = layers.op("Cast", layers.op("Equal", ids, end, dtype=BOOL), to=INT32)
+        first = layers.op("ArgMax", is_end, axis=1, dtype=INT64)
+        return layers.op("GatherND", x, first, batch_dims=1)
+
+    def loader_options(self) -> dict[str, Any]:
+        return {"config": self.config, **super().loader_options()}
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        model: Module = getattr(module, "text_model", module)
+        result = model(inputs["input_ids"].long(), output_hidden_states=True)
+        outputs = {
+            "last_hidden_state": result.last_hidden_state,
+            "pooler_output": result.pooler_output,
+            "penultimate_hidden_state": result.hidden_states[-2],
+        }
+        if self.has_hidden_states:
+            stack = torch.stack(result.hidden_states[-MAX_CLIP_SKIP:], dim=1)
+            outputs["hidden_states"] = stack
+            outputs["normed_hidden_states"] = model.final_layer_norm(stack)
+        if self.projected:
+            outputs["text_embeds"] = module.text_projection(result.pooler_output)
+        return outputs
+
+
+def encoder_layer(
+    layers: Layers, layer: Module, x: str, activation: str, bias: str | None = None
+) -> str:
+    """Write one transformer layer, which is the same for text and for images."""
+    attention = layer.self_attn
+    with layers.inside(layer):
+        h = layers.layer_norm(layer.layer_norm1, x)
+        query, key, value = (
+            layers.linear(projection, h)
+            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        with layers.inside(attention, precise=True):
+            h = layers.attention(query, key, value, attention.num_heads, attention.head_dim, bias)
+        x = layers.op("Add", x, layers.linear(attention.out_proj, h))
+        h = layers.linear(layer.mlp.fc1, layers.layer_norm(layer.layer_norm2, x))
+        h = layers.activation(activation, h)
+        return layers.op("Add", x, layers.linear(layer.mlp.fc2, h))
+
+
+def hidden_states(layers: Layers, tower: Module, pixels: str, depth: int | None = None) -> str:
+    """Return the tokens of normalised pixels after `depth` layers, or after all of them."""
+    op, model, config = layers.op, _inner(tower), tower.config
+    embeddings = model.embeddings
+    patches = layers.conv(embeddings.patch_embedding, layers.enter(pixels))
+    shape = op("Concat", layers.graph.shape(pixels, 0, 1), [1, 1], axis=0)
+    first = op("Expand", layers.parameter(embeddings, "class_embedding"), shape)
+    x = op("Concat", first, layers.to_tokens(patches, config.hidden_size), axis=1)
+    x = op("Add", x, layers.parameter(embeddings.position_embedding, "weight"))
+    x = layers.layer_norm(model.pre_layrnorm, x)
+    for layer in model.encoder.layers[:depth]:
+        x = encoder_layer(layers, layer, x, config.hidden_act)
+    return x
+
+
+def embedding(layers: Layers, tower: Module, projection: Module, states: str) -> str:
+    """Return the image's embedding, from the last layer's tokens."""
+    first = layers.op("Gather", states, 0, axis=1)
+    return layers.linear(projection, layers.layer_norm(_inner(tower).post_layernorm, first))
+
+
+def _inner(tower: Module) -> Module:
+    return getattr(tower, "vision_model", tower)  # which depends on transformers' version

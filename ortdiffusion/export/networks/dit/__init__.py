@@ -1,1 +1,0 @@
-"""Diffusion transformers, and the blocks that they share."""

@@ -1,0 +1,154 @@
+"""Qwen3 as a text encoder: the hidden states of some of its layers, without the final norm."""
+
+import dataclasses
+from abc import abstractmethod
+from functools import cached_property
+from typing import ClassVar
+
+import gguf
+import numpy as np
+import torch
+import transformers
+
+from ortdiffusion.arrays import Array
+from ortdiffusion.errors import ModelError, first_line
+from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers.rotary import Rotate, Rotation, signed
+from ortdiffusion.export.networks.network import Sizes, TorchTensors
+from ortdiffusion.export.networks.text_encoder import TextEncoder, by_token
+from ortdiffusion.export.precision.methods import LARGE_ENCODER
+from ortdiffusion.export.sources.names import AliasesOf, llama_cpp
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.manifest import Tokenization
+from ortdiffusion.onnxgraph.builder import FLOAT, INT32
+
+_MARKER = "\0prompt\0"
+_AWKWARD_PROMPTS = ("", " a dog\n", "<think>a</think> /no_think")
+
+
+class Qwen3(TextEncoder):
+    class_names = ("Qwen3ForCausalLM", "Qwen3Model")
+    tokenizer_class = "Qwen2Tokenizer"
+    methods = LARGE_ENCODER
+    is_large = True
+    length = 512
+    thinks: ClassVar[bool]  # the chat template's `enable_thinking`
+    unused_tensors = (r"^(lm_head|output)\.weight$", "^logit_scale$", r"\.inv_freq$")
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        if not (rest := range(max(self.taps), len(self.skeleton.layers))):
+            raise self.unsupported(f"fewer than {max(self.taps) + 1} layers")
+        self.foreign_prefixes = (*(f"layers.{number}." for number in rest), "norm.")
+        self.unread_prefixes = self.foreign_prefixes
+
+    @property
+    @abstractmethod
+    def taps(self) -> tuple[int, ...]:
+        """How many layers come before each hidden state that it gives."""
+
+    def make_skeleton(self) -> Module:
+        if self.component.config.get("model_type", "qwen3") != "qwen3":
+            raise self.unsupported(f"the class {self.component.class_name}")
+        config = transformers.Qwen3Config.from_dict(dict(self.component.config))
+        if (kind := config.rope_parameters["rope_type"]) != "default":
+            raise self.unsupported(f"the rotary embedding {kind!r}")
+        if set(config.layer_types) != {"full_attention"}:
+            raise self.unsupported("a sliding window")
+        return transformers.Qwen3Model(config)
+
+    def stored_names(self, name: str) -> list[str]:
+        return [name, f"model.{name}"]
+
+    def other_names(self) -> AliasesOf:
+        return llama_cpp(gguf.MODEL_ARCH.QWEN3, len(self.skeleton.layers), "model.")
+
+    def interface(self) -> dict[str, int]:
+        return {"prompt_embeds": len(self.taps) * self.config.hidden_size}
+
+    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
+        prefix, suffix = self._template
+        plain = super().tokenization(folder, static_length)
+        return dataclasses.replace(plain, prefix=prefix, suffix=suffix)
+
+    @cached_property
+    def _template(self) -> tuple[str, str]:
+        tokenizer = self.tokenizer
+
+        def applied(prompt: str) -> str:
+            turns = [{"role": "user", "content": prompt}]
+            options = {
+                "tokenize": False,
+                "add_generation_prompt": True,
+                "enable_thinking": self.thinks,
+            }
+            return str(tokenizer.apply_chat_template(turns, **options))
+
+        try:
+            prefix, _, suffix = applied(_MARKER).partition(_MARKER)
+            if any(applied(prompt) != prefix + prompt + suffix for prompt in _AWKWARD_PROMPTS):
+                raise ValueError("it does more than wrap the prompt")
+        except Exception as error:  # transformers' or jinja2's
+            raise ModelError(
+                f"Can't use the chat template in {self.tokenizer_folder}: {first_line(error)}. "
+                "Use the tokenizer that came with the model."
+            ) from error
+        return prefix, suffix
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, config = layers.graph, self.config
+        ids = graph.input("input_ids", [sizes.batch, sizes.sequence], INT32)
+        hidden = [layers.embedding(self.skeleton.embed_tokens, ids)]
+        bias = self._attention_bias(layers, ids)
+        order = layers.op("Cast", layers.count_to(graph.shape(ids, 1, 2)), to=FLOAT)
+        frequencies = type(self.skeleton.rotary_emb)(config).inv_freq.numpy()
+        angles = layers.op("Mul", layers.op("Unsqueeze", order, [0, 2]), signed(frequencies, False))
+        rotate = Rotation(layers, angles, config.head_dim, interleaved=False)
+        for layer in self.skeleton.layers[: max(self.taps)]:
+            hidden.append(decoder_layer(layers, layer, hidden[-1], rotate, bias))
+        x, *others = (hidden[tap] for tap in self.taps)
+        x = layers.op("Concat", x, *others, axis=2) if others else x
+        width = self.interface()["prompt_embeds"]
+        graph.output("prompt_embeds", x, [sizes.batch, sizes.sequence, width])
+
+    def _attention_bias(self, layers: Layers, ids: str) -> str:
+        return layers.causal_bias(ids, self.config.num_attention_heads)
+
+    def _attention_mask(self, ids: torch.Tensor) -> torch.Tensor | None:
+        return None
+
+    def comparable(self, values: Array, expected: Array) -> Array:
+        return by_token(values, expected)
+
+    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
+        ids = inputs["input_ids"].long()
+        result = module(ids, self._attention_mask(ids), output_hidden_states=True, use_cache=False)
+        return {"prompt_embeds": torch.cat([result.hidden_states[n] for n in self.taps], dim=2)}
+
+
+def decoder_layer(layers: Layers, layer: Module, x: str, rotate: Rotate, bias: str) -> str:
+    mlp = layer.mlp
+    with layers.inside(layer):
+        h = layers.rms_norm(layer.input_layernorm, x)
+        x = layers.op("Add", x, _attend(layers, layer.self_attn, h, rotate, bias))
+        h = layers.rms_norm(layer.post_attention_layernorm, x)
+        activation = mlp.config.hidden_act
+        h = layers.gated_feed_forward(mlp.gate_proj, mlp.up_proj, mlp.down_proj, h, activation)
+        return layers.op("Add", x, h)
+
+
+def _attend(layers: Layers, module: Module, x: str, rotate: Rotate, bias: str) -> str:
+    heads, width = module.config.num_attention_heads, module.head_dim
+    query, key, value = (
+        layers.op("Reshape", layers.linear(projection, x), [0, 0, -1, width])
+        for projection in (module.q_proj, module.k_proj, module.v_proj)
+    )
+    query = rotate(layers.rms_norm(module.q_norm, query))
+    key = rotate(layers.rms_norm(module.k_norm, key))
+    shared = np.arange(heads) // module.num_key_value_groups
+    key, value = (layers.op("Gather", each, shared, axis=2) for each in (key, value))
+    query, key, value = (layers.op("Reshape", each, [0, 0, -1]) for each in (query, key, value))
+    with layers.inside(module, precise=True):  # prompts are short, so this costs little
+        mixed = layers.attention(query, key, value, heads, width, bias)
+    return layers.linear(module.o_proj, mixed)

@@ -1,1 +1,0 @@
-"""Writing the export folder."""

@@ -1,1 +1,0 @@
-"""Graph transformations, one to a file."""

@@ -1,1 +1,0 @@
-"""Reduced precision for large transformers: their matmuls shrink, and all else stays fp32."""

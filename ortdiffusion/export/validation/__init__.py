@@ -1,1 +1,0 @@
-"""Checking an export against diffusers."""

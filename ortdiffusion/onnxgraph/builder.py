@@ -1,0 +1,248 @@
+"""A graph under construction. Its weights are read only when they are written."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from ortdiffusion.arrays import Array
+from ortdiffusion.manifest import ATTENTION_NODE
+from ortdiffusion.onnxgraph.sites import Site
+from ortdiffusion.version import __version__
+
+FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
+UINT16, INT32, INT64 = TensorProto.UINT16, TensorProto.INT32, TensorProto.INT64
+BOOL, INT8, UINT8 = TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8
+CONTRIB_DOMAIN = "com.microsoft"
+
+Dimensions: TypeAlias = Sequence[int | str]
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    dtype: int
+    load: Callable[[], Array]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * int(helper.tensor_dtype_to_np_dtype(self.dtype).itemsize)
+
+    def mapped(self, function: Callable[[Array], Array], **changes: Any) -> "Weight":
+        return dataclasses.replace(self, load=lambda: function(self.load()), **changes)
+
+    def as_type(self, dtype: int) -> "Weight":
+        kind = helper.tensor_dtype_to_np_dtype(dtype)
+        return self.mapped(lambda values: values.astype(kind, copy=False), dtype=dtype)
+
+
+@dataclass(frozen=True)
+class Upsampler:
+    """Nearest upsampling and a 3 x 3 convolution, from `x` to `y`, written tap by tap."""
+
+    x: str
+    sides: str | None  # or twice those of `x`
+    taps: list[str]  # [in, out] weights, row by row
+    bias: str
+    y: str
+
+
+class Graph:
+    """An ONNX graph whose values are names. A node is named after the module that it comes from."""
+
+    def __init__(
+        self, name: str, opset: int, fused: bool, staged: bool = False, for_cuda: bool = False
+    ) -> None:
+        self.name, self.opset, self.fused, self.staged = name, opset, fused, staged
+        self.for_cuda = for_cuda
+        self.nodes: list[onnx.NodeProto] = []
+        self.inputs: dict[str, Dimensions] = {}
+        self.outputs: dict[str, Dimensions] = {}
+        self.handovers: dict[str, dict[str, Dimensions]] = {}  # each stage's outputs
+        self.constants: dict[str, Array] = {}
+        self.weights: dict[str, Weight] = {}
+        self.dtypes: dict[str, int] = {}
+        self.sites: list[Site] = []
+        self.upsamplers: list[Upsampler] = []
+        self.precise: set[str] = set()  # nodes and inputs that stay fp32 at any precision
+        self._scope, self.in_precise_scope = "", False
+        self._uses: Counter[str] = Counter()
+        self._constant_names: dict[object, str] = {}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.size for weight in self.weights.values())
+
+    def input(
+        self, name: str, dimensions: Dimensions, dtype: int = FLOAT, precise: bool = False
+    ) -> str:
+        self.inputs[name], self.dtypes[name] = dimensions, dtype
+        if precise:
+            self.precise.add(name)
+        return name
+
+    def output(self, name: str, value: str, dimensions: Dimensions) -> None:
+        self.op("Identity", value, name=name)
+        self.outputs[name] = dimensions
+
+    def hand_over(self, stage: str, label: str, value: str, dimensions: Dimensions) -> str:
+        """Mark a value that one stage computes for later ones."""
+        if not self.staged:
+            return value
+        name = self.op("Identity", value, name=f"{stage}.{label}")
+        self.handovers.setdefault(stage, {})[name] = dimensions
+        return name
+
+    def weight(self, name: str, weight: Weight) -> str:
+        self.weights[name], self.dtypes[name] = weight, weight.dtype
+        return name
+
+    def constant(self, value: Any) -> str:
+        """Add a constant. Python's integers become int64, and all floats float32."""
+        array = np.asarray(value)
+        if array.dtype.kind == "f":
+            array = array.astype(np.float32)
+        elif not isinstance(value, np.ndarray | np.generic):
+            array = array.astype(np.int64)
+        key = (array.dtype, array.shape, array.tobytes())
+        name = self._constant_names.setdefault(key, f"constant_{len(self._constant_names)}")
+        self.constants[name] = array
+        self.dtypes[name] = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return name
+
+    def op(
+        self,
+        op_type: str,
+        *inputs: Any,
+        name: str | None = None,
+        dtype: int | None = None,
+        **attributes: Any,
+    ) -> str:
+        """Add a node. Inputs that aren't names become constants; the type is the first one's."""
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        name = name or self.fresh_name(op_type)
+        self.nodes.append(helper.make_node(op_type, names, [name], name=name, **attributes))
+        self.dtypes[name] = dtype or attributes.get("to") or self.dtypes[names[0]]
+        if self.in_precise_scope:
+            self.precise.add(name)
+        return name
+
+    def fresh_name(self, label: str) -> str:
+        name = f"{self._scope}/{label}"
+        self._uses[name] += 1
+        return name if self._uses[name] == 1 else f"{name}_{self._uses[name]}"
+
+    @contextmanager
+    def scope(self, name: str | None = None, precise: bool = False) -> Iterator[None]:
+        outer = self._scope, self.in_precise_scope
+        self._scope, self.in_precise_scope = name or self._scope, precise or outer[1]
+        try:
+            yield
+        finally:
+            self._scope, self.in_precise_scope = outer
+
+    def shape(self, value: str, start: int = 0, stop: int | None = None) -> str:
+        whole = self.op("Shape", value, dtype=INT64)
+        return whole if stop is None else self.op("Slice", whole, [start], [stop])
+
+    def reshape(self, value: str, *sizes: int | str) -> str:
+        """Reshape to these sizes. Each is a number, or a value that holds some."""
+        pieces = (size if isinstance(size, str) else [size] for size in sizes)
+        return self.op("Reshape", value, self.op("Concat", *pieces, axis=0))
+
+    def scan(self, body: Callable[[str], str], vector: str) -> str:
+        """Stack the results of `body` for each element of a vector. It may read any value."""
+        outer, self.nodes = self.nodes, []
+        element = self.fresh_name("element")
+        self.dtypes[element] = self.dtypes[vector]
+        result = body(element)
+        output = helper.make_tensor_value_info(result, self.dtypes[result], None)
+        inner = helper.make_graph(self.nodes, element, [self._declare(element, [])], [output])
+        self.nodes = outer
+        return self.op("Scan", vector, dtype=self.dtypes[result], body=inner, num_scan_inputs=1)
+
+    def join(self, first: str, second: str, axis: int, rank: int) -> str:
+        """Concatenate two values that may differ in size."""
+        if not self.for_cuda:
+            return self.op("Concat", first, second, axis=axis)
+        # Before ONNX Runtime 1.31, such a Concat copies four tables to the card at every run.
+        name = self.fresh_name("Concat")
+
+        def padded(value: str, other: str, place: int) -> str:
+            pads = [0] * place, self.shape(other, axis, axis + 1), [0] * (2 * rank - 1 - place)
+            return self.op("Pad", value, self.op("Concat", *filter(None, pads), axis=0))
+
+        with self.scope(name):
+            both = padded(first, second, rank + axis), padded(second, first, axis)
+            return self.op("Add", *both, name=name)
+
+    def size_as_operand(self, size: str) -> str:
+        """Return a size of one element in a form that suits arithmetic with tensors."""
+        if not self.for_cuda:
+            return size
+        # Sizes are on the host. Range passes one as its kernel's argument, where others copy it.
+        start = self.op("Squeeze", size, [0])
+        return self.op("Range", start, self.op("Add", start, 1), 1)
+
+    def upsample(self, x: str, sides: str | None = None, factor: int = 2) -> str:
+        """Upsample a channels-first map by nearest neighbour, by `factor` or else to `sides`."""
+        target: list[Any] = [[1.0, 1.0, float(factor), float(factor)]]
+        if sides is not None:
+            target = ["", self.op("Concat", self.shape(x, 0, 2), sides, axis=0)]
+        return self.op(
+            "Resize",
+            *(x, "", *target),
+            mode="nearest",
+            nearest_mode="floor",
+            coordinate_transformation_mode="asymmetric",
+        )
+
+    def reduce(self, op_type: str, value: str, axes: list[int]) -> str:
+        if self.opset >= 18 or op_type == "ReduceSum":
+            return self.op(op_type, value, axes)
+        return self.op(op_type, value, axes=axes)
+
+    def nodes_for(self, outputs: Iterable[str], given: Container[str] = ()) -> list[onnx.NodeProto]:
+        """Return the nodes that compute these outputs from the inputs and the `given` values."""
+        needed = set(outputs)
+        for node in reversed(self.nodes):
+            if node.name in needed and node.name not in given:
+                needed.update(node.input)
+        return [node for node in self.nodes if node.name in needed and node.name not in given]
+
+    def to_model(self) -> onnx.ModelProto:
+        """Return a model with the weights as inputs, so tools keep their names and need no data."""
+        declared = {**self.inputs, **{name: weight.shape for name, weight in self.weights.items()}}
+        inner = (node for outer in self.nodes for each in outer.attribute for node in each.g.node)
+        used = {name for node in (*self.nodes, *inner) for name in node.input}
+        graph = helper.make_graph(
+            self.nodes,
+            self.name,
+            [self._declare(name, dimensions) for name, dimensions in declared.items()],
+            [self._declare(name, dimensions) for name, dimensions in self.outputs.items()],
+            [numpy_helper.from_array(v, key) for key, v in self.constants.items() if key in used],
+        )
+        fused = [node for node in graph.node if node.op_type == "MultiHeadAttention"]
+        for number, node in enumerate(fused):
+            node.name = ATTENTION_NODE.format(number)
+        opsets = [helper.make_opsetid("", self.opset)]
+        ir_version = helper.find_min_ir_version_for(opsets)
+        if any(node.domain == CONTRIB_DOMAIN for node in graph.node):
+            opsets.append(helper.make_opsetid(CONTRIB_DOMAIN, 1))
+        return helper.make_model(
+            graph,
+            opset_imports=opsets,
+            ir_version=ir_version,
+            producer_name="ortdiffusion",
+            producer_version=__version__,
+        )
+
+    def _declare(self, name: str, dimensions: Dimensions) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, self.dtypes[name], list(dimensions))
