@@ -33,4 +33,4 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install -c constraints.txt -e ".[cpu]" pytest
-      - run: pytest -q tests/runtime tests/cli
+      - run: pytest -q tests/runtime tests/cli tests/imaging tests/interop tests/weights tests/onnxgraph

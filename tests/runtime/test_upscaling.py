@@ -21,7 +21,7 @@ from ortdiffusion.interop.metadata import read_record
 from ortdiffusion.runtime.engine.sessions import Session
 from ortdiffusion.runtime.models import upscaler
 from ortdiffusion.runtime.tiles import spans_with_margins
-from tests.runtime.results.test_foreign import COMFY, INVOKE, LINE, SWARM
+from tests.interop.test_foreign import COMFY, INVOKE, LINE, SWARM
 from tests.support import image_files as files
 from tests.support.measures import psnr
 from tests.support.pictures import photo

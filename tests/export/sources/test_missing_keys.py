@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.runtime.models.optimum import read_optimum
-from tests.export.families.test_lycoris import REQUEST, save_with_peft
+from tests.export.models.test_lycoris import REQUEST, save_with_peft
 from tests.support import controlnets, flux, flux2, oracle, qwen_image, z_controlnets
 from tests.support.paths import DEMO_SOURCE, FIXTURES, read_json, write_json
 from tests.support.reading import contents_of
