@@ -220,7 +220,7 @@ def test_huge_texts_are_refused_in_little_memory():
         "over 1,000 settings": (f"a\n{LINE}" + "".join(f",k{n}:" for n in range(200_000)), False),
         "states no prompt": ('{"a": [' + "{}," * 800_000 + "{}]}", False),
     }
-    script = "from ortdiffusion.runtime.results.metadata import read_record\n"
+    script = "from ortdiffusion.interop.metadata import read_record\n"
     for number, (text, is_compressed) in enumerate(cases.values()):
         info = PngImagePlugin.PngInfo()
         info.add_text("parameters", text, zip=is_compressed)

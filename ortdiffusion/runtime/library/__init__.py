@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 DEMO = "demo"
-DEMO_FOLDER = Path(__file__).parents[1] / "demo"
+DEMO_FOLDER = Path(__file__).parents[2] / "demo"
 BUNDLED = {name: DEMO_FOLDER.with_name(name) for name in (DEMO, "demo-canny")}
 _NOT_FINGERPRINTED = (VALIDATION_IMAGE, ".cuda.onnx")
 
