@@ -5,7 +5,10 @@ import errno
 import inspect
 import numbers
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from ortdiffusion.messages import as_keyword, current_field, worded
 
 __all__ = [
     "CancelledError",
@@ -26,7 +29,14 @@ _CPP_LOCATION = re.compile(r"/\S+\.(cc|cpp|h):\d+ [\w:<>&*, ]+::\w+\([^()]*\)( c
 
 
 class OrtDiffusionError(Exception):
-    """The base of all errors."""
+    """The base of all errors. `field` names the option at fault, if there is one.
+
+    `template` has options as placeholders, and `str` names them as Python's keywords.
+    """
+
+    def __init__(self, template: str = "", *, field: str | None = None) -> None:
+        super().__init__(worded(template, as_keyword))
+        self.template, self.field = template, field
 
 
 class InputError(OrtDiffusionError, ValueError):
@@ -64,7 +74,7 @@ class FlaggedError(OrtDiffusionError):
 
     @classmethod
     def of(cls, seeds: Sequence[int]) -> "FlaggedError":
-        error = cls(flagged_text(seeds))
+        error = cls(flagged_text(seeds), field="seed")
         error.seeds = list(seeds)
         return error
 
@@ -87,6 +97,19 @@ class WriteError(OrtDiffusionError):
 
 class ExportError(OrtDiffusionError):
     """An export couldn't be written, or failed its validation."""
+
+
+@contextmanager
+def about(field: str) -> Iterator[None]:
+    """Give this field to the errors and warnings from inside that name none themselves."""
+    token = current_field.set(field)
+    try:
+        yield
+    except OrtDiffusionError as error:
+        error.field = error.field or field
+        raise
+    finally:
+        current_field.reset(token)
 
 
 def suggestion(given: object, choices: Collection[str]) -> str:
@@ -130,11 +153,6 @@ def install_command(extra: str, replacing: Collection[str] = ()) -> str:
     """
     install = f'`pip install "ortdiffusion[{extra}]"`'  # cmd knows only double quotes
     return f"`pip uninstall {' '.join(replacing)}`, then {install}" if replacing else install
-
-
-def flag_text(field: str) -> str:
-    """Return the command-line flag that sets a field."""
-    return f"--{field.replace('_', '-')}"
 
 
 def size_text(size: float) -> str:

@@ -8,6 +8,7 @@ import pytest
 
 from ortdiffusion import Request, aliases
 from ortdiffusion.errors import InputError
+from ortdiffusion.options import FIELDS, OPTIONS, PIPELINE_OPTIONS, option_name
 from ortdiffusion.request import as_request
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import SCHEDULES
@@ -15,9 +16,9 @@ from ortdiffusion.runtime.sampling.schedules import SCHEDULES
 
 def test_the_table_covers_all_that_we_have_and_no_name_means_two_things():
     assert aliases.SAMPLERS.keys() == SAMPLERS.keys() and {*aliases.SCHEDULES} == {*SCHEDULES}
-    assert {field.name for field in dataclasses.fields(Request)} <= aliases.OPTIONS.keys()
-    for name, others in aliases.OPTIONS.items():
-        assert {aliases.option_name(each.upper()) for each in (name, *others)} == {name}
+    assert {field.name for field in dataclasses.fields(Request)} == FIELDS.keys()
+    for name in OPTIONS.keys() - PIPELINE_OPTIONS:
+        assert {option_name(each.upper()) for each in (name, *OPTIONS[name].aliases)} == {name}
     for name, others in aliases.SAMPLERS.items():
         assert {aliases.sampler_and_schedule(each) for each in (name, *others)} == {(name, None)}
         in_other_cases = (others[0].upper(), name.title())

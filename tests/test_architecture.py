@@ -11,7 +11,12 @@ PACKAGE = ROOT / "ortdiffusion"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 NAME = re.compile(rf"({'|'.join([*PARTS, *FAMILIES])})/?")
 # These only translate other people's words to ours, or define a name for looking a part up.
-TABLES = {"export/sources/presets.py", "runtime/adapters/keys.py", "manifest.py"}
+TABLES = {
+    "export/sources/presets.py",
+    "runtime/adapters/keys.py",
+    "interop/prompts.py",
+    "manifest.py",
+}
 
 
 def uses_of_names(tree, is_table):

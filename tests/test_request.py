@@ -6,6 +6,7 @@ import pytest
 
 from ortdiffusion import Request
 from ortdiffusion.errors import InputError
+from ortdiffusion.options import FILE_FIELDS
 from ortdiffusion.request import plain_fields
 
 FIELDS = [f for f in dataclasses.fields(Request) if f.name not in ("prompt", "negative")]
@@ -18,7 +19,7 @@ def test_a_field_takes_a_path_only_if_it_is_marked(field):
             request = Request("a dog", **{field.name: value})
         except InputError:
             continue
-        assert "file" in field.metadata
+        assert field.name in FILE_FIELDS
         assert "a.png" in (stored := str(plain_fields(request))) and "private" not in stored
         return
     assert "file" not in field.metadata

@@ -1,29 +1,18 @@
 """Reading what people type in a cell as an option."""
 
-import dataclasses
 import functools
 import re
-import typing
 import unicodedata
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion import Request, aliases
+from ortdiffusion import aliases
 from ortdiffusion.errors import InputError
+from ortdiffusion.options import ADD_ON_FIELDS, FIELDS, FILE_FIELDS, OPTIONS, option_name
 
-FIELDS = {field.name: field for field in dataclasses.fields(Request)}
-FILE_FIELDS = [name for name, field in FIELDS.items() if "file" in field.metadata]
-ADD_ON_FIELDS = [name for name, field in FIELDS.items() if "add_on" in field.metadata]
-# These have a value for each ControlNet. Here is what a blank among several stands for.
-_PLACEHOLDERS = {
-    "control_mode": "none",
-    "control_prep": "none",
-    "control_start": 0,
-    "control_end": 1,
-}
-_KINDS = {name: (typing.get_args(field.type) or (field.type,))[0] for name, field in FIELDS.items()}
-_KINDS["batch_count"] = int
+_PLACEHOLDERS = {name: row.blank for name, row in FIELDS.items() if row.blank is not None}
+_KINDS = {name: row.kind for name, row in OPTIONS.items()}
 _LONGEST_NAME = 60
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "#nv", "<na>", "nan", "null", "none"}
 # Such as #REF!, #NAME? and #DIV/0!, in any language, and LibreOffice's Err:502.
@@ -36,10 +25,10 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' ])[0-9]{3}(\1[0-9]{3}){0,6}")
 
 @functools.lru_cache(maxsize=4096)
 def option_of(column: str) -> str | None:
-    """Return the option that a column or a key sets, as a key of `aliases.OPTIONS`."""
+    """Return the option that a column or a key sets, as a key of `OPTIONS`."""
     if len(column) > _LONGEST_NAME or "\xb0" in column:  # N° numbers the rows, and isn't `n`
         return None
-    return aliases.option_name(re.sub(r"(?i)(?<=prompt)\(?s", "", column))
+    return option_name(re.sub(r"(?i)(?<=prompt)\(?s", "", column))
 
 
 def is_blank(text: str) -> bool:
@@ -67,7 +56,7 @@ def read_cell(name: str, value: Any, folder: Path) -> Any:
             return None
     if name in FILE_FIELDS:
         start = None if name in ADD_ON_FIELDS else folder  # those may be names
-        if "as_list" not in FIELDS[name].metadata:
+        if not FIELDS[name].is_list:
             return _path(value, start)
         items = _listed(value) if isinstance(value, str) else value
         return [_path(item, start) for item in items] if isinstance(items, list) else items

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request, Result
-from ortdiffusion.batch.cells import ADD_ON_FIELDS
 from ortdiffusion.batch.folder import is_whole
 from ortdiffusion.batch.hashes import stamp
 from ortdiffusion.batch.jobs import Naming, flag_name, image_names, image_seeds
@@ -22,6 +21,7 @@ from ortdiffusion.errors import (
     first_line,
 )
 from ortdiffusion.files import writing_to
+from ortdiffusion.options import ADD_ON_FIELDS
 
 GROUP_SIZE = 8  # the most images that a kill can cost
 _CHANGED = "Its LoRA, embedding or picture changed while the batch ran. Run the command again."

@@ -12,12 +12,14 @@ from typing import Any
 
 from ortdiffusion import Request, named_files
 from ortdiffusion.aliases import ANY_SEED
-from ortdiffusion.batch.cells import ADD_ON_FIELDS, FIELDS, FILE_FIELDS
 from ortdiffusion.batch.hashes import digest, file_hash
 from ortdiffusion.batch.rows import Row
-from ortdiffusion.errors import InputError, flag_text
+from ortdiffusion.errors import InputError
 from ortdiffusion.files import adapter_file, companions, map_files, slug
+from ortdiffusion.messages import as_flag
+from ortdiffusion.options import ADD_ON_FIELDS, FIELDS, FILE_FIELDS
 from ortdiffusion.paths import without_folders
+from ortdiffusion.request import DEFAULTS
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +163,7 @@ def plan_jobs(
             job.options, job.error = {"prompt": str(row.options["prompt"])[:1000]}, str(error)
         yield job
     for name in sorted(unused):
-        flag, needed = flag_text(name), " or ".join(_NEEDS[name])
+        flag, needed = as_flag(name), " or ".join(_NEEDS[name])
         log.warning("%s has no effect, since no row sets %s.", flag, needed)
 
 
@@ -187,7 +189,7 @@ def with_files(
 
 def _stated_options(request: Request) -> dict[str, Any]:
     """Return the fields that aren't at their default, so that a new field changes no name."""
-    stated = {name: v for name, v in vars(request).items() if v != FIELDS[name].default}
+    stated = {name: v for name, v in vars(request).items() if v != DEFAULTS[name]}
     return with_files(stated, _absolute, str)
 
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortdiffusion.aliases import OPTIONS, own_options
 from ortdiffusion.batch.cells import option_of, read_cell
 from ortdiffusion.batch.delimited import FENCE, HeaderLine, find_header, read_records
 from ortdiffusion.batch.tables import HEADER_WITHIN, Columns, NamedCells, read_table
 from ortdiffusion.errors import InputError, SetupError, check_choice, first_line, install_command
+from ortdiffusion.options import OPTIONS, request_fields
 from ortdiffusion.texts import read_lines
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,12 @@ MAX_JSON_DEPTH = 50
 _TEXTS, _WORKBOOKS = (".txt", ".csv", ".tsv", ".jsonl"), (".xlsx", ".xlsm")
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 _MOST_COLUMNS_CHECKED = 100
-_KNOWN_COLUMNS = [name for option, others in OPTIONS.items() for name in (option, *others)]
+_KNOWN_COLUMNS = [
+    alias
+    for name, row in OPTIONS.items()
+    if row.scope != "pipeline"
+    for alias in (name, *row.aliases)
+]
 # Columns that look as if they had an effect, and what to do in their place.
 _ADVICE = {
     r"(control(net)?|ipadapter|ip)(conditioning)?(scale|weight|strength)s?": (
@@ -90,10 +95,10 @@ def _options(cells: list[tuple[str, str | None, Any]], folder: Path) -> dict[str
     given: dict[str, Any] = {}
     for name, option, cell in cells:
         value = read_cell(option, cell, folder) if option else None
-        name = "prompt" if option == "prompt" else name  # `own_options` knows fewer names for it
+        name = "prompt" if option == "prompt" else name  # `request_fields` knows fewer names for it
         if value is not None and given.setdefault(name, value) != value:
             raise InputError(f"{name!r} is given twice, and the two differ. Leave out one of them.")
-    options = own_options(given)
+    options = request_fields(given)
     if options.get("prompt", "") == "":
         raise InputError("It has no prompt. Add one, or remove the row.")
     return options

@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion import Request, add_on_info, model_info
-from ortdiffusion.aliases import own_options
 from ortdiffusion.batch import cluster
-from ortdiffusion.batch.cells import FIELDS
 from ortdiffusion.batch.drawing import Outcome, Plan, Task, draw_locally
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
 from ortdiffusion.batch.jobs import LORA_TAG, Job, Naming, plan_jobs
@@ -23,6 +21,7 @@ from ortdiffusion.batch.models import AddOnFinder, Models
 from ortdiffusion.batch.rows import Row, read_rows
 from ortdiffusion.errors import InputError, check_choice, check_function, check_whole, flagged_text
 from ortdiffusion.files import is_same_file, writing_to
+from ortdiffusion.options import FIELDS, request_fields
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ def run_batch(
     a workbook's, if several have prompts. `prompt_column` names the column or key that holds them,
     if that isn't `prompt`. `ray` is a cluster's address, or "local".
     """
-    path, defaults = Path(file), own_options(defaults or {})
+    path, defaults = Path(file), request_fields(defaults or {})
     folder = Folder(Path(output), path)
     _check(defaults, ray, workers)
     check_function("safety_filter", opening.get("safety_filter"))

@@ -9,9 +9,9 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.batch.cells import FILE_FIELDS
 from ortdiffusion.batch.jobs import image_seeds
 from ortdiffusion.files import files_text, written_whole
+from ortdiffusion.options import FILE_FIELDS
 
 _ROWS_A_PAGE = 500
 _START = '<!doctype html>\n<meta name="generator" content="ortdiffusion">\n'

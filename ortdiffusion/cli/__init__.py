@@ -10,6 +10,7 @@ from ortdiffusion.cli import batch, compare, export, generate, info, pack, serve
 from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.cli.options import GroupedCommand, own_flag
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
+from ortdiffusion.messages import as_flag, worded
 
 # Plain help: importing rich for it would double the wait.
 app = typer.Typer(
@@ -69,7 +70,7 @@ def main(arguments: list[str] | None = None) -> None:
         if debug:
             raise
         if isinstance(error, OrtDiffusionError):
-            report("Error", str(error))
+            report("Error", worded(error.template, as_flag))
         else:
             cause = f"{type(error).__name__}: {first_line(error)}"
             report("Error", f"{cause}. Run again with --debug for the details.")

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ortdiffusion.messages import Message, as_flag, worded
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -42,7 +44,8 @@ class _Messages(logging.Handler):
         if record.levelno < logging.WARNING:
             messages().print(_printable(record.getMessage()))
         else:
-            _warn_once(record.getMessage())  # SDXL reads a prompt up to three times
+            text = record.msg.template if isinstance(record.msg, Message) else record.getMessage()
+            _warn_once(worded(text, as_flag))  # SDXL reads a prompt up to three times
 
 
 def start_logging() -> None:

@@ -7,12 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.aliases import RESIZERS, option_name, upscaler_name
+from ortdiffusion.aliases import RESIZERS, upscaler_name
 from ortdiffusion.cli.display import report
-from ortdiffusion.errors import InputError, ModelError, flag_text
+from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.files import files_text, map_files
 from ortdiffusion.interop.metadata import read_record
-from ortdiffusion.request import FILE_FIELDS, Request, as_request, plain_fields
+from ortdiffusion.messages import as_flag
+from ortdiffusion.options import FILE_FIELDS, option_name
+from ortdiffusion.request import Request, as_request, plain_fields
 from ortdiffusion.runtime.adapters.embeddings import folded
 from ortdiffusion.runtime.library import (
     embedding_folder,
@@ -77,7 +79,7 @@ class ImageSettings:
                 ]
                 changes |= dict.fromkeys(stale)
                 if stale:
-                    flags = (f"{flag_text(n)} {_listed(getattr(request, n))}" for n in stale)
+                    flags = (f"{as_flag(n)} {_listed(getattr(request, n))}" for n in stale)
                     listed = ", ".join(flags)
                     cause = f"{self._path} had other ControlNets, so these are left out: {listed}."
                     report("Warning", f"{cause} Give any that you want as flags.")
@@ -123,10 +125,10 @@ class ImageSettings:
         return None
 
     def _find_files(self, field: str, names: Any) -> Any:
-        marks, flag = FILE_FIELDS[field], flag_text(field)
-        if "add_on" in marks:
+        row, flag = FILE_FIELDS[field], as_flag(field)
+        if row.add_on:
             return self._find_add_ons(field, names)
-        if "folder" not in marks:
+        if not row.folder:
             listed = [names] if isinstance(names, str) else names
             shown = ", ".join(repr(name[:80]) for name in listed[:_FILES_SHOWN])
             if self._record.is_exact:
@@ -134,22 +136,22 @@ class ImageSettings:
                 self._wanted.append(f"{shown}. Give {which} with {flag}.")
             self._unhonoured[f"{field} {shown}"] = f"give it with {flag}"
             return None
-        folder = models_folder() / marks["folder"]
+        folder = models_folder() / row.folder
         library = Library(folder)
         if self._record.is_exact:
-            return map_files(names, lambda name: library.find(name, marks["file"]))
+            return map_files(names, lambda name: library.find(name, str(row.file)))
         # Another program's embeddings are words of the prompt, which the pipeline looks up itself.
         for name in names:
             try:
-                library.find(name, marks["file"])
+                library.find(name, str(row.file))
             except InputError:
-                self._unhonoured[f"{marks['file']} {name[:80]}"] = f"put it in {folder}"
+                self._unhonoured[f"{row.file} {name[:80]}"] = f"put it in {folder}"
         return None
 
     def _find_add_ons(self, field: str, names: Any) -> Any:
         """Return their folders, so that the pipeline looks for no name elsewhere."""
-        marks = FILE_FIELDS[field]
-        known = {a.name: str(a.folder) for a in list_add_ons() if a.kind == marks["add_on"]}
+        row = FILE_FIELDS[field]
+        known = {a.name: str(a.folder) for a in list_add_ons() if a.kind == row.add_on}
         if field == "upscaler":
             known |= {name: name for name in RESIZERS}
             if not self._record.is_exact:
@@ -160,8 +162,8 @@ class ImageSettings:
                 return str(renamed)
             if name not in known:
                 raise InputError(
-                    f"{self._path} was made with the {marks['file']} {name[:80]!r}, which isn't "
-                    f"among the models here. Give its folder, or another, with {flag_text(field)}."
+                    f"{self._path} was made with the {row.file} {name[:80]!r}, which isn't "
+                    f"among the models here. Give its folder, or another, with {as_flag(field)}."
                 )
             return known[name]
 

@@ -14,12 +14,13 @@ from typer import Option
 from ortdiffusion.cli import options as flags
 from ortdiffusion.cli.display import messages, report
 from ortdiffusion.errors import InputError
+from ortdiffusion.options import PIPELINE_OPTIONS
 
 _LOOPBACK = {4: "127.0.0.1", 6: "::1"}
 _server = partial(Option, rich_help_panel="Server")
 
 
-@flags.with_flags(flags.SHARED, only=flags.PIPELINE)
+@flags.with_flags(flags.SHARED, only=PIPELINE_OPTIONS)
 def serve(
     model: Annotated[
         list[str] | None,

@@ -9,7 +9,8 @@ from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.files import adapter_file
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import PRECISIONS, is_qdq
-from ortdiffusion.request import MAX_SIDE, LoraChoices, lora_choices
+from ortdiffusion.options import MAX_SIDE
+from ortdiffusion.request import LoraChoices, lora_choices
 from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider
 
 PathLike: TypeAlias = str | os.PathLike[str]

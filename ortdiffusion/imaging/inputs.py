@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, TypeAlias
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -20,19 +20,6 @@ ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
 MAX_PICTURE_PIXELS = 89_478_485  # as Pillow's own limit
-
-
-def picture_choices(given: Any, title: str) -> tuple[ImageLike, ...]:
-    """Return one picture or several as a tuple, without reading them."""
-    items = tuple(given) if isinstance(given, list | tuple) else (given,)
-    for item in items:
-        if not isinstance(item, str | os.PathLike | Image.Image):
-            raise InputError(f"{title} must be a path or a PIL image, not {type(item)}.")
-    return items
-
-
-def reference_choices(given: Any) -> tuple[ImageLike, ...]:
-    return picture_choices(given, "A reference")
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.files import file_name
 from ortdiffusion.interop.records import Record
 from ortdiffusion.interop.translation import Translation
-from ortdiffusion.request import MAX_FILES
+from ortdiffusion.options import MAX_FILES
 
 MAX_NODES = 2000
 EMBEDDING = r"embedding:([^\s,:()]++)"  # Fooocus calls them up in this way too

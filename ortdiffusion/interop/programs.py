@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from ortdiffusion import aliases
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import file_name
 from ortdiffusion.interop import comfyui, webui
 from ortdiffusion.interop.records import Record
 from ortdiffusion.interop.translation import UNKNOWN_PROGRAM, Translation, check_count, parse_json
+from ortdiffusion.options import option_name
 
 _INVOKE_WEIGHT = re.compile(r"[\w)][+-]+(?![\w(])|\)[0-9.]+")
 # What these programs state, and changes no pixel or is read in another way.
@@ -80,7 +80,7 @@ def read_flat(stated: Mapping[str, Any], program: str) -> Record:
 
 def _with_prompts(program: str, stated: Mapping[str, Any]) -> Translation:
     check_count(stated)
-    options = {aliases.option_name(key): value for key, value in stated.items()}
+    options = {option_name(key): value for key, value in stated.items()}
     return Translation(program, options.get("prompt"), options.get("negative"))
 
 
@@ -89,7 +89,7 @@ def _with_the_rest(
 ) -> Record:
     # In this order, "sampler" comes before "scheduler", whose meaning depends on it.
     for key, value in sorted(stated.items()):
-        is_read = key in others or aliases.option_name(key) in ("prompt", "negative")
+        is_read = key in others or option_name(key) in ("prompt", "negative")
         if key == _EMBEDDED_GUIDANCE.get(result.program) and value is not None:
             result.take_embedded_guidance(key, value)
         elif not is_read and value != _NEUTRAL.get(key):

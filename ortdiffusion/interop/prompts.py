@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.request import checked_scale
 
 log = logging.getLogger(__name__)
 
@@ -199,3 +200,50 @@ def _change(prompt: str, marks: list[int]) -> _Change | None:
     ):
         return _Change(marks, number[1])
     return None
+
+
+_TAG = re.compile(r"<(?:lora|lyco):([^<>]*+)>", re.IGNORECASE)
+
+
+# The web UI's names for a tag's numbers: the encoders' scale, the denoiser's, and the rank.
+TAG_ARGUMENTS = ("te", "unet", "dyn")
+
+
+_EVERY_BLOCK = "lbw=ALL"  # the block weights that change nothing
+
+
+class Tag(NamedTuple):
+    name: str
+    scale: float
+    text_scale: float
+    rank: int | None = None  # how many of a LoRA's ranks to use
+    ignored: tuple[str, ...] = ()  # arguments for the web UI's extensions
+
+
+def take_tags(prompt: str) -> tuple[str, list[Tag]]:
+    """Return the prompt without its `<lora:name:0.7>` tags, and the tags."""
+    tags = list(map(_tag, _TAG.finditer(prompt)))
+    return _TAG.sub("", prompt).strip() if tags else prompt, tags
+
+
+def _tag(match: re.Match[str]) -> Tag:
+    """Read a tag as the web UI does: each argument is given by its place, or as `name=value`."""
+    name, *texts = match[1].split(":")
+    placed = [text for text in texts if "=" not in text]
+    given = dict(zip(TAG_ARGUMENTS, placed, strict=False))
+    pairs = (text.partition("=") for text in texts if "=" in text)
+    given |= {key.strip(): value.strip() for key, _, value in pairs}
+    for_text, for_denoiser, ranks = map(given.get, TAG_ARGUMENTS)
+    try:
+        text_scale = 1.0 if for_text is None else float(for_text)
+        scale = text_scale if for_denoiser is None else float(for_denoiser)
+        rank = None if ranks is None else int(ranks)
+        if (rank is not None and rank < 1) or len(placed) > len(TAG_ARGUMENTS):
+            raise ValueError
+    except ValueError:
+        raise InputError(
+            f"Can't read {match[0][:80]!r}. Write <lora:NAME> or <lora:NAME:0.7>."
+        ) from None
+    others = (f"{key}={value}" for key, value in given.items() if key not in TAG_ARGUMENTS)
+    ignored = tuple(each for each in others if each != _EVERY_BLOCK)
+    return Tag(name.strip(), checked_scale(scale), checked_scale(text_scale), rank, ignored)

@@ -1,13 +1,13 @@
 """The record of how an image was made, and its JSON."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.request import FILE_FIELDS, Request, plain_fields
+from ortdiffusion.options import FIELDS, FILE_FIELDS
+from ortdiffusion.request import Request, checked_field, plain_fields
 from ortdiffusion.version import __version__
 
 RECORD_FORMAT = 1
@@ -47,11 +47,11 @@ class Record:
         if version > RECORD_FORMAT:
             raise InputError(f"Its record has the newer format {version}. Upgrade ortdiffusion.")
         files = {
-            name: marks.get("as_list", str)(value)
-            for name, marks in FILE_FIELDS.items()
+            name: checked_field(name, value) if row.is_list else str(value)
+            for name, row in FILE_FIELDS.items()
             if (value := fields.pop(name, None))
         }
-        known = {entry.name for entry in dataclasses.fields(Request)} - {"count"}
+        known = FIELDS.keys() - {"count"}
         given: dict[str, Any] = {"prompt": None} | {n: fields[n] for n in known & fields.keys()}
         # A later version's field that is null asks for nothing.
         unknown = fields.keys() - {*known, "count"}

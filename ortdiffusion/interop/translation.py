@@ -10,7 +10,8 @@ from ortdiffusion import aliases
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import file_name
 from ortdiffusion.interop.records import Record
-from ortdiffusion.request import MAX_FILES, Request, as_request
+from ortdiffusion.options import MAX_FILES, option_name
+from ortdiffusion.request import Request, as_request
 
 MAX_SETTINGS = 1000
 SD_CPP, UNKNOWN_PROGRAM = "stable-diffusion.cpp", "an unknown program"
@@ -61,7 +62,7 @@ class Translation:
 
     def take(self, key: str, value: Any, option: str | None = None) -> None:
         """Set the option that `key` names, or else list the setting."""
-        option = option or aliases.option_name(key)
+        option = option or option_name(key)
         if option == "scheduler":
             is_sampler = aliases.sampler_and_schedule(str(value))[0] in aliases.SAMPLERS
             option = "sampler" if is_sampler and not self.request.sampler else "schedule"

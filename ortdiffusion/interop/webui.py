@@ -15,7 +15,8 @@ from ortdiffusion.files import file_name
 from ortdiffusion.interop.prompts import escape, first_switch
 from ortdiffusion.interop.records import Record
 from ortdiffusion.interop.translation import SD_CPP, Translation, check_count
-from ortdiffusion.request import MAX_HIRES, MAX_STEPS, Request, as_request, lora_choices
+from ortdiffusion.options import MAX_HIRES, MAX_STEPS
+from ortdiffusion.request import Request, as_request, lora_choices
 from ortdiffusion.version import __version__
 
 _LANCZOS, _LATENT = RESIZERS

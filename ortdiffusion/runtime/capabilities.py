@@ -1,19 +1,17 @@
 """What a pipeline can be asked for, so that a program can offer only that."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ortdiffusion.request import Request
+from ortdiffusion.options import FIELDS, Feature
+from ortdiffusion.request import DEFAULTS
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.library.adapter_files import recent_library
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import FAMILIES
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS
 from ortdiffusion.runtime.sampling.schedules import schedules_for
-
-_FIELDS = [field.name for field in dataclasses.fields(Request)]
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def capabilities_of(
     lacking = _lacking(models)
     is_flow = recipe.training.prediction == "flow"
     return Capabilities(
-        fields=tuple(name for name in _FIELDS if name not in lacking),
+        fields=tuple(name for name in DEFAULTS if name not in lacking),
         sampler=recipe.defaults.sampler,
         schedule=recipe.defaults.schedule,
         samplers=tuple(FLOW_SAMPLERS if is_flow else SAMPLERS),
@@ -59,28 +57,27 @@ def capabilities_of(
 
 
 def _lacking(models: Sequence[Model]) -> set[str]:
+    """Return the fields of `Request` that would have no effect on these models."""
     base = models[0]
     manifest, conditioning = base.manifest, base.recipe.conditioning
     family, has_encoder = FAMILIES[str(manifest.family)], vae.has_encoder(base)
     is_editable = base.takes_adapters(base.denoiser)
-    has_one_size = any(each.manifest.static for each in models)
-    has_own_steps = bool(base.recipe.training.fixed_times)
-    needs = {
-        "steps hires_steps": not has_own_steps,
+    has: dict[Feature, bool] = {
+        "any steps": not base.recipe.training.fixed_times,
+        "any size": not any(model.manifest.static for model in models),
         "guidance": not conditioning.is_distilled,
-        "negative guidance_end guidance_rescale": not conditioning.has_guidance_built_in,
-        "width height hires hires_strength hires_steps upscaler": not has_one_size,
-        "refiner_start": len(models) > 1,
-        "clip_skip weighting embedding": family.has_prompt_syntax,
-        "image mask strength mask_blur mask_padding outpaint": has_encoder,
-        "reference": has_encoder and manifest.most_references,
-        "lora": is_editable,
-        "controlnet control_image control_mode control_prep control_start control_end": (
-            is_editable and "controlnet" in family.add_ons
-        ),
-        "ip_adapter ip_image": is_editable and "ip-adapter" in family.add_ons,
+        "negative pass": not conditioning.has_guidance_built_in,
+        "refiner": len(models) > 1,
+        "prompt syntax": family.has_prompt_syntax,
+        "VAE encoder": has_encoder,
+        "references": has_encoder and manifest.most_references > 0,
+        "LoRAs": is_editable,
+        "controlnet": is_editable and "controlnet" in family.add_ons,
+        "ip-adapter": is_editable and "ip-adapter" in family.add_ons,
     }
-    return {name for names, is_met in needs.items() if not is_met for name in names.split()}
+    lacking = {name for name, row in FIELDS.items() if row.feature and not has[row.feature]}
+    needs = ((name, need) for name, row in FIELDS.items() for need in row.needs)
+    return lacking | {name for name, need in needs if lacking.issuperset(need.options)}
 
 
 def _names(folder: Path | None) -> tuple[str, ...]:

@@ -19,7 +19,8 @@ from ortdiffusion.imaging.frames import check_format_holds
 from ortdiffusion.imaging.profiles import is_for
 from ortdiffusion.interop.metadata import Metadata
 from ortdiffusion.interop.records import Record
-from ortdiffusion.request import MAX_SIDE, Request
+from ortdiffusion.options import MAX_SIDE
+from ortdiffusion.request import Request
 from ortdiffusion.transparency import on_white
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}

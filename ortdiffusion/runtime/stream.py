@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from ortdiffusion.request import Request, take_tags
+from ortdiffusion.interop.prompts import take_tags
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.engine.worker import Cancellation
 from ortdiffusion.runtime.generation.loop import generate

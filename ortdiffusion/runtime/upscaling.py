@@ -11,9 +11,10 @@ from PIL import Image
 
 from ortdiffusion.errors import InputError, ModelError, check_choice, check_function, check_whole
 from ortdiffusion.imaging.frames import TIMING_KEYS, check_format_holds, frame_numbers, read_frames
-from ortdiffusion.imaging.inputs import ImageLike, picture_choices, reading
+from ortdiffusion.imaging.inputs import ImageLike, reading
 from ortdiffusion.interop.metadata import Metadata
-from ortdiffusion.request import MAX_SIDE
+from ortdiffusion.options import MAX_SIDE
+from ortdiffusion.request import checked_field
 from ortdiffusion.runtime.engine.providers import providers_for
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.engine.worker import Cancellation, Worker, start_provider
@@ -63,7 +64,7 @@ def upscale(
     with `CancelledError`. If the `image_format` that you will save in can't hold the image's frames
     or bits, that is refused before any work.
     """
-    picture_choices([image], "The image")
+    checked_field("image", image)
     check_function("on_progress", on_progress)
     if threads is not None:
         check_whole("threads", threads, 1, 1024)

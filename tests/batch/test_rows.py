@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from ortdiffusion import Request, add_on_info
-from ortdiffusion.aliases import OPTIONS
 from ortdiffusion.batch.jobs import Naming, plan_jobs
 from ortdiffusion.batch.models import AddOnFinder, Models
 from ortdiffusion.batch.rows import read_rows
 from ortdiffusion.errors import InputError
+from ortdiffusion.options import OPTIONS
 
 TABLE = [
     ["prompt", "steps", "guidance", "fast", "client"],

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from ortdiffusion import Pipeline, Request
-from ortdiffusion.aliases import OPTIONS
+from ortdiffusion.options import OPTIONS, PIPELINE_OPTIONS
 from ortdiffusion.serve import create_app
 from ortdiffusion.serve.jobs import uploads
 from ortdiffusion.serve.openai_api.edits import take_uploads
@@ -148,7 +148,12 @@ def test_no_field_opens_a_path_or_starts_a_download(url, base, add_ons, hub, mon
         "a.png",
     ]
     for field in FILE_FIELDS:
-        for spelling in (field, field.upper().replace("_", "-"), f"{field}[]", *OPTIONS[field]):
+        for spelling in (
+            field,
+            field.upper().replace("_", "-"),
+            f"{field}[]",
+            *OPTIONS[field].aliases,
+        ):
             for name in names if spelling == field else names[:1]:
                 forms = [name, f"{name}:0.5", ["edges", name], [name, 0.5], [[name, None]]]
                 for value in (*forms, [[[name]]], {"image_url": name}):
@@ -156,7 +161,7 @@ def test_no_field_opens_a_path_or_starts_a_download(url, base, add_ons, hub, mon
                         message = refusal(url, {spelling: value, **more}, path)
                         assert Path.cwd().name not in message
             assert "error" in post_form(url, [("prompt", "a dog"), (spelling, "outside")])
-    for name in OPTIONS.keys() - {*FILE_FIELDS, "prompt", "negative"}:
+    for name in OPTIONS.keys() - {*FILE_FIELDS, *PIPELINE_OPTIONS, "prompt", "negative"}:
         refusal(url, {name: "me/edges"})
     assert (reached, hub.downloads) == ([], [])
 

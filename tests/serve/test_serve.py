@@ -12,8 +12,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save_file
 
-from ortdiffusion.aliases import OPTIONS
-from ortdiffusion.request import FILE_FIELDS
+from ortdiffusion.options import FILE_FIELDS, OPTIONS
 from tests.support.clients import ENDLESS, KEY, QUICK, SAME, decoded, image_of, png, send
 from tests.support.paths import SUNSET
 from tests.support.processes import serving
@@ -22,7 +21,9 @@ openai = pytest.importorskip("openai")
 
 QUEUE = 3
 VECTORS = np.random.default_rng(0).standard_normal((2, 64), np.float32)
-FILE_SPELLINGS = [each for name in FILE_FIELDS for each in (name, name.upper(), *OPTIONS[name])]
+FILE_SPELLINGS = [
+    each for name in FILE_FIELDS for each in (name, name.upper(), *OPTIONS[name].aliases)
+]
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.onnxgraph.builder import BOOL, CONTRIB_DOMAIN, INT64, Upsampler
-from ortdiffusion.request import MAX_SIDE
+from ortdiffusion.options import MAX_SIDE
 
 _PADDING = np.array([-1], np.int32)  # a row and a column of zeros are appended to the map
 # Where each row of an upsampled map comes from, starting one before the first. A table can be

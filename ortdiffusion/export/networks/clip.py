@@ -14,7 +14,7 @@ from ortdiffusion.export.sources.names import AliasesOf, open_clip
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.onnxgraph.builder import BOOL, INT32, INT64
 from ortdiffusion.onnxgraph.sites import Site
-from ortdiffusion.request import MAX_CLIP_SKIP
+from ortdiffusion.options import MAX_CLIP_SKIP
 from ortdiffusion.runtime.adapters.branches import TOKEN_TABLE
 from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 

@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
-from ortdiffusion.request import MAX_FILES
+from ortdiffusion.options import MAX_FILES
 from ortdiffusion.runtime.adapters.keys import BUNDLED, EMBEDDING_KEYS
 from ortdiffusion.weights.tensor_file import TensorFile
 

@@ -8,15 +8,9 @@ from typing import NamedTuple
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import companions
-from ortdiffusion.request import (
-    MAX_FILES,
-    File,
-    Request,
-    Tag,
-    embedding_choices,
-    lora_choices,
-    take_tags,
-)
+from ortdiffusion.interop.prompts import Tag, take_tags
+from ortdiffusion.options import MAX_FILES
+from ortdiffusion.request import File, Request, embedding_choices, lora_choices
 from ortdiffusion.runtime.adapters import embeddings
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.embeddings import Embedding, Embeddings

@@ -7,7 +7,8 @@ from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import map_files
 from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
-from ortdiffusion.request import FILE_FIELDS, Request
+from ortdiffusion.options import ADD_ON_FIELDS
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.library import read_manifest
 from ortdiffusion.runtime.memory import make_room_for
 from ortdiffusion.runtime.model import Model, check_runs_here
@@ -52,9 +53,8 @@ class AddOns:
 
 def add_on_names(request: Request) -> list[str]:
     names: list[str] = []
-    for field, marks in FILE_FIELDS.items():
-        if "add_on" in marks:
-            map_files(getattr(request, field), names.append)
+    for field in ADD_ON_FIELDS:
+        map_files(getattr(request, field), names.append)
     return [name for name in names if name not in RESIZERS]
 
 

@@ -11,11 +11,13 @@ import numpy as np
 from PIL import Image
 
 from ortdiffusion.arrays import Size
-from ortdiffusion.errors import InputError, SetupError, flag_text, install_command, suggestion
+from ortdiffusion.errors import InputError, SetupError, install_command, suggestion
 from ortdiffusion.imaging.inputs import ImageLike, read_map, read_picture
 from ortdiffusion.imaging.outlines import as_edge_map
 from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
-from ortdiffusion.request import NONE, Request, canny_thresholds
+from ortdiffusion.messages import as_flag
+from ortdiffusion.options import NONE
+from ortdiffusion.request import Request, canny_thresholds
 from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import FAMILIES
@@ -63,7 +65,7 @@ class Controls:
             if rows and kind not in FAMILIES[str(model.manifest.family)].add_ons:
                 raise InputError(
                     f"Models of the {model.manifest.family} family take no {ADD_ON_TITLES[kind]}. "
-                    f"Leave out {flag_text(field)}, or choose another model with -m."
+                    f"Leave out {as_flag(field)}, or choose another model with -m."
                 )
             read = [_read(open_add_on(name, kind), *row) for (name, *row) in rows]
             if read:
@@ -133,19 +135,19 @@ def _paired(request: Request, kind: AddOnKind) -> list[tuple[Any, ...]]:
     if not choices:
         if given := next((name for name in fields if getattr(request, name)), None):
             raise InputError(
-                f"{flag_text(given)} needs a model to act on. Add {flag_text(fields[0])} MODEL."
+                f"{as_flag(given)} needs a model to act on. Add {as_flag(fields[0])} MODEL."
             )
         return []
     if len(pictures) != len(choices):
         raise InputError(
             f"Each {title} needs one picture, and {len(pictures) or 'none'} came for "
-            f"{len(choices)}. Give a {flag_text(fields[1])} FILE for each "
-            f"{flag_text(fields[0])}, in order."
+            f"{len(choices)}. Give a {as_flag(fields[1])} FILE for each "
+            f"{as_flag(fields[0])}, in order."
         )
     for name, values in zip(fields[2:], settings, strict=True):
         if len(values) not in (0, 1, len(choices)):
             raise InputError(
-                f"{flag_text(name)} has {len(values)} values, and {flag_text(fields[0])} has "
+                f"{as_flag(name)} has {len(values)} values, and {as_flag(fields[0])} has "
                 f"{len(choices)}. Give one value for all of them, or one for each."
             )
     return [

@@ -8,9 +8,11 @@ from PIL import Image
 
 from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.arrays import Array, Size
-from ortdiffusion.errors import InputError, ModelError, flag_text
+from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.manifest import VAE_ENCODER, Recipe
-from ortdiffusion.request import MAX_SIDE, MAX_STEPS, Request
+from ortdiffusion.messages import as_flag
+from ortdiffusion.options import MAX_SIDE, MAX_STEPS
+from ortdiffusion.request import Request
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.generation.controls import OpenAddOn
 from ortdiffusion.runtime.generation.passes import Wording, skipped_steps
@@ -31,7 +33,7 @@ def check_hires(request: Request, models: Sequence[Model]) -> Request:
         return replace(request, hires=None, hires_strength=None, hires_steps=None, upscaler=None)
     if request.hires is None:
         if name := next((n for n in _SETTINGS if getattr(request, n) is not None), None):
-            raise InputError(f"{flag_text(name)} needs a second pass. Add --hires 2.")
+            raise InputError(f"{as_flag(name)} needs a second pass. Add --hires 2.")
         return request
     if request.hires < 1:
         raise InputError(

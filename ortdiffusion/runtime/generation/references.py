@@ -6,8 +6,8 @@ from PIL import Image
 
 from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.inputs import read_picture, reference_choices
-from ortdiffusion.request import Request
+from ortdiffusion.imaging.inputs import read_picture
+from ortdiffusion.request import Request, checked_field
 from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import FAMILIES
@@ -19,7 +19,7 @@ class ReferenceImages(NamedTuple):
 
 
 def read_references(model: Model, request: Request) -> ReferenceImages:
-    given = () if request.reference is None else reference_choices(request.reference)
+    given = () if request.reference is None else checked_field("reference", request.reference)
     if not given:
         return ReferenceImages([], None)
     rules, most = FAMILIES[str(model.manifest.family)].references, model.manifest.most_references

@@ -10,10 +10,12 @@ import numpy as np
 from PIL import Image, ImageChops, ImageFilter
 
 from ortdiffusion.arrays import Array, Size
-from ortdiffusion.errors import InputError, flag_text
+from ortdiffusion.errors import InputError
 from ortdiffusion.imaging.inputs import read_mask, read_picture
 from ortdiffusion.manifest import Recipe
-from ortdiffusion.request import MAX_SIDE, Request
+from ortdiffusion.messages import as_flag
+from ortdiffusion.options import MAX_SIDE
+from ortdiffusion.request import Request
 from ortdiffusion.transparency import blended
 
 log = logging.getLogger(__name__)
@@ -258,7 +260,7 @@ def _check_options(request: Request) -> None:
     for name in ("mask", "strength", "outpaint", *_NEED_A_MASK):
         if getattr(request, name) is None:
             continue
-        flag, lacks_mask = flag_text(name), name in _NEED_A_MASK and not has_mask
+        flag, lacks_mask = as_flag(name), name in _NEED_A_MASK and not has_mask
         if request.image is None:
             also = " and --mask FILE" if lacks_mask else ""
             raise InputError(f"{flag} needs a picture to start from. Add --image FILE{also}.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ortdiffusion.errors import flag_text
+from ortdiffusion.messages import as_flag
 
 # What messages call a field, besides its name.
 _NOUNS = {
@@ -31,7 +31,7 @@ def blamed_field(message: str, given: Mapping[str, Any]) -> str | None:
     """
     names = [name for name, value in given.items() if value is not None and name.isidentifier()]
     text = _QUOTED.sub("", message)
-    flags = {name: flag_text(name) for name in names}
+    flags = {name: as_flag(name) for name in names}
     words = {n: "|".join(filter(None, [n.replace("_", "[_ ]"), _NOUNS.get(n)])) for n in names}
     found = _first(text, flags) or _first(text, words)
     if found in (None, "prompt") or _QUOTED.match(message):

@@ -13,8 +13,8 @@ import pydantic
 from fastapi.responses import Response, StreamingResponse
 
 from ortdiffusion import Request
-from ortdiffusion.aliases import option_name
 from ortdiffusion.errors import InputError, check_whole
+from ortdiffusion.options import option_name
 from ortdiffusion.serve.bodies import MAX_BODY_BYTES, json_response, read_fields
 from ortdiffusion.serve.errors import HttpError
 from ortdiffusion.serve.job_api.events import (

@@ -7,14 +7,15 @@ from typing import Any
 from PIL import Image
 
 from ortdiffusion import Capabilities, Request, Settings, list_add_ons
-from ortdiffusion.aliases import RESIZERS, option_name, upscaler_name
+from ortdiffusion.aliases import RESIZERS, upscaler_name
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import file_name, map_files
+from ortdiffusion.options import FILE_FIELDS, option_name
 from ortdiffusion.serve.jobs.add_ons import KINDS
-from ortdiffusion.serve.jobs.fields import FILE_FIELDS, OPTIONS
+from ortdiffusion.serve.jobs.fields import OPTIONS
 from ortdiffusion.serve.jobs.models import Models, ServedModel
 
-PICTURES = [name for name, holds in FILE_FIELDS.items() if holds == "picture"]
+PICTURES = [name for name, row in FILE_FIELDS.items() if row.file == "image"]
 _NO_EFFECT = {f.name: f.default for f in dataclasses.fields(Request)} | {"guidance_end": 1}
 _DEPENDENTS = {"controlnet": "control_", "ip_adapter": "ip_"}  # how their fields' names start
 
@@ -91,7 +92,7 @@ def _add_add_ons(settings: dict[str, Any], files: dict[str, Any]) -> list[tuple[
                     del each[name]
         else:
             settings[field] = value
-        warnings += [(_lacks(FILE_FIELDS[field], name), field) for name in lacking]
+        warnings += [(_lacks(str(FILE_FIELDS[field].file), name), field) for name in lacking]
     return warnings
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ortdiffusion import Capabilities
-from ortdiffusion.errors import flag_text
+from ortdiffusion.messages import as_flag
 
 _OUTPUT = "result.png"
 _SINGLE = ("image", "mask")
@@ -46,10 +46,10 @@ def for_upscaling(upscaler: str, file: str) -> dict[str, str]:
 
 def _flag(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, bool):
-        yield flag_text(name if value else f"no_{name}")
+        yield as_flag(name if value else f"no_{name}")
         return
     if name == "outpaint":
         value = ",".join(map(str, value))
     for each in value if isinstance(value, list) else [value]:
         text = ":".join(map(str, each)) if isinstance(each, list) else str(each)  # NAME:SCALE
-        yield from [f"{flag_text(name)}={text}"] if text[:1] == "-" else [flag_text(name), text]
+        yield from [f"{as_flag(name)}={text}"] if text[:1] == "-" else [as_flag(name), text]

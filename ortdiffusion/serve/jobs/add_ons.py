@@ -8,10 +8,9 @@ from ortdiffusion import AddOnInfo, Request, list_add_ons
 from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.errors import InputError, suggestion
 from ortdiffusion.files import map_files
+from ortdiffusion.options import ADD_ON_FIELDS
 
-KINDS = {
-    f.name: f.metadata["add_on"] for f in dataclasses.fields(Request) if "add_on" in f.metadata
-}
+KINDS = ADD_ON_FIELDS
 
 
 def listing(family: str) -> list[dict[str, Any]]:

@@ -9,16 +9,13 @@ from typing import Any
 import pydantic
 
 from ortdiffusion import Request
-from ortdiffusion.aliases import option_name, own_options
 from ortdiffusion.errors import InputError, check_choice
 from ortdiffusion.files import map_files
+from ortdiffusion.options import FILE_FIELDS, option_name, request_fields
 from ortdiffusion.serve.bodies import check_text_size
 from ortdiffusion.serve.jobs.add_ons import check_is_no_path
 
 MAX_IMAGES = 10
-FILE_FIELDS = {
-    f.name: f.metadata["file"] for f in dataclasses.fields(Request) if "file" in f.metadata
-}
 _Scaled = str | tuple[str, float | None]
 _ADD_ONS = dict.fromkeys(("controlnet", "ip_adapter"), _Scaled | list[_Scaled]) | {"upscaler": str}
 OPTIONS: dict[str, Any] = _ADD_ONS | {
@@ -52,7 +49,7 @@ def read_options(
             own[name] = value
         elif (name, value) != ("size", "auto"):
             options[spelling] = validated(spelling, _TYPES[name], value)
-    options = own_options(options)
+    options = request_fields(options)
     for name in _ADD_ONS:
         map_files(options.get(name), partial(check_is_no_path, name))
     if "prompt" not in options:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
 
-from ortdiffusion.aliases import option_name
 from ortdiffusion.errors import InputError
 from ortdiffusion.imaging.colour import in_srgb
 from ortdiffusion.imaging.formats import UnreadableError, open_header
 from ortdiffusion.imaging.levels import eight_bits, is_wide_grey
+from ortdiffusion.options import option_name
 
 MAX_UPLOAD_PIXELS = 25 * 10**6
 MAX_UPLOAD_SIDE = 65_535  # as JPEG's. Each row costs memory, however narrow it is.

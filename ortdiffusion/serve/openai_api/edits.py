@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ortdiffusion import Request
-from ortdiffusion.aliases import option_name
 from ortdiffusion.errors import InputError
 from ortdiffusion.imaging.masks import marked_part
+from ortdiffusion.options import option_name
 from ortdiffusion.serve.jobs.uploads import ADD_ON_PICTURES, Uploads, open_uploads, split_uploads
 
 _EDIT_FIELDS = ("image", "mask", "reference", *ADD_ON_PICTURES)

@@ -11,7 +11,7 @@ import pytest
 from ortdiffusion.errors import ExportError, InputError, ModelError
 from ortdiffusion.export import export_model, plan
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.request import MODES
+from ortdiffusion.options import MODES
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support import controlnets, ip_adapters, upscalers, z_controlnets
 from tests.support.graphs import session

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
-from ortdiffusion.request import take_tags
+from ortdiffusion.interop.prompts import take_tags
 from ortdiffusion.runtime.adapters.lora import MAX_LORA_BYTES, read_lora
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from ortdiffusion.runtime.models import NAMINGS

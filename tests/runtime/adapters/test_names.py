@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from ortdiffusion import Pipeline, Request, named_files
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import companions
-from ortdiffusion.request import Tag, take_tags
+from ortdiffusion.interop.prompts import Tag, take_tags
 from ortdiffusion.runtime.library import DEMO_FOLDER, adapter_files
 from tests.support.loras import random_factors, write_kohya, write_peft
 from tests.support.paths import FIXTURES, SUNSET

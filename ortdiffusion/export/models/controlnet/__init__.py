@@ -13,7 +13,7 @@ from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.source import CONFIG_FILE, Component
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER, AddOn
-from ortdiffusion.request import MODES
+from ortdiffusion.options import MODES
 
 log = logging.getLogger(__name__)
 
