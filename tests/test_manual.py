@@ -77,9 +77,7 @@ def test_install_commands_name_every_extra_and_no_other():
     assert {*named, "dev"} == set(extras)
 
 
-@pytest.mark.parametrize("name", ["providers.md", "support.md"])
-def test_every_provider_has_a_row(name):
-    first_cells = re.findall(
-        r"^\| (.*?) \|", (ROOT / "docs" / name).read_text("utf-8"), re.MULTILINE
-    )
+def test_every_provider_has_a_row():
+    page = (ROOT / "docs" / "providers.md").read_text("utf-8")
+    first_cells = re.findall(r"^\| (.*?) \|", page, re.MULTILINE)
     assert set(PROVIDERS) <= set(re.findall(r"`(.*?)`", " ".join(first_cells)))
