@@ -22,4 +22,4 @@ def test_a_field_takes_a_path_only_if_it_is_marked(field):
         assert field.name in FILE_FIELDS
         assert "a.png" in (stored := str(plain_fields(request))) and "private" not in stored
         return
-    assert "file" not in field.metadata
+    assert field.name not in FILE_FIELDS
