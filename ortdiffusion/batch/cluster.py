@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion import OrtDiffusionError, Pipeline, errors
-from ortdiffusion.batch.drawing import GROUP_SIZE, Outcome, Plan, Task, draw_tasks, saved_files
+from ortdiffusion.batch.tasks import GROUP_SIZE, Outcome, Plan, Task, draw_tasks, saved_files
 from ortdiffusion.files import PARTIAL_FILES, writing_to
 
 LOCAL = "local"

@@ -9,8 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ortdiffusion.batch.cells import is_blank, is_number, takes_number
-from ortdiffusion.batch.tables import HEADER_WITHIN, Columns, Header, Record, first_header
+from ortdiffusion.batch.tables import (
+    HEADER_WITHIN,
+    Columns,
+    Header,
+    Record,
+    first_header,
+    is_blank,
+    is_number,
+    takes_number,
+)
 from ortdiffusion.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from typing import Any
 
 from ortdiffusion import AddOnInfo, ModelInfo, Request, list_add_ons
 from ortdiffusion.aliases import RESIZERS
-from ortdiffusion.batch.hashes import digest, file_hash, stamp
+from ortdiffusion.batch.jobs import digest, file_hash, stamp
 from ortdiffusion.errors import DownloadError, InputError, ModelError
 from ortdiffusion.files import map_files, written_whole
 from ortdiffusion.options import ADD_ON_FIELDS

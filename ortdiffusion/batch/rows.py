@@ -10,12 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortdiffusion.batch.cells import option_of, read_cell
 from ortdiffusion.batch.delimited import FENCE, HeaderLine, find_header, read_records
-from ortdiffusion.batch.tables import HEADER_WITHIN, Columns, NamedCells, read_table
+from ortdiffusion.batch.tables import (
+    HEADER_WITHIN,
+    Columns,
+    NamedCells,
+    option_of,
+    read_cell,
+    read_table,
+)
 from ortdiffusion.errors import InputError, SetupError, check_choice, first_line, install_command
+from ortdiffusion.files import read_lines
 from ortdiffusion.options import OPTIONS, request_fields
-from ortdiffusion.texts import read_lines
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ortdiffusion import __version__
-from ortdiffusion.cli import batch, compare, export, generate, info, pack, serve, upscale
+from ortdiffusion.cli import compare, export, generate, info, serve
 from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.cli.options import GroupedCommand, own_flag
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
@@ -21,20 +21,20 @@ app = typer.Typer(
 )
 for command in (
     generate.generate,
-    upscale.upscale,
+    generate.upscale,
     export.export,
-    batch.batch,
+    generate.batch,
     serve.serve,
     info.models,
     info.info,
     info.doctor,
     compare.compare,
-    pack.pack,
+    info.pack,
     export.replace,
     export.merge,
 ):
-    kind = batch.BatchCommand if command is batch.batch else GroupedCommand
-    takes_aliases = command in (generate.generate, batch.batch)
+    kind = generate.BatchCommand if command is generate.batch else GroupedCommand
+    takes_aliases = command in (generate.generate, generate.batch)
     settings = {"token_normalize_func": own_flag} if takes_aliases else None
     app.command(cls=kind, context_settings=settings)(command)
 

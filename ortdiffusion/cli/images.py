@@ -12,6 +12,7 @@ from PIL import Image
 from ortdiffusion.cli.display import progress_bar
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import check_writable, is_same_file, slug
+from ortdiffusion.imaging.transparency import on_white
 from ortdiffusion.runtime.results import (
     Result,
     Step,
@@ -21,7 +22,6 @@ from ortdiffusion.runtime.results import (
     save_as_new_png,
     save_image,
 )
-from ortdiffusion.transparency import on_white
 
 
 class SavedImages:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from ortdiffusion.cli.display import print_rows, report
+from ortdiffusion.cli.display import messages, print_rows, report
 from ortdiffusion.errors import InputError, ModelError, size_text
 from ortdiffusion.files import files_text
 
 if TYPE_CHECKING:
     from ortdiffusion.interop.records import Record
     from ortdiffusion.manifest import Manifest, Part
+
 
 _LABEL_WIDTH = 21
 
@@ -191,7 +192,7 @@ def doctor(
     ] = 600,
 ) -> None:
     """Draw the demo on each installed provider, and compare it with the CPU's."""
-    from ortdiffusion.doctor.report import diagnose
+    from ortdiffusion.doctor import diagnose
 
     if not diagnose(provider or (), timeout, _show_row):
         raise Exit(1)
@@ -200,3 +201,27 @@ def doctor(
 def _show_row(label: str, text: str) -> None:
     print_rows([(label.ljust(_LABEL_WIDTH), text)])
     sys.stdout.flush()  # the next may take minutes
+
+
+def pack(
+    model: Annotated[str, Argument(help="A name, folder, hub id or 'demo'.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder.")],
+    provider: Annotated[
+        str, Option(help="What will run it. It needn't be installed. auto: what runs it here.")
+    ] = "auto",
+    text_only: Annotated[
+        bool,
+        Option(
+            "--text-only", help="Leave out the encoders that only --image and --reference need."
+        ),
+    ] = False,
+) -> None:
+    """Copy what one provider needs of an export, with a model card, to ship or upload."""
+    from ortdiffusion import pack_model
+    from ortdiffusion.manifest import Manifest
+
+    folder = pack_model(model, output, provider=provider, text_only=text_only)
+    manifest = Manifest.read(folder)
+    size = size_text(sum(record.size for record in manifest.files.values()))
+    messages().print(f"Packed {size} for {manifest.packed_for}. `hf upload` can publish it.")
+    print(folder)

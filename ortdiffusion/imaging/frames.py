@@ -6,9 +6,17 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.colour import in_srgb
-from ortdiffusion.imaging.levels import eight_bits, fits_eight_bits, is_wide_grey, wide_values
-from ortdiffusion.imaging.profiles import COLOUR_KEYS, is_for, profile_of, space_of
+from ortdiffusion.imaging.colour import (
+    COLOUR_KEYS,
+    eight_bits,
+    fits_eight_bits,
+    in_srgb,
+    is_for,
+    is_wide_grey,
+    profile_of,
+    space_of,
+    wide_values,
+)
 
 MAX_FRAMES = 2000
 TIMING_KEYS = ("duration", "loop")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from ortdiffusion.imaging.inputs import ImageLike, open_image
+from ortdiffusion.imaging import ImageLike, open_image
 from ortdiffusion.interop.metadata import Metadata, read_record
 from ortdiffusion.interop.records import Record
 from ortdiffusion.interop.translation import SD_CPP, UNKNOWN_PROGRAM

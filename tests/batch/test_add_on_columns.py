@@ -10,9 +10,10 @@ import pytest
 from PIL import Image
 
 from ortdiffusion import Pipeline, Request
-from ortdiffusion.batch import cluster, run, run_batch
-from ortdiffusion.batch.drawing import Outcome
+from ortdiffusion import batch as run
+from ortdiffusion.batch import cluster, run_batch
 from ortdiffusion.batch.rows import read_rows
+from ortdiffusion.batch.tasks import Outcome
 from ortdiffusion.errors import InputError
 from tests.support.add_ons import OUTPAINTED, STEERED
 from tests.support.processes import images, results

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from ortdiffusion.batch import run_batch, sheet
+from ortdiffusion.batch import folder, run_batch
 from ortdiffusion.errors import WriteError
 from tests.support.paths import SUNSET, edit_json, read_json, snapshot
 from tests.support.processes import QUICK, images, results, start_batch, wait_for_images
@@ -96,7 +96,7 @@ def test_low_memory_groups_rows_and_draws_the_same(batch):
 
 
 def test_text_stays_text_in_the_page_and_in_names(batch, monkeypatch):
-    monkeypatch.setattr(sheet, "_ROWS_A_PAGE", 3)
+    monkeypatch.setattr(folder, "_ROWS_A_PAGE", 3)
     prompts = ['"><script>alert(1)</script>', "../../x & CON \u2028 y", "犬" * 500, "<img src=x>"]
     rows = [{"prompt": prompt, "<b>": "<i>\ud800"} for prompt in prompts]
     rows[-1]["sampler"] = "<u>"

@@ -7,9 +7,9 @@ import pytest
 
 from ortdiffusion.batch import Summary, run_batch
 from ortdiffusion.batch.cluster import RayWorker
-from ortdiffusion.batch.drawing import Plan
 from ortdiffusion.batch.jobs import Naming
 from ortdiffusion.batch.models import Models
+from ortdiffusion.batch.tasks import Plan
 from tests.support.paths import snapshot
 from tests.support.processes import images, results
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ortdiffusion import add_on_info
 from ortdiffusion.batch import run_batch
-from ortdiffusion.paths import without_folders
+from ortdiffusion.files import without_folders
 from tests.support.paths import SUNSET, snapshot
 from tests.support.processes import results
 

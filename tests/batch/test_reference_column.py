@@ -10,8 +10,8 @@ from PIL import Image
 
 from ortdiffusion import Pipeline
 from ortdiffusion.batch import cluster, run_batch
-from ortdiffusion.batch.drawing import Outcome
 from ortdiffusion.batch.rows import read_rows
+from ortdiffusion.batch.tasks import Outcome
 from tests.support.pictures import photo
 from tests.support.processes import QUICK, images, results
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from ortdiffusion import Pipeline, Result, model_info
 from ortdiffusion.batch import Summary, run_batch
-from ortdiffusion.batch.hashes import digest
+from ortdiffusion.batch.jobs import digest
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.manifest import FileRecord
 from tests.support.paths import SUNSET, read_json

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.inputs import read_map, read_mask, read_picture
+from ortdiffusion.imaging import read_map, read_mask, read_picture
 from tests.support.image_files import (
     LINEAR_GREY,
     P3,

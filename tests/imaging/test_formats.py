@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.inputs import open_image, read_map, read_mask, read_picture
+from ortdiffusion.imaging import open_image, read_map, read_mask, read_picture
 from tests.support.image_files import (
     P3,
     P3_CODES,

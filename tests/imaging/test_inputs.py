@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.inputs import read_mask, read_picture
+from ortdiffusion.imaging import read_mask, read_picture
 
 RAMP = Image.linear_gradient("L").resize((45, 27))
 PICTURE = Image.merge("RGB", (RAMP, ImageOps.flip(RAMP), RAMP.point(lambda _: 90)))

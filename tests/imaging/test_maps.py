@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from ortdiffusion import add_on_info
-from ortdiffusion.imaging.inputs import read_map, read_mask, read_picture
-from ortdiffusion.imaging.outlines import as_edge_map
+from ortdiffusion.imaging import read_map, read_mask, read_picture
+from ortdiffusion.imaging.masks import as_edge_map
 from tests.support.image_files import turned_by, wide_png, with_last_chunk
 from tests.support.pictures import photo
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ortdiffusion.doctor import report, verdicts
+from ortdiffusion import doctor
 from ortdiffusion.runtime.engine import selection
 
 PLUGIN = """
@@ -78,7 +78,7 @@ def test_each_fault_is_named_and_the_next_provider_is_still_checked(cli, install
 
 def test_a_provider_that_hangs_is_stopped(install, tmp_path):
     install("hanging", "import ctypes; ctypes.pythonapi.sleep(600)")  # keeps the GIL
-    verdict = verdicts.judge("hanging", tmp_path, seconds=1)
+    verdict = doctor.judge("hanging", tmp_path, seconds=1)
     assert verdict.summary == "hangs (stopped after 1 s) at: starting"
 
 
@@ -99,4 +99,4 @@ def test_a_provider_that_is_asked_for_must_start_and_must_exist(cli):
     ],
 )
 def test_the_report_names_no_folders(text, expected):
-    assert report.without_folders(text) == (expected or text)
+    assert doctor.anonymised(text) == (expected or text)

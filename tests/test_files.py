@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.texts import read_lines
+from ortdiffusion.files import read_lines
 from tests.support.texts import LEGACY_LISTS, PROMPTS, prompt_files
 
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request, Result
 from ortdiffusion.batch.folder import is_whole
-from ortdiffusion.batch.hashes import stamp
-from ortdiffusion.batch.jobs import Naming, flag_name, image_names, image_seeds
+from ortdiffusion.batch.jobs import Naming, flag_name, image_names, image_seeds, stamp
 from ortdiffusion.batch.models import Models
 from ortdiffusion.errors import (
     FlaggedError,
