@@ -10,7 +10,6 @@ from ortdiffusion.cli import compare, export, generate, info, serve
 from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.cli.options import GroupedCommand, own_flag
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
-from ortdiffusion.messages import as_flag, worded
 
 # Plain help: importing rich for it would double the wait.
 app = typer.Typer(
@@ -39,8 +38,8 @@ for command in (
     app.command(cls=kind, context_settings=settings)(command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_given: bool) -> None:
+    if is_given:
         print(f"ortdiffusion {__version__}")
         raise typer.Exit
 
@@ -70,7 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
         if debug:
             raise
         if isinstance(error, OrtDiffusionError):
-            report("Error", worded(error.template, as_flag))
+            report("Error", error.template)
         else:
             cause = f"{type(error).__name__}: {first_line(error)}"
             report("Error", f"{cause}. Run again with --debug for the details.")

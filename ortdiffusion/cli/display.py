@@ -27,25 +27,26 @@ def messages() -> "Console":
     return Console(stderr=True, soft_wrap=True, highlight=False, markup=False, emoji=False)
 
 
-def report(label: str, message: str) -> None:
+def report(label: str, template: str) -> None:
+    """Print an "Error" or a "Warning", with its options as flags."""
     from rich.text import Text
 
     style = "bold red" if label == "Error" else "yellow"
-    messages().print(Text.assemble((f"{label}: ", style), _printable(message)))
+    messages().print(Text.assemble((f"{label}: ", style), _printable(worded(template, as_flag))))
 
 
 @functools.lru_cache(maxsize=1000)  # bounded, since a server runs for months
-def _warn_once(message: str) -> None:
-    report("Warning", message)
+def _warn_once(template: str) -> None:
+    report("Warning", template)
 
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        template = record.msg.template if isinstance(record.msg, Message) else record.getMessage()
         if record.levelno < logging.WARNING:
-            messages().print(_printable(record.getMessage()))
+            messages().print(_printable(worded(template, as_flag)))
         else:
-            text = record.msg.template if isinstance(record.msg, Message) else record.getMessage()
-            _warn_once(worded(text, as_flag))  # SDXL reads a prompt up to three times
+            _warn_once(template)  # SDXL reads a prompt up to three times
 
 
 def start_logging() -> None:
@@ -59,14 +60,9 @@ def start_logging() -> None:
     logger.setLevel(logging.INFO)
 
 
-def _printable(text: str) -> str:
-    """Escape control characters. A model's text may come from anyone, and they steer terminals."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-
-
 @contextmanager
 def progress_bar(
-    log_seconds: float = math.inf, title: str = "Drawing"
+    log_seconds: float = math.inf, title: str = "Generating"
 ) -> Iterator[Callable[[int, int], None]]:
     """Yield a function that shows how many are done, of how many.
 
@@ -98,7 +94,7 @@ def progress_bar(
             bar.update(task, completed=done, total=total)
             if bar.disable and time.monotonic() - last_line > log_seconds:
                 last_line = time.monotonic()
-                messages().print(f"Drawn {done} of {total}")
+                messages().print(f"Generated {done} of {total}")
 
         yield show
 
@@ -108,3 +104,8 @@ def print_rows(rows: Iterable[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _printable(text: str) -> str:
+    """Escape control characters. A model's text may come from anyone, and they steer terminals."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

@@ -1,4 +1,4 @@
-"""`ortdiffusion generate`."""
+"""The commands that make images: `ortdiffusion generate`, `upscale` and `batch`."""
 
 import json
 import time
@@ -15,10 +15,12 @@ from ortdiffusion.errors import FlaggedError, InputError, ModelError
 if TYPE_CHECKING:
     from ortdiffusion import Request
 
+_ray = partial(Option, rich_help_panel="Running on Ray")
+
 
 @flags.with_flags(flags.SHARED)
 def generate(
-    prompt: Annotated[str | None, Argument(help="What to draw.")] = None,
+    prompt: Annotated[str | None, Argument(help="What the image should show.")] = None,
     model: flags.Model = None,
     output: Annotated[
         str, Option("--output", "-o", help="An image file, or a folder for new files.")
@@ -33,16 +35,16 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print paths and settings as JSON.")] = False,
     **given: Any,
 ) -> None:
-    """Draw an image. Settings that you leave out come from the model."""
+    """Generate an image. Settings that you leave out come from the model."""
     from ortdiffusion import Pipeline, Request
-    from ortdiffusion.cli.from_image import ImageSettings
+    from ortdiffusion.cli.from_image import FromImage
     from ortdiffusion.cli.images import SavedImages, check_output, output_file
     from ortdiffusion.request import as_request, plain_fields
 
     options = flags.request_options(given | {"prompt": prompt})
-    settings = source and ImageSettings(source, options, model, given["refiner"])
-    if settings:
-        model, given["refiner"] = settings.model, settings.refiner
+    recorded = source and FromImage(source, options)
+    if recorded:
+        model, given["refiner"] = recorded.models(model, given["refiner"])
     elif prompt is None:
         raise InputError(
             'Give a prompt, as in `ortdiffusion generate "Draw a dog"`, or --from IMAGE.'
@@ -57,14 +59,10 @@ def generate(
     flagged: list[int] = []
     try:
         with Pipeline(**setup) as pipeline:
-            if settings:
-                request = settings.request_for(pipeline.info.folder)
-            steps = pipeline.stream(request)
-            if settings:
-                settings.check_exports(steps.fingerprints)
+            steps = recorded.stream(pipeline) if recorded else pipeline.stream(request)
             result = saved.save_each(steps, preview)
     except FlaggedError as error:
-        report("Error", str(error))
+        report("Error", error.template)
         flagged = list(error.seeds)
     except BaseException:
         if 0 < len(saved.paths) < request.count:
@@ -72,8 +70,8 @@ def generate(
         raise
     else:
         flagged = result.flagged_seeds
-        if settings:
-            settings.check_embeddings(result)
+        if recorded:
+            recorded.warn_of_lost_embeddings(result)
         if grid:
             saved.save_grid(result)
         messages().print(f"Done in {result.timings['total']:.1f} s, with seed {result.seeds[0]}.")
@@ -91,13 +89,6 @@ def generate(
             print(json.dumps(summary | ({"flagged_seeds": flagged} if flagged else {})))
     if flagged:
         raise Exit(FLAGGED_STATUS)
-
-
-def _how_to_go_on(request: "Request", saved_seeds: list[int]) -> str:
-    seed = (saved_seeds[-1] + 1) % 2**64
-    left = request.count - (seed - (request.seed or 0)) % 2**64
-    kept = f"Saved {len(saved_seeds)} of {request.count} images."
-    return f"{kept} For the rest, give --seed {seed} --count {left}." if left else kept
 
 
 @flags.with_flags(flags.SHARED, only=("provider", "threads"))
@@ -138,21 +129,6 @@ def upscale(
     print(file)
 
 
-def _newest_upscaler() -> Path:
-    from ortdiffusion.runtime.library import models_folder, newest_export
-
-    if not (newest := newest_export("upscaler")):
-        raise ModelError(
-            f"There is no upscaler in {models_folder()}. Download one, such as Real-ESRGAN's "
-            "RealESRGAN_x4plus.pth, and run `ortdiffusion export RealESRGAN_x4plus.pth`."
-        )
-    messages().print(f"Model: {newest.name} (the newest upscaler)")
-    return newest
-
-
-_ray = partial(Option, rich_help_panel="Running on Ray")
-
-
 class BatchCommand(flags.GroupedCommand):
     """A command whose `--ray` may stand without an address."""
 
@@ -190,7 +166,7 @@ def batch(
     ] = None,
     **given: Any,
 ) -> None:
-    """Draw a file of prompts. Run it again to resume.
+    """Generate the images for a file of prompts. Run it again to resume.
 
     The options that `generate` has too are the defaults for the rows.
     """
@@ -208,3 +184,22 @@ def batch(
     print(output / "index.html")
     if failed or withheld:
         raise Exit(1 if failed else FLAGGED_STATUS)
+
+
+def _how_to_go_on(request: "Request", saved_seeds: list[int]) -> str:
+    seed = (saved_seeds[-1] + 1) % 2**64
+    left = request.count - (seed - (request.seed or 0)) % 2**64
+    kept = f"Saved {len(saved_seeds)} of {request.count} images."
+    return f"{kept} For the rest, give --seed {seed} --count {left}." if left else kept
+
+
+def _newest_upscaler() -> Path:
+    from ortdiffusion.runtime.library import models_folder, newest_export
+
+    if not (newest := newest_export("upscaler")):
+        raise ModelError(
+            f"There is no upscaler in {models_folder()}. Download one, such as Real-ESRGAN's "
+            "RealESRGAN_x4plus.pth, and run `ortdiffusion export RealESRGAN_x4plus.pth`."
+        )
+    messages().print(f"Model: {newest.name} (the newest upscaler)")
+    return newest

@@ -95,11 +95,11 @@ def output_file(output: str, count: int, inputs: Iterable[Any]) -> Path | None:
 
 
 def check_output(flag: str, path: Path, inputs: Iterable[Any]) -> None:
-    """Raise unless an image can be written there without replacing an input.
+    """Raise unless an image can be written to `path` without replacing an input.
 
     `inputs` are the values of the command's flags. Each that is a path, or a list of them, counts.
     """
     check_image_path(path)
-    values = (each for value in inputs for each in (value if isinstance(value, list) else [value]))
-    if any(isinstance(each, Path) and is_same_file(each, path) for each in values):
+    values = (item for value in inputs for item in (value if isinstance(value, list) else [value]))
+    if any(isinstance(item, Path) and is_same_file(item, path) for item in values):
         raise InputError(f"{flag} would overwrite {path}, which is an input. Give it another file.")

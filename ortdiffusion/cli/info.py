@@ -1,4 +1,4 @@
-"""The commands that describe things: `ortdiffusion info`, `models` and `doctor`."""
+"""The commands that describe or copy: `ortdiffusion info`, `models`, `doctor` and `pack`."""
 
 import json
 import os
@@ -29,26 +29,25 @@ def info(
     ] = False,
 ) -> None:
     """Describe an export, or how an image was made."""
-    from ortdiffusion.cli.info_json import export_facts, image_facts
+    from ortdiffusion.cli.info_json import export_json, image_json
     from ortdiffusion.interop.metadata import read_record
-    from ortdiffusion.runtime.library import fingerprint_of, is_export, locate, read_manifest
+    from ortdiffusion.runtime.library import checked_manifest, fingerprint_of, is_export, locate
     from ortdiffusion.runtime.results import FORMATS
 
     if Path(model).suffix.lower() in FORMATS and not os.path.isdir(model):  # noqa: PTH112
         record = read_record(Path(model))
         if as_json:
-            _print_json(image_facts(record))
+            _print_json(image_json(record))
         else:
             print_rows(_describe_image(record))
         return
     folder = locate(model)
     if verify and not is_export(folder):
         raise InputError(f"{folder} has no manifest, and so no hashes. Leave out --verify.")
-    manifest = read_manifest(folder)
-    manifest.check_files(folder, hashes=verify)
+    manifest = checked_manifest(folder, hashes=verify)
     checked = ("hashes" if verify else "sizes") if is_export(folder) else None
     if as_json:
-        _print_json(export_facts(folder, manifest, checked))
+        _print_json(export_json(folder, manifest, checked))
     else:
         files = f"all {checked} match" if checked else "not checked: it has no manifest"
         rows = [("Folder", str(folder)), *_describe(manifest), ("Files", files)]
@@ -57,19 +56,78 @@ def info(
         print_rows(rows)
 
 
-def _print_json(facts: object) -> None:
-    print(json.dumps(facts, indent=2, allow_nan=False))  # in ASCII, so with no control characters
+def models() -> None:
+    """List the exports here, and the presets."""
+    from ortdiffusion.export.sources.presets import PRESETS
+    from ortdiffusion.runtime.library import checked_manifest, named_exports
+
+    rows = [("NAME", "FAMILY", "KIND", "PRECISION", "SIZE", "SOURCE")]
+    for folder in named_exports().values():
+        try:
+            manifest = checked_manifest(folder)
+        except ModelError as error:
+            report("Warning", error.template)
+            rows.append((folder.name, "-", "damaged", "-", "-", "-"))
+            continue
+        family, size = manifest.family or "-", _size(manifest)
+        rows.append((folder.name, family, manifest.kind, manifest.precision, size, manifest.source))
+    print_rows(rows)
+    print(f"\nPresets for `ortdiffusion export`: {', '.join(PRESETS)}")
+
+
+def doctor(
+    provider: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Check only this provider, and the CPU. Repeatable."),
+    ] = None,
+    timeout: Annotated[
+        int, Option(min=1, max=86400, metavar="SECONDS", help="How long a check may take.")
+    ] = 600,
+) -> None:
+    """Generate the demo's images on each installed provider, and compare them with the CPU's."""
+    from ortdiffusion.doctor import diagnose
+
+    if not diagnose(provider or (), timeout, _show_row):
+        raise Exit(1)
+
+
+def pack(
+    model: Annotated[str, Argument(help="A name, folder, hub id or 'demo'.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder.")],
+    provider: Annotated[
+        str, Option(help="What will run it. It needn't be installed. auto: what runs it here.")
+    ] = "auto",
+    text_only: Annotated[
+        bool,
+        Option(
+            "--text-only", help="Leave out the encoders that only --image and --reference need."
+        ),
+    ] = False,
+) -> None:
+    """Copy what one provider needs of an export, with a model card, to ship or upload."""
+    from ortdiffusion import pack_model
+    from ortdiffusion.manifest import Manifest
+
+    folder = pack_model(model, output, provider=provider, text_only=text_only)
+    manifest = Manifest.read(folder)
+    packed = f"Packed {_size(manifest)} for {manifest.packed_for}."
+    messages().print(f"{packed} `hf upload` can publish it.")
+    print(folder)
+
+
+def _print_json(content: object) -> None:
+    print(json.dumps(content, indent=2, allow_nan=False))  # in ASCII, so with no control characters
 
 
 def _describe_image(record: "Record") -> Iterator[tuple[str, str]]:
-    stated = vars(record.request) | {"model": record.model, "refiner": record.refiner}
-    stated |= {n: ", ".join(map(str, v)) for n, v in stated.items() if isinstance(v, tuple)}
-    stated |= {name: files_text(files) for name, files in record.files.items()}
-    del stated["count"]
+    settings = vars(record.request) | {"model": record.model, "refiner": record.refiner}
+    settings |= {n: ", ".join(map(str, v)) for n, v in settings.items() if isinstance(v, tuple)}
+    settings |= {name: files_text(files) for name, files in record.files.items()}
+    del settings["count"]
     if not record.is_exact:
         yield "made with", record.program
-    stated["embedded guidance"] = record.embedded_guidance
-    yield from ((name, str(value)) for name, value in stated.items() if value is not None)
+    settings["embedded guidance"] = record.embedded_guidance
+    yield from ((name, str(value)) for name, value in settings.items() if value is not None)
     yield from (("fingerprint", f"{value} ({name})") for name, value in record.fingerprints.items())
     yield from ((name, f"{value} (can't be honoured)") for name, value in record.unhonoured.items())
 
@@ -84,7 +142,7 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "About", manifest.description
     if manifest.subjects:
         yield "Subjects", ", ".join(manifest.subjects)
-    yield "Size", size_text(sum(record.size for record in manifest.files.values()))
+    yield "Size", _size(manifest)
     if manifest.recipe:
         defaults = manifest.recipe.defaults
         sampler = " ".join(filter(None, (defaults.sampler, defaults.schedule)))
@@ -95,12 +153,8 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         if manifest.recipe.latents.has_alpha:
             yield "Output", "RGBA, which can be transparent"
     if add_on := manifest.add_on:
-        suits = (
-            f"a model of the {manifest.family} family"
-            if manifest.family
-            else "any model that it fits"
-        )
-        yield "Use", f"as --{add_on.kind}, with {suits}"
+        suits = manifest.family and f"a model of the {manifest.family} family"
+        yield "Use", f"as --{add_on.kind}, with {suits or 'any model that it fits'}"
         if add_on.kind != "upscaler":
             yield "Defaults", f"scale {add_on.scale:g}"
         if add_on.modes:
@@ -110,14 +164,14 @@ def _describe(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "Static", f"{size}, batch {static.batch}, {static.sequence_length} tokens"
     validation = manifest.validation
     for name, part in manifest.parts.items():
-        facts = list(_part_facts(part))
+        details = list(_describe_part(part))
         if part.source != manifest.source:
-            facts.append(f"from {part.source}")
+            details.append(f"from {part.source}")
         if validation and name in validation.graph_errors:
-            facts.append(f"relative error {validation.graph_errors[name]:.1e}")
+            details.append(f"relative error {validation.graph_errors[name]:.1e}")
         if validation and name in validation.largest_errors:
-            facts.append(f"largest absolute error {validation.largest_errors[name]:.1e}")
-        yield name, ", ".join(facts)
+            details.append(f"largest absolute error {validation.largest_errors[name]:.1e}")
+        yield name, ", ".join(details)
     yield "Validation", f"{validation.mode}, on {validation.provider}" if validation else "none"
     if validation and (image := validation.image):
         likeness = "" if image.psnr is None else f", {image.psnr:g} dB against diffusers"
@@ -145,7 +199,7 @@ def _licences(manifest: "Manifest") -> Iterator[str]:
         yield f"{licence.name}{terms} for {source}" + (f": {licence.link}" if licence.link else "")
 
 
-def _part_facts(part: "Part") -> Iterator[str]:
+def _describe_part(part: "Part") -> Iterator[str]:
     if part.role == "filter":
         yield "safety filter"
     share = "" if part.int8_share is None else f" for {part.int8_share:.0%} of the work"
@@ -161,67 +215,10 @@ def _part_facts(part: "Part") -> Iterator[str]:
         yield f"replaced by {part.replaced_by}"
 
 
-def models() -> None:
-    """List the exports here, and the presets."""
-    from ortdiffusion.export.sources.presets import PRESETS
-    from ortdiffusion.runtime.library import named_exports, read_manifest
-
-    rows = [("NAME", "FAMILY", "KIND", "PRECISION", "SIZE", "SOURCE")]
-    for folder in named_exports().values():
-        try:
-            manifest = read_manifest(folder)
-            manifest.check_files(folder)
-        except ModelError as error:
-            report("Warning", str(error))
-            rows.append((folder.name, "-", "damaged", "-", "-", "-"))
-            continue
-        size = size_text(sum(record.size for record in manifest.files.values()))
-        family = manifest.family or "-"
-        rows.append((folder.name, family, manifest.kind, manifest.precision, size, manifest.source))
-    print_rows(rows)
-    print(f"\nPresets for `ortdiffusion export`: {', '.join(PRESETS)}")
-
-
-def doctor(
-    provider: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Check only this provider, and the CPU. Repeatable."),
-    ] = None,
-    timeout: Annotated[
-        int, Option(min=1, max=86400, metavar="SECONDS", help="How long a check may take.")
-    ] = 600,
-) -> None:
-    """Draw the demo on each installed provider, and compare it with the CPU's."""
-    from ortdiffusion.doctor import diagnose
-
-    if not diagnose(provider or (), timeout, _show_row):
-        raise Exit(1)
-
-
 def _show_row(label: str, text: str) -> None:
     print_rows([(label.ljust(_LABEL_WIDTH), text)])
     sys.stdout.flush()  # the next may take minutes
 
 
-def pack(
-    model: Annotated[str, Argument(help="A name, folder, hub id or 'demo'.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder.")],
-    provider: Annotated[
-        str, Option(help="What will run it. It needn't be installed. auto: what runs it here.")
-    ] = "auto",
-    text_only: Annotated[
-        bool,
-        Option(
-            "--text-only", help="Leave out the encoders that only --image and --reference need."
-        ),
-    ] = False,
-) -> None:
-    """Copy what one provider needs of an export, with a model card, to ship or upload."""
-    from ortdiffusion import pack_model
-    from ortdiffusion.manifest import Manifest
-
-    folder = pack_model(model, output, provider=provider, text_only=text_only)
-    manifest = Manifest.read(folder)
-    size = size_text(sum(record.size for record in manifest.files.values()))
-    messages().print(f"Packed {size} for {manifest.packed_for}. `hf upload` can publish it.")
-    print(folder)
+def _size(manifest: "Manifest") -> str:
+    return size_text(sum(record.size for record in manifest.files.values()))

@@ -11,11 +11,11 @@ from ortdiffusion.request import plain_fields
 from ortdiffusion.runtime.library import usable_references
 
 
-def export_facts(folder: Path, manifest: Manifest, checked: str | None) -> dict[str, Any]:
+def export_json(folder: Path, manifest: Manifest, checked: str | None) -> dict[str, Any]:
     """Return the manifest without its long lists, and with what each part's graphs hold."""
-    facts = asdict(manifest)
-    recipe, files, parts = (facts.pop(key) for key in ("recipe", "files", "parts"))
-    validation = facts["validation"] or {}
+    fields = asdict(manifest)
+    recipe, files, parts = (fields.pop(key) for key in ("recipe", "files", "parts"))
+    validation = fields["validation"] or {}
     relative, largest = (validation.pop(key, {}) for key in ("graph_errors", "largest_errors"))
     for name, part in parts.items():
         part["relative_error"] = relative.get(name)
@@ -28,7 +28,7 @@ def export_facts(folder: Path, manifest: Manifest, checked: str | None) -> dict[
         "folder": str(folder),
         "size": sum(record.size for record in manifest.files.values()),
         "files_checked": checked,
-        **facts,
+        **fields,
         "defaults": recipe and recipe["defaults"],
         "most_references": usable_references(manifest),
         "has_alpha": bool(manifest.recipe and manifest.recipe.latents.has_alpha),
@@ -41,7 +41,7 @@ def _graphs(folder: Path, files: dict[str, Any], part: str) -> list[Path]:
     return [path for path in listed if path.suffix == ".onnx" and path.exists()]  # may be deleted
 
 
-def image_facts(record: Record) -> dict[str, Any]:
+def image_json(record: Record) -> dict[str, Any]:
     return {
         "kind": "image",
         "program": record.program,

@@ -65,9 +65,9 @@ class GroupedCommand(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
-        for each in self.get_params(ctx):
-            title = getattr(each, "rich_help_panel", None) or f"{each.param_type_name.title()}s"
-            groups.setdefault(title, []).extend(filter(None, [each.get_help_record(ctx)]))
+        for flag in self.get_params(ctx):
+            title = getattr(flag, "rich_help_panel", None) or f"{flag.param_type_name.title()}s"
+            groups.setdefault(title, []).extend(filter(None, [flag.get_help_record(ctx)]))
         for title, rows in groups.items():
             with formatter.section(title):
                 formatter.write_dl(rows)
@@ -85,9 +85,10 @@ def own_flag(given: str) -> str:
 
 
 def pipeline_options(model: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    from ortdiffusion.runtime.library import embedding_folder, lora_folder
+    """Return the arguments of `Pipeline`."""
+    from ortdiffusion.runtime.library import adapter_folders
 
-    folders = {"lora_folder": lora_folder(), "embedding_folder": embedding_folder()}
+    folders = {f"{name}_folder": folder for name, folder in adapter_folders().items()}
     chosen = {name: given[name] for name in PIPELINE_OPTIONS}
     return {"model": _default_model() if model is None else model, **folders, **chosen}
 

@@ -48,7 +48,7 @@ def serve(
     opens: Annotated[bool, _server("--open", help="Open the page in a browser.")] = False,
     **given: Any,
 ) -> None:
-    """Serve a page to draw in, OpenAI's image API and the web UI's API."""
+    """Serve a page for generating images, OpenAI's image API and the web UI's API."""
     from ortdiffusion import Pipeline
     from ortdiffusion.serve import create_app
     from ortdiffusion.serve.jobs.request_log import is_for_the_log
@@ -57,14 +57,14 @@ def serve(
     setups = [flags.pipeline_options(names[0] if names else None, given)]
     setups += [flags.pipeline_options(name, given | {"refiner": None}) for name in names[1:]]
     with _listen(host, port) as listener, ExitStack() as opened:
-        pipelines = [opened.enter_context(Pipeline(**each)) for each in setups]
+        pipelines = [opened.enter_context(Pipeline(**setup)) for setup in setups]
         app = create_app(
             pipelines, api_key=api_key, queue=queue, max_pixels=max_pixels, cors=cors or ()
         )
         address, port = listener.getsockname()[:2]
         bound = ipaddress.ip_address(address)
         if api_key is None and not bound.is_loopback:
-            report("Warning", "Anyone who can reach this port can draw. Add --api-key.")
+            report("Warning", "Anyone who can reach this port can generate images. Add --api-key.")
         print(f"{_url(address, port)}v1", flush=True)
         page = _url(_LOOPBACK[bound.version] if bound.is_unspecified else address, port)
         messages().print(f"The page is at {page}")

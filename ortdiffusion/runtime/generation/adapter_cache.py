@@ -1,50 +1,28 @@
 """A pipeline's LoRAs and embeddings: those that it was set to, and those of its last request."""
 
 import hashlib
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ortdiffusion.errors import InputError
+from ortdiffusion.errors import InputError, about
 from ortdiffusion.files import companions
 from ortdiffusion.interop.prompts import Tag, take_tags
+from ortdiffusion.messages import option, warn
 from ortdiffusion.options import MAX_FILES
 from ortdiffusion.request import File, Request, embedding_choices, lora_choices
 from ortdiffusion.runtime.adapters import embeddings
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.embeddings import Embedding, Embeddings
 from ortdiffusion.runtime.adapters.lora import Lora, Scaled, read_lora, stack
-from ortdiffusion.runtime.library.adapter_files import Library, preferred, recent_library, stamp
+from ortdiffusion.runtime.library.adapter_files import Library, folder_for_tags, preferred, stamp
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import NAMINGS
-
-log = logging.getLogger(__name__)
 
 
 class _Source(NamedTuple):
     path: str
     rank: int | None = None
-
-
-def named_files(
-    request: Request, *, lora_folder: File | None = None, embedding_folder: File | None = None
-) -> list[Path]:
-    """Return the files that a request's prompts call up by name: LoRAs, and then embeddings.
-
-    They are found as a `Pipeline` with these folders finds them, with the same errors. Embeddings
-    for other models are among them, though a pipeline passes over those.
-    """
-    prompt, tags = take_tags(request.prompt)
-    paths = []
-    if tags:
-        loras = recent_library(_needed(lora_folder, tags))
-        paths += [loras.file_of(loras.find(tag.name, "LoRA")) for tag in tags]
-    if embedding_folder is not None:
-        words = recent_library(embedding_folder)
-        named = words.named_in(prompt, request.negative or "").values()
-        paths += [words.file_of(path) for each in named for path in each]
-    return list(dict.fromkeys(paths))
 
 
 class AdapterCache:
@@ -55,8 +33,8 @@ class AdapterCache:
     ) -> None:
         self._models = models
         self.lora_folder, self.embedding_folder = (
-            None if each is None else Path(each).absolute()
-            for each in (lora_folder, embedding_folder)
+            None if folder is None else Path(folder).absolute()
+            for folder in (lora_folder, embedding_folder)
         )
         self._encoders = models[0].manifest.with_role("prompt")
         self._baked = embeddings.read_bundles(
@@ -75,20 +53,25 @@ class AdapterCache:
 
     def adapt(self, request: Request) -> tuple[str, list[Model]]:
         """Return the prompt without its tags, and the models with this request's adapters."""
-        prompt, tags = take_tags(request.prompt)
-        self._stack(self.chosen if request.lora is None else lora_choices(request.lora), tags)
-        for warning in self._stacked.warnings:
-            log.warning("%s", warning)
+        with about("prompt"):
+            prompt, tags = take_tags(request.prompt)
+            tagged = self._tagged(tags) if tags else []
+        loras = self.chosen if request.lora is None else lora_choices(request.lora)
+        with about("lora" if loras else "prompt"):
+            self._stack([(_Source(path), scale, scale) for path, scale in loras] + tagged)
+            for warning in self._stacked.warnings:
+                warn(warning)
         prompts = (prompt, request.negative or "")
-        given = self._given(embedding_choices(request.embedding or ()), prompts)
-        words = given + self._found(prompts, {each.word for each in given})
+        with about("embedding"):
+            given = self._given(embedding_choices(request.embedding or ()), prompts)
+        with about("prompt"):
+            words = given + self._found(prompts, {embedding.word for embedding in given})
         base, *refiners = self._models
         adapted = [_with_words(base, self._last, words, base.recipe.is_refiner)]
-        return prompt, adapted + [_with_words(each, Adapters(), words, True) for each in refiners]
+        return prompt, adapted + [_with_words(last, Adapters(), words, True) for last in refiners]
 
-    def _stack(self, loras: Sequence[tuple[str, float]], tags: list[Tag]) -> None:
-        wanted = [(_Source(path), scale, scale) for path, scale in loras]
-        wanted += self._tagged(tags) if tags else []
+    def _stack(self, wanted: list[tuple[_Source, float, float]]) -> None:
+        """Combine these LoRAs, each with its scales for the denoiser and the text encoders."""
         read = {source: self._held.get(source) or self._read(source) for source, _, _ in wanted}
         self._recent = dict(read.values())
         key = tuple((read[source][0], *scales) for source, *scales in wanted)
@@ -101,17 +84,17 @@ class AdapterCache:
         """Return each file's scales. Repeats add up, so that copies can't fill the memory."""
         if len(tags) > MAX_FILES:
             raise InputError(f"The prompt names over {MAX_FILES} LoRAs. Use fewer.")
-        library = Library(Path(_needed(self.lora_folder, tags)))
+        library = Library(Path(folder_for_tags(self.lora_folder, tags)))
         totals: dict[_Source, tuple[float, float]] = {}
         for tag in tags:
             source = _Source(str(library.find(tag.name, "LoRA")), tag.rank)
-            if any(each.path == source.path and each != source for each in totals):
+            if any(other.path == source.path and other != source for other in totals):
                 raise InputError(f"The tags give {tag.name[:80]!r} two ranks. Give it one.")
             scale, text_scale = totals.get(source, (0.0, 0.0))
             totals[source] = scale + tag.scale, text_scale + tag.text_scale
             if tag.ignored:
                 arguments = ":".join(tag.ignored)[:80]
-                log.warning("%r has no effect in the tag of %r.", arguments, tag.name[:80])
+                warn(f"{arguments!r} has no effect in the tag of {tag.name[:80]!r}.")
         return [(source, *scales) for source, scales in totals.items()]
 
     def _read(self, source: _Source) -> tuple[object, Lora]:
@@ -127,14 +110,14 @@ class AdapterCache:
     def _given(self, paths: Sequence[str], prompts: Sequence[str]) -> list[Embedding]:
         if paths and not _widths(self._models[0]):
             raise InputError(
-                "Embeddings are for CLIP, which this model lacks. Leave out --embedding."
+                f"Embeddings are for CLIP, which this model lacks. Leave out {option('embedding')}."
             )
         given = embeddings.read_embeddings(paths)
-        named = {each.word for each in embeddings.named_in(given, prompts)}
-        for each in given:
-            each.fitted(_widths(self._models[0]), self._models[0].recipe.is_refiner)
-            if each.word not in named:
-                log.warning("An embedding has no effect: %r is in neither prompt.", each.word)
+        named = {embedding.word for embedding in embeddings.named_in(given, prompts)}
+        for embedding in given:
+            embedding.fitted(_widths(self._models[0]), self._models[0].recipe.is_refiner)
+            if embedding.word not in named:
+                warn(f"An embedding has no effect: {embedding.word!r} is in neither prompt.")
         return given
 
     def _found(self, prompts: Sequence[str], taken: set[str]) -> list[Embedding]:
@@ -157,15 +140,16 @@ class AdapterCache:
                     if len({_digest([usable[path]]) for path in best}) > 1:
                         raise library.ambiguity(word, best)
                     found[word] = usable[best[0]]
-        for each in embeddings.named_in([*self._stacked.embeddings, *self._baked], prompts):
+        for own in embeddings.named_in([*self._stacked.embeddings, *self._baked], prompts):
             try:
-                if each.word not in taken and each.word not in found:
-                    found[each.word] = self._checked(each)
+                if own.word not in taken and own.word not in found:
+                    found[own.word] = self._checked(own)
             except InputError as error:
-                faults.setdefault(each.word, error)
+                faults.setdefault(own.word, error)
         # The name may be an ordinary word, so a file that doesn't suit mustn't stop the prompt.
         for word in sorted(faults.keys() - found.keys()):
-            log.warning("%r is read as plain words. %s", word, faults[word])
+            field = "prompt" if word in embeddings.folded(prompts[0]) else "negative"
+            warn(f"{word!r} is read as plain words. {faults[word].template}", field)
         return list(found.values())
 
     def _checked(self, embedding: Embedding) -> Embedding:
@@ -176,35 +160,25 @@ class AdapterCache:
         return embedding
 
 
-def _needed(lora_folder: File | None, tags: list[Tag]) -> File:
-    if lora_folder is None:
-        raise InputError(
-            f"The prompt asks for the LoRA {tags[0].name[:80]!r}, and there is no folder to look "
-            "in. Remove the tag, or open the pipeline with lora_folder."
-        )
-    return lora_folder
-
-
 def _with_words(
     model: Model, adapters: Adapters, words: list[Embedding], is_refiner: bool
 ) -> Model:
     if not words:
         return model.adapted(adapters)
-    fitted = {each.word: each.fitted(_widths(model), is_refiner) for each in words}
-    parts = {
-        p: Embeddings({word: each[p] for word, each in fitted.items()}) for p in _widths(model)
-    }
+    widths = _widths(model)
+    fitted = {embedding.word: embedding.fitted(widths, is_refiner) for embedding in words}
+    parts = {part: Embeddings({word: fitted[word][part] for word in fitted}) for part in widths}
     return model.adapted(adapters.with_embeddings(_digest(words), parts))
 
 
 def _widths(model: Model) -> Mapping[str, int]:
     interfaces = {part: model.manifest.parts[part].interface for part in model.recipe.needs}
-    return {part: each["width"] for part, each in interfaces.items() if "width" in each}
+    return {part: sizes["width"] for part, sizes in interfaces.items() if "width" in sizes}
 
 
 def _digest(words: Sequence[Embedding]) -> bytes:
     digest = hashlib.sha256()
-    for each in words:
-        for encoder, values in each.vectors:
-            digest.update(f"{each.word!r} {encoder} {values.shape}".encode() + values.tobytes())
+    for embedding in words:
+        for encoder, rows in embedding.vectors:
+            digest.update(f"{embedding.word!r} {encoder} {rows.shape}".encode() + rows.tobytes())
     return digest.digest()

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from ortdiffusion.errors import InputError, suggestion
 from ortdiffusion.files import ADAPTER_FILES, adapter_file
+from ortdiffusion.interop.prompts import Tag, take_tags
+from ortdiffusion.request import File, Request
 from ortdiffusion.runtime.adapters.embeddings import Vocabulary, folded
 from ortdiffusion.weights.tensor_file import TensorFile
 
@@ -19,6 +21,7 @@ MAX_ENTRIES = 200_000
 _MOST_NAMES_SHOWN = 20
 _REUSE = 50  # a listing serves for this many times as long as it took to make
 _SETTLED_SECONDS = 2  # some file systems' clocks tick this slowly
+_recent: dict[str, tuple[object, "Library"]] = {}
 
 
 class Library:
@@ -27,7 +30,6 @@ class Library:
     def __init__(self, folder: Path) -> None:
         self.folder, self._changed = folder, 0.0
         self._found: dict[str, Path] = {}
-        self._weights: dict[Path, Path] = {}  # in each adapter's folder
         start, self._entries = time.monotonic(), _by_name(self._listed())
         self._start, self._cost = start, time.monotonic() - start
         self._is_settled = abs(time.time() - self._changed) > _SETTLED_SECONDS
@@ -45,10 +47,6 @@ class Library:
         if name not in self._found:
             self._found[name] = self._look_up(name, what)
         return self._found[name]
-
-    def file_of(self, path: Path) -> Path:
-        """Return the weights in a folder that was found, or else the file itself."""
-        return self._weights.get(path, path)
 
     def named_in(self, *prompts: str) -> dict[str, list[Path]]:
         """Return the files whose names are words of the prompts, by those words."""
@@ -110,14 +108,13 @@ class Library:
                 if (count := count + len(entries)) > MAX_ENTRIES:
                     break
                 # macOS leaves a `._` file beside each file that it copies to another system.
-                for entry in (each for each in entries if not each.name.startswith("._")):
+                for entry in (entry for entry in entries if not entry.name.startswith("._")):
                     if os.path.isdir(entry):  # noqa: PTH112 (False for a link to itself too)
                         waiting.append(folder / entry.name)
                     elif entry.name.lower().endswith(SUFFIXES) and os.path.isfile(entry):  # noqa: PTH113
                         found.append(folder / entry.name)
-                if folder != self.folder and any(each.name in ADAPTER_FILES for each in entries):
+                if folder != self.folder and any(entry.name in ADAPTER_FILES for entry in entries):
                     found.append(folder)
-                    self._weights[folder] = adapter_file(folder)
         if count > MAX_ENTRIES:
             raise InputError(
                 f"{self.folder.name} holds over {MAX_ENTRIES:,} files and folders. Move those "
@@ -126,10 +123,44 @@ class Library:
         return found
 
 
-_recent: dict[str, tuple[object, Library]] = {}
+def named_files(
+    request: Request, *, lora_folder: File | None = None, embedding_folder: File | None = None
+) -> list[Path]:
+    """Return the files that a request's prompts call up by name: LoRAs, and then embeddings.
+
+    They are found as a `Pipeline` with these folders finds them, with the same errors. Embeddings
+    for other models are among them, though a pipeline passes over those.
+    """
+    loras, embeddings = files_in_prompts(request, lora_folder, embedding_folder)
+    return list(dict.fromkeys(loras + embeddings))
 
 
-def recent_library(folder: str | os.PathLike[str]) -> Library:
+def files_in_prompts(
+    request: Request, lora_folder: File | None, embedding_folder: File | None
+) -> tuple[list[Path], list[Path]]:
+    """Return each tag's LoRA, repeats too, and the embeddings that the prompts name."""
+    prompt, tags = take_tags(request.prompt)
+    loras, embeddings = [], []
+    if tags:
+        library = recent_library(folder_for_tags(lora_folder, tags))
+        loras = [library.find(tag.name, "LoRA") for tag in tags]
+    if embedding_folder is not None:
+        named = recent_library(embedding_folder).named_in(prompt, request.negative or "")
+        embeddings = [path for paths in named.values() for path in paths]
+    return list(map(adapter_file, loras)), list(dict.fromkeys(map(adapter_file, embeddings)))
+
+
+def folder_for_tags(lora_folder: File | None, tags: list[Tag]) -> File:
+    if lora_folder is None:
+        raise InputError(
+            f"The prompt asks for the LoRA {tags[0].name[:80]!r}, and there is no folder to look "
+            "in. Remove the tag, or open the pipeline with lora_folder.",
+            field="prompt",
+        )
+    return lora_folder
+
+
+def recent_library(folder: File) -> Library:
     """Return a listing that may be moments old, so that a batch needn't make one for each row."""
     key, state = os.fspath(folder), stamp(folder)
     was, library = _recent.get(key, (None, None))
@@ -151,7 +182,7 @@ def preferred(paths: Iterable[Path]) -> list[Path]:
     return files or [path for path in paths if adapter_file(path) != path] or paths
 
 
-def stamp(path: str | os.PathLike[str]) -> object:
+def stamp(path: File) -> object:
     """Return a value that changes whenever the file does, or None if there is no such file."""
     try:
         status = os.stat(path)  # noqa: PTH116 (a batch calls this for each row)

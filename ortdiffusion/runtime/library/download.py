@@ -34,24 +34,6 @@ class _CallbackError(OrtDiffusionError):
     """Carries an error of `on_download` past `hub_errors`, which would blame the hub."""
 
 
-@dataclass(frozen=True)
-class Progress:
-    on_download: OnDownload | None = None
-    cancel: threading.Event | None = None
-
-    def check(self) -> None:
-        if self.cancel and self.cancel.is_set():
-            raise CancelledError("The download was cancelled. The next try goes on from there.")
-
-    def report(self, done: int, total: int) -> None:
-        if self.on_download:
-            try:
-                self.on_download(done, total)
-            except Exception as error:
-                raise _CallbackError from error
-        self.check()
-
-
 class HubFile(NamedTuple):
     size: int
     blob_id: str
@@ -62,16 +44,20 @@ class HubFile(NamedTuple):
         return has_size and self.sha256 is not None and FileRecord.of(path).sha256 == self.sha256
 
 
-def folder_of(place: HubPath) -> Path:
-    """Return where its copy is kept. Each revision has a folder of its own."""
+def cache_folder() -> Path:
+    # Not the hub's own cache: ONNX Runtime refuses weights that are reached through its links.
     from huggingface_hub import constants
 
+    return Path(constants.HF_HOME, "ortdiffusion")
+
+
+def folder_of(place: HubPath) -> Path:
+    """Return where a repository's copy is kept. Each revision has a folder of its own."""
     owner, name = place.repository.split("/")
     revision = place.revision or "main"
     if revision != "main" or place.path:
-        name = "@".join(quote(each, safe="") for each in (name, revision, place.path) if each)
-    # A plain folder: ONNX Runtime refuses weights reached through the hub cache's links.
-    return Path(constants.HF_HOME, "ortdiffusion", owner, name)
+        name = "@".join(quote(part, safe="") for part in (name, revision, place.path) if part)
+    return cache_folder() / owner / name
 
 
 @dataclass(frozen=True)
@@ -81,23 +67,26 @@ class Snapshot:
     place: HubPath
     commit: str
     files: dict[str, HubFile]
-    progress: Progress
+    on_download: OnDownload | None
+    cancel: threading.Event | None
 
     @classmethod
-    def of(cls, place: HubPath, progress: Progress) -> "Snapshot":
+    def of(
+        cls, place: HubPath, on_download: OnDownload | None, cancel: threading.Event | None
+    ) -> "Snapshot":
         from huggingface_hub.hf_api import RepoFile, list_repo_tree, model_info
 
-        progress.check()
+        _check(cancel)
         with hub_errors(place.repository):
             commit = str(model_info(place.repository, revision=place.revision).sha)
             # Some mirrors state files' sizes only here.
             tree = list(list_repo_tree(place.repository, recursive=True, revision=commit))
         prefix, files = place.path and f"{place.path}/", {}
-        for each in tree:
-            if isinstance(each, RepoFile) and each.path.startswith(prefix):
-                file = HubFile(each.size, each.blob_id, each.lfs.sha256 if each.lfs else None)
-                files[each.path.removeprefix(prefix)] = file
-        return cls(place, commit, files, progress)
+        for entry in tree:
+            if isinstance(entry, RepoFile) and entry.path.startswith(prefix):
+                file = HubFile(entry.size, entry.blob_id, entry.lfs.sha256 if entry.lfs else None)
+                files[entry.path.removeprefix(prefix)] = file
+        return cls(place, commit, files, on_download, cancel)
 
     @property
     def folder(self) -> Path:
@@ -116,7 +105,7 @@ class Snapshot:
 
         repository, file = self.place.repository, self.files[name]
         url = hf_hub_url(repository, name, subfolder=self.place.path, revision=self.commit)
-        is_quiet = on_write is None or self.progress.on_download is not None
+        is_quiet = on_write is None or self.on_download is not None
         bar: Any = partial(tqdm, disable=True) if is_quiet else None
         with _ReportingFile(path, on_write) as written, hub_errors(repository):
             http_get(
@@ -146,7 +135,7 @@ class Snapshot:
             raise (error.__cause__ or error) from None
 
     def _has(self, name: str) -> bool:
-        self.progress.check()  # hashing a large file takes seconds
+        _check(self.cancel)  # hashing a large file takes seconds
         path, file = self.folder / name, self.files[name]
         if self.is_copied:
             return path.is_file() and path.stat().st_size == file.size
@@ -161,7 +150,12 @@ class Snapshot:
 
         def report(name: str, size: int) -> None:
             sizes[name] = size
-            self.progress.report(sum(sizes.values()), total)
+            try:
+                if self.on_download:
+                    self.on_download(sum(sizes.values()), total)
+            except Exception as error:
+                raise _CallbackError from error
+            _check(self.cancel)
 
         for name, path in paths.items():
             report(name, sizes[name])
@@ -197,7 +191,7 @@ class Snapshot:
         (self.folder / _STATE).mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.folder / _LOCK)
         while not lock.is_locked:
-            self.progress.check()
+            _check(self.cancel)
             with suppress(filelock.Timeout):
                 lock.acquire(_LOCK_POLL_SECONDS)
         try:
@@ -218,3 +212,8 @@ class _ReportingFile(io.BufferedWriter):
         if self._on_write:
             self._on_write(self.tell())
         return count
+
+
+def _check(cancel: threading.Event | None) -> None:
+    if cancel and cancel.is_set():
+        raise CancelledError("The download was cancelled. The next try goes on from there.")

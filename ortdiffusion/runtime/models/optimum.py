@@ -1,4 +1,4 @@
-"""Stable Diffusion as optimum-onnx exports it. Its configs stand in for a manifest."""
+"""Stable Diffusion as optimum-onnx exports it, with its configs in place of a manifest."""
 
 import datetime
 import json
@@ -99,10 +99,10 @@ def _recipe(
     unet, vae, is_xl = configs["unet"], configs["vae_decoder"], "text_encoder_2" in encoders
     is_refiner, embedded = "text_encoder" not in encoders, unet["time_cond_proj_dim"]
     channels, downscale = vae["latent_channels"], 2 ** (len(vae["block_out_channels"]) - 1)
-    stated = _read(folder / SCHEDULER_FILE)
-    if "_class_name" not in stated:
-        stated["_class_name"] = index["scheduler"][-1]
-    sampler, curve, training = read_sampling(stated | ({} if is_xl else {"steps_offset": 1}))
+    scheduler = _read(folder / SCHEDULER_FILE)
+    if "_class_name" not in scheduler:
+        scheduler["_class_name"] = index["scheduler"][-1]
+    sampler, curve, training = read_sampling(scheduler | ({} if is_xl else {"steps_offset": 1}))
     steps = diffusers_configs.STEPS
     guidance = diffusers_configs.SDXL_GUIDANCE if is_xl else diffusers_configs.SD_GUIDANCE
     if sampler in diffusers_configs.FEW_STEP_SAMPLERS:
@@ -158,7 +158,7 @@ def _record(path: Path) -> FileRecord:
 
 
 def _config(folder: Path, part: str) -> dict[str, Any]:
-    defaults = next(each for start, each in DEFAULTS.items() if part.startswith(start))
+    defaults = next(values for start, values in DEFAULTS.items() if part.startswith(start))
     return defaults | _read(folder / part / "config.json")
 
 

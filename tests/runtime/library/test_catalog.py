@@ -1,10 +1,11 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
-from ortdiffusion import Pipeline
-from ortdiffusion.errors import ModelError
-from ortdiffusion.runtime.library import DEMO_FOLDER, locate, newest_export
+from ortdiffusion import Pipeline, Request
+from ortdiffusion.errors import InputError, ModelError
+from ortdiffusion.runtime.library import BUNDLED, DEMO_FOLDER, locate, newest_export, with_folders
 from tests.support.paths import DEMO_SOURCE, edit_json, read_json
 
 
@@ -51,3 +52,24 @@ def test_an_export_on_the_hub_runs_and_then_needs_no_network(hub, demo):
     for hub.down in (False, True):
         with Pipeline("someone/demo", provider="cpu") as pipe:
             assert pipe.generate(expected.request).image == expected.image
+
+
+def test_a_name_is_in_the_models_folder_first_and_a_path_never_is():
+    for place in ("models/net", "net", "job/net", "job/other"):
+        shutil.copytree(BUNDLED["demo-canny"], place)
+    assert locate("net") == locate("net", start=Path("job")) == Path("models/net")
+    assert locate("./net") == locate(Path("net")) == Path("net")
+    assert locate("./net", start=Path("job")) == Path("job/net")
+    assert locate("other", start=Path("job")) == Path("job/other")
+
+
+def test_an_untrusted_name_matches_only_an_installed_add_on_of_its_kind(hub):
+    hub.repositories["me/net"] = outside = shutil.copytree(BUNDLED["demo-canny"], Path("net"))
+    found = with_folders(Request("", controlnet="demo-canny:0.5", upscaler="latent"))
+    assert (found.controlnet, found.upscaler) == (((str(BUNDLED["demo-canny"]), 0.5),), "latent")
+    names = ("net", "./net", str(outside.absolute()), "me/net", "demo", "latent")
+    for field, name in [*(("controlnet", name) for name in names), ("upscaler", "demo-canny")]:
+        with pytest.raises(InputError, match=f"no {field} named") as raised:
+            with_folders(Request("", **{field: name}))
+        assert raised.value.field == field
+    assert not hub.downloads

@@ -10,7 +10,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from ortdiffusion import Pipeline, model_info
+from ortdiffusion import Pipeline, Settings, model_info
 from ortdiffusion.batch import run_batch
 from ortdiffusion.errors import CancelledError, DownloadError, InputError, ModelError
 from ortdiffusion.manifest import MANIFEST_FILE, FileRecord, Manifest
@@ -208,14 +208,21 @@ def test_two_downloads_at_once_fetch_each_file_once(hub):
     assert fetched(hub).count(WEIGHTS) == 1
 
 
-def test_model_info_fetches_the_rest_only_when_its_folder_is_read(hub, retrained):
+def test_model_info_fetches_only_the_manifest_whatever_is_done_with_it(hub, retrained):
     hub.revisions["v2"] = LATER, retrained
     info = pickle.loads(pickle.dumps(model_info(ID)))
     assert info.fingerprint == model_info("demo").fingerprint and "demo" in repr(info)
-    assert model_info(ID, revision="v2").fingerprint == model_info(retrained).fingerprint
-    assert fetched(hub) == [MANIFEST_FILE] * 2 and not hasattr(info, "other")
-    assert_is_copy(dataclasses.asdict(info)["folder"], DEMO_FOLDER)
-    assert info == model_info(ID) == Pipeline(info.folder, provider="cpu").info
+    other = model_info(ID, revision="v2")
+    assert other.fingerprint == model_info(retrained).fingerprint and len({info, other}) == 2
+    assert (
+        Settings.of_text("a dog\nSteps: 3, Seed: 1, Size: 66x64").request_for(info)[0].width == 64
+    )
+    assert not dataclasses.asdict(info)["folder"].exists()
+    with pytest.raises(ModelError, match="hasn't been downloaded"):
+        Pipeline(info.folder)
+    assert fetched(hub) == [MANIFEST_FILE] * 2
+    assert info == Pipeline(ID, provider="cpu").info == model_info(ID)
+    assert_is_copy(info.folder, DEMO_FOLDER)
 
 
 def test_a_batch_takes_a_revision(hub, retrained):
