@@ -1,31 +1,34 @@
-"""A batch from start to finish: plan, draw what is missing, list."""
+"""A file of prompts, generated into a folder: plan the rows, generate what is missing, list."""
 
 import itertools
-import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion import Request, add_on_info, model_info
+from ortdiffusion import Request, model_info
 from ortdiffusion.batch import cluster
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
-from ortdiffusion.batch.jobs import LORA_TAG, Job, Naming, plan_jobs
-from ortdiffusion.batch.models import AddOnFinder, Models
-from ortdiffusion.batch.rows import Row, read_rows
-from ortdiffusion.batch.tasks import Outcome, Plan, Task, draw_locally
+from ortdiffusion.batch.jobs import ImageNamer, RowJob, plan_jobs
+from ortdiffusion.batch.models import AddOnFinder, ModelState
+from ortdiffusion.batch.rows import in_columns, read_rows
+from ortdiffusion.batch.tasks import BatchPlan, Outcome, Task, generate_locally
 from ortdiffusion.errors import InputError, check_choice, check_function, check_whole, flagged_text
 from ortdiffusion.files import is_same_file, writing_to
-from ortdiffusion.options import FIELDS, request_fields
+from ortdiffusion.interop.prompts import take_tags
+from ortdiffusion.messages import option, warn
+from ortdiffusion.options import ADD_ON_FIELDS, FIELDS, request_fields
+from ortdiffusion.request import File
+from ortdiffusion.runtime.library import locate, with_folders
 
-log = logging.getLogger(__name__)
+__all__ = ["Summary", "run_batch"]
 
-_LIBRARIES = ("lora_folder", "embedding_folder")
+_ADAPTER_FOLDERS = ("lora_folder", "embedding_folder")
 _LEAST_SECONDS_BETWEEN_LISTS = 30
 _MOST_TIME_ON_LISTS = 0.05
 
@@ -40,9 +43,9 @@ class Summary:
 
 
 def run_batch(
-    file: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    model: str | os.PathLike[str],
+    file: File,
+    output: File,
+    model: File,
     *,
     defaults: Mapping[str, Any] | None = None,
     encoding: str | None = None,
@@ -53,7 +56,7 @@ def run_batch(
     progress: Callable[[int, int], None] = lambda done, total: None,
     **opening: Any,
 ) -> Summary:
-    """Draw the rows of `file` that `output` lacks. Other keywords are those of `Pipeline`.
+    """Generate the rows of `file` that `output` lacks. Other keywords are those of `Pipeline`.
 
     `defaults` are fields of `Request`. `encoding` is the file's, if it isn't Unicode. `sheet` is
     a workbook's, if several have prompts. `prompt_column` names the column or key that holds them,
@@ -64,48 +67,38 @@ def run_batch(
     _check(defaults, ray, workers)
     check_function("safety_filter", opening.get("safety_filter"))
     if is_same_file(path, folder.path / RESULTS_FILE):
-        raise InputError(f"The results would overwrite {path}. Use another -o.")
-    named = {"model": model, "refiner": opening.get("refiner")}
-    download = {key: opening.pop(key, None) for key in ("on_download", "cancel")}
-    revisions = {"model": opening.pop("revision", None)}
-    models = {
-        role: model_info(name, revision=revisions.get(role), **download)
-        for role, name in named.items()
-        if name is not None
-    }
+        raise InputError(f"The results would overwrite {path}. Use another {option('output')}.")
+    on_download, cancel = opening.pop("on_download", None), opening.pop("cancel", None)
+    find = partial(locate, on_download=on_download, cancel=cancel)
+    models = {"model": model_info(find(model, revision=opening.pop("revision", None)))}
+    if opening.get("refiner") is not None:
+        models["refiner"] = model_info(find(opening["refiner"]))
     opening |= {role: info.folder for role, info in models.items()}
-    libraries = {name: Path(opening[name]).absolute() for name in _LIBRARIES if opening.get(name)}
-    takes_references = models["model"].most_references > 0
-    rows = _at_least_one(read_rows(path, encoding, sheet, takes_references, prompt_column), path)
+    folders = {n: Path(opening[n]).absolute() for n in _ADAPTER_FOLDERS if opening.get(n)}
+    rows = read_rows(path, encoding, sheet, models["model"].most_references > 0, prompt_column)
     if not os.path.exists(folder.path):  # noqa: PTH110 (False for impossible names too)
         rows = itertools.chain([next(rows)], rows)  # so that a refused file leaves no folder
 
-    draw = partial(cluster.draw_on_ray, ray, workers) if ray else draw_locally
+    generate = partial(cluster.generate_on_ray, ray, workers) if ray else generate_locally
     with writing_to(folder.path), folder.locked():
-        state = Models(models.values(), folder.path)
+        state = ModelState(models.values(), folder.path)
         # So that no unchecked image counts as done.
         checks = ["safety_filter"] * (opening.get("safety_filter") is not None)
-        add_ons = AddOnFinder(partial(add_on_info, **download), state)
-        defaults = add_ons.with_folders(defaults, Path.cwd())
-        naming = Naming(state.keys + checks, **libraries, add_ons=add_ons.keys)
-        with_folders = partial(add_ons.with_folders, start=path.absolute().parent)
-        jobs = list(plan_jobs(rows, defaults, naming, with_folders))
+        add_ons = AddOnFinder(find, state)
+        found = with_folders(Request("", **defaults), partial(add_ons.folder, Path()))
+        defaults |= {name: getattr(found, name) for name in ADD_ON_FIELDS if name in defaults}
+        namer = ImageNamer(state.keys + checks, **folders, add_ons=add_ons.keys)
+        find_add_on = partial(add_ons.folder, path.absolute().parent)
+        jobs = list(plan_jobs(rows, defaults, namer, find_add_on))
         state.save()
         folder.restore(jobs)
         skipped = sum(map(folder.is_done, jobs))
-        plan = Plan(opening | libraries, state, naming, folder.images)
-        _draw_pending(jobs, folder, partial(draw, plan), progress)
+        plan = BatchPlan(opening | folders, state, namer, folder.images)
+        _generate_pending(jobs, folder, partial(generate, plan), progress)
         folder.set_aside_others(jobs)
     failures = {job.line: job.error for job in jobs if job.error}
     flagged = {job.line: seeds for job in jobs if (seeds := folder.flagged_seeds(job))}
     return Summary(len(jobs) - skipped - len(failures), skipped, failures, flagged)
-
-
-def _at_least_one(rows: Iterator[Row], path: Path) -> Iterator[Row]:
-    if (first := next(rows, None)) is None:
-        raise InputError(f"{path} holds no prompts. Write one to a line.")
-    yield first
-    yield from rows
 
 
 def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> None:
@@ -117,16 +110,16 @@ def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> No
     if workers is not None:
         check_whole("workers", workers, 1, 100_000)
         if not ray:
-            raise InputError("--workers needs --ray. Add it.")
+            raise InputError(f"{option('workers')} needs {option('ray')}. Add it.", field="workers")
 
 
-def _draw_pending(
-    jobs: list[Job],
+def _generate_pending(
+    jobs: list[RowJob],
     folder: Folder,
-    draw: Callable[[list[Task]], Generator[Outcome, None, None]],
+    generate: Callable[[list[Task]], Generator[Outcome, None, None]],
     progress: Callable[[int, int], None],
 ) -> None:
-    pending: dict[str, list[Job]] = defaultdict(list)  # equal rows share their image
+    pending: dict[str, list[RowJob]] = defaultdict(list)  # equal rows share their image
     for job in jobs:
         if job.error or folder.is_done(job):
             _report(job, folder)
@@ -147,10 +140,10 @@ def _draw_pending(
         return
     progress(0, len(tasks))
     try:
-        with closing(draw(tasks)) as outcomes:
+        with closing(generate(tasks)) as outcomes:
             for done, (stem, error, files) in enumerate(outcomes, start=1):
                 for job in pending[stem]:
-                    job.error = error
+                    job.error = in_columns(error) if error else None
                     if not error:
                         folder.note_written(job, files)
                     _report(job, folder)
@@ -162,15 +155,16 @@ def _draw_pending(
 
 
 def _adapters(task: Task) -> str:
-    files = [path for path, _ in task.options.get("lora", ())]
+    """Return a text that is equal for tasks which need the same graphs loaded."""
     # An add-on whose scale is 0 isn't loaded.
-    chosen = (task.options.get(name, ()) for name in ("controlnet", "ip_adapter"))
-    add_ons = [[folder for folder, scale in each if scale != 0] for each in chosen]
-    tags, upscaler = LORA_TAG.findall(task.options["prompt"]), task.options.get("upscaler")
-    return repr((add_ons, files, tags, "embedding" in task.options, upscaler))
+    scaled = (task.options.get(name, ()) for name in ADD_ON_FIELDS if FIELDS[name].is_list)
+    add_ons = [[folder for folder, scale in chosen if scale != 0] for chosen in scaled]
+    files = [path for path, _ in task.options.get("lora", ())]
+    tags = [tag.name for tag in take_tags(task.options["prompt"])[1]]
+    return repr((add_ons, files, tags, "embedding" in task.options, task.options.get("upscaler")))
 
 
-def _report(job: Job, folder: Folder) -> None:
+def _report(job: RowJob, folder: Folder) -> None:
     """Warn of a row's error, or of its flagged images."""
     if job.error or (seeds := folder.flagged_seeds(job)):
-        log.warning("Line %d: %s", job.line, job.error or flagged_text(seeds))
+        warn(f"Line {job.line}: {job.error or flagged_text(seeds)}")

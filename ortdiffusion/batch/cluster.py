@@ -1,10 +1,11 @@
-"""Drawing a batch on Ray Data, with a pipeline in each actor."""
+"""Generating a batch on Ray Data, with a pipeline in each actor."""
 
 import dataclasses
 import importlib.util
 import json
 import logging
 import os
+import pickle
 import re
 import site
 import socket
@@ -14,9 +15,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion import OrtDiffusionError, Pipeline, errors
-from ortdiffusion.batch.tasks import GROUP_SIZE, Outcome, Plan, Task, draw_tasks, saved_files
+from ortdiffusion import Pipeline
+from ortdiffusion.batch.tasks import (
+    GROUP_SIZE,
+    BatchPlan,
+    Outcome,
+    Task,
+    generate_tasks,
+    saved_files,
+)
+from ortdiffusion.errors import (
+    GenerationError,
+    InputError,
+    OrtDiffusionError,
+    SetupError,
+    first_line,
+    install_command,
+)
 from ortdiffusion.files import PARTIAL_FILES, writing_to
+from ortdiffusion.messages import Message, collecting, option, warn
 
 LOCAL = "local"
 # By our names and ONNX Runtime's, since the driver may lack the provider. An NPU is no GPU to Ray.
@@ -28,32 +45,35 @@ _MOST_BLOCKS = 5000
 _MOST_ATTEMPTS = 3
 _CRASHED = (
     f"Its worker died on each of {_MOST_ATTEMPTS} attempts, perhaps for lack of memory. Try a "
-    "smaller size, fewer --workers or --low-memory."
+    f"smaller size, fewer {option('workers')} or {option('low_memory', True)}."
 )
 _HOME = ("HOME", "USERPROFILE")
 
 
 class RayWorker:
-    """An actor that draws rows. If it dies, Ray starts another and hands it the same rows.
+    """An actor that generates rows. If it dies, Ray starts another and hands it the same rows.
 
     Ray would do that for ever, so workers count each row's attempts in a file beside its image.
     """
 
-    def __init__(self, plan: Plan, environment: dict[str, str]) -> None:
+    def __init__(self, plan: BatchPlan, environment: dict[str, str]) -> None:
         os.environ.update(environment)
         self._plan, self._folder = plan, plan.folder
         self._pipeline: Pipeline | None = None
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
+    def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
+        """Return the tasks' outcomes, or the error that stops the batch, and the warnings."""
+        warnings: list[Message] = []
         try:
-            outcomes: Any = list(self._draw([Task(*json.loads(each)) for each in batch["item"]]))
+            with collecting(warnings):
+                outcomes: Any = list(self._generate([Task(*json.loads(t)) for t in batch["item"]]))
         except OrtDiffusionError as error:  # Ray would wrap it in pages of traceback
-            outcomes = {"kind": type(error).__name__, "message": str(error)}
-        return {"outcomes": [json.dumps(outcomes)]}
+            outcomes = error
+        return {"reply": [pickle.dumps((outcomes, warnings))]}
 
-    def _draw(self, tasks: list[Task]) -> Iterator[Outcome]:
+    def _generate(self, tasks: list[Task]) -> Iterator[Outcome]:
         if not self._folder.is_dir():
-            raise errors.SetupError(
+            raise SetupError(
                 f"A worker can't see {self._folder}. Use a folder that all machines share."
             )
         untried = []
@@ -65,7 +85,7 @@ class RayWorker:
             elif tally.stat().st_size < _MOST_ATTEMPTS:
                 yield from self._attempt([task])  # alone, to learn which of a group is at fault
             else:
-                yield Outcome(task.stem, _CRASHED)
+                yield Outcome(task.stem, GenerationError(_CRASHED))
         yield from self._attempt(untried)
 
     def _attempt(self, tasks: list[Task]) -> list[Outcome]:
@@ -74,7 +94,7 @@ class RayWorker:
                 with self._tally(task).open("ab") as file:
                     file.write(b".")
         self._pipeline = self._pipeline or Pipeline(**self._plan.setup)
-        outcomes = list(draw_tasks(self._pipeline, tasks, self._plan))
+        outcomes = list(generate_tasks(self._pipeline, tasks, self._plan))
         for task in tasks:
             self._tally(task).unlink(missing_ok=True)
         return outcomes
@@ -86,9 +106,9 @@ class RayWorker:
 
 def check_usable(address: str) -> None:
     if "://" in address:
-        raise errors.InputError("Ray Data can't run through Ray Client. Give the head's HOST:PORT.")
+        raise InputError("Ray Data can't run through Ray Client. Give the head's HOST:PORT.")
     if not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
-        raise errors.SetupError(f"--ray needs Ray. Run {errors.install_command('ray')}.")
+        raise SetupError(f"{option('ray')} needs Ray. Run {install_command('ray')}.", field="ray")
     host, _, port = address.rpartition(":")
     try:
         if host:  # Ray itself would retry for many minutes
@@ -97,33 +117,34 @@ def check_usable(address: str) -> None:
         raise _unreachable(address, error) from error
 
 
-def _unreachable(address: str, error: Exception) -> OrtDiffusionError:
-    cause = errors.first_line(error)
-    return errors.SetupError(f"Can't reach Ray at {address}: {cause}. Check the cluster.")
-
-
-def draw_on_ray(
-    address: str, workers: int | None, plan: Plan, tasks: Sequence[Task]
+def generate_on_ray(
+    address: str, workers: int | None, plan: BatchPlan, tasks: Sequence[Task]
 ) -> Generator[Outcome, None, None]:
     environment = {n: os.environ[n] for n in _HOME if n in os.environ and address == LOCAL}
     with _connected(address) as ray:
         count, resources, threads = _plan_workers(ray, workers, plan.setup)
         setup = plan.setup | {"threads": threads}
-        naming = dataclasses.replace(plan.naming)  # without the hashes of every row's files
+        namer = dataclasses.replace(plan.namer)  # without the hashes of every row's files
         items = [json.dumps(task) for task in tasks]
         dataset = ray.data.from_items(items, override_num_blocks=min(len(items), _MOST_BLOCKS))
-        drawn = dataset.map_batches(
+        replies = dataset.map_batches(
             RayWorker,
-            fn_constructor_args=(plan._replace(setup=setup, naming=naming), environment),
+            fn_constructor_args=(plan._replace(setup=setup, namer=namer), environment),
             batch_size=GROUP_SIZE if setup.get("low_memory") else 1,
             compute=ray.data.ActorPoolStrategy(size=min(count, len(items))),
             **resources,
         )
-        for row in drawn.iter_rows():
-            outcomes = json.loads(row["outcomes"])
-            if isinstance(outcomes, dict):
-                raise getattr(errors, outcomes["kind"])(outcomes["message"])
-            yield from (Outcome(*each) for each in outcomes)
+        for row in replies.iter_rows():
+            outcomes, warnings = pickle.loads(row["reply"])
+            for warning in warnings:
+                warn(warning.template, warning.field)
+            if isinstance(outcomes, OrtDiffusionError):
+                raise outcomes
+            yield from outcomes
+
+
+def _unreachable(address: str, error: Exception) -> OrtDiffusionError:
+    return SetupError(f"Can't reach Ray at {address}: {first_line(error)}. Check the cluster.")
 
 
 def _plan_workers(
@@ -137,13 +158,14 @@ def _plan_workers(
         count = workers or gpus
         return count, {"num_gpus": 1 / -(-count // gpus), "num_cpus": 0}, threads
     if _NEEDS_GPU.search(provider):
-        raise errors.SetupError(f"Ray has no GPU for {provider}. Use --provider cpu.")
+        raise SetupError(f"Ray has no GPU for {provider}. Use {option('provider', 'cpu')}.")
     cores = [int(node.get("CPU", 0)) for node in nodes]
     sizes = [threads] if threads else range(max(cores) if workers else _CORES_A_WORKER, 0, -1)
     for size in sizes:
-        if (capacity := sum(each // size for each in cores)) >= (workers or 1):
+        if (capacity := sum(count // size for count in cores)) >= (workers or 1):
             return workers or capacity, {"num_cpus": size}, size
-    raise errors.SetupError(f"Ray has only {sum(cores)} cores. Lower --workers or --threads.")
+    remedy = f"Lower {option('workers')} or {option('threads')}."
+    raise SetupError(f"Ray has only {sum(cores)} cores. {remedy}")
 
 
 @contextmanager
@@ -182,13 +204,11 @@ def _quiet_home(home: Path) -> dict[str, str]:
 
 @contextmanager
 def _environment(changes: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes}
+    before = {name: os.environ[name] for name in changes if name in os.environ}
     os.environ.update(changes)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import logging
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -13,15 +12,14 @@ from ortdiffusion.batch.tables import (
     HEADER_WITHIN,
     Columns,
     Header,
-    Record,
+    TableLine,
     first_header,
     is_blank,
     is_number,
     takes_number,
 )
 from ortdiffusion.errors import InputError
-
-log = logging.getLogger(__name__)
+from ortdiffusion.messages import warn
 
 FENCE = re.compile(r"```[a-z]*")  # as chat bots write them
 _INCHES = re.compile(r'[0-9]"')
@@ -44,18 +42,18 @@ def find_header(path: Path, lines: list[str], columns: Columns) -> HeaderLine | 
     places = list(itertools.islice(filled, HEADER_WITHIN))
     separators = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"  # the first wins a tie
     found = [_as_header(lines, place, columns, separators) for place in places]
-    for index, each in enumerate(found[:-1]):
+    for index, line in enumerate(found[:-1]):
         # The title "Prompt" is no header of one column if the line below has room for several.
         is_padded = lines[places[index + 1]].endswith((",,", ";;", "\t\t", "||"))
-        if each and not each.header.names[1:] and is_padded and any(found[index + 1 :]):
+        if line and not line.header.names[1:] and is_padded and any(found[index + 1 :]):
             found[index] = None
-    first = first_header([each and each.header for each in found])
+    first = first_header([line and line.header for line in found])
     if first is None and (columns.prompt or path.suffix.lower() != ".txt"):
         raise columns.without_prompts(path, (re.split(r"[;\t|]|,(?! )", lines[n]) for n in places))
     return None if first is None else found[first]
 
 
-def read_records(lines: list[str], top: HeaderLine, columns: Columns) -> Iterator[Record]:
+def read_delimited(lines: list[str], top: HeaderLine, columns: Columns) -> Iterator[TableLine]:
     """Yield the titles, then the headers and the rows from `top` down."""
     above = enumerate(lines[: top.place], start=1)
     yield from ((n, [line]) for n, line in above if _has_text(line) and line[:4] != "sep=")
@@ -77,7 +75,7 @@ def read_records(lines: list[str], top: HeaderLine, columns: Columns) -> Iterato
             yield start + 1, record
         start += length
     for doubt, numbers in doubts.items():
-        log.warning("Line %s: %s", ", ".join(numbers[:10] + ["..."] * (len(numbers) > 10)), doubt)
+        warn(f"Line {', '.join(numbers[:10] + ['...'] * (len(numbers) > 10))}: {doubt}")
 
 
 def _has_text(line: str) -> bool:
@@ -97,7 +95,7 @@ def _as_header(lines: list[str], place: int, columns: Columns, among: str) -> He
 
 
 def _is_unquoted(tsv: str) -> bool:
-    """Tell whether a TSV's quotes are all text: some are bare, and no cell needed quoting."""
+    """Return True if a TSV's quotes are all text: some are bare, and no cell needed quoting."""
     parts = _QUOTED_IN_TSV.split(tsv)
     needed_quoting = any(re.search(r'["\t\n]', cell.strip()[1:-1]) for cell in parts[1::2])
     return '"' in "".join(parts[::2]) and not needed_quoting
@@ -110,7 +108,7 @@ def _row(
     if len(lines[start]) >= (limit := csv.field_size_limit()):
         return 1, InputError(f"It has over {limit:,} characters. Shorten it.")
     width, quote = len(top.header.names), None if is_unquoted else '"'
-    # A new reader for each row, so that a stray quote spoils only its own.
+    # A new reader for line row, so that a stray quote spoils only its own.
     text = (lines[index] + "\n" for index in range(start, len(lines)))
     separator = top.separator if width > 1 else _NO_SEPARATOR
     reader = _reader(text, delimiter=separator, quotechar=quote, strict=True)
@@ -134,14 +132,15 @@ def _row(
 
 
 def _look_like_rows(lines: list[str], top: HeaderLine) -> bool:
-    """Tell whether the lines of one quoted cell would fit the header without that quote."""
+    """Return True if the lines of one quoted cell would fit the header without that quote."""
     first, *others = (_fits(line, top) for line in lines if line.strip())
     return first and (any(others) if _numbers(lines[0], top) else 2 * sum(others) > len(others))
 
 
 def _are_rows(lines: list[str], top: HeaderLine) -> bool:
-    """Tell whether that is too sure for a warning. Lines of tags often end in a comma."""
+    """Return True if a multi-line cell is almost surely several rows joined by a stray quote."""
     has_cause = len(lines) > 2 or _INCHES.search(lines[-1])
+    # Lines of tags often end in a comma.
     has_cells = _numbers(lines[0], top) or not lines[0].endswith(top.separator)
     return bool(has_cause and has_cells) and _look_like_rows(lines, top)
 

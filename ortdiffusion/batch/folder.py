@@ -1,4 +1,4 @@
-"""A batch's folder: its images, results.jsonl and the contact sheet."""
+"""A batch's folder: its images, results.jsonl and the gallery's static pages."""
 
 import itertools
 import json
@@ -10,162 +10,26 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from html import escape
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import filelock
 from PIL import Image
 
-from ortdiffusion.batch.jobs import IMAGE_NAME, Job, flag_name, image_seeds, with_files
+from ortdiffusion.batch.jobs import IMAGE_NAME, RowJob, flag_name, image_seeds, with_files
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import PARTIAL_FILES, files_text, written_whole
+from ortdiffusion.messages import option
 from ortdiffusion.options import FILE_FIELDS
 
 RESULTS_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
+_ELSEWHERE = f"another {option('output')}"
 _PNG_START, _PNG_END = b"\x89PNG", b"\0\0\0\0IEND\xaeB`\x82"
 
-
-class Folder:
-    def __init__(self, path: Path, prompt_file: Path) -> None:
-        self.path, self._prompt_file = path.absolute(), prompt_file.absolute()
-        self.images, self._superseded = self.path / "images", self.path / "superseded"
-        self.present: set[str] = set()  # the names of the whole files in `images`
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self._check_no_foreign_files()
-        self.images.mkdir(parents=True, exist_ok=True)
-        try:
-            with filelock.FileLock(self.path / ".lock", blocking=False):
-                self._clear_leftovers()
-                self.present = {n for n in _names(self.images) if is_whole(self.images / n)}
-                yield
-                self._clear_leftovers()
-        except filelock.Timeout:
-            raise InputError(
-                f"Another batch is writing {self.path}. Wait for it, or use another -o."
-            ) from None
-
-    def is_done(self, job: Job) -> bool:
-        """Tell whether each of its images is there, or was flagged."""
-        either = ((name, flag_name(name)) for name in job.images)
-        return job.error is None and not any(map(self.present.isdisjoint, either))
-
-    def flagged_seeds(self, job: Job) -> list[int]:
-        flags = [flag_name(name) in self.present for name in job.images]
-        if not any(flags) or not self.is_done(job):
-            return []
-        return list(compress(image_seeds(job.options), flags))
-
-    def note_written(self, job: Job, files: Iterable[str]) -> None:
-        self.present.difference_update(job.files)
-        self.present.update(files)
-
-    def restore(self, jobs: list[Job]) -> None:
-        """Bring back the images of rows that are again as they once were."""
-        if kept := _names(self._superseded) - self.present:
-            kept.intersection_update(name for job in jobs for name in job.files)
-            inputs = _inputs(jobs) if kept else set()
-            for path in filter(is_whole, (self._superseded / name for name in kept)):
-                move = shutil.copyfile if _identity(path) in inputs else os.replace
-                move(path, self.images / path.name)
-                self.present.add(path.name)
-
-    def set_aside_others(self, jobs: list[Job]) -> None:
-        """Move the images that no row gives to `superseded`, except those that a row reads."""
-        others = _names(self.images).difference(name for job in jobs for name in job.files)
-        inputs = _inputs(jobs) if others else set()
-        for name in others:
-            if inputs.isdisjoint(map(_identity, (self.images / name, self._superseded / name))):
-                self._superseded.mkdir(exist_ok=True)
-                (self.images / name).replace(self._superseded / name)
-
-    def write_lists(self, jobs: list[Job]) -> None:
-        with written_whole(self.path / RESULTS_FILE) as file:
-            for job in jobs:
-                text = json.dumps(self._entry(job), ensure_ascii=False)
-                # Some readers would end the line at these.
-                for separator in "\x85\u2028\u2029":
-                    text = text.replace(separator, f"\\u{ord(separator):04x}")
-                file.write(f"{text}\n".encode(errors="backslashreplace"))
-        counts = Counter(map(self._status, jobs))
-        totals = {status: counts[status] for status in ("done", "flagged", "pending", "failed")}
-        write_pages(self.path, self._prompt_file.name, totals, map(self._entry, jobs))
-
-    def _status(self, job: Job) -> str:
-        if self.is_done(job):
-            return "flagged" if self.flagged_seeds(job) else "done"
-        return "failed" if job.error else "pending"
-
-    def _entry(self, job: Job) -> dict[str, Any]:
-        status = self._status(job)
-        drawn = job.images if status in ("done", "flagged") else []
-        return {
-            "format_version": RESULTS_FORMAT,
-            "line": job.line,
-            "status": status,
-            "images": [f"images/{name}" for name in drawn if flag_name(name) not in self.present],
-            "request": with_files(job.options, lambda path: Path(path).name),
-            "columns": job.columns,
-            "error": job.stored_error(self._prompt_file.parent),
-            **({"flagged_seeds": self.flagged_seeds(job)} if status == "flagged" else {}),
-        }
-
-    def _check_no_foreign_files(self) -> None:
-        results, version = self.path / RESULTS_FILE, None
-        if results.exists():
-            with results.open("rb") as file, suppress(ValueError, AttributeError):
-                version = json.loads(file.readline()).get("format_version")
-        if isinstance(version, int) and version > RESULTS_FORMAT:
-            raise InputError(f"{results} has the newer format {version}. Upgrade ortdiffusion.")
-        foreign = [results] if results.exists() and version != RESULTS_FORMAT else []
-        for path in foreign + [p for p in pages_in(self.path) if not is_our_page(p)]:
-            raise InputError(f"{path} isn't a batch's, so it is never replaced. Use another -o.")
-
-    def _clear_leftovers(self) -> None:
-        for folder in (self.path, self.images):
-            for path in folder.glob(PARTIAL_FILES):
-                path.unlink(missing_ok=True)
-
-
-def is_whole(path: Path) -> bool:
-    """Tell whether an image or its flag is there. A copy that was cut short doesn't count."""
-    if path.suffix != ".png":
-        return path.exists()
-    try:
-        with path.open("rb", buffering=0) as file:
-            start = file.read(len(_PNG_START))
-            file.seek(-len(_PNG_END), os.SEEK_END)
-            if (start, file.read()) != (_PNG_START, _PNG_END):
-                with Image.open(file) as image:  # another program may have saved it again
-                    image.verify()
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
-        return False
-    return True
-
-
-def _inputs(jobs: list[Job]) -> set[tuple[int, int] | None]:
-    return set(map(_identity, {path for job in jobs for path in job.inputs})) - {None}
-
-
-def _identity(path: str | Path) -> tuple[int, int] | None:
-    """Return what is equal for all paths to one file, or None if there is no such file."""
-    try:
-        status = Path(path).expanduser().stat()
-    except (OSError, ValueError, RuntimeError):
-        return None
-    return status.st_dev, status.st_ino
-
-
-def _names(folder: Path) -> set[str]:
-    return {path.name for path in folder.glob("*") if IMAGE_NAME.fullmatch(path.name)}
-
-
 _ROWS_A_PAGE = 500
-_START = '<!doctype html>\n<meta name="generator" content="ortdiffusion">\n'
-_HEAD = """<html lang="en">
+_PAGE_START = '<!doctype html>\n<meta name="generator" content="ortdiffusion">\n'
+_PAGE_HEAD = """<html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
@@ -191,16 +55,152 @@ small { display: block; font-size: 12px; max-height: 7em; overflow: auto; }
 """
 
 
-def pages_in(folder: Path) -> list[Path]:
+class Folder:
+    def __init__(self, path: Path, prompt_file: Path) -> None:
+        self.path, self._prompt_file = path.absolute(), prompt_file.absolute()
+        self.images, self._superseded = self.path / "images", self.path / "superseded"
+        self.present: set[str] = set()  # the names of the whole files in `images`
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self._check_no_foreign_files()
+        self.images.mkdir(parents=True, exist_ok=True)
+        try:
+            with filelock.FileLock(self.path / ".lock", blocking=False):
+                self._clear_leftovers()
+                self.present = {n for n in _names(self.images) if is_whole(self.images / n)}
+                yield
+                self._clear_leftovers()
+        except filelock.Timeout:
+            raise InputError(
+                f"Another batch is writing {self.path}. Wait for it, or use {_ELSEWHERE}."
+            ) from None
+
+    def is_done(self, job: RowJob) -> bool:
+        """Return True if each of the job's images is there, or was flagged."""
+        either = ((name, flag_name(name)) for name in job.images)
+        return job.error is None and not any(map(self.present.isdisjoint, either))
+
+    def flagged_seeds(self, job: RowJob) -> list[int]:
+        flags = [flag_name(name) in self.present for name in job.images]
+        if not any(flags) or not self.is_done(job):
+            return []
+        return list(itertools.compress(image_seeds(job.options), flags))
+
+    def note_written(self, job: RowJob, files: Iterable[str]) -> None:
+        self.present.difference_update(job.files)
+        self.present.update(files)
+
+    def restore(self, jobs: list[RowJob]) -> None:
+        """Bring back the images of rows that are again as they once were."""
+        if kept := _names(self._superseded) - self.present:
+            kept.intersection_update(name for job in jobs for name in job.files)
+            inputs = _inputs(jobs) if kept else set()
+            for path in filter(is_whole, (self._superseded / name for name in kept)):
+                move = shutil.copyfile if _identity(path) in inputs else os.replace
+                move(path, self.images / path.name)
+                self.present.add(path.name)
+
+    def set_aside_others(self, jobs: list[RowJob]) -> None:
+        """Move the images that no row gives to `superseded`, except those that a row reads."""
+        others = _names(self.images).difference(name for job in jobs for name in job.files)
+        inputs = _inputs(jobs) if others else set()
+        for name in others:
+            if inputs.isdisjoint(map(_identity, (self.images / name, self._superseded / name))):
+                self._superseded.mkdir(exist_ok=True)
+                (self.images / name).replace(self._superseded / name)
+
+    def write_lists(self, jobs: list[RowJob]) -> None:
+        with written_whole(self.path / RESULTS_FILE) as file:
+            for job in jobs:
+                text = json.dumps(self._entry(job), ensure_ascii=False)
+                # Some readers would end the line at these.
+                for separator in "\x85\u2028\u2029":
+                    text = text.replace(separator, f"\\u{ord(separator):04x}")
+                file.write(f"{text}\n".encode(errors="backslashreplace"))
+        counts = Counter(map(self._status, jobs))
+        totals = {status: counts[status] for status in ("done", "flagged", "pending", "failed")}
+        _write_pages(self.path, self._prompt_file.name, totals, map(self._entry, jobs))
+
+    def _status(self, job: RowJob) -> str:
+        if self.is_done(job):
+            return "flagged" if self.flagged_seeds(job) else "done"
+        return "failed" if job.error else "pending"
+
+    def _entry(self, job: RowJob) -> dict[str, Any]:
+        status = self._status(job)
+        images = job.images if status in ("done", "flagged") else []
+        return {
+            "format_version": RESULTS_FORMAT,
+            "line": job.line,
+            "status": status,
+            "images": [f"images/{name}" for name in images if flag_name(name) not in self.present],
+            "request": with_files(job.options, lambda path: Path(path).name),
+            "columns": job.columns,
+            "error": job.stored_error(self._prompt_file.parent),
+            **({"flagged_seeds": self.flagged_seeds(job)} if status == "flagged" else {}),
+        }
+
+    def _check_no_foreign_files(self) -> None:
+        results, version = self.path / RESULTS_FILE, None
+        if results.exists():
+            with results.open("rb") as file, suppress(ValueError, AttributeError):
+                version = json.loads(file.readline()).get("format_version")
+        if isinstance(version, int) and version > RESULTS_FORMAT:
+            raise InputError(f"{results} has the newer format {version}. Upgrade ortdiffusion.")
+        foreign = [results] if results.exists() and version != RESULTS_FORMAT else []
+        for path in foreign + [p for p in _pages_in(self.path) if not _is_our_page(p)]:
+            raise InputError(f"{path} isn't a batch's, so it is never replaced. Use {_ELSEWHERE}.")
+
+    def _clear_leftovers(self) -> None:
+        for folder in (self.path, self.images):
+            for path in folder.glob(PARTIAL_FILES):
+                path.unlink(missing_ok=True)
+
+
+def is_whole(path: Path) -> bool:
+    """Return True if an image or its flag is there. A copy that was cut short doesn't count."""
+    if path.suffix != ".png":
+        return path.exists()
+    try:
+        with path.open("rb", buffering=0) as file:
+            start = file.read(len(_PNG_START))
+            file.seek(-len(_PNG_END), os.SEEK_END)
+            if (start, file.read()) != (_PNG_START, _PNG_END):
+                with Image.open(file) as image:  # another program may have saved it again
+                    image.verify()
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return False
+    return True
+
+
+def _inputs(jobs: list[RowJob]) -> set[tuple[int, int] | None]:
+    return set(map(_identity, {path for job in jobs for path in job.inputs})) - {None}
+
+
+def _identity(path: str | Path) -> tuple[int, int] | None:
+    """Return what is equal for all paths to one file, or None if there is no such file."""
+    try:
+        status = Path(path).expanduser().stat()
+    except (OSError, ValueError, RuntimeError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _names(folder: Path) -> set[str]:
+    return {path.name for path in folder.glob("*") if IMAGE_NAME.fullmatch(path.name)}
+
+
+def _pages_in(folder: Path) -> list[Path]:
     return [p for p in folder.glob("index*.html") if re.fullmatch(r"index(-\d+)?\.html", p.name)]
 
 
-def is_our_page(page: Path) -> bool:
+def _is_our_page(page: Path) -> bool:
     with page.open("rb") as file:
-        return file.read(len(_START)) == _START.encode()
+        return file.read(len(_PAGE_START)) == _PAGE_START.encode()
 
 
-def write_pages(
+def _write_pages(
     folder: Path, title: str, totals: Mapping[str, int], entries: Iterator[dict[str, Any]]
 ) -> None:
     count = max(math.ceil(sum(totals.values()) / _ROWS_A_PAGE), 1)
@@ -212,8 +212,8 @@ def write_pages(
         cards, links = "\n".join(c for row in rows for c in _cards(row)), _links(names, index)
         body = f"{heading}<p>{summary}</p></header>{links}\n<main>\n{cards}\n</main>{links}\n"
         with written_whole(folder / name) as file:
-            file.write((_START + _HEAD + body).encode(errors="replace"))
-    for stale in pages_in(folder):
+            file.write((_PAGE_START + _PAGE_HEAD + body).encode(errors="replace"))
+    for stale in _pages_in(folder):
         if stale.name not in names:
             stale.unlink()
 
@@ -231,23 +231,23 @@ def _cards(entry: dict[str, Any]) -> Iterator[str]:
     request.pop("count", None)
     request |= {name: files_text(request[name]) for name in FILE_FIELDS if request.get(name)}
 
-    def card(picture: str, settings: dict[str, Any]) -> str:
-        facts = [("line", entry["line"]), *settings.items(), *entry["columns"].items()]
-        details = " · ".join(escape(f"{name}:\xa0{_text(value)}") for name, value in facts)
+    def card(content: str, settings: dict[str, Any]) -> str:
+        pairs = [("line", entry["line"]), *settings.items(), *entry["columns"].items()]
+        details = " · ".join(escape(f"{name}:\xa0{_text(value)}") for name, value in pairs)
         caption = f'<p dir="auto">{prompt}</p><small>{details}</small>'
-        return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
+        return f"<figure>{content}<figcaption>{caption}</figcaption></figure>"
 
     paths, flagged = map(escape, entry["images"]), entry.get("flagged_seeds", [])
-    is_drawn = entry["images"] or flagged
-    for seed in image_seeds(entry["request"]) if is_drawn else ():
+    is_generated = entry["images"] or flagged
+    for seed in image_seeds(entry["request"]) if is_generated else ():
         if seed in flagged:
-            picture = '<div class="gap">Flagged as unsafe, and withheld</div>'
+            content = '<div class="gap">Flagged as unsafe, and withheld</div>'
         else:
             path = next(paths)
-            picture = f'<a href="{path}"><img src="{path}" alt="{prompt}" loading="lazy"></a>'
-        yield card(picture, request | {"seed": seed})
-    if not is_drawn:
-        note = escape(entry["error"] or "Not drawn yet")
+            content = f'<a href="{path}"><img src="{path}" alt="{prompt}" loading="lazy"></a>'
+        yield card(content, request | {"seed": seed})
+    if not is_generated:
+        note = escape(entry["error"] or "Not generated yet")
         yield card(f'<div class="gap {entry["status"]}">{note}</div>', request)
 
 

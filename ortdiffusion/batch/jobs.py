@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import re
 import stat
@@ -13,62 +12,22 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ortdiffusion import Request, named_files
+from ortdiffusion import Request
 from ortdiffusion.aliases import ANY_SEED
-from ortdiffusion.batch.rows import Row
+from ortdiffusion.batch.rows import Row, in_columns
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import adapter_file, companions, map_files, slug, without_folders
-from ortdiffusion.messages import as_flag
-from ortdiffusion.options import ADD_ON_FIELDS, FIELDS, FILE_FIELDS
+from ortdiffusion.messages import option, warn
+from ortdiffusion.options import ADD_ON_FIELDS, FIELDS, FILE_FIELDS, NONE
 from ortdiffusion.request import DEFAULTS
-
-log = logging.getLogger(__name__)
-
-
-def digest(value: Any) -> bytes:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:8]
-
-
-def stamp(path: str) -> str | None:
-    """Return a text that changes whenever the file does, or None if there is no such file."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (it is called for each row)
-    except (OSError, ValueError):
-        return None
-    facts = (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    is_file = stat.S_ISREG(status.st_mode)
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32] if is_file else None
-
-
-def file_hash(path: str, known: dict[str, str]) -> str:
-    """Return the file's SHA-256. `known` has earlier ones by their stamps, and gains this one."""
-    if (key := stamp(path)) is None:
-        several = " Put | between several files." if re.search(r"\.\w{2,11}[,; ]", path) else ""
-        raise InputError(
-            f"There is no file {path}. Paths start from the prompt file's folder.{several}"
-        )
-    if key not in known:
-        try:
-            with open(path, "rb") as file:  # noqa: PTH123
-                known[key] = hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
-            raise InputError(f"Can't read {path}: {error.strerror}. Check it.") from error
-    return known[key]
-
+from ortdiffusion.runtime.library import find_installed, with_folders
+from ortdiffusion.runtime.library.adapter_files import files_in_prompts
 
 IMAGE_NAME = re.compile(r"[a-z0-9_-]+-[0-9a-f]{16}(-[0-9]+)?\.(png|flagged)")
-LORA_TAG = re.compile(r"(<(?:lora|lyco):[^<>:]*+)[^<>]*+>", re.IGNORECASE)  # up to its scale
-# A flag that is one of these is a default only for the rows that have one of the options after it.
-_NEEDS = {
-    **{name: ("controlnet",) for name in FIELDS if name.startswith("control_")},
-    "ip_image": ("ip_adapter",),
-    **dict.fromkeys(("hires_strength", "hires_steps", "upscaler"), ("hires",)),
-    **dict.fromkeys(("mask_blur", "mask_padding"), ("mask", "outpaint")),
-}
 
 
 @dataclass(slots=True)
-class Job:
+class RowJob:
     line: int
     options: dict[str, Any]
     columns: dict[str, Any]
@@ -82,18 +41,18 @@ class Job:
 
     @property
     def files(self) -> list[str]:
-        """The names that it may have in the folder of images."""
+        """The names that the row may have in the folder of images."""
         return [*self.images, *map(flag_name, self.images)]
 
     @property
     def inputs(self) -> list[str]:
-        """The pictures, adapters and add-ons that its options name."""
+        """The images, adapters and add-ons that the options name."""
         found: list[object] = []
         with_files(self.refused or self.options, found.append)
-        return [str(each) for each in found if isinstance(each, str | os.PathLike)]
+        return [str(file) for file in found if isinstance(file, str | os.PathLike)]
 
     def stored_error(self, base: Path) -> str | None:
-        """Return its error without absolute paths. `base` is the prompt file's folder."""
+        """Return the error without absolute paths. `base` is the prompt file's folder."""
         if self.error is None or not (self.stem or self.refused):  # it quotes only the row's cells
             return self.error
         options = self.refused or self.options
@@ -102,30 +61,8 @@ class Job:
         return without_folders(self.error, texts, names)
 
 
-def _short_names(file: str, base: Path) -> list[tuple[str, str]]:
-    """Return the ways to spell a row's file, each with its path from `base` or else its name."""
-    file = re.sub(r":[^\\/]*$", "", file)  # a scale
-    typed = file.removeprefix(f"{base}{os.sep}")
-    path = PureWindowsPath(typed)  # which takes both kinds of slash
-    name = path.name if path.anchor or ":" in typed else typed
-    return [(each, name) for each in (file, os.path.normpath(file)) if name]
-
-
-def flag_name(image: str) -> str:
-    """Return the name of the empty file that stands in a flagged image's place."""
-    return f"{image.removesuffix('.png')}.flagged"
-
-
-def image_seeds(options: Mapping[str, Any]) -> list[int]:
-    return [(options["seed"] + offset) % 2**64 for offset in range(options.get("count", 1))]
-
-
-def image_names(stem: str, count: int) -> list[str]:
-    return [f"{stem}{f'-{number}' * (number > 1)}.png" for number in range(1, count + 1)]
-
-
 @dataclass
-class Naming:
+class ImageNamer:
     """Names a row's images by a hash of its options, the models and what its files now hold."""
 
     models: list[str]
@@ -145,68 +82,97 @@ class Naming:
             files.append(str(adapter_file(path) if os.path.isdir(path) else path))  # noqa: PTH112
             return file_hash(files[-1], self._hashes)
 
-        loras, named = self._named(request)
+        loras, named = files_in_prompts(request, self.lora_folder, self.embedding_folder)
         words = [Path(path).stem for path in options.get("embedding", ())]  # its name is its word
-        stated = with_files(options, hashed, lambda name: self.add_ons.get(name, name))
-        facts: list[Any] = [stated, list(map(hashed, loras)), words]
+        contents = with_files(options, hashed, lambda name: self.add_ons.get(name, name))
+        inputs: list[Any] = [contents, list(map(hashed, loras)), words]
         given = set(map(os.path.realpath, options.get("embedding", ())))
-        embeddings = [path for path in named if os.path.realpath(path) not in given]
+        embeddings = [p for p in named if p not in loras and os.path.realpath(p) not in given]
         # Only rows that have these hash them, so that the others keep the names they always had.
         adapters = [*(path for path, _ in options.get("lora", ())), *loras]
-        more = [(n, hashed(each)) for n, path in enumerate(adapters) for each in companions(path)]
+        more = [(n, hashed(file)) for n, path in enumerate(adapters) for file in companions(path)]
         if more or embeddings:
-            facts += [more, [(path.stem, hashed(path)) for path in embeddings]]
+            inputs += [more, [(path.stem, hashed(path)) for path in embeddings]]
         letters = unicodedata.normalize("NFKD", options["prompt"][:200]).encode("ascii", "ignore")
-        return f"{slug(letters.decode())}-{digest([self.models, facts]).hex()}", files
-
-    def _named(self, request: Request) -> tuple[list[Path], list[Path]]:
-        """Return each tag's LoRA, repeats too, and the embeddings that the prompts name."""
-        folder = self.lora_folder
-        found = named_files(request, lora_folder=folder, embedding_folder=self.embedding_folder)
-        tags = (Request(tag[0]) for tag in LORA_TAG.finditer(request.prompt))
-        loras = [path for tag in tags for path in named_files(tag, lora_folder=folder)]
-        return loras, [path for path in found if path not in loras]
+        return f"{slug(letters.decode())}-{digest([self.models, inputs]).hex()}", files
 
 
 def plan_jobs(
     rows: Iterable[Row],
     defaults: Mapping[str, Any],
-    naming: Naming,
-    with_folders: Callable[[Mapping[str, Any]], dict[str, Any]] = dict,
-) -> Iterator[Job]:
-    """Yield each row's job. `with_folders` finds the add-ons in a row's options."""
+    namer: ImageNamer,
+    find_add_on: Callable[[str, str], Path] = find_installed,
+) -> Iterator[RowJob]:
+    """Yield each row's job. `find_add_on` takes an option and a name, and returns a folder."""
     repeats: Counter[bytes] = Counter()
-    unused = {name for name in _NEEDS if defaults.get(name) is not None}
+    unused = {name for name, value in defaults.items() if FIELDS[name].needs and value is not None}
     for row in rows:
         # By its prompt alone, so that a row keeps its seed when it moves or its settings change.
         prompt = digest(row.options.get("prompt"))
         seed = int.from_bytes(digest([prompt.hex(), repeats[prompt]])[:4], "big")
         repeats[prompt] += 1
-        job = Job(row.line, row.options, row.columns, error=row.error)
+        job = RowJob(row.line, row.options, row.columns, error=row.error)
         try:
             if job.error is None:
-                fields = _with_defaults(with_folders(row.options), defaults)
+                fields = _with_defaults(row.options, defaults)
                 unused -= fields.keys()
                 if fields.get("seed") in (None, ANY_SEED):
                     fields["seed"] = seed
-                job.options = _stated_options(request := Request(**fields))
-                job.stem, _ = naming.stem_and_files(request, job.options)
+                request = with_folders(Request(**fields), find_add_on)
+                job.options = _set_options(request)
+                job.stem, _ = namer.stem_and_files(request, job.options)
         except InputError as error:
             job.refused = {**defaults, **row.options}
-            job.options, job.error = {"prompt": str(row.options["prompt"])[:1000]}, str(error)
+            job.options = {"prompt": str(row.options["prompt"])[:1000]}
+            job.error = in_columns(error)
         yield job
     for name in sorted(unused):
-        flag, needed = as_flag(name), " or ".join(_NEEDS[name])
-        log.warning("%s has no effect, since no row sets %s.", flag, needed)
+        needed = ", and ".join(" or ".join(need.options) for need in FIELDS[name].needs)
+        warn(f"{option(name)} has no effect, since no row sets {needed}.", name)
 
 
-def _with_defaults(options: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {**defaults, **options}
-    for name in _NEEDS.keys() & fields.keys():
-        is_idle = not any(fields.get(needed) for needed in _NEEDS[name])
-        if is_idle and options.get(name) in (None, ["none"]):
-            del fields[name]
-    return fields
+def digest(value: Any) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:8]
+
+
+def stamp(path: str) -> str | None:
+    """Return a text that changes whenever the file does, or None if there is no such file."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (it is called for each row)
+    except (OSError, ValueError):
+        return None
+    state = (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    is_file = stat.S_ISREG(status.st_mode)
+    return hashlib.sha256(ascii(state).encode()).hexdigest()[:32] if is_file else None
+
+
+def file_hash(path: str, known: dict[str, str]) -> str:
+    """Return the file's SHA-256. `known` has earlier ones by their stamps, and gains this one."""
+    if (key := stamp(path)) is None:
+        several = " Put | between several files." if re.search(r"\.\w{2,11}[,; ]", path) else ""
+        raise InputError(
+            f"There is no file {path}. Paths start from the prompt file's folder.{several}"
+        )
+    if key not in known:
+        try:
+            with open(path, "rb") as file:  # noqa: PTH123
+                known[key] = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise InputError(f"Can't read {path}: {error.strerror}. Check it.") from error
+    return known[key]
+
+
+def flag_name(image: str) -> str:
+    """Return the name of the empty file that stands in a flagged image's place."""
+    return f"{image.removesuffix('.png')}.flagged"
+
+
+def image_seeds(options: Mapping[str, Any]) -> list[int]:
+    return [(options["seed"] + offset) % 2**64 for offset in range(options.get("count", 1))]
+
+
+def image_names(stem: str, count: int) -> list[str]:
+    return [f"{stem}{f'-{number}' * (number > 1)}.png" for number in range(1, count + 1)]
 
 
 def with_files(
@@ -220,13 +186,32 @@ def with_files(
     return {n: map_files(v, changes[n]) if n in changes else v for n, v in options.items()}
 
 
-def _stated_options(request: Request) -> dict[str, Any]:
+def _short_names(file: str, base: Path) -> list[tuple[str, str]]:
+    """Return the ways to spell a row's file, each with its path from `base` or else its name."""
+    file = re.sub(r":[^\\/]*$", "", file)  # a scale
+    typed = file.removeprefix(f"{base}{os.sep}")
+    path = PureWindowsPath(typed)  # which takes both kinds of slash
+    name = path.name if path.anchor or ":" in typed else typed
+    return [(spelling, name) for spelling in (file, os.path.normpath(file)) if name]
+
+
+def _with_defaults(options: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a row's fields. A default counts only if the row has the options that it needs."""
+    fields = {**defaults, **options}
+    for name in list(fields):
+        is_idle = not all(any(map(fields.get, need.options)) for need in FIELDS[name].needs)
+        if is_idle and options.get(name) in (None, [NONE]):
+            del fields[name]
+    return fields
+
+
+def _set_options(request: Request) -> dict[str, Any]:
     """Return the fields that aren't at their default, so that a new field changes no name."""
-    stated = {name: v for name, v in vars(request).items() if v != DEFAULTS[name]}
-    return with_files(stated, _absolute, str)
+    fields = {name: v for name, v in vars(request).items() if v != DEFAULTS[name]}
+    return with_files(fields, _absolute, str)
 
 
 def _absolute(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
-        raise InputError("In a batch, pictures must be files. Save them, and give their paths.")
+        raise InputError("In a batch, images must be files. Save them, and give their paths.")
     return str(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111

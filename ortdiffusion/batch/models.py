@@ -1,4 +1,4 @@
-"""A batch's models and add-ons, and whether they are still those that drew its images.
+"""A batch's models and add-ons, and whether they are still those that generated its images.
 
 Images' names hold `ModelInfo.fingerprint`, which must stay as it is so that older batches resume.
 It leaves out some of the manifest, and trusts the manifest's hashes. So a batch's folder remembers
@@ -6,29 +6,25 @@ those details as it first saw them, and names hold them too once they differ.
 """
 
 import json
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion import AddOnInfo, ModelInfo, Request, list_add_ons
-from ortdiffusion.aliases import RESIZERS
+from ortdiffusion import AddOnInfo, ModelInfo, OrtDiffusionError, add_on_info
 from ortdiffusion.batch.jobs import digest, file_hash, stamp
 from ortdiffusion.errors import DownloadError, InputError, ModelError
-from ortdiffusion.files import map_files, written_whole
-from ortdiffusion.options import ADD_ON_FIELDS
+from ortdiffusion.files import written_whole
+from ortdiffusion.manifest import MANIFEST_FILE
 
 STATE_FILE = ".models.json"
-_MANIFEST = "ortdiffusion.json"
-_NOT_FOR_DRAWING = ("validation.png", "licences/")
+_NOT_FOR_GENERATING = ("validation.png", "licences/")
 _MODEL_KEYS = ("family", "static", "recipe", "add_on")
 _PART_KEYS = ("cfg", "tokenization", "scaled_latents", "takes_prompt_length")
 _OPTIMUM_GRAPHS = ("*/model.onnx*", "*/weights.pb")
 
 
-class Models:
+class ModelState:
     """A batch's model, refiner and add-ons, as they were when it was planned."""
 
     def __init__(self, infos: Iterable[ModelInfo], folder: Path) -> None:
@@ -56,20 +52,20 @@ class Models:
         return info.fingerprint if is_as_first_seen else f"{info.fingerprint} {details}"
 
     def _details(self, folder: Path) -> Any:
-        if self._hash(folder / _MANIFEST) is None:  # optimum-onnx's fingerprint has every file
+        if self._hash(folder / MANIFEST_FILE) is None:  # optimum-onnx's fingerprint has every file
             for path in (path for pattern in _OPTIMUM_GRAPHS for path in folder.glob(pattern)):
                 self._hash(path)
             return None
         # As it is stored, so that a field which a later version adds changes nothing.
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
         replaced = {
             name: actual
             for name, record in manifest.get("files", {}).items()
-            if not name.startswith(_NOT_FOR_DRAWING)
+            if not name.startswith(_NOT_FOR_GENERATING)
             and (actual := self._hash(folder / name)) not in (None, record["sha256"])
         }
-        parts = {name: _stated(part, _PART_KEYS) for name, part in manifest["parts"].items()}
-        return [_stated(manifest, _MODEL_KEYS), parts, replaced]
+        parts = {name: _without_nulls(part, _PART_KEYS) for name, part in manifest["parts"].items()}
+        return [_without_nulls(manifest, _MODEL_KEYS), parts, replaced]
 
     def _hash(self, path: Path) -> str | None:
         if stamp(str(path)) is None:  # if it is needed, the pipeline says so
@@ -79,41 +75,25 @@ class Models:
 
 
 class AddOnFinder:
-    """Finds each ControlNet, IP-Adapter and upscaler once, and adds it to the models."""
+    """Finds each ControlNet, IP-Adapter and upscaler once, and adds it to the models' state."""
 
-    def __init__(self, describe: Callable[[str], AddOnInfo], models: Models) -> None:
-        self._describe, self._models = describe, models
-        self._found: dict[tuple[str, Path], Path | str] = {}  # a folder, or why there is none
+    def __init__(self, locate: Callable[..., Path], state: ModelState) -> None:
+        self._locate, self._state = locate, state
+        self._found: dict[tuple[str, Path], Path | OrtDiffusionError] = {}
         self.keys: dict[str, str] = {}  # what images' names hash of each, by its folder
 
-    def with_folders(self, options: Mapping[str, Any], start: Path) -> dict[str, Any]:
-        """Return the options with each add-on's folder. A path starts from `start`."""
-        if not (named := {name: options[name] for name in ADD_ON_FIELDS if name in options}):
-            return dict(options)
-        request, find = Request("", **named), partial(self._folder, start)  # parts names and scales
-        found = {name: map_files(getattr(request, name), find) for name in named}
-        return {**options, **found}
-
-    def _folder(self, start: Path, name: str) -> str:
-        if name in RESIZERS:
-            return name
+    def folder(self, start: Path, field: str, name: str) -> Path:
+        """Return the folder for an option's name, hub id, or path from `start`."""
         if (name, start) not in self._found:
             try:
-                info = self._describe(_place(name, start))
-                self.keys[str(info.folder)] = self._models.key_of(info)
+                info = add_on_info(self._locate(name, start=start))
+                self.keys[str(info.folder)] = self._state.key_of(info)
                 self._found[name, start] = info.folder
             except (InputError, DownloadError) as error:
-                self._found[name, start] = str(error)
-        if isinstance(found := self._found[name, start], str):
-            raise InputError(found)
-        return str(found)
-
-
-def _place(name: str, start: Path) -> str:
-    """Return a name that the models' folder or the hub may have, or else the path."""
-    path = os.path.abspath(start / name)  # noqa: PTH100 (resolving would lose a link's name)
-    is_path = name.startswith(".") or os.path.exists(path)  # noqa: PTH110 (takes any name)
-    return path if is_path and all(name != each.name for each in list_add_ons()) else name
+                self._found[name, start] = error
+        if isinstance(found := self._found[name, start], OrtDiffusionError):
+            raise InputError(found.template, field=field)
+        return found
 
 
 def _read_state(path: Path) -> tuple[dict[str, str], dict[str, str]]:
@@ -124,8 +104,8 @@ def _read_state(path: Path) -> tuple[dict[str, str], dict[str, str]]:
         return {}, {}
 
 
-def _stated(value: Any, keys: Iterable[str] | None = None) -> Any:
+def _without_nulls(value: Any, keys: Iterable[str] | None = None) -> Any:
     """Return JSON without its nulls, which mean the same as absent keys."""
     if not isinstance(value, dict):
         return value
-    return {key: _stated(value[key]) for key in keys or value if value.get(key) is not None}
+    return {key: _without_nulls(value[key]) for key in keys or value if value.get(key) is not None}

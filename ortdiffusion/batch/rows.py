@@ -3,14 +3,14 @@
 import difflib
 import importlib.util
 import json
-import logging
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortdiffusion.batch.delimited import FENCE, HeaderLine, find_header, read_records
+from ortdiffusion import OrtDiffusionError
+from ortdiffusion.batch.delimited import FENCE, HeaderLine, find_header, read_delimited
 from ortdiffusion.batch.tables import (
     HEADER_WITHIN,
     Columns,
@@ -21,9 +21,8 @@ from ortdiffusion.batch.tables import (
 )
 from ortdiffusion.errors import InputError, SetupError, check_choice, first_line, install_command
 from ortdiffusion.files import read_lines
+from ortdiffusion.messages import as_flag, option, warn, worded
 from ortdiffusion.options import OPTIONS, request_fields
-
-log = logging.getLogger(__name__)
 
 MAX_ROWS = 1_000_000
 MAX_JSON_DEPTH = 50
@@ -42,11 +41,11 @@ _ADVICE = {
         "Write a scale after its model's name, as in NAME:0.8"
     ),
     r"(sd|base)?(model|checkpoint|ckpt|refiner)+(name|id|path)?": (
-        "Every row is drawn with the model that the command names, so run one batch for each model"
+        "Every row uses the model that the command names, so run one batch for each model"
     ),
     r"references?|ref(erence)?images?": "This model takes no reference images",
 }
-_INVISIBLE = "has no-break spaces or invisible characters, which can change the picture"
+_INVISIBLE = "has no-break spaces or invisible characters, which can change the image"
 _EMPTY_FORMULA = "is 0, which is what a formula gives for an empty cell"
 # Values that are used as they are, with one warning for the file.
 _DOUBTS = (
@@ -74,12 +73,13 @@ def read_rows(
     # For any other model, a column of that name is most likely a customer's or an order's number.
     columns = Columns((prompt_column or "").strip(), () if takes_references else ("reference",))
     folder, seen, doubts = path.absolute().parent, set[str](), list(_DOUBTS)
+    line = None
     for line, cells in _cells(path, encoding, sheet, columns):
         if isinstance(cells, InputError):
-            yield Row(line, {}, {}, str(cells))
+            yield Row(line, {}, {}, in_columns(cells))
             continue
         named = [(name, columns.option_of(name), value) for name, value in cells]
-        copied = {name: value for name, option, value in named if not option}
+        copied = {name: value for name, field, value in named if not field}
         for name in copied if len(seen) < _MOST_COLUMNS_CHECKED else ():
             if name not in seen:
                 seen.add(name)
@@ -87,21 +87,34 @@ def read_rows(
         try:
             options = _options(named, folder)
         except InputError as error:
-            prompt = next((value for _, option, value in named if option == "prompt"), "")
-            yield Row(line, {"prompt": str(prompt)}, copied, str(error))
+            prompt = next((value for _, field, value in named if field == "prompt"), "")
+            yield Row(line, {"prompt": str(prompt)}, copied, in_columns(error))
             continue
         for name, pattern, doubt in doubts.copy():
             if pattern.search(str(options.get(name))):
-                log.warning("Line %d, and perhaps others: Its %s %s.", line, name, doubt)
+                warn(f"Line {line}, and perhaps others: Its {name} {doubt}.", name)
                 doubts.remove((name, pattern, doubt))
         yield Row(line, options, copied)
+    if line is None:
+        raise InputError(f"{path} holds no prompts. Write one to a line.")
+
+
+def in_columns(error: OrtDiffusionError) -> str:
+    """Return a row's error, with options named as columns. One that no row can set is a flag."""
+
+    def as_column(name: str, value: str | None) -> str:
+        if not option_of(name):
+            return as_flag(name, value)
+        return repr(name) if value is None else f"{name!r} set to {value}"
+
+    return worded(error.template, as_column)
 
 
 def _options(cells: list[tuple[str, str | None, Any]], folder: Path) -> dict[str, Any]:
     given: dict[str, Any] = {}
-    for name, option, cell in cells:
-        value = read_cell(option, cell, folder) if option else None
-        name = "prompt" if option == "prompt" else name  # `request_fields` knows fewer names for it
+    for name, field, cell in cells:
+        value = read_cell(field, cell, folder) if field else None
+        name = "prompt" if field == "prompt" else name  # `request_fields` knows fewer names for it
         if value is not None and given.setdefault(name, value) != value:
             raise InputError(f"{name!r} is given twice, and the two differ. Leave out one of them.")
     options = request_fields(given)
@@ -114,9 +127,9 @@ def _warn_of_column(name: str) -> None:
     letters = re.sub(r"[\W_]", "", name[:40].lower())
     near = difflib.get_close_matches(name[:100].lower(), _KNOWN_COLUMNS, n=1, cutoff=0.8)
     if advice := next((text for key, text in _ADVICE.items() if re.fullmatch(key, letters)), None):
-        log.warning("The column %r is only copied to the results. %s.", name, advice)
+        warn(f"The column {name!r} is only copied to the results. {advice}.")
     elif near and not option_of(name):
-        log.warning("The column %r isn't a setting. Did you mean %r?", name, near[0])
+        warn(f"The column {name!r} isn't a setting. Did you mean {near[0]!r}?")
 
 
 def _cells(
@@ -133,8 +146,10 @@ def _cells(
 
         return read_table(read_workbook(path, sheet, columns))
     if sheet is not None:
-        raise InputError(f"--sheet is for workbooks, and {path} is text. Leave it out.")
-    lines = read_lines(path, encoding, "Save it as text in UTF-8, or name its --encoding")
+        message = f"{option('sheet')} is for workbooks, and {path} is text. Leave it out."
+        raise InputError(message, field="sheet")
+    remedy = f"Save it as text in UTF-8, or name its {option('encoding')}"
+    lines = read_lines(path, encoding, remedy)
     filled = [n for n, line in enumerate(lines) if line.strip() and not FENCE.fullmatch(line)]
     if len(filled) > MAX_ROWS + 1:
         raise InputError(f"{path} has over {MAX_ROWS:,} lines. Split it up.")
@@ -155,12 +170,12 @@ def _cells(
         raise InputError(f"{path} looks like JSON. Write one object to a line, in a .jsonl file.")
     top = find_header(path, lines, columns)
     if top and (suffix != ".txt" or columns.prompt or _is_table(path, top, top.place == filled[0])):
-        return read_table(read_records(lines, top, columns))
+        return read_table(read_delimited(lines, top, columns))
     return ((place + 1, _plain_line(lines[place])) for place in filled)
 
 
 def _is_table(path: Path, top: HeaderLine, is_first: bool) -> bool:
-    """Tell whether a .txt file is a table, which is how Excel names one with tabs."""
+    """Return True if a .txt file is a table, which is how Excel names one with tabs."""
     header = top.header
     if not header.names[1:]:
         return is_first and header.says_prompt

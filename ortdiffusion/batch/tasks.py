@@ -1,4 +1,4 @@
-"""Drawing a batch's images into their files, in this process or in a cluster's worker."""
+"""Generating a batch's images into their files, in this process or in a cluster's worker."""
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request, Result
 from ortdiffusion.batch.folder import is_whole
-from ortdiffusion.batch.jobs import Naming, flag_name, image_names, image_seeds, stamp
-from ortdiffusion.batch.models import Models
+from ortdiffusion.batch.jobs import ImageNamer, flag_name, image_names, image_seeds, stamp
+from ortdiffusion.batch.models import ModelState
 from ortdiffusion.errors import (
     FlaggedError,
     GenerationError,
@@ -23,7 +23,7 @@ from ortdiffusion.files import writing_to
 from ortdiffusion.options import ADD_ON_FIELDS
 
 GROUP_SIZE = 8  # the most images that a kill can cost
-_CHANGED = "Its LoRA, embedding or picture changed while the batch ran. Run the command again."
+_CHANGED = "Its LoRA, embedding or image changed while the batch ran. Run the command again."
 
 
 class Task(NamedTuple):
@@ -33,16 +33,16 @@ class Task(NamedTuple):
 
 class Outcome(NamedTuple):
     stem: str
-    error: str | None
+    error: OrtDiffusionError | None
     files: Sequence[str] = ()  # for each image its name, or that of its flag
 
 
-class Plan(NamedTuple):
-    """What every task is drawn with."""
+class BatchPlan(NamedTuple):
+    """What every task is generated with."""
 
     setup: dict[str, Any]  # the arguments of `Pipeline`
-    models: Models
-    naming: Naming
+    models: ModelState
+    namer: ImageNamer
     folder: Path  # of images
 
 
@@ -53,7 +53,12 @@ class _Image(NamedTuple):
     is_last: bool  # of those that its task lacks
 
 
-def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], plan: Plan) -> Iterator[Outcome]:
+def generate_locally(plan: BatchPlan, tasks: Sequence[Task]) -> Generator[Outcome, None, None]:
+    with Pipeline(**plan.setup) as pipeline:
+        yield from generate_tasks(pipeline, tasks, plan)
+
+
+def generate_tasks(pipeline: Pipeline, tasks: Sequence[Task], plan: BatchPlan) -> Iterator[Outcome]:
     """Yield each task's outcome. A fault of the model or the disk is raised: all would fail.
 
     Each image is a request of its own, so that it is saved without waiting for its row's others.
@@ -63,7 +68,7 @@ def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], plan: Plan) -> Iterato
     failed: set[str] = set()
     wanted = (i for task in tasks for i in _missing(task, plan.folder) if task.stem not in failed)
     while group := list(islice(wanted, size)):
-        errors = _draw_group(pipeline, group, plan)
+        errors = _generate_group(pipeline, group, plan)
         fault = None
         for task, _, _, is_last in group:
             error = errors.get(task.stem)
@@ -72,7 +77,7 @@ def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], plan: Plan) -> Iterato
                 fault = fault or error
             elif error and task.stem not in failed:
                 failed.add(task.stem)
-                yield Outcome(task.stem, str(error))
+                yield Outcome(task.stem, error)
             elif is_last and not error:
                 yield Outcome(task.stem, None, list(filter(None, saved_files(task, plan.folder))))
         if fault:
@@ -82,7 +87,7 @@ def draw_tasks(pipeline: Pipeline, tasks: Sequence[Task], plan: Plan) -> Iterato
 def saved_files(task: Task, folder: Path) -> Iterator[str | None]:
     """Yield for each of the task's images its name, that of its flag, or None if it is missing."""
     for name in image_names(task.stem, task.options.get("count", 1)):
-        yield next((each for each in (flag_name(name), name) if is_whole(folder / each)), None)
+        yield next((file for file in (flag_name(name), name) if is_whole(folder / file)), None)
 
 
 def _missing(task: Task, folder: Path) -> list[_Image]:
@@ -92,19 +97,22 @@ def _missing(task: Task, folder: Path) -> list[_Image]:
     return [_Image(task, seed, name, name == missing[-1][1]) for seed, name in missing]
 
 
-def _draw_group(pipeline: Pipeline, group: list[_Image], plan: Plan) -> dict[str, Exception]:
+def _generate_group(
+    pipeline: Pipeline, group: list[_Image], plan: BatchPlan
+) -> dict[str, OrtDiffusionError]:
     """Generate and save the images, and return the errors by their tasks' stems.
 
     Only images whose files were as planned throughout are saved, since their names say so.
     """
-    stamps = {image.task.stem: _stamps(image.task, plan.naming) for image in group}
-    errors: dict[str, Exception] = {s: InputError(_CHANGED) for s in stamps if stamps[s] is None}
+    stamps = {image.task.stem: _stamps(image.task, plan.namer) for image in group}
+    errors: dict[str, OrtDiffusionError] = {}
+    errors |= {stem: InputError(_CHANGED) for stem in stamps if stamps[stem] is None}
     group = [image for image in group if image.task.stem not in errors]
     results = _generate(pipeline, group)
     plan.models.check_unchanged()
     finished: deque[tuple[Path, Result | FlaggedError]] = deque()
     for (task, _, name, _), result in zip(group, results, strict=True):
-        if _stamps(task, plan.naming) != stamps[task.stem]:
+        if _stamps(task, plan.namer) != stamps[task.stem]:
             errors[task.stem] = InputError(_CHANGED)
         elif isinstance(result, Result | FlaggedError):
             finished.append((plan.folder / name, result))
@@ -119,7 +127,7 @@ def _draw_group(pipeline: Pipeline, group: list[_Image], plan: Plan) -> dict[str
 
 
 def _generate(pipeline: Pipeline, images: Sequence[_Image]) -> list[Result | OrtDiffusionError]:
-    requests = (replace(Request(**each.task.options), seed=each.seed, count=1) for each in images)
+    requests = (replace(Request(**i.task.options), seed=i.seed, count=1) for i in images)
     try:
         return pipeline.generate_many(requests)
     except OrtDiffusionError:
@@ -131,10 +139,10 @@ def _generate(pipeline: Pipeline, images: Sequence[_Image]) -> list[Result | Ort
         return [GenerationError(f"It met an unexpected error ({cause}). Please report it.")]
 
 
-def _stamps(task: Task, naming: Naming) -> list[str | None] | None:
+def _stamps(task: Task, namer: ImageNamer) -> list[str | None] | None:
     """Return the stamps of the task's files, or None if they no longer give its name."""
     try:
-        stem, files = naming.stem_and_files(Request(**task.options), task.options)
+        stem, files = namer.stem_and_files(Request(**task.options), task.options)
     except InputError:
         return None
     return list(map(stamp, files)) if stem == task.stem else None
@@ -151,8 +159,3 @@ def _save(finished: deque[tuple[Path, Result | FlaggedError]]) -> None:
                 path.unlink(missing_ok=True)  # a copy that was cut short
                 path.with_name(flag_name(path.name)).touch()
         finished.popleft()
-
-
-def draw_locally(plan: Plan, tasks: Sequence[Task]) -> Generator[Outcome, None, None]:
-    with Pipeline(**plan.setup) as pipeline:
-        yield from draw_tasks(pipeline, tasks, plan)

@@ -10,12 +10,15 @@ import pytest
 from PIL import Image
 
 from ortdiffusion import Pipeline, Request
-from ortdiffusion import batch as run
 from ortdiffusion.batch import cluster, run_batch
+from ortdiffusion.batch.jobs import ImageNamer
+from ortdiffusion.batch.models import ModelState
 from ortdiffusion.batch.rows import read_rows
-from ortdiffusion.batch.tasks import Outcome
+from ortdiffusion.batch.tasks import BatchPlan
 from ortdiffusion.errors import InputError
+from ortdiffusion.messages import option
 from tests.support.add_ons import OUTPAINTED, STEERED
+from tests.support.paths import SUNSET
 from tests.support.processes import images, results
 
 FEW = {"steps": 2, "seed": 1, "width": 32, "height": 32}
@@ -105,12 +108,12 @@ def test_every_format_and_a_ray_worker_draw_what_the_pipeline_does(add_ons, monk
     def in_one_worker(address, workers, plan, tasks):
         monkeypatch.chdir("out")  # where no name finds a model
         worker = cluster.RayWorker(pickle.loads(pickle.dumps(plan)), {})
-        (outcomes,) = worker({"item": list(map(json.dumps, tasks))})["outcomes"]
+        (reply,) = worker({"item": list(map(json.dumps, tasks))})["reply"]
         monkeypatch.chdir("..")
-        yield from (Outcome(*each) for each in json.loads(outcomes))
+        yield from pickle.loads(reply)[0]
 
     pytest.importorskip("ray")
-    monkeypatch.setattr(cluster, "draw_on_ray", in_one_worker)
+    monkeypatch.setattr(cluster, "generate_on_ray", in_one_worker)
     run_batch("a.csv", "ray", "base", defaults=FEW, provider="cpu", ray="local")
     assert images("ray") == images("out")
 
@@ -186,7 +189,7 @@ def test_rows_with_the_same_graphs_are_drawn_together(add_ons, monkeypatch):
         drawn.extend(task.options.get("controlnet") for task in tasks)
         yield from ()
 
-    monkeypatch.setattr(run, "draw_locally", note)
+    monkeypatch.setattr("ortdiffusion.batch.generate_locally", note)
     batch("a.csv", *map(controlled, ("edges", "depth", "edges:0", "edges:2", "depth:3", None)))
     loaded = [Path(each[0][0]).name if each and each[0][1] != 0 else None for each in drawn]
     assert loaded == ["depth", "depth", "edges", "edges", None, None]
@@ -196,3 +199,36 @@ def test_the_web_uis_columns_that_a_switch_turns_off_set_nothing():
     idle = {"enable_hr": False, "hr_scale": 2, "hr_upscaler": "x", "inpaint_full_res_padding": 32}
     (row,) = read_rows(write("a.jsonl", {"prompt": "a dog", **idle}))
     assert (row.options, row.columns) == ({"prompt": "a dog"}, idle)
+
+
+REFUSAL = InputError(
+    f"Drop {option('mask_blur')}, or try {option('hires', 2)} or {option('low_memory', True)}.",
+    field="mask_blur",
+)
+
+
+def test_a_rows_error_names_options_as_columns(add_ons, cli, monkeypatch):
+    monkeypatch.setattr(Pipeline, "generate_many", lambda *_: [REFUSAL])
+    write("a.csv", {"prompt": "a dog"})
+    said = cli("batch", "a.csv", "-m", "base", "--provider", "cpu", "-o", "out")[2]
+    expected = "Drop 'mask_blur', or try 'hires' set to 2 or --low-memory."
+    assert results("out")[0]["error"] == expected and f"Line 2: {expected}" in said
+
+
+def test_a_ray_workers_errors_and_warnings_keep_their_template_and_field(add_ons, monkeypatch):
+    folder, options = Path.cwd(), {"prompt": "a dog", **FEW}
+    setup = {"model": "base", "provider": "cpu", "lora_folder": SUNSET.parent}
+    plan = BatchPlan(setup, ModelState([], folder), ImageNamer([], SUNSET.parent), folder)
+
+    def reply(**more):
+        stem, _ = plan.namer.stem_and_files(Request(**options | more), options | more)
+        item = json.dumps([stem, options | more])
+        return pickle.loads(cluster.RayWorker(plan, {})({"item": [item]})["reply"][0])
+
+    _, (warning,) = reply(prompt="a dog <lora:sunset:0:odd=1>")
+    assert warning.field == "prompt" and "has no effect in the tag" in warning.message
+    monkeypatch.setattr(Pipeline, "generate_many", lambda *_: [REFUSAL])
+    ((_, error, _),), _ = reply()
+    assert (error.template, error.field) == (REFUSAL.template, "mask_blur")
+    setup["provider"] = "cdua"
+    assert isinstance(reply(seed=2)[0], InputError)

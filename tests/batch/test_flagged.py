@@ -1,15 +1,16 @@
 """Rows whose images a filter flags."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 
 from ortdiffusion.batch import Summary, run_batch
 from ortdiffusion.batch.cluster import RayWorker
-from ortdiffusion.batch.jobs import Naming
-from ortdiffusion.batch.models import Models
-from ortdiffusion.batch.tasks import Plan
+from ortdiffusion.batch.jobs import ImageNamer
+from ortdiffusion.batch.models import ModelState
+from ortdiffusion.batch.tasks import BatchPlan
 from tests.support.paths import snapshot
 from tests.support.processes import images, results
 
@@ -84,7 +85,9 @@ def test_a_restarted_ray_worker_takes_a_flag_as_done(safety_filter):
     batch(safety_filter=safety_filter)
     dog = results("out")[0]
     stem, folder = Path(dog["images"][0]).stem, Path("out/images").absolute()
-    plan = Plan({"model": "demo", "provider": "cpu"}, Models([], folder), Naming([]), folder)
-    (outcomes,) = RayWorker(plan, {})({"item": [json.dumps([stem, dog["request"]])]})["outcomes"]
+    plan = BatchPlan(
+        {"model": "demo", "provider": "cpu"}, ModelState([], folder), ImageNamer([]), folder
+    )
+    (reply,) = RayWorker(plan, {})({"item": [json.dumps([stem, dog["request"]])]})["reply"]
     files = [f"{stem}.png", f"{stem}-2.flagged", f"{stem}-3.png"]
-    assert json.loads(outcomes) == [[stem, None, files]]
+    assert pickle.loads(reply) == ([(stem, None, files)], [])

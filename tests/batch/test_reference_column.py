@@ -11,7 +11,6 @@ from PIL import Image
 from ortdiffusion import Pipeline
 from ortdiffusion.batch import cluster, run_batch
 from ortdiffusion.batch.rows import read_rows
-from ortdiffusion.batch.tasks import Outcome
 from tests.support.pictures import photo
 from tests.support.processes import QUICK, images, results
 
@@ -84,11 +83,11 @@ def test_rows_are_drawn_again_when_a_reference_or_their_order_changes(job, klein
 def test_a_ray_worker_gets_the_references(job, klein, monkeypatch):
     def in_one_worker(address, workers, plan, tasks):
         worker = cluster.RayWorker(pickle.loads(pickle.dumps(plan)), {})
-        (outcomes,) = worker({"item": list(map(json.dumps, tasks))})["outcomes"]
-        yield from (Outcome(*each) for each in json.loads(outcomes))
+        (reply,) = worker({"item": list(map(json.dumps, tasks))})["reply"]
+        yield from pickle.loads(reply)[0]
 
     pytest.importorskip("ray")
-    monkeypatch.setattr(cluster, "draw_on_ray", in_one_worker)
+    monkeypatch.setattr(cluster, "generate_on_ray", in_one_worker)
     assert run_batch(job, "ray", klein, ray="local", **OPTIONS).drawn == 2
     run_batch(job, "local", klein, **OPTIONS)
     assert images("ray") == images("local")

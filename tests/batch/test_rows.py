@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from ortdiffusion import Request, add_on_info
-from ortdiffusion.batch.jobs import Naming, plan_jobs
-from ortdiffusion.batch.models import AddOnFinder, Models
+from ortdiffusion import Request
+from ortdiffusion.batch.jobs import ImageNamer, plan_jobs
+from ortdiffusion.batch.models import AddOnFinder, ModelState
 from ortdiffusion.batch.rows import read_rows
+from ortdiffusion.batch.tables import read_cell
 from ortdiffusion.errors import InputError
-from ortdiffusion.options import OPTIONS
+from ortdiffusion.options import OPTIONS, Option
+from ortdiffusion.runtime.library import locate
 
 TABLE = [
     ["prompt", "steps", "guidance", "fast", "client"],
@@ -187,10 +189,11 @@ def test_a_named_column_may_be_an_options_or_a_word_of_the_rows():
     ],
 )
 @pytest.mark.parametrize("named", [None, "text"])
-def test_a_table_without_prompts_names_its_columns_and_the_flag(name, content, named):
-    message = f"no column named {named or 'prompt'}.* 'id', 'caption'\\..*--prompt-column"
-    with pytest.raises(InputError, match=message):
+def test_a_table_without_prompts_names_its_columns_and_the_option(name, content, named):
+    message = f"no column named {named or 'prompt'}.* 'id', 'caption'\\..*`prompt_column`"
+    with pytest.raises(InputError, match=message) as raised:
         read(content, name, prompt_column=named)
+    assert raised.value.field == "prompt_column"
 
 
 QUOTING = ['"Stop" and "Go"', 'a sign, "OPEN"', '"an open quote', '"To be, or not"', 'a 7" disc']
@@ -347,8 +350,8 @@ def test_no_json_value_spoils_more_than_its_row():
     values += ['["a", ' + "9" * 400 + "]", "[[]]", '"\\u0000"', '"\\ud800"', "[null, 1]", '"x"']
     lines = [f'{{"prompt": "a", "{n}": {value}}}' for n in (*OPTIONS, "note") for value in values]
     rows = read("\n".join(lines), "a.jsonl")
-    with_folders = partial(AddOnFinder(add_on_info, Models([], Path())).with_folders, start=Path())
-    jobs = list(plan_jobs(rows, {}, Naming([]), with_folders))
+    find_add_on = partial(AddOnFinder(locate, ModelState([], Path())).folder, Path())
+    jobs = list(plan_jobs(rows, {}, ImageNamer([]), find_add_on))
     assert len(jobs) == len(lines) and json.dumps([job.columns for job in jobs], allow_nan=False)
     # These two are valid: null holds the place of a ControlNet that keeps its default.
     spans = {f'{{"prompt": "a", "control_{side}": [null, 1]}}' for side in ("start", "end")}
@@ -367,3 +370,30 @@ def test_any_text_survives_a_table_and_no_file_crashes_the_reader():
         noise = "".join(rng.choices(letters, k=60))
         for name, start in (("a.csv", "prompt,seed,lora\n"), ("a.jsonl", "{}\n")):
             assert all(row.error or row.options["prompt"] for row in read(start + noise, name))
+
+
+@pytest.mark.parametrize(
+    ("row", "cell", "expected"),
+    [
+        (Option("New", str, ""), "Mind THE Case", "Mind THE Case"),
+        (Option("New", str, "", choices=("x", "both")), "Both", "both"),
+        (Option("New", bool, ""), "Ja", True),
+        (Option("New", int, "", is_list=True), "1|2", [1, 2]),
+        (Option("New", float, "", is_list=True, blank=1), "0,5|-", [0.5, 1]),
+        (Option("New", Path, "", is_list=True, file="image"), "a|b", ["/job/a", "/job/b"]),
+        (Option("New", str, "", file="upscaler", add_on="upscaler"), "Sharp", "Sharp"),
+    ],
+)
+def test_a_new_row_of_the_table_says_how_its_cells_are_read(row, cell, expected, monkeypatch):
+    monkeypatch.setitem(OPTIONS, "new", row)
+    if row.kind is Path:
+        expected = [str(Path(path)) for path in expected]
+    assert read_cell("new", cell, Path("/job")) == expected
+
+
+def test_a_default_counts_only_for_the_rows_that_have_what_it_needs(caplog):
+    Path("a.png").touch()
+    rows = read("prompt,image\na dog,a.png\na cat,\n")
+    jobs = plan_jobs(rows, {"strength": 0.5, "mask_blur": 2}, ImageNamer([]))
+    assert [job.options.get("strength") for job in jobs] == [0.5, None]
+    assert "`mask_blur` has no effect, since no row sets image, and mask or outpaint" in caplog.text

@@ -86,7 +86,7 @@ def test_the_column_of_prompts_may_have_another_name():
     )
     path = rewrite(workbook([["Spring"], ["Caption", *TABLE[0][1:]], *TABLE[1:]]))
     assert [row.options for row in read_rows(path, prompt_column="caption")] == EXPECTED
-    with pytest.raises(InputError, match=r"'Caption', 'seed', 'client'\..*--prompt-column"):
+    with pytest.raises(InputError, match=r"'Caption', 'seed', 'client'\..*`prompt_column`"):
         list(read_rows(path))
 
 
