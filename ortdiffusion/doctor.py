@@ -1,12 +1,14 @@
-"""The doctor's report: the versions and hardware that a bug report needs, then each provider."""
+"""`ortdiffusion doctor`: the versions and hardware that a bug report needs, then each provider.
 
-import collections
-import dataclasses
+A provider may crash or hang, so its checks run as `python -m ortdiffusion.doctor PROVIDER FOLDER
+SECONDS`. That process writes each finding to FOLDER as soon as it has it.
+"""
+
 import faulthandler
 import importlib.metadata
-import json
 import logging
 import os
+import pickle
 import platform
 import re
 import signal
@@ -14,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,38 +26,39 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ortdiffusion import __version__, files
+from ortdiffusion import Pipeline, Request, __version__
 from ortdiffusion.arrays import Array, psnr, relative_error
 from ortdiffusion.errors import OrtDiffusionError, first_line, install_command, size_text
 from ortdiffusion.export import LIBRARIES
-from ortdiffusion.files import written_whole
+from ortdiffusion.files import without_folders, written_whole
 from ortdiffusion.manifest import VALIDATION_IMAGE
-from ortdiffusion.runtime import library
+from ortdiffusion.messages import Message, as_flag, worded
 from ortdiffusion.runtime.engine import machine, providers, selection
-from ortdiffusion.runtime.engine.machine import free_host_memory, usable_threads
 from ortdiffusion.runtime.engine.providers import AUTO_ORDER, PROVIDERS, Provider
 from ortdiffusion.runtime.engine.session_options import CACHE_VARIABLE
-from ortdiffusion.runtime.library import DEMO, DEMO_FOLDER
-from ortdiffusion.runtime.pipeline import Pipeline
+from ortdiffusion.runtime.library import DEMO, DEMO_FOLDER, local_exports
 
-# Drawing the checks' pictures on one provider, in a process that may crash or hang.
-#
-# Run as `python -m ortdiffusion.doctor.drawing PROVIDER FOLDER SECONDS`. What it finds is in FOLDER
-# as soon as it is known.
-
-
-STORED_PICTURE = DEMO_FOLDER / VALIDATION_IMAGE
+_STORED_IMAGE = DEMO_FOLDER / VALIDATION_IMAGE
 _SMALL = {"width": 72, "height": 56, "steps": 10}
 CHECKS: dict[str, dict[str, Any]] = {
-    "picture": {"prompt": "Draw a dog", "seed": 0},  # the request of the stored picture
+    "image": {"prompt": "Draw a dog", "seed": 0},  # the request of the stored image
     # The same shapes with other values, which a replay or a buffer that went stale would miss.
-    "second picture": {"prompt": "Draw a rocket", "seed": 1, "steps": 4},
+    "second image": {"prompt": "Draw a rocket", "seed": 1, "steps": 4},
     # Another size, with results that are kept for several steps.
     "--fast": {"prompt": "Draw a cat", "seed": 2, "fast": True, **_SMALL},
-    "img2img": {"prompt": "Draw a fox", "seed": 3, "image": STORED_PICTURE, **_SMALL, "steps": 4},
+    "img2img": {"prompt": "Draw a fox", "seed": 3, "image": _STORED_IMAGE, **_SMALL, "steps": 4},
 }
 STARTING, CLOSING = "starting", "closing"
-_FINDINGS_FILE = "findings.json"
+_FINDINGS_FILE, _WATCHDOG_FILE = "findings", "watchdog"
+WORKS, NOT_STARTED = "works", "doesn't start"
+REFERENCE = "cpu"
+# The largest error of the latents and the least PSNR, in fp32 and for a provider that rounds.
+_EXACT, _ROUNDED = (1e-3, 55), (0.05, 30)
+_DECORATION = re.compile(r"\x1b\[[\d;]*m|\0|\d{4}-\d\d-\d\d [\d:.]+ ")
+_LAST_LINES = 6
+_PROVIDER_PACKAGES = re.compile(
+    r"onnxruntime|windowsml|openvino|tensorrt|nvidia.(cudnn|cuda.runtime)", re.IGNORECASE
+)
 
 
 @dataclass
@@ -64,26 +68,98 @@ class Findings:
     ort_name: str = ""
     rounds: bool = False
     is_automatic: bool = False
-    devices: list[str] = field(default_factory=list)
-    features: list[str] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)  # of each check that gave a picture
+    details: list[tuple[str, str]] = field(default_factory=list)  # its devices and features
+    # The latents and pixels of each check that gave an image, and the seconds that it took.
+    images: dict[str, tuple[Array, Array]] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # of the others
     notes: list[str] = field(default_factory=list)
     # How many nodes of each operator each of ONNX Runtime's providers got.
-    nodes: dict[str, dict[str, int]] = field(default_factory=dict)
+    nodes: dict[str, Counter[str]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Findings":
         path = folder / _FINDINGS_FILE
-        return cls(**json.loads(path.read_bytes())) if path.exists() else cls()
+        return cls(**pickle.loads(path.read_bytes())) if path.exists() else cls()
 
     def write(self, folder: Path) -> None:
         with written_whole(folder / _FINDINGS_FILE) as file:
-            file.write(json.dumps(dataclasses.asdict(self)).encode())
+            file.write(pickle.dumps(vars(self)))
 
 
-def picture_file(folder: Path, check: str) -> Path:
-    return folder / f"{list(CHECKS).index(check)}.npz"
+@dataclass(frozen=True)
+class Verdict:
+    summary: str
+    details: list[tuple[str, str]]
+    findings: Findings
+
+
+def diagnose(chosen: Sequence[str], seconds: float, show: Callable[[str, str], None]) -> bool:
+    """Show each row, and return whether all is well. With none `chosen`, check all installed.
+
+    A wheel offers providers for hardware that the machine lacks, so one that doesn't start is a
+    fault only if it was chosen.
+    """
+    for row in _describe_machine():
+        show(*row)
+    installed = selection.installed_providers()
+    names = [selection.name_of(name) for name in chosen] or installed
+    verdicts = {}
+    with tempfile.TemporaryDirectory(prefix="ortdiffusion-", ignore_cleanup_errors=True) as scratch:
+        for name in dict.fromkeys((REFERENCE, *names)):
+            verdicts[name] = verdict = judge(name, Path(scratch), seconds)
+            show(f"Provider {name}", verdict.summary)
+            for label, text in verdict.details:
+                show(f"  {label}", anonymised(text))
+    if not chosen:
+        show("Not installed", ", ".join(n for n in PROVIDERS if n not in installed))
+        show("Test image", _describe_auto(verdicts))
+    harmless = (WORKS,) if chosen else (WORKS, NOT_STARTED)
+    summaries = [verdict.summary for verdict in verdicts.values()]
+    return summaries[0] == WORKS and all(summary in harmless for summary in summaries)
+
+
+def judge(name: str, scratch: Path, seconds: float) -> Verdict:
+    """Run a provider's checks. The CPU's must have run first, in the same `scratch` folder."""
+    folder = scratch / name
+    status, printed = _check_in_subprocess(name, folder, seconds)
+    findings = Findings.read(folder)
+    reference = None if name == REFERENCE else Findings.read(scratch / REFERENCE)
+    details, faults = findings.details, []
+    for check in CHECKS:
+        if check in findings.seconds:
+            fault, figures = _compare(check, findings, reference)
+            details.append((check, f"{fault or 'ok'}: {figures}, {findings.seconds[check]:.1f} s"))
+            faults += [fault] if fault else []
+        elif check in findings.errors:
+            details.append((check, f"fails: {findings.errors[check]}"))
+            faults.append("fails")
+    if findings.nodes and findings.ort_name not in findings.nodes:
+        faults.append("leaves all its work to the CPU")
+    if reference:
+        details += _placement(findings)
+    details += [("note", note) for note in findings.notes]
+
+    summary = ", ".join(dict.fromkeys(faults)) or WORKS
+    if findings.start_error:
+        summary = NOT_STARTED
+        details.append(("cause", findings.start_error))
+    if status != 0 or findings.doing:
+        summary = f"{_ending(status, seconds)} at: {findings.doing or CLOSING}"
+    if summary != WORKS and (findings.errors or not findings.seconds or status != 0):
+        details += [("printed", line) for line in _last_lines(printed)]
+    return Verdict(summary, details, findings)
+
+
+def anonymised(text: str) -> str:
+    """Cut each path down to its last name: its folders may name the user, or their work."""
+    # A path that is one of these may end in the user's name.
+    known = (Path(sys.prefix), Path(__file__).parent, Path.cwd(), Path.home())
+    for folder in sorted(known, key=lambda folder: -len(folder.parts)):
+        if folder.name:
+            plain = f"{folder.anchor}...".replace("\\", "/")
+            text = re.sub(rf"(?<![\w/.]){re.escape(str(folder))}(?!\w)", plain, text)
+    return without_folders(text, mark=".../")
 
 
 class _LogReader(logging.Handler):
@@ -96,18 +172,20 @@ class _LogReader(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         nodes, notes = self._findings.nodes, self._findings.notes
         for name, counts in getattr(record, "nodes", {}).items():
-            nodes[name] = dict(collections.Counter(nodes.get(name)) + counts)
-        if record.levelno >= logging.INFO and record.getMessage() not in notes:
-            notes.append(record.getMessage())
+            nodes[name] = nodes.get(name, Counter()) + counts
+        template = record.msg.template if isinstance(record.msg, Message) else record.getMessage()
+        if record.levelno >= logging.INFO and (note := worded(template, as_flag)) not in notes:
+            notes.append(note)
 
 
-def draw(name: str, folder: Path, seconds: float) -> None:
+def _run_checks(name: str, folder: Path, seconds: float) -> None:
     findings = Findings()
+    watchdog = os.open(folder / _WATCHDOG_FILE, os.O_WRONLY)
 
     def begin(doing: str | None) -> None:
         findings.doing = doing
         findings.write(folder)
-        faulthandler.dump_traceback_later(seconds, exit=True)  # its thread needs no GIL
+        faulthandler.dump_traceback_later(seconds, exit=True, file=watchdog)  # it needs no GIL
 
     logging.getLogger("ortdiffusion").addHandler(_LogReader(findings))
     logging.getLogger("ortdiffusion").setLevel(logging.DEBUG)
@@ -115,13 +193,13 @@ def draw(name: str, folder: Path, seconds: float) -> None:
     try:
         pipeline = Pipeline(DEMO, provider=name)
     except OrtDiffusionError as error:
-        findings.start_error = str(error)
+        findings.start_error = worded(error.template, as_flag)
     else:
         with pipeline:
             _describe(selection.find_provider(name), findings)
             for check in CHECKS:
                 begin(check)
-                _draw_check(pipeline, check, folder, findings)
+                _run_check(pipeline, check, findings)
             begin(CLOSING)
     begin(None)
 
@@ -129,90 +207,37 @@ def draw(name: str, folder: Path, seconds: float) -> None:
 def _describe(provider: Provider, findings: Findings) -> None:
     findings.ort_name, findings.rounds = provider.ort_name, provider.rounds
     findings.is_automatic = selection.is_automatic(provider)
+    if provider.plugin:
+        ort = selection.onnxruntime()
+        for found in providers.devices(ort, provider.ort_name, provider.hardware):
+            device, description = found.device, found.device.metadata.get("Description", "")
+            text = f"{device.type.name} {device.vendor} {description}"
+            findings.details.append(("device", text.strip()))
     features = {
         "device buffers": provider.device,
         "replays": provider.capture,  # a note tells if they are given up
         "static shapes": provider.static_shapes,
     }
-    findings.features = [name for name, is_used in features.items() if is_used]
-    if provider.plugin:
-        for each in providers.devices(
-            selection.onnxruntime(), provider.ort_name, provider.hardware
-        ):
-            words = (each.device.type.name, each.device.vendor)
-            description = each.device.metadata.get("Description", "")
-            findings.devices.append(" ".join((*words, description)).strip())
+    if used := [name for name, is_used in features.items() if is_used]:
+        findings.details.append(("runs with", ", ".join(used)))
 
 
-def _draw_check(pipeline: Pipeline, check: str, folder: Path, findings: Findings) -> None:
-    options, start = dict(CHECKS[check]), time.perf_counter()
+def _run_check(pipeline: Pipeline, check: str, findings: Findings) -> None:
+    start = time.perf_counter()
     try:
-        result = pipeline.generate(options.pop("prompt"), **options)
+        result = pipeline.generate(Request(**CHECKS[check]))
     except Exception as error:  # the other checks may still tell something
-        findings.errors[check] = first_line(error)
+        template = error.template if isinstance(error, OrtDiffusionError) else first_line(error)
+        findings.errors[check] = worded(template, as_flag)
     else:
-        pixels = np.asarray(result.image)
-        np.savez(picture_file(folder, check), latents=result.latents, pixels=pixels)
+        findings.images[check] = result.latents, np.asarray(result.image)
         findings.seconds[check] = time.perf_counter() - start
 
 
-if __name__ == "__main__":
-    draw(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))
-
-
-WORKS, NOT_STARTED = "works", "doesn't start"
-REFERENCE = "cpu"
-# The largest error of the latents and the least PSNR, in fp32 and for a provider that rounds.
-_EXACT, _ROUNDED = (1e-3, 55), (0.05, 30)
-_TIMED_OUT = "Timeout ("  # how faulthandler's report starts
-_DECORATION = re.compile(r"\x1b\[[\d;]*m|\0|\d{4}-\d\d-\d\d [\d:.]+ ")
-_LAST_LINES = 6
-
-
-@dataclass(frozen=True)
-class Verdict:
-    summary: str
-    details: list[tuple[str, str]]
-    findings: Findings
-
-
-def judge(name: str, scratch: Path, seconds: float) -> Verdict:
-    """Run a provider's checks. The CPU's must have run first, in the same `scratch` folder."""
-    folder = scratch / name
-    status, printed = _draw_in_subprocess(name, folder, seconds)
-    findings = Findings.read(folder)
-    details = [("device", device) for device in findings.devices]
-    if findings.features:
-        details.append(("runs with", ", ".join(findings.features)))
-    faults = []
-    for check in CHECKS:
-        if check in findings.seconds:
-            fault, figures = _compare(name, check, scratch, findings.rounds)
-            details.append((check, f"{fault or 'ok'}: {figures}, {findings.seconds[check]:.1f} s"))
-            faults += [fault] if fault else []
-        elif check in findings.errors:
-            details.append((check, f"fails: {findings.errors[check]}"))
-            faults.append("fails")
-    if findings.nodes and findings.ort_name not in findings.nodes:
-        faults.append("leaves all its work to the CPU")
-    if name != REFERENCE:
-        details += _placement(findings)
-    details += [("note", note) for note in findings.notes]
-
-    summary = ", ".join(dict.fromkeys(faults)) or WORKS
-    if findings.start_error:
-        summary = NOT_STARTED
-        details.append(("cause", findings.start_error))
-    if status != 0 or findings.doing:
-        summary = f"{_ending(status, printed, seconds)} at: {findings.doing or CLOSING}"
-    if summary != WORKS and (findings.errors or not findings.seconds or status != 0):
-        details += [("printed", line) for line in _last_lines(printed)]
-    return Verdict(summary, details, findings)
-
-
-def _draw_in_subprocess(name: str, folder: Path, seconds: float) -> tuple[int | None, str]:
-    """Return the exit status, or None if it had to be killed, and what it printed."""
+def _check_in_subprocess(name: str, folder: Path, seconds: float) -> tuple[int | None, str]:
+    """Run the checks, and return the exit status, or None for a hang, and what was printed."""
     folder.mkdir()
+    (folder / _WATCHDOG_FILE).touch()  # stays empty unless a check hangs
     command = [sys.executable, "-P", "-m", __name__, name, str(folder), str(seconds)]
     status = None
     # Each check has its own watchdog. This limit is for a process that even that can't end.
@@ -225,45 +250,41 @@ def _draw_in_subprocess(name: str, folder: Path, seconds: float) -> tuple[int | 
             env=os.environ | {CACHE_VARIABLE: str(folder / "cache")},
             timeout=60 + seconds * (len(CHECKS) + 3),
         ).returncode
-    return status, (folder / "printed").read_text(errors="replace")
+    hangs = (folder / _WATCHDOG_FILE).stat().st_size > 0
+    return None if hangs else status, (folder / "printed").read_text(errors="replace")
 
 
-def _compare(name: str, check: str, scratch: Path, rounds: bool) -> tuple[str | None, str]:
-    """Return what is wrong with a picture, if anything, and the figures."""
-    most_error, least_psnr = _ROUNDED if rounds else _EXACT
-    latents, pixels = _load(picture_file(scratch / name, check))
-    if name == REFERENCE:
+def _compare(check: str, findings: Findings, reference: Findings | None) -> tuple[str | None, str]:
+    """Return what is wrong with an image, if anything, and the figures."""
+    most_error, least_psnr = _ROUNDED if findings.rounds else _EXACT
+    latents, pixels = findings.images[check]
+    if reference is None:
         if check != next(iter(CHECKS)):
-            return None, "drawn"
-        with Image.open(STORED_PICTURE) as stored:
+            return None, "generated"
+        with Image.open(_STORED_IMAGE) as stored:
             likeness = psnr(pixels, stored)
         fault = None if likeness >= least_psnr else "wrong"
-        return fault, f"{likeness:.0f} dB against the stored picture"
-    if not (reference := picture_file(scratch / REFERENCE, check)).exists():
-        return "unproven", "the CPU drew nothing to compare it with"
-    right_latents, right_pixels = _load(reference)
+        return fault, f"{likeness:.0f} dB against the stored image"
+    if check not in reference.images:
+        return "unproven", "the CPU generated nothing to compare it with"
+    right_latents, right_pixels = reference.images[check]
     error, likeness = relative_error(latents, right_latents), psnr(pixels, right_pixels)
     fault = None if error <= most_error and likeness >= least_psnr else "wrong"
     return fault, f"{likeness:.0f} dB against the CPU, latents off by {error:.1e}"
 
 
-def _load(path: Path) -> tuple[Array, Array]:
-    with np.load(path) as arrays:
-        return arrays["latents"], arrays["pixels"]
-
-
 def _placement(findings: Findings) -> Iterator[tuple[str, str]]:
-    total = sum(sum(counts.values()) for counts in findings.nodes.values())
+    total = sum(counts.total() for counts in findings.nodes.values())
     for provider, counts in findings.nodes.items():
-        share = f"{sum(counts.values()):,} of {total:,} on {provider}"
+        share = f"{counts.total():,} of {total:,} on {provider}"
         if provider != findings.ort_name:
-            commonest = collections.Counter(counts).most_common(8)
+            commonest = counts.most_common(8)
             share += f" ({', '.join(f'{count} {operator}' for operator, count in commonest)})"
         yield "nodes", share
 
 
-def _ending(status: int | None, printed: str, seconds: float) -> str:
-    if status is None or _TIMED_OUT in printed:
+def _ending(status: int | None, seconds: float) -> str:
+    if status is None:
         return f"hangs (stopped after {seconds:g} s)"
     with suppress(ValueError):
         return f"crashes ({signal.Signals(-status).name})"
@@ -271,50 +292,9 @@ def _ending(status: int | None, printed: str, seconds: float) -> str:
 
 
 def _last_lines(printed: str) -> list[str]:
-    """Return the end of the output, without colours, times and the watchdog's list of threads."""
-    plain = _DECORATION.sub("", printed.partition(_TIMED_OUT)[0])
+    """Return the end of the output, without colours and times."""
+    plain = _DECORATION.sub("", printed)
     return list(dict.fromkeys(filter(None, map(str.strip, plain.splitlines()))))[-_LAST_LINES:]
-
-
-_PROVIDER_PACKAGES = re.compile(
-    r"onnxruntime|windowsml|openvino|tensorrt|nvidia.(cudnn|cuda.runtime)", re.IGNORECASE
-)
-
-
-def diagnose(asked: Sequence[str], seconds: float, show: Callable[[str, str], None]) -> bool:
-    """Show each row, and return whether all is well. With none `asked` for, check all installed.
-
-    A wheel offers providers for hardware that the machine lacks, so one that doesn't start is a
-    fault only if it was asked for.
-    """
-    for row in _describe_machine():
-        show(*row)
-    installed = selection.installed_providers()
-    names = [selection.name_of(name) for name in asked] or installed
-    verdicts = {}
-    with tempfile.TemporaryDirectory(prefix="ortdiffusion-", ignore_cleanup_errors=True) as scratch:
-        for name in dict.fromkeys((REFERENCE, *names)):
-            verdicts[name] = verdict = judge(name, Path(scratch), seconds)
-            show(f"Provider {name}", verdict.summary)
-            for label, text in verdict.details:
-                show(f"  {label}", anonymised(text))
-    if not asked:
-        show("Not installed", ", ".join(n for n in PROVIDERS if n not in installed))
-        show("Test image", _describe_auto(verdicts))
-    harmless = (WORKS,) if asked else (WORKS, NOT_STARTED)
-    summaries = [verdict.summary for verdict in verdicts.values()]
-    return summaries[0] == WORKS and all(summary in harmless for summary in summaries)
-
-
-def anonymised(text: str) -> str:
-    """Cut each path down to its last name: its folders may name the user, or their work."""
-    # A path that is one of these may end in the user's name.
-    known = (Path(sys.prefix), Path(__file__).parents[1], Path.cwd(), Path.home())
-    for folder in sorted(known, key=lambda folder: -len(folder.parts)):
-        if folder.name:
-            plain = f"{folder.anchor}...".replace("\\", "/")
-            text = re.sub(rf"(?<![\w/.]){re.escape(str(folder))}(?!\w)", plain, text)
-    return files.without_folders(text, mark=".../")
 
 
 def _describe_auto(verdicts: dict[str, Verdict]) -> str:
@@ -323,25 +303,26 @@ def _describe_auto(verdicts: dict[str, Verdict]) -> str:
     if verdicts[name].summary != WORKS:
         return f"--provider auto takes {name}, which is faulty. Name one that works."
     seconds = verdicts[name].findings.seconds[next(iter(CHECKS))]
-    return f"drawn on {name}, which --provider auto takes, in {seconds:.1f} s"
+    return f"generated on {name}, which --provider auto takes, in {seconds:.1f} s"
 
 
 def _describe_machine() -> Iterator[tuple[str, str]]:
     python = f"Python {platform.python_version()}"
     yield "ortdiffusion", f"{__version__}, {python}, {platform.platform()}"
-    yield "Processor", f"{machine.processor_name()}, {usable_threads() or os.cpu_count()} threads"
+    threads = machine.usable_threads() or os.cpu_count()
+    yield "Processor", f"{machine.processor_name()}, {threads} threads"
     yield "Instructions", ", ".join(machine.instruction_sets()) or "none that are known"
     yield "Precision", "{} suits this CPU. {}".format(*machine.suited_precision())
     for card in _nvidia_cards():
         yield "NVIDIA card", card
-    yield "Free memory", size_text(free_host_memory())
-    yield "Models", f"{len(library.local_exports())} exported"
+    yield "Free memory", size_text(machine.free_host_memory())
+    yield "Models", f"{len(local_exports())} exported"
     try:
         yield "Export", ", ".join(f"{n} {importlib.metadata.version(n)}" for n in LIBRARIES)
     except importlib.metadata.PackageNotFoundError:
         yield "Export", f"not installed; run {install_command('export')}"
-    packages = (each.metadata for each in importlib.metadata.distributions())
-    versions = {f"{each['Name']} {each['Version']}" for each in packages}
+    packages = (package.metadata for package in importlib.metadata.distributions())
+    versions = {f"{package['Name']} {package['Version']}" for package in packages}
     yield "Packages", ", ".join(sorted(filter(_PROVIDER_PACKAGES.match, versions))) or "none"
     yield "ONNX Runtime", selection.onnxruntime().__version__
     is_off = os.environ.get("ORT_DISABLE_TELEMETRY") == "1"
@@ -356,3 +337,7 @@ def _nvidia_cards() -> list[str]:
     except (OSError, subprocess.TimeoutExpired):
         return []
     return [re.sub(r", ([\d.]+)$", r", driver \1", line) for line in printed.strip().splitlines()]
+
+
+if __name__ == "__main__":
+    _run_checks(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))

@@ -1,6 +1,5 @@
-"""Files: those that belong together, and writing each whole or not at all, under a safe name."""
+"""Files: their names, reading text as editors save it, and writing each whole or not at all."""
 
-import logging
 import os
 import re
 import secrets
@@ -13,9 +12,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 from ortdiffusion.errors import InputError, WriteError, size_text
-
-log = logging.getLogger(__name__)
-
+from ortdiffusion.messages import warn
 
 PARTIAL_FILES = ".ortdiffusion-*.partial"  # what a killed writer leaves
 # What PEFT and diffusers call an adapter's weights. Its own name is then that of the folder.
@@ -26,6 +23,14 @@ ADAPTER_FILES = tuple(
 )
 PEFT_CONFIG = "adapter_config.json"
 _FILE_SUFFIX = re.compile(r"\.(safetensors|sft|ckpt|gguf|pth?|bin)$", re.IGNORECASE)
+
+# A drive, a network share or a slash, unless it goes on from a word, a relative path or a URL.
+_ROOT = r"(?:file:/*)?(?:\\\\+[?.]\\+)?(?:[A-Za-z]:[\\/]+|\\\\+|(?<!:)//|/(?![/\s]))"
+# A folder's name may have spaces, so only a colon, a closing quote or a suffix ends a path.
+_FOLDER = r"""(?:(?!\.[a-z]\w*+[ ,.)]|'\W)[^\\/:"\n])++(?<!\s)[\\/]++"""
+_START = r"(?<![\w.~/\\)\]*<-])"
+
+MAX_TEXT_BYTES = 200 * 10**6
 
 
 def adapter_file(path: str | os.PathLike[str]) -> Path:
@@ -56,14 +61,14 @@ def slug(text: str) -> str:
 def map_files(value: Any, change: Callable[[Any], Any]) -> Any:
     """Apply `change` to each file in a field's value: a file, or a list of files and scales."""
     if isinstance(value, list | tuple):
-        return [map_files(each, change) for each in value]
+        return [map_files(item, change) for item in value]
     return value if value is None or isinstance(value, float) else change(value)
 
 
 def files_text(value: Any) -> str:
     """Return a field's files as they are typed, each with its scale if it has one."""
     items = [value] if isinstance(value, str) else value
-    pairs = [(each, None) if isinstance(each, str) else each for each in items]
+    pairs = [(item, None) if isinstance(item, str) else item for item in items]
     return ", ".join(name if scale is None else f"{name}:{scale:g}" for name, scale in pairs)
 
 
@@ -126,48 +131,13 @@ def write_under_new_name(data: bytes, folder: Path, names: Iterable[str]) -> Pat
         return next(path for name in names if _move_if_free(partial, path := folder / name))
 
 
-def _move_if_free(partial: Path, path: Path) -> bool:
-    try:
-        try:
-            os.link(partial, path)
-        except (OSError, NotImplementedError):  # taken, or on a disk without links
-            path.touch(exist_ok=False)
-            partial.replace(path)
-    except OSError:
-        if os.path.lexists(path):
-            return False
-        raise
-    return True
-
-
-def _partial_name(folder: Path) -> Path:
-    return folder / PARTIAL_FILES.replace("*", secrets.token_hex(8))
-
-
-@contextmanager
-def _partial_file(folder: Path) -> Iterator[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = _partial_name(folder)
-    try:
-        yield partial
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-# A drive, a network share or a slash, unless it goes on from a word, a relative path or a URL.
-_ROOT = r"(?:file:/*)?(?:\\\\+[?.]\\+)?(?:[A-Za-z]:[\\/]+|\\\\+|(?<!:)//|/(?![/\s]))"
-# A folder's name may have spaces, so only a colon, a closing quote or a suffix ends a path.
-_FOLDER = r"""(?:(?!\.[a-z]\w*+[ ,.)]|'\W)[^\\/:"\n])++(?<!\s)[\\/]++"""
-_START = r"(?<![\w.~/\\)\]*<-])"
-
-
 def without_folders(
     message: str, texts: Collection[str] = (), names: Mapping[str, str] = {}, mark: str = ""
 ) -> str:
     """Return the message with `mark` in place of the folders of each absolute path.
 
-    A path that one of the user's `texts` has stays. A path in `names` gets its name there.
+    Folders name users and their work. A path that one of the user's `texts` has stays. A path in
+    `names` gets its name there.
     """
     known = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
 
@@ -177,9 +147,6 @@ def without_folders(
         return names[found["known"]] if found["known"] else mark
 
     return re.sub(rf"{_START}(?:(?P<known>{known})(?!\w)|{_ROOT}(?:{_FOLDER})+)", shorten, message)
-
-
-MAX_TEXT_BYTES = 200 * 10**6
 
 
 def read_lines(
@@ -215,7 +182,36 @@ def read_lines(
     is_guess = not (encoding or text.isascii() or used.lower().startswith("utf"))
     if is_guess and (letter := re.search(r"[^\0-\x7f]", text)):
         sample = " ".join(text[max(letter.start() - 10, 0) : letter.start() + 30].split())
-        log.warning("%s is read as %s, by a guess. Is %r wrong? %s.", path, used, sample, remedy)
+        warn(f"{path} is read as {used}, by a guess. Is {sample!r} wrong? {remedy}.")
     # Files that were joined have a byte order mark at each seam.
     text = unicodedata.normalize("NFC", text.replace("\ufeff", "").removesuffix("\x1a"))
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def _move_if_free(partial: Path, path: Path) -> bool:
+    try:
+        try:
+            os.link(partial, path)
+        except (OSError, NotImplementedError):  # taken, or on a disk without links
+            path.touch(exist_ok=False)
+            partial.replace(path)
+    except OSError:
+        if os.path.lexists(path):
+            return False
+        raise
+    return True
+
+
+def _partial_name(folder: Path) -> Path:
+    return folder / PARTIAL_FILES.replace("*", secrets.token_hex(8))
+
+
+@contextmanager
+def _partial_file(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = _partial_name(folder)
+    try:
+        yield partial
+    finally:
+        with suppress(OSError):
+            partial.unlink()

@@ -42,7 +42,7 @@ def rows_of(printed):
     return {each[0][0]: dict(each) for each in rows}
 
 
-def test_doctor_draws_and_a_provider_that_does_not_start_is_no_fault(cli, install, monkeypatch):
+def test_doctor_generates_and_a_provider_that_does_not_start_is_no_fault(cli, install, monkeypatch):
     install("absent", "raise OSError(f'{__file__} finds no card')")
     usual = selection.installed_providers
     monkeypatch.setattr(
@@ -50,8 +50,8 @@ def test_doctor_draws_and_a_provider_that_does_not_start_is_no_fault(cli, instal
     )
     status, out, _ = cli("doctor")
     cpu, absent = rows_of(out).values()
-    assert status == 0 and "drawn on cpu" in out
-    assert cpu["cpu"] == "works" and "against the stored picture" in cpu["picture"]
+    assert status == 0 and "generated on cpu" in out
+    assert cpu["cpu"] == "works" and "against the stored image" in cpu["image"]
     assert absent["absent"] == "doesn't start"
     assert ".../onnxruntime_ep_absent.py finds no card" in absent["cause"]
     assert f"onnxruntime {selection.onnxruntime().__version__}" in out
@@ -73,7 +73,7 @@ def test_each_fault_is_named_and_the_next_provider_is_still_checked(cli, install
     assert failing["failing"] == "fails" and "no such kernel" in failing["img2img"]
     assert mirroring["mirroring"] == "wrong" and mirroring["--fast"].startswith("wrong")
     for rows in (crashing, failing, mirroring):
-        assert rows["picture"].startswith("ok") and rows["second picture"].startswith("ok")
+        assert rows["image"].startswith("ok") and rows["second image"].startswith("ok")
 
 
 def test_a_provider_that_hangs_is_stopped(install, tmp_path):

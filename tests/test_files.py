@@ -1,6 +1,8 @@
 """Text files in every encoding that people save them in."""
 
+import ast
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -59,7 +61,9 @@ def test_a_code_page_is_guessed_and_a_warning_shows_the_result(name, caplog):
     text, encoding = LEGACY_LISTS[name], name.split()[1]
     assert read(text.encode(encoding), encoding) == text and not caplog.text
     assert read(text.encode(encoding)) == text
-    ((_, guess, sample, _),) = [record.args for record in caplog.records]
+    (warning,) = caplog.messages
+    guess, sample = re.search(r"read as (\S+), by a guess\. Is (.+) wrong", warning).groups()
+    sample = ast.literal_eval(sample)
     assert text.encode(encoding).decode(guess) == text
     assert not sample.isascii() and sample in text.replace("\n", " ")
 

@@ -18,7 +18,7 @@ from ortdiffusion.imaging.transparency import on_white
 ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
-MAX_PICTURE_PIXELS = 89_478_485  # as Pillow's own limit
+_MAX_PIXELS = 89_478_485  # as Pillow's own limit
 
 
 @contextlib.contextmanager
@@ -37,11 +37,11 @@ def reading(source: ImageLike) -> Iterator[Image.Image]:
                 image = open_header(file if file.seekable() else io.BytesIO(file.read()), _FORMATS)
             if not image.width * image.height:
                 raise ValueError("it has no pixels")
-            if image.width * image.height > MAX_PICTURE_PIXELS:
-                raise ValueError(f"it has over {MAX_PICTURE_PIXELS // 10**6} megapixels")
+            if image.width * image.height > _MAX_PIXELS:
+                raise ValueError(f"it has over {_MAX_PIXELS // 10**6} megapixels")
             yield image
     except UnreadableError as error:
-        raise InputError(f"Can't read {name}: {error}.") from error
+        raise InputError(f"Can't read {name}: {error.template}.") from error
     except InputError:
         raise
     except Exception as error:  # Pillow raises many kinds for a damaged file
@@ -74,9 +74,9 @@ def read_map(source: ImageLike) -> Image.Image:
     return image
 
 
-def read_mask(source: ImageLike, picture: Image.Image | None = None) -> Image.Image:
-    """Return 255 where to repaint `picture`: white, strokes, or a transparent hole."""
-    return marked_part(in_srgb(_with_its_range(source)), picture)
+def read_mask(source: ImageLike, start_image: Image.Image | None = None) -> Image.Image:
+    """Return 255 where to repaint `start_image`: white, strokes, or a transparent hole."""
+    return marked_part(in_srgb(_with_its_range(source)), start_image)
 
 
 def _with_its_range(source: ImageLike) -> Image.Image:

@@ -1,4 +1,4 @@
-"""Bringing an image to sRGB, which is what the models learnt from."""
+"""Bringing an image of any depth and colour space to 8-bit sRGB, which the models learnt from."""
 
 import functools
 import io
@@ -18,10 +18,84 @@ from ortdiffusion.errors import InputError
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
 
-
 _WIDE_COLOUR = re.compile(r"(RGB[AX]?|LA|CMYK);16([BLN])")
 _FAR = 1e9  # renderers give the empty background a depth beyond this
 _SLIGHT = 1 / 400  # of the range: values that pass it by less, on average, only overshoot
+
+CICP = "nclx_profile"  # the key of `info` for the codes of ITU-T H.273, as pillow-heif has it
+COLOUR_KEYS = ("icc_profile", CICP, "srgb", "gamma", "chromaticity")
+
+_D65 = (0.3127, 0.3290)
+_P3 = (0.680, 0.320, 0.265, 0.690, 0.150, 0.060)
+_SRGB = (*_D65, 0.640, 0.330, 0.300, 0.600, 0.150, 0.060)
+# By their code: x and y of white, red, green and blue, which is the order of PNG's cHRM.
+_PRIMARIES = {
+    1: _SRGB,
+    5: (*_D65, 0.640, 0.330, 0.290, 0.600, 0.150, 0.060),
+    **dict.fromkeys((6, 7), (*_D65, 0.630, 0.340, 0.310, 0.595, 0.155, 0.070)),
+    9: (*_D65, 0.708, 0.292, 0.170, 0.797, 0.131, 0.046),
+    11: (0.314, 0.351, *_P3),
+    12: (*_D65, *_P3),
+}
+# ICC's parametric curve: (a * x + b) ** g from x = d on, and c * x below. These are g, a, b, c, d.
+_SRGB_CURVE = (2.4, 1 / 1.055, 0.055 / 1.055, 1 / 12.92, 0.04045)
+_CURVES: dict[int, tuple[float, ...]] = {4: (2.2,), 5: (2.8,), 8: (1.0,), 13: _SRGB_CURVE}
+_VIDEO_CURVES = (1, 6, 14, 15)
+_HDR_CURVES = (16, 18)  # PQ and HLG
+_D50 = (0.9642, 1.0, 0.8249)
+_BRADFORD = np.array(
+    [[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]
+)
+
+_MODES = {b"GRAY": "L", b"RGB ": "RGB", b"CMYK": "CMYK"}
+_RAMP = Image.frombytes("L", (256, 1), bytes(range(256)))
+
+
+def in_srgb(image: Image.Image) -> Image.Image:
+    """Return a new image in 8-bit sRGB, without `info`. It is in RGBA if it has transparency."""
+    profile, space, narrow = profile_of(image), space_of(image), eight_bits(image)
+    if space == b"GRAY" and is_for(profile, b"RGB "):  # as `convert("L")` leaves it
+        space = b"RGB "
+    result = narrow.convert("RGBA" if narrow.has_transparency_data else "RGB")
+    if is_for(profile, space) and (transform := _to_srgb(profile, _MODES[space])):
+        alpha = result.getchannel("A") if result.mode == "RGBA" else None
+        if space == b"GRAY":  # from all of its bits, since 8 linear ones would band in the shadows
+            is_wide = image.mode.startswith("I;16")
+            levels, steps = (image, 257) if is_wide else (result.getchannel(0), 1)
+            curve = np.asarray(transform.apply(_RAMP).convert("L"))[0]
+            table = np.interp(np.arange(256 * steps) / steps, range(256), curve).round()
+            result = Image.fromarray(table.astype(np.uint8)[np.asarray(levels)]).convert("RGB")
+        else:
+            result = transform.apply(image if space == b"CMYK" else result.convert("RGB"))
+        if alpha:
+            result.putalpha(alpha)
+    result.info = {}
+    return result
+
+
+def eight_bits(image: Image.Image, is_map: bool = False) -> Image.Image:
+    """Return the image with 8 bits a channel and the same `info`. An 8-bit one isn't copied.
+
+    A 16-bit photo keeps its brightness. A map, and any other depth, fills its `value_range`.
+    """
+    values = wide_values(image) if is_map or is_wide_grey(image) else None
+    if values is None:
+        return image
+    has_alpha = image.mode == "RGBA"
+    colours = values[..., :-1] if has_alpha else values
+    low, high = value_range(colours) if is_map or values.dtype.itemsize > 2 else (0, 65535)
+    finite = np.nan_to_num(colours.astype(np.float32), nan=low)
+    shares = (finite.clip(low, high) - low) / (high - low)
+    bands = list(np.moveaxis((shares * 255).round().astype(np.uint8), 2, 0))
+    info = dict(image.info)
+    if has_alpha:
+        bands.append((values[..., -1] >> 8).astype(np.uint8))
+    elif (clear := info.pop("transparency", None)) is not None:
+        bands.append((values != clear).any(2).astype(np.uint8) * 255)
+    mode = "CMYK" if image.mode == "CMYK" else ("L", "LA", "RGB", "RGBA")[len(bands) - 1]
+    result = Image.merge(mode, [Image.fromarray(band) for band in bands])
+    result.info = info
+    return result
 
 
 def is_wide_grey(image: Image.Image) -> bool:
@@ -48,24 +122,8 @@ def wide_values(image: Image.Image) -> NDArray[Any] | None:
     return high.astype(np.uint16) << 8 | low
 
 
-def _decoded_as(image: ImageFile.ImageFile, raw_mode: str) -> NDArray[np.uint8]:
-    assert image.fp is not None
-    image.fp.seek(0)
-    with type(image)(io.BytesIO(image.fp.read())) as twin:
-        twin.seek(image.tell())
-        twin.tile = [
-            tile._replace(
-                args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode
-            )
-            for tile in twin.tile
-        ]
-        values = np.array(twin)
-        image.info.update(twin.info)  # which has gained the chunks that follow the pixels
-        return values
-
-
 def fits_eight_bits(values: NDArray[Any]) -> bool:
-    """Tell whether the values are 8-bit levels widened to 16, as many editors save them."""
+    """Return True if the values are 8-bit levels widened to 16, as many editors save them."""
     return values.dtype.itemsize == 2 and not (values % 257).any()
 
 
@@ -97,57 +155,6 @@ def value_range(values: NDArray[Any]) -> tuple[float, float]:
     return (low, high) if high > low else (0, max(high, 1))
 
 
-def eight_bits(image: Image.Image, is_map: bool = False) -> Image.Image:
-    """Return the image with 8 bits a channel and the same `info`. An 8-bit one isn't copied.
-
-    A 16-bit picture keeps its brightness. A map, and any other depth, fills its `value_range`.
-    """
-    values = wide_values(image) if is_map or is_wide_grey(image) else None
-    if values is None:
-        return image
-    has_alpha = image.mode == "RGBA"
-    colours = values[..., :-1] if has_alpha else values
-    low, high = value_range(colours) if is_map or values.dtype.itemsize > 2 else (0, 65535)
-    finite = np.nan_to_num(colours.astype(np.float32), nan=low)
-    shares = (finite.clip(low, high) - low) / (high - low)
-    bands = list(np.moveaxis((shares * 255).round().astype(np.uint8), 2, 0))
-    info = dict(image.info)
-    if has_alpha:
-        bands.append((values[..., -1] >> 8).astype(np.uint8))
-    elif (clear := info.pop("transparency", None)) is not None:
-        bands.append((values != clear).any(2).astype(np.uint8) * 255)
-    mode = "CMYK" if image.mode == "CMYK" else ("L", "LA", "RGB", "RGBA")[len(bands) - 1]
-    result = Image.merge(mode, [Image.fromarray(band) for band in bands])
-    result.info = info
-    return result
-
-
-CICP = "nclx_profile"  # the key of `info` for the codes of ITU-T H.273, as pillow-heif has it
-COLOUR_KEYS = ("icc_profile", CICP, "srgb", "gamma", "chromaticity")
-
-_D65 = (0.3127, 0.3290)
-_P3 = (0.680, 0.320, 0.265, 0.690, 0.150, 0.060)
-_SRGB = (*_D65, 0.640, 0.330, 0.300, 0.600, 0.150, 0.060)
-# By their code: x and y of white, red, green and blue, which is the order of PNG's cHRM.
-_PRIMARIES = {
-    1: _SRGB,
-    5: (*_D65, 0.640, 0.330, 0.290, 0.600, 0.150, 0.060),
-    **dict.fromkeys((6, 7), (*_D65, 0.630, 0.340, 0.310, 0.595, 0.155, 0.070)),
-    9: (*_D65, 0.708, 0.292, 0.170, 0.797, 0.131, 0.046),
-    11: (0.314, 0.351, *_P3),
-    12: (*_D65, *_P3),
-}
-# ICC's parametric curve: (a * x + b) ** g from x = d on, and c * x below. These are g, a, b, c, d.
-_SRGB_CURVE = (2.4, 1 / 1.055, 0.055 / 1.055, 1 / 12.92, 0.04045)
-_CURVES: dict[int, tuple[float, ...]] = {4: (2.2,), 5: (2.8,), 8: (1.0,), 13: _SRGB_CURVE}
-_VIDEO_CURVES = (1, 6, 14, 15)
-_HDR_CURVES = (16, 18)  # PQ and HLG
-_D50 = (0.9642, 1.0, 0.8249)
-_BRADFORD = np.array(
-    [[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]
-)
-
-
 def space_of(image: Image.Image) -> bytes:
     """Return the colour space that a profile for this image has in its header."""
     if image.mode == "CMYK":
@@ -160,7 +167,7 @@ def is_for(profile: bytes | None, space: bytes) -> bool:
 
 
 def profile_of(image: Image.Image) -> bytes | None:
-    """Return its own profile, or one made from its CICP codes, or from PNG's gAMA and cHRM."""
+    """Return an image's ICC profile, or one made from its CICP codes or PNG's gAMA and cHRM."""
     # A PNG's text lands in `info` too, under any name.
     info = {key: value for key, value in image.info.items() if not isinstance(value, str)}
     own: bytes | None = info.get("icc_profile") or None
@@ -191,6 +198,22 @@ def profile_of(image: Image.Image) -> bytes | None:
         return None
 
 
+def _decoded_as(image: ImageFile.ImageFile, raw_mode: str) -> NDArray[np.uint8]:
+    assert image.fp is not None
+    image.fp.seek(0)
+    with type(image)(io.BytesIO(image.fp.read())) as twin:
+        twin.seek(image.tell())
+        twin.tile = [
+            tile._replace(
+                args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode
+            )
+            for tile in twin.tile
+        ]
+        values = np.array(twin)
+        image.info.update(twin.info)  # which has gained the chunks that follow the pixels
+        return values
+
+
 def _matrix_profile(space: bytes, primaries: Sequence[float], curve: Sequence[float]) -> bytes:
     def numbers(values: Sequence[float]) -> bytes:
         return struct.pack(f">{len(values)}i", *(round(value * 65536) for value in values))
@@ -213,32 +236,6 @@ def _matrix_profile(space: bytes, primaries: Sequence[float], curve: Sequence[fl
         size += len(content)
     header = struct.pack(">I4xB3x4s4s4s12x4s28x", size, 4, b"mntr", space, b"XYZ ", b"acsp")
     return (header + numbers(_D50)).ljust(128, b"\0") + table + b"".join(tags.values())
-
-
-_MODES = {b"GRAY": "L", b"RGB ": "RGB", b"CMYK": "CMYK"}
-_RAMP = Image.frombytes("L", (256, 1), bytes(range(256)))
-
-
-def in_srgb(image: Image.Image) -> Image.Image:
-    """Return a new image in 8-bit sRGB, without `info`. It is in RGBA if it has transparency."""
-    profile, space, narrow = profile_of(image), space_of(image), eight_bits(image)
-    if space == b"GRAY" and is_for(profile, b"RGB "):  # as `convert("L")` leaves it
-        space = b"RGB "
-    result = narrow.convert("RGBA" if narrow.has_transparency_data else "RGB")
-    if is_for(profile, space) and (transform := _to_srgb(profile, _MODES[space])):
-        alpha = result.getchannel("A") if result.mode == "RGBA" else None
-        if space == b"GRAY":  # from all of its bits, since 8 linear ones would band in the shadows
-            is_wide = image.mode.startswith("I;16")
-            levels, steps = (image, 257) if is_wide else (result.getchannel(0), 1)
-            curve = np.asarray(transform.apply(_RAMP).convert("L"))[0]
-            table = np.interp(np.arange(256 * steps) / steps, range(256), curve).round()
-            result = Image.fromarray(table.astype(np.uint8)[np.asarray(levels)]).convert("RGB")
-        else:
-            result = transform.apply(image if space == b"CMYK" else result.convert("RGB"))
-        if alpha:
-            result.putalpha(alpha)
-    result.info = {}
-    return result
 
 
 @functools.lru_cache(maxsize=4)

@@ -21,6 +21,26 @@ _HEAD_BYTES = 4096
 _PIECE_BYTES = 2**22
 _MOST_CHUNKS = 500_000
 
+# The texts that record how an image was generated.
+_RECORDS = (
+    "ortdiffusion",
+    *("parameters", "postprocessing", "extras", "fooocus_scheme"),  # the web UI and its kin
+    *("prompt", "workflow"),  # ComfyUI
+    *("invokeai_metadata", "invokeai_graph", "invokeai_workflow", "sd-metadata", "Dream"),
+)
+_NOVEL_AI = ("Software", "Source", "Title", "Description", "Comment")
+_EASY_DIFFUSION = (
+    *("negative_prompt", "seed", "width", "height", "num_inference_steps", "guidance_scale"),
+    *("sampler_name", "prompt_strength", "clip_skip", "lora_alpha", "use_lora_model"),
+    *("use_stable_diffusion_model", "use_vae_model"),
+)
+# Records under names that others use too: the text that tells the program, its sign, and the names.
+_SIGNED = (
+    ("Software", "NovelAI", _NOVEL_AI),
+    ("Description", "Job ID:", ("Description",)),  # Midjourney
+    ("use_stable_diffusion_model", "", _EASY_DIFFUSION),
+)
+
 
 class UnreadableError(InputError):
     """A sound file can't be read. The message has the cause and the remedy, but not its name."""
@@ -42,6 +62,18 @@ def open_header(file: IO[bytes], formats: Sequence[str]) -> Image.Image:
     return image
 
 
+def record_texts(info: Mapping[Any, Any]) -> dict[str, str]:
+    """Return the generation records among an image's texts, which have their names in a PNG.
+
+    Only these may be passed on. Any other may hold a place, a time or a name, as XMP does.
+    """
+    texts = {name: text for name, text in info.items() if isinstance(text, str) and text}
+    known = set(_RECORDS).union(
+        *(names for name, sign, names in _SIGNED if name in texts and sign in texts[name])
+    )
+    return {name: text for name, text in texts.items() if name in known}
+
+
 def _open_heic(file: IO[bytes]) -> Image.Image:
     try:
         from pillow_heif import HeifImageFile
@@ -54,7 +86,7 @@ def _open_heic(file: IO[bytes]) -> Image.Image:
 
 
 def _open_png(file: IO[bytes]) -> Image.Image:
-    """Pillow refuses a chunk that unpacks to over 1 MB, so it gets the file without those."""
+    """Open a PNG without the chunks that unpack to over 1 MB, which Pillow refuses."""
     info: dict[Any, Any] = {}
     cuts, room = [0], MAX_PNG_TEXT_BYTES
     for kind, start, body in _chunks(file, (b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"cICP")):
@@ -121,37 +153,3 @@ def _inflated(packed: bytes, most: int) -> bytearray:
 
 def _cicp(primaries: int = 0, transfer: int = 0) -> dict[str, int]:
     return {"color_primaries": primaries, "transfer_characteristics": transfer}
-
-
-# Which of an image's texts may be passed on: only the records of how it was generated.
-#
-# Any other may hold a place, a time or a name, as XMP, IPTC and ImageMagick's raw profiles do.
-
-
-_RECORDS = (
-    "ortdiffusion",
-    *("parameters", "postprocessing", "extras", "fooocus_scheme"),  # the web UI and its kin
-    *("prompt", "workflow"),  # ComfyUI
-    *("invokeai_metadata", "invokeai_graph", "invokeai_workflow", "sd-metadata", "Dream"),
-)
-_NOVEL_AI = ("Software", "Source", "Title", "Description", "Comment")
-_EASY_DIFFUSION = (
-    *("negative_prompt", "seed", "width", "height", "num_inference_steps", "guidance_scale"),
-    *("sampler_name", "prompt_strength", "clip_skip", "lora_alpha", "use_lora_model"),
-    *("use_stable_diffusion_model", "use_vae_model"),
-)
-# Records under names that others use too: the text that tells the program, its sign, and the names.
-_SIGNED = (
-    ("Software", "NovelAI", _NOVEL_AI),
-    ("Description", "Job ID:", ("Description",)),  # Midjourney
-    ("use_stable_diffusion_model", "", _EASY_DIFFUSION),
-)
-
-
-def record_texts(info: Mapping[Any, Any]) -> dict[str, str]:
-    """Return the generation records among an image's texts, which have their names in a PNG."""
-    texts = {name: text for name, text in info.items() if isinstance(text, str) and text}
-    known = set(_RECORDS).union(
-        *(names for name, sign, names in _SIGNED if name in texts and sign in texts[name])
-    )
-    return {name: text for name, text in texts.items() if name in known}

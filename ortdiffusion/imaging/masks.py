@@ -1,27 +1,27 @@
-"""Telling which part a mask marks, however it was made."""
-
-import logging
+"""Reading what people paint by hand: the part that a mask marks, and the lines of a sketch."""
 
 import numpy as np
 from PIL import Image, ImageChops, ImageOps
 
 from ortdiffusion.imaging.transparency import on_white
-
-log = logging.getLogger(__name__)
-
+from ortdiffusion.messages import warn
 
 _NEARLY_WHITE = 240
 _HALF = 128
 _FAINTEST_BRUSH = 16
 _MOST_PAINTS = 8  # a layer with more colours than this is a photo
 
+_DARKEST_PAPER = 160
+_GRAIN = 24  # how far blank paper strays from its usual level
+_THICKEST_LINE = 1 / 16  # of the longer side
+
 
 def marked_part(
-    mask: Image.Image, picture: Image.Image | None = None, keeps_opaque: bool = False
+    mask: Image.Image, start_image: Image.Image | None = None, keeps_opaque: bool = False
 ) -> Image.Image:
     """Return 255 where to repaint: white, strokes on a clear layer, or a transparent hole.
 
-    `picture` is what the mask is for. With `keeps_opaque`, which is OpenAI's convention, only
+    `start_image` is what the mask is for. With `keeps_opaque`, which is OpenAI's convention, only
     faint paint counts as strokes.
     """
     image = mask.convert("RGBA")
@@ -51,45 +51,21 @@ def marked_part(
     rim = np.concatenate([inner[0], inner[-1], inner[:, 0], inner[:, -1]]).mean()
     if is_white.all():  # white means "repaint", even all around a subject
         is_strokes, is_doubtful = True, rim == 1
-    elif _is_photo(image, np.asarray(painted) >= _NEARLY_WHITE, picture):
+    elif _is_photo(image, np.asarray(painted) >= _NEARLY_WHITE, start_image):
         is_strokes, is_doubtful = False, False
     else:
         is_strokes = rim < 0.5
         is_doubtful = 1 / 3 < rim < 2 / 3 or (not is_strokes and brush < _NEARLY_WHITE)
     if is_doubtful or is_black_and_white:
-        log.warning(
-            "The mask could be read in two ways, and its %s part is repainted. To repaint another "
-            "part, save it without transparency, with that part in white.",
-            "painted" if is_strokes else "transparent",
-        )
+        part = "painted" if is_strokes else "transparent"
+        cause = f"The mask could be read in two ways, and its {part} part is repainted."
+        remedy = "To repaint another part, save it without transparency, with that part in white."
+        warn(f"{cause} {remedy}", "mask")
     return painted if is_strokes else ImageOps.invert(painted)
 
 
-def _brush_opacity(alpha: Image.Image) -> int:
-    """Return the opacity that counts as full. Translucent strokes exceed it where they cross."""
-    counts, most = alpha.histogram(), int(np.asarray(alpha).max())
-    common = (n for n in range(_FAINTEST_BRUSH, most) if counts[n] > sum(counts[1:]) / 10)
-    return most if most == 255 else next(common, most)
-
-
-def _is_photo(layer: Image.Image, is_solid: np.ndarray, picture: Image.Image | None) -> bool:
-    """Tell whether the solid part has more colours than paint has, or is a part of the picture."""
-    colours = np.asarray(layer)[is_solid, :3]
-    counts = np.sort(np.bincount(colours // 8 @ np.array([1024, 32, 1], np.uint16)))[::-1]
-    paints = 1 + (counts.cumsum() < 0.9 * len(colours)).sum()
-    if paints == 1 or paints > _MOST_PAINTS or picture is None:
-        return bool(paints > _MOST_PAINTS)
-    under = np.asarray(picture.convert("RGB").resize(layer.size, Image.Resampling.BILINEAR))
-    return bool(np.abs(under[is_solid].astype(np.int16) - colours).mean() < 4)
-
-
-_DARKEST_PAPER = 160
-_GRAIN = 24  # how far blank paper strays from its usual level
-_THICKEST_LINE = 1 / 16  # of the longer side
-
-
 def as_edge_map(image: Image.Image, is_for_edges: bool) -> Image.Image | None:
-    """Return a drawing's lines in white on black, or None if the image isn't such a drawing.
+    """Return a sketch's lines in white on black, or None if the image isn't such a sketch.
 
     Unless it is known to be meant as edges, it must be thin dark lines on an even ground, so that
     a bright depth map stays as it is.
@@ -116,3 +92,21 @@ def as_edge_map(image: Image.Image, is_for_edges: bool) -> Image.Image | None:
         if not is_even or 2 * is_line.sum() > outline * _THICKEST_LINE * max(image.size):
             return None
     return Image.fromarray((ink.clip(0) * (255 / darkest)).round().astype(np.uint8)).convert("RGB")
+
+
+def _brush_opacity(alpha: Image.Image) -> int:
+    """Return the opacity that counts as full. Translucent strokes exceed it where they cross."""
+    counts, most = alpha.histogram(), int(np.asarray(alpha).max())
+    common = (n for n in range(_FAINTEST_BRUSH, most) if counts[n] > sum(counts[1:]) / 10)
+    return most if most == 255 else next(common, most)
+
+
+def _is_photo(layer: Image.Image, is_solid: np.ndarray, start_image: Image.Image | None) -> bool:
+    """Return True if the solid part has more colours than paint, or is cut from `start_image`."""
+    colours = np.asarray(layer)[is_solid, :3]
+    counts = np.sort(np.bincount(colours // 8 @ np.array([1024, 32, 1], np.uint16)))[::-1]
+    paints = 1 + (counts.cumsum() < 0.9 * len(colours)).sum()
+    if paints == 1 or paints > _MOST_PAINTS or start_image is None:
+        return bool(paints > _MOST_PAINTS)
+    under = np.asarray(start_image.convert("RGB").resize(layer.size, Image.Resampling.BILINEAR))
+    return bool(np.abs(under[is_solid].astype(np.int16) - colours).mean() < 4)

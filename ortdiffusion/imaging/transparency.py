@@ -15,13 +15,13 @@ def laid_on(colour: str, image: Image.Image) -> Image.Image:
     """Return an RGBA image as it looks on that colour, in RGB. Any other is returned as it is."""
     if image.mode != "RGBA":
         return image
-    picture = Image.new("RGB", image.size, colour)
-    picture.paste(image, mask=image)
-    return picture
+    flat = Image.new("RGB", image.size, colour)
+    flat.paste(image, mask=image)
+    return flat
 
 
 def is_transparent(image: Image.Image) -> bool:
-    """Tell whether any pixel is over half transparent. A drawn alpha is seldom quite opaque."""
+    """Return True if any pixel is over half transparent. A model's alpha is seldom quite opaque."""
     return image.mode == "RGBA" and any(image.getchannel("A").histogram()[:_HALF])
 
 
