@@ -14,8 +14,7 @@ from typing import Any
 from ortdiffusion import Request, model_info
 from ortdiffusion.batch import cluster
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
-from ortdiffusion.batch.jobs import ImageNamer, RowJob, plan_jobs
-from ortdiffusion.batch.models import AddOnFinder, ModelState
+from ortdiffusion.batch.jobs import AddOnFinder, ImageNamer, ModelState, RowJob, plan_jobs
 from ortdiffusion.batch.rows import in_columns, read_rows
 from ortdiffusion.batch.tasks import BatchPlan, Outcome, Task, generate_locally
 from ortdiffusion.errors import InputError, check_choice, check_function, check_whole, flagged_text

@@ -9,8 +9,14 @@ from typing import Any, NamedTuple
 
 from ortdiffusion import OrtDiffusionError, Pipeline, Request, Result
 from ortdiffusion.batch.folder import is_whole
-from ortdiffusion.batch.jobs import ImageNamer, flag_name, image_names, image_seeds, stamp
-from ortdiffusion.batch.models import ModelState
+from ortdiffusion.batch.jobs import (
+    ImageNamer,
+    ModelState,
+    flag_name,
+    image_names,
+    image_seeds,
+    stamp,
+)
 from ortdiffusion.errors import (
     FlaggedError,
     GenerationError,

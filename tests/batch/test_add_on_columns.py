@@ -11,8 +11,7 @@ from PIL import Image
 
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.batch import cluster, run_batch
-from ortdiffusion.batch.jobs import ImageNamer
-from ortdiffusion.batch.models import ModelState
+from ortdiffusion.batch.jobs import ImageNamer, ModelState
 from ortdiffusion.batch.rows import read_rows
 from ortdiffusion.batch.tasks import BatchPlan
 from ortdiffusion.errors import InputError

@@ -8,8 +8,7 @@ import pytest
 
 from ortdiffusion.batch import Summary, run_batch
 from ortdiffusion.batch.cluster import RayWorker
-from ortdiffusion.batch.jobs import ImageNamer
-from ortdiffusion.batch.models import ModelState
+from ortdiffusion.batch.jobs import ImageNamer, ModelState
 from ortdiffusion.batch.tasks import BatchPlan
 from tests.support.paths import snapshot
 from tests.support.processes import images, results

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from ortdiffusion import Request
-from ortdiffusion.batch.jobs import ImageNamer, plan_jobs
-from ortdiffusion.batch.models import AddOnFinder, ModelState
+from ortdiffusion.batch.jobs import AddOnFinder, ImageNamer, ModelState, plan_jobs
 from ortdiffusion.batch.rows import read_rows
 from ortdiffusion.batch.tables import read_cell
 from ortdiffusion.errors import InputError
