@@ -18,7 +18,7 @@ from typing import Any
 from PIL import Image
 
 from ortdiffusion import Pipeline
-from ortdiffusion.batch.jobs import Naming, plan_jobs
+from ortdiffusion.batch.jobs import ImageNamer, plan_jobs
 from ortdiffusion.batch.rows import read_rows
 
 ROUNDS = 3  # the best counts
@@ -41,7 +41,7 @@ def reading(rows: int) -> Callable[[], object]:
     with Path("prompts.csv").open("w") as file:
         file.write("prompt,negative,steps,guidance,client\n")
         file.writelines(map(ROW.format, range(rows)))
-    return lambda: list(plan_jobs(read_rows(Path("prompts.csv")), {}, Naming([])))
+    return lambda: list(plan_jobs(read_rows(Path("prompts.csv")), {}, ImageNamer([])))
 
 
 def square(pixels: int) -> Callable[[], object]:

@@ -15,7 +15,7 @@ from PIL import Image
 from ortdiffusion import aliases
 from ortdiffusion.errors import InputError, about, check_choice, check_whole
 from ortdiffusion.files import map_files
-from ortdiffusion.imaging.inputs import ImageLike
+from ortdiffusion.imaging import ImageLike
 from ortdiffusion.options import (
     FIELDS,
     FILE_FIELDS,

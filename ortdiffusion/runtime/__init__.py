@@ -2,8 +2,8 @@
 
 from ortdiffusion.request import Request
 from ortdiffusion.runtime.capabilities import Capabilities
-from ortdiffusion.runtime.generation.adapter_cache import named_files
 from ortdiffusion.runtime.library import AddOnInfo, ModelInfo, add_on_info, list_add_ons, model_info
+from ortdiffusion.runtime.library.adapter_files import named_files
 from ortdiffusion.runtime.packing import pack_model
 from ortdiffusion.runtime.pipeline import Pipeline
 from ortdiffusion.runtime.results import Result, Step

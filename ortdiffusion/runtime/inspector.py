@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.imaging.inputs import read_picture
+from ortdiffusion.imaging import read_picture
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.request import Request
 from ortdiffusion.runtime import vae

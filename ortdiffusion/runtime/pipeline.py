@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ortdiffusion.arrays import Tensors
@@ -290,6 +291,12 @@ class Pipeline:
         for model in self._models:
             model.close()
         self._pool.unload()
+
+
+def adapter_folders_of(pipeline: Pipeline) -> dict[str, Path | None]:
+    """Return the folders in which a pipeline finds LoRAs and embeddings, by their options."""
+    adapters = pipeline._adapters
+    return {"lora": adapters.lora_folder, "embedding": adapters.embedding_folder}
 
 
 def _able_providers(manifests: Iterable[Manifest]) -> list[str]:

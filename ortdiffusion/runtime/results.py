@@ -14,14 +14,13 @@ from PIL import Image
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.files import check_writable, write_under_new_name, writing_to, written_whole
-from ortdiffusion.imaging.colour import in_srgb
+from ortdiffusion.imaging.colour import in_srgb, is_for
 from ortdiffusion.imaging.frames import check_format_holds
-from ortdiffusion.imaging.profiles import is_for
+from ortdiffusion.imaging.transparency import on_white
 from ortdiffusion.interop.metadata import Metadata
 from ortdiffusion.interop.records import Record
 from ortdiffusion.options import MAX_SIDE
 from ortdiffusion.request import Request
-from ortdiffusion.transparency import on_white
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _LARGE_AREA = 4096 * 4096

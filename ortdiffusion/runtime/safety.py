@@ -9,8 +9,8 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import GenerationError, ModelError, check_function, first_line
+from ortdiffusion.imaging.transparency import on_white
 from ortdiffusion.runtime.model import Model
-from ortdiffusion.transparency import on_white
 
 _MOST_ELONGATED = 64  # beyond this, resizing the whole of an image could take gigabytes
 

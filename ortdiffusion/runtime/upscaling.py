@@ -10,8 +10,8 @@ from pathlib import Path
 from PIL import Image
 
 from ortdiffusion.errors import InputError, ModelError, check_choice, check_function, check_whole
+from ortdiffusion.imaging import ImageLike, reading
 from ortdiffusion.imaging.frames import TIMING_KEYS, check_format_holds, frame_numbers, read_frames
-from ortdiffusion.imaging.inputs import ImageLike, reading
 from ortdiffusion.interop.metadata import Metadata
 from ortdiffusion.options import MAX_SIDE
 from ortdiffusion.request import checked_field

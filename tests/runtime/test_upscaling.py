@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from ortdiffusion import upscale
 from ortdiffusion.errors import CancelledError, InputError, OutOfMemoryError
-from ortdiffusion.imaging.inputs import read_picture
+from ortdiffusion.imaging import read_picture
 from ortdiffusion.interop.metadata import read_record
 from ortdiffusion.runtime.engine.sessions import Session
 from ortdiffusion.runtime.models import upscaler

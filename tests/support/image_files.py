@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
-from ortdiffusion.imaging.profiles import CICP, profile_of
+from ortdiffusion.imaging.colour import CICP, profile_of
 
 # A colour in Display P3, and the same one in sRGB, as Chromium converts it.
 P3_GREEN, SRGB_GREEN = (110, 170, 70), (89, 172, 51)

@@ -14,11 +14,11 @@ from ortdiffusion.export.models import FAMILIES
 from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
 from ortdiffusion.export.sources.source import INDEX_FILE, Component, Source
 from ortdiffusion.export.validate import EXPECTED_PSNR
+from ortdiffusion.imaging.transparency import on_white
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import Pipeline, Request
 from ortdiffusion.runtime.engine.machine import free_host_memory, release_memory
 from ortdiffusion.runtime.library import read_manifest
-from ortdiffusion.transparency import on_white
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,9 @@ from PIL import Image
 
 from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError, SetupError, install_command, suggestion
-from ortdiffusion.imaging.inputs import ImageLike, read_map, read_picture
-from ortdiffusion.imaging.outlines import as_edge_map
+from ortdiffusion.imaging import ImageLike, read_map, read_picture
+from ortdiffusion.imaging.masks import as_edge_map
+from ortdiffusion.imaging.transparency import laid_on
 from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
 from ortdiffusion.messages import as_flag
 from ortdiffusion.options import NONE
@@ -22,7 +23,6 @@ from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import FAMILIES
 from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse
-from ortdiffusion.transparency import laid_on
 
 log = logging.getLogger(__name__)
 

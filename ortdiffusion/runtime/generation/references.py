@@ -6,7 +6,7 @@ from PIL import Image
 
 from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.inputs import read_picture
+from ortdiffusion.imaging import read_picture
 from ortdiffusion.request import Request, checked_field
 from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model import Model

@@ -11,12 +11,12 @@ from PIL import Image, ImageChops, ImageFilter
 
 from ortdiffusion.arrays import Array, Size
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.inputs import read_mask, read_picture
+from ortdiffusion.imaging import read_mask, read_picture
+from ortdiffusion.imaging.transparency import blended
 from ortdiffusion.manifest import Recipe
 from ortdiffusion.messages import as_flag
 from ortdiffusion.options import MAX_SIDE
 from ortdiffusion.request import Request
-from ortdiffusion.transparency import blended
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array, Size, Tensors, Values
 from ortdiffusion.errors import InputError, ModelError, size_text
-from ortdiffusion.imaging.inputs import read_picture
+from ortdiffusion.imaging import read_picture
 from ortdiffusion.manifest import cache_names
 from ortdiffusion.request import Request
 from ortdiffusion.runtime.adapters.keys import Naming, from_table, in_blocks

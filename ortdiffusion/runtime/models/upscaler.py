@@ -10,10 +10,10 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import OutOfMemoryError
-from ortdiffusion.imaging.levels import value_range
+from ortdiffusion.imaging.colour import value_range
+from ortdiffusion.imaging.transparency import with_hidden_colour_filled
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.tiles import spans_with_margins
-from ortdiffusion.transparency import with_hidden_colour_filled
 
 log = logging.getLogger(__name__)
 

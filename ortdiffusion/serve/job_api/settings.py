@@ -6,18 +6,19 @@ from typing import Any
 
 from PIL import Image
 
-from ortdiffusion import Capabilities, Request, Settings, list_add_ons
-from ortdiffusion.aliases import RESIZERS, upscaler_name
+from ortdiffusion import Capabilities, Request, list_add_ons
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import file_name, map_files
-from ortdiffusion.options import FILE_FIELDS, option_name
-from ortdiffusion.serve.jobs.add_ons import KINDS
+from ortdiffusion.interop.metadata import read_record
+from ortdiffusion.messages import as_keyword, worded
+from ortdiffusion.options import ADD_ON_FIELDS, FILE_FIELDS, option_name
+from ortdiffusion.runtime.pipeline import adapter_folders_of
+from ortdiffusion.runtime.settings import Difference, Repetition
 from ortdiffusion.serve.jobs.fields import OPTIONS
 from ortdiffusion.serve.jobs.models import Models, ServedModel
 
 PICTURES = [name for name, row in FILE_FIELDS.items() if row.file == "image"]
 _NO_EFFECT = {f.name: f.default for f in dataclasses.fields(Request)} | {"guidance_end": 1}
-_DEPENDENTS = {"controlnet": "control_", "ip_adapter": "ip_"}  # how their fields' names start
 
 
 def plain_settings(request: Request, able: Capabilities) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def plain_settings(request: Request, able: Capabilities) -> dict[str, Any]:
     settings: dict[str, Any] = {"prompt": request.prompt}
     for name in able.fields:
         if name in OPTIONS and (value := getattr(request, name)) not in (None, _NO_EFFECT[name]):
-            if name in KINDS:
+            if name in ADD_ON_FIELDS:
                 value = map_files(value, lambda folder: PurePath(folder).name)
             settings[name] = list(value) if isinstance(value, tuple) else value
     return settings | ({} if request.seed is None else {"seed": str(request.seed)})
@@ -34,71 +35,41 @@ def plain_settings(request: Request, able: Capabilities) -> dict[str, Any]:
 def recorded(models: Models, selected: ServedModel, image: Image.Image) -> dict[str, Any]:
     """Return the answer of POST /v1/settings."""
     try:
-        record = Settings.of_image(image)
+        record = read_record(image)
     except InputError as error:
         return {"settings": None, "warnings": [{"message": str(error), "param": "image"}]}
-    model = models.named(record.model) if record.model in models else selected
-    able, files = model.pipeline.capabilities(), record.files
-    request, unhonoured = record.request_for(model.info)
-    settings = plain_settings(request, able)
-    warnings = [
-        (f"This setting can't be honoured: {key}: {str(value)[:60]}", option_name(key))
-        for key, value in unhonoured.items()
-    ]
-    for name, had, has in (
-        ("model", record.model, model.name),
-        ("refiner", record.refiner, able.refiner),
-    ):
-        if had and had != has:
-            cause = f"It was made with the {name} {had[:80]!r}, which this server lacks"
-            warnings.append((f"{cause}, so the picture will differ.", "model"))
-    warnings += [(text, "model") for text in record.replaced_exports([model.info, *list_add_ons()])]
-    if able.refiner and not record.refiner and record.model == model.name:
+    repetition = Repetition(record)
+    name = repetition.find_export("model", record.model, {m.name: m.info.folder for m in models})
+    model = models.named(name) if name else selected
+    capabilities, differences = model.pipeline.capabilities(), repetition.differences
+    if record.refiner not in (None, capabilities.refiner):
+        differences.append(Difference("refiner", record.refiner, "not installed"))
+    repetition.find_files(adapter_folders_of(model.pipeline))
+    settings = plain_settings(repetition.request_for(model.info), capabilities)
+    if capabilities.refiner and name and not record.refiner:
         settings["refiner_start"] = 1.0
-    warnings += _add_adapters(settings, files, able) + _add_add_ons(settings, files)
-    pictures = {n: [v] if isinstance(v, str) else v for n, v in files.items() if n in PICTURES}
+    # LoRAs become tags. Embeddings are words of the prompt already.
+    for file, scale in record.files.get("lora", ()):
+        settings["prompt"] += f" <lora:{file_name(file)}:{scale}>"
+    warnings = [_warning(d) for d in differences if d.reason in ("unsupported", "not installed")]
+    renamed = {d.value for d in differences if d.reason == "renamed"}
+    fingerprints = {a.name: a.fingerprint for a in list_add_ons() if a.name not in renamed}
+    replaced = record.replaced_exports(fingerprints | {model.name: model.info.fingerprint})
     return {
         "model": model.name,
         "settings": settings,
-        "pictures": pictures,
-        "warnings": [{"message": message, "param": name} for message, name in warnings],
+        "pictures": {d.field: d.value for d in differences if d.reason == "not given"},
+        "warnings": warnings + [{"message": text, "param": "model"} for text in replaced],
     }
 
 
-def _add_adapters(
-    settings: dict[str, Any], files: dict[str, Any], able: Capabilities
-) -> list[tuple[str, str | None]]:
-    """LoRAs become tags. Embeddings are words of the prompt already."""
-    loras = [(_stem(name, able.loras), scale) for name, scale in files.get("lora", ())]
-    settings["prompt"] += "".join(f" <lora:{name}:{scale}>" for name, scale in loras)
-    words = [_stem(name, able.embeddings) for name in files.get("embedding", ())]
-    lacking = [("LoRA", name) for name, _ in loras if name not in able.loras]
-    lacking += [("embedding", name) for name in words if name not in able.embeddings]
-    return [(_lacks(title, name), "prompt") for title, name in lacking]
-
-
-def _add_add_ons(settings: dict[str, Any], files: dict[str, Any]) -> list[tuple[str, str | None]]:
-    """Those that the server lacks are left out, with the settings and pictures of their kind."""
-    warnings: list[tuple[str, str | None]] = []
-    every = list_add_ons()
-    for field in [name for name in KINDS if name in files]:
-        known, value = [each.name for each in every if each.kind == KINDS[field]], files[field]
-        if field not in _DEPENDENTS:
-            found = upscaler_name(value, [*RESIZERS, *known])
-            settings[field], lacking = found or RESIZERS[0], [] if found else [value]
-        elif lacking := [name for name, _ in value if name not in known]:
-            for each in (settings, files):
-                for name in [name for name in each if name.startswith(_DEPENDENTS[field])]:
-                    del each[name]
-        else:
-            settings[field] = value
-        warnings += [(_lacks(str(FILE_FIELDS[field].file), name), field) for name in lacking]
-    return warnings
-
-
-def _stem(file: str, known: tuple[str, ...]) -> str:
-    return file if file in known else file_name(file)
-
-
-def _lacks(title: str, name: str) -> str:
-    return f"It was made with the {title} {name[:80]!r}, which this server lacks."
+def _warning(difference: Difference) -> dict[str, str | None]:
+    field, value, reason, detail = difference
+    if reason == "unsupported":
+        needs = f" ({worded(detail, as_keyword)})" if detail else ""
+        message = f"This setting can't be honoured: {field}: {str(value)[:60]}{needs}"
+        return {"message": message, "param": option_name(field)}
+    row = FILE_FIELDS.get(field)
+    title, param = (row.file, field if row.add_on else "prompt") if row else (field, "model")
+    message = f"It was made with the {title} {value[:80]!r}, which this server lacks."
+    return {"message": message, "param": param}

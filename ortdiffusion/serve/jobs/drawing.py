@@ -13,12 +13,12 @@ from PIL import Image
 
 from ortdiffusion import Request, Result, Step, Stream
 from ortdiffusion.errors import FlaggedError
-from ortdiffusion.serve.jobs.add_ons import with_folders
+from ortdiffusion.imaging.transparency import on_white
+from ortdiffusion.runtime.library import with_folders
 from ortdiffusion.serve.jobs.models import Models, ServedModel
 from ortdiffusion.serve.jobs.queue import Job
 from ortdiffusion.serve.jobs.sizes import size_text
 from ortdiffusion.serve.jobs.uploads import ADD_ON_PICTURES, Uploads, decoded
-from ortdiffusion.transparency import on_white
 
 _PREVIEW_SIDE = 512
 _PREVIEW_SECONDS = 0.1  # the least between two

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ortdiffusion.paths import without_folders
+from ortdiffusion.files import without_folders
 
 _MAX_WARNINGS = 50
 # These tell of the server's machine, which is no concern of a caller's.

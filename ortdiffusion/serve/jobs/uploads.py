@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageOps
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.colour import in_srgb
+from ortdiffusion.imaging.colour import eight_bits, in_srgb, is_wide_grey
 from ortdiffusion.imaging.formats import UnreadableError, open_header
-from ortdiffusion.imaging.levels import eight_bits, is_wide_grey
 from ortdiffusion.options import option_name
 
 MAX_UPLOAD_PIXELS = 25 * 10**6

@@ -7,10 +7,11 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from ortdiffusion import Upscaled, list_add_ons, upscale
+from ortdiffusion import Upscaled, upscale
 from ortdiffusion.aliases import RESIZERS, upscaler_name
 from ortdiffusion.errors import InputError, suggestion
 from ortdiffusion.imaging.frames import check_format_holds, frame_numbers, read_frames
+from ortdiffusion.runtime.library import find_installed, installed
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.jobs.queue import Job
 from ortdiffusion.serve.jobs.sizes import size_text
@@ -37,7 +38,7 @@ class Upscaling:
 
 def known_upscaler(given: str, also: Iterable[str] = ()) -> str:
     """Return our name for it. The web UI's spellings count too."""
-    known = [LANCZOS, *also, *(each.name for each in list_add_ons() if each.kind == "upscaler")]
+    known = [LANCZOS, *also, *installed("upscaler")]
     if name := upscaler_name(given, known):
         return name
     message = f"This server has no upscaler named {given[:80]!r}. {suggestion(given[:80], known)}"
@@ -55,7 +56,7 @@ def upscaled(models: Models, task: Upscaling, job: Job) -> Upscaled:
     size = _checked_size(frames, scale, models.max_pixels) if scale else None
     own_scale = _LANCZOS_SCALE
     if name != LANCZOS:
-        folder = next(each.folder for each in list_add_ons() if each.name == name)
+        folder = find_installed("upscaler", name)
         like = models.named(None).pipeline
         hardware: dict[str, Any] = {"provider": like.provider, "threads": like.threads}
         result = upscale(

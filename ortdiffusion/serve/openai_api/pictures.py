@@ -10,12 +10,12 @@ from typing import NamedTuple
 from PIL import Image
 
 from ortdiffusion import Result, Stream
+from ortdiffusion.imaging.transparency import is_transparent, on_white
 from ortdiffusion.serve.jobs.drawing import Drawing, started, with_progress
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.jobs.queue import Job
 from ortdiffusion.serve.jobs.sizes import reference_pixels, size_text
 from ortdiffusion.serve.openai_api.calls import Call
-from ortdiffusion.transparency import is_transparent, on_white
 
 _OPAQUE = (
     "An image came out opaque: only the prompt makes this model draw transparency. Ask there for "

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ortdiffusion import Request, Settings, aliases
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.texts import record_texts
+from ortdiffusion.imaging.formats import record_texts
 from ortdiffusion.serve.errors import HttpError, JobCancelledError, ModerationError
 from ortdiffusion.serve.jobs.drawing import Drawing, finished_images
 from ortdiffusion.serve.jobs.models import Models

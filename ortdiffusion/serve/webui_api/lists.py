@@ -5,7 +5,8 @@ from typing import Any
 
 import fastapi
 
-from ortdiffusion import aliases, list_add_ons
+from ortdiffusion import aliases
+from ortdiffusion.runtime.library import installed
 from ortdiffusion.serve.bodies import json_response
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.webui_api.units import MODULES, unit_models
@@ -49,9 +50,8 @@ def add_list_routes(app: fastapi.FastAPI, models: Models) -> None:
 
     @get("/sdapi/v1/upscalers")
     def upscalers() -> list[dict[str, Any]]:
-        exported = [each.name for each in list_add_ons() if each.kind == "upscaler"]
         absent = dict.fromkeys(("model_name", "model_path", "model_url", "scale"))
-        return [{"name": name, **absent} for name in ("None", "Lanczos", *exported)]
+        return [{"name": name, **absent} for name in ("None", "Lanczos", *installed("upscaler"))]
 
     @get("/sdapi/v1/latent-upscale-modes")
     async def latent_upscale_modes() -> list[dict[str, str]]:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageOps
 
+from ortdiffusion.imaging.transparency import on_white
 from ortdiffusion.serve.jobs.uploads import resizable
-from ortdiffusion.transparency import on_white
 
 STRETCH, CROP, PAD = range(3)
 _COARSEST = 2  # the side of the smallest copy that a fill takes its colours from

@@ -9,7 +9,7 @@ import pydantic
 from ortdiffusion import list_add_ons
 from ortdiffusion.aliases import CANNY_THRESHOLDS
 from ortdiffusion.errors import InputError, suggestion
-from ortdiffusion.serve.jobs.add_ons import KINDS
+from ortdiffusion.options import ADD_ON_FIELDS
 from ortdiffusion.serve.webui_api.options import plain_name
 from ortdiffusion.serve.webui_api.payloads import Neutral, Payload, is_empty
 from ortdiffusion.serve.webui_api.pictures import CROP, PAD, STRETCH, as_data_url
@@ -107,7 +107,7 @@ def _add(unit: Unit, start: str | None, result: Units) -> None:
         raise InputError(f"The ControlNet unit for {name} has no picture. Give it an image.")
     options, module = result.options, unit.module.lower().partition(" (")[0]
     result.warnings.extend(unit.warnings())
-    if kind == KINDS["ip_adapter"]:
+    if kind == ADD_ON_FIELDS["ip_adapter"]:
         _check_ip_adapter(unit, module)
         options["ip_adapter"].append((name, unit.weight))
         options["ip_image"].append(as_data_url(picture))
@@ -138,7 +138,9 @@ def _add(unit: Unit, start: str | None, result: Units) -> None:
 
 def unit_models() -> dict[str, str]:
     """Return the kind of each add-on that a unit can name."""
-    return {each.name: each.kind for each in list_add_ons() if each.kind != KINDS["upscaler"]}
+    return {
+        each.name: each.kind for each in list_add_ons() if each.kind != ADD_ON_FIELDS["upscaler"]
+    }
 
 
 def _add_on(title: str) -> tuple[str, str]:
