@@ -1,26 +1,58 @@
-"""A batch's folder: its images, results.jsonl and the contact sheet."""
+"""A batch's folder: its images, results.jsonl and the gallery's static pages."""
 
+import itertools
 import json
+import math
 import os
+import re
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import compress
+from html import escape
 from pathlib import Path
 from typing import Any
 
 import filelock
 from PIL import Image
 
-from ortdiffusion.batch import sheet
-from ortdiffusion.batch.jobs import IMAGE_NAME, Job, flag_name, image_seeds, with_files
+from ortdiffusion.batch.jobs import IMAGE_NAME, RowJob, flag_name, image_seeds, with_files
 from ortdiffusion.errors import InputError
-from ortdiffusion.files import PARTIAL_FILES, written_whole
+from ortdiffusion.files import PARTIAL_FILES, files_text, written_whole
+from ortdiffusion.messages import option
+from ortdiffusion.options import FILE_FIELDS
 
 RESULTS_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
+_ELSEWHERE = f"another {option('output')}"
 _PNG_START, _PNG_END = b"\x89PNG", b"\0\0\0\0IEND\xaeB`\x82"
+
+_ROWS_A_PAGE = 500
+_PAGE_START = '<!doctype html>\n<meta name="generator" content="ortdiffusion">\n'
+_PAGE_HEAD = """<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src 'self' file:; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark; --card: #8881; --faint: #777; }
+body { font: 15px/1.4 system-ui, sans-serif; margin: 0 auto; max-width: 1500px; padding: 24px; }
+h1 { font-size: 22px; margin: 0; overflow-wrap: anywhere; }
+header p, small { color: var(--faint); }
+header p { margin: 2px 0 16px; }
+nav { display: flex; flex-wrap: wrap; gap: 4px 12px; margin: 16px 0; }
+main { display: grid; gap: 16px; grid-template-columns: repeat(auto-fill, minmax(200px, 1fr)); }
+figure { background: var(--card); border-radius: 10px; margin: 0; overflow: hidden; }
+img, .gap { aspect-ratio: 1; box-sizing: border-box; display: block; width: 100%; }
+img { background: white; object-fit: contain; }
+.gap { align-content: center; background: var(--card); color: var(--faint); overflow: auto;
+       overflow-wrap: anywhere; padding: 16px; text-align: center; }
+.failed { background: #d332; color: #d33; }
+figcaption { overflow-wrap: anywhere; padding: 10px 12px; }
+figcaption p { margin: 0 0 4px; max-height: 7em; overflow: auto; white-space: pre-wrap; }
+small { display: block; font-size: 12px; max-height: 7em; overflow: auto; }
+</style>
+"""
 
 
 class Folder:
@@ -41,25 +73,25 @@ class Folder:
                 self._clear_leftovers()
         except filelock.Timeout:
             raise InputError(
-                f"Another batch is writing {self.path}. Wait for it, or use another -o."
+                f"Another batch is writing {self.path}. Wait for it, or use {_ELSEWHERE}."
             ) from None
 
-    def is_done(self, job: Job) -> bool:
-        """Tell whether each of its images is there, or was flagged."""
+    def is_done(self, job: RowJob) -> bool:
+        """Return True if each of the job's images is there, or was flagged."""
         either = ((name, flag_name(name)) for name in job.images)
         return job.error is None and not any(map(self.present.isdisjoint, either))
 
-    def flagged_seeds(self, job: Job) -> list[int]:
+    def flagged_seeds(self, job: RowJob) -> list[int]:
         flags = [flag_name(name) in self.present for name in job.images]
         if not any(flags) or not self.is_done(job):
             return []
-        return list(compress(image_seeds(job.options), flags))
+        return list(itertools.compress(image_seeds(job.options), flags))
 
-    def note_written(self, job: Job, files: Iterable[str]) -> None:
+    def note_written(self, job: RowJob, files: Iterable[str]) -> None:
         self.present.difference_update(job.files)
         self.present.update(files)
 
-    def restore(self, jobs: list[Job]) -> None:
+    def restore(self, jobs: list[RowJob]) -> None:
         """Bring back the images of rows that are again as they once were."""
         if kept := _names(self._superseded) - self.present:
             kept.intersection_update(name for job in jobs for name in job.files)
@@ -69,7 +101,7 @@ class Folder:
                 move(path, self.images / path.name)
                 self.present.add(path.name)
 
-    def set_aside_others(self, jobs: list[Job]) -> None:
+    def set_aside_others(self, jobs: list[RowJob]) -> None:
         """Move the images that no row gives to `superseded`, except those that a row reads."""
         others = _names(self.images).difference(name for job in jobs for name in job.files)
         inputs = _inputs(jobs) if others else set()
@@ -78,7 +110,7 @@ class Folder:
                 self._superseded.mkdir(exist_ok=True)
                 (self.images / name).replace(self._superseded / name)
 
-    def write_lists(self, jobs: list[Job]) -> None:
+    def write_lists(self, jobs: list[RowJob]) -> None:
         with written_whole(self.path / RESULTS_FILE) as file:
             for job in jobs:
                 text = json.dumps(self._entry(job), ensure_ascii=False)
@@ -88,21 +120,21 @@ class Folder:
                 file.write(f"{text}\n".encode(errors="backslashreplace"))
         counts = Counter(map(self._status, jobs))
         totals = {status: counts[status] for status in ("done", "flagged", "pending", "failed")}
-        sheet.write_pages(self.path, self._prompt_file.name, totals, map(self._entry, jobs))
+        _write_pages(self.path, self._prompt_file.name, totals, map(self._entry, jobs))
 
-    def _status(self, job: Job) -> str:
+    def _status(self, job: RowJob) -> str:
         if self.is_done(job):
             return "flagged" if self.flagged_seeds(job) else "done"
         return "failed" if job.error else "pending"
 
-    def _entry(self, job: Job) -> dict[str, Any]:
+    def _entry(self, job: RowJob) -> dict[str, Any]:
         status = self._status(job)
-        drawn = job.images if status in ("done", "flagged") else []
+        images = job.images if status in ("done", "flagged") else []
         return {
             "format_version": RESULTS_FORMAT,
             "line": job.line,
             "status": status,
-            "images": [f"images/{name}" for name in drawn if flag_name(name) not in self.present],
+            "images": [f"images/{name}" for name in images if flag_name(name) not in self.present],
             "request": with_files(job.options, lambda path: Path(path).name),
             "columns": job.columns,
             "error": job.stored_error(self._prompt_file.parent),
@@ -117,8 +149,8 @@ class Folder:
         if isinstance(version, int) and version > RESULTS_FORMAT:
             raise InputError(f"{results} has the newer format {version}. Upgrade ortdiffusion.")
         foreign = [results] if results.exists() and version != RESULTS_FORMAT else []
-        for path in foreign + [p for p in sheet.pages_in(self.path) if not sheet.is_our_page(p)]:
-            raise InputError(f"{path} isn't a batch's, so it is never replaced. Use another -o.")
+        for path in foreign + [p for p in _pages_in(self.path) if not _is_our_page(p)]:
+            raise InputError(f"{path} isn't a batch's, so it is never replaced. Use {_ELSEWHERE}.")
 
     def _clear_leftovers(self) -> None:
         for folder in (self.path, self.images):
@@ -127,7 +159,7 @@ class Folder:
 
 
 def is_whole(path: Path) -> bool:
-    """Tell whether an image or its flag is there. A copy that was cut short doesn't count."""
+    """Return True if an image or its flag is there. A copy that was cut short doesn't count."""
     if path.suffix != ".png":
         return path.exists()
     try:
@@ -142,7 +174,7 @@ def is_whole(path: Path) -> bool:
     return True
 
 
-def _inputs(jobs: list[Job]) -> set[tuple[int, int] | None]:
+def _inputs(jobs: list[RowJob]) -> set[tuple[int, int] | None]:
     return set(map(_identity, {path for job in jobs for path in job.inputs})) - {None}
 
 
@@ -157,3 +189,67 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
 
 def _names(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("*") if IMAGE_NAME.fullmatch(path.name)}
+
+
+def _pages_in(folder: Path) -> list[Path]:
+    return [p for p in folder.glob("index*.html") if re.fullmatch(r"index(-\d+)?\.html", p.name)]
+
+
+def _is_our_page(page: Path) -> bool:
+    with page.open("rb") as file:
+        return file.read(len(_PAGE_START)) == _PAGE_START.encode()
+
+
+def _write_pages(
+    folder: Path, title: str, totals: Mapping[str, int], entries: Iterator[dict[str, Any]]
+) -> None:
+    count = max(math.ceil(sum(totals.values()) / _ROWS_A_PAGE), 1)
+    names = ["index.html", *(f"index-{number}.html" for number in range(2, count + 1))]
+    summary = ", ".join(f"{number:,} {status}" for status, number in totals.items() if number)
+    heading = f"<title>{escape(title)}</title>\n<header><h1>{escape(title)}</h1>"
+    for index, name in enumerate(names):
+        rows = itertools.islice(entries, _ROWS_A_PAGE)
+        cards, links = "\n".join(c for row in rows for c in _cards(row)), _links(names, index)
+        body = f"{heading}<p>{summary}</p></header>{links}\n<main>\n{cards}\n</main>{links}\n"
+        with written_whole(folder / name) as file:
+            file.write((_PAGE_START + _PAGE_HEAD + body).encode(errors="replace"))
+    for stale in _pages_in(folder):
+        if stale.name not in names:
+            stale.unlink()
+
+
+def _links(names: list[str], here: int) -> str:
+    near = range(max(here - 5, 0), min(here + 6, len(names)))
+    shown = sorted({*near, *range(0, len(names), max(len(names) // 20, 1)), len(names) - 1})
+    links = (f"<b>{n + 1}</b>" if n == here else f'<a href="{names[n]}">{n + 1}</a>' for n in shown)
+    return f"<nav>Page {''.join(links)}</nav>" if len(names) > 1 else ""
+
+
+def _cards(entry: dict[str, Any]) -> Iterator[str]:
+    request = dict(entry["request"])
+    prompt = escape(request.pop("prompt", ""))
+    request.pop("count", None)
+    request |= {name: files_text(request[name]) for name in FILE_FIELDS if request.get(name)}
+
+    def card(content: str, settings: dict[str, Any]) -> str:
+        pairs = [("line", entry["line"]), *settings.items(), *entry["columns"].items()]
+        details = " · ".join(escape(f"{name}:\xa0{_text(value)}") for name, value in pairs)
+        caption = f'<p dir="auto">{prompt}</p><small>{details}</small>'
+        return f"<figure>{content}<figcaption>{caption}</figcaption></figure>"
+
+    paths, flagged = map(escape, entry["images"]), entry.get("flagged_seeds", [])
+    is_generated = entry["images"] or flagged
+    for seed in image_seeds(entry["request"]) if is_generated else ():
+        if seed in flagged:
+            content = '<div class="gap">Flagged as unsafe, and withheld</div>'
+        else:
+            path = next(paths)
+            content = f'<a href="{path}"><img src="{path}" alt="{prompt}" loading="lazy"></a>'
+        yield card(content, request | {"seed": seed})
+    if not is_generated:
+        note = escape(entry["error"] or "Not generated yet")
+        yield card(f'<div class="gap {entry["status"]}">{note}</div>', request)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

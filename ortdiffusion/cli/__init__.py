@@ -6,11 +6,10 @@ from typing import Annotated
 import typer
 
 from ortdiffusion import __version__
-from ortdiffusion.cli import batch, compare, export, generate, info, pack, serve, upscale
+from ortdiffusion.cli import compare, export, generate, info, serve
 from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.cli.options import GroupedCommand, own_flag
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
-from ortdiffusion.messages import as_flag, worded
 
 # Plain help: importing rich for it would double the wait.
 app = typer.Typer(
@@ -21,26 +20,26 @@ app = typer.Typer(
 )
 for command in (
     generate.generate,
-    upscale.upscale,
+    generate.upscale,
     export.export,
-    batch.batch,
+    generate.batch,
     serve.serve,
     info.models,
     info.info,
     info.doctor,
     compare.compare,
-    pack.pack,
+    info.pack,
     export.replace,
     export.merge,
 ):
-    kind = batch.BatchCommand if command is batch.batch else GroupedCommand
-    takes_aliases = command in (generate.generate, batch.batch)
+    kind = generate.BatchCommand if command is generate.batch else GroupedCommand
+    takes_aliases = command in (generate.generate, generate.batch)
     settings = {"token_normalize_func": own_flag} if takes_aliases else None
     app.command(cls=kind, context_settings=settings)(command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_given: bool) -> None:
+    if is_given:
         print(f"ortdiffusion {__version__}")
         raise typer.Exit
 
@@ -70,7 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
         if debug:
             raise
         if isinstance(error, OrtDiffusionError):
-            report("Error", worded(error.template, as_flag))
+            report("Error", error.template)
         else:
             cause = f"{type(error).__name__}: {first_line(error)}"
             report("Error", f"{cause}. Run again with --debug for the details.")
