@@ -5,19 +5,18 @@ from pathlib import Path
 
 from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.measure import saved_inputs
-from ortdiffusion.export.measure.base_model import with_base
-from ortdiffusion.export.measure.control_runs import record_runs
+from ortdiffusion.export.measure.control_runs import record_runs, with_base
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
-from ortdiffusion.export.measure.int8_calibration import calibrate
+from ortdiffusion.export.measure.int8 import calibrate
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.plan import make_plan
-from ortdiffusion.export.publish import Staging, licences, replacement
+from ortdiffusion.export.publish import Staging, licences
+from ortdiffusion.export.publish import parts as replacement
 from ortdiffusion.export.publish.parts import record_files, write_part
-from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
+from ortdiffusion.export.reference.in_torch import quiet_libraries
 from ortdiffusion.export.resources import check_resources, has_resources, parts_read
 from ortdiffusion.export.sources.source import Source
-from ortdiffusion.export.validate import validate
-from ortdiffusion.export.validate.int8_check import Int8Writer
+from ortdiffusion.export.validate import Int8Writer, validate
 from ortdiffusion.export.validate.vae_family import check_vae_family
 from ortdiffusion.runtime.engine.providers import Provider
 

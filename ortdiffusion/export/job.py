@@ -25,7 +25,7 @@ def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) 
         return _export(name, default_destination(name) if output is None else Path(output), options)
     if output is not None:
         raise InputError("--save-onnx writes a file in place of a folder. Leave out -o.")
-    from ortdiffusion.export.publish.saved_graph import SavedGraph
+    from ortdiffusion.export.publish import SavedGraph
 
     graph = SavedGraph(options.save_onnx)
     with writing_to(graph.path):

@@ -4,14 +4,14 @@ import itertools
 import re
 import types
 
-from ortdiffusion.export import export_model, progress
+from ortdiffusion.export import export_model, reference
 
 
 def test_time_left_is_estimated_and_lines_thin_out(monkeypatch, caplog):
     clock = itertools.count()
-    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(reference, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     caplog.set_level("INFO", "ortdiffusion")
-    work = progress.Progress("Working", 3600)
+    work = reference.Progress("Working", 3600)
     for second in range(1, 3601):
         work.reach(second)
     assert caplog.messages[0] == "  Working: 0%, about 60 min left"
@@ -20,8 +20,8 @@ def test_time_left_is_estimated_and_lines_thin_out(monkeypatch, caplog):
 
 
 def test_calibration_and_validation_report_up_to_their_ends(small, monkeypatch, caplog):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(progress, "_QUIET_SHARE", 0)
+    monkeypatch.setattr(reference, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(reference, "_QUIET_SHARE", 0)
     caplog.set_level("INFO", "ortdiffusion")
     export_model(small("sd15"), "out", precision="int8", provider="cpu", slim=False)
     shares = {}

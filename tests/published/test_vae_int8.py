@@ -3,7 +3,7 @@
 import pytest
 
 from ortdiffusion.export import export_model
-from ortdiffusion.export.validate.int8_check import HELD_OUT_BOUND
+from ortdiffusion.export.validate import HELD_OUT_BOUND
 from ortdiffusion.manifest import GRAPH_FILE, Manifest
 from ortdiffusion.runtime.inspector import Inspector
 from tests.support.measures import relative_error

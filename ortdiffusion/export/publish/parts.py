@@ -9,21 +9,26 @@ from typing import Any
 
 import onnx
 
+from ortdiffusion.errors import InputError
 from ortdiffusion.export.guidance import INNER, fix_batch, with_guidance
 from ortdiffusion.export.networks.text_encoder import TextEncoder, tokenizer_name
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.passes import cut_into_stages, slim, with_plain_upsamplers
 from ortdiffusion.export.plan import Plan, check_fits_inline
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK_AT_ANY_SIZE, narrow_io, rescale, to_fp16
+from ortdiffusion.export.publish import link_files
 from ortdiffusion.manifest import (
     DATA_FILE,
     EMBEDDINGS_FILE,
     GRAPH_FILE,
     GUIDED_GRAPH_FILE,
     LAYERS_FILE,
+    LICENCES_FOLDER,
     LORA_VARIANT,
+    MANIFEST_FILE,
     STAGE_FILE,
     TOKENIZER_FILE,
+    VALIDATION_IMAGE,
     FileRecord,
     Manifest,
     Part,
@@ -35,6 +40,7 @@ from ortdiffusion.onnxgraph.files import store_weights, write_graph
 from ortdiffusion.runtime.adapters.embeddings import write_bundle
 from ortdiffusion.runtime.adapters.splice import SITES_KEY
 from ortdiffusion.runtime.engine.providers import providers_for
+from ortdiffusion.runtime.library import is_export
 
 log = logging.getLogger(__name__)
 
@@ -181,3 +187,62 @@ def record_files(manifest: Manifest, folder: Path, parts: dict[str, Part]) -> Ma
     parts = manifest.parts | parts
     providers = providers_for(parts.values())
     return dataclasses.replace(manifest, parts=parts, files=files, providers=providers)
+
+
+def export_to_update(plan: Plan, destination: Path) -> Manifest | None:
+    """Return the export that the part goes into, if there is one. Raise unless the part fits."""
+    if (part := plan.options.only) is None or not is_export(destination):
+        return None
+    existing, new = Manifest.read(destination), plan.manifest({})
+    network = plan.contents.networks[part]
+    interface, is_optional = network.interface(), network.role in ("vae", "filter", "vision")
+    if network.role == "filter" and existing.recipe:  # it sees only images, so it suits any model
+        new = existing
+    if existing.add_on:
+        fault = f"that is an add-on, the {existing.title} {destination.name}"
+    elif existing.family and new.family and existing.family != new.family:
+        fault = f"that is of the {existing.family} family, and this of {new.family}"
+    elif existing.recipe and part not in existing.recipe.needs and not is_optional:
+        fault = f"that model has no {part}"
+    elif part in existing.parts and existing.parts[part].interface != interface:
+        fault = f"its widths are {interface}, and the export's {existing.parts[part].interface}"
+    elif existing.static != new.static and set(existing.parts) != {part}:
+        sizes = existing.static and dataclasses.asdict(existing.static)
+        fault = f"the export is static, with {sizes}" if sizes else "the export isn't static"
+    elif not providers_with(plan, existing):
+        fault = f"it runs on {', '.join(plan.providers)}, and the other graphs don't"
+    else:
+        return existing
+    raise InputError(
+        f"This {part} doesn't fit the export that is there: {fault}. Choose another folder with -o."
+    )
+
+
+def providers_with(plan: Plan, existing: Manifest) -> list[str]:
+    """Return the providers that run both the new graph and those that stay."""
+    parts = existing.parts.items()
+    others = providers_for([part for name, part in parts if name not in plan.parts])
+    return [name for name in plan.providers if name in others]
+
+
+def keep_others(plan: Plan, existing: Manifest, old: Path, new: Path) -> Manifest:
+    """Bring the other graphs into `new`, and return a manifest of them."""
+    fresh = plan.manifest({})
+    others = {name: part for name, part in existing.parts.items() if name not in plan.parts}
+    if not others:
+        return fresh
+    kept = tuple(f"{top}/" for name, part in others.items() for top in folders_of(name, part))
+    kept += (f"{LICENCES_FOLDER}/",)  # `licences.keep` drops those that no longer apply
+    files = {name: record for name, record in existing.files.items() if name.startswith(kept)}
+    link_files(old, new, skip={*existing.files.keys() - files, MANIFEST_FILE, VALIDATION_IMAGE})
+    # The schedule, scale and defaults belong with the denoiser.
+    is_denoiser = any(plan.contents.networks[part].role == "step" for part in plan.parts)
+    has_new_recipe = fresh.recipe and (is_denoiser or existing.recipe is None)
+    return dataclasses.replace(
+        fresh if has_new_recipe else existing,
+        parts=others,
+        files=files,
+        validation=None,
+        licences=existing.licences,
+        packed_for=existing.packed_for,
+    )

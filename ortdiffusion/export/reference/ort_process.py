@@ -17,7 +17,7 @@ import numpy as np
 
 from ortdiffusion import errors
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.export.progress import Progress
+from ortdiffusion.export.reference import Progress
 from ortdiffusion.manifest import VAE_ENCODER, VALIDATION_IMAGE
 from ortdiffusion.runtime import Request
 from ortdiffusion.runtime.engine.providers import PROVIDERS

@@ -11,7 +11,7 @@ from PIL import Image, ImageChops, ImageDraw
 from ortdiffusion.arrays import psnr
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.models import FAMILIES
-from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
+from ortdiffusion.export.reference.in_torch import quiet_libraries
 from ortdiffusion.export.sources.source import INDEX_FILE, Component, Source
 from ortdiffusion.export.validate import EXPECTED_PSNR
 from ortdiffusion.manifest import Manifest

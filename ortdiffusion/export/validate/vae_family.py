@@ -10,7 +10,7 @@ from ortdiffusion.export.models import FAMILIES
 from ortdiffusion.export.models.family import COLOURS, Family
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.export.reference.diffusers_pipeline import scale_and_shift
+from ortdiffusion.export.reference.in_torch import scale_and_shift
 from ortdiffusion.export.vae_sources import other_family
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, LatentSpace, Manifest
 

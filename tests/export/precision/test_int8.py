@@ -12,12 +12,11 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import ExportError, InputError
 from ortdiffusion.export import export_model, validate
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.measure import int8_selection
+from ortdiffusion.export.measure import int8
 from ortdiffusion.export.precision import rounding
 from ortdiffusion.export.precision.calibrated import CalibratedMatmul, Scheme
 from ortdiffusion.export.precision.qdq import UnfusedMatmul
 from ortdiffusion.export.precision.rounding import Watch, channels_last, round_layer
-from ortdiffusion.export.validate import int8_check
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.runtime.engine.providers import providers_for
@@ -194,12 +193,12 @@ def test_a_decoders_outputs_never_clip_and_one_peak_costs_only_its_own_rows():
 def test_a_graph_that_misses_on_held_out_runs_is_written_again(folder, monkeypatch, caplog):
     """Ranges that clip, and an estimate that overlooks it."""
     monkeypatch.setattr(rounding, "_HEADROOM", 0.6)
-    monkeypatch.setattr(int8_selection, "ERROR_BUDGET", 1)
+    monkeypatch.setattr(int8, "ERROR_BUDGET", 1)
     caplog.set_level("INFO", "ortdiffusion")
     out = export_model(DEMO_SOURCE, "out", **ONLY_UNET)
     assert "Writing unet again" in caplog.text
     assert set() < int8_layers(out, "unet") < int8_layers(folder, "unet")
-    assert Manifest.read(out).parts["unet"].int8_error <= int8_check.HELD_OUT_BOUND
+    assert Manifest.read(out).parts["unet"].int8_error <= validate.HELD_OUT_BOUND
 
 
 def test_a_graph_that_misses_in_validation_is_written_again(small, monkeypatch, caplog):
@@ -231,7 +230,7 @@ def test_it_fails_only_once_no_int8_layer_is_left(small, monkeypatch, caplog):
 def test_other_kinds_of_export(small, name, options):
     out = export_model(small(name), "out", precision="int8", provider="cpu", **options)
     for part in map(Manifest.read(out).parts.get, ("unet", "vae_decoder")):
-        assert part.int8_share > 0.1 and 0 < part.int8_error <= int8_check.HELD_OUT_BOUND
+        assert part.int8_share > 0.1 and 0 < part.int8_error <= validate.HELD_OUT_BOUND
     # OpenVINO's graphs need a data file to share.
     assert ("openvino" in Manifest.read(out).providers) == options.get("external_data", True)
 

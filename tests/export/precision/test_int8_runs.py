@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ortdiffusion import Pipeline, Request
-from ortdiffusion.export.measure import calibration_requests
+from ortdiffusion.export.reference import examples
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.model import Stages
 from tests.support.environments import draw_on, int8_kernels
@@ -24,7 +24,7 @@ def pipes(request, exported):
     with pytest.MonkeyPatch.context() as patch:
         options = {"precision": "int8"}
         if "large" in request.param:  # which calibrates on smaller and fewer guided runs
-            patch.setattr(calibration_requests, "_ECONOMICAL_AREA", 0)
+            patch.setattr(examples, "_ECONOMICAL_AREA", 0)
             options["slim"] = False  # so that the export isn't shared
         folders = exported(source, **options), exported(source)
     return [Pipeline(folder, provider="cpu") for folder in folders]

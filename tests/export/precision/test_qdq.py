@@ -11,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import InputError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.measure import int8_selection
+from ortdiffusion.export.measure import int8
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.inspector import Inspector
 from tests.support import ip_adapters, lycoris
@@ -188,7 +188,7 @@ def test_a_lora_applies_at_run_time(eight, demo):
     ("options", "bits"), [({}, 16), ({"activations": 8}, 8), ({"opset": 17}, 8)]
 )
 def test_16_bits_are_the_default_where_8_are_too_few(monkeypatch, caplog, options, bits):
-    monkeypatch.setattr(int8_selection, "ERROR_BUDGET", 0.005)  # the demo's 8 bits are off by 1%
+    monkeypatch.setattr(int8, "ERROR_BUDGET", 0.005)  # the demo's 8 bits are off by 1%
     quick = {"only": "vae_decoder", "validate": "none", "slim": False}
     folder = export_model(DEMO_SOURCE, "out", **QDQ, **SMALL, **quick, **options)
     part = Manifest.read(folder).parts["vae_decoder"]
