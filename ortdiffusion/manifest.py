@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, TypeAlias
 
-from ortdiffusion import format_1
 from ortdiffusion.errors import ModelError, first_line
+from ortdiffusion.messages import option
 
-FORMAT_VERSION = 5  # the newest that can be read
+FORMAT_VERSION = 5  # which is written. Every earlier one is read too.
 MANIFEST_FILE = "ortdiffusion.json"
 VALIDATION_IMAGE = "validation.png"
 GRAPH_FILE = "model.onnx"
@@ -35,11 +35,23 @@ MAX_REFERENCES = 16  # for a model that has no limit of its own
 _LARGEST_SIZE = 8192
 # When a part runs: once for each prompt, at every step, between latents and pixels, on a finished
 # image, or on each reference. An add-on's runs beside the denoiser at every step, once on the
-# picture that steers it, or to enlarge an image.
+# image that steers it, or to enlarge an image.
 Role: TypeAlias = Literal["prompt", "step", "vae", "filter", "vision", "control", "hint", "upscale"]
 AddOnKind: TypeAlias = Literal["controlnet", "ip-adapter", "upscaler"]
 Kind: TypeAlias = Literal["text-to-image", "inpainting", "refiner", "part"] | AddOnKind
 ADD_ON_TITLES = {"controlnet": "ControlNet", "ip-adapter": "IP-Adapter", "upscaler": "upscaler"}
+Cfg: TypeAlias = Literal["host", "split", "if"]  # where guidance happens
+# The fields of `Part` that a name implies, in format 1 and in a folder from optimum-onnx.
+IMPLIED_FIELDS: dict[str, dict[str, Any]] = {
+    "text_encoder": {"role": "prompt"},
+    "text_encoder_2": {"role": "prompt"},
+    "unet": {"role": "step", "is_convolutional": True},
+    "transformer": {"role": "step", "has_attention_bias": True},
+    VAE_DECODER: {"role": "vae", "is_convolutional": True},
+    VAE_ENCODER: {"role": "vae", "is_convolutional": True},
+}
+# In format 1: the targets for which a part's int8 needs the CPU provider's operators.
+_CPU_INT8 = {"unet": ("ort", "cuda"), VAE_DECODER: ("ort", "cuda"), "transformer": ("ort",)}
 
 
 def variant_of(file: str, variant: str) -> str:
@@ -53,12 +65,12 @@ def cache_names(prefix: Literal["past", "present"], blocks: int) -> list[str]:
 
 
 def is_qdq(precision: str, target: str) -> bool:
-    """Tell whether such a graph has its int8 in QuantizeLinear and DequantizeLinear nodes."""
+    """Return True if a graph has its int8 in QuantizeLinear and DequantizeLinear nodes."""
     return (precision, target) == ("int8", "portable")
 
 
 def is_source(key: str, source: str) -> bool:
-    """Tell whether a key of `Manifest.licences` stands for one of `Part.sources`.
+    """Return True if a key of `Manifest.licences` stands for one of `Part.sources`.
 
     A key may have a number after it, and names a file on the hub with its repository.
     """
@@ -90,8 +102,8 @@ class Tokenization:
     # A chat template: the text before the prompt, and the text after it.
     prefix: str = ""
     suffix: str = ""
-    keeps_suffix: bool = field(default=False, metadata={"format": 2})  # when a prompt is cut
-    dropped: int = field(default=0, metadata={"format": 2})  # first tokens, which no denoiser sees
+    keeps_suffix: bool = False  # when a prompt is cut
+    dropped: int = 0  # first tokens, which no denoiser sees
 
 
 @dataclass(frozen=True)
@@ -117,7 +129,7 @@ class Part:
     providers: dict[str, list[str]] = field(default_factory=dict)
     is_convolutional: bool = False
     has_attention_bias: bool = False  # one for all heads, which hides padding
-    cfg: Literal["host", "split", "if"] = "host"
+    cfg: Cfg = "host"
     tokenization: Tokenization | None = None
     # TAESD works on the denoiser's own latents, without the scale and shift.
     scaled_latents: bool = False
@@ -132,7 +144,7 @@ class Part:
 
     @property
     def sources(self) -> list[str]:
-        """The model that it comes from, and then any fine-tune and LoRAs in its weights."""
+        """The part's source model, and then any fine-tune and LoRAs in its weights."""
         return self.source.split(" + ")
 
 
@@ -159,7 +171,7 @@ class FewStepShift:
 
 @dataclass(frozen=True)
 class DynamicShift:
-    """A flow shift that is a line in the image's tokens, or the exponential of that line."""
+    """A flow shift of `intercept + slope * tokens`, or the exponential of that."""
 
     intercept: float
     slope: float
@@ -179,11 +191,11 @@ class Training:
     lcm_steps: int = 0
     lcm_timestep_scale: float = 0.0
     flow_shift: float = 1.0
-    dynamic_shift: DynamicShift | None = field(default=None, metadata={"format": 2})
+    dynamic_shift: DynamicShift | None = None
     # The shifted times are stretched, so that the last step starts here.
-    last_time: float | None = field(default=None, metadata={"format": 2})
+    last_time: float | None = None
     # The only times that a distilled model knows, before any shift.
-    fixed_times: list[float] | None = field(default=None, metadata={"format": 2})
+    fixed_times: list[float] | None = None
     sigmas: list[float] = field(default_factory=list)  # flow matching has no table
 
 
@@ -195,11 +207,11 @@ class LatentSpace:
     downscale: int
     scale: list[float]
     shift: list[float]
-    has_alpha: bool = field(default=False, metadata={"format": 2})  # its pixels are RGBA
+    has_alpha: bool = False  # its pixels are RGBA
 
     @classmethod
     def of_vae(cls, config: Mapping[str, Any], channels: int, downscale: int) -> "LatentSpace":
-        """Read it from the config of diffusers' AutoencoderKL."""
+        """Read the latent space from the config of diffusers' AutoencoderKL."""
         factor = config.get("scaling_factor", 0.18215)
         scale, shift = [factor], [config.get("shift_factor") or 0.0]
         if config.get("latents_mean") and config.get("latents_std"):
@@ -213,8 +225,8 @@ class Conditioning:
     aesthetic_scores: list[float] | None = None  # the prompt's, then the negative prompt's
     guidance_embedding_width: int | None = None
     clip_layers_removed: int = 0  # SD 2 is published without its last, which clip skip counts
-    is_distilled: bool = field(default=False, metadata={"format": 2})  # to need no guidance
-    references: int = field(default=0, metadata={"format": 2})  # the most pictures that it reads
+    is_distilled: bool = False  # to need no guidance
+    references: int = 0  # the most reference images that it reads
 
     @property
     def has_guidance_built_in(self) -> bool:
@@ -232,12 +244,12 @@ class Recipe:
     conditioning: Conditioning
     latents: LatentSpace
     training: Training
-    is_inpainting: bool = False  # its UNet also takes the mask and the masked picture
+    is_inpainting: bool = False  # its UNet also takes the mask and the masked image
 
 
 @dataclass(frozen=True)
 class AddOn:
-    """An export that draws nothing alone. Its manifest's family is that of the models it suits."""
+    """An export that generates nothing alone. Its family is that of the models it suits."""
 
     kind: AddOnKind
     scale: float = 1.0  # how strongly it acts by default
@@ -294,8 +306,8 @@ class Manifest:
     recipe: Recipe | None = None
     licences: dict[str, Licence] = field(default_factory=dict)  # by source
     # The one provider whose graphs a pack has. Its parts name only that provider too.
-    packed_for: str | None = field(default=None, metadata={"format": 2})
-    add_on: AddOn | None = field(default=None, metadata={"format": 5})
+    packed_for: str | None = None
+    add_on: AddOn | None = None
 
     @property
     def kind(self) -> Kind:
@@ -309,7 +321,7 @@ class Manifest:
 
     @property
     def title(self) -> str:
-        """Its kind, as a message names it."""
+        """The export's kind, as a message names it."""
         return ADD_ON_TITLES.get(self.kind, f"{self.kind} export")
 
     @property
@@ -323,7 +335,7 @@ class Manifest:
 
     @property
     def most_references(self) -> int:
-        """How many reference images it takes. A static graph has no room for their tokens."""
+        """The limit on reference images. A static graph has no room for their tokens."""
         return self.recipe.conditioning.references if self.recipe and not self.static else 0
 
     @property
@@ -335,14 +347,16 @@ class Manifest:
         return [name for name, part in self.parts.items() if part.role in roles]
 
     def recipe_to_draw(self, folder: Path) -> Recipe:
+        """Return the recipe, or raise if the export can't generate an image by itself."""
         if self.add_on:
             raise ModelError(
-                f"The {self.title} {folder.name} can't draw alone. Choose a model with -m, and "
-                f"give this one to --{self.kind}."
+                f"The {self.title} {folder.name} can't generate alone. Choose a model with "
+                f"{option('model')}, and give this one to {option(self.kind.replace('-', '_'))}.",
+                field="model",
             )
         if self.recipe is None or self.kind == "part":
             raise ModelError(
-                f"{folder} holds only {', '.join(self.parts)}, so it can't draw. "
+                f"{folder} holds only {', '.join(self.parts)}, so it can't generate. "
                 "Export the model without --only."
             )
         return self.recipe
@@ -359,7 +373,7 @@ class Manifest:
                     f"{FORMAT_VERSION}. Upgrade ortdiffusion."
                 )
             if version == 1:
-                format_1.upgrade(content)
+                _upgrade_format_1(content)
             manifest: Manifest = _parse(cls, content, "the manifest")
             manifest._check_paths()
             manifest._check_values()
@@ -372,10 +386,8 @@ class Manifest:
         return manifest
 
     def write(self, folder: Path) -> None:
-        """Write it with the oldest format version whose readers would draw the same pictures."""
-        version = 3 if self.embedding_files else 1 if format_1.can_hold(self) else 2
-        version = 5 if self.add_on else 4 if self.with_role("vision") else version
-        content = dataclasses.asdict(self) | {"format_version": version}
+        """Write the manifest in the newest format, whichever it was read from."""
+        content = dataclasses.asdict(self) | {"format_version": FORMAT_VERSION}
         text = json.dumps(content, indent=2, allow_nan=False)
         # A list of numbers takes one line: there are a thousand sigmas.
         text = re.sub(r"\[\n[-+.,e\d\s]+\]", lambda match: "".join(match[0].split()), text)
@@ -437,6 +449,23 @@ class Manifest:
         for what, holds in checks.items():
             if not holds:
                 raise ValueError(f"{what} has an impossible value")
+
+
+def _upgrade_format_1(content: dict[str, Any]) -> None:
+    """Add to a manifest's JSON what format 1 implies. The parser refuses what is malformed."""
+    parts, files = content.get("parts"), content.get("files")
+    if not isinstance(parts, dict):
+        return
+    for name, part in parts.items():
+        if name not in IMPLIED_FIELDS or not isinstance(part, dict):
+            continue
+        part |= IMPLIED_FIELDS[name] | {"providers": {}}
+        if part.get("target") in _CPU_INT8.get(name, ()):
+            # A calibrated graph's unfused variant is in standard operators. Early exports lack it.
+            is_calibrated = part.get("precision") == "int8" and part.get("is_convolutional")
+            has_unfused = isinstance(files, dict) and f"{name}/model.unfused.onnx" in files
+            others = ["openvino"] if is_calibrated and has_unfused else []
+            part["providers"] = {"int8": ["cpu", *others]}
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:
