@@ -11,10 +11,15 @@ from ortdiffusion.export.measure.int8 import calibrate
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.plan import make_plan
 from ortdiffusion.export.publish import Staging, licences
-from ortdiffusion.export.publish import parts as replacement
-from ortdiffusion.export.publish.parts import record_files, write_part
+from ortdiffusion.export.publish.parts import (
+    export_to_update,
+    keep_others,
+    providers_with,
+    record_files,
+    write_part,
+)
 from ortdiffusion.export.reference.in_torch import quiet_libraries
-from ortdiffusion.export.resources import check_resources, has_resources, parts_read
+from ortdiffusion.export.resources import check_resources, first_unmet, parts_read
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.validate import Int8Writer, validate
 from ortdiffusion.export.validate.vae_family import check_vae_family
@@ -30,36 +35,33 @@ def build_export(
     with quiet_libraries():
         contents = read_contents(source, options)
         plan = make_plan(source, contents, options, provider)
-        existing = replacement.export_to_update(plan, staging.destination)
-        able = replacement.providers_with(plan, existing) if existing else plan.providers
-        provider = options.provider_among(able, provider)
+        existing = export_to_update(plan, staging.destination)
+        provider = options.provider_among(providers_with(plan, existing), provider)
         saved_inputs.check_saved_paths(plan, staging.destination)
-        plan = with_base(plan, provider, scratch, lambda p: has_resources(p, folder, provider))
+        plan = with_base(plan, provider, scratch, lambda p: not first_unmet(p, folder, provider))
         licences.announce(plan)
         check_resources(plan, folder, provider)
         check_vae_family(plan, existing)
-        for part in parts_read(plan):
-            contents.networks[part].check_weights()
+        for name in parts_read(plan):
+            contents.networks[name].check_weights()
 
         runs = record_runs(plan, scratch)
         int8 = Int8Writer(plan, calibrate(plan, runs), folder, scratch)
         peaks = measure_peaks(plan, scratch, runs)
         parts = {}
-        for part in plan.parts:
-            log.info("Writing %s (%s)", part, plan.precision_of(part))
-            if part in int8.selections:
-                parts[part] = int8.write(part)
+        for name, part in plan.parts.items():
+            log.info("Writing %s (%s)", name, part.precision)
+            if name in int8.selections:
+                parts[name] = int8.write(name)
             else:
-                parts[part] = write_part(plan, part, folder, peaks.get(part, {}))
-        manifest = plan.manifest({})
-        if existing:
-            manifest = replacement.keep_others(plan, existing, staging.destination, folder)
+                parts[name] = write_part(plan, part, folder, peaks.get(name, {}))
+        manifest = keep_others(plan, existing, staging.destination, folder)
         manifest = licences.keep(plan, manifest, folder)
         record_files(manifest, folder, parts).write(folder)
 
         if options.validate != "none":
             real = {runs.part: runs.for_validation()} if runs else {}
-            validate(plan, existing, folder, scratch, provider.name, int8.rewrite, real)
+            validate(plan, existing, folder, scratch, provider.name, int8, real)
         recorded = None
         if options.save_calibration:
             recorded = saved_inputs.record_inputs(plan, folder, scratch, provider.name)

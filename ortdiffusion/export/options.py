@@ -1,119 +1,142 @@
-"""The export's options, and the checks of them that need no model."""
+"""The export's options, in one table: the keywords of `export_model`, and the command's flags.
+
+`--help` reads it, so it imports nothing heavy. job.py checks the options against one another.
+"""
+
+# ruff: noqa: RUF009 (each call gives a dataclass field)
 
 import os
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeAlias
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ortdiffusion.errors import InputError, check_choice, check_whole
-from ortdiffusion.files import adapter_file
-from ortdiffusion.hub import parse_hub_path
-from ortdiffusion.manifest import PRECISIONS, is_qdq
+from ortdiffusion.errors import InputError, about, check_choice, check_whole
+from ortdiffusion.messages import option
 from ortdiffusion.options import MAX_SIDE
-from ortdiffusion.request import LoraChoices, lora_choices
-from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider
+
+if TYPE_CHECKING:
+    from ortdiffusion.request import LoraChoices
+    from ortdiffusion.runtime.engine.providers import Provider
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 WIDE_QDQ_OPSET = 21  # the first whose QuantizeLinear has 16 bits
-_CHOICES = {
-    "precision": ("auto", *PRECISIONS),
-    "target": ("ort", "cuda", "portable"),
-    "cfg": ("host", "split", "if"),
-    "io_dtype": ("fp32", "native"),
-    "validate": ("quick", "full", "none"),
+# What a message adds, by the option that another needs.
+_WHY_NEEDED = {
+    "static": "Without it, an export takes every size.",
+    "only": "It writes one graph, so name its network.",
+    "save_calibration": "Add it, with a folder for the inputs.",
 }
-_STATIC_LIMITS = {
-    "width": MAX_SIDE,
-    "height": MAX_SIDE,
-    "latent_width": MAX_SIDE // 8,
-    "latent_height": MAX_SIDE // 8,
-    "batch": 64,
-    "sequence_length": 4096,
-    "frames": 256,
-}
+
+
+def _row(group: str, help: str, default: Any = None, **details: Any) -> Any:
+    """Return an option's field. It may have `choices`, `limits`, a `metavar`, and `needs`."""
+    return field(default=default, metadata={"group": group, "help": help, **details})
+
+
+_main = partial(_row, "Options")
+_source = partial(_row, "Source")
+_check = partial(_row, "Validation")
+_graph = partial(_row, "Graphs, mostly for other compilers")
+_shape = partial(_row, "Static shapes")
+_size = partial(_shape, needs="static")
+_file = partial(_row, "Files for other tools", metavar="PATH")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    """The flags of `ortdiffusion export`, under the same names."""
+    """The options of one export, each within its own range."""
 
-    precision: str = "auto"
-    target: str = "ort"
-    activations: int | None = None
-    token_scaling: bool = True
-    cfg: str = "host"
-    vae: PathLike | None = None
-    checkpoint: PathLike | None = None
-    lora: LoraChoices | None = None
-    base: PathLike | None = None
-    config: PathLike | None = None
-    image_encoder: PathLike | None = None
-    prediction_type: str | None = None
-    ignore_unexpected: bool = False
-    safety_checker: bool = False
-    only: str | None = None
-    io_dtype: str = "fp32"
-    static: bool = False
-    width: int | None = None
-    height: int | None = None
-    latent_width: int | None = None
-    latent_height: int | None = None
-    batch: int | None = None
-    sequence_length: int | None = None
-    frames: int | None = None
-    patch_size: int | None = None
-    f_patch_size: int | None = None
-    prompt_length: bool = True
-    scalar_timestep: bool = False
-    hidden_states: bool = True
+    precision: str = _main(
+        "auto, fp32, fp16 or int8; for all but SD and SDXL also bf16 or int4.", "auto"
+    )
+    force: bool = _main(
+        f"Replace an existing export, or with {option('only')} one of its networks.", False
+    )
+
+    vae: PathLike | None = _source("Another VAE: a hub id, a folder or a file.")
+    checkpoint: PathLike | None = _source("Fine-tuned denoiser weights: a local or hub file.")
+    lora: "LoraChoices | None" = _source("A LoRA to bake in. Repeatable.", metavar="FILE[:SCALE]")
+    base: PathLike | None = _source(
+        "For a UNet's ControlNet: an export to measure it with. Default: the newest that fits.",
+        metavar="MODEL",
+    )
+    config: PathLike | None = _source("For a checkpoint file: the model whose configs it takes.")
+    image_encoder: PathLike | None = _source("An IP-Adapter's encoder: a hub id, folder or file.")
+    prediction_type: str | None = _source(
+        "epsilon or v, in place of what the model states.", choices=("epsilon", "v")
+    )
+    ignore_unexpected: bool = _source("Leave out tensors that no layer takes.", False)
+    safety_checker: bool = _source("Export Stable Diffusion's safety checker too.", False)
+    revision: str | None = _source("A branch, tag or commit on the hub.")
+    offline: bool = _source("Use only what has been downloaded before.", False)
+
+    validate: str = _check(
+        "How much to check: quick, full or none.", "quick", choices=("quick", "full", "none")
+    )
+    provider: str = _check("The provider to validate on.", "auto")
+    keep_failed: bool = _check("Keep an export that fails validation.", False)
+
+    target: str = _graph("ort, cuda (NVIDIA only) or portable (standard operators).", "ort")
+    only: str | None = _graph("Export just one network, such as unet, transformer or vae_decoder.")
+    activations: int | None = _graph("For portable int8: 8 or 16 bits. Default: 8, if enough.")
+    token_scaling: bool = _graph("For Z-Image in fp16: scale tokens, so none overflows.", True)
+    cfg: str = _graph(
+        "Where guidance happens: host (outside the graph), split or if.",
+        "host",
+        choices=("host", "split", "if"),
+    )
     # From 21, ONNX Runtime's CPU and DirectML providers lose kernels that these graphs use.
-    opset: int = 20
-    slim: bool = True
-    external_data: bool = True
-    save_onnx: PathLike | None = None
-    save_calibration: PathLike | None = None
-    calibration_prompts: PathLike | None = None
-    save_parameters: PathLike | None = None
-    validate: str = "quick"
-    provider: str = "auto"
-    revision: str | None = None
-    offline: bool = False
-    force: bool = False
-    keep_failed: bool = False
+    opset: int = _graph("The version of ONNX's operators, from 14 to 23.", 20, limits=(14, 23))
+    io_dtype: str = _graph(
+        "fp32, or native for fp16 inputs and outputs.", "fp32", choices=("fp32", "native")
+    )
+    scalar_timestep: bool = _graph("Take the timestep as a scalar.", False)
+    hidden_states: bool = _graph("Give CLIP the outputs that clip skip reads.", True)
+    slim: bool = _graph("Simplify the graphs with onnxslim.", True)
+    external_data: bool = _graph("Keep the weights in a file beside the graph.", True)
+
+    static: bool = _shape("Give every dimension a fixed size.", False)
+    width: int | None = _size("The width in pixels.", limits=(1, MAX_SIDE))
+    height: int | None = _size("The height in pixels.", limits=(1, MAX_SIDE))
+    latent_width: int | None = _size("The width in latents.", limits=(1, MAX_SIDE // 8))
+    latent_height: int | None = _size("The height in latents.", limits=(1, MAX_SIDE // 8))
+    batch: int | None = _size("The batch size. Default: 1.", limits=(1, 64))
+    sequence_length: int | None = _size(
+        "The prompt's tokens. Default: the model's usual number.", limits=(1, 4096)
+    )
+    frames: int | None = _size("For Z-Image: how many frames. Default: 1.", limits=(1, 256))
+    patch_size: int | None = _shape("For Z-Image: a patch's side.", limits=(1, 64))
+    f_patch_size: int | None = _shape("For Z-Image: a patch's depth in frames.", limits=(1, 64))
+    prompt_length: bool = _size("For Z-Image: take the prompt's length as an input.", True)
+
+    save_onnx: PathLike | None = _file(
+        f"With {option('only')}: write just this .onnx file and its weights.", needs="only"
+    )
+    save_calibration: PathLike | None = _file("A folder to save every step's inputs in.")
+    calibration_prompts: PathLike | None = _file(
+        "A text file of prompts for that, one to a line.", needs="save_calibration"
+    )
+    save_parameters: PathLike | None = _file("An .npz file to save the weights in.")
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            check_choice(flag_of(name), getattr(self, name), choices)
-        check_whole("--opset", self.opset, 14, 23)
-        if self.prediction_type is not None:
-            check_choice("--prediction-type", self.prediction_type, ("epsilon", "v"))
-        self._check_sizes()
-        self._check_precision()
-        if self.cfg == "split" and not self.external_data:
-            raise InputError(
-                "--cfg split shares one weights file, so it conflicts with --no-external-data. "
-                "Use --cfg if, or leave one out."
-            )
-        if self.save_onnx is not None and self.only is None:
-            raise InputError(
-                "--save-onnx writes one graph. Name it with --only, as in --only unet."
-            )
-        if self.save_onnx is not None and self.cfg == "split":
-            raise InputError(
-                "--cfg split makes two graphs, and --save-onnx writes one. Use --cfg if."
-            )
-        if self.calibration_prompts and not self.save_calibration:
-            raise InputError("--calibration-prompts needs --save-calibration DIR. Add it.")
-        place = parse_hub_path(self.checkpoint)
-        local = () if place and place.is_file else ("checkpoint",)
-        files = [(n, path) for n in (*local, "calibration_prompts") if (path := getattr(self, n))]
-        for name, path in (*files, *(("lora", adapter_file(file)) for file, _ in self.loras)):
-            if not Path(path).is_file():
-                raise InputError(f"{flag_of(name)}: there is no file {path}. Check the path.")
+        for row in fields(self):
+            name, value, details = row.name, getattr(self, row.name), row.metadata
+            if value is row.default:
+                continue
+            with about(name):
+                if "choices" in details:
+                    check_choice(option(name), value, details["choices"])
+                if "limits" in details:
+                    check_whole(option(name), value, *details["limits"])
+                if (needed := details.get("needs")) and not getattr(self, needed):
+                    reason = _WHY_NEEDED[needed]
+                    raise InputError(f"{flag_of(name)} needs {flag_of(needed)}. {reason}")
 
     @property
     def loras(self) -> tuple[tuple[str, float], ...]:
+        from ortdiffusion.request import lora_choices
+
         return lora_choices(self.lora or ())
 
     @property
@@ -122,74 +145,22 @@ class ExportOptions:
         possible = (8, 16) if self.opset >= ExportOptions.opset else (8,)
         return [bits for bits in possible if self.activations in (None, bits)]
 
-    def plain_precision(self, provider: Provider) -> str:
-        """Return the precision, with `auto` as it is for a model that fits without quantisation."""
-        if self.precision != "auto":
-            return self.precision
-        return "fp16" if provider.is_gpu or self.target == "cuda" else "fp32"
-
-    def provider_among(self, able: list[str], chosen: Provider) -> Provider:
+    def provider_among(self, providers: list[str], chosen: "Provider") -> "Provider":
         """Return the provider that runs the new graphs: `chosen` if it can, or else the CPU."""
-        if chosen.name in able or (self.validate == "none" and not self.save_calibration):
+        from ortdiffusion.runtime.engine.providers import PROVIDERS
+
+        if chosen.name in providers or (self.validate == "none" and not self.save_calibration):
             return chosen
-        if self.provider == "auto" and "cpu" in able:
+        if self.provider == "auto" and "cpu" in providers:
             return PROVIDERS["cpu"]
         raise InputError(
-            f"This export runs on {', '.join(able)}, so it can't be run on {chosen.name}. "
-            "Choose one with --provider, or write it with --validate none."
+            f"This export runs on {', '.join(providers)}, so it can't be run on {chosen.name}. "
+            f"Choose one with {option('provider')}, or write it with {option('validate', 'none')}.",
+            field="provider",
         )
-
-    def _check_precision(self) -> None:
-        if self.precision == "int4" and self.target == "portable":
-            raise InputError(
-                "--precision int4 needs ONNX Runtime's own operators, so it conflicts with "
-                "--target portable. Use int8, fp16 or fp32."
-            )
-        if self.activations is not None:
-            self._check_activations()
-        if not self.token_scaling and (self.precision, self.target) != ("fp16", "portable"):
-            raise InputError(
-                "--no-token-scaling is a form of fp16 for other compilers. "
-                "Add --precision fp16 --target portable."
-            )
-        if self.precision == "bf16" and self.io_dtype == "native":
-            raise InputError(
-                "--io-dtype native conflicts with bf16, which numpy can't pass. Leave it out."
-            )
-
-    def _check_activations(self) -> None:
-        if self.activations not in (8, 16):
-            raise InputError(f"--activations must be 8 or 16, not {self.activations!r}.")
-        if not is_qdq(self.precision, self.target):
-            raise InputError(
-                "--activations is for QDQ graphs. Add --precision int8 --target portable."
-            )
-        if not self.activation_bits:
-            raise InputError(
-                f"16-bit activations need opset {WIDE_QDQ_OPSET}, so they conflict with --opset "
-                f"{self.opset}. Leave that out, or use --activations 8."
-            )
-
-    def _check_sizes(self) -> None:
-        for name in ("patch_size", "f_patch_size"):
-            if getattr(self, name) is not None:
-                check_whole(flag_of(name), getattr(self, name), 1, 64)
-        if not self.prompt_length and not self.static:
-            raise InputError(
-                "--no-prompt-length needs --static. A dynamic graph has no such input."
-            )
-        for name, limit in _STATIC_LIMITS.items():
-            if getattr(self, name) is not None:
-                check_whole(flag_of(name), getattr(self, name), 1, limit)
-                if not self.static:
-                    raise InputError(
-                        f"{flag_of(name)} needs --static. Without it an export takes every size."
-                    )
-        for side in ("width", "height"):
-            if getattr(self, side) and getattr(self, f"latent_{side}"):
-                raise InputError(f"--{side} and --latent-{side} conflict. Give one of them.")
 
 
 def flag_of(name: str) -> str:
-    negated = "no-" if getattr(ExportOptions, name) is True else ""
-    return f"--{negated}{name.replace('_', '-')}"
+    """Return an option's placeholder for a message. A switch has the value that changes it."""
+    default = getattr(ExportOptions, name)
+    return option(name, not default if isinstance(default, bool) else None)

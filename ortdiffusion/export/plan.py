@@ -1,26 +1,25 @@
-"""An export, decided and checked before any weight is read."""
+"""An export, decided and checked before any weight is read, and the graphs that follow from it."""
 
-import datetime
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple, cast
 
-from ortdiffusion.errors import InputError, size_text
+from ortdiffusion.errors import InputError, about, size_text
 from ortdiffusion.export.contents import Contents
-from ortdiffusion.export.layers.cuda import CudaLayers
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.layers.tuned import CpuLayers, TunedLayers
-from ortdiffusion.export.networks.network import Sizes
+from ortdiffusion.export.networks.network import Network, Sizes
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.options import WIDE_QDQ_OPSET, ExportOptions
 from ortdiffusion.export.precision.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
-from ortdiffusion.manifest import FORMAT_VERSION, PRECISIONS, Manifest, Part, Recipe, StaticSizes
+from ortdiffusion.export.targets import ORT, TARGETS, Target
+from ortdiffusion.manifest import Cfg, Manifest, Recipe, StaticSizes
+from ortdiffusion.messages import Message, option, warn
 from ortdiffusion.onnxgraph.builder import INT8, Graph
 from ortdiffusion.onnxgraph.files import PROTOBUF_LIMIT
 from ortdiffusion.request import check_side
@@ -31,11 +30,9 @@ from ortdiffusion.runtime.models import NAMINGS
 
 log = logging.getLogger(__name__)
 
-_LAYERS = {"portable": Layers, "ort": TunedLayers, "cuda": CudaLayers}  # by target
 
-
-class Base(NamedTuple):
-    """An existing export, which draws with a new add-on to give it real inputs."""
+class BaseExport(NamedTuple):
+    """An existing export, which generates with a new add-on to give it real inputs."""
 
     folder: Path
     manifest: Manifest
@@ -47,335 +44,207 @@ class Base(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PartPlan:
+    """What was decided for one network."""
+
+    name: str
+    network: Network
+    methods: dict[str, Method]  # by precision, as the target has them
+    weight_bytes: dict[str, int]  # at each precision that it can have
+    precision: str = "fp32"
+    cfg: Cfg = "host"
+    has_stages: bool = False
+    takes_adapters: bool = False
+    scheme: Scheme | None = None  # once it is calibrated
+
+    @property
+    def method(self) -> Method:
+        return self.methods[self.precision]
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.weight_bytes[self.precision]
+
+
+@dataclass(frozen=True)
 class Plan:
+    """What was decided for an export. `parts` are the networks that it writes."""
+
     source: Source
     contents: Contents
     options: ExportOptions
-    precision: str
+    target: Target
     static: StaticSizes | None
-    is_for_measuring: bool = False
-    variant: Literal["unfused", "cpu", "cuda"] | None = None  # see `variants`
-    schemes: dict[str, Scheme] = field(default_factory=dict)  # by part, once it is calibrated
-    base: Base | None = None
-    # Shared with its copies: by part, and by whether it is for the portable target.
-    _sizes: dict[tuple[str, bool], dict[str, int]] = field(default_factory=dict)
+    parts: dict[str, PartPlan]
+    precision: str = "fp32"
+    base: BaseExport | None = None
 
     @property
-    def parts(self) -> list[str]:
-        return [self.options.only] if self.options.only else list(self.contents.networks)
+    def size(self) -> tuple[int, int]:
+        """The width and height of the export's usual image."""
+        return (self.static.width, self.static.height) if self.static else self.contents.size
 
     @property
-    def parts_taking_base(self) -> list[str]:
-        return [part for part in self.parts if "base" in self.contents.networks[part].own_options]
-
-    @property
-    def providers(self) -> list[str]:
-        target = self.options.target
-        graphs = [(self.precision_of(p), target, self._able(self.method(p))) for p in self.parts]
-        return [name for name, row in PROVIDERS.items() if all(row.can_run(*g) for g in graphs)]
-
-    @property
-    def precisions(self) -> list[str]:
-        """The precisions that some part can have with this target, from the most exact."""
-
-        def is_possible(plan: Plan) -> bool:
-            parts = [part for part in self.parts if plan.precision_of(part) == plan.precision]
-            if self.options.target == "portable":
-                parts = [part for part in parts if plan.method(part).is_portable]
-            return bool(parts and plan.providers)
-
-        return [name for name in PRECISIONS if is_possible(replace(self, precision=name))]
-
-    @property
-    def is_for_cuda(self) -> bool:
-        return "cuda" in (self.variant, self.options.target)
-
-    @property
-    def is_portable(self) -> bool:
-        """Whether its precisions are those in standard operators."""
-        return self.options.target == "portable" and not self.is_for_measuring
-
-    def for_measuring(self, target: str = "ort") -> "Plan":
-        """Return a plan for graphs that only supply real inputs: fp32, or int8 if too large."""
-        options = ExportOptions(target=target, opset=self.options.opset, slim=False)
-        return replace(self, options=options, precision="int8", is_for_measuring=True, schemes={})
-
-    def methods(self, part: str) -> dict[str, Method]:
-        """Return the network's method for each precision, as this target has it."""
-        rows = self.contents.networks[part].methods.items()
-        if self.is_for_measuring:  # which runs on the CPU, whatever the target
-            return dict(rows)
-        target = "cuda" if self.is_for_cuda else self.options.target
-        return {name: method.by_target.get(target, method) for name, method in rows}
-
-    def method(self, part: str) -> Method:
-        return self.methods(part)[self.precision_of(part)]
-
-    def precision_of(self, part: str) -> str:
-        network = self.contents.networks[part]
-        if self.is_for_measuring and not network.is_large:
-            return "fp32"
-        sizes = self.weight_bytes(part)
-        if self.precision == "int4" and "int4" not in sizes and network.is_large:
-            return "int8"  # fp32 might not fit
-        return self.precision if self.precision in sizes else "fp32"
+    def part_taking_base(self) -> PartPlan | None:
+        """The part whose real inputs come from a base model's steps, if there is one."""
+        return next((p for p in self.parts.values() if "base" in p.network.own_options), None)
 
     def parts_needing(self, measuring: Measuring) -> list[str]:
-        return [part for part in self.parts if self.method(part).measuring == measuring]
-
-    def provider_limits(self, part: str) -> dict[str, list[str]]:
-        """Return `manifest.Part.providers`."""
-        limits = {name: each.providers for name, each in self.methods(part).items()}
-        limits[self.precision_of(part)] = self._able(self.method(part))
-        return {name: able for name, able in limits.items() if able}
-
-    def _able(self, method: Method) -> list[str] | None:
-        """Return the providers that can run a method's graphs, if others can't."""
-        if method.providers and method.unfused_matmul and self._has_variants:
-            return [*method.providers, "openvino"]
-        return method.providers
-
-    def weight_bytes(self, part: str) -> dict[str, int]:
-        """Return the size of the part's weights at each precision that it can have."""
-        if (key := (part, self.is_portable)) not in self._sizes:
-            sizes = {name: self._size(part, each) for name, each in self.methods(part).items()}
-            self._sizes[key] = {name: size for name, size in sizes.items() if size}
-        return self._sizes[key]
-
-    def _size(self, part: str, method: Method) -> int:
-        network, denoiser = self.contents.networks[part], self.contents.denoiser
-        if method.measuring == "calibration":  # a model's decoder follows its denoiser in that
-            rows = self.methods(denoiser.part).values() if denoiser and self.contents.recipe else ()
-            has_steps = any(row.measuring == "calibration" for row in rows)
-            is_lone_vae = network.role == "vae" and self.options.only == part
-            if not (has_steps or is_lone_vae) and "base" not in network.own_options:
-                return 0
-            if self.is_portable and not self.qdq_candidates(part):
-                return 0
-        if method.size:
-            counts = {name: math.prod(shape) for name, shape in network.shapes().items()}
-            return method.size(network.skeleton, counts)
-        return self._unmeasured_graph(part, method).weight_bytes
-
-    def _unmeasured_graph(self, part: str, method: Method) -> Graph:
-        layers = partial(Layers, matmul=method.matmul)
-        return self.contents.networks[part].build(Graph(part, 20, True), Sizes(), layers)
-
-    def qdq_candidates(self, part: str) -> list[str]:
-        """Return the layers that calibration may choose to write as QDQ."""
-        weights = self._unmeasured_graph(part, self.methods(part)["int8"]).weights
-        return [n.removesuffix(".weight") for n, each in weights.items() if each.dtype == INT8]
-
-    def activation_bits(self, part: str) -> int | None:
-        return self.schemes[part].activation_bits if part in self.schemes else None
-
-    def opset_of(self, part: str) -> int:
-        return max(self.options.opset, WIDE_QDQ_OPSET if self.activation_bits(part) == 16 else 0)
-
-    def stored_bytes(self, part: str) -> int:
-        return self.weight_bytes(part)[self.precision_of(part)]
-
-    def has_stages(self, part: str) -> bool:
-        options = self.options
-        is_plain = self.is_for_measuring or options.target == "portable" or options.scalar_timestep
-        return self.contents.networks[part].has_stages and self._shares_weights and not is_plain
-
-    @property
-    def _shares_weights(self) -> bool:
-        """Whether a part may have several graphs, which read one data file."""
-        return self.options.external_data and self.options.save_onnx is None
-
-    @property
-    def _has_variants(self) -> bool:
-        return self.options.target == "ort" and self._shares_weights and not self.is_for_measuring
-
-    def takes_adapters(self, part: str) -> bool:
-        is_kept = not self.is_for_measuring and self.options.save_onnx is None
-        return is_kept and self.contents.networks[part].takes_adapters
-
-    def cfg_of(self, part: str) -> str:
-        return self.options.cfg if self.contents.networks[part].role == "step" else "host"
-
-    def variants(self, part: str) -> dict[str, "Plan"]:
-        """Return plans for graphs that suit some providers better, over the same weights."""
-        if not self._has_variants:
-            return {}
-        # Compilers fuse attention themselves, and would leave ONNX Runtime's node to the host.
-        is_for_cpu = self._able(self.method(part)) == ["cpu"]
-        variants = {} if is_for_cpu else {"unfused": replace(self, variant="unfused")}
-        if self.precision_of(part) == "fp32":
-            variants["cpu"] = replace(self, variant="cpu")
-        if "cuda" in self.providers:
-            variants["cuda"] = replace(self, variant="cuda")
-        return variants
-
-    def graph(self, part: str, sizes: Sizes | None = None) -> Graph:
-        """Build the graph without guidance. What still needs measuring is left in fp32."""
-        network, method = self.contents.networks[part], self.method(part)
-        is_tuned = self.options.target != "portable"
-        fused = is_tuned and self.variant != "unfused"
-        graph = Graph(part, self.opset_of(part), fused, staged=is_tuned, for_cuda=self.is_for_cuda)
-        layers: Callable[..., Layers] = _LAYERS[self.options.target]
-        matmul = method.matmul
-        if self.variant == "unfused":  # fp16 is measured on this, so it keeps the target's names
-            matmul = method.unfused_matmul or matmul
-        elif self.variant == "cpu" or method.providers == ["cpu"]:
-            layers = partial(CpuLayers, area=math.prod(network.sample_size(1)))
-        if method.measuring == "calibration":
-            matmul = partial(matmul, scheme=self.schemes.get(part, Scheme({}, {}, 0)))
-        sizes = sizes or self._exported_sizes(part)
-        return network.build(graph, sizes, partial(layers, matmul=matmul))
-
-    def example_sizes(self, part: str) -> Sizes:
-        """Return the static sizes, or for a dynamic graph some odd ones."""
-        sizes = self.contents.networks[part].odd_sizes
-        if static := self.static:
-            downscale, denoiser = self.contents.downscale, self.contents.denoiser
-            sizes = Sizes(
-                batch=static.batch,
-                sequence=static.sequence_length,
-                latent_height=static.height // downscale,
-                latent_width=static.width // downscale,
-                frames=denoiser.frames if denoiser else 1,
-                prompt_length=self.options.prompt_length,
-                is_static=True,
-            )
-        return replace(sizes, timestep=[] if self.options.scalar_timestep else None)
-
-    def _exported_sizes(self, part: str) -> Sizes:
-        if self.static:
-            sizes = self.example_sizes(part)
-            return sizes if self.cfg_of(part) == "host" else replace(sizes, batch="batch")
-        if self.options.scalar_timestep:
-            return Sizes(timestep=[])
-        return Sizes(timestep=["timesteps"] if self.options.target == "portable" else None)
-
-    def manifest(self, parts: dict[str, Part]) -> Manifest:
-        contents, recipe = self.contents, self.contents.recipe
-        if recipe and self.static:
-            width, height = self.static.width, self.static.height
-            defaults = replace(recipe.defaults, width=width, height=height)
-            recipe = replace(recipe, defaults=defaults)
-        return Manifest(
-            format_version=FORMAT_VERSION,
-            family=contents.family_name,
-            source=self.source.label,
-            revision=self.source.revision,
-            created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
-            precision=self.precision,
-            target=self.options.target,
-            providers=self.providers,
-            parts=parts,
-            static=self.static,
-            description=contents.notes.get("description", ""),
-            subjects=contents.notes.get("subjects", []),
-            recipe=recipe,
-            add_on=contents.add_on.stated if contents.add_on else None,
-        )
+        return [name for name, part in self.parts.items() if part.method.measuring == measuring]
 
 
 def make_plan(
     source: Source, contents: Contents, options: ExportOptions, provider: Provider
 ) -> Plan:
-    static = _static_sizes(contents, options)
+    """Decide the export, and raise if it can't be written as the options ask."""
+    target, denoiser = TARGETS[options.target], contents.denoiser
+    # Stages and variants are further graphs, which read the part's one data file.
+    shares_weights = options.external_data and options.save_onnx is None
+    has_stages = shares_weights and not target.is_standard and not options.scalar_timestep
+    target = target if shares_weights else replace(target, variants=())
+    plan = Plan(source, contents, options, target, _static_sizes(contents, options), parts={})
     for network in contents.networks.values():
         if isinstance(network, TextEncoder):
             network.has_hidden_states = options.hidden_states
-    plan = _with_precision(Plan(source, contents, options, "fp32", static), provider)
-    denoiser = contents.denoiser
-    if options.base is not None:
-        _check_base_applies(plan)
-    if denoiser and options.cfg != "host" and (reason := denoiser.why_no_guidance_inside()):
-        raise InputError(f"--cfg {options.cfg} doesn't apply: {reason}. Leave it out.")
-    for part in plan.parts:
-        check_sequence_length(plan, part)
-        check_fits_inline(plan, part, plan.stored_bytes(part))
-        plan.graph(part)  # refuses a network with layers that aren't known
+    for name in [options.only] if options.only else contents.networks:
+        network = contents.networks[name]
+        plan.parts[name] = PartPlan(
+            name,
+            network,
+            methods=_methods(network, target),
+            weight_bytes=_weight_bytes(plan, name),
+            cfg=cast(Cfg, options.cfg) if network.role == "step" else "host",
+            has_stages=has_stages and network.has_stages,
+            takes_adapters=network.takes_adapters and options.save_onnx is None,
+        )
+    plan = at_precision(plan, _choose_precision(plan, provider))
+    _check_options_apply(plan)
+    for part in plan.parts.values():
+        if plan.static:
+            part.network.check_sequence_length(plan.static.sequence_length)
+        check_fits_inline(plan, part.name, part.stored_bytes)
+        build_graph(plan, part, target)  # refuses a network with layers that aren't known
     if denoiser and options.checkpoint:
         denoiser.apply_fine_tune(Path(options.checkpoint))
     if options.loras:
-        _bake(contents, options)
-    if not plan.providers:
-        raise InputError(
-            f"This model's {plan.precision} doesn't run on CUDA, so it conflicts with "
-            f"--target cuda. Use {' or '.join(plan.precisions)}."
-        )
-    _advise_on_precision(plan, provider)
-    if not options.prompt_length:
-        log.warning(
-            "With --no-prompt-length the padding counts as caption, so pictures differ from "
-            "those of other exports."
-        )
-    if options.only and plan.precision_of(options.only) == "fp32" and plan.precision == "fp16":
-        log.warning("The %s stays in fp32, since fp16 may not be exact enough.", options.only)
+        with about("lora"):
+            _bake_loras(contents, options)
+    _advise(plan, provider)
     return plan
 
 
-def _check_base_applies(plan: Plan) -> None:
-    if not plan.parts_taking_base:
-        raise InputError(
-            f"--base has no effect on {plan.source.label}: it is for a ControlNet of Stable "
-            "Diffusion or SDXL. Leave it out."
-        )
-    options = plan.options
-    if plan.precision == "fp32" and options.validate == "none" and not options.save_calibration:
-        raise InputError("--base has no effect on fp32 with --validate none. Leave it out.")
+def at_precision(plan: Plan, precision: str) -> Plan:
+    """Return the plan at this precision. A part that lacks it gets a more exact one."""
+    parts = {}
+    for name, part in plan.parts.items():
+        is_large_int4 = precision == "int4" and part.network.is_large  # whose fp32 might not fit
+        fallback = "int8" if is_large_int4 else "fp32"
+        own = precision if precision in part.weight_bytes else fallback
+        parts[name] = replace(part, precision=own)
+    return replace(plan, precision=precision, parts=parts)
 
 
-def _advise_on_precision(plan: Plan, provider: Provider) -> None:
-    if provider.is_gpu or provider.compiles or plan.options.target != "ort":
-        return
-    networks = (plan.contents.networks[part] for part in plan.parts)
-    if any(each.role in ("step", "control") and not each.is_large for each in networks):
-        suited, reason = suited_precision()
-        if suited != plan.precision and suited in plan.precisions:
-            log.info("--precision %s suits this CPU. %s", suited, reason)
+def scratch_plan(plan: Plan, names: Iterable[str], target: Target = ORT) -> Plan:
+    """Return a plan for CPU graphs that only supply real inputs: fp32, or int8 if too large."""
+    parts = {}
+    for name in names:
+        network = plan.contents.networks[name]
+        precision = "int8" if network.is_large else "fp32"
+        method = replace(network.methods[precision], by_target={})
+        weight_bytes = {precision: _size(network, method)}
+        parts[name] = PartPlan(name, network, {precision: method}, weight_bytes, precision)
+    options = ExportOptions(opset=plan.options.opset, slim=False)
+    target = replace(target, variants=())
+    return replace(plan, options=options, target=target, precision="int8", parts=parts)
 
 
-def _bake(contents: Contents, options: ExportOptions) -> None:
-    networks = {part: n for part, n in contents.networks.items() if n.takes_adapters}
-    encoders = [part for part, network in networks.items() if network.role == "prompt"]
-    loras = [
-        Scaled(read_lora(path, networks, encoders, NAMINGS), s, s) for path, s in options.loras
+def possible_precisions(plan: Plan) -> list[str]:
+    """Return the precisions that some part can have with this target, from the most exact."""
+    offered = {precision for part in plan.parts.values() for precision in part.weight_bytes}
+    precisions = [name for name in plan.target.precisions if name in offered]
+    return [name for name in precisions if providers_of(at_precision(plan, name))]
+
+
+def providers_of(plan: Plan) -> list[str]:
+    """Return the providers that can run all of the plan's parts."""
+    graphs = [
+        (part.precision, plan.target.name, provider_limits(plan, part).get(part.precision))
+        for part in plan.parts.values()
     ]
-    stacked = stack(loras, encoders)
-    for warning in stacked.warnings:
-        log.warning("%s", warning)
-    for part, layers in stacked.changes.items():
-        networks[part].lora = layers
-    interfaces = {part: networks[part].interface() for part in encoders}
-    widths = {part: each["width"] for part, each in interfaces.items() if "width" in each}
-    for embedding in stacked.embeddings:
-        try:
-            if options.save_onnx or not options.external_data:
-                raise InputError("An export with one graph for each part can't hold embeddings.")
-            for part, vectors in embedding.fitted(widths).items():
-                networks[part].embeddings.setdefault(embedding.word, vectors)
-        except InputError as error:
-            log.warning("The word %r of %s is left out. %s", embedding.word, embedding.file, error)
+    return [name for name, row in PROVIDERS.items() if all(row.can_run(*g) for g in graphs)]
 
 
-def _with_precision(plan: Plan, provider: Provider) -> Plan:
-    precision, networks = plan.options.plain_precision(provider), plan.contents.networks
-    is_add_on = plan.contents.add_on is not None
+def provider_limits(plan: Plan, part: PartPlan) -> dict[str, list[str]]:
+    """Return `manifest.Part.providers`. A variant in other operators admits more providers."""
+    limits = {name: method.providers for name, method in part.methods.items() if method.providers}
+    if part.precision in limits:
+        methods = (part.method.for_target(row.name) for row in (plan.target, *plan.target.variants))
+        providers = (name for method in methods for name in method.providers or ())
+        limits[part.precision] = list(dict.fromkeys(providers))
+    return limits
 
-    def applies(precision: str) -> bool:
-        return any(precision in plan.weight_bytes(part) for part in plan.parts)
 
-    if plan.options.precision == "auto":
-        is_large = any(networks[part].is_large for part in plan.parts)
-        if is_large and precision == "fp32" and plan.options.target != "portable":
-            precision = "int8"
-        if is_add_on and not applies(precision):
-            precision = "fp32"
-        log.info("Precision: %s (chosen for %s)", precision, provider.name)
-    elif (is_add_on or precision != "fp16") and not applies(precision):
-        fault = f"doesn't apply to this model's {', '.join(plan.parts)}"
-        if not is_add_on and any(precision in plan.methods(part) for part in plan.parts):
-            fault += ". It needs a model that can draw, with layers to calibrate in its denoiser "
-            fault += "and in this part"
-        raise InputError(f"--precision {precision} {fault}. Use {' or '.join(plan.precisions)}.")
-    return replace(plan, precision=precision)
+def variants_of(plan: Plan, part: PartPlan) -> list[Target]:
+    """Return the rows of the part's further graphs, which suit some providers better."""
+    is_cpu_only = provider_limits(plan, part).get(part.precision) == ["cpu"]
+    rows = [row for row in plan.target.variants if part.precision in row.precisions]
+    providers = providers_of(plan)
+    return [row for row in rows if (row.provider in providers if row.provider else not is_cpu_only)]
+
+
+def build_graph(plan: Plan, part: PartPlan, row: Target, sizes: Sizes | None = None) -> Graph:
+    """Build a part's graph as this row has it. What still needs measuring is left in fp32."""
+    network, method = part.network, part.method.for_target(row.name)
+    is_wide = part.scheme and part.scheme.activation_bits == 16
+    opset = max(plan.options.opset, WIDE_QDQ_OPSET if is_wide else 0)
+    graph = Graph(part.name, opset, row.is_fused, staged=not row.is_standard, for_cuda=row.for_cuda)
+    matmul = method.matmul
+    if method.measuring == "calibration":
+        matmul = partial(matmul, scheme=part.scheme or Scheme(kinds={}, ranges={}, share=0))
+    kind = row.cpu_layers if row.cpu_layers and method.providers == ["cpu"] else row.layers
+    layers = partial(kind, matmul=matmul, area=math.prod(network.sample_size(1)))
+    return network.build(graph, sizes or _exported_sizes(plan, part), layers)
+
+
+def qdq_candidates(network: Network, method: Method) -> list[str]:
+    """Return the layers that calibration may choose to write as QDQ."""
+    weights = _unmeasured_graph(network, method).weights.items()
+    return [name.removesuffix(".weight") for name, weight in weights if weight.dtype == INT8]
+
+
+def example_sizes(plan: Plan, part: PartPlan) -> Sizes:
+    """Return the static sizes, or for a dynamic graph some odd ones."""
+    sizes = part.network.odd_sizes
+    if static := plan.static:
+        downscale, denoiser = plan.contents.downscale, plan.contents.denoiser
+        sizes = Sizes(
+            batch=static.batch,
+            sequence=static.sequence_length,
+            latent_height=static.height // downscale,
+            latent_width=static.width // downscale,
+            frames=denoiser.frames if denoiser else 1,
+            prompt_length=plan.options.prompt_length,
+            is_static=True,
+        )
+    return replace(sizes, timestep=[] if plan.options.scalar_timestep else None)
+
+
+def check_fits_inline(plan: Plan, part: str, size: int) -> None:
+    if not plan.options.external_data and size > PROTOBUF_LIMIT:
+        raise InputError(
+            f"The {part} has {size_text(size)} of weights, and one ONNX file holds at most 2 GB. "
+            f"Leave out {option('external_data', False)}.",
+            field="external_data",
+        )
+
+
+def _exported_sizes(plan: Plan, part: PartPlan) -> Sizes:
+    if plan.static:
+        sizes = example_sizes(plan, part)
+        return sizes if part.cfg == "host" else replace(sizes, batch="batch")
+    if plan.options.scalar_timestep:
+        return Sizes(timestep=[])
+    return Sizes(timestep=["timesteps"] if plan.target.is_standard else None)
 
 
 def _static_sizes(contents: Contents, options: ExportOptions) -> StaticSizes | None:
@@ -390,14 +259,123 @@ def _static_sizes(contents: Contents, options: ExportOptions) -> StaticSizes | N
     return StaticSizes(width, height, options.batch or 1, length)
 
 
-def check_sequence_length(plan: Plan, part: str) -> None:
-    if plan.static:
-        plan.contents.networks[part].check_sequence_length(plan.static.sequence_length)
+def _methods(network: Network, target: Target) -> dict[str, Method]:
+    return {name: method.for_target(target.name) for name, method in network.methods.items()}
 
 
-def check_fits_inline(plan: Plan, part: str, size: int) -> None:
-    if not plan.options.external_data and size > PROTOBUF_LIMIT:
+def _weight_bytes(plan: Plan, part: str) -> dict[str, int]:
+    """Return the size of a part's weights at each precision that it can have."""
+    contents, network = plan.contents, plan.contents.networks[part]
+    # Calibration needs real inputs. A model's decoder is calibrated only if its denoiser is.
+    denoiser = contents.recipe and contents.denoiser
+    step_methods = _methods(denoiser, plan.target).values() if denoiser else ()
+    can_calibrate = (
+        any(method.measuring == "calibration" for method in step_methods)
+        or (network.role == "vae" and plan.options.only == part)
+        or "base" in network.own_options
+    )
+    sizes = {
+        precision: _size(network, method)
+        for precision, method in _methods(network, plan.target).items()
+        if can_calibrate or method.measuring != "calibration"
+    }
+    return {precision: size for precision, size in sizes.items() if size}
+
+
+def _size(network: Network, method: Method) -> int:
+    """Return the weights' bytes, or 0 if the method has no layer to act on."""
+    if method.size:
+        counts = {name: math.prod(shape) for name, shape in network.shapes().items()}
+        return method.size(network.skeleton, counts)
+    if method.measuring == "calibration" and not qdq_candidates(network, method):
+        return 0
+    return _unmeasured_graph(network, method).weight_bytes
+
+
+def _unmeasured_graph(network: Network, method: Method) -> Graph:
+    layers = partial(Layers, matmul=method.matmul)
+    return network.build(Graph("unmeasured", 20, True), Sizes(), layers)
+
+
+def _choose_precision(plan: Plan, provider: Provider) -> str:
+    precision = plan.target.plain_precision(plan.options.precision, provider)
+    parts, is_add_on = plan.parts.values(), plan.contents.add_on is not None
+    offered = {name for part in parts for name in part.weight_bytes}
+    if plan.options.precision == "auto":
+        is_large = any(part.network.is_large for part in parts)
+        if is_large and precision == "fp32" and not plan.target.is_standard:
+            precision = "int8"
+        if is_add_on and precision not in offered:
+            precision = "fp32"
+        log.info("Precision: %s (chosen for %s)", precision, provider.name)
+    elif (is_add_on or precision != "fp16") and precision not in offered:
+        fault = f"doesn't apply to this model's {', '.join(plan.parts)}"
+        if not is_add_on and any(precision in part.methods for part in parts):
+            fault += ". It needs a model that can generate, with layers to calibrate in its "
+            fault += "denoiser and in this part"
+        remedy = f"Use {' or '.join(possible_precisions(plan))}."
+        raise InputError(f"{option('precision', precision)} {fault}. {remedy}", field="precision")
+    return precision
+
+
+def _check_options_apply(plan: Plan) -> None:
+    options, denoiser = plan.options, plan.contents.denoiser
+    if options.base is not None:
+        idle = f"{option('base')} has no effect on"
+        if not plan.part_taking_base:
+            reason = "it is for a ControlNet of Stable Diffusion or SDXL"
+            raise InputError(f"{idle} {plan.source.label}: {reason}. Leave it out.", field="base")
+        if plan.precision == "fp32" and options.validate == "none" and not options.save_calibration:
+            unchecked = option("validate", "none")
+            raise InputError(f"{idle} fp32 with {unchecked}. Leave it out.", field="base")
+    if denoiser and options.cfg != "host" and (why := denoiser.why_no_guidance_inside()):
+        given = option("cfg", options.cfg)
+        raise InputError(f"{given} doesn't apply: {why}. Leave it out.", field="cfg")
+    if not providers_of(plan):
         raise InputError(
-            f"The {part} has {size_text(size)} of weights, and one ONNX file holds at most 2 GB. "
-            "Leave out --no-external-data."
+            f"This model's {plan.precision} needs another provider's operators, so it conflicts "
+            f"with {option('target', options.target)}. "
+            f"Use {' or '.join(possible_precisions(plan))}.",
+            field="precision",
         )
+
+
+def _advise(plan: Plan, provider: Provider) -> None:
+    """Log what the user may want to choose differently."""
+    options, networks = plan.options, [part.network for part in plan.parts.values()]
+    is_for_cpu = plan.target.cpu_layers and not (provider.is_gpu or provider.compiles)
+    if is_for_cpu and any(n.role in ("step", "control") and not n.is_large for n in networks):
+        suited, reason = suited_precision()
+        if suited != plan.precision and suited in possible_precisions(plan):
+            log.info(Message(f"{option('precision', suited)} suits this CPU. {reason}"))
+    if not options.prompt_length:
+        warn(
+            f"With {option('prompt_length', False)} the padding counts as caption, so images "
+            "differ from those of other exports.",
+            "prompt_length",
+        )
+    if options.only and plan.precision == "fp16" and plan.parts[options.only].precision == "fp32":
+        warn(f"The {options.only} stays in fp32, since fp16 may not be exact enough.", "precision")
+
+
+def _bake_loras(contents: Contents, options: ExportOptions) -> None:
+    networks = {part: n for part, n in contents.networks.items() if n.takes_adapters}
+    encoders = [part for part, network in networks.items() if network.role == "prompt"]
+    loras = [
+        Scaled(read_lora(path, networks, encoders, NAMINGS), s, s) for path, s in options.loras
+    ]
+    stacked = stack(loras, encoders)
+    for warning in stacked.warnings:
+        warn(warning)
+    for part, layers in stacked.changes.items():
+        networks[part].lora = layers
+    interfaces = {part: networks[part].interface() for part in encoders}
+    widths = {part: sizes["width"] for part, sizes in interfaces.items() if "width" in sizes}
+    for embedding in stacked.embeddings:
+        try:
+            if options.save_onnx or not options.external_data:
+                raise InputError("An export with one graph for each part can't hold embeddings.")
+            for part, vectors in embedding.fitted(widths).items():
+                networks[part].embeddings.setdefault(embedding.word, vectors)
+        except InputError as error:
+            warn(f"The word {embedding.word!r} of {embedding.file} is left out. {error.template}")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters, Read
@@ -18,16 +17,24 @@ _MASKED = -1e9
 
 
 class Layers(Parameters):
-    """A module's layers as nodes. A subclass suits a target, and `matmul` sets the precision."""
+    """A module's layers as nodes. A subclass suits a target, and `matmul` sets the precision.
+
+    `area` is that of the network's usual input, for the layers that choose a method by size.
+    """
 
     channel_axis: ClassVar[int] = 1  # of a feature map
     has_fused_rotation: ClassVar[bool] = False
 
     def __init__(
-        self, graph: Graph, root: Module, read: Read, matmul: Callable[..., Matmul] = Matmul
+        self,
+        graph: Graph,
+        root: Module,
+        read: Read,
+        matmul: Callable[..., Matmul] = Matmul,
+        area: int = 1,
     ) -> None:
         super().__init__(graph, root, read)
-        self.matmul = matmul(self)
+        self.matmul, self._area = matmul(self), float(area)
         self.embedding, self.attention = self.matmul.embedding, self.matmul.attention
 
     def site(self, module: Module, kind: Kind, x: str, y: str, **details: Any) -> str:
@@ -53,6 +60,8 @@ class Layers(Parameters):
         return self.op("Mul", values, self.activation("gelu", gate))
 
     def sinusoids(self, times: str, width: int, shift: float = 0, cos_first: bool = True) -> str:
+        import torch  # late, so that an export's first checks can read the table of targets
+
         half = width // 2
         # By torch, in float32: at timestep 999 one bit of a frequency shows in the result.
         exponents = -math.log(10000) * torch.arange(half, dtype=torch.float32)

@@ -1,11 +1,10 @@
-"""Layers rearranged to do less work on every provider, with the same results."""
+"""Layers rearranged to do less work with the same results: on any provider, and on the CPU."""
 
 import functools
 import math
 from collections.abc import Callable
 from functools import partial, reduce
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,14 @@ _PADDING = np.array([-1], np.int32)  # a row and a column of zeros are appended 
 # Where each row of an upsampled map comes from, starting one before the first. A table can be
 # sliced on a GPU, where arithmetic on shapes would run on the host and rule out CUDA graphs.
 _SOURCES = np.arange(-1, MAX_SIDE + 1, dtype=np.int32) // 2
+
+# For Winograd's method. With fewer channels, moving the tiles costs as much as the method saves.
+_LEAST_CHANNELS = 256
+# Weights are transformed on every run, so that they needn't be held at four times their size.
+# That pays only over enough tiles.
+_LEAST_TILES = 64
+_LARGE_AREA = 256 * 256
+_POINTS = {4: (0, 1, -1, 0.5, -2), 2: (0, 1, -1)}  # by the tile's side; these round the least
 
 
 def _tap(row: int, column: int) -> Callable[[Array], Array]:
@@ -85,21 +92,6 @@ class TunedLayers(Layers):
         ]
 
 
-# Wide 3 x 3 convolutions by Winograd's method (Lavin and Gray 2016), for the CPU provider.
-#
-# Tiles of 4 x 4 take a quarter of the multiplications, and tiles of 2 x 2 four ninths. GPU
-# libraries and OpenVINO choose such methods themselves.
-
-
-# With fewer channels, moving the tiles costs as much as the method saves.
-_LEAST_CHANNELS = 256
-# Weights are transformed on every run, so that they needn't be held at four times their size.
-# That pays only over enough tiles.
-_LEAST_TILES = 64
-_LARGE_AREA = 256 * 256
-_POINTS = {4: (0, 1, -1, 0.5, -2), 2: (0, 1, -1)}  # by the tile's side; these round the least
-
-
 @functools.cache
 def transforms(tile: int) -> tuple[Array, ...]:
     """Return the matrices that transform flattened input tiles, kernels and their products."""
@@ -112,13 +104,9 @@ def transforms(tile: int) -> tuple[Array, ...]:
 
 
 class CpuLayers(TunedLayers):
-    """Layers for the CPU provider. `area` is that of the network's usual input."""
+    """Layers for the CPU provider. They are written in running order, so `_area` is the map's."""
 
     has_fused_rotation = True
-
-    def __init__(self, *arguments: Any, area: int, **named: Any) -> None:
-        super().__init__(*arguments, **named)
-        self._area = float(area)  # of the present map: layers are written in the order they run
 
     def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
         self._area *= 4
@@ -140,6 +128,11 @@ class CpuLayers(TunedLayers):
             return self._winograd(module, x, tiles[0])
 
     def _winograd(self, module: Module, x: str, tile: int) -> str:
+        """Write a wide 3 x 3 convolution by Winograd's method (Lavin and Gray 2016).
+
+        Tiles of 4 x 4 take a quarter of the multiplications, and tiles of 2 x 2 four ninths. GPU
+        libraries and OpenVINO choose such methods themselves.
+        """
         op, inputs, outputs = self.op, module.in_channels, module.out_channels
         points = (tile + 2) ** 2
         for_tiles, for_kernels, for_products = transforms(tile)

@@ -1,10 +1,11 @@
-"""A ControlNet's real inputs, recorded while its base draws with it."""
+"""A ControlNet's real inputs: choosing a base model, and recording as that generates with it."""
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,11 +13,10 @@ import numpy as np
 from PIL import Image
 
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.errors import InputError, ModelError, OrtDiffusionError
-from ortdiffusion.export.models.controlnet.networks import HINTS, Hint, hint_for
-from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.plan import Base, Plan
-from ortdiffusion.export.publish.parts import write_part
+from ortdiffusion.errors import InputError, ModelError, OrtDiffusionError, about
+from ortdiffusion.export.options import PathLike
+from ortdiffusion.export.plan import BaseExport, Plan, scratch_plan
+from ortdiffusion.export.publish.parts import new_manifest, write_scratch_parts
 from ortdiffusion.export.reference.examples import (
     PROMPTS,
     STEPS,
@@ -27,117 +27,20 @@ from ortdiffusion.export.reference.examples import (
     tiled,
 )
 from ortdiffusion.export.reference.ort_process import load_tensors, run_without_torch
+from ortdiffusion.export.targets import ORT
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import Manifest, Part
+from ortdiffusion.messages import Message, option
 from ortdiffusion.runtime.engine.providers import Provider, providers_for
 from ortdiffusion.runtime.library import is_export, local_exports, locate, models_folder
 
 log = logging.getLogger(__name__)
 
-
-def needs_base(plan: Plan) -> bool:
-    """Tell whether made-up inputs can't stand in for a base's."""
-    is_calibrated = plan.parts_needing("calibration")
-    return bool(plan.parts_taking_base and (is_calibrated or plan.options.save_calibration))
-
-
-def with_base(
-    plan: Plan, provider: Provider, scratch: Path, has_resources: Callable[[Plan], bool]
-) -> Plan:
-    """Return the plan with the base that was given, or else the newest local one that fits."""
-    options = plan.options
-    if options.base is not None:
-        base = _open(_given_folder(options), provider)
-        if fault := _why_unfit(plan, base, provider, scratch):
-            raise InputError(f"--base {base.folder.name} can't be used. {fault}")
-        return replace(plan, base=base)
-    if not needs_base(plan) and set(plan.parts_needing("peaks")).isdisjoint(plan.parts_taking_base):
-        return plan
-    too_large = None
-    for base in _local_bases(plan, provider):
-        if fault := _why_unfit(plan, base, provider, scratch):
-            log.info("Passing over %s as a base. %s", base.folder.name, fault)
-        elif has_resources(chosen := replace(plan, base=base)):
-            return chosen
-        else:
-            log.info("Drawing with %s needs more memory or disk than is free.", base.folder.name)
-            too_large = too_large or chosen
-    if not needs_base(plan):
-        return plan
-    if too_large:  # so that the check of resources says what is lacking
-        return too_large
-    flag = "--save-calibration" if options.save_calibration else f"--precision {plan.precision}"
-    raise InputError(
-        f"{flag} needs real steps, and no export in {models_folder()} can draw with this "
-        f"ControlNet. Export the {plan.contents.family_name} model that it was made for first, "
-        "or name such an export with --base MODEL."
-    )
-
-
-def _given_folder(options: ExportOptions) -> Path:
-    assert options.base is not None
-    is_local = any(is_export(top / options.base) for top in (models_folder(), Path()))
-    if options.offline and not is_local and parse_hub_path(options.base):
-        raise InputError(
-            f"With --offline, --base can't be the hub's {options.base}. Name an export's folder."
-        )
-    folder = locate(options.base)
-    if not is_export(folder):
-        raise InputError(
-            f"--base {folder.name} is from optimum-onnx, and takes no ControlNet. Name an export "
-            "from `ortdiffusion export`."
-        )
-    return folder
-
-
-def _open(folder: Path, provider: Provider) -> Base:
-    manifest = Manifest.read(folder)
-    # The CPU where it can, since a card may not hold a model and an fp32 ControlNet.
-    return Base(folder.absolute(), manifest, "cpu" if "cpu" in _able(manifest) else provider.name)
-
-
-def _able(manifest: Manifest) -> list[str]:
-    return [manifest.packed_for] if manifest.packed_for else providers_for(manifest.parts.values())
-
-
-def _local_bases(plan: Plan, provider: Provider) -> Iterator[Base]:
-    """Yield the local models of the ControlNet's family, from the newest."""
-    found = []
-    for folder in filter(is_export, local_exports()):
-        with suppress(ModelError):
-            found.append(_open(folder, provider))
-    for base in sorted(found, key=lambda each: each.manifest.created, reverse=True):
-        if base.manifest.family == plan.contents.family_name and not base.manifest.add_on:
-            yield base
-
-
-def _why_unfit(plan: Plan, base: Base, provider: Provider, scratch: Path) -> str | None:
-    manifest, family = base.manifest, plan.contents.family_name
-    if manifest.kind != "text-to-image":
-        return f"Its kind is {manifest.kind}. Name a whole model that draws from a prompt alone."
-    if manifest.family != family:
-        return f"It is of the {manifest.family} family. Name a model of the {family} family."
-    # --save-calibration runs the finished graphs, and so on their own provider.
-    for name in (base.provider, *([provider.name] if plan.options.save_calibration else ())):
-        if name not in (able := _able(manifest)):
-            return f"It runs on {', '.join(able)}, not on {name}. Name another, or use --provider."
-    # The runtime judges the fit, from a manifest that has no files yet.
-    folder = scratch / "outline" / Path(plan.source.label).name
-    folder.mkdir(parents=True, exist_ok=True)
-    parts = {
-        name: Part(plan.source.label, "fp32", "ort", 0, each.interface(), {}, each.role)
-        for name, each in plan.contents.networks.items()
-    }
-    plan.manifest(parts).write(folder)
-    job = {"folder": base.folder, "provider": base.provider, "add_on": folder}
-    fault: str | None = run_without_torch("misfit", scratch, **job)
-    return fault
-
-
-_PICTURES = 2  # that the control images are made from
+_PHOTOS = 2  # generated images, which the control images are made from
 _HELD_OUT_IMAGES = 2.25  # enough for a large model to hold out one run with each kind of hint
 _SPACINGS = ("trailing", "linspace")  # in turn: together, seven timesteps from 999 to 0
 _RESIDUALS_PER_HINT = 5  # a call's outputs are about this many times as large as its hint
+_VALIDATED_ROWS = 3  # one for each kind of hint
 
 
 @dataclass(frozen=True)
@@ -159,7 +62,7 @@ class ControlRuns:
 
     def for_validation(self) -> Tensors:
         """Return a few rows, without the scale, so that one other than 1 is checked."""
-        rows = self.varied_rows(len(HINTS))
+        rows = self.varied_rows(_VALIDATED_ROWS)
         return {
             name: np.stack([tiled(row[name], first.shape) for row in rows])
             for name, first in rows[0].items()
@@ -173,46 +76,82 @@ def load_call(path: Path) -> Tensors:
     return call | {"scale": np.ones_like(call["scale"])}
 
 
+def with_base(
+    plan: Plan, provider: Provider, scratch: Path, has_resources: Callable[[Plan], bool]
+) -> Plan:
+    """Return the plan with the base that was given, or else the newest local one that fits."""
+    options, part = plan.options, plan.part_taking_base
+    if options.base is not None:
+        with about("base"):
+            base = _open(_given_folder(options.base, options.offline), provider)
+            if fault := _why_unfit(plan, base, provider, scratch):
+                raise InputError(f"{option('base', base.folder.name)} can't be used. {fault}")
+        return replace(plan, base=base)
+    if not part or not (part.method.measuring or options.save_calibration):
+        return plan
+    too_large = None
+    for base in _local_bases(plan, provider):
+        if fault := _why_unfit(plan, base, provider, scratch):
+            log.info(Message(f"Passing over {base.folder.name} as a base. {fault}"))
+        elif has_resources(chosen := replace(plan, base=base)):
+            return chosen
+        else:
+            log.info("Generating with %s needs more memory or disk than is free.", base.folder.name)
+            too_large = too_large or chosen
+    if not _needs_base(plan):
+        return plan
+    if too_large:  # so that the check of resources says what is lacking
+        return too_large
+    precision = option("precision", plan.precision)
+    cause = option("save_calibration") if options.save_calibration else precision
+    raise InputError(
+        f"{cause} needs real steps, and no export in {models_folder()} can generate with this "
+        f"ControlNet. Export the {plan.contents.family_name} model that it was made for first, "
+        f"or name such an export with {option('base')}.",
+        field="base",
+    )
+
+
 def record_runs(plan: Plan, scratch: Path) -> ControlRuns | None:
-    """Draw with the base, if there is one, and an fp32 copy of the ControlNet."""
-    if plan.base is None:
+    """Generate with the base, if there is one, and an fp32 copy of the ControlNet."""
+    if not (plan.base and plan.part_taking_base):
         return None
-    log.info("Drawing with %s, to give the ControlNet real inputs", plan.base.folder.name)
-    (part,), fp32 = plan.parts_taking_base, plan.for_measuring()
+    base, part, fp32 = plan.base, plan.part_taking_base.name, scratch_plan(plan, plan.parts)
+    log.info("Generating with %s, to give the ControlNet real inputs", base.folder.name)
     folder, to = scratch / "controlnet", scratch / "control-inputs"
-    fp32.manifest({name: write_part(fp32, name, folder, {}) for name in plan.parts}).write(folder)
+    new_manifest(fp32, write_scratch_parts(fp32, folder)).write(folder)
     try:
-        requests = with_controls(plan, _requests(plan), folder, scratch)
-        job = {"folder": plan.base.folder, "provider": plan.base.provider, "parts": [part]}
+        requests = with_controls(plan, _requests(plan, base), folder, scratch)
+        job = {"folder": base.folder, "provider": base.provider, "parts": [part]}
         totals = run_without_torch("record", scratch, **job, requests=requests, to=to)
     except OrtDiffusionError as error:
-        if plan.options.base is not None or needs_base(plan):
+        if plan.options.base is not None or _needs_base(plan):
             raise
-        log.warning("Can't draw with %s. %s", plan.base.folder.name, error)
+        log.warning(Message(f"Can't generate with {base.folder.name}. {error.template}"))
         return None
     finally:
         shutil.rmtree(folder)
-    files = sorted((to / part).iterdir())
-    runs = [files[start:end] for start, end in pairwise([0, *(each[part] for each in totals)])]
-    return ControlRuns(part, runs[: len(_kinds(plan))], runs[len(_kinds(plan)) :])
+    files, watched = sorted((to / part).iterdir()), len(_hints(plan))
+    runs = [files[start:end] for start, end in pairwise([0, *(total[part] for total in totals)])]
+    return ControlRuns(part, watched=runs[:watched], held_out=runs[watched:])
 
 
 def with_controls(plan: Plan, requests: list[Fields], folder: Path, scratch: Path) -> list[Fields]:
     """Give each request the ControlNet in `folder`, and the next kind of control image."""
     assert plan.base is not None
-    recipe, static, kinds = plan.base.recipe, plan.base.manifest.static, _kinds(plan)
-    pictures = [scratch / f"picture-{number}.png" for number in range(_PICTURES)]
-    if not pictures[-1].exists():
+    recipe, static, hints = plan.base.recipe, plan.base.manifest.static, _hints(plan)
+    photos = [scratch / f"photo-{number}.png" for number in range(_PHOTOS)]
+    if not photos[-1].exists():
         quick = example_request(recipe, static, quick=True)
-        asked = [quick | {"prompt": PROMPTS[n], "seed": n} for n in range(_PICTURES)]
+        plain = [quick | {"prompt": PROMPTS[n], "seed": n} for n in range(_PHOTOS)]
         job = {"folder": plan.base.folder, "provider": plan.base.provider}
-        run_without_torch("draw", scratch, **job, requests=asked, to=pictures)
+        run_without_torch("generate", scratch, **job, requests=plain, to=photos)
     usual, controlled = example_request(recipe, static, quick=False), []
     for number, request in enumerate(requests):
-        (hint, mode), path = kinds[number % len(kinds)], scratch / f"hint-{number}.png"
-        width, height = (request.get(side, usual[side]) for side in ("width", "height"))
-        with Image.open(pictures[number % _PICTURES]) as picture:
-            hint(picture.resize((width, height))).save(path)
+        (hint, mode), path = hints[number % len(hints)], scratch / f"hint-{number}.png"
+        width, height = ((usual | request)[side] for side in ("width", "height"))
+        with Image.open(photos[number % _PHOTOS]) as photo:
+            hint(photo.resize((width, height))).save(path)
         control = {"controlnet": f"{folder}:1", "control_image": path, "control_mode": mode}
         controlled.append(request | control | {"width": width, "height": height})
     return controlled
@@ -220,27 +159,92 @@ def with_controls(plan: Plan, requests: list[Fields], folder: Path, scratch: Pat
 
 def recorded_bytes(plan: Plan) -> tuple[int, int]:
     """Return about how much the recorded calls take on disk, and the held-out ones in memory."""
-    if plan.base is None:
+    if not (plan.base and plan.part_taking_base):
         return 0, 0
-    (part,), watched = plan.parts_taking_base, len(_kinds(plan))
-    per_pixel = 4 * plan.contents.networks[part].interface()["hint"] / plan.contents.downscale**2
-    hints = [round(per_pixel * computed_pixels(request)) for request in _requests(plan)]
-    held_out = sum(hints[watched:]) * (1 + _RESIDUALS_PER_HINT)
-    return sum(hints) + held_out, held_out
+    per_pixel = 4 * plan.part_taking_base.network.interface()["hint"] / plan.contents.downscale**2
+    sizes = [round(per_pixel * computed_pixels(request)) for request in _requests(plan, plan.base)]
+    held_out = sum(sizes[len(_hints(plan)) :]) * (1 + _RESIDUALS_PER_HINT)
+    return sum(sizes) + held_out, held_out
 
 
-def _kinds(plan: Plan) -> list[tuple[Hint, str | None]]:
-    """Return each kind of control image, or for a union each mode with the kind that suits it."""
+def _needs_base(plan: Plan) -> bool:
+    """Return True if made-up inputs can't stand in for a ControlNet's real ones."""
+    return bool(plan.parts_needing("calibration") or plan.options.save_calibration)
+
+
+def _given_folder(name: PathLike, offline: bool) -> Path:
+    is_local = any(is_export(top / name) for top in (models_folder(), Path()))
+    if offline and not is_local and parse_hub_path(name):
+        raise InputError(
+            f"With {option('offline', True)}, {option('base')} can't be the hub's {name}. "
+            "Name an export's folder."
+        )
+    folder = locate(name)
+    if not is_export(folder):
+        raise InputError(
+            f"{option('base', folder.name)} is from optimum-onnx, and takes no ControlNet. "
+            "Name an export from `ortdiffusion export`."
+        )
+    return folder
+
+
+def _open(folder: Path, provider: Provider) -> BaseExport:
+    manifest = Manifest.read(folder)
+    # The CPU where it can, since a card may not hold a model and an fp32 ControlNet.
+    name = "cpu" if "cpu" in _providers(manifest) else provider.name
+    return BaseExport(folder.absolute(), manifest, name)
+
+
+def _providers(manifest: Manifest) -> list[str]:
+    return [manifest.packed_for] if manifest.packed_for else providers_for(manifest.parts.values())
+
+
+def _local_bases(plan: Plan, provider: Provider) -> list[BaseExport]:
+    """Return the local models of the ControlNet's family, from the newest."""
+    found = []
+    for folder in filter(is_export, local_exports()):
+        with suppress(ModelError):
+            base = _open(folder, provider)
+            if base.manifest.family == plan.contents.family_name and not base.manifest.add_on:
+                found.append(base)
+    return sorted(found, key=lambda base: base.manifest.created, reverse=True)
+
+
+def _why_unfit(plan: Plan, base: BaseExport, provider: Provider, scratch: Path) -> str | None:
+    manifest, family = base.manifest, plan.contents.family_name
+    if manifest.kind != "text-to-image":
+        return f"Its kind is {manifest.kind}. Name a whole text-to-image model."
+    if manifest.family != family:
+        return f"It is of the {manifest.family} family. Name a model of the {family} family."
+    # `save_calibration` runs the finished graphs, and so on their own provider.
+    for name in (base.provider, *([provider.name] if plan.options.save_calibration else ())):
+        if name not in (providers := _providers(manifest)):
+            remedy = f"Name another, or use {option('provider')}."
+            return f"It runs on {', '.join(providers)}, not on {name}. {remedy}"
+    # The runtime judges the fit, from a manifest that has no files yet.
+    folder = scratch / "outline" / Path(plan.source.label).name
+    folder.mkdir(parents=True, exist_ok=True)
+    outline = partial(Part, plan.source.label, "fp32", ORT.name, opset=0, weight_bytes={})
+    networks = plan.contents.networks.items()
+    parts = {name: outline(interface=n.interface(), role=n.role) for name, n in networks}
+    new_manifest(plan, parts).write(folder)
+    job = {"folder": base.folder, "provider": base.provider, "add_on": folder}
+    try:
+        run_without_torch("check_fit", scratch, **job)
+    except InputError as error:
+        return error.template
+    return None
+
+
+def _hints(plan: Plan) -> Sequence[tuple[Callable[[Image.Image], Image.Image], str | None]]:
     assert plan.contents.add_on is not None
-    modes = plan.contents.add_on.stated.modes
-    return [(hint_for(mode), mode) for mode in modes] or [(hint, None) for hint in HINTS]
+    return plan.contents.add_on.hints
 
 
-def _requests(plan: Plan) -> list[Fields]:
+def _requests(plan: Plan, base: BaseExport) -> list[Fields]:
     """Return a request for each kind of hint, and for int8 then those that are held out."""
-    assert plan.base is not None
-    is_int8, watched = bool(plan.parts_needing("calibration")), len(_kinds(plan))
-    usual = example_request(plan.base.recipe, plan.base.manifest.static, quick=not is_int8)
+    is_int8, watched = bool(plan.parts_needing("calibration")), len(_hints(plan))
+    usual = example_request(base.recipe, base.manifest.static, quick=not is_int8)
     usual |= {"steps": STEPS, "sampler": "euler", "schedule": _SPACINGS[0]}
     requests = calibration_requests(plan, usual, watched, _HELD_OUT_IMAGES * is_int8)
     for request in requests[1:watched:2]:

@@ -11,27 +11,27 @@ import onnx
 
 from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.measure.control_runs import ControlRuns
-from ortdiffusion.export.models.controlnet.networks import ControlNet
-from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.plan import PartPlan, Plan, build_graph, scratch_plan
 from ortdiffusion.export.precision.fp16 import report_peaks
-from ortdiffusion.export.publish.parts import write_part
+from ortdiffusion.export.publish.parts import new_manifest, write_scratch_parts
 from ortdiffusion.export.reference.examples import (
     MEASURED,
     MEASURED_SIDE,
     PROMPTS,
     QUICK_SIDE,
+    STEPS,
     example_inputs,
     example_request,
-    picture_inputs,
+    vae_inputs,
 )
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.manifest import GRAPH_FILE
+from ortdiffusion.messages import option, warn
 from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.onnxgraph.files import write_graph
 
 log = logging.getLogger(__name__)
 
-_STEPS = 4
 _PROMPTS = PROMPTS[0], PROMPTS[-1]  # a busy scene, and a subject on a plain ground
 _CONTROL_CALLS = 8  # made-up ones, to cover most timesteps and modes
 
@@ -44,10 +44,6 @@ def measuring_parts(plan: Plan) -> list[str]:
     return list(dict.fromkeys([*recipe.needs, *parts]))
 
 
-def _without_vae(plan: Plan, parts: list[str]) -> list[str]:
-    return [part for part in parts if plan.contents.networks[part].role != "vae"]
-
-
 def measure_peaks(
     plan: Plan, scratch: Path, runs: ControlRuns | None = None
 ) -> dict[str, dict[str, float]]:
@@ -57,19 +53,20 @@ def measure_peaks(
         return {}
     log.info("Measuring the largest activations")
     # Unfused, to show attention's scores. Values have the same names as in the final graph.
-    fp32 = replace(plan.for_measuring(plan.options.target), variant="unfused", static=None)
-    if plan.static and any("prompt_length" in plan.graph(part).inputs for part in parts):
-        width, height = (min(side, QUICK_SIDE) for side in (plan.static.width, plan.static.height))
-        fp32 = replace(fp32, static=replace(plan.static, width=width, height=height, batch=1))
-    folder, inputs = scratch / "fp32", scratch / "inputs"
-    recipe, needed = plan.contents.recipe, measuring_parts(plan)
-    fp32.manifest({part: write_part(fp32, part, folder, {}) for part in needed}).write(folder)
+    row, static = replace(plan.target, is_fused=False, cpu_layers=None), None
+    finals = {name: build_graph(plan, plan.parts[name], plan.target) for name in parts}
+    if plan.static and any("prompt_length" in graph.inputs for graph in finals.values()):
+        width, height = (min(side, QUICK_SIDE) for side in plan.size)
+        static = replace(plan.static, width=width, height=height, batch=1)
+    fp32 = replace(scratch_plan(plan, measuring_parts(plan), row), static=static)
+    folder, inputs, recipe = scratch / "fp32", scratch / "inputs", plan.contents.recipe
+    new_manifest(fp32, write_scratch_parts(fp32, folder)).write(folder)
 
     others = _without_vae(plan, parts)
-    if recipe and set(recipe.needs) <= set(needed):
+    if recipe and set(recipe.needs) <= set(fp32.parts):
         # `trailing` starts at full noise, and four steps of it cover the whole range of timesteps.
         base = example_request(recipe, fp32.static, quick=True) | {"sampler": "euler"}
-        base |= {} if recipe.training.fixed_times else {"steps": _STEPS}
+        base |= {} if recipe.training.fixed_times else {"steps": STEPS}
         base |= {} if recipe.training.prediction == "flow" else {"schedule": "trailing"}
         requests = [base | {"prompt": text, "seed": seed} for seed, text in enumerate(_PROMPTS)]
         job = {"folder": folder, "provider": "cpu", "requests": requests, "parts": others}
@@ -78,14 +75,17 @@ def measure_peaks(
         inputs = runs.watched[0][0].parents[1]
     else:
         for part in others:
-            _make_up_inputs(fp32, part, inputs / part)
-    _save_pictures(fp32, [part for part in parts if part not in others], inputs)
+            _save(_made_up_calls(fp32, fp32.parts[part]), inputs / part)
+    for part in (part for part in parts if part not in others):
+        vae = plan.parts[part].network.load_streaming()
+        size = fp32.size if static else (MEASURED_SIDE, MEASURED_SIDE)
+        _save([vae_inputs(plan, part, vae, [image], size) for image in MEASURED], inputs / part)
 
     peaks = {}
-    for part in parts:
-        measured, final = fp32.graph(part), plan.graph(part)
+    for part, final in finals.items():
+        measured = build_graph(fp32, fp32.parts[part], fp32.target)
         values = _value_peaks(measured, folder / part, inputs / part, scratch)
-        if fp32.precision_of(part) != "fp32":
+        if fp32.parts[part].precision != "fp32":
             values |= _layer_peaks(values, measured, final)
         if part in others:
             values |= _at_own_size(plan, part, values, final)
@@ -94,28 +94,23 @@ def measure_peaks(
     return peaks
 
 
-def _save_pictures(plan: Plan, halves: list[str], folder: Path) -> None:
-    size = (plan.static.width, plan.static.height) if plan.static else (MEASURED_SIDE,) * 2
-    for part in halves:
-        vae = plan.contents.networks[part].load_streaming()
-        calls = [picture_inputs(plan, part, vae, [picture], size) for picture in MEASURED]
-        _save(calls, folder / part)
+def _without_vae(plan: Plan, parts: list[str]) -> list[str]:
+    return [part for part in parts if plan.parts[part].network.role != "vae"]
 
 
-def _make_up_inputs(plan: Plan, part: str, folder: Path) -> None:
-    network = plan.contents.networks[part]
-    calls = [example_inputs(plan, part, {})]
-    if isinstance(network, ControlNet):
-        calls += [example_inputs(plan, part, {}, seed) for seed in range(1, _CONTROL_CALLS)]
-        calls = list(map(network.with_outliers, calls))
-        log.warning(
-            "No export here could draw with this ControlNet, so fp16 rests on made-up inputs, and "
-            "real ones may still overflow. If a picture fails with NaN, export it again with "
-            "--base MODEL, or with --precision fp32."
+def _made_up_calls(plan: Plan, part: PartPlan) -> list[Tensors]:
+    if part is plan.part_taking_base:
+        warn(
+            "No export here could generate with this ControlNet, so fp16 rests on made-up inputs, "
+            "and real ones may still overflow. If an image fails with NaN, export it again with "
+            f"{option('base')}, or with {option('precision', 'fp32')}.",
+            "precision",
         )
-    elif not plan.contents.are_text_encoders([part]):
-        log.warning("The %s can't run real steps alone, so fp16 rests on random inputs.", part)
-    _save(calls, folder)
+        calls = (example_inputs(plan, part, {}, seed) for seed in range(_CONTROL_CALLS))
+        return list(map(part.network.with_outliers, calls))
+    if part.network.role != "prompt":
+        warn(f"The {part.name} can't run real steps alone, so fp16 rests on random inputs.")
+    return [example_inputs(plan, part, {})]
 
 
 def _save(calls: list[Tensors], folder: Path) -> None:
@@ -135,9 +130,8 @@ def _value_peaks(graph: Graph, folder: Path, inputs: Path, scratch: Path) -> dic
 
 def _at_own_size(plan: Plan, part: str, peaks: dict[str, float], graph: Graph) -> dict[str, float]:
     """Return the most that peaks can become from the measured size to the model's own."""
-    size = (plan.static.width, plan.static.height) if plan.static else plan.contents.size
-    growth, network = max(math.sqrt(math.prod(size)) / QUICK_SIDE, 1), plan.contents.networks[part]
-    growing = filter(network.grows_with_size, peaks.keys() - graph.inputs)
+    growth = max(math.sqrt(math.prod(plan.size)) / QUICK_SIDE, 1)
+    growing = filter(plan.parts[part].network.grows_with_size, peaks.keys() - graph.inputs)
     return {name: peaks[name] * growth for name in growing}
 
 

@@ -1,4 +1,4 @@
-"""Real steps on the user's weights: some to find the layers' ranges, and others to judge them."""
+"""Calibrating int8 on real inputs: each layer's ranges, and which layers stay in fp32."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain, starmap
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import diffusers
 import numpy as np
@@ -18,7 +17,7 @@ from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.measure.control_runs import ControlRuns, load_call
-from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes, qdq_candidates
 from ortdiffusion.export.precision import qdq
 from ortdiffusion.export.precision.calibrated import Scheme
 from ortdiffusion.export.precision.rounding import (
@@ -28,16 +27,16 @@ from ortdiffusion.export.precision.rounding import (
     channels_last,
     round_layer,
 )
-from ortdiffusion.export.reference import Progress
+from ortdiffusion.export.reference import ProgressLog
 from ortdiffusion.export.reference.examples import (
     MEASURED,
     STEPS,
+    area,
     calibration_requests,
     computed_pixels,
-    decoder_pictures,
+    decoder_images,
     example_request,
-    picture_inputs,
-    pixels,
+    vae_inputs,
 )
 from ortdiffusion.export.reference.in_torch import (
     Case,
@@ -52,28 +51,37 @@ from ortdiffusion.runtime.engine.machine import release_memory
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
 ERROR_BUDGET = 0.033  # for a call, relative to its output
 # 8-bit activations are too few if less than this much of the candidates' work can have them.
 LEAST_8_BIT_SHARE = 0.5
 _MARGIN = 0.9  # of a bound, to aim at
 _PROBE_COST = 8  # in plain calls: it rounds every weight, and runs each layer four times
+_SPACINGS = ("linspace", "trailing")  # a run for each: together, seven timesteps from 999 to 0
+_HELD_OUT_SPACING = "trailing"  # without timestep 0, which is ill-conditioned in fp32 too
+_HELD_OUT_IMAGES = 1.25
+_LARGE_MODEL_SIDE = 512  # a transformer's norms make its ranges much the same at any size
+_LATE_SHIFT = 0.5
+_PROBE_ROWS = 4
+_OVERSHOOT = 2
 
 
 class Selection:
     """A network whose weights stream from the checkpoint, and its layers that are to be int8."""
 
-    def __init__(self, plan: Plan, part: str) -> None:
-        self.part, self.network = part, plan.contents.networks[part]
+    def __init__(self, plan: Plan, part: PartPlan) -> None:
+        self.part, self.network = part.name, part.network
         self.module = self.network.load_streaming()
+        self.running = getattr(self.module, "decoder", self.module)  # what a call goes through
         linear_layers_as_convolutions(self.module)
-        self._candidates: dict[str, Kind] = (
-            dict.fromkeys(plan.qdq_candidates(part), "fixed")
-            if plan.is_portable
-            else candidates(self.network.skeleton, self.network.foreign_prefixes)
-        )
-        # For QDQ: the present bits of activations, then those to turn to.
-        self._bits = plan.options.activation_bits if plan.is_portable else []
+        self._candidates: dict[str, Kind]
+        self._bits: list[int] = []  # for QDQ: the present bits of activations, then those to try
+        if plan.target.is_standard:
+            self._candidates = dict.fromkeys(qdq_candidates(self.network, part.method), "fixed")
+            self._bits = plan.options.activation_bits
+        else:
+            self._candidates = candidates(self.network.skeleton, self.network.foreign_prefixes)
         self._kinds = self._candidates
         self._probe: Tensors = {}
         self.watch = Watch(self.module, self._kinds)
@@ -83,7 +91,7 @@ class Selection:
     @property
     def scheme(self) -> Scheme:
         share = round(self._work(self._kinds) / self.watch.work.total(), 2)
-        return Scheme(self._kinds, self.watch.ranges, share, *self._bits[:1])
+        return Scheme(self._kinds, self.watch.ranges, share, self._bits[0] if self._bits else None)
 
     @property
     def has_too_few_bits(self) -> bool:
@@ -98,7 +106,7 @@ class Selection:
         """Return how many latents a plain call would take as long for as `choose` does."""
         return _PROBE_COST * rows * min(area, self.network.probe_side**2)
 
-    def choose(self, inputs: Tensors, progress: Progress | None = None, work: float = 1) -> None:
+    def choose(self, inputs: Tensors, progress: ProgressLog | None = None, work: float = 1) -> None:
         """Keep the layers whose estimated error on these inputs fits the budget."""
         self._probe = inputs
         self._keep_within(self._squared_errors(inputs, progress, work), ERROR_BUDGET**2)
@@ -126,10 +134,10 @@ class Selection:
         return sum(self.watch.work[name] for name in layers)
 
     def _simulate(self, name: str, module: Module, x: torch.Tensor) -> torch.Tensor:
-        given = module.weight, module.bias, self.watch.ranges[name]
+        weight, bias, ranges = module.weight, module.bias, self.watch.ranges[name]
         if self._bits:
-            return qdq.round_layer(self._bits[0], *given).simulate(module, x)
-        return round_layer(self._kinds[name], *given).simulate(x)
+            return qdq.round_layer(self._bits[0], weight, bias, ranges).simulate(module, x)
+        return round_layer(self._kinds[name], weight, bias, ranges).simulate(x)
 
     def _keep_within(self, errors: dict[str, torch.Tensor], budget: float) -> None:
         """Spend the budget on the layers that give the most work for their error."""
@@ -140,7 +148,7 @@ class Selection:
         self._kinds = chosen
 
     def _squared_errors(
-        self, inputs: Tensors, progress: Progress | None = None, work: float = 1
+        self, inputs: Tensors, progress: ProgressLog | None = None, work: float = 1
     ) -> dict[str, torch.Tensor]:
         # Sensitivity hardly depends on the size.
         tensors = self.network.cropped({n: torch.tensor(values) for n, values in inputs.items()})
@@ -152,12 +160,11 @@ class Selection:
             least = self.network.least_residual
             return outputs[0] if least is None else _evenly_weighted(outputs, least)
 
-        progress = progress or Progress(f"Weighing the layers of the {self.part}", work)
-        running = getattr(self.module, "decoder", self.module)
-        with progress.following(running, work, calls=2):  # the backward pass runs each block again
+        progress = progress or ProgressLog(f"Weighing the layers of the {self.part}", work)
+        with progress.following(self.running, work, calls=2):  # forward, and then backward
             errors = _estimate_errors(self.module, run, self._kinds, self._simulate)
         release_memory()
-        if not all(each.isfinite().all() for each in errors.values()):
+        if not all(error.isfinite().all() for error in errors.values()):
             raise ExportError(
                 f"The {self.part} gives NaN or infinite values in torch, so the checkpoint itself "
                 "is broken. Get it again."
@@ -165,91 +172,33 @@ class Selection:
         return errors
 
 
-def _evenly_weighted(residuals: list[torch.Tensor], least: float) -> torch.Tensor:
-    """Join each row's residuals, so that all count the same unless they are tiny."""
-    rows = [each.flatten(1) for each in residuals]
-    sizes = torch.stack([each.detach().square().mean(1, keepdim=True).sqrt() for each in rows])
-    sizes = sizes.maximum(least * sizes.amax(0))
-    sizes = sizes.where(sizes > 0, 1)  # an untrained ControlNet gives only zeros
-    pairs = zip(rows, sizes, strict=True)
-    return torch.cat([each / (size * each.shape[1] ** 0.5) for each, size in pairs], 1)
-
-
-def _estimate_errors(
-    root: Module,
-    run: Callable[[], torch.Tensor],
-    layers: Collection[str],
-    simulate: Callable[[str, Module, torch.Tensor], torch.Tensor],
-) -> dict[str, torch.Tensor]:
-    """Return each layer's squared error, relative to each row of the output of `run`.
-
-    For a random direction `v`, the expected square of `v . output_error` is that error's squared
-    length. To first order it is the gradient at a layer's output times the layer's own error, so
-    one backward pass gives them all, if the input of `run` wants a gradient. The layers' errors
-    are independent, so their squares add up.
-    """
-    errors: dict[str, torch.Tensor] = {}
-
-    def on_forward(name: str, module: Module, inputs: tuple[torch.Tensor], y: torch.Tensor) -> None:
-        y.requires_grad_()  # a layer that reads only the prompt has no input that wants one
-        if name in errors:  # the backward pass runs each block again
-            return
-        with torch.no_grad():
-            rounded = simulate(name, module, channels_last(module, inputs[0]))
-            own = rounded.sub_(channels_last(module, y))
-        errors[name] = torch.zeros(len(y))
-        y.register_hook(partial(on_backward, name, module, [own.bfloat16()]))
-
-    def on_backward(
-        name: str, module: Module, own: list[torch.Tensor], gradient: torch.Tensor
-    ) -> None:
-        # Channels are rounded apart, but one channel's errors may add up across the picture.
-        effects = (channels_last(module, gradient) * own.pop()).flatten(1, -2).sum(1)
-        errors[name] = effects.square().sum(1)
-
-    root.enable_gradient_checkpointing()  # so that only one block's weights are held
-    with ExitStack() as hooks, torch.enable_grad(), set_checkpoint_early_stop(False):
-        for name in layers:
-            module, hook = root.get_submodule(name), partial(on_forward, name)
-            hooks.enter_context(module.register_forward_hook(hook, prepend=True))
-        output = run()
-        lengths = output.detach().flatten(1).norm(dim=1).clamp(min=1e-20)
-        direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-        output.backward(direction / lengths.view(-1, *[1] * (output.ndim - 1)))
-    return errors
-
-
-_SPACINGS = ("linspace", "trailing")  # a run for each: together, seven timesteps from 999 to 0
-_HELD_OUT_SPACING = "trailing"  # without timestep 0, which is ill-conditioned in fp32 too
-_HELD_OUT_IMAGES = 1.25
-_LARGE_MODEL_SIDE = 512  # a transformer's norms make its ranges much the same at any size
-_LATE_SHIFT = 0.5
-_PROBE_ROWS = 4
-_OVERSHOOT = 2
-
-
-def calibrate(plan: Plan, runs: ControlRuns | None = None) -> dict[str, Selection]:
-    parts = plan.parts_needing("calibration")
-    if not parts:
+def calibrate(plan: Plan, runs: ControlRuns | None) -> dict[str, Selection]:
+    """Return the layers that become int8 in each part that needs calibration."""
+    names = plan.parts_needing("calibration")
+    if not names:
         return {}
     log.info("Calibrating int8 on real inputs")
-    if runs:
-        with torch.no_grad(), reusing_memory():
-            return {runs.part: _calibrate_controlnet(plan, runs)}
     with torch.no_grad():
-        selections = {part: Selection(plan, part) for part in parts}
+        selections = {name: Selection(plan, plan.parts[name]) for name in names}
         for selection in selections.values():
             if selection.network.role == "vae":
                 _calibrate_decoder(plan, selection)
-            else:
-                with reusing_memory():  # a decoder's large maps would fragment the heap
-                    _calibrate_denoiser(plan, selection)
+                continue
+            with reusing_memory():  # a decoder's large maps would fragment the heap
+                if runs:
+                    held_out = _calibrate_controlnet(selection, runs)
+                else:
+                    held_out = _calibrate_denoiser(plan, selection)
+            if plan.target.is_standard:  # whose attention's scores take a gigabyte for two rows
+                held_out = [list(starmap(_one_row, enumerate(run))) for run in held_out]
+            selection.held_out = held_out
     release_memory()
     return selections
 
 
-def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> None:
-    network = plan.contents.denoiser
+def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> list[list[Case]]:
+    """Choose the denoiser's layers, and return the calls of the held-out runs."""
+    network, part = plan.contents.denoiser, plan.parts[denoiser.part]
     assert plan.contents.recipe and network
     base = example_request(plan.contents.recipe, plan.static, quick=False)
     if network.is_large and not plan.static:
@@ -258,14 +207,14 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> None:
     requests = calibration_requests(plan, base, len(_SPACINGS), _HELD_OUT_IMAGES)
     embeddings = reference_embeddings(plan, requests)
     release_memory()
-    (output, *_), sizes = plan.graph(denoiser.part).outputs, plan.example_sizes(denoiser.part)
+    (output, *_), sizes = build_graph(plan, part, plan.target).outputs, example_sizes(plan, part)
 
     downscale = plan.contents.downscale
     work = [computed_pixels(request) / downscale**2 for request in requests]
-    probing = denoiser.probe_work(_PROBE_ROWS, pixels(base) / downscale**2)
-    progress = Progress(f"Calibrating the {denoiser.part}", sum(work) + probing)
+    probing = denoiser.probe_work(_PROBE_ROWS, area(base) / downscale**2)
+    progress = ProgressLog(f"Calibrating the {denoiser.part}", sum(work) + probing)
 
-    def draw(number: int, scheduler: Any, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
+    def run(number: int, scheduler: Any, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
         results: list[Any] = []
 
         def note(module: Any, inputs: Any, result: Any) -> None:
@@ -273,8 +222,9 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> None:
 
         following = progress.following(denoiser.module, work[number], base["steps"])
         with following, denoiser.module.register_forward_hook(note):
-            given = (requests[number], embeddings[number], scheduler, known)
-            latents, calls = reference_latents(plan, denoiser.module, *given)
+            latents, calls = reference_latents(
+                plan, denoiser.module, requests[number], embeddings[number], scheduler, known
+            )
         outputs = map(network.output_of, results, calls)
         pairs = zip((network.padded(call, sizes) for call in calls), outputs, strict=True)
         return latents, [Case(denoiser.part, GRAPH_FILE, x, {output: y}) for x, y in pairs]
@@ -282,46 +232,64 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> None:
     latents, calls = None, []
     with denoiser.watch.running():
         for number, spacing in enumerate(_SPACINGS):
-            latents, cases = draw(number, _scheduler(plan, spacing, is_late=number > 0), latents)
+            latents, cases = run(number, _scheduler(plan, spacing, is_late=number > 0), latents)
             calls += [case.inputs for case in cases]
     picked = [calls[n] for n in np.linspace(0, len(calls) - 1, _PROBE_ROWS).astype(int)]
     probe = {name: _stack([call[name][-1] for call in picked]) for name in calls[0]}
     denoiser.choose(probe, progress, probing)
     scheduler = _scheduler(plan, _HELD_OUT_SPACING, is_late=False)
-    runs = [draw(number, scheduler, None) for number in range(len(_SPACINGS), len(requests))]
-    denoiser.held_out = _to_check(plan, [cases for _, cases in runs])
+    return [run(number, scheduler, None)[1] for number in range(len(_SPACINGS), len(requests))]
 
 
-def _calibrate_controlnet(plan: Plan, runs: ControlRuns) -> Selection:
-    selection = Selection(plan, runs.part)
-    network, module = selection.network, selection.module
-
-    def work(call: Tensors) -> int:
-        return call[network.latents_input][:, 0].size
-
-    every = chain(*runs.watched, *runs.held_out)
+def _calibrate_controlnet(selection: Selection, runs: ControlRuns) -> list[list[Case]]:
     rows = runs.varied_rows(_PROBE_ROWS)
     probe = {name: _stack([row[name] for row in rows]) for name in rows[0]}
-    probing = selection.probe_work(_PROBE_ROWS, work(probe) / _PROBE_ROWS)
-    total = sum(work(load_call(path)) for path in every) + probing
-    progress = Progress(f"Calibrating the {runs.part}", total)
+    return _calibrate_on(selection, probe, list(chain(*runs.watched)), runs.held_out, load_call)
 
-    def case(path: Path) -> Case:
-        inputs = load_call(path)
-        with progress.following(module, work(inputs), calls=1):
-            return Case(runs.part, GRAPH_FILE, inputs, reference_outputs(network, module, inputs))
+
+def _calibrate_decoder(plan: Plan, decoder: Selection) -> None:
+    watched, held_out = (
+        [vae_inputs(plan, decoder.part, decoder.module, [image], size) for image, size in images]
+        for images in decoder_images(plan)
+    )
+    name = decoder.network.latents_input
+    rows = [inputs[name] for inputs in watched[: len(MEASURED)]]
+    if plan.target.is_standard:  # whose fixed ranges must hold latents at high guidance too
+        watched += [{name: row * _OVERSHOOT} for row in rows]
+    probe, runs = {name: np.concatenate(rows)}, [[inputs] for inputs in held_out]
+    decoder.held_out = _calibrate_on(decoder, probe, watched, runs, dict)
+
+
+def _calibrate_on(
+    selection: Selection,
+    probe: Tensors,
+    watched: list[T],
+    held_out: list[list[T]],
+    load: Callable[[T], Tensors],
+) -> list[list[Case]]:
+    """Choose the layers from calls whose inputs `load` gives, and return the held-out cases."""
+    network, rows = selection.network, len(probe[selection.network.latents_input])
+
+    def work(inputs: Tensors) -> int:
+        return inputs[network.latents_input][:, 0].size
+
+    probing = selection.probe_work(rows, work(probe) / rows)
+    total = sum(work(load(call)) for call in chain(watched, *held_out)) + probing
+    progress = ProgressLog(f"Calibrating the {selection.part}", total)
+
+    def case(call: T) -> Case:
+        inputs = load(call)
+        with progress.following(selection.running, work(inputs), calls=1):
+            outputs = reference_outputs(network, selection.module, inputs)
+        if network.role == "vae":  # decoding is the peak of an export's memory
+            release_memory()
+        return Case(selection.part, GRAPH_FILE, inputs, outputs)
 
     with selection.watch.running():
-        for path in chain(*runs.watched):
-            case(path)
+        for call in watched:
+            case(call)
     selection.choose(probe, progress, probing)
-    selection.held_out = _to_check(plan, [list(map(case, run)) for run in runs.held_out])
-    return selection
-
-
-def _to_check(plan: Plan, runs: list[list[Case]]) -> list[list[Case]]:
-    """Cut a portable graph's calls to one row. Its attention's scores take a gigabyte for two."""
-    return [list(starmap(_one_row, enumerate(run))) for run in runs] if plan.is_portable else runs
+    return [list(map(case, run)) for run in held_out]
 
 
 def _one_row(step: int, call: Case) -> Case:
@@ -354,25 +322,55 @@ def _scheduler(plan: Plan, spacing: str, is_late: bool) -> Any:
     return euler(choice.reference.config, timestep_spacing=spacing, **plain)
 
 
-def _calibrate_decoder(plan: Plan, decoder: Selection) -> None:
-    watched, held_out = (
-        [picture_inputs(plan, decoder.part, decoder.module, [each], size) for each, size in sized]
-        for sized in decoder_pictures(plan)
-    )
-    name = decoder.network.latents_input
-    if plan.is_portable:  # whose fixed ranges must also hold a denoiser's latents at high guidance
-        watched += [{name: inputs[name] * _OVERSHOOT} for inputs in watched[: len(MEASURED)]]
-    areas = [inputs[name][0, 0].size for inputs in (*watched, *held_out)]
-    probing = decoder.probe_work(len(MEASURED), areas[0])
-    progress = Progress(f"Calibrating the {decoder.part}", sum(areas) + probing)
+def _evenly_weighted(residuals: list[torch.Tensor], least: float) -> torch.Tensor:
+    """Join each row's residuals, so that all count the same unless they are tiny."""
+    maps = [residual.flatten(1) for residual in residuals]
+    sizes = torch.stack([rows.detach().square().mean(1, keepdim=True).sqrt() for rows in maps])
+    sizes = sizes.maximum(least * sizes.amax(0))
+    sizes = sizes.where(sizes > 0, 1)  # an untrained ControlNet gives only zeros
+    pairs = zip(maps, sizes, strict=True)
+    return torch.cat([rows / (size * rows.shape[1] ** 0.5) for rows, size in pairs], 1)
 
-    def case(inputs: Tensors) -> Case:
-        with progress.following(decoder.module.decoder, inputs[name][0, 0].size, calls=1):
-            outputs = reference_outputs(decoder.network, decoder.module, inputs)
-        release_memory()  # decoding is the peak of an export's memory
-        return Case(decoder.part, GRAPH_FILE, inputs, outputs)
 
-    with decoder.watch.running():
-        rows = [case(inputs).inputs[name] for inputs in watched]
-    decoder.choose({name: np.concatenate(rows[: len(MEASURED)])}, progress, probing)
-    decoder.held_out = [[case(inputs)] for inputs in held_out]
+def _estimate_errors(
+    root: Module,
+    run: Callable[[], torch.Tensor],
+    layers: Collection[str],
+    simulate: Callable[[str, Module, torch.Tensor], torch.Tensor],
+) -> dict[str, torch.Tensor]:
+    """Return each layer's squared error, relative to each row of the output of `run`.
+
+    For a random direction `v`, the expected square of `v . output_error` is that error's squared
+    length. To first order it is the gradient at a layer's output times the layer's own error, so
+    one backward pass gives them all, if the input of `run` wants a gradient. The layers' errors
+    are independent, so their squares add up.
+    """
+    errors: dict[str, torch.Tensor] = {}
+
+    def on_forward(name: str, module: Module, inputs: tuple[torch.Tensor], y: torch.Tensor) -> None:
+        y.requires_grad_()  # a layer that reads only the prompt has no input that wants one
+        if name in errors:  # the backward pass runs each block again
+            return
+        with torch.no_grad():
+            rounded = simulate(name, module, channels_last(module, inputs[0]))
+            own = rounded.sub_(channels_last(module, y))
+        errors[name] = torch.zeros(len(y))
+        y.register_hook(partial(on_backward, name, module, [own.bfloat16()]))
+
+    def on_backward(
+        name: str, module: Module, own: list[torch.Tensor], gradient: torch.Tensor
+    ) -> None:
+        # Channels are rounded apart, but one channel's errors may add up across the image.
+        effects = (channels_last(module, gradient) * own.pop()).flatten(1, -2).sum(1)
+        errors[name] = effects.square().sum(1)
+
+    root.enable_gradient_checkpointing()  # so that only one block's weights are held
+    with ExitStack() as hooks, torch.enable_grad(), set_checkpoint_early_stop(False):
+        for name in layers:
+            module, hook = root.get_submodule(name), partial(on_forward, name)
+            hooks.enter_context(module.register_forward_hook(hook, prepend=True))
+        output = run()
+        lengths = output.detach().flatten(1).norm(dim=1).clamp(min=1e-20)
+        direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+        output.backward(direction / lengths.view(-1, *[1] * (output.ndim - 1)))
+    return errors

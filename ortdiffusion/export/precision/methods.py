@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from ortdiffusion.export.layers.matmul import Matmul, Module
 from ortdiffusion.export.precision import floats, integers
-from ortdiffusion.export.precision import integers as rotated
 from ortdiffusion.export.precision.calibrated import CalibratedMatmul
 from ortdiffusion.export.precision.qdq import QdqMatmul, UnfusedMatmul
 from ortdiffusion.export.precision.rounding import candidates
@@ -19,16 +18,19 @@ Measuring: TypeAlias = Literal["peaks", "calibration"]
 
 @dataclass(frozen=True)
 class Method:
+    """How a network is written at one precision."""
+
     matmul: Callable[..., Matmul] = Matmul
     measuring: Measuring | None = None  # what must be known before the graph is written
     # The weights' bytes, from a module and its parameters' counts; 0 if the method can't apply.
     # Without this, the graph is built to find out.
     size: Callable[[Module, dict[str, int]], int] | None = None
     providers: list[str] | None = None  # those that have its operators, if others lack them
-    # Writes the same weights in standard operators, for a variant that OpenVINO runs too.
-    unfused_matmul: Callable[..., Matmul] | None = None
-    is_portable: bool = True  # whether it needs only standard operators
-    by_target: Mapping[str, "Method"] = field(default_factory=dict)  # what replaces it there
+    # What replaces it in a row of targets.py, by the row's name. A variant's has the same weights.
+    by_target: Mapping[str, "Method"] = field(default_factory=dict)
+
+    def for_target(self, name: str) -> "Method":
+        return self.by_target.get(name, self)
 
 
 def _calibrated_size(root: Module, counts: dict[str, int]) -> int:
@@ -41,11 +43,11 @@ def in_blocks(
     bits: int, block: int, rounds_activations: bool = True, **by_target: Method
 ) -> Method:
     """Return the method that has a scale for each `block` weights."""
-    options: dict[str, Any] = {"bits": bits, "block": block}
-    options["rounds_activations"] = rounds_activations
-    method = Method(partial(integers.BlockMatmul, **options), is_portable=False)
-    cuda = replace(method, matmul=partial(integers.CudaBlockMatmul, **options))
-    return replace(method, by_target={"cuda": cuda, **by_target})
+    usual, cuda = (
+        partial(writer, bits=bits, block=block, rounds_activations=rounds_activations)
+        for writer in (integers.BlockMatmul, integers.CudaBlockMatmul)
+    )
+    return Method(usual, by_target={"cuda": Method(cuda), **by_target})
 
 
 FP32_ONLY = {"fp32": Method(size=lambda root, counts: 4 * sum(counts.values()))}
@@ -53,13 +55,15 @@ FLOATS = FP32_ONLY | {
     "fp16": Method(measuring="peaks", size=lambda root, counts: 2 * sum(counts.values()))
 }
 _QDQ = Method(QdqMatmul, "calibration")
+_UNFUSED = Method(UnfusedMatmul, "calibration", providers=["openvino"])
 # For networks of diffusers' resnet and attention blocks.
 CALIBRATED = {
     "int8": Method(
-        *(CalibratedMatmul, "calibration", _calibrated_size, ["cpu"]),
-        unfused_matmul=UnfusedMatmul,
-        is_portable=False,
-        by_target={"portable": _QDQ},
+        CalibratedMatmul,
+        measuring="calibration",
+        size=_calibrated_size,
+        providers=["cpu"],
+        by_target={"portable": _QDQ, "unfused": _UNFUSED},
     )
 }
 # For networks whose work is nearly all in linear layers. Only QDQ needs measuring.
@@ -72,6 +76,6 @@ LARGE_ENCODER = FP32_ONLY | {
 # A denoiser runs at every step, so it takes the int8 that is fastest on the CPU.
 LARGE_DENOISER = LARGE_ENCODER | {
     "int8": replace(
-        in_blocks(8, 64, portable=_QDQ), matmul=rotated.RotatedInt8Matmul, providers=["cpu"]
+        in_blocks(8, 64, portable=_QDQ), matmul=integers.RotatedInt8Matmul, providers=["cpu"]
     )
 }

@@ -13,21 +13,24 @@ from pathlib import Path
 import filelock
 
 from ortdiffusion.errors import ExportError, InputError, ModelError
-from ortdiffusion.export.options import PathLike
 from ortdiffusion.files import check_writable, written_whole
 from ortdiffusion.manifest import DATA_FILE, GRAPH_FILE, LICENCES_FOLDER, MANIFEST_FILE, Manifest
+from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.files import OnnxFile
 from ortdiffusion.runtime.library import is_export
 
 log = logging.getLogger(__name__)
 
-
+OTHER_FOLDER = f"Choose another folder with {option('output')}."
 # Windows renames no folder with an open file in it, and virus scanners open new ones for a moment.
 _PAUSES = (0.25, 0.5, 1, 2, 4)
 _IN_USE = "Close any program that has files open there"
+_TAKEN = "exists and isn't an export, so it is never replaced"
 
 
 class Staging:
+    """The hidden folders beside a destination, where an export is built and the old one waits."""
+
     def __init__(self, destination: Path) -> None:
         self.destination = destination.resolve()
         self._work = self._sibling("partial")
@@ -39,18 +42,13 @@ class Staging:
 
     def check(self, may_replace: bool) -> None:
         check_writable(self.destination.parent)
-        if is_export(self.destination):
-            if not may_replace:
-                raise InputError(
-                    f"{self.destination} already holds an export. Replace it with --force, "
-                    "or choose another folder with -o."
-                )
-        elif self.destination.exists() and (
-            not self.destination.is_dir() or any(self.destination.iterdir())
-        ):
+        if self._is_taken():
+            raise InputError(f"{self.destination} {_TAKEN}. {OTHER_FOLDER}", field="output")
+        if is_export(self.destination) and not may_replace:
             raise InputError(
-                f"{self.destination} exists and isn't an export, so it is never replaced. "
-                "Choose another folder with -o."
+                f"{self.destination} already holds an export. Replace it with "
+                f"{option('force', True)}, or choose another folder with {option('output')}.",
+                field="output",
             )
 
     @contextmanager
@@ -61,7 +59,8 @@ class Staging:
             lock.acquire()
         except filelock.Timeout:
             raise InputError(
-                f"Another export is writing {self.destination}. Wait for it, or use another -o."
+                f"Another export is writing {self.destination}. Wait for it, or use another "
+                f"{option('output')}."
             ) from None
         try:
             self._clear_leftovers()
@@ -83,7 +82,8 @@ class Staging:
         """Move the export to its destination. If that fails, the old and the new are left whole."""
         self._must_stay = True
         try:
-            self.check(may_replace=True)  # the folder may have changed while we worked
+            if self._is_taken():  # the folder may have changed while we worked
+                raise FileExistsError(f"it {_TAKEN}")
             if self.destination.exists():
                 self._keep_foreign_files()
                 _rename(self.destination, self._previous)
@@ -93,26 +93,33 @@ class Staging:
                 self._mark.touch()
             with suppress(ExportError):  # the message below says where it is
                 self._restore_previous()
-            if isinstance(error, OSError | InputError):
+            if isinstance(error, OSError):
                 raise self._not_published(error) from error
             raise
         self._must_stay = False
         self._remove_previous()
 
-    def _not_published(self, error: Exception) -> ExportError:
-        cause, remedy = str(error).partition(". ")[0], "Move it to another folder"
-        if isinstance(error, OSError):
-            cause = error.strerror or str(error)
-            place = ", in place of the old one" if is_export(self.destination) else ""
-            remedy = f"{_IN_USE}, then move it to {self.destination}{place}"
+    def _is_taken(self) -> bool:
+        """Return True if the destination holds something other than an export."""
+        place = self.destination
+        if is_export(place) or not place.exists():
+            return False
+        return not place.is_dir() or any(place.iterdir())
+
+    def _not_published(self, error: OSError) -> ExportError:
+        place = ", in place of the old one" if is_export(self.destination) else ""
+        remedy = f"{_IN_USE}, then move it to {self.destination}{place}"
+        if isinstance(error, FileExistsError):
+            remedy = "Move it to another folder"
         old = ""
         if is_export(self.destination):
             old = " The old export is as it was."
         elif is_export(self._previous):
             old = f" The old export is whole, in {self._previous}."
         return ExportError(
-            f"The export is finished, but can't be moved to {self.destination}: {cause}.{old} "
-            f"The new one is in {self.folder}, where -m can use it. {remedy}."
+            f"The export is finished, but can't be moved to {self.destination}: "
+            f"{error.strerror or error}.{old} The new one is in {self.folder}, where "
+            f"`ortdiffusion generate -m` can use it. {remedy}."
         )
 
     def _clear_leftovers(self) -> None:
@@ -175,22 +182,46 @@ class Staging:
         return self.destination.parent / f".{self.destination.name}.{suffix}"
 
 
-def _clashes(file: Path, twin: Path) -> bool:
-    """Tell whether `twin` is something other than this file or link, or a copy of it."""
-    if not (file.is_file() or file.is_symlink()) or not twin.exists():
-        return False
-    if file.is_symlink():
-        return not twin.is_symlink()
-    return not filecmp.cmp(file, twin, shallow=False)
+class SavedGraph:
+    """The files of `save_onnx`: one graph and its weights, outside any export folder."""
+
+    def __init__(self, path: Path, force: bool) -> None:
+        """Raise unless the files can be written there."""
+        self.path = path
+        if path.suffix.lower() != ".onnx":
+            raise InputError(f"{option('save_onnx')} must end in .onnx, unlike {path}.")
+        self._data = path.with_name(f"{path.name}.data")
+        # Where the graph is first written and validated, as an export of one part.
+        self.export = path.with_name(f".{path.name}.export")
+        check_writable(path.parent)
+        owner = path.resolve().parent.parent
+        if is_export(owner) and path.exists():
+            raise InputError(
+                f"{path} is a file of the export {owner}. Choose another place, or change "
+                f"that export with {option('only')}, {option('output')} and {option('force')}."
+            )
+        check_file_is_new(path, force)
+        check_file_is_new(self._data, force)
+        if is_export(self.export):  # from a run that was killed before it delivered
+            shutil.rmtree(self.export)
+
+    def deliver(self, part: str) -> Path:
+        """Move the part's graph out of the export, and delete the rest."""
+        file = OnnxFile.open(self.export / part / GRAPH_FILE)
+        for entry in (entry for tensor in file.tensors() for entry in tensor.external_data):
+            if entry.key == "location":
+                entry.value = self._data.name
+        with written_whole(self.path) as output:
+            output.write(file.model.SerializeToString())
+            if (data := self.export / part / DATA_FILE).exists():
+                data.replace(self._data)
+        shutil.rmtree(self.export)
+        return self.path
 
 
-def _rename(source: Path, target: Path) -> None:
-    for pause in _PAUSES:
-        with suppress(PermissionError):
-            source.rename(target)
-            return
-        time.sleep(pause)
-    source.rename(target)
+def check_file_is_new(path: Path, force: bool) -> None:
+    if path.is_dir() or (path.exists() and not force):
+        raise InputError(f"{path} exists. Use another name, or for a file {option('force', True)}.")
 
 
 def link_files(source: Path, target: Path, skip: Collection[str] = ()) -> None:
@@ -207,38 +238,19 @@ def link_files(source: Path, target: Path, skip: Collection[str] = ()) -> None:
             shutil.copy2(path, twin, follow_symlinks=False)
 
 
-class SavedGraph:
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-        if self.path.suffix.lower() != ".onnx":
-            raise InputError(f"--save-onnx takes a name that ends in .onnx, unlike {path}.")
-        self._data = self.path.with_name(f"{self.path.name}.data")
-        # Where the graph is first written and validated, as an export of one part.
-        self.export = self.path.with_name(f".{self.path.name}.export")
+def _clashes(file: Path, twin: Path) -> bool:
+    """Return True if `twin` is something other than this file or link, or a copy of it."""
+    if not (file.is_file() or file.is_symlink()) or not twin.exists():
+        return False
+    if file.is_symlink():
+        return not twin.is_symlink()
+    return not filecmp.cmp(file, twin, shallow=False)
 
-    def prepare(self, force: bool) -> None:
-        check_writable(self.path.parent)
-        owner = self.path.resolve().parent.parent
-        if is_export(owner) and self.path.exists():
-            raise InputError(
-                f"{self.path} is a file of the export {owner}. Choose another place, or change "
-                "that export with --only, -o and --force."
-            )
-        for path in (self.path, self._data):
-            if path.is_dir() or (path.exists() and not force):
-                raise InputError(f"{path} exists. Use another name, or for a file --force.")
-        if is_export(self.export):  # from a run that was killed before it delivered
-            shutil.rmtree(self.export)
 
-    def deliver(self, part: str) -> Path:
-        """Move the part's graph out of the export, and delete the rest."""
-        file = OnnxFile.open(self.export / part / GRAPH_FILE)
-        for entry in (entry for tensor in file.tensors() for entry in tensor.external_data):
-            if entry.key == "location":
-                entry.value = self._data.name
-        with written_whole(self.path) as output:
-            output.write(file.model.SerializeToString())
-            if (data := self.export / part / DATA_FILE).exists():
-                data.replace(self._data)
-        shutil.rmtree(self.export)
-        return self.path
+def _rename(source: Path, target: Path) -> None:
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            source.rename(target)
+            return
+        time.sleep(pause)
+    source.rename(target)

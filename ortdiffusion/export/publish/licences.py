@@ -23,7 +23,7 @@ from ortdiffusion.manifest import (
 
 
 def announce(plan: Plan) -> None:
-    """Say so if a source is for non-commercial use, before any weights are downloaded."""
+    """Warn if a source is for non-commercial use, before any weights are downloaded."""
     for terms in _terms(plan):
         terms.warn()
 
@@ -51,7 +51,7 @@ def keep(plan: Plan, manifest: Manifest, folder: Path) -> Manifest:
 
 def _terms(plan: Plan) -> list[Terms]:
     """Return the terms of each source whose weights go into the parts that are written."""
-    networks = [plan.contents.networks[part] for part in plan.parts]
+    networks = [part.network for part in plan.parts.values()]
     found = [_terms_of(network.component.source, plan) for network in networks]
     if plan.options.checkpoint and any(network.role == "step" for network in networks):
         found.append(read_terms(Path(plan.options.checkpoint)))
@@ -59,8 +59,8 @@ def _terms(plan: Plan) -> list[Terms]:
 
 
 def _terms_of(source: Source, plan: Plan) -> Terms | None:
-    held = (each for each in plan.contents.networks.values() if each.component.source is source)
-    known = [source.preset.licence if source.preset else None, *(each.licence for each in held)]
+    inherited = (n.licence for n in plan.contents.networks.values() if n.component.source is source)
+    known = [source.preset.licence if source.preset else None, *inherited]
     return with_inherited(source.terms, source.label, next(filter(None, known), None))
 
 
@@ -107,8 +107,8 @@ def _linked(terms: Terms, top: str) -> Licence:
 
 def _copy(path: Path, folder: Path, name: str) -> None:
     # Whatever is in the way is a link to the old export's file, which mustn't be written through.
-    for each in (*reversed(PurePosixPath(name).parents[:-1]), PurePosixPath(name)):
-        if (folder / each).is_file() or (folder / each).is_symlink():
-            (folder / each).unlink()
+    for step in (*reversed(PurePosixPath(name).parents[:-1]), PurePosixPath(name)):
+        if (folder / step).is_file() or (folder / step).is_symlink():
+            (folder / step).unlink()
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(path, folder / name)

@@ -1,4 +1,4 @@
-"""Running the source in diffusers, and the export in a process without torch."""
+"""Running the source in torch and the export without it, and logging how far such runs are."""
 
 import logging
 import math
@@ -9,13 +9,12 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-
 QUIET_SECONDS = 10.0  # the least between two lines
 _QUIET_SHARE = 0.05  # of the time so far, so that an hour's work doesn't fill the screen
 
 
-class Progress:
-    """Logs a line now and then. Work is in any unit that takes about the same time throughout."""
+class ProgressLog:
+    """A log of the share done and the time left. Each unit of work must take about as long."""
 
     def __init__(self, label: str, total: float = 1) -> None:
         self._label, self._total, self._done = label, total, 0.0
@@ -31,7 +30,7 @@ class Progress:
     @contextmanager
     def following(self, root: Any, work: float, calls: int) -> Iterator[None]:
         """Count this work as done, layer by layer, while a torch module is called so often."""
-        layers = [each for each in root.modules() if getattr(each, "weight", None) is not None]
+        layers = [m for m in root.modules() if getattr(m, "weight", None) is not None]
         end, step = self._done + work, work / calls / len(layers)
 
         def advance(*call: object) -> None:

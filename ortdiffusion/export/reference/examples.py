@@ -12,22 +12,49 @@ from PIL import Image, ImageFilter, ImageOps
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks.vae import Vae
-from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes
 from ortdiffusion.manifest import VAE_ENCODER, Recipe, StaticSizes
 
+Fields: TypeAlias = dict[str, Any]  # of a request
+SizedImages: TypeAlias = list[tuple["ExampleImage", tuple[int, int]]]  # with width and height
+
+VALIDATION_PROMPT = "Draw a dog"
+PROMPTS = (
+    "a photo of a dog on a sunlit beach",
+    "a city street at night, neon signs, rain",
+    "a watercolour portrait of an old woman",
+    "a red apple on a white background",
+)
+QUICK_SIDE = 256
+MEASURED_SIDE = 128  # in pixels. The scales that it gives leave room for any size.
+STEPS = 4  # of a quick, measured or calibrating run
+# Each has a prompt, the scales of the model's own width and height, and a guidance.
+_HELD_OUT_REQUESTS = (
+    ("a small cat, plain background", (0.5, 0.5), 2),
+    ("a red apple on a white table", (1.25, 0.75), 5),
+    ("a horse", (1, 1), 3),
+    ("a rocket in a starry sky, ink drawing", (2, 2), 12),
+    ("a sunflower on blue", (0.5, 2), 1.5),
+    ("a fish", (1.75, 0.5), 3),
+)
+_LEAST_AREA = 512 * 512  # a smaller model counts as this, so it gets more held-out runs
+_ECONOMICAL_AREA = 512 * 512
+_LARGE_IMAGE, _SMALL_IMAGE = (512, 512), (192, 128)
 _PHOTOS = Path(__file__).with_name("photos")
 _COPY_SIDE = 64
 _GROUND = (200, 200, 205)
 _DARK_LEVELS = [round(120 * (level / 255) ** 2.5) for level in range(256)]
 
 
-class Picture(NamedTuple):
+class ExampleImage(NamedTuple):
+    """One of the bundled photos, in a style that strains a VAE in its own way."""
+
     photo: str
     # "plain" is a small subject on a flat ground, where a group norm's peaks are highest. "busy" is
     # all fine detail in strong contrast, where rounding costs the most.
     style: Literal["photo", "dark", "plain", "busy", "lines"]
 
-    def draw(self, width: int, height: int) -> Image.Image:
+    def render(self, width: int, height: int) -> Image.Image:
         with Image.open(_PHOTOS / f"{self.photo}.jpg") as file:
             image = ImageOps.fit(file, (width, height))
         if self.style == "dark":
@@ -48,45 +75,28 @@ class Picture(NamedTuple):
 
 
 MEASURED = (
-    Picture("coffee", "busy"),
-    Picture("coffee", "plain"),
-    Picture("coffee", "photo"),
-    Picture("rocket", "dark"),
-    Picture("rocket", "lines"),
+    ExampleImage("coffee", "busy"),
+    ExampleImage("coffee", "plain"),
+    ExampleImage("coffee", "photo"),
+    ExampleImage("rocket", "dark"),
+    ExampleImage("rocket", "lines"),
 )
 HELD_OUT = (
-    Picture("cat", "plain"),
-    Picture("cat", "busy"),
-    Picture("cat", "photo"),
-    Picture("cat", "dark"),
-    Picture("cat", "lines"),
+    ExampleImage("cat", "plain"),
+    ExampleImage("cat", "busy"),
+    ExampleImage("cat", "photo"),
+    ExampleImage("cat", "dark"),
+    ExampleImage("cat", "lines"),
 )
-MEASURED_SIDE = 128  # in pixels. The scales that it gives leave room for any size.
 
 
-def as_pixels(pictures: Sequence[Picture], width: int, height: int, channels: int) -> Array:
-    """Return [pictures, channels, height, width], from -1 to 1. A fourth channel is opaque."""
-    images = [each.draw(width, height).convert("RGBA"[:channels]) for each in pictures]
-    return np.ascontiguousarray(np.array(images, np.float32).transpose(0, 3, 1, 2) / 127.5 - 1)
-
-
-VALIDATION_PROMPT = "Draw a dog"
-PROMPTS = (
-    "a photo of a dog on a sunlit beach",
-    "a city street at night, neon signs, rain",
-    "a watercolour portrait of an old woman",
-    "a red apple on a white background",
-)
-QUICK_SIDE, _QUICK_STEPS = 256, 4
-
-
-def example_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> dict[str, Any]:
+def example_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> Fields:
     """Return the model's defaults as a request. A quick one is smaller, if they are large."""
     defaults = recipe.defaults
     width, height, steps = defaults.width, defaults.height, defaults.steps
     if quick and max(width, height) > QUICK_SIDE:
         width = height = QUICK_SIDE
-        steps = steps if recipe.training.fixed_times else min(steps, _QUICK_STEPS)
+        steps = steps if recipe.training.fixed_times else min(steps, STEPS)
     if static:
         width, height = static.width, static.height
     return {
@@ -99,11 +109,40 @@ def example_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> 
     }
 
 
-def example_inputs(plan: Plan, part: str, real: Tensors, seed: int = 0) -> Tensors:
+def calibration_requests(plan: Plan, usual: Fields, watched: int, images: float) -> list[Fields]:
+    """Return `watched` requests to find int8's ranges on, and after them those that are held out.
+
+    The latter are taken in order, while their pixels fit in this many `images` of the usual size.
+    """
+    is_static = plan.static or (plan.base and plan.base.manifest.static)
+    multiple = plan.base.recipe.side_multiple if plan.base else plan.contents.side_multiple
+
+    def sides(*scales: float) -> Fields:
+        pairs = () if is_static else zip(("width", "height"), scales, strict=True)
+        return {side: max(int(usual[side] * n) // multiple, 1) * multiple for side, n in pairs}
+
+    requests = [usual | {"prompt": PROMPTS[n % len(PROMPTS)]} for n in range(watched)]
+    left = images * max(area(usual), _LEAST_AREA)
+    for prompt, scales, guidance in _HELD_OUT_REQUESTS:
+        request = usual | {"prompt": prompt} | sides(*scales)
+        if (left := left - area(request)) < 0:
+            break
+        requests.append(request | ({"guidance": guidance} if usual["guidance"] > 1 else {}))
+    # This halves the work. It suits scales that are found at run time, and not QDQ's fixed ones.
+    if area(usual) >= _ECONOMICAL_AREA and not (plan.target.is_standard or is_static):
+        for request in requests[: watched - 1]:
+            request |= sides(0.5, 0.5)
+        for request in requests:
+            request["guidance"] = usual["guidance"] if area(request) <= area(usual) / 4 else 1
+    return [request | {"seed": seed} for seed, request in enumerate(requests, 1)]
+
+
+def example_inputs(plan: Plan, part: PartPlan, real: Tensors, seed: int = 0) -> Tensors:
     """Return the graph's inputs: cut or tiled from `real` where that has them, or else made up."""
-    network, rng = plan.contents.networks[part], np.random.default_rng(seed)
+    network, rng = part.network, np.random.default_rng(seed)
     inputs = {}
-    for name, dimensions in plan.graph(part, plan.example_sizes(part)).inputs.items():
+    graph = build_graph(plan, part, plan.target, example_sizes(plan, part))
+    for name, dimensions in graph.inputs.items():
         shape = [int(dimension) for dimension in dimensions]
         if name in real:
             inputs[name] = tiled(real[name], shape)
@@ -112,13 +151,15 @@ def example_inputs(plan: Plan, part: str, real: Tensors, seed: int = 0) -> Tenso
     return inputs
 
 
-def picture_inputs(
-    plan: Plan, part: str, vae: Module, pictures: Sequence[Picture], size: tuple[int, int]
+def vae_inputs(
+    plan: Plan, part: str, vae: Module, images: Sequence[ExampleImage], size: tuple[int, int]
 ) -> Tensors:
-    """Return the inputs for a half of the VAE: these pictures, or their latents."""
+    """Return the inputs for a half of the VAE: these images from -1 to 1, or their latents."""
     encoder = plan.contents.networks[VAE_ENCODER]
     assert isinstance(encoder, Vae)
-    pixels = as_pixels(pictures, *size, encoder.pixel_channels)
+    mode = "RGBA"[: encoder.pixel_channels]  # a fourth channel is opaque
+    levels = np.array([image.render(*size).convert(mode) for image in images], np.float32)
+    pixels = np.ascontiguousarray(levels.transpose(0, 3, 1, 2) / 127.5 - 1)
     if part == VAE_ENCODER:
         return {"sample": pixels}
     with torch.no_grad():
@@ -134,69 +175,22 @@ def tiled(values: Array, shape: Sequence[int]) -> Array:
     return np.ascontiguousarray(values[places])
 
 
-Fields: TypeAlias = dict[str, Any]  # of a request
-Sized: TypeAlias = list[tuple[Picture, tuple[int, int]]]  # each with its width and height
-
-STEPS = 4
-# Each has a prompt, the scales of the model's own width and height, and a guidance.
-_HELD_OUT = (
-    ("a small cat, plain background", (0.5, 0.5), 2),
-    ("a red apple on a white table", (1.25, 0.75), 5),
-    ("a horse", (1, 1), 3),
-    ("a rocket in a starry sky, ink drawing", (2, 2), 12),
-    ("a sunflower on blue", (0.5, 2), 1.5),
-    ("a fish", (1.75, 0.5), 3),
-)
-_LEAST_AREA = 512 * 512  # a smaller model counts as this, so it gets more held-out runs
-_ECONOMICAL_AREA = 512 * 512
-_LARGE_PICTURE, _SMALL_PICTURE = (512, 512), (192, 128)
-
-
-def calibration_requests(plan: Plan, usual: Fields, watched: int, images: float) -> list[Fields]:
-    """Return so many requests to find ranges on, and after them those that are held out.
-
-    The latter are taken in order, while their pixels fit in so many `images` of the usual size.
-    """
-    is_static = plan.static or (plan.base and plan.base.manifest.static)
-    multiple = plan.base.recipe.side_multiple if plan.base else plan.contents.side_multiple
-
-    def sides(*scales: float) -> Fields:
-        pairs = () if is_static else zip(("width", "height"), scales, strict=True)
-        return {side: max(int(usual[side] * n) // multiple, 1) * multiple for side, n in pairs}
-
-    requests = [usual | {"prompt": PROMPTS[n % len(PROMPTS)]} for n in range(watched)]
-    left = images * max(pixels(usual), _LEAST_AREA)
-    for prompt, scales, guidance in _HELD_OUT:
-        request = usual | {"prompt": prompt} | sides(*scales)
-        if (left := left - pixels(request)) < 0:
-            break
-        requests.append(request | ({"guidance": guidance} if usual["guidance"] > 1 else {}))
-    # This halves the work. It suits scales that are found at run time, and not QDQ's fixed ones.
-    if pixels(usual) >= _ECONOMICAL_AREA and not (plan.is_portable or is_static):
-        for request in requests[: watched - 1]:
-            request |= sides(0.5, 0.5)
-        for request in requests:
-            request["guidance"] = usual["guidance"] if pixels(request) <= pixels(usual) / 4 else 1
-    return [request | {"seed": seed} for seed, request in enumerate(requests, 1)]
-
-
-def decoder_pictures(plan: Plan) -> tuple[Sized, Sized]:
-    """Return the pictures to find a decoder's ranges on, and those that are held out."""
-    watched = [(each, (MEASURED_SIDE, MEASURED_SIDE)) for each in MEASURED]
-    own = (plan.static.width, plan.static.height) if plan.static else plan.contents.size
-    if plan.is_portable:  # whose ranges are fixed, while peaks grow with the size
-        watched += [(each, own) for each in MEASURED[:2]]
+def decoder_images(plan: Plan) -> tuple[SizedImages, SizedImages]:
+    """Return the images to find a decoder's ranges on, and those that are held out."""
+    watched = [(image, (MEASURED_SIDE, MEASURED_SIDE)) for image in MEASURED]
+    if plan.target.is_standard:  # whose ranges are fixed, while peaks grow with the size
+        watched += [(image, plan.size) for image in MEASURED[:2]]
     if plan.static:
-        return watched, [(each, own) for each in HELD_OUT[:2]]
+        return watched, [(image, plan.size) for image in HELD_OUT[:2]]
     large, *others = HELD_OUT
-    size = min(own, _LARGE_PICTURE, key=math.prod)
-    return watched, [(large, size), *((each, _SMALL_PICTURE) for each in others)]
+    size = min(plan.size, _LARGE_IMAGE, key=math.prod)
+    return watched, [(large, size), *((image, _SMALL_IMAGE) for image in others)]
 
 
-def pixels(request: Fields) -> int:
+def area(request: Fields) -> int:
     return int(request["width"] * request["height"])
 
 
 def computed_pixels(request: Fields) -> int:
-    """Return the pixels of all its steps. A guided one counts twice."""
-    return int(request["steps"] * pixels(request) * (2 if request["guidance"] > 1 else 1))
+    """Return the pixels of all of a request's steps. A guided one counts twice."""
+    return int(request["steps"] * area(request) * (2 if request["guidance"] > 1 else 1))

@@ -1,4 +1,7 @@
-"""The results from torch that validation compares an export with."""
+"""The source's results in torch, which an export is calibrated on and compared with.
+
+diffusers' own pipeline runs a network at a time, so that only one is in memory.
+"""
 
 import copy
 import ctypes
@@ -21,9 +24,15 @@ from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.text_encoder import tokenizer_name
-from ortdiffusion.export.plan import Plan
-from ortdiffusion.export.reference import Progress
-from ortdiffusion.export.reference.examples import HELD_OUT, example_inputs, picture_inputs, tiled
+from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes
+from ortdiffusion.export.reference import ProgressLog
+from ortdiffusion.export.reference.examples import (
+    HELD_OUT,
+    Fields,
+    example_inputs,
+    tiled,
+    vae_inputs,
+)
 from ortdiffusion.manifest import (
     GRAPH_FILE,
     GUIDED_GRAPH_FILE,
@@ -37,42 +46,73 @@ from ortdiffusion.runtime.engine.machine import release_memory
 # glibc's parameters, with their defaults.
 _MMAP_MAX, _TRIM_THRESHOLD = (-4, 65536), (-1, 128 * 1024)
 _LEAST_TOKENS = 256  # with fewer, reordering the weights takes longer than it saves
+# The relative error of normal weights that are rounded to 16 levels, by the size of their blocks.
+INT4_NOISE = {32: 0.09, 128: 0.108}
+_CASE_GUIDANCE = 2.0
 
 
-@contextmanager
-def reusing_memory() -> Iterator[None]:
-    """Have glibc keep freed tensors' pages. Faulting in new ones takes a third of torch's time."""
-    is_glibc = platform.libc_ver()[0] == "glibc"
-    mallopt = ctypes.CDLL(None).mallopt if is_glibc else lambda *setting: None
-    mallopt(_MMAP_MAX[0], 0)
-    mallopt(_TRIM_THRESHOLD[0], -1)
-    try:
-        yield
-    finally:
-        mallopt(*_MMAP_MAX)
-        mallopt(*_TRIM_THRESHOLD)
-        release_memory()
+@dataclass(frozen=True)
+class Case:
+    """One call of a graph, with the outputs that torch gives."""
+
+    part: str
+    file: str | None  # None for the stages, one after another
+    inputs: Tensors
+    expected: Tensors
+    # For int4: torch's outputs when its weights are off by as much as that rounding moves them.
+    noisy: Tensors | None = None
 
 
-def linear_layers_as_convolutions(root: Module) -> None:
-    """On AMD's CPUs, the library behind torch's convolutions is twice as fast as its matmuls'."""
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        for module in root.modules():
-            if isinstance(module, torch.nn.Linear):
-                module.forward = partial(_linear, module)
+@dataclass
+class Reference:
+    cases: list[Case] = field(default_factory=list)
+    latents: Array | None = None
+    image: Image.Image | None = None
 
 
-def _linear(module: Module, x: torch.Tensor) -> torch.Tensor:
-    if x[..., 0].numel() < _LEAST_TOKENS:
-        return torch.nn.functional.linear(x, module.weight, module.bias)
-    column = x.reshape(1, -1, 1, x.shape[-1]).movedim(-1, 1)
-    y = torch.nn.functional.conv2d(column, module.weight[..., None, None], module.bias)
-    return y.movedim(1, -1).reshape(*x.shape[:-1], -1)
+def run_reference(plan: Plan, request: Fields | None, real: dict[str, Tensors]) -> Reference:
+    """Return cases for each exported graph and, given a request, diffusers' image for it.
+
+    `real` has the inputs that were recorded earlier, by part.
+    """
+    reference, contents = Reference(), plan.contents
+
+    def add_cases(name: str, module: Module) -> None:
+        part = plan.parts[name]
+        is_vae = part.network.role == "vae"
+        inputs = _held_out_images(plan, part, module) if is_vae else real.get(name, {})
+        reference.cases += _cases(plan, part, module, inputs)
+
+    with torch.no_grad():
+        if request is None or contents.recipe is None:
+            for part in plan.parts:
+                add_cases(part, contents.networks[part].load_reference())
+        else:
+            (embeddings,) = reference_embeddings(plan, [request], add_cases)
+            release_memory()
+            latents = _denoise(plan, request, embeddings, reference)
+            release_memory()
+            vae = contents.networks[VAE_DECODER].load_reference()
+            scale, shift = scale_and_shift(contents.recipe.latents, contents.scaled_latents)
+            _decode(plan, vae, latents / scale + shift, reference)
+            add_cases(VAE_DECODER, vae)
+            add_cases(VAE_ENCODER, vae)
+            del vae
+            for part, network in contents.networks.items():
+                if network.role in ("filter", "vision"):
+                    add_cases(part, network.load_reference())
+    release_memory()
+    return reference
+
+
+def reference_outputs(network: Network, module: Module, inputs: Tensors) -> Tensors:
+    tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
+    return {name: values.numpy() for name, values in network.run_reference(module, tensors).items()}
 
 
 def reference_embeddings(
     plan: Plan,
-    requests: list[dict[str, Any]],
+    requests: list[Fields],
     on_load: Callable[[str, Module], None] = lambda part, module: None,
 ) -> list[dict[str, Any]]:
     """Return, for each request, the pipeline's keywords that stand for its prompt."""
@@ -92,14 +132,14 @@ def reference_embeddings(
 def reference_latents(
     plan: Plan,
     denoiser: Module,
-    request: dict[str, Any],
+    request: Fields,
     embeddings: dict[str, Any],
     scheduler: Any = None,
     known: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, list[Tensors]]:
     """Return the final latents, and the denoiser's calls as inputs for its graph.
 
-    An inpainting model repaints a blank picture, or the right half of the `known` latents.
+    An inpainting model repaints a blank image, or the right half of the `known` latents.
     """
     family, recipe = plan.contents.family, plan.contents.recipe
     assert family is not None and recipe is not None
@@ -129,56 +169,19 @@ def reference_latents(
         return family.denoise(pipeline, call), calls
 
 
-def decoder_input(plan: Plan, latents: torch.Tensor) -> torch.Tensor:
-    """Return the denoiser's latents as the decoder takes them."""
-    scale, shift = _scale_and_shift(plan)
-    return latents / scale + shift
-
-
-def _inpainting_channels(
-    plan: Plan, request: dict[str, Any], known: torch.Tensor | None
-) -> torch.Tensor:
-    encoder, (scale, shift) = plan.contents.networks[VAE_ENCODER], _scale_and_shift(plan)
-    blank = {"sample": torch.zeros(1, 3, request["height"], request["width"])}
-    (parameters,) = encoder.run_reference(encoder.load_reference(), blank).values()
-    mean, _ = parameters.chunk(2, dim=1)
-    latents = (mean - shift) * scale
-    mask = torch.ones_like(latents[:, :1])
-    if known is not None:
-        mask[..., : mask.shape[-1] // 2] = 0
-        known = torch.nn.functional.interpolate(known, latents.shape[2:])
-        latents = torch.where(mask > 0, latents, known / known.std())
-    return torch.cat([mask, latents], 1)
-
-
-def _scale_and_shift(plan: Plan) -> list[torch.Tensor]:
-    assert plan.contents.recipe is not None
-    return scale_and_shift(plan.contents.recipe.latents, plan.contents.scaled_latents)
-
-
 def scale_and_shift(space: LatentSpace, is_scaled: bool) -> list[torch.Tensor]:
     """Return what turns a VAE's latents into the denoiser's. TAESD's are scaled already."""
     pair = ([1.0], [0.0]) if is_scaled else (space.scale, space.shift)
-    return [torch.tensor(each)[:, None, None] for each in pair]
-
-
-def _pipeline(plan: Plan, scheduler: Any, modules: dict[str, Module]) -> Any:
-    contents = plan.contents
-    assert contents.family is not None and contents.scheduler is not None
-    scheduler = copy.deepcopy(contents.scheduler.reference if scheduler is None else scheduler)
-    pipeline = contents.family.make_pipeline(scheduler=scheduler, **modules)
-    pipeline.vae_scale_factor = contents.downscale
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
+    return [torch.tensor(values)[:, None, None] for values in pair]
 
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     """Hide diffusers' and transformers' notices, which a user of ours can't act on."""
     logs = (diffusers.utils.logging, transformers.utils.logging)
-    before = [(each.get_verbosity(), each.is_progress_bar_enabled()) for each in logs]
-    for each in logs:
-        each.set_verbosity_error()
+    levels, had_bar = [log.get_verbosity() for log in logs], logs[0].is_progress_bar_enabled()
+    for log in logs:
+        log.set_verbosity_error()
     # transformers' own switch would hide the hub's download bars too.
     hook = logs[1].set_tqdm_hook(lambda make, args, named: make(*args, **named | {"disable": True}))
     logs[0].disable_progress_bar()
@@ -187,139 +190,11 @@ def quiet_libraries() -> Iterator[None]:
             warnings.simplefilter("ignore", FutureWarning)
             yield
     finally:
-        for each, (verbosity, _) in zip(logs, before, strict=True):
-            each.set_verbosity(verbosity)
+        for log, level in zip(logs, levels, strict=True):
+            log.set_verbosity(level)
         logs[1].set_tqdm_hook(hook)
-        if before[0][1]:
+        if had_bar:
             logs[0].enable_progress_bar()
-
-
-# The relative error of normal weights that are rounded to 16 levels, by the size of their blocks.
-INT4_NOISE = {32: 0.09, 128: 0.108}
-_CASE_GUIDANCE = 2.0
-
-
-@dataclass(frozen=True)
-class Case:
-    part: str
-    file: str | None  # None for the stages, one after another
-    inputs: Tensors
-    expected: Tensors
-    # For int4: torch's outputs when its weights are off by as much as that rounding moves them.
-    noisy: Tensors | None = None
-
-
-@dataclass
-class Reference:
-    cases: list[Case] = field(default_factory=list)
-    latents: Array | None = None
-    image: Image.Image | None = None
-
-
-def run_reference(
-    plan: Plan, request: dict[str, Any] | None, real: dict[str, Tensors]
-) -> Reference:
-    """Return cases for each exported graph and, given a request, diffusers' picture of it.
-
-    `real` has the inputs that were recorded earlier, by part.
-    """
-    reference, contents = Reference(), plan.contents
-
-    def add_cases(part: str, module: Module) -> None:
-        is_vae = contents.networks[part].role == "vae"
-        inputs = _held_out_pictures(plan, part, module) if is_vae else real.get(part, {})
-        reference.cases += _cases(plan, part, module, inputs)
-
-    with torch.no_grad():
-        if request is None or contents.recipe is None:
-            for part in plan.parts:
-                add_cases(part, contents.networks[part].load_reference())
-        else:
-            (embeddings,) = reference_embeddings(plan, [request], add_cases)
-            release_memory()
-            latents = _denoise(plan, request, embeddings, reference)
-            release_memory()
-            vae = contents.networks[VAE_DECODER].load_reference()
-            _decode(plan, vae, decoder_input(plan, latents), reference)
-            add_cases(VAE_DECODER, vae)
-            add_cases(VAE_ENCODER, vae)
-            del vae
-            for part, network in contents.networks.items():
-                if network.role in ("filter", "vision"):
-                    add_cases(part, network.load_reference())
-    release_memory()
-    return reference
-
-
-def reference_outputs(network: Network, module: Module, inputs: Tensors) -> Tensors:
-    tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
-    return {name: values.numpy() for name, values in network.run_reference(module, tensors).items()}
-
-
-def _denoise(
-    plan: Plan, request: dict[str, Any], embeddings: dict[str, Any], reference: Reference
-) -> torch.Tensor:
-    denoiser = plan.contents.denoiser
-    assert denoiser is not None
-    module = denoiser.load_reference()
-    with Progress(f"Steps of the {denoiser.part}").following(module, 1, request["steps"]):
-        latents, calls = reference_latents(plan, module, request, embeddings)
-    # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
-    picked = [(calls[0], -1), (calls[len(calls) // 2], 0), (calls[-1], -1)]
-    real = {
-        name: np.stack([tiled(inputs[name][row], first.shape[1:]) for inputs, row in picked])
-        for name, first in calls[0].items()
-    }
-    reference.cases += _cases(plan, denoiser.part, module, real)
-    reference.latents = latents.numpy()
-    return latents
-
-
-def _decode(plan: Plan, vae: Module, latents: torch.Tensor, reference: Reference) -> None:
-    decoder = plan.contents.networks[VAE_DECODER]
-    with Progress("Decoding").following(vae.decoder, 1, calls=1):
-        pixels = decoder.run_reference(vae, {"latent_sample": latents})["sample"]
-    reference.image = VaeImageProcessor().postprocess(pixels.nan_to_num())[0]
-    reference.cases += _cases(plan, VAE_DECODER, vae, {"latent_sample": latents.numpy()})
-
-
-def _held_out_pictures(plan: Plan, part: str, vae: Module) -> Tensors:
-    sizes = plan.example_sizes(part)
-    batch, _, height, width = map(int, sizes.pixels(3, plan.contents.downscale))
-    # The CPU provider's norms lose up to 0.2% on a large flat map, which is no fault of the graph.
-    pictures = [each for each in HELD_OUT if each.style not in ("plain", "lines")]
-    return picture_inputs(plan, part, vae, pictures[:batch], (width, height))
-
-
-def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
-    def run(inputs: Tensors) -> Tensors:
-        with Progress(f"A call of the {part}").following(module, 1, calls=1):
-            return reference_outputs(plan.contents.networks[part], module, inputs)
-
-    inputs = example_inputs(plan, part, real)
-    noisy = None
-    if plan.precision_of(part) == "int4":
-        packed = {n: w for n, w in plan.graph(part).weights.items() if w.dtype == UINT8}
-        (block,) = {2 * each.shape[-1] for each in packed.values()}
-        with weight_noise(module, [name.removesuffix(".weight") for name in packed], block):
-            noisy = run(inputs)
-    calls = plan.contents.networks[part].checked_calls(inputs, run(inputs))
-    cases = [Case(part, GRAPH_FILE, *call, noisy) for call in calls]
-    if plan.has_stages(part):
-        cases.append(Case(part, None, inputs, cases[0].expected))
-    if plan.cfg_of(part) != "host":
-        others = {
-            name: np.roll(values, 1, axis=-1)
-            for name, values in inputs.items()
-            if name not in ("sample", "timestep")
-        }
-        positive, negative = cases[0].expected["out_sample"], run(inputs | others)["out_sample"]
-        guided = inputs | {f"negative_{name}": values for name, values in others.items()}
-        guided["cfg_scale"] = np.array(_CASE_GUIDANCE, np.float32)
-        expected = {"out_sample": negative + _CASE_GUIDANCE * (positive - negative)}
-        file = GUIDED_GRAPH_FILE if plan.cfg_of(part) == "split" else GRAPH_FILE
-        cases.append(Case(part, file, guided, expected))
-    return cases
 
 
 @contextmanager
@@ -339,3 +214,127 @@ def weight_noise(root: Module, layers: Iterable[str], block: int = 32) -> Iterat
             # First, since a streamed layer drops its weights in a hook of its own.
             hooks.enter_context(root.get_submodule(name).register_forward_hook(add, prepend=True))
         yield
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Have glibc keep freed tensors' pages. Faulting in new ones takes a third of torch's time."""
+    is_glibc = platform.libc_ver()[0] == "glibc"
+    mallopt = ctypes.CDLL(None).mallopt if is_glibc else lambda *setting: None
+    mallopt(_MMAP_MAX[0], 0)
+    mallopt(_TRIM_THRESHOLD[0], -1)
+    try:
+        yield
+    finally:
+        mallopt(*_MMAP_MAX)
+        mallopt(*_TRIM_THRESHOLD)
+        release_memory()
+
+
+def linear_layers_as_convolutions(root: Module) -> None:
+    """On AMD's CPUs, the library behind torch's convolutions is twice as fast as its matmuls'."""
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        for module in root.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.forward = partial(_linear, module)
+
+
+def _denoise(
+    plan: Plan, request: Fields, embeddings: dict[str, Any], reference: Reference
+) -> torch.Tensor:
+    denoiser = plan.contents.denoiser
+    assert denoiser is not None
+    module = denoiser.load_reference()
+    with ProgressLog(f"Steps of the {denoiser.part}").following(module, 1, request["steps"]):
+        latents, calls = reference_latents(plan, module, request, embeddings)
+    # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
+    picked = [(calls[0], -1), (calls[len(calls) // 2], 0), (calls[-1], -1)]
+    real = {
+        name: np.stack([tiled(inputs[name][row], first.shape[1:]) for inputs, row in picked])
+        for name, first in calls[0].items()
+    }
+    reference.cases += _cases(plan, plan.parts[denoiser.part], module, real)
+    reference.latents = latents.numpy()
+    return latents
+
+
+def _decode(plan: Plan, vae: Module, latents: torch.Tensor, reference: Reference) -> None:
+    decoder = plan.contents.networks[VAE_DECODER]
+    with ProgressLog("Decoding").following(vae.decoder, 1, calls=1):
+        pixels = decoder.run_reference(vae, {"latent_sample": latents})["sample"]
+    reference.image = VaeImageProcessor().postprocess(pixels.nan_to_num())[0]
+    real = {"latent_sample": latents.numpy()}
+    reference.cases += _cases(plan, plan.parts[VAE_DECODER], vae, real)
+
+
+def _held_out_images(plan: Plan, part: PartPlan, vae: Module) -> Tensors:
+    batch, _, height, width = map(int, example_sizes(plan, part).pixels(3, plan.contents.downscale))
+    # The CPU provider's norms lose up to 0.2% on a large flat map, which is no fault of the graph.
+    images = [image for image in HELD_OUT if image.style not in ("plain", "lines")]
+    return vae_inputs(plan, part.name, vae, images[:batch], (width, height))
+
+
+def _cases(plan: Plan, part: PartPlan, module: Module, real: Tensors) -> list[Case]:
+    def run(inputs: Tensors) -> Tensors:
+        with ProgressLog(f"A call of the {part.name}").following(module, 1, calls=1):
+            return reference_outputs(part.network, module, inputs)
+
+    inputs = example_inputs(plan, part, real)
+    noisy = None
+    if part.precision == "int4":
+        weights = build_graph(plan, part, plan.target).weights
+        packed = {name: weight for name, weight in weights.items() if weight.dtype == UINT8}
+        (block,) = {2 * weight.shape[-1] for weight in packed.values()}
+        with weight_noise(module, [name.removesuffix(".weight") for name in packed], block):
+            noisy = run(inputs)
+    calls = part.network.checked_calls(inputs, run(inputs))
+    cases = [Case(part.name, GRAPH_FILE, given, expected, noisy) for given, expected in calls]
+    if part.has_stages:
+        cases.append(Case(part.name, None, inputs, cases[0].expected))
+    if part.cfg != "host":
+        others = {
+            name: np.roll(values, 1, axis=-1)
+            for name, values in inputs.items()
+            if name not in ("sample", "timestep")
+        }
+        positive, negative = cases[0].expected["out_sample"], run(inputs | others)["out_sample"]
+        guided = inputs | {f"negative_{name}": values for name, values in others.items()}
+        guided["cfg_scale"] = np.array(_CASE_GUIDANCE, np.float32)
+        expected = {"out_sample": negative + _CASE_GUIDANCE * (positive - negative)}
+        file = GUIDED_GRAPH_FILE if part.cfg == "split" else GRAPH_FILE
+        cases.append(Case(part.name, file, guided, expected))
+    return cases
+
+
+def _inpainting_channels(plan: Plan, request: Fields, known: torch.Tensor | None) -> torch.Tensor:
+    contents, encoder = plan.contents, plan.contents.networks[VAE_ENCODER]
+    assert contents.recipe is not None
+    scale, shift = scale_and_shift(contents.recipe.latents, contents.scaled_latents)
+    blank = {"sample": torch.zeros(1, 3, request["height"], request["width"])}
+    (parameters,) = encoder.run_reference(encoder.load_reference(), blank).values()
+    mean, _ = parameters.chunk(2, dim=1)
+    latents = (mean - shift) * scale
+    mask = torch.ones_like(latents[:, :1])
+    if known is not None:
+        mask[..., : mask.shape[-1] // 2] = 0
+        known = torch.nn.functional.interpolate(known, latents.shape[2:])
+        latents = torch.where(mask > 0, latents, known / known.std())
+    return torch.cat([mask, latents], 1)
+
+
+def _pipeline(plan: Plan, scheduler: Any, modules: dict[str, Module]) -> Any:
+    contents = plan.contents
+    assert contents.family is not None and contents.scheduler is not None
+    scheduler = copy.deepcopy(contents.scheduler.reference if scheduler is None else scheduler)
+    pipeline = contents.family.make_pipeline(scheduler=scheduler, **modules)
+    pipeline.vae_scale_factor = contents.downscale
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def _linear(module: Module, x: torch.Tensor) -> torch.Tensor:
+    if x[..., 0].numel() < _LEAST_TOKENS:
+        return torch.nn.functional.linear(x, module.weight, module.bias)
+    column = x.reshape(1, -1, 1, x.shape[-1]).movedim(-1, 1)
+    y = torch.nn.functional.conv2d(column, module.weight[..., None, None], module.bias)
+    return y.movedim(1, -1).reshape(*x.shape[:-1], -1)

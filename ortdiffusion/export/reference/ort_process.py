@@ -5,7 +5,7 @@ That shows that the export needs no torch, and returns all of its memory when it
 
 import collections
 import json
-import logging
+import logging.handlers
 import os
 import subprocess
 import sys
@@ -17,16 +17,19 @@ import numpy as np
 
 from ortdiffusion import errors
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.export.reference import Progress
+from ortdiffusion.export.reference import ProgressLog
 from ortdiffusion.manifest import VAE_ENCODER, VALIDATION_IMAGE
+from ortdiffusion.messages import Message, option
 from ortdiffusion.runtime import Request
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.selection import onnxruntime, open_session
 from ortdiffusion.runtime.inspector import Inspector
 
+log = logging.getLogger(__name__)
+
 _START = """
 import json, sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers", "onnx"]))
+sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers"]))
 job = json.loads(sys.stdin.readline())
 sys.path[:] = job["path"]
 from ortdiffusion.export.reference.ort_process import serve
@@ -42,13 +45,13 @@ def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
     job = {"task": task, "arguments": arguments, "reply": reply, "path": sys.path}
     command, pipe = [sys.executable, "-P", "-c", _START], subprocess.PIPE
     with (
-        output.open("wb") as log,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log) as child,
+        output.open("wb") as file,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=file) as child,
     ):
         assert child.stdin is not None and child.stdout is not None
         child.stdin.write(json.dumps(job, default=os.fspath).encode() + b"\n")
         child.stdin.flush()
-        progress = Progress("On ONNX Runtime")
+        progress = ProgressLog("On ONNX Runtime")
         for line in child.stdout:
             if line.startswith(_DONE.encode()):
                 progress.reach(float(line.split()[1]))
@@ -58,49 +61,49 @@ def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
         raise errors.ExportError(
             f"ONNX Runtime's process ended with status {child.returncode} {said or ''}. That most "
             "often means too little memory or free disk space, so free some. If it was the "
-            "validation that ran out, --validate none leaves that out."
+            f"validation that ran out, {option('validate', 'none')} leaves that out."
         )
     answer = json.loads(reply.read_bytes())
-    for warning in dict.fromkeys(answer["warnings"]):
-        logging.getLogger(__name__).warning("%s", warning)
+    for template, field in dict.fromkeys(map(tuple, answer["warnings"])):
+        log.warning(Message(template, field))
     if "error" in answer:
-        raise getattr(errors, answer["kind"])(answer["error"])
+        raise getattr(errors, answer["kind"])(answer["error"], field=answer.get("field"))
     return answer["result"]
 
 
 def serve(job: dict[str, Any]) -> None:
+    """Do the task in the child process, and write its result, error and warnings as the reply."""
+
     def end_with_parent() -> None:
         os.read(0, 1)
         os._exit(1)
 
     if sys.platform != "win32":  # there, a blocked read of stdin stalls the loading of libraries
         threading.Thread(target=end_with_parent, daemon=True).start()
-    warnings = _Warnings()
-    logging.getLogger("ortdiffusion").addHandler(warnings)
-    tasks: dict[str, Any] = {f.__name__: f for f in (validate, record, measure, draw, misfit)}
+    logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    logged.setLevel(logging.WARNING)
+    logging.getLogger("ortdiffusion").addHandler(logged)
+    tasks: tuple[Any, ...] = (validate, record, measure, generate, check_fit)
+    task = next(task for task in tasks if task.__name__ == job["task"])
     try:
-        answer = {"result": tasks[job["task"]](**job["arguments"])}
+        answer = {"result": task(**job["arguments"])}
     except (OSError, errors.WriteError) as error:
         cause = error.__cause__ or error
         answer = {"error": f"{cause}. Check the free disk space.", "kind": "ExportError"}
     except errors.OrtDiffusionError as error:
-        answer = {"error": str(error), "kind": type(error).__name__}
-    Path(job["reply"]).write_text(json.dumps({**answer, "warnings": warnings.messages}))
-
-
-class _Warnings(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
+        answer = {"error": error.template, "field": error.field, "kind": type(error).__name__}
+    warnings = (
+        entry.msg if isinstance(entry.msg, Message) else Message(entry.getMessage())
+        for entry in logged.buffer
+    )
+    answer["warnings"] = [(warning.template, warning.field) for warning in warnings]
+    Path(job["reply"]).write_text(json.dumps(answer))
 
 
 def validate(
     folder: str, provider: str, cases: list[dict[str, str]], request: dict[str, Any] | None, to: str
 ) -> None:
-    """Run each case's inputs, and draw the validation image. Results are saved under `to`."""
+    """Run each case's inputs, and generate the validation image. Save the results in `to`."""
     model = Inspector(Path(folder), provider)
     steps = request["steps"] if request else 0
 
@@ -122,7 +125,7 @@ def validate(
 def record(
     folder: str, provider: str, requests: list[dict[str, Any]], parts: list[str], to: str
 ) -> list[dict[str, int]]:
-    """Draw each request, saving the inputs of every run of `parts` as `to/PART/NUMBER.npz`.
+    """Generate each request, saving the inputs of every run of `parts` as `to/PART/NUMBER.npz`.
 
     Return, for each request with an add-on, how many runs of each part were saved by its end.
     """
@@ -157,19 +160,15 @@ def record(
     return totals
 
 
-def draw(folder: str, provider: str, requests: list[dict[str, Any]], to: list[str]) -> None:
+def generate(folder: str, provider: str, requests: list[dict[str, Any]], to: list[str]) -> None:
     model = Inspector(Path(folder), provider)
     for fields, path in zip(requests, to, strict=True):
         model.generate(Request(**fields)).image.save(path)
 
 
-def misfit(folder: str, provider: str, add_on: str) -> str | None:
-    """Return why the model can't take this add-on, if it can't. No graph is loaded."""
-    try:
-        Inspector(Path(folder), provider).check_takes(Path(add_on))
-    except (errors.InputError, errors.ModelError) as error:
-        return str(error)
-    return None
+def check_fit(folder: str, provider: str, add_on: str) -> None:
+    """Raise unless the model can take this add-on. No graph is loaded."""
+    Inspector(Path(folder), provider).check_takes(Path(add_on))
 
 
 def measure(graph: str, inputs: list[str]) -> list[float]:
@@ -188,10 +187,10 @@ def measure(graph: str, inputs: list[str]) -> list[float]:
     return peaks
 
 
-def _report(share: float) -> None:
-    print(f"\n{_DONE} {share}", flush=True)
-
-
 def load_tensors(path: str | Path) -> Tensors:
     with np.load(path) as archive:
         return dict(archive)
+
+
+def _report(share: float) -> None:
+    print(f"\n{_DONE} {share}", flush=True)

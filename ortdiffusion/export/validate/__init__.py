@@ -1,14 +1,13 @@
-"""Validating an export: each graph against torch, then a picture drawn without torch."""
+"""Validating an export: each graph against torch, then an image generated without torch."""
 
-import dataclasses
 import logging
 import math
 import shutil
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -17,7 +16,7 @@ from ortdiffusion.arrays import Array, Tensors, largest_error, psnr, relative_er
 from ortdiffusion.errors import ExportError, GenerationError
 from ortdiffusion.export.measure.int8 import Selection
 from ortdiffusion.export.plan import Plan
-from ortdiffusion.export.publish.parts import record_files, write_part
+from ortdiffusion.export.publish.parts import new_manifest, record_files, write_part
 from ortdiffusion.export.reference.examples import example_request
 from ortdiffusion.export.reference.in_torch import Case, Reference, run_reference
 from ortdiffusion.export.reference.ort_process import run_without_torch
@@ -29,28 +28,97 @@ from ortdiffusion.manifest import (
     Part,
     Validation,
 )
+from ortdiffusion.messages import option, warn
 
 log = logging.getLogger(__name__)
 
-
 # A graph beyond its bound fails the export. A low PSNR only warns, since real models drift to
-# other pictures that are just as good.
+# other images that are just as good.
 ERROR_BOUNDS = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 0.1, "int8": 0.1, "int4": 0.5}
 # int4's error depends too much on the model for one bound, so each graph is also held to this many
 # times what noise of the same size in its weights does in torch.
 INT4_MARGIN = 1.5
 EXPECTED_PSNR = {"fp32": 50.0, "fp16": 25.0, "bf16": 20.0, "int8": 20.0, "int4": 14.0}
 _FLAT_DEVIATION = 0.5  # of 255 levels
-_KEEP_HINT = "Nothing was published; --keep-failed keeps the files to inspect."
+# For the median call of each held-out run. They are few, so this leaves a margin to 4% for others.
+HELD_OUT_BOUND = 0.035
+_KEEP_HINT = f"Nothing was published; {option('keep_failed', True)} keeps the files to inspect."
+_REMEDIES = {
+    "fp32": f"{option('provider', 'cpu')} or {option('slim', False)}",
+    "int4": option("precision", "int8"),
+}
 
-# Given a case, its error and its bound, it writes the part more exactly, or returns False.
-Rewrite: TypeAlias = Callable[[Case, float, float], bool]
 
-
-class Errors(NamedTuple):
+class CaseErrors(NamedTuple):
     relative: float  # of the worst output
     overall: float  # the root mean square of the outputs' relative errors
     largest: float  # absolute, in any element
+
+
+@dataclass(frozen=True)
+class Int8Writer:
+    """The writer of calibrated parts, which checks each real graph on the held-out runs."""
+
+    plan: Plan
+    selections: dict[str, Selection]  # by part
+    folder: Path
+    scratch: Path
+
+    def write(self, name: str) -> Part:
+        """Write the part, with fewer int8 layers each time that it misses the bound."""
+        selection = self.selections[name]
+        while True:
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+            scheme = selection.scheme
+            calibrated = replace(self.plan.parts[name], scheme=scheme)
+            part = write_part(self.plan, calibrated, self.folder, peaks={})
+            new_manifest(self.plan, {name: part}).write(self.folder)
+            log.info("Checking it on inputs that calibration didn't see")
+            medians = self._median_calls(selection.held_out)
+            worst, case = max(medians, key=lambda pair: pair[0])
+            if worst <= HELD_OUT_BOUND or not selection.demote(case.inputs, worst, HELD_OUT_BOUND):
+                break
+            log.info("Writing %s again, with more in fp32: it is %.1f%% off", name, 100 * worst)
+        best = min(error for error, _ in medians)
+        expected = math.sqrt(best * worst)  # the least factor from any run
+        log.info(
+            f"{name}: {scheme.share:.0%} of the work is int8, and {selection.kept_in_fp32} "
+            f"sensitive layers stay in fp32. Expect a call to be off by about {expected:.1%} "
+            f"({best:.1%} to {worst:.1%} on new inputs)."
+        )
+        if bits := scheme.activation_bits:
+            log.info("%s: QDQ with %d-bit activations, in opset %d", name, bits, part.opset)
+        if selection.has_too_few_bits:
+            warn(
+                f"8-bit activations are too few for most of the {name}, which stays in fp32. If "
+                f"your compiler takes them, use {option('activations', 16)}, with the default "
+                f"{option('opset')}.",
+                "activations",
+            )
+        elif not scheme.kinds:
+            warn(f"No layer of the {name} can be int8, so it is no faster than fp32.", "precision")
+        return replace(part, int8_error=round(expected, 4))
+
+    def rewrite(self, case: Case, error: float, bound: float) -> bool:
+        """Write a part that failed validation with fewer int8 layers, or return False."""
+        selection = self.selections.get(case.part)
+        if not (selection and selection.demote(case.inputs, error, bound)):
+            return False
+        log.info("Writing %s again, with more layers in fp32", case.part)
+        manifest = Manifest.read(self.folder)
+        record_files(manifest, self.folder, {case.part: self.write(case.part)}).write(self.folder)
+        return True
+
+    def _median_calls(self, runs: list[list[Case]]) -> list[tuple[float, Case]]:
+        """Return each run's median call, with its error."""
+        cases = [case for run in runs for case in run]
+        errors = iter(case_errors(self.plan, cases, self.folder, self.scratch, "cpu"))
+        medians = []
+        for run in runs:
+            found = [next(errors).overall for _ in run]
+            median = statistics.median_high(found)
+            medians.append((median, run[found.index(median)]))
+        return medians
 
 
 def validate(
@@ -59,10 +127,10 @@ def validate(
     folder: Path,
     scratch: Path,
     provider: str,
-    rewrite: Rewrite,
+    int8: Int8Writer,
     real: dict[str, Tensors],
 ) -> None:
-    """Add the results to the folder's manifest. Graphs that stay keep those from `old`."""
+    """Validate the folder, and add the results to its manifest. Graphs that stay keep `old`'s."""
     manifest, mode, request = Manifest.read(folder), plan.options.validate, None
     if manifest.recipe and manifest.kind != "part":
         request = example_request(manifest.recipe, manifest.static, quick=mode == "quick")
@@ -76,7 +144,7 @@ def validate(
         for case, error in zip(reference.cases, found, strict=True):
             errors[case.part] = max(errors.get(case.part, 0), error.relative)
             largest[case.part] = max(largest.get(case.part, 0), error.largest)
-        if _are_within_bounds(plan, reference, errors, rewrite):
+        if _are_within_bounds(plan, reference, errors, int8):
             break
     image = _check_image(plan, reference, request, folder, scratch) if request else None
     alterations = _report_alterations(plan)
@@ -88,7 +156,7 @@ def validate(
     validation = Validation(mode, provider, errors, image, alterations, largest)
     manifest = Manifest.read(folder)  # a part may have been written again
     files = {VALIDATION_IMAGE: FileRecord.of(folder / VALIDATION_IMAGE)} if image else {}
-    dataclasses.replace(manifest, validation=validation, files=manifest.files | files).write(folder)
+    replace(manifest, validation=validation, files=manifest.files | files).write(folder)
 
 
 def case_errors(
@@ -98,8 +166,8 @@ def case_errors(
     scratch: Path,
     provider: str,
     request: dict[str, Any] | None = None,
-) -> list[Errors]:
-    """Return each case's errors in the written graphs. A request is drawn as well."""
+) -> list[CaseErrors]:
+    """Return each case's errors in the written graphs. A request is generated too."""
     saved = []
     for number, case in enumerate(cases):
         if not all(np.isfinite(values).all() for values in case.expected.values()):
@@ -114,19 +182,33 @@ def case_errors(
         job = {"folder": folder, "provider": provider, "cases": saved, "request": request}
         run_without_torch("validate", scratch, **job, to=scratch)
     except GenerationError as error:
-        raise ExportError(f"Validation failed. {error} {_KEEP_HINT}") from error
+        raise ExportError(
+            f"Validation failed. {error.template} {_KEEP_HINT}", field=error.field
+        ) from error
 
     errors = []
     for number, case in enumerate(cases):
         with np.load(scratch / f"outputs-{number}.npz") as actual:
             largest = max(largest_error(actual[name], v) for name, v in case.expected.items())
             relative = _output_errors(plan, case, actual)
-            errors.append(Errors(max(relative), _rms(np.array(relative)), largest))
+            errors.append(CaseErrors(max(relative), _rms(np.array(relative)), largest))
     return errors
 
 
+def is_flat(path: Path) -> bool:
+    with Image.open(path) as image:
+        return bool(np.asarray(image).std(axis=(0, 1)).max() < _FLAT_DEVIATION)
+
+
+def image_check(
+    request: dict[str, Any], likeness: float | None = None, latent_error: float | None = None
+) -> ImageCheck:
+    fields = {name: request[name] for name in ("prompt", "seed", "width", "height", "steps")}
+    return ImageCheck(**fields, psnr=likeness, latent_error=latent_error)
+
+
 def _output_errors(plan: Plan, case: Case, actual: Mapping[str, Array]) -> list[float]:
-    network = plan.contents.networks[case.part]
+    network = plan.parts[case.part].network
     weigh, expected = network.comparable, case.expected.items()
     if network.least_residual is None:
         return [relative_error(weigh(actual[name], v), weigh(v, v)) for name, v in expected]
@@ -139,11 +221,11 @@ def _rms(values: Array) -> float:
 
 
 def _are_within_bounds(
-    plan: Plan, reference: Reference, errors: dict[str, float], rewrite: Rewrite
+    plan: Plan, reference: Reference, errors: dict[str, float], int8: Int8Writer
 ) -> bool:
     """Return False after rewriting a part that is beyond its bound. Raise if that can't be done."""
     for part, error in errors.items():
-        precision = plan.precision_of(part)
+        precision = plan.parts[part].precision
         case = next(case for case in reference.cases if case.part == part)
         bound = ERROR_BOUNDS[precision]
         if case.noisy:
@@ -151,10 +233,9 @@ def _are_within_bounds(
         log.info("%s in %s: relative error %.1e (bound %.1e)", part, precision, error, bound)
         if error <= bound:
             continue
-        if rewrite(case, error, bound):
+        if int8.rewrite(case, error, bound):
             return False
-        remedies = {"fp32": "--provider cpu or --no-slim", "int4": "--precision int8"}
-        remedy = remedies.get(precision, "--precision fp32")
+        remedy = _REMEDIES.get(precision, option("precision", "fp32"))
         raise ExportError(
             f"The {part} differs from torch by {error:.1e}, and the bound for {precision} is "
             f"{bound:.1e}. Try {remedy}. {_KEEP_HINT}"
@@ -187,24 +268,12 @@ def _check_image(
     return image_check(request, likeness, latent_error)
 
 
-def is_flat(path: Path) -> bool:
-    with Image.open(path) as image:
-        return bool(np.asarray(image).std(axis=(0, 1)).max() < _FLAT_DEVIATION)
-
-
-def image_check(
-    request: dict[str, Any], likeness: float | None = None, latent_error: float | None = None
-) -> ImageCheck:
-    drawn = {name: request[name] for name in ("prompt", "seed", "width", "height", "steps")}
-    return ImageCheck(**drawn, psnr=likeness, latent_error=latent_error)
-
-
 def _report_alterations(plan: Plan) -> dict[str, list[str]]:
     """Log and return the changes that the reference shares with the export, and so can't check."""
     found, scheduler = {}, plan.contents.scheduler
     baked = [f"{Path(path).name} is baked in at {scale:g}" for path, scale in plan.options.loras]
     for part in plan.parts:
-        network = plan.contents.networks[part]
+        network = plan.parts[part].network
         found[part] = network.alterations() + (baked if network.lora else [])
         if "prompt_length" in network.own_options and not plan.options.prompt_length:
             found[part].append("captions are padded with zeros, by --no-prompt-length")
@@ -217,73 +286,3 @@ def _report_alterations(plan: Plan) -> dict[str, list[str]]:
             text = "; ".join(changes)
             log.info("Validation's reference shares these changes to the %s: %s.", subject, text)
     return found
-
-
-# For the median call of each held-out run. They are few, so this leaves a margin to 4% for others.
-HELD_OUT_BOUND = 0.035
-
-
-@dataclass(frozen=True)
-class Int8Writer:
-    plan: Plan
-    selections: dict[str, Selection]  # by part
-    folder: Path
-    scratch: Path
-
-    def write(self, name: str) -> Part:
-        """Write the part, with fewer int8 layers each time that it misses the bound."""
-        selection = self.selections[name]
-        while True:
-            shutil.rmtree(self.folder / name, ignore_errors=True)
-            scheme = selection.scheme
-            part = write_part(replace(self.plan, schemes={name: scheme}), name, self.folder, {})
-            self.plan.manifest({name: part}).write(self.folder)
-            log.info("Checking it on inputs that calibration didn't see")
-            medians = self._median_calls(selection.held_out)
-            worst, case = max(medians, key=lambda pair: pair[0])
-            if worst <= HELD_OUT_BOUND or not selection.demote(case.inputs, worst, HELD_OUT_BOUND):
-                break
-            log.info(
-                "Writing %s again, with more layers in fp32: it is off by %.1f%% on new inputs",
-                *(name, 100 * worst),
-            )
-        best = min(error for error, _ in medians)
-        expected = math.sqrt(best * worst)  # the least factor from any run
-        log.info(
-            "%s: %.0f%% of the work is int8, and %d sensitive layers stay in fp32. Expect a call "
-            "to be off by about %.1f%% (%.1f%% to %.1f%% on new inputs).",
-            *(name, 100 * scheme.share, selection.kept_in_fp32),
-            *(100 * error for error in (expected, best, worst)),
-        )
-        if bits := scheme.activation_bits:
-            log.info("%s: QDQ with %d-bit activations, in opset %d", name, bits, part.opset)
-        if selection.has_too_few_bits:
-            log.warning(
-                "8-bit activations are too few for most of the %s, which stays in fp32. If your "
-                "compiler takes them, use --activations 16, with the default --opset.",
-                name,
-            )
-        elif not scheme.kinds:
-            log.warning("No layer of the %s can be int8, so it is no faster than in fp32.", name)
-        return replace(part, int8_error=round(expected, 4))
-
-    def rewrite(self, case: Case, error: float, bound: float) -> bool:
-        """Write a part that failed validation with fewer int8 layers, or return False."""
-        selection = self.selections.get(case.part)
-        if not (selection and selection.demote(case.inputs, error, bound)):
-            return False
-        log.info("Writing %s again, with more layers in fp32", case.part)
-        manifest = Manifest.read(self.folder)
-        record_files(manifest, self.folder, {case.part: self.write(case.part)}).write(self.folder)
-        return True
-
-    def _median_calls(self, runs: list[list[Case]]) -> list[tuple[float, Case]]:
-        """Return each run's median call, with its error."""
-        cases = [case for run in runs for case in run]
-        errors = iter(case_errors(self.plan, cases, self.folder, self.scratch, "cpu"))
-        medians = []
-        for run in runs:
-            found = [next(errors).overall for _ in run]
-            median = statistics.median_high(found)
-            medians.append((median, run[found.index(median)]))
-        return medians

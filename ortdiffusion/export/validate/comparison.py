@@ -15,6 +15,7 @@ from ortdiffusion.export.reference.in_torch import quiet_libraries
 from ortdiffusion.export.sources.source import INDEX_FILE, Component, Source
 from ortdiffusion.export.validate import EXPECTED_PSNR
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.messages import warn
 from ortdiffusion.runtime import Pipeline, Request
 from ortdiffusion.runtime.engine.machine import free_host_memory, release_memory
 from ortdiffusion.runtime.library import read_manifest
@@ -33,11 +34,11 @@ class Comparison(NamedTuple):
 
 
 def check_source(source: Source) -> None:
-    """Raise unless diffusers can draw with it, which is worth knowing before an export."""
+    """Raise unless diffusers can generate with the source, which is worth knowing early."""
     if INDEX_FILE not in source.files:
         raise InputError(
-            f"{source.label} has no {INDEX_FILE}, so diffusers can't draw with it alone. Compare "
-            "a whole model, and not an add-on or one network."
+            f"{source.label} has no {INDEX_FILE}, so diffusers can't generate with it alone. "
+            "Compare a whole model, and not an add-on or one network."
         )
 
 
@@ -45,32 +46,33 @@ def compare(source: Source, folder: Path, request: Request, provider: str) -> Co
     manifest = read_manifest(folder)
     if manifest.kind != "text-to-image":
         raise InputError(
-            f"The {manifest.title} {folder} can't draw from a prompt alone. Compare a "
+            f"The {manifest.title} {folder} can't generate from a prompt alone. Compare a "
             "text-to-image export."
         )
     for subject, changes in manifest.validation.alterations.items() if manifest.validation else ():
-        log.warning(
-            "The export's %s isn't the source's as diffusers loads it, so the pictures may "
-            "differ: %s.",
-            *(subject, "; ".join(changes)),
+        warn(
+            f"The export's {subject} isn't the source's as diffusers loads it, so the images may "
+            f"differ: {'; '.join(changes)}."
         )
-    log.info("Drawing with the export")
+    log.info("Generating with the export")
     with Pipeline(folder, provider=provider) as pipeline:
         result = pipeline.generate(request)
     release_memory()
     needed = sum(part.weight_bytes.get("fp32", 0) for part in manifest.parts.values())
     precision = "fp32" if needed < free_host_memory() else "bf16"
-    log.info("Drawing with diffusers, in %s", precision)
+    log.info("Generating with diffusers, in %s", precision)
     with quiet_libraries():
-        theirs = _draw(source, manifest, result.request, precision)
-    pictures = {"ortdiffusion": on_white(result.image), "diffusers": on_white(theirs)}
-    difference = ImageChops.difference(*pictures.values())
-    pictures[f"difference x {_GAIN}"] = difference.point(lambda level: level * _GAIN)
+        theirs = _stock_image(source, manifest, result.request, precision)
+    images = {"ortdiffusion": on_white(result.image), "diffusers": on_white(theirs)}
+    difference = ImageChops.difference(*images.values())
+    images[f"difference x {_GAIN}"] = difference.point(lambda level: level * _GAIN)
     expected = min(EXPECTED_PSNR[name] for name in (manifest.precision, precision))
-    return Comparison(_side_by_side(pictures), psnr(result.image, theirs), expected)
+    return Comparison(_side_by_side(images), psnr(result.image, theirs), expected)
 
 
-def _draw(source: Source, manifest: Manifest, request: Request, precision: str) -> Image.Image:
+def _stock_image(
+    source: Source, manifest: Manifest, request: Request, precision: str
+) -> Image.Image:
     folders = {"vae", *manifest.with_role("prompt", "step")}
     components = [Component(source, folder) for folder in sorted(folders)]
     for component in components:
@@ -80,7 +82,7 @@ def _draw(source: Source, manifest: Manifest, request: Request, precision: str) 
                 "with a folder that diffusers saved."
             )
         component.weight_files()
-    family = next(each for each in FAMILIES if each.name == manifest.family)
+    family = next(family for family in FAMILIES if family.name == manifest.family)
     options = family.stock_options(source) | {"variant": components[0].loader_options()["variant"]}
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
     pipeline = diffusers.DiffusionPipeline.from_pretrained(source.folder, dtype=dtype, **options)
@@ -97,10 +99,10 @@ def _draw(source: Source, manifest: Manifest, request: Request, precision: str) 
     return image
 
 
-def _side_by_side(pictures: dict[str, Image.Image]) -> Image.Image:
-    width, height = next(iter(pictures.values())).size
-    sheet = Image.new("RGB", (width * len(pictures), height + _CAPTION_HEIGHT), "white")
-    for place, (caption, picture) in enumerate(pictures.items()):
-        sheet.paste(picture, (place * width, _CAPTION_HEIGHT))
+def _side_by_side(images: dict[str, Image.Image]) -> Image.Image:
+    width, height = next(iter(images.values())).size
+    sheet = Image.new("RGB", (width * len(images), height + _CAPTION_HEIGHT), "white")
+    for place, (caption, image) in enumerate(images.items()):
+        sheet.paste(image, (place * width, _CAPTION_HEIGHT))
         ImageDraw.Draw(sheet).text((place * width + 4, 3), caption, fill="black")
     return sheet

@@ -13,6 +13,7 @@ from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.in_torch import scale_and_shift
 from ortdiffusion.export.vae_sources import other_family
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, LatentSpace, Manifest
+from ortdiffusion.messages import option
 
 _PATCH = 48  # the side of each colour, in pixels
 _LEAST_LIKENESS = 0.85  # a cosine, so that a decoder's contrast doesn't count
@@ -23,8 +24,8 @@ def check_vae_family(plan: Plan, existing: Manifest | None) -> None:
     contents = plan.contents
     own, vae = contents.replaced_vae, contents.networks.get(VAE_DECODER)
     name = contents.family_name or (existing and existing.family)
-    family = next((each for each in FAMILIES if each.name == name), None)
-    is_exported = any(contents.networks[part].role == "vae" for part in plan.parts)
+    family = next((family for family in FAMILIES if family.name == name), None)
+    is_exported = any(part.network.role == "vae" for part in plan.parts.values())
     if not (family and isinstance(vae, Vae) and is_exported and (own or not contents.family)):
         return
     if (found := _family_of(vae)) and found is not family:
@@ -34,7 +35,8 @@ def check_vae_family(plan: Plan, existing: Manifest | None) -> None:
         if latents is not None and not _decodes(vae, latents, contents.recipe.latents):
             raise ModelError(
                 f"{vae.component.label} doesn't decode the latents of this model's own VAE, and "
-                "would scramble its colours. Leave out --vae, or use one that was made for it."
+                f"would scramble its colours. Leave out {option('vae')}, or use one made for it.",
+                field="vae",
             )
 
 
