@@ -3,9 +3,9 @@
 import logging
 from pathlib import Path
 
+from ortdiffusion.export import measure
 from ortdiffusion.export.contents import read_contents
-from ortdiffusion.export.measure import saved_inputs
-from ortdiffusion.export.measure.control_runs import record_runs, with_base
+from ortdiffusion.export.measure import record_runs, with_base
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
 from ortdiffusion.export.measure.int8 import calibrate
 from ortdiffusion.export.options import ExportOptions
@@ -21,8 +21,7 @@ from ortdiffusion.export.publish.parts import (
 from ortdiffusion.export.reference.in_torch import quiet_libraries
 from ortdiffusion.export.resources import check_resources, first_unmet, parts_read
 from ortdiffusion.export.sources.source import Source
-from ortdiffusion.export.validate import Int8Writer, validate
-from ortdiffusion.export.validate.vae_family import check_vae_family
+from ortdiffusion.export.validate import Int8Writer, check_vae_family, validate
 from ortdiffusion.runtime.engine.providers import Provider
 
 log = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ def build_export(
         plan = make_plan(source, contents, options, provider)
         existing = export_to_update(plan, staging.destination)
         provider = options.provider_among(providers_with(plan, existing), provider)
-        saved_inputs.check_saved_paths(plan, staging.destination)
+        measure.check_saved_paths(plan, staging.destination)
         plan = with_base(plan, provider, scratch, lambda p: not first_unmet(p, folder, provider))
         licences.announce(plan)
         check_resources(plan, folder, provider)
@@ -64,9 +63,9 @@ def build_export(
             validate(plan, existing, folder, scratch, provider.name, int8, real)
         recorded = None
         if options.save_calibration:
-            recorded = saved_inputs.record_inputs(plan, folder, scratch, provider.name)
+            recorded = measure.record_inputs(plan, folder, scratch, provider.name)
         staging.publish()
         if recorded and options.save_calibration:
-            saved_inputs.deliver_inputs(recorded, Path(options.save_calibration))
+            measure.deliver_inputs(recorded, Path(options.save_calibration))
         if options.save_parameters:
-            saved_inputs.save_parameters(plan, Path(options.save_parameters))
+            measure.save_parameters(plan, Path(options.save_parameters))

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortdiffusion.errors import ExportError, size_text
-from ortdiffusion.export.measure.control_runs import recorded_bytes
+from ortdiffusion.export.measure import helper_parts, recorded_bytes
 from ortdiffusion.export.measure.fp16_peaks import measuring_parts
-from ortdiffusion.export.measure.saved_inputs import helper_parts
 from ortdiffusion.export.plan import (
     Plan,
     at_precision,

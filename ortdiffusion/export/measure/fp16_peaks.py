@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.export.measure.control_runs import ControlRuns
+from ortdiffusion.export.measure import ControlRuns
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, scratch_plan
 from ortdiffusion.export.precision.fp16 import report_peaks
 from ortdiffusion.export.publish.parts import new_manifest, write_scratch_parts

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.measure.control_runs import ControlRuns, load_call
+from ortdiffusion.export.measure import ControlRuns, load_call
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes, qdq_candidates
 from ortdiffusion.export.precision import qdq
 from ortdiffusion.export.precision.calibrated import Scheme
