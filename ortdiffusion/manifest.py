@@ -331,7 +331,7 @@ class Manifest:
     @property
     def has_padded_prompts(self) -> bool:
         rules = (part.tokenization for part in self.parts.values() if part.tokenization)
-        return self.static is not None or all(each.padded for each in rules)
+        return self.static is not None or all(rule.padded for rule in rules)
 
     @property
     def most_references(self) -> int:
@@ -434,9 +434,9 @@ class Manifest:
             sizes += [training.dynamic_shift.patch] if training.dynamic_shift else []
             few = training.dynamic_shift and training.dynamic_shift.few_steps
             roles = {self.parts[name].role for name in recipe.needs if name in self.parts}
-            can_draw = roles >= {"prompt", "step", "vae"} and VAE_DECODER in self.parts
+            is_whole = roles >= {"prompt", "step", "vae"} and VAE_DECODER in self.parts
             checks |= {
-                "needs": can_draw or self.kind == "part",
+                "needs": is_whole or self.kind == "part",
                 "scale": all(space.scale) and len(space.scale) in (1, space.channels),
                 "shift": len(space.shift) == len(space.scale),
                 "few_steps": not few or few.steps != few.many_steps,

@@ -1,23 +1,16 @@
 """An export from start to finish: plan, write, validate, publish."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from ortdiffusion.export import measure
 from ortdiffusion.export.contents import read_contents
-from ortdiffusion.export.measure import record_runs, with_base
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
 from ortdiffusion.export.measure.int8 import calibrate
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.plan import make_plan
-from ortdiffusion.export.publish import Staging, licences
-from ortdiffusion.export.publish.parts import (
-    export_to_update,
-    keep_others,
-    providers_with,
-    record_files,
-    write_part,
-)
+from ortdiffusion.export.publish import Staging, licences, parts
 from ortdiffusion.export.reference.in_torch import quiet_libraries
 from ortdiffusion.export.resources import check_resources, first_unmet, parts_read
 from ortdiffusion.export.sources.source import Source
@@ -34,36 +27,35 @@ def build_export(
     with quiet_libraries():
         contents = read_contents(source, options)
         plan = make_plan(source, contents, options, provider)
-        existing = export_to_update(plan, staging.destination)
-        provider = options.provider_among(providers_with(plan, existing), provider)
+        existing = parts.export_to_update(plan, staging.destination)
+        providers = parts.providers_with(plan, existing)
+        plan = replace(plan, provider=options.provider_among(providers, provider))
         measure.check_saved_paths(plan, staging.destination)
-        plan = with_base(plan, provider, scratch, lambda p: not first_unmet(p, folder, provider))
+        plan = measure.with_base(plan, scratch, lambda plan: not first_unmet(plan, folder))
         licences.announce(plan)
-        check_resources(plan, folder, provider)
+        check_resources(plan, folder)
         check_vae_family(plan, existing)
         for name in parts_read(plan):
             contents.networks[name].check_weights()
 
-        runs = record_runs(plan, scratch)
-        int8 = Int8Writer(plan, calibrate(plan, runs), folder, scratch)
+        runs = measure.record_runs(plan, scratch)
+        int8 = Int8Writer(plan, calibrate(plan, runs), staging)
         peaks = measure_peaks(plan, scratch, runs)
-        parts = {}
+        written = {}
         for name, part in plan.parts.items():
             log.info("Writing %s (%s)", name, part.precision)
             if name in int8.selections:
-                parts[name] = int8.write(name)
+                written[name] = int8.write(name)
             else:
-                parts[name] = write_part(plan, part, folder, peaks.get(name, {}))
-        manifest = keep_others(plan, existing, staging.destination, folder)
+                written[name] = parts.write_part(plan, part, folder, peaks.get(name, {}))
+        manifest = parts.keep_others(plan, existing, staging.destination, folder)
         manifest = licences.keep(plan, manifest, folder)
-        record_files(manifest, folder, parts).write(folder)
+        parts.record_files(manifest, folder, written).write(folder)
 
         if options.validate != "none":
             real = {runs.part: runs.for_validation()} if runs else {}
-            validate(plan, existing, folder, scratch, provider.name, int8, real)
-        recorded = None
-        if options.save_calibration:
-            recorded = measure.record_inputs(plan, folder, scratch, provider.name)
+            validate(plan, staging, existing, int8, real)
+        recorded = measure.record_inputs(plan, staging) if options.save_calibration else None
         staging.publish()
         if recorded and options.save_calibration:
             measure.deliver_inputs(recorded, Path(options.save_calibration))

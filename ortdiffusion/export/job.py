@@ -5,6 +5,8 @@ This imports torch only once it is needed, so that most mistakes are reported at
 
 import dataclasses
 import os
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from ortdiffusion.errors import ExportError, InputError, about, check_choice, first_line
@@ -21,19 +23,18 @@ from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.selection import choose_provider
 from ortdiffusion.runtime.library import BUNDLED, is_export, models_folder
 
+_PORTABLE = option("target", "portable")
+
 
 def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:
     """Check the options, export the source, and return the folder or file that was written."""
-    _check_precision(options)
-    _check_conflicts(options)
-    _check_files(options)
+    for field, choices in (("precision", ("auto", *PRECISIONS)), ("target", tuple(TARGETS))):
+        with about(field):
+            check_choice(option(field), getattr(options, field), choices)
+    for field, fault in chain(_precision_faults(options), _other_faults(options, output)):
+        raise InputError(fault, field=field)  # the first
     if options.save_onnx is None or options.only is None:
         return _export(name, default_destination(name) if output is None else Path(output), options)
-    if output is not None:
-        raise InputError(
-            f"{option('save_onnx')} writes a file and no folder. Leave out {option('output')}.",
-            field="output",
-        )
     with writing_to(Path(options.save_onnx)):
         with about("save_onnx"):
             graph = SavedGraph(Path(options.save_onnx), options.force)
@@ -107,68 +108,49 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
     return destination
 
 
-def _check_precision(options: ExportOptions) -> None:
-    for name, choices in (("precision", ("auto", *PRECISIONS)), ("target", tuple(TARGETS))):
-        with about(name):
-            check_choice(option(name), getattr(options, name), choices)
-    precision, target = options.precision, TARGETS[options.target]
+def _precision_faults(options: ExportOptions) -> Iterator[tuple[str, str]]:
+    """Yield each option that doesn't suit the precision and the target, with its message."""
+    precision, target, bits = options.precision, TARGETS[options.target], options.activations
     if precision not in ("auto", *target.precisions):
-        raise InputError(
-            f"{option('precision', precision)} needs ONNX Runtime's own operators, so it conflicts "
-            f"with {option('target', target.name)}. Use {' or '.join(target.precisions)}.",
-            field="precision",
-        )
+        cause = f"{option('precision', precision)} conflicts with {option('target', target.name)}"
+        remedy = f"Use {' or '.join(target.precisions)}."
+        yield "precision", f"{cause}, which lacks ONNX Runtime's own operators. {remedy}"
     if not options.token_scaling and not (precision == "fp16" and target.is_standard):
-        raise InputError(
-            f"{option('token_scaling', False)} is a form of fp16 for other compilers. "
-            f"Add {option('precision', 'fp16')} {option('target', 'portable')}.",
-            field="token_scaling",
-        )
-    if options.activations is None:
-        return
-    with about("activations"):
-        if options.activations not in (8, 16):
-            raise InputError(f"{option('activations')} is 8 or 16, not {options.activations!r}.")
-        if not is_qdq(precision, target.name):
-            remedy = f"Add {option('precision', 'int8')} {option('target', 'portable')}."
-            raise InputError(f"{option('activations')} is for QDQ graphs. {remedy}")
-        if not options.activation_bits:
-            raise InputError(
-                f"16-bit activations need opset {WIDE_QDQ_OPSET}, so they conflict with "
-                f"{option('opset', options.opset)}. Leave that out, or use "
-                f"{option('activations', 8)}."
-            )
+        cause = f"{option('token_scaling', False)} is a form of fp16 for other compilers."
+        yield "token_scaling", f"{cause} Add {option('precision', 'fp16')} {_PORTABLE}."
+    if precision == "bf16" and options.io_dtype == "native":
+        given = option("io_dtype", "native")
+        yield "io_dtype", f"{given} conflicts with bf16, which numpy can't pass. Leave it out."
+    if bits not in (None, 8, 16):
+        yield "activations", f"{option('activations')} must be 8 or 16, not {bits!r}."
+    if bits and not is_qdq(precision, target.name):
+        remedy = f"Add {option('precision', 'int8')} {_PORTABLE}."
+        yield "activations", f"{option('activations')} is for QDQ graphs. {remedy}"
+    if not options.activation_bits:
+        cause = f"16-bit activations need opset {WIDE_QDQ_OPSET}, so they conflict with"
+        remedy = f"Leave that out, or use {option('activations', 8)}."
+        yield "activations", f"{cause} {option('opset', options.opset)}. {remedy}"
 
 
-def _check_conflicts(options: ExportOptions) -> None:
-    def refuse(name: str, other: str, remedy: str) -> None:
-        given = option(name, getattr(options, name))
-        raise InputError(f"{given} conflicts with {other}. {remedy}", field=name)
-
-    if options.cfg == "split":
-        use_if = f"Use {option('cfg', 'if')}."
-        if not options.external_data:
-            refuse("cfg", option("external_data", False), f"Its graphs share their data. {use_if}")
-        if options.save_onnx is not None:
-            refuse("cfg", option("save_onnx"), f"It makes two graphs, not one. {use_if}")
-    if options.precision == "bf16" and options.io_dtype == "native":
-        refuse("io_dtype", "bf16, which numpy can't pass", "Leave it out.")
+def _other_faults(options: ExportOptions, output: PathLike | None) -> Iterator[tuple[str, str]]:
+    """Yield each option that conflicts with another or names no file, with its message."""
+    split, use_if = option("cfg", "split"), f"Use {option('cfg', 'if')}."
+    if options.cfg == "split" and not options.external_data:
+        inline = option("external_data", False)
+        yield "cfg", f"{split} shares one weights file, so it conflicts with {inline}. {use_if}"
+    if options.cfg == "split" and options.save_onnx is not None:
+        yield "cfg", f"{split} makes two graphs, and {option('save_onnx')} writes one. {use_if}"
+    if options.save_onnx is not None and output is not None:
+        yield "output", f"{option('save_onnx')} writes no folder. Leave out {option('output')}."
     for side in ("width", "height"):
         if getattr(options, side) and getattr(options, f"latent_{side}"):
-            refuse(side, option(f"latent_{side}"), "Give one of them.")
-
-
-def _check_files(options: ExportOptions) -> None:
+            yield side, f"{option(side)} and {option(f'latent_{side}')} conflict. Give one of them."
     place = parse_hub_path(options.checkpoint)
     files = [("calibration_prompts", options.calibration_prompts)]
     files += [] if place and place.is_file else [("checkpoint", options.checkpoint)]
-    with about("lora"):
-        files += [("lora", adapter_file(file)) for file, _ in options.loras]
-    for name, path in files:
+    for name, path in (*files, *(("lora", adapter_file(file)) for file, _ in options.loras)):
         if path and not Path(path).is_file():
-            raise InputError(
-                f"{option(name)}: there is no file {path}. Check the path.", field=name
-            )
+            yield name, f"{option(name)}: there is no file {path}. Check the path."
 
 
 def _check_part_is_new(destination: Path, options: ExportOptions) -> None:

@@ -137,7 +137,8 @@ class ExportOptions:
     def loras(self) -> tuple[tuple[str, float], ...]:
         from ortdiffusion.request import lora_choices
 
-        return lora_choices(self.lora or ())
+        with about("lora"):
+            return lora_choices(self.lora or ())
 
     @property
     def activation_bits(self) -> list[int]:

@@ -74,6 +74,7 @@ class Plan:
     contents: Contents
     options: ExportOptions
     target: Target
+    provider: Provider  # which runs the new graphs, to validate them or record their inputs
     static: StaticSizes | None
     parts: dict[str, PartPlan]
     precision: str = "fp32"
@@ -102,7 +103,7 @@ def make_plan(
     shares_weights = options.external_data and options.save_onnx is None
     has_stages = shares_weights and not target.is_standard and not options.scalar_timestep
     target = target if shares_weights else replace(target, variants=())
-    plan = Plan(source, contents, options, target, _static_sizes(contents, options), parts={})
+    plan = Plan(source, contents, options, target, provider, _static_sizes(contents, options), {})
     for network in contents.networks.values():
         if isinstance(network, TextEncoder):
             network.has_hidden_states = options.hidden_states
@@ -117,7 +118,7 @@ def make_plan(
             has_stages=has_stages and network.has_stages,
             takes_adapters=network.takes_adapters and options.save_onnx is None,
         )
-    plan = at_precision(plan, _choose_precision(plan, provider))
+    plan = at_precision(plan, _choose_precision(plan))
     _check_options_apply(plan)
     for part in plan.parts.values():
         if plan.static:
@@ -129,7 +130,7 @@ def make_plan(
     if options.loras:
         with about("lora"):
             _bake_loras(contents, options)
-    _advise(plan, provider)
+    _advise(plan)
     return plan
 
 
@@ -297,8 +298,8 @@ def _unmeasured_graph(network: Network, method: Method) -> Graph:
     return network.build(Graph("unmeasured", 20, True), Sizes(), layers)
 
 
-def _choose_precision(plan: Plan, provider: Provider) -> str:
-    precision = plan.target.plain_precision(plan.options.precision, provider)
+def _choose_precision(plan: Plan) -> str:
+    precision = plan.target.plain_precision(plan.options.precision, plan.provider)
     parts, is_add_on = plan.parts.values(), plan.contents.add_on is not None
     offered = {name for part in parts for name in part.weight_bytes}
     if plan.options.precision == "auto":
@@ -307,7 +308,7 @@ def _choose_precision(plan: Plan, provider: Provider) -> str:
             precision = "int8"
         if is_add_on and precision not in offered:
             precision = "fp32"
-        log.info("Precision: %s (chosen for %s)", precision, provider.name)
+        log.info("Precision: %s (chosen for %s)", precision, plan.provider.name)
     elif (is_add_on or precision != "fp16") and precision not in offered:
         fault = f"doesn't apply to this model's {', '.join(plan.parts)}"
         if not is_add_on and any(precision in part.methods for part in parts):
@@ -340,10 +341,10 @@ def _check_options_apply(plan: Plan) -> None:
         )
 
 
-def _advise(plan: Plan, provider: Provider) -> None:
+def _advise(plan: Plan) -> None:
     """Log what the user may want to choose differently."""
     options, networks = plan.options, [part.network for part in plan.parts.values()]
-    is_for_cpu = plan.target.cpu_layers and not (provider.is_gpu or provider.compiles)
+    is_for_cpu = plan.target.cpu_layers and not (plan.provider.is_gpu or plan.provider.compiles)
     if is_for_cpu and any(n.role in ("step", "control") and not n.is_large for n in networks):
         suited, reason = suited_precision()
         if suited != plan.precision and suited in possible_precisions(plan):

@@ -39,25 +39,25 @@ def parts_read(plan: Plan) -> list[str]:
     return list(dict.fromkeys([*plan.parts, *helper_parts(plan), *measuring_parts(plan), *others]))
 
 
-def first_unmet(plan: Plan, folder: Path, provider: Provider) -> Requirement | None:
+def first_unmet(plan: Plan, folder: Path) -> Requirement | None:
     """Return the first need for disk or memory that is more than what is free."""
     measured = scratch_plan(plan, plan.parts if plan.base else measuring_parts(plan))
     helpers = scratch_plan(plan, helper_parts(plan))
-    needs = (*_disk(plan, measured, helpers, folder), *_memory(plan, measured, helpers, provider))
+    needs = (*_disk(plan, measured, helpers, folder), *_memory(plan, measured, helpers))
     return next((n for n in needs if n.free is not None and n.size > n.free), None)
 
 
-def check_resources(plan: Plan, folder: Path, provider: Provider) -> None:
+def check_resources(plan: Plan, folder: Path) -> None:
     """Raise if disk or memory is short, and name a precision that would fit."""
-    if not (need := first_unmet(plan, folder, provider)):
+    if not (need := first_unmet(plan, folder)):
         return
 
     def fits(precision: str) -> bool:
-        return first_unmet(at_precision(plan, precision), folder, provider) is None
+        return first_unmet(at_precision(plan, precision), folder) is None
 
     limits = provider_limits(plan, max(plan.parts.values(), key=lambda part: part.stored_bytes))
     choice = "No precision would fit, so"
-    if lighter := precision_that_fits(limits, possible_precisions(plan), provider, fits):
+    if lighter := precision_that_fits(limits, possible_precisions(plan), plan.provider, fits):
         choice = f"{option('precision', lighter)} would fit; or"
     raise ExportError(
         f"The {plan.precision} export needs {size_text(need.size)} of {need.what}, and "
@@ -88,8 +88,8 @@ def _disk(plan: Plan, measured: Plan, helpers: Plan, folder: Path) -> Iterator[R
         yield Requirement(what, sum(sizes.values()), free, remedy)
 
 
-def _memory(plan: Plan, measured: Plan, helpers: Plan, provider: Provider) -> Iterator[Requirement]:
-    parts, unchecked = plan.parts.values(), option("validate", "none")
+def _memory(plan: Plan, measured: Plan, helpers: Plan) -> Iterator[Requirement]:
+    parts, provider, unchecked = plan.parts.values(), plan.provider, option("validate", "none")
     host = free_memory(_HOST, with_swap=True)
     # Writing holds one tensor and its converted copy; so does a reference that streams.
     tensor = 4 * max(math.prod(shape) for p in parts for shape in p.network.shapes().values())

@@ -13,7 +13,7 @@ Module: TypeAlias = Any  # a torch module on the meta device
 Read: TypeAlias = Callable[..., Array]  # gives a parameter's values by name, as `Network.read`
 
 
-class Parameters:
+class ModuleWeights:
     """The parameters of the module `root`, as weights for `graph`."""
 
     def __init__(self, graph: Graph, root: Module, read: Read) -> None:
@@ -36,7 +36,7 @@ class Parameters:
     def parameter(self, module: Module, attribute: str, trailing_axes: int = 0) -> str:
         name, weight = self.take(module, attribute)
         shape = (*weight.shape, *[1] * trailing_axes)
-        return self.graph.weight(name, weight.mapped(lambda each: each.reshape(shape), shape=shape))
+        return self.graph.weight(name, weight.mapped(lambda v: v.reshape(shape), shape=shape))
 
 
 class Matmul:
@@ -44,7 +44,7 @@ class Matmul:
 
     scales_queries: ClassVar[bool] = False  # in unfused attention, in place of the scores
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: ModuleWeights) -> None:
         self.parameters, self.graph, self.op = parameters, parameters.graph, parameters.op
 
     def linear(self, module: Module, x: str, suffixes: tuple[str, ...] = ("",)) -> list[str]:

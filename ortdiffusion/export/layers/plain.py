@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters, Read
+from ortdiffusion.export.layers.matmul import Matmul, Module, ModuleWeights, Read
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, Dimensions, Graph
 from ortdiffusion.onnxgraph.sites import Kind, Site
 
@@ -16,7 +16,7 @@ RMS_NORM = "SimplifiedLayerNormalization"  # ONNX Runtime's, though in the stand
 _MASKED = -1e9
 
 
-class Layers(Parameters):
+class Layers(ModuleWeights):
     """A module's layers as nodes. A subclass suits a target, and `matmul` sets the precision.
 
     `area` is that of the network's usual input, for the layers that choose a method by size.

@@ -22,7 +22,7 @@ def axis_frequencies(widths: Sequence[int], theta: float) -> list[Array]:
     """Return each channel's frequency for each axis, in pairs. Other axes' channels get 0."""
     own = [signed(theta ** -(np.arange(0, width, 2) / width), True) for width in widths]
     return [
-        np.concatenate([each * (other == axis) for other, each in enumerate(own)])
+        np.concatenate([values * (other == axis) for other, values in enumerate(own)])
         for axis in range(len(own))
     ]
 
@@ -31,7 +31,7 @@ def angles_at(layers: Layers, ids: str, frequencies: Sequence[Array]) -> str:
     """Return the angles for positions given as [batch, tokens, axes]."""
     # Not a MatMul, which a card may round to 10 bits.
     axes = zip(layers.chunks(ids, [1] * len(frequencies)), frequencies, strict=True)
-    return reduce(partial(layers.op, "Add"), (layers.op("Mul", *each) for each in axes))
+    return reduce(partial(layers.op, "Add"), (layers.op("Mul", x, own) for x, own in axes))
 
 
 def grid_angles(
@@ -45,8 +45,8 @@ def grid_angles(
             op("Sub", *pair) for pair in zip(places, layers.chunks(origin, [1, 1]), strict=True)
         ]
     rows, columns = (
-        op("Mul", op("Unsqueeze", op("Cast", each, to=FLOAT), axes), own)
-        for each, axes, own in zip(places, ([1, 2], [1]), frequencies, strict=True)
+        op("Mul", op("Unsqueeze", op("Cast", place, to=FLOAT), axes), own)
+        for place, axes, own in zip(places, ([1, 2], [1]), frequencies, strict=True)
     )
     return op("Reshape", op("Add", rows, columns), [1, -1, len(frequencies[0])])
 

@@ -1,6 +1,8 @@
-"""Running real inputs through a model, to choose its precisions or to save them."""
+"""Recording a part's real inputs, to measure it on them or to save them for other tools.
 
-import dataclasses
+A ControlNet has none alone, so an existing export is chosen as its base and generates with it.
+"""
+
 import logging
 import shutil
 import zipfile
@@ -18,7 +20,7 @@ from ortdiffusion.arrays import Tensors
 from ortdiffusion.errors import InputError, ModelError, OrtDiffusionError, about
 from ortdiffusion.export.options import ExportOptions, PathLike
 from ortdiffusion.export.plan import BaseExport, Plan, scratch_plan
-from ortdiffusion.export.publish import check_file_is_new, link_files
+from ortdiffusion.export.publish import Staging, check_file_is_new, link_files
 from ortdiffusion.export.publish.parts import new_manifest, write_scratch_parts
 from ortdiffusion.export.reference.examples import (
     PROMPTS,
@@ -41,7 +43,6 @@ from ortdiffusion.runtime.library import is_export, local_exports, locate, model
 from ortdiffusion.texts import read_lines
 
 log = logging.getLogger(__name__)
-
 
 _PHOTOS = 2  # generated images, which the control images are made from
 _HELD_OUT_IMAGES = 2.25  # enough for a large model to hold out one run with each kind of hint
@@ -83,22 +84,20 @@ def load_call(path: Path) -> Tensors:
     return call | {"scale": np.ones_like(call["scale"])}
 
 
-def with_base(
-    plan: Plan, provider: Provider, scratch: Path, has_resources: Callable[[Plan], bool]
-) -> Plan:
+def with_base(plan: Plan, scratch: Path, has_resources: Callable[[Plan], bool]) -> Plan:
     """Return the plan with the base that was given, or else the newest local one that fits."""
     options, part = plan.options, plan.part_taking_base
     if options.base is not None:
         with about("base"):
-            base = _open(_given_folder(options.base, options.offline), provider)
-            if fault := _why_unfit(plan, base, provider, scratch):
+            base = _open(_given_folder(options.base, options.offline), plan.provider)
+            if fault := _why_unfit(plan, base, scratch):
                 raise InputError(f"{option('base', base.folder.name)} can't be used. {fault}")
         return replace(plan, base=base)
     if not part or not (part.method.measuring or options.save_calibration):
         return plan
     too_large = None
-    for base in _local_bases(plan, provider):
-        if fault := _why_unfit(plan, base, provider, scratch):
+    for base in _local_bases(plan):
+        if fault := _why_unfit(plan, base, scratch):
             log.info(Message(f"Passing over {base.folder.name} as a base. {fault}"))
         elif has_resources(chosen := replace(plan, base=base)):
             return chosen
@@ -174,6 +173,75 @@ def recorded_bytes(plan: Plan) -> tuple[int, int]:
     return sum(sizes) + held_out, held_out
 
 
+def calibration_prompts(options: ExportOptions) -> list[str]:
+    if (path := options.calibration_prompts) is None:
+        return list(PROMPTS)
+    with about("calibration_prompts"):
+        prompts = [Request(line.strip()).prompt for line in read_lines(Path(path)) if line.strip()]
+        if not prompts:
+            raise InputError(f"{path} holds no prompts. Write one to a line.")
+    return prompts
+
+
+def check_saved_paths(plan: Plan, destination: Path) -> None:
+    """Raise unless the inputs and parameters that the options ask for can be saved."""
+    options = plan.options
+    if options.save_parameters is not None:
+        with about("save_parameters"):
+            _check_place(Path(options.save_parameters), destination)
+            check_file_is_new(Path(options.save_parameters), options.force)
+    if options.save_calibration is not None:
+        with about("save_calibration"):
+            _check_place(Path(options.save_calibration), destination)
+            _check_can_record(plan, Path(options.save_calibration))
+
+
+def helper_parts(plan: Plan) -> list[str]:
+    """Return the parts that recording inputs needs, besides those being exported."""
+    recipe = plan.contents.recipe if plan.options.save_calibration else None
+    if recipe is None or plan.contents.are_text_encoders(list(plan.parts)):
+        return []
+    return [part for part in recipe.needs if part not in plan.parts]
+
+
+def record_inputs(plan: Plan, staging: Staging) -> Path:
+    """Run the export's own graphs, so that the inputs have exactly their shapes and types."""
+    log.info("Recording inputs to save")
+    folder, scratch = staging.folder, staging.scratch
+    complete, recorded = scratch / "complete", scratch / "recorded"
+    link_files(folder, complete, skip={MANIFEST_FILE})
+    manifest = Manifest.read(folder)
+    missing = [part for part in helper_parts(plan) if part not in manifest.parts]
+    helpers = write_scratch_parts(scratch_plan(plan, missing), complete)
+    whole = {name: replace(p, has_stages=False) for name, p in manifest.parts.items()}
+    replace(manifest, parts=whole | helpers).write(complete)
+    prompts = calibration_prompts(plan.options)
+    requests = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
+    if plan.base:
+        requests = with_controls(plan, requests, complete, scratch)
+    model = plan.base.folder if plan.base else complete
+    job = {"folder": model, "provider": plan.provider.name, "parts": list(plan.parts)}
+    run_without_torch("record", scratch, **job, requests=requests, to=recorded)
+    shutil.rmtree(complete)
+    return recorded
+
+
+def deliver_inputs(recorded: Path, destination: Path) -> None:
+    for part in recorded.iterdir():
+        for stale in (destination / part.name).glob("[0-9]" * 5 + ".npz"):
+            stale.unlink()
+    link_files(recorded, destination)
+
+
+def save_parameters(plan: Plan, path: Path) -> None:
+    """Save one float32 array for each parameter, named PART/NAME, in torch's layout."""
+    with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for part in plan.parts.values():
+            for name in part.network.shapes():
+                with archive.open(f"{part.name}/{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, part.network.read(name), allow_pickle=False)
+
+
 def _needs_base(plan: Plan) -> bool:
     """Return True if made-up inputs can't stand in for a ControlNet's real ones."""
     return bool(plan.parts_needing("calibration") or plan.options.save_calibration)
@@ -206,25 +274,25 @@ def _providers(manifest: Manifest) -> list[str]:
     return [manifest.packed_for] if manifest.packed_for else providers_for(manifest.parts.values())
 
 
-def _local_bases(plan: Plan, provider: Provider) -> list[BaseExport]:
+def _local_bases(plan: Plan) -> list[BaseExport]:
     """Return the local models of the ControlNet's family, from the newest."""
     found = []
     for folder in filter(is_export, local_exports()):
         with suppress(ModelError):
-            base = _open(folder, provider)
+            base = _open(folder, plan.provider)
             if base.manifest.family == plan.contents.family_name and not base.manifest.add_on:
                 found.append(base)
     return sorted(found, key=lambda base: base.manifest.created, reverse=True)
 
 
-def _why_unfit(plan: Plan, base: BaseExport, provider: Provider, scratch: Path) -> str | None:
+def _why_unfit(plan: Plan, base: BaseExport, scratch: Path) -> str | None:
     manifest, family = base.manifest, plan.contents.family_name
     if manifest.kind != "text-to-image":
         return f"Its kind is {manifest.kind}. Name a whole text-to-image model."
     if manifest.family != family:
         return f"It is of the {manifest.family} family. Name a model of the {family} family."
     # `save_calibration` runs the finished graphs, and so on their own provider.
-    for name in (base.provider, *([provider.name] if plan.options.save_calibration else ())):
+    for name in (base.provider, *([plan.provider.name] if plan.options.save_calibration else ())):
         if name not in (providers := _providers(manifest)):
             remedy = f"Name another, or use {option('provider')}."
             return f"It runs on {', '.join(providers)}, not on {name}. {remedy}"
@@ -257,74 +325,6 @@ def _requests(plan: Plan, base: BaseExport) -> list[Fields]:
     for request in requests[1:watched:2]:
         request["schedule"] = _SPACINGS[1]
     return requests
-
-
-def calibration_prompts(options: ExportOptions) -> list[str]:
-    if (path := options.calibration_prompts) is None:
-        return list(PROMPTS)
-    with about("calibration_prompts"):
-        prompts = [Request(line.strip()).prompt for line in read_lines(Path(path)) if line.strip()]
-        if not prompts:
-            raise InputError(f"{path} holds no prompts. Write one to a line.")
-    return prompts
-
-
-def check_saved_paths(plan: Plan, destination: Path) -> None:
-    """Raise unless the inputs and parameters that the options ask for can be saved."""
-    options = plan.options
-    if options.save_parameters is not None:
-        with about("save_parameters"):
-            _check_place(Path(options.save_parameters), destination)
-            check_file_is_new(Path(options.save_parameters), options.force)
-    if options.save_calibration is not None:
-        with about("save_calibration"):
-            _check_place(Path(options.save_calibration), destination)
-            _check_can_record(plan, Path(options.save_calibration))
-
-
-def helper_parts(plan: Plan) -> list[str]:
-    """Return the parts that recording inputs needs, besides those being exported."""
-    recipe = plan.contents.recipe if plan.options.save_calibration else None
-    if recipe is None or plan.contents.are_text_encoders(list(plan.parts)):
-        return []
-    return [part for part in recipe.needs if part not in plan.parts]
-
-
-def record_inputs(plan: Plan, folder: Path, scratch: Path, provider: str) -> Path:
-    """Run the export's own graphs, so that the inputs have exactly their shapes and types."""
-    log.info("Recording inputs to save")
-    complete, recorded = scratch / "complete", scratch / "recorded"
-    link_files(folder, complete, skip={MANIFEST_FILE})
-    manifest = Manifest.read(folder)
-    missing = [part for part in helper_parts(plan) if part not in manifest.parts]
-    helpers = write_scratch_parts(scratch_plan(plan, missing), complete)
-    whole = {name: dataclasses.replace(p, has_stages=False) for name, p in manifest.parts.items()}
-    dataclasses.replace(manifest, parts=whole | helpers).write(complete)
-    prompts = calibration_prompts(plan.options)
-    requests = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
-    if plan.base:
-        requests = with_controls(plan, requests, complete, scratch)
-    model = plan.base.folder if plan.base else complete
-    job = {"folder": model, "provider": provider, "parts": list(plan.parts)}
-    run_without_torch("record", scratch, **job, requests=requests, to=recorded)
-    shutil.rmtree(complete)
-    return recorded
-
-
-def deliver_inputs(recorded: Path, destination: Path) -> None:
-    for part in recorded.iterdir():
-        for stale in (destination / part.name).glob("[0-9]" * 5 + ".npz"):
-            stale.unlink()
-    link_files(recorded, destination)
-
-
-def save_parameters(plan: Plan, path: Path) -> None:
-    """Save one float32 array for each parameter, named PART/NAME, in torch's layout."""
-    with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for part in plan.parts.values():
-            for name in part.network.shapes():
-                with archive.open(f"{part.name}/{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, part.network.read(name), allow_pickle=False)
 
 
 def _check_place(given: Path, destination: Path) -> None:

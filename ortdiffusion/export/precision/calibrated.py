@@ -8,7 +8,7 @@ from operator import attrgetter
 import numpy as np
 import torch
 
-from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters
+from ortdiffusion.export.layers.matmul import Matmul, Module, ModuleWeights
 from ortdiffusion.export.precision import rounding
 from ortdiffusion.export.precision.rounding import Ranges
 from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT, INT8, INT32, UINT8, Weight
@@ -27,7 +27,7 @@ class Scheme:
 
 
 class CalibratedMatmul(Matmul):
-    def __init__(self, parameters: Parameters, scheme: Scheme) -> None:
+    def __init__(self, parameters: ModuleWeights, scheme: Scheme) -> None:
         super().__init__(parameters)
         self._scheme = scheme
         # A layer's pieces are written one after another, so only the last need be kept.

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import helper
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters
+from ortdiffusion.export.layers.matmul import Matmul, Module, ModuleWeights
 from ortdiffusion.onnxgraph.builder import BFLOAT16, FLOAT, FLOAT16, Weight
 
 
@@ -18,7 +18,7 @@ class ReducedMatmul(Matmul, ABC):
 
     table_type: ClassVar[int] = BFLOAT16  # Qwen3's published type, so nothing is lost
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: ModuleWeights) -> None:
         super().__init__(parameters)
         # A weight's pieces are written one after another, so only the last need be kept.
         self._pieces = functools.lru_cache(1)(self.pieces_of)
@@ -93,7 +93,7 @@ class Float16Matmul(ReducedMatmul):
         # By length and not by peak: ONNX Runtime 1.26 has no ReduceMax of opset 20 for CUDA.
         value, divisor = self.normalised(value, [1, 2])
         query = self.op("Mul", query, width**-0.5)
-        query, key = (self.op("Cast", each, to=FLOAT16) for each in (query, key))
+        query, key = (self.op("Cast", x, to=FLOAT16) for x in (query, key))
         if bias is not None:
             bias = self.op("Cast", self.op("Max", bias, _HALF_MASK), to=FLOAT16)
         mixed = super().attention(query, key, value, heads, width, bias)

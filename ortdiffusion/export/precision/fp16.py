@@ -16,8 +16,12 @@ SAFE_PEAK = _LARGEST / 8
 # A group norm fixes a map's mean square, so a peak after it can grow at most as the side does.
 # That is 64 times from the smallest measured image to the largest, and leaves 4 for the content.
 SAFE_PEAK_AT_ANY_SIZE = _LARGEST / 256
-PEAKS_OUTPUT = "peaks"
 _FP32_SCALES = ("Resize", "GroupNorm")  # their kernels take all but the first input in float32
+_LINEAR = ("Conv", "NhwcConv", "MatMul")
+_NORMS = ("InstanceNormalization", "GroupNorm")
+# Their result has the scale of their float inputs.
+_SCALE_KEEPING = ("Add", "Concat", "Gather", "Identity", "Pad", "Reshape", "Slice", "Transpose")
+_FIXED = ""  # marks a group whose scale must stay as it is
 
 
 def to_fp16(graph: Graph, peaks: dict[str, float], limit: float, native_io: bool) -> int:
@@ -55,21 +59,6 @@ def to_fp16(graph: Graph, peaks: dict[str, float], limit: float, native_io: bool
     return kept
 
 
-def _as_type(graph: Graph, name: str, dtype: int) -> str:
-    if graph.dtypes[name] == dtype:
-        return name
-    if name in graph.weights:  # each has one reader, so it changes type and keeps its name
-        return graph.weight(name, graph.weights[name].as_type(FLOAT16))
-    converted = f"{name}/{'fp16' if dtype == FLOAT16 else 'fp32'}"
-    if converted not in graph.dtypes:
-        graph.dtypes[converted] = dtype
-        if name in graph.constants:
-            graph.constants[converted] = graph.constants[name].astype(np.float16)
-        else:
-            graph.nodes.append(helper.make_node("Cast", [name], [converted], converted, to=dtype))
-    return converted
-
-
 def narrow_io(graph: Graph) -> None:
     """Put fp16 inputs and outputs around a graph that has them in fp32, in place."""
     wide = {
@@ -105,26 +94,17 @@ def report_peaks(graph: Graph) -> list[str]:
     for node in nodes:
         graph.nodes.append(node)
         watch(node.name)
-    graph.op("Concat", *(f"peak/{name}" for name in names), name=PEAKS_OUTPUT, axis=0)
-    graph.outputs = {PEAKS_OUTPUT: [len(names)]}
+    graph.op("Concat", *(f"peak/{name}" for name in names), name="peaks", axis=0)
+    graph.outputs = {"peaks": [len(names)]}
     return names
 
 
-# Making a graph's large values small, without changing its result.
-#
-# A norm ignores the scale of its input, and a linear layer can take a scale in or out through its
-# weights. So the values between such layers can all be divided by a power of two, which is exact.
-
-
-_LINEAR = ("Conv", "NhwcConv", "MatMul")
-_NORMS = ("InstanceNormalization", "GroupNorm")
-# Their result has the scale of their float inputs.
-_SCALE_KEEPING = ("Add", "Concat", "Gather", "Identity", "Pad", "Reshape", "Slice", "Transpose")
-_FIXED = ""  # marks a group whose scale must stay as it is
-
-
 def rescale(graph: Graph, peaks: dict[str, float], limit: float) -> dict[str, float]:
-    """Bring values below `limit` where that is possible, in place. Return the new peaks."""
+    """Bring values below `limit` where that is possible, in place. Return the new peaks.
+
+    A norm ignores the scale of its input, and a linear layer can take a scale in or out through its
+    weights. So the values between such layers can all be divided by a power of two, which is exact.
+    """
     factors: dict[str, float] = defaultdict(lambda: 1.0)
     for values in _sharing_a_scale(graph):
         peak = max(peaks.get(name, 0) for name in values)
@@ -134,12 +114,27 @@ def rescale(graph: Graph, peaks: dict[str, float], limit: float) -> dict[str, fl
         if _is_linear(graph, node):
             factors[node.input[1]] = factors[node.name] / factors[node.input[0]]
         elif node.op_type in _NORMS:
-            epsilon = next(each for each in node.attribute if each.name == "epsilon")
+            epsilon = next(entry for entry in node.attribute if entry.name == "epsilon")
             epsilon.f *= factors[node.input[0]] ** 2
     for name, weight in graph.weights.items():
         if factors[name] != 1:
             graph.weights[name] = weight.mapped(partial(np.multiply, factors[name]))
     return {name: peak * factors[name] for name, peak in peaks.items()}
+
+
+def _as_type(graph: Graph, name: str, dtype: int) -> str:
+    if graph.dtypes[name] == dtype:
+        return name
+    if name in graph.weights:  # each has one reader, so it changes type and keeps its name
+        return graph.weight(name, graph.weights[name].as_type(FLOAT16))
+    converted = f"{name}/{'fp16' if dtype == FLOAT16 else 'fp32'}"
+    if converted not in graph.dtypes:
+        graph.dtypes[converted] = dtype
+        if name in graph.constants:
+            graph.constants[converted] = graph.constants[name].astype(np.float16)
+        else:
+            graph.nodes.append(helper.make_node("Cast", [name], [converted], converted, to=dtype))
+    return converted
 
 
 def _sharing_a_scale(graph: Graph) -> set[frozenset[str]]:

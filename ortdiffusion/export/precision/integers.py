@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ortdiffusion.arrays import Array, hadamard
-from ortdiffusion.export.layers.matmul import Module, Parameters
+from ortdiffusion.export.layers.matmul import Module, ModuleWeights
 from ortdiffusion.export.precision.floats import TINY, WEIGHT_LENGTH, Float16Matmul, ReducedMatmul
 from ortdiffusion.export.precision.qdq import dequantised
 from ortdiffusion.export.precision.rounding import (
@@ -36,7 +36,7 @@ class BlockMatmul(ReducedMatmul):
     """Weights in blocks that each have a scale (`MatMulNBits`)."""
 
     def __init__(
-        self, parameters: Parameters, bits: int, block: int, rounds_activations: bool = True
+        self, parameters: ModuleWeights, bits: int, block: int, rounds_activations: bool = True
     ) -> None:
         super().__init__(parameters)
         self._accuracy = _INT8_ACTIVATIONS if rounds_activations else _FP32_ACTIVATIONS
@@ -156,7 +156,7 @@ class RotatedInt8Matmul(ReducedMatmul):
     and an outlier is spread over its whole group.
     """
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: ModuleWeights) -> None:
         super().__init__(parameters)
         # Weights that read the same value have one balance, so that it is quantised once.
         self._siblings: dict[str, tuple[str, ...]] = {}

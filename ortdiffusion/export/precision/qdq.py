@@ -12,7 +12,7 @@ from operator import attrgetter
 import numpy as np
 import torch
 
-from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters
+from ortdiffusion.export.layers.matmul import Matmul, Module, ModuleWeights
 from ortdiffusion.export.precision import rounding
 from ortdiffusion.export.precision.calibrated import CalibratedMatmul, Scheme
 from ortdiffusion.export.precision.rounding import Ranges
@@ -65,7 +65,7 @@ _Pick = Callable[[QdqLayer], torch.Tensor]
 
 
 def _scales_channels(bits: int, weight: torch.Tensor) -> bool:
-    """Tell whether each channel gets its own range. 16 bits are enough for a whole map."""
+    """Return True if each channel gets its own range. 16 bits are enough for a whole map."""
     return bool(bits == 8 or weight.ndim == 2)
 
 
@@ -109,9 +109,9 @@ def dequantised(graph: Graph, levels: str, steps: str, axis: int) -> str:
 
 
 class QdqMatmul(Matmul):
-    """Writes the scheme's layers as QDQ. Without a scheme it writes all that could be."""
+    """A writer of the scheme's layers as QDQ. Without a scheme it writes all that could be."""
 
-    def __init__(self, parameters: Parameters, scheme: Scheme | None = None) -> None:
+    def __init__(self, parameters: ModuleWeights, scheme: Scheme | None = None) -> None:
         super().__init__(parameters)
         self._scheme, self._bits = scheme, (scheme and scheme.activation_bits) or 8
         # A layer's pieces are written one after another, so only the last need be kept.
@@ -121,7 +121,7 @@ class QdqMatmul(Matmul):
         if not self._is_chosen(module):
             return None
         shape = tuple(module.weight.shape)
-        weight = self._piece(module, "weight", shape, lambda each: each.weight, INT8)
+        weight = self._piece(module, "weight", shape, lambda e: e.weight, INT8)
         attributes = {"kernel_shape": module.kernel_size, "strides": module.stride, "pads": pads}
         return self._layer(module, x, weight, functools.partial(self.op, "Conv", **attributes))
 
@@ -129,7 +129,7 @@ class QdqMatmul(Matmul):
         if not self._is_chosen(module):
             return super().linear(module, x, suffixes)
         shape = tuple(module.weight.shape[1::-1])
-        weight = self._piece(module, "weight", shape, lambda each: each.weight.flatten(1).T, INT8)
+        weight = self._piece(module, "weight", shape, lambda e: e.weight.flatten(1).T, INT8)
         return [self._layer(module, x, weight, functools.partial(self.op, "MatMul"))]
 
     def _layer(
@@ -188,12 +188,12 @@ class QdqMatmul(Matmul):
         return round_layer(self._bits, weight, bias, self._scheme.ranges[name])
 
 
-# The calibrated layers in standard operators, over the same weights, for OpenVINO.
-#
-# Unlike in `qdq`, scales are still found at run time. Only the step of 1 is fixed.
-
-
 class UnfusedMatmul(CalibratedMatmul):
+    """The calibrated layers in standard operators, over the same weights, for OpenVINO.
+
+    Unlike in `QdqMatmul`, scales are still found at run time. Only the step of 1 is fixed.
+    """
+
     scales_queries = True  # which makes OpenVINO's attention a tenth faster
 
     def quantised_conv(self, module: Module, x: str) -> str:

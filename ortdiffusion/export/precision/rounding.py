@@ -30,7 +30,7 @@ class Ranges:
         self.output_low = self.output_high = torch.empty(0)
 
     def note(self, module: Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-        x, y = (channels_last(module, each).flatten(1, -2) for each in (inputs[0], output))
+        x, y = (channels_last(module, v).flatten(1, -2) for v in (inputs[0], output))
         self.input_low = torch.cat([self.input_low, x.amin(1)])
         self.input_high = torch.cat([self.input_high, x.amax(1)])
         self.input_mean = torch.cat([self.input_mean, x.mean(1)])
@@ -39,6 +39,8 @@ class Ranges:
 
 
 class Watch:
+    """The ranges of these layers and the work of all, gathered while the module runs."""
+
     def __init__(self, root: Module, layers: Collection[str]) -> None:
         self._root = root
         self.ranges = {name: Ranges() for name in layers}
@@ -69,10 +71,10 @@ class Watch:
 Kind: TypeAlias = Literal["conv", "row-conv", "fixed", "per-token"]
 
 # A layer norm gives every token the same length, so measured ranges hold for other inputs. A group
-# norm doesn't: a small subject on a plain ground peaks far higher than a busy picture. So
+# norm doesn't: a small subject on a plain ground peaks far higher than a busy image. So
 # convolutions scale each image as it comes, and the other matmuls each token.
 _KINDS: dict[Kind, str] = {
-    # A decoder's peaks grow with the picture's size. So it scales each row, and has no output range
+    # A decoder's peaks grow with the image's size. So it scales each row, and has no output range
     # to clip at. Its first blocks are a tenth of the work, and most of the error.
     "row-conv": r"decoder\.up_blocks\.[1-9]\.resnets\.\d+\.conv[12]",
     "conv": r"(?!decoder).*resnets\.\d+\.conv[12]",

@@ -64,18 +64,20 @@ class Case:
 
 
 @dataclass
-class Reference:
+class ReferenceRun:
+    """The cases of every graph, and the latents and image if the whole pipeline ran."""
+
     cases: list[Case] = field(default_factory=list)
     latents: Array | None = None
     image: Image.Image | None = None
 
 
-def run_reference(plan: Plan, request: Fields | None, real: dict[str, Tensors]) -> Reference:
+def run_reference(plan: Plan, request: Fields | None, real: dict[str, Tensors]) -> ReferenceRun:
     """Return cases for each exported graph and, given a request, diffusers' image for it.
 
     `real` has the inputs that were recorded earlier, by part.
     """
-    reference, contents = Reference(), plan.contents
+    reference, contents = ReferenceRun(), plan.contents
 
     def add_cases(name: str, module: Module) -> None:
         part = plan.parts[name]
@@ -240,7 +242,7 @@ def linear_layers_as_convolutions(root: Module) -> None:
 
 
 def _denoise(
-    plan: Plan, request: Fields, embeddings: dict[str, Any], reference: Reference
+    plan: Plan, request: Fields, embeddings: dict[str, Any], reference: ReferenceRun
 ) -> torch.Tensor:
     denoiser = plan.contents.denoiser
     assert denoiser is not None
@@ -258,7 +260,7 @@ def _denoise(
     return latents
 
 
-def _decode(plan: Plan, vae: Module, latents: torch.Tensor, reference: Reference) -> None:
+def _decode(plan: Plan, vae: Module, latents: torch.Tensor, reference: ReferenceRun) -> None:
     decoder = plan.contents.networks[VAE_DECODER]
     with ProgressLog("Decoding").following(vae.decoder, 1, calls=1):
         pixels = decoder.run_reference(vae, {"latent_sample": latents})["sample"]

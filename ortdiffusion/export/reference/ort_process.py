@@ -4,9 +4,9 @@ That shows that the export needs no torch, and returns all of its memory when it
 """
 
 import collections
-import json
 import logging.handlers
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -18,6 +18,7 @@ import numpy as np
 from ortdiffusion import errors
 from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.reference import ProgressLog
+from ortdiffusion.files import written_whole
 from ortdiffusion.manifest import VAE_ENCODER, VALIDATION_IMAGE
 from ortdiffusion.messages import Message, option
 from ortdiffusion.runtime import Request
@@ -28,28 +29,26 @@ from ortdiffusion.runtime.inspector import Inspector
 log = logging.getLogger(__name__)
 
 _START = """
-import json, sys
+import pickle, sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers"]))
-job = json.loads(sys.stdin.readline())
-sys.path[:] = job["path"]
+sys.path[:], job = pickle.load(sys.stdin.buffer)
 from ortdiffusion.export.reference.ort_process import serve
-serve(job)
+serve(*job)
 """
 _DONE = "ortdiffusion-done"  # starts a line of the process's output, with the share that is done
 
 
 def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
-    """Call one of this module's tasks. Arguments and results are JSON, with paths as text."""
-    reply, output = scratch / "reply.json", scratch / "worker.log"
+    """Call one of this module's tasks by name. Its warnings and its error come back whole."""
+    reply, output = scratch / "reply.pickle", scratch / "worker.log"
     reply.unlink(missing_ok=True)
-    job = {"task": task, "arguments": arguments, "reply": reply, "path": sys.path}
     command, pipe = [sys.executable, "-P", "-c", _START], subprocess.PIPE
     with (
         output.open("wb") as file,
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=file) as child,
     ):
         assert child.stdin is not None and child.stdout is not None
-        child.stdin.write(json.dumps(job, default=os.fspath).encode() + b"\n")
+        pickle.dump((sys.path, (task, arguments, reply)), child.stdin)
         child.stdin.flush()
         progress = ProgressLog("On ONNX Runtime")
         for line in child.stdout:
@@ -63,16 +62,16 @@ def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
             "often means too little memory or free disk space, so free some. If it was the "
             f"validation that ran out, {option('validate', 'none')} leaves that out."
         )
-    answer = json.loads(reply.read_bytes())
-    for template, field in dict.fromkeys(map(tuple, answer["warnings"])):
-        log.warning(Message(template, field))
-    if "error" in answer:
-        raise getattr(errors, answer["kind"])(answer["error"], field=answer.get("field"))
-    return answer["result"]
+    result, warnings = pickle.loads(reply.read_bytes())
+    for warning in dict.fromkeys(warnings):
+        log.warning(warning)
+    if isinstance(result, errors.OrtDiffusionError):
+        raise result
+    return result
 
 
-def serve(job: dict[str, Any]) -> None:
-    """Do the task in the child process, and write its result, error and warnings as the reply."""
+def serve(task: str, arguments: dict[str, Any], reply: Path) -> None:
+    """Do the task in the child process, and write its result or error, and its warnings."""
 
     def end_with_parent() -> None:
         os.read(0, 1)
@@ -83,28 +82,22 @@ def serve(job: dict[str, Any]) -> None:
     logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
     logged.setLevel(logging.WARNING)
     logging.getLogger("ortdiffusion").addHandler(logged)
-    tasks: tuple[Any, ...] = (validate, record, measure, generate, check_fit)
-    task = next(task for task in tasks if task.__name__ == job["task"])
     try:
-        answer = {"result": task(**job["arguments"])}
+        result = globals()[task](**arguments)
     except (OSError, errors.WriteError) as error:
-        cause = error.__cause__ or error
-        answer = {"error": f"{cause}. Check the free disk space.", "kind": "ExportError"}
+        result = errors.ExportError(f"{error.__cause__ or error}. Check the free disk space.")
     except errors.OrtDiffusionError as error:
-        answer = {"error": error.template, "field": error.field, "kind": type(error).__name__}
-    warnings = (
-        entry.msg if isinstance(entry.msg, Message) else Message(entry.getMessage())
-        for entry in logged.buffer
-    )
-    answer["warnings"] = [(warning.template, warning.field) for warning in warnings]
-    Path(job["reply"]).write_text(json.dumps(answer))
+        result = error
+    warnings = [r.msg if isinstance(r.msg, Message) else r.getMessage() for r in logged.buffer]
+    with written_whole(reply) as file:  # on a full disk there is none, and the parent says so
+        pickle.dump((result, warnings), file)
 
 
 def validate(
-    folder: str, provider: str, cases: list[dict[str, str]], request: dict[str, Any] | None, to: str
+    folder: Path, provider: str, cases: list[Any], request: dict[str, Any] | None, to: Path
 ) -> None:
     """Run each case's inputs, and generate the validation image. Save the results in `to`."""
-    model = Inspector(Path(folder), provider)
+    model = Inspector(folder, provider)
     steps = request["steps"] if request else 0
 
     def report(runs: float) -> None:
@@ -112,18 +105,16 @@ def validate(
 
     if request is not None:
         result = model.generate(Request(**request), report)
-        result.save(Path(folder, VALIDATION_IMAGE))
-        np.save(Path(to, "latents.npy"), result.latents)
+        result.save(folder / VALIDATION_IMAGE)
+        np.save(to / "latents.npy", result.latents)
     for number, case in enumerate(cases):
-        outputs: dict[str, Any] = model.run(
-            case["part"], load_tensors(case["inputs"]), case["file"]
-        )
-        np.savez(Path(to, f"outputs-{number}.npz"), **outputs)
+        outputs = model.run(case["part"], load_tensors(case["inputs"]), case["file"])
+        np.savez(to / f"outputs-{number}.npz", allow_pickle=False, **outputs)
         report(steps + number + 1)
 
 
 def record(
-    folder: str, provider: str, requests: list[dict[str, Any]], parts: list[str], to: str
+    folder: Path, provider: str, requests: list[dict[str, Any]], parts: list[str], to: Path
 ) -> list[dict[str, int]]:
     """Generate each request, saving the inputs of every run of `parts` as `to/PART/NUMBER.npz`.
 
@@ -134,11 +125,11 @@ def record(
     def save(graph: Path, inputs: dict[str, Any]) -> None:
         part = graph.parent.name
         if part in parts:
-            Path(to, part).mkdir(parents=True, exist_ok=True)
-            np.savez(Path(to, part, f"{counts[part]:05}.npz"), **inputs)
+            (to / part).mkdir(parents=True, exist_ok=True)
+            np.savez(to / part / f"{counts[part]:05}.npz", **inputs)
             counts[part] += 1
 
-    model = Inspector(Path(folder), provider, save)
+    model = Inspector(folder, provider, save)
     totals: list[dict[str, int]] = []
     for fields in requests:
         if model.manifest.parts.keys().isdisjoint(parts):
@@ -160,18 +151,18 @@ def record(
     return totals
 
 
-def generate(folder: str, provider: str, requests: list[dict[str, Any]], to: list[str]) -> None:
-    model = Inspector(Path(folder), provider)
+def generate(folder: Path, provider: str, requests: list[dict[str, Any]], to: list[Path]) -> None:
+    model = Inspector(folder, provider)
     for fields, path in zip(requests, to, strict=True):
         model.generate(Request(**fields)).image.save(path)
 
 
-def check_fit(folder: str, provider: str, add_on: str) -> None:
+def check_fit(folder: Path, provider: str, add_on: Path) -> None:
     """Raise unless the model can take this add-on. No graph is loaded."""
-    Inspector(Path(folder), provider).check_takes(Path(add_on))
+    Inspector(folder, provider).check_takes(add_on)
 
 
-def measure(graph: str, inputs: list[str]) -> list[float]:
+def measure(graph: Path, inputs: list[Path]) -> list[float]:
     """Return the element-wise maximum of a graph's only output, over these saved inputs."""
     ort = onnxruntime()
     options = ort.SessionOptions()
@@ -180,14 +171,12 @@ def measure(graph: str, inputs: list[str]) -> list[float]:
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")
-    session = open_session(graph, PROVIDERS["cpu"], options)
-    peaks: list[float] = np.max(
-        [session.run(None, load_tensors(path))[0] for path in inputs], 0
-    ).tolist()
-    return peaks
+    session = open_session(str(graph), PROVIDERS["cpu"], options)
+    outputs = [session.run(None, load_tensors(path))[0] for path in inputs]
+    return list(map(float, np.max(outputs, 0)))
 
 
-def load_tensors(path: str | Path) -> Tensors:
+def load_tensors(path: Path) -> Tensors:
     with np.load(path) as archive:
         return dict(archive)
 

@@ -1,14 +1,14 @@
-"""Validating an export: each graph against torch, then an image generated without torch."""
+"""Validating an export: that its VAE suits it, each graph against torch, and then an image."""
 
-import contextlib
 import logging
 import math
 import shutil
 import statistics
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +21,15 @@ from ortdiffusion.export.models import FAMILIES
 from ortdiffusion.export.models.family import COLOURS, Family
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.plan import Plan
+from ortdiffusion.export.publish import Staging
 from ortdiffusion.export.publish.parts import new_manifest, record_files, write_part
-from ortdiffusion.export.reference.examples import example_request
-from ortdiffusion.export.reference.in_torch import Case, Reference, run_reference, scale_and_shift
+from ortdiffusion.export.reference.examples import Fields, example_request
+from ortdiffusion.export.reference.in_torch import (
+    Case,
+    ReferenceRun,
+    run_reference,
+    scale_and_shift,
+)
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.export.vae_sources import other_family
 from ortdiffusion.manifest import (
@@ -57,6 +63,9 @@ _REMEDIES = {
     "fp32": f"{option('provider', 'cpu')} or {option('slim', False)}",
     "int4": option("precision", "int8"),
 }
+# For telling a VAE's family, which shapes and configs often can't.
+_PATCH = 48  # the side of each colour, in pixels
+_LEAST_LIKENESS = 0.85  # a cosine, so that a decoder's contrast doesn't count
 
 
 class CaseErrors(NamedTuple):
@@ -71,18 +80,17 @@ class Int8Writer:
 
     plan: Plan
     selections: dict[str, Selection]  # by part
-    folder: Path
-    scratch: Path
+    staging: Staging
 
     def write(self, name: str) -> Part:
         """Write the part, with fewer int8 layers each time that it misses the bound."""
-        selection = self.selections[name]
+        selection, folder = self.selections[name], self.staging.folder
         while True:
-            shutil.rmtree(self.folder / name, ignore_errors=True)
+            shutil.rmtree(folder / name, ignore_errors=True)
             scheme = selection.scheme
             calibrated = replace(self.plan.parts[name], scheme=scheme)
-            part = write_part(self.plan, calibrated, self.folder, peaks={})
-            new_manifest(self.plan, {name: part}).write(self.folder)
+            part = write_part(self.plan, calibrated, folder, peaks={})
+            new_manifest(self.plan, {name: part}).write(folder)
             log.info("Checking it on inputs that calibration didn't see")
             medians = self._median_calls(selection.held_out)
             worst, case = max(medians, key=lambda pair: pair[0])
@@ -115,191 +123,20 @@ class Int8Writer:
         if not (selection and selection.demote(case.inputs, error, bound)):
             return False
         log.info("Writing %s again, with more layers in fp32", case.part)
-        manifest = Manifest.read(self.folder)
-        record_files(manifest, self.folder, {case.part: self.write(case.part)}).write(self.folder)
+        manifest, folder = Manifest.read(self.staging.folder), self.staging.folder
+        record_files(manifest, folder, {case.part: self.write(case.part)}).write(folder)
         return True
 
     def _median_calls(self, runs: list[list[Case]]) -> list[tuple[float, Case]]:
         """Return each run's median call, with its error."""
         cases = [case for run in runs for case in run]
-        errors = iter(case_errors(self.plan, cases, self.folder, self.scratch, "cpu"))
+        errors = iter(case_errors(self.plan, cases, self.staging, "cpu"))
         medians = []
         for run in runs:
             found = [next(errors).overall for _ in run]
             median = statistics.median_high(found)
             medians.append((median, run[found.index(median)]))
         return medians
-
-
-def validate(
-    plan: Plan,
-    old: Manifest | None,
-    folder: Path,
-    scratch: Path,
-    provider: str,
-    int8: Int8Writer,
-    real: dict[str, Tensors],
-) -> None:
-    """Validate the folder, and add the results to its manifest. Graphs that stay keep `old`'s."""
-    manifest, mode, request = Manifest.read(folder), plan.options.validate, None
-    if manifest.recipe and manifest.kind != "part":
-        request = example_request(manifest.recipe, manifest.static, quick=mode == "quick")
-    log.info("Running the reference in torch")
-    reference = run_reference(plan, None if plan.options.only else request, real)
-    while True:
-        log.info("Running the export on %s, without torch", provider)
-        errors: dict[str, float] = {}
-        largest: dict[str, float] = {}
-        found = case_errors(plan, reference.cases, folder, scratch, provider, request)
-        for case, error in zip(reference.cases, found, strict=True):
-            errors[case.part] = max(errors.get(case.part, 0), error.relative)
-            largest[case.part] = max(largest.get(case.part, 0), error.largest)
-        if _are_within_bounds(plan, reference, errors, int8):
-            break
-    image = _check_image(plan, reference, request, folder, scratch) if request else None
-    alterations = _report_alterations(plan)
-    if old and old.validation:
-        errors = old.validation.graph_errors | errors
-        largest = old.validation.largest_errors | largest
-        alterations = old.validation.alterations | alterations
-    alterations = {subject: changes for subject, changes in alterations.items() if changes}
-    validation = Validation(mode, provider, errors, image, alterations, largest)
-    manifest = Manifest.read(folder)  # a part may have been written again
-    files = {VALIDATION_IMAGE: FileRecord.of(folder / VALIDATION_IMAGE)} if image else {}
-    replace(manifest, validation=validation, files=manifest.files | files).write(folder)
-
-
-def case_errors(
-    plan: Plan,
-    cases: list[Case],
-    folder: Path,
-    scratch: Path,
-    provider: str,
-    request: dict[str, Any] | None = None,
-) -> list[CaseErrors]:
-    """Return each case's errors in the written graphs. A request is generated too."""
-    saved = []
-    for number, case in enumerate(cases):
-        if not all(np.isfinite(values).all() for values in case.expected.values()):
-            raise ExportError(
-                f"The {case.part} gives NaN or infinite values in torch too, so the checkpoint "
-                "itself is broken. Get it again."
-            )
-        inputs = scratch / f"inputs-{number}.npz"
-        np.savez(inputs, allow_pickle=False, **case.inputs)
-        saved.append({"part": case.part, "file": case.file, "inputs": inputs})
-    try:
-        job = {"folder": folder, "provider": provider, "cases": saved, "request": request}
-        run_without_torch("validate", scratch, **job, to=scratch)
-    except GenerationError as error:
-        raise ExportError(
-            f"Validation failed. {error.template} {_KEEP_HINT}", field=error.field
-        ) from error
-
-    errors = []
-    for number, case in enumerate(cases):
-        with np.load(scratch / f"outputs-{number}.npz") as actual:
-            largest = max(largest_error(actual[name], v) for name, v in case.expected.items())
-            relative = _output_errors(plan, case, actual)
-            errors.append(CaseErrors(max(relative), _rms(np.array(relative)), largest))
-    return errors
-
-
-def is_flat(path: Path) -> bool:
-    with Image.open(path) as image:
-        return bool(np.asarray(image).std(axis=(0, 1)).max() < _FLAT_DEVIATION)
-
-
-def image_check(
-    request: dict[str, Any], likeness: float | None = None, latent_error: float | None = None
-) -> ImageCheck:
-    fields = {name: request[name] for name in ("prompt", "seed", "width", "height", "steps")}
-    return ImageCheck(**fields, psnr=likeness, latent_error=latent_error)
-
-
-def _output_errors(plan: Plan, case: Case, actual: Mapping[str, Array]) -> list[float]:
-    network = plan.parts[case.part].network
-    weigh, expected = network.comparable, case.expected.items()
-    if network.least_residual is None:
-        return [relative_error(weigh(actual[name], v), weigh(v, v)) for name, v in expected]
-    least = max(network.least_residual * max(_rms(values) for _, values in expected), 1e-30)
-    return [_rms(actual[name] - values) / max(_rms(values), least) for name, values in expected]
-
-
-def _rms(values: Array) -> float:
-    return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
-
-
-def _are_within_bounds(
-    plan: Plan, reference: Reference, errors: dict[str, float], int8: Int8Writer
-) -> bool:
-    """Return False after rewriting a part that is beyond its bound. Raise if that can't be done."""
-    for part, error in errors.items():
-        precision = plan.parts[part].precision
-        case = next(case for case in reference.cases if case.part == part)
-        bound = ERROR_BOUNDS[precision]
-        if case.noisy:
-            bound = min(bound, INT4_MARGIN * max(_output_errors(plan, case, case.noisy)))
-        log.info("%s in %s: relative error %.1e (bound %.1e)", part, precision, error, bound)
-        if error <= bound:
-            continue
-        if int8.rewrite(case, error, bound):
-            return False
-        remedy = _REMEDIES.get(precision, option("precision", "fp32"))
-        raise ExportError(
-            f"The {part} differs from torch by {error:.1e}, and the bound for {precision} is "
-            f"{bound:.1e}. Try {remedy}. {_KEEP_HINT}"
-        )
-    return True
-
-
-def _check_image(
-    plan: Plan, reference: Reference, request: dict[str, Any], folder: Path, scratch: Path
-) -> ImageCheck:
-    if is_flat(folder / VALIDATION_IMAGE):
-        raise ExportError(
-            f"The validation image is one flat colour. Check the model's VAE. {_KEEP_HINT}"
-        )
-    likeness = latent_error = None
-    if reference.image is not None and reference.latents is not None:
-        with Image.open(folder / VALIDATION_IMAGE) as image:
-            likeness = round(psnr(image, reference.image), 1)
-        latent_error = relative_error(np.load(scratch / "latents.npy"), reference.latents)
-        log.info(
-            "Image: %.1f dB against diffusers in fp32, latent error %.1e", likeness, latent_error
-        )
-        if likeness < EXPECTED_PSNR[plan.precision]:
-            log.warning(
-                "The image is further from diffusers' than usual (%.1f dB). Each graph is within "
-                "its bound, so look at %s to judge it.",
-                likeness,
-                VALIDATION_IMAGE,
-            )
-    return image_check(request, likeness, latent_error)
-
-
-def _report_alterations(plan: Plan) -> dict[str, list[str]]:
-    """Log and return the changes that the reference shares with the export, and so can't check."""
-    found, scheduler = {}, plan.contents.scheduler
-    baked = [f"{Path(path).name} is baked in at {scale:g}" for path, scale in plan.options.loras]
-    for part in plan.parts:
-        network = plan.parts[part].network
-        found[part] = network.alterations() + (baked if network.lora else [])
-        if "prompt_length" in network.own_options and not plan.options.prompt_length:
-            found[part].append("captions are padded with zeros, by --no-prompt-length")
-        if scheduler and network.role == "step":
-            changes = found["scheduler"] = list(plan.source.alterations.get("scheduler", []))
-            if scheduler.replaced:
-                changes.append(f"{scheduler.replaced} is replaced by {scheduler.sampler}")
-    for subject, changes in found.items():
-        if changes:
-            text = "; ".join(changes)
-            log.info("Validation's reference shares these changes to the %s: %s.", subject, text)
-    return found
-
-
-_PATCH = 48  # the side of each colour, in pixels
-_LEAST_LIKENESS = 0.85  # a cosine, so that a decoder's contrast doesn't count
 
 
 def check_vae_family(plan: Plan, existing: Manifest | None) -> None:
@@ -323,6 +160,158 @@ def check_vae_family(plan: Plan, existing: Manifest | None) -> None:
             )
 
 
+def validate(
+    plan: Plan, staging: Staging, old: Manifest | None, int8: Int8Writer, real: dict[str, Tensors]
+) -> None:
+    """Validate the folder, and add the results to its manifest. Graphs that stay keep `old`'s."""
+    folder, provider = staging.folder, plan.provider.name
+    manifest, mode, request = Manifest.read(folder), plan.options.validate, None
+    if manifest.recipe and manifest.kind != "part":
+        request = example_request(manifest.recipe, manifest.static, quick=mode == "quick")
+    log.info("Running the reference in torch")
+    reference = run_reference(plan, None if plan.options.only else request, real)
+    while True:
+        log.info("Running the export on %s, without torch", provider)
+        errors: dict[str, float] = {}
+        largest: dict[str, float] = {}
+        found = case_errors(plan, reference.cases, staging, provider, request)
+        for case, error in zip(reference.cases, found, strict=True):
+            errors[case.part] = max(errors.get(case.part, 0), error.relative)
+            largest[case.part] = max(largest.get(case.part, 0), error.largest)
+        if _are_within_bounds(plan, reference, errors, int8):
+            break
+    image = _check_image(plan, reference, request, staging) if request else None
+    alterations = _report_alterations(plan)
+    if old and old.validation:
+        errors = old.validation.graph_errors | errors
+        largest = old.validation.largest_errors | largest
+        alterations = old.validation.alterations | alterations
+    alterations = {subject: changes for subject, changes in alterations.items() if changes}
+    validation = Validation(mode, provider, errors, image, alterations, largest)
+    manifest = Manifest.read(folder)  # a part may have been written again
+    files = {VALIDATION_IMAGE: FileRecord.of(folder / VALIDATION_IMAGE)} if image else {}
+    replace(manifest, validation=validation, files=manifest.files | files).write(folder)
+
+
+def case_errors(
+    plan: Plan, cases: list[Case], staging: Staging, provider: str, request: Fields | None = None
+) -> list[CaseErrors]:
+    """Return each case's errors in the written graphs. A request is generated too."""
+    saved, scratch = [], staging.scratch
+    for number, case in enumerate(cases):
+        if not all(np.isfinite(values).all() for values in case.expected.values()):
+            raise ExportError(
+                f"The {case.part} gives NaN or infinite values in torch too, so the checkpoint "
+                "itself is broken. Get it again."
+            )
+        inputs = scratch / f"inputs-{number}.npz"
+        np.savez(inputs, allow_pickle=False, **case.inputs)
+        saved.append({"part": case.part, "file": case.file, "inputs": inputs})
+    try:
+        job = {"folder": staging.folder, "provider": provider, "cases": saved, "request": request}
+        run_without_torch("validate", scratch, **job, to=scratch)
+    except GenerationError as error:
+        template = f"Validation failed. {error.template} {_KEEP_HINT}"
+        raise ExportError(template, field=error.field) from error
+
+    errors = []
+    for number, case in enumerate(cases):
+        with np.load(scratch / f"outputs-{number}.npz") as actual:
+            largest = max(largest_error(actual[name], v) for name, v in case.expected.items())
+            relative = _output_errors(plan, case, actual)
+            errors.append(CaseErrors(max(relative), _rms(np.array(relative)), largest))
+    return errors
+
+
+def is_flat(path: Path) -> bool:
+    with Image.open(path) as image:
+        return bool(np.asarray(image).std(axis=(0, 1)).max() < _FLAT_DEVIATION)
+
+
+def image_check(
+    request: Fields, likeness: float | None = None, latent_error: float | None = None
+) -> ImageCheck:
+    fields = {name: request[name] for name in ("prompt", "seed", "width", "height", "steps")}
+    return ImageCheck(**fields, psnr=likeness, latent_error=latent_error)
+
+
+def _output_errors(plan: Plan, case: Case, actual: Mapping[str, Array]) -> list[float]:
+    network = plan.parts[case.part].network
+    weigh, expected = network.comparable, case.expected.items()
+    if network.least_residual is None:
+        return [relative_error(weigh(actual[name], v), weigh(v, v)) for name, v in expected]
+    least = max(network.least_residual * max(_rms(values) for _, values in expected), 1e-30)
+    return [_rms(actual[name] - values) / max(_rms(values), least) for name, values in expected]
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
+
+
+def _are_within_bounds(
+    plan: Plan, reference: ReferenceRun, errors: dict[str, float], int8: Int8Writer
+) -> bool:
+    """Return False after rewriting a part that is beyond its bound. Raise if that can't be done."""
+    for part, error in errors.items():
+        precision = plan.parts[part].precision
+        case = next(case for case in reference.cases if case.part == part)
+        bound = ERROR_BOUNDS[precision]
+        if case.noisy:
+            bound = min(bound, INT4_MARGIN * max(_output_errors(plan, case, case.noisy)))
+        log.info("%s in %s: relative error %.1e (bound %.1e)", part, precision, error, bound)
+        if error <= bound:
+            continue
+        if int8.rewrite(case, error, bound):
+            return False
+        remedy = _REMEDIES.get(precision, option("precision", "fp32"))
+        raise ExportError(
+            f"The {part} differs from torch by {error:.1e}, and the bound for {precision} is "
+            f"{bound:.1e}. Try {remedy}. {_KEEP_HINT}"
+        )
+    return True
+
+
+def _check_image(
+    plan: Plan, reference: ReferenceRun, request: Fields, staging: Staging
+) -> ImageCheck:
+    if is_flat(path := staging.folder / VALIDATION_IMAGE):
+        raise ExportError(
+            f"The validation image is one flat colour. Check the model's VAE. {_KEEP_HINT}"
+        )
+    likeness = drift = None
+    if reference.image is not None and reference.latents is not None:
+        with Image.open(path) as image:
+            likeness = round(psnr(image, reference.image), 1)
+        drift = relative_error(np.load(staging.scratch / "latents.npy"), reference.latents)
+        log.info("Image: %.1f dB against diffusers in fp32, latent error %.1e", likeness, drift)
+        if likeness < EXPECTED_PSNR[plan.precision]:
+            warn(
+                f"The image is further from diffusers' than usual ({likeness} dB). Each graph is "
+                f"within its bound, so look at {VALIDATION_IMAGE} to judge it."
+            )
+    return image_check(request, likeness, drift)
+
+
+def _report_alterations(plan: Plan) -> dict[str, list[str]]:
+    """Log and return the changes that the reference shares with the export, and so can't check."""
+    found, scheduler = {}, plan.contents.scheduler
+    baked = [f"{Path(path).name} is baked in at {scale:g}" for path, scale in plan.options.loras]
+    for name, part in plan.parts.items():
+        network = part.network
+        found[name] = network.alterations() + (baked if network.lora else [])
+        if "prompt_length" in network.own_options and not plan.options.prompt_length:
+            found[name].append("captions are padded with zeros, by --no-prompt-length")
+        if scheduler and network.role == "step":
+            changes = found["scheduler"] = list(plan.source.alterations.get("scheduler", []))
+            if scheduler.replaced:
+                changes.append(f"{scheduler.replaced} is replaced by {scheduler.sampler}")
+    for subject, changes in found.items():
+        if changes:
+            text = "; ".join(changes)
+            log.info("Validation's reference shares these changes to the %s: %s.", subject, text)
+    return found
+
+
 def _family_of(vae: Vae) -> type[Family] | None:
     for family in FAMILIES:
         known, scale = torch.tensor(family.colour_latents), family.vae_scale
@@ -340,7 +329,7 @@ def _own_latents(
     encoder, decoder = own[VAE_ENCODER], own[VAE_DECODER]
     pixels = _in_patches(torch.tensor(COLOURS), _PATCH)
     opaque = torch.ones_like(pixels[:, : encoder.pixel_channels - 3])
-    with contextlib.suppress(ModelError), torch.no_grad():
+    with suppress(ModelError), torch.no_grad():
         latents = encoder.mean_latents(encoder.load_streaming(), torch.cat([pixels, opaque], 1))
         scale, shift = scale_and_shift(space, encoder.is_tiny)
         latents = (latents - shift) * scale
