@@ -1,5 +1,3 @@
-import dataclasses
-import inspect
 import runpy
 import shutil
 from pathlib import Path
@@ -12,10 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from ortdiffusion import Pipeline
-from ortdiffusion.cli.export import export as export_command
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import ExportOptions, export_model
-from ortdiffusion.export.measure.saved_inputs import calibration_prompts
+from ortdiffusion.export.measure import calibration_prompts
 from ortdiffusion.manifest import Manifest
 from tests.support import oracle
 from tests.support.checkpoints import write_network
@@ -95,7 +92,7 @@ def test_one_file_is_refused_past_2_gb(weightless):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"width": 64}, "needs --static"),
+        ({"width": 64}, "needs `static=True`"),
         ({"static": True, "width": 64, "latent_width": 8}, "conflict"),
         ({"static": True, "height": 100}, "Use 96 or 104"),
         ({"static": True, "sequence_length": 78}, "3 to 77"),
@@ -105,9 +102,9 @@ def test_one_file_is_refused_past_2_gb(weightless):
         ({"vae": "x", "only": "unet"}, "no effect"),
         ({"only": "vae"}, "vae_decoder"),
         ({"only": "text_encoder_2"}, "has no text_encoder_2"),
-        ({"calibration_prompts": "x"}, "needs --save-calibration"),
+        ({"calibration_prompts": "x"}, "needs `save_calibration`"),
         ({"checkpoint": "absent.pt"}, "no file"),
-        ({"lora": [""]}, "--lora: there is no file"),
+        ({"lora": [""]}, "`lora`: there is no file"),
         ({"save_parameters": "out"}, "own folder"),
         ({"revision": "main"}, "is a folder"),
         ({"percision": "fp16"}, "Did you mean 'precision'"),
@@ -119,12 +116,21 @@ def test_conflicts_are_refused(small, options, message):
     assert not list(Path().iterdir())
 
 
-def test_flags_and_options_are_the_same():
-    flags = inspect.signature(export_command).parameters
-    defaults = {
-        name: flag.default for name, flag in flags.items() if name not in ("source", "output")
-    }
-    assert defaults == dataclasses.asdict(ExportOptions())
+@pytest.mark.parametrize(
+    ("options", "flags", "keyword", "flag"),
+    [
+        ({"batch": 2}, ["--batch", 2], "`batch` needs `static=True`", "--batch needs --static."),
+        ({"opset": 9}, ["--opset", 9], "`opset` must be", "--opset must be"),
+        ({"target": "x"}, ["--target", "x"], "Unknown `target`", "Unknown --target"),
+        ({"token_scaling": False}, ["--no-token-scaling"], "=False` is a", "--no-token-scaling is"),
+    ],
+)
+def test_a_refusal_names_its_option_as_the_caller_wrote_it(cli, options, flags, keyword, flag):
+    with pytest.raises(InputError, match=keyword) as caught:
+        export_model(DEMO_SOURCE, "out", **options)
+    assert [caught.value.field] == list(options)
+    status, _, said = cli("export", DEMO_SOURCE, "-o", "out", *flags)
+    assert status == 2 and flag in said
 
 
 @pytest.mark.parametrize("part", ["text_encoder", "text_encoder_2"])
@@ -137,7 +143,7 @@ def test_the_text_half_of_a_whole_clip(tmp_path, part):
     manifest = Manifest.read(folder)
     assert (manifest.kind, manifest.validation.graph_errors[part] < 1e-4) == ("part", True)
     assert len(list(Path("inputs", part).iterdir())) == 4
-    with pytest.raises(ModelError, match="can't draw"):
+    with pytest.raises(ModelError, match="can't generate"):
         Pipeline(folder)
 
 

@@ -23,14 +23,14 @@ def free_disk(monkeypatch):
 @pytest.mark.parametrize(
     ("disk", "memory", "options", "message"),
     [
-        (15, 64, {"precision": "fp32"}, r"needs 40\.\d GB of disk.*--precision int8 would fit"),
-        (10, 64, {}, r"int8 export needs 11\.5 GB of disk.*--precision int4 would fit"),
+        (15, 64, {"precision": "fp32"}, r"needs 40\.\d GB of disk.*precision=.int8.` would fit"),
+        (10, 64, {}, r"int8 export needs 11\.5 GB of disk.*precision=.int4.` would fit"),
         (1, 64, {}, "No precision would fit"),
-        (99, 16, {"precision": "fp32"}, r"24\.6 GB of memory.*--precision int8 would fit"),
-        (99, 6, {}, "memory to run on cpu, and 6.0 GB is free. --precision int4 would fit"),
-        (99, 16, {"target": "portable"}, "--precision int8 would fit"),
+        (99, 16, {"precision": "fp32"}, r"24\.6 GB of memory.*precision=.int8.` would fit"),
+        (99, 6, {}, "memory to run on cpu, and 6.0 GB is free. `precision=.int4.` would fit"),
+        (99, 16, {"target": "portable"}, "precision=.int8.` would fit"),
         # QDQ takes 12 GB once loaded, and there is no portable int4.
-        (99, 10, {"target": "portable"}, "No precision would fit.*--validate none"),
+        (99, 10, {"target": "portable"}, "No precision would fit.*validate=.none"),
     ],
 )
 def test_z_image(weightless, free_disk, monkeypatch, disk, memory, options, message):

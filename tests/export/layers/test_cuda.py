@@ -77,7 +77,7 @@ def test_auto_is_fp16_and_draws_the_demos_dog(exported, demo, emulated):
     expected = demo.generate("Draw a dog", seed=1, steps=8)
     folder = exported(DEMO_SOURCE, **UNPROVEN)
     manifest = Manifest.read(folder)
-    assert (manifest.precision, manifest.format_version) == ("fp16", 1)
+    assert manifest.precision == "fp16"
     # ONNX Runtime checks types against the schemas before it looks for kernels.
     with pytest.raises(Exception, match="NOT_IMPLEMENTED"):
         session(folder / "unet" / "model.onnx")
@@ -140,9 +140,9 @@ def test_other_providers_are_refused(exported):
     folder = exported(DEMO_SOURCE, **UNPROVEN)
     with pytest.raises(SetupError, match=r"runs on cuda, not on cpu.*--target"):
         Pipeline(folder, provider="cpu")
-    with pytest.raises(InputError, match=r"runs on cuda.*--validate none"):
+    with pytest.raises(InputError, match=r'runs on cuda.*`validate="none"`'):
         export_model(DEMO_SOURCE, "out", target="cuda", provider="cpu")
-    with pytest.raises(InputError, match="conflicts with --target cuda"):
+    with pytest.raises(InputError, match='conflicts with `target="cuda"`'):
         export_model(DEMO_SOURCE, "out", precision="int8", **UNPROVEN)
     shutil.copytree(folder, "copy")
     options = {"only": "vae_decoder", "force": True, "provider": "cpu"}

@@ -10,7 +10,6 @@ import torch
 from ortdiffusion import Pipeline
 from ortdiffusion.export.layers import tuned
 from ortdiffusion.export.layers.tuned import TunedLayers
-from ortdiffusion.manifest import Manifest
 from ortdiffusion.onnxgraph.builder import Graph
 from tests.support import oracle
 from tests.support.graphs import load_graph, operators, run_graph
@@ -57,7 +56,6 @@ def test_a_wide_model_runs_its_cpu_graphs_and_matches_diffusers(small, exported)
         runs = watch(pipe)
         result = pipe.generate("a dog", seed=1, steps=2, width=88, height=40)
     oracle.assert_matches(result, oracle.load(small("wide")))
-    assert Manifest.read(folder).format_version == 1
     assert count(runs, "unet/stage.deep.cpu") and not count(runs, "unet/stage.deep")
     assert "FusedMatMul" in operators(load_graph(folder, "unet", "stage.deep.cpu.onnx"))
     assert "FusedMatMul" not in operators(load_graph(folder, "unet", "stage.deep.onnx"))

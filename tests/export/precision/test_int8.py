@@ -59,7 +59,6 @@ def test_the_share_and_the_likeness_are_reported(folder, cli):
     precisions = [part.precision for part in manifest.parts.values()]
     assert precisions == ["fp32", "int8", "int8", "fp32"]
     assert manifest.providers == ["cpu", "openvino"]
-    assert manifest.format_version == 1
     assert 0.7 < (unet := manifest.parts["unet"]).int8_share < 0.9
     assert manifest.validation.image.psnr >= 35
     described = " ".join(cli("info", folder)[1].split())

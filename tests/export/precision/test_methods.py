@@ -21,7 +21,6 @@ def test_naming_a_table_gives_a_network_its_precisions(small, monkeypatch):
     assert 1e-4 < manifest.validation.graph_errors["text_encoder"] < 0.05
     assert list(manifest.parts["text_encoder"].weight_bytes) == list(LARGE_DENOISER)
     assert manifest.providers == ["cpu"]
-    assert manifest.format_version == 2, "an older runtime would run it on any provider"
 
 
 @pytest.mark.parametrize(
@@ -33,5 +32,5 @@ def test_naming_a_table_gives_a_network_its_precisions(small, monkeypatch):
     ],
 )
 def test_a_refusal_offers_what_the_target_can_have(small, target, offered):
-    with pytest.raises(InputError, match=rf"bf16 doesn't apply.* Use {offered}\.$"):
+    with pytest.raises(InputError, match=rf"bf16.` doesn't apply.* Use {offered}\.$"):
         export_model(small("sd15"), "out", precision="bf16", target=target, validate="none")

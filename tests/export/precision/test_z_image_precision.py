@@ -15,7 +15,7 @@ from ortdiffusion.errors import SetupError
 from ortdiffusion.export import ExportOptions, export_model
 from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
-from ortdiffusion.export.plan import make_plan
+from ortdiffusion.export.plan import build_graph, make_plan
 from ortdiffusion.export.precision import integers
 from ortdiffusion.export.precision import integers as rotated
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
@@ -119,7 +119,8 @@ def test_every_value_that_may_become_fp16_is_measured(z_image, tmp_path):
     source, cpu = open_folder(z_image), PROVIDERS["cpu"]
     options = ExportOptions(precision="fp16", target="portable", token_scaling=False)
     plan = make_plan(source, read_contents(source, options), options, cpu)
-    peaks, graph = measure_peaks(plan, tmp_path)["transformer"], plan.graph("transformer")
+    peaks = measure_peaks(plan, tmp_path)["transformer"]
+    graph = build_graph(plan, plan.parts["transformer"], plan.target)
     floats = {node.name for node in graph.nodes if graph.dtypes[node.name] == FLOAT}
     assert floats and not floats - graph.precise - peaks.keys()
 
@@ -176,7 +177,7 @@ def test_an_fp16_vae_is_measured_on_pictures(z_image, tmp_path, caplog):
 def test_bf16_through_an_emulation(z_image, exported):
     folder = export_model(z_image, "out", precision="bf16", validate="none")
     manifest = Manifest.read(folder)
-    assert (manifest.providers, manifest.format_version) == (["cuda", "tensorrt"], 1)
+    assert manifest.providers == ["cuda", "tensorrt"]
     assert lycoris.read_back_error(folder, z_image) < 0.005
     with pytest.raises(SetupError, match="runs on cuda, tensorrt, not on cpu"):
         Pipeline(folder, provider="cpu")
@@ -198,7 +199,6 @@ def test_quantised_exports_survive_outliers(inflated, exported, precision, bound
     manifest = Manifest.read(folder)
     assert manifest.validation.graph_errors["transformer"] > 1e-3, "it reports the cost"
     assert manifest.parts["vae_decoder"].precision == "fp32"
-    assert manifest.format_version == 1
     graph = load_graph(folder, "transformer").graph
     matmul, providers = {"int8": ("MatMulIntegerToFloat", 1), "int4": ("MatMulNBits", 7)}[precision]
     assert len(manifest.providers) == providers
@@ -237,10 +237,9 @@ def test_int4_for_cuda_survives_fp16_on_webgpu(inflated, exported, webgpu, cuda_
     ("precision", "target", "matmul"),
     [("int8", "cuda", "MatMulNBits"), ("fp16", "portable", "MatMul")],
 )
-def test_other_targets_keep_format_1(z_image, precision, target, matmul):
+def test_other_targets_have_their_own_matmuls(z_image, precision, target, matmul):
     options = {"precision": precision, "target": target, "validate": "none", "slim": False}
     folder = export_model(z_image, "out", **options)
-    assert Manifest.read(folder).format_version == 1
     nodes = load_graph(folder, "transformer").graph.node
     assert {n.op_type for n in nodes if "layers.0.feed_forward.w2.weight" in n.input} == {matmul}
 

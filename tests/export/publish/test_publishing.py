@@ -4,21 +4,22 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 
-from ortdiffusion import pack_model
+from ortdiffusion import Pipeline, pack_model
 from ortdiffusion.errors import ExportError, InputError
-from ortdiffusion.export import export_model, publish, validate
+from ortdiffusion.export import export_model, publish, replace_graph, validate
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.measure import fp16_peaks
 from ortdiffusion.export.publish import Staging, parts
 from ortdiffusion.export.reference.examples import example_request
-from ortdiffusion.manifest import Manifest
+from ortdiffusion.manifest import FORMAT_VERSION, Manifest
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.checkpoints import edit_tensors
-from tests.support.paths import DEMO_SOURCE, edit_json, snapshot
+from tests.support.paths import DEMO_SOURCE, FIXTURES, edit_json, snapshot
 from tests.support.processes import full_disk, linux_only
 
 QUICK = {"provider": "cpu", "slim": False}
@@ -27,7 +28,7 @@ QUICK = {"provider": "cpu", "slim": False}
 def test_an_export_is_replaced_only_with_force_and_keeps_the_users_files(small, demo_copy):
     (demo_copy / "notes").mkdir()
     (demo_copy / "notes" / "mine.txt").write_text("mine")
-    with pytest.raises(InputError, match="--force"):
+    with pytest.raises(InputError, match="`force=True`"):
         export_model(small("sd15"), demo_copy)
     export_model(small("sd15"), demo_copy, force=True, validate="none", **QUICK)
     manifest = Manifest.read(demo_copy)
@@ -60,7 +61,7 @@ def test_a_wrong_graph_fails_and_the_old_export_survives(small, demo_copy, monke
 @pytest.mark.parametrize(
     ("owner", "stage"),
     [
-        (fp16_peaks, "write_part"),
+        (fp16_peaks, "write_scratch_parts"),
         (parts, "store_weights"),
         (parts, "write_graph"),
         (parts, "write_tokenizer"),
@@ -283,3 +284,24 @@ def test_only_adds_nothing_to_an_add_on():
     folder = shutil.copytree(DEMO_FOLDER.with_name("demo-canny"), "canny")
     with pytest.raises(InputError, match="that is an add-on"):
         export_model(DEMO_SOURCE, folder, only="unet", validate="none", provider="cpu")
+
+
+@pytest.mark.parametrize("change", ["only", "replace", "pack"])
+def test_a_format_1_export_can_be_changed_and_generates_the_same(change):
+    with tarfile.open(FIXTURES / "format-1.tar.xz") as archive:
+        archive.extractall(filter="data")
+    folder = Path("models/format-1")
+    before = Manifest.read(folder)
+    expected = Pipeline(folder, provider="cpu").generate("a dog", seed=1, steps=2)
+    if change == "only":
+        export_model(DEMO_SOURCE, folder, only="vae_encoder", force=True, validate="none", **QUICK)
+    elif change == "replace":
+        graph = shutil.copytree(folder / "text_encoder", Path("own")) / "model.onnx"
+        replace_graph(folder, "text_encoder", graph, provider="cpu")
+    else:
+        folder = pack_model(folder, "pack", provider="cpu")
+    after = Manifest.read(folder)
+    after.check_files(folder, hashes=True)
+    assert (after.format_version, after.recipe) == (FORMAT_VERSION, before.recipe)
+    assert change == "pack" or after.parts["unet"] == before.parts["unet"]
+    assert Pipeline(folder, provider="cpu").generate(expected.request).image == expected.image

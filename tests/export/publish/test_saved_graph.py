@@ -55,12 +55,12 @@ def test_a_file_is_replaced_only_by_force_and_a_graph_that_passes(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"save_onnx": "a.onnx"}, "Name it with --only"),
-        ({"save_onnx": "a", **CLIP}, r"ends in \.onnx"),
-        ({"save_onnx": "a.onnx", "output": "out", **CLIP}, "Leave out -o"),
+        ({"save_onnx": "a.onnx"}, "needs `only`"),
+        ({"save_onnx": "a", **CLIP}, r"must end in \.onnx"),
+        ({"save_onnx": "a.onnx", "output": "out", **CLIP}, "Leave out `output`"),
         ({"save_onnx": "a.onnx", "only": "unet", "cfg": "split"}, "two graphs"),
         ({"save_onnx": "copy/text_encoder/model.onnx", "force": True, **CLIP}, "of the export"),
-        ({"only": "unet", "hidden_states": False}, "--no-hidden-states has no effect"),
+        ({"only": "unet", "hidden_states": False}, "`hidden_states=False` has no effect"),
     ],
 )
 def test_conflicts_are_refused(demo_copy, options, message):

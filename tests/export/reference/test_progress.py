@@ -11,7 +11,7 @@ def test_time_left_is_estimated_and_lines_thin_out(monkeypatch, caplog):
     clock = itertools.count()
     monkeypatch.setattr(reference, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     caplog.set_level("INFO", "ortdiffusion")
-    work = reference.Progress("Working", 3600)
+    work = reference.ProgressLog("Working", 3600)
     for second in range(1, 3601):
         work.reach(second)
     assert caplog.messages[0] == "  Working: 0%, about 60 min left"
