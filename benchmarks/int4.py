@@ -9,17 +9,17 @@ import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.export.layers.matmul import Module, Parameters
+from ortdiffusion.export.layers.matmul import Module, ModuleWeights
 from ortdiffusion.export.precision.integers import BlockMatmul
-from ortdiffusion.export.reference.cases import weight_noise
 from ortdiffusion.export.reference.examples import PROMPTS
+from ortdiffusion.export.reference.in_torch import weight_noise
 from ortdiffusion.onnxgraph.builder import Graph
 
 
 def round_weights(model: Module, layers: list[str]) -> None:
     """Replace these layers' weights by what their int4 stands for."""
     quantiser = BlockMatmul(
-        Parameters(Graph("int4", 20, True), model, lambda name: np.empty(0)), 4, 32
+        ModuleWeights(Graph("int4", 20, True), model, lambda name: np.empty(0)), 4, 32
     )
     for weight in (model.get_submodule(name).weight for name in layers):
         pieces = quantiser.convert(weight.numpy())

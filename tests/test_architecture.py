@@ -3,13 +3,13 @@
 import ast
 import re
 
-from ortdiffusion.format_1 import PARTS
+from ortdiffusion.manifest import IMPLIED_FIELDS
 from ortdiffusion.runtime.models import FAMILIES
 from tests.support.paths import ROOT
 
 PACKAGE = ROOT / "ortdiffusion"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
-NAME = re.compile(rf"({'|'.join([*PARTS, *FAMILIES])})/?")
+NAME = re.compile(rf"({'|'.join([*IMPLIED_FIELDS, *FAMILIES])})/?")
 # These only translate other people's words to ours, or define a name for looking a part up.
 TABLES = {
     "export/sources/presets.py",
@@ -35,7 +35,7 @@ def test_shared_code_never_tests_a_parts_or_familys_name():
     found = set()
     for path in SOURCES:
         name = path.relative_to(PACKAGE).as_posix()
-        if not re.search(r"/models/|/networks/|^format_1\.py", name):
+        if not re.search(r"/models/|/networks/", name):
             lines = uses_of_names(ast.parse(path.read_bytes()), name in TABLES)
             found |= {f"{name}:{line}" for line in lines}
     assert sorted(found) == []

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ortdiffusion import __version__
-from ortdiffusion.cli import batch, compare, export, generate, info, pack, serve, upscale
+from ortdiffusion.cli import batch, export, generate, info, pack, serve, upscale
 from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.cli.options import GroupedCommand, own_flag
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
@@ -28,7 +28,7 @@ for command in (
     info.models,
     info.info,
     info.doctor,
-    compare.compare,
+    export.compare,
     pack.pack,
     export.replace,
     export.merge,

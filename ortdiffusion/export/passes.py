@@ -4,7 +4,6 @@ import copy
 from collections.abc import Collection
 
 import onnx
-import onnxslim
 
 from ortdiffusion.export.layers.plain import RMS_NORM
 from ortdiffusion.onnxgraph.builder import FLOAT, FLOAT16, Dimensions, Graph, Upsampler
@@ -31,6 +30,8 @@ def _shape_nodes(model: onnx.ModelProto) -> int:
 
 
 def _slim(model: onnx.ModelProto, weights: Collection[str]) -> onnx.ModelProto:
+    import onnxslim  # late, so that an export's first checks don't wait for it
+
     # Its time grows with inputs times nodes, which for SDXL is minutes: it sees weights as values.
     declared = list(model.graph.input)
     model.graph.ClearField("input")

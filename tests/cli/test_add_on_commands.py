@@ -123,7 +123,7 @@ def test_each_command_describes_an_add_on_or_says_why_it_cant_use_it(add_ons, cl
             assert status == 2 and f"give this one to --{kind}." in said
         assert "no real inputs" in cli("replace", name, next(iter(facts["parts"])), "a.onnx")[2]
         assert "from a prompt alone" in cli("compare", small("sd15"), "-m", name)[2]
-        with pytest.raises(ModelError, match="can't draw alone"):
+        with pytest.raises(ModelError, match="can't generate alone"):
             model_info(name)
     assert "not an add-on" in cli("compare", small(controlnets.write))[2]
     assert {each.name for each in list_add_ons()} - {"demo-canny"} == {*KINDS, "depth"}

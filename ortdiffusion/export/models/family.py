@@ -1,11 +1,12 @@
 """What a family declares about itself. Shared code knows it only through this class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
+from PIL import Image
 
 from ortdiffusion.export.networks.network import Denoiser, Network
 from ortdiffusion.export.networks.safety_checker import SafetyChecker
@@ -119,6 +120,8 @@ class AddOnSource(ABC):
     stated: AddOn
     downscale = 8  # from the pixels that its graphs take to the latents of `Sizes`
     size = (512, 512)
+    # To measure it with a base: each way to make a control image from a photo, and its mode.
+    hints: Sequence[tuple[Callable[[Image.Image], Image.Image], str | None]] = ()
 
     @abstractmethod
     def __init__(self, component: Component, options: ExportOptions) -> None: ...

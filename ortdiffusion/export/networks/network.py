@@ -224,6 +224,10 @@ class Network(ABC):
         """Return a plausible input, for when there is no real one."""
         return np.asarray(rng.standard_normal(shape), np.float32)
 
+    def with_outliers(self, inputs: Tensors) -> Tensors:
+        """Return made-up inputs with the largest values that real ones have."""
+        return inputs
+
     def cropped(self, inputs: TorchTensors) -> TorchTensors:
         """Return the inputs with at most `probe_side` latents a side."""
         side, name = self.probe_side, self.latents_input

@@ -7,11 +7,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion import format_1
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.manifest import (
     FORMAT_VERSION,
     GRAPH_FILE,
+    IMPLIED_FIELDS,
     Conditioning,
     Defaults,
     FileRecord,
@@ -30,7 +30,7 @@ from ortdiffusion.runtime.tokenizer import pad_id
 MARKS = ("model_index.json", f"unet/{GRAPH_FILE}")
 NEEDED_FILE = re.compile(
     rf"model_index\.json|{SCHEDULER_FILE}|tokenizer(_2)?/\w+\.(json|txt)"
-    rf"|({'|'.join(format_1.PARTS)})/(config\.json|model\.onnx([._]data)?|weights\.pb)"
+    rf"|({'|'.join(IMPLIED_FIELDS)})/(config\.json|model\.onnx([._]data)?|weights\.pb)"
 )
 _PIPELINE = re.compile(
     r"(ORT|Onnx)?(StableDiffusion|LatentConsistencyModel)(XL)?(Img2Img|Inpaint)?Pipeline"
@@ -146,8 +146,7 @@ def _part(folder: Path, name: str, configs: dict[str, Any]) -> Part:
     precision = "fp16" if is_half else "fp32"
     files = (p for p in (folder / name).iterdir() if NEEDED_FILE.fullmatch(f"{name}/{p.name}"))
     sizes = {precision: sum(path.stat().st_size for path in files)}
-    more = format_1.implied_fields(name, "portable")
-    more["tokenization"] = tokenization
+    more: dict[str, Any] = IMPLIED_FIELDS[name] | {"tokenization": tokenization}
     return Part("optimum-onnx", precision, "portable", opset, interface, sizes, **more)
 
 

@@ -43,14 +43,14 @@ def test_the_newest_export_that_fits_is_the_base(source, local, caplog):
     local("old", 2020), local("new", 2021), local("other", 2022, DEMO_FOLDER)
     (local("damaged", 2023) / "unet" / "model.onnx.data").unlink()
     export(source, precision="fp16")
-    assert "Drawing with new," in caplog.text
+    assert "Generating with new," in caplog.text
     assert "Passing over other" in caplog.text and "Passing over damaged" in caplog.text
     assert "made-up" not in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"precision": "int8"}, {"save_calibration": "inputs"}])
 def test_what_needs_real_steps_is_refused_without_a_base(source, options):
-    with pytest.raises(InputError, match=r"needs real steps.*Export the sd model.*--base MODEL"):
+    with pytest.raises(InputError, match=r"needs real steps.*Export the sd model.*`base`"):
         export(source, **options)
     assert not list(Path().iterdir())
 
@@ -65,13 +65,13 @@ def test_a_base_that_cannot_draw_with_it_is_refused(source, small, exported, cli
         assert status and message in " ".join(said.split())
     with pytest.raises(ModelError, match="No model 'absent'"):
         export(source, precision="int8", base="absent")
-    with pytest.raises(InputError, match="With --offline"):
+    with pytest.raises(InputError, match="With `offline=True`"):
         export(source, precision="int8", base="owner/export", offline=True)
 
 
 def test_it_is_refused_where_it_has_no_effect(source):
     for model in (DEMO_SOURCE, source):
-        with pytest.raises(InputError, match="--base has no effect"):
+        with pytest.raises(InputError, match="`base` has no effect"):
             export(model, base="demo")
 
 
@@ -81,9 +81,9 @@ def test_it_is_refused_where_it_has_no_effect(source):
 )
 def test_other_add_ons_save_their_parameters_but_no_inputs(small, write, file):
     source = small(write) / file
-    with pytest.raises(InputError, match="--base has no effect"):
+    with pytest.raises(InputError, match="`base` has no effect"):
         export(source, precision="fp16", base="demo")
-    with pytest.raises(InputError, match=r"--save-calibration .* Leave it out"):
+    with pytest.raises(InputError, match=r"`save_calibration` .* Leave it out"):
         export(source, save_calibration="inputs")
     parts = Manifest.read(export(source, precision="fp32", save_parameters="weights.npz")).parts
     saved = np.load("weights.npz")
@@ -98,7 +98,7 @@ def test_the_bases_memory_counts(source, local, monkeypatch, caplog):
     parts["unet"]["weight_bytes"]["fp32"] = 9 * 10**9
     edit_json(path, parts=parts)
     monkeypatch.setenv("ORTDIFFUSION_MEMORY_GB", "8")
-    with pytest.raises(ExportError, match=r"9\.0 GB of memory to draw with huge"):
+    with pytest.raises(ExportError, match=r"9\.0 GB of memory to generate with huge"):
         export(source, precision="int8")
     assert Manifest.read(export(source, precision="fp16")).precision == "fp16"
     assert "made-up inputs" in caplog.text
@@ -118,7 +118,7 @@ def test_int8_is_advised_where_it_is_faster(source, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     monkeypatch.setattr(plan, "suited_precision", lambda: ("int8", "It has VNNI."))
     export(source)
-    assert "--precision int8 suits this CPU" in caplog.text
+    assert '`precision="int8"` suits this CPU' in caplog.text
 
 
 def test_a_unions_saved_inputs_have_every_mode_and_fit_its_graphs(small, exported):

@@ -291,7 +291,7 @@ def test_one_for_another_model_is_refused_before_any_work(
         with pytest.raises(InputError, match=message):
             pipeline.generate("a dog", **options)
         assert not runs
-    with pytest.raises(ModelError, match=r"can't draw alone\. Choose a model with -m"):
+    with pytest.raises(ModelError, match=r"can't generate alone\. Choose a model with `model`"):
         Pipeline(control["controlnet"])
 
 

@@ -11,10 +11,9 @@ import torch
 
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import ExportError, GenerationError
-from ortdiffusion.export import export_model
-from ortdiffusion.export.measure import int8_selection
+from ortdiffusion.export import export_model, validate
+from ortdiffusion.export.measure import int8
 from ortdiffusion.export.models.controlnet import networks as network
-from ortdiffusion.export.validate import int8_check
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.inspector import Inspector
 from tests.support import controlnets, oracle
@@ -109,7 +108,7 @@ def test_a_union_in_int8_is_written_again_if_it_misses_on_held_out_runs(
 ):
     caplog.set_level(logging.INFO)
     source, base = small(controlnets.write_union), exported(small("sdxl"), **QUICK)
-    monkeypatch.setattr(int8_check, "HELD_OUT_BOUND", 0.006)
+    monkeypatch.setattr(validate, "HELD_OUT_BOUND", 0.006)
     folder = export(source, precision="int8", base=base)
     parts = Manifest.read(folder).parts
     assert "Writing controlnet again" in caplog.text
@@ -127,10 +126,10 @@ def test_a_union_in_int8_is_written_again_if_it_misses_on_held_out_runs(
 def test_each_residual_counts_the_same_in_choosing_layers_unless_it_is_tiny():
     sizes = (5.0, 0.5, 0.001)
     residuals = [torch.full((1, count), size) for count, size in zip((4, 9, 1), sizes, strict=True)]
-    joined = int8_selection._evenly_weighted(residuals, 0.02).split([4, 9, 1], 1)
+    joined = int8._evenly_weighted(residuals, 0.02).split([4, 9, 1], 1)
     assert [float(each.norm()) for each in joined] == pytest.approx([1, 1, 0.01])
     untrained = torch.zeros(1, 4, requires_grad=True)
-    int8_selection._evenly_weighted([untrained], 0.02).backward(torch.full((1, 4), 1e20))
+    int8._evenly_weighted([untrained], 0.02).backward(torch.full((1, 4), 1e20))
     assert untrained.grad.isfinite().all()
 
 
@@ -166,7 +165,7 @@ def test_outliers_survive_fp16_without_a_base(small, exported, webgpu, caplog, m
     source = edited(small(controlnets.write_sdxl), factors | {"controlnet_down_blocks.1.": 1e-7})
     folder = export(source, provider=webgpu)
     manifest = Manifest.read(folder)
-    assert "made-up inputs" in caplog.text and "--base MODEL" in caplog.text
+    assert "made-up inputs" in caplog.text and "`base`" in caplog.text
     assert manifest.precision == "fp16"
     assert 0 < manifest.parts["controlnet"].nodes_kept_in_fp32 < 12
     model = small("sdxl")

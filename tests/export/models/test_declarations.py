@@ -26,8 +26,8 @@ FUSED = "double_blocks.0.qkv_mlp.weight"
     ("options", "message"),
     [
         ({"only": "transfromer"}, "Did you mean 'transformer'"),
-        ({"only": "unet", "patch_size": 2}, "--patch-size has no effect with --only unet"),
-        ({"only": "transformer", "prediction_type": "v"}, "--prediction-type has no effect"),
+        ({"only": "unet", "patch_size": 2}, "`patch_size` has no effect with --only unet"),
+        ({"only": "transformer", "prediction_type": "v"}, "`prediction_type` has no effect"),
     ],
 )
 def test_only_is_checked_before_a_single_file_is_downloaded(hub, tmp_path, options, message):

@@ -58,12 +58,9 @@ def test_one_export_matches_diffusers_at_each_size(folder, source, width, height
     oracle.assert_matches(result, oracle.cached(source))
 
 
-def test_validation_keeps_the_models_scheduler_and_the_export_says_format_2(
-    folder, z_image, exported
-):
-    validation, plain = Manifest.read(folder).validation, exported(z_image, precision="fp32")
+def test_validation_keeps_the_models_scheduler(folder):
+    validation = Manifest.read(folder).validation
     assert not validation.alterations and validation.image.latent_error <= 1e-4
-    assert [read_json(f / "ortdiffusion.json")["format_version"] for f in (folder, plain)] == [2, 1]
 
 
 def test_the_shift_is_part_of_the_fingerprint(folder, tmp_path):

@@ -172,7 +172,7 @@ def test_the_preset_of_schnell_exports_in_int8_and_takes_no_guidance(small, hub,
 
 def test_an_int4_export_takes_t5_in_int8(source):
     export_model(source, "out", **QUICKLY | {"precision": "int4"})
-    with pytest.raises(InputError, match=r"int4 doesn't apply.* or int8\."):
+    with pytest.raises(InputError, match=r"int4.` doesn't apply.* or int8\."):
         export_model(source, "t5", only="text_encoder_2", **QUICKLY | {"precision": "int4"})
     parts = Manifest.read(Path("out")).parts
     assert (parts["text_encoder_2"].precision, parts["transformer"].precision) == ("int8", "int4")

@@ -49,7 +49,6 @@ def test_the_export_has_the_documented_graphs(folder):
     assert manifest.validation.image.latent_error <= 1e-4
     defaults = manifest.recipe.defaults
     assert (defaults.width, defaults.steps, defaults.guidance) == (1024, 4, 1)
-    assert manifest.format_version == 2
     assert shapes(load_graph(folder, "transformer").graph.input) == {
         "hidden_states": ["batch", "tokens", 32],
         "timestep": ["batch"],

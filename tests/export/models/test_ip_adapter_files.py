@@ -141,7 +141,7 @@ def test_a_missing_or_wrong_encoder_is_refused_with_the_remedy(hub, files):
     ]:
         with pytest.raises(ModelError, match=f"{message}.*--image-encoder"):
             export_model(file, "out", image_encoder=named, **QUICK)
-    with pytest.raises(InputError, match="--image-encoder has no effect"):
+    with pytest.raises(InputError, match="`image_encoder` has no effect"):
         export_model(DEMO_SOURCE, "out", image_encoder=files / "image_encoder", **QUICK)
 
 
@@ -183,7 +183,7 @@ def test_the_published_tensors_are_all_taken_and_fit_their_unet(
     encoder.check_weights()
     assert plan.contents.family_name == {"sd15": "sd", "sdxl": "sdxl"}[model]
     assert encoder.feature_shape == ([257, 1280] if is_plus else [1024])
-    assert (plan.stored_bytes("image_encoder") == 4 * 632_076_800) != is_plus
+    assert (plan.parts["image_encoder"].stored_bytes == 4 * 632_076_800) != is_plus
     unet = UNet(Component(open_folder(model_configs / model), "unet"))
     widths = [block.width for block in blocks_of(unet.layer_shapes())]
     assert widths == [width for key, width in own.interface().items() if key.startswith("key_")]

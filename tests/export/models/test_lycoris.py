@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 from ortdiffusion import Pipeline, pack_model
 from ortdiffusion.export import export_model
-from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support import lycoris, oracle
 from tests.support.loras import random_factors, write_kohya
@@ -109,7 +108,6 @@ def test_baked_in_with_the_words_that_they_bring(demo, caplog):
     loras[0] = ("bundle.safetensors", loras[0][1])
     options = {"provider": "cpu", "validate": "none", "slim": False, "lora": loras}
     folder = export_model(DEMO_SOURCE, "out", **options)
-    assert Manifest.read(folder).format_version == 3, "an older runtime would miss the word"
     stock.load_textual_inversion({"zorp": vectors})
     baked = Pipeline(folder, provider="cpu").generate("a zorp dog", **REQUEST)
     oracle.assert_matches(baked, stock)

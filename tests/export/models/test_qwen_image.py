@@ -69,7 +69,7 @@ def test_the_export_has_the_documented_graphs(folder):
     defaults = manifest.recipe.defaults
     assert (defaults.width, defaults.steps, defaults.guidance) == (1024, 40, 1)
     assert manifest.recipe.needs == ["text_encoder", "transformer", "vae_decoder"]
-    assert (manifest.format_version, manifest.parts["vision_encoder"].role) == (4, "vision")
+    assert manifest.parts["vision_encoder"].role == "vision"
     assert shapes(load_graph(folder, "transformer").graph.input) == {
         "hidden_states": ["batch", 16, "latent_height", "latent_width"],
         "timestep": ["batch"],

@@ -118,7 +118,7 @@ def test_it_flags_the_images_that_diffusers_does(half):
         if not isinstance(outcome, FlaggedError):
             assert psnr(outcome.image, theirs.images[0]) >= 70
     manifest = Manifest.read(half[1])
-    assert manifest.format_version == 2 and manifest.validation.graph_errors[PART] < 1e-5
+    assert manifest.validation.graph_errors[PART] < 1e-5
 
 
 def test_its_scores_are_those_of_diffusers(stock, images, tmp_path):
@@ -231,7 +231,7 @@ def test_it_stays_when_another_part_is_replaced(strict):
     export_model(DEMO_SOURCE, "out", only="unet", **options)
     with Pipeline("out", provider="cpu") as pipe, pytest.raises(FlaggedError):
         pipe.generate("a dog", **QUICK)
-    with pytest.raises(InputError, match="--safety-checker has no effect with --only unet"):
+    with pytest.raises(InputError, match="`safety_checker=True` has no effect with --only unet"):
         export_model(DEMO_SOURCE, "out", only="unet", safety_checker=True)
 
 

@@ -177,7 +177,7 @@ def test_files_that_lack_something(small, sd):
     Path("cut.safetensors").write_bytes(Path("bare.safetensors").read_bytes()[:-9])
     with pytest.raises(ModelError, match=r"cut\.safetensors.*Get the file again"):
         export_model("cut.safetensors", **options)
-    with pytest.raises(InputError, match="--config is for a single file"):
+    with pytest.raises(InputError, match="`config` is for a single file"):
         export_model(small("sd15"), **options)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.models.controlnet.networks import ControlNet, HintEncoder
+from ortdiffusion.export.models.controlnet.networks import HINTS, ControlNet, HintEncoder, hint_for
 from ortdiffusion.export.models.family import AddOnSource
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint
@@ -165,6 +165,8 @@ class UNetControlNet(AddOnSource):
             # As it was trained, and as diffusers runs it.
             skips_negative=bool(network.config.global_pool_conditions),
         )
+        by_mode = [(hint_for(mode), mode) for mode in self.stated.modes]
+        self.hints = by_mode or [(hint, None) for hint in HINTS]
 
     @classmethod
     def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
