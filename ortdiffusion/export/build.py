@@ -1,24 +1,20 @@
 """An export from start to finish: plan, write, validate, publish."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
+from ortdiffusion.export import measure
 from ortdiffusion.export.contents import read_contents
-from ortdiffusion.export.measure import saved_inputs
-from ortdiffusion.export.measure.base_model import with_base
-from ortdiffusion.export.measure.control_runs import record_runs
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
-from ortdiffusion.export.measure.int8_calibration import calibrate
+from ortdiffusion.export.measure.int8 import calibrate
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.plan import make_plan
-from ortdiffusion.export.publish import Staging, licences, replacement
-from ortdiffusion.export.publish.parts import record_files, write_part
-from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
-from ortdiffusion.export.resources import check_resources, has_resources, parts_read
+from ortdiffusion.export.publish import Staging, licences, parts
+from ortdiffusion.export.reference.in_torch import quiet_libraries
+from ortdiffusion.export.resources import check_resources, first_unmet, parts_read
 from ortdiffusion.export.sources.source import Source
-from ortdiffusion.export.validate import validate
-from ortdiffusion.export.validate.int8_check import Int8Writer
-from ortdiffusion.export.validate.vae_family import check_vae_family
+from ortdiffusion.export.validate import Int8Writer, check_vae_family, validate
 from ortdiffusion.runtime.engine.providers import Provider
 
 log = logging.getLogger(__name__)
@@ -31,41 +27,37 @@ def build_export(
     with quiet_libraries():
         contents = read_contents(source, options)
         plan = make_plan(source, contents, options, provider)
-        existing = replacement.export_to_update(plan, staging.destination)
-        able = replacement.providers_with(plan, existing) if existing else plan.providers
-        provider = options.provider_among(able, provider)
-        saved_inputs.check_saved_paths(plan, staging.destination)
-        plan = with_base(plan, provider, scratch, lambda p: has_resources(p, folder, provider))
+        existing = parts.export_to_update(plan, staging.destination)
+        providers = parts.providers_with(plan, existing)
+        plan = replace(plan, provider=options.provider_among(providers, provider))
+        measure.check_saved_paths(plan, staging.destination)
+        plan = measure.with_base(plan, scratch, lambda plan: not first_unmet(plan, folder))
         licences.announce(plan)
-        check_resources(plan, folder, provider)
+        check_resources(plan, folder)
         check_vae_family(plan, existing)
-        for part in parts_read(plan):
-            contents.networks[part].check_weights()
+        for name in parts_read(plan):
+            contents.networks[name].check_weights()
 
-        runs = record_runs(plan, scratch)
-        int8 = Int8Writer(plan, calibrate(plan, runs), folder, scratch)
+        runs = measure.record_runs(plan, scratch)
+        int8 = Int8Writer(plan, calibrate(plan, runs), staging)
         peaks = measure_peaks(plan, scratch, runs)
-        parts = {}
-        for part in plan.parts:
-            log.info("Writing %s (%s)", part, plan.precision_of(part))
-            if part in int8.selections:
-                parts[part] = int8.write(part)
+        written = {}
+        for name, part in plan.parts.items():
+            log.info("Writing %s (%s)", name, part.precision)
+            if name in int8.selections:
+                written[name] = int8.write(name)
             else:
-                parts[part] = write_part(plan, part, folder, peaks.get(part, {}))
-        manifest = plan.manifest({})
-        if existing:
-            manifest = replacement.keep_others(plan, existing, staging.destination, folder)
+                written[name] = parts.write_part(plan, part, folder, peaks.get(name, {}))
+        manifest = parts.keep_others(plan, existing, staging.destination, folder)
         manifest = licences.keep(plan, manifest, folder)
-        record_files(manifest, folder, parts).write(folder)
+        parts.record_files(manifest, folder, written).write(folder)
 
         if options.validate != "none":
             real = {runs.part: runs.for_validation()} if runs else {}
-            validate(plan, existing, folder, scratch, provider.name, int8.rewrite, real)
-        recorded = None
-        if options.save_calibration:
-            recorded = saved_inputs.record_inputs(plan, folder, scratch, provider.name)
+            validate(plan, staging, existing, int8, real)
+        recorded = measure.record_inputs(plan, staging) if options.save_calibration else None
         staging.publish()
         if recorded and options.save_calibration:
-            saved_inputs.deliver_inputs(recorded, Path(options.save_calibration))
+            measure.deliver_inputs(recorded, Path(options.save_calibration))
         if options.save_parameters:
-            saved_inputs.save_parameters(plan, Path(options.save_parameters))
+            measure.save_parameters(plan, Path(options.save_parameters))

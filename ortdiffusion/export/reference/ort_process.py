@@ -4,9 +4,9 @@ That shows that the export needs no torch, and returns all of its memory when it
 """
 
 import collections
-import json
-import logging
+import logging.handlers
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -17,38 +17,40 @@ import numpy as np
 
 from ortdiffusion import errors
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.export.progress import Progress
+from ortdiffusion.export.reference import ProgressLog
+from ortdiffusion.files import written_whole
 from ortdiffusion.manifest import VAE_ENCODER, VALIDATION_IMAGE
+from ortdiffusion.messages import Message, option
 from ortdiffusion.runtime import Request
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.selection import onnxruntime, open_session
 from ortdiffusion.runtime.inspector import Inspector
 
+log = logging.getLogger(__name__)
+
 _START = """
-import json, sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers", "onnx"]))
-job = json.loads(sys.stdin.readline())
-sys.path[:] = job["path"]
+import pickle, sys
+sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers"]))
+sys.path[:], job = pickle.load(sys.stdin.buffer)
 from ortdiffusion.export.reference.ort_process import serve
-serve(job)
+serve(*job)
 """
 _DONE = "ortdiffusion-done"  # starts a line of the process's output, with the share that is done
 
 
 def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
-    """Call one of this module's tasks. Arguments and results are JSON, with paths as text."""
-    reply, output = scratch / "reply.json", scratch / "worker.log"
+    """Call one of this module's tasks by name. Its warnings and its error come back whole."""
+    reply, output = scratch / "reply.pickle", scratch / "worker.log"
     reply.unlink(missing_ok=True)
-    job = {"task": task, "arguments": arguments, "reply": reply, "path": sys.path}
     command, pipe = [sys.executable, "-P", "-c", _START], subprocess.PIPE
     with (
-        output.open("wb") as log,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log) as child,
+        output.open("wb") as file,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=file) as child,
     ):
         assert child.stdin is not None and child.stdout is not None
-        child.stdin.write(json.dumps(job, default=os.fspath).encode() + b"\n")
+        pickle.dump((sys.path, (task, arguments, reply)), child.stdin)
         child.stdin.flush()
-        progress = Progress("On ONNX Runtime")
+        progress = ProgressLog("On ONNX Runtime")
         for line in child.stdout:
             if line.startswith(_DONE.encode()):
                 progress.reach(float(line.split()[1]))
@@ -58,50 +60,44 @@ def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
         raise errors.ExportError(
             f"ONNX Runtime's process ended with status {child.returncode} {said or ''}. That most "
             "often means too little memory or free disk space, so free some. If it was the "
-            "validation that ran out, --validate none leaves that out."
+            f"validation that ran out, {option('validate', 'none')} leaves that out."
         )
-    answer = json.loads(reply.read_bytes())
-    for warning in dict.fromkeys(answer["warnings"]):
-        logging.getLogger(__name__).warning("%s", warning)
-    if "error" in answer:
-        raise getattr(errors, answer["kind"])(answer["error"])
-    return answer["result"]
+    result, warnings = pickle.loads(reply.read_bytes())
+    for warning in dict.fromkeys(warnings):
+        log.warning(warning)
+    if isinstance(result, errors.OrtDiffusionError):
+        raise result
+    return result
 
 
-def serve(job: dict[str, Any]) -> None:
+def serve(task: str, arguments: dict[str, Any], reply: Path) -> None:
+    """Do the task in the child process, and write its result or error, and its warnings."""
+
     def end_with_parent() -> None:
         os.read(0, 1)
         os._exit(1)
 
     if sys.platform != "win32":  # there, a blocked read of stdin stalls the loading of libraries
         threading.Thread(target=end_with_parent, daemon=True).start()
-    warnings = _Warnings()
-    logging.getLogger("ortdiffusion").addHandler(warnings)
-    tasks: dict[str, Any] = {f.__name__: f for f in (validate, record, measure, draw, misfit)}
+    logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    logged.setLevel(logging.WARNING)
+    logging.getLogger("ortdiffusion").addHandler(logged)
     try:
-        answer = {"result": tasks[job["task"]](**job["arguments"])}
+        result = globals()[task](**arguments)
     except (OSError, errors.WriteError) as error:
-        cause = error.__cause__ or error
-        answer = {"error": f"{cause}. Check the free disk space.", "kind": "ExportError"}
+        result = errors.ExportError(f"{error.__cause__ or error}. Check the free disk space.")
     except errors.OrtDiffusionError as error:
-        answer = {"error": str(error), "kind": type(error).__name__}
-    Path(job["reply"]).write_text(json.dumps({**answer, "warnings": warnings.messages}))
-
-
-class _Warnings(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
+        result = error
+    warnings = [r.msg if isinstance(r.msg, Message) else r.getMessage() for r in logged.buffer]
+    with written_whole(reply) as file:  # on a full disk there is none, and the parent says so
+        pickle.dump((result, warnings), file)
 
 
 def validate(
-    folder: str, provider: str, cases: list[dict[str, str]], request: dict[str, Any] | None, to: str
+    folder: Path, provider: str, cases: list[Any], request: dict[str, Any] | None, to: Path
 ) -> None:
-    """Run each case's inputs, and draw the validation image. Results are saved under `to`."""
-    model = Inspector(Path(folder), provider)
+    """Run each case's inputs, and generate the validation image. Save the results in `to`."""
+    model = Inspector(folder, provider)
     steps = request["steps"] if request else 0
 
     def report(runs: float) -> None:
@@ -109,20 +105,18 @@ def validate(
 
     if request is not None:
         result = model.generate(Request(**request), report)
-        result.save(Path(folder, VALIDATION_IMAGE))
-        np.save(Path(to, "latents.npy"), result.latents)
+        result.save(folder / VALIDATION_IMAGE)
+        np.save(to / "latents.npy", result.latents)
     for number, case in enumerate(cases):
-        outputs: dict[str, Any] = model.run(
-            case["part"], load_tensors(case["inputs"]), case["file"]
-        )
-        np.savez(Path(to, f"outputs-{number}.npz"), **outputs)
+        outputs = model.run(case["part"], load_tensors(case["inputs"]), case["file"])
+        np.savez(to / f"outputs-{number}.npz", allow_pickle=False, **outputs)
         report(steps + number + 1)
 
 
 def record(
-    folder: str, provider: str, requests: list[dict[str, Any]], parts: list[str], to: str
+    folder: Path, provider: str, requests: list[dict[str, Any]], parts: list[str], to: Path
 ) -> list[dict[str, int]]:
-    """Draw each request, saving the inputs of every run of `parts` as `to/PART/NUMBER.npz`.
+    """Generate each request, saving the inputs of every run of `parts` as `to/PART/NUMBER.npz`.
 
     Return, for each request with an add-on, how many runs of each part were saved by its end.
     """
@@ -131,11 +125,11 @@ def record(
     def save(graph: Path, inputs: dict[str, Any]) -> None:
         part = graph.parent.name
         if part in parts:
-            Path(to, part).mkdir(parents=True, exist_ok=True)
-            np.savez(Path(to, part, f"{counts[part]:05}.npz"), **inputs)
+            (to / part).mkdir(parents=True, exist_ok=True)
+            np.savez(to / part / f"{counts[part]:05}.npz", **inputs)
             counts[part] += 1
 
-    model = Inspector(Path(folder), provider, save)
+    model = Inspector(folder, provider, save)
     totals: list[dict[str, int]] = []
     for fields in requests:
         if model.manifest.parts.keys().isdisjoint(parts):
@@ -157,22 +151,18 @@ def record(
     return totals
 
 
-def draw(folder: str, provider: str, requests: list[dict[str, Any]], to: list[str]) -> None:
-    model = Inspector(Path(folder), provider)
+def generate(folder: Path, provider: str, requests: list[dict[str, Any]], to: list[Path]) -> None:
+    model = Inspector(folder, provider)
     for fields, path in zip(requests, to, strict=True):
         model.generate(Request(**fields)).image.save(path)
 
 
-def misfit(folder: str, provider: str, add_on: str) -> str | None:
-    """Return why the model can't take this add-on, if it can't. No graph is loaded."""
-    try:
-        Inspector(Path(folder), provider).check_takes(Path(add_on))
-    except (errors.InputError, errors.ModelError) as error:
-        return str(error)
-    return None
+def check_fit(folder: Path, provider: str, add_on: Path) -> None:
+    """Raise unless the model can take this add-on. No graph is loaded."""
+    Inspector(folder, provider).check_takes(add_on)
 
 
-def measure(graph: str, inputs: list[str]) -> list[float]:
+def measure(graph: Path, inputs: list[Path]) -> list[float]:
     """Return the element-wise maximum of a graph's only output, over these saved inputs."""
     ort = onnxruntime()
     options = ort.SessionOptions()
@@ -181,17 +171,15 @@ def measure(graph: str, inputs: list[str]) -> list[float]:
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")
-    session = open_session(graph, PROVIDERS["cpu"], options)
-    peaks: list[float] = np.max(
-        [session.run(None, load_tensors(path))[0] for path in inputs], 0
-    ).tolist()
-    return peaks
+    session = open_session(str(graph), PROVIDERS["cpu"], options)
+    outputs = [session.run(None, load_tensors(path))[0] for path in inputs]
+    return list(map(float, np.max(outputs, 0)))
+
+
+def load_tensors(path: Path) -> Tensors:
+    with np.load(path) as archive:
+        return dict(archive)
 
 
 def _report(share: float) -> None:
     print(f"\n{_DONE} {share}", flush=True)
-
-
-def load_tensors(path: str | Path) -> Tensors:
-    with np.load(path) as archive:
-        return dict(archive)
