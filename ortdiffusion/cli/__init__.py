@@ -6,13 +6,10 @@ from typing import Annotated
 import typer
 
 from ortdiffusion import __version__
-from ortdiffusion.cli import compare, export, generate, info, serve, upscale
+from ortdiffusion.cli import export, generate, info, serve
 from ortdiffusion.cli.display import report, start_logging
-from ortdiffusion.cli.generate import batch
-from ortdiffusion.cli.info import pack
 from ortdiffusion.cli.options import GroupedCommand, own_flag
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
-from ortdiffusion.messages import as_flag, worded
 
 # Plain help: importing rich for it would double the wait.
 app = typer.Typer(
