@@ -6,10 +6,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.checkpoint import (
+    Checkpoint,
+    Shape,
+    StoredTensor,
+    check_is_float,
+    check_scales_known,
+)
 from ortdiffusion.export.sources.names import Alias, AliasesOf
-from ortdiffusion.export.sources.quantisation import check_is_float, check_scales_known
-from ortdiffusion.export.sources.tensors import Shape, StoredTensor
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import gguf
 
-from ortdiffusion.export.sources.tensors import StoredTensor
+from ortdiffusion.export.sources.checkpoint import StoredTensor
 from ortdiffusion.runtime.adapters.keys import Naming
 
 

@@ -1,20 +1,161 @@
 """Checkpoints in one file, as the web UIs use them. Their configs come from elsewhere."""
 
+import itertools
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ortdiffusion.errors import DownloadError, ModelError
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.sources import kinds, matching
+from ortdiffusion.export.sources import matching
 from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.matching import Parameters, list_some, match_tensors
+from ortdiffusion.export.sources.presets import SUPPORTED, UNSUPPORTED
 from ortdiffusion.export.sources.scheduler import defaults_of
-from ortdiffusion.export.sources.source import INDEX_FILE, NOTES_FILE, Source, open_source
-from ortdiffusion.export.sources.vae_sizes import vae_sizes
+from ortdiffusion.export.sources.source import (
+    INDEX_FILE,
+    NOTES_FILE,
+    Source,
+    open_source,
+    shards_beside,
+)
 
 log = logging.getLogger(__name__)
+
+
+DENOISER_PREFIX = "model.diffusion_model."  # in a file with several networks
+_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
+# A key that tells each, and what to do with such a file.
+_NOT_DENOISERS = {
+    r"lora_|\.lora\.|\.hada_w|\.lokr_w": "a LoRA, not a model. Give it to --lora, with a model",
+    r"^(emb_params|clip_g)$": "a textual inversion. Give it to `generate --embedding`",
+}
+_TRANSFORMER = (
+    r"(double|joint|single_transformer)_blocks\.|^(model\.diffusion_model\.)?transformer_blocks"
+)
+_CONTROLNET = r"zero_convs\.|controlnet_|control_layers\."
+_NOT_FINE_TUNES = _NOT_DENOISERS | {
+    _CONTROLNET: "a ControlNet. Export it by itself, and give that to `generate --controlnet`",
+    _TRANSFORMER: "of another family than this model. Export from the one that it was tuned from",
+}
+_NOT_MODELS = _NOT_DENOISERS | {
+    _CONTROLNET: "a ControlNet of no known layout. Use one for Stable Diffusion, SDXL or Z-Image",
+    _TRANSFORMER: (
+        f"of a family that isn't supported, such as {UNSUPPORTED}, or has only some of a model's "
+        f"layers. Use {SUPPORTED}, and give a file with only some layers to --checkpoint"
+    ),
+    r"(input_blocks|down_blocks\.\d\.attentions)\.": (
+        "a UNet without a text encoder. Export the model that it was fine-tuned from, with this "
+        "file as --checkpoint"
+    ),
+    r"embed_tokens\.|token_embd\.|^shared\.weight$": (
+        "a text encoder alone. Put it in that encoder's folder of a model, text_encoder or "
+        "text_encoder_2, in place of the weights that are there, and export that"
+    ),
+    r"^(vae\.|first_stage_model\.)?decoder\.": "a VAE, not a model. Give it to --vae, with a model",
+}
+
+
+def vae_prefix(file: Checkpoint) -> str:
+    return "first_stage_model." if file.has("first_stage_model.") else "vae."
+
+
+def not_a_checkpoint(file: Checkpoint) -> ModelError:
+    if any(
+        f.has(f"{DENOISER_PREFIX}input_blocks.") and _has_encoder(f) for f in file.unwrappings()
+    ):
+        return ModelError(
+            f"{file.label} has a UNet, but one of its text encoders is missing or under names that "
+            "aren't known. Use the checkpoint that it was made from."
+        )
+    unknown = ModelError(f"{file.label} isn't a checkpoint of {SUPPORTED}. Check the file.")
+    return _identify(file, _NOT_MODELS) or unknown
+
+
+def check_is_denoiser(file: Checkpoint, parameters: Collection[str]) -> None:
+    """Refuse a `--checkpoint` that isn't just weights for the denoiser with these parameters."""
+    if any(each.has(DENOISER_PREFIX) and _has_encoder(each) for each in file.unwrappings()):
+        raise ModelError(
+            f"{file.label} is a whole model, and its denoiser alone would make a mix of two. "
+            "Give it as the source, and the base model as --config."
+        )
+    marks = {m: kind for m, kind in _NOT_FINE_TUNES.items() if not _has_mark(parameters, m)}
+    if error := _identify(file, marks):
+        raise error
+
+
+def _has_encoder(file: Checkpoint) -> bool:
+    return any(map(file.has, _ENCODER_PREFIXES))
+
+
+def _identify(file: Checkpoint, kinds: dict[str, str]) -> ModelError | None:
+    names = [name for each in file.unwrappings() for name in each.tensors]
+    found = (kind for mark, kind in kinds.items() if _has_mark(names, mark))
+    return next((ModelError(f"{file.label} is {kind}.") for kind in found), None)
+
+
+def _has_mark(names: Collection[str], mark: str) -> bool:
+    return any(re.search(mark, name) for name in names)
+
+
+_GROUPS = 32  # diffusers' default for a group norm, which no tensor shows
+
+
+def vae_sizes(file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that give a VAE with this config the file's widths and depths.
+
+    If the config can't take them there are none, and the tensors are refused as they are read.
+    """
+    match config.get("_class_name"):
+        case "AutoencoderTiny":
+            return _tiny_sizes(file)
+        case "AutoencoderKLQwenImage21":
+            return _qwen_image_sizes(file, config)
+        case name:
+            return _kl_sizes(file, config, may_differ=name == "AutoencoderKLFlux2")
+
+
+def _kl_sizes(file: Checkpoint, config: Mapping[str, Any], may_differ: bool) -> dict[str, Any]:
+    """`may_differ` says that the decoder has a setting for widths of its own."""
+    encoder = _levels(file, "encoder.down_blocks.{}.resnets.{}")
+    encoder = encoder or _levels(file, "encoder.down.{}.block.{}")
+    # Each list starts at the pixels. diffusers numbers the decoder's levels from the latents.
+    decoder = _levels(file, "decoder.up_blocks.{}.resnets.{}")[::-1]
+    decoder = decoder or _levels(file, "decoder.up.{}.block.{}")
+    widths, own = ([level[0] for level in half] for half in (encoder or decoder, decoder))
+    levels = len(config.get("block_out_channels", range(4)))  # which set the latents' size
+    groups = config.get("norm_num_groups", _GROUPS)
+    if not len(widths) == len(own) == levels or any(n % groups for n in (*widths, *own)):
+        return {}
+    sizes = {"block_out_channels": widths, "layers_per_block": len(decoder[0]) - 1}
+    return sizes | ({"decoder_block_out_channels": own} if may_differ else {})
+
+
+def _levels(file: Checkpoint, resnet: str) -> list[list[int]]:
+    """Return the width of each resnet in each level, given a resnet's name with both numbers."""
+
+    def widths(level: int) -> list[int]:
+        shapes = (file.shape_of(f"{resnet.format(level, n)}.norm2") for n in itertools.count())
+        return [shape[0] for shape in itertools.takewhile(bool, shapes)]
+
+    return list(itertools.takewhile(bool, map(widths, itertools.count())))
+
+
+def _tiny_sizes(file: Checkpoint) -> dict[str, Any]:
+    firsts = {half: file.shape_of(f"{half}.layers.0") for half in ("encoder", "decoder")}
+    return {f"{half}_block_out_channels": [each[0]] * 4 for half, each in firsts.items() if each}
+
+
+def _qwen_image_sizes(file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+    first = file.shape_of("encoder.conv_in", "encoder.conv1")
+    last = file.shape_of("decoder.conv_out", "decoder.head.2")
+    if not (first and last[1:]):
+        return {}
+    return {"base_dim": first[0], "decoder_base_dim": last[1] // config.get("dim_mult", [1])[0]}
+
 
 _VAE = "vae"  # its folder's name
 
@@ -36,10 +177,10 @@ class Layout:
     def locate(self, file: Checkpoint) -> "Layout | None":
         """Return the layout with the prefix of each network in the file, if the file has it."""
         marks = (self.mark, *self.other_marks)
-        for prefix in (kinds.DENOISER_PREFIX, "diffusion_model.", "transformer.", ""):
+        for prefix in (DENOISER_PREFIX, "diffusion_model.", "transformer.", ""):
             is_marked = any(prefix + mark in file.tensors for mark in marks)
             if is_marked and (found := self.identify(file.under(prefix))):
-                others = found.prefixes | {_VAE: kinds.vae_prefix(file)}
+                others = found.prefixes | {_VAE: vae_prefix(file)}
                 held = {folder: start for folder, start in others.items() if file.has(start)}
                 return replace(found, prefixes={self.denoiser: prefix, **held})
         return None
@@ -119,3 +260,41 @@ def _open_configs(file: Checkpoint, layout: Layout, options: ExportOptions) -> S
             f"another model. {remedy}"
         )
     return configs
+
+
+_STACKS = re.compile(r"(\w+_blocks?|layers|\w+_refiner)\.")
+_OTHER_BASE = "Export from the model that it was fine-tuned from."
+
+
+class FineTune:
+    def __init__(
+        self, path: Path, parameters: Parameters, needed: Collection[str], ignore_unexpected: bool
+    ) -> None:
+        checkpoint = Checkpoint.open(path.name, shards_beside(path))
+        check_is_denoiser(checkpoint, needed)
+        self.match = match = match_tensors(checkpoint, parameters, _OTHER_BASE)
+        if not match.tensors:
+            raise ModelError(
+                f"No key in {path} matches the denoiser, whose keys are like {next(iter(needed))}. "
+                f"It has {list_some(list(checkpoint.tensors)) or 'no tensors'}. {_OTHER_BASE}"
+            )
+        missing = match.missing(needed)
+        # Training may save only the layers that it changed. A file under other names, or with
+        # the layers at both ends, is a model of its own, and the base's layers don't belong in it.
+        ends = [name for name in needed if not _STACKS.match(name)]
+        if missing and (match.has_other_names or 2 * len(match.missing(ends)) < len(ends)):
+            raise ModelError(
+                f"{path} lacks {list_some(missing)}, and the base model's in their place would "
+                f"make a mix of two models. {_OTHER_BASE}"
+            )
+        match.check_all_used(_OTHER_BASE, ignore_unexpected)
+        self.is_whole = not missing
+        share = "all" if self.is_whole else f"{len(needed) - len(missing)} of"
+        summary = f"the fine-tune {path.name} replaces {share} its {len(needed)} tensors"
+        self.alterations = [summary, *match.alterations]
+        log.info("Denoiser: %s.", summary)
+        if missing:
+            log.warning(
+                "%s has only some layers, so its missing keys keep the base weights: %s.",
+                *(path.name, list_some(missing)),
+            )

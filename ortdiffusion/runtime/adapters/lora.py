@@ -17,13 +17,16 @@ from ortdiffusion.runtime.adapters import keys
 from ortdiffusion.runtime.adapters.changes import (
     Change,
     Dense,
+    Form,
     Term,
+    UnpairedError,
     combined,
+    fits,
+    form_of,
     magnitude_gains,
     swap_halves,
 )
 from ortdiffusion.runtime.adapters.embeddings import Embedding, bundled_embeddings
-from ortdiffusion.runtime.adapters.forms import Form, UnpairedError, fits, form_of
 from ortdiffusion.runtime.adapters.keys import Naming
 from ortdiffusion.runtime.adapters.peft_config import PeftConfig
 from ortdiffusion.weights.tensor_file import TensorFile
