@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from ortdiffusion.errors import DownloadError, ModelError, OrtDiffusionError, first_line
+from ortdiffusion.messages import option
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".bin", ".pt", ".pth")
 _HOSTS = r"hf:/|(https?://)?(www\.)?(huggingface|hf)\.co"
@@ -54,16 +55,19 @@ def parse_hub_path(name: object) -> HubPath | None:
     return None
 
 
-def hub_path_at(name: object, revision: str | None, option: str) -> HubPath | None:
-    """Like `parse_hub_path`, with a revision that `option` gave apart from the name."""
+def hub_path_at(name: object, revision: str | None) -> HubPath | None:
+    """Return `parse_hub_path` of the name, at a revision that was given apart from it."""
     place = parse_hub_path(name)
     if place and revision and place.revision not in (None, "main", revision):
-        raise ModelError(f"{name} names the revision {place.revision}. Leave out {option}.")
+        raise ModelError(
+            f"{name} names the revision {place.revision}. Leave out {option('revision')}.",
+            field="revision",
+        )
     return place and place._replace(revision=revision or place.revision)
 
 
 def is_hub_id(name: str) -> bool:
-    """Return whether this reads as `owner/name` and not as a mistyped path."""
+    """Return whether a name reads as `owner/name` and not as a mistyped path."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
         return False
     owner = name.partition("/")[0]
@@ -73,6 +77,7 @@ def is_hub_id(name: str) -> bool:
 
 @contextmanager
 def hub_errors(repository: str) -> Iterator[None]:
+    """Turn the hub client's failures into our errors, each with its remedy."""
     from huggingface_hub import errors
 
     try:

@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.weights.tensor_file import TensorFile
+from ortdiffusion.weights import TensorFile
 from tests.support.fuzzing import mutated
 from tests.support.processes import linux_only, run_with_little_memory
 
@@ -86,6 +86,13 @@ def test_the_web_uis_embedding_goes_by_its_files_name(demo, layout):
     assert pickled == twin != none
 
 
+def test_a_file_from_python_2_with_a_part_of_a_storage():
+    part = tensor((2, 4), (4, 1), offset=1).replace(b"tQ", plain(("1", 16, 32)) + b"tQ")
+    pairs = b"]](U\1a%bea" % part
+    Path("a.pt").write_bytes(legacy(b"ccollections\nOrderedDict\n%b\x85R" % pairs))
+    assert np.array_equal(read("a.pt")["a"], VALUES[17:25].reshape(2, 4))
+
+
 class MakesAFolder:
     def __reduce__(self):
         return os.mkdir, ("made",)
@@ -105,7 +112,7 @@ class MakesAFolder:
 )
 def test_code_is_refused_and_never_run(layout, program):
     Path("a.pt").write_bytes(layout(program))
-    with pytest.raises(InputError, match=r"a\.pt isn't a plain file of tensors"):
+    with pytest.raises(InputError, match=r"LoRA a\.pt: it (names|uses) .* could run code"):
         read("a.pt")
     assert not Path("made").exists()
 
@@ -115,13 +122,19 @@ def test_files_past_the_limits_are_refused_in_little_memory():
     deflated, listing = zipfile.ZIP_DEFLATED, bytearray(archive(b"}"))
     listing[-22:] = bytes(2 * 10**7) + listing[-22:-10] + struct.pack("<IIH", 2 * 10**7, 0, 0)
     doubling = b")q\0" + b"h\0h\0\x86q\0" * 200
+    pairs = b"ccollections\nOrderedDict\nq\0](NN\x86q\1%be\x85q\2" % (b"h\1" * 10**4)
+    refilling = pairs + b"h\0h\2R" * 10**5
     files = {
         "over 8 times its size": [
             archive(named("a", tensor(count=2**25)), bytes(2**27), deflated),
             archive(named("a", tensor((2**20, 2**19), (0, 0)))),
         ],
         "index has over 4,000,000 bytes": [archive(b"N" * 2**25, method=deflated), listing],
-        "over 500,000 instructions": [archive(b"N" + b"\x85" * 10**6), archive(b"}" * 10**6)],
+        "over 500,000 instructions": [
+            archive(b"N" + b"\x85" * 10**6),
+            archive(b"}" * 10**6),
+            archive(refilling),
+        ],
         "index is damaged": [archive(b"}r\xff\xff\xff\x7f"), legacy(b"}", doubling)],
         "reaches past its data": [archive(named("a", tensor(strides=(2**39, 1))))],
         "shape is damaged": [archive(named("a", tensor(strides=(-64, 1), offset=64)))],

@@ -1,6 +1,5 @@
 """A checkpoint's tensors as a network's parameters, with every one of them accounted for."""
 
-import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,14 +7,13 @@ from dataclasses import dataclass, field
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.sources.checkpoint import (
     Checkpoint,
-    Shape,
     StoredTensor,
     check_is_float,
     check_scales_known,
 )
 from ortdiffusion.export.sources.names import Alias, AliasesOf
-
-log = logging.getLogger(__name__)
+from ortdiffusion.messages import option, warn
+from ortdiffusion.weights.formats import Shape
 
 # What training and the web UIs keep beside any network: averages for further training, the
 # schedule's tables, which the scheduler's config gives too, and the marks that single files have.
@@ -43,6 +41,8 @@ class Parameters:
 
 @dataclass
 class Match:
+    """The tensors of a checkpoint that a network takes, and those that are left over."""
+
     checkpoint: Checkpoint
     tensors: dict[str, StoredTensor] = field(default_factory=dict)  # by parameter
     unexpected: list[str] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Match:
     def alterations(self) -> list[str]:
         label = self.checkpoint.label
         changes = [f"converted from {label}"] if self.is_converted else []
-        if kinds := {each.quantisation for each in self.tensors.values() if each.quantisation}:
+        if kinds := {t.quantisation for t in self.tensors.values() if t.quantisation}:
             changes.append(f"dequantised from {' and '.join(sorted(kinds))}")
         if self.unexpected:
             changes.append(describe_left_out(label, self.unexpected))
@@ -67,8 +67,8 @@ class Match:
 
 
 def match_tensors(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -> Match:
-    """Find each parameter. One with another shape is an error, whose `remedy` is given."""
-    matches = (_match(each, parameters, remedy) for each in checkpoint.unwrappings())
+    """Return each parameter's tensor. One with another shape is an error, with this `remedy`."""
+    matches = (_match(inner, parameters, remedy) for inner in checkpoint.unwrappings())
     found = next((match for match in matches if match.tensors), None)
     return found or _match(checkpoint, parameters, remedy)
 
@@ -114,10 +114,11 @@ def check_none_left(label: str, unexpected: Sequence[str], remedy: str, ignore: 
     if unexpected and not ignore:
         raise ModelError(
             f"{label} has unexpected tensors, which no layer takes: {list_some(unexpected)}. "
-            f"{remedy} If you know that they are leftovers, add --ignore-unexpected."
+            f"{remedy} If you know that they are leftovers, add "
+            f"{option('ignore_unexpected', True)}."
         )
     if unexpected:
-        log.warning("%s.", describe_left_out(label, unexpected))
+        warn(f"{describe_left_out(label, unexpected)}.", "ignore_unexpected")
 
 
 def describe_left_out(label: str, unexpected: Sequence[str]) -> str:
@@ -133,5 +134,5 @@ def _fitted(stored: StoredTensor | None, shape: Shape) -> StoredTensor | None:
     if stored is None or stored.shape == shape:
         return stored
     # A 1 x 1 convolution is a linear layer, and GGUF drops leading axes of one.
-    sides = ([side for side in each if side != 1] for each in (stored.shape, shape))
-    return stored.reshaped(shape) if next(sides) == next(sides) else None
+    own, wanted = ([side for side in sides if side != 1] for sides in (stored.shape, shape))
+    return stored.reshaped(shape) if own == wanted else None

@@ -1,4 +1,7 @@
-"""Checkpoints in one file, as the web UIs use them. Their configs come from elsewhere."""
+"""Weights in one file, as the web UIs use them: a whole model, a fine-tune or a VAE.
+
+Such a file has no configs, so its tensors' names and shapes tell what it is.
+"""
 
 import itertools
 import logging
@@ -8,11 +11,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.errors import DownloadError, ModelError
+from ortdiffusion.errors import DownloadError, ModelError, about
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.sources import matching
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.matching import Parameters, list_some, match_tensors
+from ortdiffusion.export.sources.matching import (
+    TRAINING_STATE,
+    Parameters,
+    check_none_left,
+    describe_left_out,
+    list_some,
+    match_tensors,
+)
 from ortdiffusion.export.sources.presets import SUPPORTED, UNSUPPORTED
 from ortdiffusion.export.sources.scheduler import defaults_of
 from ortdiffusion.export.sources.source import (
@@ -22,15 +31,17 @@ from ortdiffusion.export.sources.source import (
     open_source,
     shards_beside,
 )
+from ortdiffusion.messages import option, warn
 
 log = logging.getLogger(__name__)
 
-
 DENOISER_PREFIX = "model.diffusion_model."  # in a file with several networks
 _ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
-# A key that tells each, and what to do with such a file.
+# What else a file may be and what to do with it, by a pattern for a key that shows it.
 _NOT_DENOISERS = {
-    r"lora_|\.lora\.|\.hada_w|\.lokr_w": "a LoRA, not a model. Give it to --lora, with a model",
+    r"lora_|\.lora\.|\.hada_w|\.lokr_w": (
+        f"a LoRA, not a model. Give it to {option('lora')}, with a model"
+    ),
     r"^(emb_params|clip_g)$": "a textual inversion. Give it to `generate --embedding`",
 }
 _TRANSFORMER = (
@@ -45,119 +56,24 @@ _NOT_MODELS = _NOT_DENOISERS | {
     _CONTROLNET: "a ControlNet of no known layout. Use one for Stable Diffusion, SDXL or Z-Image",
     _TRANSFORMER: (
         f"of a family that isn't supported, such as {UNSUPPORTED}, or has only some of a model's "
-        f"layers. Use {SUPPORTED}, and give a file with only some layers to --checkpoint"
+        f"layers. Use {SUPPORTED}, and give a file with only some layers to {option('checkpoint')}"
     ),
     r"(input_blocks|down_blocks\.\d\.attentions)\.": (
         "a UNet without a text encoder. Export the model that it was fine-tuned from, with this "
-        "file as --checkpoint"
+        f"file as {option('checkpoint')}"
     ),
     r"embed_tokens\.|token_embd\.|^shared\.weight$": (
         "a text encoder alone. Put it in that encoder's folder of a model, text_encoder or "
         "text_encoder_2, in place of the weights that are there, and export that"
     ),
-    r"^(vae\.|first_stage_model\.)?decoder\.": "a VAE, not a model. Give it to --vae, with a model",
+    r"^(vae\.|first_stage_model\.)?decoder\.": (
+        f"a VAE, not a model. Give it to {option('vae')}, with a model"
+    ),
 }
-
-
-def vae_prefix(file: Checkpoint) -> str:
-    return "first_stage_model." if file.has("first_stage_model.") else "vae."
-
-
-def not_a_checkpoint(file: Checkpoint) -> ModelError:
-    if any(
-        f.has(f"{DENOISER_PREFIX}input_blocks.") and _has_encoder(f) for f in file.unwrappings()
-    ):
-        return ModelError(
-            f"{file.label} has a UNet, but one of its text encoders is missing or under names that "
-            "aren't known. Use the checkpoint that it was made from."
-        )
-    unknown = ModelError(f"{file.label} isn't a checkpoint of {SUPPORTED}. Check the file.")
-    return _identify(file, _NOT_MODELS) or unknown
-
-
-def check_is_denoiser(file: Checkpoint, parameters: Collection[str]) -> None:
-    """Refuse a `--checkpoint` that isn't just weights for the denoiser with these parameters."""
-    if any(each.has(DENOISER_PREFIX) and _has_encoder(each) for each in file.unwrappings()):
-        raise ModelError(
-            f"{file.label} is a whole model, and its denoiser alone would make a mix of two. "
-            "Give it as the source, and the base model as --config."
-        )
-    marks = {m: kind for m, kind in _NOT_FINE_TUNES.items() if not _has_mark(parameters, m)}
-    if error := _identify(file, marks):
-        raise error
-
-
-def _has_encoder(file: Checkpoint) -> bool:
-    return any(map(file.has, _ENCODER_PREFIXES))
-
-
-def _identify(file: Checkpoint, kinds: dict[str, str]) -> ModelError | None:
-    names = [name for each in file.unwrappings() for name in each.tensors]
-    found = (kind for mark, kind in kinds.items() if _has_mark(names, mark))
-    return next((ModelError(f"{file.label} is {kind}.") for kind in found), None)
-
-
-def _has_mark(names: Collection[str], mark: str) -> bool:
-    return any(re.search(mark, name) for name in names)
-
-
-_GROUPS = 32  # diffusers' default for a group norm, which no tensor shows
-
-
-def vae_sizes(file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that give a VAE with this config the file's widths and depths.
-
-    If the config can't take them there are none, and the tensors are refused as they are read.
-    """
-    match config.get("_class_name"):
-        case "AutoencoderTiny":
-            return _tiny_sizes(file)
-        case "AutoencoderKLQwenImage21":
-            return _qwen_image_sizes(file, config)
-        case name:
-            return _kl_sizes(file, config, may_differ=name == "AutoencoderKLFlux2")
-
-
-def _kl_sizes(file: Checkpoint, config: Mapping[str, Any], may_differ: bool) -> dict[str, Any]:
-    """`may_differ` says that the decoder has a setting for widths of its own."""
-    encoder = _levels(file, "encoder.down_blocks.{}.resnets.{}")
-    encoder = encoder or _levels(file, "encoder.down.{}.block.{}")
-    # Each list starts at the pixels. diffusers numbers the decoder's levels from the latents.
-    decoder = _levels(file, "decoder.up_blocks.{}.resnets.{}")[::-1]
-    decoder = decoder or _levels(file, "decoder.up.{}.block.{}")
-    widths, own = ([level[0] for level in half] for half in (encoder or decoder, decoder))
-    levels = len(config.get("block_out_channels", range(4)))  # which set the latents' size
-    groups = config.get("norm_num_groups", _GROUPS)
-    if not len(widths) == len(own) == levels or any(n % groups for n in (*widths, *own)):
-        return {}
-    sizes = {"block_out_channels": widths, "layers_per_block": len(decoder[0]) - 1}
-    return sizes | ({"decoder_block_out_channels": own} if may_differ else {})
-
-
-def _levels(file: Checkpoint, resnet: str) -> list[list[int]]:
-    """Return the width of each resnet in each level, given a resnet's name with both numbers."""
-
-    def widths(level: int) -> list[int]:
-        shapes = (file.shape_of(f"{resnet.format(level, n)}.norm2") for n in itertools.count())
-        return [shape[0] for shape in itertools.takewhile(bool, shapes)]
-
-    return list(itertools.takewhile(bool, map(widths, itertools.count())))
-
-
-def _tiny_sizes(file: Checkpoint) -> dict[str, Any]:
-    firsts = {half: file.shape_of(f"{half}.layers.0") for half in ("encoder", "decoder")}
-    return {f"{half}_block_out_channels": [each[0]] * 4 for half, each in firsts.items() if each}
-
-
-def _qwen_image_sizes(file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
-    first = file.shape_of("encoder.conv_in", "encoder.conv1")
-    last = file.shape_of("decoder.conv_out", "decoder.head.2")
-    if not (first and last[1:]):
-        return {}
-    return {"base_dim": first[0], "decoder_base_dim": last[1] // config.get("dim_mult", [1])[0]}
-
-
+_STACKS = re.compile(r"(\w+_blocks?|layers|\w+_refiner)\.")
+_OTHER_BASE = "Export from the model that it was fine-tuned from."
 _VAE = "vae"  # its folder's name
+_GROUPS = 32  # diffusers' default for a group norm, which no tensor shows
 
 
 @dataclass(frozen=True)
@@ -170,7 +86,7 @@ class Layout:
     denoiser: str  # its folder's name
     mark: str  # a tensor of the denoiser that tells this layout from the later ones
     unused: tuple[str, ...] = ()  # patterns for the tensors that no network needs
-    warning: str | None = None  # for a file that is exported without --config, with %s for its name
+    warning: str | None = None  # for a file that is exported without `config`, with %s for its name
     other_marks: tuple[str, ...] = ()  # any of which does as well as `mark`
     settings: Mapping[str, Any] = field(default_factory=dict)  # for the denoiser's config to match
 
@@ -197,8 +113,8 @@ class Layout:
         if (name := f"{self.denoiser}/config.json") not in configs.files:
             return False
         class_name = self.settings.get("_class_name")
-        stated = (defaults_of(class_name) if class_name else {}) | configs.read_json(name)
-        return all(stated.get(key, value) == value for key, value in self.settings.items())
+        config = (defaults_of(class_name) if class_name else {}) | configs.read_json(name)
+        return all(config.get(key, value) == value for key, value in self.settings.items())
 
     def complete(
         self, source: Source, file: Checkpoint, configs: Source, options: ExportOptions
@@ -207,71 +123,18 @@ class Layout:
         source.base = configs
         log.info("%s is %s. What it lacks comes from %s.", file.label, self.title, configs.label)
         if self.warning and not options.config:
-            log.warning(self.warning, file.label)
-
-
-def open_single_file(
-    file: Checkpoint, layouts: Iterable[Layout], options: ExportOptions
-) -> Source | None:
-    """Return the source of a model's file, or None if it has none of these layouts."""
-    path = file.path
-    assert path is not None
-    layout = next(filter(None, (each.locate(file) for each in layouts)), None)
-    if layout is None:
-        return None
-    configs = _open_configs(file, layout, options)
-    source = replace(
-        configs, label=path.name, revision=None, is_remote=False, single_file=path, alterations={}
-    )
-    source.edits = {NOTES_FILE: configs.preset.notes} if configs.preset else {}
-    # A denoiser without a prefix has the tensors that the other networks don't.
-    rest = file.without(tuple(filter(None, layout.prefixes.values())))
-    source.weights = {name: file.under(p) if p else rest for name, p in layout.prefixes.items()}
-    if (vae := source.weights.get(_VAE)) and (name := f"{_VAE}/config.json") in configs.files:
-        source.edits[name] = vae_sizes(vae, configs.read_json(name))
-    layout.complete(source, file, configs, options)
-    outside = file.without(tuple(layout.prefixes.values())).tensors
-    unused = "|".join([matching.TRAINING_STATE, *layout.unused])
-    if left := [key for key in outside if not re.search(unused, key)]:
-        remedy = f"They may change how it draws. Use a plain {layout.title} checkpoint."
-        matching.check_none_left(file.label, left, remedy, options.ignore_unexpected)
-        source.add_alteration(layout.denoiser, matching.describe_left_out(file.label, left))
-    return source
-
-
-def _open_configs(file: Checkpoint, layout: Layout, options: ExportOptions) -> Source:
-    try:
-        configs = open_source(options.config or layout.preset, None, options.offline)
-    except (ModelError, DownloadError) as error:
-        if options.config:
-            raise
-        raise type(error)(
-            f"{file.label} is {layout.title}, and needs its configs. {error} Or name a folder "
-            "that has them with --config."
-        ) from error
-    if INDEX_FILE not in configs.files:
-        raise ModelError(f"{configs.label} has no {INDEX_FILE}. Give --config a whole model's.")
-    if not layout.fits(file, configs):
-        remedy = f"Use --config {layout.preset}, or a copy of its configs."
-        if options.config in (None, layout.preset):
-            remedy = "Give --config the model that it was made from, as a hub id or a folder."
-        raise ModelError(
-            f"{file.label} is {layout.title}, and {configs.label} has the configs of "
-            f"another model. {remedy}"
-        )
-    return configs
-
-
-_STACKS = re.compile(r"(\w+_blocks?|layers|\w+_refiner)\.")
-_OTHER_BASE = "Export from the model that it was fine-tuned from."
+            warn(self.warning % file.label, "config")
 
 
 class FineTune:
+    """A fine-tune of the denoiser: every tensor in it is applied, or it is refused."""
+
+    @about("checkpoint")
     def __init__(
         self, path: Path, parameters: Parameters, needed: Collection[str], ignore_unexpected: bool
     ) -> None:
         checkpoint = Checkpoint.open(path.name, shards_beside(path))
-        check_is_denoiser(checkpoint, needed)
+        _check_is_denoiser(checkpoint, needed)
         self.match = match = match_tensors(checkpoint, parameters, _OTHER_BASE)
         if not match.tensors:
             raise ModelError(
@@ -294,7 +157,160 @@ class FineTune:
         self.alterations = [summary, *match.alterations]
         log.info("Denoiser: %s.", summary)
         if missing:
-            log.warning(
-                "%s has only some layers, so its missing keys keep the base weights: %s.",
-                *(path.name, list_some(missing)),
+            warn(
+                f"{path.name} has only some layers, so its missing keys keep the base "
+                f"weights: {list_some(missing)}."
             )
+
+
+def open_single_file(
+    file: Checkpoint, layouts: Iterable[Layout], options: ExportOptions
+) -> Source | None:
+    """Return the source of a model's file, or None if it has none of these layouts."""
+    path = file.path
+    assert path is not None
+    layout = next(filter(None, (layout.locate(file) for layout in layouts)), None)
+    if layout is None:
+        return None
+    configs = _open_configs(file, layout, options)
+    source = replace(
+        configs, label=path.name, revision=None, is_remote=False, single_file=path, alterations={}
+    )
+    source.edits = {NOTES_FILE: configs.preset.notes} if configs.preset else {}
+    # A denoiser without a prefix has the tensors that the other networks don't.
+    rest = file.without(tuple(filter(None, layout.prefixes.values())))
+    source.weights = {name: file.under(p) if p else rest for name, p in layout.prefixes.items()}
+    if (vae := source.weights.get(_VAE)) and (name := f"{_VAE}/config.json") in configs.files:
+        source.edits[name] = vae_sizes(vae, configs.read_json(name))
+    layout.complete(source, file, configs, options)
+    outside = file.without(tuple(layout.prefixes.values())).tensors
+    unused = "|".join([TRAINING_STATE, *layout.unused])
+    if left := [key for key in outside if not re.search(unused, key)]:
+        remedy = f"They may change the images. Use a plain {layout.title} checkpoint."
+        check_none_left(file.label, left, remedy, options.ignore_unexpected)
+        source.add_alteration(layout.denoiser, describe_left_out(file.label, left))
+    return source
+
+
+def vae_prefix(file: Checkpoint) -> str:
+    return "first_stage_model." if file.has("first_stage_model.") else "vae."
+
+
+def not_a_checkpoint(file: Checkpoint) -> ModelError:
+    """Return the error for a file of no known layout, which says what it is if that shows."""
+    if any(
+        f.has(f"{DENOISER_PREFIX}input_blocks.") and _has_encoder(f) for f in file.unwrappings()
+    ):
+        return ModelError(
+            f"{file.label} has a UNet, but one of its text encoders is missing or under names that "
+            "aren't known. Use the checkpoint that it was made from."
+        )
+    unknown = ModelError(f"{file.label} isn't a checkpoint of {SUPPORTED}. Check the file.")
+    return _identify(file, _NOT_MODELS) or unknown
+
+
+def vae_sizes(file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that give a VAE with this config the file's widths and depths.
+
+    If the config can't take them there are none, and the tensors are refused as they are read.
+    """
+    match config.get("_class_name"):
+        case "AutoencoderTiny":
+            return _tiny_sizes(file)
+        case "AutoencoderKLQwenImage21":
+            return _qwen_image_sizes(file, config)
+        case name:
+            return _kl_sizes(file, config, may_differ=name == "AutoencoderKLFlux2")
+
+
+def _open_configs(file: Checkpoint, layout: Layout, options: ExportOptions) -> Source:
+    try:
+        configs = open_source(options.config or layout.preset, None, options.offline)
+    except (ModelError, DownloadError) as error:
+        if options.config:
+            raise
+        raise type(error)(
+            f"{file.label} is {layout.title}, and needs its configs. {error.template} Or name a "
+            f"folder that has them with {option('config')}.",
+            field="config",
+        ) from error
+    if INDEX_FILE not in configs.files:
+        remedy = f"Give {option('config')} a whole model's."
+        raise ModelError(f"{configs.label} has no {INDEX_FILE}. {remedy}", field="config")
+    if not layout.fits(file, configs):
+        remedy = f"Use {option('config', layout.preset)}, or a copy of its configs."
+        if options.config in (None, layout.preset):
+            remedy = (
+                f"Give {option('config')} the model that it was made from, as a hub id or a folder."
+            )
+        raise ModelError(
+            f"{file.label} is {layout.title}, and {configs.label} has the configs of "
+            f"another model. {remedy}",
+            field="config",
+        )
+    return configs
+
+
+def _check_is_denoiser(file: Checkpoint, parameters: Collection[str]) -> None:
+    """Refuse a fine-tune that isn't just weights for the denoiser with these parameters."""
+    if any(f.has(DENOISER_PREFIX) and _has_encoder(f) for f in file.unwrappings()):
+        raise ModelError(
+            f"{file.label} is a whole model, and its denoiser alone would make a mix of two. "
+            f"Give it as the source, and the base model as {option('config')}."
+        )
+    marks = {m: kind for m, kind in _NOT_FINE_TUNES.items() if not _has_mark(parameters, m)}
+    if error := _identify(file, marks):
+        raise error
+
+
+def _has_encoder(file: Checkpoint) -> bool:
+    return any(map(file.has, _ENCODER_PREFIXES))
+
+
+def _identify(file: Checkpoint, kinds: dict[str, str]) -> ModelError | None:
+    names = [name for inner in file.unwrappings() for name in inner.tensors]
+    found = (kind for mark, kind in kinds.items() if _has_mark(names, mark))
+    return next((ModelError(f"{file.label} is {kind}.") for kind in found), None)
+
+
+def _has_mark(names: Collection[str], mark: str) -> bool:
+    return any(re.search(mark, name) for name in names)
+
+
+def _kl_sizes(file: Checkpoint, config: Mapping[str, Any], may_differ: bool) -> dict[str, Any]:
+    """Return a KL VAE's sizes. With `may_differ`, the decoder has a setting for its own widths."""
+    encoder = _levels(file, "encoder.down_blocks.{}.resnets.{}")
+    encoder = encoder or _levels(file, "encoder.down.{}.block.{}")
+    # Each list starts at the pixels. diffusers numbers the decoder's levels from the latents.
+    decoder = _levels(file, "decoder.up_blocks.{}.resnets.{}")[::-1]
+    decoder = decoder or _levels(file, "decoder.up.{}.block.{}")
+    widths, own = ([level[0] for level in half] for half in (encoder or decoder, decoder))
+    levels = len(config.get("block_out_channels", range(4)))  # which set the latents' size
+    groups = config.get("norm_num_groups", _GROUPS)
+    if not len(widths) == len(own) == levels or any(n % groups for n in (*widths, *own)):
+        return {}
+    sizes = {"block_out_channels": widths, "layers_per_block": len(decoder[0]) - 1}
+    return sizes | ({"decoder_block_out_channels": own} if may_differ else {})
+
+
+def _levels(file: Checkpoint, resnet: str) -> list[list[int]]:
+    """Return the width of each resnet in each level, given a resnet's name with both numbers."""
+
+    def widths(level: int) -> list[int]:
+        shapes = (file.shape_of(f"{resnet.format(level, n)}.norm2") for n in itertools.count())
+        return [shape[0] for shape in itertools.takewhile(bool, shapes)]
+
+    return list(itertools.takewhile(bool, map(widths, itertools.count())))
+
+
+def _tiny_sizes(file: Checkpoint) -> dict[str, Any]:
+    firsts = {half: file.shape_of(f"{half}.layers.0") for half in ("encoder", "decoder")}
+    return {f"{half}_block_out_channels": [s[0]] * 4 for half, s in firsts.items() if s}
+
+
+def _qwen_image_sizes(file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+    first = file.shape_of("encoder.conv_in", "encoder.conv1")
+    last = file.shape_of("decoder.conv_out", "decoder.head.2")
+    if not (first and last[1:]):
+        return {}
+    return {"base_dim": first[0], "decoder_base_dim": last[1] // config.get("dim_mult", [1])[0]}

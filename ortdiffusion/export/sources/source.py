@@ -1,26 +1,29 @@
-"""Where a model's files come from: a folder, or the hub, a few files at a time."""
+"""A model's files, in a folder or on the hub: finding them, and choosing the weights to fetch."""
 
 import json
 import logging
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.hf_api import RepoFile, list_repo_tree
+
 from ortdiffusion.errors import ModelError, first_line, suggestion
 from ortdiffusion.export.sources.presets import PRESETS, Preset
 from ortdiffusion.export.sources.terms import Terms, documents_among, read_terms
 from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath, hub_errors, hub_path_at
+from ortdiffusion.messages import option
 from ortdiffusion.runtime.library import is_export
 
 if TYPE_CHECKING:
     from ortdiffusion.export.sources.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
-
 
 INDEX_FILE = "model_index.json"
 CONFIG_FILE = "config.json"
@@ -30,10 +33,28 @@ _SMALL_FILE = re.compile(
     r"|special_tokens_map|chat_template)\.(json|txt|jinja)"
 )
 _FILES_SHOWN = 5
+_SHARD = re.compile(r"-(\d+)-of-(\d+)(?=\.)")
+# diffusers once put the variant after the shard's number, and before `index`.
+_LIBRARY_NAME = re.compile(
+    r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)(\.(?P<variant>\w+))?"
+    r"\.(?P<format>safetensors|bin)"
+)
+# The names that `from_pretrained` looks for: in diffusers, and else in transformers.
+_LOADED = {
+    True: ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+    False: ("model.safetensors", "pytorch_model.bin"),
+}
+
+
+class _WeightFiles(NamedTuple):
+    names: list[str]
+    loader_options: dict[str, Any] | None  # for `from_pretrained`, if it can take these files
 
 
 @dataclass
 class Source:
+    """A model's folder or repository, whose weights may not be downloaded yet."""
+
     label: str  # a hub id or a folder's name, never a path
     folder: Path
     files: list[str]
@@ -64,13 +85,13 @@ class Source:
 
     @cached_property
     def terms(self) -> Terms | None:
-        """Its licence. A file's `folder` has only configs, which come from another model."""
+        """The licence. A file's `folder` has only configs, which come from another model."""
         if self.single_file:
             return read_terms(self.single_file)
         return read_terms(self.folder, self.label)
 
     def add_alteration(self, subfolder: str, alteration: str) -> None:
-        """Record that something here isn't used as it was published."""
+        """Record that a network or a config isn't used as it was published."""
         self.alterations.setdefault(subfolder, []).append(alteration)
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -89,11 +110,8 @@ class Source:
 
     def fetch(self, names: list[str]) -> None:
         if self.is_remote:
-            from huggingface_hub import hf_hub_download
-
-            with hub_errors(self.label):
-                for name in names:
-                    hf_hub_download(self.label, self.prefix + name, revision=self.revision)
+            for name in names:
+                _download(HubPath(self.label, self.revision), self.prefix + name)
 
 
 @dataclass
@@ -119,7 +137,7 @@ class Component:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.source.read_json(self._path("config.json"))
+        return self.source.read_json(self._path(CONFIG_FILE))
 
     @property
     def class_name(self) -> str:
@@ -135,13 +153,13 @@ class Component:
         if not self.subfolder:  # an add-on or a VAE
             return "If it came with a config.json, put the two in a folder, and export that."
         return (
-            "Give --config the model that it was made from, as a hub id or a folder: one with "
-            "blocks added or removed has configs of its own."
+            f"Give {option('config')} the model that it was made from, as a hub id or a folder: "
+            "one with blocks added or removed has configs of its own."
         )
 
     @property
     def is_for_library(self) -> bool:
-        """Whether its files are named so that `from_pretrained` finds them."""
+        """Whether the files are named so that `from_pretrained` finds them."""
         is_held = self.subfolder in self.source.weights
         return not is_held and self._weights.loader_options is not None
 
@@ -164,15 +182,40 @@ class Component:
         return self._weights.loader_options or {}
 
     @cached_property
-    def _weights(self) -> "WeightFiles":
-        def read_index(name: str) -> dict[str, Any]:
-            self.source.fetch([self._path(name)])
-            return self.source.read_json(self._path(name))
-
+    def _weights(self) -> _WeightFiles:
+        """One variant in one format, and of its shards those that the index lists."""
         paths = map(PurePosixPath, self.source.files)
         names = [path.name for path in paths if path.parent == PurePosixPath(self.subfolder)]
         is_diffusers = "_class_name" in self.config
-        return select_files(self.label, names, self.source.prefer_half, is_diffusers, read_index)
+        files = [
+            name for name in names if name.lower().endswith(WEIGHT_SUFFIXES) and name[0] != "."
+        ]
+        wholes = sorted({_SHARD.sub("", name) for name in files})
+        if len(wholes) > 1 and not any(map(_LIBRARY_NAME.fullmatch, wholes)):
+            # An index may give its shards any names.
+            wholes += [name for name in _LOADED[is_diffusers] if f"{name}.index.json" in names]
+        whole = _preferred(self.label, wholes, self.source.prefer_half)
+        shards = [name for name in files if name != whole and _SHARD.sub("", name) == whole]
+        match = _LIBRARY_NAME.fullmatch(whole)
+        options = None
+        if match and f"{match['stem']}.{match['format']}" in _LOADED[is_diffusers]:
+            options = {"variant": match["variant"], "use_safetensors": match["format"] != "bin"}
+        index = next((name for name in _index_names(whole) if name in names), None)
+        # Where there are both, transformers takes the one file, and diffusers the index.
+        takes_index = index and is_diffusers
+        if whole in files and not (takes_index and shards):
+            return _WeightFiles([whole], None if takes_index else options)
+        if index is None:
+            return _WeightFiles(_complete_set(self.label, shards), None)
+        self.source.fetch([self._path(index)])
+        places = self.source.read_json(self._path(index)).get("weight_map")
+        if not isinstance(places, dict) or not places:
+            raise ModelError(f"In {self.label}, {index} has no weight_map. Restore that file.")
+        listed = sorted(set(map(str, places.values())))
+        if absent := [name for name in listed if name not in names]:
+            raise _missing_shard(self.label, absent[0])
+        is_known = is_diffusers or index == _index_names(whole)[0]  # transformers has one form
+        return _WeightFiles(listed, options if is_known else None)
 
     def _path(self, name: str) -> str:
         return PurePosixPath(self.subfolder, name).as_posix()
@@ -186,10 +229,9 @@ def open_source(name: str | os.PathLike[str], revision: str | None, offline: boo
     if is_export(path):
         raise ModelError(f"{name} is already an export. Run it with `ortdiffusion generate -m`.")
     if os.path.isdir(path):  # noqa: PTH112 (False for impossible names too)
-        if revision:
-            raise ModelError(f"--revision is for hub models, and {name} is a folder. Leave it out.")
+        _refuse_revision(revision, f"{name} is a folder")
         return open_folder(path)
-    place = hub_path_at(name, revision, "--revision")
+    place = hub_path_at(name, revision)
     if os.path.exists(path) or (place and place.is_file):  # noqa: PTH110
         raise ModelError(f"{name} is a file. Give a diffusers folder, a hub id or a preset here.")
     if place:
@@ -212,14 +254,11 @@ def find_file(name: str | os.PathLike[str], revision: str | None, offline: bool)
         return None
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if os.path.isfile(path):  # noqa: PTH113 (False for impossible names too)
-        if revision:
-            raise ModelError(f"--revision is for hub models, and {name} is a file. Leave it out.")
+        _refuse_revision(revision, f"{name} is a file")
         return path
-    place = hub_path_at(name, revision, "--revision")
+    place = hub_path_at(name, revision)
     if not (place and place.is_file):
         return None
-    from huggingface_hub import constants, hf_hub_download
-
     if offline or constants.HF_HUB_OFFLINE:
         return _cached(place, [place.path])
     if place.path not in (files := _list_files(place)):
@@ -230,133 +269,15 @@ def find_file(name: str | os.PathLike[str], revision: str | None, offline: bool)
     log.info("Reading %s from the hub", place.path)
     if (root := _fetch_documents(place, files)) and (terms := read_terms(root / place.path)):
         terms.warn()
-    with hub_errors(place.repository):
-        return Path(hf_hub_download(place.repository, place.path, revision=place.revision))
+    return _download(place, place.path)
 
 
 def not_a_model(label: str, files: Collection[str], parent: object) -> ModelError:
-    """Return the error for a folder or repository, which is `parent` on the command line."""
+    """Return the error for a folder or repository, which the user named as `parent`."""
     remedy = _name_a_file(parent, files) or "Give a model in diffusers' folder layout."
     if inside := [name for name in files if name.endswith(f"/{INDEX_FILE}")]:
         remedy = f"Give the folder that has one: {inside[0].rpartition('/')[0]}."
     return ModelError(f"{label} has no {INDEX_FILE} or config.json. {remedy}")
-
-
-def _name_a_file(parent: object, files: Collection[str]) -> str:
-    weights = [name for name in files if name.lower().endswith(WEIGHT_SUFFIXES)]
-    shown = ", ".join(f"{parent}/{name}" for name in weights[:_FILES_SHOWN])
-    return shown and f"Name one of its files, such as {shown}."
-
-
-def _open_repository(place: HubPath, offline: bool) -> Source:
-    from huggingface_hub import constants, hf_hub_download
-
-    repository, prefix = place.repository, place.path and f"{place.path}/"
-    configs, depth = [prefix + INDEX_FILE, f"{prefix}config.json"], prefix.count("/")
-    if offline or constants.HF_HUB_OFFLINE:
-        cached = _cached(place, configs)
-        return open_folder(cached.parent, repository, cached.parents[depth].name)
-    files = _list_files(place)
-    listed = {name: size for name, size in files.items() if name.startswith(prefix)}
-    if (first := next((name for name in configs if name in listed), None)) is None:
-        raise not_a_model(f"{repository}/{prefix}".rstrip("/"), listed, repository)
-    log.info("Reading %s from the hub", repository)
-    with hub_errors(repository):
-        config = Path(hf_hub_download(repository, first, revision=place.revision))
-    sizes = {name.removeprefix(prefix): size for name, size in listed.items()}
-    commit = config.parents[depth].name
-    source = Source(repository, config.parent, sorted(sizes), commit, is_remote=True, sizes=sizes)
-    source.prefix = prefix
-    source.fetch([n for n in source.files if _SMALL_FILE.fullmatch(n) and n != config.name])
-    _fetch_documents(place._replace(revision=commit), files)
-    return source
-
-
-def _fetch_documents(place: HubPath, files: Collection[str]) -> Path | None:
-    """Download the licences and model cards. Return their snapshot's folder, if there are any."""
-    from huggingface_hub import hf_hub_download
-
-    root = None
-    with hub_errors(place.repository):
-        for name in documents_among(files, place.path):
-            path = Path(hf_hub_download(place.repository, name, revision=place.revision))
-            root = path.parents[name.count("/")]
-    return root
-
-
-def _list_files(place: HubPath) -> dict[str, int]:
-    """Return every file of the repository, with its size."""
-    from huggingface_hub.hf_api import RepoFile, list_repo_tree
-
-    with hub_errors(place.repository):
-        tree = list_repo_tree(place.repository, recursive=True, revision=place.revision)
-        return {each.path: each.size for each in tree if isinstance(each, RepoFile)}
-
-
-def _cached(place: HubPath, names: list[str]) -> Path:
-    """Return the first of these files that an earlier export downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in names:
-        cached = try_to_load_from_cache(place.repository, name, revision=place.revision)
-        if isinstance(cached, str):
-            return Path(cached)
-    label = f"{place.repository}/{place.path}".rstrip("/")
-    raise ModelError(f"{label} isn't in the download cache. Export it once while online.")
-
-
-_SHARD = re.compile(r"-(\d+)-of-(\d+)(?=\.)")
-# diffusers once put the variant after the shard's number, and before `index`.
-_LIBRARY_NAME = re.compile(
-    r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)(\.(?P<variant>\w+))?"
-    r"\.(?P<format>safetensors|bin)"
-)
-# The names that `from_pretrained` looks for: in diffusers, and else in transformers.
-_LOADED = {
-    True: ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
-    False: ("model.safetensors", "pytorch_model.bin"),
-}
-
-
-class WeightFiles(NamedTuple):
-    names: list[str]
-    loader_options: dict[str, Any] | None  # for `from_pretrained`, if it can take these files
-
-
-def select_files(
-    label: str,
-    names: Collection[str],
-    prefer_half: bool,
-    is_diffusers: bool,
-    read_json: Callable[[str], Any],
-) -> WeightFiles:
-    """Choose one variant in one format, and of its shards those that the index lists."""
-    files = [name for name in names if name.lower().endswith(WEIGHT_SUFFIXES) and name[0] != "."]
-    wholes = sorted({_SHARD.sub("", name) for name in files})
-    if len(wholes) > 1 and not any(map(_LIBRARY_NAME.fullmatch, wholes)):
-        # An index may give its shards any names.
-        wholes += [name for name in _LOADED[is_diffusers] if f"{name}.index.json" in names]
-    whole = _preferred(label, wholes, prefer_half)
-    shards = [name for name in files if name != whole and _SHARD.sub("", name) == whole]
-    match = _LIBRARY_NAME.fullmatch(whole)
-    options = None
-    if match and f"{match['stem']}.{match['format']}" in _LOADED[is_diffusers]:
-        options = {"variant": match["variant"], "use_safetensors": match["format"] != "bin"}
-    index = next((name for name in _index_names(whole) if name in names), None)
-    # Where there are both, transformers takes the one file, and diffusers the index.
-    takes_index = index and is_diffusers
-    if whole in files and not (takes_index and shards):
-        return WeightFiles([whole], None if takes_index else options)
-    if index is None:
-        return WeightFiles(_complete_set(label, shards), None)
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not places:
-        raise ModelError(f"In {label}, {index} has no weight_map. Restore that file.")
-    listed = sorted(set(map(str, places.values())))
-    if absent := [name for name in listed if name not in names]:
-        raise _missing_shard(label, absent[0])
-    is_known = is_diffusers or index == _index_names(whole)[0]  # transformers has one form
-    return WeightFiles(listed, options if is_known else None)
 
 
 def shards_beside(path: Path) -> list[Path]:
@@ -368,23 +289,67 @@ def shards_beside(path: Path) -> list[Path]:
     return [path.with_name(name) for name in _complete_set(f"The folder of {path.name}", names)]
 
 
-def first_bytes(path: Path) -> bytes:
-    """Read a file's start, and refuse what a failed download leaves in its place."""
-    with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        raise ModelError(
-            f"{path} is a Git LFS pointer, not the file itself. Get Git LFS from git-lfs.com "
-            "and run `git lfs install && git lfs pull` in that clone, or export it by its hub id."
-        )
-    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        raise ModelError(
-            f"{path} is a web page, saved in the file's place. Download the file with that "
-            "page's download button, logged in if the site asks for it."
-        )
-    if not start:
-        raise ModelError(f"{path} is empty. Get the file again.")
-    return start
+def _refuse_revision(revision: str | None, reason: str) -> None:
+    if revision:
+        message = f"{option('revision')} is for hub models, and {reason}. Leave it out."
+        raise ModelError(message, field="revision")
+
+
+def _name_a_file(parent: object, files: Collection[str]) -> str:
+    weights = [name for name in files if name.lower().endswith(WEIGHT_SUFFIXES)]
+    shown = ", ".join(f"{parent}/{name}" for name in weights[:_FILES_SHOWN])
+    return shown and f"Name one of its files, such as {shown}."
+
+
+def _open_repository(place: HubPath, offline: bool) -> Source:
+    repository, prefix = place.repository, place.path and f"{place.path}/"
+    configs, depth = [prefix + INDEX_FILE, prefix + CONFIG_FILE], prefix.count("/")
+    if offline or constants.HF_HUB_OFFLINE:
+        cached = _cached(place, configs)
+        return open_folder(cached.parent, repository, cached.parents[depth].name)
+    files = _list_files(place)
+    listed = {name: size for name, size in files.items() if name.startswith(prefix)}
+    if (first := next((name for name in configs if name in listed), None)) is None:
+        raise not_a_model(f"{repository}/{prefix}".rstrip("/"), listed, repository)
+    log.info("Reading %s from the hub", repository)
+    config = _download(place, first)
+    sizes = {name.removeprefix(prefix): size for name, size in listed.items()}
+    commit = config.parents[depth].name
+    source = Source(repository, config.parent, sorted(sizes), commit, is_remote=True, sizes=sizes)
+    source.prefix = prefix
+    source.fetch([n for n in source.files if _SMALL_FILE.fullmatch(n) and n != config.name])
+    _fetch_documents(place._replace(revision=commit), files)
+    return source
+
+
+def _fetch_documents(place: HubPath, files: Collection[str]) -> Path | None:
+    """Download the licences and model cards. Return their snapshot's folder, if there are any."""
+    root = None
+    for name in documents_among(files, place.path):
+        root = _download(place, name).parents[name.count("/")]
+    return root
+
+
+def _download(place: HubPath, name: str) -> Path:
+    with hub_errors(place.repository):
+        return Path(hf_hub_download(place.repository, name, revision=place.revision))
+
+
+def _list_files(place: HubPath) -> dict[str, int]:
+    """Return every file of the repository, with its size."""
+    with hub_errors(place.repository):
+        tree = list_repo_tree(place.repository, recursive=True, revision=place.revision)
+        return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+
+def _cached(place: HubPath, names: list[str]) -> Path:
+    """Return the first of these files that an earlier export downloaded."""
+    for name in names:
+        cached = try_to_load_from_cache(place.repository, name, revision=place.revision)
+        if isinstance(cached, str):
+            return Path(cached)
+    label = f"{place.repository}/{place.path}".rstrip("/")
+    raise ModelError(f"{label} isn't in the download cache. Export it once while online.")
 
 
 def _preferred(label: str, wholes: list[str], prefer_half: bool) -> str:
@@ -394,11 +359,8 @@ def _preferred(label: str, wholes: list[str], prefer_half: bool) -> str:
         variants.insert(0, "fp16")
     if len(others := {match["variant"] for match in matches}) == 1:
         variants += others
-    for variant in variants:
-        for extension in ("safetensors", "bin"):
-            for match in matches:
-                if (match["variant"], match["format"]) == (variant, extension):
-                    return match[0]
+    if usable := [match for match in matches if match["variant"] in variants]:
+        return min(usable, key=lambda m: (variants.index(m["variant"]), m["format"] == "bin"))[0]
     if len(wholes) == 1:
         return wholes[0]
     if wholes:
@@ -408,7 +370,7 @@ def _preferred(label: str, wholes: list[str], prefer_half: bool) -> str:
         )
     raise ModelError(
         f"{label} has no weights (.safetensors, .bin or .gguf). Download the whole model, "
-        "and if the files are cached, leave out --offline."
+        f"and if the files are cached, leave out {option('offline')}."
     )
 
 
@@ -436,5 +398,5 @@ def _complete_set(label: str, shards: list[str]) -> list[str]:
 def _missing_shard(label: str, name: str) -> ModelError:
     return ModelError(
         f"{label} lacks the shard {name}. Download it into the same folder; if the files are "
-        "cached, leave out --offline."
+        f"cached, leave out {option('offline')}."
     )

@@ -1,19 +1,18 @@
 """Finding a source's licence files and model card, and reading which licence they state."""
 
-import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
-import safetensors
+from huggingface_hub import metadata_load
 
 from ortdiffusion.errors import first_line
 from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath
 from ortdiffusion.manifest import Licence
-
-log = logging.getLogger(__name__)
+from ortdiffusion.messages import warn
+from ortdiffusion.weights.formats import safetensors_metadata
 
 _CARD = "readme.md"
 _LICENCE_NAME = re.compile(r"(?<![a-z])(licen[cs]es?|copying|notice|use.policy)(?![a-z])", re.I)
@@ -28,6 +27,8 @@ _TITLE_LINES = 2  # further on, permissive licences mention non-commercial use t
 
 @dataclass(frozen=True)
 class Terms:
+    """A source's licence, and the files that state it."""
+
     source: str
     files: dict[str, Path]  # by their paths in the source
     licence: Licence  # its link is a web address, or one of those paths
@@ -35,12 +36,11 @@ class Terms:
 
     def warn(self) -> None:
         if self.licence.is_non_commercial:
-            link = self.licence.link or ""
-            log.warning(
-                "%s %s a non-commercial licence (%s), which an export of it keeps. "
-                "Read its terms before any commercial use%s",
-                *(self.source, "comes under" if self.is_inherited else "states", self.licence.name),
-                f": {self.files.get(link, link)}" if link else ".",
+            link, verb = self.licence.link, "comes under" if self.is_inherited else "states"
+            warn(
+                f"{self.source} {verb} a non-commercial licence ({self.licence.name}), which an "
+                "export of it keeps. Read its terms before any commercial use"
+                + (f": {self.files.get(link, link)}" if link else ".")
             )
 
 
@@ -61,14 +61,9 @@ def documents_among(names: Iterable[str], path: str) -> list[str]:
     place, found = PurePosixPath(path), []
     for name in map(PurePosixPath, names):
         is_above = place.is_relative_to(name.parent)
-        if name.name.lower() == _CARD:
-            applies = is_above
-        else:
-            is_licence = (
-                _LICENCE_NAME.search(name.name) and name.suffix.lower() not in _NOT_DOCUMENTS
-            )
-            applies = bool(is_licence) and (is_above or name.parent.parent == place)
-        if applies:
+        is_licence = _LICENCE_NAME.search(name.name) and name.suffix.lower() not in _NOT_DOCUMENTS
+        is_card, is_below = name.name.lower() == _CARD, name.parent.parent == place
+        if (is_above and is_card) or (is_licence and (is_above or is_below)):
             found.append(name)
     return [str(name) for name in sorted(found, key=lambda name: (len(name.parts), name))]
 
@@ -87,8 +82,8 @@ def read_terms(path: Path, label: str | None = None) -> Terms | None:
     files = {name: root / name for name in names}
     cards = [name for name in files if PurePosixPath(name).name.lower() == _CARD]
     texts = [name for name in files if name not in cards]
-    stated = (_read_card(label, card, files) for card in reversed(cards))  # the nearest first
-    licence = next(filter(None, stated), None) or _read_header(path)
+    in_cards = (_read_card(label, card, files) for card in reversed(cards))  # the nearest first
+    licence = next(filter(None, in_cards), None) or _read_header(path)
     if not (licence or files):
         return None
     licence = licence or Licence("other" if texts else "unknown")
@@ -117,19 +112,17 @@ def _in_hub_cache(path: Path) -> tuple[Path, HubPath] | None:
 
 
 def _read_card(label: str, card: str, files: dict[str, Path]) -> Licence | None:
-    from huggingface_hub import metadata_load
-
     try:
-        stated = metadata_load(files[card]) or {}
+        header = metadata_load(files[card]) or {}
     except Exception as error:  # YAML's errors, among others
-        log.warning(
-            "Can't read a licence from the %s of %s: %s. The export keeps that file as it is.",
-            *(card, label, first_line(error)),
+        warn(
+            f"Can't read a licence from the {card} of {label}: {first_line(error)}. The export "
+            "keeps that file as it is."
         )
         return None
-    identifier, name, link = (_text(stated.get(f"license{k}")) for k in ("", "_name", "_link"))
+    identifier, name, link = (_text(header.get(f"license{k}")) for k in ("", "_name", "_link"))
     # `license_name` is meant for `license: other`, and mustn't hide a listed licence.
-    names = dict.fromkeys(each for each in (identifier, name) if each not in ("", "other"))
+    names = dict.fromkeys(text for text in (identifier, name) if text not in ("", "other"))
     if not link.startswith(("https://", "http://")):
         link = beside if (beside := str(PurePosixPath(card).parent / link)) in files else ""
     return Licence(", ".join(names) or "other", link or None) if identifier or name else None
@@ -138,16 +131,12 @@ def _read_card(label: str, card: str, files: dict[str, Path]) -> Licence | None:
 def _text(value: object) -> str:
     """Return a YAML value on one line. A card may list several licences."""
     texts = value if isinstance(value, list) else [value]
-    return ", ".join(" ".join(each.split()) for each in texts if isinstance(each, str))
+    return ", ".join(" ".join(text.split()) for text in texts if isinstance(text, str))
 
 
 def _read_header(path: Path) -> Licence | None:
     """Return the licence that a safetensors file states under Stability AI's ModelSpec."""
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            name = _text((file.metadata() or {}).get("modelspec.license"))
-    except (OSError, safetensors.SafetensorError):  # a folder, or a file of another kind
-        return None
+    name = _text(safetensors_metadata(path).get("modelspec.license"))
     return Licence(name) if name else None
 
 

@@ -1,4 +1,4 @@
-"""What adapters do to a layer, in forms that stay about as small as their files.
+"""What adapters do to a layer: a trainer's tensors, as terms that stay about as small as those.
 
 A term is a matrix that is added to the layer's weight, flattened to [outputs, inputs * kernel].
 """
@@ -13,6 +13,7 @@ import numpy as np
 from ortdiffusion.arrays import Array, Tensors
 
 Gains: TypeAlias = Array | float  # one for each output or input channel, or one for all
+_MAX_ELEMENTS = 2**26  # of a product of factors; Z-Image's largest layer has 2**25.4
 
 
 class Factors(NamedTuple):
@@ -100,7 +101,7 @@ Term: TypeAlias = Factors | Hadamard | Kronecker | Dense
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """A layer's weight gains its terms, and itself times each of the two kinds of growth."""
+    """A layer's new weight: W + sum(terms) + output_growth[:, None] * W + input_growth * W."""
 
     terms: tuple[Term, ...] = ()
     bias: Array | None = None  # added to the layer's own
@@ -110,12 +111,12 @@ class Change:
 
     def scaled(self, scale: float) -> "Change":
         vectors = (self.bias, self.output_growth, self.input_growth)
-        bias, outputs, inputs = (None if each is None else each * scale for each in vectors)
+        bias, outputs, inputs = (None if v is None else v * scale for v in vectors)
         terms = tuple(term.scaled(scale) for term in self.terms)
         return Change(terms, bias, outputs, inputs, self.own_bias)
 
     def swapped(self) -> "Change":
-        """Return it with the halves of its outputs in each other's place, but not `own_bias`."""
+        """Return the change with the two halves of its outputs swapped. `own_bias` stays."""
         terms = tuple(
             term._replace(up=swap_halves(term.up))
             if isinstance(term, Factors)
@@ -123,11 +124,11 @@ class Change:
             for term in self.terms
         )
         vectors = (self.bias, self.output_growth)
-        bias, outputs = (None if each is None else swap_halves(each) for each in vectors)
+        bias, outputs = (None if v is None else swap_halves(v) for v in vectors)
         return Change(terms, bias, outputs, self.input_growth, self.own_bias)
 
     def applied(self, attribute: str, values: Array) -> Array:
-        """Return the layer's `weight` or `bias` as this leaves it."""
+        """Return the layer's `weight` or `bias` with the change applied."""
         if attribute == "bias":
             return values if self.bias is None else values + self.bias
         total = weight = values.reshape(len(values), -1)
@@ -138,6 +139,49 @@ class Change:
         if self.input_growth is not None:
             total = total + _by_inputs(weight, self.input_growth)
         return total.reshape(values.shape)
+
+
+class Form(NamedTuple):
+    """A term as a file stores it, before alpha scales it."""
+
+    term: Term
+    rank: int | None  # what alpha is divided by, if the tensors show it
+    shape: tuple[int, int]
+
+
+class UnpairedError(Exception):
+    """A layer's tensors are incomplete, or their shapes don't agree."""
+
+
+def form_of(tensors: Tensors, max_rank: int | None = None) -> Form | None:
+    """Take a term's tensors out of `tensors`, and return it, or None if there are none.
+
+    `max_rank` keeps only the first rows of a plain LoRA, as the web UI does for a DyLoRA.
+    """
+    try:
+        if "down" in tensors or "up" in tensors:
+            return _lora(tensors, max_rank)
+        if any(name.startswith("hada_") for name in tensors):
+            first, second = (_pair(tensors, "hada", side) for side in "12")
+            _require(_shape(first) == _shape(second))
+            term = Hadamard(first.down, first.up, other_down=second.down, other_up=second.up)
+            return Form(term, len(first.down), _shape(first))
+        if any(name.startswith("lokr_") for name in tensors):
+            return _lokr(tensors)
+        if "diff" in tensors:
+            values = _matrix(tensors.pop("diff"), least_axes=1)
+            return Form(Dense(values), None, (len(values), values.shape[1]))
+    except KeyError:
+        raise UnpairedError from None
+    return None
+
+
+def fits(form: Form, shape: Sequence[int]) -> bool:
+    """Return whether the term has the shape of this weight."""
+    outputs, *inputs = shape
+    if isinstance(form.term, Kronecker) and inputs[:1] and inputs[0] % form.term.left.shape[1]:
+        return False
+    return form.shape == (outputs, math.prod(inputs))
 
 
 def combined(changes: Sequence[Change]) -> Change:
@@ -152,11 +196,11 @@ def combined(changes: Sequence[Change]) -> Change:
     if (values := _sum([term.values for term in every if isinstance(term, Dense)])) is not None:
         terms.append(Dense(values))
     return Change(
-        tuple(terms),
-        _sum([each.bias for each in changes]),
-        _sum([each.output_growth for each in changes]),
-        _sum([each.input_growth for each in changes]),
-        next((each.own_bias for each in changes if each.own_bias is not None), None),
+        terms=tuple(terms),
+        bias=_sum([change.bias for change in changes]),
+        output_growth=_sum([change.output_growth for change in changes]),
+        input_growth=_sum([change.input_growth for change in changes]),
+        own_bias=next((c.own_bias for c in changes if c.own_bias is not None), None),
     )
 
 
@@ -165,10 +209,7 @@ def swap_halves(values: Array) -> Array:
 
 
 def magnitude_gains(weight: Array, term: Term, magnitudes: Array, on_inputs: bool) -> Array:
-    """Return what brings each output or input of `weight + term` to a DoRA's length for it.
-
-    That is weight-decomposed adaptation (Liu et al. 2024).
-    """
+    """Return DoRA's gains (Liu et al. 2024): magnitude / |weight + term|, by output or input."""
     if isinstance(term, Factors) and weight.flags.f_contiguous:
         # An export's weights are transposed, and the sum is faster if both lie the same way.
         change = (term.down.T @ term.up.T).T
@@ -182,7 +223,7 @@ def magnitude_gains(weight: Array, term: Term, magnitudes: Array, on_inputs: boo
 
 
 def _sum(arrays: Sequence[Array | None]) -> Array | None:
-    present = [each for each in arrays if each is not None]
+    present = [array for array in arrays if array is not None]
     return sum(present[1:], present[0]) if present else None
 
 
@@ -199,55 +240,12 @@ def _by_inputs(matrix: Array, gains: Array | None) -> Array:
     return matrix if gains is None else matrix * np.repeat(gains, matrix.shape[1] // len(gains))
 
 
-_MOST_ELEMENTS = 2**26  # of a product of factors; Z-Image's largest layer has 2**25.4
-
-
-class Form(NamedTuple):
-    term: Term
-    rank: int | None  # what alpha is divided by, if the tensors show it
-    shape: tuple[int, int]
-
-
-class UnpairedError(Exception):
-    """A layer's tensors are incomplete, or their shapes don't agree."""
-
-
-def form_of(tensors: Tensors, most_rank: int | None = None) -> Form | None:
-    """Take a term's tensors out of `tensors`, and return it, or None if there are none.
-
-    `most_rank` keeps only the first rows of a plain LoRA, as the web UI does for a DyLoRA.
-    """
-    try:
-        if "down" in tensors or "up" in tensors:
-            return _lora(tensors, most_rank)
-        if any(name.startswith("hada_") for name in tensors):
-            first, second = (_pair(tensors, "hada", side) for side in "12")
-            _require(_shape(first) == _shape(second))
-            return Form(Hadamard(*first, *second), len(first.down), _shape(first))
-        if any(name.startswith("lokr_") for name in tensors):
-            return _lokr(tensors)
-        if "diff" in tensors:
-            values = _matrix(tensors.pop("diff"), least_axes=1)
-            return Form(Dense(values), None, (len(values), values.shape[1]))
-    except KeyError:
-        raise UnpairedError from None
-    return None
-
-
-def fits(form: Form, shape: Sequence[int]) -> bool:
-    """Tell whether the term has the shape of this weight."""
-    outputs, *inputs = shape
-    if isinstance(form.term, Kronecker) and inputs[:1] and inputs[0] % form.term.left.shape[1]:
-        return False
-    return form.shape == (outputs, math.prod(inputs))
-
-
-def _lora(tensors: Tensors, most_rank: int | None) -> Form:
+def _lora(tensors: Tensors, max_rank: int | None) -> Form:
     down, up = _matrix(tensors.pop("down")), _matrix(tensors.pop("up"))
     if "mid" in tensors:
-        down, most_rank = _folded(tensors.pop("mid"), down), None
+        down, max_rank = _folded(tensors.pop("mid"), down), None
     _require(up.shape[1] == len(down))
-    factors = Factors(down[:most_rank], np.ascontiguousarray(up[:, :most_rank]))
+    factors = Factors(down[:max_rank], np.ascontiguousarray(up[:, :max_rank]))
     return Form(factors, len(down), _shape(factors))
 
 
@@ -258,7 +256,7 @@ def _lokr(tensors: Tensors) -> Form:
             sides.append(_matrix(tensors.pop(f"lokr_w{side}")))
         else:
             factors = _pair(tensors, "lokr", side)
-            _require(math.prod(_shape(factors)) <= _MOST_ELEMENTS)
+            _require(math.prod(_shape(factors)) <= _MAX_ELEMENTS)
             sides.append(factors.dense())
             rank = len(factors.down)
     left, right = sides
@@ -268,7 +266,7 @@ def _lokr(tensors: Tensors) -> Form:
 
 def _pair(tensors: Tensors, kind: str, side: str) -> Factors:
     """Return LyCORIS' `a @ b`. With a Tucker core between them, it stores `a` transposed."""
-    up, down = (_matrix(tensors.pop(f"{kind}_w{side}_{each}")) for each in "ab")
+    up, down = (_matrix(tensors.pop(f"{kind}_w{side}_{end}")) for end in "ab")
     if (core := tensors.pop(f"{kind}_t{side}", None)) is not None:
         down, up = _folded(core, down), np.ascontiguousarray(up.T)
     _require(up.shape[1] == len(down))
@@ -278,7 +276,7 @@ def _pair(tensors: Tensors, kind: str, side: str) -> Factors:
 def _folded(core: Array, down: Array) -> Array:
     """Return one convolution that does the work of a 1 x 1 `down` and then of `core`."""
     _require(core.ndim >= 2 and core.size > 0 and core.shape[1] == len(down))
-    _require(core.size // len(down) * down.shape[1] <= _MOST_ELEMENTS)
+    _require(core.size // len(down) * down.shape[1] <= _MAX_ELEMENTS)
     folded: Array = down.T @ core.reshape(*core.shape[:2], -1)
     return folded.reshape(len(core), -1)
 

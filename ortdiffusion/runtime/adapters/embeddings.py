@@ -12,28 +12,24 @@ import safetensors.numpy
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
+from ortdiffusion.messages import option
 from ortdiffusion.options import MAX_FILES
 from ortdiffusion.runtime.adapters.keys import BUNDLED, EMBEDDING_KEYS
-from ortdiffusion.weights.tensor_file import TensorFile
+from ortdiffusion.weights import TensorFile
 
+MAX_EMBEDDING_BYTES = 10**7
+MAX_VECTORS = 75
+_WIDTHS = "768 for SD 1.x, 1024 for SD 2, or 768 and 1280 for SDXL"
+_WEB_UI = "string_to_param."
+_IN_BUNDLE = re.compile(rf"(.+?)\.({'|'.join(EMBEDDING_KEYS)}|{_WEB_UI}.*|string_to_token\..*)")
+_UNNAMED = re.compile(rf"(?<![^.])({'|'.join(EMBEDDING_KEYS)}|{_WEB_UI}.*)$")
 _WORD = re.compile(r"\w+")
 _SPACES = re.compile(r"\s{2,}|[^\S ]")
 _ESCAPED = re.compile(r"\\([][()\\])")
 
 
-def folded(text: str) -> str:
-    """Return the form in which names are compared. CLIP's tokenizer reads both forms alike."""
-    return _SPACES.sub(" ", unicodedata.normalize("NFC", text).lower())
-
-
-def pattern_of(names: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern for any of these names as a whole word. The longest one wins."""
-    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    return re.compile(rf"(?<!\w)({longest_first})(?!\w)")
-
-
 class Vocabulary:
-    """Folded names. Finding them takes no longer for thousands than for a few."""
+    """Folded names to find in prompts, which takes no longer for thousands than for a few."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._by_word: dict[str, list[str]] = defaultdict(list)
@@ -47,15 +43,7 @@ class Vocabulary:
         text = _ESCAPED.sub(r"\1", folded(prompt))
         words = self._by_word.keys() & {"", *_WORD.findall(text)}
         names = sorted(name for word in words for name in self._by_word[word] if name in text)
-        return list(dict.fromkeys(pattern_of(names).findall(text))) if names else []
-
-
-MAX_EMBEDDING_BYTES = 10**7
-MAX_VECTORS = 75
-_WIDTHS = "768 for SD 1.x, 1024 for SD 2, or 768 and 1280 for SDXL"
-_WEB_UI = "string_to_param."
-_IN_BUNDLE = re.compile(rf"(.+?)\.({'|'.join(EMBEDDING_KEYS)}|{_WEB_UI}.*|string_to_token\..*)")
-_UNNAMED = re.compile(rf"(?<![^.])({'|'.join(EMBEDDING_KEYS)}|{_WEB_UI}.*)$")
+        return list(dict.fromkeys(_pattern_of(names).findall(text))) if names else []
 
 
 class Vectors(NamedTuple):
@@ -73,8 +61,8 @@ class Embedding(NamedTuple):
         if not widths:
             raise InputError(f"{self.file} is an embedding for CLIP, which this model lacks.")
         parts: Tensors = {}
-        for stated, values in self.vectors:
-            free = (part for part in widths if stated in (None, part) and part not in parts)
+        for named, values in self.vectors:
+            free = (part for part in widths if named in (None, part) and part not in parts)
             if encoder := next((part for part in free if widths[part] == values.shape[1]), None):
                 parts[encoder] = values
             elif not is_refiner:
@@ -97,8 +85,8 @@ class Embeddings:
     def __init__(self, words: Mapping[str, Array]) -> None:
         self.vectors = np.concatenate(list(words.values()))
         rows = iter(range(len(self.vectors)))
-        self._ids = {word: [-1 - next(rows) for _ in each] for word, each in words.items()}
-        self._pattern = pattern_of(words)
+        self._ids = {word: [-1 - next(rows) for _ in block] for word, block in words.items()}
+        self._pattern = _pattern_of(words)
 
     @property
     def words(self) -> list[str]:
@@ -108,6 +96,11 @@ class Embeddings:
         """Yield plain text and the ids of new words in turn. CLIP ignores letter case."""
         for place, piece in enumerate(self._pattern.split(folded(text))):
             yield self._ids[piece] if place % 2 else piece
+
+
+def folded(text: str) -> str:
+    """Return the form in which names are compared. CLIP's tokenizer reads both forms alike."""
+    return _SPACES.sub(" ", unicodedata.normalize("NFC", text).lower())
 
 
 def read_embeddings(paths: Iterable[str]) -> list[Embedding]:
@@ -126,7 +119,7 @@ def read_embeddings(paths: Iterable[str]) -> list[Embedding]:
 def read_named(path: Path, word: str) -> Embedding:
     """Return a file's embedding under this word, whatever the file calls it."""
     file, tensors = _tensors(str(path))
-    return Embedding(file, word, [_vectors(file, word, *entry) for entry in tensors.items()])
+    return Embedding(file, word, [_vectors(file, word, key, tensors[key]) for key in tensors])
 
 
 def bundled_embeddings(file: str, tensors: Tensors) -> list[Embedding]:
@@ -143,7 +136,7 @@ def bundled_embeddings(file: str, tensors: Tensors) -> list[Embedding]:
 
 def write_bundle(path: Path, encoder: str, words: Mapping[str, Array]) -> None:
     """Write one encoder's vectors for each word."""
-    key = next(key for key, each in EMBEDDING_KEYS.items() if each == encoder)
+    key = next(key for key, part in EMBEDDING_KEYS.items() if part == encoder)
     tensors = {f"{BUNDLED}{word}.{key}": values for word, values in words.items()}
     path.write_bytes(safetensors.numpy.save(tensors))
 
@@ -156,8 +149,8 @@ def read_bundles(paths: Iterable[Path]) -> list[Embedding]:
 
 
 def named_in(embeddings: Iterable[Embedding], prompts: Iterable[str]) -> list[Embedding]:
-    """Return those whose words the prompts hold. Of two for one word, the first counts."""
-    by_word = {each.word: each for each in reversed(list(embeddings))}
+    """Return the embeddings that the prompts name. Of two for one word, the first counts."""
+    by_word = {embedding.word: embedding for embedding in reversed(list(embeddings))}
     vocabulary = Vocabulary(by_word)
     words = dict.fromkeys(word for prompt in prompts for word in vocabulary.found_in(prompt))
     return [by_word[word] for word in words]
@@ -166,10 +159,12 @@ def named_in(embeddings: Iterable[Embedding], prompts: Iterable[str]) -> list[Em
 def _tensors(path: str) -> tuple[str, Tensors]:
     file = TensorFile(path, "embedding", MAX_EMBEDDING_BYTES)
     # The web UI's own files have notes on their training beside the vectors.
-    keys = [key for key in file.keys if _WEB_UI in key] or file.keys
+    keys = [key for key in file.views if _WEB_UI in key] or file.views
     tensors = file.read() if len(keys) <= 2 else {}
     if not tensors or not all(tensors[key].ndim in (1, 2) and tensors[key].size for key in keys):
-        raise InputError(f"{file.name} holds no textual inversion. A LoRA goes to --lora.")
+        raise InputError(
+            f"{file.name} holds no textual inversion. A LoRA goes to {option('lora')}."
+        )
     # A word may have dots in it, so what wraps one is known only in a pickle.
     names = {key: _UNNAMED.search(key) for key in sorted(keys)}
     return file.name, {
@@ -183,3 +178,9 @@ def _vectors(file: str, word: str, key: str, values: Array) -> Vectors:
     if values.ndim > 2 or not 0 < len(values) <= MAX_VECTORS or not word:
         raise InputError(f"{file} needs a name, and at most {MAX_VECTORS} vectors. Check the file.")
     return Vectors(EMBEDDING_KEYS.get(key.removeprefix(f"{_WEB_UI}*.")), values)
+
+
+def _pattern_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern for any of these names as a whole word. The longest one wins."""
+    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.compile(rf"(?<!\w)({longest_first})(?!\w)")

@@ -10,66 +10,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 _BLOCK_NUMBER = re.compile(r"(?<=blocks\.)\d+")
-
-
-class Spelling(NamedTuple):
-    """Another program's layer."""
-
-    name: str
-    layers: list[str]  # diffusers' layers, whose outputs it has one after another
-    is_swapped: bool = False  # whether the two halves of its outputs have changed places
-
-
-Spell: TypeAlias = Callable[[Collection[str]], Iterable[Spelling]]  # given all of diffusers' layers
-
-
-@dataclass(frozen=True)
-class Naming:
-    title: str
-    # A pattern for the start of layers that only this family has, with `_` in place of `.`.
-    mark: str
-    spellings: Spell = lambda layers: ()
-    # Patterns for layers that another family has too, with their outputs for each input here.
-    proportions: Mapping[str, int] = field(default_factory=dict)
-    # Patterns for the keys of adapters that can't be applied, by what such a file is.
-    unsupported: Mapping[str, str] = field(default_factory=dict)
-    # The titles of its models that have the same layers, by the width of their prompt embeddings.
-    by_prompt_width: Mapping[int, str] = field(default_factory=dict)
-
-    def recognises(self, shapes: Mapping[str, Sequence[int]]) -> bool:
-        """Tell whether one of these layers, wrapped or not, is surely this family's.
-
-        A shape may be empty.
-        """
-        return any(re.search(rf"(?:^|_)(?:{self.mark})", name) for name in shapes) or any(
-            re.search(rf"(?:^|_){pattern}$", name) and shape and shape[0] == outputs * shape[1]
-            for pattern, outputs in self.proportions.items()
-            for name, shape in shapes.items()
-        )
-
-
-def in_blocks(stack: str, own_stack: str, table: Mapping[str, str]) -> dict[str, str]:
-    """Return a table for `from_table`, given one for the inside of each block of a stack."""
-    return {
-        f"{stack}.#.{name}": " ".join(f"{own_stack}.#.{layer}" for layer in layers.split())
-        for name, layers in table.items()
-    }
-
-
-def from_table(table: Mapping[str, str], swapped: Collection[str] = ()) -> Spell:
-    """`table` gives diffusers' layers for each name, with spaces between. `#` numbers a block."""
-
-    def spellings(layers: Collection[str]) -> Iterator[Spelling]:
-        numbers = sorted({match[0] for layer in layers if (match := _BLOCK_NUMBER.search(layer))})
-        for name, own in table.items():
-            for number in numbers if "#" in name else [""]:
-                parts = own.replace("#", number).split()
-                if all(part in layers for part in parts):
-                    yield Spelling(name.replace("#", number), parts, name in swapped)
-
-    return spellings
-
-
 DENOISER, ANY_ENCODER, OTHER_NETWORK = "the denoiser", "a text encoder", "another network"
 # Several networks have the same layers, so a word for one, anywhere in a key, rules out the rest.
 # The first row that matches counts, since an encoder may have a `transformer` inside it.
@@ -114,6 +54,7 @@ _TENSORS = {
 }
 _KEY = re.compile(rf"(?P<owner>.+?)\.(?:{'|'.join(f'(?P<{n}>{p})' for n, p in _TENSORS.items())})")
 _MAX_KEY_LENGTH = 400
+USE_SUPPORTED = "Use a LoRA, a DoRA, a LoHa or a LoKr."
 UNSUPPORTED_KINDS = {
     "an OFT": r"\.(oft_blocks|oft_diag|oft_R|boft_R)\b",
     "an IA3": r"\.(on_input|ia3_l)\b",
@@ -121,31 +62,71 @@ UNSUPPORTED_KINDS = {
 }
 
 
-class Key(NamedTuple):
-    owner: str  # the key without its tensor's name
+class Spelling(NamedTuple):
+    """Another program's layer."""
+
+    name: str
+    layers: list[str]  # diffusers' layers, whose outputs it has one after another
+    is_swapped: bool = False  # whether the two halves of its outputs have changed places
+
+
+Spell: TypeAlias = Callable[[Collection[str]], Iterable[Spelling]]  # given all of diffusers' layers
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How to recognise a family's LoRAs, and the other names that they give to its layers."""
+
+    title: str
+    # A pattern for the start of layers that only this family has, with `_` in place of `.`.
+    mark: str
+    spellings: Spell = lambda layers: ()
+    # Patterns for layers that another family has too, with their outputs for each input here.
+    proportions: Mapping[str, int] = field(default_factory=dict)
+    # Patterns for the keys of adapters that can't be applied, by what such a file is.
+    unsupported: Mapping[str, str] = field(default_factory=dict)
+    # The titles of its models that have the same layers, by the width of their prompt embeddings.
+    by_prompt_width: Mapping[int, str] = field(default_factory=dict)
+
+    def recognises(self, shapes: Mapping[str, Sequence[int]]) -> bool:
+        """Return whether one of these layers, wrapped or not, is surely this family's.
+
+        A shape may be empty.
+        """
+        return any(re.search(rf"(?:^|_)(?:{self.mark})", name) for name in shapes) or any(
+            re.search(rf"(?:^|_){pattern}$", name) and shape and shape[0] == outputs * shape[1]
+            for pattern, outputs in self.proportions.items()
+            for name, shape in shapes.items()
+        )
+
+
+class ParsedKey(NamedTuple):
+    owner: str  # the key without its tensor's name: any wrapper, then a layer's name
     tensor: str  # one of `_TENSORS`
 
 
-class Target(NamedTuple):
+class LoraTarget(NamedTuple):
+    """The layers of the model that one layer of a LoRA changes."""
+
     part: str
     layers: list[str]  # a fused layer has several
     is_swapped: bool = False  # see `Spelling`
     is_own_name: bool = True
 
 
-class Place(NamedTuple):
-    """Where in the model a key's owner may be."""
+class LayerMatch(NamedTuple):
+    """A key's owner, split into its wrapper and a layer that the model has."""
 
     wrapper: str
     layer: str  # as the key spells it
-    target: Target
+    target: LoraTarget
 
     @property
     def is_in_block(self) -> bool:
         return bool(_BLOCK.search(self.layer))
 
 
-class Layers:
+class LayerIndex:
     """A model's layers, under every name that they may have. `naming` is that of its family."""
 
     def __init__(
@@ -155,15 +136,17 @@ class Layers:
         naming: Naming | None,
     ) -> None:
         self._encoders = text_encoders
-        self._targets: dict[str, dict[str, Target]] = defaultdict(dict)  # by name and part
+        self._targets: dict[str, dict[str, LoraTarget]] = defaultdict(dict)  # by name and part
         for part, names in layers.items():
             family = naming.spellings(names) if naming and part not in text_encoders else ()
             for name, parts, is_swapped in (*family, *_processors(names)):
-                self._targets[flat(name)][part] = Target(part, parts, is_swapped, is_own_name=False)
+                target = LoraTarget(part, parts, is_swapped, is_own_name=False)
+                self._targets[flat(name)][part] = target
             for name in names:
-                self._targets[flat(name.removeprefix("text_model."))][part] = Target(part, [name])
+                bare = flat(name.removeprefix("text_model."))
+                self._targets[bare][part] = LoraTarget(part, [name])
 
-    def find(self, owner: str) -> list[Place]:
+    def find(self, owner: str) -> list[LayerMatch]:
         """Return the layer that a key's owner ends in, in each network that the key allows."""
         dotted = _INSIDE.sub("", owner)
         name, network = flat(dotted), network_in(owner)
@@ -171,7 +154,7 @@ class Layers:
         if start is None or _is_sibling(dotted[:start], dotted[start:]):
             return []
         return [
-            Place(name[:start], name[start:], target)
+            LayerMatch(wrapper=name[:start], layer=name[start:], target=target)
             for part, target in self._targets[name[start:]].items()
             if network in (None, *self.networks_of(part))
         ]
@@ -186,9 +169,34 @@ class Layers:
         return any(_longest_ending(re.sub(r"\d+", "0", n), known) is not None for n in names)
 
 
-def parse_key(key: str) -> Key | None:
+def in_blocks(stack: str, own_stack: str, table: Mapping[str, str]) -> dict[str, str]:
+    """Return a table for `from_table`, given one for the inside of each block of a stack."""
+    return {
+        f"{stack}.#.{name}": " ".join(f"{own_stack}.#.{layer}" for layer in layers.split())
+        for name, layers in table.items()
+    }
+
+
+def from_table(table: Mapping[str, str], swapped: Collection[str] = ()) -> Spell:
+    """Return the spellings in a table, which has diffusers' layers for each name.
+
+    Spaces separate the layers, and `#` stands for a block's number.
+    """
+
+    def spellings(layers: Collection[str]) -> Iterator[Spelling]:
+        numbers = sorted({match[0] for layer in layers if (match := _BLOCK_NUMBER.search(layer))})
+        for name, own in table.items():
+            for number in numbers if "#" in name else [""]:
+                parts = own.replace("#", number).split()
+                if all(part in layers for part in parts):
+                    yield Spelling(name.replace("#", number), parts, name in swapped)
+
+    return spellings
+
+
+def parse_key(key: str) -> ParsedKey | None:
     match = _KEY.fullmatch(key) if len(key) <= _MAX_KEY_LENGTH else None
-    return Key(match["owner"], match.lastgroup) if match and match.lastgroup else None
+    return ParsedKey(match["owner"], match.lastgroup) if match and match.lastgroup else None
 
 
 def network_in(name: str) -> str | None:

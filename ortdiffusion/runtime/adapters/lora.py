@@ -13,6 +13,7 @@ import numpy as np
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import PEFT_CONFIG, adapter_file
+from ortdiffusion.messages import option
 from ortdiffusion.runtime.adapters import keys
 from ortdiffusion.runtime.adapters.changes import (
     Change,
@@ -27,12 +28,12 @@ from ortdiffusion.runtime.adapters.changes import (
     swap_halves,
 )
 from ortdiffusion.runtime.adapters.embeddings import Embedding, bundled_embeddings
-from ortdiffusion.runtime.adapters.keys import Naming
+from ortdiffusion.runtime.adapters.keys import LayerMatch, LoraTarget, Naming
 from ortdiffusion.runtime.adapters.peft_config import PeftConfig
-from ortdiffusion.weights.tensor_file import TensorFile
+from ortdiffusion.weights import TensorFile
 
 MAX_LORA_BYTES = 4 * 10**9
-MOST_STRAYS = 0.25  # the share of a file's keys that may fit no layer
+MAX_STRAY_SHARE = 0.25  # how many of a file's keys may fit no layer
 _LARGEST_TABLE = 2**20  # positions, but not tokens: a table is changed whole at each run
 _IN_BLOCK = re.compile(r"(?:^|_)blocks_\d")
 
@@ -53,6 +54,8 @@ class Weights(Protocol):
 
 
 class Lora(NamedTuple):
+    """What one or more files change in a model. The warnings are templates, for `warn`."""
+
     changes: Changes
     embeddings: Sequence[Embedding] = ()  # those that it brings along
     warnings: Sequence[str] = ()
@@ -71,7 +74,7 @@ class _Group:
     owner: str
     stored: dict[str, str] = field(default_factory=dict)  # each key, with its name in `tensors`
     tensors: Tensors = field(default_factory=dict)
-    place: keys.Place | None = None
+    match: LayerMatch | None = None
     form: Form | None = None
 
 
@@ -80,9 +83,10 @@ def read_lora(
     networks: Mapping[str, Weights],
     text_encoders: Collection[str],
     namings: Sequence[Naming],
-    most_rank: int | None = None,
+    max_rank: int | None = None,
 ) -> Lora:
-    return _Reader(path, networks, text_encoders, namings, most_rank).read()
+    """Return a file's changes to these networks. `max_rank` cuts a DyLoRA's factors."""
+    return _Reader(path, networks, text_encoders, namings, max_rank).read()
 
 
 def stack(loras: Iterable[Scaled], text_encoders: Collection[str]) -> Lora:
@@ -98,34 +102,38 @@ def stack(loras: Iterable[Scaled], text_encoders: Collection[str]) -> Lora:
                 for layer, change in layers.items():
                     pieces[part, layer].append(change.scaled(gain))
     changes: Changes = defaultdict(dict)
-    for (part, layer), each in sorted(pieces.items()):
-        changes[part][layer] = combined(each)
+    for part, layer in sorted(pieces):
+        changes[part][layer] = combined(pieces[part, layer])
     return Lora(dict(changes), embeddings, list(warnings))
 
 
 class _Reader:
+    """Groups a file's tensors by layer, checks that they fit the model, and makes the changes."""
+
     def __init__(
         self,
         path: str,
         networks: Mapping[str, Weights],
         text_encoders: Collection[str],
         namings: Sequence[Naming],
-        most_rank: int | None,
+        max_rank: int | None,
     ) -> None:
         self._file = TensorFile(str(adapter_file(path)), "LoRA", MAX_LORA_BYTES)
         self._name, self._config = self._file.name, PeftConfig(self._file)
-        self._networks, self._encoders, self._most_rank = networks, text_encoders, most_rank
-        self._layers = {part: each.layer_shapes() for part, each in networks.items()}
-        self._parameters = {part: each.shapes() for part, each in networks.items()}
-        self._shapes = {part: {**self._others(part), **self._layers[part]} for part in networks}
+        self._networks, self._encoders, self._max_rank = networks, text_encoders, max_rank
+        self._layers = {part: weights.layer_shapes() for part, weights in networks.items()}
+        self._parameters = {part: weights.shapes() for part, weights in networks.items()}
+        self._shapes = {
+            part: {**self._norms_and_tables(part), **self._layers[part]} for part in networks
+        }
         self._denoiser = {
             keys.flat(name): shape
             for part in networks.keys() - text_encoders
             for name, shape in self._layers[part].items()
         }
         self._namings = namings
-        self._naming = next((each for each in namings if each.recognises(self._denoiser)), None)
-        self._known = keys.Layers(self._shapes, text_encoders, self._naming)
+        self._naming = next((n for n in namings if n.recognises(self._denoiser)), None)
+        self._known = keys.LayerIndex(self._shapes, text_encoders, self._naming)
         self._groups: list[_Group] = []
         self._strays: dict[str, str] = {}  # each key, with what is wrong where a name isn't enough
         self._warnings: list[str] = []
@@ -137,14 +145,14 @@ class _Reader:
             bundled = bundled_embeddings(self._name, tensors)
         except InputError as error:
             bundled = []
-            self._warnings.append(f"A LoRA's embeddings are left out. {error}")
+            self._warnings.append(f"A LoRA's embeddings are left out. {error.template}")
         self._groups = self._by_layer(self._by_owner(parsed, tensors))
-        matched = self._match()
+        matched = self._fitting()
         self._check_strays(len(parsed))
         changes: Changes = defaultdict(dict)
         repeated = []
         # A layer's own name comes first, and wins over a fused or an older one.
-        for target, group in sorted(matched, key=lambda each: not each[0].is_own_name):
+        for target, group in sorted(matched, key=lambda pair: not pair[0].is_own_name):
             for layer, change in zip(target.layers, self._changes(target, group), strict=True):
                 if layer in changes[target.part]:
                     repeated.append(layer)
@@ -156,10 +164,10 @@ class _Reader:
             )
         for part, layers in changes.items():
             changes[part] = {n: c for n, c in layers.items() if c.terms or c.bias is not None}
-        return Lora({p: each for p, each in changes.items() if each}, bundled, self._warnings)
+        return Lora({p: changes[p] for p in changes if changes[p]}, bundled, self._warnings)
 
-    def _others(self, part: str) -> Shapes:
-        """Return the norms and small tables."""
+    def _norms_and_tables(self, part: str) -> Shapes:
+        """Return the shapes of the part's weights that are small enough to change whole."""
         return {
             name.removesuffix(".weight"): shape
             for name, shape in self._parameters[part].items()
@@ -167,20 +175,19 @@ class _Reader:
             if not name.endswith(("token_embedding.weight", "embed_tokens.weight"))
         }
 
-    def _parsed_keys(self) -> dict[str, keys.Key | None]:
-        names = [name for name in self._file.keys if keys.BUNDLED not in name]
+    def _parsed_keys(self) -> dict[str, keys.ParsedKey | None]:
+        names = [name for name in self._file.views if keys.BUNDLED not in name]
         of_families = (pair for naming in self._namings for pair in naming.unsupported.items())
         for kind, pattern in (*keys.UNSUPPORTED_KINDS.items(), *of_families):
             if any(re.search(pattern, name) for name in names):
                 raise InputError(
-                    f"{self._name} is {kind}, which isn't supported. Use a LoRA, a DoRA, a LoHa "
-                    "or a LoKr."
+                    f"{self._name} is {kind}, which isn't supported. {keys.USE_SUPPORTED}"
                 )
         parsed = {name: keys.parse_key(name) for name in names}
         if not any(parsed.values()):
             raise InputError(
                 f"{self._name} holds no LoRA. A checkpoint goes to `ortdiffusion export`, and a "
-                "textual inversion to --embedding."
+                f"textual inversion to {option('embedding')}."
             )
         has_alpha = self._config or any(key and key.tensor == "alpha" for key in parsed.values())
         if not has_alpha and self._file.path.name.startswith("adapter_model"):
@@ -195,7 +202,9 @@ class _Reader:
             )
         return parsed
 
-    def _by_owner(self, parsed: Mapping[str, keys.Key | None], tensors: Tensors) -> list[_Group]:
+    def _by_owner(
+        self, parsed: Mapping[str, keys.ParsedKey | None], tensors: Tensors
+    ) -> list[_Group]:
         groups: dict[str, _Group] = {}
         others = dict.fromkeys(name for name, key in parsed.items() if not key)
         for name, key in parsed.items():
@@ -211,42 +220,45 @@ class _Reader:
         for name in others:
             # It may change what the layer's other tensors mean.
             if any(name[:at] in groups for at, mark in enumerate(name[:400]) if mark == "."):
-                raise self._unknown(name)
+                raise InputError(
+                    f"{self._name} has a kind of tensor that isn't supported, in {name[:200]}. "
+                    + keys.USE_SUPPORTED
+                )
             self._strays[name] = ""
         return list(groups.values())
 
     def _by_layer(self, groups: Sequence[_Group]) -> list[_Group]:
-        """Find each group's place, and join those that differ only in their wrappers."""
+        """Find each group's layer, and join those that differ only in their wrappers."""
         wrappers = defaultdict(set)  # around each part's blocks
         for group in groups:
-            group.place = place = self._place(group)
-            if place and place.is_in_block:
-                wrappers[place.target.part].add(place.wrapper)
+            group.match = match = self._locate(group)
+            if match and match.is_in_block:
+                wrappers[match.target.part].add(match.wrapper)
         joined: dict[object, _Group] = {}
         for group in groups:
-            if (place := group.place) and len(own := wrappers[place.target.part]) == 1:
+            if (match := group.match) and len(own := wrappers[match.target.part]) == 1:
                 # A name as short as `proj_out` also ends the layers that this model lacks.
                 (wrapper,) = own
-                if place.wrapper != wrapper and place.wrapper.startswith(wrapper):
-                    group.place = place = None
-            layer = (place.target.part, place.layer) if place else group.owner
+                if match.wrapper != wrapper and match.wrapper.startswith(wrapper):
+                    group.match = match = None
+            layer = (match.target.part, match.layer) if match else group.owner
             if (first := joined.setdefault(layer, group)) is not group:
                 self._join(first, group)
         return list(joined.values())
 
-    def _place(self, group: _Group) -> keys.Place | None:
+    def _locate(self, group: _Group) -> LayerMatch | None:
         """Return the group's layer. If two text encoders have its name, the shape tells which."""
-        places = self._known.find(group.owner)
-        if len(places) < 2:
-            return next(iter(places), None)
+        matches = self._known.find(group.owner)
+        if len(matches) < 2:
+            return next(iter(matches), None)
         try:
             trial = replace(group, form=form_of(dict(group.tensors)))
         except UnpairedError:
-            raise self._unpaired(places[0].layer) from None
-        fitting = [place for place in places if not self._fault(place.target, trial)] or places[:1]
-        stated = (place for place in fitting if place.target.part == self._config.encoder)
-        if len(fitting := list(stated) or fitting) > 1:
-            first, second = sorted(place.target.part for place in fitting)[:2]
+            raise self._unpaired(matches[0].layer) from None
+        fitting = [m for m in matches if not self._fault(m.target, trial)] or matches[:1]
+        recorded = (match for match in fitting if match.target.part == self._config.encoder)
+        if len(fitting := list(recorded) or fitting) > 1:
+            first, second = sorted(match.target.part for match in fitting)[:2]
             raise InputError(
                 f"In {self._name}, {group.owner} fits both {first} and {second}, and doesn't say "
                 f"which it is for. Save it with `{first}.` or `{second}.` before such keys."
@@ -266,24 +278,24 @@ class _Reader:
                 )
         group.stored |= other.stored
 
-    def _match(self) -> list[tuple[keys.Target, _Group]]:
+    def _fitting(self) -> list[tuple[LoraTarget, _Group]]:
         matched = []
         for group in self._groups:
-            place, fault = group.place, ""
+            match, fault = group.match, ""
             try:
-                group.form = form_of(group.tensors, self._most_rank)
+                group.form = form_of(group.tensors, self._max_rank)
             except UnpairedError:
-                if place:
-                    raise self._unpaired(place.layer) from None
-            if place and not (fault := self._fault(place.target, group)):
-                matched.append((place.target, group))
+                if match:
+                    raise self._unpaired(match.layer) from None
+            if match and not (fault := self._fault(match.target, group)):
+                matched.append((match.target, group))
                 continue
             if keys.network_in(group.owner) == keys.OTHER_NETWORK:
                 fault = ", which is named for another network than the denoiser or a text encoder"
             self._strays |= dict.fromkeys(group.stored, fault)
         return matched
 
-    def _fault(self, target: keys.Target, group: _Group) -> str:
+    def _fault(self, target: LoraTarget, group: _Group) -> str:
         """Return why the tensors don't fit the layer that they name, if they don't."""
         layer, outputs = target.layers[0], sum(self._outputs(target))
         _, *inputs = self._shapes[target.part][layer]
@@ -297,7 +309,7 @@ class _Reader:
                 return ", which has no bias in this model"
         return ""
 
-    def _outputs(self, target: keys.Target) -> list[int]:
+    def _outputs(self, target: LoraTarget) -> list[int]:
         return [self._shapes[target.part][layer][0] for layer in target.layers]
 
     def _check_strays(self, total: int) -> None:
@@ -312,7 +324,7 @@ class _Reader:
                 f"{self._name} doesn't fit this model: {count}. It seems made for {family}. "
                 "Use a LoRA of the model's own family."
             )
-        if len(self._strays) > total * MOST_STRAYS:
+        if len(self._strays) > total * MAX_STRAY_SHARE:
             raise InputError(
                 f"{self._name} doesn't fit this model: {count}. Use it with the model that it was "
                 "trained on, or get it under Kohya's or diffusers' names."
@@ -326,7 +338,7 @@ class _Reader:
             for group in self._groups
             if keys.network_in(group.owner) in (None, keys.DENOISER)
         }
-        found = [each for each in self._namings if each.recognises(shapes)]
+        found = [naming for naming in self._namings if naming.recognises(shapes)]
         is_own, widths = self._naming in found, _prompt_widths(shapes)
         by_width = next((naming for naming in found if naming.by_prompt_width), None)
         if by_width and len(widths) == 1:
@@ -340,7 +352,7 @@ class _Reader:
         is_known = self._known.resemble(shapes)
         return "another family" if any(map(_IN_BLOCK.search, shapes)) and not is_known else None
 
-    def _changes(self, target: keys.Target, group: _Group) -> list[Change]:
+    def _changes(self, target: LoraTarget, group: _Group) -> list[Change]:
         """Return the change of each of the target's layers."""
         tensors, part, layers = group.tensors, target.part, target.layers
         gain, term = self._gain(target, group), group.form and group.form.term
@@ -348,7 +360,7 @@ class _Reader:
         biases += [tensors.pop("up_bias").ravel() * gain] if "up_bias" in tensors else []
         if term is None and not biases:
             raise self._unpaired(layers[0])
-        bias = sum(biases[1:], biases[0]) if any(each.any() for each in biases) else None
+        bias = sum(biases[1:], biases[0]) if any(values.any() for values in biases) else None
         outputs = inputs = None
         if term is not None:
             term = term.scaled(gain)
@@ -367,18 +379,18 @@ class _Reader:
             has_bias = outputs is not None and name in self._parameters[part]
             changes.append(
                 Change(
-                    () if term is None else (term.rows(rows.start, rows.stop),),
-                    None if bias is None else bias[rows],
-                    None if outputs is None else outputs[rows] - 1,
-                    None if inputs is None else inputs - 1,
-                    self._networks[part].read(name) if has_bias else None,
+                    terms=() if term is None else (term.rows(rows.start, rows.stop),),
+                    bias=None if bias is None else bias[rows],
+                    output_growth=None if outputs is None else outputs[rows] - 1,
+                    input_growth=None if inputs is None else inputs - 1,
+                    own_bias=self._networks[part].read(name) if has_bias else None,
                 )
             )
         return [change.swapped() for change in changes] if target.is_swapped else changes
 
-    def _gain(self, target: keys.Target, group: _Group) -> float:
+    def _gain(self, target: LoraTarget, group: _Group) -> float:
         alpha, scale = (group.tensors.pop(name, None) for name in ("alpha", "scale"))
-        if any(each is not None and each.size != 1 for each in (alpha, scale)):
+        if any(number is not None and number.size != 1 for number in (alpha, scale)):
             raise self._unpaired(target.layers[0])
         if group.form is None or isinstance(group.form.term, Dense):
             return 1.0
@@ -392,10 +404,10 @@ class _Reader:
         return float(alpha.item()) / group.form.rank if group.form.rank else 1.0
 
     def _dora_gains(
-        self, target: keys.Target, tensors: Tensors, term: Term
+        self, target: LoraTarget, tensors: Tensors, term: Term
     ) -> tuple[Array | None, Array | None]:
         """Return a DoRA's gains for the layer's outputs, or else for its inputs."""
-        name = next((each for each in ("magnitude", "dora_scale") if each in tensors), None)
+        name = next((name for name in ("magnitude", "dora_scale") if name in tensors), None)
         if name is None or target.layers[0] not in self._layers[target.part]:
             return None, None
         magnitudes, names = tensors.pop(name), [f"{layer}.weight" for layer in target.layers]
@@ -415,12 +427,6 @@ class _Reader:
     def _unpaired(self, layer: str) -> InputError:
         return InputError(
             f"In {self._name}, the factors of {layer} don't pair up. Get the file again."
-        )
-
-    def _unknown(self, key: str) -> InputError:
-        return InputError(
-            f"{self._name} has a kind of tensor that isn't supported, in {key[:200]}. Use a LoRA, "
-            "a DoRA, a LoHa or a LoKr."
         )
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from ortdiffusion.errors import InputError, first_line
 from ortdiffusion.files import PEFT_CONFIG, companions
 from ortdiffusion.runtime.adapters import keys
-from ortdiffusion.weights.tensor_file import TensorFile
+from ortdiffusion.weights import TensorFile
 
 MAX_CONFIG_BYTES = 4 * 10**6
 _KINDS = ("LORA", "LOHA", "LOKR")
 # These take their first factors out of the model's weights, and are trained on what is left.
 _ON_OTHER_WEIGHTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_MOST_EXPRESSIONS = 100
+_MAX_EXPRESSIONS = 100
 _DEFAULT = 8  # PEFT's rank and alpha alike, where its config lacks one
 _NAME = re.compile(r"[\w.]+")
 _DIFFUSERS_ENTRY = "lora_adapter_metadata"
@@ -30,6 +30,8 @@ _WORDS = {"true": True, "false": False, "none": None, "dynamic": None, "": None}
 
 
 class PeftConfig:
+    """An adapter's settings, under PEFT's names. False if it has none."""
+
     def __init__(self, file: TensorFile) -> None:
         self._file = file.name
         self._patterns: dict[tuple[Sequence[str], str], _Patterns] = {}
@@ -42,13 +44,13 @@ class PeftConfig:
                     text = opened.read(MAX_CONFIG_BYTES + 1)
             if len(text) > MAX_CONFIG_BYTES:
                 raise ValueError(f"it has over {MAX_CONFIG_BYTES:,} bytes")
-            stated = {**json.loads(text)}
-            self._is_pefts = bool(stated)
-            stated = stated or _plain_entries(file.metadata) or _kohyas_entries(file)
+            settings = {**json.loads(text)}
+            self._is_pefts = bool(settings)
+            settings = settings or _plain_entries(file.metadata) or _kohyas_entries(file)
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise self._damaged(error) from error
         self._settings: dict[tuple[str | None, str], Any] = {}  # by network and name
-        for key, value in stated.items():
+        for key, value in settings.items():
             owner, _, name = key.rpartition(".")
             self._check(name, value)
             self._settings[keys.network_in(owner), name] = value
@@ -59,8 +61,8 @@ class PeftConfig:
     @property
     def encoder(self) -> str | None:
         """The text encoder that PEFT adapted, if the class that it recorded tells."""
-        stated = str(self._settings.get((None, "auto_mapping")))
-        return next((part for name, part in keys.ENCODER_CLASSES.items() if name in stated), None)
+        mapping = str(self._settings.get((None, "auto_mapping")))
+        return next((part for name, part in keys.ENCODER_CLASSES.items() if name in mapping), None)
 
     def gain(
         self, networks: Sequence[str], layers: Sequence[str], shape: Sequence[int], rank: int | None
@@ -72,16 +74,16 @@ class PeftConfig:
         names = ["conv_alpha"] * (math.prod(shape[2:]) > 1) + ["lora_alpha", "alpha"]
         try:
             alpha = self._of_layer(networks, layers[0], "alpha_pattern", *names)
-            stated = self._of_layer(networks, layers[0], "rank_pattern", "r")
+            config_rank = self._of_layer(networks, layers[0], "rank_pattern", "r")
             marks = ("peft_type", *["r", "target_modules"] * self._is_pefts)
             # Only PEFT has a default for alpha, and applies one to a LoKr without factors.
             if not (alpha is not None and rank) and not any(self._get(networks, n) for n in marks):
                 return 1.0
             alpha = _DEFAULT if alpha is None else alpha
             # A converter that fuses layers adds up their ranks, and keeps the header.
-            if rank and not (isinstance(stated, int) and rank == stated * len(layers)):
-                stated = rank
-            divisor = float(_DEFAULT if stated is None else stated)
+            if rank and not (isinstance(config_rank, int) and rank == config_rank * len(layers)):
+                config_rank = rank
+            divisor = float(_DEFAULT if config_rank is None else config_rank)
             is_stabilised = self._get(networks, "use_rslora")
             gain = float(alpha) / (math.sqrt(divisor) if is_stabilised else divisor)
             if not math.isfinite(gain):
@@ -101,13 +103,13 @@ class PeftConfig:
 
     def _get(self, networks: Sequence[str], name: str) -> Any:
         places = ((network, name) for network in (*networks, None))
-        return next((self._settings[each] for each in places if each in self._settings), None)
+        return next((self._settings[place] for place in places if place in self._settings), None)
 
     def _check(self, name: str, value: Any) -> None:
         if name == "peft_type" and value not in (None, *_KINDS):
             raise InputError(
-                f"{self._file} is PEFT's {str(value)[:40]}, which isn't supported. Use a LoRA, "
-                "a DoRA, a LoHa or a LoKr."
+                f"{self._file} is PEFT's {str(value)[:40]}, which isn't supported. "
+                + keys.USE_SUPPORTED
             )
         if name == "init_lora_weights" and str(value).lower().startswith(_ON_OTHER_WEIGHTS):
             raise InputError(
@@ -144,7 +146,7 @@ def _kohyas_entries(file: TensorFile) -> dict[str, Any]:
     Its converters multiply them by it as they give them PEFT's names, and keep the whole header.
     """
     header = file.metadata
-    is_converted = "ss_network_module" in header and any(".lora_A." in key for key in file.keys)
+    is_converted = "ss_network_module" in header and any(".lora_A." in key for key in file.views)
     if is_converted or (alpha := _value(header.get("ss_network_alpha"))) is None:
         return {}
     arguments = _value(header.get("ss_network_args"))
@@ -169,8 +171,8 @@ class _Patterns:
         self._values = list(values.values())
         self._names = {key: at for at, key in enumerate(values) if _NAME.fullmatch(key)}
         others = [(at, key) for at, key in enumerate(values) if key not in self._names]
-        if len(others) > _MOST_EXPRESSIONS:
-            raise ValueError(f"it has over {_MOST_EXPRESSIONS} regular expressions")
+        if len(others) > _MAX_EXPRESSIONS:
+            raise ValueError(f"it has over {_MAX_EXPRESSIONS} regular expressions")
         self._expressions = [(at, _expression(key)) for at, key in others]
 
     def get(self, layer: str) -> Any:
@@ -178,7 +180,7 @@ class _Patterns:
         names = (bare, f"text_model.{bare}")
         pieces = names[1].split(".")
         places = [self._names.get(".".join(pieces[at:])) for at in range(len(pieces))]
-        places += [at for at, each in self._expressions if any(map(each.search, names))]
+        places += [at for at, regex in self._expressions if any(map(regex.search, names))]
         first = min((at for at in places if at is not None), default=None)
         return None if first is None else self._values[first]
 

@@ -69,12 +69,12 @@ def test_a_unet_under_the_original_names(small, model, family):
     whole, expected = in_one_file(family, tuned), tensors_in(tuned / "unet")
     unet = {name: values for name, values in whole.items() if name.startswith(UNET)}
     save_file(whole, "whole.safetensors")
-    with pytest.raises(ModelError, match=r"whole model.*as the source, and the base .* --config"):
+    with pytest.raises(ModelError, match=r"whole model.*as the source, and the base .* `config`"):
         checked(small(model), "unet", checkpoint="whole.safetensors")
     assert_reads(checked("whole.safetensors", "unet", config=small(model)), expected)
     for prefix in (UNET, ""):
         save_file({prefix + k.removeprefix(UNET): v for k, v in unet.items()}, "unet.safetensors")
-        with pytest.raises(ModelError, match="with this file as --checkpoint"):
+        with pytest.raises(ModelError, match="with this file as `checkpoint`"):
             export_model("unet.safetensors")
         assert_reads(checked(small(model), "unet", checkpoint="unet.safetensors"), expected)
 
@@ -101,8 +101,9 @@ def test_one_shard_stands_for_its_set(small):
 
 
 def test_a_lora_is_sent_to_its_own_flag():
-    with pytest.raises(ModelError, match="Give it to --lora"):
+    with pytest.raises(ModelError, match="Give it to `lora`") as refusal:
         checked(DEMO_SOURCE, "unet", checkpoint=SUNSET)
+    assert refusal.value.field == "checkpoint"
 
 
 def test_the_result_says_what_the_reference_shares(exported, cli):

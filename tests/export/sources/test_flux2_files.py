@@ -166,9 +166,9 @@ def test_files_and_configs_that_do_not_suit_each_other(source, tuned, z_image, h
     save_file(blocks, "part.safetensors")
     for model, options, message in (
         ("dev.safetensors", {}, "as FLUX.2-dev does"),
-        ("other.safetensors", {}, "Give --config the model that it was made from"),
-        ("large.safetensors", {"config": source}, f"klein 9B, .* Use --config {KLEIN_9B}"),
-        ("a.safetensors", {"config": z_image}, "is FLUX.2-klein, .* Use --config flux2-klein"),
+        ("other.safetensors", {}, "Give `config` the model that it was made from"),
+        ("large.safetensors", {"config": source}, f'klein 9B, .* Use `config="{KLEIN_9B}"`'),
+        ("a.safetensors", {"config": z_image}, 'is FLUX.2-klein, .* Use `config="flux2-klein"`'),
         ("part.safetensors", {}, "has only some of a model's layers"),
         (source, {"checkpoint": "part.safetensors"}, "a mix of two models"),
         (z_image, {"checkpoint": "a.safetensors"}, "of another family than this model"),

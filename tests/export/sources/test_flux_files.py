@@ -180,7 +180,7 @@ def test_its_tensors_tell_the_model_where_they_can(small, source, tuned, hub, ca
     assert "--config flux-kontext" in caplog.text
     for model, options, message in (
         ("fill.safetensors", {}, "as FLUX.1 Fill, Canny and Depth do"),
-        ("schnell.safetensors", {"config": source}, "Use --config flux-schnell"),
+        ("schnell.safetensors", {"config": source}, 'Use `config="flux-schnell"`'),
         (source, {"checkpoint": "schnell.safetensors"}, "lacks time_text_embed.guidance"),
         (small(flux.write_schnell), {"checkpoint": "dev.safetensors"}, "unexpected.*guidance_in"),
     ):

@@ -65,8 +65,9 @@ def test_a_repository_and_a_folder_inside_one(hub, small):
         assert (manifest.source, manifest.revision) == ("me/mix", COMMIT)
     with pytest.raises(ModelError, match="no such revision"):
         export_model(f"{SITE}/me/mix/tree/v9")
-    with pytest.raises(ModelError, match="Leave out --revision"):
+    with pytest.raises(ModelError, match="Leave out `revision`") as refusal:
         export_model(f"{SITE}/me/mix/tree/v9", revision=COMMIT)
+    assert refusal.value.field == "revision"
 
 
 def test_one_file_of_a_repository(hub, small, cli):

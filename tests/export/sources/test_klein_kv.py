@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
-from ortdiffusion.model_names import is_klein_kv
+from ortdiffusion.runtime.models.flux2 import is_klein_kv
 from tests.support import flux2
 from tests.support.paths import edit_json, read_json
 from tests.support.pictures import photo

@@ -75,8 +75,9 @@ def test_sd2s_prediction_is_a_guess_that_can_be_overridden(weightless, caplog):
     assert "v is a guess" in caplog.text
     with pytest.raises(ModelError, match="is SD 2, and sd15 has the configs of another"):
         contents_of(file, config=weightless("sd15"))
-    with pytest.raises(ModelError, match=r"needs its configs.*--config"):
+    with pytest.raises(ModelError, match=r"needs its configs.*`config`") as refusal:
         contents_of(file, offline=True)
+    assert refusal.value.field == "config"
 
 
 def test_markers_in_a_safetensors_file(small, sd):
@@ -135,8 +136,8 @@ def test_a_ckpt_that_would_run_code_is_refused():
 @pytest.mark.parametrize(
     ("listing", "message"),
     [
-        ("LoRA-v1A-UNET", "is a LoRA, not a model. Give it to --lora"),
-        ("VAE-v1-SD", "is a VAE, not a model. Give it to --vae"),
+        ("LoRA-v1A-UNET", "is a LoRA, not a model. Give it to `lora`"),
+        ("VAE-v1-SD", "is a VAE, not a model. Give it to `vae`"),
         ("UNET-v1-SD", "without a text encoder"),
         ("CLIP-v1-SD", "isn't a checkpoint"),
     ],
@@ -150,8 +151,8 @@ def test_other_published_files_are_named_for_what_they_are(checkpoint_keys, list
 @pytest.mark.parametrize(
     ("prefix", "key", "message"),
     [
-        (UNET, "lora_unet_{}.lora_down.weight", "is a LoRA, not a model. Give it to --lora"),
-        (VAE, "{}", "is a VAE, not a model. Give it to --vae"),
+        (UNET, "lora_unet_{}.lora_down.weight", "is a LoRA, not a model. Give it to `lora`"),
+        (VAE, "{}", "is a VAE, not a model. Give it to `vae`"),
         (f"{UNET}input_blocks.", "control_model.zero_convs.{}", "is a ControlNet"),
         (UNET, "{}", "without a text encoder"),
         ("cond_stage_model.transformer.", "{}", "isn't a checkpoint"),
@@ -244,7 +245,7 @@ def test_sd2_with_its_encoder_where_sdxl_has_one(weightless, hub):
         ("edm_mean", "trained with EDM"),
         ("edm_vpred.sigma_max", "trained with EDM"),
         ("depth_model.scale", "unexpected tensors.*depth_model.scale"),
-        (f"{UNET}output_blocks.3.1.fuser.alpha", "unexpected tensors.*fuser.alpha.*--config"),
+        (f"{UNET}output_blocks.3.1.fuser.alpha", "unexpected tensors.*fuser.alpha.*`config`"),
     ],
 )
 def test_tensors_that_make_it_another_model(small, sd, mark, message):
@@ -273,7 +274,7 @@ def test_a_file_with_blocks_removed_needs_its_own_configs(small):
     write_network(pruned / "unet", read_json(pruned / "unet/config.json"))
     save_file(in_one_file("sdxl", pruned), "a.safetensors")
     with pytest.raises(
-        ModelError, match=r"lack mid_block.*Give --config the model that"
+        ModelError, match=r"lack mid_block.*Give `config` the model that"
     ) as refusal:
         checked("a.safetensors", "unet", config=small("deep-sdxl"))
     assert "again" not in str(refusal.value)

@@ -20,7 +20,7 @@ from ortdiffusion.runtime.library import DEMO_FOLDER
 from ortdiffusion.runtime.models import NAMINGS
 from ortdiffusion.runtime.models.stable_diffusion import original_name
 from ortdiffusion.runtime.tokenizer import Token, in_chunks
-from ortdiffusion.weights.tensor_file import TensorFile
+from ortdiffusion.weights import TensorFile
 from tests.support.loras import random_factors, write_peft
 from tests.support.paths import SUNSET, read_json, read_shapes
 
@@ -244,7 +244,7 @@ def test_faulty_embeddings(demo, caplog):
     save_file({"emb_params": np.ones((2, 768), np.float32)}, "wide.safetensors")
     with pytest.raises(InputError, match=r"wide\.safetensors doesn't fit.*768 for SD 1"):
         demo.generate("a wide dog", embedding="wide.safetensors")
-    with pytest.raises(InputError, match="A LoRA goes to --lora"):
+    with pytest.raises(InputError, match="A LoRA goes to `lora`"):
         demo.generate("a dog", embedding=SUNSET)
     save_file({"emb_params": np.ones((2, 64), np.float32)}, "zorp.safetensors")
     unused = demo.generate("a zorpy dog", embedding="zorp.safetensors", **QUICK)
