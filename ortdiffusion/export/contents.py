@@ -20,11 +20,13 @@ from ortdiffusion.export.networks.safety_checker import SafetyChecker
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.kinds import DENOISER_PREFIX, not_a_checkpoint
 from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.scheduler import PREDICTION_TYPES, SchedulerChoice
-from ortdiffusion.export.sources.selection import shards_beside
-from ortdiffusion.export.sources.single_file import open_single_file
+from ortdiffusion.export.sources.single_file import (
+    DENOISER_PREFIX,
+    not_a_checkpoint,
+    open_single_file,
+)
 from ortdiffusion.export.sources.source import (
     CONFIG_FILE,
     INDEX_FILE,
@@ -33,6 +35,7 @@ from ortdiffusion.export.sources.source import (
     Source,
     not_a_model,
     open_source,
+    shards_beside,
 )
 from ortdiffusion.export.vae_sources import open_lone_vae, open_vae
 from ortdiffusion.hub import WEIGHT_SUFFIXES

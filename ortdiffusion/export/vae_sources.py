@@ -9,7 +9,7 @@ from ortdiffusion.export.models.family import Family
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions, PathLike
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.kinds import vae_prefix
+from ortdiffusion.export.sources.single_file import vae_prefix, vae_sizes
 from ortdiffusion.export.sources.source import (
     CONFIG_FILE,
     INDEX_FILE,
@@ -19,7 +19,6 @@ from ortdiffusion.export.sources.source import (
     not_a_model,
     open_source,
 )
-from ortdiffusion.export.sources.vae_sizes import vae_sizes
 
 # The architecture of SD's, SDXL's and FLUX.1's. The other classes' defaults are the published ones.
 _KL_CONFIG = {

@@ -197,7 +197,7 @@ def test_a_checkpoint_is_laid_over_the_base(small, name, caplog):
     else:
         save_file(tuned | {"ema.decay": torch.ones(1)}, name)
     options = {"checkpoint": name, "provider": "cpu", "slim": False}
-    with pytest.raises(ModelError, match=r"unexpected.*: ema\.decay.*--ignore-unexpected"):
+    with pytest.raises(ModelError, match=r"unexpected.*: ema\.decay.*`ignore_unexpected=True`"):
         export_model(small("sd15"), "out", **options)
     folder = export_model(small("sd15"), "out", ignore_unexpected=True, **options)
     assert "missing keys" in caplog.text and "without its unexpected ema.decay" in caplog.text

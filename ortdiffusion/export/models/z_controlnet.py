@@ -24,8 +24,8 @@ from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.names import AliasesOf, comfy_z_image
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER, AddOn
-from ortdiffusion.model_names import is_for_eight_steps
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
+from ortdiffusion.runtime.models.z_controlnet import is_for_eight_steps
 
 # Z-Image's ControlNet: an embedder for the hint, and stacks of blocks that run at each step.
 #

@@ -21,17 +21,16 @@ from ortdiffusion.export.layers.matmul import Module, Read
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
 from ortdiffusion.export.precision.methods import FLOATS, Method
-from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.fine_tune import FineTune
-from ortdiffusion.export.sources.formats import usual_suffix
+from ortdiffusion.export.sources.checkpoint import Checkpoint, check_config
 from ortdiffusion.export.sources.matching import Match, Parameters, list_some, match_tensors
 from ortdiffusion.export.sources.names import AliasesOf
 from ortdiffusion.export.sources.presets import SUPPORTED
-from ortdiffusion.export.sources.quantisation import check_config
+from ortdiffusion.export.sources.single_file import FineTune
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import Licence, Role
 from ortdiffusion.onnxgraph.builder import Dimensions, Graph
 from ortdiffusion.runtime.adapters.changes import Change
+from ortdiffusion.weights.formats import usual_suffix
 
 
 def load_module(

@@ -10,9 +10,9 @@ import transformers
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.sources.selection import first_bytes
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import Tokenization
+from ortdiffusion.weights.formats import first_bytes
 
 _PROMPTS = ["A photo of a dog, on the beach!", "", "an oil painting of two cats " * 20]
 

@@ -192,7 +192,7 @@ def _find(
         if revision:
             raise ModelError(f"A revision is for hub models, and {name} is local. Leave it out.")
         return folder
-    place = hub_path_at(model, revision, "the other revision")
+    place = hub_path_at(model, revision)
     if place is None:
         raise ModelError(
             f"No model {name!r} in {models_folder()}. {suggestion(name, named_exports())} "

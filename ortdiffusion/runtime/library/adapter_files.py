@@ -12,7 +12,7 @@ from pathlib import Path
 from ortdiffusion.errors import InputError, suggestion
 from ortdiffusion.files import ADAPTER_FILES, adapter_file
 from ortdiffusion.runtime.adapters.embeddings import Vocabulary, folded
-from ortdiffusion.weights.tensor_file import TensorFile
+from ortdiffusion.weights.formats import safetensors_metadata
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 MAX_ENTRIES = 200_000
@@ -177,7 +177,4 @@ def _by_name(paths: Iterable[Path]) -> dict[str, list[Path]]:
 
 @functools.lru_cache(maxsize=2**15)
 def _alias(path: Path, state: object) -> str:
-    try:
-        return folded(TensorFile(str(path), "LoRA", 2**63).metadata["ss_output_name"]).strip()
-    except (InputError, KeyError):
-        return ""
+    return folded(safetensors_metadata(path).get("ss_output_name", "")).strip()

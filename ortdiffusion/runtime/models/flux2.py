@@ -1,13 +1,13 @@
 """FLUX.2-klein: a two-stream transformer that is conditioned on three of Qwen3's layers."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from PIL import Image
 
 from ortdiffusion.arrays import Size, Tensors
 from ortdiffusion.errors import InputError, ModelError
-from ortdiffusion.model_names import is_klein_kv
 from ortdiffusion.request import Request
 from ortdiffusion.runtime.adapters.keys import Naming
 from ortdiffusion.runtime.model import Model
@@ -25,6 +25,12 @@ _FRAMES_APART = 10
 # A reference's limits, as diffusers has them.
 _LARGEST_AREA, _LEAST_SIDE, _MOST_ASPECT = 1024 * 1024, 64, 8
 _SIDE_MULTIPLE = 16
+_KLEIN_KV = re.compile(r"(klein|9b)kv|(?<![a-z])kv(cache)?(?![a-z])", re.IGNORECASE)
+
+
+def is_klein_kv(name: str) -> bool:
+    """Return whether a name is that of klein's KV version, which no tensor or config shows."""
+    return bool(_KLEIN_KV.search(name))
 
 
 def _encode(model: Model, prompt: Prompt, request: Request) -> Tensors:

@@ -1,5 +1,6 @@
 """Stable Diffusion 1.x, 2.x and XL: a UNet that is conditioned on CLIP's states."""
 
+import itertools
 import logging
 import re
 from collections.abc import Collection, Iterator
@@ -77,6 +78,7 @@ _ORIGINAL_UNET = {
     "conv_in": "input_blocks.0.0",
     "conv_norm_out": "out.0",
     "conv_out": "out.2",
+    "time_embedding.cond_proj": "time_embed.cond_proj",
     "time_embedding.linear_1": "time_embed.0",
     "time_embedding.linear_2": "time_embed.2",
     "add_embedding.linear_1": "label_emb.0.0",
@@ -103,15 +105,18 @@ def original_name(layer: str, layers: Collection[str]) -> str | None:
         rest = _ORIGINAL_RESNET.get(rest, rest)
     if side is None:
         return f"middle_block.{2 * int(index) + is_attention}.{rest}"
-    units = 1
-    while f"up_blocks.0.resnets.{units}.conv1" in layers:
-        units += 1
-    first = int(block) * units
+    # Each side's resnets are numbered straight through, and so is each downsampler.
+    ends = [0]
+    for level in range(int(block) + 1):
+        resnets = (f"{side}_blocks.{level}.resnets.{n}.conv1" for n in itertools.count())
+        count = len(list(itertools.takewhile(layers.__contains__, resnets)))
+        ends.append(ends[-1] + count + (side == "down"))
+    first, end = ends[-2:]
     if group == "downsamplers":
-        return f"input_blocks.{first + units}.0.op"
+        return f"input_blocks.{end}.0.op"
     if group == "upsamplers":
         place = 1 + (f"up_blocks.{block}.attentions.0.proj_in" in layers)
-        return f"output_blocks.{first + units - 1}.{place}.conv"
+        return f"output_blocks.{end - 1}.{place}.conv"
     number = first + int(index) + (side == "down")
     return f"{'input' if side == 'down' else 'output'}_blocks.{number}.{int(is_attention)}.{rest}"
 

@@ -16,7 +16,6 @@ import numpy as np
 from ortdiffusion.arrays import Array, Tensors, Values
 from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import CONTROLNET, GRAPH_FILE, HINT_ENCODER, VAE_ENCODER
-from ortdiffusion.model_names import is_for_eight_steps
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 from ortdiffusion.runtime.model import FIRST, Model, Stages, runs_in_stages
@@ -111,6 +110,11 @@ def _hint_inputs(controlnets: Sequence[Model], stack: str) -> tuple[tuple[str, s
 
 def _input_name(number: int, block: str) -> str:
     return f"control.{number}.{block}"
+
+
+def is_for_eight_steps(name: str) -> bool:
+    """Return whether a ControlNet's name says that it was distilled to Turbo's eight steps."""
+    return bool(re.search(r"(?<![0-9])8[\W_]?steps?", name, re.IGNORECASE))
 
 
 def _least_steps(controlnet: Model) -> int:

@@ -13,10 +13,9 @@ from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import ExportOptions, export_model
 from ortdiffusion.export.models import LAYOUTS
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.fine_tune import FineTune
 from ortdiffusion.export.sources.matching import Parameters
 from ortdiffusion.export.sources.names import Alias
-from ortdiffusion.export.sources.single_file import Layout, open_single_file
+from ortdiffusion.export.sources.single_file import FineTune, Layout, open_single_file
 from ortdiffusion.export.sources.source import Component, open_source
 
 FUSED = "double_blocks.0.qkv_mlp.weight"

@@ -7,7 +7,6 @@ import shutil
 import diffusers
 import numpy as np
 import pytest
-import torch
 from diffusers.pipelines.qwenimage21.pipeline_qwenimage21 import calculate_shift
 
 from ortdiffusion import Pipeline, Request
@@ -17,9 +16,8 @@ from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.layers.cuda import CudaLayers
 from ortdiffusion.export.models.qwen_image.transformer import QwenImageTransformer
 from ortdiffusion.export.reference.examples import PROMPTS
-from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.checkpoint import Checkpoint, StoredTensor
 from ortdiffusion.export.sources.source import open_folder
-from ortdiffusion.export.sources.tensors import StoredTensor
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.onnxgraph.files import store_weights, write_graph
@@ -238,7 +236,7 @@ def test_the_published_names_load_with_none_missing_or_left_over(
     source, unread = open_folder(tmp_path / "qwen"), set()
     for path in (checkpoint_keys / "diffusers" / "qwen-image-2.1").iterdir():
         listed = (line.split()[:2] for line in path.read_text().splitlines())
-        tensors = {n: StoredTensor.of(n, torch.ones(()).expand(json.loads(s))) for n, s in listed}
+        tensors = {n: StoredTensor(n, tuple(json.loads(s)), "float32", None) for n, s in listed}
         source.weights[path.stem] = Checkpoint(path.name, tensors)
         unread |= tensors.keys()
     for network in read_contents(source, ExportOptions()).networks.values():

@@ -24,9 +24,8 @@ from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.names import AliasesOf, from_naming
 from ortdiffusion.export.sources.presets import KLEIN_9B_LICENCE
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.model_names import is_klein_kv
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
-from ortdiffusion.runtime.models.flux2 import FLUX2_NAMING
+from ortdiffusion.runtime.models.flux2 import FLUX2_NAMING, is_klein_kv
 
 _OPTIONS = (
     "attention_head_dim axes_dims_rope eps guidance_embeds in_channels joint_attention_dim "

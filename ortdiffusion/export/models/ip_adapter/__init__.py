@@ -14,14 +14,14 @@ from ortdiffusion.export.models.family import AddOnSource
 from ortdiffusion.export.models.ip_adapter.networks import HEAD_WIDTH, ImageEncoder, KeysAndValues
 from ortdiffusion.export.options import ExportOptions, PathLike
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.kinds import DENOISER_PREFIX
-from ortdiffusion.export.sources.selection import shards_beside
+from ortdiffusion.export.sources.single_file import DENOISER_PREFIX
 from ortdiffusion.export.sources.source import (
     CONFIG_FILE,
     Component,
     Source,
     find_file,
     open_source,
+    shards_beside,
 )
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES, AddOn

@@ -8,9 +8,8 @@ from typing import Any
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.kinds import DENOISER_PREFIX, vae_prefix
 from ortdiffusion.export.sources.scheduler import PREDICTION_TYPES, defaults_of
-from ortdiffusion.export.sources.single_file import Layout
+from ortdiffusion.export.sources.single_file import DENOISER_PREFIX, Layout, vae_prefix
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
