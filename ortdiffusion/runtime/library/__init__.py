@@ -282,7 +282,7 @@ def _find(
             message = f"A revision is for hub models, and {name} is local. Leave it out."
             raise ModelError(message, field="revision")
         return folder
-    place = hub_path_at(model, revision, "the other revision")
+    place = hub_path_at(model, revision)
     if place is None:
         if Path(name).is_relative_to(cache_folder()):
             raise ModelError(f"{name} hasn't been downloaded. Name the model by its hub id.")
