@@ -13,11 +13,10 @@ from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.engine.binding import to_host
 from ortdiffusion.runtime.engine.selection import find_provider
 from ortdiffusion.runtime.engine.session_pool import SessionPool
-from ortdiffusion.runtime.generation.add_ons import AddOns
 from ortdiffusion.runtime.generation.controls import rules_of
+from ortdiffusion.runtime.generation.inputs import AddOns, Supplied
 from ortdiffusion.runtime.generation.loop import generate
-from ortdiffusion.runtime.generation.run_plan import plan_run
-from ortdiffusion.runtime.generation.supplied import Supplied
+from ortdiffusion.runtime.generation.plan import plan_run
 from ortdiffusion.runtime.model import Model, Stages
 from ortdiffusion.runtime.results import Result, Step, to_pixels
 from ortdiffusion.runtime.safety import is_flagged

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -17,20 +18,19 @@ from ortdiffusion.errors import (
     check_choice,
     check_whole,
 )
-from ortdiffusion.interop.prompts import first_change
+from ortdiffusion.interop.prompts import first_change, take_tags
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.request import LoraChoices, Request, as_request, lora_choices
+from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.capabilities import Capabilities, capabilities_of
 from ortdiffusion.runtime.engine.providers import Provider, providers_for
 from ortdiffusion.runtime.engine.session_options import Overrides
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.engine.worker import Cancellation, Worker, start_provider
 from ortdiffusion.runtime.generation.adapter_cache import AdapterCache
-from ortdiffusion.runtime.generation.add_ons import AddOns, add_on_names
+from ortdiffusion.runtime.generation.inputs import AddOns, Supplied, add_on_names, read_references
 from ortdiffusion.runtime.generation.loop import generate
-from ortdiffusion.runtime.generation.references import read_references
-from ortdiffusion.runtime.generation.run_plan import RunPlan, plan_run
-from ortdiffusion.runtime.generation.supplied import Supplied
+from ortdiffusion.runtime.generation.plan import RunPlan, plan_run
 from ortdiffusion.runtime.library import ModelInfo, fingerprints_of, info_of, locate, read_manifest
 from ortdiffusion.runtime.memory import check_each_fits, fit_together, has_room
 from ortdiffusion.runtime.model import Model, check_runs_here
@@ -39,11 +39,75 @@ from ortdiffusion.runtime.models.family import Prompt, refuse_embeddings
 from ortdiffusion.runtime.results import Result, Step
 from ortdiffusion.runtime.safety import Filter, callers_filters, checker_filters
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
-from ortdiffusion.runtime.stream import Stream
 
 log = logging.getLogger(__name__)
-
 T = TypeVar("T")
+
+
+class Stream:
+    """The steps of one generation. Nothing runs between two calls of `next`."""
+
+    def __init__(
+        self,
+        plan: RunPlan,
+        run: Callable[..., Any],
+        cancellation: Cancellation,
+        hands_over: bool = True,
+    ) -> None:
+        self.request = plan.request  # with the seed and all defaults filled in
+        self.image_size = tuple(plan.image_size)  # the width and height of the finished images
+        self.drawn_size = tuple(plan.last.size)  # the largest that the denoiser works at
+        # The width and height at which the model reads each of its reference images.
+        self.reference_sizes = [each.size for each in plan.references]
+        self.fingerprints = dict(plan.fingerprints)  # of its models and add-ons, by name
+        self._steps, self._run = filter(None, generate(plan, hands_over)), run
+        self._cancellation = cancellation
+        self._is_over = False
+        model = plan.passes[0].model.adapted(Adapters())  # so that no LoRA outlives the steps
+        self._count_tokens = partial(_count_tokens, model, plan.request)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        steps = self._steps
+        if self._is_over:
+            raise StopIteration
+        try:
+            step: Step = self._run(partial(next, steps), self._cancellation)
+        except BaseException:
+            self._end()
+            raise
+        if step.result:
+            self._end()
+            return step
+        return replace(step, _draw=lambda quick: self._run(partial(step._draw, quick)))
+
+    def count_tokens(self) -> int:
+        """Return the number of tokens in the text of both prompts, without LoRA tags."""
+        count: int = self._run(self._count_tokens)
+        return count
+
+    def close(self) -> None:
+        """Stop it, from any thread. From then on, asking for a step raises `CancelledError`."""
+        self._cancellation.cancel()
+        self._steps = filter(None, ())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _end(self) -> None:
+        self._is_over = True
+        self.close()
+
+
+def _count_tokens(model: Model, request: Request) -> int:
+    texts = (take_tags(request.prompt)[0], request.negative or "")
+    tokenizer = model.tokenizer(model.parts_with("prompt")[0])
+    return sum(len(tokenizer.encode(text)) for text in texts)
 
 
 class Pipeline:

@@ -18,10 +18,10 @@ from ortdiffusion.manifest import ADD_ON_TITLES, AddOnKind
 from ortdiffusion.messages import as_flag
 from ortdiffusion.options import NONE
 from ortdiffusion.request import Request, canny_thresholds
-from ortdiffusion.runtime.generation.source_image import SourceImage
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import FAMILIES
 from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse
+from ortdiffusion.runtime.source_image import SourceImage
 from ortdiffusion.transparency import laid_on
 
 log = logging.getLogger(__name__)

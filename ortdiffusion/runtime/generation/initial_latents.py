@@ -9,12 +9,12 @@ import numpy as np
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.runtime import vae
-from ortdiffusion.runtime.generation.run_plan import RunPlan
-from ortdiffusion.runtime.generation.source_image import refuse_empty_mask
+from ortdiffusion.runtime.generation.plan import RunPlan
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.results import to_pixels
 from ortdiffusion.runtime.sampling.noise import NOISES
 from ortdiffusion.runtime.sampling.samplers import Draw
+from ortdiffusion.runtime.source_image import refuse_empty_mask
 
 # Up to this, diffusers reads a latent's mask from its first pixel, and beyond from its middle.
 _CORNER_DOWNSCALE = 8

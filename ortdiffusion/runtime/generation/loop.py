@@ -18,11 +18,11 @@ from ortdiffusion.request import Request
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.generation.denoiser import Denoiser, EncodedPass, encode_pass
 from ortdiffusion.runtime.generation.initial_latents import InitialLatents, initial_latents
-from ortdiffusion.runtime.generation.run_plan import Hires, RunPlan
-from ortdiffusion.runtime.generation.source_image import SourceImage
+from ortdiffusion.runtime.generation.plan import Hires, RunPlan
 from ortdiffusion.runtime.results import Result, Step, to_image
 from ortdiffusion.runtime.safety import flag_images
 from ortdiffusion.runtime.sampling.samplers import signal_scale
+from ortdiffusion.runtime.source_image import SourceImage
 from ortdiffusion.runtime.vae import quick_preview
 
 log = logging.getLogger(__name__)

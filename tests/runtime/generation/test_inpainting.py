@@ -6,7 +6,7 @@ from PIL import Image, ImageFilter
 
 from ortdiffusion import Request
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.generation.source_image import SourceImage
+from ortdiffusion.runtime.source_image import SourceImage
 from tests.support.measures import psnr
 from tests.support.pictures import mask_of, photo
 from tests.support.runs import watch
