@@ -8,24 +8,21 @@ from ortdiffusion.errors import OrtDiffusionError
 from ortdiffusion.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ortdiffusion.runtime import (
+    from ortdiffusion.request import Request
+    from ortdiffusion.runtime.capabilities import Capabilities
+    from ortdiffusion.runtime.generation.adapter_cache import named_files
+    from ortdiffusion.runtime.library import (
         AddOnInfo,
-        Capabilities,
         ModelInfo,
-        Pipeline,
-        Request,
-        Result,
-        Settings,
-        Step,
-        Stream,
-        Upscaled,
         add_on_info,
         list_add_ons,
         model_info,
-        named_files,
-        pack_model,
-        upscale,
     )
+    from ortdiffusion.runtime.packing import pack_model
+    from ortdiffusion.runtime.pipeline import Pipeline, Stream
+    from ortdiffusion.runtime.results import Result, Step
+    from ortdiffusion.runtime.settings import Settings
+    from ortdiffusion.runtime.upscaling import Upscaled, upscale
 
 __all__ = [
     "AddOnInfo",
@@ -46,6 +43,8 @@ __all__ = [
     "pack_model",
     "upscale",
 ]
+# The modules of `runtime` that have those names.
+_HOMES = ("pipeline", "library", "generation.adapter_cache", "settings", "upscaling", "packing")
 
 # ONNX Runtime reads this once, as it is imported, and onnxslim imports it too.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -53,6 +52,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 def __getattr__(name: str) -> object:
     # Late, so that `--help` doesn't wait for numpy.
-    if name in __all__:
-        return getattr(importlib.import_module("ortdiffusion.runtime"), name)
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"ortdiffusion.runtime.{home}"), name):
+            return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The arrays that pass between graphs, and the sizes of images."""
+"""The arrays that pass between graphs, images as arrays, and how far two of them differ."""
 
 import functools
 import math
@@ -14,6 +14,8 @@ Array: TypeAlias = NDArray[Any]
 Tensors: TypeAlias = dict[str, Array]
 Values: TypeAlias = dict[str, Any]  # arrays, or ONNX Runtime's buffers on a device
 
+IDENTICAL_PSNR = 100.0
+
 
 class Size(NamedTuple):
     width: int
@@ -23,8 +25,18 @@ class Size(NamedTuple):
         return Size(self.width // factor, self.height // factor)
 
     def scaled(self, scale: float, multiple: int) -> "Size":
-        """Return it scaled, with each side rounded down to a multiple."""
+        """Return the size scaled, with each side rounded down to a multiple."""
         return Size(*(max(round(side * scale) // multiple, 1) * multiple for side in self))
+
+
+def to_image(pixels: Array) -> Image.Image:
+    levels = (np.clip(pixels[0] / 2 + 0.5, 0, 1) * 255).round().astype(np.uint8)
+    return Image.fromarray(np.ascontiguousarray(levels.transpose(1, 2, 0)))
+
+
+def to_pixels(image: Image.Image) -> Array:
+    """Return the image as [1, channels, height, width], from -1 to 1."""
+    return (np.asarray(image, np.float32) / 255 * 2 - 1).transpose(2, 0, 1)[None]
 
 
 def require_finite(values: Array, stage: str, remedy: str) -> None:
@@ -38,9 +50,6 @@ def hadamard() -> Array:
     signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7)
     matrix: Array = signs / np.sqrt(len(signs))
     return matrix
-
-
-IDENTICAL_PSNR = 100.0
 
 
 def relative_error(actual: Array, expected: Array) -> float:

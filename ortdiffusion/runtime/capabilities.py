@@ -9,8 +9,8 @@ from ortdiffusion.request import DEFAULTS
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.library.adapter_files import recent_library
 from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.models import FAMILIES
-from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS
+from ortdiffusion.runtime.models import family_of
+from ortdiffusion.runtime.sampling.samplers import samplers_for
 from ortdiffusion.runtime.sampling.schedules import schedules_for
 
 
@@ -36,14 +36,13 @@ def capabilities_of(
     models: Sequence[Model], lora_folder: Path | None, embedding_folder: Path | None
 ) -> Capabilities:
     base, *refiners = models
-    recipe, family = base.recipe, FAMILIES[str(base.manifest.family)]
+    recipe, family = base.recipe, family_of(base)
     lacking = _lacking(models)
-    is_flow = recipe.training.prediction == "flow"
     return Capabilities(
         fields=tuple(name for name in DEFAULTS if name not in lacking),
         sampler=recipe.defaults.sampler,
         schedule=recipe.defaults.schedule,
-        samplers=tuple(FLOW_SAMPLERS if is_flow else SAMPLERS),
+        samplers=samplers_for(recipe.training),
         schedules=schedules_for(recipe.training),
         side_multiple=recipe.side_multiple,
         neutral_guidance=family.neutral_guidance,
@@ -60,7 +59,7 @@ def _lacking(models: Sequence[Model]) -> set[str]:
     """Return the fields of `Request` that would have no effect on these models."""
     base = models[0]
     manifest, conditioning = base.manifest, base.recipe.conditioning
-    family, has_encoder = FAMILIES[str(manifest.family)], vae.has_encoder(base)
+    family, has_encoder = family_of(base), vae.has_encoder(base)
     is_editable = base.takes_adapters(base.denoiser)
     has: dict[Feature, bool] = {
         "any steps": not base.recipe.training.fixed_times,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from ortdiffusion.arrays import Tensors
+from ortdiffusion.arrays import Tensors, to_pixels
 from ortdiffusion.imaging.inputs import read_picture
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.request import Request
@@ -13,17 +13,17 @@ from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.engine.binding import to_host
 from ortdiffusion.runtime.engine.selection import find_provider
 from ortdiffusion.runtime.engine.session_pool import SessionPool
-from ortdiffusion.runtime.generation.controls import rules_of
-from ortdiffusion.runtime.generation.inputs import AddOns, Supplied
+from ortdiffusion.runtime.generation.inputs import CallerArrays
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.plan import plan_run
 from ortdiffusion.runtime.model import Model, Stages
-from ortdiffusion.runtime.results import Result, Step, to_pixels
+from ortdiffusion.runtime.models import family_of
+from ortdiffusion.runtime.results import Result, Step
 from ortdiffusion.runtime.safety import is_flagged
 
 
 class Inspector:
-    """Unlike a `Pipeline`, it opens single parts too, and lets no provider lower the precision.
+    """An open export that, unlike a `Pipeline`, may be a single part, and keeps its precision.
 
     It withholds no image, even if the export has a safety checker.
     """
@@ -38,13 +38,12 @@ class Inspector:
         self._model = Model(folder, self.manifest, pool)
 
     def generate(self, request: Request, on_step: Callable[[int], None] | None = None) -> Result:
-        """Draw the request. `on_step` is told how many steps are done."""
-        for done, step in enumerate(filter(None, self._steps(request)), 1):
+        """Generate the request's images. `on_step` is told how many steps are done."""
+        for step in filter(None, self._steps(request)):
             if on_step:
-                on_step(done)
-            result = step.result
-        assert result is not None
-        return result
+                on_step(step.index)
+        assert step.result is not None
+        return step.result
 
     def denoise(self, request: Request) -> None:
         """Run the request's steps, and stop before its image is decoded."""
@@ -57,11 +56,7 @@ class Inspector:
     def check_takes(self, folder: Path) -> None:
         """Raise unless the add-on in this folder fits the denoiser."""
         model, add_on = self._model, Model(folder, Manifest.read(folder), self._model.pool)
-        model.edited([rules_of(model, add_on.manifest.kind).edit(model, [add_on])])
-
-    def _steps(self, request: Request) -> Iterator[Step | None]:
-        add_ons = AddOns(self._model, Path)
-        return generate(plan_run([self._model], request, request.prompt, Supplied(), add_ons.open))
+        model.edited([family_of(model).add_ons[add_on.manifest.kind].edit(model, [add_on])])
 
     def run(self, part: str, inputs: Tensors, file: str | None) -> Tensors:
         """Run one of a part's graphs, or without a `file` all of its stages."""
@@ -69,8 +64,8 @@ class Inspector:
         return model.run(part, inputs, file) if file else Stages(model, part, inputs)({})
 
     def encode_prompt(self, part: str, prompt: str) -> None:
-        (ids,), _ = self._model.tokenizer(part)([prompt])
-        self._model.run_encoder(part, tuple(ids.tolist()), None)
+        ids, _ = self._model.tokenizer(part)(prompt)
+        self._model.run_encoder(part, ids, None)
 
     def see_image(self, part: str, image: Image.Image) -> None:
         self._model.run(part, {"image": to_pixels(read_picture(image))})
@@ -80,3 +75,6 @@ class Inspector:
 
     def encode_image(self, image: Image.Image) -> None:
         vae.encode(self._model, to_pixels(image))
+
+    def _steps(self, request: Request) -> Iterator[Step | None]:
+        return generate(plan_run([self._model], request, request.prompt, CallerArrays()))

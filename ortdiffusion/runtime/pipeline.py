@@ -1,10 +1,9 @@
-"""`Pipeline`: an export that is open for drawing, from any thread."""
+"""`Pipeline`, an export that is open for generating from any thread, and its `Stream` of steps."""
 
-import dataclasses
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -15,11 +14,13 @@ from ortdiffusion.errors import (
     ClosedError,
     ModelError,
     OrtDiffusionError,
+    about,
     check_choice,
     check_whole,
 )
 from ortdiffusion.interop.prompts import first_change, take_tags
 from ortdiffusion.manifest import Manifest
+from ortdiffusion.messages import Message, collecting, option, warn
 from ortdiffusion.request import LoraChoices, Request, as_request, lora_choices
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.capabilities import Capabilities, capabilities_of
@@ -28,14 +29,20 @@ from ortdiffusion.runtime.engine.session_options import Overrides
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.engine.worker import Cancellation, Worker, start_provider
 from ortdiffusion.runtime.generation.adapter_cache import AdapterCache
-from ortdiffusion.runtime.generation.inputs import AddOns, Supplied, add_on_names, read_references
+from ortdiffusion.runtime.generation.denoiser import encode_prompt
+from ortdiffusion.runtime.generation.inputs import (
+    CallerArrays,
+    add_on_names,
+    check_embeds_stand_alone,
+    read_references,
+)
 from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.plan import RunPlan, plan_run
 from ortdiffusion.runtime.library import ModelInfo, fingerprints_of, info_of, locate, read_manifest
-from ortdiffusion.runtime.memory import check_each_fits, fit_together, has_room
+from ortdiffusion.runtime.memory import check_each_fits, fit_together, has_room, make_room_for
 from ortdiffusion.runtime.model import Model, check_runs_here
-from ortdiffusion.runtime.models import FAMILIES
-from ortdiffusion.runtime.models.family import Prompt, refuse_embeddings
+from ortdiffusion.runtime.models import FAMILIES, family_of
+from ortdiffusion.runtime.models.family import Prompt
 from ortdiffusion.runtime.results import Result, Step
 from ortdiffusion.runtime.safety import Filter, callers_filters, checker_filters
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
@@ -44,74 +51,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Stream:
-    """The steps of one generation. Nothing runs between two calls of `next`."""
-
-    def __init__(
-        self,
-        plan: RunPlan,
-        run: Callable[..., Any],
-        cancellation: Cancellation,
-        hands_over: bool = True,
-    ) -> None:
-        self.request = plan.request  # with the seed and all defaults filled in
-        self.image_size = tuple(plan.image_size)  # the width and height of the finished images
-        self.drawn_size = tuple(plan.last.size)  # the largest that the denoiser works at
-        # The width and height at which the model reads each of its reference images.
-        self.reference_sizes = [each.size for each in plan.references]
-        self.fingerprints = dict(plan.fingerprints)  # of its models and add-ons, by name
-        self._steps, self._run = filter(None, generate(plan, hands_over)), run
-        self._cancellation = cancellation
-        self._is_over = False
-        model = plan.passes[0].model.adapted(Adapters())  # so that no LoRA outlives the steps
-        self._count_tokens = partial(_count_tokens, model, plan.request)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Step:
-        steps = self._steps
-        if self._is_over:
-            raise StopIteration
-        try:
-            step: Step = self._run(partial(next, steps), self._cancellation)
-        except BaseException:
-            self._end()
-            raise
-        if step.result:
-            self._end()
-            return step
-        return replace(step, _draw=lambda quick: self._run(partial(step._draw, quick)))
-
-    def count_tokens(self) -> int:
-        """Return the number of tokens in the text of both prompts, without LoRA tags."""
-        count: int = self._run(self._count_tokens)
-        return count
-
-    def close(self) -> None:
-        """Stop it, from any thread. From then on, asking for a step raises `CancelledError`."""
-        self._cancellation.cancel()
-        self._steps = filter(None, ())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _end(self) -> None:
-        self._is_over = True
-        self.close()
-
-
-def _count_tokens(model: Model, request: Request) -> int:
-    texts = (take_tags(request.prompt)[0], request.negative or "")
-    tokenizer = model.tokenizer(model.parts_with("prompt")[0])
-    return sum(len(tokenizer.encode(text)) for text in texts)
-
-
 class Pipeline:
-    """Draws images with an export. Graphs load when first needed and stay until `close()`.
+    """An open export that generates images. Graphs load when needed, and stay until `close()`.
 
     `model` and `refiner` are each a folder, a name under `models/`, a hub id or "demo".
     `low_memory` holds one graph at a time; None turns it on if they don't fit together.
@@ -142,23 +83,28 @@ class Pipeline:
     ) -> None:
         own_filters = callers_filters(safety_filter)
         if threads is not None:
-            check_whole("threads", threads, 1, 1024)
+            with about("threads"):
+                check_whole("threads", threads, 1, 1024)
         overrides = Overrides(dict(provider_options or {}), dict(session_options or {}))
         find = partial(locate, on_download=on_download, cancel=cancel)
-        folders = [find(model, revision=revision), *([] if refiner is None else [find(refiner)])]
+        folders = [find(model, revision=revision)]
+        if refiner is not None:
+            with about("refiner"):
+                folders.append(find(refiner))
         manifests = list(map(read_manifest, folders))
         if provider == "auto":  # even one that isn't tried otherwise
-            provider = next(filter(None, (each.packed_for for each in manifests)), provider)
-        able, settings = _able_providers(manifests), overrides.provider_settings
-        chosen = start_provider(provider, able, settings, manifests[0].has_qdq)
+            provider = next(filter(None, (m.packed_for for m in manifests)), provider)
+        # From the parts, since a manifest's own list lacks later providers.
+        usable = providers_for([part for m in manifests for part in m.parts.values()])
+        chosen = start_provider(provider, usable, overrides.provider_settings, manifests[0].has_qdq)
         chosen = _for_prompt_lengths(chosen, manifests[0])
         self._pool = SessionPool(chosen, threads, bool(low_memory), overrides=overrides)
         models = [Model(f, m, self._pool) for f, m in zip(folders, manifests, strict=True)]
-        for each in models:
-            _check_can_draw(each)
-            _warn_of_fallback(chosen, each.manifest)
-        for each in models[1:]:
-            _check_can_refine(models[0], each)
+        for opened in models:
+            _check_can_generate(opened)
+            _warn_of_fallback(chosen, opened.manifest)
+        if refiner is not None:
+            _check_can_refine(models[0], models[1])
         check_each_fits(models)
         if low_memory is None:
             self._pool.low_memory = not fit_together(models)
@@ -187,11 +133,11 @@ class Pipeline:
 
     @property
     def is_loaded(self) -> bool:
-        """Whether any of its graphs is in memory."""
+        """Whether any of the pipeline's graphs is in memory."""
         return bool(self._pool.loaded)
 
     def capabilities(self) -> Capabilities:
-        """Return what a request can ask of it. This lists its folders of LoRAs and embeddings."""
+        """Return what a request can ask for. This lists the folders of LoRAs and embeddings."""
         adapters = self._adapters
         return capabilities_of(self._models, adapters.lora_folder, adapters.embedding_folder)
 
@@ -204,14 +150,13 @@ class Pipeline:
         safety_filter: Filter | None = None,
         **options: Any,
     ) -> Result:
-        """Draw a prompt or a `Request`. Setting `cancel` stops it with `CancelledError`.
+        """Generate a prompt or a `Request`. Setting `cancel` stops it with `CancelledError`.
 
         Keywords are the fields of `Request`, and arrays of your own: `latents`, and what `encode`
         returns, with `negative_` before each name for the negative prompt. A `safety_filter`
         applies as well as the pipeline's. If every image is flagged, it raises `FlaggedError`.
         """
-        plan, cancellation = self._start(request, cancel, safety_filter, options)
-        with Stream(plan, self._run, cancellation, hands_over=False) as steps:
+        with self._start(request, cancel, safety_filter, options, hands_over=False) as steps:
             return next(step.result for step in steps if step.result)
 
     def stream(
@@ -222,18 +167,17 @@ class Pipeline:
         cancel: threading.Event | None = None,
         safety_filter: Filter | None = None,
         **options: Any,
-    ) -> Stream:
+    ) -> "Stream":
         """Like `generate`, a step at a time. Leaving the loop stops the work.
 
         Each image comes in `Step.finished` before the next one starts.
         """
-        plan, cancellation = self._start(request, cancel, safety_filter, options)
-        return Stream(plan, self._run, cancellation)
+        return self._start(request, cancel, safety_filter, options, hands_over=True)
 
     def generate_many(
         self, requests: Iterable[Request], /, *, cancel: threading.Event | None = None
     ) -> list[Result | OrtDiffusionError]:
-        """Return each request's result, or its error. The pictures are those of `generate`.
+        """Return each request's result, or its error. The images are those of `generate`.
 
         Each network does its work for all of them in turn, so `low_memory` loads it only once.
         """
@@ -259,11 +203,13 @@ class Pipeline:
 
         def run() -> Tensors:
             prompt, (model, *_) = self._adapters.adapt(checked)
-            family = FAMILIES[str(model.manifest.family)]
-            if family.has_prompt_syntax and checked.weighting and (part := first_change(prompt)):
-                log.warning("Embeddings can't change between steps, so %r is read as words.", part)
-            refuse_embeddings(family, read_references(model, checked).fitted)
-            embeds = family.encode(model, Prompt(prompt), checked)
+            is_scheduled = family_of(model).has_prompt_syntax and checked.weighting
+            if is_scheduled and (part := first_change(prompt)):
+                cause = "Embeddings can't change between steps"
+                warn(f"{cause}, so {part!r} is read as words.", "prompt")
+            references, _ = read_references(model, checked)
+            check_embeds_stand_alone(model, references)
+            embeds = encode_prompt(model, Prompt(prompt, "prompt", checked))
             return {name: values.copy() for name, values in embeds.items()}
 
         return self._run(run)
@@ -273,19 +219,19 @@ class Pipeline:
         self._run(partial(self._adapters.choose, lora_choices(loras)))
 
     def unload(self) -> None:
-        """Give its graphs' memory back. They load again when they are next needed."""
+        """Give the graphs' memory back. They load again when they are next needed."""
         if self.is_loaded:
             self._run(self._pool.unload)
 
     def make_room(self, request: Request, others: Iterable["Pipeline"]) -> None:
         """Unload other pipelines, in the order given, until there is memory for this request."""
-        if loaded := [each for each in others if each is not self and each.is_loaded]:
-            add_ons = [read_manifest(locate(name)) for name in add_on_names(request)]
+        if loaded := [other for other in others if other is not self and other.is_loaded]:
+            add_ons = [read_manifest(locate(name)) for _, name in add_on_names(request)]
             own = self._model.recipe.defaults
             area = (request.width or own.width) * (request.height or own.height)
             pixels = round(area * (request.hires or 1) ** 2)
             while loaded and not has_room(
-                self._models, add_ons, pixels, [each._models for each in loaded]
+                self._models, add_ons, pixels, [p._models for p in loaded]
             ):
                 log.info("Unloading %s, for lack of memory.", loaded[0].info.name)
                 loaded.pop(0).unload()
@@ -313,31 +259,36 @@ class Pipeline:
         cancel: threading.Event | None,
         safety_filter: Filter | None,
         options: dict[str, Any],
-    ) -> tuple[RunPlan, Cancellation]:
-        supplied, filters = Supplied.take(options), callers_filters(safety_filter)
-        start = partial(self._plan, as_request(request, options), supplied, filters)
+        hands_over: bool,
+    ) -> "Stream":
+        arrays, filters = CallerArrays.take(options), callers_filters(safety_filter)
+        start = partial(self._plan, as_request(request, options), arrays, filters)
         self._check_open()
         cancellation = Cancellation(self._closed, cancel)
-        return self._run(start, cancellation), cancellation
+        return Stream(self._run(start, cancellation), self._run, cancellation, hands_over)
 
-    def _plan(
-        self, request: Request, supplied: Supplied, filters: Sequence[Filter] = ()
-    ) -> RunPlan:
+    def _plan(self, request: Request, arrays: CallerArrays, filters: list[Filter]) -> RunPlan:
         if request.lora is None and self._adapters.chosen:
-            request = dataclasses.replace(request, lora=self._adapters.chosen)
-        if self._model.recipe.is_refiner and request.image is None:
-            log.warning("This is a refiner: it draws best after a base model, or from an --image.")
-        prompt, models = self._adapters.adapt(request)
-        add_ons = AddOns(self._model, locate)
-        plan = plan_run(models, request, prompt, supplied, add_ons.open)
-        add_ons.settle(self._may_save_memory)
-        others = [*(each.model for each in plan.passes[1:]), *add_ons.opened]
-        fingerprints = self._fingerprints | fingerprints_of(others)
-        filters = [*self._filters, *filters]
-        return dataclasses.replace(plan, filters=filters, fingerprints=fingerprints)
+            request = replace(request, lora=self._adapters.chosen)
+        with collecting(warnings := list[Message]()):
+            if self._model.recipe.is_refiner and request.image is None:
+                remedy = f"after a base model, or from {option('image')}"
+                warn(f"This is a refiner: it works best {remedy}.", "image")
+            prompt, models = self._adapters.adapt(request)
+            plan = plan_run(models, request, prompt, arrays)
+        # An add-on's graphs stay loaded until a request comes without it.
+        folders = {add_on.folder for add_on in plan.add_ons}
+        self._pool.unload(lambda graph: bool(graph.owner) and graph.path.parents[1] not in folders)
+        if self._may_save_memory:
+            make_room_for(self._model, plan.add_ons)
+        fingerprints = self._fingerprints | fingerprints_of(
+            filter(None, [plan.refiner, *plan.add_ons])
+        )
+        filters = self._filters + filters
+        return replace(plan, filters=filters, fingerprints=fingerprints, warnings=warnings)
 
     def _steps(self, request: Request) -> Iterator[Step | None]:
-        yield from generate(self._plan(request, Supplied()))
+        yield from generate(self._plan(request, CallerArrays(), []))
 
     def _run(self, job: Callable[[], T], cancellation: Cancellation | None = None) -> T:
         if cancellation is None:
@@ -356,9 +307,59 @@ class Pipeline:
         self._pool.unload()
 
 
-def _able_providers(manifests: Iterable[Manifest]) -> list[str]:
-    """Return the providers that run every part. A manifest's own list lacks later providers."""
-    return providers_for([part for manifest in manifests for part in manifest.parts.values()])
+class Stream:
+    """The steps of one generation. Nothing runs between two calls of `next`."""
+
+    def __init__(
+        self, plan: RunPlan, run: Callable[..., Any], cancellation: Cancellation, hands_over: bool
+    ) -> None:
+        self.request = plan.recorded  # with the seed and all defaults filled in
+        self.image_size = tuple(plan.image_size)  # the width and height of the finished images
+        self.drawn_size = tuple(plan.passes[-1].size)  # the largest that the denoiser works at
+        # The width and height at which the model reads each of its reference images.
+        self.reference_sizes = [image.size for image in plan.references]
+        self.fingerprints = dict(plan.fingerprints)  # of its models and add-ons, by name
+        self._steps, self._run = filter(None, generate(plan, hands_over)), run
+        self._cancellation, self._is_over = cancellation, False
+        self._model = plan.passes[0].model.adapted(Adapters())  # so that no LoRA outlives the steps
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        steps = self._steps
+        if self._is_over:
+            raise StopIteration
+        try:
+            step: Step = self._run(partial(next, steps), self._cancellation)
+        except BaseException:
+            self._end()
+            raise
+        if step.result:
+            self._end()
+            return step
+        return replace(step, _preview=lambda quick: self._run(partial(step._preview, quick)))
+
+    def count_tokens(self) -> int:
+        """Return the number of tokens in the text of both prompts, without LoRA tags."""
+        tokenizer = self._run(partial(self._model.tokenizer, self._model.parts_with("prompt")[0]))
+        texts = (take_tags(self.request.prompt)[0], self.request.negative or "")
+        return sum(len(tokenizer.encode(text)) for text in texts)
+
+    def close(self) -> None:
+        """Stop the generation, from any thread. Asking for a step then raises `CancelledError`."""
+        self._cancellation.cancel()
+        self._steps = filter(None, ())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _end(self) -> None:
+        self._is_over = True
+        self.close()
 
 
 def _for_prompt_lengths(provider: Provider, manifest: Manifest) -> Provider:
@@ -370,7 +371,7 @@ def _for_prompt_lengths(provider: Provider, manifest: Manifest) -> Provider:
         "be slow or leave work to the CPU. Export it with --static.",
         provider.name,
     )
-    return dataclasses.replace(provider, static_shapes=False)
+    return replace(provider, static_shapes=False)
 
 
 def _warn_of_fallback(provider: Provider, manifest: Manifest) -> None:
@@ -378,12 +379,12 @@ def _warn_of_fallback(provider: Provider, manifest: Manifest) -> None:
         is_8_bit_qdq = part.target == "portable" and part.activation_bits != 16
         if part.precision in provider.fallback_precisions and not is_8_bit_qdq:
             log.warning(
-                "The %s provider leaves the %s's %s matmuls to %s. That alone is likely faster.",
-                *(provider.name, name, part.precision, provider.fallback),
+                f"The {provider.name} provider leaves the {name}'s {part.precision} matmuls to "
+                f"{provider.fallback}. That alone is likely faster."
             )
 
 
-def _check_can_draw(model: Model) -> None:
+def _check_can_generate(model: Model) -> None:
     check_choice("sampler in the manifest", model.recipe.defaults.sampler, SAMPLERS)
     if model.manifest.family not in FAMILIES:
         raise ModelError(
@@ -404,5 +405,6 @@ def _check_can_refine(base: Model, refiner: Model) -> None:
         return
     raise ModelError(
         f"{refiner.folder.name} can't refine {base.folder.name}: {fault}. "
-        "Use a refiner made for this model, as sdxl-refiner is for sdxl."
+        "Use a refiner made for this model, as sdxl-refiner is for sdxl.",
+        field="refiner",
     )

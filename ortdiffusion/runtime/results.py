@@ -1,14 +1,13 @@
-"""What a generation gives back."""
+"""What a generation gives back, and the files that its images are saved as."""
 
 import io
 import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from ortdiffusion.arrays import Array
@@ -19,6 +18,7 @@ from ortdiffusion.imaging.frames import check_format_holds
 from ortdiffusion.imaging.profiles import is_for
 from ortdiffusion.interop.metadata import Metadata
 from ortdiffusion.interop.records import Record
+from ortdiffusion.messages import Message
 from ortdiffusion.options import MAX_SIDE
 from ortdiffusion.request import Request
 from ortdiffusion.transparency import on_white
@@ -27,14 +27,69 @@ FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _LARGE_AREA = 4096 * 4096
 
 
-def to_image(pixels: Array) -> Image.Image:
-    levels = (np.clip(pixels[0] / 2 + 0.5, 0, 1) * 255).round().astype(np.uint8)
-    return Image.fromarray(np.ascontiguousarray(levels.transpose(1, 2, 0)))
+@dataclass(frozen=True, eq=False)
+class Result:
+    """The images of one request. One that was flagged has no place in any of the lists."""
+
+    images: list[Image.Image]
+    request: Request  # with the seed and all defaults filled in: it generates these images again
+    seeds: list[int]
+    timings: dict[str, float]  # seconds: encode, denoise, decode and total, loading included
+    latents: Array = field(repr=False)
+    model: str  # the export's name
+    refiner: str | None = None
+    _: KW_ONLY
+    flagged_seeds: list[int] = field(default_factory=list)  # of the withheld images
+    warnings: list[Message] = field(default_factory=list)  # about this request alone
+    _arrays: tuple[str, ...] = field(default=(), repr=False)  # the caller's own, by name
+    _words: tuple[str, ...] = field(default=(), repr=False)  # of its embeddings
+    _fingerprints: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def image(self) -> Image.Image:
+        return self.images[0]
+
+    def save(self, path: str | os.PathLike[str], index: int = 0) -> Path:
+        """Write one image as PNG, JPEG or WebP, by the extension, with how it was made."""
+        check_whole("index", index, 0, len(self.images) - 1)
+        save_image(self.images[index], Path(path), record_of(self, index))
+        return Path(path)
+
+    def to_bytes(self, image_format: str = "png", index: int = 0) -> bytes:
+        """Return what `save` would write, for "png", "jpeg" or "webp"."""
+        check_whole("index", index, 0, len(self.images) - 1)
+        return encoded(self.images[index], image_format, record_of(self, index))
 
 
-def to_pixels(image: Image.Image) -> Array:
-    """Return the image as [1, channels, height, width], from -1 to 1."""
-    return (np.asarray(image, np.float32) / 255 * 2 - 1).transpose(2, 0, 1)[None]
+@dataclass(frozen=True, eq=False)
+class Step:
+    index: int  # steps done so far, from 1 to `total`, over all of the request's images
+    total: int
+    _preview: Callable[[bool], Image.Image] = field(repr=False)
+    result: Result | None = None  # set on the last step
+    _: KW_ONLY
+    # False while an image waits for a safety checker or filter. `preview` is then plain grey.
+    has_preview: bool = True
+    # Set on each image's last step, unless the image is flagged. It has that image alone.
+    finished: Result | None = None
+    warnings: list[Message] = field(default_factory=list)  # the request's, so far
+
+    def preview(self, *, quick: bool = False) -> Image.Image:
+        """Return the image so far: from the VAE decoder, or if `quick` a blur of it."""
+        return self._preview(quick)
+
+
+def record_of(result: Result, index: int) -> Record:
+    start = result.request.refiner_start if result.refiner else None
+    request = replace(result.request, seed=result.seeds[index], count=1, refiner_start=start)
+    return Record(
+        request,
+        result.model,
+        result.refiner,
+        unhonoured=dict.fromkeys(result._arrays, "supplied by the caller"),
+        words=result._words,
+        fingerprints=result._fingerprints,
+    )
 
 
 def contact_sheet(images: list[Image.Image]) -> Image.Image:
@@ -49,6 +104,10 @@ def contact_sheet(images: list[Image.Image]) -> Image.Image:
     return sheet
 
 
+def check_format(image_format: str) -> None:
+    check_choice("image format", image_format, [suffix[1:] for suffix in FORMATS])
+
+
 def check_image_path(path: Path) -> None:
     check_choice("image format", path.suffix.lower(), FORMATS)
     check_writable(path.parent)
@@ -59,12 +118,13 @@ def check_image_path(path: Path) -> None:
 
 def encoded(
     image: Image.Image,
-    suffix: str,
+    image_format: str,
     record: Record | Metadata | None,
     frames: Sequence[Image.Image] = (),
 ) -> bytes:
     """Return an image's file. `frames` are all those of an animation, as `read_frames` has them."""
-    image_format, file = FORMATS[suffix.lower()], io.BytesIO()
+    check_format(image_format)
+    image_format, file = FORMATS[f".{image_format}"], io.BytesIO()
     images = list(frames or [image])
     check_format_holds(images, image_format.lower())
     metadata = Metadata.of_record(record) if isinstance(record, Record) else record
@@ -92,79 +152,16 @@ def save_image(
     """Write an image so that its file is whole or absent, whatever happens."""
     check_image_path(path)
     with writing_to(path), written_whole(path) as file:
-        file.write(encoded(image, path.suffix, record, frames))
+        file.write(encoded(image, path.suffix[1:].lower(), record, frames))
 
 
 def save_as_new_png(
     image: Image.Image, folder: Path, stem: str, record: Record | Metadata | None = None
 ) -> Path:
-    return write_new_png(encoded(image, ".png", record), folder, stem)
+    return write_new_png(encoded(image, "png", record), folder, stem)
 
 
 def write_new_png(data: bytes, folder: Path, stem: str) -> Path:
     names = (f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
     with writing_to(folder):
         return write_under_new_name(data, folder, names)
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    """The images of one request. One that was flagged has no place in any of the lists."""
-
-    images: list[Image.Image]
-    request: Request  # with the seed and all defaults filled in: it draws these images again
-    seeds: list[int]
-    timings: dict[str, float]  # seconds: encode, denoise, decode and total, loading included
-    latents: Array = field(repr=False)
-    model: str  # the export's name
-    refiner: str | None = None
-    _supplied: tuple[str, ...] = field(default=(), repr=False)  # the caller's arrays, by name
-    flagged_seeds: list[int] = field(default_factory=list, kw_only=True)  # of the withheld images
-    _words: tuple[str, ...] = field(default=(), kw_only=True, repr=False)  # of its embeddings
-    _fingerprints: dict[str, str] = field(default_factory=dict, kw_only=True, repr=False)
-
-    @property
-    def image(self) -> Image.Image:
-        return self.images[0]
-
-    def save(self, path: str | os.PathLike[str], index: int = 0) -> Path:
-        """Write one image as PNG, JPEG or WebP, by the extension, with how it was made."""
-        check_whole("index", index, 0, len(self.images) - 1)
-        save_image(self.images[index], Path(path), record_of(self, index))
-        return Path(path)
-
-    def to_bytes(self, image_format: str = "png", index: int = 0) -> bytes:
-        """Return what `save` would write, for "png", "jpeg" or "webp"."""
-        check_whole("index", index, 0, len(self.images) - 1)
-        check_choice("image format", image_format, [suffix[1:] for suffix in FORMATS])
-        return encoded(self.images[index], f".{image_format}", record_of(self, index))
-
-
-def record_of(result: Result, index: int) -> Record:
-    start = result.request.refiner_start if result.refiner else None
-    request = replace(result.request, seed=result.seeds[index], count=1, refiner_start=start)
-    supplied = dict.fromkeys(result._supplied, "supplied by the caller")
-    return Record(
-        request,
-        result.model,
-        result.refiner,
-        unhonoured=supplied,
-        words=result._words,
-        fingerprints=result._fingerprints,
-    )
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    index: int  # steps done so far, from 1 to `total`, over all of the request's images
-    total: int
-    _draw: Callable[[bool], Image.Image] = field(repr=False)
-    result: Result | None = None  # set on the last step
-    # False while an image waits for a safety checker or filter. `preview` is then plain grey.
-    has_preview: bool = field(default=True, kw_only=True)
-    # Set on each image's last step, unless the image is flagged. It has that image alone.
-    finished: Result | None = field(default=None, kw_only=True)
-
-    def preview(self, *, quick: bool = False) -> Image.Image:
-        """Return the picture so far: from the VAE decoder, or if `quick` a blur of it."""
-        return self._draw(quick)

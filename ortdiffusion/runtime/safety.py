@@ -12,6 +12,8 @@ from ortdiffusion.errors import GenerationError, ModelError, check_function, fir
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.transparency import on_white
 
+Filter: TypeAlias = Callable[[Image.Image], bool]  # True flags the image
+
 _MOST_ELONGATED = 64  # beyond this, resizing the whole of an image could take gigabytes
 
 
@@ -36,7 +38,7 @@ def is_flagged(model: Model, part: str, image: Image.Image) -> bool:
 def clip_input(image: Image.Image, side: int) -> Array:
     """Return the middle square as CLIP's preprocessor cuts it: [1, 3, side, side], from 0 to 1."""
     short = min(image.size)
-    width, height = (side * each // short for each in image.size)
+    width, height = (side * length // short for length in image.size)
     left, top = (width - side) // 2, (height - side) // 2
     if max(image.size) <= _MOST_ELONGATED * short:
         resized = image.resize((width, height), Image.Resampling.BICUBIC)
@@ -46,9 +48,6 @@ def clip_input(image: Image.Image, side: int) -> Array:
         middle = image.crop((x, y, x + short, y + short))
         square = middle.resize((side, side), Image.Resampling.BICUBIC)
     return (np.asarray(square, np.float32) / 255).transpose(2, 0, 1)[None]
-
-
-Filter: TypeAlias = Callable[[Image.Image], bool]  # True flags the image
 
 
 def checker_filters(models: list[Model]) -> list[Filter]:
@@ -62,7 +61,7 @@ def callers_filters(safety_filter: Filter | None) -> list[Filter]:
 
 
 def flag_images(filters: Sequence[Filter], images: list[Image.Image]) -> list[bool]:
-    """Tell for each image whether any filter flags it. Filters see RGB, laid on white."""
+    """Return for each image whether any filter flags it. Filters see RGB, laid on white."""
     flags = [False] * len(images)
     for flags_image in filters:  # the outer loop, so that low memory loads each checker once
         pairs = zip(flags, images, strict=True)
@@ -76,7 +75,7 @@ def _ask(safety_filter: Filter, image: Image.Image) -> bool:
     except Exception as error:
         raise GenerationError(
             f"The safety_filter raised {type(error).__name__}: {first_line(error)}. No image is "
-            "given out unchecked, so correct the filter and draw again."
+            "given out unchecked, so correct the filter and generate again."
         ) from error
     if not isinstance(verdict, bool | np.bool_):
         raise GenerationError(

@@ -1,62 +1,21 @@
 """Turning prompts into token ids. Long ones fill CLIP's rows as they do in the web UI."""
 
 import json
-import logging
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.interop.prompts import Fragment
 from ortdiffusion.manifest import TOKENIZER_FILE, Tokenization
+from ortdiffusion.messages import warn
 from ortdiffusion.runtime.adapters.embeddings import Embeddings
-
-log = logging.getLogger(__name__)
-
 
 _START, _END = "<|startoftext|>", "<|endoftext|>"
 _WORD = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
-
-
-def clip_tokenizer(folder: Path) -> Tokenizer:
-    files = (str(folder / name) for name in ("vocab.json", "merges.txt"))
-    tokenizer = Tokenizer(models.BPE.from_file(*files, unk_token=_END, end_of_word_suffix="</w>"))
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.NFC(), normalizers.Replace(Regex(r"\s+"), " "), normalizers.Lowercase()]
-    )
-    words = pre_tokenizers.Split(Regex(_WORD), behavior="removed", invert=True)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [words, pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    )
-    tokenizer.add_special_tokens([_START, _END, _pad_token(folder)])
-    markers = [(token, tokenizer.token_to_id(token)) for token in (_START, _END)]
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{_START} $A {_END}", special_tokens=markers
-    )
-    return tokenizer
-
-
-def _pad_token(folder: Path) -> str:
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        stated: Any = (folder / name).is_file() and json.loads((folder / name).read_bytes())
-        if token := stated and stated.get("pad_token"):
-            return str(token["content"] if isinstance(token, dict) else token)
-    return _END
-
-
-def pad_id(folder: Path) -> int:
-    if (folder / "vocab.json").is_file():
-        vocabulary = json.loads((folder / "vocab.json").read_bytes())
-    else:
-        vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
-    return int(vocabulary[_pad_token(folder)])
-
-
 _COMMA_BACKTRACK = 20  # how many tokens back a full chunk looks for a comma
 
 
@@ -82,15 +41,11 @@ class PromptTokenizer:
         self._tokenizer.no_padding()
         self._tokenization, self.dropped = tokenization, tokenization.dropped
 
-    def __call__(self, prompts: list[str]) -> tuple[Array, Array]:
-        """Return a row of ids for each prompt, and each row's length without its padding."""
-        rows = [self._prompt_ids(prompt) for prompt in prompts]
-        lengths = np.array([len(row) for row in rows], np.int32)
-        width = self._tokenization.length if self._tokenization.padded else lengths.max()
-        ids = np.full((len(rows), width), self._tokenization.pad_id, np.int32)
-        for padded, row in zip(ids, rows, strict=True):
-            padded[: len(row)] = row
-        return ids, lengths
+    def __call__(self, prompt: str) -> tuple[tuple[int, ...], int]:
+        """Return a prompt's ids, and their number without the padding."""
+        ids, tokenization = self._prompt_ids(prompt), self._tokenization
+        spare = tokenization.length - len(ids) if tokenization.padded else 0
+        return (*ids, *[tokenization.pad_id] * spare), len(ids)
 
     def chunks(
         self, passages: list[list[Fragment]], only_one: bool, embeddings: Embeddings | None = None
@@ -105,7 +60,7 @@ class PromptTokenizer:
             return list(map(self.row, in_chunks(tokens, size, self.encode(",")[0])))
         joined = [token for passage in tokens for token in passage]
         if len(passages) > 1:
-            log.warning("BREAK has no effect: a static export reads one chunk.")
+            warn("BREAK has no effect: a static export reads one chunk.")
         if rest := joined[size:]:
             known = [token.id for token in rest[:size] if token.id >= 0]
             text = self._tokenizer.decode(known).replace("</w>", " ")
@@ -121,7 +76,7 @@ class PromptTokenizer:
     def _weighted(self, fragment: Fragment, embeddings: Embeddings | None) -> Iterator[Token]:
         for piece in embeddings.split(fragment.text) if embeddings else [fragment.text]:
             if isinstance(piece, str):
-                yield from (Token(each, fragment.weight) for each in self.encode(piece))
+                yield from (Token(i, fragment.weight) for i in self.encode(piece))
             else:
                 yield from (Token(i, fragment.weight, len(piece) - n) for n, i in enumerate(piece))
 
@@ -159,9 +114,43 @@ def in_chunks(passages: list[list[Token]], size: int, comma: int) -> list[list[T
     return chunks[:-1] if len(chunks) > 1 and not chunks[-1] else chunks
 
 
+def clip_tokenizer(folder: Path) -> Tokenizer:
+    files = (str(folder / name) for name in ("vocab.json", "merges.txt"))
+    tokenizer = Tokenizer(models.BPE.from_file(*files, unk_token=_END, end_of_word_suffix="</w>"))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFC(), normalizers.Replace(Regex(r"\s+"), " "), normalizers.Lowercase()]
+    )
+    words = pre_tokenizers.Split(Regex(_WORD), behavior="removed", invert=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [words, pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    tokenizer.add_special_tokens([_START, _END, _pad_token(folder)])
+    markers = [(token, tokenizer.token_to_id(token)) for token in (_START, _END)]
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{_START} $A {_END}", special_tokens=markers
+    )
+    return tokenizer
+
+
+def _pad_token(folder: Path) -> str:
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        config: Any = (folder / name).is_file() and json.loads((folder / name).read_bytes())
+        if token := config and config.get("pad_token"):
+            return str(token["content"] if isinstance(token, dict) else token)
+    return _END
+
+
+def pad_id(folder: Path) -> int:
+    if (folder / "vocab.json").is_file():
+        vocabulary = json.loads((folder / "vocab.json").read_bytes())
+    else:
+        vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+    return int(vocabulary[_pad_token(folder)])
+
+
 def _warn_truncated(length: int, limit: int, rest: str) -> None:
     shown = textwrap.wrap(rest.strip(), 80, max_lines=1, placeholder="...")
-    log.warning(
-        "The prompt takes %d tokens with its markers, and the model reads %d. Left out: %s",
-        *(length, limit, shown[0] if shown else "the closing markers"),
+    warn(
+        f"The prompt takes {length} tokens with its markers, and the model reads {limit}. "
+        f"Left out: {shown[0] if shown else 'the closing markers'}"
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from ortdiffusion.errors import InputError, ModelError, check_choice, check_function, check_whole
+from ortdiffusion.errors import InputError, ModelError, about, check_function, check_whole
 from ortdiffusion.imaging.frames import TIMING_KEYS, check_format_holds, frame_numbers, read_frames
 from ortdiffusion.imaging.inputs import ImageLike, reading
 from ortdiffusion.interop.metadata import Metadata
@@ -21,10 +21,9 @@ from ortdiffusion.runtime.engine.worker import Cancellation, Worker, start_provi
 from ortdiffusion.runtime.library import locate, read_manifest
 from ortdiffusion.runtime.model import Model, check_runs_here
 from ortdiffusion.runtime.models.upscaler import scale_of, upscaled
-from ortdiffusion.runtime.results import FORMATS, encoded, save_image
+from ortdiffusion.runtime.results import check_format, encoded, save_image
 
 MAX_ANIMATION_PIXELS = 250 * 10**6  # of all of a result's frames, which are held in memory
-_FORMAT_NAMES = [suffix[1:] for suffix in FORMATS]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +36,13 @@ class Upscaled:
     frames: Sequence[Image.Image] = field(default=(), kw_only=True, repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write it as PNG, JPEG or WebP, by the extension, with that record and profile."""
+        """Write the image as PNG, JPEG or WebP, by the extension, with that record and profile."""
         save_image(self.image, Path(path), Metadata.of(self.image), self.frames)
         return Path(path)
 
     def to_bytes(self, image_format: str = "png") -> bytes:
         """Return what `save` would write, for "png", "jpeg" or "webp"."""
-        check_choice("image format", image_format, _FORMAT_NAMES)
-        return encoded(self.image, f".{image_format}", Metadata.of(self.image), self.frames)
+        return encoded(self.image, image_format, Metadata.of(self.image), self.frames)
 
 
 def upscale(
@@ -67,9 +65,10 @@ def upscale(
     checked_field("image", image)
     check_function("on_progress", on_progress)
     if threads is not None:
-        check_whole("threads", threads, 1, 1024)
-    check_choice("image format", image_format, _FORMAT_NAMES)
-    with reading(image) as original:
+        with about("threads"):
+            check_whole("threads", threads, 1, 1024)
+    check_format(image_format)
+    with about("image"), reading(image) as original:
         _check_animation_size(original, len(frame_numbers(original)), 1)
         originals = read_frames(original)
         metadata = Metadata.of(originals[0])
@@ -99,6 +98,7 @@ def _open(folder: Path, provider: str, threads: int | None) -> Model:
     return model
 
 
+@about("image")
 def _check_size(image: Image.Image, scale: int) -> None:
     if (longest := max(image.size)) * scale > MAX_SIDE:
         weaker = ", or use an upscaler of a lower scale" if longest <= MAX_SIDE // 2 else ""
@@ -109,6 +109,7 @@ def _check_size(image: Image.Image, scale: int) -> None:
         )
 
 
+@about("image")
 def _check_animation_size(frame: Image.Image, count: int, scale: int) -> None:
     if count > 1 and count * frame.width * frame.height * scale**2 > MAX_ANIMATION_PIXELS:
         raise InputError(

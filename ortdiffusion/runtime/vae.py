@@ -1,4 +1,4 @@
-"""Between the denoiser's latents and pixels from -1 to 1."""
+"""Between the denoiser's latents and pixels from -1 to 1: exactly, or as a quick preview."""
 
 import math
 from collections.abc import Callable
@@ -7,14 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.arrays import Array
+from ortdiffusion.arrays import Array, to_image
 from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER
 from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.results import to_image
 from ortdiffusion.runtime.vae_tiling import run_vae
 
 _LOG_VARIANCES = (-30, 20)  # as diffusers bounds them
+# The preview's palette, in pixels. A decoder gives smaller patches much less of their colour.
+_PATCH, _LARGEST_SAMPLE = 48, 384
+_LEAST_PATCHES = 16
+_LARGEST_GAIN = 1.5
 
 
 def decode(model: Model, latents: Array) -> Array:
@@ -36,12 +39,17 @@ def has_encoder(model: Model) -> bool:
     return (model.folder / VAE_ENCODER).is_dir()
 
 
-def encode(model: Model, pixels: Array) -> Encoded:
+def check_has_encoder(model: Model, purpose: str, field: str | None = None) -> None:
     if not has_encoder(model):
         raise ModelError(
-            f"{model.folder} has no {VAE_ENCODER}, so it can't start from an image. "
-            "Export the model again, or pack it without --text-only."
+            f"{model.folder} has no {VAE_ENCODER}, so it can't {purpose}. Export the model again, "
+            "or pack it without --text-only.",
+            field=field,
         )
+
+
+def encode(model: Model, pixels: Array) -> Encoded:
+    check_has_encoder(model, "start from an image")
     if model.recipe.latents.has_alpha and pixels.shape[1] == 3:  # they are opaque
         pixels = np.concatenate([pixels, np.ones_like(pixels[:, :1])], 1)
     scale, shift = _scale_and_shift(model, VAE_ENCODER)
@@ -55,17 +63,9 @@ def encode(model: Model, pixels: Array) -> Encoded:
 
 
 def _scale_and_shift(model: Model, part: str) -> Array:
-    space = model.recipe.latents
-    pair = (
-        [[1.0], [0.0]] if model.manifest.parts[part].scaled_latents else [space.scale, space.shift]
-    )
+    space, is_scaled = model.recipe.latents, model.manifest.parts[part].scaled_latents
+    pair = [[1.0], [0.0]] if is_scaled else [space.scale, space.shift]
     return np.array(pair, np.float32)[..., None, None]
-
-
-# In pixels. A decoder gives smaller patches much less of their colour.
-_PATCH, _LARGEST_SAMPLE = 48, 384
-_LEAST_PATCHES = 16
-_LARGEST_GAIN = 1.5
 
 
 def quick_preview(model: Model, latents: Array) -> Image.Image:
@@ -98,12 +98,10 @@ def _flat_patches(model: Model) -> Array:
     across = math.ceil(math.sqrt(max(2 * space.channels, _LEAST_PATCHES)))
     sides = (static.height, static.width) if static else [min(across * _PATCH, _LARGEST_SAMPLE)] * 2
     height, width = (side // space.downscale for side in sides)
-    patch = max(
-        min(_PATCH // space.downscale, math.isqrt(height * width // (space.channels + 1))), 1
-    )
-    values = np.random.default_rng(0).standard_normal(
-        (1, space.channels, height, width), np.float32
-    )
+    largest_patch = math.isqrt(height * width // (space.channels + 1))
+    patch = max(min(_PATCH // space.downscale, largest_patch), 1)
+    shape = (1, space.channels, height, width)
+    values = np.random.default_rng(0).standard_normal(shape, np.float32)
     return values.repeat(patch, 2).repeat(patch, 3)[..., :height, :width]
 
 

@@ -52,10 +52,10 @@ def assert_ids_equal_transformers(folder, padding, tmp_path):
     prompts = PROMPTS + ["".join(rng.choices("".join(PROMPTS[:7]), k=60)) for _ in range(50)]
     stock = transformers.CLIPTokenizer.from_pretrained(folder)
     expected = stock(prompts, padding="max_length", max_length=77, truncation=True).input_ids
-    assert ours(prompts)[0].tolist() == expected
+    assert [list(ours(p)[0]) for p in prompts] == expected
     assert [[t.id for t in ours.chunks([[Fragment(p)]], True)[0]] for p in prompts] == expected
     from_vocabulary = PromptTokenizer(folder, Tokenization("", 77, pad_id(folder)))
-    assert from_vocabulary(prompts)[0].tolist() == expected
+    assert [list(from_vocabulary(p)[0]) for p in prompts] == expected
     assert expected[0][-1] == padding
 
 
@@ -64,8 +64,8 @@ def test_a_cut_prompt_warns_with_what_was_left_out(caplog):
 
     path = DEMO_FOLDER / "tokenizer"
     tokenizer = PromptTokenizer(path, Tokenization("tokenizer", 77, 0))
-    tokenizer(["dog " * 75])
+    tokenizer("dog " * 75)
     assert not caplog.records
-    tokenizer(["dog " * 75 + "green cat"])
+    tokenizer("dog " * 75 + "green cat")
     tokenizer.chunks([[Fragment("dog " * 75 + "green cat")]], only_one=True)
     assert [message.partition("Left out: ")[2] for message in caplog.messages] == ["green cat"] * 2

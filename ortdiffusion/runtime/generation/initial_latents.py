@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ortdiffusion.arrays import Array
+from ortdiffusion.arrays import Array, to_pixels
 from ortdiffusion.runtime import vae
-from ortdiffusion.runtime.generation.plan import RunPlan
+from ortdiffusion.runtime.generation.plan import FilledRequest, Pass
 from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.results import to_pixels
 from ortdiffusion.runtime.sampling.noise import NOISES
 from ortdiffusion.runtime.sampling.samplers import Draw
-from ortdiffusion.runtime.source_image import refuse_empty_mask
+from ortdiffusion.runtime.source_image import SourceImage, refuse_empty_mask
 
 # Up to this, diffusers reads a latent's mask from its first pixel, and beyond from its middle.
 _CORNER_DOWNSCALE = 8
@@ -24,7 +23,7 @@ _CORNER_DOWNSCALE = 8
 class InitialLatents:
     latents: Array
     noise: Array  # what was added to them
-    draw_noise: Draw  # the rest of this image's stream, for the sampler
+    more_noise: Draw  # the rest of this image's stream, for the sampler
     source: Array | None = None
     mask: Array | None = None  # true for each latent that is repainted
     mask_channels: Array | None = None  # the mask and the masked source, for an inpainting model
@@ -45,34 +44,43 @@ class InitialLatents:
         return np.where(self.mask, x, self.source + sigma * self.noise)
 
 
-def initial_latents(plan: RunPlan, clean: Array | None = None) -> list[InitialLatents]:
-    """Return each image's: pure noise, or under some the source image or `clean` latents."""
-    model, size, _, schedule, *_ = plan.passes[0]
+def initial_latents(
+    request: FilledRequest,
+    pass_: Pass,
+    seeds: list[int],
+    origin: SourceImage | Array | None,
+    own_noise: Array | None = None,
+) -> list[InitialLatents]:
+    """Return each seed's start: noise alone, or on a source image or clean latents as `origin`.
+
+    `own_noise` is the caller's, with a row for each seed.
+    """
+    model, size, schedule = pass_.model, pass_.size, pass_.schedule
     step, is_inpainting = model.recipe.latents.downscale, model.recipe.is_inpainting
-    noises = [NOISES[plan.request.rng](seed, (1, *model.latent_shape(size))) for seed in plan.seeds]
-    supplied = plan.supplied.latents
+    noises = [NOISES[request.rng](seed, (1, *model.latent_shape(size))) for seed in seeds]
 
     def first_noise(index: int) -> Array:
-        return noises[index]() if supplied is None else supplied[index : index + 1]
+        return noises[index]() if own_noise is None else own_noise[index : index + 1]
 
-    if plan.source is None:
+    if not isinstance(origin, SourceImage):
         channels = None
-        if is_inpainting:  # all of a blank picture is to be repainted
+        if is_inpainting:  # all of a blank image is to be repainted
             blank = vae.encode(model, np.zeros((1, 3, size.height, size.width), np.float32)).mean
             channels = np.concatenate([np.ones_like(blank[:, :1]), blank], 1)
-        sigma = schedule.noise_scale if clean is None else schedule.levels[0].sigma
-        origin = 0 if clean is None else clean
+        sigma = schedule.noise_scale if origin is None else schedule.levels[0].sigma
+        clean = 0 if origin is None else origin
         return [
-            InitialLatents(origin + sigma * added, added, noise, mask_channels=channels)
+            InitialLatents(clean + sigma * added, added, noise, mask_channels=channels)
             for added, noise in zip(map(first_noise, range(len(noises))), noises, strict=True)
         ]
 
-    pixels, pixel_mask = to_pixels(plan.source.resized(size)), plan.source.repainted(size)
+    pixels, pixel_mask = to_pixels(origin.resized(size)), origin.repainted(size)
     first = step // 2 if step > _CORNER_DOWNSCALE else 0
-    has_mask, mask = plan.source.mask is not None, pixel_mask[..., first::step, first::step]
+    has_mask, mask = origin.mask is not None, pixel_mask[..., first::step, first::step]
     if not mask.any():
-        refuse_empty_mask(plan.request, f"{step} pixels")
-    is_from_noise = (has_mask or is_inpainting) and plan.request.strength == 1
+        refuse_empty_mask(request, f"{step} pixels")
+    strength = request.hires_strength if pass_.enlarger else request.strength
+    is_from_noise = (has_mask or is_inpainting) and strength == 1
     whole = None if is_from_noise and is_inpainting else vae.encode(model, pixels)
     masked = vae.encode(model, pixels * ~pixel_mask) if is_inpainting else None
 

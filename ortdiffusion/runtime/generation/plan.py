@@ -1,396 +1,250 @@
-"""A request with its defaults filled in and its passes laid out, before any graph has run."""
+"""Planning a request before any graph runs: its inputs, its defaults and its passes."""
 
-import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 from PIL import Image
 
-from ortdiffusion.aliases import RESIZERS
-from ortdiffusion.arrays import Array, Size
-from ortdiffusion.errors import InputError, ModelError
+from ortdiffusion.arrays import Size
+from ortdiffusion.errors import InputError, about
 from ortdiffusion.interop.prompts import prompt_at_each_step
-from ortdiffusion.manifest import VAE_ENCODER, Recipe
-from ortdiffusion.messages import as_flag
-from ortdiffusion.options import MAX_SIDE, MAX_STEPS
+from ortdiffusion.manifest import Recipe
+from ortdiffusion.messages import Message, option, warn
+from ortdiffusion.options import FIELDS, MAX_SIDE, MAX_STEPS, check_needs
 from ortdiffusion.request import MAX_TOTAL_PIXELS, Request, as_request, check_side
 from ortdiffusion.runtime import vae
-from ortdiffusion.runtime.generation.controls import Controls, OpenAddOn, scales_at_each_step
 from ortdiffusion.runtime.generation.inputs import (
-    ReferenceImages,
-    Supplied,
-    check_shape,
+    CallerArrays,
+    check_embeds_stand_alone,
+    open_add_ons,
     read_references,
-    with_source,
 )
 from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.models import FAMILIES
-from ortdiffusion.runtime.models.family import AddOnUse
-from ortdiffusion.runtime.models.upscaler import upscaled
+from ortdiffusion.runtime.models import family_of
+from ortdiffusion.runtime.models.family import AddOnGroup
+from ortdiffusion.runtime.models.upscaler import LANCZOS, LATENT, Enlarger
 from ortdiffusion.runtime.safety import Filter
 from ortdiffusion.runtime.sampling import forecast
-from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS, SAMPLERS, Sampler
-from ortdiffusion.runtime.sampling.schedules import Schedule, make_schedule
+from ortdiffusion.runtime.sampling.samplers import SAMPLERS, samplers_for
+from ortdiffusion.runtime.sampling.schedules import Schedule, make_schedule, skipped_steps
 from ortdiffusion.runtime.source_image import SourceImage, scaled_to
 
-log = logging.getLogger(__name__)
+_REFINER_START = 0.8
+_IMG2IMG_STRENGTH, _OUTPAINT_STRENGTH = 0.75, 0.8
+# Enlarged latents decode to a blocky blur, which takes more noise to hide.
+_HIRES_STRENGTH, _LATENT_HIRES_STRENGTH = 0.5, 0.7
+_HIRES_SETTINGS = [n for n, row in FIELDS.items() for need in row.needs if "hires" in need.options]
+
+
+class FilledRequest(Request):
+    """A request with every default filled in. Its lists are tuples, which are empty if absent."""
+
+    seed: int
+    steps: int
+    width: int
+    height: int
+    guidance: float
+    guidance_end: float
+    sampler: str
+    recorded: Request  # the same, as results and records have it: an absent list is None
+
+    def __init__(self, recorded: Request) -> None:
+        lists = {name: getattr(recorded, name) or () for name, row in FIELDS.items() if row.is_list}
+        vars(self).update(vars(recorded), recorded=recorded, **lists)
 
 
 class StepOptions(NamedTuple):
     """A step's prompts, and what it may leave out."""
 
     prompt: str
-    negative: str | None
-    guided: bool = True
-    scales: tuple[float, ...] = ()  # of the pass's add-ons
+    negative: str
+    guided: bool
+    scales: tuple[tuple[float, ...], ...]  # for each of the pass's groups of add-ons
     is_forecast: bool = False
 
 
-class Pass(NamedTuple):
-    """One model's run of steps at one size. It may end before its schedule does."""
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One model's run of steps at one size. It ends before its schedule, if a refiner follows."""
 
     model: Model
     size: Size
-    sampler: Sampler
     schedule: Schedule
     steps: list[StepOptions]
-    add_ons: Sequence[AddOnUse] = ()
-
-
-class Wording(NamedTuple):
-    """What messages call the settings of these passes."""
-
-    steps: str = "--steps"
-    strength: str = "--strength"
-    place: str = ""
-
-
-def plan_passes(
-    models: Sequence[Model],
-    request: Request,
-    prompt: str,
-    size: Size,
-    controls: Controls,
-    wording: Wording,
-) -> tuple[Request, list[Pass]]:
-    """Return the request with its size and its sampling settled, and its passes."""
-    base, *refiners = models
-    family, recipe = FAMILIES[str(base.manifest.family)], base.recipe
-    name = request.sampler or recipe.defaults.sampler
-    sampler, steps = _sampler(name, recipe), _steps(request, recipe, wording)
-    skipped = skipped_steps(steps, request.strength, recipe)
-    if skipped == steps:
-        raise InputError(
-            f"A strength of {request.strength:g} leaves none of {steps} steps. "
-            f"Raise {wording.strength} or {wording.steps}."
-        )
-    request = replace(
-        _with_speedups(request, steps - skipped, wording),
-        **size._asdict(),
-        steps=steps,
-        sampler=name,
-        schedule=request.schedule
-        or sampler.convention.default_schedule(recipe.training, recipe.defaults.schedule),
-    )
-
-    def schedule_of(model: Model) -> Schedule:
-        _check_static(model, size)
-        latents = size.divided(recipe.latents.downscale)
-        training, convention = model.recipe.training, sampler.convention
-        return make_schedule(
-            training, convention, request.schedule, steps, latents, family.ays_sigmas
-        )
-
-    schedule = schedule_of(base).from_step(skipped, name == "pndm")
-    total = schedule.steps
-    handover = _steps_before_refiner(schedule, request.refiner_start, wording)
-    uses = controls.uses(size)
-    scales = scales_at_each_step(uses, total)[:handover] + [()] * (total - handover)
-    options = _options(request, prompt, family.has_prompt_syntax, scales, handover)
-    if request.fast and not any(step.is_forecast for step in options):
-        cause = "the prompt or an add-on's scale changes at every step that it could skip"
-        log.warning("--fast is ignored%s: %s.", wording.place, cause)
-        request = replace(request, fast=False)
-    passes = [Pass(controls.applied_to(base), size, sampler, schedule, options[:handover], uses)]
-    if handover < total:
-        rest = schedule_of(refiners[0]).from_step(skipped + handover)
-        passes.append(Pass(refiners[0], size, sampler, rest, options[handover:]))
-    return request, passes
-
-
-def skipped_steps(steps: int, strength: float | None, recipe: Recipe) -> int:
-    """Return how many steps the source image stands in for."""
-    if strength is None:
-        return 0
-    # diffusers rounds the steps that are left up for flow matching, and down for the others.
-    is_flow = recipe.training.prediction == "flow"
-    return int(steps - steps * strength) if is_flow else steps - int(steps * strength)
-
-
-def _with_speedups(request: Request, steps: int, wording: Wording) -> Request:
-    """Settle `fast` and `guidance_end`, for the number of steps that will run."""
-    fast = request.fast and steps >= forecast.LEAST_STEPS
-    if request.fast and not fast:
-        log.warning("--fast is ignored below %d steps%s.", forecast.LEAST_STEPS, wording.place)
-    guidance_end = 1.0 if request.guidance_end is None else request.guidance_end
-    return replace(request, fast=fast, guidance_end=guidance_end)
-
-
-def _options(
-    request: Request, prompt: str, has_syntax: bool, scales: list[tuple[float, ...]], handover: int
-) -> list[StepOptions]:
-    """Return the options of each step of the run. A refiner takes over at `handover`."""
-    total = len(scales)
-
-    def at_each_step(text: str) -> list[str]:
-        is_scheduled = has_syntax and request.weighting
-        return prompt_at_each_step(text, total) if is_scheduled else [text] * total
-
-    negatives = [None] * total if request.negative is None else at_each_step(request.negative)
-    options: list[StepOptions] = []
-    for index, text in enumerate(at_each_step(prompt)):
-        is_guided = index / total < (request.guidance_end or 0)
-        step = StepOptions(text, negatives[index], is_guided, scales[index])
-        # After any change to what a step is told, the earlier estimates are another image's.
-        continues = index not in (0, handover) and step == options[-1]._replace(is_forecast=False)
-        is_forecast = request.fast and continues and forecast.is_forecast(index, total)
-        options.append(step._replace(is_forecast=is_forecast))
-    return options
-
-
-def _sampler(name: str, recipe: Recipe) -> Sampler:
-    if recipe.training.prediction == "flow" and name not in FLOW_SAMPLERS:
-        raise InputError(
-            f"The {name} sampler doesn't work with a flow-matching model. "
-            f"Choose from: {', '.join(FLOW_SAMPLERS)}."
-        )
-    return SAMPLERS[name]
-
-
-def _steps(request: Request, recipe: Recipe, wording: Wording) -> int:
-    if not (times := recipe.training.fixed_times):
-        return request.steps or recipe.defaults.steps
-    if request.steps not in (None, len(times)):
-        message = "%s has no effect: this model knows only its own %d."
-        log.warning(message, wording.steps, len(times))
-    return len(times)
-
-
-def _steps_before_refiner(schedule: Schedule, start: float | None, wording: Wording) -> int:
-    if start is None or start == 1:
-        return schedule.steps
-    if not 0 < (steps := schedule.steps_before(start)) < schedule.steps:
-        idle, change = ("refiner", "lower") if steps else ("base model", "higher")
-        more = f"a higher {wording.strength}" if schedule.skipped and not steps else "more steps"
-        raise InputError(
-            f"With {schedule.steps} steps and a refiner start of {start}, the {idle} gets "
-            f"no step{wording.place}. Use {more} or a {change} --refiner-start."
-        )
-    return steps
-
-
-def _check_static(model: Model, size: Size) -> None:
-    if (static := model.manifest.static) and size != (static.width, static.height):
-        raise InputError(
-            f"This export is static and draws only {static.width} x {static.height}, not "
-            f"{size.width} x {size.height}. Use that size, or export without --static."
-        )
-
-
-HIRES_WORDING = Wording("--hires-steps", "--hires-strength", " in the hires pass")
-_LANCZOS, _LATENT = RESIZERS
-_SETTINGS = ("hires_strength", "hires_steps", "upscaler")
-# Enlarged latents decode to a blocky blur, which takes more noise to hide.
-_STRENGTH, _LATENT_STRENGTH = 0.5, 0.7
-
-
-def check_hires(request: Request, models: Sequence[Model]) -> Request:
-    """Return the request with its upscaler named, or for a scale of 0 without hires."""
-    if request.hires == 0:
-        return replace(request, hires=None, hires_strength=None, hires_steps=None, upscaler=None)
-    if request.hires is None:
-        if name := next((n for n in _SETTINGS if getattr(request, n) is not None), None):
-            raise InputError(f"{as_flag(name)} needs a second pass. Add --hires 2.")
-        return request
-    if request.hires < 1:
-        raise InputError(
-            f"--hires {request.hires:g} would shrink the image. Give 1 or more, or 0 for one pass."
-        )
-    if request.mask is not None or request.outpaint is not None:
-        raise InputError(
-            "--hires redraws the whole image, and inpainting keeps a part of it. For more detail "
-            "under a mask, use --mask-padding. To enlarge the result, give it as --image to a "
-            "second run with --hires."
-        )
-    if static := next((each for each in models if each.manifest.static), None):
-        raise InputError(
-            f"--hires draws at two sizes, and {static.folder.name} is static, so it has only one. "
-            "Export without --static, or draw one pass with --hires 0."
-        )
-    if request.upscaler != _LATENT and not vae.has_encoder(models[0]):
-        raise ModelError(
-            f"{models[0].folder} has no {VAE_ENCODER}, so it can't redraw an enlarged image. Use "
-            "--upscaler latent, or export the model again, or pack it without --text-only."
-        )
-    return replace(request, upscaler=request.upscaler or _LANCZOS)
-
-
-def as_img2img(request: Request, recipe: Recipe) -> Request:
-    """Return the second pass's request. By default it has the first's steps, or enough for one."""
-    strength = request.hires_strength
-    if strength is None:
-        strength = _LATENT_STRENGTH if request.upscaler == _LATENT else _STRENGTH
-    steps = request.hires_steps
-    if steps is None and not recipe.training.fixed_times:
-        counts = range(request.steps or 1, MAX_STEPS + 1)
-        steps = next((n for n in counts if skipped_steps(n, strength, recipe) < n), request.steps)
-    return replace(request, steps=steps, strength=strength)
-
-
-@dataclass(frozen=True)
-class Enlarger:
-    model: Model
-    size: Size  # that it enlarges to
-    is_latent: bool
-    upscaler: Model | None
-
-    @classmethod
-    def of(cls, model: Model, request: Request, first: Size, open_add_on: OpenAddOn) -> "Enlarger":
-        size = first.scaled(request.hires or 1, model.recipe.side_multiple)
-        if max(size) > MAX_SIDE:
-            most = MAX_SIDE * 100 // max(first) / 100
-            raise InputError(
-                f"--hires {request.hires:g} would draw {size.width} x {size.height}, and a side "
-                f"can have at most {MAX_SIDE} pixels. Use --hires {most:g} or less, or a smaller "
-                "--width and --height."
-            )
-        name = str(request.upscaler)
-        upscaler = None if name in RESIZERS else open_add_on(name, "upscaler")
-        return cls(model, size, name == _LATENT, upscaler)
-
-    def image(self, image: Image.Image) -> Image.Image:
-        if self.upscaler:
-            image = upscaled(self.upscaler, image)
-        return image.resize(self.size, Image.Resampling.LANCZOS)
-
-    def latents(self, latents: Array) -> Array:
-        """Return them resized bilinearly, as the web UI's "Latent" does."""
-        patch = FAMILIES[str(self.model.manifest.family)].latent_patch
-        channels, height, width = self.model.latent_shape(self.size)
-        # Neighbours that share one latent are laid side by side first, or they would be mixed up.
-        squares = latents.reshape(-1, patch, patch, *latents.shape[2:]).transpose(0, 3, 1, 4, 2)
-        planes = squares.reshape(len(squares), latents.shape[2] * patch, -1).astype(np.float32)
-        size = (width * patch, height * patch)
-        resized = (Image.fromarray(each).resize(size, Image.Resampling.BILINEAR) for each in planes)
-        large: Array = np.stack([np.asarray(each) for each in resized])
-        squares = large.reshape(-1, height, patch, width, patch).transpose(0, 2, 4, 1, 3)
-        return squares.reshape(1, channels, height, width)
-
-
-_REFINER_START = 0.8
-_IMG2IMG_STRENGTH, _OUTPAINT_STRENGTH = 0.75, 0.8
-
-
-class Hires(NamedTuple):
-    """How the images are enlarged, and the img2img that then redraws each."""
-
-    enlarger: Enlarger
-    plan: "RunPlan"
+    is_fast: bool
+    add_ons: Sequence[AddOnGroup] = ()
+    enlarger: Enlarger | None = None  # for hires: makes its start from the last pass's result
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    request: Request  # with every default filled in
-    seeds: list[int]
-    source: SourceImage | None
-    supplied: Supplied
+    request: FilledRequest
     passes: list[Pass]
-    references: Sequence[Image.Image] = ()  # fitted
+    source: SourceImage | None
+    references: Sequence[Image.Image]  # fitted
+    arrays: CallerArrays
+    add_ons: list[Model]  # every one that the request names
+    refiner: Model | None  # if one takes part
     filters: Sequence[Filter] = ()  # an image that any of them flags is withheld
-    hires: Hires | None = None
-    is_second: bool = False  # whether it is the plan in another's `hires`
     fingerprints: dict[str, str] = field(default_factory=dict)  # of its exports, by name
+    warnings: list[Message] = field(default_factory=list)  # so far
 
     @property
-    def size(self) -> Size:
-        return self.passes[0].size
-
-    @property
-    def last(self) -> "RunPlan":
-        """The plan that finishes the images."""
-        return self.hires.plan if self.hires else self
+    def recorded(self) -> Request:
+        """The request that generates these images again."""
+        return replace(self.request.recorded, fast=any(pass_.is_fast for pass_ in self.passes))
 
     @property
     def image_size(self) -> Size:
         source = self.source
-        return Size(*source.picture.size) if source and source.mask else self.last.size
-
-    @property
-    def refiner(self) -> str | None:
-        """Its name, if one takes part."""
-        return self.passes[-1].model.folder.name if self.passes[1:] else None
+        return Size(*source.image.size) if source and source.mask else self.passes[-1].size
 
 
-def plan_run(
-    models: Sequence[Model],
-    request: Request,
-    prompt: str,
-    supplied: Supplied,
-    open_add_on: OpenAddOn,
-) -> RunPlan:
-    """Check all that needs no graph. `prompt` is the request's, without its LoRA tags."""
-    base, *refiners = models
-    recipe, request = base.recipe, check_hires(request, models)
-    source = SourceImage.of(request, recipe.latents.has_alpha)
-    if request.refiner_start is not None and not refiners:
-        raise InputError("A refiner start needs a refiner. Add --refiner MODEL.")
-    controls = Controls.of(base, _with_defaults(request, recipe, bool(refiners)), open_add_on)
-    asked, references = controls.request, read_references(base, request)
-    shape = source or (SourceImage(controls.picture) if controls.picture else None)
-    size = _size(asked, base, shape, references, supplied)
-    source = source and source.drawn_at(size)
-    controls = replace(controls, source=source)
-    request, passes = plan_passes(models, asked, prompt, size, controls, Wording())
-    _check_supplied(supplied, request.count, size, base)
-    seeds = [((request.seed or 0) + offset) % 2**64 for offset in range(request.count)]
-    pictures = with_source(base, references.fitted, source, size)
-    plan = RunPlan(request, seeds, source, supplied, passes, pictures)
+def plan_run(models: Sequence[Model], given: Request, prompt: str, arrays: CallerArrays) -> RunPlan:
+    """Check all that needs no graph, and lay out the passes. `prompt` is without its LoRA tags."""
+    base, family = models[0], family_of(models[0])
+    if given.hires == 0:
+        given = as_request(given, dict.fromkeys(["hires", *_HIRES_SETTINGS]))
+    check_needs(vars(given))
+    _check_hires(given, models)
+    if given.refiner_start is not None and len(models) == 1:
+        raise InputError(
+            f"A refiner start needs a refiner. Add {option('refiner')}.", field="refiner_start"
+        )
+
+    # The inputs come first, since the default size, steps and scales depend on them.
+    source = SourceImage.of(given, base.recipe.latents.has_alpha)
+    exports = open_add_ons(base, given)
+    kinds = [kind for kind in family.add_ons.values() if kind.field in exports]
+    groups = [kind(base, given, exports[kind.field]) for kind in kinds]
+    references, reference_size = read_references(base, given)
+    if source or references:
+        vae.check_has_encoder(base, "start from an image", "image" if source else "reference")
+    sizing_image = source or next(filter(None, (group.sizing_image() for group in groups)), None)
+    size = _size(given, base, sizing_image, reference_size, arrays)
+    request = _filled(given, models, size, groups)
+
+    source = source and source.for_size(size)
+    rules, has_room = family.references, len(references) < base.manifest.most_references
+    if source and source.mask and rules and rules.includes_source and has_room:
+        references = [source.resized(size), *references]
+    groups = [group for group in groups if group.uses]
+    passes = _passes(models, request, prompt, groups, size, source)
+    refiner = models[1] if len(passes) > 1 else None
     if request.hires:
-        plan = _with_hires(plan, models, prompt, controls, open_add_on)
-    _check_count(request.count, plan.image_size, plan.last.size)
-    if shape and not (asked.width or asked.height):
-        _warn_if_scaled_down(source or shape, "picture" if source else "control image", size, base)
+        size = _hires_size(size, request.hires, base.recipe)
+        upscaler = exports["upscaler"][0] if "upscaler" in exports else None
+        enlarger = Enlarger(base, size, family.latent_patch, request.upscaler == LATENT, upscaler)
+        passes += _passes(models, request, prompt, groups, size, None, enlarger)
+
+    add_ons = [export for of_kind in exports.values() for export in of_kind]
+    plan = RunPlan(request, passes, source, references, arrays, add_ons, refiner)
+    arrays.check_fit(base, request.count, passes[0].size)
+    if arrays.embeds("") or arrays.embeds("negative_"):
+        check_embeds_stand_alone(base, references)
+    _check_count(request.count, plan.image_size, size)
+    _warn_of_idle_options(plan)
+    if sizing_image and not (given.width or given.height):
+        (source or sizing_image).warn_if_scaled_down(passes[0].size, base)
     return plan
 
 
-def _with_hires(
-    first: RunPlan, models: Sequence[Model], prompt: str, controls: Controls, open_: OpenAddOn
-) -> RunPlan:
-    """Add the second plan, and fill the settings that it took into the request."""
-    enlarger = Enlarger.of(models[0], first.request, first.size, open_)
-    asked = as_img2img(replace(first.request, fast=controls.request.fast), models[0].recipe)
-    second, passes = plan_passes(models, asked, prompt, enlarger.size, controls, HIRES_WORDING)
-    supplied = replace(first.supplied, latents=None)
-    plan = RunPlan(second, first.seeds, None, supplied, passes, first.references, is_second=True)
-    settled = {"hires_steps": second.steps, "hires_strength": second.strength}
-    request = as_request(first.request, settled | {"fast": first.request.fast or second.fast})
-    return replace(first, request=request, hires=Hires(enlarger, plan))
+def takes_negative(model: Model, guidance: float) -> bool:
+    """Return True if this guidance makes the model run the negative prompt too."""
+    is_on = guidance > family_of(model).neutral_guidance
+    return is_on and not model.recipe.conditioning.has_guidance_built_in
 
 
-def _with_defaults(request: Request, recipe: Recipe, has_refiner: bool) -> Request:
-    """Fill the fields for which 0 is a value like any other."""
-    defaults = {"seed": secrets.randbits(32), "guidance": recipe.defaults.guidance}
-    if request.image is not None:
-        defaults["strength"] = _default_strength(request, recipe)
-    if has_refiner:
-        defaults["refiner_start"] = _REFINER_START
-    return as_request(request, {n: v for n, v in defaults.items() if getattr(request, n) is None})
+def _check_hires(request: Request, models: Sequence[Model]) -> None:
+    if request.hires is None:
+        return
+    hires = option("hires")
+    if request.hires < 1:
+        raise InputError(
+            f"{option('hires', request.hires)} would shrink the image. Give 1 or more, or 0 for "
+            "one pass.",
+            field="hires",
+        )
+    if request.mask is not None or request.outpaint is not None:
+        raise InputError(
+            f"{hires} repaints the whole image, and inpainting keeps a part of it. For more detail "
+            f"under a mask, use {option('mask_padding')}. To enlarge the result, give it as "
+            f"{option('image')} to a second run with {hires}.",
+            field="hires",
+        )
+    if static := next((model for model in models if model.manifest.static), None):
+        raise InputError(
+            f"{hires} generates at two sizes, and {static.folder.name} is static, so it has only "
+            f"one. Export without --static, or take one pass with {option('hires', 0)}.",
+            field="hires",
+        )
+    if request.upscaler != LATENT:
+        purpose = f"refine an enlarged image, except with {option('upscaler', LATENT)}"
+        vae.check_has_encoder(models[0], purpose, "hires")
 
 
-def _default_strength(request: Request, recipe: Recipe) -> float:
+def _size(
+    request: Request,
+    model: Model,
+    image: SourceImage | None,
+    reference_size: Size | None,
+    arrays: CallerArrays,
+) -> Size:
+    recipe = model.recipe
+    width, height = recipe.defaults.width, recipe.defaults.height
+    if arrays.latents is not None:
+        height, width = (n * recipe.latents.downscale for n in arrays.latents.shape[2:])
+    elif image and not model.manifest.static:
+        width, height = image.size_for(request, recipe)
+    elif reference_size:
+        width, height = scaled_to(reference_size, request, recipe.side_multiple)
+    size = Size(request.width or width, request.height or height)
+    for name, side in size._asdict().items():
+        check_side(name, side, recipe.side_multiple)
+    return size
+
+
+def _filled(
+    given: Request, models: Sequence[Model], size: Size, groups: list[AddOnGroup]
+) -> FilledRequest:
+    """Return the request with every default filled in. No other function chooses one."""
+    recipe = models[0].recipe
+    sampler = given.sampler or recipe.defaults.sampler
+    if sampler not in (usable := samplers_for(recipe.training)):
+        raise InputError(
+            f"The {sampler} sampler doesn't work with a flow-matching model. "
+            f"Choose from: {', '.join(usable)}.",
+            field="sampler",
+        )
+    convention = SAMPLERS[sampler].convention
+    defaults = {
+        "seed": secrets.randbits(32),
+        "guidance": recipe.defaults.guidance,
+        "guidance_end": 1.0,
+        "schedule": convention.default_schedule(recipe.training, recipe.defaults.schedule),
+        "strength": _default_strength(given, recipe),
+        "refiner_start": _REFINER_START if len(models) > 1 else None,
+    }
+    filled: dict[str, Any] = {n: v for n, v in defaults.items() if getattr(given, n) is None}
+    least_steps = max([recipe.defaults.steps, *(group.least_steps() for group in groups)])
+    steps = _steps(given, "steps", least_steps, recipe)
+    if given.hires:
+        strength = given.hires_strength
+        if strength is None:
+            strength = _LATENT_HIRES_STRENGTH if given.upscaler == LATENT else _HIRES_STRENGTH
+        # The first pass's steps, or as many more as leave one to run.
+        enough = (n for n in range(steps, MAX_STEPS + 1) if skipped_steps(n, strength, recipe) < n)
+        filled["hires_steps"] = _steps(given, "hires_steps", next(enough, steps), recipe)
+        filled |= {"hires_strength": strength, "upscaler": given.upscaler or LANCZOS}
+    filled |= size._asdict() | {group.field: group.choices for group in groups}
+    return FilledRequest(replace(given, sampler=sampler, steps=steps, **filled))
+
+
+def _default_strength(request: Request, recipe: Recipe) -> float | None:
+    if request.image is None:
+        return None
     if request.mask is not None:
         return 1.0
     if request.outpaint is None:
@@ -400,45 +254,150 @@ def _default_strength(request: Request, recipe: Recipe) -> float:
     return 1.0 if recipe.is_inpainting or has_one_step else _OUTPAINT_STRENGTH
 
 
-def _size(
-    request: Request,
-    model: Model,
-    source: SourceImage | None,
-    references: ReferenceImages,
-    supplied: Supplied,
-) -> Size:
-    recipe = model.recipe
-    width, height = recipe.defaults.width, recipe.defaults.height
-    if supplied.latents is not None:
-        height, width = (n * recipe.latents.downscale for n in supplied.latents.shape[2:])
-    elif source and not model.manifest.static:
-        width, height = source.size_for(request, recipe)
-    elif references.size:
-        width, height = scaled_to(references.size, request, recipe.side_multiple)
-    size = Size(request.width or width, request.height or height)
-    for name, side in size._asdict().items():
-        check_side(name, side, recipe.side_multiple)
+def _steps(request: Request, name: str, default: int, recipe: Recipe) -> int:
+    """Return the value for the option `steps` or `hires_steps`."""
+    steps: int | None = getattr(request, name)
+    if not (times := recipe.training.fixed_times):
+        return steps or default
+    if steps not in (None, len(times)):
+        warn(f"{option(name)} has no effect: this model knows only its own {len(times)}.", name)
+    return len(times)
+
+
+def _hires_size(first: Size, scale: float, recipe: Recipe) -> Size:
+    size = first.scaled(scale, recipe.side_multiple)
+    if max(size) > MAX_SIDE:
+        most = MAX_SIDE * 100 // max(first) / 100
+        raise InputError(
+            f"{option('hires', scale)} would generate {size.width} x {size.height}, and a side "
+            f"can have at most {MAX_SIDE} pixels. Use {option('hires', most)} or less, or a "
+            f"smaller {option('width')} and {option('height')}.",
+            field="hires",
+        )
     return size
 
 
-def _warn_if_scaled_down(picture: SourceImage, title: str, size: Size, model: Model) -> None:
-    remedy = "--width chooses another size"
-    if model.manifest.static:
-        remedy = "An export without --static draws other sizes"
-    if picture.mask and not picture.region:
-        remedy += ", and --mask-padding draws only the masked region"
-    picture.warn_if_scaled_down(title, size, model.recipe.side_multiple, f"{remedy}.")
+def _passes(
+    models: Sequence[Model],
+    request: FilledRequest,
+    prompt: str,
+    groups: list[AddOnGroup],
+    size: Size,
+    source: SourceImage | None,
+    enlarger: Enlarger | None = None,
+) -> list[Pass]:
+    """Return the base model's pass at this size, and then any refiner's."""
+    base, place = models[0], " in the hires pass" if enlarger else ""
+    steps_field = "hires_steps" if enlarger else "steps"
+    strength_field = "hires_strength" if enlarger else "strength"
+    steps, strength = getattr(request, steps_field), getattr(request, strength_field)
+    if (skipped := skipped_steps(steps, strength, base.recipe)) == steps:
+        raise InputError(
+            f"A strength of {strength:g} leaves none of {steps} steps. "
+            f"Raise {option(strength_field)} or {option(steps_field)}.",
+            field=strength_field,
+        )
+    with about(steps_field):
+        whole = _schedule(base, request, size, steps)
+    schedule = whole.from_step(skipped, repeats_a_call=request.sampler == "pndm")
+
+    handover = total = schedule.steps
+    if (start := request.refiner_start) is not None and start < 1:
+        handover = schedule.steps_before(start)
+        if not 0 < handover < total:
+            idle, change = ("refiner", "lower") if handover else ("base model", "higher")
+            more = (
+                f"a higher {option(strength_field)}" if skipped and not handover else "more steps"
+            )
+            raise InputError(
+                f"With {total} steps and a refiner start of {start}, the {idle} gets no "
+                f"step{place}. Use {more} or a {change} {option('refiner_start')}.",
+                field="refiner_start",
+            )
+
+    groups = [group.for_pass(size, source) for group in groups]
+    options = _step_options(base, request, prompt, groups, total, handover)
+    is_fast = any(step.is_forecast for step in options)
+    if request.fast and total < forecast.LEAST_STEPS:
+        warn(f"{option('fast')} is ignored below {forecast.LEAST_STEPS} steps{place}.", "fast")
+    elif request.fast and not is_fast:
+        cause = "the prompt or an add-on's scale changes at every step that it could skip"
+        warn(f"{option('fast')} is ignored{place}: {cause}.", "fast")
+
+    edits = [group.edit(base, group.exports) for group in groups]
+    model = base.edited(edits) if edits else base
+    passes = [Pass(model, size, schedule, options[:handover], is_fast, groups, enlarger)]
+    if handover < total:
+        rest = _schedule(models[1], request, size, steps).from_step(skipped + handover)
+        passes.append(Pass(models[1], size, rest, options[handover:], is_fast))
+    return passes
+
+
+def _schedule(model: Model, request: FilledRequest, size: Size, steps: int) -> Schedule:
+    if (static := model.manifest.static) and size != (static.width, static.height):
+        raise InputError(
+            f"This export is static and generates only {static.width} x {static.height}, not "
+            f"{size.width} x {size.height}. Use that size, or export without --static.",
+            field="width",
+        )
+    recipe, convention = model.recipe, SAMPLERS[request.sampler].convention
+    latents, ays_sigmas = size.divided(recipe.latents.downscale), family_of(model).ays_sigmas
+    return make_schedule(recipe.training, convention, request.schedule, steps, latents, ays_sigmas)
+
+
+def _step_options(
+    model: Model,
+    request: FilledRequest,
+    prompt: str,
+    groups: list[AddOnGroup],
+    total: int,
+    handover: int,
+) -> list[StepOptions]:
+    """Return the options of each step at one size. A refiner takes over at `handover`."""
+
+    def at_each_step(text: str, name: str) -> list[str]:
+        is_scheduled = family_of(model).has_prompt_syntax and request.weighting
+        with about(name):
+            return prompt_at_each_step(text, total) if is_scheduled else [text] * total
+
+    negatives = at_each_step(request.negative or "", "negative")
+    scales = [group.scales(total) for group in groups]
+    may_forecast = request.fast and total >= forecast.LEAST_STEPS
+    options: list[StepOptions] = []
+    for index, text in enumerate(at_each_step(prompt, "prompt")):
+        own_scales = tuple(of_group[index] for of_group in scales if index < handover)
+        step = StepOptions(text, negatives[index], index / total < request.guidance_end, own_scales)
+        # After any change to what a step is told, the earlier estimates are another image's.
+        continues = index not in (0, handover) and step == options[-1]._replace(is_forecast=False)
+        is_forecast = may_forecast and continues and forecast.is_forecast(index, total)
+        options.append(step._replace(is_forecast=is_forecast))
+    return options
 
 
 def _check_count(count: int, *sizes: Size) -> None:
     if count > (most := MAX_TOTAL_PIXELS // max(width * height for width, height in sizes)):
         raise InputError(
-            f"One request holds at most {most} images of that size. Lower --count, or use "
-            "`ortdiffusion batch`."
+            f"One request holds at most {most} images of that size. Lower {option('count')}, or "
+            "use `ortdiffusion batch`.",
+            field="count",
         )
 
 
-def _check_supplied(supplied: Supplied, count: int, size: Size, model: Model) -> None:
-    if supplied.latents is not None:
-        check_shape("latents", supplied.latents, [count, *model.latent_shape(size)])
-    supplied.check_embeds(model.manifest.parts[model.denoiser].interface)
+def _warn_of_idle_options(plan: RunPlan) -> None:
+    """Warn of each option of guidance that no pass can act on."""
+    request, base = plan.request, plan.passes[0].model
+    if any(takes_negative(pass_.model, request.guidance) for pass_ in plan.passes):
+        return
+    conditioning, neutral = base.recipe.conditioning, family_of(base).neutral_guidance
+    if request.guidance > neutral and conditioning.is_distilled:
+        reason = "this model is distilled to work without it"
+        warn(f"{option('guidance')} has no effect: {reason}.", "guidance")
+    is_built_in, reason = conditioning.has_guidance_built_in, f"guidance isn't above {neutral}"
+    if is_built_in:
+        reason = "this model has guidance built in"
+    if is_built_in and request.guidance_end != 1:
+        warn(f"{option('guidance_end')} has no effect: {reason}.", "guidance_end")
+    if request.guidance_rescale:
+        warn(f"{option('guidance_rescale')} has no effect: {reason}.", "guidance_rescale")
+    if request.negative or plan.arrays.embeds("negative_"):
+        warn(f"The negative prompt has no effect: {reason}.", "negative")

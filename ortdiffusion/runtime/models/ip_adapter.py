@@ -1,8 +1,8 @@
-"""IP-Adapter (Ye et al. 2023): each cross-attention of a UNet also attends to a picture."""
+"""IP-Adapter (Ye et al. 2023): each cross-attention of a UNet also attends to an image."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.adapters.splice import GRAPH, NODE, NODE_INPUT, NODE_KIND, NODE_OUTPUT
 from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse, Feed, Rows, Target, misfit
+from ortdiffusion.runtime.models.family import AddOnGroup, AddOnUse, Rows, misfit
 from ortdiffusion.runtime.safety import clip_input
 
 _CLIP_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)[:, None, None]
@@ -28,6 +28,43 @@ _INITIALIZER, _TENSOR_NAME, _RAW_DATA = 5, 8, 9
 _ATTRIBUTE, _ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER = 5, 1, 3
 
 
+class IpAdapters(AddOnGroup):
+    field, image_field = "ip_adapter", "ip_image"
+    _encoded: Sequence[Tensors] = ()  # each adapter's keys and values, which serve every pass
+
+    @staticmethod
+    def edit(model: Model, exports: Sequence[Model]) -> "_AttendToImages":
+        model.check_takes_adapters(model.denoiser)
+        blocks = blocks_of(model.weights()[model.denoiser].layer_shapes())
+        own = model.manifest.parts[model.denoiser].interface["encoder_hidden_states"]
+        interfaces = [export.manifest.parts[KEYS_AND_VALUES].interface for export in exports]
+        for export, sizes in zip(exports, interfaces, strict=True):
+            widths = {name: width for name, width in sizes.items() if name.startswith("key_")}
+            if sizes["width"] != own:
+                reason = f"it is for prompts of {sizes['width']} channels, not {own}"
+                raise misfit(model, export, reason)
+            if len(widths) != len(blocks):
+                reason = f"it is for {len(widths)} cross-attention layers, not {len(blocks)}"
+                raise misfit(model, export, reason)
+            if widths != {f"key_{number}": block.width for number, block in enumerate(blocks)}:
+                raise misfit(model, export, "their layers' widths differ")
+        return _AttendToImages(blocks, tuple(sizes["tokens"] for sizes in interfaces))
+
+    def prepare(self) -> None:
+        self._encoded = self._encoded or list(map(_encode, self.uses))
+
+    def feed(self, rows: Rows, inputs: Tensors, scales: tuple[float, ...]) -> Values:
+        return rows.once(self._scaled, scales)
+
+    def _scaled(self, rows: Rows, scales: tuple[float, ...]) -> Values:
+        order = list(map(int, rows.are_negative))
+        return {
+            _input_name(adapter, name): both[order] * (scale if "value" in name else 1)
+            for adapter, (outputs, scale) in enumerate(zip(self._encoded, scales, strict=True))
+            for name, both in outputs.items()
+        }
+
+
 class _Block(NamedTuple):
     """A transformer block of the UNet."""
 
@@ -36,7 +73,7 @@ class _Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _AttendToPictures:
+class _AttendToImages:
     blocks: tuple[_Block, ...]
     tokens: tuple[int, ...]  # of each adapter
 
@@ -107,58 +144,14 @@ def blocks_of(layers: Shapes) -> tuple[_Block, ...]:
     )
 
 
-def _edit(model: Model, adapters: Sequence[Model]) -> _AttendToPictures:
-    model.check_takes_adapters(model.denoiser)
-    blocks = blocks_of(model.weights()[model.denoiser].layer_shapes())
-    own = model.manifest.parts[model.denoiser].interface["encoder_hidden_states"]
-    interfaces = [each.manifest.parts[KEYS_AND_VALUES].interface for each in adapters]
-    for adapter, sizes in zip(adapters, interfaces, strict=True):
-        widths = {name: width for name, width in sizes.items() if name.startswith("key_")}
-        if sizes["width"] != own:
-            raise misfit(
-                model, adapter, f"it is for prompts of {sizes['width']} channels, not {own}"
-            )
-        if len(widths) != len(blocks):
-            reason = f"it is for {len(widths)} cross-attention layers, not {len(blocks)}"
-            raise misfit(model, adapter, reason)
-        if widths != {f"key_{number}": block.width for number, block in enumerate(blocks)}:
-            raise misfit(model, adapter, "their layers' widths differ")
-    return _AttendToPictures(blocks, tuple(sizes["tokens"] for sizes in interfaces))
-
-
-def _attach(model: Model, uses: Sequence[AddOnUse], target: Target) -> Callable[[Rows], Feed]:
-    encoded = list(map(_encode, uses))
-
-    def bind(rows: Rows) -> Feed:
-        order = list(map(int, rows.are_negative))
-
-        @cache  # the same arrays at each step, which a device may hold
-        def scaled(*scales: float) -> Values:
-            return {
-                _input_name(adapter, name): both[order] * (scale if "value" in name else 1)
-                for adapter, (outputs, scale) in enumerate(zip(encoded, scales, strict=True))
-                for name, both in outputs.items()
-            }
-
-        return lambda inputs, scales: scaled(*scales)
-
-    return bind
-
-
 def _encode(use: AddOnUse) -> Tensors:
     """Return the keys and values, with a row for the prompt and one for the negative prompt."""
-    adapter = use.model  # which is opened for one picture of one request, and serves its passes
-    if not adapter.tables:
-        sizes = adapter.manifest.parts[IMAGE_ENCODER].interface
-        pixels = (clip_input(use.picture, sizes["image_size"]) - _CLIP_MEAN) / _CLIP_DEVIATION
-        # As in training, "no picture" is zero pixels for plus, and else a zero embedding.
-        if "tokens" in sizes:
-            pixels = np.concatenate([pixels, np.zeros_like(pixels)])
-        features = adapter.run(IMAGE_ENCODER, {"pixel_values": pixels})["features"]
-        if "tokens" not in sizes:
-            features = np.concatenate([features, np.zeros_like(features)])
-        adapter.tables |= adapter.run(KEYS_AND_VALUES, {"features": features})
-    return adapter.tables
-
-
-IP_ADAPTER = AddOnRules(_edit, _attach)
+    sizes = use.export.manifest.parts[IMAGE_ENCODER].interface
+    pixels = (clip_input(use.image, sizes["image_size"]) - _CLIP_MEAN) / _CLIP_DEVIATION
+    # As in training, "no image" is zero pixels for plus, and else a zero embedding.
+    if "tokens" in sizes:
+        pixels = np.concatenate([pixels, np.zeros_like(pixels)])
+    features = use.export.run(IMAGE_ENCODER, {"pixel_values": pixels})["features"]
+    if "tokens" not in sizes:
+        features = np.concatenate([features, np.zeros_like(features)])
+    return use.export.run(KEYS_AND_VALUES, {"features": features})

@@ -1,68 +1,59 @@
 """Qwen-Image 2.1: the prompt and its references pass through the transformer once, into a cache."""
 
-import logging
 import math
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.arrays import Array, Size, Tensors, Values
+from ortdiffusion.arrays import Array, Size, Tensors, Values, to_pixels
 from ortdiffusion.errors import InputError, ModelError, size_text
 from ortdiffusion.imaging.inputs import read_picture
 from ortdiffusion.manifest import cache_names
-from ortdiffusion.request import Request
+from ortdiffusion.messages import warn
 from ortdiffusion.runtime.adapters.keys import Naming, from_table, in_blocks
 from ortdiffusion.runtime.engine.machine import free_memory
 from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.models.family import (
-    Conditions,
-    Family,
-    Prompt,
-    References,
-    Target,
-    refuse_clip_skip,
-)
+from ortdiffusion.runtime.models.family import Canvas, Conditions, Family, Prompt, References
 from ortdiffusion.runtime.models.z_image import padded_caption
-from ortdiffusion.runtime.results import to_pixels
 from ortdiffusion.runtime.sampling.schedules import FLOW_TIMESTEPS
-
-log = logging.getLogger(__name__)
-
 
 _ENCODER, _VISION = "text_encoder", "vision_encoder"
 _TEXT = "encoder_hidden_states"
 _SLOT = "<|image_pad|>"
 _TOKEN_SIDE = 32  # in pixels, for the language model
 _AREA, _MOST_ASPECT = 1024 * 1024, 200  # of a reference, as diffusers has them
+_STACK = "transformer_blocks"
+_FUSED = {"img_mlp.gate_up": "img_mlp.gate_layer img_mlp.proj"}
 
 
-def _encode(model: Model, prompt: Prompt, request: Request) -> Tensors:
+def _encode(model: Model, prompt: Prompt) -> Tensors:
     """Return the states of the text alone, and with references how many come before each."""
-    refuse_clip_skip(request, "Qwen-Image")
-    tokenizer, pictures = model.tokenizer(_ENCODER), prompt.references
-    slots = (f"<image{n + 1}><|vision_start|>{_SLOT}<|vision_end|>" for n in range(len(pictures)))
-    (ids,), (length,) = tokenizer([" ".join(slots) + (prompt.text or " ")])
-    if not pictures:
-        states = model.encode(_ENCODER, tuple(ids.tolist()), None)["prompt_embeds"]
+    tokenizer, images = model.tokenizer(_ENCODER), prompt.references
+    slots = (f"<image{n + 1}><|vision_start|>{_SLOT}<|vision_end|>" for n in range(len(images)))
+    text = " ".join(slots) + (prompt.text or " ")
+    ids, length = prompt._replace(text=text).token_ids(model, _ENCODER)
+    if not images:
+        states = model.encode(_ENCODER, ids, None)["prompt_embeds"]
         return {"prompt_embeds": states[:, tokenizer.dropped : length]}
     # Any further such token is a word of the prompt.
-    places = np.flatnonzero(ids == tokenizer.encode(_SLOT)[0])[: len(pictures)]
-    grids = [(each.height // _TOKEN_SIDE, each.width // _TOKEN_SIDE) for each in pictures]
+    places = np.flatnonzero(np.equal(ids, tokenizer.encode(_SLOT)[0]))[: len(images)]
+    grids = [(image.height // _TOKEN_SIDE, image.width // _TOKEN_SIDE) for image in images]
     repeats, is_slot = np.ones(length, int), np.isin(np.arange(length), places)
     repeats[places] = list(map(math.prod, grids))
-    is_picture, seen = is_slot.repeat(repeats), _features(model, prompt)
-    features = np.zeros((len(is_picture), seen.shape[1]), np.float32)
-    features[is_picture] = seen
+    is_image, seen = is_slot.repeat(repeats), _features(model, prompt)
+    features = np.zeros((len(is_image), seen.shape[1]), np.float32)
+    features[is_image] = seen
     inputs = {
         "position_ids": _positions(length, dict(zip(places.tolist(), grids, strict=True)))[None],
-        "image_mask": is_picture[None],
+        "image_mask": is_image[None],
         "image_features": features[None],
     }
-    outputs = model.run_encoder(_ENCODER, tuple(ids.repeat(repeats).tolist()), None, inputs)
+    outputs = model.run_encoder(_ENCODER, tuple(np.repeat(ids, repeats).tolist()), None, inputs)
     return {
-        "prompt_embeds": outputs["prompt_embeds"][:, ~is_picture][:, tokenizer.dropped :],
+        "prompt_embeds": outputs["prompt_embeds"][:, ~is_image][:, tokenizer.dropped :],
         "breaks": places - np.arange(len(places)) - tokenizer.dropped,
     }
 
@@ -72,18 +63,19 @@ def _features(model: Model, prompt: Prompt) -> Array:
     if _VISION not in model.manifest.parts or not (model.folder / _VISION).is_dir():
         raise ModelError(
             f"{model.folder} has no {_VISION}, so it can't read references. "
-            "Export the model again, or pack it without --text-only."
+            "Export the model again, or pack it without --text-only.",
+            field="reference",
         )
     shared = {} if prompt.shared is None else prompt.shared
     if not shared:
-        pixels = (to_pixels(read_picture(each)) for each in prompt.references)
-        rows = [model.run(_VISION, {"image": each})["image_features"][0] for each in pixels]
+        pixels = (to_pixels(read_picture(image)) for image in prompt.references)
+        rows = [model.run(_VISION, {"image": values})["image_features"][0] for values in pixels]
         shared["image_features"] = np.concatenate(rows)
     return shared["image_features"]
 
 
 def _positions(length: int, grids: dict[int, tuple[int, int]]) -> Array:
-    """Return each token's frame, row and column. The ids at the places of `grids` are pictures."""
+    """Return each token's frame, row and column. The ids at the places of `grids` are images."""
     rows, start = [], 0
     for place in range(length):
         grid = grids.get(place, (1, 1))
@@ -131,17 +123,13 @@ def _cached(model: Model, references: Sequence[Array], embeds: Tensors) -> Value
     return cache.call(text[:, -1:])  # since a call's text can't be empty
 
 
-def _conditions(
-    model: Model, embeds: list[Tensors], request: Request, target: Target
-) -> Conditions:
-    def prediction(outputs: Tensors) -> Array:
-        return outputs["sample"]
-
+def _conditions(model: Model, embeds: list[Tensors], canvas: Canvas) -> Conditions:
+    prediction = itemgetter("sample")
     if model.manifest.static:
-        captions = [padded_caption(model, each["prompt_embeds"], _TEXT) for each in embeds]
+        captions = [padded_caption(model, row["prompt_embeds"], _TEXT) for row in embeds]
         return Conditions(captions, _inputs, prediction)
-    _warn_of_memory(model, len(embeds) * sum(each[0, 0].size for each in target.references))
-    prepare = partial(_cached, model, target.references)
+    _warn_of_memory(model, len(embeds) * sum(latents[0, 0].size for latents in canvas.references))
+    prepare = partial(_cached, model, canvas.references)
     return Conditions(embeds, _inputs, prediction, prepare=prepare)
 
 
@@ -154,37 +142,32 @@ def _warn_of_memory(model: Model, tokens: int) -> None:
     needed = tokens * 2 * interface["blocks"] * interface["past"] * np.float32().nbytes
     free = free_memory(model.pool.provider, card=model.pool.card) if needed else None
     if free is not None and 2 * needed > free:  # a call holds the old cache and the new one
-        log.warning(
-            "The references take up to %s beside the model, and %s is free. If memory runs out, "
-            "use fewer of them, or no guidance.",
-            *(size_text(2 * needed), size_text(free)),
+        warn(
+            f"The references take up to {size_text(2 * needed)} beside the model, and "
+            f"{size_text(free)} is free. If memory runs out, use fewer of them, or no guidance.",
+            "reference",
         )
 
 
-def _size(pictures: Sequence[Image.Image]) -> Size:
-    """Return the size at which the last picture has about a million pixels."""
-    aspect = pictures[-1].width / pictures[-1].height
+def _size(images: Sequence[Image.Image]) -> Size:
+    """Return the size at which the last image has about a million pixels."""
+    aspect = images[-1].width / images[-1].height
     width = math.sqrt(_AREA * aspect)
     return Size(*(round(side / _TOKEN_SIDE) * _TOKEN_SIDE for side in (width, width / aspect)))
 
 
-def _fit(picture: Image.Image) -> Image.Image:
-    if max(picture.size) > _MOST_ASPECT * min(picture.size):
+def _fit(image: Image.Image) -> Image.Image:
+    if max(image.size) > _MOST_ASPECT * min(image.size):
         raise InputError(
-            f"A reference is {picture.width} x {picture.height}. Give one with neither side over "
+            f"A reference is {image.width} x {image.height}. Give one with neither side over "
             f"{_MOST_ASPECT} times the other."
         )
-    return picture.resize(_size([picture]), Image.Resampling.LANCZOS)
+    return image.resize(_size([image]), Image.Resampling.LANCZOS)
 
 
 QWEN_IMAGE = Family(
     "qwen-image", _encode, _conditions, references=References(_fit, _size, are_in_prompt=True)
 )
-
-
-_STACK = "transformer_blocks"
-_FUSED = {"img_mlp.gate_up": "img_mlp.gate_layer img_mlp.proj"}
-
 QWEN_IMAGE_NAMING = Naming(
     title="Qwen-Image 2.1",
     mark=r"transformer_blocks_\d+_img_mlp_(gate_|proj$|out$)|txt_in_(in|out)_layer",

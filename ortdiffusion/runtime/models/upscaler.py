@@ -1,28 +1,60 @@
-"""Enlarging an image with an upscaler's export, a tile at a time."""
+"""Enlarging an image: with an upscaler's export, a tile at a time, or between hires's passes."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.arrays import Array
+from ortdiffusion.aliases import RESIZERS
+from ortdiffusion.arrays import Array, Size
 from ortdiffusion.errors import OutOfMemoryError
 from ortdiffusion.imaging.levels import value_range
+from ortdiffusion.messages import option
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.tiles import spans_with_margins
 from ortdiffusion.transparency import with_hidden_colour_filled
 
 log = logging.getLogger(__name__)
 
+LANCZOS, LATENT = RESIZERS
 # These count the pixels that the network works on, each of which is `side_multiple` wide.
 TILE = 256
 MARGIN = 16  # around a tile: the network sees it, and its result is dropped
 _SMALLEST_TILE = 48
 _LARGEST_RESULT = 1024  # of a tile. ESRGAN's last layers hold 256 bytes for each of its pixels.
 _LUMA = (0.299, 0.587, 0.114)  # as Pillow turns a colour grey
+
+
+@dataclass(frozen=True)
+class Enlarger:
+    """The step between hires's passes, on images or, if `is_latent`, on latents."""
+
+    model: Model
+    size: Size  # that it enlarges to
+    latent_patch: int  # as in `Family`
+    is_latent: bool
+    upscaler: Model | None
+
+    def image(self, image: Image.Image) -> Image.Image:
+        if self.upscaler:
+            image = upscaled(self.upscaler, image)
+        return image.resize(self.size, Image.Resampling.LANCZOS)
+
+    def latents(self, latents: Array) -> Array:
+        """Return the latents resized bilinearly, as the web UI's "Latent" does."""
+        patch, (channels, height, width) = self.latent_patch, self.model.latent_shape(self.size)
+        # Neighbours that share one latent are laid side by side first, or they would be mixed up.
+        squares = latents.reshape(-1, patch, patch, *latents.shape[2:]).transpose(0, 3, 1, 4, 2)
+        planes = squares.reshape(len(squares), latents.shape[2] * patch, -1).astype(np.float32)
+        size = (width * patch, height * patch)
+        resized = (Image.fromarray(p).resize(size, Image.Resampling.BILINEAR) for p in planes)
+        large: Array = np.stack(list(map(np.asarray, resized)))
+        squares = large.reshape(-1, height, patch, width, patch).transpose(0, 2, 4, 1, 3)
+        return squares.reshape(1, channels, height, width)
 
 
 def scale_of(model: Model) -> int:
@@ -51,7 +83,7 @@ def upscaled(
             if tile < _SMALLEST_TILE:
                 raise OutOfMemoryError(
                     "There isn't enough memory to run the upscaler, even in small tiles. Free "
-                    "some, or use a compact upscaler or another --provider."
+                    f"some, or use a compact upscaler or another {option('provider')}."
                 ) from error
         log.warning("The upscaler ran out of memory: trying again in smaller tiles.")
         model.pool.unload()
@@ -70,10 +102,8 @@ def _in_tiles(
     # As Real-ESRGAN pads. Pasting then cuts off what the padding became.
     padding = [(0, -side % multiple) for side in levels.shape[:2]]
     levels = np.pad(levels, [*padding, (0, 0)], "reflect")
-    sides = (
-        spans_with_margins(side // multiple, tile, MARGIN, multiple) for side in levels.shape[:2]
-    )
-    tiles = list(product(*sides))
+    sides = (side // multiple for side in levels.shape[:2])
+    tiles = list(product(*(spans_with_margins(side, tile, MARGIN, multiple) for side in sides)))
     result = Image.new(image.mode, (image.width * scale, image.height * scale))
     report(0, len(tiles))
     for done, ((rows, kept_rows), (columns, kept_columns)) in enumerate(tiles, 1):

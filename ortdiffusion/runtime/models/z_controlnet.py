@@ -6,22 +6,21 @@ The transformer then gets those first hints too, as in the authors' code and unl
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial, reduce
-from typing import Any, ClassVar
+from functools import partial, reduce
+from typing import ClassVar
 
 import numpy as np
 
-from ortdiffusion.arrays import Array, Tensors, Values
-from ortdiffusion.errors import ModelError
-from ortdiffusion.manifest import CONTROLNET, GRAPH_FILE, HINT_ENCODER, VAE_ENCODER
+from ortdiffusion.arrays import Array, Tensors, Values, to_pixels
+from ortdiffusion.manifest import CONTROLNET, GRAPH_FILE, HINT_ENCODER
 from ortdiffusion.model_names import is_for_eight_steps
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 from ortdiffusion.runtime.model import FIRST, Model, Stages, runs_in_stages
-from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse, Feed, Rows, Target, misfit
-from ortdiffusion.runtime.results import to_pixels
+from ortdiffusion.runtime.models.controlnet import ControlNets
+from ortdiffusion.runtime.models.family import Rows, misfit
 
 _REFINER = "control_refiner"  # a part, which version 2.0 lacks
 _CONTROL, _REFINED = "control.tokens", "control.refined"
@@ -30,6 +29,87 @@ _LAST_LAYER = ".feed_forward.w2"  # of a block
 _TOKEN_MULTIPLE = 32  # that image and caption are each padded to
 _NOISE_REFINER, _LAYERS = "noise_refiner", "layers"  # the transformer's stacks that take hints
 _UNDISTILLED_STEPS = 25  # as in the authors' examples for Turbo
+
+
+class ZImageControlNets(ControlNets):
+    """Z-Image's ControlNets. The transformer never takes two prompts in a call."""
+
+    @staticmethod
+    def edit(model: Model, exports: Sequence[Model]) -> "_AddHints":
+        vae.check_has_encoder(model, "read a ControlNet's image")
+        model.check_takes_adapters(model.denoiser)
+        for export in exports:
+            if reason := _why_it_does_not_fit(model, export):
+                raise misfit(model, export, reason)
+        hints = (*_hint_inputs(exports, _NOISE_REFINER), *_hint_inputs(exports, _LAYERS))
+        return _AddHints(hints, _batch(model))
+
+    def least_steps(self) -> int:
+        """Version 2 undoes Turbo's distillation and blurs at 8 steps, unless distilled itself."""
+        sources = (e.manifest.source for e in self.exports if _hinted(e, _NOISE_REFINER))
+        return 1 if all(map(is_for_eight_steps, sources)) else _UNDISTILLED_STEPS
+
+    def prepare(self) -> None:
+        # The VAE does all of its work first, so that it loads once.
+        encoded = [vae.encode(self.model, to_pixels(use.image)).mean for use in self.uses]
+        widths = [e.manifest.parts[HINT_ENCODER].interface["latents"] for e in self.exports]
+        masked = [self._inpainting_channels()] if max(widths) > encoded[0].shape[1] else []
+        self._controls: list[Array] = []
+        for export, latents, width in zip(self.exports, encoded, widths, strict=True):
+            channels = np.concatenate([latents, *masked], 1)[:, :width]
+            self._controls.append(export.run(HINT_ENCODER, {"latents": channels})[_CONTROL])
+        self._refiners = _Refiners(_hint_inputs(self.exports, _NOISE_REFINER), _batch(self.model))
+
+    def feed(self, rows: Rows, inputs: Tensors, scales: tuple[float, ...]) -> Values:
+        hints = dict(rows.once(self._zeros))
+        if not any(scales):
+            return hints
+        stages, keep = rows.once(self._stages), self.stays_on_device
+        values = stages.prepare(inputs) if stages else rows.conditions | inputs
+        run = partial(self.model.run, self.model.denoiser, file=FIRST if stages else GRAPH_FILE)
+        embedded = run(values, keep=keep, excerpt=_Embedders())
+        refined: dict[int, Values] = {}
+        for number, export in enumerate(self.exports):
+            if scales[number]:
+                own: Values = {"scale": np.array([scales[number]], np.float32)}
+                part = _REFINER if _REFINER in export.manifest.parts else CONTROLNET
+                given = embedded | own | {_CONTROL: self._controls[number]}
+                outputs = export.run(part, given, keep=keep)
+                hints |= _hints_among(outputs, number, _NOISE_REFINER)
+                refined[number] = own | {_CONTROL: outputs[_REFINED]}
+        # Each one's main layers read the tokens that all of their first hints have changed.
+        joined = run(values | hints, keep=keep, excerpt=self._refiners)
+        if hidden := _hidden_tokens(rows):
+            joined = {name: tokens[:, :-hidden] for name, tokens in joined.items()}
+        for number, own in refined.items():
+            outputs = self.uses[number].export.run(CONTROLNET, embedded | joined | own, keep=keep)
+            for name, hint in _hints_among(outputs, number, _LAYERS).items():
+                hints[name] = np.pad(hint, [(0, 0), (0, hidden), (0, 0)]) if hidden else hint
+        return hints
+
+    def _inpainting_channels(self) -> Array:
+        """Return what is kept, as a mask and as latents. Without a mask, nothing is."""
+        if not (self.source and self.source.mask):
+            channels, *sides = self.model.latent_shape(self.size)
+            return np.zeros((1, 1 + channels, *sides), np.float32)
+        kept, step = ~self.source.repainted(self.size), self.model.recipe.latents.downscale
+        latents = vae.encode(self.model, to_pixels(self.source.resized(self.size)) * kept).mean
+        return np.concatenate([kept[..., ::step, ::step], latents], 1, dtype=np.float32)
+
+    def _stages(self, rows: Rows) -> Stages | None:
+        model = self.model
+        in_stages = runs_in_stages(model.manifest.parts[model.denoiser], model.pool.provider)
+        return Stages(model, model.denoiser, rows.conditions) if in_stages else None
+
+    def _zeros(self, rows: Rows) -> Values:
+        """Return the hints of ControlNets that don't act."""
+        _, length, width = self._controls[0].shape
+        image, caption = _padded(length), _padded(rows.conditions["prompt_embeds"].shape[1])
+        hints: Values = {}
+        for stack, tokens in ((_NOISE_REFINER, image), (_LAYERS, image + caption)):
+            zeros = np.zeros((1, tokens, width), np.float32)
+            hints |= {name: zeros for name, _ in _hint_inputs(self.exports, stack)}
+        return hints
 
 
 @dataclass(frozen=True)
@@ -89,35 +169,14 @@ def _batch(model: Model) -> int:
     return model.manifest.static.batch if model.manifest.static else 1
 
 
-def _edit(model: Model, controlnets: Sequence[Model]) -> _AddHints:
-    if not (model.folder / VAE_ENCODER).is_dir():
-        raise ModelError(
-            f"{model.folder} has no {VAE_ENCODER}, which reads a ControlNet's picture. "
-            "Export the model again, or pack it without --text-only."
-        )
-    model.check_takes_adapters(model.denoiser)
-    for controlnet in controlnets:
-        if reason := _why_it_does_not_fit(model, controlnet):
-            raise misfit(model, controlnet, reason)
-    hints = (*_hint_inputs(controlnets, _NOISE_REFINER), *_hint_inputs(controlnets, _LAYERS))
-    return _AddHints(hints, _batch(model))
-
-
 def _hint_inputs(controlnets: Sequence[Model], stack: str) -> tuple[tuple[str, str], ...]:
     """Return the name of each hint for a stack, and the block that it follows."""
-    blocks = enumerate(_hinted(each, stack) for each in controlnets)
+    blocks = enumerate(_hinted(controlnet, stack) for controlnet in controlnets)
     return tuple((_input_name(number, block), block) for number, own in blocks for block in own)
 
 
 def _input_name(number: int, block: str) -> str:
     return f"control.{number}.{block}"
-
-
-def _least_steps(controlnet: Model) -> int:
-    """Version 2 undoes Turbo's distillation and blurs at 8 steps, unless it was distilled too."""
-    is_version_2 = bool(_hinted(controlnet, _NOISE_REFINER))
-    is_distilled = is_for_eight_steps(controlnet.manifest.source)
-    return _UNDISTILLED_STEPS if is_version_2 and not is_distilled else 1
 
 
 def _why_it_does_not_fit(model: Model, controlnet: Model) -> str | None:
@@ -141,109 +200,16 @@ def _why_it_does_not_fit(model: Model, controlnet: Model) -> str | None:
     return None
 
 
-def _attach(model: Model, uses: Sequence[AddOnUse], target: Target) -> Callable[[Rows], Feed]:
-    return partial(_Feed, model, [use.model for use in uses], _encode(model, uses, target))
-
-
-def _encode(model: Model, uses: Sequence[AddOnUse], target: Target) -> list[Array]:
-    """Return each picture's tokens. The VAE does all of its work first, so that it loads once."""
-
-    @cache
-    def inpainting_channels() -> Array:
-        if target.masked is None:
-            channels, *sides = model.latent_shape(target.size)
-            return np.zeros((1, 1 + channels, *sides), np.float32)
-        kept, step = ~target.masked.mask, model.recipe.latents.downscale
-        source = vae.encode(model, to_pixels(target.masked.picture) * kept).mean
-        return np.concatenate([kept[..., ::step, ::step], source], 1, dtype=np.float32)
-
-    def latents_of(use: AddOnUse) -> Array:
-        latents = vae.encode(model, to_pixels(use.picture)).mean
-        if use.model.manifest.parts[HINT_ENCODER].interface["latents"] == latents.shape[1]:
-            return latents
-        return np.concatenate([latents, inpainting_channels()], 1)
-
-    pairs = [(use.model, latents_of(use)) for use in uses]
-    return [each.run(HINT_ENCODER, {"latents": latents})[_CONTROL] for each, latents in pairs]
-
-
-class _Feed:
-    """The ControlNets of a pass, bound to one prompt. Z-Image never takes two in a call."""
-
-    def __init__(
-        self, model: Model, controlnets: Sequence[Model], controls: Sequence[Array], rows: Rows
-    ) -> None:
-        self._model, self._controlnets, self._controls = model, controlnets, controls
-        self._conditions, part = rows.conditions, model.denoiser
-        self._stages = None
-        if runs_in_stages(model.manifest.parts[part], model.pool.provider):
-            self._stages = Stages(model, part, rows.conditions)
-        # A static transformer's values are cut and padded here, so they come to the host.
-        self._keep = not model.manifest.static
-
-        _, image, width = controls[0].shape
-        image, caption = _padded(image), _padded(rows.conditions["prompt_embeds"].shape[1])
-        # Past a static caption's padding, its tokens are hidden from all others.
-        self._visible = image + _padded(int(rows.conditions.get("prompt_length", [caption])[0]))
-        self._hidden = image + caption - self._visible
-
-        early = _hint_inputs(controlnets, _NOISE_REFINER)
-        self._refiners = _Refiners(early, _batch(model))
-        self._no_hints: Values = {}
-        for hints, length in (
-            (early, image),
-            (_hint_inputs(controlnets, _LAYERS), image + caption),
-        ):
-            zeros = np.zeros((1, length, width), np.float32)
-            self._no_hints |= {name: zeros for name, _ in hints}
-
-    def __call__(self, inputs: Tensors, scales: Sequence[float]) -> Values:
-        hints = dict(self._no_hints)
-        if not any(scales):
-            return hints
-        values = self._stages.prepare(inputs) if self._stages else self._conditions | inputs
-        embedded = self._run(values, _Embedders())
-        refined: dict[int, Values] = {}
-        for number, scale in enumerate(scales):
-            if scale:
-                own: Values = {"scale": np.array([scale], np.float32)}
-                early, tokens = self._refine(number, embedded | own)
-                hints |= early
-                refined[number] = own | {_CONTROL: tokens}
-        # Each one's main layers read the tokens that all of their first hints have changed.
-        joined = self._run(values | hints, self._refiners)
-        if self._hidden:
-            joined = {name: each[:, : self._visible] for name, each in joined.items()}
-        for number, own in refined.items():
-            hints |= self._main_hints(number, embedded | joined | own)
-        return hints
-
-    def _refine(self, number: int, embedded: Values) -> tuple[Values, Any]:
-        """Return a ControlNet's hints for the noise refiner, and its own refined tokens."""
-        controlnet, given = self._controlnets[number], embedded | {_CONTROL: self._controls[number]}
-        refiner = _REFINER if _REFINER in controlnet.manifest.parts else CONTROLNET
-        outputs = controlnet.run(refiner, given, keep=self._keep)
-        return _hints_among(outputs, number, _NOISE_REFINER), outputs[_REFINED]
-
-    def _main_hints(self, number: int, given: Values) -> Values:
-        outputs = self._controlnets[number].run(CONTROLNET, given, keep=self._keep)
-        hints = _hints_among(outputs, number, _LAYERS)
-        if self._hidden:
-            return {n: np.pad(v, [(0, 0), (0, self._hidden), (0, 0)]) for n, v in hints.items()}
-        return hints
-
-    def _run(self, values: Values, excerpt: _Embedders | _Refiners) -> Values:
-        file = FIRST if self._stages else GRAPH_FILE
-        return self._model.run(self._model.denoiser, values, file, self._keep, excerpt)
-
-
 def _hints_among(outputs: Values, number: int, stack: str) -> Values:
     """Return a ControlNet's outputs for one stack, under the names of the transformer's inputs."""
     return {_input_name(number, block): outputs[block] for block in _blocks(outputs, stack)}
 
 
+def _hidden_tokens(rows: Rows) -> int:
+    """Return how many of a static caption's tokens lie past its padding, hidden from all others."""
+    length = rows.conditions["prompt_embeds"].shape[1]
+    return _padded(length) - _padded(int(rows.conditions.get("prompt_length", [length])[0]))
+
+
 def _padded(length: int) -> int:
     return length + -length % _TOKEN_MULTIPLE
-
-
-Z_CONTROLNET = AddOnRules(_edit, _attach, _least_steps)

@@ -90,41 +90,41 @@ def clip_layers_removed(layers: int | None) -> int:
     return int(layers == 23)
 
 
-def read_sampling(stated: dict[str, Any]) -> Sampling:
+def read_sampling(saved: dict[str, Any]) -> Sampling:
     """Read a config without diffusers, as a folder of optimum-onnx needs."""
-    stated = without_defaulted(stated)
-    given, name = stated["_class_name"], nearest_scheduler(stated)
-    stated = with_betas(stated)
-    sampling = sampling_of(name, stated, stated, _cumulative_alphas(stated))
+    saved = without_defaulted(saved)
+    given, name = saved["_class_name"], nearest_scheduler(saved)
+    saved = with_betas(saved)
+    sampling = sampling_of(name, saved, saved, _cumulative_alphas(saved))
     # Of the defaults, only PNDM's warm-up isn't implemented, and DDIM's `clip_sample`. Configs
     # keep that from other schedulers, and Stable Diffusion turns it off.
     defaults = {"skip_prk_steps": False} if name == "PNDMScheduler" else {}
-    unmet = unmet_settings(name, {**defaults, **stated, "clip_sample": False})
+    unmet = unmet_settings(name, {**defaults, **saved, "clip_sample": False})
     if name != given or unmet:
         warn_of_inexact(given, unmet, sampling.sampler)
     return sampling
 
 
-def without_defaulted(stated: Mapping[str, Any]) -> dict[str, Any]:
+def without_defaulted(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Drop the keys that some versions saved, yet listed as for the class to choose by itself."""
-    defaulted = stated.get("_use_default_values", ())
-    return {key: value for key, value in stated.items() if key not in defaulted}
+    defaulted = saved.get("_use_default_values", ())
+    return {key: value for key, value in saved.items() if key not in defaulted}
 
 
-def with_betas(stated: Mapping[str, Any]) -> dict[str, Any]:
+def with_betas(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the betas of the config's own class, which its nearest one may not share."""
-    name = str(stated.get("_class_name")).removeprefix("Flax")
+    name = str(saved.get("_class_name")).removeprefix("Flax")
     betas = next(values for starts, values in _DEFAULT_BETAS.items() if name.startswith(starts))
-    return dict(zip(_BETA_KEYS, betas, strict=True)) | dict(stated)
+    return dict(zip(_BETA_KEYS, betas, strict=True)) | dict(saved)
 
 
-def nearest_scheduler(stated: Mapping[str, Any]) -> str:
+def nearest_scheduler(saved: Mapping[str, Any]) -> str:
     """Return the class in `SAMPLER_OF` that stands for a config, whose betas it must have."""
-    given = str(stated.get("_class_name"))
+    given = str(saved.get("_class_name"))
     name = given.removeprefix("Flax")
     # A flow scheduler that was made from another's config keeps its betas, and never reads them.
-    is_flow = "flow" in name.lower() or stated.get("use_flow_sigmas")
-    has_betas = stated.get("beta_schedule") or stated.get("trained_betas")
+    is_flow = "flow" in name.lower() or saved.get("use_flow_sigmas")
+    has_betas = saved.get("beta_schedule") or saved.get("trained_betas")
     if is_flow or not (has_betas or name in SAMPLER_OF):
         cause = "its config states no betas"
         if is_flow or "EDM" in name:
@@ -147,15 +147,15 @@ def unmet_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sampling_of(
-    name: str, config: Mapping[str, Any], stated: Mapping[str, Any], alphas: Array
+    name: str, config: Mapping[str, Any], saved: Mapping[str, Any], alphas: Array
 ) -> Sampling:
-    """Translate `config`, the part of `stated` that counts, with its cumulative alphas."""
+    """Translate `config`, the part of `saved` that counts, with its cumulative alphas."""
     if (prediction := config.get("prediction_type", "epsilon")) not in _PREDICTIONS:
         raise ModelError(
             f"The prediction type {prediction!r} isn't supported. "
             "Use an epsilon or v-prediction model."
         )
-    if (spacing := stated.get("timestep_spacing")) not in (None, *SPACINGS):
+    if (spacing := saved.get("timestep_spacing")) not in (None, *SPACINGS):
         raise ModelError(
             f"The scheduler's timestep_spacing {spacing!r} is unknown. "
             f"Set it to one of {', '.join(SPACINGS)}."
@@ -168,7 +168,7 @@ def sampling_of(
         prediction=_PREDICTIONS[prediction],
         spacing=spacing,
         steps_offset=int(config.get("steps_offset", 0)),
-        ends_at_zero=stated.get("set_alpha_to_one"),
+        ends_at_zero=saved.get("set_alpha_to_one"),
         lcm_steps=int(config.get("original_inference_steps", 50)),
         lcm_timestep_scale=float(config.get("timestep_scaling", 10)),
         # float32's shortest spelling
@@ -187,7 +187,7 @@ def warn_of_inexact(given: str, unmet: Mapping[str, Any], sampler: str) -> None:
     is_offered = own in aliases.SAMPLERS and given not in SAMPLER_OF
     log.warning(
         "The model's scheduler (%s) has no exact match among an export's defaults. The default "
-        "becomes %s, so pictures will differ from those of the original.%s",
+        "becomes %s, so images will differ from those of the original.%s",
         describe_scheduler(given, unmet),
         sampler,
         f" To follow it, generate with --sampler {own}." * is_offered,

@@ -1,4 +1,4 @@
-"""`--fast`: calling the denoiser at only some steps, and forecasting its estimate at the others.
+"""`fast`: calling the denoiser at only some steps, and forecasting its estimate at the others.
 
 The sampler still takes every step of its schedule, with the same noise. So the image follows the
 full run's, where fewer steps would take another path.
@@ -18,7 +18,7 @@ _HIGHEST_SIGMA = 15.0  # about SD's first. From an infinite one, guidance would 
 
 
 def is_forecast(index: int, steps: int) -> bool:
-    """Tell whether a step does without the denoiser. The last two settle the details."""
+    """Return True if a step does without the denoiser. The last two settle the details."""
     return 0 < index < steps - 2 and (steps - 2 - index) % _INTERVAL != 0
 
 
@@ -44,7 +44,7 @@ class Forecast:
 
     def note(self, sigma: float, clean: Array, unguided: Array) -> None:
         new = _Estimate(sigma, clean, clean - unguided)
-        earlier = [each for each in self._known if each.sigma != sigma]  # Heun visits a level twice
+        earlier = [old for old in self._known if old.sigma != sigma]  # Heun visits a level twice
         if earlier:
             self._held_guidance = max(_cosine(earlier[-1].guidance, new.guidance), 0)
         if len(earlier) == 2:

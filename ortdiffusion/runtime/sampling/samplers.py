@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ortdiffusion.arrays import Array
+from ortdiffusion.manifest import Training
 from ortdiffusion.runtime.sampling.schedules import Convention, Level, Schedule
 
 
@@ -195,11 +196,8 @@ def pndm(denoise: Denoise, x: Array, schedule: Schedule, noise: Draw) -> Steps:
         stepped = advance(x, blend, now.sigma, aim)
         if index == 0 and (schedule.steps > 1 or schedule.trial):
             ahead = schedule.trial or then
-            trial, origin, aim = (
-                _relabel(stepped, aim, ahead.sigma),
-                schedule.origin(ahead),
-                ahead.sigma,
-            )
+            trial, origin = _relabel(stepped, aim, ahead.sigma), schedule.origin(ahead)
+            aim = ahead.sigma
             second = prediction.output(trial, aim, denoise(trial, ahead))
             stepped = advance(_relabel(x, now.sigma, origin), (blend + second) / 2, origin, aim)
         x = _relabel(stepped, aim, then.sigma)
@@ -362,3 +360,7 @@ SAMPLERS = {
 }
 # Flow matching starts at an infinite sigma. The others integrate over sigma, or need its table.
 FLOW_SAMPLERS = ("euler", "euler-a", *(name for name in SAMPLERS if "dpmpp" in name), "unipc")
+
+
+def samplers_for(training: Training) -> tuple[str, ...]:
+    return FLOW_SAMPLERS if training.prediction == "flow" else tuple(SAMPLERS)

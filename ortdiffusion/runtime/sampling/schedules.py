@@ -1,7 +1,7 @@
 """The noise levels of a run.
 
 diffusers' schedulers each read a schedule's name in their own way. A `Convention` holds those
-differences, so that the same seed gives the same picture with every sampler.
+differences, so that the same seed gives the same image with every sampler.
 """
 
 import math
@@ -12,40 +12,8 @@ import numpy as np
 
 from ortdiffusion.arrays import Array, Size
 from ortdiffusion.errors import InputError
-from ortdiffusion.manifest import Training
-
-_KARRAS_RHO = 7
-_BETA = 0.6  # both parameters of the distribution, as the paper recommends
-_BETA_POINTS = 8192
-
-
-def curve(name: str, high: float, low: float, steps: int) -> Array:
-    """Return sigmas from `high` down to `low`."""
-    if name == "exponential":
-        return np.geomspace(high, low, steps)
-    if name == "beta":
-        return low + (high - low) * beta_quantiles(np.linspace(1, 0, steps))
-    # Karras et al. 2022, equation 5
-    return np.linspace(high ** (1 / _KARRAS_RHO), low ** (1 / _KARRAS_RHO), steps) ** _KARRAS_RHO
-
-
-def beta_quantiles(shares: Array) -> Array:
-    """Return quantiles of a beta distribution, which crowd at 0 and 1 (Lee et al. 2024)."""
-    # The density is symmetric, and in terms of `x ** _BETA` it is finite on the lower half.
-    powers = np.linspace(0, 0.5**_BETA, _BETA_POINTS)
-    middles = ((powers[1:] + powers[:-1]) / 2) ** (1 / _BETA)
-    mass = np.cumsum([0, *(1 - middles) ** (_BETA - 1)])
-    lower = np.interp(np.minimum(shares, 1 - shares), mass / mass[-1] / 2, powers) ** (1 / _BETA)
-    quantiles: Array = np.where(shares > 0.5, 1 - lower, lower)
-    return quantiles
-
-
-def stretched(sigmas: tuple[float, ...], steps: int) -> Array:
-    """Fit a published schedule to any number of steps (Sabour et al. 2024). Its end is left out."""
-    places = np.linspace(0, len(sigmas) - 1, steps, endpoint=False)
-    values: Array = np.exp(np.interp(places, np.arange(len(sigmas)), np.log(sigmas)))
-    return values
-
+from ortdiffusion.manifest import Recipe, Training
+from ortdiffusion.messages import option
 
 SPACINGS = ("leading", "linspace", "trailing")
 CURVES = ("karras", "exponential", "beta")
@@ -54,7 +22,10 @@ SCHEDULES = (*SPACINGS, *_COMFY_SPACINGS, *CURVES, "ays")
 FLOW_SCHEDULES = ("trailing", *_COMFY_SPACINGS, "beta")
 FLOW_TIMESTEPS = 1000
 _LARGEST_EXPONENT = 80  # for float32
-_PURE_NOISE_SIGMA = 2.0**24  # stands for infinity: in float32 nothing of the picture is left
+_PURE_NOISE_SIGMA = 2.0**24  # stands for infinity: in float32 nothing of the image is left
+_KARRAS_RHO = 7
+_BETA = 0.6  # both parameters of the distribution, as the paper recommends
+_BETA_POINTS = 8192
 
 
 class Level(NamedTuple):
@@ -164,8 +135,8 @@ def make_schedule(
 
     end, stride = 0.0 if convention.ends_at_zero else training.sigmas[0], None
     if convention.grid == "ddim":
-        stated = training.ends_at_zero
-        end = 0.0 if (convention.ends_at_zero if stated is None else stated) else training.sigmas[0]
+        if training.ends_at_zero is not None:
+            end = 0.0 if training.ends_at_zero else training.sigmas[0]
         stride = len(table) // steps if name in SPACINGS else None
     first = float(sigmas[0])
     starts_at_sigma = convention.grid == "euler" and spacing != "leading"
@@ -179,8 +150,45 @@ def make_schedule(
 
 def schedules_for(training: Training) -> tuple[str, ...]:
     if training.prediction != "flow":
-        return tuple(SCHEDULES)
+        return SCHEDULES
     return ("trailing",) if training.fixed_times else FLOW_SCHEDULES
+
+
+def skipped_steps(steps: int, strength: float | None, recipe: Recipe) -> int:
+    """Return how many steps a source image stands in for."""
+    if strength is None:
+        return 0
+    # diffusers rounds the steps that are left up for flow matching, and down for the others.
+    is_flow = recipe.training.prediction == "flow"
+    return int(steps - steps * strength) if is_flow else steps - int(steps * strength)
+
+
+def curve(name: str, high: float, low: float, steps: int) -> Array:
+    """Return sigmas from `high` down to `low`."""
+    if name == "exponential":
+        return np.geomspace(high, low, steps)
+    if name == "beta":
+        return low + (high - low) * beta_quantiles(np.linspace(1, 0, steps))
+    # Karras et al. 2022, equation 5
+    return np.linspace(high ** (1 / _KARRAS_RHO), low ** (1 / _KARRAS_RHO), steps) ** _KARRAS_RHO
+
+
+def beta_quantiles(shares: Array) -> Array:
+    """Return quantiles of a beta distribution, which crowd at 0 and 1 (Lee et al. 2024)."""
+    # The density is symmetric, and in terms of `x ** _BETA` it is finite on the lower half.
+    powers = np.linspace(0, 0.5**_BETA, _BETA_POINTS)
+    middles = ((powers[1:] + powers[:-1]) / 2) ** (1 / _BETA)
+    mass = np.cumsum([0, *(1 - middles) ** (_BETA - 1)])
+    lower = np.interp(np.minimum(shares, 1 - shares), mass / mass[-1] / 2, powers) ** (1 / _BETA)
+    quantiles: Array = np.where(shares > 0.5, 1 - lower, lower)
+    return quantiles
+
+
+def stretched(sigmas: tuple[float, ...], steps: int) -> Array:
+    """Fit a published schedule to any number of steps (Sabour et al. 2024). Its end is left out."""
+    places = np.linspace(0, len(sigmas) - 1, steps, endpoint=False)
+    values: Array = np.exp(np.interp(places, np.arange(len(sigmas)), np.log(sigmas)))
+    return values
 
 
 def _flow_schedule(training: Training, name: str | None, steps: int, latents: Size) -> Schedule:
@@ -188,12 +196,16 @@ def _flow_schedule(training: Training, name: str | None, steps: int, latents: Si
     if name not in FLOW_SCHEDULES:
         raise InputError(
             f"The {name} schedule doesn't work with a flow-matching model. "
-            f"Leave out --schedule, or choose from: {', '.join(FLOW_SCHEDULES)}."
+            f"Leave out {option('schedule')}, or choose from: {', '.join(FLOW_SCHEDULES)}.",
+            field="schedule",
         )
     unshifted = np.linspace(1, 1 / steps, steps, dtype=np.float32)
     if training.fixed_times:
         if name != "trailing":
-            raise InputError("This model knows only its own schedule. Leave out --schedule.")
+            raise InputError(
+                f"This model knows only its own schedule. Leave out {option('schedule')}.",
+                field="schedule",
+            )
         unshifted = np.array(training.fixed_times, np.float32)
     elif name == "beta":
         unshifted = beta_quantiles(np.linspace(1, 1 / steps, steps))
@@ -207,7 +219,8 @@ def _flow_schedule(training: Training, name: str | None, steps: int, latents: Si
     if not (shift > 0 and (np.diff([1, *times[1:], 0]) < 0).all()):
         raise InputError(
             f"At this size the model shifts its timesteps by {shift:.3g}, and {steps} steps "
-            "can't be told apart. Use a size nearer to the model's own."
+            "can't be told apart. Use a size nearer to the model's own.",
+            field="width",
         )
     sigmas = [_PURE_NOISE_SIGMA, *(time / (1 - time) for time in times[1:].tolist())]
     levels = map(Level, sigmas, (times * FLOW_TIMESTEPS).tolist())
@@ -258,7 +271,7 @@ def _timesteps_of(sigmas: Array, table: Array) -> Array:
 def _distilled_timesteps(training: Training, steps: int) -> Array:
     known = training.lcm_steps
     if steps > known:
-        raise InputError(f"lcm and tcd have only {known} timesteps. Use --steps 4 to 8.")
+        raise InputError(f"lcm and tcd have only {known} timesteps. Use 4 to 8 steps.")
     skipped = np.floor(np.linspace(0, known, steps, endpoint=False))
     timesteps: Array = (known - skipped) * (len(training.sigmas) // known) - 1
     return timesteps

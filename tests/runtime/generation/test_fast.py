@@ -64,7 +64,7 @@ def test_fast_leaves_out_whole_calls_with_the_same_sessions(pipe, steps, calls):
 def test_fast_says_when_it_can_skip_nothing_and_is_recorded_as_off(demo, caplog, texts, is_fast):
     steps = demo.stream(Request(**texts, steps=12, fast=True))
     assert steps.request.fast is is_fast
-    assert ("--fast is ignored: the prompt" in caplog.text) is not is_fast
+    assert ("`fast` is ignored: the prompt" in caplog.text) is not is_fast
 
 
 def test_under_fast_guidance_ends_at_the_same_step_and_no_forecast_crosses_it(pipe, demo):

@@ -89,15 +89,15 @@ def test_low_memory_loads_each_network_once_for_a_pass():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"hires_steps": 4}, "--hires-steps needs a second pass. Add --hires"),
-        ({"hires_strength": 0.5}, "--hires-strength needs"),
-        ({"upscaler": "lanczos"}, "--upscaler needs"),
+        ({"hires_steps": 4}, "`hires_steps` needs a second pass. Add `hires=2`"),
+        ({"hires_strength": 0.5}, "`hires_strength` needs"),
+        ({"upscaler": "lanczos"}, "`upscaler` needs"),
         ({"hires": 0.5}, "would shrink"),
-        ({"hires": 8, "width": 2048}, "16384 x 1024.*Use --hires 4 or less"),
+        ({"hires": 8, "width": 2048}, "16384 x 1024.*Use `hires=4` or less"),
         ({"hires": 8, "width": 1024, "height": 1024, "count": 16}, "at most 15 images"),
-        ({"hires": 2, "hires_strength": 0}, "Raise --hires-strength or --hires-steps"),
-        ({"hires": 2, "hires_steps": 1}, "Raise --hires-strength or --hires-steps"),
-        ({"hires": 2, "image": photo(8, 8), "mask": photo(8, 8)}, "use --mask-padding"),
+        ({"hires": 2, "hires_strength": 0}, "Raise `hires_strength` or `hires_steps`"),
+        ({"hires": 2, "hires_steps": 1}, "Raise `hires_strength` or `hires_steps`"),
+        ({"hires": 2, "image": photo(8, 8), "mask": photo(8, 8)}, "use `mask_padding`"),
         ({"hires": 2, "image": photo(8, 8), "outpaint": "8,8,8,8"}, "second run"),
         ({"hires": 2, "upscaler": "demo"}, "demo isn't an upscaler"),
     ],
@@ -109,7 +109,7 @@ def test_refused_before_any_work(demo, options, message):
 
 def test_without_a_vae_encoder_only_latents_are_enlarged(demo):
     with Pipeline(pack_model("demo", "pack", provider="cpu", text_only=True)) as pipe:
-        with pytest.raises(ModelError, match=r"no vae_encoder.*--upscaler latent"):
+        with pytest.raises(ModelError, match=r'no vae_encoder.*`upscaler="latent"`'):
             pipe.stream("a dog", hires=2)
         options = {"hires": 2, "upscaler": "latent", **SMALL}
         assert pipe.generate("a dog", **options).image == demo.generate("a dog", **options).image

@@ -55,7 +55,7 @@ def test_outpainting_finishes_the_dog(demo, dog):
     half = dog.crop((0, 0, 72, 128))
     result = demo.generate("Draw a dog on blue", image=half, outpaint="0,0,56,0", seed=2, steps=10)
     assert result.image.crop((0, 0, 72, 128)) == half and result.request.strength == 0.8
-    start = SourceImage.of(result.request).picture
+    start = SourceImage.of(result.request).image
     assert psnr(result.image, dog) > psnr(start, dog) + 10
     assert demo.generate(result.request).image == result.image
 
@@ -77,7 +77,7 @@ def test_the_seam_blends_inside_the_margins(mode):
     assert image.size == (87, 61) and image.crop((30, 0, 80, 40)) == picture
     row = levels(image)[10, :, 0]
     assert (row[:21] == 0).all() and row[-1] == 0 and 0 < np.diff(row[:31]).max() < 30
-    assert np.abs(levels(source.picture) - 200).max() <= 2
+    assert np.abs(levels(source.image) - 200).max() <= 2
 
 
 def test_a_mask_adds_to_the_margins_and_may_cover_them(demo):
@@ -106,14 +106,14 @@ def test_outpainting_with_padding_draws_only_around_the_margin(demo):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"mask_blur": 4}, "--mask-blur needs a picture.*--image FILE and --mask FILE"),
-        ({"mask_padding": 0, "image": PICTURE}, "--mask-padding needs a part.*Add --mask"),
-        ({"mask_blur": 4, "image": PICTURE}, "--mask-blur needs a part.*Add --mask"),
-        ({"outpaint": "8,0,0,0"}, r"--outpaint needs a picture.*--image FILE\."),
+        ({"mask_blur": 4}, "`mask_blur` needs an image.*Add `image`, and `mask` or `outpaint`"),
+        ({"mask_padding": 0, "image": PICTURE}, "`mask_padding` needs a part.*Add `mask`"),
+        ({"mask_blur": 4, "image": PICTURE}, "`mask_blur` needs a part.*Add `mask`"),
+        ({"outpaint": "8,0,0,0"}, r"`outpaint` needs an image.*Add `image`\."),
         ({"outpaint": "0,0,0,0", "image": PICTURE}, "Raise one"),
         ({"outpaint": "8000,0,100,0", "image": PICTURE}, "8200 x 60.*smaller margins"),
-        ({"outpaint": "0,0,2,0", "image": PICTURE}, "no margin of --outpaint is as wide as 8"),
-        ({"image": PICTURE, "mask": MASK, "mask_blur": 40}, "or lower --mask-blur"),
+        ({"outpaint": "0,0,2,0", "image": PICTURE}, "no margin of `outpaint` is as wide as 8"),
+        ({"image": PICTURE, "mask": MASK, "mask_blur": 40}, "or lower `mask_blur`"),
         ({"image": PICTURE, "mask": Image.new("L", (4, 4)), "mask_padding": 4}, "Paint white"),
     ],
 )
@@ -128,8 +128,8 @@ def test_refused_before_any_work(demo, monkeypatch, options, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "The picture is scaled down from 400 x 100 to 256 x 64. --width"),
-        ({"mask": MASK}, "is enlarged again. --width chooses another size, and --mask-padding"),
+        ({}, "The start image is scaled down from 400 x 100 to 256 x 64. `width`"),
+        ({"mask": MASK}, "is enlarged again. `width` chooses another size, and `mask_padding`"),
         ({"mask": MASK, "mask_padding": 20}, "The masked region is scaled down from 164 x 100"),
         ({"outpaint": "0,0,0,300"}, "from 400 x 400 to 128 x 128"),
         ({"width": 64}, None),

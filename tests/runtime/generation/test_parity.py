@@ -87,7 +87,7 @@ def test_guidance_rescale(demo, caplog):
     with pytest.raises(AssertionError):
         oracle.assert_matches(result, oracle.cached(DEMO_SOURCE))
     demo.generate("Draw a dog", steps=1, guidance=1, guidance_rescale=0.7)
-    assert "--guidance-rescale has no effect" in caplog.text
+    assert "`guidance_rescale` has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("cfg", ["split", "if"])
