@@ -14,7 +14,7 @@ from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.messages import option
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.generation.initial_latents import InitialLatents
-from ortdiffusion.runtime.generation.plan import FilledRequest, Pass, RunPlan, takes_negative
+from ortdiffusion.runtime.generation.plan import Pass, RunPlan, takes_negative
 from ortdiffusion.runtime.model import Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models import family_of
 from ortdiffusion.runtime.models.family import Canvas, Prompt, Rows
@@ -67,7 +67,7 @@ class EncodedPass:
                 )
 
         references = [vae.encode(model, to_pixels(image)).mean for image in plan.references]
-        self.canvas = Canvas(pass_.size, request.guidance, references)
+        self.canvas = Canvas(request, pass_.size, references)
         for group in pass_.add_ons:
             group.prepare()
 
@@ -92,8 +92,8 @@ class _BoundGraph(NamedTuple):
 class GuidedDenoiser:
     """The denoiser of one pass, for one image after another. Prompts stay on the device."""
 
-    def __init__(self, request: FilledRequest, pass_: Pass, encoded: EncodedPass) -> None:
-        self._request, self._pass, self._encoded = request, pass_, encoded
+    def __init__(self, pass_: Pass, encoded: EncodedPass) -> None:
+        self._request, self._pass, self._encoded = encoded.canvas.request, pass_, encoded
         self._model, self._family = pass_.model, family_of(pass_.model)
         self._prediction = PREDICTIONS[pass_.schedule.training.prediction]
         self._prompts: tuple[str, str] | None = None

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ortdiffusion.arrays import Array, to_pixels
+from ortdiffusion.request import Request
 from ortdiffusion.runtime import vae
-from ortdiffusion.runtime.generation.plan import FilledRequest, Pass
+from ortdiffusion.runtime.generation.plan import Pass
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.sampling.noise import NOISES
 from ortdiffusion.runtime.sampling.samplers import Draw
@@ -45,7 +46,7 @@ class InitialLatents:
 
 
 def initial_latents(
-    request: FilledRequest,
+    request: Request,
     pass_: Pass,
     seeds: list[int],
     origin: SourceImage | Array | None,

@@ -109,7 +109,7 @@ class _Run:
         with self._timed("encode"):
             if pass_ not in self._encoded:
                 self._encoded[pass_] = EncodedPass(self._plan, pass_)
-            denoiser = GuidedDenoiser(self._plan.request, pass_, self._encoded[pass_])
+            denoiser = GuidedDenoiser(pass_, self._encoded[pass_])
         yield None
         for index, start in enumerate(starts):
             steps = denoiser.steps(latents[index], start)

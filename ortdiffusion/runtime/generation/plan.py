@@ -23,7 +23,7 @@ from ortdiffusion.runtime.generation.inputs import (
 )
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import family_of
-from ortdiffusion.runtime.models.family import AddOnGroup
+from ortdiffusion.runtime.models.family import AddOnGroup, FilledRequest
 from ortdiffusion.runtime.models.upscaler import LANCZOS, LATENT, Enlarger
 from ortdiffusion.runtime.safety import Filter
 from ortdiffusion.runtime.sampling import forecast
@@ -36,23 +36,6 @@ _IMG2IMG_STRENGTH, _OUTPAINT_STRENGTH = 0.75, 0.8
 # Enlarged latents decode to a blocky blur, which takes more noise to hide.
 _HIRES_STRENGTH, _LATENT_HIRES_STRENGTH = 0.5, 0.7
 _HIRES_SETTINGS = [n for n, row in FIELDS.items() for need in row.needs if "hires" in need.options]
-
-
-class FilledRequest(Request):
-    """A request with every default filled in. Its lists are tuples, which are empty if absent."""
-
-    seed: int
-    steps: int
-    width: int
-    height: int
-    guidance: float
-    guidance_end: float
-    sampler: str
-    recorded: Request  # the same, as results and records have it: an absent list is None
-
-    def __init__(self, recorded: Request) -> None:
-        lists = {name: getattr(recorded, name) or () for name, row in FIELDS.items() if row.is_list}
-        vars(self).update(vars(recorded), recorded=recorded, **lists)
 
 
 class StepOptions(NamedTuple):
@@ -315,7 +298,9 @@ def _passes(
                 field="refiner_start",
             )
 
-    groups = [group.for_pass(size, source) for group in groups]
+    edits = [group.edit(base, group.exports) for group in groups]
+    model = base.edited(edits) if edits else base
+    groups = [group.for_pass(model, size, source) for group in groups]
     options = _step_options(base, request, prompt, groups, total, handover)
     is_fast = any(step.is_forecast for step in options)
     if request.fast and total < forecast.LEAST_STEPS:
@@ -324,8 +309,6 @@ def _passes(
         cause = "the prompt or an add-on's scale changes at every step that it could skip"
         warn(f"{option('fast')} is ignored{place}: {cause}.", "fast")
 
-    edits = [group.edit(base, group.exports) for group in groups]
-    model = base.edited(edits) if edits else base
     passes = [Pass(model, size, schedule, options[:handover], is_fast, groups, enlarger)]
     if handover < total:
         rest = _schedule(models[1], request, size, steps).from_step(skipped + handover)

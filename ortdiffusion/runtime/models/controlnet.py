@@ -52,7 +52,8 @@ class ControlNets(AddOnGroup):
 
     field, image_field = "controlnet", "control_image"
     uses: Sequence[Control]
-    size: Size  # of the pass
+    model: Model  # these three are the pass's
+    size: Size
     source: SourceImage | None
 
     @property
@@ -81,9 +82,9 @@ class ControlNets(AddOnGroup):
         mode_number = modes.index(mode) if modes else None
         return Control(export, image, scale, mode_number, thresholds, start, end)
 
-    def for_pass(self, size: Size, source: SourceImage | None) -> Self:
+    def for_pass(self, model: Model, size: Size, source: SourceImage | None) -> Self:
         group = copy.copy(self)
-        group.size, group.source = size, source
+        group.model, group.size, group.source = model, size, source
         group.uses = [replace(use, image=_fitted(use, size, source)) for use in self.uses]
         return group
 

@@ -1,4 +1,4 @@
-"""What a family and its add-ons declare. `generation/` does the rest, in the same way for all."""
+"""What a family and its add-ons declare, and what `generation/` hands them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -11,12 +11,30 @@ from ortdiffusion.arrays import Array, Size, Tensors, Values
 from ortdiffusion.errors import InputError, about
 from ortdiffusion.imaging.inputs import ImageLike, read_picture
 from ortdiffusion.messages import option
+from ortdiffusion.options import FIELDS
 from ortdiffusion.request import Request
 from ortdiffusion.runtime.engine.graph_edits import Edit
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.source_image import SourceImage
 
 T = TypeVar("T")
+
+
+class FilledRequest(Request):
+    """A request with every default filled in. Its lists are tuples, which are empty if absent."""
+
+    seed: int
+    steps: int
+    width: int
+    height: int
+    guidance: float
+    guidance_end: float
+    sampler: str
+    recorded: Request  # the same, as results and records have it: an absent list is None
+
+    def __init__(self, recorded: Request) -> None:
+        lists = {name: getattr(recorded, name) or () for name, row in FIELDS.items() if row.is_list}
+        vars(self).update(vars(recorded), recorded=recorded, **lists)
 
 
 class Prompt(NamedTuple):
@@ -36,8 +54,8 @@ class Prompt(NamedTuple):
 class Canvas(NamedTuple):
     """What a pass generates, apart from its prompts."""
 
+    request: FilledRequest
     size: Size
-    guidance: float
     references: Sequence[Array]  # their latents
 
 
@@ -125,7 +143,7 @@ class AddOnGroup(ABC):
                 f"{option(self.field)}, in order.",
                 field=self.image_field if images else self.field,
             )
-        self.model, uses = model, []
+        uses = []
         self.choices: list[tuple[str, float]] = []  # for the request, with each scale filled in
         for number, (name, scale) in enumerate(getattr(request, self.field)):
             export = exports[number]
@@ -161,8 +179,8 @@ class AddOnGroup(ABC):
         """Return the add-on with this number in the request, with its image and its settings."""
         return AddOnUse(export, read_picture(image), scale)
 
-    def for_pass(self, size: Size, source: SourceImage | None) -> Self:
-        """Return the group for a pass of this size, which starts from `source`."""
+    def for_pass(self, model: Model, size: Size, source: SourceImage | None) -> Self:
+        """Return the group for one pass. `model` is the pass's, which has every group's edit."""
         return self
 
     def scales(self, steps: int) -> list[tuple[float, ...]]:

@@ -84,7 +84,7 @@ def _conditions(model: Model, embeds: list[Tensors], canvas: Canvas) -> Conditio
         "pooled_projections": prompt["pooled_prompt_embeds"],
     }
     if model.recipe.conditioning.guidance_embedding_width:
-        row["guidance"] = np.array([canvas.guidance], np.float32)
+        row["guidance"] = np.array([canvas.request.guidance], np.float32)
     return token_conditions(model, [row], canvas, lambda number: number)
 
 

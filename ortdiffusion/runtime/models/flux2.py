@@ -49,7 +49,7 @@ def _conditions(model: Model, embeds: list[Tensors], canvas: Canvas) -> Conditio
             f"{model.folder.name} was exported from {kv}, FLUX.2-klein's KV version, whose "
             "attention for references and masks isn't supported. To edit images, export "
             "black-forest-labs/FLUX.2-klein-9B.",
-            field="reference",
+            field="reference" if canvas.request.reference else "mask",
         )
     rows = [{"encoder_hidden_states": row["prompt_embeds"]} for row in embeds]
     return token_conditions(model, rows, canvas, lambda number: _FRAMES_APART * number)

@@ -106,7 +106,7 @@ def _weighted(states: Array, chunk: list[Token]) -> Array:
 
 def _conditions(model: Model, embeds: list[Tensors], canvas: Canvas) -> Conditions:
     rows = [{"encoder_hidden_states": row["prompt_embeds"]} for row in embeds]
-    return _for_unet(model, rows, canvas.guidance)
+    return _for_unet(model, rows, canvas.request.guidance)
 
 
 def _conditions_xl(model: Model, embeds: list[Tensors], canvas: Canvas) -> Conditions:
@@ -122,7 +122,7 @@ def _conditions_xl(model: Model, embeds: list[Tensors], canvas: Canvas) -> Condi
         }
         for n, row in enumerate(embeds)
     ]
-    return _for_unet(model, rows, canvas.guidance)
+    return _for_unet(model, rows, canvas.request.guidance)
 
 
 def _for_unet(model: Model, rows: list[Tensors], guidance: float) -> Conditions:
