@@ -14,7 +14,7 @@ from PIL import Image
 from ortdiffusion import Pipeline, model_info
 from ortdiffusion.cli import app
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.runtime.generation.supplied import Supplied
+from ortdiffusion.runtime.generation.inputs import CallerArrays
 from tests.support.measures import psnr
 from tests.support.paths import FIXTURES, read_json, snapshot
 from tests.support.processes import results
@@ -46,7 +46,7 @@ def python_names():
                 yield f"{name}.{member}"
                 if inspect.isfunction(method := getattr(value, member, None)):
                     yield from arguments(f"{name}.{member}", method)
-    for name, keywords in (("export_model", ExportOptions), ("generate", Supplied)):
+    for name, keywords in (("export_model", ExportOptions), ("generate", CallerArrays)):
         yield from (f"{name}({f.name}={f.default!r})" for f in dataclasses.fields(keywords))
 
 

@@ -27,7 +27,7 @@ def upscale(
     **given: Any,
 ) -> None:
     """Enlarge an image with an exported upscaler, such as Real-ESRGAN."""
-    from ortdiffusion import runtime
+    from ortdiffusion import upscale as enlarge
     from ortdiffusion.cli.images import output_file
     from ortdiffusion.runtime.results import write_new_png
 
@@ -36,7 +36,7 @@ def upscale(
     upscaler = _newest_upscaler() if model is None else model
     with progress_bar(title="Upscaling") as show:
         given["image_format"] = file.suffix[1:].lower() if file else "png"
-        result = runtime.upscale(image, upscaler, on_progress=show, **given)
+        result = enlarge(image, upscaler, on_progress=show, **given)
         if file:
             result.save(file)
         else:

@@ -37,7 +37,7 @@ from ortdiffusion.export.sources.source import (
 from ortdiffusion.export.vae_sources import open_lone_vae, open_vae
 from ortdiffusion.hub import WEIGHT_SUFFIXES
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
-from ortdiffusion.runtime import Request
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, lcm_steps_and_guidance
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """A prompt's brackets and BREAKs, with the meaning that they have in the AUTOMATIC1111 web UI."""
 
 import itertools
-import logging
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -9,10 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.messages import warn
 from ortdiffusion.request import checked_scale
-
-log = logging.getLogger(__name__)
-
 
 _FACTOR = 1.1
 _PIECE = re.compile(
@@ -133,10 +130,9 @@ def prompt_at_each_step(prompt: str, steps: int) -> list[str]:
     if not (changes := _changes(prompt)):
         return [prompt] * steps
     if late := next((c for c in changes if c.when and c.steps_before(steps) >= steps), None):
-        log.warning(
-            "%r never switches in %d steps. Its number is a share below 1.0, or a count of steps. "
-            "For a weight, use round brackets.",
-            *(late.quoted_from(prompt), steps),
+        warn(
+            f"{late.quoted_from(prompt)!r} never switches in {steps} steps. Its number is a share "
+            "below 1.0, or a count of steps. For a weight, use round brackets."
         )
     return [_resolved(prompt, changes, index, steps) for index in range(steps)]
 

@@ -205,7 +205,9 @@ class Model:
                 limit = "this model's layers"
                 if "penultimate_hidden_state" in every and "hidden_states" not in every:
                     limit = "an export with --no-hidden-states has"
-                raise InputError(f"The clip skip is more than {limit}. Lower it by {excess}.")
+                raise InputError(
+                    f"The clip skip is more than {limit}. Lower it by {excess}.", field="clip_skip"
+                )
             outputs["states"] = states[-layer.from_end].copy()
         for values in outputs.values():
             values.flags.writeable = False  # later requests get these same arrays

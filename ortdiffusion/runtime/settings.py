@@ -12,11 +12,10 @@ from ortdiffusion.interop.translation import SD_CPP, UNKNOWN_PROGRAM
 from ortdiffusion.interop.webui import read_parameters, stated_in
 from ortdiffusion.manifest import Manifest, Recipe
 from ortdiffusion.request import Request
-from ortdiffusion.runtime.generation.passes import skipped_steps
 from ortdiffusion.runtime.library import AddOnInfo, ModelInfo, read_manifest
 from ortdiffusion.runtime.models import FAMILIES
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS
-from ortdiffusion.runtime.sampling.schedules import schedules_for
+from ortdiffusion.runtime.sampling.schedules import schedules_for, skipped_steps
 
 
 def fitted_request(

@@ -154,7 +154,7 @@ def test_a_faulty_add_on_fails_only_its_rows(add_ons):
         "is no ControlNet",
         "but an upscaler",
         "missing",
-        "one picture",
+        "one image",
     )
     for cause, failure in zip(causes, summary.failures.values(), strict=True):
         assert cause in failure

@@ -107,7 +107,8 @@ def assert_int8_is_near(*folders):
     outputs = []
     for folder in folders:
         with Pipeline(folder, provider="cpu") as pipe:
-            ids, _ = pipe._model.tokenizer("text_encoder")(["an astronaut on a horse", ""])
+            tokenizer = pipe._model.tokenizer("text_encoder")
+            ids = np.int32([tokenizer(text)[0] for text in ("an astronaut on a horse", "")])
             states = pipe._model.run("text_encoder", {"input_ids": ids})["last_hidden_state"]
             call = Stages(pipe._model, "unet", {"encoder_hidden_states": states})
             outputs.append(

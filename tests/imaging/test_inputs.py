@@ -122,8 +122,8 @@ def test_one_side_keeps_the_proportions_and_strength_skips_steps(demo):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"mask": MASK}, "--mask needs"),
-        ({"strength": 0.5}, "--strength needs"),
+        ({"mask": MASK}, "`mask` needs"),
+        ({"strength": 0.5}, "`strength` needs"),
         ({"image": PICTURE, "strength": 0.01}, "leaves none"),
         ({"image": PICTURE, "mask": Image.new("L", (4, 4))}, "marks nothing"),
         ({"image": np.zeros((8, 8, 3))}, "path or a PIL image"),

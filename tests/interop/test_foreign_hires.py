@@ -10,8 +10,8 @@ from ortdiffusion import Request
 from ortdiffusion.interop.records import Record
 from ortdiffusion.interop.webui import read_parameters, write_parameters
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.generation.passes import skipped_steps
 from ortdiffusion.runtime.library import DEMO_FOLDER
+from ortdiffusion.runtime.sampling.schedules import skipped_steps
 from ortdiffusion.runtime.settings import fitted_request
 from tests.support.pictures import mask_of, photo
 

@@ -6,7 +6,7 @@ import pytest
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.interop.prompts import prompt_at_each_step
-from ortdiffusion.runtime.generation import prompt_embeds
+from ortdiffusion.runtime.generation import denoiser
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_limits(demo, monkeypatch):
     with pytest.raises(InputError, match="over 1,000 parts"):
         demo.generate("[a|" * 1001 + "]" * 1001)
     size = demo.encode("a dog")["prompt_embeds"].nbytes
-    monkeypatch.setattr(prompt_embeds, "MAX_EMBEDS_BYTES", 3 * size)
+    monkeypatch.setattr(denoiser, "MAX_EMBEDS_BYTES", 3 * size)
     demo.generate("[a|b]", steps=3, width=32, height=32)
     with pytest.raises(InputError, match="change less often"):
         demo.generate("[a|b|c]", steps=3, width=32, height=32)

@@ -171,7 +171,7 @@ def test_what_cant_be_drawn_is_refused_with_its_cause_and_no_path(url, add_ons, 
     assert "Did you mean 'edges'?" in refusal(url, steered | {"controlnet": "edge"})
     assert "no controlnet named 'sharp'" in refusal(url, steered | {"controlnet": "sharp"})
     assert "sharp, lanczos, latent" in refusal(url, {"hires": 2, "upscaler": "base"})
-    assert "needs one picture" in refusal(url, {"controlnet": "edges"})
+    assert "needs one image" in refusal(url, {"controlnet": "edges"})
     assert "has no modes" in refusal(url, steered | {"control_mode": "depth"})
     assert "at most 8" in refusal(url, steered | {"control_image": [PICTURE] * 9})
     assert "Can't read the ip_image" in refusal(url, {"ip_image": "data:,AAAA"})

@@ -15,4 +15,4 @@ def test_the_answer_has_the_warning(demo):
     with serving_app(create_app(demo, max_pixels=512 * 512)) as url, client_of(url) as client:
         answer = client.images.edit(image=png(photo(300, 300)), prompt="a", extra_body={"steps": 2})
     assert answer.size == "128x128"
-    assert "The picture is scaled down from 300 x 300 to 128 x 128" in answer.warnings[0]
+    assert "The start image is scaled down from 300 x 300 to 128 x 128" in answer.warnings[0]

@@ -18,7 +18,7 @@ from ortdiffusion.export.reference.examples import PROMPTS
 from ortdiffusion.export.reference.ort_process import run_without_torch
 from ortdiffusion.files import check_writable, written_whole
 from ortdiffusion.manifest import ADD_ON_TITLES, MANIFEST_FILE, Manifest
-from ortdiffusion.runtime import Request
+from ortdiffusion.request import Request
 from ortdiffusion.texts import read_lines
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from ortdiffusion import errors
 from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.progress import Progress
 from ortdiffusion.manifest import VAE_ENCODER, VALIDATION_IMAGE
-from ortdiffusion.runtime import Request
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.selection import onnxruntime, open_session
 from ortdiffusion.runtime.inspector import Inspector

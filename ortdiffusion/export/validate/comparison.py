@@ -15,9 +15,10 @@ from ortdiffusion.export.reference.diffusers_pipeline import quiet_libraries
 from ortdiffusion.export.sources.source import INDEX_FILE, Component, Source
 from ortdiffusion.export.validate import EXPECTED_PSNR
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime import Pipeline, Request
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.engine.machine import free_host_memory, release_memory
 from ortdiffusion.runtime.library import read_manifest
+from ortdiffusion.runtime.pipeline import Pipeline
 from ortdiffusion.transparency import on_white
 
 log = logging.getLogger(__name__)

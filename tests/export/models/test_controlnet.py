@@ -251,17 +251,17 @@ def test_an_export_of_format_1_takes_one(controlled):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"control_image": None}, "needs one picture, and none came for 1. Give a --control-image"),
+        ({"control_image": None}, "needs one image, and none came for 1. Give one `control_image`"),
         ({"control_image": [hint()] * 2}, "2 came for 1"),
         ({"control_image": "absent.png"}, "Can't read absent.png"),
-        ({"controlnet": None}, "--control-image needs a model to act on. Add --controlnet MODEL"),
+        ({"controlnet": None}, "`control_image` needs a model to act on. Add `controlnet`"),
         ({"controlnet": "demo"}, "demo isn't a ControlNet, but a text-to-image export"),
         ({"controlnet": "dmeo-canny"}, "Did you mean 'demo-canny'"),
-        ({"control_mode": "depth"}, "has no modes, so it lacks 'depth'. Leave out --control-mode"),
+        ({"control_mode": "depth"}, "has no modes, so it lacks 'depth'. Leave out `control_mode`"),
         ({"control_mode": "dept"}, "Did you mean 'depth'"),
         ({"control_prep": "depth"}, "Choose from: canny, none"),
-        ({"control_end": [0.5, 0.6]}, "--control-end has 2 values, and --controlnet has 1"),
-        ({"control_start": 0.6, "control_end": 0.5}, "must be below --control-end"),
+        ({"control_end": [0.5, 0.6]}, "`control_end` has 2 values, and `controlnet` has 1"),
+        ({"control_start": 0.6, "control_end": 0.5}, "must be below `control_end`"),
         ({"control_start": 0.1, "control_end": 0.2}, "gets none of 4 steps"),
         ({"control_end": 50}, "a number from 0 to 1"),
     ],
@@ -281,7 +281,7 @@ def test_one_for_another_model_is_refused_before_any_work(
     narrow = control | {"controlnet": export_model(narrow, provider="cpu", **QUICK)}
     for pipeline, options, message in (
         (sdxl, control, "for the sd family, and sdxl is of the sdxl family. Use one that was made"),
-        (sdxl, union, "Add --control-mode with one of: pose, depth"),
+        (sdxl, union, "Add `control_mode` with one of: pose, depth"),
         (sdxl, union | {"control_mode": "tile"}, "lacks the mode 'tile'. Choose from: pose"),
         (sd, narrow, "doesn't fit sd15: their blocks differ"),
         (Pipeline("demo"), control, "it reads prompts of 32 channels, not 64"),

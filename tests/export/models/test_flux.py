@@ -274,7 +274,7 @@ def test_a_static_export_keeps_clips_77_tokens(source):
 def test_requests_that_do_not_suit_it(pipe, editor):
     for pipeline, options, message in (
         (pipe, {"width": 72}, "Use 64 or 80"),
-        (pipe, {"clip_skip": 2}, "Leave out --clip-skip"),
+        (pipe, {"clip_skip": 2}, "Leave out `clip_skip`"),
         (pipe, {"reference": photo(64, 64)}, "takes no reference images"),
         (pipe, {"prompt_embeds": np.ones((1, 4, 48))}, "with pooled_prompt_embeds"),
         (editor, {"reference": [photo(64, 64)] * 2}, "Use at most 1"),

@@ -106,7 +106,7 @@ def test_the_base_model_is_guided(small):
 
 def test_the_distilled_model_says_that_it_ignores_guidance(pipe, source, caplog):
     result = pipe.generate("a dog", guidance=4, seed=1, **SIZE)
-    assert "--guidance has no effect" in caplog.text
+    assert "`guidance` has no effect" in caplog.text
     assert_matches(result, flux2.cached(source))
 
 
@@ -147,7 +147,7 @@ def test_inpainting_matches_diffusers(pipe, source, strength, references):
 def test_requests_that_do_not_suit_it(pipe, demo):
     for options, message in (
         ({"width": 72}, "Use 64 or 80"),
-        ({"clip_skip": 2}, "Leave out --clip-skip"),
+        ({"clip_skip": 2}, "Leave out `clip_skip`"),
         ({"reference": photo(63, 64)}, "at least 64 pixels"),
         ({"reference": photo(600, 64)}, "neither over 8 times"),
         ({"reference": [photo(64, 64)] * 17}, "Use at most 16"),

@@ -2,7 +2,6 @@
 
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -10,12 +9,12 @@ import pytest
 import torch
 from torch.nn.functional import interpolate
 
-from ortdiffusion import Pipeline
+from ortdiffusion import Pipeline, Request
 from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError
-from ortdiffusion.runtime.generation.add_ons import AddOns
-from ortdiffusion.runtime.generation.hires import Enlarger
-from ortdiffusion.runtime.models.upscaler import upscaled
+from ortdiffusion.runtime.generation.inputs import open_add_ons
+from ortdiffusion.runtime.models import family_of
+from ortdiffusion.runtime.models.upscaler import Enlarger, upscaled
 from tests.support import (
     controlnets,
     flux,
@@ -92,7 +91,9 @@ def test_flux2s_latents_are_enlarged_as_its_vae_sees_them(klein):
     with Pipeline(klein, provider="cpu") as pipe:
         model = pipe._model
         latents = torch.randn(1, *model.latent_shape(Size(64, 32)))
-        ours = Enlarger(model, Size(96, 48), True, None).latents(latents.numpy())
+        ours = Enlarger(model, Size(96, 48), family_of(model).latent_patch, True, None).latents(
+            latents.numpy()
+        )
     stock = diffusers.Flux2KleinPipeline
     large = interpolate(stock._unpatchify_latents(latents), (6, 12), mode="bilinear")
     assert np.allclose(ours, stock._patchify_latents(large), atol=1e-5)
@@ -103,7 +104,7 @@ def test_an_upscalers_result_is_resized_to_the_target(small, exported):
     with Pipeline("demo", provider="cpu", low_memory=True) as pipe:
         hires, enlarge = (
             {"hires": 1.5, "upscaler": folder},
-            partial(upscaled, AddOns(pipe._model, Path).open(folder, "upscaler")),
+            partial(upscaled, *open_add_ons(pipe._model, Request("", upscaler=folder))["upscaler"]),
         )
         result = assert_as_by_hand(pipe, "a dog", hires, enlarge, count=2, **SMALL)
         runs = watch_loaded(pipe)
@@ -134,7 +135,7 @@ def test_a_refiner_finishes_both_passes(small, exported):
     with Pipeline(base, refiner=refiner, provider="cpu") as pipe:
         result = assert_as_by_hand(pipe, "a dog", {"hires": 2}, **SMALL | {"steps": 6})
         assert result.refiner == refiner.name
-        with pytest.raises(InputError, match=r"in the hires pass\. Use a higher --hires-strength"):
+        with pytest.raises(InputError, match=r"in the hires pass\. Use a higher `hires_strength`"):
             pipe.stream("a dog", hires=2, steps=10, hires_strength=0.1)
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from ortdiffusion import Pipeline
 from ortdiffusion.arrays import Size
-from ortdiffusion.runtime.generation.source_image import Region
+from ortdiffusion.runtime.source_image import Region
 from tests.support import controlnets, oracle
 from tests.support.measures import relative_error
 from tests.support.paths import DEMO_SOURCE

@@ -130,10 +130,10 @@ def test_turbo_has_its_own_steps_at_every_size(small, caplog):
     source = small(qwen_image.write_turbo)
     folder = export_model(source, "out", precision="fp32", slim=False, provider="cpu")
     assert Manifest.read(folder).validation.image.latent_error <= 1e-4
-    assert "--steps" not in caplog.text
+    assert "`steps`" not in caplog.text
     with Pipeline(folder, provider="cpu") as pipe:
         assert_matches(pipe.generate("a dog", **QUICK), qwen_image.cached(source))
-    assert "--steps has no effect" in caplog.text
+    assert "`steps` has no effect" in caplog.text
     for size in ((32, 32), (2048, 2048)):
         np.testing.assert_allclose(oracle.flow_times(folder, size, 5), qwen_image.TURBO_TIMES, 1e-6)
 
@@ -199,7 +199,7 @@ def test_it_draws_without_the_vision_encoder(folder, pipe, tmp_path):
 def test_requests_that_do_not_suit_it(pipe):
     for options, message in (
         ({"width": 80}, "Use 64 or 96"),
-        ({"clip_skip": 2}, "Leave out --clip-skip"),
+        ({"clip_skip": 2}, "Leave out `clip_skip`"),
         ({"reference": photo(1000, 4)}, "neither side over 200 times"),
         ({"reference": photo(64, 64), **pipe.encode("a dog")}, "the prompt as text"),
     ):

@@ -38,7 +38,7 @@ def error_of(source):
         options |= {"static": True, "sequence_length": length} if length != 512 else {}
         folder = export_model(source, "out", only=PART, slim=False, validate="none", **options)
         rules = Manifest.read(folder).parts[PART].tokenization
-        ids, _ = PromptTokenizer(folder / rules.folder, rules)([prompt])
+        ids = np.int32([PromptTokenizer(folder / rules.folder, rules)(prompt)[0]])
         actual = Inspector(folder, provider).run(PART, {"input_ids": ids}, GRAPH_FILE)
         given = tokenizer([prompt], padding="max_length", max_length=length, truncation=True)
         np.testing.assert_array_equal(ids, given.input_ids)
