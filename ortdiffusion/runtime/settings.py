@@ -24,12 +24,11 @@ from ortdiffusion.messages import as_keyword, option, worded
 from ortdiffusion.options import ADD_ON_FIELDS, FIELDS, option_name
 from ortdiffusion.request import Request, as_request, plain_fields
 from ortdiffusion.runtime import library
-from ortdiffusion.runtime.generation.passes import skipped_steps
 from ortdiffusion.runtime.library import AddOnInfo, ModelInfo
 from ortdiffusion.runtime.library.adapter_files import recent_library
 from ortdiffusion.runtime.models import FAMILIES
 from ortdiffusion.runtime.sampling.samplers import FLOW_SAMPLERS
-from ortdiffusion.runtime.sampling.schedules import schedules_for
+from ortdiffusion.runtime.sampling.schedules import schedules_for, skipped_steps
 
 # "not given" is for input images, and "other add-ons" for a setting of replaced ControlNets.
 Reason: TypeAlias = Literal["unsupported", "not given", "not installed", "renamed", "other add-ons"]

@@ -37,7 +37,7 @@ from ortdiffusion.files import check_writable, read_lines, written_whole
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import ADD_ON_TITLES, MANIFEST_FILE, Manifest, Part
 from ortdiffusion.messages import Message, option
-from ortdiffusion.runtime import Request
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.engine.providers import Provider, providers_for
 from ortdiffusion.runtime.library import is_export, local_exports, locate, models_folder
 

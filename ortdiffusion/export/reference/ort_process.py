@@ -4,6 +4,7 @@ That shows that the export needs no torch, and returns all of its memory when it
 """
 
 import collections
+import logging
 import logging.handlers
 import os
 import pickle
@@ -21,7 +22,7 @@ from ortdiffusion.export.reference import ProgressLog
 from ortdiffusion.files import written_whole
 from ortdiffusion.manifest import VAE_ENCODER, VALIDATION_IMAGE
 from ortdiffusion.messages import Message, option
-from ortdiffusion.runtime import Request
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.selection import onnxruntime, open_session
 from ortdiffusion.runtime.inspector import Inspector

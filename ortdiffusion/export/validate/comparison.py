@@ -17,9 +17,10 @@ from ortdiffusion.export.validate import EXPECTED_PSNR
 from ortdiffusion.imaging.transparency import on_white
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.messages import warn
-from ortdiffusion.runtime import Pipeline, Request
+from ortdiffusion.request import Request
 from ortdiffusion.runtime.engine.machine import free_host_memory, release_memory
 from ortdiffusion.runtime.library import read_manifest
+from ortdiffusion.runtime.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
