@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ortdiffusion.serve.bodies import BodyReader, check_size
 from ortdiffusion.serve.errors import HttpError, ShutdownError, route_path
+from ortdiffusion.serve.fields import MAX_BODY_BYTES
 
 _PLACES_BESIDE = 4
 _WITHOUT_BODY = ("/interrupt",)
@@ -114,3 +114,51 @@ class Admission:
         finally:
             handler.cancel()
             leaving.cancel()
+
+
+_UPLOAD_SECONDS = 120
+
+
+_CONNECTION_BYTES = 100_000  # counted for each upload, so that empty ones are bounded too
+
+
+class BodyReader:
+    """Has room for some whole bodies. When that runs out, the longest silent upload is dropped."""
+
+    def __init__(self, bodies: int) -> None:
+        self._room = bodies * MAX_BODY_BYTES
+        self._sizes: dict[asyncio.Timeout, int] = {}  # the most recently heard from last
+
+    async def read(self, receive: Receive) -> bytes | None:
+        """Return a request's body, or None if the client has left."""
+        body, deadline = bytearray(), asyncio.timeout(_UPLOAD_SECONDS)
+        try:
+            async with deadline:
+                while True:
+                    self._hold(deadline, len(body) + _CONNECTION_BYTES)
+                    if (message := await receive())["type"] != "http.request":
+                        return None
+                    body += message.get("body", b"")
+                    check_size(len(body))
+                    if not message.get("more_body"):
+                        return bytes(body)
+        except TimeoutError:
+            reason = "The body took too long. Send it again."
+            raise HttpError(408, "upload_too_slow", reason, {"Connection": "close"}) from None
+        finally:
+            self._room += self._sizes.pop(deadline, 0)
+            body.clear()  # an error's traceback would hold it
+
+    def _hold(self, deadline: asyncio.Timeout, size: int) -> None:
+        self._room += self._sizes.pop(deadline, 0) - size
+        self._sizes[deadline] = size
+        while self._room < 0:
+            self._room += self._sizes.pop(stalled := next(iter(self._sizes)))
+            if not stalled.expired():
+                stalled.reschedule(0)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The body has over {MAX_BODY_BYTES // 10**6} MB. Send a smaller image."
+        raise HttpError(413, "body_too_large", message)

@@ -1,6 +1,7 @@
 """Putting the application together: one queue, a set of routes for each API, and the checks."""
 
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import fastapi
@@ -11,16 +12,45 @@ from starlette.middleware.cors import CORSMiddleware
 
 from ortdiffusion import OrtDiffusionError, Pipeline, __version__
 from ortdiffusion.errors import check_function, check_whole
-from ortdiffusion.serve import monitoring, page_routes
+from ortdiffusion.serve import job_api, monitoring, openai_api, webui_api
 from ortdiffusion.serve.access import Access, check_key, read_origins
 from ortdiffusion.serve.admission import Admission
 from ortdiffusion.serve.errors import HttpError
-from ortdiffusion.serve.job_api import routes as job_api
+from ortdiffusion.serve.fields import ERRORS, SECURITY
+from ortdiffusion.serve.jobs import JobQueue
 from ortdiffusion.serve.jobs.models import Models
-from ortdiffusion.serve.jobs.queue import JobQueue
-from ortdiffusion.serve.openai_api import routes as openai_api
-from ortdiffusion.serve.openapi import ERRORS, SECURITY
-from ortdiffusion.serve.webui_api import routes as webui_api
+
+_FOLDER = Path(__file__).with_name("page")
+# Not guessed, since Windows' registry may call a script plain text.
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' blob: data:; connect-src 'self' blob: data:; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # or an upgrade could mix old and new scripts
+}
+
+
+def _add_page_routes(app: fastapi.FastAPI) -> None:
+    files = {path.name: path for path in _FOLDER.glob("*") if path.suffix in _TYPES}
+
+    @app.get("/page/{name}", include_in_schema=False)
+    def page_file(name: str) -> fastapi.Response:
+        if not (path := files.get(name)):
+            raise HttpError(404, "invalid_request", "The page has no such file. Reload it.")
+        return fastapi.Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
+
+    @app.get("/", include_in_schema=False)
+    def page() -> fastapi.Response:
+        return page_file("index.html")
+
 
 _APIS = (job_api, openai_api, webui_api)
 
@@ -57,7 +87,7 @@ def create_app(
         responses=ERRORS,
         generate_unique_id_function=lambda route: route.name,
     )
-    page_routes.add_routes(app)
+    _add_page_routes(app)
     monitoring.add_routes(app, metrics, models, jobs)
     for api in _APIS:
         api.add_routes(app, models, jobs)

@@ -11,8 +11,8 @@ import prometheus_client as prometheus
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ortdiffusion.serve.jobs import Job, JobQueue
 from ortdiffusion.serve.jobs.models import Models
-from ortdiffusion.serve.jobs.queue import Job, JobQueue
 
 log = logging.getLogger("ortdiffusion.serve.access")
 

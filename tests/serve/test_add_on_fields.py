@@ -14,7 +14,7 @@ from ortdiffusion import Pipeline, Request
 from ortdiffusion.options import OPTIONS, PIPELINE_OPTIONS
 from ortdiffusion.serve import create_app
 from ortdiffusion.serve.jobs import uploads
-from ortdiffusion.serve.openai_api.edits import take_uploads
+from ortdiffusion.serve.openai_api import take_uploads
 from tests.support.add_ons import OUTPAINTED, STEERED
 from tests.support.clients import data_url, image_of, send
 from tests.support.processes import serving_app

@@ -113,7 +113,7 @@ def test_a_large_upload_is_shrunk_to_the_limit_and_stays_upright(client, mode):
 
 
 def test_a_client_that_leaves_stops_the_encoding_before_the_next_request(url, client, monkeypatch):
-    from ortdiffusion.serve.jobs.queue import Job
+    from ortdiffusion.serve.jobs import Job
 
     encoding, jobs, encoded = threading.Event(), [], []
     check_wanted, to_bytes = Job.check_wanted, Result.to_bytes

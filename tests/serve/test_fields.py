@@ -26,7 +26,7 @@ def choices(annotation):
 
 
 def test_every_field_and_value_of_the_client_is_read():
-    from ortdiffusion.serve.openai_api.calls import read_call
+    from ortdiffusion.serve.openai_api import read_call
 
     fields = typing.get_type_hints(types.image_generate_params.ImageGenerateParamsBase)
     fields |= typing.get_type_hints(types.image_edit_params.ImageEditParamsBase)

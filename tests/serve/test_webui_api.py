@@ -30,7 +30,7 @@ from tests.support.processes import serving, serving_app
 webuiapi = pytest.importorskip("webuiapi")
 
 from ortdiffusion.serve import create_app  # noqa: E402
-from ortdiffusion.serve.webui_api import payloads, units  # noqa: E402
+from ortdiffusion.serve.webui_api import payloads  # noqa: E402
 
 TXT2IMG, IMG2IMG = "/sdapi/v1/txt2img", "/sdapi/v1/img2img"
 DOG = {"prompt": "a dog", **SAME}
@@ -131,7 +131,7 @@ def test_img2img_and_inpainting(api, demo, dog):
 
 
 def test_fill_takes_the_colours_around_the_mask_and_padding_repeats_the_edges():
-    from ortdiffusion.serve.webui_api import pictures
+    from ortdiffusion.serve.webui_api import images as pictures
 
     picture = Image.new("RGB", (64, 64), (10, 200, 90))
     picture.paste("red", mask=MASK)
@@ -366,7 +366,7 @@ def test_no_value_of_any_field_is_a_fault_of_the_servers(url):
         (TXT2IMG, payloads.Txt2Img, small | HIRES | {"hr_scale": 1}),
         (IMG2IMG, payloads.Img2Img, small | {"init_images": [picture], "mask": picture}),
         ("/sdapi/v1/extra-single-image", payloads.Extras, {"image": picture}),
-        (TXT2IMG, units.Unit, {}),
+        (TXT2IMG, payloads.Unit, {}),
     ]
     for path, kind, fields in routes:
         for name in [*kind.model_fields, *kind.NEUTRAL]:

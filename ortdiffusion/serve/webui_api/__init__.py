@@ -1,1 +1,375 @@
-"""The API of AUTOMATIC1111's Stable Diffusion web UI, and of its ControlNet extension."""
+"""The web UI's routes that draw, report progress and set options."""
+
+import asyncio
+import base64
+import hashlib
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, NamedTuple
+
+import fastapi
+from fastapi.responses import Response
+from PIL import Image
+
+from ortdiffusion import Request, Settings, aliases, list_add_ons
+from ortdiffusion.errors import InputError
+from ortdiffusion.imaging.texts import record_texts
+from ortdiffusion.serve.access import user_name
+from ortdiffusion.serve.errors import HttpError, JobCancelledError, ModerationError
+from ortdiffusion.serve.fields import body_of, json_response, read_fields
+from ortdiffusion.serve.jobs import Cleanup, Job, JobQueue, Progress, gathered
+from ortdiffusion.serve.jobs.models import Models
+from ortdiffusion.serve.jobs.uploads import open_upload
+from ortdiffusion.serve.jobs.work import LANCZOS, Drawing, Upscaling, finished_images, upscaled
+from ortdiffusion.serve.webui_api.images import as_data_url
+from ortdiffusion.serve.webui_api.payloads import (
+    MODULES,
+    ClientOptions,
+    Extras,
+    Generation,
+    Img2Img,
+    Options,
+    PngInfo,
+    Txt2Img,
+    read_drawing,
+    unit_models,
+)
+
+# Only headers that stay the same over a client's requests, or it would lose its options. The Host
+# keeps out a site that has pointed its name at us.
+_OWN_HEADERS = ("host", "authorization", "accept-language")
+_ADDRESS_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip", "cf-connecting-ip")
+_PROXY_HEADERS = ("via", "x-forwarded-host", "x-forwarded-proto", "x-forwarded-port")
+# webuiapi, for one, sets options with the first of these libraries and may draw with the second.
+_PYTHON_AGENT = re.compile(r"python-requests/\S+|Python/\S+ aiohttp/\S+")
+_PORT = re.compile(r"(\.[0-9]+|\]):[0-9]+")  # which some proxies add, and each connection changes
+
+
+class Client(NamedTuple):
+    key: bytes
+    is_hidden: bool  # behind a proxy that passes on no address, and without a user name
+
+
+async def client_of(http: fastapi.Request) -> Client:
+    headers = http.headers
+    addresses = [_PORT.sub(r"\1", ",".join(headers.getlist(name))) for name in _ADDRESS_HEADERS]
+    site = headers.get("origin") or headers.get("referer", "")
+    agent = _PYTHON_AGENT.sub("Python", headers.get("user-agent", "")[:1000])
+    facts = (http.client and http.client.host, addresses, agent, site.split("/")[:3])
+    key = hashlib.sha256(ascii((facts, *map(headers.get, _OWN_HEADERS))).encode()).digest()
+    # By default nginx adds no header, but speaks HTTP/1.0, as no client does.
+    is_proxied = any(map(headers.get, _PROXY_HEADERS)) or http.scope["http_version"] == "1.0"
+    is_named = any(addresses) or user_name(headers.get("authorization", ""))
+    return Client(key, is_proxied and not is_named)
+
+
+class ClientJobs:
+    """Each client's jobs.
+
+    Two jobs at once under one key may be those of two users of one program. Neither then has
+    previews or can be interrupted, even after the other has ended.
+    """
+
+    def __init__(self, queue: JobQueue) -> None:
+        self._queue = queue
+
+    def of(self, client: Client) -> list[Job]:
+        return [job for job in self._queue if job.owner == client.key]
+
+    def claim(self, client: Client, job: Job) -> None:
+        """Make the client the owner of a job that is about to be queued."""
+        others = [each for each in self.of(client) if not each.cancel.is_set()]
+        job.owner = client.key
+        job.has_unsure_owner = client.is_hidden or bool(others)
+        for each in others:
+            each.has_unsure_owner = True
+
+    def interrupt(self, client: Client) -> None:
+        for job in self.of(client):
+            if job.has_unsure_owner and not job.cancel.is_set():
+                message = (
+                    "The job may be another client's, so it goes on. To cancel your own, close its "
+                    "connection. To use interrupt, give each client its own user name, and send "
+                    "one request at a time."
+                )
+                raise HttpError(409, "client_unclear", message)
+            self._queue.cancel(job)
+
+
+_NOT_ECHOED = {"init_images", "mask", "alwayson_scripts"}  # they hold pictures
+
+
+class Finished(NamedTuple):
+    """One image, as the answer needs it."""
+
+    base64: str
+    infotext: str
+    request: Request
+
+
+def drawn(models: Models, drawing: Drawing, image_format: str, job: Job) -> Iterator[Finished]:
+    for result in finished_images(models, drawing, job):
+        data = result.to_bytes(image_format)
+        infotext = record_of(Image.open(io.BytesIO(data)))["info"]
+        yield Finished(base64.b64encode(data).decode(), infotext, result.request)
+
+
+def generation_body(
+    payload: Generation, job: Job, images: list[Finished], error: HttpError | None
+) -> dict[str, Any]:
+    """Return the answer of txt2img or img2img. `error` is what ended the job early."""
+    flagged = error.seeds if isinstance(error, ModerationError) else []
+    info = _info(job, images, flagged) if images else {}
+    if isinstance(error, JobCancelledError):  # the web UI answers 200 then too
+        info["interrupted"] = True
+    return {
+        "images": [each.base64 for each in images] if payload.send_images else [],
+        "parameters": payload.model_dump(mode="json", exclude={*_NOT_ECHOED, *payload.further}),
+        "info": json.dumps(info | {"warnings": job.warnings}),
+    }
+
+
+def _info(job: Job, images: list[Finished], flagged_seeds: list[int]) -> dict[str, Any]:
+    request, count = images[0].request, len(images)
+    return {
+        "prompt": request.prompt,
+        "all_prompts": [request.prompt] * count,
+        "negative_prompt": request.negative or "",
+        "all_negative_prompts": [request.negative or ""] * count,
+        "seed": request.seed,
+        "all_seeds": [each.request.seed for each in images],
+        "subseed": -1,
+        "all_subseeds": [-1] * count,
+        "width": request.width,
+        "height": request.height,
+        "sampler_name": aliases.SAMPLERS[str(request.sampler)][0],
+        "cfg_scale": request.guidance,
+        "steps": request.steps,
+        "batch_size": count + len(flagged_seeds),
+        "sd_model_name": job.model,
+        "denoising_strength": request.hires_strength or request.strength,
+        "clip_skip": request.clip_skip or 1,
+        "index_of_first_image": 0,
+        "infotexts": [each.infotext for each in images],
+        "flagged_seeds": flagged_seeds,
+    }
+
+
+def enlarged(models: Models, task: Upscaling, image_format: str, job: Job) -> Iterator[str]:
+    task = replace(task, image_format=image_format)
+    yield base64.b64encode(upscaled(models, task, job).to_bytes(image_format)).decode()
+
+
+def record_of(image: Image.Image) -> dict[str, Any]:
+    """Return the answer of png-info."""
+    try:
+        settings = Settings.of_image(image)
+    except InputError:
+        text, stated = "", {}
+    else:
+        text, stated = settings.text, settings.stated
+    return {"info": text, "items": record_texts(image.info), "parameters": stated}
+
+
+def progress_body(own: list[Job], with_image: bool) -> dict[str, Any]:
+    """Describe the first of a client's own jobs."""
+    job = own[0] if own else None
+    step, steps, seconds_left, preview = job.progress if job else Progress()
+    # Clients take 0 for idle, so a job that is waiting has a hundredth, as in the web UI.
+    share = max(step / (steps or 1), 0.01) if job else 0.0
+    state = {
+        "skipped": False,
+        "interrupted": bool(job and job.cancel.is_set()),
+        "stopping_generation": False,
+        "job": "" if job is None else "queued" if job.started is None else "running",
+        "job_count": len(own),
+        "job_no": 0,
+        "sampling_step": step,
+        "sampling_steps": steps,
+    }
+    return {
+        "progress": share,
+        "eta_relative": seconds_left or 0.0,
+        "state": state,
+        "current_image": preview.partition(",")[2] if preview and with_image else None,
+        "textinfo": None,
+    }
+
+
+_EXTENSION_VERSION = 2  # of the ControlNet extension's API
+
+
+def add_list_routes(app: fastapi.FastAPI, models: Models) -> None:
+    get = partial(app.get, tags=["Web UI"])
+
+    def adapters(kind: str) -> list[str]:
+        every = (getattr(model.pipeline.capabilities(), kind) for model in models)
+        return list(dict.fromkeys(name for names in every for name in names))
+
+    @get("/sdapi/v1/sd-models")
+    async def sd_models() -> list[dict[str, Any]]:
+        return [
+            dict.fromkeys(("title", "model_name", "filename"), model.name)
+            | {"hash": model.info.fingerprint[:10], "sha256": model.info.fingerprint}
+            | {"config": None}
+            for model in models
+        ]
+
+    @get("/sdapi/v1/samplers")
+    async def samplers() -> list[dict[str, Any]]:
+        titles = ((names[0], own) for own, names in aliases.SAMPLERS.items())
+        return [{"name": title, "aliases": [own], "options": {}} for title, own in titles]
+
+    @get("/sdapi/v1/schedulers")
+    async def schedulers() -> list[dict[str, Any]]:
+        # Two share the web UI's title, and it stands for only one of them.
+        labels = {
+            own: names[0] if aliases.schedule_name(names[0]) == own else own.title()
+            for own, names in aliases.SCHEDULES.items()
+        }
+        return [
+            {"name": name, "label": label, "aliases": None}
+            | {"default_rho": -1, "need_inner_model": False}
+            for name, label in ({"automatic": "Automatic"} | labels).items()
+        ]
+
+    @get("/sdapi/v1/upscalers")
+    def upscalers() -> list[dict[str, Any]]:
+        exported = [each.name for each in list_add_ons() if each.kind == "upscaler"]
+        absent = dict.fromkeys(("model_name", "model_path", "model_url", "scale"))
+        return [{"name": name, **absent} for name in ("None", "Lanczos", *exported)]
+
+    @get("/sdapi/v1/latent-upscale-modes")
+    async def latent_upscale_modes() -> list[dict[str, str]]:
+        return [{"name": "Latent"}]
+
+    @get("/sdapi/v1/loras")
+    def loras() -> fastapi.Response:
+        names = adapters("loras")
+        return json_response([{"name": n, "alias": n, "path": n, "metadata": {}} for n in names])
+
+    @get("/sdapi/v1/embeddings")
+    def embeddings() -> fastapi.Response:
+        unread = dict.fromkeys(("step", "sd_checkpoint", "sd_checkpoint_name", "shape", "vectors"))
+        return json_response(
+            {"loaded": dict.fromkeys(adapters("embeddings"), unread), "skipped": {}}
+        )
+
+    @get("/sdapi/v1/sd-vae")
+    async def sd_vae() -> list[dict[str, str]]:
+        """Always empty: an export has its own VAE."""
+        return []
+
+    @get("/sdapi/v1/scripts")
+    async def scripts() -> dict[str, list[str]]:
+        # Unless it finds the second name, webuiapi sends one call's units with every later call.
+        return {"txt2img": ["controlnet", "controlnet m2m"], "img2img": ["controlnet"]}
+
+    @get("/controlnet/version")
+    async def controlnet_version() -> dict[str, int]:
+        return {"version": _EXTENSION_VERSION}
+
+    @get("/controlnet/model_list")
+    def controlnet_models() -> dict[str, list[str]]:
+        return {"model_list": list(unit_models())}
+
+    @get("/controlnet/module_list")
+    async def controlnet_modules() -> dict[str, list[str]]:
+        return {"module_list": list(MODULES)}
+
+
+_TXT2IMG, _IMG2IMG, _EXTRAS = QUEUED = (
+    "/sdapi/v1/txt2img",
+    "/sdapi/v1/img2img",
+    "/sdapi/v1/extra-single-image",
+)
+
+
+_Client = Annotated[Client, fastapi.Depends(client_of)]
+
+
+def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
+    get, post = (partial(method, tags=["Web UI"]) for method in (app.get, app.post))
+    kept, jobs = ClientOptions(models.named(None).name), ClientJobs(queue)
+    add_list_routes(app, models)
+
+    async def draw(payload: Txt2Img | Img2Img, client: Client, cleanup: ExitStack) -> Response:
+        options = kept[client.key].changed(payload.override_settings, models)
+        model = models.named(options.sd_model_checkpoint)
+        drawing, warnings = await asyncio.to_thread(read_drawing, payload, model, options)
+        job = drawing.job(warnings=warnings)
+        jobs.claim(client, job)
+        if not payload.override_settings_restore_afterwards:
+            kept[client.key] = options
+        work = partial(drawn, models, drawing, options.image_format, job)
+        images, error = await gathered(queue.add(job, work, cleanup))
+        return json_response(generation_body(payload, job, images, error))
+
+    @post(_TXT2IMG, openapi_extra=body_of(Txt2Img))
+    async def txt2img(http: fastapi.Request, client: _Client, cleanup: Cleanup) -> Response:
+        return await draw(Txt2Img.read(await _fields(http)), client, cleanup)
+
+    @post(_IMG2IMG, openapi_extra=body_of(Img2Img))
+    async def img2img(http: fastapi.Request, client: _Client, cleanup: Cleanup) -> Response:
+        return await draw(Img2Img.read(await _fields(http)), client, cleanup)
+
+    @post(_EXTRAS, openapi_extra=body_of(Extras))
+    async def extra_single_image(
+        http: fastapi.Request, client: _Client, cleanup: Cleanup
+    ) -> Response:
+        payload = Extras.read(await _fields(http))
+        job = Job("", warnings=payload.warnings())
+        work = partial(enlarged, models, _upscaling(payload), kept[client.key].image_format, job)
+        jobs.claim(client, job)
+        [image] = [each async for each in queue.add(job, work, cleanup)]
+        return json_response({"image": image, "html_info": "", "warnings": job.warnings})
+
+    @post("/sdapi/v1/png-info", openapi_extra=body_of(PngInfo))
+    async def png_info(http: fastapi.Request) -> Response:
+        image = open_upload("image", as_data_url(PngInfo.read(await _fields(http)).image))
+        return json_response(await asyncio.to_thread(record_of, image))
+
+    @get("/sdapi/v1/progress")
+    async def progress(client: _Client, skip_current_image: bool = False) -> dict[str, Any]:
+        """Describe this client's own jobs."""
+        own = jobs.of(client)
+        with_image = not (skip_current_image or any(job.has_unsure_owner for job in own))
+        for job in own:
+            job.wants_preview |= with_image
+        return progress_body(own, with_image)
+
+    @post("/sdapi/v1/interrupt")
+    async def interrupt(client: _Client) -> dict[str, Any]:
+        """Cancel this client's own job, whether it is running or waiting."""
+        jobs.interrupt(client)
+        return {}
+
+    @get("/sdapi/v1/options")
+    async def get_options(client: _Client) -> dict[str, Any]:
+        return kept[client.key].described()
+
+    @post("/sdapi/v1/options", openapi_extra=body_of(optional=Options.__annotations__))
+    async def set_options(http: fastapi.Request, client: _Client) -> None:
+        """Set options for this client's later requests."""
+        kept[client.key] = kept[client.key].changed(await _fields(http), models)
+
+
+async def _fields(http: fastapi.Request) -> dict[str, Any]:
+    return dict(await read_fields(http))
+
+
+def _upscaling(payload: Extras) -> Upscaling:
+    if payload.upscaler_2 != "None" and payload.extras_upscaler_2_visibility:
+        raise InputError("This server can't blend two upscalers. Set upscaler_2 to 'None'.")
+    image = open_upload("image", as_data_url(payload.image))
+    if payload.upscaler_1 == "None":  # with which the web UI leaves the picture as it is
+        return Upscaling(image, LANCZOS, 1)
+    if payload.resize_mode == 0:
+        return Upscaling(image, payload.upscaler_1, payload.upscaling_resize)
+    size = (payload.upscaling_resize_w, payload.upscaling_resize_h)
+    return Upscaling(image, payload.upscaler_1, size=size, crops=payload.upscaling_crop)
