@@ -131,15 +131,15 @@ def test_img2img_and_inpainting(api, demo, dog):
 
 
 def test_fill_takes_the_colours_around_the_mask_and_padding_repeats_the_edges():
-    from ortdiffusion.serve.webui_api import images as pictures
+    from ortdiffusion.serve.webui_api import translation
 
     picture = Image.new("RGB", (64, 64), (10, 200, 90))
     picture.paste("red", mask=MASK)
-    assert np.abs(np.asarray(pictures.filled(picture, MASK), int) - (10, 200, 90)).max() <= 1
-    assert pictures.filled(picture, Image.new("L", (64, 64), 255)).getcolors() == [
+    assert np.abs(np.asarray(translation.filled(picture, MASK), int) - (10, 200, 90)).max() <= 1
+    assert translation.filled(picture, Image.new("L", (64, 64), 255)).getcolors() == [
         (4096, (128,) * 3)
     ]
-    padded = pictures.shaped_like(picture, (128, 64), pictures.PAD)
+    padded = translation.shaped_like(picture, (128, 64), translation.PAD)
     assert padded.crop((32, 0, 96, 64)).tobytes() == picture.tobytes()
     assert padded.getpixel((0, 32)) == (10, 200, 90)
 

@@ -26,9 +26,7 @@ from ortdiffusion.serve.jobs import Cleanup, Job, JobQueue, Progress, gathered
 from ortdiffusion.serve.jobs.models import Models
 from ortdiffusion.serve.jobs.uploads import open_upload
 from ortdiffusion.serve.jobs.work import LANCZOS, Drawing, Upscaling, finished_images, upscaled
-from ortdiffusion.serve.webui_api.images import as_data_url
 from ortdiffusion.serve.webui_api.payloads import (
-    MODULES,
     ClientOptions,
     Extras,
     Generation,
@@ -36,9 +34,8 @@ from ortdiffusion.serve.webui_api.payloads import (
     Options,
     PngInfo,
     Txt2Img,
-    read_drawing,
-    unit_models,
 )
+from ortdiffusion.serve.webui_api.translation import MODULES, as_data_url, read_drawing, unit_models
 
 # Only headers that stay the same over a client's requests, or it would lose its options. The Host
 # keeps out a site that has pointed its name at us.
