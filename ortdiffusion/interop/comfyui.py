@@ -71,12 +71,12 @@ class _Node(NamedTuple):
 
 
 class _Graph:
-    def __init__(self, stated: Mapping[str, Any]) -> None:
-        if len(stated) > MAX_NODES:
+    def __init__(self, nodes: Mapping[str, Any]) -> None:
+        if len(nodes) > MAX_NODES:
             raise InputError(f"Its ComfyUI graph has over {MAX_NODES:,} nodes. Type the prompt.")
         self.nodes = {
             name: _Node(str(node.get("class_type")), node["inputs"])
-            for name, node in stated.items()
+            for name, node in nodes.items()
             if isinstance(node, dict) and isinstance(node.get("inputs"), dict)
         }
         custom = {name: n for name, n in self.nodes.items() if n.kind in _CUSTOM_SAMPLERS}
@@ -137,26 +137,26 @@ class _Graph:
             if node.kind == _NO_TEXT:
                 return
             if (name := _SECOND_TEXTS.get(node.kind, "")) in node.inputs:
-                text, first = (self.value(node, each) for each in (name, *_TEXT_INPUTS[node.kind]))
+                text, first = (self.value(node, key) for key in (name, *_TEXT_INPUTS[node.kind]))
                 if isinstance(text, _Node):
                     yield name, f"computed by {text.kind}"
                 elif text != first:
                     yield name, text or "(empty)"
 
     def references(self, sampler: _Node) -> Iterator[str]:
-        """Yield the name of each picture that the prompt comes with, in their order."""
+        """Yield the name of each image that the prompt comes with, in their order."""
         for node in reversed(list(self.chain(sampler, "positive", "conditioning"))):
             for name in node.inputs:
                 is_latent = (node.kind, name) == ("ReferenceLatent", "latent")
-                is_picture = is_latent or (node.kind in _TEXT_INPUTS and name.startswith("images."))
-                if is_picture and (first := self.source(node, name)):
+                is_image = is_latent or (node.kind in _TEXT_INPUTS and name.startswith("images."))
+                if is_image and (first := self.source(node, name)):
                     *_, loader = first, *self.chain(first, "pixels", "image")
                     file = loader.inputs.get("image")
                     yield PureWindowsPath(file).name if isinstance(file, str) else loader.kind
 
 
-def read_graph(stated: Mapping[str, Any]) -> Record:
-    graph = _Graph(stated)
+def read_graph(nodes: Mapping[str, Any]) -> Record:
+    graph = _Graph(nodes)
     sampler = _first_sampler(graph)
     result = Translation(
         "ComfyUI", graph.text(sampler, "positive"), graph.text(sampler, "negative")
@@ -225,8 +225,8 @@ def _list_other_sizes(result: Translation, encoder: _Node) -> None:
         size | {f"target_{name}": side for name, side in size.items()} | {"crop_w": 0, "crop_h": 0}
     )
     for name, value in ours.items():
-        if isinstance(stated := encoder.inputs.get(name), int) and value not in (stated, None):
-            result.cannot_honour(f"SDXL's {name}", stated)
+        if isinstance(told := encoder.inputs.get(name), int) and value not in (told, None):
+            result.cannot_honour(f"SDXL's {name}", told)
 
 
 def _implied_inputs(node: _Node) -> dict[str, str]:
@@ -239,10 +239,10 @@ def _implied_inputs(node: _Node) -> dict[str, str]:
 
 
 def _first_sampler(graph: _Graph) -> _Node:
-    """Return the sampler that starts the picture. Any others go on from its latents."""
+    """Return the sampler that starts the image. Any others go on from its latents."""
     samplers = [node for node in graph.nodes.values() if node.kind in _SAMPLERS + _CUSTOM_SAMPLERS]
     starts = list(filter(graph.empty_latents, samplers))
     if len(found := starts or samplers) != 1:
-        fault = f"{len(found)} samplers that could have drawn it" if found else "no KSampler node"
+        fault = f"{len(found)} samplers that could have made it" if found else "no KSampler node"
         raise InputError(f"Its ComfyUI graph has {fault}. Type the prompt and the settings.")
     return found[0]

@@ -5,7 +5,6 @@ and WebP have them in EXIF, as the user comment and the image description.
 """
 
 import json
-import logging
 import math
 import re
 from dataclasses import dataclass
@@ -19,8 +18,7 @@ from ortdiffusion.imaging.texts import record_texts
 from ortdiffusion.interop.programs import read_foreign
 from ortdiffusion.interop.records import Record
 from ortdiffusion.interop.webui import has_settings, write_parameters
-
-log = logging.getLogger(__name__)
+from ortdiffusion.messages import warn
 
 MAX_TEXT_CHARACTERS = 2_500_000  # two of the longest prompts fit, escaped as JSON
 _PARSED = ("ortdiffusion", "parameters", "comment", "prompt", "invokeai_metadata")
@@ -58,14 +56,14 @@ class Metadata:
         return cls(record_texts(texts), image.info.get("icc_profile"))
 
     def put_in(self, image: Image.Image) -> None:
-        """Make it the image's `info`, where `of` finds it again."""
+        """Make this the image's `info`, where `of` finds it again."""
         image.info = {}
         image.info.update(self.texts.items())
         if self.profile:
             image.info["icc_profile"] = self.profile
 
     def save_options(self, image_format: str) -> dict[str, Any]:
-        """Return the keywords that make Pillow's `save` store it."""
+        """Return the keywords that make Pillow's `save` store this metadata."""
         options: dict[str, Any] = {"icc_profile": self.profile} if self.profile else {}
         if image_format == "PNG":
             options["pnginfo"] = PngImagePlugin.PngInfo()
@@ -79,7 +77,7 @@ class Metadata:
                 exif, loss = b"", "The prompt is too long for a JPEG to keep its settings."
             else:
                 loss = "A JPEG keeps the settings, but can't hold so long a ComfyUI workflow."
-            log.warning("%s PNG and WebP can.", loss)
+            warn(f"{loss} PNG and WebP can.")
         return options | {"exif": exif}
 
 
@@ -119,7 +117,7 @@ def read_record(source: ImageLike, opened: Image.Image | None = None) -> Record:
         if record := read_foreign(texts):
             return record
     except InputError as error:
-        raise InputError(f"Can't use the settings in {name}. {error}") from error
+        raise InputError(f"Can't use the settings in {name}. {error.template}") from error
     saver = f", only that {texts['Software'][:60]!r} saved it" if texts.get("Software") else ""
     subject = "This image" if isinstance(source, Image.Image) else source
     raise InputError(

@@ -13,7 +13,7 @@ from ortdiffusion.interop.translation import UNKNOWN_PROGRAM, Translation, check
 from ortdiffusion.options import option_name
 
 _INVOKE_WEIGHT = re.compile(r"[\w)][+-]+(?![\w(])|\)[0-9.]+")
-# What these programs state, and changes no pixel or is read in another way.
+# What these programs record, and changes no pixel or is read in another way.
 _INVOKE_OTHERS = (
     *("app_version", "created_by", "id", "type", "is_intermediate", "use_cache", "_canvas_objects"),
     *("model", "loras", "clip_skip", "scheduler", "rand_device", "canvas_v2_metadata"),
@@ -28,67 +28,106 @@ _FOOOCUS_OTHERS = (
 )
 _NEUTRAL = {"vae": "Default (model)"}
 _EMBEDDED_GUIDANCE = {"InvokeAI": "guidance", "SwarmUI": "fluxguidancescale"}
+_JSON = re.compile(r'[\s\[]*+(\{\s*+["}]|(?<=\[)")')
+# A text's name, and what it holds, in the images of programs whose settings aren't read.
+_UNREAD = {
+    "NovelAI": ("Software", "NovelAI"),
+    "an InvokeAI before version 3": ("sd-metadata", ""),
+    "Easy Diffusion": ("use_stable_diffusion_model", ""),
+    "Draw Things": ("XML:com.adobe.xmp", "Draw Things"),
+    "Midjourney": ("Description", "Job ID:"),
+    "ComfyUI, with only its editor's workflow": ("workflow", ""),
+}
 
 
-def read_invoke(stated: Mapping[str, Any]) -> Record:
-    result = _with_prompts("InvokeAI", stated)
+def read_foreign(texts: Mapping[str, str]) -> Record | None:
+    """Return the record in an image's texts, or None if they say nothing of how it was made."""
+    parameters = texts.get("parameters", "")
+    text = parameters or texts.get("comment", "")
+    if webui.has_settings(text):  # whose prompt may well be JSON
+        return webui.read_parameters(text)
+    if "invokeai_metadata" in texts:
+        return _read_invoke(parse_json(texts["invokeai_metadata"]))
+    if "class_type" in texts.get("prompt", "") and "sui_image_params" not in text:
+        return comfyui.read_graph(parse_json(texts["prompt"]))
+    if _JSON.match(text):
+        return _read_json(text, texts)
+    for program, (name, sign) in _UNREAD.items():
+        if name in texts and sign in texts[name]:
+            raise InputError(f"It is from {program}, which isn't read. Type the prompt.")
+    # A comment without settings is a camera's or an editor's.
+    return webui.read_parameters(parameters) if parameters.strip() else None
+
+
+def _read_json(text: str, texts: Mapping[str, str]) -> Record:
+    given = parse_json(text)
+    if isinstance(swarm := given.get("sui_image_params"), dict):
+        return _read_swarm(swarm)
+    if any(isinstance(node, dict) and "class_type" in node for node in given.values()):
+        return comfyui.read_graph(given)
+    is_fooocus = "fooocus_scheme" in texts or "metadata_scheme" in given
+    return _read_flat(given, "Fooocus" if is_fooocus else UNKNOWN_PROGRAM)
+
+
+def _read_invoke(given: Mapping[str, Any]) -> Record:
+    result = _with_prompts("InvokeAI", given)
     prompts = {"positive": result.request.prompt, "negative": result.request.negative}
     if weight := _INVOKE_WEIGHT.search(" ".join(filter(None, prompts.values()))):
         result.cannot_honour("InvokeAI's weights", f"such as {weight[0][:20]}")
     result.take_embeddings(r"<([^<>:]++)>")
     result.escape_square_brackets()
-    result.model = _invoke_name(stated.get("model"))
-    result.take("scheduler", stated.get("scheduler"), "sampler")
-    result.take("rand_device", stated.get("rand_device"), "rng")
-    if isinstance(skipped := stated.get("clip_skip"), int) and skipped:
+    result.model = _invoke_name(given.get("model"))
+    result.take("scheduler", given.get("scheduler"), "sampler")
+    result.take("rand_device", given.get("rand_device"), "rng")
+    if isinstance(skipped := given.get("clip_skip"), int) and skipped:
         result.take("clip_skip", skipped + 1)  # it counts the layers that are left out
-    for each in (each for each in _listed(stated.get("loras")) if isinstance(each, dict)):
-        result.add_lora(_invoke_name(each.get("model") or each.get("lora")), each.get("weight"))
+    for lora in (item for item in _listed(given.get("loras")) if isinstance(item, dict)):
+        result.add_lora(_invoke_name(lora.get("model") or lora.get("lora")), lora.get("weight"))
     repeats = [
-        f"{n}_style_prompt" for n, t in prompts.items() if stated.get(f"{n}_style_prompt") == t
+        f"{n}_style_prompt" for n, t in prompts.items() if given.get(f"{n}_style_prompt") == t
     ]
-    is_plain = str(stated.get("generation_mode")).endswith("txt2img")
+    is_plain = str(given.get("generation_mode")).endswith("txt2img")
     return _with_the_rest(
-        result, stated, [*_INVOKE_OTHERS, *repeats, *["generation_mode"] * is_plain]
+        result, given, [*_INVOKE_OTHERS, *repeats, *["generation_mode"] * is_plain]
     )
 
 
-def read_swarm(stated: Mapping[str, Any]) -> Record:
-    result = _with_prompts("SwarmUI", stated)
+def _read_swarm(given: Mapping[str, Any]) -> Record:
+    result = _with_prompts("SwarmUI", given)
     result.take_embeddings(r"<embed(?:ding)?:([^<>]++)>")
-    result.model = file_name(stated.get("model") or "") or None
+    result.model = file_name(given.get("model") or "") or None
     result.take("sampler", "euler")  # it leaves out its default
-    if layer := stated.get("clipstopatlayer"):
+    if layer := given.get("clipstopatlayer"):
         result.take("clipstopatlayer", str(layer).removeprefix("-"), "clip_skip")
-    names, scales = (_listed(stated.get(key)) for key in ("loras", "loraweights"))
+    names, scales = (_listed(given.get(key)) for key in ("loras", "loraweights"))
     for name, scale in zip_longest(names, scales[: len(names)], fillvalue=1):
         result.add_lora(name, scale)
-    return _with_the_rest(result, stated, _SWARM_OTHERS)
+    return _with_the_rest(result, given, _SWARM_OTHERS)
 
 
-def read_flat(stated: Mapping[str, Any], program: str) -> Record:
+def _read_flat(given: Mapping[str, Any], program: str) -> Record:
     """Read Fooocus's settings, or those of any program that uses the usual names."""
-    result = _with_prompts(program, stated)
+    result = _with_prompts(program, given)
     result.take_embeddings(comfyui.EMBEDDING)
-    result.model = file_name(stated.get("base_model") or stated.get("model") or "") or None
-    for each in _listed(stated.get("loras")):
-        name, scale, *_ = [*each, 1, 1] if isinstance(each, list) else (each, 1)
+    result.model = file_name(given.get("base_model") or given.get("model") or "") or None
+    for lora in _listed(given.get("loras")):
+        name, scale, *_ = [*lora, 1, 1] if isinstance(lora, list) else (lora, 1)
         result.add_lora(name, scale)
-    repeats = [key for key in stated if key.startswith("lora_combined_")]
-    return _with_the_rest(result, stated, {*_FOOOCUS_OTHERS, *repeats})
+    repeats = [key for key in given if key.startswith("lora_combined_")]
+    return _with_the_rest(result, given, {*_FOOOCUS_OTHERS, *repeats})
 
 
-def _with_prompts(program: str, stated: Mapping[str, Any]) -> Translation:
-    check_count(stated)
-    options = {option_name(key): value for key, value in stated.items()}
+def _with_prompts(program: str, given: Mapping[str, Any]) -> Translation:
+    check_count(given)
+    options = {option_name(key): value for key, value in given.items()}
     return Translation(program, options.get("prompt"), options.get("negative"))
 
 
 def _with_the_rest(
-    result: Translation, stated: Mapping[str, Any], others: Collection[str]
+    result: Translation, given: Mapping[str, Any], others: Collection[str]
 ) -> Record:
     # In this order, "sampler" comes before "scheduler", whose meaning depends on it.
-    for key, value in sorted(stated.items()):
+    for key, value in sorted(given.items()):
         is_read = key in others or option_name(key) in ("prompt", "negative")
         if key == _EMBEDDED_GUIDANCE.get(result.program) and value is not None:
             result.take_embedded_guidance(key, value)
@@ -107,44 +146,3 @@ def _listed(value: Any) -> list[Any]:
     items = value if isinstance(value, list) else str(value).split(",") if value else []
     check_count(items)
     return items
-
-
-_JSON = re.compile(r'[\s\[]*+(\{\s*+["}]|(?<=\[)")')
-# A text's name, and what it holds, in the images of programs whose settings aren't read.
-_UNREAD = {
-    "NovelAI": ("Software", "NovelAI"),
-    "an InvokeAI before version 3": ("sd-metadata", ""),
-    "Easy Diffusion": ("use_stable_diffusion_model", ""),
-    "Draw Things": ("XML:com.adobe.xmp", "Draw Things"),
-    "Midjourney": ("Description", "Job ID:"),
-    "ComfyUI, with only its editor's workflow": ("workflow", ""),
-}
-
-
-def read_foreign(texts: Mapping[str, str]) -> Record | None:
-    """Return the record in an image's texts, or None if they say nothing of how it was made."""
-    parameters = texts.get("parameters", "")
-    stated = parameters or texts.get("comment", "")
-    if webui.has_settings(stated):  # whose prompt may well be JSON
-        return webui.read_parameters(stated)
-    if "invokeai_metadata" in texts:
-        return read_invoke(parse_json(texts["invokeai_metadata"]))
-    if "class_type" in texts.get("prompt", "") and "sui_image_params" not in stated:
-        return comfyui.read_graph(parse_json(texts["prompt"]))
-    if _JSON.match(stated):
-        return _read_json(stated, texts)
-    for program, (name, sign) in _UNREAD.items():
-        if name in texts and sign in texts[name]:
-            raise InputError(f"It is from {program}, which isn't read. Type the prompt.")
-    # A comment without settings is a camera's or an editor's.
-    return webui.read_parameters(parameters) if parameters.strip() else None
-
-
-def _read_json(text: str, texts: Mapping[str, str]) -> Record:
-    stated = parse_json(text)
-    if isinstance(swarm := stated.get("sui_image_params"), dict):
-        return read_swarm(swarm)
-    if any(isinstance(node, dict) and "class_type" in node for node in stated.values()):
-        return comfyui.read_graph(stated)
-    is_fooocus = "fooocus_scheme" in texts or "metadata_scheme" in stated
-    return read_flat(stated, "Fooocus" if is_fooocus else UNKNOWN_PROGRAM)

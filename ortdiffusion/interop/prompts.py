@@ -1,7 +1,6 @@
-"""A prompt's brackets and BREAKs, with the meaning that they have in the AUTOMATIC1111 web UI."""
+"""A prompt's brackets, BREAKs and LoRA tags, with their meaning in the AUTOMATIC1111 web UI."""
 
 import itertools
-import logging
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -9,10 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.messages import warn
 from ortdiffusion.request import checked_scale
-
-log = logging.getLogger(__name__)
-
 
 _FACTOR = 1.1
 _PIECE = re.compile(
@@ -24,11 +21,26 @@ _PIECE = re.compile(
     re.DOTALL,
 )
 _OTHER_SYNTAX = re.compile(r"\bAND\b|#[^\n]++|<(?:lora|lyco|hypernet):[^<>]*+>")
+MAX_CHANGES = 1000
+_MARK = re.compile(r"\\.|[][():|]", re.DOTALL)
+_NUMBER = re.compile(r"\s*+([+-]?(?:[0-9]{1,9}(?:\.[0-9]*+)?|\.[0-9]++))\s*+")
+_TAG = re.compile(r"<(?:lora|lyco):([^<>]*+)>", re.IGNORECASE)
+# The web UI's names for a tag's numbers: the encoders' scale, the denoiser's, and the rank.
+TAG_ARGUMENTS = ("te", "unet", "dyn")
+_EVERY_BLOCK = "lbw=ALL"  # the block weights that change nothing
 
 
 class Fragment(NamedTuple):
     text: str
     weight: float = 1.0
+
+
+class Tag(NamedTuple):
+    name: str
+    scale: float
+    text_scale: float
+    rank: int | None = None  # how many of a LoRA's ranks to use
+    ignored: tuple[str, ...] = ()  # arguments for the web UI's extensions
 
 
 def parse(prompt: str, weighting: bool = True) -> list[list[Fragment]]:
@@ -67,16 +79,44 @@ def with_literal_names(prompt: str, names: Iterable[str], weighting: bool = True
     return pattern.sub(lambda match: literal[(match.lastindex or 1) - 1], composed)
 
 
-def _spelling(character: str) -> str:
-    if character == " ":
-        return r"\s+"
-    return (r"\\?" if character in "[]()" else "") + re.escape(character)
-
-
 def unsupported_syntax(prompt: str) -> str | None:
     """Return the first use of the web UI's other syntax, such as AND or a # comment."""
     match = _OTHER_SYNTAX.search(prompt)
     return match[0] if match else None
+
+
+def prompt_at_each_step(prompt: str, steps: int) -> list[str]:
+    """Return what is left of the prompt at each step. Other brackets stay as they are."""
+    if not (changes := _changes(prompt)):
+        return [prompt] * steps
+    if late := next((c for c in changes if c.when and c.steps_before(steps) >= steps), None):
+        warn(
+            f"{late.quoted_from(prompt)!r} never switches in {steps} steps. Its number is a share "
+            "below 1.0, or a count of steps. For a weight, use round brackets."
+        )
+    return [_resolved(prompt, changes, index, steps) for index in range(steps)]
+
+
+def first_change(prompt: str) -> str | None:
+    """Return the start of a part that changes between steps, if the prompt has one."""
+    return next((change.quoted_from(prompt) for change in _changes(prompt)), None)
+
+
+def first_switch(prompt: str) -> str | None:
+    """Return the start of a part that switches once, as opposed to one that alternates."""
+    return next((change.quoted_from(prompt) for change in _changes(prompt) if change.when), None)
+
+
+def take_tags(prompt: str) -> tuple[str, list[Tag]]:
+    """Return the prompt without its `<lora:name:0.7>` tags, and the tags."""
+    tags = list(map(_tag, _TAG.finditer(prompt)))
+    return _TAG.sub("", prompt).strip() if tags else prompt, tags
+
+
+def _spelling(character: str) -> str:
+    if character == " ":
+        return r"\s+"
+    return (r"\\?" if character in "[]()" else "") + re.escape(character)
 
 
 def _bracket_factors(pieces: list[re.Match[str]]) -> dict[int, float]:
@@ -98,12 +138,7 @@ def _opener(closing: re.Match[str]) -> str:
 
 def _joined(fragments: list[Fragment]) -> list[Fragment]:
     runs = itertools.groupby(fragments, lambda fragment: fragment.weight)
-    return [Fragment("".join(each.text for each in run), weight) for weight, run in runs]
-
-
-MAX_CHANGES = 1000
-_MARK = re.compile(r"\\.|[][():|]", re.DOTALL)
-_NUMBER = re.compile(r"\s*+([+-]?(?:[0-9]{1,9}(?:\.[0-9]*+)?|\.[0-9]++))\s*+")
+    return [Fragment("".join(piece.text for piece in run), weight) for weight, run in runs]
 
 
 @dataclass(frozen=True)
@@ -117,7 +152,7 @@ class _Change:
         return prompt[self.marks[0] : self.marks[-1] + 1][:80]
 
     def steps_before(self, steps: int) -> int:
-        """Return when it switches: a number with a point is a share of the steps."""
+        """Return the steps before the switch: a number with a point is a share of the steps."""
         return int(float(self.when or 0) * (steps if "." in (self.when or "") else 1))
 
     def part_at(self, index: int, steps: int) -> int:
@@ -126,29 +161,6 @@ class _Change:
         if self.when is None:
             return index % parts
         return parts - 2 - (index < self.steps_before(steps))
-
-
-def prompt_at_each_step(prompt: str, steps: int) -> list[str]:
-    """Return what is left of the prompt at each step. Other brackets stay as they are."""
-    if not (changes := _changes(prompt)):
-        return [prompt] * steps
-    if late := next((c for c in changes if c.when and c.steps_before(steps) >= steps), None):
-        log.warning(
-            "%r never switches in %d steps. Its number is a share below 1.0, or a count of steps. "
-            "For a weight, use round brackets.",
-            *(late.quoted_from(prompt), steps),
-        )
-    return [_resolved(prompt, changes, index, steps) for index in range(steps)]
-
-
-def first_change(prompt: str) -> str | None:
-    """Return the start of a part that changes between steps, if the prompt has one."""
-    return next((change.quoted_from(prompt) for change in _changes(prompt)), None)
-
-
-def first_switch(prompt: str) -> str | None:
-    """Like `first_change`, without the parts that alternate."""
-    return next((change.quoted_from(prompt) for change in _changes(prompt) if change.when), None)
 
 
 def _resolved(prompt: str, changes: list[_Change], index: int, steps: int) -> str:
@@ -183,7 +195,7 @@ def _changes(prompt: str) -> list[_Change]:
             inner: list[list[int]] = []
             while prompt[(marks := unclosed.pop())[0]] == "(":  # without a partner it is text
                 inner.append(marks[1:])
-            marks += [place for each in reversed(inner) for place in each]
+            marks += [place for places in reversed(inner) for place in places]
             if change := _change(prompt, [*marks, mark.start()]):
                 changes.append(change)
     if len(changes) > MAX_CHANGES:
@@ -200,30 +212,6 @@ def _change(prompt: str, marks: list[int]) -> _Change | None:
     ):
         return _Change(marks, number[1])
     return None
-
-
-_TAG = re.compile(r"<(?:lora|lyco):([^<>]*+)>", re.IGNORECASE)
-
-
-# The web UI's names for a tag's numbers: the encoders' scale, the denoiser's, and the rank.
-TAG_ARGUMENTS = ("te", "unet", "dyn")
-
-
-_EVERY_BLOCK = "lbw=ALL"  # the block weights that change nothing
-
-
-class Tag(NamedTuple):
-    name: str
-    scale: float
-    text_scale: float
-    rank: int | None = None  # how many of a LoRA's ranks to use
-    ignored: tuple[str, ...] = ()  # arguments for the web UI's extensions
-
-
-def take_tags(prompt: str) -> tuple[str, list[Tag]]:
-    """Return the prompt without its `<lora:name:0.7>` tags, and the tags."""
-    tags = list(map(_tag, _TAG.finditer(prompt)))
-    return _TAG.sub("", prompt).strip() if tags else prompt, tags
 
 
 def _tag(match: re.Match[str]) -> Tag:
@@ -245,5 +233,5 @@ def _tag(match: re.Match[str]) -> Tag:
             f"Can't read {match[0][:80]!r}. Write <lora:NAME> or <lora:NAME:0.7>."
         ) from None
     others = (f"{key}={value}" for key, value in given.items() if key not in TAG_ARGUMENTS)
-    ignored = tuple(each for each in others if each != _EVERY_BLOCK)
+    ignored = tuple(pair for pair in others if pair != _EVERY_BLOCK)
     return Tag(name.strip(), checked_scale(scale), checked_scale(text_scale), rank, ignored)

@@ -57,9 +57,14 @@ class Record:
         unknown = fields.keys() - {*known, "count"}
         others = {n: str(v) for n, v in fields.items() if n in unknown and v is not None}
         model, refiner = (content.get(key) and str(content[key]) for key in ("model", "refiner"))
-        names = (model or None, refiner or None)
         return cls(
-            Request(**given), *names, True, files, others, words=words, fingerprints=fingerprints
+            Request(**given),
+            model=model or None,
+            refiner=refiner or None,
+            files=files,
+            unhonoured=others,
+            words=words,
+            fingerprints=fingerprints,
         )
 
     def replaced_exports(self, fingerprints: Mapping[str, str]) -> list[str]:

@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.messages import option
 from ortdiffusion.serve.errors import HttpError, route_path
 
 ANY_ORIGIN = "*"
@@ -20,7 +21,8 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 def check_key(api_key: str | None) -> None:
     if api_key is not None and not (api_key.isascii() and [api_key] == api_key.split()):
-        raise InputError("The API key must be ASCII, with no spaces, and not empty. Use another.")
+        message = "The API key must be ASCII, with no spaces, and not empty. Use another."
+        raise InputError(message, field="api_key")
 
 
 def read_origins(given: str | Iterable[str], api_key: str | None) -> list[str]:
@@ -32,13 +34,15 @@ def read_origins(given: str | Iterable[str], api_key: str | None) -> list[str]:
             origins.append(f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}")
         elif text != ANY_ORIGIN:
             raise InputError(
-                f"{text!r} isn't an origin for --cors. Give a scheme and a host, with any port and "
-                "no path, as in http://localhost:3000."
+                f"{text!r} isn't an origin for {option('cors')}. Give a scheme and a host, with "
+                "any port and no path, as in http://localhost:3000.",
+                field="cors",
             )
         elif api_key is None:
             raise InputError(
-                "With --cors '*' and no key, every site that you visit could draw here. Add "
-                "--api-key, or name the origins."
+                f"With '*' for {option('cors')} and no key, every site that you visit could "
+                f"generate here. Add {option('api_key')}, or name the origins.",
+                field="cors",
             )
         else:
             origins.append(ANY_ORIGIN)
@@ -46,7 +50,7 @@ def read_origins(given: str | Iterable[str], api_key: str | None) -> list[str]:
 
 
 class Access:
-    """ASGI middleware that refuses the others. The page's own files are open to all."""
+    """ASGI middleware that refuses all other callers. The page's own files are open to all."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
         self._app, self._key, self._origins = app, api_key, origins
@@ -65,7 +69,7 @@ class Access:
         await self._app(scope, receive, send)
 
     def _check_page(self, headers: Headers, method: str) -> None:
-        """Any site can point its own name at this machine, and then counts as our origin."""
+        """Refuse other sites' pages, even one that has pointed its own name at this machine."""
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         is_our_host = host in self._hosts or _is_address(host)
         if origin is not None:
@@ -116,7 +120,7 @@ def _check_authorization(header: str, key: str) -> None:
     if pair := _basic_pair(header):
         # Some clients have one box for `user:password`, and people put the key alone in it.
         keys = [pair.partition(b":")[2], pair, pair.removesuffix(b":")]
-    if not any(hmac.compare_digest(each, key.encode()) for each in keys):
+    if not any(hmac.compare_digest(given, key.encode()) for given in keys):
         message = (
             "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as the "
             "password of basic authentication."

@@ -1,4 +1,4 @@
-"""The checks before a request is handled: its size, and a free place in the queue."""
+"""Admitting a request: its body, within bounds on memory and time, and a place in the queue."""
 
 import asyncio
 import math
@@ -9,11 +9,74 @@ from contextlib import contextmanager
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ortdiffusion.serve.errors import HttpError, ShutdownError, route_path
-from ortdiffusion.serve.fields import MAX_BODY_BYTES
+from ortdiffusion.errors import CancelledError
+from ortdiffusion.serve.errors import HttpError, event_text, route_path, terms_of
+from ortdiffusion.serve.fields import EVENTS, MAX_BODY_BYTES
 
 _PLACES_BESIDE = 4
+_UPLOAD_SECONDS = 120
+_CONNECTION_BYTES = 100_000  # counted for each upload, so that empty ones are bounded too
 _WITHOUT_BODY = ("/interrupt",)
+
+
+class Admission:
+    """ASGI middleware that admits requests, and cancels the handler of a client that has left.
+
+    Only the `queued` paths take a place in the queue, so the others answer while it is full.
+    """
+
+    def __init__(self, app: ASGIApp, queued: Collection[str], places: int) -> None:
+        self._app, self._queued = app, queued
+        self._in_queue = _Places(places, "The queue is full.")
+        self._beside = _Places(_PLACES_BESIDE, "The server is busy reading other images.")
+        self._bodies = _BodyReader(places + 1)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] == "http" and scope["method"] == "POST":
+                await self._until_shutdown(scope, receive, _Response(send))
+            else:
+                await self._app(scope, receive, send)
+        except HttpError as error:
+            await error.response(scope)(scope, receive, send)
+
+    async def _until_shutdown(self, scope: Scope, receive: Receive, response: "_Response") -> None:
+        try:
+            await self._admit(scope, receive, response)
+        except asyncio.CancelledError:  # how a server that stops ends its last requests
+            shutdown = HttpError.of(CancelledError())
+            if not response.has_started:
+                raise shutdown from None
+            if response.has_ended or not response.is_stream:
+                raise
+            event = event_text("error", shutdown.body(terms_of(scope)))
+            await response({"type": "http.response.body", "body": event.encode()})
+
+    async def _admit(self, scope: Scope, receive: Receive, response: "_Response") -> None:
+        length = Headers(scope=scope).get("content-length", "")
+        _check_size(int(length[:20]) if length.isascii() and length.isdigit() else 0)
+        places = self._in_queue if (path := route_path(scope)) in self._queued else self._beside
+        if path.endswith(_WITHOUT_BODY):
+            return await self._app(scope, receive, response)
+        places.check()  # spares the client an upload in vain
+        if (body := await self._bodies.read(receive)) is not None:
+            with places.taken():
+                await self._until_client_leaves(scope, body, receive, response)
+
+    async def _until_client_leaves(
+        self, scope: Scope, body: bytes, receive: Receive, response: "_Response"
+    ) -> None:
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        replay.put_nowait({"type": "http.request", "body": body})
+        handler = asyncio.ensure_future(self._app(scope, replay.get, response))
+        leaving = asyncio.ensure_future(receive())  # after the body, only that can come
+        try:
+            await asyncio.wait([handler, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if handler.done() or response.has_ended:
+                await handler
+        finally:
+            handler.cancel()
+            leaving.cancel()
 
 
 class _Response:
@@ -26,7 +89,7 @@ class _Response:
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             kind = Headers(raw=message["headers"]).get("content-type", "")
-            self.has_started, self.is_stream = True, kind.startswith("text/event-stream")
+            self.has_started, self.is_stream = True, kind.startswith(EVENTS)
         else:
             self.has_ended = not message.get("more_body")
         await self._send(message)
@@ -58,71 +121,7 @@ class _Places:
             self._last_left = now
 
 
-class Admission:
-    """ASGI middleware that admits requests, and cancels the handler of a client that has left.
-
-    Only the `queued` paths take a place in the queue, so the others answer while it is full.
-    """
-
-    def __init__(self, app: ASGIApp, queued: Collection[str], places: int) -> None:
-        self._app, self._queued = app, queued
-        self._in_queue = _Places(places, "The queue is full.")
-        self._beside = _Places(_PLACES_BESIDE, "The server is busy reading other pictures.")
-        self._bodies = BodyReader(places + 1)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            if scope["type"] == "http" and scope["method"] == "POST":
-                await self._until_shutdown(scope, receive, _Response(send))
-            else:
-                await self._app(scope, receive, send)
-        except HttpError as error:
-            await error.response(scope)(scope, receive, send)
-
-    async def _until_shutdown(self, scope: Scope, receive: Receive, response: _Response) -> None:
-        try:
-            await self._admit(scope, receive, response)
-        except asyncio.CancelledError:  # how a server that stops ends its last requests
-            if not response.has_started:
-                raise ShutdownError from None
-            if response.has_ended or not response.is_stream:
-                raise
-            await response({"type": "http.response.body", "body": ShutdownError().event().encode()})
-
-    async def _admit(self, scope: Scope, receive: Receive, response: _Response) -> None:
-        stated = Headers(scope=scope).get("content-length", "")
-        check_size(int(stated[:20]) if stated.isascii() and stated.isdigit() else 0)
-        places = self._in_queue if (path := route_path(scope)) in self._queued else self._beside
-        if path.endswith(_WITHOUT_BODY):
-            return await self._app(scope, receive, response)
-        places.check()  # spares the client an upload in vain
-        if (body := await self._bodies.read(receive)) is not None:
-            with places.taken():
-                await self._until_client_leaves(scope, body, receive, response)
-
-    async def _until_client_leaves(
-        self, scope: Scope, body: bytes, receive: Receive, response: _Response
-    ) -> None:
-        replay: asyncio.Queue[Message] = asyncio.Queue()
-        replay.put_nowait({"type": "http.request", "body": body})
-        handler = asyncio.ensure_future(self._app(scope, replay.get, response))
-        leaving = asyncio.ensure_future(receive())  # after the body, only that can come
-        try:
-            await asyncio.wait([handler, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if handler.done() or response.has_ended:
-                await handler
-        finally:
-            handler.cancel()
-            leaving.cancel()
-
-
-_UPLOAD_SECONDS = 120
-
-
-_CONNECTION_BYTES = 100_000  # counted for each upload, so that empty ones are bounded too
-
-
-class BodyReader:
+class _BodyReader:
     """Has room for some whole bodies. When that runs out, the longest silent upload is dropped."""
 
     def __init__(self, bodies: int) -> None:
@@ -139,7 +138,7 @@ class BodyReader:
                     if (message := await receive())["type"] != "http.request":
                         return None
                     body += message.get("body", b"")
-                    check_size(len(body))
+                    _check_size(len(body))
                     if not message.get("more_body"):
                         return bytes(body)
         except TimeoutError:
@@ -158,7 +157,7 @@ class BodyReader:
                 stalled.reschedule(0)
 
 
-def check_size(size: int) -> None:
+def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         message = f"The body has over {MAX_BODY_BYTES // 10**6} MB. Send a smaller image."
         raise HttpError(413, "body_too_large", message)

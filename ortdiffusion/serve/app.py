@@ -1,25 +1,33 @@
-"""Putting the application together: one queue, a set of routes for each API, and the checks."""
+"""Putting the application together: one queue, the page, each API's routes, and the checks."""
 
-from collections.abc import Callable, Iterable, Sequence
+import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import fastapi
 from fastapi.exceptions import RequestValidationError
-from PIL import Image
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from ortdiffusion import OrtDiffusionError, Pipeline, __version__
 from ortdiffusion.errors import check_function, check_whole
+from ortdiffusion.messages import worded
+from ortdiffusion.options import FIELDS, GROUPS
+from ortdiffusion.request import DEFAULTS
+from ortdiffusion.runtime.safety import Filter
 from ortdiffusion.serve import job_api, monitoring, openai_api, webui_api
 from ortdiffusion.serve.access import Access, check_key, read_origins
 from ortdiffusion.serve.admission import Admission
-from ortdiffusion.serve.errors import HttpError
-from ortdiffusion.serve.fields import ERRORS, SECURITY
+from ortdiffusion.serve.errors import ErrorBody, HttpError, as_label
 from ortdiffusion.serve.jobs import JobQueue
-from ortdiffusion.serve.jobs.models import Models
+from ortdiffusion.serve.jobs.models import ServedModels
 
+_APIS = (job_api, openai_api, webui_api)
+_SECURITY = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "basic": {"type": "http", "scheme": "basic", "description": "The key is the password."},
+}
 _FOLDER = Path(__file__).with_name("page")
 # Not guessed, since Windows' registry may call a script plain text.
 _TYPES = {
@@ -38,30 +46,13 @@ _HEADERS = {
 }
 
 
-def _add_page_routes(app: fastapi.FastAPI) -> None:
-    files = {path.name: path for path in _FOLDER.glob("*") if path.suffix in _TYPES}
-
-    @app.get("/page/{name}", include_in_schema=False)
-    def page_file(name: str) -> fastapi.Response:
-        if not (path := files.get(name)):
-            raise HttpError(404, "invalid_request", "The page has no such file. Reload it.")
-        return fastapi.Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
-
-    @app.get("/", include_in_schema=False)
-    def page() -> fastapi.Response:
-        return page_file("index.html")
-
-
-_APIS = (job_api, openai_api, webui_api)
-
-
 def create_app(
     pipeline: Pipeline | Sequence[Pipeline],
     *,
     api_key: str | None = None,
     queue: int = 16,
     max_pixels: int | None = None,
-    safety_filter: Callable[[Image.Image], bool] | None = None,
+    safety_filter: Filter | None = None,
     cors: str | Iterable[str] = (),
 ) -> fastapi.FastAPI:
     """Return an ASGI app that serves the page, our job routes, and OpenAI's and the web UI's APIs.
@@ -78,15 +69,15 @@ def create_app(
     check_key(api_key)
     origins = read_origins(cors, api_key)
     pipelines = pipeline if isinstance(pipeline, Sequence) else [pipeline]
-    models, metrics = Models(pipelines, max_pixels, safety_filter), monitoring.Metrics()
-    jobs = JobQueue(metrics.count_job)
+    models, metrics = ServedModels(pipelines, max_pixels, safety_filter), monitoring.Metrics()
     app = fastapi.FastAPI(
         title="ortdiffusion",
         version=__version__,
         openapi_url=None,  # with it come pages that load scripts from other sites
-        responses=ERRORS,
+        responses={"default": {"model": ErrorBody, "description": "The cause, and a remedy."}},
         generate_unique_id_function=lambda route: route.name,
     )
+    jobs = app.state.queue = JobQueue(metrics.count_job)
     _add_page_routes(app)
     monitoring.add_routes(app, metrics, models, jobs)
     for api in _APIS:
@@ -96,11 +87,11 @@ def create_app(
     def description() -> dict[str, Any]:
         described = app.openapi()
         if api_key:
-            described["components"]["securitySchemes"] = SECURITY
-            described["security"] = [{name: []} for name in SECURITY]
+            described["components"]["securitySchemes"] = _SECURITY
+            described["security"] = [{name: []} for name in _SECURITY]
         return described
 
-    for kind in (HttpError, OrtDiffusionError, HTTPException, RequestValidationError):
+    for kind in (OrtDiffusionError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _error_response)
     # From the innermost to the outermost.
     queued = [path for api in _APIS for path in api.QUEUED]
@@ -126,3 +117,36 @@ async def _error_response(http: fastapi.Request, error: Exception) -> fastapi.Re
         fault = error.errors()[0]
         error = HttpError(400, "invalid_value", f"{fault['loc'][-1]}: {fault['msg']}.")
     return HttpError.of(error).response(http.scope)
+
+
+def _add_page_routes(app: fastapi.FastAPI) -> None:
+    files = {path.name: path.read_bytes for path in _FOLDER.glob("*") if path.suffix in _TYPES}
+    files["options.js"] = _options_script
+
+    @app.get("/page/{name}", include_in_schema=False)
+    def page_file(name: str) -> fastapi.Response:
+        if name not in files:
+            raise HttpError(404, "invalid_request", "The page has no such file. Reload it.")
+        return fastapi.Response(files[name](), 200, _HEADERS, _TYPES[Path(name).suffix])
+
+    @app.get("/", include_in_schema=False)
+    def page() -> fastapi.Response:
+        return page_file("index.html")
+
+
+def _options_script() -> bytes:
+    """Return the table of options as a module, since the page builds its form before any call."""
+    rows = {
+        name: {
+            "label": row.label,
+            "kind": "file" if row.file else row.kind.__name__,
+            "help": worded(row.help, as_label),
+            "group": next((group for group in GROUPS if name in GROUPS[group]), None),
+            "default": None if name == "prompt" else DEFAULTS[name],
+            "limits": row.limits,
+            "choices": list(row.choices),
+            "needs": [need.options for need in row.needs],
+        }
+        for name, row in FIELDS.items()
+    }
+    return f"export const OPTIONS = {json.dumps(rows)};\n".encode()

@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ortdiffusion.serve.jobs import Job, JobQueue
-from ortdiffusion.serve.jobs.models import Models
+from ortdiffusion.serve.jobs.models import ServedModels
 
 log = logging.getLogger("ortdiffusion.serve.access")
 
@@ -45,7 +45,9 @@ class Metrics:
                 self._job_seconds.labels(job.model).observe(time.monotonic() - job.started)
 
 
-def add_routes(app: fastapi.FastAPI, metrics: Metrics, models: Models, queue: JobQueue) -> None:
+def add_routes(
+    app: fastapi.FastAPI, metrics: Metrics, models: ServedModels, queue: JobQueue
+) -> None:
     gauge = partial(prometheus.Gauge, namespace="ortdiffusion", registry=metrics.registry)
     gauge("queue_length", "Jobs that are running or waiting.").set_function(queue.__len__)
     loaded = gauge("model_loaded", "1 while a model has graphs in memory.", ["model"])

@@ -1,4 +1,4 @@
-"""The routes of OpenAI's image API."""
+"""OpenAI's image API."""
 
 import base64
 import io
@@ -6,7 +6,6 @@ import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, cast
@@ -14,29 +13,39 @@ from typing import Any, Literal, NamedTuple, cast
 import fastapi
 import numpy as np
 import pydantic
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 from PIL import Image, ImageOps
 
 from ortdiffusion import Request, Result, Stream
 from ortdiffusion.errors import InputError
 from ortdiffusion.imaging.masks import marked_part
-from ortdiffusion.options import option_name
-from ortdiffusion.serve.errors import HttpError, ModerationError, event_text
+from ortdiffusion.messages import warn
+from ortdiffusion.serve.errors import HttpError, event_text, json_response
 from ortdiffusion.serve.fields import (
     EVENTS,
     MAX_IMAGES,
-    OPTIONS,
+    VALUE_FIELDS,
     body_of,
     read_fields,
     read_options,
     validated,
 )
-from ortdiffusion.serve.jobs import Cleanup, Job, JobQueue, gathered
-from ortdiffusion.serve.jobs.models import Models, ServedModel, reference_pixels, size_text
-from ortdiffusion.serve.jobs.uploads import ADD_ON_PICTURES, Uploads, open_uploads, split_uploads
-from ortdiffusion.serve.jobs.work import Drawing, started, with_progress
+from ortdiffusion.serve.jobs import Job, JobQueue, NewJob, gathered
+from ortdiffusion.serve.jobs.models import ServedModel, ServedModels
+from ortdiffusion.serve.jobs.uploads import (
+    IMAGE_FIELDS,
+    Uploads,
+    field_name,
+    open_uploads,
+    split_uploads,
+)
+from ortdiffusion.serve.jobs.work import GenerationTask, dimensions
 from ortdiffusion.transparency import is_transparent, on_white
 
+_GENERATIONS, _EDITS = QUEUED = ("/v1/images/generations", "/v1/images/edits")
+_OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image")  # clients name one by default
+_GENERATION_IMAGES = [name for name in IMAGE_FIELDS if name not in ("image", "mask", "reference")]
+_NEED_A_START = ("strength", "outpaint")
 # These tune OpenAI's own models and service. Each has the reason that it is ignored.
 _IGNORED = {
     **dict.fromkeys(("quality", "complexity"), "steps sets how much work an image gets"),
@@ -48,12 +57,14 @@ _IGNORED = {
     **dict.fromkeys(
         ("store", "previous_request_id", "encrypted_edit_state"), "this server stores nothing"
     ),
-    **dict.fromkeys(("frame_count", "frame_duration_ms"), "this server draws no animations"),
-    "svg": "this server draws no SVG",
+    **dict.fromkeys(("frame_count", "frame_duration_ms"), "this server generates no animations"),
+    "svg": "this server generates no SVG",
 }
 
 
 class Call(pydantic.BaseModel):
+    """OpenAI's own fields."""
+
     prompt: str
     model: str | None = None
     n: int = pydantic.Field(1, ge=1, le=MAX_IMAGES)
@@ -65,218 +76,26 @@ class Call(pydantic.BaseModel):
     partial_images: int = pydantic.Field(0, ge=0, le=3)
 
 
+class _EditCall(Call):
+    images: list[dict[str, str]] = pydantic.Field([], description="Each has an `image_url`.")
+
+
+class _EncodedImage(NamedTuple):
+    base64: str
+    size: str
+    is_transparent: bool
+    seed: int | None = None  # a partial image has none
+    # What `usage` counts: the text, the input images and the output. An image has latent pixels.
+    tokens: tuple[int, int, int] = (0, 0, 0)
+
+
 _CALL = pydantic.TypeAdapter(Call)
 
 
-def read_call(
-    fields: Iterable[tuple[str, Any]], has_alpha: bool = False
-) -> tuple[Call, Request, list[str]]:
-    """Return the call, its request, and a warning for each field that can't be honoured."""
-    options, own = read_options(fields, [*Call.model_fields, *_IGNORED])
-    own |= {"prompt": options.pop("prompt"), "n": options.pop("count", 1)}
-    if options.get("width") and options.get("height"):
-        own["size"] = f"{options['width']}x{options['height']}"
-    call: Call = validated("", _CALL, own)
-    if has_alpha and (call.background, call.output_format) == ("transparent", "jpeg"):
-        raise InputError("A JPEG can't be transparent. Ask for the output_format png or webp.")
-    warnings = list(_unhonoured(call, own, has_alpha))
-    return call, Request(call.prompt, count=call.n, **options), warnings
-
-
-def _unhonoured(call: Call, given: dict[str, Any], has_alpha: bool) -> Iterator[str]:
-    for name, reason in _IGNORED.items():
-        value = given.get(name, False)
-        if value is not False and value not in ("", "auto", "false"):  # those ask for nothing
-            yield f"{name} is ignored: {reason}."
-    if call.background == "transparent" and not has_alpha:
-        yield "The background is opaque: this model can't draw transparency."
-    if call.partial_images and not call.stream:
-        yield "partial_images is ignored: only a stream has them."
-    if call.response_format == "url" and call.stream:
-        yield "response_format is ignored: a stream's images are in b64_json."
-
-
-_EDIT_FIELDS = ("image", "mask", "reference", *ADD_ON_PICTURES)
-_NEED_A_START = ("strength", "outpaint")
-
-
-def take_uploads(
-    fields: Iterable[tuple[str, Any]], most_references: int, is_edit: bool = True
-) -> tuple[Uploads, list[tuple[str, Any]]]:
-    """Return a call's pictures, and its other fields.
-
-    For a model that takes references, every image is one, except that a mask, a strength or
-    outpainting makes the first the picture to start from.
-    """
-    if not is_edit:
-        sent, others = split_uploads(fields, ADD_ON_PICTURES, "A generation")
-        return open_uploads(sent, most_references), others
-    sent, others = split_uploads(fields, _EDIT_FIELDS, "An edit")
-    needs_start = any(option_name(n[:80]) in _NEED_A_START and v is not None for n, v in others)
-    starts = int(bool(sent["mask"] or needs_start or not most_references))
-    images, references = sent["image"][:starts], sent["image"][starts:] + sent["reference"]
-    uploads = open_uploads(sent | {"image": images, "reference": references}, most_references)
-    if not (images if starts else references):
-        raise InputError(
-            "An edit needs an image, and this server keeps none from earlier requests. Upload "
-            'it as multipart/form-data, or send "images": [{"image_url": "data:..."}].'
-        )
-    return uploads, others
-
-
-def with_our_mask(has_alpha: bool, request: Request) -> Request:
-    """For a model that draws transparency, that is a part of the picture, and marks nothing."""
-    picture, mask = cast("list[Image.Image | None]", [request.image, request.mask])
-    if picture and (mask or not has_alpha):
-        return replace(request, mask=mask_for(picture, mask))
-    return request
-
-
-def mask_for(picture: Image.Image, mask: Image.Image | None) -> Image.Image | None:
-    """Return our mask for OpenAI's: what is transparent in the mask, or else in the picture."""
-    if mask:
-        return marked_part(mask, keeps_opaque=True)
-    if picture.mode != "RGBA":
-        return None
-    alpha = picture.getchannel("A")
-    has_hole = (np.asarray(alpha)[2:-2, 2:-2] < 128).any()  # a soft edge marks nothing
-    return ImageOps.invert(alpha) if has_hole else None
-
-
-_OPAQUE = (
-    "An image came out opaque: only the prompt makes this model draw transparency. Ask there for "
-    "an RGBA image with a transparent background."
-)
-
-
-class Tokens(NamedTuple):
-    """What OpenAI's `usage` counts. An image's tokens are its latent pixels."""
-
-    text: int = 0
-    image: int = 0
-    output: int = 0
-
-
-class Picture(NamedTuple):
-    base64: str
-    size: str
-    seed: int | None  # a partial image has none
-    tokens: Tokens
-    is_transparent: bool
-
-
-def pictures(models: Models, drawing: Drawing, call: Call, job: Job) -> Iterator[Picture | None]:
-    """Yield None once the request has passed its checks, and then the previews and the images."""
-    with started(models, drawing, job) as steps:
-        kept = size_text(steps.image_size)
-        if (steps.request.mask or steps.request.outpaint) and call.size not in ("auto", kept):
-            job.warnings.append(
-                f"An inpainted image keeps its own size, {kept}. {call.size} is only the size "
-                "that it is drawn at."
-            )
-        yield None
-        text_tokens = steps.count_tokens()
-        wanted, sent = call.partial_images if call.stream else 0, 0
-        for step in with_progress(steps, job):
-            if wanted and not step.has_preview:
-                wanted = 0
-                job.warnings.append(
-                    "partial_images is ignored: this server checks finished images."
-                )
-            elif not step.result and sent < step.index * (wanted + 1) // step.total:
-                sent, preview = sent + 1, _as_asked(step.preview(quick=True), call)
-                preview.save(file := io.BytesIO(), call.output_format)
-                yield _picture(file.getvalue(), preview, None, Tokens())
-            if step.finished:
-                yield _finished(step.finished, call, job, text_tokens, steps)
-
-
-def _finished(result: Result, call: Call, job: Job, text_tokens: int, steps: Stream) -> Picture:
-    request, area = result.request, result.latents[0, 0].size
-    start = (request.width or 0) * (request.height or 0) if request.image else 0
-    read = (reference_pixels(steps) + start) * area // math.prod(steps.drawn_size)
-    is_first = job.images == 1  # the inputs are read once
-    tokens = Tokens(text_tokens, read, area) if is_first else Tokens(output=area)
-    image = _as_asked(result.image, call)
-    is_asked = call.background == "transparent" and image.mode == "RGBA"
-    if is_asked and not is_transparent(image) and _OPAQUE not in job.warnings:
-        job.warnings.append(_OPAQUE)
-    data = replace(result, images=[image]).to_bytes(call.output_format)
-    return _picture(data, image, result.seeds[0], tokens)
-
-
-def _as_asked(image: Image.Image, call: Call) -> Image.Image:
-    return on_white(image) if call.background == "opaque" or call.output_format == "jpeg" else image
-
-
-def _picture(data: bytes, image: Image.Image, seed: int | None, tokens: Tokens) -> Picture:
-    return Picture(
-        base64.b64encode(data).decode(), size_text(image.size), seed, tokens, is_transparent(image)
-    )
-
-
-async def response_body(call: Call, job: Job, coming: AsyncIterator[Picture]) -> dict[str, Any]:
-    pictures, error = await gathered(coming)
-    withheld = {"flagged_seeds": error.seeds} if isinstance(error, ModerationError) else {}
-    start = f"data:image/{call.output_format};base64," if call.response_format == "url" else ""
-    data = [{call.response_format: start + each.base64, "seed": each.seed} for each in pictures]
-    return {
-        "created": int(time.time()),
-        "data": data,
-        **_image_fields(call, pictures),
-        **_summary(job, pictures),
-        **withheld,
-    }
-
-
-async def events(
-    kind: str, call: Call, job: Job, pictures: AsyncIterator[Picture]
-) -> AsyncIterator[str]:
-    partials = itertools.count()
-    try:
-        async for picture in pictures:
-            event: dict[str, Any]
-            if picture.seed is None:
-                event = {"type": f"{kind}.partial_image", "partial_image_index": next(partials)}
-            else:
-                event = {"type": f"{kind}.completed", "seed": picture.seed}
-                event |= _summary(job, [picture])
-            event |= {"created_at": int(time.time()), "quality": "auto", "b64_json": picture.base64}
-            event |= _image_fields(call, [picture])
-            yield event_text(event["type"], event)
-    except HttpError as error:
-        yield error.event()
-
-
-def _image_fields(call: Call, pictures: list[Picture]) -> dict[str, Any]:
-    return {
-        "size": pictures[0].size,
-        "output_format": call.output_format,
-        "background": "transparent" if any(each.is_transparent for each in pictures) else "opaque",
-    }
-
-
-def _summary(job: Job, pictures: list[Picture]) -> dict[str, Any]:
-    text, image, output = map(sum, zip(*(each.tokens for each in pictures), strict=True))
-    usage = {
-        "input_tokens": text + image,
-        "input_tokens_details": {"text_tokens": text, "image_tokens": image},
-        "output_tokens": output,
-        "total_tokens": text + image + output,
-    }
-    return {"model": job.model, "usage": usage, "warnings": list(job.warnings)}
-
-
-_GENERATIONS, _EDITS = QUEUED = ("/v1/images/generations", "/v1/images/edits")
-_OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image")  # clients name one by default
-
-
-def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
+def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> None:
     get, post = (partial(method, tags=["OpenAI"]) for method in (app.get, app.post))
     created = int(time.time())
-    extras = OPTIONS | dict.fromkeys(ADD_ON_PICTURES, str | list[str])
-    uploads = {"image": str | list[str], "images": list[dict[str, str]], "mask": str}
-    described = partial(body_of, Call, takes_forms=True, streams=True)
+    described = partial(body_of, takes_forms=True, streams=True)
 
     def chosen(name: object) -> ServedModel:
         is_openais = isinstance(name, str) and name.startswith(_OPENAI_MODELS)
@@ -285,23 +104,24 @@ def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
     def listed(model: ServedModel) -> dict[str, Any]:
         return {"id": model.name, "object": "model", "created": created, "owned_by": "local"}
 
-    async def answer(kind: str, http: fastapi.Request, cleanup: ExitStack) -> Response:
+    async def answer(kind: str, http: fastapi.Request, job: Job) -> Response:
         fields = await read_fields(http)
+        job.terms.names = _client_names(fields)
         name = dict(fields).get("model")
         model = chosen(name if isinstance(name, str) else None)  # or `read_call` refuses it
         uploads, fields = take_uploads(fields, model.info.most_references, kind == "image_edit")
-        call, request, warnings = read_call(fields, model.info.has_alpha)
+        call, request = read_call(fields, model.info.has_alpha)
         if call.model and call.model != model.name:
-            how = "has only" if len(list(models)) == 1 else "then draws with"
-            warnings.append(f"model is ignored: this server {how} {model.name!r}.")
-        drawing = Drawing(model, request, uploads, partial(with_our_mask, model.info.has_alpha))
-        job = drawing.job(warnings=warnings)
-        coming = queue.add(job, partial(pictures, models, drawing, call, job), cleanup)
+            how = "has only" if len(list(models)) == 1 else "then generates with"
+            warn(f"model is ignored: this server {how} {model.name!r}.")
+        with_mask = partial(_with_our_mask, has_alpha=model.info.has_alpha)
+        task = GenerationTask(job, models, model, request, uploads, interpret=with_mask)
+        coming = queue.add(job, _generated(task, call))
         await anext(coming)  # so that a stream's request is refused with a status too
-        drawn = (each async for each in coming if each)
+        images = (image async for image in coming if image)
         if call.stream:
-            return StreamingResponse(events(kind, call, job, drawn), media_type=EVENTS)
-        return JSONResponse(await response_body(call, job, drawn))
+            return StreamingResponse(_events(kind, call, job, images), media_type=EVENTS)
+        return json_response(await _response_body(call, job, images))
 
     @get("/v1/models")
     async def list_models() -> dict[str, Any]:
@@ -312,11 +132,185 @@ def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
     async def retrieve_model(name: str) -> dict[str, Any]:
         return listed(chosen(name))
 
-    @post(_GENERATIONS, openapi_extra=described(optional=extras))
-    async def generate_images(http: fastapi.Request, cleanup: Cleanup) -> Response:
-        return await answer("image_generation", http, cleanup)
+    @post(_GENERATIONS, openapi_extra=described(Call, [*VALUE_FIELDS, *_GENERATION_IMAGES]))
+    async def generate_images(http: fastapi.Request, job: NewJob) -> Response:
+        return await answer("image_generation", http, job)
 
-    @post(_EDITS, openapi_extra=described(optional=extras | uploads))
-    async def edit_images(http: fastapi.Request, cleanup: Cleanup) -> Response:
-        """Edit, repaint or combine pictures, which are files in a form or data: URLs in JSON."""
-        return await answer("image_edit", http, cleanup)
+    @post(_EDITS, openapi_extra=described(_EditCall, [*VALUE_FIELDS, *IMAGE_FIELDS]))
+    async def edit_images(http: fastapi.Request, job: NewJob) -> Response:
+        """Edit, repaint or combine images, which are files in a form or data: URLs in JSON."""
+        return await answer("image_edit", http, job)
+
+
+def read_call(fields: Iterable[tuple[str, Any]], has_alpha: bool = False) -> tuple[Call, Request]:
+    """Return the call and its request, and warn of each field that can't be honoured."""
+    options, own = read_options(fields, [*Call.model_fields, *_IGNORED])
+    own |= {"prompt": options.pop("prompt"), "n": options.pop("count", 1)}
+    if options.get("width") and options.get("height"):
+        own["size"] = f"{options['width']}x{options['height']}"
+    call: Call = validated(_CALL, own)
+    if has_alpha and (call.background, call.output_format) == ("transparent", "jpeg"):
+        message = "A JPEG can't be transparent. Ask for the output_format png or webp."
+        raise InputError(message, field="output_format")
+    for name, reason in _IGNORED.items():
+        value = own.get(name, False)
+        if value is not False and value not in ("", "auto", "false"):  # those ask for nothing
+            warn(f"{name} is ignored: {reason}.")
+    if call.background == "transparent" and not has_alpha:
+        warn("The background is opaque: this model can't generate transparency.")
+    if call.partial_images and not call.stream:
+        warn("partial_images is ignored: only a stream has them.")
+    if call.response_format == "url" and call.stream:
+        warn("response_format is ignored: a stream's images are in b64_json.")
+    return call, Request(call.prompt, count=call.n, **options)
+
+
+def take_uploads(
+    fields: Iterable[tuple[str, Any]], most_references: int, is_edit: bool = True
+) -> tuple[Uploads, list[tuple[str, Any]]]:
+    """Return a call's images, and its other fields.
+
+    For a model that takes references, every image is one, except that a mask, a strength or
+    outpainting makes the first the image to start from.
+    """
+    sent, others = split_uploads(fields, IMAGE_FIELDS if is_edit else _GENERATION_IMAGES)
+    if is_edit:
+        needs_start = any(field_name(n) in _NEED_A_START and v is not None for n, v in others)
+        starts = int(bool(sent["mask"] or needs_start or not most_references))
+        sent["reference"] = sent["image"][starts:] + sent["reference"]
+        sent["image"] = sent["image"][:starts]
+        if not sent["image" if starts else "reference"]:
+            raise InputError(
+                "An edit needs an image, and this server keeps none from earlier requests. Upload "
+                'it as multipart/form-data, or send "images": [{"image_url": "data:..."}].',
+                field="image",
+            )
+    return open_uploads(sent, most_references), others
+
+
+def _client_names(fields: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Return the name under which a client sent each of our fields, or else OpenAI's name."""
+    used = {field_name(spelling): spelling[:80].partition("[")[0] for spelling, _ in fields}
+    names = dict.fromkeys(("width", "height"), used.get("size", "size"))
+    names |= dict.fromkeys(("n", "count"), used.get("count") or used.get("batch_count", "n"))
+    names |= {
+        "reference": used.get("image", "image"),
+        "schedule": used.get("scheduler", "schedule"),
+    }
+    return names | used
+
+
+def _with_our_mask(request: Request, has_alpha: bool) -> Request:
+    """Convert OpenAI's mask, where transparent means repaint, to ours.
+
+    Without one, a hole in the image is the mask, but an RGBA model's own alpha is not.
+    """
+    image, mask = cast("list[Image.Image | None]", [request.image, request.mask])
+    if image and mask:
+        return replace(request, mask=marked_part(mask, keeps_opaque=True))
+    if image and image.mode == "RGBA" and not has_alpha:
+        alpha = image.getchannel("A")
+        if (np.asarray(alpha)[2:-2, 2:-2] < 128).any():  # a soft edge marks nothing
+            return replace(request, mask=ImageOps.invert(alpha))
+    return request
+
+
+def _generated(task: GenerationTask, call: Call) -> Iterator[_EncodedImage | None]:
+    """Yield None once the request has passed its checks, and then the previews and the images."""
+    with task.started() as steps:
+        kept = dimensions(steps.image_size)
+        if (steps.request.mask or steps.request.outpaint) and call.size not in ("auto", kept):
+            warn(
+                f"An inpainted image keeps its own size, {kept}. {call.size} is only the size "
+                "that it is generated at."
+            )
+        yield None
+        text_tokens = steps.count_tokens()
+        wanted, sent = call.partial_images if call.stream else 0, 0
+        for step in task.with_progress(steps):
+            if wanted and not step.has_preview:
+                wanted = 0
+                warn("partial_images is ignored: this server checks finished images.")
+            elif not step.result and sent < step.index * (wanted + 1) // step.total:
+                sent, preview = sent + 1, _with_background(step.preview(quick=True), call)
+                preview.save(file := io.BytesIO(), call.output_format)
+                yield _encoded(preview, file.getvalue())
+            if result := step.finished:
+                area = result.latents[0, 0].size
+                is_first = task.job.images == 1  # the inputs are read once
+                inputs = (text_tokens, _image_tokens(steps, area)) if is_first else (0, 0)
+                yield _finished(result, call, tokens=(*inputs, area))
+
+
+def _image_tokens(steps: Stream, latent_area: int) -> int:
+    """Return the latent pixels of the start image and the references."""
+    request = steps.request
+    start = (request.width or 0) * (request.height or 0) if request.image else 0
+    pixels: int = start + sum(map(math.prod, steps.reference_sizes))
+    return pixels * latent_area // math.prod(steps.drawn_size)
+
+
+def _finished(result: Result, call: Call, tokens: tuple[int, int, int]) -> _EncodedImage:
+    image = _with_background(result.image, call)
+    if call.background == "transparent" and image.mode == "RGBA" and not is_transparent(image):
+        warn(
+            "An image came out opaque: only the prompt makes this model generate transparency. "
+            "Ask there for an RGBA image with a transparent background."
+        )
+    data = replace(result, images=[image]).to_bytes(call.output_format)
+    return _encoded(image, data)._replace(seed=result.seeds[0], tokens=tokens)
+
+
+def _encoded(image: Image.Image, data: bytes) -> _EncodedImage:
+    text = base64.b64encode(data).decode()
+    return _EncodedImage(text, dimensions(image.size), is_transparent(image))
+
+
+def _with_background(image: Image.Image, call: Call) -> Image.Image:
+    return on_white(image) if call.background == "opaque" or call.output_format == "jpeg" else image
+
+
+async def _response_body(call: Call, job: Job, coming: AsyncIterator[_EncodedImage]) -> object:
+    images, error = await gathered(coming)
+    withheld = {"flagged_seeds": error.flagged_seeds} if error else {}
+    start = f"data:image/{call.output_format};base64," if call.response_format == "url" else ""
+    data = [{call.response_format: start + image.base64, "seed": image.seed} for image in images]
+    body = {"created": int(time.time()), "data": data}
+    return body | _image_fields(call, images) | _summary(job, images) | withheld
+
+
+async def _events(
+    kind: str, call: Call, job: Job, images: AsyncIterator[_EncodedImage]
+) -> AsyncIterator[str]:
+    partials = itertools.count()
+    try:
+        async for image in images:
+            event = {"created_at": int(time.time()), "quality": "auto", "b64_json": image.base64}
+            event |= _image_fields(call, [image])
+            if image.seed is None:
+                event["partial_image_index"] = next(partials)
+                yield event_text(f"{kind}.partial_image", event)
+            else:
+                event |= {"seed": image.seed, **_summary(job, [image])}
+                yield event_text(f"{kind}.completed", event)
+    except HttpError as error:
+        yield event_text("error", error.body(job.terms))
+
+
+def _image_fields(call: Call, images: list[_EncodedImage]) -> dict[str, Any]:
+    return {
+        "size": images[0].size,
+        "output_format": call.output_format,
+        "background": "transparent" if any(image.is_transparent for image in images) else "opaque",
+    }
+
+
+def _summary(job: Job, images: list[_EncodedImage]) -> dict[str, Any]:
+    text, image, output = map(sum, zip(*(image.tokens for image in images), strict=True))
+    usage = {
+        "input_tokens": text + image,
+        "input_tokens_details": {"text_tokens": text, "image_tokens": image},
+        "output_tokens": output,
+        "total_tokens": text + image + output,
+    }
+    return {"model": job.model, "usage": usage, "warnings": job.warning_texts()}

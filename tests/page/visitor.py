@@ -122,9 +122,9 @@ class Visitor:
         expect(self.tiles).to_have_count(count)
         expect(self.page.locator("#progress")).to_be_hidden()
 
-    def draw(self, adds=1):
+    def generate(self, adds=1):
         count = self.tiles.count()
-        self.press("Draw")
+        self.press("Generate")
         self.finish(count + adds)
 
     def download(self, path=None, button="Download"):
@@ -152,7 +152,7 @@ class Visitor:
         expect(control).to_have_accessible_description(re.compile(text))
 
     def sent(self):
-        """Draw, and return the request's fields."""
+        """Generate, and return the request's fields."""
         with self.page.expect_request("**/v1/jobs") as request:
-            self.draw()
+            self.generate()
         return request.value.post_data_json

@@ -1,7 +1,6 @@
 """ControlNets, IP-Adapters, hires and outpainting on the server, where no field names a path."""
 
 import base64
-import dataclasses
 import io
 import json
 import shutil
@@ -10,8 +9,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from ortdiffusion import Pipeline, Request
-from ortdiffusion.options import OPTIONS, PIPELINE_OPTIONS
+from ortdiffusion import Pipeline
+from ortdiffusion.options import FILE_FIELDS, OPTIONS, PIPELINE_OPTIONS
 from ortdiffusion.serve import create_app
 from ortdiffusion.serve.jobs import uploads
 from ortdiffusion.serve.openai_api import take_uploads
@@ -24,7 +23,6 @@ openai = pytest.importorskip("openai")
 FEW = {"steps": 2, "seed": 1}
 GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
 PICTURE = data_url(Image.radial_gradient("L").resize((32, 32)))
-FILE_FIELDS = [field.name for field in dataclasses.fields(Request) if "file" in field.metadata]
 
 
 @pytest.fixture
@@ -174,7 +172,7 @@ def test_what_cant_be_drawn_is_refused_with_its_cause_and_no_path(url, add_ons, 
     assert "needs one picture" in refusal(url, {"controlnet": "edges"})
     assert "has no modes" in refusal(url, steered | {"control_mode": "depth"})
     assert "at most 8" in refusal(url, steered | {"control_image": [PICTURE] * 9})
-    assert "Can't read the ip_image" in refusal(url, {"ip_image": "data:,AAAA"})
+    assert "Can't read `ip_image`" in refusal(url, {"ip_image": "data:,AAAA"})
     assert "/v1/images/edits" in refusal(url, {"image": PICTURE})
     next((add_ons / "edges").rglob("*.data")).unlink()
     assert "edges" not in refusal(url, steered, status=500)
@@ -183,12 +181,12 @@ def test_what_cant_be_drawn_is_refused_with_its_cause_and_no_path(url, add_ons, 
 
 
 def test_hires_and_outpainting_count_toward_the_size_limit(url, client):
-    assert "With hires, 80x80 is more" in refusal(url, {"size": "32x32", "hires": 2.5})
+    assert "With `hires`, 80x80 is more" in refusal(url, {"size": "32x32", "hires": 2.5})
     steered = {"controlnet": "edges", "control_image": PICTURE}
-    assert "With hires, 72x72 is more" in refusal(url, steered | {"hires": 2.25})
+    assert "With `hires`, 72x72 is more" in refusal(url, steered | {"hires": 2.25})
     assert "About 8192x8192 is more" in refusal(url, steered | {"width": 1024, "hires": 8})
     fields = {"images": [PICTURE], "outpaint": "0,8,72,0"}
-    assert "With outpaint, 104x40 is more" in refusal(url, fields, EDITS)
+    assert "With `outpaint`, 104x40 is more" in refusal(url, fields, EDITS)
     # 2.1 times 32 is rounded down to 64.
     answer = client.images.generate(prompt="a dog", size="32x32", extra_body=FEW | {"hires": 2.1})
     assert (answer.size, answer.usage.output_tokens) == ("64x64", 64)
@@ -200,4 +198,4 @@ def test_hires_and_outpainting_count_toward_the_size_limit(url, client):
 def test_outpainting_starts_from_the_first_image_of_a_model_that_takes_references():
     fields = [("image", PICTURE), ("image", PICTURE), *(("outpaint[]", "8") for _ in range(4))]
     taken, _ = take_uploads(fields, most_references=4)
-    assert taken.image is not None and len(taken.references) == 1
+    assert (len(taken["image"]), len(taken["reference"])) == (1, 1)

@@ -50,7 +50,7 @@ def test_a_data_url_may_be_longer_than_the_limit_on_text(client):
         ({"mask_image": str(SUNSET)}, 400, "can't name a file"),
         ({"loras": [str(SUNSET)]}, 400, "can't name a file"),
         ({"images": [{"image_url": "data:image/png;base64,a"}]}, 400, "base64"),
-        ({"images": [{"image_url": "data:text/plain;base64,YWJj"}]}, 400, "Can't read the image"),
+        ({"images": [{"image_url": "data:text/plain;base64,YWJj"}]}, 400, "Can't read `images`"),
         ({"images": [], "previous_request_id": "req_1"}, 400, "keeps none"),
         ({"image": data_url(PICTURE)}, 400, "one image"),
         ({"user": [[]] * 600_000}, 413, "2 MB"),

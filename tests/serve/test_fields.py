@@ -8,6 +8,7 @@ import typing
 import pytest
 from PIL import Image
 
+from ortdiffusion.messages import collecting, warn
 from tests.support.clients import QUICK, SAME, client_of, data_url, decoded, events_of, png, send
 from tests.support.processes import serving_app
 
@@ -32,8 +33,9 @@ def test_every_field_and_value_of_the_client_is_read():
     fields |= typing.get_type_hints(types.image_edit_params.ImageEditParamsBase)
     for name in fields.keys() - {"image", "images", "mask", "markup", "prompt", "size"}:
         for value in {*choices(fields[name])} - {"gif", "svg"} or [{"model": "x"}]:
-            call, _, warnings = read_call({"prompt": "a dog", name: value}.items())
-            is_reported = any(name in warning for warning in warnings)
+            with collecting(warnings := []):
+                call, _ = read_call({"prompt": "a dog", name: value}.items())
+            is_reported = any(name in warning.message for warning in warnings)
             assert is_reported or value == "auto" or getattr(call, name) == value, (name, value)
 
 
@@ -114,7 +116,7 @@ def test_warnings_reach_each_request_that_causes_them(client, stream):
     idle = {"extra_body": SAME | {"fast": True, "guidance": 1, "negative": "a cat"}}
     for _ in range(2):
         found = warnings(model="dall-e-3", background="transparent", quality="high", **idle)
-        starts = ("quality", "The background", "model", "--fast", "The negative prompt")
+        starts = ("quality", "The background", "model", "`fast`", "The negative prompt")
         assert len(found) == len(starts) and all(map(str.startswith, found, starts)), found
         assert warnings(model="demo", background="auto", quality="auto") == []
 
@@ -122,14 +124,15 @@ def test_warnings_reach_each_request_that_causes_them(client, stream):
 def test_warnings_name_no_folder_and_are_none_of_another_threads(demo, tmp_path, caplog):
     from ortdiffusion.serve import create_app
 
-    log, other = logging.getLogger("ortdiffusion.runtime.adapters"), {"fast": True, **SAME}
+    other = {"fast": True, **SAME}
 
     def meanwhile(image):
         """Runs on the pipeline's thread, in the middle of the request."""
-        log.warning("Part of %s is unused.", tmp_path / "O'Brien's loras" / "ink v2.safetensors")
-        log.warning("%s", r"'C:\Users\A B\x.pt' and /srv/y.pt differ: 1 / 2, and/or \(z\).")
+        lora = tmp_path / "O'Brien's loras" / "ink v2.safetensors"
+        warn(f"Part of {lora} is unused.")
+        warn(r"'C:\Users\A B\x.pt' and /srv/y.pt differ: 1 / 2, and/or \(z\).")
         logging.getLogger("ortdiffusion.runtime.engine.session_pool").warning("Out of memory.")
-        (thread := threading.Thread(target=log.warning, args=["Another thread's."])).start()
+        (thread := threading.Thread(target=warn, args=["Another thread's."])).start()
         thread.join()
         return False
 
@@ -141,5 +144,5 @@ def test_warnings_name_no_folder_and_are_none_of_another_threads(demo, tmp_path,
         "Part of ink v2.safetensors is unused.",
         r"'x.pt' and y.pt differ: 1 / 2, and/or \(z\).",
     ]
-    assert all(each in caplog.text for each in ("O'Brien", "Out of memory", "--fast", "Another"))
+    assert all(each in caplog.text for each in ("O'Brien", "Out of memory", "`fast`", "Another"))
     assert str(tmp_path) not in json.dumps(event)

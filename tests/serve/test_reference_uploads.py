@@ -92,7 +92,7 @@ def test_the_limits_count_references(edit):
     for pictures, fields, message in (
         ([FIRST] * 3, {}, "96x64 and the 18,432 pixels that the model reads as references"),
         ([FIRST] * 2, {"mask": png(MASK), "size": "96x96"}, "and the 15,360 pixels"),
-        ([FIRST] * 17, {}, "17 reference images are too many.*at most 16"),
+        ([FIRST] * 17, {}, "`image` has 17 images. Send at most 16"),
         ([Image.new("1", (5000, 5000))] * 5, {}, "over 100 megapixels together"),
         ([photo(32, 32)], {}, "at least 64 pixels"),
     ):

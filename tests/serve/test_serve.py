@@ -148,7 +148,7 @@ def test_bad_calls_get_openais_form_of_error(url, body, status, message):
 def test_bad_uploads(url, client):
     whole = png(Image.effect_noise((64, 64), 50))
     for image, message in (
-        (b"text", "Can't read the image"),
+        (b"text", "Can't read `image`"),
         (whole[:500], "truncated"),
         (png(Image.new("1", (6000, 5000))), "megapixels"),
         (png(Image.new("1", (1, 70_000))), "a side of over"),

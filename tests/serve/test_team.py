@@ -64,7 +64,7 @@ def test_bad_settings_are_refused(demo):
         ({"pipeline": []}, "needs a model"),
         ({"cors": "localhost:3000"}, "isn't an origin"),
         ({"cors": ["http://localhost:3000/app"]}, "isn't an origin"),
-        ({"cors": "*"}, "Add --api-key"),
+        ({"cors": "*"}, "Add `api_key`"),
     ):
         with pytest.raises(InputError, match=cause):
             create_app(**{"pipeline": demo} | arguments)

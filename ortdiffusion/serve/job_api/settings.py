@@ -1,40 +1,101 @@
-"""A request as the JSON that POST /v1/jobs takes, and an image's record as such a request."""
+"""What makes an image again: its fields, command and Python, or the settings in its record."""
 
-import dataclasses
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
 from PIL import Image
 
-from ortdiffusion import Capabilities, Request, Settings, list_add_ons
+from ortdiffusion import Capabilities, Request, Result, Settings, Upscaled, list_add_ons
 from ortdiffusion.aliases import RESIZERS, upscaler_name
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import file_name, map_files
 from ortdiffusion.messages import as_flag
-from ortdiffusion.options import FILE_FIELDS, option_name
-from ortdiffusion.serve.fields import OPTIONS
+from ortdiffusion.options import FIELDS, FILE_FIELDS, option_name
+from ortdiffusion.request import DEFAULTS
+from ortdiffusion.serve.fields import VALUE_FIELDS
 from ortdiffusion.serve.jobs.add_ons import KINDS
-from ortdiffusion.serve.jobs.models import Models, ServedModel
+from ortdiffusion.serve.jobs.models import ServedModel, ServedModels
+from ortdiffusion.serve.jobs.uploads import IMAGE_FIELDS
 
-PICTURES = [name for name, row in FILE_FIELDS.items() if row.file == "image"]
-_NO_EFFECT = {f.name: f.default for f in dataclasses.fields(Request)} | {"guidance_end": 1}
+_OUTPUT = "result.png"
+_NO_EFFECT = DEFAULTS | {"guidance_end": 1}
 _DEPENDENTS = {"controlnet": "control_", "ip_adapter": "ip_"}  # how their fields' names start
+# The fields whose numbers JavaScript may round, and which answers therefore give as text.
+_LONG = [name for name, row in FIELDS.items() if row.limits and row.limits[1] > 2**53]
 
 
-def plain_settings(request: Request, able: Capabilities) -> dict[str, Any]:
-    """Return the fields that have an effect. The seed is text, which JavaScript won't round."""
-    settings: dict[str, Any] = {"prompt": request.prompt}
-    for name in able.fields:
-        if name in OPTIONS and (value := getattr(request, name)) not in (None, _NO_EFFECT[name]):
-            if name in KINDS:
+def plain_settings(request: Request, capabilities: Capabilities) -> dict[str, Any]:
+    """Return the fields that have an effect, as the JSON that POST /v1/jobs takes."""
+    settings: dict[str, Any] = {}
+    for name in capabilities.fields:
+        if name in VALUE_FIELDS and (value := getattr(request, name)) not in (
+            None,
+            _NO_EFFECT[name],
+        ):
+            if FIELDS[name].add_on:
                 value = map_files(value, lambda folder: PurePath(folder).name)
             settings[name] = list(value) if isinstance(value, tuple) else value
-    return settings | ({} if request.seed is None else {"seed": str(request.seed)})
+    return settings | {name: str(settings[name]) for name in _LONG if name in settings}
 
 
-def recorded(models: Models, selected: ServedModel, image: Image.Image) -> dict[str, Any]:
+def to_generate(result: Result, model: str, capabilities: Capabilities) -> dict[str, Any]:
+    """Return the part of an `image` event that tells how to generate the image again."""
+    settings, files = plain_settings(result.request, capabilities), {}
+    options = settings | {name: int(settings[name]) for name in _LONG if name in settings}
+    for name in IMAGE_FIELDS:
+        if images := getattr(result.request, name):
+            numbers = [f"-{n + 1}" for n in range(len(images))] if FIELDS[name].is_list else [""]
+            files[name] = [f"{name.replace('_', '-')}{number}.png" for number in numbers]
+            options[name] = files[name] if FIELDS[name].is_list else files[name][0]
+    prompt = str(options.pop("prompt"))
+    setup = {"refiner": capabilities.refiner} if "refiner_start" in options else {}
+    flags = [word for name, value in (setup | options).items() for word in _flag(name, value)]
+    words = [*_flag("model", model), *flags, "-o", _OUTPUT]
+    words = [*words, "--", prompt] if prompt.startswith("-") else [prompt, *words]
+    setup |= {"lora_folder": "models/loras"} if capabilities.loras else {}
+    setup |= {"embedding_folder": "models/embeddings"} if capabilities.embeddings else {}
+    opening = ", ".join([repr(model), *(f"{name}={value!r}" for name, value in setup.items())])
+    lines = [
+        "from ortdiffusion import Pipeline",
+        "",
+        f"with Pipeline({opening}) as pipe:",
+        "    result = pipe.generate(",
+        f"        {prompt!r},",
+        *(f"        {name}={value!r}," for name, value in options.items()),
+        "    )",
+        f"    result.save({_OUTPUT!r})",
+    ]
+    code = {"command": shlex.join(["ortdiffusion", "generate", *words]), "python": "\n".join(lines)}
+    return {"model": model, "seed": settings["seed"], "settings": settings, "files": files} | code
+
+
+def to_upscale(result: Upscaled, upscaler: str, scale: float) -> dict[str, Any]:
+    """Return the part of an `image` event that tells how to upscale the image again."""
+    origin: dict[str, Any] = dict.fromkeys(("model", "seed", "command", "python"))
+    if upscaler not in RESIZERS and scale == result.scale:  # the command does no resizing
+        words = ["ortdiffusion", "upscale", "image.png", *_flag("model", upscaler), "-o", _OUTPUT]
+        call = f"upscale('image.png', {upscaler!r}).save({_OUTPUT!r})"
+        origin["command"] = shlex.join(words)
+        origin["python"] = f"from ortdiffusion import upscale\n\n{call}"
+    settings = {"upscaler": upscaler, "scale": scale}
+    return origin | {"settings": settings, "files": {"image": ["image.png"]}}
+
+
+def _flag(name: str, value: Any) -> Iterator[str]:
+    """Yield the words that set an option on the command line."""
+    if isinstance(value, bool):
+        yield as_flag(name, str(value))
+        return
+    if isinstance(value, list) and not FIELDS[name].is_list:
+        value = ",".join(map(str, value))
+    for item in value if isinstance(value, list) else [value]:
+        text = ":".join(map(str, item)) if isinstance(item, list) else str(item)  # NAME:SCALE
+        yield from [f"{as_flag(name)}={text}"] if text[:1] == "-" else [as_flag(name), text]
+
+
+def recorded(models: ServedModels, selected: ServedModel, image: Image.Image) -> dict[str, Any]:
     """Return the answer of POST /v1/settings."""
     try:
         record = Settings.of_image(image)
@@ -59,7 +120,7 @@ def recorded(models: Models, selected: ServedModel, image: Image.Image) -> dict[
     if able.refiner and not record.refiner and record.model == model.name:
         settings["refiner_start"] = 1.0
     warnings += _add_adapters(settings, files, able) + _add_add_ons(settings, files)
-    pictures = {n: [v] if isinstance(v, str) else v for n, v in files.items() if n in PICTURES}
+    pictures = {n: [v] if isinstance(v, str) else v for n, v in files.items() if n in IMAGE_FIELDS}
     return {
         "model": model.name,
         "settings": settings,
@@ -105,51 +166,3 @@ def _stem(file: str, known: tuple[str, ...]) -> str:
 
 def _lacks(title: str, name: str) -> str:
     return f"It was made with the {title} {name[:80]!r}, which this server lacks."
-
-
-_OUTPUT = "result.png"
-_SINGLE = ("image", "mask")
-
-
-def for_drawing(
-    model: str, able: Capabilities, settings: Mapping[str, Any], files: Mapping[str, list[str]]
-) -> dict[str, str]:
-    options: dict[str, Any] = dict(settings)
-    options |= {name: names[0] if name in _SINGLE else names for name, names in files.items()}
-    prompt = options.pop("prompt")
-    setup = {"refiner": able.refiner} if "refiner_start" in options else {}
-    flags = [word for n, value in (setup | options).items() for word in _flag(n, value)]
-    words = [*_flag("model", model), *flags, "-o", _OUTPUT]
-    words = [*words, "--", prompt] if prompt.startswith("-") else [prompt, *words]
-    options |= {"seed": int(options["seed"])}
-    setup |= {"lora_folder": "models/loras"} if able.loras else {}
-    setup |= {"embedding_folder": "models/embeddings"} if able.embeddings else {}
-    opening = ", ".join([repr(model), *(f"{name}={value!r}" for name, value in setup.items())])
-    lines = [
-        "from ortdiffusion import Pipeline",
-        "",
-        f"with Pipeline({opening}) as pipe:",
-        "    result = pipe.generate(",
-        f"        {prompt!r},",
-        *(f"        {name}={value!r}," for name, value in options.items()),
-        "    )",
-        f"    result.save({_OUTPUT!r})",
-    ]
-    return {"command": shlex.join(["ortdiffusion", "generate", *words]), "python": "\n".join(lines)}
-
-
-def for_upscaling(upscaler: str, file: str) -> dict[str, str]:
-    words = ["ortdiffusion", "upscale", file, *_flag("model", upscaler), "-o", _OUTPUT]
-    call = f"upscale({file!r}, {upscaler!r}).save({_OUTPUT!r})"
-    return {"command": shlex.join(words), "python": f"from ortdiffusion import upscale\n\n{call}"}
-
-
-def _flag(name: str, value: Any) -> Iterator[str]:
-    if isinstance(value, bool):
-        yield as_flag(name if value else f"no_{name}")
-        return
-    if name == "outpaint":
-        value = ",".join(map(str, value))
-    for each in value if isinstance(value, list) else [value]:
-        text = ":".join(map(str, each)) if isinstance(each, list) else str(each)  # NAME:SCALE
-        yield from [f"{as_flag(name)}={text}"] if text[:1] == "-" else [as_flag(name), text]

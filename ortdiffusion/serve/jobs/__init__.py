@@ -1,111 +1,55 @@
-"""Doing jobs in order of arrival, off the event loop, with their progress and cancelling."""
+"""The one queue under every API: jobs in order of arrival, with progress and cancelling."""
 
 import asyncio
-import logging
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import fastapi
 
 from ortdiffusion.errors import CancelledError
-from ortdiffusion.paths import without_folders
-from ortdiffusion.serve.errors import HttpError, JobCancelledError, ModerationError
+from ortdiffusion.messages import Message, collecting
+from ortdiffusion.serve.errors import ApiTerms, HttpError, terms_of
 
 T = TypeVar("T")
-
-
-_MAX_WARNINGS = 50
-# These tell of the server's machine, which is no concern of a caller's.
-_ABOUT_THE_MACHINE = ("ortdiffusion.runtime.engine.", "ortdiffusion.runtime.providers.")
-# A pipeline does each job in the context of the thread that asked for it.
-_current: ContextVar["_Collector"] = ContextVar("collector")
-
-
-class _Collector(logging.Handler):
-    def __init__(self, warnings: list[str], prompts: str) -> None:
-        super().__init__(logging.WARNING)
-        self._warnings, self._prompts = warnings, prompts
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if _current.get(None) is self and not record.name.startswith(_ABOUT_THE_MACHINE):
-            message = for_the_caller(record.getMessage(), self._prompts)
-            if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
-                self._warnings.append(message)
-
-
-@contextmanager
-def collecting(warnings: list[str], prompts: str) -> Iterator[None]:
-    """Add to `warnings` those that this thread causes. The server's log still gets them."""
-    logger, collector = logging.getLogger("ortdiffusion"), _Collector(warnings, prompts)
-    handlers: list[logging.Handler] = [collector]
-    if not logger.hasHandlers():  # Python prints warnings only while there is no handler
-        handlers.append(logging.StreamHandler())
-        handlers[-1].setLevel(logging.WARNING)
-    token = _current.set(collector)
-    for handler in handlers:
-        logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        for handler in handlers:
-            logger.removeHandler(handler)
-        _current.reset(token)
-
-
-def is_for_the_log(record: logging.LogRecord) -> bool:
-    """Tell whether it isn't a warning for a caller, which may quote that caller's prompts."""
-    is_callers = record.levelno == logging.WARNING and _current.get(None) is not None
-    return not is_callers or record.name.startswith(_ABOUT_THE_MACHINE)
-
-
-def for_the_caller(message: str, prompts: str) -> str:
-    """Return the message with each path cut to its last name, unless it quotes the prompts."""
-    printable = message[:1000].encode(errors="replace").decode()  # a file's name may be any bytes
-    return without_folders(printable, [prompts])
-
-
+CANCELLED = "cancelled"  # an outcome, and an error's code
 _END = object()
 
 
-async def _cleanup() -> AsyncIterator[ExitStack]:
-    with ExitStack() as stack:
-        yield stack
-
-
-# A route's argument that ends with the response, or when the client leaves.
-Cleanup = Annotated[ExitStack, fastapi.Depends(_cleanup)]
-
-
-class Progress(NamedTuple):
+class JobProgress(NamedTuple):
     step: int = 0
     steps: int = 0  # unknown until the first is done
     seconds_left: float | None = None
-    preview: str | None = None  # a PNG or a JPEG, as a data: URL
+    preview: str | None = None  # a JPEG, as a data: URL
 
 
 @dataclass(eq=False)
 class Job:
-    """What the loop and the working thread both know of one request."""
+    """What the event loop and the working thread both know of one request."""
 
-    model: str  # a served model's name, or "" for upscaling
-    prompts: str = ""
-    warnings: list[str] = field(default_factory=list)  # grows while it runs
+    terms: ApiTerms
+    model: str = ""  # a served model's name, or "" for upscaling
+    warnings: list[Message] = field(default_factory=list)  # grows while it runs
     owner: object = None  # for an API whose clients can't name a job
     has_unsure_owner: bool = False  # whether other clients may look like its owner
     wants_preview: bool = False
     id: str = field(default_factory=lambda: secrets.token_urlsafe(18))  # only its client is told
     cancel: threading.Event = field(default_factory=threading.Event)
-    progress: Progress = field(default_factory=Progress)
+    progress: JobProgress = field(default_factory=JobProgress)
     images: int = 0
     arrived: float = field(default_factory=time.monotonic)
     started: float | None = None
     _last_step: float | None = None
+
+    @property
+    def state(self) -> str:
+        return "queued" if self.started is None else "running"
+
+    def warning_texts(self) -> list[str]:
+        return [self.terms.text(warning.template) for warning in self.warnings]
 
     def check_wanted(self) -> None:
         if self.cancel.is_set():
@@ -120,13 +64,20 @@ class Job:
                 expected = before.seconds_left * (steps - step) / (steps - before.step)
                 left = expected + (left - expected) / 4
         self._last_step = now
-        self.progress = Progress(step, steps, left, before.preview)
+        self.progress = JobProgress(step, steps, left, before.preview)
 
 
-class _Entry(NamedTuple):
-    work: Callable[[], Iterable[Any]]
-    # Unbounded, so that a client who reads slowly holds up no other.
-    events: asyncio.Queue[Any]
+async def _new_job(http: fastapi.Request) -> AsyncIterator[Job]:
+    job = Job(terms_of(http.scope))
+    try:
+        with collecting(job.warnings):
+            yield job
+    finally:
+        http.app.state.queue.cancel(job)
+
+
+# A route's argument: a job that gets the route's warnings, and is cancelled if the client leaves.
+NewJob = Annotated[Job, fastapi.Depends(_new_job)]
 
 
 class JobQueue:
@@ -136,7 +87,8 @@ class JobQueue:
     """
 
     def __init__(self, on_end: Callable[[Job, str], None]) -> None:
-        self._entries: dict[Job, _Entry] = {}  # the first is running
+        # Each job's work, and what that has yielded. The first is running.
+        self._entries: dict[Job, tuple[Iterator[Any], asyncio.Queue[Any]]] = {}
         self._on_end = on_end
 
     def __iter__(self) -> Iterator[Job]:
@@ -146,20 +98,18 @@ class JobQueue:
         return len(self._entries)
 
     def place_of(self, job: Job) -> int:
-        """Return how many jobs are ahead of it."""
+        """Return how many jobs are ahead of this one."""
         return list(self._entries).index(job) if job in self._entries else 0
 
-    def add(
-        self, job: Job, work: Callable[[], Iterable[T]], cleanup: ExitStack
-    ) -> AsyncIterator[T]:
-        """Return what `work` will yield when its turn has come. `cleanup` cancels it."""
-        entry = self._entries[job] = _Entry(work, asyncio.Queue())
-        cleanup.callback(self.cancel, job)
+    def add(self, job: Job, work: Iterator[T]) -> AsyncIterator[T]:
+        """Return what the generator `work` will yield, off the event loop, when its turn comes."""
+        events: asyncio.Queue[Any] = asyncio.Queue()  # unbounded, so a slow client holds up none
+        self._entries[job], job.arrived = (work, events), time.monotonic()
         self._start_first()
-        return _received(job, entry.events)
+        return _received(events)
 
     def cancel(self, job: Job) -> None:
-        """A running job stays first until its thread ends, or clients could start many at once."""
+        """End a job. A running one keeps its place until it stops, or many could run at once."""
         job.cancel.set()
         if job in self._entries and job.started is None:
             self._end(job, CancelledError())
@@ -172,8 +122,8 @@ class JobQueue:
         work, events = self._entries[job]
 
         def run() -> None:
-            with collecting(job.warnings, job.prompts):
-                for event in work():
+            with collecting(job.warnings):
+                for event in work:
                     loop.call_soon_threadsafe(events.put_nowait, event)
 
         def end(running: asyncio.Future[None]) -> None:
@@ -183,10 +133,12 @@ class JobQueue:
         loop.run_in_executor(None, run).add_done_callback(end)
 
     def _end(self, job: Job, error: BaseException | None) -> None:
-        is_cancelled = isinstance(error, CancelledError) and job.cancel.is_set()
-        last = JobCancelledError() if is_cancelled else error or _END
-        self._entries.pop(job).events.put_nowait(last)
-        self._on_end(job, "cancelled" if is_cancelled else "failed" if error else "done")
+        outcome = "failed" if error else "done"
+        if isinstance(error, CancelledError) and job.cancel.is_set():
+            outcome, error = CANCELLED, HttpError(409, CANCELLED, "The job was cancelled.")
+        _, events = self._entries.pop(job)
+        events.put_nowait(error or _END)
+        self._on_end(job, outcome)
 
 
 async def gathered(images: AsyncIterator[T]) -> tuple[list[T], HttpError | None]:
@@ -195,17 +147,15 @@ async def gathered(images: AsyncIterator[T]) -> tuple[list[T], HttpError | None]
     try:
         async for image in images:
             finished.append(image)
-    except (JobCancelledError, ModerationError) as error:
-        if isinstance(error, ModerationError) and not finished:
-            raise
-        return finished, error
+    except HttpError as error:
+        if error.code == CANCELLED or (error.flagged_seeds and finished):
+            return finished, error
+        raise
     return finished, None
 
 
-async def _received(job: Job, events: asyncio.Queue[Any]) -> AsyncIterator[Any]:
+async def _received(events: asyncio.Queue[Any]) -> AsyncIterator[Any]:
     while (event := await events.get()) is not _END:
         if isinstance(event, BaseException):
-            error = HttpError.of(event)
-            error.args = (for_the_caller(str(error), job.prompts),)
-            raise error
+            raise HttpError.of(event)
         yield event

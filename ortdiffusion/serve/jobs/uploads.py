@@ -1,139 +1,97 @@
-"""A call's pictures: taken from its fields, opened, and shrunk to the limit."""
+"""A call's images: taken from its fields, opened, and shrunk to the limit."""
 
 import base64
 import io
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from PIL import Image, ImageOps
 
-from ortdiffusion.errors import InputError
+from ortdiffusion.errors import InputError, about
 from ortdiffusion.imaging.colour import in_srgb
 from ortdiffusion.imaging.formats import UnreadableError, open_header
 from ortdiffusion.imaging.levels import eight_bits, is_wide_grey
-from ortdiffusion.options import option_name
+from ortdiffusion.messages import option
+from ortdiffusion.options import FIELDS, MAX_ADD_ONS, option_name
 
 MAX_UPLOAD_PIXELS = 25 * 10**6
 MAX_UPLOAD_SIDE = 65_535  # as JPEG's. Each row costs memory, however narrow it is.
 MAX_TOTAL_UPLOAD_PIXELS = 4 * MAX_UPLOAD_PIXELS
-_MOST_OF_A_KIND = 8  # as many as there may be add-ons
-ADD_ON_PICTURES = ("control_image", "ip_image")
+IMAGE_FIELDS = [name for name, row in FIELDS.items() if row.file == "image"]
+# The images of each field that has any. Only their headers have been read.
+Uploads: TypeAlias = dict[str, list[Image.Image]]
 
 
-class Uploads(NamedTuple):
-    """A call's pictures, of which only the headers have been read."""
-
-    image: Image.Image | None = None  # to start from
-    mask: Image.Image | None = None
-    references: Sequence[Image.Image] = ()
-    control_image: Sequence[Image.Image] = ()
-    ip_image: Sequence[Image.Image] = ()
+def field_name(spelling: str) -> str:
+    """Return our name for a client's field. A form has `image[]` or `images[][image_url]`."""
+    stem = spelling[:80].partition("[")[0]
+    return "image" if stem == "images" else option_name(stem) or stem
 
 
 def split_uploads(
-    fields: Iterable[tuple[str, Any]], names: Sequence[str], title: str
+    fields: Iterable[tuple[str, Any]], names: Sequence[str]
 ) -> tuple[dict[str, list[object]], list[tuple[str, Any]]]:
     """Return what was sent under each of these names, and the other fields."""
     sent: dict[str, list[object]] = {name: [] for name in names}
     others = []
     for spelling, value in fields:
-        stem = spelling[:80].partition("[")[0]  # a form has `image[]` or `images[][image_url]`
-        if (name := "image" if stem == "images" else option_name(stem) or stem) in sent:
+        if (name := field_name(spelling)) in sent:
             sent[name] += value if isinstance(value, list) else [] if value is None else [value]
         elif isinstance(value, bytes):
-            raise InputError(
-                f"{title} takes no file as {stem!r}. Send files only as {', '.join(names)}."
-            )
+            cause = f"This route takes no file as {spelling[:80]!r}."
+            raise InputError(f"{cause} Send files only as {', '.join(names)}.", field=name)
         else:
             others.append((spelling, value))
     return sent, others
 
 
 def open_uploads(sent: Mapping[str, Sequence[object]], most_references: int) -> Uploads:
-    """Open the pictures, which are under the names of `Request`'s fields."""
-    images, masks, references = (sent.get(name, ()) for name in ("image", "mask", "reference"))
-    _check_counts(len(references), max(len(images), len(masks)), most_references)
-    pictures = [open_upload("image", each) for each in (*images, *references)]
-    for_add_ons = [_open_all(name, sent.get(name, ())) for name in ADD_ON_PICTURES]
-    if (
-        sum(each.width * each.height for each in chain(pictures, *for_add_ons))
-        > MAX_TOTAL_UPLOAD_PIXELS
-    ):
-        raise InputError(
-            f"The images have over {MAX_TOTAL_UPLOAD_PIXELS // 10**6} megapixels together. "
-            "Shrink them."
-        )
-    mask = open_upload("mask", masks[0]) if masks else None
-    return Uploads(pictures[0] if images else None, mask, pictures[len(images) :], *for_add_ons)
-
-
-def _open_all(name: str, values: Sequence[object]) -> list[Image.Image]:
-    if len(values) > _MOST_OF_A_KIND:
-        raise InputError(f"{name} has {len(values)} pictures. Send at most {_MOST_OF_A_KIND}.")
-    return [open_upload(name, each) for each in values]
-
-
-def _check_counts(references: int, starts: int, most_references: int) -> None:
-    if starts > 1:
-        raise InputError("An edit takes one image to repaint, and at most one mask. Send one.")
-    if references and not most_references:
-        raise InputError(
-            "This server's model takes no reference images, so an edit takes one image, and at "
-            "most one mask. Send only those."
-        )
-    if references > most_references:
-        raise InputError(
-            f"{references} reference images are too many for this server's model. Send at most "
-            f"{most_references}."
-        )
-
-
-def _content(name: str, value: object) -> bytes:
-    """Return the bytes of an uploaded file, or of a data URL."""
-    if isinstance(value, bytes):
-        return value
-    url = value.get("image_url") if isinstance(value, dict) else value
-    if not isinstance(url, str) or url[:5].lower() != "data:":
-        raise InputError(
-            f"A request can't name a file or a web address as its {name}: this server fetches "
-            "nothing. Upload the picture itself, or send it as a data: URL."
-        )
-    try:
-        return base64.b64decode(url.partition(",")[2])
-    except ValueError:
-        raise InputError(f"The {name}'s data: URL isn't whole base64. Send it again.") from None
+    """Open the images, which are under the names of `Request`'s fields."""
+    for name, values in sent.items():
+        with about(name):
+            _check_count(name, len(values), most_references)
+    uploads = {
+        name: [open_upload(name, v) for v in values] for name, values in sent.items() if values
+    }
+    images = (image for name in uploads.keys() - {"mask"} for image in uploads[name])
+    if sum(image.width * image.height for image in images) > MAX_TOTAL_UPLOAD_PIXELS:
+        most = MAX_TOTAL_UPLOAD_PIXELS // 10**6
+        raise InputError(f"The images have over {most} megapixels together. Shrink them.")
+    return uploads
 
 
 def open_upload(name: str, value: object) -> Image.Image:
-    """Return an uploaded image, of which only the header has been read."""
-    data = _content(name, value)
-    try:
-        image = open_header(io.BytesIO(data), ("PNG", "JPEG", "WEBP"))
-    except UnreadableError as error:
-        raise InputError(f"This server can't read the {name}: {error}.") from None
-    except Image.DecompressionBombError:
-        image = None
-    except Exception:  # Pillow raises many kinds for a damaged file
-        raise InputError(f"Can't read the {name}. Send a PNG, JPEG or WebP file.") from None
-    if image is None or image.width * image.height > MAX_UPLOAD_PIXELS:
-        raise InputError(f"The {name} has over {MAX_UPLOAD_PIXELS // 10**6} megapixels. Shrink it.")
-    if max(image.size) > MAX_UPLOAD_SIDE:
-        raise InputError(f"The {name} has a side of over {MAX_UPLOAD_SIDE:,} pixels. Shrink it.")
-    return image
+    """Return an uploaded file's or a data: URL's image, of which only the header has been read."""
+    with about(name):
+        title, data = option(name), _content(name, value)
+        try:
+            image = open_header(io.BytesIO(data), ("PNG", "JPEG", "WEBP"))
+        except UnreadableError as error:
+            raise InputError(f"This server can't read {title}: {error}.") from None
+        except Image.DecompressionBombError:
+            image = None
+        except Exception:  # Pillow raises many kinds for a damaged file
+            raise InputError(f"Can't read {title}. Send a PNG, JPEG or WebP file.") from None
+        if image is None or image.width * image.height > MAX_UPLOAD_PIXELS:
+            most = MAX_UPLOAD_PIXELS // 10**6
+            raise InputError(f"{title} has over {most} megapixels. Shrink it.")
+        if max(image.size) > MAX_UPLOAD_SIDE:
+            raise InputError(f"{title} has a side of over {MAX_UPLOAD_SIDE:,} pixels. Shrink it.")
+        return image
 
 
 @contextmanager
 def decoding(name: str) -> Iterator[None]:
     """Report a failure to decode an upload as its sender's fault."""
-    try:
-        yield
-    except (MemoryError, InputError):
-        raise
-    except Exception:  # Pillow raises many kinds for a damaged file
-        raise InputError(f"The {name} is truncated or damaged. Send it again.") from None
+    with about(name):
+        try:
+            yield
+        except (MemoryError, InputError):
+            raise
+        except Exception:  # Pillow raises many kinds for a damaged file
+            raise InputError(f"{option(name)} is truncated or damaged. Send it again.") from None
 
 
 def decoded(name: str, upload: Image.Image, max_pixels: int) -> Image.Image:
@@ -162,3 +120,30 @@ def resizable(image: Image.Image) -> Image.Image:
         return image.convert("LA" if image.mode == "L" else "RGBA")
     mode = {"1": "L", "P": "RGB"}.get(image.mode)
     return image.convert(mode) if mode else image
+
+
+def _check_count(name: str, count: int, most_references: int) -> None:
+    if count > 1 and not FIELDS[name].is_list:
+        raise InputError("An edit takes one image to repaint, and at most one mask. Send one.")
+    if count and name == "reference" and not most_references:
+        raise InputError(
+            "This server's model takes no reference images, so an edit takes one image, and at "
+            "most one mask. Send only those."
+        )
+    if count > (most := most_references if name == "reference" else MAX_ADD_ONS):
+        raise InputError(f"{option(name)} has {count} images. Send at most {most}.")
+
+
+def _content(name: str, value: object) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    url = value.get("image_url") if isinstance(value, dict) else value
+    if not isinstance(url, str) or url[:5].lower() != "data:":
+        raise InputError(
+            f"A request can't name a file or a web address as {option(name)}: this server "
+            "fetches nothing. Upload the image itself, or send it as a data: URL."
+        )
+    try:
+        return base64.b64decode(url.partition(",")[2])
+    except ValueError:
+        raise InputError(f"{option(name)} isn't whole base64. Send it again.") from None

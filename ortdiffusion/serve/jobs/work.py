@@ -1,12 +1,12 @@
-"""The work of a job that draws a `Request`, whichever API it came by."""
+"""The work of a job, whichever API it came by: generating or upscaling, within the pixel limit."""
 
 import base64
 import io
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import Image, ImageOps
@@ -15,115 +15,132 @@ from ortdiffusion import Request, Result, Step, Stream, Upscaled, list_add_ons, 
 from ortdiffusion.aliases import RESIZERS, upscaler_name
 from ortdiffusion.errors import FlaggedError, InputError, suggestion
 from ortdiffusion.imaging.frames import check_format_holds, frame_numbers, read_frames
+from ortdiffusion.messages import option, warn
+from ortdiffusion.options import FIELDS, MAX_SIDE
 from ortdiffusion.serve.jobs import Job
 from ortdiffusion.serve.jobs.add_ons import with_folders
-from ortdiffusion.serve.jobs.models import Models, ServedModel, size_text
-from ortdiffusion.serve.jobs.uploads import ADD_ON_PICTURES, Uploads, decoded, decoding
+from ortdiffusion.serve.jobs.models import ServedModel, ServedModels
+from ortdiffusion.serve.jobs.uploads import Uploads, decoded, decoding
 from ortdiffusion.transparency import on_white
 
+LANCZOS = RESIZERS[0]
+MAX_UPSCALE = 8
+_LANCZOS_SCALE = 2
+_MOST_GROWTH = 16  # times the server's pixels: its largest image through a 4x upscaler
+_LEEWAY = 4  # for an estimate, so that it refuses nothing that the exact check would pass
 _PREVIEW_SIDE = 512
 _PREVIEW_SECONDS = 0.1  # the least between two
 _PREVIEW_SHARE = 0.05  # of the time, at most
 
 
-@dataclass(frozen=True)
-class Drawing:
+@dataclass
+class GenerationTask:
+    """A job's request. One that is plainly too large is refused at once, before it is queued."""
+
+    job: Job
+    models: ServedModels
     model: ServedModel
-    request: Request  # without pictures, and with its add-ons by name
-    uploads: Uploads = field(default_factory=Uploads)
-    # Gets the request with its pictures, and reads them in its API's own way.
+    request: Request  # without images, and with its add-ons by name
+    uploads: Uploads
+    # Gets the request with its images, and reads them in its API's own way.
     interpret: Callable[[Request], Request] = lambda request: request
 
-    def job(self, **facts: Any) -> Job:
-        """Return its job, unless it is plainly too large."""
-        self.model.limit.check_asked(self.request)
-        prompts = f"{self.request.prompt}\n{self.request.negative or ''}"
-        return Job(self.model.name, prompts, **facts)
+    def __post_init__(self) -> None:
+        request, self.job.model = self.request, self.model.name
+        self.job.terms.prompts = f"{request.prompt}\n{request.negative or ''}"
+        self._check_size((request.width or 0, request.height or 0))
 
+    @contextmanager
+    def started(self) -> Iterator[Stream]:
+        """Yield the steps to come, once the request has passed every check."""
+        request = self._with_uploads()
+        with self.models.stream(self.model.pipeline, request, self.job.cancel) as steps:
+            self._check_planned(steps)
+            yield steps
 
-@contextmanager
-def started(models: Models, drawing: Drawing, job: Job) -> Iterator[Stream]:
-    """Yield the steps to come, once the request has passed every check."""
-    with models.stream(drawing.model, _with_uploads(drawing, job), job) as steps:
-        drawing.model.limit.check_planned(steps)
-        yield steps
+    def with_progress(self, steps: Stream) -> Iterator[Step]:
+        """Yield the steps, and keep the job's progress. Then raise, if images were withheld."""
+        job, due = self.job, 0.0  # when the next preview is
+        for step in steps:
+            start = time.monotonic()
+            if job.wants_preview and step.has_preview and not step.finished and start >= due:
+                job.progress = job.progress._replace(preview=_small(step.preview(quick=True)))
+                cost = time.monotonic() - start if due else 0  # the first may load the VAE
+                due = start + max(cost / _PREVIEW_SHARE, _PREVIEW_SECONDS)
+            job.advance(step.index, step.total)
+            job.images += bool(step.finished)
+            yield step
+            if step.result and step.result.flagged_seeds:
+                raise FlaggedError.of(step.result.flagged_seeds)
 
+    def finished_images(self) -> Iterator[Result]:
+        """Yield each image's result as it finishes."""
+        with self.started() as steps:
+            yield from (step.finished for step in self.with_progress(steps) if step.finished)
 
-def with_progress(steps: Stream, job: Job) -> Iterator[Step]:
-    """Yield the steps, and keep the job's progress. Then raise, if some images were withheld."""
-    preview_due = 0.0
-    for step in steps:
-        start = time.monotonic()
-        if job.wants_preview and step.has_preview and not step.finished and start >= preview_due:
-            job.progress = job.progress._replace(preview=_small(step.preview(quick=True)))
-            cost = time.monotonic() - start if preview_due else 0  # the first may load the VAE
-            preview_due = start + max(cost / _PREVIEW_SHARE, _PREVIEW_SECONDS)
-        job.advance(step.index, step.total)
-        job.images += bool(step.finished)
-        yield step
-        if step.result and step.result.flagged_seeds:
-            raise FlaggedError.of(step.result.flagged_seeds)
+    def _with_uploads(self) -> Request:
+        request, max_pixels = with_folders(self.request), self.models.max_pixels
+        images: dict[str, list[Image.Image]] = {name: [] for name in self.uploads}
+        for name, uploads in self.uploads.items():
+            for upload in uploads:
+                self.job.check_wanted()
+                images[name].append(decoded(name, upload, max_pixels))
+        if shaping := images.get("image") or images.get("control_image"):
+            self._check_before_planning(shaping[0])
+        fields: dict[str, Any] = {n: v if FIELDS[n].is_list else v[0] for n, v in images.items()}
+        request = self.interpret(replace(request, **fields))
+        # Only inpainting keeps an image's size.
+        if request.mask and any(
+            math.prod(i.size) > max_pixels for i in self.uploads.get("image", ())
+        ):
+            size = dimensions(images["image"][0].size)
+            warn(f"The image was shrunk to {size}, to fit {self._limit}.", "image")
+        return request
 
+    @property
+    def _limit(self) -> str:
+        return f"this server's {self.models.max_pixels:,} pixels"
 
-def finished_images(models: Models, drawing: Drawing, job: Job) -> Iterator[Result]:
-    """Yield each image's result as it finishes."""
-    with started(models, drawing, job) as steps:
-        yield from (step.finished for step in with_progress(steps, job) if step.finished)
+    def _check_before_planning(self, shaping: Image.Image) -> None:
+        """Check the size that an image implies. Planning extends or resizes it, at a cost."""
+        request, info = self.request, self.model.info
+        left, top, right, bottom = map(int, request.outpaint or (0, 0, 0, 0))
+        width, height = left + shaping.width + right, top + shaping.height + bottom
+        if request.outpaint and width * height > self.models.max_pixels:
+            raise InputError(
+                f"With {option('outpaint')}, {width}x{height} is more than {self._limit}. Send a "
+                "smaller image, or ask for narrower margins.",
+                field="outpaint",
+            )
+        least = min(math.sqrt(info.width * info.height / (width * height)), 1)
+        scale = (request.width or 0) / width or (request.height or 0) / height or least
+        sides = (request.width or width * scale, request.height or height * scale)
+        size = [round(side * (request.hires or 1)) for side in sides]
+        if "control_image" in self.uploads and math.prod(size) > _LEEWAY * self.models.max_pixels:
+            self._check_size(size, "About ")
 
+    def _check_planned(self, steps: Stream) -> None:
+        """Check the planned size. The pixels of references cost as much as the image's."""
+        size, references = steps.drawn_size, sum(map(math.prod, steps.reference_sizes))
+        start = f"With {option('hires')}, " if steps.request.hires else ""
+        if references and math.prod(size) + references > self.models.max_pixels:
+            raise InputError(
+                f"{start}{dimensions(size)} and the {references:,} pixels that the model reads as "
+                f"references are more than {self._limit}. Ask for a smaller size, or send fewer "
+                "images.",
+                field="reference",
+            )
+        self._check_size(size, start, field="hires" if steps.request.hires else "width")
 
-def data_url(data: bytes, image_format: str = "png") -> str:
-    return f"data:image/{image_format};base64,{base64.b64encode(data).decode()}"
-
-
-def _small(preview: Image.Image) -> str:
-    preview.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
-    on_white(preview).save(file := io.BytesIO(), "jpeg")
-    return data_url(file.getvalue(), "jpeg")
-
-
-def _with_uploads(drawing: Drawing, job: Job) -> Request:
-    uploads, limit = drawing.uploads, drawing.model.limit
-
-    def read(name: str, upload: Image.Image) -> Image.Image:
-        job.check_wanted()
-        return decoded(name, upload, limit.max_pixels)
-
-    references = [read("image", each) for each in uploads.references]
-    pictures: dict[str, Any] = {
-        name: [read(name, each) for each in getattr(uploads, name)] or None
-        for name in ADD_ON_PICTURES
-    }
-    pictures |= {
-        "reference": references or None,
-        "mask": uploads.mask and read("mask", uploads.mask),
-    }
-    request = replace(with_folders(drawing.request), **pictures)
-    if uploads.image is None:
-        if uploads.control_image:
-            limit.check_before_planning(request, pictures["control_image"][0])
-        return drawing.interpret(request)
-    is_shrunk = math.prod(uploads.image.size) > limit.max_pixels
-    picture = read("image", uploads.image)
-    limit.check_before_planning(request, picture)
-    request = drawing.interpret(replace(request, image=picture))
-    if request.mask and is_shrunk:  # only inpainting keeps a picture's size
-        job.warnings.append(
-            f"The image was shrunk to {size_text(picture.size)}, to fit this server's "
-            f"{limit.max_pixels:,} pixels."
-        )
-    return request
-
-
-LANCZOS = RESIZERS[0]
-MAX_SCALE = 8
-_MAX_SIDE = 8192
-_MOST_GROWTH = 16  # times the server's pixels: its largest image through a 4x upscaler
-_LANCZOS_SCALE = 2
+    def _check_size(self, size: Sequence[int], start: str = "", field: str = "width") -> None:
+        if math.prod(size) > self.models.max_pixels:
+            cause = f"{start}{dimensions(size)} is more than {self._limit}."
+            raise InputError(f"{cause} Ask for a smaller size.", field=field)
 
 
 @dataclass(frozen=True)
-class Upscaling:
-    """With no `scale` or `size`, the upscaler's own scale applies."""
+class UpscaleTask:
+    """An upload to enlarge. With no `scale` or `size`, the upscaler's own scale applies."""
 
     upload: Image.Image
     upscaler: str
@@ -134,23 +151,23 @@ class Upscaling:
 
 
 def known_upscaler(given: str, also: Iterable[str] = ()) -> str:
-    """Return our name for it. The web UI's spellings count too."""
+    """Return our name for an upscaler. The web UI's spellings count too."""
     known = [LANCZOS, *also, *(each.name for each in list_add_ons() if each.kind == "upscaler")]
     if name := upscaler_name(given, known):
         return name
     message = f"This server has no upscaler named {given[:80]!r}. {suggestion(given[:80], known)}"
-    raise InputError(message)
+    raise InputError(message, field="upscaler")
 
 
-def upscaled(models: Models, task: Upscaling, job: Job) -> Upscaled:
-    """An upscaler runs once, and Lanczos makes up any difference from its scale."""
+def upscaled(models: ServedModels, task: UpscaleTask, job: Job) -> Upscaled:
+    """Return the enlarged upload. An upscaler runs once, and Lanczos makes up any difference."""
     name = known_upscaler(task.upscaler)
     frames = _frames(task.upload, models.max_pixels)
     check_format_holds(frames, task.image_format)
     scale = task.scale or (_LANCZOS_SCALE if name == LANCZOS else None)
     if task.size:
         scale = max(side / own for side, own in zip(task.size, frames[0].size, strict=True))
-    size = _checked_size(frames, scale, models.max_pixels) if scale else None
+    size = _upscaled_size(frames, scale, models.max_pixels) if scale else None
     own_scale = _LANCZOS_SCALE
     if name != LANCZOS:
         folder = next(each.folder for each in list_add_ons() if each.name == name)
@@ -167,23 +184,38 @@ def upscaled(models: Models, task: Upscaling, job: Job) -> Upscaled:
     return Upscaled(frames[0], own_scale, frames=frames if len(frames) > 1 else ())
 
 
+def data_url(data: bytes, image_format: str = "png") -> str:
+    return f"data:image/{image_format};base64,{base64.b64encode(data).decode()}"
+
+
+def dimensions(size: Sequence[int]) -> str:
+    return "x".join(map(str, size))
+
+
+def _small(preview: Image.Image) -> str:
+    preview.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    on_white(preview).save(file := io.BytesIO(), "jpeg")
+    return data_url(file.getvalue(), "jpeg")
+
+
 def _frames(upload: Image.Image, max_pixels: int) -> list[Image.Image]:
     with decoding("image"):
         if (count := len(frame_numbers(upload))) * math.prod(upload.size) > max_pixels:
             times = f"{count} frames of " if count > 1 else ""
             raise InputError(
-                f"The image has {times}{size_text(upload.size)} pixels, which is more than this "
+                f"The image has {times}{dimensions(upload.size)} pixels, which is more than this "
                 f"server's {max_pixels:,}. Send a smaller one, or run `ortdiffusion upscale` "
                 "yourself."
             )
         return read_frames(upload)
 
 
-def _checked_size(frames: list[Image.Image], scale: float, max_pixels: int) -> tuple[int, int]:
+def _upscaled_size(frames: list[Image.Image], scale: float, max_pixels: int) -> tuple[int, int]:
     width, height = (max(round(side * scale), 1) for side in frames[0].size)
-    if max(width, height) > _MAX_SIDE or len(frames) * width * height > _MOST_GROWTH * max_pixels:
+    if max(width, height) > MAX_SIDE or len(frames) * width * height > _MOST_GROWTH * max_pixels:
         raise InputError(
             f"At that scale the result would be {width}x{height}. This server gives at most "
-            f"{_MAX_SIDE} a side, and {_MOST_GROWTH * max_pixels:,} pixels. Ask for less."
+            f"{MAX_SIDE} a side, and {_MOST_GROWTH * max_pixels:,} pixels. Ask for less.",
+            field="scale",
         )
     return width, height

@@ -20,7 +20,7 @@ const NOT_VARIED = /^(hires|upscaler$|mask_|outpaint$|width$|height$)/;
 /** @param {Result} result @returns {string} a name that is safe on any file system */
 function fileName({ title, seed, width, height }) {
   const words = title.replace(/<lora:[^<>]*>/gi, "").toLowerCase().match(/[\p{L}\p{M}\p{N}]+/gu);
-  const stem = [...(words ?? ["picture"]).join("-")].slice(0, 50).join("").replace(/-$/, "");
+  const stem = [...(words ?? ["image"]).join("-")].slice(0, 50).join("").replace(/-$/, "");
   return `${stem}-${seed ?? `${width}x${height}`}.png`;
 }
 
@@ -29,8 +29,8 @@ async function asInput(result) {
   return (await readPicture(result.blob, fileName(result))).picture;
 }
 
-/** @param {Result} result @returns {boolean} whether its model can start from a picture */
-function canRedraw(result) {
+/** @param {Result} result @returns {boolean} whether its model can start from an image */
+function canStartFrom(result) {
   return Boolean(findModel(result.model)?.fields.includes("image"));
 }
 
@@ -38,7 +38,7 @@ function canRedraw(result) {
 async function vary(result) {
   let fields = { ...result.settings };
   let { inputs } = result;
-  if (canRedraw(result)) {
+  if (canStartFrom(result)) {
     const picture = await asInput(result);
     const { width, height } = picture;
     const multiple = findModel(result.model).side_multiple;
@@ -56,7 +56,7 @@ async function vary(result) {
 async function reuse(result) {
   await connect();
   const isServed = findModel(result.model);
-  const message = `The server no longer has ${result.model}, so the picture will differ.`;
+  const message = `The server no longer has ${result.model}, so the image will differ.`;
   restore((isServed ?? model()).id, result.settings, result.inputs,
     isServed ? [] : [{ message, param: "model" }]);
 }
@@ -89,9 +89,9 @@ export function showActions(result) {
   $("caption").textContent = result.title;
   $("facts").textContent = factsOf(result);
   $("vary").hidden = $("vary-hint").hidden = !findModel(result.model);
-  $("vary-hint").textContent = canRedraw(result)
-    ? "Vary redraws this picture with a new seed, and keeps its layout."
-    : "Vary draws the same settings with a new seed.";
+  $("vary-hint").textContent = canStartFrom(result)
+    ? "Vary generates this image again with a new seed, and keeps its layout."
+    : "Vary uses the same settings with a new seed.";
   $("inpaint").hidden = !takes("mask");
   $("reuse").hidden = !result.model;
   $("copy-command").hidden = !result.command;
@@ -103,7 +103,7 @@ export function showActions(result) {
   $("inputs").replaceChildren("The command and the Python read these files:", ...files);
 }
 
-/** Connect the buttons under the picture. */
+/** Connect the buttons under the image. */
 export function setUpActions() {
   const actions = {
     download: (result) => download(result.blob, fileName(result)),

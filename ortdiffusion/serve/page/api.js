@@ -13,7 +13,7 @@ async function faultOf(response) {
   const error = (await response.json().catch(() => null))?.error;
   // A proxy's errors aren't in the server's form.
   let message = error?.message ?? (response.status === 413
-    ? "The pictures are too large to send. Use smaller ones."
+    ? "The images are too large to send. Use smaller ones."
     : `The server answered with status ${response.status}. Try again.`);
   const seconds = Number(response.headers.get("Retry-After"));
   if (response.status === 429 && seconds > 0) {
@@ -31,13 +31,16 @@ async function faultOf(response) {
  */
 async function send(route, { body, method = body ? "POST" : "GET", signal, mayAsk = true }) {
   for (;;) {
-    const headers = { ...keyHeaders(), ...(body && { "Content-Type": "application/json" }) };
+    const headers = {
+      Prefer: "labels", // messages then name options as the form does
+      ...keyHeaders(), ...(body && { "Content-Type": "application/json" }),
+    };
     const response = await fetch(route, { method, headers, body, signal, cache: "no-store" })
       .catch(() => Promise.reject(new Fault(UNREACHABLE)));
     if (response.ok) return response;
     const fault = await faultOf(response);
     if (response.status !== 401 || !mayAsk) throw fault;
-    if (!(await askForKey())) throw new Fault("This server draws only with its key.");
+    if (!(await askForKey())) throw new Fault("This server generates only with its key.");
   }
 }
 

@@ -60,7 +60,7 @@ function warnUnsaved() {
     { kind: "warning" });
 }
 
-/** Save the texts, and the pictures too if they have changed. */
+/** Save the texts, and the images too if they have changed. */
 function persist() {
   const plain = JSON.stringify(draft, (name, value) => (name === "blob" ? undefined : value));
   if (!remember("draft", JSON.parse(plain))) warnUnsaved();
@@ -70,7 +70,7 @@ function persist() {
   savedPictures = ids;
 }
 
-/** Bring back the last visit's form. A picture that is gone leaves a slot that asks for it. */
+/** Bring back the last visit's form. An image that is gone leaves a slot that asks for it. */
 export async function loadDraft() {
   Object.assign(draft, recall("draft"));
   const [blobs] = await loadAll("form").catch(() => []);

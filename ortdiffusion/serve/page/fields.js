@@ -1,14 +1,16 @@
-// The form's plain fields: what each is, when it applies, and its control.
+// The form's plain fields: one for each option in the server's table, with its control.
 
 import { el } from "./dom.js";
 import { draft } from "./draft.js";
-import { LABELS } from "./messages.js";
+import { OPTIONS } from "./options.js"; // which the server writes
 import { addOns, model, takes } from "./server.js";
 
 /**
  * @typedef {object} Field
  * @property {"text" | "whole" | "number" | "choice" | "check"} type
- * @property {string} [label] if it isn't in LABELS
+ * @property {string} label
+ * @property {string} [group] its option's, which places it unless the page names it
+ * @property {number[]} [limits]
  * @property {string} [param] the request field, if that has another name
  * @property {string} [hint]
  * @property {any} [usual] what leaving it empty means, or a function that gives that
@@ -18,82 +20,101 @@ import { addOns, model, takes } from "./server.js";
 
 export const SIDES = ["left", "top", "right", "bottom"];
 
-const hasStart = () => takes("image") && draft.image;
-const hasMask = () => hasStart() && takes("mask") && draft.mask;
-const isOutpainted = () => hasStart() && SIDES.some((side) => Number(valueOf(side)));
-const isRepainted = () => hasMask() || isOutpainted();
-const hasHires = () => applies("hires") && Number(valueOf("hires").replace(",", ".")) !== 0;
-const followsPicture = () => hasStart() || (takes("reference") && draft.references.length)
-  || (takes("controlnet") && draft.controlnets.length);
+const TYPES = { str: "text", int: "whole", float: "number", bool: "check" };
+/** These have controls of their own, as do the options that name files. */
+const NOT_PLAIN = ["outpaint", "control_prep", "control_mode", "control_start", "control_end"];
+/** Whether the form has a value for an option, where no plain field holds that. */
+const HAS_VALUE = {
+  image: () => draft.image,
+  mask: () => draft.image && draft.mask,
+  outpaint: () => draft.image && SIDES.some((side) => Number(valueOf(side))),
+  reference: () => draft.references.length,
+  controlnet: () => draft.controlnets.length,
+  ip_adapter: () => draft.adapters.length,
+  hires: () => Number(valueOf("hires").replace(",", ".")) !== 0,
+};
+
+/** @param {string} name of an option @returns {boolean} whether the request would have it */
+function isGiven(name) {
+  return takes(name) && Boolean(HAS_VALUE[name] ? HAS_VALUE[name]() : FIELDS[name] && isSet(name));
+}
+
 /** @param {string} name @returns {() => any} */
-const ofModel = (name) => () => model().defaults[name];
-/** @param {string} name @returns {() => any} */
-const side = (name) => () => (followsPicture() ? "auto" : model().defaults[name]);
+const side = (name) => () => (
+  ["image", "reference", "controlnet"].some(isGiven) ? "auto" : model().defaults[name]);
 
 /** @param {string} name @param {string[]} names @returns {string[][]} */
 function withDefault(name, names) {
-  const usual = model().defaults[name];
+  const usual = usualOf(name);
   return [["", usual ? `Default (${usual})` : "Default"], ...names.map((each) => [each])];
+}
+
+/**
+ * What the page knows beyond the table. An option that isn't here has its help as its hint.
+ * @type {Record<string, Partial<Field>>}
+ */
+const DETAILS = {
+  prompt: { usual: "Describe the image" },
+  negative: {
+    usual: () => (Number(valueOf("guidance") || usualOf("guidance")) <= model().neutral_guidance
+      ? `Used only with guidance above ${model().neutral_guidance}` : "What to steer away from"),
+  },
+  width: { usual: side("width") },
+  height: { usual: side("height") },
+  steps: {},
+  guidance: {},
+  seed: { usual: "random" },
+  count: {},
+  strength: {
+    hint: "How much to change, 0 to 1.",
+    usual: () => (isGiven("mask") ? 1 : isGiven("outpaint") ? "auto" : 0.75),
+  },
+  mask_blur: {
+    hint: "Softens the edge, in pixels.", usual: () => (isGiven("outpaint") ? "auto" : 0),
+  },
+  mask_padding: { usual: "off", hint: "Generates only the mask and this many pixels around it." },
+  hires: { usual: "off", hint: "Enlarges the image, and adds detail." },
+  upscaler: {
+    type: "choice", usual: "",
+    choices: () => [["", "Default (lanczos)"], ["lanczos"], ["latent"],
+      ...addOns("upscaler").map(({ id }) => [id])],
+  },
+  hires_strength: { usual: () => (valueOf("upscaler") === "latent" ? 0.7 : 0.5) },
+  hires_steps: {},
+  sampler: { choices: () => withDefault("sampler", model().samplers) },
+  schedule: { choices: () => withDefault("schedule", model().schedules) },
+  guidance_end: { usual: 1, hint: "The share of steps with guidance." },
+  guidance_rescale: { usual: 0, hint: "Tames contrast, from 0 to 1." },
+  rng: { choices: () => [["cpu", "As in diffusers"], ["cuda", "As in the web UI"]] },
+  clip_skip: {},
+  refiner_start: { hint: "The share of steps before the refiner." },
+  fast: { hint: "Forecasts most steps, from 10 steps up." },
+  weighting: { hint: "As in (dog:1.3) and [dog]." },
+};
+
+/** @param {string} name of an option @returns {Field} */
+function fieldOf(name) {
+  const { label, group, limits, kind, help, choices, needs, default: usual } = OPTIONS[name];
+  const type = choices.length ? "choice" : TYPES[kind];
+  const unknown = { check: false, whole: "auto", number: "auto" }[type];
+  return {
+    type, label, group, limits,
+    usual: () => model().defaults[name] ?? usual ?? unknown,
+    choices: choices.length ? () => withDefault(name, choices) : undefined,
+    when: () => needs.every((options) => options.some(isGiven)),
+    ...(DETAILS[name] ?? { hint: help }),
+  };
 }
 
 /** @type {Record<string, Field>} */
 export const FIELDS = {
-  prompt: { type: "text", usual: "Describe the picture" },
-  negative: {
-    type: "text",
-    usual: () => (Number(valueOf("guidance") || usualOf("guidance")) <= model().neutral_guidance
-      ? `Used only with guidance above ${model().neutral_guidance}` : "What to steer away from"),
-  },
-  width: { type: "whole", usual: side("width") },
-  height: { type: "whole", usual: side("height") },
-  steps: { type: "whole", usual: ofModel("steps") },
-  guidance: { type: "number", usual: ofModel("guidance") },
-  seed: { type: "whole", usual: "random" },
-  count: { type: "whole", usual: 1 },
-  strength: {
-    type: "number", when: hasStart, hint: "How much to change, 0 to 1.",
-    usual: () => (hasMask() ? 1 : isOutpainted() ? "auto" : 0.75),
-  },
-  mask_blur: {
-    type: "whole", when: isRepainted, hint: "Softens the edge, in pixels.",
-    usual: () => (isOutpainted() ? "auto" : 0),
-  },
-  mask_padding: {
-    type: "whole", when: isRepainted, usual: "off",
-    hint: "Draws only the mask and this many pixels around it.",
-  },
+  ...Object.fromEntries(Object.keys(OPTIONS)
+    .filter((name) => DETAILS[name] || (TYPES[OPTIONS[name].kind] && !NOT_PLAIN.includes(name)))
+    .map((name) => [name, fieldOf(name)])),
   ...Object.fromEntries(SIDES.map((name) => [name, {
-    type: "whole", param: "outpaint", when: hasStart, usual: 0,
+    type: "whole", param: "outpaint", when: () => isGiven("image"), usual: 0,
     label: name[0].toUpperCase() + name.slice(1),
   }])),
-  hires: { type: "number", usual: "off", hint: "Enlarges the picture, and redraws it in detail." },
-  upscaler: {
-    type: "choice", when: hasHires,
-    choices: () => [["", "Default (lanczos)"], ["lanczos"], ["latent"],
-      ...addOns("upscaler").map(({ id }) => [id])],
-  },
-  hires_strength: {
-    type: "number", when: hasHires, usual: () => (valueOf("upscaler") === "latent" ? 0.7 : 0.5),
-  },
-  hires_steps: { type: "whole", when: hasHires, usual: "auto" },
-  sampler: {
-    type: "choice", usual: ofModel("sampler"),
-    choices: () => withDefault("sampler", model().samplers),
-  },
-  schedule: {
-    type: "choice", usual: ofModel("schedule"),
-    choices: () => withDefault("schedule", model().schedules),
-  },
-  guidance_end: { type: "number", usual: 1, hint: "The share of steps with guidance." },
-  guidance_rescale: { type: "number", usual: 0, hint: "Tames contrast, from 0 to 1." },
-  rng: {
-    type: "choice", usual: "cpu",
-    choices: () => [["cpu", "As in diffusers"], ["cuda", "As in the web UI"]],
-  },
-  clip_skip: { type: "whole", usual: "auto" },
-  refiner_start: { type: "number", usual: "auto", hint: "The share of steps before the refiner." },
-  fast: { type: "check", usual: false, hint: "Forecasts most steps, from 10 steps up." },
-  weighting: { type: "check", usual: true, hint: "As in (dog:1.3) and [dog]." },
   empty_negative: {
     type: "check", param: "negative", usual: false, label: "Encode an empty negative prompt",
     hint: "For SDXL, that differs from having none.",
@@ -153,7 +174,7 @@ export function labelled(label, input, hint) {
 
 /** @param {string} name @returns {HTMLElement} */
 export function buildField(name) {
-  const { type, label = LABELS[name], param = name, hint } = FIELDS[name];
+  const { type, label, param = name, hint } = FIELDS[name];
   const params = { prompt: "prompt lora embedding", width: "width size", empty_negative: name };
   return labelled(label, control(type, { id: name, "data-param": params[name] ?? param }), hint);
 }

@@ -61,7 +61,7 @@ function renderModel() {
   setChoices($("model"), ids.length ? ids : [["", draft.model || "Not connected"]], id);
   $("model").disabled = !ids.length;
   $("model-hint").textContent = description
-    || (isInpainting ? "This model is made for inpainting, so give it a picture and a mask." : "");
+    || (isInpainting ? "This model is made for inpainting, so give it an image and a mask." : "");
   $("demo").hidden = !subjects.length;
   if ($("subjects").textContent === subjects.join("")) return;
   rebuild($("subjects"), subjects.map((name) => button(name, () => chooseSubject(name))));
@@ -93,24 +93,37 @@ function render(isTyped) {
 }
 
 /**
- * Fill the form with a picture's settings, and offer to undo that.
+ * Fill the form with an image's settings, and offer to undo that.
  * @param {string} modelId @param {Record<string, any>} settings
  * @param {import("./request.js").Inputs} inputs
  * @param {{message: string, param: string | null}[]} warnings
  */
 export function restore(modelId, settings, inputs, warnings) {
   dismiss("warning");
-  undoably("The picture's settings are restored.",
+  undoably("The image's settings are restored.",
     () => Object.assign(draft, draftOf(modelId, settings, inputs)));
   openFolds();
   showWarnings([...warnings, ...lostChoices()]);
 }
 
+/** Put each plain field where the page names it, or else with its group, or else in Sampling. */
+function placeFields() {
+  const named = [...document.querySelectorAll("[data-inputs]")].flatMap((place) => {
+    const names = place.dataset.inputs.split(" ");
+    place.append(...names.map(buildField));
+    return names;
+  });
+  const isCheck = (name) => FIELDS[name].type === "check";
+  const others = Object.keys(FIELDS).filter((name) => !named.includes(name));
+  for (const name of others.sort((first, second) => isCheck(first) - isCheck(second))) {
+    const place = document.querySelector(`[data-group="${FIELDS[name].group}"]`);
+    (place ?? $("other-fields")).append(buildField(name));
+  }
+}
+
 /** Build the plain fields, and follow what is typed. */
 export function setUpForm() {
-  for (const place of document.querySelectorAll("[data-inputs]")) {
-    place.append(...place.dataset.inputs.split(" ").map(buildField));
-  }
+  placeFields();
   $("seed").after(button("×", () => {
     draft.values.seed = "";
     clearBeside($("seed"));

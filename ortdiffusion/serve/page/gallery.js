@@ -5,7 +5,7 @@ import { dismiss, notify } from "./messages.js";
 import { erase, loadAll, save } from "./store.js";
 
 /**
- * An `image` event of the server, with the pictures that it was made from.
+ * An `image` event of the server, with the images that it was made from.
  * @typedef {{
  *   id: string, title: string, blob: Blob, inputs: import("./request.js").Inputs,
  *   model: string | null, seed: string | null, width: number, height: number,
@@ -35,7 +35,7 @@ function select(result) {
   $("empty").hidden = Boolean(result);
   $("picture").hidden = $("result").hidden = !result;
   $("picture").alt = result?.title ?? "";
-  // A tiny picture that filled a desktop's frame would be only a blur.
+  // A tiny image that filled a desktop's frame would be only a blur.
   $("frame").classList.toggle("tiny", Math.max(result?.width, result?.height) <= 256);
   showBlob($("picture"), result?.blob ?? null);
   onSelect(result);
@@ -54,7 +54,7 @@ function insert(result) {
 /** Keep a result, and show it even if it can't be kept. @param {Result} result */
 export async function addResult(result) {
   await save("results", result.id, result).catch(() => notify("store",
-    "This browser's storage is full or turned off, so the picture will be gone after a reload. "
+    "This browser's storage is full or turned off, so the image will be gone after a reload. "
     + "Download it, or delete others to make room.", { kind: "warning" }));
   insert(result);
   select(result);
@@ -73,7 +73,7 @@ export async function deleteSelected() {
   deleted = [...($("notice-deleted") ? deleted : []), result];
   await erase("results", result.id).catch(() => {}); // then it was never kept
   const text = deleted.length > 1
-    ? `${deleted.length} pictures are deleted.` : "The picture is deleted.";
+    ? `${deleted.length} images are deleted.` : "The image is deleted.";
   notify("deleted", text, { actions: { Undo: undelete } });
 }
 

@@ -1,4 +1,4 @@
-// Pictures that are dropped, pasted or opened: restoring their settings, and what else to do.
+// Images that are dropped, pasted or opened: restoring their settings, and what else to do.
 
 import { fetchJson } from "./api.js";
 import { $, button, showBlob } from "./dom.js";
@@ -14,7 +14,7 @@ import { upscale } from "./upscale.js";
 
 /** @typedef {import("./pictures.js").Picture} Picture */
 
-/** @type {Picture | null} the picture that waits for a use */
+/** @type {Picture | null} the image that waits for a use */
 let offered = null;
 /** @type {File | null} what it was read from */
 let offeredFile = null;
@@ -36,9 +36,9 @@ function reveal(name) {
   $(`fold-${name}`).scrollIntoView({ block: "nearest" });
 }
 
-/** Start from a picture, at its own size. @param {Picture} picture @param {object} [values] */
+/** Start from an image, at its own size. @param {Picture} picture @param {object} [values] */
 export function startFrom(picture, values = {}) {
-  undoably("The picture is now the start picture.", () => {
+  undoably("The image is now the start image.", () => {
     const wasAwaited = draft.image && !draft.image.blob; // then the size is a restored one
     setStart(picture);
     Object.assign(draft.values, wasAwaited ? {} : { width: "", height: "" }, values);
@@ -48,13 +48,13 @@ export function startFrom(picture, values = {}) {
 
 /** @param {Picture} picture @param {object} [values] */
 export async function inpaint(picture, values = {}) {
-  startFrom(picture, { hires: "", ...values }); // hires would redraw what the mask keeps
+  startFrom(picture, { hires: "", ...values }); // hires would repaint what the mask keeps
   await editMask();
   $("prompt").focus();
 }
 
 /**
- * Redrawing a picture converts its colours, so read it again for a use that takes them as data.
+ * Redrawing an image converts its colours, so read it again for a use that takes them as data.
  * @param {Picture} picture the offered one @returns {Promise<Picture>}
  */
 async function asMap(picture) {
@@ -62,7 +62,7 @@ async function asMap(picture) {
   return isRedrawn ? (await readPicture(offeredFile, picture.name, true)).picture : picture;
 }
 
-/** Offer the uses that the chosen model has for the picture. */
+/** Offer the uses that the chosen model has for the image. */
 function renderUses() {
   const adding = (fold, add) => (picture) => {
     add(picture);
@@ -91,12 +91,12 @@ function renderUses() {
 async function recordOf(blob) {
   const body = JSON.stringify({ image: await toDataUrl(blob), model: model().id });
   return fetchJson("v1/settings", { body }).catch(({ message }) => ({
-    warnings: [{ message: `The picture's settings couldn't be read. ${message}`, param: null }],
+    warnings: [{ message: `The image's settings couldn't be read. ${message}`, param: null }],
   }));
 }
 
 /**
- * A record calls an uploaded picture by its field, so ask for the name that it is downloaded under.
+ * A record calls an uploaded image by its field, so ask for the name that it is downloaded under.
  * @param {string} field @param {string} name @param {number} at @returns {Picture}
  */
 function awaitedAs(field, name, at) {
@@ -150,7 +150,7 @@ function receive(event) {
   const files = [...(event.dataTransfer ?? event.clipboardData).files];
   event.preventDefault();
   if (document.querySelector("dialog[open]")) return;
-  if (!files.length) throw new Fault("That isn't a file. Save the picture, and drop the file.");
+  if (!files.length) throw new Fault("That isn't a file. Save the image, and drop the file.");
   return (takers.get(event.target.closest?.(".slot")) ?? take)(files);
 }
 
@@ -165,7 +165,7 @@ function highlight(target) {
   target?.classList.add("dropping");
 }
 
-/** Listen for pictures anywhere on the page. */
+/** Listen for images anywhere on the page. */
 export function setUpIntake() {
   $("choose").addEventListener("click", () => chooseFiles(guarded(take), true));
   $("tray-close").addEventListener("click", () => offer(null));
@@ -182,7 +182,7 @@ export function setUpIntake() {
   }));
   document.addEventListener("paste", guarded((event) => {
     const { files, types } = event.clipboardData;
-    // Office programs put a picture of the copied text beside the text.
+    // Office programs put an image of the copied text beside the text.
     const isText = types.includes("text/plain") && types.includes("text/html")
       && event.target.matches?.("textarea, input");
     return files.length && !isText && receive(event);

@@ -45,23 +45,24 @@ function showProgress(progress, unit) {
 function setRunning(controller) {
   running = controller;
   jobId = null;
-  if (!running && document.activeElement === $("cancel")) $("draw").focus();
+  if (!running && document.activeElement === $("cancel")) $("generate").focus();
   $("cancel").hidden = $("progress").hidden = !running;
   $("preview").hidden = true;
-  $("draw").setAttribute("aria-disabled", String(Boolean(running))); // `disabled` drops the focus
+  // `disabled` would drop the focus.
+  $("generate").setAttribute("aria-disabled", String(Boolean(running)));
   $("frame").classList.toggle("busy", Boolean(running));
 }
 
 /** @param {number} count the job's finished images @returns {string} */
 function cancelled(count) {
   if (!count) return "Cancelled.";
-  const kept = count === 1 ? "The finished picture is" : `${count} finished pictures are`;
+  const kept = count === 1 ? "The finished image is" : `${count} finished images are`;
   return `Cancelled. ${kept} kept.`;
 }
 
 /** @returns {boolean} whether a job is under way, in which case the user is told */
 export function isBusy() {
-  if (running) notify("busy", "A picture is under way. Wait for it, or cancel it.");
+  if (running) notify("busy", "An image is under way. Wait for it, or cancel it.");
   return Boolean(running);
 }
 
@@ -99,7 +100,7 @@ export async function runJob(route, order, { isFromForm = false, title, unit = "
         });
         count += 1;
       }
-      if (event.type === "done") announce(`${count} picture${count === 1 ? "" : "s"} ready.`);
+      if (event.type === "done") announce(`${count} image${count === 1 ? "" : "s"} ready.`);
       if (event.type === "done" || event.type === "error") dismiss("job");
       if (event.warnings) showWarnings(event.warnings, isFromForm);
       if (event.error?.code === "cancelled") notify("job", cancelled(count));

@@ -14,15 +14,15 @@ import { readForm } from "./request.js";
 import { connect, model, refresh, server } from "./server.js";
 import { recall, remember } from "./store.js";
 
-/** Draw what the form says. */
-async function draw() {
+/** Generate what the form says. */
+async function generate() {
   if (isBusy()) return;
   clearMessages();
   await connect();
   await runJob("v1/jobs", readForm(), { isFromForm: true });
 }
 
-/** Ask the server what it can do, and greet a newcomer with a picture. */
+/** Ask the server what it can do, and greet a newcomer with an image. */
 async function greet() {
   try {
     await connect();
@@ -35,7 +35,7 @@ async function greet() {
   if (isNew && model().subjects.length) {
     draft.values.prompt = "Draw a dog";
     changed();
-    await draw();
+    await generate();
   }
 }
 
@@ -47,11 +47,11 @@ async function start() {
   ]) setUp();
   $("form").addEventListener("submit", (event) => {
     event.preventDefault();
-    guarded(draw)();
+    guarded(generate)();
   });
   document.addEventListener("keydown", (event) => {
-    const isDraw = event.key === "Enter" && (event.ctrlKey || event.metaKey) && !event.repeat;
-    if (!isDraw || document.querySelector("dialog[open]")) return;
+    const isSubmit = event.key === "Enter" && (event.ctrlKey || event.metaKey) && !event.repeat;
+    if (!isSubmit || document.querySelector("dialog[open]")) return;
     event.preventDefault();
     $("form").requestSubmit();
   });

@@ -6,7 +6,7 @@ import { encode } from "./pictures.js";
 
 /** @typedef {import("./pictures.js").Picture} Picture */
 
-const LONGEST_SIDE = 2048; // the server stretches a mask over its picture
+const LONGEST_SIDE = 2048; // the server stretches a mask over its image
 const PAINT = "#b400ff";
 const MOST_PAINTS = 8; // a layer with more colours than this is a photo
 const WHITE = 0x7fff; // in 5 bits a channel

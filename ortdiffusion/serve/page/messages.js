@@ -6,21 +6,6 @@ const BRIEF_MS = 6000;
 
 let briefTopic = ""; // only the latest plain news is shown
 
-/** Each request field's name on the page. */
-export const LABELS = {
-  prompt: "Prompt", negative: "Negative prompt", model: "Model", width: "Width", height: "Height",
-  steps: "Steps", guidance: "Guidance", seed: "Seed", count: "Count", sampler: "Sampler",
-  schedule: "Schedule", rng: "Noise", fast: "Fast", clip_skip: "Clip skip",
-  weighting: "Brackets set weights", guidance_end: "Guidance end",
-  guidance_rescale: "Guidance rescale", refiner_start: "Refiner start", image: "Start picture",
-  strength: "Strength", mask: "Mask", mask_blur: "Mask blur", mask_padding: "Mask padding",
-  outpaint: "Outpaint", hires: "Hires scale", hires_strength: "Hires strength",
-  hires_steps: "Hires steps", upscaler: "Hires upscaler", reference: "Reference",
-  controlnet: "ControlNet", control_image: "Control image", control_mode: "Mode",
-  control_prep: "Preparation", control_start: "Starts at", control_end: "Ends at",
-  ip_adapter: "IP-Adapter", ip_image: "IP-Adapter picture", lora: "LoRAs",
-};
-
 /** A failure that the user can act on. */
 export class Fault extends Error {
   /** @param {string} message @param {string | null} [param] a request field, or a control's id */
@@ -28,15 +13,6 @@ export class Fault extends Error {
     super(message);
     this.param = param;
   }
-}
-
-/** Put labels in the place of the command line's flags. @param {string} message */
-function inPageWords(message) {
-  const flags = /(?<![\w-])--(?:no-)?([a-z]+(?:-[a-z]+)*)(?: [A-Z][A-Z:,]*[A-Z]\b| N\b)?/g;
-  return message.replace(flags, (flag, name) => {
-    const field = name.replaceAll("-", "_");
-    return Object.hasOwn(LABELS, field) ? `“${LABELS[field]}”` : flag;
-  });
 }
 
 /** Tell a screen reader. @param {string} text */
@@ -49,7 +25,7 @@ export function announce(text) {
 /** @param {string} topic */
 export function dismiss(topic) {
   const notice = $(`notice-${topic}`);
-  if (notice?.contains(document.activeElement)) $("draw").focus();
+  if (notice?.contains(document.activeElement)) $("generate").focus();
   notice?.remove();
 }
 
@@ -139,9 +115,9 @@ export function clearBeside(control) {
 /** @param {{message: string, param?: string | null}} error @param {boolean} [isFromForm] */
 export function showError({ message, param }, isFromForm = true) {
   const controls = isFromForm ? controlsOf(param) : [];
-  if (!controls.length) return notify("error", inPageWords(message), { kind: "error" });
-  showBeside(controls, inPageWords(message), "error");
-  announce(inPageWords(message));
+  if (!controls.length) return notify("error", message, { kind: "error" });
+  showBeside(controls, message, "error");
+  announce(message);
   controls[0].focus({ preventScroll: true });
   controls[0].scrollIntoView({ block: "center" });
 }
@@ -152,10 +128,10 @@ export function showWarnings(warnings, isFromForm = true) {
   for (const { message, param } of warnings) {
     const controls = isFromForm ? controlsOf(param) : [];
     if (controls.length) {
-      beside.push(showBeside(controls, inPageWords(message), "warning"));
-      announce(inPageWords(message));
+      beside.push(showBeside(controls, message, "warning"));
+      announce(message);
     } else {
-      others.push(inPageWords(message));
+      others.push(message);
     }
   }
   beside.forEach(pointTo);

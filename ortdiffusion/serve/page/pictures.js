@@ -1,11 +1,11 @@
-// Reading the user's pictures, and bringing them within the server's formats and limits.
+// Reading the user's images, and bringing them within the server's formats and limits.
 
 import { $, el, newId } from "./dom.js";
 import { Fault, notify } from "./messages.js";
 import { server } from "./server.js";
 
 /**
- * A picture without a blob stands for one that the user has yet to supply. One that was redrawn
+ * An image without a blob stands for one that the user has yet to supply. One that was redrawn
  * has `lost`, which names what that cost beyond its size, or is empty.
  * @typedef {{id: string, name: string, blob?: Blob, width?: number, height?: number,
  *   lost?: string}} Picture
@@ -30,7 +30,7 @@ export function toDataUrl(blob) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Fault("A picture can no longer be read. Choose it again."));
+    reader.onerror = () => reject(new Fault("An image can no longer be read. Choose it again."));
     reader.readAsDataURL(blob);
   });
 }
@@ -47,7 +47,7 @@ export function fromDataUrl(url) {
 export function encode(canvas, type = "image/png") {
   return new Promise((resolve, reject) => canvas.toBlob((blob) => {
     if (blob) resolve(blob);
-    else reject(new Fault("The picture is too large for this browser. Use a smaller one."));
+    else reject(new Fault("The image is too large for this browser. Use a smaller one."));
   }, type, 0.95));
 }
 
@@ -105,7 +105,7 @@ function sidesOf({ width, height }, orientation) {
 }
 
 /**
- * Redraw a picture upright, in few enough bytes that a request has room for others.
+ * Redraw an image upright, in few enough bytes that a request has room for others.
  * @param {ImageBitmap} bitmap @param {number} orientation @param {string} type
  * @param {number} pixels the most
  * @returns {Promise<{blob: Blob, width: number, height: number}>}
@@ -133,20 +133,20 @@ function unreadable(name, head) {
     return new Fault(`“${name}” is a HEIC file, which this browser can't read. Convert it to JPEG.`);
   }
   return new Fault(typeOf(head)
-    ? `“${name}” is damaged, or too large for this browser. Choose another picture.`
-    : `“${name}” isn't a picture that this browser can read. Choose a PNG, JPEG or WebP file.`);
+    ? `“${name}” is damaged, or too large for this browser. Choose another image.`
+    : `“${name}” isn't an image that this browser can read. Choose a PNG, JPEG or WebP file.`);
 }
 
 /**
- * Read a file. Its bytes are kept where they can be, so that the command line draws the same.
+ * Read a file. Its bytes are kept where they can be, so that the command line gives the same.
  * @param {Blob} file @param {string} [name]
  * @param {boolean} [isMap] whether its values are data, to which no colour profile applies
  * @returns {Promise<{picture: Picture, original: Blob | null}>} with the file as it is, for its
  *   record, if the server can take that
  */
-export async function readPicture(file, name = file.name || "picture", isMap = false) {
+export async function readPicture(file, name = file.name || "image", isMap = false) {
   if (file.size > LARGEST_FILE) {
-    throw new Fault(`“${name}” has over ${LARGEST_FILE / 1e6} MB. Choose a smaller picture.`);
+    throw new Fault(`“${name}” has over ${LARGEST_FILE / 1e6} MB. Choose a smaller image.`);
   }
   let [head, orientation] = ["", 1];
   let bytes, blob, bitmap;
@@ -165,7 +165,7 @@ export async function readPicture(file, name = file.name || "picture", isMap = f
   const { pixels, upload_pixels: mostPixels, body_bytes: mostBytes } = server.limits;
   const isTaken = blob.type && width * height <= mostPixels;
   const has16Bits = blob.type === "image/png" && bytes[24] === 16;
-  // If the server shrank it, the command line would draw from other pixels. A canvas has only 8
+  // If the server shrank it, the command line would start from other pixels. A canvas has only 8
   // bits, though, which would cost more.
   const isTooLarge = (width * height > pixels && !has16Bits) || blob.size > mostBytes / 3;
   let content = { blob, width, height };

@@ -1,14 +1,14 @@
-// From the form to a request, and from a picture's settings back to the form.
+// From the form to a request, and from an image's settings back to the form.
 
 import { blankDraft, draft } from "./draft.js";
-import { FIELDS, SIDES, applies, valueOf } from "./fields.js";
-import { Fault, LABELS } from "./messages.js";
+import { FIELDS, SIDES, applies, isSet, valueOf } from "./fields.js";
+import { Fault } from "./messages.js";
 import { toDataUrl } from "./pictures.js";
 import { model, server, takes } from "./server.js";
 
 /**
  * @typedef {import("./pictures.js").Picture} Picture
- * @typedef {Record<string, Picture[]>} Inputs the pictures of each field
+ * @typedef {Record<string, Picture[]>} Inputs the images of each field
  * @typedef {{fields: Record<string, any>, inputs: Inputs}} Order
  */
 
@@ -30,17 +30,19 @@ function numberOf(text, id, isWhole = false) {
 function supplied(picture, id) {
   if (picture?.blob) return picture;
   throw new Fault(picture
-    ? `These settings need the picture “${picture.name}”. Choose it, or remove it.`
-    : "This needs a picture. Choose one.", id);
+    ? `These settings need the image “${picture.name}”. Choose it, or remove it.`
+    : "This needs an image. Choose one.", id);
 }
 
 /** @returns {Record<string, any>} */
 function plainFields() {
   const fields = { model: model().id, prompt: "" };
-  for (const [name, { type, param }] of Object.entries(FIELDS)) {
+  for (const [name, { type, param, limits }] of Object.entries(FIELDS)) {
     if (param || !applies(name)) continue;
     let value = valueOf(name);
-    if (name === "seed") value = value.trim(); // a number would lose the digits of a long one
+    if (type === "check" && !isSet(name)) continue;
+    // As a number, a long seed would lose digits.
+    if (limits?.[1] > Number.MAX_SAFE_INTEGER) value = value.trim();
     else if (type === "whole" || type === "number") value = numberOf(value, name, type === "whole");
     if (value !== "" && value !== null) fields[name] = value;
   }
@@ -88,7 +90,7 @@ export async function bodyOf({ fields, inputs }) {
   const body = JSON.stringify(all);
   const most = server.limits.body_bytes;
   if (body.length > most) {
-    throw new Fault(`The pictures come to more than the ${most / 1e6} MB that the server takes in `
+    throw new Fault(`The images come to more than the ${most / 1e6} MB that the server takes in `
       + "one request. Use fewer or smaller ones.");
   }
   return body;
@@ -106,7 +108,7 @@ function itemOf(given, at) {
 }
 
 /**
- * Return the form that draws a picture again. Whatever its settings don't name is emptied.
+ * Return the form that generates an image again. Whatever its settings don't name is emptied.
  * @param {string} modelId @param {Record<string, any>} settings @param {Inputs} inputs
  * @returns {import("./draft.js").Draft}
  */
@@ -140,6 +142,7 @@ export function lostChoices() {
       && draft.values[name] !== valueOf(name))
     .map((param) => ({
       param,
-      message: `${LABELS[param]} “${draft.values[param]}” isn't available, so the default is used.`,
+      message: `${FIELDS[param].label} “${draft.values[param]}” isn't available, so the default `
+        + "is used.",
     }));
 }

@@ -1,9 +1,10 @@
-// The places in the form that hold a picture: the start, its mask and the references.
+// The places in the form that hold an image: the start, its mask and the references.
 
 import { $, button, el, rebuild, thumbnail } from "./dom.js";
 import { changed, draft, undoably } from "./draft.js";
 import { paintMask } from "./mask.js";
-import { Fault, LABELS, guarded } from "./messages.js";
+import { Fault, guarded } from "./messages.js";
+import { OPTIONS } from "./options.js";
 import { chooseFiles, readPicture } from "./pictures.js";
 import { model, takes } from "./server.js";
 
@@ -20,7 +21,9 @@ export const takers = new WeakMap();
  * @param {HTMLElement} [options.extra] another button
  * @returns {HTMLElement}
  */
-export function slot({ id, param, picture, set, label = LABELS[param], multiple = false, extra }) {
+export function slot({
+  id, param, picture, set, label = OPTIONS[param].label, multiple = false, extra,
+}) {
   const take = guarded(async (files) => {
     for (const file of multiple ? files : files.slice(0, 1)) {
       const read = await readPicture(file, undefined, param === "control_image").catch((error) => {
@@ -38,7 +41,7 @@ export function slot({ id, param, picture, set, label = LABELS[param], multiple 
     { id, "aria-label": `${verb}: ${label}`, "data-param": multiple ? id : param });
   const remove = picture && button("Remove", () => undoably(`${label} removed.`, () => set(null)),
     { "aria-label": `Remove: ${label}` });
-  const note = !picture ? "Drop, paste or choose a picture."
+  const note = !picture ? "Drop, paste or choose an image."
     : picture.blob ? `${picture.name}, ${picture.width} × ${picture.height}`
     : `Choose “${picture.name}” again.`;
   const element = el("div", { class: `field slot${picture && !picture.blob ? " wanted" : ""}` },
@@ -51,13 +54,13 @@ export function slot({ id, param, picture, set, label = LABELS[param], multiple 
   return element;
 }
 
-/** A mask belongs to its picture, unless that was still awaited. @param {Picture | null} picture */
+/** A mask belongs to its image, unless that was still awaited. @param {Picture | null} picture */
 export function setStart(picture) {
   if (!picture || draft.image?.blob) draft.mask = null;
   draft.image = picture;
 }
 
-/** Open the start picture for painting, and keep the mask. */
+/** Open the start image for painting, and keep the mask. */
 export async function editMask() {
   const mask = await paintMask(draft.image, draft.mask);
   if (mask === draft.mask) return;
@@ -76,7 +79,7 @@ export function addReference(picture) {
   }
 }
 
-/** Show the start picture, its mask and the references. */
+/** Show the start image, its mask and the references. */
 export function renderSlots() {
   const paint = draft.image?.blob && button("Paint…", guarded(editMask),
     { id: "paint", "aria-label": "Paint the mask" });

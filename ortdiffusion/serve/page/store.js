@@ -1,4 +1,4 @@
-// What the browser keeps: texts in localStorage, which writes at once, and pictures in IndexedDB.
+// What the browser keeps: texts in localStorage, which writes at once, and images in IndexedDB.
 
 const PREFIX = "ortdiffusion.";
 

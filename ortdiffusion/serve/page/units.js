@@ -1,9 +1,10 @@
-// The ControlNets and IP-Adapters of the form, each with its picture.
+// The ControlNets and IP-Adapters of the form, each with its image.
 
 import { $, button, el, rebuild, setChoices } from "./dom.js";
 import { changed, draft, undoably } from "./draft.js";
 import { control, labelled } from "./fields.js";
-import { Fault, LABELS } from "./messages.js";
+import { Fault } from "./messages.js";
+import { OPTIONS } from "./options.js";
 import { addOns, model, takes } from "./server.js";
 import { slot } from "./slots.js";
 
@@ -16,11 +17,11 @@ const MOST_UNITS = 8;
 const KINDS = {
   controlnet: {
     list: "controlnets", kind: "controlnet", pictures: "control_image", add: "Add a ControlNet",
-    hint: "A ControlNet makes the picture follow edges, depth or a pose.",
+    hint: "A ControlNet makes the image follow edges, depth or a pose.",
   },
   ip_adapter: {
     list: "adapters", kind: "ip-adapter", pictures: "ip_image", add: "Add an IP-Adapter",
-    hint: "An IP-Adapter lets a picture act as a prompt.",
+    hint: "An IP-Adapter lets an image act as a prompt.",
   },
 };
 const CHOICE_NAMES = { prep: { none: "Use as it is", canny: "Find its edges" }, mode: {} };
@@ -36,7 +37,7 @@ export function offersUnits(name) {
 }
 
 /**
- * Give a picture to a unit that awaits one, or else to a new unit.
+ * Give an image to a unit that awaits one, or else to a new unit.
  * @param {Name} name @param {import("./pictures.js").Picture | null} picture
  */
 export function addUnit(name, picture) {
@@ -72,17 +73,17 @@ function unitCard(name, unit, at) {
     if (part !== "id" && choices.length < 2) return null;
     const select = bound("choice", part, param);
     setChoices(select, choices, value);
-    return labelled(LABELS[param], select);
+    return labelled(OPTIONS[param].label, select);
   };
-  const title = `${LABELS[name]} ${at + 1}`;
+  const title = `${OPTIONS[name].label} ${at + 1}`;
   const parts = [
     choice("id", name, addOns(kind).map(({ id }) => id)),
     number("Scale", "scale", `${name}_scale`, addOn?.scale),
   ];
   if (name === "controlnet") {
     parts.push(
-      number(LABELS.control_start, "start", "control_start", 0),
-      number(LABELS.control_end, "end", "control_end", 1),
+      number(OPTIONS.control_start.label, "start", "control_start", 0),
+      number(OPTIONS.control_end.label, "end", "control_end", 1),
       choice("prep", "control_prep", [...new Set(["none", ...model().preparations])]),
       choice("mode", "control_mode", ["none", ...(addOn?.modes ?? [])]),
     );

@@ -1,4 +1,4 @@
-// The dialog that enlarges a picture.
+// The dialog that enlarges an image.
 
 import { $, ask, setChoices } from "./dom.js";
 import { isBusy, runJob } from "./job.js";

@@ -1,4 +1,4 @@
-"""The web UI's routes that draw, report progress and set options."""
+"""The API of AUTOMATIC1111's Stable Diffusion web UI, and of its ControlNet extension."""
 
 import asyncio
 import base64
@@ -6,8 +6,7 @@ import hashlib
 import io
 import json
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NamedTuple
@@ -20,74 +19,144 @@ from ortdiffusion import Request, Settings, aliases, list_add_ons
 from ortdiffusion.errors import InputError
 from ortdiffusion.imaging.texts import record_texts
 from ortdiffusion.serve.access import user_name
-from ortdiffusion.serve.errors import HttpError, JobCancelledError, ModerationError
-from ortdiffusion.serve.fields import body_of, json_response, read_fields
-from ortdiffusion.serve.jobs import Cleanup, Job, JobQueue, Progress, gathered
-from ortdiffusion.serve.jobs.models import Models
+from ortdiffusion.serve.errors import HttpError, json_response, terms_of
+from ortdiffusion.serve.fields import body_of, read_fields
+from ortdiffusion.serve.jobs import CANCELLED, Job, JobProgress, JobQueue, NewJob, gathered, work
+from ortdiffusion.serve.jobs.models import ServedModels
 from ortdiffusion.serve.jobs.uploads import open_upload
-from ortdiffusion.serve.jobs.work import LANCZOS, Drawing, Upscaling, finished_images, upscaled
-from ortdiffusion.serve.webui_api.payloads import (
-    ClientOptions,
-    Extras,
-    Generation,
-    Img2Img,
-    Options,
-    PngInfo,
-    Txt2Img,
-)
-from ortdiffusion.serve.webui_api.translation import MODULES, as_data_url, read_drawing, unit_models
+from ortdiffusion.serve.webui_api import payloads
+from ortdiffusion.serve.webui_api.payloads import ClientOptions, Extras, Img2Img, PngInfo, Txt2Img
+from ortdiffusion.serve.webui_api.translation import MODULES, as_data_url, read_task, unit_models
 
+_TXT2IMG, _IMG2IMG, _EXTRAS = QUEUED = (
+    "/sdapi/v1/txt2img",
+    "/sdapi/v1/img2img",
+    "/sdapi/v1/extra-single-image",
+)
+_EXTENSION_VERSION = 2  # of the ControlNet extension's API
+_NOT_ECHOED = {"init_images", "mask", "alwayson_scripts"}  # they hold images
+_MOST_CLIENTS = 10_000
 # Only headers that stay the same over a client's requests, or it would lose its options. The Host
 # keeps out a site that has pointed its name at us.
 _OWN_HEADERS = ("host", "authorization", "accept-language")
 _ADDRESS_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip", "cf-connecting-ip")
 _PROXY_HEADERS = ("via", "x-forwarded-host", "x-forwarded-proto", "x-forwarded-port")
-# webuiapi, for one, sets options with the first of these libraries and may draw with the second.
+# webuiapi, for one, sets options with the first of these libraries and may call with the second.
 _PYTHON_AGENT = re.compile(r"python-requests/\S+|Python/\S+ aiohttp/\S+")
 _PORT = re.compile(r"(\.[0-9]+|\]):[0-9]+")  # which some proxies add, and each connection changes
 
 
 class Client(NamedTuple):
+    """A caller, known by what it sends, since this API has neither sessions nor job ids."""
+
     key: bytes
     is_hidden: bool  # behind a proxy that passes on no address, and without a user name
 
+    def jobs(self, queue: JobQueue) -> list[Job]:
+        return [job for job in queue if job.owner == self.key]
 
-async def client_of(http: fastapi.Request) -> Client:
+    def claim(self, job: Job, queue: JobQueue) -> None:
+        """Become the owner of a job that is about to be queued.
+
+        Two jobs at once under one key may be those of two users of one program. Neither then has
+        previews or can be interrupted, even after the other has ended.
+        """
+        others = [other for other in self.jobs(queue) if not other.cancel.is_set()]
+        job.owner, job.has_unsure_owner = self.key, self.is_hidden or bool(others)
+        for other in others:
+            other.has_unsure_owner = True
+
+
+class _EncodedResult(NamedTuple):
+    base64: str
+    infotext: str
+    request: Request
+
+
+async def _client_of(http: fastapi.Request) -> Client:
     headers = http.headers
     addresses = [_PORT.sub(r"\1", ",".join(headers.getlist(name))) for name in _ADDRESS_HEADERS]
     site = headers.get("origin") or headers.get("referer", "")
     agent = _PYTHON_AGENT.sub("Python", headers.get("user-agent", "")[:1000])
-    facts = (http.client and http.client.host, addresses, agent, site.split("/")[:3])
-    key = hashlib.sha256(ascii((facts, *map(headers.get, _OWN_HEADERS))).encode()).digest()
+    traits = (http.client and http.client.host, addresses, agent, site.split("/")[:3])
+    key = hashlib.sha256(ascii((traits, *map(headers.get, _OWN_HEADERS))).encode()).digest()
     # By default nginx adds no header, but speaks HTTP/1.0, as no client does.
     is_proxied = any(map(headers.get, _PROXY_HEADERS)) or http.scope["http_version"] == "1.0"
     is_named = any(addresses) or user_name(headers.get("authorization", ""))
     return Client(key, is_proxied and not is_named)
 
 
-class ClientJobs:
-    """Each client's jobs.
+_Client = Annotated[Client, fastapi.Depends(_client_of)]
 
-    Two jobs at once under one key may be those of two users of one program. Neither then has
-    previews or can be interrupted, even after the other has ended.
-    """
 
-    def __init__(self, queue: JobQueue) -> None:
-        self._queue = queue
+def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> None:
+    get, post = (partial(method, tags=["Web UI"]) for method in (app.get, app.post))
+    defaults = ClientOptions(sd_model_checkpoint=models.named(None).name)
+    kept: dict[bytes, ClientOptions] = {}  # by client, the most recently set last
+    _add_list_routes(app, models)
 
-    def of(self, client: Client) -> list[Job]:
-        return [job for job in self._queue if job.owner == client.key]
+    def keep(client: Client, options: ClientOptions) -> None:
+        kept.pop(client.key, None)
+        kept[client.key] = options
+        if len(kept) > _MOST_CLIENTS:
+            del kept[next(iter(kept))]
 
-    def claim(self, client: Client, job: Job) -> None:
-        """Make the client the owner of a job that is about to be queued."""
-        others = [each for each in self.of(client) if not each.cancel.is_set()]
-        job.owner = client.key
-        job.has_unsure_owner = client.is_hidden or bool(others)
-        for each in others:
-            each.has_unsure_owner = True
+    async def generate(payload: Txt2Img | Img2Img, client: Client, job: Job) -> Response:
+        options = kept.get(client.key, defaults).changed(payload.override_settings, models)
+        task = await asyncio.to_thread(read_task, payload, options, models, job)
+        client.claim(job, queue)
+        if not payload.override_settings_restore_afterwards:
+            keep(client, options)
+        images, error = await gathered(queue.add(job, _generated(task, options.image_format)))
+        info = _info(job, images, error.flagged_seeds if error else []) if images else {}
+        if error and error.code == CANCELLED:  # the web UI answers 200 then too
+            info["interrupted"] = True
+        answer = {
+            "images": [image.base64 for image in images] if payload.send_images else [],
+            "parameters": payload.model_dump(mode="json", exclude={*_NOT_ECHOED, *payload.further}),
+            "info": json.dumps(info | {"warnings": job.warning_texts()}),
+        }
+        return json_response(answer)
 
-    def interrupt(self, client: Client) -> None:
-        for job in self.of(client):
+    @post(_TXT2IMG, openapi_extra=body_of(Txt2Img, payloads.OUR_FIELDS))
+    async def txt2img(http: fastapi.Request, client: _Client, job: NewJob) -> Response:
+        return await generate(Txt2Img.read(dict(await read_fields(http))), client, job)
+
+    @post(_IMG2IMG, openapi_extra=body_of(Img2Img, payloads.OUR_FIELDS))
+    async def img2img(http: fastapi.Request, client: _Client, job: NewJob) -> Response:
+        return await generate(Img2Img.read(dict(await read_fields(http))), client, job)
+
+    @post(_EXTRAS, openapi_extra=body_of(Extras))
+    async def extra_single_image(http: fastapi.Request, client: _Client, job: NewJob) -> Response:
+        job.terms.names = {"upscaler": "upscaler_1", "scale": "upscaling_resize"}
+        payload = Extras.read(dict(await read_fields(http)))
+        payload.warn_of_unknown()
+        image_format = kept.get(client.key, defaults).image_format
+        task = replace(_upscale_task(payload), image_format=image_format)
+        client.claim(job, queue)
+        [image] = [image async for image in queue.add(job, _upscaled(models, task, job))]
+        return json_response({"image": image, "html_info": "", "warnings": job.warning_texts()})
+
+    @post("/sdapi/v1/png-info", openapi_extra=body_of(PngInfo))
+    async def png_info(http: fastapi.Request) -> Response:
+        terms_of(http.scope).names = {}  # its image is no start image
+        payload = PngInfo.read(dict(await read_fields(http)))
+        image = open_upload("image", as_data_url(payload.image))
+        return json_response(await asyncio.to_thread(_png_info, image))
+
+    @get("/sdapi/v1/progress")
+    async def progress(client: _Client, skip_current_image: bool = False) -> dict[str, Any]:
+        """Describe this client's own jobs."""
+        own = client.jobs(queue)
+        with_image = not (skip_current_image or any(job.has_unsure_owner for job in own))
+        for job in own:
+            job.wants_preview |= with_image
+        return _progress_body(own, with_image)
+
+    @post("/sdapi/v1/interrupt")
+    async def interrupt(client: _Client) -> dict[str, Any]:
+        """Cancel this client's own job, whether it is running or waiting."""
+        for job in client.jobs(queue):
             if job.has_unsure_owner and not job.cancel.is_set():
                 message = (
                     "The job may be another client's, so it goes on. To cancel your own, close its "
@@ -95,113 +164,22 @@ class ClientJobs:
                     "one request at a time."
                 )
                 raise HttpError(409, "client_unclear", message)
-            self._queue.cancel(job)
+            queue.cancel(job)
+        return {}
+
+    @get("/sdapi/v1/options")
+    async def get_options(client: _Client) -> dict[str, Any]:
+        return kept.get(client.key, defaults).described()
+
+    @post("/sdapi/v1/options", openapi_extra=body_of(ClientOptions))
+    async def set_options(http: fastapi.Request, client: _Client) -> None:
+        """Set options for this client's later requests."""
+        changes = dict(await read_fields(http))
+        keep(client, kept.get(client.key, defaults).changed(changes, models))
 
 
-_NOT_ECHOED = {"init_images", "mask", "alwayson_scripts"}  # they hold pictures
-
-
-class Finished(NamedTuple):
-    """One image, as the answer needs it."""
-
-    base64: str
-    infotext: str
-    request: Request
-
-
-def drawn(models: Models, drawing: Drawing, image_format: str, job: Job) -> Iterator[Finished]:
-    for result in finished_images(models, drawing, job):
-        data = result.to_bytes(image_format)
-        infotext = record_of(Image.open(io.BytesIO(data)))["info"]
-        yield Finished(base64.b64encode(data).decode(), infotext, result.request)
-
-
-def generation_body(
-    payload: Generation, job: Job, images: list[Finished], error: HttpError | None
-) -> dict[str, Any]:
-    """Return the answer of txt2img or img2img. `error` is what ended the job early."""
-    flagged = error.seeds if isinstance(error, ModerationError) else []
-    info = _info(job, images, flagged) if images else {}
-    if isinstance(error, JobCancelledError):  # the web UI answers 200 then too
-        info["interrupted"] = True
-    return {
-        "images": [each.base64 for each in images] if payload.send_images else [],
-        "parameters": payload.model_dump(mode="json", exclude={*_NOT_ECHOED, *payload.further}),
-        "info": json.dumps(info | {"warnings": job.warnings}),
-    }
-
-
-def _info(job: Job, images: list[Finished], flagged_seeds: list[int]) -> dict[str, Any]:
-    request, count = images[0].request, len(images)
-    return {
-        "prompt": request.prompt,
-        "all_prompts": [request.prompt] * count,
-        "negative_prompt": request.negative or "",
-        "all_negative_prompts": [request.negative or ""] * count,
-        "seed": request.seed,
-        "all_seeds": [each.request.seed for each in images],
-        "subseed": -1,
-        "all_subseeds": [-1] * count,
-        "width": request.width,
-        "height": request.height,
-        "sampler_name": aliases.SAMPLERS[str(request.sampler)][0],
-        "cfg_scale": request.guidance,
-        "steps": request.steps,
-        "batch_size": count + len(flagged_seeds),
-        "sd_model_name": job.model,
-        "denoising_strength": request.hires_strength or request.strength,
-        "clip_skip": request.clip_skip or 1,
-        "index_of_first_image": 0,
-        "infotexts": [each.infotext for each in images],
-        "flagged_seeds": flagged_seeds,
-    }
-
-
-def enlarged(models: Models, task: Upscaling, image_format: str, job: Job) -> Iterator[str]:
-    task = replace(task, image_format=image_format)
-    yield base64.b64encode(upscaled(models, task, job).to_bytes(image_format)).decode()
-
-
-def record_of(image: Image.Image) -> dict[str, Any]:
-    """Return the answer of png-info."""
-    try:
-        settings = Settings.of_image(image)
-    except InputError:
-        text, stated = "", {}
-    else:
-        text, stated = settings.text, settings.stated
-    return {"info": text, "items": record_texts(image.info), "parameters": stated}
-
-
-def progress_body(own: list[Job], with_image: bool) -> dict[str, Any]:
-    """Describe the first of a client's own jobs."""
-    job = own[0] if own else None
-    step, steps, seconds_left, preview = job.progress if job else Progress()
-    # Clients take 0 for idle, so a job that is waiting has a hundredth, as in the web UI.
-    share = max(step / (steps or 1), 0.01) if job else 0.0
-    state = {
-        "skipped": False,
-        "interrupted": bool(job and job.cancel.is_set()),
-        "stopping_generation": False,
-        "job": "" if job is None else "queued" if job.started is None else "running",
-        "job_count": len(own),
-        "job_no": 0,
-        "sampling_step": step,
-        "sampling_steps": steps,
-    }
-    return {
-        "progress": share,
-        "eta_relative": seconds_left or 0.0,
-        "state": state,
-        "current_image": preview.partition(",")[2] if preview and with_image else None,
-        "textinfo": None,
-    }
-
-
-_EXTENSION_VERSION = 2  # of the ControlNet extension's API
-
-
-def add_list_routes(app: fastapi.FastAPI, models: Models) -> None:
+def _add_list_routes(app: fastapi.FastAPI, models: ServedModels) -> None:
+    """Add the routes that list what a request can name."""
     get = partial(app.get, tags=["Web UI"])
 
     def adapters(kind: str) -> list[str]:
@@ -246,12 +224,12 @@ def add_list_routes(app: fastapi.FastAPI, models: Models) -> None:
         return [{"name": "Latent"}]
 
     @get("/sdapi/v1/loras")
-    def loras() -> fastapi.Response:
+    def loras() -> Response:
         names = adapters("loras")
         return json_response([{"name": n, "alias": n, "path": n, "metadata": {}} for n in names])
 
     @get("/sdapi/v1/embeddings")
-    def embeddings() -> fastapi.Response:
+    def embeddings() -> Response:
         unread = dict.fromkeys(("step", "sd_checkpoint", "sd_checkpoint_name", "shape", "vectors"))
         return json_response(
             {"loaded": dict.fromkeys(adapters("embeddings"), unread), "skipped": {}}
@@ -280,93 +258,86 @@ def add_list_routes(app: fastapi.FastAPI, models: Models) -> None:
         return {"module_list": list(MODULES)}
 
 
-_TXT2IMG, _IMG2IMG, _EXTRAS = QUEUED = (
-    "/sdapi/v1/txt2img",
-    "/sdapi/v1/img2img",
-    "/sdapi/v1/extra-single-image",
-)
+def _generated(task: work.GenerationTask, image_format: str) -> Iterator[_EncodedResult]:
+    for result in task.finished_images():
+        data = result.to_bytes(image_format)
+        infotext = _png_info(Image.open(io.BytesIO(data)))["info"]
+        yield _EncodedResult(base64.b64encode(data).decode(), infotext, result.request)
 
 
-_Client = Annotated[Client, fastapi.Depends(client_of)]
+def _upscaled(models: ServedModels, task: work.UpscaleTask, job: Job) -> Iterator[str]:
+    yield base64.b64encode(work.upscaled(models, task, job).to_bytes(task.image_format)).decode()
 
 
-def add_routes(app: fastapi.FastAPI, models: Models, queue: JobQueue) -> None:
-    get, post = (partial(method, tags=["Web UI"]) for method in (app.get, app.post))
-    kept, jobs = ClientOptions(models.named(None).name), ClientJobs(queue)
-    add_list_routes(app, models)
-
-    async def draw(payload: Txt2Img | Img2Img, client: Client, cleanup: ExitStack) -> Response:
-        options = kept[client.key].changed(payload.override_settings, models)
-        model = models.named(options.sd_model_checkpoint)
-        drawing, warnings = await asyncio.to_thread(read_drawing, payload, model, options)
-        job = drawing.job(warnings=warnings)
-        jobs.claim(client, job)
-        if not payload.override_settings_restore_afterwards:
-            kept[client.key] = options
-        work = partial(drawn, models, drawing, options.image_format, job)
-        images, error = await gathered(queue.add(job, work, cleanup))
-        return json_response(generation_body(payload, job, images, error))
-
-    @post(_TXT2IMG, openapi_extra=body_of(Txt2Img))
-    async def txt2img(http: fastapi.Request, client: _Client, cleanup: Cleanup) -> Response:
-        return await draw(Txt2Img.read(await _fields(http)), client, cleanup)
-
-    @post(_IMG2IMG, openapi_extra=body_of(Img2Img))
-    async def img2img(http: fastapi.Request, client: _Client, cleanup: Cleanup) -> Response:
-        return await draw(Img2Img.read(await _fields(http)), client, cleanup)
-
-    @post(_EXTRAS, openapi_extra=body_of(Extras))
-    async def extra_single_image(
-        http: fastapi.Request, client: _Client, cleanup: Cleanup
-    ) -> Response:
-        payload = Extras.read(await _fields(http))
-        job = Job("", warnings=payload.warnings())
-        work = partial(enlarged, models, _upscaling(payload), kept[client.key].image_format, job)
-        jobs.claim(client, job)
-        [image] = [each async for each in queue.add(job, work, cleanup)]
-        return json_response({"image": image, "html_info": "", "warnings": job.warnings})
-
-    @post("/sdapi/v1/png-info", openapi_extra=body_of(PngInfo))
-    async def png_info(http: fastapi.Request) -> Response:
-        image = open_upload("image", as_data_url(PngInfo.read(await _fields(http)).image))
-        return json_response(await asyncio.to_thread(record_of, image))
-
-    @get("/sdapi/v1/progress")
-    async def progress(client: _Client, skip_current_image: bool = False) -> dict[str, Any]:
-        """Describe this client's own jobs."""
-        own = jobs.of(client)
-        with_image = not (skip_current_image or any(job.has_unsure_owner for job in own))
-        for job in own:
-            job.wants_preview |= with_image
-        return progress_body(own, with_image)
-
-    @post("/sdapi/v1/interrupt")
-    async def interrupt(client: _Client) -> dict[str, Any]:
-        """Cancel this client's own job, whether it is running or waiting."""
-        jobs.interrupt(client)
-        return {}
-
-    @get("/sdapi/v1/options")
-    async def get_options(client: _Client) -> dict[str, Any]:
-        return kept[client.key].described()
-
-    @post("/sdapi/v1/options", openapi_extra=body_of(optional=Options.__annotations__))
-    async def set_options(http: fastapi.Request, client: _Client) -> None:
-        """Set options for this client's later requests."""
-        kept[client.key] = kept[client.key].changed(await _fields(http), models)
-
-
-async def _fields(http: fastapi.Request) -> dict[str, Any]:
-    return dict(await read_fields(http))
-
-
-def _upscaling(payload: Extras) -> Upscaling:
+def _upscale_task(payload: Extras) -> work.UpscaleTask:
     if payload.upscaler_2 != "None" and payload.extras_upscaler_2_visibility:
-        raise InputError("This server can't blend two upscalers. Set upscaler_2 to 'None'.")
+        message = "This server can't blend two upscalers. Set upscaler_2 to 'None'."
+        raise InputError(message, field="upscaler_2")
     image = open_upload("image", as_data_url(payload.image))
-    if payload.upscaler_1 == "None":  # with which the web UI leaves the picture as it is
-        return Upscaling(image, LANCZOS, 1)
+    if payload.upscaler_1 == "None":  # with which the web UI leaves the image as it is
+        return work.UpscaleTask(image, work.LANCZOS, 1)
     if payload.resize_mode == 0:
-        return Upscaling(image, payload.upscaler_1, payload.upscaling_resize)
+        return work.UpscaleTask(image, payload.upscaler_1, payload.upscaling_resize)
     size = (payload.upscaling_resize_w, payload.upscaling_resize_h)
-    return Upscaling(image, payload.upscaler_1, size=size, crops=payload.upscaling_crop)
+    return work.UpscaleTask(image, payload.upscaler_1, size=size, crops=payload.upscaling_crop)
+
+
+def _info(job: Job, images: list[_EncodedResult], flagged_seeds: Sequence[int]) -> dict[str, Any]:
+    request, count = images[0].request, len(images)
+    return {
+        "prompt": request.prompt,
+        "all_prompts": [request.prompt] * count,
+        "negative_prompt": request.negative or "",
+        "all_negative_prompts": [request.negative or ""] * count,
+        "seed": request.seed,
+        "all_seeds": [image.request.seed for image in images],
+        "subseed": -1,
+        "all_subseeds": [-1] * count,
+        "width": request.width,
+        "height": request.height,
+        "sampler_name": aliases.SAMPLERS[str(request.sampler)][0],
+        "cfg_scale": request.guidance,
+        "steps": request.steps,
+        "batch_size": count + len(flagged_seeds),
+        "sd_model_name": job.model,
+        "denoising_strength": request.hires_strength or request.strength,
+        "clip_skip": request.clip_skip or 1,
+        "index_of_first_image": 0,
+        "infotexts": [image.infotext for image in images],
+        "flagged_seeds": flagged_seeds,
+    }
+
+
+def _png_info(image: Image.Image) -> dict[str, Any]:
+    try:
+        settings = Settings.of_image(image)
+    except InputError:
+        text, fields = "", {}
+    else:
+        text, fields = settings.text, settings.stated
+    return {"info": text, "items": record_texts(image.info), "parameters": fields}
+
+
+def _progress_body(own: list[Job], with_image: bool) -> dict[str, Any]:
+    """Describe the first of a client's own jobs."""
+    job = own[0] if own else None
+    step, steps, seconds_left, preview = job.progress if job else JobProgress()
+    # Clients take 0 for idle, so a job that is waiting has a hundredth, as in the web UI.
+    share = max(step / (steps or 1), 0.01) if job else 0.0
+    state = {
+        "skipped": False,
+        "interrupted": bool(job and job.cancel.is_set()),
+        "stopping_generation": False,
+        "job": job.state if job else "",
+        "job_count": len(own),
+        "job_no": 0,
+        "sampling_step": step,
+        "sampling_steps": steps,
+    }
+    return {
+        "progress": share,
+        "eta_relative": seconds_left or 0.0,
+        "state": state,
+        "current_image": preview.partition(",")[2] if preview and with_image else None,
+        "textinfo": None,
+    }

@@ -2,40 +2,53 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
-from ortdiffusion import Request
-from ortdiffusion.errors import InputError, check_choice
+from ortdiffusion.errors import InputError, about, check_choice
 from ortdiffusion.files import file_name
+from ortdiffusion.interop.webui import API_NAMES
+from ortdiffusion.messages import warn
+from ortdiffusion.options import FIELDS
+from ortdiffusion.request import checked_field
 from ortdiffusion.serve.fields import validated
-from ortdiffusion.serve.jobs.models import Models
-from ortdiffusion.serve.jobs.work import MAX_SCALE
+from ortdiffusion.serve.jobs.models import ServedModels
+from ortdiffusion.serve.jobs.work import MAX_UPSCALE
 
+Neutral = Mapping[str, tuple[Any, ...]]  # each field's values that change nothing, if not empty
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})  # False equals 0
-Neutral = Mapping[str, tuple[Any, ...]]  # each field's values that change nothing, besides those
-
-
-def is_empty(value: object) -> bool:
-    return value in _EMPTY
-
-
-def check_neutral(fields: Mapping[str, Any], neutral: Neutral) -> None:
-    for name, values in neutral.items():
-        value = fields.get(name)
-        is_unset = value is None if 1 in values else is_empty(value)  # a factor of 0 is a change
-        if not is_unset and value not in values:
-            remedy = f"Set it to {values[0]!r}, or leave it out." if values else "Leave it out."
-            raise InputError(
-                f"{name} would change the picture, and this server can't honour "
-                f"{repr(value)[:60]}. {remedy}"
-            )
+# What the hires pass can't do differently from the first. The fields count only with `enable_hr`.
+HIRES_NEUTRAL: Neutral = {
+    "hr_checkpoint_name": ("Use same checkpoint",),
+    "hr_sampler_name": ("Use same sampler",),
+    "hr_scheduler": ("Use same scheduler",),
+    "hr_additional_modules": (["Use same choices"],),
+    **dict.fromkeys(("hr_prompt", "hr_negative_prompt", "hr_cfg", "hr_distilled_cfg"), ()),
+    **dict.fromkeys(("firstphase_width", "firstphase_height"), ()),
+}
+_FORMATS = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "webp": "webp"}
+_NEUTRAL_OPTIONS: Neutral = {
+    "sd_vae": ("Automatic", "None", "auto"),
+    "sd_unet": ("Automatic", "None"),
+    "sd_hypernetwork": ("None",),
+    "sd_lora": ("None",),
+    "emphasis": ("Original",),
+    "upscaler_for_img2img": ("None", "Lanczos"),
+    **dict.fromkeys(("eta_ancestral", "s_noise", "initial_noise_multiplier"), (1,)),
+    "inpainting_mask_weight": (1,),
+    **dict.fromkeys(("eta_noise_seed_delta", "eta_ddim"), (0,)),
+}
+# These concern files, the display or memory, and never the image.
+_IDLE_OPTIONS = re.compile(
+    r"(outdir|save|samples|grid|show|live_previews?|return|do_not_show|directories|ui|add_model)_.*"
+    r"|.*_(cache|limit|quality)|sd_checkpoint_hash|enable_pnginfo|multiple_tqdm"
+    r"|control_net_(no_detectmap|unit_count|allow_script_control)"
+)
 
 
 class Payload(pydantic.BaseModel, extra="allow"):
-    """A null is as good as an absent field."""
+    """A body or a part of one, in which a null is as good as an absent field."""
 
     NEUTRAL: ClassVar[Neutral] = {}
     NO_EFFECT: ClassVar[Collection[str]] = ()
@@ -44,25 +57,21 @@ class Payload(pydantic.BaseModel, extra="allow"):
     def read(cls, fields: Mapping[str, Any]) -> Self:
         check_neutral(fields, cls.NEUTRAL)
         given = {name: value for name, value in fields.items() if value is not None}
-        payload: Self = validated("", pydantic.TypeAdapter(cls), given)
+        payload: Self = validated(pydantic.TypeAdapter(cls), given)
         return payload
 
     @property
     def further(self) -> dict[str, Any]:
         return self.model_extra or {}
 
-    def unknown(self) -> list[str]:
-        """Return the fields that have a value, and that the web UI isn't known to have."""
-        known = {*self.NEUTRAL, *self.NO_EFFECT}
-        return [
-            n[:80] for n, value in self.further.items() if n not in known and not is_empty(value)
-        ]
-
-    def warnings(self) -> list[str]:
-        return [f"{name} is ignored: the web UI has no such field." for name in self.unknown()]
+    def warn_of_unknown(self, known: Collection[str] = ()) -> None:
+        """Warn of each field that has a value, and that the web UI isn't known to have."""
+        for name, value in self.further.items():
+            if name not in {*self.NEUTRAL, *self.NO_EFFECT, *known} and not is_empty(value):
+                warn(f"{name[:80]} is ignored: the web UI has no such field.")
 
 
-class Generation(Payload):
+class GenerationPayload(Payload):
     prompt: str = ""
     negative_prompt: str = ""
     seed: int = -1
@@ -102,18 +111,7 @@ class Generation(Payload):
     )
 
 
-# What the hires pass can't do differently from the first. The fields count only with `enable_hr`.
-HIRES_NEUTRAL: Neutral = {
-    "hr_checkpoint_name": ("Use same checkpoint",),
-    "hr_sampler_name": ("Use same sampler",),
-    "hr_scheduler": ("Use same scheduler",),
-    "hr_additional_modules": (["Use same choices"],),
-    **dict.fromkeys(("hr_prompt", "hr_negative_prompt", "hr_cfg", "hr_distilled_cfg"), ()),
-    **dict.fromkeys(("firstphase_width", "firstphase_height"), ()),
-}
-
-
-class Txt2Img(Generation):
+class Txt2Img(GenerationPayload):
     enable_hr: bool = False
     hr_scale: float = 2
     hr_resize_x: int = 0
@@ -121,10 +119,10 @@ class Txt2Img(Generation):
     hr_upscaler: str = "Latent"
     hr_second_pass_steps: int = 0
 
-    NO_EFFECT: ClassVar[Collection[str]] = (*Generation.NO_EFFECT, *HIRES_NEUTRAL)
+    NO_EFFECT = (*GenerationPayload.NO_EFFECT, *HIRES_NEUTRAL)
 
 
-class Img2Img(Generation):
+class Img2Img(GenerationPayload):
     init_images: list[str] = []
     resize_mode: Literal[0, 1, 2] = 0
     mask: str = ""
@@ -138,14 +136,14 @@ class Img2Img(Generation):
     initial_noise_multiplier: float = 1
     mask_round: bool = True
 
-    NEUTRAL: ClassVar[Neutral] = {**Generation.NEUTRAL, "latent_mask": (), "enable_hr": ()}
-    NO_EFFECT: ClassVar[Collection[str]] = (*Generation.NO_EFFECT, "include_init_images")
+    NEUTRAL: ClassVar[Neutral] = {**GenerationPayload.NEUTRAL, "latent_mask": (), "enable_hr": ()}
+    NO_EFFECT = (*GenerationPayload.NO_EFFECT, "include_init_images")
 
 
 class Extras(Payload):
     image: str
     resize_mode: Literal[0, 1] = 0  # by a scale, or to a size
-    upscaling_resize: float = pydantic.Field(2, ge=1, le=MAX_SCALE)
+    upscaling_resize: float = pydantic.Field(2, ge=1, le=MAX_UPSCALE)
     upscaling_resize_w: int = pydantic.Field(512, ge=1, le=2**16)
     upscaling_resize_h: int = pydantic.Field(512, ge=1, le=2**16)
     upscaling_crop: bool = True
@@ -153,97 +151,12 @@ class Extras(Payload):
     upscaler_2: str = "None"
     extras_upscaler_2_visibility: float = 0
 
-    NEUTRAL: ClassVar[Neutral] = dict.fromkeys(
-        ("gfpgan_visibility", "codeformer_visibility", "max_side_length"), (0,)
-    )
-    NO_EFFECT: ClassVar[Collection[str]] = (
-        "show_extras_results",
-        "codeformer_weight",
-        "upscale_first",
-    )
+    NEUTRAL = dict.fromkeys(("gfpgan_visibility", "codeformer_visibility", "max_side_length"), (0,))
+    NO_EFFECT = ("show_extras_results", "codeformer_weight", "upscale_first")
 
 
 class PngInfo(Payload):
     image: str
-
-
-_MOST_CLIENTS = 10_000
-_FORMATS = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "webp": "webp"}
-_NEUTRAL: Neutral = {
-    "sd_vae": ("Automatic", "None", "auto"),
-    "sd_unet": ("Automatic", "None"),
-    "sd_hypernetwork": ("None",),
-    "sd_lora": ("None",),
-    "emphasis": ("Original",),
-    "upscaler_for_img2img": ("None", "Lanczos"),
-    **dict.fromkeys(("eta_ancestral", "s_noise", "initial_noise_multiplier"), (1,)),
-    "inpainting_mask_weight": (1,),
-    **dict.fromkeys(("eta_noise_seed_delta", "eta_ddim"), (0,)),
-}
-# These concern files, the display or memory, and never the picture.
-_NO_EFFECT = re.compile(
-    r"(outdir|save|samples|grid|show|live_previews?|return|do_not_show|directories|ui|add_model)_.*"
-    r"|.*_(cache|limit|quality)|sd_checkpoint_hash|enable_pnginfo|multiple_tqdm"
-    r"|control_net_(no_detectmap|unit_count|allow_script_control)"
-)
-
-
-@dataclass(frozen=True)
-class Options:
-    """Under the web UI's names."""
-
-    sd_model_checkpoint: str
-    CLIP_stop_at_last_layers: int = 1
-    randn_source: str = "CPU"  # so that a seed gives what it gives on the command line
-    samples_format: str = "png"
-
-    @property
-    def image_format(self) -> str:
-        return _FORMATS[self.samples_format]
-
-    def described(self) -> dict[str, Any]:
-        return {name: values[0] for name, values in _NEUTRAL.items()} | vars(self)
-
-    def changed(self, changes: Mapping[str, Any], models: Models) -> "Options":
-        """An unknown option is refused, since hundreds of the web UI's change the picture."""
-        check_neutral(changes, _NEUTRAL)
-        given = {name: value for name, value in changes.items() if not is_empty(value)}
-        for name in given:
-            if name not in {*vars(self), *_NEUTRAL} and not _NO_EFFECT.fullmatch(name[:200]):
-                raise InputError(
-                    f"The option {name[:80]!r} may change the picture, and this server can't "
-                    "honour it. Leave it out."
-                )
-        own = vars(self) | {name: given[name] for name in given.keys() & vars(self).keys()}
-        options: Options = validated("", _OPTIONS, own)
-        check_choice("samples_format", options.samples_format, _FORMATS)
-        Request("", clip_skip=options.CLIP_stop_at_last_layers, rng=options.randn_source)  # checks
-        name = options.sd_model_checkpoint
-        model = models.named(name if name in models else plain_name(name))
-        return replace(options, sd_model_checkpoint=model.name)
-
-
-_OPTIONS = pydantic.TypeAdapter(Options)
-
-
-class ClientOptions:
-    def __init__(self, default_model: str) -> None:
-        self._default = Options(default_model)
-        self._by_client: dict[object, Options] = {}  # the most recently set last
-
-    def __getitem__(self, client: object) -> Options:
-        return self._by_client.get(client, self._default)
-
-    def __setitem__(self, client: object, options: Options) -> None:
-        self._by_client.pop(client, None)
-        self._by_client[client] = options
-        if len(self._by_client) > _MOST_CLIENTS:
-            del self._by_client[next(iter(self._by_client))]
-
-
-def plain_name(title: str) -> str:
-    """Return an export's name for the web UI's `folder/name.safetensors [hash]`."""
-    return file_name(re.sub(r" ?\[\w+\]$", "", title[:300].strip()))
 
 
 class Unit(Payload):
@@ -272,3 +185,75 @@ class Unit(Payload):
         *("low_vram", "lowvram", "save_detected_map", "is_ui", "input_mode", "output_dir"),
         *("loopback", "inpaint_crop_input_image", "pulid_mode"),
     )
+
+    @property
+    def module_name(self) -> str:
+        return self.module.lower().partition(" (")[0]
+
+
+class ClientOptions(pydantic.BaseModel, frozen=True):
+    """The web UI's options. Each client has its own, so that none changes another's model."""
+
+    sd_model_checkpoint: str = ""
+    CLIP_stop_at_last_layers: int = 1
+    randn_source: str = "CPU"  # so that a seed gives what it gives on the command line
+    samples_format: str = "png"
+
+    @property
+    def image_format(self) -> str:
+        return _FORMATS[self.samples_format]
+
+    def described(self) -> dict[str, Any]:
+        return {name: values[0] for name, values in _NEUTRAL_OPTIONS.items()} | vars(self)
+
+    def changed(self, changes: Mapping[str, Any], models: ServedModels) -> "ClientOptions":
+        """Return these with changes. An unknown one is refused, as hundreds change the image."""
+        check_neutral(changes, _NEUTRAL_OPTIONS)
+        given = {name: value for name, value in changes.items() if not is_empty(value)}
+        for name in given:
+            if name not in self.described() and not _IDLE_OPTIONS.fullmatch(name[:200]):
+                raise InputError(
+                    f"The option {name[:80]!r} may change the image, and this server can't "
+                    "honour it. Leave it out.",
+                    field=name[:80],
+                )
+        options: ClientOptions = validated(_CLIENT_OPTIONS, vars(self) | given)
+        with about("samples_format"):
+            check_choice("samples_format", options.samples_format, _FORMATS)
+        checked_field("clip_skip", options.CLIP_stop_at_last_layers)
+        checked_field("rng", options.randn_source)
+        name = options.sd_model_checkpoint
+        model = models.named(name if name in models else plain_name(name))
+        return options.model_copy(update={"sd_model_checkpoint": model.name})
+
+
+_CLIENT_OPTIONS = pydantic.TypeAdapter(ClientOptions)
+# Our options that the web UI lacks, which txt2img and img2img take under our names. Outpainting
+# isn't one, since its size is checked before the web UI's resizing.
+OUR_FIELDS = [
+    name
+    for name, row in FIELDS.items()
+    if not row.file and name not in (*API_NAMES, *Img2Img.model_fields, "outpaint")
+]
+
+
+def is_empty(value: object) -> bool:
+    return value in _EMPTY
+
+
+def check_neutral(fields: Mapping[str, Any], neutral: Neutral) -> None:
+    for name, values in neutral.items():
+        value = fields.get(name)
+        is_unset = value is None if 1 in values else is_empty(value)  # a factor of 0 is a change
+        if not is_unset and value not in values:
+            remedy = f"Set it to {values[0]!r}, or leave it out." if values else "Leave it out."
+            raise InputError(
+                f"{name} would change the image, and this server can't honour "
+                f"{repr(value)[:60]}. {remedy}",
+                field=name,
+            )
+
+
+def plain_name(title: str) -> str:
+    """Return an export's name for the web UI's `folder/name.safetensors [hash]`."""
+    return file_name(re.sub(r" ?\[\w+\]$", "", title[:300].strip()))

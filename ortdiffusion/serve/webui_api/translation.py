@@ -1,51 +1,91 @@
-"""A txt2img or img2img payload as a task."""
+"""A txt2img or img2img payload as a request, with its images read as the web UI reads them."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from ortdiffusion import Capabilities, Request, Settings, list_add_ons
+from ortdiffusion import Capabilities, ModelInfo, Request, Settings, list_add_ons
 from ortdiffusion.aliases import CANNY_THRESHOLDS, RESIZERS, sampler_and_schedule, schedule_name
-from ortdiffusion.errors import InputError, check_whole, suggestion
-from ortdiffusion.serve.fields import MAX_IMAGES
+from ortdiffusion.errors import InputError, about, check_whole, suggestion
+from ortdiffusion.interop.webui import API_FIELDS, RESIZER_TITLES, read_api_fields
+from ortdiffusion.messages import option
+from ortdiffusion.serve.fields import MAX_IMAGES, TYPES, validated
+from ortdiffusion.serve.jobs import Job
 from ortdiffusion.serve.jobs.add_ons import KINDS
-from ortdiffusion.serve.jobs.models import ServedModel
-from ortdiffusion.serve.jobs.uploads import ADD_ON_PICTURES, open_uploads, resizable
-from ortdiffusion.serve.jobs.work import Drawing, known_upscaler
-from ortdiffusion.serve.webui_api.payloads import (
-    HIRES_NEUTRAL,
-    Generation,
-    Img2Img,
-    Options,
-    Txt2Img,
-    Unit,
-    check_neutral,
-    is_empty,
-    plain_name,
-)
+from ortdiffusion.serve.jobs.models import ServedModels
+from ortdiffusion.serve.jobs.uploads import IMAGE_FIELDS, open_uploads, resizable
+from ortdiffusion.serve.jobs.work import GenerationTask, known_upscaler
+from ortdiffusion.serve.webui_api import payloads
+from ortdiffusion.serve.webui_api.payloads import GenerationPayload, Img2Img, Txt2Img, Unit
 from ortdiffusion.transparency import on_white
 
 STRETCH, CROP, PAD = range(3)
+MODULES = ("none", "canny", "invert", "ip-adapter-auto")
+_MOST_UNITS = 16
+_RESIZE_MODES: dict[object, int] = {
+    **dict.fromkeys((0, "Just Resize"), STRETCH),
+    **dict.fromkeys((1, "Crop and Resize", "Scale to Fit (Inner Fit)"), CROP),
+    **dict.fromkeys((2, "Resize and Fill", "Envelope (Outer Fit)"), PAD),
+}
+_UNION_TYPES = {"hard edge": "canny", "normal map": "normal", "unknown": "none", "all": "none"}
+_IMAGE_ENCODERS = ("ip-adapter", "ip_adapter", "clip-vit")  # how those modules' names start
+_USUAL_RESOLUTION = 512  # of a unit's module, which clients send unless told otherwise
+_STRENGTH = 0.75  # the API's default, for img2img and for hires
+# A field of the hires pass changes nothing if it repeats the first pass's.
+_FIRST_PASS = {
+    f"hr_{name}": name for name in ("prompt", "negative_prompt", "sampler_name", "scheduler")
+}
+_FIRST_PASS |= {"hr_cfg": "cfg_scale", "hr_distilled_cfg": "distilled_cfg_scale"}
+_FILL, _ORIGINAL = 0, 1
 _COARSEST = 2  # the side of the smallest copy that a fill takes its colours from
 
 
+def read_task(
+    payload: GenerationPayload, options: payloads.ClientOptions, models: ServedModels, job: Job
+) -> GenerationTask:
+    """Return what a payload asks for, and warn of its fields that are ignored."""
+    with about("count"):
+        check_whole("batch_size times n_iter", payload.batch_size * payload.n_iter, 1, MAX_IMAGES)
+    payload.warn_of_unknown(payloads.OUR_FIELDS)
+    model = models.named(options.sd_model_checkpoint)
+    capabilities = model.pipeline.capabilities()
+    request = _plain_request(payload, capabilities, options)
+    _check_noise(payload, request.sampler or capabilities.sampler)
+    fields = _guidance_and_hires(payload, model.info, "negative" in capabilities.fields)
+    if start := payload if isinstance(payload, Img2Img) else None:
+        fields |= _start_fields(start)
+    unit_fields: dict[str, list[Any]] = defaultdict(list)
+    controls = []
+    for unit in _used_units(payload.alwayson_scripts):
+        one = _unit_fields(unit, start.init_images[0] if start else "")
+        controls += [unit] if "controlnet" in one else []
+        for name, value in one.items():
+            unit_fields[name].append(value)
+    fields |= unit_fields
+    sent = {name: list(map(as_data_url, fields.pop(name, ()))) for name in IMAGE_FIELDS}
+    request, uploads = replace(request, **fields), open_uploads(sent, most_references=0)
+    interpret = partial(_with_images, start=start, controls=controls, info=model.info)
+    return GenerationTask(job, models, model, request, uploads, interpret)
+
+
+def unit_models() -> dict[str, str]:
+    """Return the kind of each add-on that a unit can name."""
+    return {each.name: each.kind for each in list_add_ons() if each.kind != KINDS["upscaler"]}
+
+
 def as_data_url(text: str) -> str:
-    """Most clients send bare base64."""
+    """Return an image's text as a data: URL. Most clients send bare base64."""
     return text if re.match(r"(?i)data:|https?:", text) else f"data:,{text}"
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
-    return on_white(resizable(image).convert("RGBA"))
-
-
 def shaped_like(image: Image.Image, size: tuple[int, int], mode: int) -> Image.Image:
-    """Return it at this size: stretched, cropped, or with its edges repeated to fill the rest."""
+    """Return the image at this size: stretched, cropped, or with its edges repeated around it."""
     if image.size == size:
         return image
     image, lanczos = resizable(image), Image.Resampling.LANCZOS
@@ -62,199 +102,23 @@ def shaped_like(image: Image.Image, size: tuple[int, int], mode: int) -> Image.I
     return padded
 
 
-def binary_mask(mask: Image.Image, inverts: bool) -> Image.Image:
-    """Return white where to repaint. If the mask has transparency, that is its opaque part."""
-    mask = resizable(mask)
-    alpha = mask.getchannel("A") if mask.has_transparency_data else None
-    if alpha and alpha.getextrema() != (255, 255):
-        mask = alpha.point(lambda level: 255 * (level > 128))
-    return ImageOps.invert(mask.convert("L")) if inverts else mask.convert("L")
-
-
-def filled(picture: Image.Image, mask: Image.Image) -> Image.Image:
-    """Return the picture with the masked part in the colours that surround it."""
-    picture = as_rgb(picture)
+def filled(image: Image.Image, mask: Image.Image) -> Image.Image:
+    """Return the image with the masked part in the colours that surround it."""
+    image = _as_rgb(image)
     hole = mask.point(lambda level: 255 * (level > 127))
     kept = np.asarray(hole) == 0
-    layers = [*(np.asarray(picture) * kept[..., None]).transpose(2, 0, 1), kept]
-    colours = _spread([Image.fromarray(each.astype(np.float32)) for each in layers])
-    fill = Image.merge("RGB", [each.convert("L") for each in colours])
-    return Image.composite(fill, picture, hole)
+    layers = [*(np.asarray(image) * kept[..., None]).transpose(2, 0, 1), kept]
+    colours = _spread([Image.fromarray(layer.astype(np.float32)) for layer in layers])
+    fill = Image.merge("RGB", [colour.convert("L") for colour in colours])
+    return Image.composite(fill, image, hole)
 
 
-def _spread(layers: list[Image.Image]) -> list[Image.Image]:
-    """Return the colours, from their weighted sums and the weight. Gaps take a coarser copy's."""
-    *sums, weight = (np.asarray(each) for each in layers)
-    if max(size := layers[0].size) <= _COARSEST:
-        total = float(weight.sum())
-        around = [np.full_like(each, each.sum() / total if total else 128) for each in sums]
-    else:
-        coarser = _spread([each.reduce(2) for each in layers])
-        around = [np.asarray(each.resize(size, Image.Resampling.BILINEAR)) for each in coarser]
-    return [
-        Image.fromarray(own + (1 - weight) * far) for own, far in zip(sums, around, strict=True)
-    ]
-
-
-MODULES = ("none", "canny", "invert", "ip-adapter-auto")
-_MOST_UNITS = 16
-_RESIZE_MODES: dict[object, int] = {
-    **dict.fromkeys((0, "Just Resize"), STRETCH),
-    **dict.fromkeys((1, "Crop and Resize", "Scale to Fit (Inner Fit)"), CROP),
-    **dict.fromkeys((2, "Resize and Fill", "Envelope (Outer Fit)"), PAD),
-}
-_UNION_TYPES = {"hard edge": "canny", "normal map": "normal", "unknown": "none", "all": "none"}
-_IMAGE_ENCODERS = ("ip-adapter", "ip_adapter", "clip-vit")  # how those modules' names start
-
-
-class Preparation(NamedTuple):
-    """What a control image still needs, once it is read and the size is known."""
-
-    resize_mode: int
-    inverts: bool
-    resolution: int | None  # that its edges are to be found at
-
-
-class Units(NamedTuple):
-    options: dict[str, Any]  # for `Request`, with data: URLs for its pictures
-    preparations: list[Preparation]
-    warnings: list[str]
-
-
-def read_scripts(scripts: Mapping[str, Mapping[str, Any]], start: str | None) -> Units:
-    """Read `alwayson_scripts`. A unit without a picture takes `start`, that of img2img."""
-    result = Units(defaultdict(list), [], [])
-    for name, script in scripts.items():
-        arguments = script.get("args") or []
-        if not isinstance(arguments, list) or len(arguments) > 100:
-            raise InputError(f"The script {name[:80]!r} needs a short list as its args. Give one.")
-        if name.lower() != "controlnet":
-            if arguments and not _is_off(arguments[0]):
-                raise InputError(
-                    f"The script {name[:80]!r} would change the picture, and this server has only "
-                    "ControlNet. Turn it off."
-                )
-        elif len(used := [each for each in arguments if not _is_off(each)]) > _MOST_UNITS:
-            raise InputError(f"There are over {_MOST_UNITS} ControlNet units. Use fewer.")
-        else:
-            for fields in used:
-                if not isinstance(fields, dict):
-                    raise InputError("Each of ControlNet's args must be an object. Send units.")
-                _add(Unit.read(fields), start, result)
-    return result
-
-
-def _is_off(first: object) -> bool:
-    return is_empty(first) or (isinstance(first, dict) and first.get("enabled") is False)
-
-
-def _add(unit: Unit, start: str | None, result: Units) -> None:
-    picture = unit.image or unit.input_image
-    if isinstance(picture, dict):
-        if picture.get("mask"):
-            raise InputError("This server can't honour a ControlNet unit's mask. Leave it out.")
-        picture = picture.get("image") or ""
-    if unit.model == "None" and unit.module.lower() == "none" and not picture:
-        return  # a slot that was left as it is
-    name, kind = _add_on(unit.model)
-    if not (picture := picture or start or ""):
-        raise InputError(f"The ControlNet unit for {name} has no picture. Give it an image.")
-    options, module = result.options, unit.module.lower().partition(" (")[0]
-    result.warnings.extend(unit.warnings())
-    if kind == KINDS["ip_adapter"]:
-        _check_ip_adapter(unit, module)
-        options["ip_adapter"].append((name, unit.weight))
-        options["ip_image"].append(as_data_url(picture))
-        return
-    if module not in MODULES[:3]:
-        raise InputError(
-            f"This server lacks the ControlNet module {unit.module[:80]!r}. Prepare the picture "
-            "yourself and set module to 'none', or use canny or invert."
-        )
-    if unit.resize_mode not in _RESIZE_MODES:
-        raise InputError("A ControlNet unit's resize_mode must be 0, 1 or 2, or their names.")
-    stated = zip((unit.threshold_a, unit.threshold_b), CANNY_THRESHOLDS, strict=True)
-    low, high = (int(given) if given >= 1 else usual for given, usual in stated)
-    canny = "canny" if (low, high) == CANNY_THRESHOLDS else f"canny:{low}:{high}"
-    mode = unit.union_control_type.lower()
-    options["controlnet"].append((name, unit.weight))
-    options["control_image"].append(as_data_url(picture))
-    options["control_prep"].append(canny if module == "canny" else "none")
-    options["control_mode"].append(_UNION_TYPES.get(mode, mode))
-    options["control_start"].append(unit.guidance_start)
-    options["control_end"].append(unit.guidance_end)
-    is_stated = module == "canny" and not unit.pixel_perfect and unit.processor_res > 0
-    resolution = unit.processor_res if is_stated else None
-    result.preparations.append(
-        Preparation(_RESIZE_MODES[unit.resize_mode], module == "invert", resolution)
-    )
-
-
-def unit_models() -> dict[str, str]:
-    """Return the kind of each add-on that a unit can name."""
-    return {each.name: each.kind for each in list_add_ons() if each.kind != KINDS["upscaler"]}
-
-
-def _add_on(title: str) -> tuple[str, str]:
-    kinds = unit_models()
-    if (name := title if title in kinds else plain_name(title)) not in kinds:
-        raise InputError(
-            f"This server has no ControlNet or IP-Adapter named {name[:80]!r}. "
-            f"{suggestion(name[:80], kinds)}"
-        )
-    return name, kinds[name]
-
-
-def _check_ip_adapter(unit: Unit, module: str) -> None:
-    if module != "none" and (not module.startswith(_IMAGE_ENCODERS) or "face_id" in module):
-        raise InputError(
-            f"An IP-Adapter can't use the module {unit.module[:80]!r}. Set it to 'ip-adapter-auto'."
-        )
-    if (unit.guidance_start, unit.guidance_end) != (0, 1):
-        raise InputError(
-            "Here an IP-Adapter acts at every step. Set its unit's guidance_start to 0, and "
-            "guidance_end to 1."
-        )
-
-
-_STRENGTH = 0.75  # the API's default, for img2img and for hires
-_USUAL_RESOLUTION = 512  # of a unit's module, which clients send unless told otherwise
-_FILL, _ORIGINAL = 0, 1
-# The field of the API for each of the web UI's settings that may go unhonoured.
-_FIELDS = {
-    "CFG scale": "cfg_scale",
-    "Distilled CFG Scale": "distilled_cfg_scale",
-    "Hires upscale": "hr_scale",
-    "Hires resize": "hr_resize_x and hr_resize_y",
-    "Hires crop": "hr_resize_x and hr_resize_y",
-    "Hires steps": "hr_second_pass_steps",
-    "Denoising strength": "denoising_strength",
-}
-
-
-def read_drawing(
-    payload: Txt2Img | Img2Img, model: ServedModel, options: Options
-) -> tuple[Drawing, list[str]]:
-    """Return what to draw, and warnings about the payload."""
-    check_whole("batch_size times n_iter", payload.batch_size * payload.n_iter, 1, MAX_IMAGES)
-    able = model.pipeline.capabilities()
-    request = _plain_request(payload, able, options)
-    request = replace(request, **_guidance_and_hires(payload, request, model, able))
-    _check_noise(payload, request.sampler or able.sampler)
-    sent: dict[str, list[Any]] = {}
-    if isinstance(payload, Img2Img):
-        request, sent = _with_start(payload, request)
-    units = read_scripts(payload.alwayson_scripts, next(iter(sent.get("image", ())), None))
-    sent |= {name: units.options.pop(name, []) for name in ADD_ON_PICTURES}
-    start = payload if isinstance(payload, Img2Img) else None
-    interpret = partial(_with_pictures, start, units.preparations, model)
-    drawing = Drawing(model, replace(request, **units.options), open_uploads(sent, 0), interpret)
-    return drawing, payload.warnings() + units.warnings
-
-
-def _plain_request(payload: Generation, able: Capabilities, options: Options) -> Request:
+def _plain_request(
+    payload: GenerationPayload, capabilities: Capabilities, options: payloads.ClientOptions
+) -> Request:
     sampler, implied = sampler_and_schedule(payload.sampler_name or payload.sampler_index)
     clip_skip = payload.clip_skip or options.CLIP_stop_at_last_layers
+    ours = {n: v for n, v in payload.further.items() if n in payloads.OUR_FIELDS}
     return Request(
         payload.prompt,
         negative=payload.negative_prompt or None,
@@ -267,150 +131,242 @@ def _plain_request(payload: Generation, able: Capabilities, options: Options) ->
         schedule=schedule_name(payload.scheduler or "automatic") or implied,
         rng=options.randn_source,
         # 1 is the web UI's default for every model, and those without CLIP ignore it.
-        clip_skip=clip_skip if clip_skip != 1 and "clip_skip" in able.fields else None,
-        refiner_start=_refiner_start(payload, able.refiner),
+        clip_skip=clip_skip if clip_skip != 1 and "clip_skip" in capabilities.fields else None,
+        refiner_start=_refiner_start(payload, capabilities.refiner),
+        **{name: validated(TYPES[name], value, name) for name, value in ours.items()},
     )
 
 
-def _refiner_start(payload: Generation, refiner: str | None) -> float | None:
+def _refiner_start(payload: GenerationPayload, refiner: str | None) -> float | None:
     if (name := payload.refiner_checkpoint) in ("", "None"):
         return None
-    if refiner not in (name, plain_name(name)):
-        remedy = f"Name {refiner!r}" if refiner else "Start the server with --refiner"
+    if refiner not in (name, payloads.plain_name(name)):
+        remedy = f"Name {refiner!r}" if refiner else f"Start the server with {option('refiner')}"
         raise InputError(
-            f"This model has no refiner_checkpoint {name[:80]!r}. {remedy}, or leave it out."
+            f"This model has no refiner_checkpoint {name[:80]!r}. {remedy}, or leave it out.",
+            field="refiner_checkpoint",
         )
     return payload.refiner_switch_at or None
 
 
 def _guidance_and_hires(
-    payload: Txt2Img | Img2Img, request: Request, model: ServedModel, able: Capabilities
+    payload: GenerationPayload, info: ModelInfo, has_negative_pass: bool
 ) -> dict[str, Any]:
-    """These are counted differently, so they are converted as those in an image's record are."""
-    info = model.info
-    stated: dict[str, Any] = {
-        "Steps": request.steps or info.steps,
-        "Size": f"{request.width or info.width}x{request.height or info.height}",
-        "RNG": "CPU",  # a line of fewer than three settings would be read as a prompt
-        "CFG scale": payload.cfg_scale,
-        # Forge's clients send it for every model.
-        "Distilled CFG Scale": None if "negative" in able.fields else payload.distilled_cfg_scale,
-    }
+    """Return the fields that the web UI counts in its own way, as its records are converted."""
+    given = dict(payload) | {"denoising_strength": _strength(payload)}
+    given |= {name: given[name] or getattr(info, name) for name in ("steps", "width", "height")}
+    if has_negative_pass:  # Forge's clients send these for every model
+        given |= {"distilled_cfg_scale": None, "hr_distilled_cfg": None}
     upscaler = None
     if isinstance(payload, Txt2Img) and payload.enable_hr:
-        same = {"hr_prompt": payload.prompt, "hr_negative_prompt": payload.negative_prompt}
-        same |= {"hr_sampler_name": payload.sampler_name, "hr_scheduler": payload.scheduler}
-        scales = {"hr_cfg": payload.cfg_scale, "hr_distilled_cfg": payload.distilled_cfg_scale}
-        changed = {n: v for n, v in payload.further.items() if v != (same | scales).get(n)}
-        if "negative" in able.fields:
-            changed.pop("hr_distilled_cfg", None)
-        check_neutral(changed, HIRES_NEUTRAL)
-        upscaler, resize = _hires_upscaler(payload.hr_upscaler), _resize(payload)
-        stated |= {"Hires resize": resize} if resize else {"Hires upscale": payload.hr_scale}
-        stated["Denoising strength"] = _strength(payload)
-        stated["Hires steps"] = payload.hr_second_pass_steps
-    text = ", ".join(f"{key}: {value}" for key, value in stated.items() if value is not None)
-    read, lost = Settings.of_text(text).request_for(info)
-    if key := next((key for key in _FIELDS if key in lost), None):  # causes come first
-        remedy = "Change it, or leave it out."
-        if key == "CFG scale" and "negative" not in able.fields:
+        changed = {n: v for n, v in given.items() if v != given.get(_FIRST_PASS.get(n, ""))}
+        payloads.check_neutral(changed, payloads.HIRES_NEUTRAL)
+        resizer = RESIZER_TITLES.get((payload.hr_upscaler or "latent").capitalize())
+        upscaler = resizer or known_upscaler(payload.hr_upscaler, also=RESIZERS[1:])
+    request, lost = Settings(read_api_fields(given), text="").request_for(info)
+    if key := next((key for key in API_FIELDS if key in lost), None):
+        names, remedy = API_FIELDS[key], "Change it, or leave it out."
+        if key == "CFG scale" and not has_negative_pass:
             remedy = "It has guidance built in, so set that to 1."
-        raise InputError(f"{info.name} can't honour {_FIELDS[key]}: {lost[key]}. {remedy}")
-    names = ("guidance", "hires", "hires_strength", "hires_steps")
-    return {name: getattr(read, name) for name in names} | {"upscaler": upscaler}
+        message = f"{info.name} can't honour {' and '.join(names)}: {lost[key]}. {remedy}"
+        raise InputError(message, field=names[0])
+    converted = ("guidance", "hires", "hires_strength", "hires_steps")
+    return {name: getattr(request, name) for name in converted} | {"upscaler": upscaler}
 
 
-def _resize(payload: Txt2Img) -> str | None:
-    sides = (payload.hr_resize_x, payload.hr_resize_y)
-    return "x".join(map(str, sides)) if any(sides) else None
-
-
-def _strength(payload: Generation) -> float:
+def _strength(payload: GenerationPayload) -> float:
     return _STRENGTH if payload.denoising_strength is None else payload.denoising_strength
 
 
-def _hires_upscaler(name: str) -> str:
-    lanczos, latent = RESIZERS
-    if name.lower() in ("", latent, "latent (antialiased)"):  # which changes nothing in enlarging
-        return latent
-    return lanczos if name == "None" else known_upscaler(name, also=[latent])
-
-
-def _check_noise(payload: Generation, sampler: str) -> None:
-    """Only the samplers that add noise at each step read these."""
+def _check_noise(payload: GenerationPayload, sampler: str) -> None:
+    """Check `eta` and `s_noise`, which only the samplers that add noise at each step read."""
     adds_noise = sampler.endswith(("-a", "sde"))
     if payload.eta not in (None, own := int(adds_noise)) and (adds_noise or sampler == "ddim"):
-        raise InputError(f"This server has {sampler} only with an eta of {own}. Set eta to that.")
+        message = f"This server has {sampler} only with an eta of {own}. Set eta to that."
+        raise InputError(message, field="eta")
     if adds_noise:
-        check_neutral({"s_noise": payload.s_noise or None}, {"s_noise": (1,)})
+        payloads.check_neutral({"s_noise": payload.s_noise or None}, {"s_noise": (1,)})
 
 
-def _with_start(payload: Img2Img, request: Request) -> tuple[Request, dict[str, list[Any]]]:
+def _start_fields(payload: Img2Img) -> dict[str, Any]:
+    """Return img2img's fields of `Request`, with a list of texts for each image."""
     if len(images := list(dict.fromkeys(payload.init_images))) != 1:
-        raise InputError(
-            f"img2img starts from one picture, and init_images has {len(images)}. Send one."
-        )
-    if payload.initial_noise_multiplier != 1:
-        raise InputError("This server can't honour initial_noise_multiplier. Set it to 1.")
-    sent = {"image": [as_data_url(images[0])]}
-    request = replace(request, strength=_strength(payload))
+        message = f"img2img starts from one image, and init_images has {len(images)}. Send one."
+        raise InputError(message, field="image")
+    payloads.check_neutral(vars(payload), {"initial_noise_multiplier": (1,)})
+    fields = {"image": images, "strength": _strength(payload)}
     if not payload.mask:
-        return request, sent
-    if payload.inpainting_fill > _ORIGINAL and request.strength != 1:  # at 1, nothing of it is left
+        return fields
+    if payload.inpainting_fill > _ORIGINAL and _strength(payload) != 1:  # at 1, none of it is left
         raise InputError(
             "This server can't fill a mask with latent noise or latent nothing. Set "
-            "inpainting_fill to 0 or 1, or denoising_strength to 1."
+            "inpainting_fill to 0 or 1, or denoising_strength to 1.",
+            field="inpainting_fill",
         )
-    if not payload.mask_round or (
-        payload.mask_blur is None and payload.mask_blur_x != payload.mask_blur_y
-    ):
+    is_uneven = payload.mask_blur is None and payload.mask_blur_x != payload.mask_blur_y
+    if is_uneven or not payload.mask_round:
         raise InputError(
             "This server rounds a mask, and blurs it alike both ways. Give mask_blur, and leave "
-            "out mask_round."
+            "out mask_round.",
+            field="mask_blur" if is_uneven else "mask_round",
         )
     blur = payload.mask_blur_x if payload.mask_blur is None else payload.mask_blur
     padding = payload.inpaint_full_res_padding if payload.inpaint_full_res else None
-    request = replace(request, mask_blur=blur or None, mask_padding=padding)
-    return request, sent | {"mask": [as_data_url(payload.mask)]}
+    return fields | {"mask": [payload.mask], "mask_blur": blur or None, "mask_padding": padding}
 
 
-def _with_pictures(
-    start: Img2Img | None,
-    preparations: list[Preparation],
-    model: ServedModel,
-    request: Request,
+def _used_units(scripts: Mapping[str, Mapping[str, Any]]) -> Iterator[Unit]:
+    """Yield the ControlNet extension's units in `alwayson_scripts`, and refuse other scripts."""
+    refusal = partial(InputError, field="alwayson_scripts")
+    for name, script in scripts.items():
+        arguments = script.get("args") or []
+        if not isinstance(arguments, list) or len(arguments) > 100:
+            raise refusal(f"The script {name[:80]!r} needs a short list as its args. Give one.")
+        if name.lower() != "controlnet":
+            if arguments and not _is_off(arguments[0]):
+                raise refusal(
+                    f"The script {name[:80]!r} would change the image, and this server has only "
+                    "ControlNet. Turn it off."
+                )
+            continue
+        if len(used := [fields for fields in arguments if not _is_off(fields)]) > _MOST_UNITS:
+            raise refusal(f"There are over {_MOST_UNITS} ControlNet units. Use fewer.")
+        if not all(isinstance(fields, dict) for fields in used):
+            raise refusal("Each of ControlNet's args must be an object. Send units.")
+        yield from map(Unit.read, used)
+
+
+def _is_off(first: object) -> bool:
+    return payloads.is_empty(first) or (isinstance(first, dict) and first.get("enabled") is False)
+
+
+def _unit_fields(unit: Unit, start: str) -> dict[str, Any]:
+    """Return a unit's value for each field of `Request`. Its image is by default `start`."""
+    image = unit.image or unit.input_image
+    if isinstance(image, dict):
+        payloads.check_neutral(image, {"mask": ()})
+        image = image.get("image") or ""
+    if unit.model == "None" and unit.module.lower() == "none" and not image:
+        return {}  # a slot that was left as it is
+    name, kind = _add_on(unit.model)
+    if not (image := image or start):
+        message = f"The ControlNet unit for {name} has no image. Give it one."
+        raise InputError(message, field="control_image")
+    unit.warn_of_unknown()
+    if kind == KINDS["ip_adapter"]:
+        _check_ip_adapter(unit)
+        return {"ip_adapter": (name, unit.weight), "ip_image": image}
+    if unit.module_name not in MODULES[:3]:
+        raise InputError(
+            f"This server lacks the ControlNet module {unit.module[:80]!r}. Prepare the image "
+            "yourself and set module to 'none', or use canny or invert.",
+            field="module",
+        )
+    if unit.resize_mode not in _RESIZE_MODES:
+        message = "A ControlNet unit's resize_mode must be 0, 1 or 2, or their names."
+        raise InputError(message, field="resize_mode")
+    thresholds = zip((unit.threshold_a, unit.threshold_b), CANNY_THRESHOLDS, strict=True)
+    low, high = (int(given) if given >= 1 else usual for given, usual in thresholds)
+    canny = "canny" if (low, high) == CANNY_THRESHOLDS else f"canny:{low}:{high}"
+    mode = unit.union_control_type.lower()
+    return {
+        "controlnet": (name, unit.weight),
+        "control_image": image,
+        "control_prep": canny if unit.module_name == "canny" else "none",
+        "control_mode": _UNION_TYPES.get(mode, mode),
+        "control_start": unit.guidance_start,
+        "control_end": unit.guidance_end,
+    }
+
+
+def _add_on(title: str) -> tuple[str, str]:
+    kinds = unit_models()
+    if (name := title if title in kinds else payloads.plain_name(title)) not in kinds:
+        raise InputError(
+            f"This server has no ControlNet or IP-Adapter named {name[:80]!r}. "
+            f"{suggestion(name[:80], kinds)}",
+            field="controlnet",
+        )
+    return name, kinds[name]
+
+
+def _check_ip_adapter(unit: Unit) -> None:
+    module = unit.module_name
+    if module != "none" and (not module.startswith(_IMAGE_ENCODERS) or "face_id" in module):
+        cause = f"An IP-Adapter can't use the module {unit.module[:80]!r}."
+        raise InputError(f"{cause} Set it to 'ip-adapter-auto'.", field="module")
+    if (unit.guidance_start, unit.guidance_end) != (0, 1):
+        raise InputError(
+            "Here an IP-Adapter acts at every step. Set its unit's guidance_start to 0, and "
+            "guidance_end to 1.",
+            field="guidance_start" if unit.guidance_start else "guidance_end",
+        )
+
+
+def _with_images(
+    request: Request, start: Img2Img | None, controls: list[Unit], info: ModelInfo
 ) -> Request:
-    """Bring them to the size that is drawn, each in its own way."""
-    picture, mask = cast("list[Image.Image | None]", [request.image, request.mask])
-    size = (request.width or model.info.width, request.height or model.info.height)
-    if start and picture:
+    """Resize the start image, mask and control images to the output size, by their resize_mode."""
+    image, mask = cast("list[Image.Image | None]", [request.image, request.mask])
+    size = (request.width or info.width, request.height or info.height)
+    if start and image:
         if mask:
-            mask = binary_mask(mask, start.inpainting_mask_invert)
-            mask = mask.resize(picture.size, Image.Resampling.BILINEAR)
-        if request.width and request.height and request.mask_padding is None:
-            if mask or start.resize_mode != STRETCH:  # which the pipeline does itself
-                picture = shaped_like(picture, size, start.resize_mode)
-                mask = mask and shaped_like(mask, size, start.resize_mode).convert("L")
-        else:
-            size = picture.size
+            mask = _binary_mask(mask, start.inpainting_mask_invert)
+            mask = mask.resize(image.size, Image.Resampling.BILINEAR)
+        if not (request.width and request.height and request.mask_padding is None):
+            size = image.size
+        elif mask or start.resize_mode != STRETCH:  # which the pipeline does itself
+            image = shaped_like(image, size, start.resize_mode)
+            mask = mask and shaped_like(mask, size, start.resize_mode).convert("L")
         if mask and start.inpainting_fill == _FILL:
-            picture = filled(picture, mask)
-        request = replace(request, image=picture, mask=mask)
-    elif preparations:  # or the first control image would set it
+            image = filled(image, mask)
+        request = replace(request, image=image, mask=mask)
+    elif controls:  # or the first control image would set it
         request = replace(request, width=size[0], height=size[1])
-    controls = cast("list[Image.Image]", request.control_image or ())
-    prepared = [_prepared(*pair, size) for pair in zip(controls, preparations, strict=True)]
+    images = cast("list[Image.Image]", request.control_image or ())
+    prepared = [_prepared(image, unit, size) for image, unit in zip(images, controls, strict=True)]
     return replace(request, control_image=prepared or None)
 
 
-def _prepared(image: Image.Image, how: Preparation, size: tuple[int, int]) -> Image.Image:
-    if how.resolution not in (None, _USUAL_RESOLUTION, min(size)):
+def _prepared(image: Image.Image, unit: Unit, size: tuple[int, int]) -> Image.Image:
+    has_resolution = (
+        unit.module_name == "canny" and unit.processor_res > 0 and not unit.pixel_perfect
+    )
+    if has_resolution and unit.processor_res not in (_USUAL_RESOLUTION, min(size)):
         raise InputError(
-            "This server finds edges at the size that it draws, so it can't honour processor_res. "
-            "Set pixel_perfect to true."
+            "This server finds edges at the size that it generates, so it can't honour "
+            "processor_res. Set pixel_perfect to true.",
+            field="processor_res",
         )
-    if how.inverts:
-        image = ImageOps.invert(as_rgb(image))
-    # A picture of the right shape keeps its detail for the hires pass.
+    if unit.module_name == "invert":
+        image = ImageOps.invert(_as_rgb(image))
+    # An image of the right shape keeps its detail for the hires pass.
     is_alike = image.width * size[1] == image.height * size[0]
-    return image if is_alike else shaped_like(image, size, how.resize_mode)
+    return image if is_alike else shaped_like(image, size, _RESIZE_MODES[unit.resize_mode])
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    return on_white(resizable(image).convert("RGBA"))
+
+
+def _binary_mask(mask: Image.Image, inverts: bool) -> Image.Image:
+    """Return white where to repaint. If the mask has transparency, that is its opaque part."""
+    mask = resizable(mask)
+    alpha = mask.getchannel("A") if mask.has_transparency_data else None
+    if alpha and alpha.getextrema() != (255, 255):
+        mask = alpha.point(lambda level: 255 * (level > 128))
+    return ImageOps.invert(mask.convert("L")) if inverts else mask.convert("L")
+
+
+def _spread(layers: list[Image.Image]) -> list[Image.Image]:
+    """Return the colours, from their weighted sums and the weight. Gaps take a coarser copy's."""
+    *sums, weight = map(np.asarray, layers)
+    if max(size := layers[0].size) <= _COARSEST:
+        total = float(weight.sum())
+        around = [np.full_like(own, own.sum() / total if total else 128) for own in sums]
+    else:
+        coarser = _spread([layer.reduce(2) for layer in layers])
+        around = [np.asarray(far.resize(size, Image.Resampling.BILINEAR)) for far in coarser]
+    return [
+        Image.fromarray(own + (1 - weight) * far) for own, far in zip(sums, around, strict=True)
+    ]

@@ -31,7 +31,7 @@ def stroke(user, start, end):
 
 
 def test_inpainting_changes_only_what_is_painted_and_can_be_repeated(user, cli):
-    user.draw()
+    user.generate()
     start = user.download("start.png")
     user.press("Inpaint…")
     expect(user.button("Done")).to_be_visible()
@@ -42,7 +42,7 @@ def test_inpainting_changes_only_what_is_painted_and_can_be_repeated(user, cli):
     stroke(user, (0.85, 0.05), (0.85, 0.5))
     user.press("Done")
     expect(user.button("Remove: Mask")).to_be_visible()
-    user.fill({"Prompt": "Draw a frog on pink"}).draw()
+    user.fill({"Prompt": "Draw a frog on pink"}).generate()
     user.reload()  # both the form and the result keep their pictures
     expect(user.button("Replace: Mask")).to_be_visible()
 
@@ -59,11 +59,11 @@ def test_inpainting_changes_only_what_is_painted_and_can_be_repeated(user, cli):
 
     user.drop(drawn)
     expect(user.page.locator("#tray")).to_be_visible()
-    user.press("Draw")
-    user.expect_beside(user.button("Choose: Start picture"), "need the picture “image.png”")
+    user.press("Generate")
+    user.expect_beside(user.button("Choose: Start image"), "need the image “image.png”")
     user.drop("image.png", "mask.png")
     expect(user.button("Replace: Mask")).to_be_visible()
-    user.draw()
+    user.generate()
     assert same(drawn, user.download())
 
 
@@ -78,12 +78,12 @@ def test_a_dropped_picture_restores_every_setting_and_undo_takes_that_back(user,
     expect(user.field("Seed")).to_have_value(str(seed))
     for label in ("Sampler", "Hires steps"):
         expect(user.field(label)).to_be_visible()
-    user.draw()
+    user.generate()
     assert same(user.download(), "fox.png")
     user.press("Undo")
     expect(user.field("Prompt")).to_have_value("My own words")
     user.press("Reuse settings")
-    user.draw()
+    user.generate()
     assert same(user.download(), "fox.png")
 
 
@@ -93,54 +93,54 @@ def test_a_pasted_picture_steers_two_controlnets(user, cli):
     user.fill({"Scale": 0.7, "Seed": 1}).press("Add a ControlNet")
     second = user.page.get_by_role("group", name="ControlNet 2")
     second.get_by_label("Ends at").fill("0.5")
-    user.press("Draw")
-    user.expect_beside(user.button("Choose: Control image"), "needs a picture")
+    user.press("Generate")
+    user.expect_beside(user.button("Choose: Control image"), "needs an image")
     user.drop(EDGES, on="#control_image-1")
     expect(second).to_contain_text(EDGES.name)
-    user.draw()
+    user.generate()
     flags = ["--seed", 1, "-o", "cli.png"]
     for name, end in (("demo-canny:0.7", 1), ("demo-canny", 0.5)):
         flags += ["--controlnet", name, "--control-image", EDGES, "--control-end", end]
     assert cli("generate", "Draw a dog", *QUICK, *flags)[0] == 0
     assert same(user.download(), "cli.png")
     user.press("Reuse settings")
-    user.draw()
+    user.generate()
     assert same(user.download(), "cli.png")
 
 
 def test_files_are_turned_upright_converted_shrunk_or_refused(user):
     picture, exif = photo(96, 64), Image.Exif()
     exif[0x0112] = 6  # the camera was on its side
-    user.unfold("Start picture")
+    user.unfold("Start image")
     for name in ("side.jpg", "side.png", "side.webp", "plain.bmp"):
         picture.save(name, exif=exif)
         user.drop(name, on="#image")
-        expect(user.fold("Start picture")).to_contain_text(name)
+        expect(user.fold("Start image")).to_contain_text(name)
         note = user.page.locator("#start-slots .hint").first.inner_text()
         assert name != "side.jpg" or note.endswith("64 × 96")  # noqa: RUF001
-        user.fill({"Width": "", "Height": ""}).draw()
+        user.fill({"Width": "", "Height": ""}).generate()
         shown = [int(side) for side in note.split()[1::2]]
         expect(user.page.locator("#facts")).to_contain_text("{} × {}".format(*shown))  # noqa: RUF001
 
     Path("notes.png").write_text("no picture")
     Path("cut.png").write_bytes(Path("side.png").read_bytes()[:2000])
-    for name, fault in (("notes.png", "isn't a picture"), ("cut.png", "is damaged")):
+    for name, fault in (("notes.png", "isn't an image"), ("cut.png", "is damaged")):
         user.drop(name)
         expect(user.notices).to_contain_text(fault)
     for width, height in ((5200, 5000), (2000, 1000)):  # too large to send, and to draw from
         Image.new("1", (width, height)).save("huge.png")
-        user.choose("Open a picture…", "huge.png")
+        user.choose("Open an image…", "huge.png")
         expect(user.notices).to_contain_text(f"was shrunk from {width}")
     expect(user.button("Start from it")).to_be_visible()
 
 
 def test_a_webp_is_turned_as_the_server_would_turn_it(user):
-    user.unfold("Start picture")
+    user.unfold("Start image")
     for orientation in (1, 2, 5, 6, 7, 8):
         (exif := files.turned_by(orientation)).endian = "<>"[orientation % 2]
         photo(24, 16).save(name := f"{orientation}.webp", lossless=True, exif=exif)
         user.drop(name, on="#image")
-        expect(user.fold("Start picture")).to_contain_text(name)
+        expect(user.fold("Start image")).to_contain_text(name)
         shown = from_data_url(user.page.locator("#start-slots img").first.evaluate(_AS_DATA_URL))
         assert np.array_equal(shown.convert("RGB"), ImageOps.exif_transpose(Image.open(name)))
 
@@ -158,7 +158,7 @@ def test_redrawing_converts_a_photos_colours_and_leaves_a_maps_values(user):
 
 def test_the_editor_shows_what_an_uploaded_mask_marks(user):
     photo(64, 64).save("start.png")
-    user.unfold("Start picture")
+    user.unfold("Start image")
     user.drop("start.png", on="#image")
     spot = mask_of((64, 64), (20, 20, 40, 40))
     red = Image.new("RGB", (64, 64), "red")
@@ -169,7 +169,7 @@ def test_the_editor_shows_what_an_uploaded_mask_marks(user):
         Image.merge("RGBA", (*fill.split(), alpha)).save(name)
         expect(user.button("Paint the mask")).to_be_visible()
         user.drop(name, on="#mask")
-        expect(user.fold("Start picture")).to_contain_text(name)
+        expect(user.fold("Start image")).to_contain_text(name)
         user.press("Paint the mask")
         expect(user.button("Done")).to_be_visible()
         paint = from_data_url(user.page.locator("#mask-canvas").evaluate("c => c.toDataURL()"))
@@ -195,7 +195,7 @@ def test_an_upscale_keeps_the_frames_or_says_why_it_cant(user):
 
 
 def test_results_are_varied_upscaled_deleted_and_kept(user):
-    user.draw()
+    user.generate()
     first = user.download("first.png")
     user.press("Vary")
     user.finish(2)
@@ -214,7 +214,7 @@ def test_results_are_varied_upscaled_deleted_and_kept(user):
     for left in (2, 1):
         user.press("Delete")
         expect(user.tiles).to_have_count(left)
-    expect(user.notices).to_contain_text("2 pictures are deleted")
+    expect(user.notices).to_contain_text("2 images are deleted")
     user.press("Undo")
     user.finish(3)
     user.press("Delete")
@@ -232,7 +232,7 @@ def test_it_works_without_storage_or_a_clipboard(visit):
         delete Navigator.prototype.clipboard;
     """
     user = visit(script=script).quickly()
-    user.draw()
+    user.generate()
     expect(user.notices).to_contain_text("will be gone after a reload")
     user.press("Copy as command")
     text = user.page.get_by_role("textbox", name="Copy this text")

@@ -44,7 +44,7 @@ def test_a_newcomer_gets_a_picture_at_once_and_only_once(visit):
 def test_the_page_the_command_line_and_the_copied_code_draw_the_same(user, cli):
     prompt = """-a "dog" it's $(touch made) `touch made` <img src=x onerror=alert(1)> ../\\"""
     user.fill({"Prompt": prompt, "Negative prompt": "-blue", "Seed": 7, "Guidance": "3,5"})
-    user.fill({"Count": 2}).draw(adds=2)
+    user.fill({"Count": 2}).generate(adds=2)
     expect(user.page.locator("#caption")).to_have_text(prompt)
     drawn = user.download()
     assert re.fullmatch(r"a-dog-[a-z0-9-]+-8\.png", drawn.name)
@@ -65,19 +65,19 @@ def test_the_queue_preview_time_left_and_cancelling(user, site):
     job = {"prompt": "Draw a cat"} | {label.lower(): value for label, value in ENDLESS.items()}
     headers = {"Content-Type": "application/json"}
     with urlopen(Request(f"{site}v1/jobs", json.dumps(job).encode(), headers)):
-        user.fill(ENDLESS).press("Draw")
+        user.fill(ENDLESS).press("Generate")
         expect(progress).to_contain_text("1 job is ahead")
     expect(user.page.locator("#preview")).to_be_visible()
     expect(progress).to_contain_text(re.compile(r"Step \d+ of .* left"))
     user.press("Cancel")
     expect(user.notices).to_contain_text("Cancelled")
-    expect(user.button("Draw")).to_be_focused()
+    expect(user.button("Generate")).to_be_focused()
     user.finish(0)
-    user.quickly().fill({"Count": 1}).draw()  # which would wait, if the server still drew
+    user.quickly().fill({"Count": 1}).generate()  # which would wait, if the server still drew
 
 
 def test_images_arrive_as_they_finish_and_cancel_keeps_them(user):
-    user.fill({"Width": 64, "Height": 64, "Steps": 60, "Count": 10, "Seed": 1}).press("Draw")
+    user.fill({"Width": 64, "Height": 64, "Steps": 60, "Count": 10, "Seed": 1}).press("Generate")
     expect(user.tiles.first).to_be_visible()
     user.press("Cancel")
     expect(user.notices).to_contain_text(re.compile(r"Cancelled\. .* kept"))
@@ -89,7 +89,7 @@ def test_images_arrive_as_they_finish_and_cancel_keeps_them(user):
 
 def test_cancel_works_behind_a_proxy_that_refuses_delete(user):
     user.page.route("**/v1/jobs/*", lambda route: route.fulfill(status=405))
-    user.fill(ENDLESS).press("Draw")
+    user.fill(ENDLESS).press("Generate")
     expect(user.page.locator("#preview")).to_be_visible()
     user.press("Cancel")
     expect(user.notices).to_contain_text("Cancelled")
@@ -97,7 +97,7 @@ def test_cancel_works_behind_a_proxy_that_refuses_delete(user):
 
 def test_errors_and_warnings_appear_beside_their_fields(user):
     width = user.field("Width")
-    user.fill({"Width": 65}).press("Draw")
+    user.fill({"Width": 65}).press("Generate")
     user.expect_beside(width, "multiple of 8")
     expect(width).to_be_focused()
     expect(width).to_have_attribute("aria-invalid", "true")
@@ -107,10 +107,10 @@ def test_errors_and_warnings_appear_beside_their_fields(user):
     user.unfold("Sampling")
     user.field("Fast").check()
     user.fill({"Guidance end": "half"}).unfold("Sampling")
-    user.press("Draw")
+    user.press("Generate")
     user.expect_beside(user.field("Guidance end"), "isn't a number")
     expect(user.field("Guidance end")).to_be_focused()  # so its fold was opened
-    user.fill({"Guidance end": ""}).draw()
+    user.fill({"Guidance end": ""}).generate()
     user.expect_beside(user.field("Fast"), "10 steps")
     expect(user.page.locator("#form .message")).not_to_contain_text("--")
     expect(user.field("Fast")).not_to_have_attribute("aria-invalid", "true")
@@ -119,7 +119,7 @@ def test_errors_and_warnings_appear_beside_their_fields(user):
 def test_a_lora_is_a_tag_in_the_prompt(user, cli):
     user.unfold("LoRAs")
     user.press("sunset")
-    user.fill({"Scale of sunset": 0.8, "Seed": 1}).draw()
+    user.fill({"Scale of sunset": 0.8, "Seed": 1}).generate()
     expect(user.field("Prompt")).to_have_value("Draw a dog <lora:sunset:0.8>")
     cli("generate", "Draw a dog", *QUICK, "--seed", 1, "--lora", f"{SUNSET}:0.8", "-o", "cli.png")
     assert same(user.download(), "cli.png")
@@ -137,22 +137,22 @@ def test_a_wrong_key_a_right_one_and_a_server_that_goes_away(visit):
         user.field("API key").press("Enter")
         user.finish(1)  # the newcomer's picture, which was waiting for the key
         user.reload()
-        user.quickly().draw()
+        user.quickly().generate()
 
         user.press("Forget the key")
-        user.fill(ENDLESS).press("Draw")
+        user.fill(ENDLESS).press("Generate")
         user.field("API key").fill("secret")
         user.press("Use the key")
         expect(user.page.locator("#preview")).to_be_visible()
     expect(user.notices).to_contain_text("The server went away")
     user.finish(2)
-    user.press("Draw")
+    user.press("Generate")
     expect(user.notices).to_contain_text("Can't reach the server")
     expect(user.field("Steps")).to_have_value("500")
 
 
 def test_the_form_and_results_are_there_while_the_server_is_down(user):
-    user.draw()
+    user.generate()
     user.page.route("**/v1/**", lambda route: route.abort())
     user.reload()
     expect(user.notices).to_contain_text("Can't reach the server")
@@ -164,7 +164,7 @@ def test_the_form_and_results_are_there_while_the_server_is_down(user):
 
     busy = {"status": 429, "headers": {"Retry-After": "3"}, "body": "a proxy's own page"}
     user.page.route("**/v1/jobs", lambda route: route.fulfill(**busy))
-    user.press("Draw")
+    user.press("Generate")
     expect(user.notices).to_contain_text("Try again in 3 seconds")
 
 
@@ -216,15 +216,15 @@ def test_a_keyboard_is_enough(user):
 
 def test_a_phone_shows_the_picture_and_cancel_without_sideways_scrolling(visit):
     user = visit(color_scheme="dark", **PHONE).quickly().fill({"Prompt": "dog" * 100})
-    user.draw()
-    for title in ("Start picture", "Control", "LoRAs", "Hires", "Sampling"):
+    user.generate()
+    for title in ("Start image", "Control", "LoRAs", "Hires", "Sampling"):
         user.unfold(title)
     assert user.page.evaluate("document.documentElement.scrollWidth") <= 360
     user.press("Inpaint…")
     user.page.get_by_role("application", name="Mask").tap()
     user.press("Done")
     expect(user.button("Remove: Mask")).to_be_visible()
-    user.fill(ENDLESS).press("Draw")
+    user.fill(ENDLESS).press("Generate")
     for shown in (user.page.locator("#preview"), user.button("Cancel")):
         expect(shown).to_be_in_viewport(ratio=0.99)
     assert user.page.evaluate("document.documentElement.scrollWidth") <= 360
