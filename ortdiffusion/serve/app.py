@@ -17,11 +17,10 @@ from ortdiffusion.options import FIELDS, GROUPS
 from ortdiffusion.request import DEFAULTS
 from ortdiffusion.runtime.safety import Filter
 from ortdiffusion.serve import job_api, monitoring, openai_api, webui_api
-from ortdiffusion.serve.access import Access, check_key, read_origins
-from ortdiffusion.serve.admission import Admission
+from ortdiffusion.serve.admission import Access, Admission, check_key, read_origins
 from ortdiffusion.serve.errors import ErrorBody, HttpError, as_label
 from ortdiffusion.serve.jobs import JobQueue
-from ortdiffusion.serve.jobs.models import ServedModels
+from ortdiffusion.serve.jobs.work import ServedModels
 
 _APIS = (job_api, openai_api, webui_api)
 _SECURITY = {

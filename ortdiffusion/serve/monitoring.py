@@ -12,9 +12,9 @@ from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ortdiffusion.serve.jobs import Job, JobQueue
-from ortdiffusion.serve.jobs.models import ServedModels
+from ortdiffusion.serve.jobs.work import ServedModels
 
-log = logging.getLogger("ortdiffusion.serve.access")
+log = logging.getLogger("ortdiffusion.serve.admission")
 
 _CLIENT_LEFT = 499  # as nginx logs it
 _SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)

@@ -31,7 +31,6 @@ from ortdiffusion.serve.fields import (
     validated,
 )
 from ortdiffusion.serve.jobs import Job, JobQueue, NewJob, gathered
-from ortdiffusion.serve.jobs.models import ServedModel, ServedModels
 from ortdiffusion.serve.jobs.uploads import (
     IMAGE_FIELDS,
     Uploads,
@@ -39,7 +38,7 @@ from ortdiffusion.serve.jobs.uploads import (
     open_uploads,
     split_uploads,
 )
-from ortdiffusion.serve.jobs.work import GenerationTask, dimensions
+from ortdiffusion.serve.jobs.work import GenerationTask, ServedModel, ServedModels, dimensions
 from ortdiffusion.transparency import is_transparent, on_white
 
 _GENERATIONS, _EDITS = QUEUED = ("/v1/images/generations", "/v1/images/edits")

@@ -33,7 +33,6 @@ from ortdiffusion.serve.fields import (
 from ortdiffusion.serve.job_api import settings
 from ortdiffusion.serve.jobs import Job, JobQueue, NewJob, work
 from ortdiffusion.serve.jobs.add_ons import listing
-from ortdiffusion.serve.jobs.models import ServedModel, ServedModels
 from ortdiffusion.serve.jobs.uploads import (
     IMAGE_FIELDS,
     MAX_UPLOAD_PIXELS,
@@ -41,6 +40,7 @@ from ortdiffusion.serve.jobs.uploads import (
     open_uploads,
     split_uploads,
 )
+from ortdiffusion.serve.jobs.work import ServedModel, ServedModels
 
 _JOBS, _UPSCALES = QUEUED = ("/v1/jobs", "/v1/upscales")
 _STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # the last for nginx

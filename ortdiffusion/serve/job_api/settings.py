@@ -16,8 +16,8 @@ from ortdiffusion.options import FIELDS, FILE_FIELDS, option_name
 from ortdiffusion.request import DEFAULTS
 from ortdiffusion.serve.fields import VALUE_FIELDS
 from ortdiffusion.serve.jobs.add_ons import KINDS
-from ortdiffusion.serve.jobs.models import ServedModel, ServedModels
 from ortdiffusion.serve.jobs.uploads import IMAGE_FIELDS
+from ortdiffusion.serve.jobs.work import ServedModel, ServedModels
 
 _OUTPUT = "result.png"
 _NO_EFFECT = DEFAULTS | {"guidance_end": 1}

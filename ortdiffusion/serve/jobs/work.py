@@ -1,25 +1,37 @@
-"""The work of a job, whichever API it came by: generating or upscaling, within the pixel limit."""
+"""The served models, and a job's work on them, whichever API it came by, within the pixel limit."""
 
 import base64
 import io
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
 
-from ortdiffusion import Request, Result, Step, Stream, Upscaled, list_add_ons, upscale
+from ortdiffusion import (
+    ModelInfo,
+    Pipeline,
+    Request,
+    Result,
+    Step,
+    Stream,
+    Upscaled,
+    list_add_ons,
+    upscale,
+)
 from ortdiffusion.aliases import RESIZERS, upscaler_name
-from ortdiffusion.errors import FlaggedError, InputError, suggestion
+from ortdiffusion.errors import FlaggedError, InputError, check_whole, suggestion
 from ortdiffusion.imaging.frames import check_format_holds, frame_numbers, read_frames
 from ortdiffusion.messages import option, warn
 from ortdiffusion.options import FIELDS, MAX_SIDE
+from ortdiffusion.runtime.safety import Filter
+from ortdiffusion.serve.errors import HttpError
 from ortdiffusion.serve.jobs import Job
 from ortdiffusion.serve.jobs.add_ons import with_folders
-from ortdiffusion.serve.jobs.models import ServedModel, ServedModels
 from ortdiffusion.serve.jobs.uploads import Uploads, decoded, decoding
 from ortdiffusion.transparency import on_white
 
@@ -31,6 +43,59 @@ _LEEWAY = 4  # for an estimate, so that it refuses nothing that the exact check 
 _PREVIEW_SIDE = 512
 _PREVIEW_SECONDS = 0.1  # the least between two
 _PREVIEW_SHARE = 0.05  # of the time, at most
+_LEAST_MAX_PIXELS = 1792 * 1024  # the largest of OpenAI's standard sizes
+
+
+class ServedModel(NamedTuple):
+    name: str
+    pipeline: Pipeline
+    info: ModelInfo
+
+
+class ServedModels:
+    """A server's models. The first is the default, and idle ones are unloaded to make room."""
+
+    def __init__(
+        self, pipelines: Sequence[Pipeline], max_pixels: int | None, safety_filter: Filter | None
+    ) -> None:
+        if not pipelines:
+            raise InputError("A server needs a model. Give it at least one pipeline.")
+        self._by_name: dict[str, ServedModel] = {}
+        for pipeline in pipelines:
+            if (info := pipeline.info).name in self._by_name:
+                raise InputError(
+                    f"Two models are named {info.name!r}, so clients couldn't tell them apart. "
+                    "Leave out one, or rename its folder."
+                )
+            self._by_name[info.name] = ServedModel(info.name, pipeline, info)
+        if max_pixels is None:
+            areas = (model.info.width * model.info.height for model in self)
+            max_pixels = max(4 * max(areas), _LEAST_MAX_PIXELS)
+        check_whole("max_pixels", max_pixels, 64, 2**26)
+        self.max_pixels, self._filter = max_pixels, safety_filter
+        self._by_last_use = list(pipelines)  # the most recent last
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._by_name.values())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_name
+
+    def named(self, name: object) -> ServedModel:
+        """Return that model, or for no name the default."""
+        if name in (None, ""):
+            return next(iter(self))
+        if not isinstance(name, str) or name not in self:
+            listed, which = ", ".join(map(repr, self._by_name)), len(self._by_name) > 1
+            message = f"This server has only {listed}. Use {'one of those' if which else 'that'}."
+            raise HttpError(404, "model_not_found", message, field="model")
+        return self._by_name[name]
+
+    def stream(self, pipeline: Pipeline, request: Request, cancel: threading.Event) -> Stream:
+        """Start generating, in the queue's thread. Graphs load as they are needed."""
+        self._by_last_use.append(self._by_last_use.pop(self._by_last_use.index(pipeline)))
+        pipeline.make_room(request, self._by_last_use)
+        return pipeline.stream(request, cancel=cancel, safety_filter=self._filter)
 
 
 @dataclass

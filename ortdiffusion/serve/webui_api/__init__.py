@@ -18,12 +18,12 @@ from PIL import Image
 from ortdiffusion import Request, Settings, aliases, list_add_ons
 from ortdiffusion.errors import InputError
 from ortdiffusion.imaging.texts import record_texts
-from ortdiffusion.serve.access import user_name
+from ortdiffusion.serve.admission import user_name
 from ortdiffusion.serve.errors import HttpError, json_response, terms_of
 from ortdiffusion.serve.fields import body_of, read_fields
 from ortdiffusion.serve.jobs import CANCELLED, Job, JobProgress, JobQueue, NewJob, gathered, work
-from ortdiffusion.serve.jobs.models import ServedModels
 from ortdiffusion.serve.jobs.uploads import open_upload
+from ortdiffusion.serve.jobs.work import ServedModels
 from ortdiffusion.serve.webui_api import payloads
 from ortdiffusion.serve.webui_api.payloads import ClientOptions, Extras, Img2Img, PngInfo, Txt2Img
 from ortdiffusion.serve.webui_api.translation import MODULES, as_data_url, read_task, unit_models

@@ -13,8 +13,7 @@ from ortdiffusion.messages import warn
 from ortdiffusion.options import FIELDS
 from ortdiffusion.request import checked_field
 from ortdiffusion.serve.fields import validated
-from ortdiffusion.serve.jobs.models import ServedModels
-from ortdiffusion.serve.jobs.work import MAX_UPSCALE
+from ortdiffusion.serve.jobs.work import MAX_UPSCALE, ServedModels
 
 Neutral = Mapping[str, tuple[Any, ...]]  # each field's values that change nothing, if not empty
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})  # False equals 0

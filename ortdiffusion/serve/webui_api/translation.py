@@ -18,9 +18,8 @@ from ortdiffusion.messages import option
 from ortdiffusion.serve.fields import MAX_IMAGES, TYPES, validated
 from ortdiffusion.serve.jobs import Job
 from ortdiffusion.serve.jobs.add_ons import KINDS
-from ortdiffusion.serve.jobs.models import ServedModels
 from ortdiffusion.serve.jobs.uploads import IMAGE_FIELDS, open_uploads, resizable
-from ortdiffusion.serve.jobs.work import GenerationTask, known_upscaler
+from ortdiffusion.serve.jobs.work import GenerationTask, ServedModels, known_upscaler
 from ortdiffusion.serve.webui_api import payloads
 from ortdiffusion.serve.webui_api.payloads import GenerationPayload, Img2Img, Txt2Img, Unit
 from ortdiffusion.transparency import on_white
