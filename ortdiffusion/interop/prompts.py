@@ -97,14 +97,10 @@ def prompt_at_each_step(prompt: str, steps: int) -> list[str]:
     return [_resolved(prompt, changes, index, steps) for index in range(steps)]
 
 
-def first_change(prompt: str) -> str | None:
-    """Return the start of a part that changes between steps, if the prompt has one."""
-    return next((change.quoted_from(prompt) for change in _changes(prompt)), None)
-
-
-def first_switch(prompt: str) -> str | None:
-    """Return the start of a part that switches once, as opposed to one that alternates."""
-    return next((change.quoted_from(prompt) for change in _changes(prompt) if change.when), None)
+def first_change(prompt: str, alternating: bool = True) -> str | None:
+    """Return the start of a part that changes between steps: once, or if allowed at every step."""
+    changes = (change for change in _changes(prompt) if alternating or change.when)
+    return next((change.quoted_from(prompt) for change in changes), None)
 
 
 def take_tags(prompt: str) -> tuple[str, list[Tag]]:

@@ -16,7 +16,7 @@ from typing import Any
 from ortdiffusion import aliases
 from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.files import file_name
-from ortdiffusion.interop.prompts import escape, first_switch
+from ortdiffusion.interop.prompts import escape, first_change
 from ortdiffusion.interop.records import Record
 from ortdiffusion.interop.translation import SD_CPP, Translation, check_count
 from ortdiffusion.options import MAX_HIRES, MAX_STEPS
@@ -212,7 +212,7 @@ def _take_hires(result: Translation, settings: dict[str, Any]) -> None:
     _take(result, settings, "Hires steps", partial(_steps, result))
     # Its second pass goes on with the last wording, where ours begins again.
     for prompt in (result.request.prompt, result.request.negative or ""):
-        if result.request.weighting and (part := first_switch(prompt)):
+        if result.request.weighting and (part := first_change(prompt, alternating=False)):
             result.cannot_honour("Switching only in the first pass", part)
 
 

@@ -10,15 +10,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Scope
 
-from ortdiffusion.errors import (
-    CancelledError,
-    ClosedError,
-    FlaggedError,
-    InputError,
-    ModelError,
-    OrtDiffusionError,
-    SetupError,
-)
+from ortdiffusion import errors
+from ortdiffusion.errors import FlaggedError, InputError, OrtDiffusionError
 from ortdiffusion.interop import webui
 from ortdiffusion.messages import Message, as_flag, worded
 from ortdiffusion.options import OPTIONS, PIPELINE_OPTIONS
@@ -80,30 +73,25 @@ class HttpError(OrtDiffusionError):
     flagged_seeds: Sequence[int] = ()
 
     def __init__(
-        self,
-        status: int,
-        code: str,
-        template: str,
-        headers: dict[str, str] | None = None,
-        field: str | None = None,
+        self, status: int, code: str, template: str, headers: dict[str, str] | None = None
     ) -> None:
-        super().__init__(template, field=field)
+        super().__init__(template)
         self.status, self.code, self.headers = status, code, headers
 
     @classmethod
     def of(cls, error: BaseException) -> "HttpError":
         if isinstance(error, HttpError):
             return error
-        if isinstance(error, FlaggedError):
-            blocked = cls(400, "moderation_blocked", error.template, field=error.field)
-            blocked.flagged_seeds = error.seeds
-            return blocked
         # The queue reports a job that its client cancelled. Any other ended with its pipeline.
-        if isinstance(error, CancelledError | ClosedError):
+        if isinstance(error, errors.CancelledError | errors.ClosedError):
             message = "The server is shutting down. Send the request again later."
             return cls(503, "shutting_down", message, {"Connection": "close"})
-        if isinstance(error, InputError) and not isinstance(error, ModelError | SetupError):
-            return cls(400, "invalid_value", error.template, field=error.field)
+        is_ours = isinstance(error, errors.ModelError | errors.SetupError)
+        if isinstance(error, InputError | FlaggedError) and not is_ours:
+            seeds = error.seeds if isinstance(error, FlaggedError) else ()
+            refusal = cls(400, "moderation_blocked" if seeds else "invalid_value", error.template)
+            refusal.field, refusal.flagged_seeds = error.field, seeds
+            return refusal
         # Such messages name the server's files, so only its log gets them.
         log.error(Message(f"A request failed: {getattr(error, 'template', error)}"))
         message = "The image couldn't be generated. See the server's log."

@@ -4,10 +4,9 @@ No field can name a file.
 """
 
 import json
-import re
 import string
 from collections.abc import Collection, Iterable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,10 +26,10 @@ MAX_BODY_BYTES = 25 * 10**6
 EVENTS = "text/event-stream"
 # The options that a client sends as values. Images are uploads, and LoRAs are tags in the prompt.
 VALUE_FIELDS = [name for name, row in FIELDS.items() if row.add_on or not row.file]
+IMAGE_FIELDS = [name for name, row in FIELDS.items() if row.file == "image"]
 _MAX_TEXT_BYTES = 2 * 10**6  # holds the longest prompts, and parses without stalling the loop
 _MAX_FIELDS = 100
 _BASE64 = f"{string.ascii_letters}{string.digits}+/".encode()
-_FORM_INDEX = re.compile(r"\[[0-9]{0,3}\]$")
 _LIMITS = {"count": (1, MAX_IMAGES), "seed": (ANY_SEED, 2**64 - 1)}  # in place of the table's
 _LISTS = {"outpaint", *(name for name in VALUE_FIELDS if FIELDS[name].is_list)}
 
@@ -53,11 +52,8 @@ def _json_type(name: str) -> Any:
     return Annotated[kind, pydantic.Field(title=row.label, description=description)]
 
 
-TYPES = {
-    name: pydantic.TypeAdapter(_json_type(name))
-    for name, row in OPTIONS.items()
-    if row.scope != "pipeline"
-}
+TYPES = {name: _json_type(name) for name, row in OPTIONS.items() if row.scope != "pipeline"}
+_adapter = cache(pydantic.TypeAdapter)
 
 
 async def read_fields(http: fastapi.Request) -> list[tuple[str, Any]]:
@@ -84,16 +80,13 @@ async def read_fields(http: fastapi.Request) -> list[tuple[str, Any]]:
 
 
 def read_options(
-    fields: Iterable[tuple[str, Any]], others: Collection[str]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the keywords for `Request`, the prompt too, and the fields that `others` names."""
-    fields = [(name, value) for name, value in fields if value is not None]
-    _check_text_size(sum(len(part) for field in fields for part in field if isinstance(part, str)))
+    fields: Iterable[tuple[str, Any]], images: Collection[str], others: Collection[str]
+) -> tuple[dict[str, Any], dict[str, list[Any]], dict[str, Any]]:
+    """Return the keywords for `Request`, what was sent as each of `images`, and the `others`."""
+    values, sent = _sorted_out(fields, images)
     own, options = {}, {}
-    for spelling, value in _with_lists(fields).items():
-        name = "svg" if spelling.startswith("svg[") else spelling  # a form's `svg[model]`
-        name = option_name(name) or name[:80]
-        with about(name):
+    for spelling, value in values.items():
+        with about(name := field_name(spelling)):
             if name in FIELDS and name not in VALUE_FIELDS:
                 raise InputError(
                     f"A request can't name a file as {option(name)}. Upload images to "
@@ -110,13 +103,23 @@ def read_options(
     options = request_fields(options)
     if "prompt" not in options:
         raise InputError('prompt: Field required. Send {"prompt": "..."}.', field="prompt")
-    return options, own
+    return options, sent, own
 
 
-def validated(kind: pydantic.TypeAdapter[Any], value: object, spelling: str = "") -> Any:
+def field_name(spelling: str) -> str:
+    """Return our name for a client's field."""
+    return "image" if spelling == "images" else option_name(spelling) or spelling
+
+
+def stem(key: str) -> str:
+    """Return a field's name without a form's index, as in `image[]` or `images[0][image_url]`."""
+    return key[:80].partition("[")[0]
+
+
+def validated(kind: Any, value: object, spelling: str = "") -> Any:
     """Return a whole body as this type, or the value of the field that has this `spelling`."""
     try:
-        return kind.validate_python(value)
+        return _adapter(kind).validate_python(value)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         field = None if spelling or not fault["loc"] else str(fault["loc"][0])[:40]
@@ -131,8 +134,8 @@ def body_of(
 
     The routes parse their own bodies, so FastAPI can't describe them.
     """
-    schema = pydantic.TypeAdapter(own).json_schema()
-    schema["properties"] |= {name: TYPES[name].json_schema() for name in options}
+    schema = _adapter(own).json_schema()
+    schema["properties"] |= {name: _adapter(TYPES[name]).json_schema() for name in options}
     kinds = ("application/json", "multipart/form-data")[: 1 + takes_forms]
     content = {kind: {"schema": schema} for kind in kinds}
     events = {"responses": {"200": {"content": {EVENTS: {"schema": {"type": "string"}}}}}}
@@ -145,13 +148,22 @@ def _check_text_size(size: int) -> None:
         raise HttpError(413, "body_too_large", message)
 
 
-def _with_lists(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Return the fields by name. A form has a list as repeats of `name`, `name[]` or `name[0]`."""
-    given: dict[str, Any] = {}
-    lists: dict[str, list[Any]] = {}
-    for spelling, value in fields:
-        if option_name(stem := _FORM_INDEX.sub("", spelling[:80])) in _LISTS:
-            lists.setdefault(stem, []).append(value)
+def _sorted_out(
+    fields: Iterable[tuple[str, Any]], images: Collection[str]
+) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """Return the values by their spellings, and the images by our names. A form repeats a list."""
+    sent: dict[str, list[Any]] = {name: [] for name in images}
+    repeats: dict[str, list[Any]] = {}
+    text_size = 0
+    for key, value in (field for field in fields if field[1] is not None):
+        if (name := field_name(stem(key))) in sent:
+            sent[name] += value if isinstance(value, list) else [value]
+        elif isinstance(value, bytes):
+            cause = f"This route takes no file as {stem(key)!r}."
+            raise InputError(f"{cause} Send files only as {', '.join(images)}.", field=name)
         else:
-            given[spelling] = value
-    return given | {name: values if values[1:] else values[0] for name, values in lists.items()}
+            repeats.setdefault(stem(key), []).append(value)
+            text_size += len(key) + (len(value) if isinstance(value, str) else 0)
+    _check_text_size(text_size)
+    lists = {n: values for n, values in repeats.items() if values[1:] and field_name(n) in _LISTS}
+    return {spelling: values[-1] for spelling, values in repeats.items()} | lists, sent

@@ -20,31 +20,17 @@ from ortdiffusion import Request, Result, Stream
 from ortdiffusion.errors import InputError
 from ortdiffusion.imaging.masks import marked_part
 from ortdiffusion.messages import warn
+from ortdiffusion.serve import fields
 from ortdiffusion.serve.errors import HttpError, event_text, json_response
-from ortdiffusion.serve.fields import (
-    EVENTS,
-    MAX_IMAGES,
-    VALUE_FIELDS,
-    body_of,
-    read_fields,
-    read_options,
-    validated,
-)
+from ortdiffusion.serve.fields import IMAGE_FIELDS, VALUE_FIELDS
 from ortdiffusion.serve.jobs import Job, JobQueue, NewJob, gathered
-from ortdiffusion.serve.jobs.uploads import (
-    IMAGE_FIELDS,
-    Uploads,
-    field_name,
-    open_uploads,
-    split_uploads,
-)
+from ortdiffusion.serve.jobs.uploads import open_uploads
 from ortdiffusion.serve.jobs.work import GenerationTask, ServedModel, ServedModels, dimensions
 from ortdiffusion.transparency import is_transparent, on_white
 
 _GENERATIONS, _EDITS = QUEUED = ("/v1/images/generations", "/v1/images/edits")
 _OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image")  # clients name one by default
 _GENERATION_IMAGES = [name for name in IMAGE_FIELDS if name not in ("image", "mask", "reference")]
-_NEED_A_START = ("strength", "outpaint")
 # These tune OpenAI's own models and service. Each has the reason that it is ignored.
 _IGNORED = {
     **dict.fromkeys(("quality", "complexity"), "steps sets how much work an image gets"),
@@ -66,7 +52,7 @@ class Call(pydantic.BaseModel):
 
     prompt: str
     model: str | None = None
-    n: int = pydantic.Field(1, ge=1, le=MAX_IMAGES)
+    n: int = pydantic.Field(1, ge=1, le=fields.MAX_IMAGES)
     size: str = "auto"
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp"] = "png"
@@ -88,28 +74,27 @@ class _EncodedImage(NamedTuple):
     tokens: tuple[int, int, int] = (0, 0, 0)
 
 
-_CALL = pydantic.TypeAdapter(Call)
-
-
 def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> None:
     get, post = (partial(method, tags=["OpenAI"]) for method in (app.get, app.post))
     created = int(time.time())
-    described = partial(body_of, takes_forms=True, streams=True)
+    described = partial(fields.body_of, takes_forms=True, streams=True)
 
-    def chosen(name: object) -> ServedModel:
-        is_openais = isinstance(name, str) and name.startswith(_OPENAI_MODELS)
-        return models.named(None if is_openais and name not in models else name)
+    def chosen(name: str | None) -> ServedModel:
+        is_openais = name and name.startswith(_OPENAI_MODELS) and name not in models
+        return models.named(None if is_openais else name)
 
     def listed(model: ServedModel) -> dict[str, Any]:
         return {"id": model.name, "object": "model", "created": created, "owned_by": "local"}
 
     async def answer(kind: str, http: fastapi.Request, job: Job) -> Response:
-        fields = await read_fields(http)
-        job.terms.names = _client_names(fields)
-        name = dict(fields).get("model")
-        model = chosen(name if isinstance(name, str) else None)  # or `read_call` refuses it
-        uploads, fields = take_uploads(fields, model.info.most_references, kind == "image_edit")
-        call, request = read_call(fields, model.info.has_alpha)
+        given = await fields.read_fields(http)
+        job.terms.names = _client_names(fields.stem(key) for key, _ in given)
+        call, request, sent = read_call(given, is_edit := kind == "image_edit")
+        model = chosen(call.model)
+        if is_edit:
+            sent |= edited_images(sent, request, model.info.most_references)
+        uploads = open_uploads(sent, model.info.most_references)
+        _check_background(call, model.info.has_alpha)
         if call.model and call.model != model.name:
             how = "has only" if len(list(models)) == 1 else "then generates with"
             warn(f"model is ignored: this server {how} {model.name!r}.")
@@ -119,7 +104,7 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
         await anext(coming)  # so that a stream's request is refused with a status too
         images = (image async for image in coming if image)
         if call.stream:
-            return StreamingResponse(_events(kind, call, job, images), media_type=EVENTS)
+            return StreamingResponse(_events(kind, call, job, images), media_type=fields.EVENTS)
         return json_response(await _response_body(call, job, images))
 
     @get("/v1/models")
@@ -141,62 +126,63 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
         return await answer("image_edit", http, job)
 
 
-def read_call(fields: Iterable[tuple[str, Any]], has_alpha: bool = False) -> tuple[Call, Request]:
-    """Return the call and its request, and warn of each field that can't be honoured."""
-    options, own = read_options(fields, [*Call.model_fields, *_IGNORED])
+def read_call(
+    given: Iterable[tuple[str, Any]], is_edit: bool = False
+) -> tuple[Call, Request, dict[str, list[Any]]]:
+    """Return a call, its request and its images, and warn of each field that is ignored."""
+    images = IMAGE_FIELDS if is_edit else _GENERATION_IMAGES
+    options, sent, own = fields.read_options(given, images, [*Call.model_fields, *_IGNORED])
     own |= {"prompt": options.pop("prompt"), "n": options.pop("count", 1)}
     if options.get("width") and options.get("height"):
         own["size"] = f"{options['width']}x{options['height']}"
-    call: Call = validated(_CALL, own)
-    if has_alpha and (call.background, call.output_format) == ("transparent", "jpeg"):
-        message = "A JPEG can't be transparent. Ask for the output_format png or webp."
-        raise InputError(message, field="output_format")
+    call: Call = fields.validated(Call, own)
     for name, reason in _IGNORED.items():
         value = own.get(name, False)
         if value is not False and value not in ("", "auto", "false"):  # those ask for nothing
             warn(f"{name} is ignored: {reason}.")
-    if call.background == "transparent" and not has_alpha:
-        warn("The background is opaque: this model can't generate transparency.")
     if call.partial_images and not call.stream:
         warn("partial_images is ignored: only a stream has them.")
     if call.response_format == "url" and call.stream:
         warn("response_format is ignored: a stream's images are in b64_json.")
-    return call, Request(call.prompt, count=call.n, **options)
+    return call, Request(call.prompt, count=call.n, **options), sent
 
 
-def take_uploads(
-    fields: Iterable[tuple[str, Any]], most_references: int, is_edit: bool = True
-) -> tuple[Uploads, list[tuple[str, Any]]]:
-    """Return a call's images, and its other fields.
+def edited_images(
+    sent: dict[str, list[Any]], request: Request, most_references: int
+) -> dict[str, list[Any]]:
+    """Return an edit's start image and its references.
 
     For a model that takes references, every image is one, except that a mask, a strength or
     outpainting makes the first the image to start from.
     """
-    sent, others = split_uploads(fields, IMAGE_FIELDS if is_edit else _GENERATION_IMAGES)
-    if is_edit:
-        needs_start = any(field_name(n) in _NEED_A_START and v is not None for n, v in others)
-        starts = int(bool(sent["mask"] or needs_start or not most_references))
-        sent["reference"] = sent["image"][starts:] + sent["reference"]
-        sent["image"] = sent["image"][:starts]
-        if not sent["image" if starts else "reference"]:
-            raise InputError(
-                "An edit needs an image, and this server keeps none from earlier requests. Upload "
-                'it as multipart/form-data, or send "images": [{"image_url": "data:..."}].',
-                field="image",
-            )
-    return open_uploads(sent, most_references), others
+    needs_start = sent["mask"] or request.strength is not None or request.outpaint
+    starts = 1 if needs_start or not most_references else 0
+    image, references = sent["image"][:starts], sent["image"][starts:] + sent["reference"]
+    if not (image if starts else references):
+        raise InputError(
+            "An edit needs an image, and this server keeps none from earlier requests. Upload "
+            'it as multipart/form-data, or send "images": [{"image_url": "data:..."}].',
+            field="image",
+        )
+    return {"image": image, "reference": references}
 
 
-def _client_names(fields: Iterable[tuple[str, Any]]) -> dict[str, str]:
+def _client_names(spellings: Iterable[str]) -> dict[str, str]:
     """Return the name under which a client sent each of our fields, or else OpenAI's name."""
-    used = {field_name(spelling): spelling[:80].partition("[")[0] for spelling, _ in fields}
+    used = {fields.field_name(spelling): spelling for spelling in spellings}
     names = dict.fromkeys(("width", "height"), used.get("size", "size"))
     names |= dict.fromkeys(("n", "count"), used.get("count") or used.get("batch_count", "n"))
-    names |= {
-        "reference": used.get("image", "image"),
-        "schedule": used.get("scheduler", "schedule"),
-    }
+    names["reference"] = used.get("image", "image")
+    names["schedule"] = used.get("scheduler", "schedule")
     return names | used
+
+
+def _check_background(call: Call, has_alpha: bool) -> None:
+    if call.background == "transparent" and not has_alpha:
+        warn("The background is opaque: this model can't generate transparency.")
+    elif call.background == "transparent" and call.output_format == "jpeg":
+        message = "A JPEG can't be transparent. Ask for the output_format png or webp."
+        raise InputError(message, field="output_format")
 
 
 def _with_our_mask(request: Request, has_alpha: bool) -> Request:

@@ -13,7 +13,7 @@ from ortdiffusion import Pipeline
 from ortdiffusion.options import FILE_FIELDS, OPTIONS, PIPELINE_OPTIONS
 from ortdiffusion.serve import create_app
 from ortdiffusion.serve.jobs import uploads
-from ortdiffusion.serve.openai_api import take_uploads
+from ortdiffusion.serve.openai_api import edited_images, read_call
 from tests.support.add_ons import OUTPAINTED, STEERED
 from tests.support.clients import data_url, image_of, send
 from tests.support.processes import serving_app
@@ -197,5 +197,6 @@ def test_hires_and_outpainting_count_toward_the_size_limit(url, client):
 
 def test_outpainting_starts_from_the_first_image_of_a_model_that_takes_references():
     fields = [("image", PICTURE), ("image", PICTURE), *(("outpaint[]", "8") for _ in range(4))]
-    taken, _ = take_uploads(fields, most_references=4)
+    _, request, sent = read_call([("prompt", "a dog"), *fields], is_edit=True)
+    taken = edited_images(sent, request, most_references=4)
     assert (len(taken["image"]), len(taken["reference"])) == (1, 1)

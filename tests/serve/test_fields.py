@@ -34,7 +34,7 @@ def test_every_field_and_value_of_the_client_is_read():
     for name in fields.keys() - {"image", "images", "mask", "markup", "prompt", "size"}:
         for value in {*choices(fields[name])} - {"gif", "svg"} or [{"model": "x"}]:
             with collecting(warnings := []):
-                call, _ = read_call({"prompt": "a dog", name: value}.items())
+                call, *_ = read_call({"prompt": "a dog", name: value}.items())
             is_reported = any(name in warning.message for warning in warnings)
             assert is_reported or value == "auto" or getattr(call, name) == value, (name, value)
 

@@ -19,27 +19,13 @@ from fastapi.responses import Response, StreamingResponse
 from ortdiffusion import Request, Result, Upscaled
 from ortdiffusion.errors import about, check_whole
 from ortdiffusion.options import NONE, PREPARATIONS
+from ortdiffusion.serve import fields
 from ortdiffusion.serve.errors import HttpError, event_text, json_response, terms_of
-from ortdiffusion.serve.fields import (
-    EVENTS,
-    MAX_BODY_BYTES,
-    MAX_IMAGES,
-    VALUE_FIELDS,
-    body_of,
-    read_fields,
-    read_options,
-    validated,
-)
+from ortdiffusion.serve.fields import IMAGE_FIELDS, MAX_IMAGES, VALUE_FIELDS, read_fields, validated
 from ortdiffusion.serve.job_api import settings
 from ortdiffusion.serve.jobs import Job, JobQueue, NewJob, work
 from ortdiffusion.serve.jobs.add_ons import listing
-from ortdiffusion.serve.jobs.uploads import (
-    IMAGE_FIELDS,
-    MAX_UPLOAD_PIXELS,
-    open_upload,
-    open_uploads,
-    split_uploads,
-)
+from ortdiffusion.serve.jobs.uploads import MAX_UPLOAD_PIXELS, open_upload, open_uploads
 from ortdiffusion.serve.jobs.work import ServedModel, ServedModels
 
 _JOBS, _UPSCALES = QUEUED = ("/v1/jobs", "/v1/upscales")
@@ -67,11 +53,11 @@ class _SettingsBody(pydantic.BaseModel, extra="forbid"):
 def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> None:
     get, post, delete = (partial(verb, tags=["Jobs"]) for verb in (app.get, app.post, app.delete))
     post_stream = partial(post, response_class=StreamingResponse)
-    described = partial(body_of, takes_forms=True, streams=True)
+    described = partial(fields.body_of, takes_forms=True, streams=True)
 
     def stream(job: Job, images: Iterator[str]) -> Response:
         events = _events(job, queue, queue.add(job, images))
-        return StreamingResponse(events, media_type=EVENTS, headers=_STREAM_HEADERS)
+        return StreamingResponse(events, media_type=fields.EVENTS, headers=_STREAM_HEADERS)
 
     def found(job_id: str) -> Job:
         for job in queue:
@@ -83,7 +69,7 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
     def capabilities() -> Response:  # not async, since it reads files
         """Describe each model's defaults and options, and the server's limits."""
         limits = {"pixels": models.max_pixels, "count": MAX_IMAGES}
-        limits |= {"body_bytes": MAX_BODY_BYTES, "upload_pixels": MAX_UPLOAD_PIXELS}
+        limits |= {"body_bytes": fields.MAX_BODY_BYTES, "upload_pixels": MAX_UPLOAD_PIXELS}
         return json_response({"limits": limits, "models": list(map(_described, models))})
 
     @get("/v1/add-ons")
@@ -94,8 +80,7 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
     @post_stream(_JOBS, openapi_extra=described(_JobBody, [*VALUE_FIELDS, *IMAGE_FIELDS]))
     async def generate(http: fastapi.Request, job: NewJob) -> Response:
         """Generate images, as `progress`, `image`, and `done` or `error`. Leaving cancels it."""
-        sent, fields = split_uploads(await read_fields(http), IMAGE_FIELDS)
-        options, own = read_options(fields, ["model"])
+        options, sent, own = fields.read_options(await read_fields(http), IMAGE_FIELDS, ["model"])
         model = models.named(own.get("model"))
         with about("count"):
             check_whole("count", options.get("count", 1), 1, MAX_IMAGES)
@@ -106,7 +91,7 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
     @post_stream(_UPSCALES, openapi_extra=described(_UpscaleBody))
     async def upscale(http: fastapi.Request, job: NewJob) -> Response:
         """Enlarge an image. The events are those of /v1/jobs."""
-        body = validated(pydantic.TypeAdapter(_UpscaleBody), dict(await read_fields(http)))
+        body = validated(_UpscaleBody, dict(await read_fields(http)))
         task = work.UpscaleTask(open_upload("image", body.image), body.upscaler, body.scale)
         return stream(job, _upscaled(models, task, job))
 
@@ -121,7 +106,7 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
     @post("/v1/settings", openapi_extra=described(_SettingsBody, streams=False))
     async def read_settings(http: fastapi.Request) -> Response:
         """Return the fields that generate an image again, from its record."""
-        body = validated(pydantic.TypeAdapter(_SettingsBody), dict(await read_fields(http)))
+        body = validated(_SettingsBody, dict(await read_fields(http)))
         model, image = models.named(body.model), open_upload("image", body.image)
         answer = await asyncio.to_thread(settings.recorded, models, model, image)
         for warning in answer["warnings"]:

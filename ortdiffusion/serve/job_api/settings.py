@@ -14,9 +14,8 @@ from ortdiffusion.files import file_name, map_files
 from ortdiffusion.messages import as_flag
 from ortdiffusion.options import FIELDS, FILE_FIELDS, option_name
 from ortdiffusion.request import DEFAULTS
-from ortdiffusion.serve.fields import VALUE_FIELDS
+from ortdiffusion.serve.fields import IMAGE_FIELDS, VALUE_FIELDS
 from ortdiffusion.serve.jobs.add_ons import KINDS
-from ortdiffusion.serve.jobs.uploads import IMAGE_FIELDS
 from ortdiffusion.serve.jobs.work import ServedModel, ServedModels
 
 _OUTPUT = "result.png"

@@ -1,11 +1,11 @@
-"""A call's images: taken from its fields, opened, and shrunk to the limit."""
+"""A call's images: opened, checked, and shrunk to the limit."""
 
 import base64
 import io
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from PIL import Image, ImageOps
 
@@ -14,37 +14,13 @@ from ortdiffusion.imaging.colour import in_srgb
 from ortdiffusion.imaging.formats import UnreadableError, open_header
 from ortdiffusion.imaging.levels import eight_bits, is_wide_grey
 from ortdiffusion.messages import option
-from ortdiffusion.options import FIELDS, MAX_ADD_ONS, option_name
+from ortdiffusion.options import FIELDS, MAX_ADD_ONS
 
 MAX_UPLOAD_PIXELS = 25 * 10**6
 MAX_UPLOAD_SIDE = 65_535  # as JPEG's. Each row costs memory, however narrow it is.
 MAX_TOTAL_UPLOAD_PIXELS = 4 * MAX_UPLOAD_PIXELS
-IMAGE_FIELDS = [name for name, row in FIELDS.items() if row.file == "image"]
 # The images of each field that has any. Only their headers have been read.
 Uploads: TypeAlias = dict[str, list[Image.Image]]
-
-
-def field_name(spelling: str) -> str:
-    """Return our name for a client's field. A form has `image[]` or `images[][image_url]`."""
-    stem = spelling[:80].partition("[")[0]
-    return "image" if stem == "images" else option_name(stem) or stem
-
-
-def split_uploads(
-    fields: Iterable[tuple[str, Any]], names: Sequence[str]
-) -> tuple[dict[str, list[object]], list[tuple[str, Any]]]:
-    """Return what was sent under each of these names, and the other fields."""
-    sent: dict[str, list[object]] = {name: [] for name in names}
-    others = []
-    for spelling, value in fields:
-        if (name := field_name(spelling)) in sent:
-            sent[name] += value if isinstance(value, list) else [] if value is None else [value]
-        elif isinstance(value, bytes):
-            cause = f"This route takes no file as {spelling[:80]!r}."
-            raise InputError(f"{cause} Send files only as {', '.join(names)}.", field=name)
-        else:
-            others.append((spelling, value))
-    return sent, others
 
 
 def open_uploads(sent: Mapping[str, Sequence[object]], most_references: int) -> Uploads:

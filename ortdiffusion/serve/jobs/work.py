@@ -24,7 +24,7 @@ from ortdiffusion import (
     upscale,
 )
 from ortdiffusion.aliases import RESIZERS, upscaler_name
-from ortdiffusion.errors import FlaggedError, InputError, check_whole, suggestion
+from ortdiffusion.errors import FlaggedError, InputError, about, check_whole, suggestion
 from ortdiffusion.imaging.frames import check_format_holds, frame_numbers, read_frames
 from ortdiffusion.messages import option, warn
 from ortdiffusion.options import FIELDS, MAX_SIDE
@@ -88,7 +88,8 @@ class ServedModels:
         if not isinstance(name, str) or name not in self:
             listed, which = ", ".join(map(repr, self._by_name)), len(self._by_name) > 1
             message = f"This server has only {listed}. Use {'one of those' if which else 'that'}."
-            raise HttpError(404, "model_not_found", message, field="model")
+            with about("model"):
+                raise HttpError(404, "model_not_found", message)
         return self._by_name[name]
 
     def stream(self, pipeline: Pipeline, request: Request, cancel: threading.Event) -> Stream:

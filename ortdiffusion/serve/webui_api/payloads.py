@@ -56,7 +56,7 @@ class Payload(pydantic.BaseModel, extra="allow"):
     def read(cls, fields: Mapping[str, Any]) -> Self:
         check_neutral(fields, cls.NEUTRAL)
         given = {name: value for name, value in fields.items() if value is not None}
-        payload: Self = validated(pydantic.TypeAdapter(cls), given)
+        payload: Self = validated(cls, given)
         return payload
 
     @property
@@ -216,7 +216,7 @@ class ClientOptions(pydantic.BaseModel, frozen=True):
                     "honour it. Leave it out.",
                     field=name[:80],
                 )
-        options: ClientOptions = validated(_CLIENT_OPTIONS, vars(self) | given)
+        options: ClientOptions = validated(ClientOptions, vars(self) | given)
         with about("samples_format"):
             check_choice("samples_format", options.samples_format, _FORMATS)
         checked_field("clip_skip", options.CLIP_stop_at_last_layers)
@@ -226,7 +226,6 @@ class ClientOptions(pydantic.BaseModel, frozen=True):
         return options.model_copy(update={"sd_model_checkpoint": model.name})
 
 
-_CLIENT_OPTIONS = pydantic.TypeAdapter(ClientOptions)
 # Our options that the web UI lacks, which txt2img and img2img take under our names. Outpainting
 # isn't one, since its size is checked before the web UI's resizing.
 OUR_FIELDS = [

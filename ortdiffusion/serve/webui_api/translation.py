@@ -15,10 +15,10 @@ from ortdiffusion.aliases import CANNY_THRESHOLDS, RESIZERS, sampler_and_schedul
 from ortdiffusion.errors import InputError, about, check_whole, suggestion
 from ortdiffusion.interop.webui import API_FIELDS, RESIZER_TITLES, read_api_fields
 from ortdiffusion.messages import option
-from ortdiffusion.serve.fields import MAX_IMAGES, TYPES, validated
+from ortdiffusion.serve.fields import IMAGE_FIELDS, MAX_IMAGES, TYPES, validated
 from ortdiffusion.serve.jobs import Job
 from ortdiffusion.serve.jobs.add_ons import KINDS
-from ortdiffusion.serve.jobs.uploads import IMAGE_FIELDS, open_uploads, resizable
+from ortdiffusion.serve.jobs.uploads import open_uploads, resizable
 from ortdiffusion.serve.jobs.work import GenerationTask, ServedModels, known_upscaler
 from ortdiffusion.serve.webui_api import payloads
 from ortdiffusion.serve.webui_api.payloads import GenerationPayload, Img2Img, Txt2Img, Unit
@@ -36,11 +36,8 @@ _UNION_TYPES = {"hard edge": "canny", "normal map": "normal", "unknown": "none",
 _IMAGE_ENCODERS = ("ip-adapter", "ip_adapter", "clip-vit")  # how those modules' names start
 _USUAL_RESOLUTION = 512  # of a unit's module, which clients send unless told otherwise
 _STRENGTH = 0.75  # the API's default, for img2img and for hires
-# A field of the hires pass changes nothing if it repeats the first pass's.
-_FIRST_PASS = {
-    f"hr_{name}": name for name in ("prompt", "negative_prompt", "sampler_name", "scheduler")
-}
-_FIRST_PASS |= {"hr_cfg": "cfg_scale", "hr_distilled_cfg": "distilled_cfg_scale"}
+# A field of the hires pass changes nothing if it repeats the first pass's. Most only add `hr_`.
+_FIRST_PASS = {"hr_cfg": "cfg_scale", "hr_distilled_cfg": "distilled_cfg_scale"}
 _FILL, _ORIGINAL = 0, 1
 _COARSEST = 2  # the side of the smallest copy that a fill takes its colours from
 
@@ -158,7 +155,8 @@ def _guidance_and_hires(
         given |= {"distilled_cfg_scale": None, "hr_distilled_cfg": None}
     upscaler = None
     if isinstance(payload, Txt2Img) and payload.enable_hr:
-        changed = {n: v for n, v in given.items() if v != given.get(_FIRST_PASS.get(n, ""))}
+        first = {n: given.get(_FIRST_PASS.get(n, n[len("hr_") :])) for n in payloads.HIRES_NEUTRAL}
+        changed = {n: given.get(n) for n, value in first.items() if given.get(n) != value}
         payloads.check_neutral(changed, payloads.HIRES_NEUTRAL)
         resizer = RESIZER_TITLES.get((payload.hr_upscaler or "latent").capitalize())
         upscaler = resizer or known_upscaler(payload.hr_upscaler, also=RESIZERS[1:])
