@@ -17,8 +17,7 @@ from ortdiffusion import aliases
 from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.files import file_name
 from ortdiffusion.interop.prompts import escape, first_change
-from ortdiffusion.interop.records import Record
-from ortdiffusion.interop.translation import SD_CPP, Translation, check_count
+from ortdiffusion.interop.records import SD_CPP, Record, Translation, check_count
 from ortdiffusion.options import MAX_HIRES, MAX_STEPS
 from ortdiffusion.request import Request, as_request, lora_choices
 from ortdiffusion.version import __version__

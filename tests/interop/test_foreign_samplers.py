@@ -2,7 +2,7 @@
 
 import pytest
 
-from ortdiffusion.interop.comfyui import read_graph
+from ortdiffusion.interop.programs import read_graph
 
 
 def node(kind, **inputs):
