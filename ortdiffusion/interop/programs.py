@@ -1,5 +1,6 @@
 """Telling which program made an image, from the texts in it, and reading that program's JSON."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice, zip_longest
@@ -10,13 +11,7 @@ from ortdiffusion import aliases
 from ortdiffusion.errors import InputError
 from ortdiffusion.files import file_name
 from ortdiffusion.interop import webui
-from ortdiffusion.interop.records import (
-    UNKNOWN_PROGRAM,
-    Record,
-    Translation,
-    check_count,
-    parse_json,
-)
+from ortdiffusion.interop.records import UNKNOWN_PROGRAM, Record, Translation, check_count
 from ortdiffusion.options import MAX_FILES, option_name
 
 _INVOKE_WEIGHT = re.compile(r"[\w)][+-]+(?![\w(])|\)[0-9.]+")
@@ -107,9 +102,9 @@ def read_foreign(texts: Mapping[str, str]) -> Record | None:
     if webui.has_settings(text):  # whose prompt may well be JSON
         return webui.read_parameters(text)
     if "invokeai_metadata" in texts:
-        return _read_invoke(parse_json(texts["invokeai_metadata"]))
+        return _read_invoke(_parse_json(texts["invokeai_metadata"]))
     if "class_type" in texts.get("prompt", "") and "sui_image_params" not in text:
-        return read_graph(parse_json(texts["prompt"]))
+        return read_graph(_parse_json(texts["prompt"]))
     if _JSON.match(text):
         return _read_json(text, texts)
     for program, (name, sign) in _UNREAD.items():
@@ -120,7 +115,7 @@ def read_foreign(texts: Mapping[str, str]) -> Record | None:
 
 
 def _read_json(text: str, texts: Mapping[str, str]) -> Record:
-    given = parse_json(text)
+    given = _parse_json(text)
     if isinstance(swarm := given.get("sui_image_params"), dict):
         return _read_swarm(swarm)
     if any(isinstance(node, dict) and "class_type" in node for node in given.values()):
@@ -206,6 +201,16 @@ def _listed(value: Any) -> list[Any]:
     items = value if isinstance(value, list) else str(value).split(",") if value else []
     check_count(items)
     return items
+
+
+def _parse_json(text: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text.strip("\0"))
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise InputError("They are JSON that is damaged or of an unknown kind. Type the prompt.")
+    return content
 
 
 class _ComfyNode(NamedTuple):

@@ -1,6 +1,5 @@
-"""The record of how an image was made, in our JSON or translated from another program's settings."""
+"""The record of how an image was made: our JSON, or translated from others' settings."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Callable, Mapping, Sized
@@ -112,6 +111,9 @@ class Translation:
         self._embedded_guidance: float | None = None
         self._unhonoured: dict[str, str] = {}
 
+    def set(self, **options: Any) -> None:
+        self.request = as_request(self.request, options)
+
     def take(self, key: str, value: Any, option: str | None = None) -> None:
         """Set this option, by default the one that `key` names, or else list the setting."""
         option = option or self._option_for(key, value)
@@ -119,7 +121,7 @@ class Translation:
             return
         try:
             if option:
-                self.request = as_request(self.request, {option: OPTIONS[option].kind(str(value))})
+                self.set(**{option: OPTIONS[option].kind(str(value))})
             elif value not in _UNUSED:
                 self.cannot_honour(key, value)
         except ValueError:
@@ -145,8 +147,7 @@ class Translation:
             self.cannot_honour(f"LoRA {name}", scale)
         else:
             tag = ":".join([name, *(f"{number:g}" for number in dict.fromkeys(scales))])
-            prompt = f"{self.request.prompt} <lora:{tag}>"
-            self.request = as_request(self.request, {"prompt": prompt})
+            self.set(prompt=f"{self.request.prompt} <lora:{tag}>")
 
     def take_embeddings(self, pattern: str) -> None:
         """Turn the program's way of calling an embedding, whose path is group 1, into its name."""
@@ -165,15 +166,14 @@ class Translation:
         self._unhonoured[key[:80]] = str(value)
 
     def record(self) -> Record:
-        request = self.request
-        if request.schedule is None and request.sampler not in _WITH_OWN_TIMESTEPS:
-            request = dataclasses.replace(request, schedule="linspace")  # their default
+        if self.request.schedule is None and self.request.sampler not in _WITH_OWN_TIMESTEPS:
+            self.set(schedule="linspace")  # their default
         named = {"embedding": dict.fromkeys(self.embeddings), "reference": self.references}
         files: dict[str, Any] = {n: tuple(names)[:MAX_FILES] for n, names in named.items() if names}
         if self.upscaler:
             files["upscaler"] = self.upscaler
         return Record(
-            request,
+            self.request,
             self.model,
             is_exact=False,
             files=files,
@@ -184,8 +184,7 @@ class Translation:
 
     def _rewrite_prompts(self, pattern: str, replacement: Callable[[re.Match[str]], str]) -> None:
         texts = {"prompt": self.request.prompt, "negative": self.request.negative}
-        changes = {n: re.sub(pattern, replacement, text) for n, text in texts.items() if text}
-        self.request = as_request(self.request, changes)
+        self.set(**{n: re.sub(pattern, replacement, text) for n, text in texts.items() if text})
 
     def _option_for(self, key: str, value: Any) -> str | None:
         if (option := option_name(key)) == "scheduler":
@@ -196,21 +195,10 @@ class Translation:
     def _take_nearest_sampler(self, key: str, name: str) -> None:
         """Keep the schedule that an unknown sampler's name ends in."""
         nearest = next(n for n, sign in _NEAREST.items() if re.search(sign, name, re.IGNORECASE))
-        schedule = aliases.schedule_in(name) or self.request.schedule
-        self.request = as_request(self.request, {"sampler": nearest, "schedule": schedule})
+        self.set(sampler=nearest, schedule=aliases.schedule_in(name) or self.request.schedule)
         self.cannot_honour(key, f"{name[:30]}, replaced by {nearest}")
 
 
 def check_count(settings: Sized) -> None:
     if len(settings) > MAX_SETTINGS:
         raise InputError(f"It has over {MAX_SETTINGS:,} settings. Type the ones that you need.")
-
-
-def parse_json(text: str) -> dict[str, Any]:
-    try:
-        content = json.loads(text.strip("\0"))
-    except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict):
-        raise InputError("They are JSON that is damaged or of an unknown kind. Type the prompt.")
-    return content

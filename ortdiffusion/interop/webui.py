@@ -4,7 +4,6 @@ That text, `parameters`, has the prompt, the negative prompt, and a line of sett
 """
 
 import contextlib
-import dataclasses
 import json
 import math
 import re
@@ -19,7 +18,7 @@ from ortdiffusion.files import file_name
 from ortdiffusion.interop.prompts import escape, first_change
 from ortdiffusion.interop.records import SD_CPP, Record, Translation, check_count
 from ortdiffusion.options import MAX_HIRES, MAX_STEPS
-from ortdiffusion.request import Request, as_request, lora_choices
+from ortdiffusion.request import Request, lora_choices
 from ortdiffusion.version import __version__
 
 # What its API calls our options, where that differs. The last rows are a ControlNet unit's.
@@ -168,7 +167,7 @@ def _translated(result: Translation, settings: dict[str, Any]) -> Translation:
         elif key == "TI hashes":
             result.embeddings += [pair.rpartition(":")[0].strip() for pair in value.split(",")]
         elif key == "Emphasis" and value in ("Original", "None"):
-            result.request = dataclasses.replace(result.request, weighting=value == "Original")
+            result.set(weighting=value == "Original")
         elif key not in _NO_EFFECT:
             result.take(key, value)
     _take_passes(result, of_passes)
@@ -203,8 +202,7 @@ def _take_hires(result: Translation, settings: dict[str, Any]) -> None:
         result.cannot_honour("Hires upscaler", f"{name[:30]}, replaced by {upscaler}")
     elif not upscaler:
         result.upscaler = file_name(name)
-    defaults = {"upscaler": upscaler, "hires_strength": _DEFAULT_STRENGTH}
-    result.request = as_request(result.request, defaults)
+    result.set(upscaler=upscaler, hires_strength=_DEFAULT_STRENGTH)
     _take(result, settings, _STRENGTH, _hires_strength)
     if result.request.steps and settings.get("Hires steps", 0) in ("0", 0):
         settings["Hires steps"] = result.request.steps
@@ -241,7 +239,7 @@ def _first_size(result: Translation, value: str) -> dict[str, Any]:
     if not all(first):
         scale = math.sqrt(_OLD_AREA / math.prod(target))
         first = [math.ceil(side * scale / _OLD_MULTIPLE) * _OLD_MULTIPLE for side in target]
-    result.request = as_request(result.request, {"width": first[0], "height": first[1]})
+    result.set(width=first[0], height=first[1])
     return _resize(result, target)
 
 
@@ -251,8 +249,7 @@ def _take(
     if (value := settings.pop(key, None)) is not None:
         before = result.request
         try:
-            options = read(value)  # which may change the request itself
-            result.request = as_request(result.request, options)
+            result.set(**read(value))
         except (ValueError, ArithmeticError):
             result.request = before
             result.cannot_honour(key, value)

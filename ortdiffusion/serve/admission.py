@@ -19,7 +19,7 @@ from ortdiffusion.serve.errors import HttpError, event_text, route_path, terms_o
 from ortdiffusion.serve.fields import EVENTS, MAX_BODY_BYTES
 
 ANY_ORIGIN = "*"
-_PUBLIC = re.compile(r"/|/page/[^/]+|/health|/openapi\.json")  # open to all
+_PUBLIC = re.compile(r"/|/page/[^/]+|/health|/openapi\.json")
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?/?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _PLACES_BESIDE = 4
@@ -72,7 +72,8 @@ class Access:
         self._hosts = {origin.partition("://")[2] for origin in origins}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and not _is_public(scope):
+        is_public = scope.get("method") in ("GET", "HEAD") and _PUBLIC.fullmatch(route_path(scope))
+        if scope["type"] == "http" and not is_public:
             try:
                 headers = Headers(scope=scope)
                 if self._key:
@@ -159,10 +160,6 @@ class Admission:
         finally:
             handler.cancel()
             leaving.cancel()
-
-
-def _is_public(scope: Scope) -> bool:
-    return scope["method"] in ("GET", "HEAD") and bool(_PUBLIC.fullmatch(route_path(scope)))
 
 
 def _is_address(host: str) -> bool:

@@ -25,12 +25,11 @@ Uploads: TypeAlias = dict[str, list[Image.Image]]
 
 def open_uploads(sent: Mapping[str, Sequence[object]], most_references: int) -> Uploads:
     """Open the images, which are under the names of `Request`'s fields."""
-    for name, values in sent.items():
+    uploads = {}
+    for name in filter(sent.get, sent):
         with about(name):
-            _check_count(name, len(values), most_references)
-    uploads = {
-        name: [open_upload(name, v) for v in values] for name, values in sent.items() if values
-    }
+            _check_count(name, len(sent[name]), most_references)
+        uploads[name] = [open_upload(name, value) for value in sent[name]]
     images = (image for name in uploads.keys() - {"mask"} for image in uploads[name])
     if sum(image.width * image.height for image in images) > MAX_TOTAL_UPLOAD_PIXELS:
         most = MAX_TOTAL_UPLOAD_PIXELS // 10**6
@@ -101,7 +100,7 @@ def resizable(image: Image.Image) -> Image.Image:
 def _check_count(name: str, count: int, most_references: int) -> None:
     if count > 1 and not FIELDS[name].is_list:
         raise InputError("An edit takes one image to repaint, and at most one mask. Send one.")
-    if count and name == "reference" and not most_references:
+    if name == "reference" and not most_references:
         raise InputError(
             "This server's model takes no reference images, so an edit takes one image, and at "
             "most one mask. Send only those."

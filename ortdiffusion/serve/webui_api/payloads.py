@@ -87,7 +87,7 @@ class GenerationPayload(Payload):
     eta: float | None = None
     s_noise: float | None = None
     clip_skip: int | None = None  # SD.Next's
-    denoising_strength: float | None = None
+    denoising_strength: float = 0.75
     refiner_checkpoint: str = ""
     refiner_switch_at: float | None = None
     override_settings: dict[str, Any] = {}

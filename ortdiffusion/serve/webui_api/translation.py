@@ -35,7 +35,6 @@ _RESIZE_MODES: dict[object, int] = {
 _UNION_TYPES = {"hard edge": "canny", "normal map": "normal", "unknown": "none", "all": "none"}
 _IMAGE_ENCODERS = ("ip-adapter", "ip_adapter", "clip-vit")  # how those modules' names start
 _USUAL_RESOLUTION = 512  # of a unit's module, which clients send unless told otherwise
-_STRENGTH = 0.75  # the API's default, for img2img and for hires
 # A field of the hires pass changes nothing if it repeats the first pass's. Most only add `hr_`.
 _FIRST_PASS = {"hr_cfg": "cfg_scale", "hr_distilled_cfg": "distilled_cfg_scale"}
 _FILL, _ORIGINAL = 0, 1
@@ -149,7 +148,7 @@ def _guidance_and_hires(
     payload: GenerationPayload, info: ModelInfo, has_negative_pass: bool
 ) -> dict[str, Any]:
     """Return the fields that the web UI counts in its own way, as its records are converted."""
-    given = dict(payload) | {"denoising_strength": _strength(payload)}
+    given = dict(payload)
     given |= {name: given[name] or getattr(info, name) for name in ("steps", "width", "height")}
     if has_negative_pass:  # Forge's clients send these for every model
         given |= {"distilled_cfg_scale": None, "hr_distilled_cfg": None}
@@ -171,10 +170,6 @@ def _guidance_and_hires(
     return {name: getattr(request, name) for name in converted} | {"upscaler": upscaler}
 
 
-def _strength(payload: GenerationPayload) -> float:
-    return _STRENGTH if payload.denoising_strength is None else payload.denoising_strength
-
-
 def _check_noise(payload: GenerationPayload, sampler: str) -> None:
     """Check `eta` and `s_noise`, which only the samplers that add noise at each step read."""
     adds_noise = sampler.endswith(("-a", "sde"))
@@ -191,10 +186,11 @@ def _start_fields(payload: Img2Img) -> dict[str, Any]:
         message = f"img2img starts from one image, and init_images has {len(images)}. Send one."
         raise InputError(message, field="image")
     payloads.check_neutral(vars(payload), {"initial_noise_multiplier": (1,)})
-    fields = {"image": images, "strength": _strength(payload)}
+    fields = {"image": images, "strength": payload.denoising_strength}
     if not payload.mask:
         return fields
-    if payload.inpainting_fill > _ORIGINAL and _strength(payload) != 1:  # at 1, none of it is left
+    # At a strength of 1, nothing of the fill is left.
+    if payload.inpainting_fill > _ORIGINAL and payload.denoising_strength != 1:
         raise InputError(
             "This server can't fill a mask with latent noise or latent nothing. Set "
             "inpainting_fill to 0 or 1, or denoising_strength to 1.",
