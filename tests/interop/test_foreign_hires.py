@@ -8,7 +8,7 @@ from PIL import Image, PngImagePlugin
 
 from ortdiffusion import Request
 from ortdiffusion.interop.records import Record
-from ortdiffusion.interop.webui import read_parameters, write_parameters
+from ortdiffusion.interop.webui import read_api_fields, read_parameters, write_parameters
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.generation.passes import skipped_steps
 from ortdiffusion.runtime.library import DEMO_FOLDER
@@ -51,6 +51,24 @@ def test_the_hires_fix(settings, expected):
     record = read(settings)
     assert (hires_of(record), record.unhonoured, record.files) == (expected, {}, {})
     assert (record.request.width, record.request.strength) == (512, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ("Hires upscale: 1.5, Hires steps: 10", {"hr_scale": 1.5, "hr_second_pass_steps": 10}),
+        ("Hires resize: 1024x0", {"hr_resize_x": 1024}),
+        ("Hires resize: 1024x1024", {"hr_resize_x": 1024, "hr_resize_y": 1024}),
+        ("Hires upscale: 0.5", {"hr_scale": 0.5}),
+    ],
+)
+def test_the_apis_fields_mean_what_the_text_means(text, fields):
+    usual = {"steps": 20, "width": 512, "height": 768, "cfg_scale": 7, "distilled_cfg_scale": None}
+    usual |= {"enable_hr": True, "denoising_strength": 0.4, "hr_scale": 2}
+    usual |= dict.fromkeys(("hr_resize_x", "hr_resize_y", "hr_second_pass_steps"), 0)
+    typed, written = read_api_fields(usual | fields), read(f"Denoising strength: 0.4, {text}")
+    assert (hires_of(typed), typed.unhonoured) == (hires_of(written), written.unhonoured)
+    assert typed.request.guidance == 7
 
 
 def test_an_upscalers_name_is_left_to_be_looked_up():

@@ -116,6 +116,29 @@ def test_errors_and_warnings_appear_beside_their_fields(user):
     expect(user.field("Fast")).not_to_have_attribute("aria-invalid", "true")
 
 
+def test_a_new_row_of_the_table_gets_a_control(visit):
+    row = {"label": "Grain", "kind": "float", "help": "How much.", "group": "Hires", "needs": []}
+    row |= {"default": None, "limits": [0, 1], "choices": []}
+    user = visit()
+
+    def adding(old, new):
+        return lambda route: route.fulfill(
+            response=(answer := route.fetch()), body=answer.text().replace(old, new, 1)
+        )
+
+    user.page.route("**/page/options.js", adding("= {", f'= {{"grain": {json.dumps(row)}, '))
+    user.reload()
+    user.quickly().unfold("Hires")
+    expect(user.field("Grain")).to_be_hidden()  # until the model has it
+    user.page.route("**/v1/capabilities", adding('"fields": [', '"fields": ["grain", '))
+    user.reload()
+    user.unfold("Hires")
+    with user.page.expect_request("**/v1/jobs") as request:
+        user.fill({"Grain": "0,5"}).press("Generate")
+    assert request.value.post_data_json["grain"] == 0.5
+    user.expect_beside(user.field("Grain"), "Unknown field.*How much")  # to this server
+
+
 def test_a_lora_is_a_tag_in_the_prompt(user, cli):
     user.unfold("LoRAs")
     user.press("sunset")

@@ -10,6 +10,7 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError
+from ortdiffusion.options import OPTIONS
 from tests.support.clients import KEY, QUICK, SAME, ask, client_of, decoded, image_of, run_job, send
 from tests.support.processes import linux_only, serving, serving_app
 
@@ -175,3 +176,20 @@ def test_the_openapi_description_has_every_route_and_its_fields(demo):
     ):
         content = described["paths"][path]["post"]["requestBody"]["content"]
         assert field in content["application/json"]["schema"]["properties"]
+
+
+def test_the_openapi_description_has_the_tables_ranges_choices_and_help(url):
+    paths = ask(url, "/openapi.json")[1]["paths"]
+
+    def fields(path):
+        content = paths[path]["post"]["requestBody"]["content"]
+        return content["application/json"]["schema"]["properties"]
+
+    for path in ("/v1/jobs", "/v1/images/generations", "/sdapi/v1/txt2img"):
+        row = OPTIONS["guidance_end"]
+        rules = {"type": "number", "minimum": 0, "maximum": 1}
+        assert fields(path)["guidance_end"] == {"title": row.label, "description": row.help} | rules
+    ours = fields("/v1/jobs")
+    assert ours["sampler"]["enum"] == list(OPTIONS["sampler"].choices)
+    assert (ours["count"]["maximum"], ours["seed"]["minimum"]) == (10, -1)
+    assert "white where `image` is" in ours["mask"]["description"] and "lora" not in ours

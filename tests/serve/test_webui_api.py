@@ -103,6 +103,14 @@ def test_txt2img_with_batches_and_its_info_and_png_info(api, demo):
     assert api.png_info(MASK).info == ""
 
 
+def test_our_options_that_the_web_ui_lacks_go_by_our_names(url, demo):
+    ours = {"guidance_end": 0.5, "weighting": False}
+    answer = ask(url, TXT2IMG, DOG | {"prompt": "a (dog)"} | ours)[1]
+    expected = demo.generate("a (dog)", **SAME, **ours).image
+    assert from_data_url(answer["images"][0]).tobytes() == expected.tobytes()
+    assert json.loads(answer["info"])["warnings"] == []
+
+
 def test_hires_counts_the_steps_that_run(api, demo):
     hires = {"enable_hr": True, "denoising_strength": 0.5, "hr_upscaler": "Lanczos"}
     expected = demo.generate("a dog", hires=1.5, hires_steps=6, **SAME, **DEFAULTS).image
