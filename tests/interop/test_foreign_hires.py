@@ -59,7 +59,7 @@ def test_the_hires_fix(settings, expected):
         ("Hires upscale: 1.5, Hires steps: 10", {"hr_scale": 1.5, "hr_second_pass_steps": 10}),
         ("Hires resize: 1024x0", {"hr_resize_x": 1024}),
         ("Hires resize: 1024x1024", {"hr_resize_x": 1024, "hr_resize_y": 1024}),
-        ("Hires upscale: 0.5", {"hr_scale": 0.5}),
+        ("Hires upscale: 0.5, Hires steps: 0", {"hr_scale": 0.5}),
     ],
 )
 def test_the_apis_fields_mean_what_the_text_means(text, fields):
