@@ -1,0 +1,327 @@
+"""Our own API, which the page uses: jobs with progress, and what each model offers.
+
+A job is known only to the client that started it.
+"""
+
+import asyncio
+import dataclasses
+import importlib.util
+import math
+import shlex
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import fastapi
+import pydantic
+from fastapi.responses import Response, StreamingResponse
+from PIL import Image
+
+from ortdiffusion import Capabilities, Request, Result, Settings, Upscaled, list_add_ons
+from ortdiffusion.aliases import RESIZERS, upscaler_name
+from ortdiffusion.errors import InputError, about, check_whole
+from ortdiffusion.files import file_name, map_files
+from ortdiffusion.messages import as_flag
+from ortdiffusion.options import FIELDS, FILE_FIELDS, NONE, PREPARATIONS, option_name
+from ortdiffusion.request import DEFAULTS
+from ortdiffusion.serve import fields
+from ortdiffusion.serve.errors import HttpError, event_text, json_response, terms_of
+from ortdiffusion.serve.fields import IMAGE_FIELDS, MAX_IMAGES, VALUE_FIELDS, read_fields, validated
+from ortdiffusion.serve.jobs import Job, JobQueue, NewJob, work
+from ortdiffusion.serve.jobs.add_ons import KINDS, listing
+from ortdiffusion.serve.jobs.uploads import MAX_UPLOAD_PIXELS, open_upload, open_uploads
+from ortdiffusion.serve.jobs.work import ServedModel, ServedModels
+
+_JOBS, _UPSCALES = QUEUED = ("/v1/jobs", "/v1/upscales")
+_STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # the last for nginx
+_POLL_SECONDS = 0.05
+_HEARTBEAT_SECONDS = 1.5  # so that proxies keep the connection, and clients notice a dead one
+_OUTPUT = "result.png"
+_NO_EFFECT = DEFAULTS | {"guidance_end": 1}
+_DEPENDENTS = {"controlnet": "control_", "ip_adapter": "ip_"}  # how their fields' names start
+# The fields whose numbers JavaScript may round, and which answers therefore give as text.
+_LONG = [name for name, row in FIELDS.items() if row.limits and row.limits[1] > 2**53]
+
+
+class _JobBody(pydantic.BaseModel):
+    prompt: str
+    model: str | None = None
+
+
+class _UpscaleBody(pydantic.BaseModel, extra="forbid"):
+    image: Any = pydantic.Field(description="A data: URL, or a file in a form.")
+    upscaler: str = work.LANCZOS
+    scale: float | None = pydantic.Field(None, ge=1, le=work.MAX_UPSCALE)
+
+
+class _SettingsBody(pydantic.BaseModel, extra="forbid"):
+    image: Any = pydantic.Field(description="A data: URL, or a file in a form.")
+    model: str | None = pydantic.Field(None, description="For a record whose own isn't served.")
+
+
+def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> None:
+    get, post, delete = (partial(verb, tags=["Jobs"]) for verb in (app.get, app.post, app.delete))
+    post_stream = partial(post, response_class=StreamingResponse)
+    described = partial(fields.body_of, takes_forms=True, streams=True)
+
+    def stream(job: Job, images: Iterator[str]) -> Response:
+        events = _events(job, queue, queue.add(job, images))
+        return StreamingResponse(events, media_type=fields.EVENTS, headers=_STREAM_HEADERS)
+
+    def found(job_id: str) -> Job:
+        for job in queue:
+            if job.id == job_id:
+                return job
+        raise HttpError(404, "job_not_found", "No such job is waiting or running. It may be over.")
+
+    @get("/v1/capabilities")
+    def capabilities() -> Response:  # not async, since it reads files
+        """Describe each model's defaults and options, and the server's limits."""
+        limits = {"pixels": models.max_pixels, "count": MAX_IMAGES}
+        limits |= {"body_bytes": fields.MAX_BODY_BYTES, "upload_pixels": MAX_UPLOAD_PIXELS}
+        return json_response({"limits": limits, "models": list(map(_described, models))})
+
+    @get("/v1/add-ons")
+    def list_add_ons(model: str | None = None) -> dict[str, Any]:
+        """List the ControlNets, IP-Adapters and upscalers that suit a model."""
+        return {"object": "list", "data": listing(models.named(model).info.family)}
+
+    @post_stream(_JOBS, openapi_extra=described(_JobBody, [*VALUE_FIELDS, *IMAGE_FIELDS]))
+    async def generate(http: fastapi.Request, job: NewJob) -> Response:
+        """Generate images, as `progress`, `image`, and `done` or `error`. Leaving cancels it."""
+        options, sent, own = fields.read_options(await read_fields(http), IMAGE_FIELDS, ["model"])
+        model = models.named(own.get("model"))
+        with about("count"):
+            check_whole("count", options.get("count", 1), 1, MAX_IMAGES)
+        request, uploads = Request(**options), open_uploads(sent, model.info.most_references)
+        job.wants_preview = True
+        return stream(job, _generated(work.GenerationTask(job, models, model, request, uploads)))
+
+    @post_stream(_UPSCALES, openapi_extra=described(_UpscaleBody))
+    async def upscale(http: fastapi.Request, job: NewJob) -> Response:
+        """Enlarge an image. The events are those of /v1/jobs."""
+        body = validated(_UpscaleBody, dict(await read_fields(http)))
+        task = work.UpscaleTask(open_upload("image", body.image), body.upscaler, body.scale)
+        return stream(job, _upscaled(models, task, job))
+
+    @get("/v1/jobs/{job_id}")
+    async def job_progress(job_id: str) -> dict[str, Any]:
+        return _progress(found(job_id), queue)
+
+    @delete("/v1/jobs/{job_id}", status_code=204)
+    async def cancel_job(job_id: str) -> None:
+        queue.cancel(found(job_id))
+
+    @post("/v1/settings", openapi_extra=described(_SettingsBody, streams=False))
+    async def read_settings(http: fastapi.Request) -> Response:
+        """Return the fields that generate an image again, from its record."""
+        body = validated(_SettingsBody, dict(await read_fields(http)))
+        model, image = models.named(body.model), open_upload("image", body.image)
+        answer = await asyncio.to_thread(recorded, models, model, image)
+        for warning in answer["warnings"]:
+            warning["message"] = terms_of(http.scope).text(warning["message"])
+        return json_response(answer)
+
+
+def _described(model: ServedModel) -> dict[str, Any]:
+    capabilities, info = dataclasses.asdict(model.pipeline.capabilities()), model.info
+    defaults = {name: getattr(info, name) for name in ("width", "height", "steps", "guidance")}
+    defaults |= {name: capabilities.pop(name) for name in ("sampler", "schedule")}
+    return {
+        "id": model.name,
+        "family": info.family,
+        "defaults": defaults,
+        **capabilities,
+        "most_references": info.most_references,
+        "add_ons": listing(info.family),
+        "preparations": PREPARATIONS[::-1] if importlib.util.find_spec("cv2") else [NONE],
+    }
+
+
+def _progress(job: Job, queue: JobQueue) -> dict[str, Any]:
+    return {"id": job.id, "state": job.state, "place": queue.place_of(job)} | job.progress._asdict()
+
+
+async def _events(job: Job, queue: JobQueue, images: AsyncIterator[str]) -> AsyncIterator[str]:
+    """Yield a job's events. Progress is read when it can be sent, so that none piles up."""
+    sent: dict[str, Any] = {}
+    last, coming = -math.inf, asyncio.ensure_future(anext(images, None))
+    try:
+        while True:
+            state = _progress(job, queue)
+            if state != sent or time.monotonic() - last > _HEARTBEAT_SECONDS:
+                preview = None if state["preview"] is sent.get("preview") else state["preview"]
+                sent, last = state, time.monotonic()
+                yield event_text("progress", state | {"preview": preview})
+            if (await asyncio.wait([coming], timeout=_POLL_SECONDS))[0]:
+                if (image := coming.result()) is None:
+                    break
+                yield image
+                coming = asyncio.ensure_future(anext(images, None))
+        kind, content = "done", {}
+    except HttpError as error:
+        kind, content = "error", error.body(job.terms)
+    finally:
+        coming.cancel()
+    yield event_text(kind, content | {"warnings": list(map(job.terms.described, job.warnings))})
+
+
+def _generated(task: work.GenerationTask) -> Iterator[str]:
+    capabilities = task.model.pipeline.capabilities()
+    for result in task.finished_images():
+        yield _image_event(result, _to_generate(result, task.model.name, capabilities))
+
+
+def _upscaled(models: ServedModels, task: work.UpscaleTask, job: Job) -> Iterator[str]:
+    name = work.known_upscaler(task.upscaler)
+    result = work.upscaled(models, task, job)
+    yield _image_event(result, _to_upscale(result, name, task.scale or result.scale))
+
+
+def _image_event(result: Result | Upscaled, origin: Mapping[str, Any]) -> str:
+    size = {"width": result.image.width, "height": result.image.height}
+    return event_text("image", {"image": work.data_url(result.to_bytes()), **size, **origin})
+
+
+def plain_settings(request: Request, capabilities: Capabilities) -> dict[str, Any]:
+    """Return the fields that have an effect, as the JSON that POST /v1/jobs takes."""
+    settings: dict[str, Any] = {}
+    for name in capabilities.fields:
+        if name in VALUE_FIELDS and (value := getattr(request, name)) not in (
+            None,
+            _NO_EFFECT[name],
+        ):
+            if FIELDS[name].add_on:
+                value = map_files(value, lambda folder: PurePath(folder).name)
+            settings[name] = list(value) if isinstance(value, tuple) else value
+    return settings | {name: str(settings[name]) for name in _LONG if name in settings}
+
+
+def _to_generate(result: Result, model: str, capabilities: Capabilities) -> dict[str, Any]:
+    """Return the part of an `image` event that tells how to generate the image again."""
+    settings, files = plain_settings(result.request, capabilities), {}
+    options = settings | {name: int(settings[name]) for name in _LONG if name in settings}
+    for name in IMAGE_FIELDS:
+        if images := getattr(result.request, name):
+            numbers = [f"-{n + 1}" for n in range(len(images))] if FIELDS[name].is_list else [""]
+            files[name] = [f"{name.replace('_', '-')}{number}.png" for number in numbers]
+            options[name] = files[name] if FIELDS[name].is_list else files[name][0]
+    prompt = str(options.pop("prompt"))
+    setup = {"refiner": capabilities.refiner} if "refiner_start" in options else {}
+    flags = [word for name, value in (setup | options).items() for word in _flag(name, value)]
+    words = [*_flag("model", model), *flags, "-o", _OUTPUT]
+    words = [*words, "--", prompt] if prompt.startswith("-") else [prompt, *words]
+    setup |= {"lora_folder": "models/loras"} if capabilities.loras else {}
+    setup |= {"embedding_folder": "models/embeddings"} if capabilities.embeddings else {}
+    opening = ", ".join([repr(model), *(f"{name}={value!r}" for name, value in setup.items())])
+    lines = [
+        "from ortdiffusion import Pipeline",
+        "",
+        f"with Pipeline({opening}) as pipe:",
+        "    result = pipe.generate(",
+        f"        {prompt!r},",
+        *(f"        {name}={value!r}," for name, value in options.items()),
+        "    )",
+        f"    result.save({_OUTPUT!r})",
+    ]
+    code = {"command": shlex.join(["ortdiffusion", "generate", *words]), "python": "\n".join(lines)}
+    return {"model": model, "seed": settings["seed"], "settings": settings, "files": files} | code
+
+
+def _to_upscale(result: Upscaled, upscaler: str, scale: float) -> dict[str, Any]:
+    """Return the part of an `image` event that tells how to upscale the image again."""
+    origin: dict[str, Any] = dict.fromkeys(("model", "seed", "command", "python"))
+    if upscaler not in RESIZERS and scale == result.scale:  # the command does no resizing
+        words = ["ortdiffusion", "upscale", "image.png", *_flag("model", upscaler), "-o", _OUTPUT]
+        call = f"upscale('image.png', {upscaler!r}).save({_OUTPUT!r})"
+        origin["command"] = shlex.join(words)
+        origin["python"] = f"from ortdiffusion import upscale\n\n{call}"
+    settings = {"upscaler": upscaler, "scale": scale}
+    return origin | {"settings": settings, "files": {"image": ["image.png"]}}
+
+
+def _flag(name: str, value: Any) -> Iterator[str]:
+    """Yield the words that set an option on the command line."""
+    if isinstance(value, bool):
+        yield as_flag(name, str(value))
+        return
+    if isinstance(value, list) and not FIELDS[name].is_list:
+        value = ",".join(map(str, value))
+    for item in value if isinstance(value, list) else [value]:
+        text = ":".join(map(str, item)) if isinstance(item, list) else str(item)  # NAME:SCALE
+        yield from [f"{as_flag(name)}={text}"] if text[:1] == "-" else [as_flag(name), text]
+
+
+def recorded(models: ServedModels, selected: ServedModel, image: Image.Image) -> dict[str, Any]:
+    """Return the answer of POST /v1/settings."""
+    try:
+        record = Settings.of_image(image)
+    except InputError as error:
+        return {"settings": None, "warnings": [{"message": str(error), "param": "image"}]}
+    model = models.named(record.model) if record.model in models else selected
+    able, files = model.pipeline.capabilities(), record.files
+    request, unhonoured = record.request_for(model.info)
+    settings = plain_settings(request, able)
+    warnings = [
+        (f"This setting can't be honoured: {key}: {str(value)[:60]}", option_name(key))
+        for key, value in unhonoured.items()
+    ]
+    for name, had, has in (
+        ("model", record.model, model.name),
+        ("refiner", record.refiner, able.refiner),
+    ):
+        if had and had != has:
+            cause = f"It was made with the {name} {had[:80]!r}, which this server lacks"
+            warnings.append((f"{cause}, so the picture will differ.", "model"))
+    warnings += [(text, "model") for text in record.replaced_exports([model.info, *list_add_ons()])]
+    if able.refiner and not record.refiner and record.model == model.name:
+        settings["refiner_start"] = 1.0
+    warnings += _add_adapters(settings, files, able) + _add_add_ons(settings, files)
+    pictures = {n: [v] if isinstance(v, str) else v for n, v in files.items() if n in IMAGE_FIELDS}
+    return {
+        "model": model.name,
+        "settings": settings,
+        "pictures": pictures,
+        "warnings": [{"message": message, "param": name} for message, name in warnings],
+    }
+
+
+def _add_adapters(
+    settings: dict[str, Any], files: dict[str, Any], able: Capabilities
+) -> list[tuple[str, str | None]]:
+    """LoRAs become tags. Embeddings are words of the prompt already."""
+    loras = [(_stem(name, able.loras), scale) for name, scale in files.get("lora", ())]
+    settings["prompt"] += "".join(f" <lora:{name}:{scale}>" for name, scale in loras)
+    words = [_stem(name, able.embeddings) for name in files.get("embedding", ())]
+    lacking = [("LoRA", name) for name, _ in loras if name not in able.loras]
+    lacking += [("embedding", name) for name in words if name not in able.embeddings]
+    return [(_lacks(title, name), "prompt") for title, name in lacking]
+
+
+def _add_add_ons(settings: dict[str, Any], files: dict[str, Any]) -> list[tuple[str, str | None]]:
+    """Those that the server lacks are left out, with the settings and pictures of their kind."""
+    warnings: list[tuple[str, str | None]] = []
+    every = list_add_ons()
+    for field in [name for name in KINDS if name in files]:
+        known, value = [each.name for each in every if each.kind == KINDS[field]], files[field]
+        if field not in _DEPENDENTS:
+            found = upscaler_name(value, [*RESIZERS, *known])
+            settings[field], lacking = found or RESIZERS[0], [] if found else [value]
+        elif lacking := [name for name, _ in value if name not in known]:
+            for each in (settings, files):
+                for name in [name for name in each if name.startswith(_DEPENDENTS[field])]:
+                    del each[name]
+        else:
+            settings[field] = value
+        warnings += [(_lacks(str(FILE_FIELDS[field].file), name), field) for name in lacking]
+    return warnings
+
+
+def _stem(file: str, known: tuple[str, ...]) -> str:
+    return file if file in known else file_name(file)
+
+
+def _lacks(title: str, name: str) -> str:
+    return f"It was made with the {title} {name[:80]!r}, which this server lacks."
