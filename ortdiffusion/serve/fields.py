@@ -48,7 +48,7 @@ def _json_type(name: str) -> Any:
         kind |= list[kind] if row.is_list else list[int]
     description = worded(row.help, as_keyword)
     if row.file:
-        description += " Send its name." if row.add_on else " Send a data: URL, or a form's file."
+        description += " Here, only a name." if row.add_on else " A data: URL, or a form's file."
     return Annotated[kind, pydantic.Field(title=row.label, description=description)]
 
 

@@ -312,10 +312,8 @@ def _png_info(image: Image.Image) -> dict[str, Any]:
     try:
         settings = Settings.of_image(image)
     except InputError:
-        text, fields = "", {}
-    else:
-        text, fields = settings.text, settings.stated
-    return {"info": text, "items": record_texts(image.info), "parameters": fields}
+        settings = Settings.of_text("")
+    return {"info": settings.text, "items": record_texts(image.info), "parameters": settings.stated}
 
 
 def _progress_body(own: list[Job], with_image: bool) -> dict[str, Any]:
