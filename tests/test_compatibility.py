@@ -58,13 +58,14 @@ def flags():
 
 
 def routes():
-    from ortdiffusion.serve import create_app
-    from ortdiffusion.serve.jobs.fields import OPTIONS
-    from ortdiffusion.serve.openai_api import calls
+    from ortdiffusion.serve import create_app, openai_api
+    from ortdiffusion.serve.fields import VALUE_FIELDS
 
     for route in create_app(Pipeline("demo", provider="cpu")).routes:
         yield from (f"{method} {route.path}" for method in route.methods)
-    yield from (f"field {n}" for n in (*calls.Call.model_fields, *OPTIONS, *calls._IGNORED))
+    yield from (
+        f"field {n}" for n in (*openai_api.Call.model_fields, *VALUE_FIELDS, *openai_api._IGNORED)
+    )
 
 
 def surface():

@@ -14,6 +14,7 @@ from typer import Option
 from ortdiffusion.cli import options as flags
 from ortdiffusion.cli.display import messages, report
 from ortdiffusion.errors import InputError
+from ortdiffusion.messages import WARNINGS_LOGGER
 from ortdiffusion.options import PIPELINE_OPTIONS
 
 _LOOPBACK = {4: "127.0.0.1", 6: "::1"}
@@ -51,7 +52,6 @@ def serve(
     """Serve a page to draw in, OpenAI's image API and the web UI's API."""
     from ortdiffusion import Pipeline
     from ortdiffusion.serve import create_app
-    from ortdiffusion.serve.jobs.request_log import is_for_the_log
 
     names = model or []
     setups = [flags.pipeline_options(names[0] if names else None, given)]
@@ -69,7 +69,8 @@ def serve(
         page = _url(_LOOPBACK[bound.version] if bound.is_unspecified else address, port)
         messages().print(f"The page is at {page}")
         for handler in logging.getLogger("ortdiffusion").handlers:
-            handler.addFilter(is_for_the_log)
+            # A caller's warnings may quote its prompts.
+            handler.addFilter(lambda record: record.name != WARNINGS_LOGGER)
         if opens:  # on a thread, since a browser's command may not return until it is closed
             threading.Thread(target=_open_in_browser, args=[page], daemon=True).start()
         import uvicorn

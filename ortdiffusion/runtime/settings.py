@@ -7,8 +7,7 @@ from typing import Any, Self
 
 from ortdiffusion.imaging.inputs import ImageLike, open_image
 from ortdiffusion.interop.metadata import Metadata, read_record
-from ortdiffusion.interop.records import Record
-from ortdiffusion.interop.translation import SD_CPP, UNKNOWN_PROGRAM
+from ortdiffusion.interop.records import SD_CPP, UNKNOWN_PROGRAM, Record
 from ortdiffusion.interop.webui import read_parameters, stated_in
 from ortdiffusion.manifest import Manifest, Recipe
 from ortdiffusion.request import Request
