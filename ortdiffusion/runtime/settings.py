@@ -16,8 +16,7 @@ from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.files import map_files
 from ortdiffusion.imaging import ImageLike, open_image
 from ortdiffusion.interop.metadata import Metadata, read_record
-from ortdiffusion.interop.records import Record
-from ortdiffusion.interop.translation import SD_CPP, UNKNOWN_PROGRAM
+from ortdiffusion.interop.records import SD_CPP, UNKNOWN_PROGRAM, Record
 from ortdiffusion.interop.webui import read_parameters, stated_in
 from ortdiffusion.manifest import Manifest, Recipe
 from ortdiffusion.messages import as_keyword, option, worded

@@ -30,7 +30,7 @@ from tests.support.processes import serving, serving_app
 webuiapi = pytest.importorskip("webuiapi")
 
 from ortdiffusion.serve import create_app  # noqa: E402
-from ortdiffusion.serve.webui_api import payloads, units  # noqa: E402
+from ortdiffusion.serve.webui_api import payloads  # noqa: E402
 
 TXT2IMG, IMG2IMG = "/sdapi/v1/txt2img", "/sdapi/v1/img2img"
 DOG = {"prompt": "a dog", **SAME}
@@ -103,6 +103,14 @@ def test_txt2img_with_batches_and_its_info_and_png_info(api, demo):
     assert api.png_info(MASK).info == ""
 
 
+def test_our_options_that_the_web_ui_lacks_go_by_our_names(url, demo):
+    ours = {"guidance_end": 0.5, "weighting": False}
+    answer = ask(url, TXT2IMG, DOG | {"prompt": "a (dog)"} | ours)[1]
+    expected = demo.generate("a (dog)", **SAME, **ours).image
+    assert from_data_url(answer["images"][0]).tobytes() == expected.tobytes()
+    assert json.loads(answer["info"])["warnings"] == []
+
+
 def test_hires_counts_the_steps_that_run(api, demo):
     hires = {"enable_hr": True, "denoising_strength": 0.5, "hr_upscaler": "Lanczos"}
     expected = demo.generate("a dog", hires=1.5, hires_steps=6, **SAME, **DEFAULTS).image
@@ -131,15 +139,15 @@ def test_img2img_and_inpainting(api, demo, dog):
 
 
 def test_fill_takes_the_colours_around_the_mask_and_padding_repeats_the_edges():
-    from ortdiffusion.serve.webui_api import pictures
+    from ortdiffusion.serve.webui_api import translation
 
     picture = Image.new("RGB", (64, 64), (10, 200, 90))
     picture.paste("red", mask=MASK)
-    assert np.abs(np.asarray(pictures.filled(picture, MASK), int) - (10, 200, 90)).max() <= 1
-    assert pictures.filled(picture, Image.new("L", (64, 64), 255)).getcolors() == [
+    assert np.abs(np.asarray(translation.filled(picture, MASK), int) - (10, 200, 90)).max() <= 1
+    assert translation.filled(picture, Image.new("L", (64, 64), 255)).getcolors() == [
         (4096, (128,) * 3)
     ]
-    padded = pictures.shaped_like(picture, (128, 64), pictures.PAD)
+    padded = translation.shaped_like(picture, (128, 64), translation.PAD)
     assert padded.crop((32, 0, 96, 64)).tobytes() == picture.tobytes()
     assert padded.getpixel((0, 32)) == (10, 200, 90)
 
@@ -313,8 +321,8 @@ REFUSED = [
     (control(module="openpose"), "openpose"),
     (control(control_mode="ControlNet is more important"), "control_mode"),
     (control(model="me/edges"), "no ControlNet or IP-Adapter named"),
-    (control(image=""), "no picture"),
-    (control(image=str(SUNSET.with_name("top-half.png"))), "control_image"),
+    (control(image=""), "no image"),
+    (control(image=str(SUNSET.with_name("top-half.png"))), "`image`"),
     (control(module="canny", processor_res=256), "processor_res"),
     (control(mask=UNIT["image"]), "mask"),
     ({"init_images": []}, "init_images has 0"),
@@ -366,7 +374,7 @@ def test_no_value_of_any_field_is_a_fault_of_the_servers(url):
         (TXT2IMG, payloads.Txt2Img, small | HIRES | {"hr_scale": 1}),
         (IMG2IMG, payloads.Img2Img, small | {"init_images": [picture], "mask": picture}),
         ("/sdapi/v1/extra-single-image", payloads.Extras, {"image": picture}),
-        (TXT2IMG, units.Unit, {}),
+        (TXT2IMG, payloads.Unit, {}),
     ]
     for path, kind, fields in routes:
         for name in [*kind.model_fields, *kind.NEUTRAL]:
