@@ -16,6 +16,7 @@ from ortdiffusion import aliases
 from ortdiffusion.errors import InputError, about, check_choice, check_whole
 from ortdiffusion.files import map_files
 from ortdiffusion.imaging import ImageLike
+from ortdiffusion.messages import option
 from ortdiffusion.options import (
     FIELDS,
     FILE_FIELDS,
@@ -120,7 +121,9 @@ def checked_field(name: str, given: Any) -> Any:
             return _checked_value(name, given)
         values = tuple(given) if isinstance(given, list | tuple) else (given,)
         if row.blank is not None and len(values) > MAX_ADD_ONS:
-            raise InputError(f"{name} has {len(values)} values. Give at most {MAX_ADD_ONS}.")
+            raise InputError(
+                f"{option(name)} has {len(values)} values. Give at most {MAX_ADD_ONS}."
+            )
         return tuple(_checked_value(name, value) for value in values)
 
 
@@ -192,17 +195,19 @@ def _checked_value(name: str, value: Any) -> Any:
     if respell := _SPELLINGS.get(name):
         value = respell(value)
     if row.kind is int and row.limits:
-        check_whole(name, value, int(row.limits[0]), int(row.limits[1]))
+        check_whole(option(name), value, int(row.limits[0]), int(row.limits[1]))
         return int(value)  # numpy's integers aren't JSON
     if row.kind is float and row.limits:
         low, high = row.limits
         if not isinstance(value, Real) or not low <= float(value) <= high:
-            raise InputError(f"{name} must be a number from {low} to {high}, not {value!r}.")
+            raise InputError(
+                f"{option(name)} must be a number from {low} to {high}, not {value!r}."
+            )
         return float(value)
     if row.kind is bool and not isinstance(value, bool):
-        raise InputError(f"{name} must be True or False, not {value!r}.")
+        raise InputError(f"{option(name)} must be True or False, not {value!r}.")
     if row.kind is Path and not isinstance(value, str | os.PathLike | Image.Image):
-        raise InputError(f"The {name} must be a path or a PIL image, not {type(value)}.")
+        raise InputError(f"{option(name)} must be a path or a PIL image, not {type(value)}.")
     if row.choices:
         check_choice(name.replace("_", " "), value, row.choices)
     elif row.kind is str:
@@ -297,7 +302,9 @@ def _upscaler(given: Any) -> str:
 def _margins(given: Any) -> tuple[int, ...]:
     margins = re.findall(r"[^,;\s]+", given[:100]) if isinstance(given, str) else given
     if not isinstance(margins, list | tuple) or len(margins) != 4:
-        raise InputError("outpaint takes four margins in pixels: LEFT,TOP,RIGHT,BOTTOM. Give all.")
+        raise InputError(
+            f"{option('outpaint')} takes four margins in pixels: LEFT,TOP,RIGHT,BOTTOM. Give all."
+        )
     margins = [int(n) if isinstance(n, str) and n.isdecimal() else n for n in margins]
     for margin in margins:
         check_whole("A margin of outpaint", margin, 0, MAX_SIDE)

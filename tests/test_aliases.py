@@ -73,7 +73,7 @@ def test_option_names(given, expected):
         ({"size": "64x32", "height": 64}, "both set the height"),
         ({"size": "large"}, "as in 512x768"),
         ({"n_iter": 0}, "from 1 up"),
-        ({"seed": -2}, "seed must be"),
+        ({"seed": -2}, "`seed` must be"),
         ({"sampler": "DPM++ 2M Karras", "schedule": "leading"}, "conflict"),
         ({"sampler": "DPM2 Karras"}, "Unknown sampler 'DPM2 Karras'"),
         ({"sampler": "euler,ddim"}, "is a list"),

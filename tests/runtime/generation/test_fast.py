@@ -125,7 +125,7 @@ def test_nothing_is_reused_from_another_image(demo, sampler):
     "bad", [{"guidance_end": 1.5}, {"guidance_end": "0.5"}, {"fast": "no"}, {"fast": None}]
 )
 def test_bad_values(bad):
-    with pytest.raises(InputError, match=f"{next(iter(bad))} must be"):
+    with pytest.raises(InputError, match=f"`{next(iter(bad))}` must be"):
         Request("a cat", **bad)
 
 
