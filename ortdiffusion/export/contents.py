@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.errors import DownloadError, InputError, ModelError, suggestion
+from ortdiffusion.errors import InputError, ModelError, suggestion
 from ortdiffusion.export.models import (
     FAMILIES,
     LAYOUTS,
@@ -15,8 +15,8 @@ from ortdiffusion.export.models import (
     read_add_on,
 )
 from ortdiffusion.export.models.family import AddOnSource, Family
+from ortdiffusion.export.models.safety_checker import SafetyChecker, open_checker
 from ortdiffusion.export.networks.network import Denoiser, Network
-from ortdiffusion.export.networks.safety_checker import SafetyChecker
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint
@@ -32,36 +32,13 @@ from ortdiffusion.export.sources.source import (
     Component,
     Source,
     not_a_model,
-    open_source,
 )
 from ortdiffusion.export.vae_sources import open_lone_vae, open_vae
-from ortdiffusion.hub import WEIGHT_SUFFIXES
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
 from ortdiffusion.runtime import Request
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, lcm_steps_and_guidance
 
 log = logging.getLogger(__name__)
-
-
-PUBLISHED_CHECKER = "CompVis/stable-diffusion-safety-checker"
-
-
-def open_checker(source: Source, offline: bool) -> SafetyChecker:
-    inside = (name for name in source.files if name.startswith(f"{SafetyChecker.part}/"))
-    # A single file's listing is that of the model whose configs it borrows.
-    if not source.single_file and any(name.endswith(WEIGHT_SUFFIXES) for name in inside):
-        return SafetyChecker(Component(source, SafetyChecker.part))
-    log.info("Safety checker: %s", PUBLISHED_CHECKER)
-    try:
-        published = open_source(PUBLISHED_CHECKER, None, offline)
-    except (ModelError, DownloadError) as error:
-        raise type(error)(
-            f"{source.label} has no safety checker, so it needs the published one. {error} "
-            "Or export without --safety-checker, and add one from a folder with "
-            f"`ortdiffusion export FOLDER --only {SafetyChecker.part} -o EXPORT`."
-        ) from error
-    published.ignores_unexpected = source.ignores_unexpected
-    return SafetyChecker(Component(published))
 
 
 _REQUEST_NOTES = ("steps", "guidance", "width", "height")

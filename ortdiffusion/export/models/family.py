@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from ortdiffusion.export.models.safety_checker import SafetyChecker
 from ortdiffusion.export.networks.network import Denoiser, Network
-from ortdiffusion.export.networks.safety_checker import SafetyChecker
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
 from ortdiffusion.export.options import ExportOptions

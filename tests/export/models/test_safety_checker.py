@@ -14,8 +14,7 @@ from PIL import Image
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import FlaggedError, InputError, ModelError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.contents import PUBLISHED_CHECKER, open_checker
-from ortdiffusion.export.networks.safety_checker import SafetyChecker
+from ortdiffusion.export.models.safety_checker import PUBLISHED_CHECKER, SafetyChecker, open_checker
 from ortdiffusion.export.sources.source import Component, open_folder
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.library import DEMO_FOLDER

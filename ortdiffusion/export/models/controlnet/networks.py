@@ -231,12 +231,12 @@ class ControlNet(_Half):
             for index in range(len(block.resnets)):
                 is_first = (block, index) == (first, 0)
                 features.append(
-                    x := blocks.unet_layer(layers, block, index, x, time, context, is_first)
+                    x := unet.unet_layer(layers, block, index, x, time, context, is_first)
                 )
             if block.downsamplers:
                 features.append(x := blocks.downsample(layers, block, x))
         for index in range(len(model.mid_block.resnets)):
-            x = blocks.unet_layer(layers, model.mid_block, index, x, time, context, first is None)
+            x = unet.unet_layer(layers, model.mid_block, index, x, time, context, first is None)
         scale = layers.per_channel("scale")
         outputs = zip(self._zero_convs.items(), (*features, x), self._levels, strict=True)
         for (name, conv), feature, level in outputs:

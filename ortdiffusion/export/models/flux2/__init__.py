@@ -6,13 +6,16 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import diffusers
+import numpy as np
 import torch
 
 from ortdiffusion.errors import ModelError
+from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.models.family import Family
-from ortdiffusion.export.models.flux2.transformer import Flux2Text, Flux2Transformer, refuse_kv_file
+from ortdiffusion.export.models.flux2.transformer import Flux2Transformer, refuse_kv_file
 from ortdiffusion.export.models.flux2.vae import Flux2VaeDecoder, Flux2VaeEncoder
 from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.qwen3 import Qwen3
 from ortdiffusion.export.networks.transformer import TRAINED_SIZE
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
@@ -29,6 +32,7 @@ from ortdiffusion.manifest import (
     LatentSpace,
     Manifest,
 )
+from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
 
 # Its pipeline has these lines, whatever the scheduler's config says.
 _INTERCEPT, _SLOPE = 0.45666666, 0.00016927
@@ -73,6 +77,26 @@ _LAYOUT = _KleinLayout(
     other_marks=("single_stream_modulation.linear.weight",),
     prefixes={},
 )
+
+
+class Flux2Text(Qwen3):
+    """Three layers side by side. The padding's rows go on, and have seen only the prompt."""
+
+    thinks = False
+    taps = (9, 18, 27)
+
+    def _attention_bias(self, layers: Layers, ids: str) -> str:
+        op = layers.op
+        with layers.graph.scope("padding", precise=True):
+            # Padding has only padding after it. A prompt may hold that token too.
+            is_pad = op("Equal", ids, np.int32(self.tokenizer.pad_token_id), dtype=BOOL)
+            words_left = op("CumSum", op("Cast", op("Not", is_pad), to=FLOAT), 1, reverse=1)
+            hidden = op("Unsqueeze", layers.mask(op("Less", words_left, 0.5, dtype=BOOL)), [1, 2])
+            return op("Add", super()._attention_bias(layers, ids), hidden)
+
+    def _attention_mask(self, ids: torch.Tensor) -> torch.Tensor:
+        words: torch.Tensor = ids != self.tokenizer.pad_token_id
+        return words.flip(1).cumsum(1).flip(1) > 0
 
 
 class Flux2(Family):

@@ -4,15 +4,12 @@ import re
 from pathlib import Path
 
 import diffusers
-import numpy as np
-import torch
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate
 from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.networks.qwen3 import Qwen3
 from ortdiffusion.export.networks.transformer import embed_time, placed
 from ortdiffusion.export.networks.two_stream import (
     TIME_SCALE,
@@ -25,7 +22,6 @@ from ortdiffusion.export.sources.names import AliasesOf, from_naming
 from ortdiffusion.export.sources.presets import KLEIN_9B_LICENCE
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.model_names import is_klein_kv
-from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
 from ortdiffusion.runtime.models.flux2 import FLUX2_NAMING
 
 _OPTIONS = (
@@ -137,23 +133,3 @@ def _refuse_kv(label: str, *names: str) -> None:
 
 def _swiglu(layers: Layers, gate: str, values: str) -> str:
     return layers.op("Mul", layers.activation("silu", gate), values)
-
-
-class Flux2Text(Qwen3):
-    """Three layers side by side. The padding's rows go on, and have seen only the prompt."""
-
-    thinks = False
-    taps = (9, 18, 27)
-
-    def _attention_bias(self, layers: Layers, ids: str) -> str:
-        op = layers.op
-        with layers.graph.scope("padding", precise=True):
-            # Padding has only padding after it. A prompt may hold that token too.
-            is_pad = op("Equal", ids, np.int32(self.tokenizer.pad_token_id), dtype=BOOL)
-            words_left = op("CumSum", op("Cast", op("Not", is_pad), to=FLOAT), 1, reverse=1)
-            hidden = op("Unsqueeze", layers.mask(op("Less", words_left, 0.5, dtype=BOOL)), [1, 2])
-            return op("Add", super()._attention_bias(layers, ids), hidden)
-
-    def _attention_mask(self, ids: torch.Tensor) -> torch.Tensor:
-        words: torch.Tensor = ids != self.tokenizer.pad_token_id
-        return words.flip(1).cumsum(1).flip(1) > 0

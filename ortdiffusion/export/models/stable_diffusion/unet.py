@@ -37,6 +37,32 @@ CHOICES: dict[str, set[str | None]] = {
 _SHALLOW_SKIPS = 2
 
 
+class Context:
+    """The prompt, as cross-attention reads it."""
+
+    def __init__(self, layers: Layers, states: str) -> None:
+        self._layers, self._states = layers, states
+
+    def keys_and_values(self, attention: Module) -> list[str]:
+        """Return the keys and values, which are the same at every step."""
+        layers = self._layers
+        dimensions = [*layers.graph.inputs[self._states][:2], attention.inner_dim]
+        return [
+            layers.graph.hand_over(
+                "prompt", layers.name_of(module), layers.linear(module, self._states), dimensions
+            )
+            for module in (attention.to_k, attention.to_v)
+        ]
+
+    def for_each_prompt(self, x: str, rank: int) -> str:
+        """Repeat `x` for each prompt. Until then, a guided step's two halves can be one row."""
+        graph = self._layers.graph
+        if not graph.staged or isinstance(graph.inputs[self._states][0], int):
+            return x
+        rows = graph.shape(self._states, 0, 1)
+        return graph.op("Expand", x, graph.op("Concat", rows, [1] * (rank - 1), axis=0))
+
+
 class UNet(Denoiser):
     part = "unet"
     has_stages = True
@@ -75,7 +101,7 @@ class UNet(Denoiser):
         with graph.scope("time", precise=True):
             time = time_embedding(layers, unet, self._time_id_count)
             time = time_for_blocks(layers, unet, sizes, time)
-        unit = partial(blocks.unet_layer, layers, time=time, context=context)
+        unit = partial(unet_layer, layers, time=time, context=context)
 
         def hand_over(stage: str, label: str, x: str, channels: int) -> str:
             return graph.hand_over(stage, label, x, layers.map_dimensions(sizes.latents(channels)))
@@ -148,9 +174,7 @@ def input_widths(config: Any, time_id_count: int) -> dict[str, int]:
     return widths
 
 
-def declare_inputs(
-    layers: Layers, sizes: Sizes, widths: dict[str, int]
-) -> tuple[str, blocks.Context]:
+def declare_inputs(layers: Layers, sizes: Sizes, widths: dict[str, int]) -> tuple[str, Context]:
     """Declare the timestep and these inputs, and return the latents and the prompt."""
     graph, widths = layers.graph, dict(widths)
     x = graph.input("sample", sizes.latents(widths.pop("sample")))
@@ -160,7 +184,7 @@ def declare_inputs(
     )
     for name, width in widths.items():
         graph.input(name, [sizes.batch, width], precise=name == "time_ids")
-    return x, blocks.Context(layers, states)
+    return x, Context(layers, states)
 
 
 def time_embedding(layers: Layers, model: Module, time_id_count: int) -> str:
@@ -188,3 +212,50 @@ def sinusoids(layers: Layers, module: Module, times: str, count: int | None = No
     shift, cos_first = module.downscale_freq_shift, module.flip_sin_to_cos
     waves = layers.sinusoids(times, module.num_channels, shift, cos_first)
     return layers.op("Reshape", waves, [-1, count * module.num_channels]) if count else waves
+
+
+def unet_layer(
+    layers: Layers,
+    block: Module,
+    index: int,
+    x: str,
+    time: str,
+    context: Context,
+    is_first: bool = False,
+) -> str:
+    """Write one resnet of a UNet's block, and the attention after it, if there is any."""
+    x = blocks.resnet(layers, block.resnets[index], x, time)
+    attentions = getattr(block, "attentions", [])
+    if index >= len(attentions) or attentions[index] is None:
+        return x
+    if getattr(block, "has_cross_attention", False):
+        return map_transformer(layers, attentions[index], x, context, is_first)
+    return blocks.map_attention(layers, attentions[index], x)
+
+
+def map_transformer(
+    layers: Layers, module: Module, x: str, context: Context, is_first: bool
+) -> str:
+    with layers.inside(module):
+        h = layers.to_tokens(layers.group_norm(module.norm, x), module.in_channels)
+        h = layers.linear(module.proj_in, h)
+        for block in module.transformer_blocks:
+            h = _transformer_block(layers, block, h, context, is_first)
+        h = layers.to_map(layers.linear(module.proj_out, h), module.in_channels, layers.sides(x))
+        return layers.op("Add", h, x)
+
+
+def _transformer_block(
+    layers: Layers, block: Module, x: str, context: Context, is_first: bool
+) -> str:
+    with layers.inside(block):
+        x = layers.op(
+            "Add", blocks.attend(layers, block.attn1, layers.layer_norm(block.norm1, x)), x
+        )
+        if is_first:
+            x = context.for_each_prompt(x, rank=3)
+        h = layers.layer_norm(block.norm2, x)
+        x = layers.op("Add", blocks.attend(layers, block.attn2, h, context.keys_and_values), x)
+        gated, _, out = block.ff.net
+        h = layers.geglu(gated.proj, layers.layer_norm(block.norm3, x))
+        return layers.op("Add", layers.linear(out, h), x)

@@ -1,5 +1,6 @@
 """Z-Image and Z-Image-Turbo."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -8,13 +9,14 @@ import diffusers
 import torch
 
 from ortdiffusion.export.models.family import Family
-from ortdiffusion.export.models.z_image.transformer import ZImageText, ZTransformer
+from ortdiffusion.export.models.z_image.transformer import ZTransformer, check_caption_length
 from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.qwen3 import Qwen3
 from ortdiffusion.export.networks.transformer import TRAINED_SIZE
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.single_file import Layout
 from ortdiffusion.export.sources.source import NOTES_FILE, Component, Source
-from ortdiffusion.manifest import Conditioning
+from ortdiffusion.manifest import Conditioning, Tokenization
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,23 @@ _COMFYUI_LAYOUT = Layout(
     "and defaults. For the base model's, add --config z-image.",
     settings={"_class_name": ZTransformer.class_names[0]},
 )
+
+
+class ZImageText(Qwen3):
+    """The state before the last layer. Padding is cut off afterwards, so it needs no mask."""
+
+    thinks = True
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return (len(self.skeleton.layers) - 1,)
+
+    def check_sequence_length(self, length: int) -> None:
+        check_caption_length(length, self.config.max_position_embeddings)
+
+    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
+        padded = super().tokenization(folder, static_length)
+        return dataclasses.replace(padded, padded=bool(static_length))
 
 
 class ZImage(Family):

@@ -1,6 +1,5 @@
 """Z-Image's single-stream transformer."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -19,13 +18,11 @@ from ortdiffusion.export.layers.rotary import (
 from ortdiffusion.export.models.z_image import blocks as z_tokens
 from ortdiffusion.export.models.z_image.blocks import TOKEN_MULTIPLE, Patches, z_block
 from ortdiffusion.export.networks.network import Sizes, TorchTensors
-from ortdiffusion.export.networks.qwen3 import Qwen3
 from ortdiffusion.export.networks.transformer import Transformer
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.methods import FLOATS
 from ortdiffusion.export.sources.names import AliasesOf, comfy_z_image
 from ortdiffusion.export.sources.source import Component
-from ortdiffusion.manifest import Tokenization
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
 
 CAPTION_LENGTH = 512
@@ -256,20 +253,3 @@ def _joined(layers: Layers, image: _Stream, caption: _Stream, batch: str) -> _St
         join(image.angles, caption.angles, axis=1, rank=3),
         mask,
     )
-
-
-class ZImageText(Qwen3):
-    """The state before the last layer. Padding is cut off afterwards, so it needs no mask."""
-
-    thinks = True
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return (len(self.skeleton.layers) - 1,)
-
-    def check_sequence_length(self, length: int) -> None:
-        check_caption_length(length, self.config.max_position_embeddings)
-
-    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
-        padded = super().tokenization(folder, static_length)
-        return dataclasses.replace(padded, padded=bool(static_length))

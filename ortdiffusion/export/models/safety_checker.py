@@ -1,5 +1,6 @@
 """Stable Diffusion's safety checker: CLIP's image encoder, and the concepts that it looks for."""
 
+import logging
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -11,15 +12,22 @@ from PIL import Image
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.errors import ModelError
+from ortdiffusion.errors import DownloadError, ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks import clip
 from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
 from ortdiffusion.export.precision.methods import FP32_ONLY
 from ortdiffusion.export.sources.names import AliasesOf
-from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.source import (
+    Component,
+    Source,
+    open_source,
+)
+from ortdiffusion.hub import WEIGHT_SUFFIXES
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
+
+log = logging.getLogger(__name__)
 
 _PREPROCESSOR_FILE = "preprocessor_config.json"
 _ROUNDING = 0.0005  # diffusers rounds a score to three decimals before it asks if it is above 0
@@ -133,3 +141,24 @@ class SafetyChecker(Network):
 def _unit_rows(values: Array) -> Array:
     rows: Array = torch.nn.functional.normalize(torch.from_numpy(values)).numpy()
     return rows
+
+
+PUBLISHED_CHECKER = "CompVis/stable-diffusion-safety-checker"
+
+
+def open_checker(source: Source, offline: bool) -> SafetyChecker:
+    inside = (name for name in source.files if name.startswith(f"{SafetyChecker.part}/"))
+    # A single file's listing is that of the model whose configs it borrows.
+    if not source.single_file and any(name.endswith(WEIGHT_SUFFIXES) for name in inside):
+        return SafetyChecker(Component(source, SafetyChecker.part))
+    log.info("Safety checker: %s", PUBLISHED_CHECKER)
+    try:
+        published = open_source(PUBLISHED_CHECKER, None, offline)
+    except (ModelError, DownloadError) as error:
+        raise type(error)(
+            f"{source.label} has no safety checker, so it needs the published one. {error} "
+            "Or export without --safety-checker, and add one from a folder with "
+            f"`ortdiffusion export FOLDER --only {SafetyChecker.part} -o EXPORT`."
+        ) from error
+    published.ignores_unexpected = source.ignores_unexpected
+    return SafetyChecker(Component(published))
