@@ -1,12 +1,11 @@
 """What a source holds: a model, an add-on or a single network. This reads configs alone."""
 
 import logging
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ortdiffusion.errors import InputError, ModelError, suggestion
+from ortdiffusion.errors import InputError, ModelError, about, suggestion
 from ortdiffusion.export.models import (
     FAMILIES,
     LAYOUTS,
@@ -14,9 +13,9 @@ from ortdiffusion.export.models import (
     open_add_on_file,
     read_add_on,
 )
-from ortdiffusion.export.models.family import AddOnSource, Family
+from ortdiffusion.export.models.family import AddOnSource, FamilySource
 from ortdiffusion.export.models.safety_checker import SafetyChecker, open_checker
-from ortdiffusion.export.networks.network import Denoiser, Network
+from ortdiffusion.export.networks.network import DenoiserNetwork, Network
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint
@@ -35,15 +34,14 @@ from ortdiffusion.export.sources.source import (
 )
 from ortdiffusion.export.vae_sources import open_lone_vae, open_vae
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
+from ortdiffusion.messages import option
 from ortdiffusion.runtime import Request
-from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, lcm_steps_and_guidance
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 
-
 _REQUEST_NOTES = ("steps", "guidance", "width", "height")
 _NOTES = (*_REQUEST_NOTES, "description", "subjects")
-_FEW_STEP_NAMES = re.compile(r"turbo|lightning|hyper.?(sd|\d)|(?<![a-z])(lcm|dmd|tcd)", re.I)
 
 
 @dataclass
@@ -52,21 +50,23 @@ class Contents:
     downscale: int
     size: tuple[int, int]  # the width and height it was trained at
     # These are for whole models.
-    family: Family | None = None
+    family: FamilySource | None = None
     scheduler: SchedulerChoice | None = None
     recipe: Recipe | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     scaled_latents: bool = False  # see `manifest.Part`
     add_on: AddOnSource | None = None
-    replaced_vae: dict[str, Vae] = field(default_factory=dict)  # the model's own, under --vae
+    replaced_vae: dict[str, Vae] = field(default_factory=dict)  # the model's own, if it is swapped
 
     @property
     def family_name(self) -> str | None:
         return self.family.name if self.family else self.add_on.family if self.add_on else None
 
     @property
-    def denoiser(self) -> Denoiser | None:
-        return next((each for each in self.networks.values() if isinstance(each, Denoiser)), None)
+    def denoiser(self) -> DenoiserNetwork | None:
+        return next(
+            (each for each in self.networks.values() if isinstance(each, DenoiserNetwork)), None
+        )
 
     @property
     def side_multiple(self) -> int:
@@ -86,7 +86,7 @@ def open_file(path: Path, options: ExportOptions) -> Source:
     for file in whole.unwrappings():
         # A whole model that has an add-on's tensors too is the model, if they are to be ignored.
         is_model = options.ignore_unexpected and file.has(DENOISER_PREFIX)
-        source = None if is_model else open_add_on_file(file, options)
+        source = None if is_model else open_add_on_file(file)
         source = source or open_lone_vae(file, options) or open_single_file(file, LAYOUTS, options)
         if source:
             return source
@@ -107,9 +107,10 @@ def read_contents(source: Source, options: ExportOptions) -> Contents:
     own_vae = family.vae[VAE_DECODER](Component(source, "vae"))
     vae = own_vae.component
     wants_vae = options.only is None or options.only in family.vae
-    if wants_vae and (name := options.vae):
-        log.info("VAE: %s", name)
-        vae = open_vae(name, own_vae, family, options.offline)
+    if wants_vae and options.vae:
+        log.info("VAE: %s", options.vae)
+        with about("vae"):
+            vae = open_vae(options.vae, own_vae, family, options.offline)
     denoiser, halves = family.denoiser, {part: half(vae) for part, half in family.vae.items()}
     networks: dict[str, Network] = {**family.text_encoders, denoiser.part: denoiser, **halves}
     needs = list(networks)  # a checker applies where it is present, so no recipe depends on it
@@ -117,28 +118,23 @@ def read_contents(source: Source, options: ExportOptions) -> Contents:
     if options.safety_checker or options.only == SafetyChecker.part:
         networks[SafetyChecker.part] = open_checker(source, options.offline)
     if options.only and options.only not in networks:
-        raise InputError(f"{source.label} has no {options.only}. It has: {', '.join(networks)}.")
+        raise InputError(
+            f"{source.label} has no {options.only}. It has: {', '.join(networks)}.", field="only"
+        )
     exported = [networks[options.only]] if options.only else networks.values()
     check_options_apply(options, exported, f"on a model of the {family.name} family")
 
     size = denoiser.trained_size(own_vae.downscale)
-    if reason := _why_it_cannot_draw(denoiser, own_vae):
+    if reason := _why_it_cannot_generate(denoiser, own_vae):
         if options.only is None:
             raise ModelError(
-                f"The {denoiser.part} of {source.label} {reason}, or export one graph with --only."
+                f"The {denoiser.part} of {source.label} {reason}, or export one graph with "
+                f"{option('only')}."
             )
         return Contents(networks, own_vae.downscale, size)
-    stated = family.scheduler_config(_scheduler_config(source, index))
-    if options.prediction_type:
-        stated |= {"prediction_type": PREDICTION_TYPES[options.prediction_type]}
-        source.add_alteration(
-            "scheduler", f"{options.prediction_type}-prediction, by --prediction-type"
-        )
-    scheduler = family.read_scheduler(stated)
     notes = _read_notes(source)
+    scheduler = family.read_scheduler(_scheduler_config(source, index, options), notes)
     size = notes.get("width", size[0]), notes.get("height", size[1])
-    if not family.is_flow and not scheduler.is_few_step:
-        _warn_if_few_step(source.label, stated, notes, family.default_steps)
     is_inpainting = denoiser.channels != own_vae.channels
     contents = Contents(networks, own_vae.downscale, size, family, scheduler, notes=notes)
     if vae is not own_vae.component:
@@ -153,7 +149,14 @@ def read_contents(source: Source, options: ExportOptions) -> Contents:
         needs=[part for part in needs if part != VAE_ENCODER or is_inpainting],
         is_refiner=family.is_refiner,
         side_multiple=contents.side_multiple,
-        defaults=_defaults(family, scheduler, size, notes),
+        defaults=Defaults(
+            width=size[0],
+            height=size[1],
+            steps=notes.get("steps", family.default_steps),
+            guidance=float(notes.get("guidance", family.default_guidance)),
+            sampler=scheduler.sampler,
+            schedule=scheduler.curve,
+        ),
         conditioning=family.conditioning,
         latents=family.latent_space(own_vae),
         training=scheduler.training,
@@ -167,7 +170,7 @@ def _read_single_network(source: Source, options: ExportOptions) -> Contents:
         raise not_a_model(source.label, source.files, source.folder)
     component, part = Component(source), options.only
     kind = component.class_name
-    families: dict[str, type[Family]] = {}  # by each part that it could be
+    families: dict[str, type[FamilySource]] = {}  # by each part that it could be
     for each in FAMILIES:
         for name, candidate in each.parts().items():
             if kind in candidate.class_names:
@@ -178,15 +181,20 @@ def _read_single_network(source: Source, options: ExportOptions) -> Contents:
             "or a network from one of them."
         )
     if part is None or part not in families:
-        flags = " or ".join(f"--only {name}" for name in families)
+        choices = " or ".join(option("only", name) for name in families)
         if source.single_file:
             raise ModelError(
-                f"{source.label} is a VAE, not a model. Give it to --vae, with a model, or export "
-                f"it alone with {flags}."
+                f"{source.label} is a VAE, not a model. Give it to {option('vae')}, with a model, "
+                f"or export it alone with {choices}."
             )
-        raise InputError(f"{source.label} is a single {kind}, not a whole model. Use {flags}.")
+        raise InputError(
+            f"{source.label} is a single {kind}, not a whole model. Use {choices}.", field="only"
+        )
     if options.vae:
-        raise InputError(f"--vae conflicts with {source.label}, itself a VAE. Leave it out.")
+        raise InputError(
+            f"{option('vae')} conflicts with {source.label}, itself a VAE. Leave it out.",
+            field="vae",
+        )
     family = families[part]
     check_options_apply(options, [family.parts()[part]], f"on a {kind}")
     if part in family.vae:
@@ -194,22 +202,31 @@ def _read_single_network(source: Source, options: ExportOptions) -> Contents:
         return Contents({**halves}, halves[part].downscale, halves[part].sample_size(1))
     if part == SafetyChecker.part:
         return Contents({part: SafetyChecker(component)}, family.downscale, family.size)
-    network = family.open_alone(component, part, options)
-    size = network.trained_size(family.downscale) if isinstance(network, Denoiser) else family.size
+    network = family.open_network(component, part, options)
+    size = (
+        network.trained_size(family.downscale)
+        if isinstance(network, DenoiserNetwork)
+        else family.size
+    )
     return Contents({part: network}, family.downscale, size)
 
 
-def _scheduler_config(source: Source, index: dict[str, Any]) -> dict[str, Any]:
+def _scheduler_config(
+    source: Source, index: dict[str, Any], options: ExportOptions
+) -> dict[str, Any]:
     entry = index.get("scheduler")
     listed = entry[-1] if isinstance(entry, list) and entry else None
     config = {"_class_name": listed, **source.read_json(SCHEDULER_FILE)}
     if listed not in (None, config["_class_name"]) and not source.single_file:
         change = f"{config['_class_name']}, as its config says, where {INDEX_FILE} has {listed}"
         source.add_alteration("scheduler", change)
+    if prediction := options.prediction_type:
+        config["prediction_type"] = PREDICTION_TYPES[prediction]
+        source.add_alteration("scheduler", f"{prediction}-prediction, by --prediction-type")
     return config
 
 
-def _why_it_cannot_draw(denoiser: Denoiser, vae: Vae) -> str | None:
+def _why_it_cannot_generate(denoiser: DenoiserNetwork, vae: Vae) -> str | None:
     if (channels := denoiser.channels) not in (vae.channels, 2 * vae.channels + 1):
         return f"takes {channels} channels. Use a text-to-image or inpainting model"
     if (frames := denoiser.frames) > 1:
@@ -217,27 +234,11 @@ def _why_it_cannot_draw(denoiser: Denoiser, vae: Vae) -> str | None:
     return None
 
 
-def _defaults(
-    family: Family, scheduler: SchedulerChoice, size: tuple[int, int], notes: dict[str, Any]
-) -> Defaults:
-    steps, guidance = family.default_steps, family.default_guidance
-    if scheduler.is_few_step:
-        is_embedded = bool(family.conditioning.guidance_embedding_width)
-        steps, guidance = lcm_steps_and_guidance(is_embedded)
-    return Defaults(
-        *size,
-        steps=notes.get("steps", steps),
-        guidance=float(notes.get("guidance", guidance)),
-        sampler=scheduler.sampler,
-        schedule=scheduler.curve,
-    )
-
-
 def _read_notes(source: Source) -> dict[str, Any]:
     """Return the defaults and the description that the model's configs lack."""
     notes = source.preset.notes if source.preset else {}
-    stated = source.read_json(NOTES_FILE)
-    notes = notes | {key: value for key, value in stated.items() if value is not None}
+    own = source.read_json(NOTES_FILE)
+    notes = notes | {key: value for key, value in own.items() if value is not None}
     for key in notes.keys() - _NOTES:
         log.warning("%s has the unknown key %r. %s", NOTES_FILE, key, suggestion(key, _NOTES))
     try:
@@ -247,22 +248,6 @@ def _read_notes(source: Source) -> dict[str, Any]:
         subjects = notes.get("subjects", [])
         if not isinstance(subjects, list) or not all(isinstance(item, str) for item in subjects):
             raise InputError("subjects must be a list of words.")
-    except InputError as error:
+    except InputError as error:  # about the file's keys, which are no options of this call
         raise ModelError(f"In {NOTES_FILE} of {source.label}: {error}") from error
     return notes
-
-
-def _warn_if_few_step(
-    label: str, scheduler: dict[str, Any], notes: dict[str, Any], steps: int
-) -> None:
-    # No config says that a model is distilled. Its name hints at it, and so does its spacing.
-    is_trailing = scheduler.get("timestep_spacing") == "trailing"
-    # Models with zero terminal SNR need that spacing too, at any number of steps.
-    is_distilled = is_trailing and not scheduler.get("rescale_betas_zero_snr")
-    if "steps" not in notes and (is_distilled or _FEW_STEP_NAMES.search(label)):
-        log.warning(
-            "%s looks like a few-step model, such as Turbo or Lightning, and nothing states its "
-            "steps and guidance, so it gets the usual %d guided steps. If it is one, draw with "
-            "its own, such as --steps 4 --guidance 1, or put them in a %s beside its configs.",
-            *(label, steps, NOTES_FILE),
-        )

@@ -1,11 +1,12 @@
-"""Opening a VAE: the one that `--vae` names, or a single file that is exported alone."""
+"""Opening a VAE: the one that the option `vae` names, or a single file that is exported alone."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.models import FAMILIES
-from ortdiffusion.export.models.family import Family
+from ortdiffusion.export.models.family import FamilySource
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions, PathLike
 from ortdiffusion.export.sources.checkpoint import Checkpoint
@@ -20,8 +21,12 @@ from ortdiffusion.export.sources.source import (
     open_source,
 )
 from ortdiffusion.export.sources.vae_sizes import vae_sizes
+from ortdiffusion.manifest import VAE_DECODER
+from ortdiffusion.messages import option
 
-# The architecture of SD's, SDXL's and FLUX.1's. The other classes' defaults are the published ones.
+_DECODERS = [family.vae[VAE_DECODER] for family in FAMILIES]
+_FIRST_LAYERS = [decoder.first_layer for decoder in _DECODERS]
+# The architecture of every published AutoencoderKL. Other classes' defaults are the published ones.
 _KL_CONFIG = {
     "_class_name": "AutoencoderKL",
     "block_out_channels": [128, 256, 512, 512],
@@ -31,13 +36,13 @@ _KL_CONFIG = {
 }
 
 
-def open_vae(name: PathLike, own: Vae, family: Family, offline: bool) -> Component:
+def open_vae(name: PathLike, own: Vae, family: FamilySource, offline: bool) -> Component:
     if path := find_file(name, None, offline):
         component = _open_file(path, own)
     else:
         component = _open_folder(name, offline)
     if not component.class_name.startswith("Autoencoder"):
-        raise ModelError(f"{name} is a {component.class_name}, not a VAE. Check --vae.")
+        raise ModelError(f"{name} is a {component.class_name}, not a VAE. Check {option('vae')}.")
     if component.class_name not in own.class_names:
         raise ModelError(
             f"{name} is an {component.class_name}, and this model takes an "
@@ -60,7 +65,9 @@ def open_lone_vae(file: Checkpoint, options: ExportOptions) -> Source | None:
     return Source.of_file(file, config | vae_sizes(file, config))
 
 
-def other_family(vae: Vae, found: type[Family], evidence: str, own: type[Family]) -> ModelError:
+def other_family(
+    vae: Vae, found: type[FamilySource], evidence: str, own: type[FamilySource]
+) -> ModelError:
     example = f", such as {own.example_vae}" if own.example_vae else ""
     return ModelError(
         f"{vae.component.label} is a VAE of the {found.name} family ({evidence}), and would "
@@ -68,7 +75,7 @@ def other_family(vae: Vae, found: type[Family], evidence: str, own: type[Family]
     )
 
 
-def _check_suits(vae: Vae, own: Vae, family: Family) -> None:
+def _check_suits(vae: Vae, own: Vae, family: FamilySource) -> None:
     label = vae.component.label
     if vae.interface() != own.interface():
         raise ModelError(
@@ -91,7 +98,7 @@ def _open_folder(name: PathLike, offline: bool) -> Component:
 
 
 def _open_file(path: Path, own: Vae) -> Component:
-    """Open a single file. It takes the config of the VAE that it replaces, with its own sizes."""
+    """Open a single file, with the config of the VAE that it replaces and its own sizes."""
     whole = Checkpoint.open(path.name, [path])
     # A whole checkpoint has its VAE under a prefix.
     files = (
@@ -102,8 +109,8 @@ def _open_file(path: Path, own: Vae) -> Component:
         config = own.component.config
         # Of the decoder's first layer. `own.channels` may count them in patches.
         channels = next(s[1] for n, s in own.shapes().items() if n.startswith("decoder.") and s[3:])
-        if not (first := file.shape_of("decoder.conv_in", "decoder.conv1")):
-            raise ModelError(f"{path} holds no VAE. Check --vae.")
+        if not (first := file.shape_of(*_FIRST_LAYERS)):
+            raise ModelError(f"{path} holds no VAE. Check {option('vae')}.")
         if first[1] != channels:
             raise ModelError(
                 f"{path} has {first[1]} latent channels, and this model's VAE has {channels}. "
@@ -119,11 +126,10 @@ def _tiny_config(file: Checkpoint) -> dict[str, Any] | None:
 
 
 def _published_config(file: Checkpoint) -> dict[str, Any] | None:
-    if not (first := file.shape_of("decoder.conv_in", "decoder.conv1"))[1:]:
+    if not (first := file.shape_of(*_FIRST_LAYERS))[1:]:
         return None
-    if file.has("bn."):
-        return {"_class_name": "AutoencoderKLFlux2"}
-    if any(name.endswith(".gamma") for name in file.tensors):
-        return {"_class_name": "AutoencoderKLQwenImage21"}
+    for decoder in _DECODERS:
+        if decoder.file_mark and any(re.search(decoder.file_mark, key) for key in file.tensors):
+            return {"_class_name": decoder.class_names[0]}
     optional = {f"use_{name}": file.has(f"{name}.") for name in ("quant_conv", "post_quant_conv")}
     return _KL_CONFIG | optional | {"latent_channels": first[1], "sample_size": 512}

@@ -1,6 +1,10 @@
-"""Stable Diffusion's safety checker: CLIP's image encoder, and the concepts that it looks for."""
+"""Stable Diffusion's safety checker: CLIP's image encoder, and the concepts that it looks for.
+
+It reads only the finished image, so a model of any family can have one.
+"""
 
 import logging
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -15,20 +19,22 @@ from ortdiffusion.arrays import Array
 from ortdiffusion.errors import DownloadError, ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks import clip
-from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
+from ortdiffusion.export.networks import Sizes, clip
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, unit_pixels
 from ortdiffusion.export.precision.methods import FP32_ONLY
-from ortdiffusion.export.sources.names import AliasesOf
 from ortdiffusion.export.sources.source import (
     Component,
     Source,
     open_source,
 )
 from ortdiffusion.hub import WEIGHT_SUFFIXES
+from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
 
 log = logging.getLogger(__name__)
 
+PUBLISHED_CHECKER = "CompVis/stable-diffusion-safety-checker"
 _PREPROCESSOR_FILE = "preprocessor_config.json"
 _ROUNDING = 0.0005  # diffusers rounds a score to three decimals before it asks if it is above 0
 _SPECIAL_CARE = 0.01  # how far every threshold drops once a special-care concept is found
@@ -48,6 +54,8 @@ class SafetyChecker(Network):
         super().__init__(component)
         self._side: int = self.config.vision_config.image_size
         self._mean, self._deviation = self._read_preprocessing()
+        run = partial(_run, self._mean, self._deviation)
+        self.reference = TorchReference(run, {"image": unit_pixels})
 
     def make_skeleton(self) -> Module:
         config = transformers.CLIPConfig.from_dict(dict(self.component.config))
@@ -57,9 +65,6 @@ class SafetyChecker(Network):
         # The published files have this prefix twice, and transformers now writes it once.
         inside = name.replace("vision_model.", "")
         return [name] if inside == name else ["vision_model." * n + inside for n in (1, 2)]
-
-    def other_names(self) -> AliasesOf:
-        return lambda name: []
 
     def interface(self) -> dict[str, int]:
         return {"image_size": self._side}
@@ -77,8 +82,8 @@ class SafetyChecker(Network):
     def _encode(self, layers: Layers, pixels: str) -> str:
         """Return CLIP's image embedding, of length 1."""
         op, tower = layers.op, self.skeleton.vision_model
-        states = clip.hidden_states(layers, tower, pixels)
-        embeds = clip.embedding(layers, tower, self.skeleton.visual_projection, states)
+        states = clip.image_tokens(layers, tower, pixels)
+        embeds = clip.image_embedding(layers, tower, self.skeleton.visual_projection, states)
         square = layers.graph.reduce("ReduceSum", op("Mul", embeds, embeds), [1])
         return op("Div", embeds, op("Sqrt", square))
 
@@ -90,27 +95,13 @@ class SafetyChecker(Network):
         cosines = layers.matmul.multiply(embeds, directions)
         return layers.op("Sub", layers.op("Sub", cosines, thresholds), _ROUNDING)
 
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        return rng.random(shape, np.float32)
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        # The module's own `forward` returns only verdicts, which would hide most faults.
-        mean, deviation = map(torch.from_numpy, (self._mean, self._deviation))
-        pooled = module.vision_model((inputs["image"] - mean) / deviation).pooler_output
-        embeds = module.visual_projection(pooled)
-        special = library.cosine_distance(embeds, module.special_care_embeds)
-        is_special = (special - module.special_care_embeds_weights).round(decimals=3) > 0
-        scores = library.cosine_distance(embeds, module.concept_embeds)
-        scores += is_special.any(1, keepdim=True) * _SPECIAL_CARE - module.concept_embeds_weights
-        return {"scores": scores - _ROUNDING}
-
     def _read_preprocessing(self) -> tuple[Array, Array]:
         """Return the mean and deviation. Refuse steps other than those that the runtime takes."""
         source, subfolder, side = self.component.source, self.component.subfolder, self._side
         file = str(PurePosixPath(subfolder and "feature_extractor", _PREPROCESSOR_FILE))
-        stated: dict[str, Any] = {}
+        config: dict[str, Any] = {}
         if file in source.files:
-            stated = source.read_json(file)
+            config = source.read_json(file)
         else:
             source.add_alteration(subfolder, f"CLIP's preprocessing stands in for {file}")
         allowed: dict[str, list[Any]] = {
@@ -122,12 +113,12 @@ class SafetyChecker(Network):
         }
         remedy = "Restore that file, or delete it to take CLIP's usual preprocessing."
         for key, values in allowed.items():
-            if stated.get(key, values[0]) not in values:
+            if config.get(key, values[0]) not in values:
                 raise ModelError(
-                    f"In {source.label}, {file} has {key}={stated[key]!r}, and only "
+                    f"In {source.label}, {file} has {key}={config[key]!r}, and only "
                     f"{values[0]!r} is supported for this checker. {remedy}"
                 )
-        rows = stated.get("image_mean", OPENAI_CLIP_MEAN), stated.get("image_std", OPENAI_CLIP_STD)
+        rows = config.get("image_mean", OPENAI_CLIP_MEAN), config.get("image_std", OPENAI_CLIP_STD)
         try:
             mean, deviation = np.array(rows, np.float32).reshape(2, 3, 1, 1)
         except (ValueError, TypeError) as error:
@@ -136,14 +127,6 @@ class SafetyChecker(Network):
                 f"image_std. {remedy}"
             ) from error
         return mean, deviation
-
-
-def _unit_rows(values: Array) -> Array:
-    rows: Array = torch.nn.functional.normalize(torch.from_numpy(values)).numpy()
-    return rows
-
-
-PUBLISHED_CHECKER = "CompVis/stable-diffusion-safety-checker"
 
 
 def open_checker(source: Source, offline: bool) -> SafetyChecker:
@@ -156,9 +139,26 @@ def open_checker(source: Source, offline: bool) -> SafetyChecker:
         published = open_source(PUBLISHED_CHECKER, None, offline)
     except (ModelError, DownloadError) as error:
         raise type(error)(
-            f"{source.label} has no safety checker, so it needs the published one. {error} "
-            "Or export without --safety-checker, and add one from a folder with "
-            f"`ortdiffusion export FOLDER --only {SafetyChecker.part} -o EXPORT`."
+            f"{source.label} has no safety checker, so it needs the published one. "
+            f"{error.template} Or export without {option('safety_checker')}, and add one from a "
+            f"folder with `ortdiffusion export FOLDER --only {SafetyChecker.part} -o EXPORT`.",
+            field=error.field or "safety_checker",
         ) from error
     published.ignores_unexpected = source.ignores_unexpected
     return SafetyChecker(Component(published))
+
+
+def _unit_rows(values: Array) -> Array:
+    rows: Array = torch.nn.functional.normalize(torch.from_numpy(values)).numpy()
+    return rows
+
+
+def _run(mean: Array, deviation: Array, module: Module, inputs: TorchTensors) -> TorchTensors:
+    # The module's own `forward` returns only verdicts, which would hide most faults.
+    pixels = (inputs["image"] - torch.from_numpy(mean)) / torch.from_numpy(deviation)
+    embeds = module.visual_projection(module.vision_model(pixels).pooler_output)
+    special = library.cosine_distance(embeds, module.special_care_embeds)
+    is_special = (special - module.special_care_embeds_weights).round(decimals=3) > 0
+    scores = library.cosine_distance(embeds, module.concept_embeds)
+    scores += is_special.any(1, keepdim=True) * _SPECIAL_CARE - module.concept_embeds_weights
+    return {"scores": scores - _ROUNDING}

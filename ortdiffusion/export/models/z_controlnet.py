@@ -1,9 +1,13 @@
-"""The ControlNets of Z-Image: alibaba-pai's Fun Union 1.0, 2.0, 2.1 and 2.1 lite."""
+"""The ControlNets of Z-Image: alibaba-pai's Fun Union 1.0, 2.0, 2.1 and 2.1 lite.
+
+Each is an embedder for the hint, and stacks of blocks that run at each step. The graphs take the
+values that the transformer's own layers make, so they hold none of those.
+"""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
-import diffusers
 import numpy as np
 import torch
 
@@ -14,9 +18,10 @@ from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import pair_rotation
 from ortdiffusion.export.models.family import AddOnSource
 from ortdiffusion.export.models.z_image import ZImage
-from ortdiffusion.export.models.z_image import blocks as z_tokens
-from ortdiffusion.export.models.z_image.blocks import z_block
-from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
+from ortdiffusion.export.models.z_image.blocks import Patches, positions, z_block
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, constant, normal
 from ortdiffusion.export.networks.transformer import TransformerBlocks
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.methods import FP32_ONLY, LARGE_DENOISER, LARGE_ENCODER
@@ -27,46 +32,35 @@ from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER, AddOn
 from ortdiffusion.model_names import is_for_eight_steps
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
 
-# Z-Image's ControlNet: an embedder for the hint, and stacks of blocks that run at each step.
-#
-# The graphs take the values that the transformer's own layers make, so they hold none of those.
-
-
 PATCH = 2  # diffusers' pipelines use no other
 EMBEDDER = f"control_all_x_embedder.{PATCH}-1"
 LAYERS, REFINER = "control_layers", "control_noise_refiner"
-_FREE_OPTIONS = (
-    "all_f_patch_size all_patch_size control_in_dim control_layers_places "
-    "control_refiner_layers_places dim n_heads n_kv_heads n_refiner_layers norm_eps qk_norm"
-)
 _CONTROL, _REFINED = "control.tokens", "control.refined"
 _TOKENS, _TIME, _ANGLES = "transformer.tokens", "transformer.time", "transformer.angles"
+# A file doesn't say which of the transformer's 30 layers it feeds. These are by its own count.
+_PLACES = {3: range(0, 30, 10), 6: range(0, 30, 5), 15: range(0, 30, 2)}
+_SCALE, _EIGHT_STEP_SCALE = 0.75, 0.85  # as in the authors' examples
 
 
 class _Share(Network):
-    """The layers under one name."""
+    """The layers under one name, which make one graph."""
 
     class_names = ("ZImageControlNetModel",)
-    own_options = ()
+    free_keys = (
+        "all_f_patch_size all_patch_size control_in_dim control_layers_places "
+        "control_refiner_layers_places dim n_heads n_kv_heads n_refiner_layers norm_eps qk_norm"
+    )
+    key_choices: ClassVar = {"add_control_noise_refiner": {LAYERS, REFINER}}
 
     def __init__(self, component: Component, name: str) -> None:
         super().__init__(component)
         names = (each for each, _ in self.skeleton.named_parameters())
         self.foreign_prefixes = tuple(each for each in names if not each.startswith(f"{name}."))
-        self._name = name
         if self.config.add_control_noise_refiner == LAYERS:  # 2.0's file has one, never trained
             self.unused_tensors = (rf"^{REFINER}\.",)
 
-    def make_skeleton(self) -> Module:
-        library = diffusers.ZImageControlNetModel
-        self.check_options(library, _FREE_OPTIONS, add_control_noise_refiner={LAYERS, REFINER})
-        return library.from_config(self.component.config)
-
     def other_names(self) -> AliasesOf:
         return comfy_z_image
-
-    def load_reference(self) -> Module:
-        return self.load_streaming()
 
 
 class ZHintEncoder(_Share):
@@ -76,6 +70,7 @@ class ZHintEncoder(_Share):
 
     def __init__(self, component: Component) -> None:
         super().__init__(component, EMBEDDER)
+        self.reference = TorchReference(_run_embedder, streams=True)
         if f"{EMBEDDER}.weight" not in self.shapes():
             raise self.unsupported(f"all_patch_size={self.config.all_patch_size!r}")
 
@@ -85,14 +80,9 @@ class ZHintEncoder(_Share):
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         channels = self.config.control_in_dim
         x = layers.op("Unsqueeze", layers.graph.input("latents", sizes.latents(channels)), [2])
-        x = z_tokens.Patches(layers, x, channels, PATCH, depth=1).cut(x)
+        x = Patches(layers, x, channels, PATCH, depth=1).cut(x)
         x = layers.linear(self.skeleton.get_submodule(EMBEDDER), x)
         layers.graph.output(_CONTROL, x, [sizes.batch, "control_tokens", self.config.dim])
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        height, width = inputs["latents"].shape[2:]
-        patches = torch.stack(module.patchify(inputs["latents"][:, :, None], PATCH, 1))
-        return {_CONTROL: module.get_submodule(EMBEDDER)(patches[:, : height * width // PATCH**2])}
 
 
 class _Hint(NamedTuple):
@@ -117,11 +107,15 @@ class ZControlBlocks(_Share, TransformerBlocks):
         self._hints = self._hints_for("layers", "control_layers_places") if name == LAYERS else []
         if name == refiner:
             self._hints += self._hints_for("noise_refiner", "control_refiner_layers_places")
+        self.reference = TorchReference(
+            partial(_run_blocks, name, self._hints, self._refines),
+            {"scale": constant(np.float32(_SCALE)), _ANGLES: _example_angles},
+        )
 
-    def _hints_for(self, blocks: str, option: str) -> list[_Hint]:
-        places = self.config[option]
+    def _hints_for(self, blocks: str, key: str) -> list[_Hint]:
+        places = self.config[key]
         if not places or places != sorted(set(places)) or len(places) > len(self._blocks):
-            raise self.unsupported(f"{option}={places!r}")
+            raise self.unsupported(f"{key}={places!r}")
         return [_Hint(f"{blocks}.{place}", number) for number, place in enumerate(places)]
 
     def interface(self) -> dict[str, int]:
@@ -152,39 +146,6 @@ class ZControlBlocks(_Share, TransformerBlocks):
                     graph.output(name, scaled, shape)
         if self._refines:
             graph.output(_REFINED, x, shape)
-
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name == "scale":
-            return np.full(shape, 0.75, np.float32)
-        values = super().made_up_input(name, shape, rng)
-        if name == _ANGLES:  # a pair of channels has one angle, as `rotary.signed` gives it
-            values[..., ::2] = -values[..., 1::2]
-        return values
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        x, tokens, angles = inputs[_CONTROL], inputs[_TOKENS], inputs[_ANGLES][..., 1::2]
-        x = torch.cat([x, tokens[:, x.shape[1] :]], 1)
-        others = None, torch.polar(torch.ones_like(angles), angles), inputs[_TIME][:, 0]
-        for block in module.get_submodule(self._name):
-            x = block(x, tokens, *others) if self._hints else block(x, *others)
-        # Blocks that make hints return them in a stack, with their tokens last.
-        outputs = {hint.name: x[hint.block] * inputs["scale"] for hint in self._hints}
-        return outputs | ({_REFINED: x[-1] if self._hints else x} if self._refines else {})
-
-
-def _filled(layers: Layers) -> str:
-    """Return the control's tokens, continued by the transformer's: its padding or its caption."""
-    # Not a Concat, since some providers can't take an empty tensor.
-    graph, op = layers.graph, layers.op
-    own, length = graph.shape(_CONTROL, 1, 2), graph.shape(_TOKENS, 1, 2)
-    longer = op("Pad", _CONTROL, op("Concat", [0] * 4, op("Sub", length, own), [0], axis=0))
-    is_own = op("Less", z_tokens.positions(layers, length), graph.size_as_operand(own), dtype=BOOL)
-    return op("Where", is_own, longer, _TOKENS, dtype=FLOAT)
-
-
-# A file doesn't say which of the transformer's 30 layers it feeds. These are by its own count.
-_PLACES = {3: range(0, 30, 10), 6: range(0, 30, 5), 15: range(0, 30, 2)}
-_SCALE, _EIGHT_STEP_SCALE = 0.75, 0.85  # as in the authors' examples
 
 
 class ZImageControlNet(AddOnSource):
@@ -237,3 +198,39 @@ def _source_of_refiner_hints(file: Checkpoint) -> str | None:
         return None if file.has(f"{REFINER}.") else LAYERS
     # Version 2.0 was trained with its main layers there, so its refiner is still at zero.
     return REFINER if first.read().any() else LAYERS
+
+
+def _filled(layers: Layers) -> str:
+    """Return the control's tokens, continued by the transformer's: its padding or its caption."""
+    # Not a Concat, since some providers can't take an empty tensor.
+    graph, op = layers.graph, layers.op
+    own, length = graph.shape(_CONTROL, 1, 2), graph.shape(_TOKENS, 1, 2)
+    longer = op("Pad", _CONTROL, op("Concat", [0] * 4, op("Sub", length, own), [0], axis=0))
+    is_own = op("Less", positions(layers, length), graph.size_as_operand(own), dtype=BOOL)
+    return op("Where", is_own, longer, _TOKENS, dtype=FLOAT)
+
+
+def _run_embedder(module: Module, inputs: TorchTensors) -> TorchTensors:
+    height, width = inputs["latents"].shape[2:]
+    patches = torch.stack(module.patchify(inputs["latents"][:, :, None], PATCH, 1))
+    return {_CONTROL: module.get_submodule(EMBEDDER)(patches[:, : height * width // PATCH**2])}
+
+
+def _run_blocks(
+    name: str, hints: list[_Hint], refines: bool, module: Module, inputs: TorchTensors
+) -> TorchTensors:
+    x, tokens, angles = inputs[_CONTROL], inputs[_TOKENS], inputs[_ANGLES][..., 1::2]
+    x = torch.cat([x, tokens[:, x.shape[1] :]], 1)
+    others = None, torch.polar(torch.ones_like(angles), angles), inputs[_TIME][:, 0]
+    for block in module.get_submodule(name):
+        x = block(x, tokens, *others) if hints else block(x, *others)
+    # Blocks that make hints return them in a stack, with their tokens last.
+    outputs = {hint.name: x[hint.block] * inputs["scale"] for hint in hints}
+    return outputs | ({_REFINED: x[-1] if hints else x} if refines else {})
+
+
+def _example_angles(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return one angle for each pair of channels, as `rotary.signed` gives it."""
+    angles = normal(shape, rng)
+    angles[..., ::2] = -angles[..., 1::2]
+    return angles

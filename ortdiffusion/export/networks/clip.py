@@ -1,5 +1,6 @@
-"""CLIP's text encoder."""
+"""CLIP: its text encoder, and the layers of its image encoder."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -8,39 +9,52 @@ import transformers
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks.network import Sizes, TorchTensors
-from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
+from ortdiffusion.export.networks.text_encoder import TextEncoder, example_prompts
 from ortdiffusion.export.sources.names import AliasesOf, open_clip
 from ortdiffusion.export.sources.source import Component
+from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.builder import BOOL, INT32, INT64
 from ortdiffusion.onnxgraph.sites import Site
 from ortdiffusion.options import MAX_CLIP_SKIP
 from ortdiffusion.runtime.adapters.branches import TOKEN_TABLE
 from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 
+STATES = ("last_hidden_state", "pooler_output", "penultimate_hidden_state")
+STACKS = ("hidden_states", "normed_hidden_states")  # which only clip skip reads
+PROJECTED = "text_embeds"
+
 
 class ClipText(TextEncoder):
+    """CLIP's text encoder, of which a denoiser `reads` some outputs.
+
+    The graph gives all the others too, unless `hidden_states` is off.
+    """
+
     class_names = ("CLIPModel", "CLIPTextModel", "CLIPTextModelWithProjection")
     tokenizer_class = "CLIPTokenizer"
     own_options: ClassVar[tuple[str, ...]] = (*TextEncoder.own_options, "hidden_states")
 
-    def __init__(self, component: Component, projected: bool) -> None:
-        self.projected = projected
-        name = "CLIPTextModelWithProjection" if projected else "CLIPTextModel"
-        self._class = getattr(transformers, name)
+    def __init__(
+        self, component: Component, reads: tuple[str, ...] = STATES, hidden_states: bool = True
+    ) -> None:
+        self.projected, self._has_stacks = PROJECTED in reads, hidden_states
+        self.outputs = (*STATES, *STACKS, PROJECTED) if hidden_states else reads
         super().__init__(component)
+        count = self.config.num_hidden_layers
         self.unused_tensors = ("position_ids$", "^(logit_scale|attn_mask|vis(ual|ion))")
-        if not projected:
-            count = self.config.num_hidden_layers
+        if not self.projected:
             # SD 2's files keep the last layer, which its config leaves out.
             stack = r"(resblocks|encoder\.layers)" if clip_layers_removed(count) else "resblocks"
             self.unused_tensors += ("^text_projection", rf"{stack}\.{count}\.")
-
-    def stop_before_last_layer(self) -> None:
-        """Say that only earlier hidden states reach a picture."""
-        last = self.config.num_hidden_layers - 1
-        layers = (f"encoder.layers.{last}.", "final_layer_norm.")
-        self.unread_prefixes = (*layers, *(f"text_model.{name}" for name in layers))
+        if reads == ("penultimate_hidden_state",):
+            last = (f"encoder.layers.{count - 1}.", "final_layer_norm.")
+            self.unread_prefixes = (*last, *(f"text_model.{name}" for name in last))
+            self.foreign_prefixes = () if hidden_states else self.unread_prefixes
+        self.reference = TorchReference(
+            partial(_run, self), example_prompts(self), loader_options={"config": self.config}
+        )
 
     @property
     def length(self) -> int:
@@ -49,14 +63,16 @@ class ClipText(TextEncoder):
     def check_sequence_length(self, length: int) -> None:
         if not 3 <= length <= self.length:
             raise InputError(
-                f"CLIP reads 3 to {self.length} tokens, not {length}. Change --sequence-length."
+                f"CLIP reads 3 to {self.length} tokens, not {length}. "
+                f"Change {option('sequence_length')}.",
+                field="sequence_length",
             )
 
     def make_skeleton(self) -> Module:
-        config = self.component.config
-        if "text_config" in config:  # a whole CLIP, of which this is the text half
-            config = {**config["text_config"], "projection_dim": config.get("projection_dim", 512)}
-        return self._class(transformers.CLIPTextConfig(**config))
+        config = transformers.CLIPTextConfig(**half_config(self.component, "text_config"))
+        if self.projected:
+            return transformers.CLIPTextModelWithProjection(config)
+        return transformers.CLIPTextModel(config)
 
     def stored_names(self, name: str) -> list[str]:
         return [name, f"text_model.{name}", name.removeprefix("text_model.")]
@@ -80,11 +96,15 @@ class ClipText(TextEncoder):
         positions = layers.parameter(model.embeddings.position_embedding, "weight")
         x = layers.op("Add", tokens, layers.op("Slice", positions, [0], length))
         bias = layers.causal_bias(ids, config.num_attention_heads)
-        hidden = [x]
-        for layer in model.encoder.layers:
+        hidden, states = [x], [sizes.batch, sizes.sequence, config.hidden_size]
+        stops_early = bool(self.foreign_prefixes)
+        for layer in model.encoder.layers[: -1 if stops_early else None]:
             hidden.append(encoder_layer(layers, layer, hidden[-1], config.hidden_act, bias))
+        if stops_early:
+            graph.output("penultimate_hidden_state", hidden[-1], states)
+            return
         stacks = {}
-        if self.has_hidden_states:
+        if self._has_stacks:
             last = [layers.op("Unsqueeze", each, [1]) for each in hidden[-MAX_CLIP_SKIP:]]
             stack = layers.op("Concat", *last, axis=1)
             normed = layers.layer_norm(model.final_layer_norm, stack)
@@ -94,7 +114,6 @@ class ClipText(TextEncoder):
             x = layers.layer_norm(model.final_layer_norm, hidden[-1])
         pooled = self._at_end_token(layers, x, ids)
 
-        states = [sizes.batch, sizes.sequence, config.hidden_size]
         graph.output("last_hidden_state", x, states)
         graph.output("pooler_output", pooled, [sizes.batch, config.hidden_size])
         graph.output("penultimate_hidden_state", hidden[-2], states)
@@ -102,7 +121,10 @@ class ClipText(TextEncoder):
             graph.output(name, value, [sizes.batch, len(last), *states[1:]])
         if self.projected:
             embeds = layers.linear(self.skeleton.text_projection, pooled)
-            graph.output("text_embeds", embeds, [sizes.batch, config.projection_dim])
+            graph.output(PROJECTED, embeds, [sizes.batch, config.projection_dim])
+        if graph.outputs.keys() - self.outputs:
+            graph.outputs = {name: graph.outputs[name] for name in self.outputs}
+            graph.nodes = graph.nodes_for(graph.outputs)
 
     def _at_end_token(self, layers: Layers, x: str, ids: str) -> str:
         # The tokenizer's end token: published configs give a wrong id for it.
@@ -111,24 +133,12 @@ class ClipText(TextEncoder):
         first = layers.op("ArgMax", is_end, axis=1, dtype=INT64)
         return layers.op("GatherND", x, first, batch_dims=1)
 
-    def loader_options(self) -> dict[str, Any]:
-        return {"config": self.config, **super().loader_options()}
 
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        model: Module = getattr(module, "text_model", module)
-        result = model(inputs["input_ids"].long(), output_hidden_states=True)
-        outputs = {
-            "last_hidden_state": result.last_hidden_state,
-            "pooler_output": result.pooler_output,
-            "penultimate_hidden_state": result.hidden_states[-2],
-        }
-        if self.has_hidden_states:
-            stack = torch.stack(result.hidden_states[-MAX_CLIP_SKIP:], dim=1)
-            outputs["hidden_states"] = stack
-            outputs["normed_hidden_states"] = model.final_layer_norm(stack)
-        if self.projected:
-            outputs["text_embeds"] = module.text_projection(result.pooler_output)
-        return outputs
+def half_config(component: Component, key: str) -> dict[str, Any]:
+    """Return the config of the text or the vision half, which a whole CLIP's has under `key`."""
+    if key not in (config := component.config):
+        return config
+    return {**config[key], "projection_dim": config.get("projection_dim", 512)}
 
 
 def encoder_layer(
@@ -150,7 +160,7 @@ def encoder_layer(
         return layers.op("Add", x, layers.linear(layer.mlp.fc2, h))
 
 
-def hidden_states(layers: Layers, tower: Module, pixels: str, depth: int | None = None) -> str:
+def image_tokens(layers: Layers, tower: Module, pixels: str, depth: int | None = None) -> str:
     """Return the tokens of normalised pixels after `depth` layers, or after all of them."""
     op, model, config = layers.op, _inner(tower), tower.config
     embeddings = model.embeddings
@@ -165,7 +175,7 @@ def hidden_states(layers: Layers, tower: Module, pixels: str, depth: int | None 
     return x
 
 
-def embedding(layers: Layers, tower: Module, projection: Module, states: str) -> str:
+def image_embedding(layers: Layers, tower: Module, projection: Module, states: str) -> str:
     """Return the image's embedding, from the last layer's tokens."""
     first = layers.op("Gather", states, 0, axis=1)
     return layers.linear(projection, layers.layer_norm(_inner(tower).post_layernorm, first))
@@ -173,3 +183,19 @@ def embedding(layers: Layers, tower: Module, projection: Module, states: str) ->
 
 def _inner(tower: Module) -> Module:
     return getattr(tower, "vision_model", tower)  # which depends on transformers' version
+
+
+def _run(clip: ClipText, module: Module, inputs: TorchTensors) -> TorchTensors:
+    model: Module = getattr(module, "text_model", module)
+    result = model(inputs["input_ids"].long(), output_hidden_states=True)
+    stack = torch.stack(result.hidden_states[-MAX_CLIP_SKIP:], dim=1)
+    outputs = {
+        "last_hidden_state": result.last_hidden_state,
+        "pooler_output": result.pooler_output,
+        "penultimate_hidden_state": result.hidden_states[-2],
+        "hidden_states": stack,
+        "normed_hidden_states": model.final_layer_norm(stack),
+    }
+    if clip.projected:
+        outputs[PROJECTED] = module.text_projection(result.pooler_output)
+    return {name: values for name, values in outputs.items() if name in clip.outputs}

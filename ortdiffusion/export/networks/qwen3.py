@@ -2,21 +2,26 @@
 
 import dataclasses
 from abc import abstractmethod
-from functools import cached_property
-from typing import ClassVar
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import gguf
 import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.arrays import Array
-from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate, Rotation, signed
-from ortdiffusion.export.networks.network import Sizes, TorchTensors
-from ortdiffusion.export.networks.text_encoder import TextEncoder, by_token
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
+from ortdiffusion.export.networks.text_encoder import (
+    TextEncoder,
+    by_token,
+    example_prompts,
+    transformers_config,
+)
 from ortdiffusion.export.precision.methods import LARGE_ENCODER
 from ortdiffusion.export.sources.names import AliasesOf, llama_cpp
 from ortdiffusion.export.sources.source import Component
@@ -42,18 +47,18 @@ class Qwen3(TextEncoder):
             raise self.unsupported(f"fewer than {max(self.taps) + 1} layers")
         self.foreign_prefixes = (*(f"layers.{number}." for number in rest), "norm.")
         self.unread_prefixes = self.foreign_prefixes
+        self.reference = TorchReference(
+            partial(run_qwen3, self.taps), example_prompts(self), comparable=by_token
+        )
 
     @property
     @abstractmethod
     def taps(self) -> tuple[int, ...]:
-        """How many layers come before each hidden state that it gives."""
+        """The number of layers before each hidden state that the graph gives."""
 
     def make_skeleton(self) -> Module:
-        if self.component.config.get("model_type", "qwen3") != "qwen3":
-            raise self.unsupported(f"the class {self.component.class_name}")
-        config = transformers.Qwen3Config.from_dict(dict(self.component.config))
-        if (kind := config.rope_parameters["rope_type"]) != "default":
-            raise self.unsupported(f"the rotary embedding {kind!r}")
+        config = transformers_config(self, transformers.Qwen3Config)
+        check_plain_rotary(self, config)
         if set(config.layer_types) != {"full_attention"}:
             raise self.unsupported("a sliding window")
         return transformers.Qwen3Model(config)
@@ -78,22 +83,15 @@ class Qwen3(TextEncoder):
 
         def applied(prompt: str) -> str:
             turns = [{"role": "user", "content": prompt}]
-            options = {
-                "tokenize": False,
-                "add_generation_prompt": True,
-                "enable_thinking": self.thinks,
-            }
-            return str(tokenizer.apply_chat_template(turns, **options))
+            text: str = tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, enable_thinking=self.thinks
+            )
+            return text
 
-        try:
+        with self.reading_chat_template():
             prefix, _, suffix = applied(_MARKER).partition(_MARKER)
             if any(applied(prompt) != prefix + prompt + suffix for prompt in _AWKWARD_PROMPTS):
                 raise ValueError("it does more than wrap the prompt")
-        except Exception as error:  # transformers' or jinja2's
-            raise ModelError(
-                f"Can't use the chat template in {self.tokenizer_folder}: {first_line(error)}. "
-                "Use the tokenizer that came with the model."
-            ) from error
         return prefix, suffix
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
@@ -115,16 +113,10 @@ class Qwen3(TextEncoder):
     def _attention_bias(self, layers: Layers, ids: str) -> str:
         return layers.causal_bias(ids, self.config.num_attention_heads)
 
-    def _attention_mask(self, ids: torch.Tensor) -> torch.Tensor | None:
-        return None
 
-    def comparable(self, values: Array, expected: Array) -> Array:
-        return by_token(values, expected)
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        ids = inputs["input_ids"].long()
-        result = module(ids, self._attention_mask(ids), output_hidden_states=True, use_cache=False)
-        return {"prompt_embeds": torch.cat([result.hidden_states[n] for n in self.taps], dim=2)}
+def check_plain_rotary(network: Network, config: Any) -> None:
+    if (kind := config.rope_parameters["rope_type"]) != "default":
+        raise network.unsupported(f"the rotary embedding {kind!r}")
 
 
 def decoder_layer(layers: Layers, layer: Module, x: str, rotate: Rotate, bias: str) -> str:
@@ -152,3 +144,9 @@ def _attend(layers: Layers, module: Module, x: str, rotate: Rotate, bias: str) -
     with layers.inside(module, precise=True):  # prompts are short, so this costs little
         mixed = layers.attention(query, key, value, heads, width, bias)
     return layers.linear(module.o_proj, mixed)
+
+
+def run_qwen3(taps: tuple[int, ...], module: Module, inputs: TorchTensors) -> TorchTensors:
+    ids, mask = inputs["input_ids"].long(), inputs.get("attention_mask")
+    result = module(ids, mask, output_hidden_states=True, use_cache=False)
+    return {"prompt_embeds": torch.cat([result.hidden_states[tap] for tap in taps], dim=2)}

@@ -5,17 +5,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate
 from ortdiffusion.export.networks.blocks import perceptron
-from ortdiffusion.export.networks.network import Denoiser, Network
+from ortdiffusion.export.networks.network import DenoiserNetwork, Network
+from ortdiffusion.export.networks.reference import uniform
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
+from ortdiffusion.export.sources.names import AliasesOf, from_naming
 from ortdiffusion.export.sources.source import Component
+from ortdiffusion.runtime.adapters.keys import Naming
 
 TRAINED_SIZE = (1024, 1024)
+FLOW_EXAMPLES = {"timestep": uniform(0, 1)}
 
 
 class TransformerBlocks(Network):
@@ -40,7 +43,8 @@ class TransformerBlocks(Network):
 
     def _largest_gain(self, name: str, attention: Module, side: str) -> float:
         norms = (n for n in (f"norm_{side}", f"norm_added_{side}") if getattr(attention, n, None))
-        return max(float(np.abs(self.read(f"{name}.{norm}.weight")).max()) for norm in norms)
+        gains = (self.weights.read(f"{name}.{norm}.weight") for norm in norms)
+        return max(float(np.abs(gain).max()) for gain in gains)
 
     def attend(
         self,
@@ -57,20 +61,20 @@ class TransformerBlocks(Network):
             return layers.attention(query, key, value, heads, width, bias)
 
 
-class Transformer(TransformerBlocks, Denoiser):
-    part: ClassVar[str] = "transformer"
+class Transformer(TransformerBlocks, DenoiserNetwork):
+    naming: ClassVar[Naming]  # of its LoRAs, which single files have too
 
-    def check_output_channels(self, model: Module) -> None:
+    def make_skeleton(self) -> Module:
+        model = super().make_skeleton()
         if model.out_channels != model.config.in_channels:
             raise self.unsupported(f"out_channels={model.out_channels!r}")
+        return model
+
+    def other_names(self) -> AliasesOf:
+        return from_naming(self.naming, self.skeleton)
 
     def trained_size(self, downscale: int) -> tuple[int, int]:
         return TRAINED_SIZE
-
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name == "timestep":
-            return np.asarray(rng.uniform(0, 1, shape), np.float32)
-        return super().made_up_input(name, shape, rng)
 
 
 def placed(layers: Layers, attention: Module, x: str, norm: Module, rotate: Rotate) -> str:
@@ -85,14 +89,13 @@ def project_heads(
     layers: Layers, attention: Module, x: str, rotate: Rotate, is_added: bool = False
 ) -> list[str]:
     """Return the queries, keys and values. A second stream has its own, `is_added`, layers."""
-    linear, norm = ("add_{}_proj", "norm_added_{}") if is_added else ("to_{}", "norm_{}")
-    projections = [getattr(attention, linear.format(side)) for side in "qkv"]
+    linear_name, norm_name = ("add_{}_proj", "norm_added_{}") if is_added else ("to_{}", "norm_{}")
+    projections = [getattr(attention, linear_name.format(side)) for side in "qkv"]
+    norms = [getattr(attention, norm_name.format(side)) for side in "qk"]
     layers.matmul.share_input(projections)
     query, key = (
-        placed(
-            layers, attention, layers.linear(each, x), getattr(attention, norm.format(side)), rotate
-        )
-        for each, side in zip(projections, "qk", strict=False)
+        placed(layers, attention, layers.linear(projection, x), norm, rotate)
+        for projection, norm in zip(projections, norms, strict=False)
     )
     return [query, key, layers.linear(projections[2], x)]
 

@@ -5,6 +5,7 @@ The graph takes tokens and their positions, so references are only more tokens t
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -14,13 +15,16 @@ from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate, angles_at, axis_frequencies, pair_rotation
-from ortdiffusion.export.networks.network import Sizes, TorchTensors
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.reference import DenoiserReference, TorchTensors, uniform
 from ortdiffusion.export.networks.transformer import (
+    FLOW_EXAMPLES,
     Transformer,
     gated_sum,
     modulated,
     project_heads,
 )
+from ortdiffusion.export.sources.source import Component
 from ortdiffusion.onnxgraph.builder import FLOAT
 
 # Gives a norm's modulations, each [batch, 1, width], in the order that diffusers cuts them.
@@ -31,7 +35,18 @@ TIME_SCALE = 1000.0
 class TwoStreamTransformer(Transformer):
     latents_input = "hidden_states"
     text_axis: ClassVar[int | None] = None  # the rotary axis that counts the prompt's tokens
-    own_inputs: tuple[str, ...] = ()  # those that `modulations` declares, by diffusers' names
+    why_no_guidance_inside = (
+        "this transformer is too large to gain from a batch, so guidance takes two calls"
+    )
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        self.reference = DenoiserReference(
+            partial(_run, self.text_axis),
+            {**FLOW_EXAMPLES, "img_ids": _example_ids, "guidance": uniform(1, 5)},
+            cropped=partial(_first_tokens, self.patch),
+            inputs_of=partial(_inputs_of, self),
+        )
 
     @abstractmethod
     def modulations(self, layers: Layers, sizes: Sizes) -> Modulations:
@@ -56,15 +71,9 @@ class TwoStreamTransformer(Transformer):
             "patch_size": self.patch,
         }
 
-    def why_no_guidance_inside(self) -> str | None:
-        return "this transformer is too large to gain from a batch, so guidance takes two calls"
-
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         graph, op, model, config = layers.graph, layers.op, self.skeleton, self.config
-        height, width = sizes.latent_height, sizes.latent_width
-        count: int | str = "tokens"
-        if isinstance(height, int) and isinstance(width, int):
-            count = (height // self.patch) * (width // self.patch)
+        count = sizes.tokens(self.patch)
         image = graph.input("hidden_states", [sizes.batch, count, config.in_channels])
         graph.input("timestep", sizes.timesteps(), precise=True)
         text = graph.input(
@@ -137,31 +146,6 @@ class TwoStreamTransformer(Transformer):
             finished(1, (length, end), attention.to_out[0], block.norm2, block.ff),
         ]
 
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name == "img_ids":  # diffusers reads only the first row's
-            return rng.integers(0, 64, shape[1:]).astype(np.float32)[None].repeat(shape[0], 0)
-        return super().made_up_input(name, shape, rng)
-
-    def cropped(self, inputs: TorchTensors) -> TorchTensors:
-        count = (self.probe_side // self.patch) ** 2
-        return inputs | {name: inputs[name][:, :count] for name in ("hidden_states", "img_ids")}
-
-    def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
-        names = ("hidden_states", "timestep", "encoder_hidden_states", *self.own_inputs)
-        tokens, ids = named["hidden_states"], named["img_ids"]
-        inputs = {name: named[name] for name in names}
-        inputs["img_ids"] = ids.float().expand(len(tokens), *ids.shape[-2:])
-        return {name: values.numpy() for name, values in inputs.items()}
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        ids = inputs["img_ids"][0]
-        text_ids = torch.zeros(inputs["encoder_hidden_states"].shape[1], ids.shape[1])
-        if self.text_axis is not None:
-            text_ids[:, self.text_axis] = torch.arange(len(text_ids))
-        time = inputs["timestep"].expand(len(inputs["hidden_states"]))
-        call = inputs | {"img_ids": ids, "txt_ids": text_ids, "timestep": time}
-        return {"sample": module(**call).sample}
-
 
 def cut_modulations(layers: Layers, linear: Module, time: str) -> list[str]:
     """Return a linear layer's result in pieces as wide as its input."""
@@ -176,3 +160,31 @@ def _plain(norm: Module) -> Module:
 
 def _joined(layers: Layers, text: str, image: str) -> str:
     return layers.graph.join(text, image, axis=1, rank=3)
+
+
+def _run(text_axis: int | None, module: Module, inputs: TorchTensors) -> TorchTensors:
+    ids = inputs["img_ids"][0]
+    text_ids = torch.zeros(inputs["encoder_hidden_states"].shape[1], ids.shape[1])
+    if text_axis is not None:
+        text_ids[:, text_axis] = torch.arange(len(text_ids))
+    time = inputs["timestep"].expand(len(inputs["hidden_states"]))
+    call = inputs | {"img_ids": ids, "txt_ids": text_ids, "timestep": time}
+    return {"sample": module(**call).sample}
+
+
+def _example_ids(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return the same positions in every row, since diffusers reads only the first."""
+    return rng.integers(0, 64, shape[1:]).astype(np.float32)[None].repeat(shape[0], 0)
+
+
+def _first_tokens(patch: int, inputs: TorchTensors, side: int) -> TorchTensors:
+    count = (side // patch) ** 2
+    return inputs | {name: inputs[name][:, :count] for name in ("hidden_states", "img_ids")}
+
+
+def _inputs_of(network: Transformer, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+    names = ("timestep", *network.interface())
+    inputs = {name: named[name] for name in names if name in named}
+    ids = inputs["img_ids"].float()
+    inputs["img_ids"] = ids.expand(len(inputs["hidden_states"]), *ids.shape[-2:])
+    return {name: values.numpy() for name, values in inputs.items()}

@@ -2,33 +2,41 @@
 
 from typing import ClassVar
 
-import diffusers
-import numpy as np
 import torch
 
-from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks import blocks
-from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
+from ortdiffusion.export.networks import Sizes, blocks
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, uniform
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK_AT_ANY_SIZE
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
 from ortdiffusion.export.sources.names import AliasesOf, original_vae
 from ortdiffusion.export.sources.source import Component
 
-_KL_OPTIONS = (
-    "block_out_channels force_upcast latent_channels latents_mean latents_std "
-    "layers_per_block mid_block_add_attention norm_num_groups sample_size scaling_factor "
-    "shift_factor use_post_quant_conv use_quant_conv"
-)
-_TINY_OPTIONS = (
-    "decoder_block_out_channels encoder_block_out_channels force_upcast latent_channels "
-    "latent_magnitude latent_shift num_decoder_blocks num_encoder_blocks scaling_factor "
-    "shift_factor"
-)
-_BLOCK_TYPES = {"down_block_types": ["DownEncoderBlock2D"], "up_block_types": ["UpDecoderBlock2D"]}
+# The scale and the shift of the published AutoencoderKL that has 16 latent channels.
+KL_16_SCALE, KL_16_SHIFT = 0.3611, 0.1159
 _OLD_ATTENTION_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 _TINY_LOG_VARIANCE = -30.0  # TAESD is deterministic; this is the least that diffusers allows
+
+
+def _run_decoder(module: Module, inputs: TorchTensors) -> TorchTensors:
+    return {"sample": module.decode(inputs["latent_sample"]).sample}
+
+
+def _middle_latents(inputs: TorchTensors, side: int) -> TorchTensors:
+    """Crop a decoder's input to its middle, since an image's corner is often flat."""
+    latents = inputs["latent_sample"]
+    top, left = (max(length - side, 0) // 2 for length in latents.shape[2:])
+    return {"latent_sample": latents[..., top : top + side, left : left + side]}
+
+
+def _run_encoder(module: Module, inputs: TorchTensors) -> TorchTensors:
+    encoded = module.encode(inputs["sample"])
+    if hasattr(encoded, "latent_dist"):
+        return {"latent_parameters": encoded.latent_dist.parameters}
+    log_variance = torch.full_like(encoded.latents, _TINY_LOG_VARIANCE)
+    return {"latent_parameters": torch.cat([encoded.latents, log_variance], dim=1)}
 
 
 class Vae(Network):
@@ -37,7 +45,18 @@ class Vae(Network):
     own_options = ("vae",)
     is_convolutional = True
     unused_tensors: tuple[str, ...] = (r"^loss\.",)  # the discriminator that it was trained against
-    free_options: ClassVar[str] = _KL_OPTIONS
+    free_keys = (
+        "block_out_channels decoder_block_out_channels encoder_block_out_channels force_upcast "
+        "latent_channels latent_magnitude latent_shift latents_mean latents_std layers_per_block "
+        "mid_block_add_attention norm_num_groups num_decoder_blocks num_encoder_blocks sample_size "
+        "scaling_factor shift_factor use_post_quant_conv use_quant_conv"
+    )
+    key_choices: ClassVar = {
+        "down_block_types": ["DownEncoderBlock2D"],
+        "up_block_types": ["UpDecoderBlock2D"],
+    }
+    file_mark: ClassVar[str | None] = None  # a pattern for a tensor that AutoencoderKL lacks
+    first_layer: ClassVar[str] = "decoder.conv_in"  # of the decoder, in a single file
     pixel_channels: ClassVar[int] = 3
     fp16_limit = SAFE_PEAK_AT_ANY_SIZE
 
@@ -56,10 +75,7 @@ class Vae(Network):
     def make_skeleton(self) -> Module:
         if self.component.class_name not in self.class_names:
             raise self.unsupported(f"the class {self.component.class_name}")
-        library_class = getattr(diffusers, self.component.class_name)
-        free = _TINY_OPTIONS if self.is_tiny else self.free_options
-        self.check_options(library_class, free, **_BLOCK_TYPES)
-        return library_class.from_config(self.component.config)
+        return self.diffusers_skeleton(self.component.class_name)
 
     def stored_names(self, name: str) -> list[str]:
         renamed = (
@@ -73,27 +89,17 @@ class Vae(Network):
     def interface(self) -> dict[str, int]:
         return {"channels": self.channels, "downscale": self.downscale}
 
-    def mean_latents(self, module: Module, pixels: torch.Tensor) -> torch.Tensor:
-        """Run an encoder's reference, and return what the decoder takes."""
-        (encoded,) = self.run_reference(module, {"sample": pixels}).values()
-        return encoded[:, : self.channels].contiguous()
-
 
 class VaeDecoder(Vae):
     foreign_prefixes = ("encoder.", "quant_conv.")
     methods = FLOATS | CALIBRATED
+    reference = TorchReference(_run_decoder, cropped=_middle_latents)
     latents_input = "latent_sample"
     # These are a tenth of the work, and most of the error where sums are in fp16 too, as on WebGPU.
     kept_from_fp16 = (
         "post_quant_conv",
         *(f"decoder.{name}" for name in ("conv_in", "mid_block", "up_blocks.0.resnets")),
     )
-
-    def cropped(self, inputs: TorchTensors) -> TorchTensors:
-        """Take the middle, since a picture's corner is often flat."""
-        latents, side = inputs[self.latents_input], self.probe_side
-        top, left = (max(length - side, 0) // 2 for length in latents.shape[2:])
-        return {self.latents_input: latents[..., top : top + side, left : left + side]}
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         x = layers.graph.input("latent_sample", sizes.latents(self.channels))
@@ -129,17 +135,15 @@ class VaeDecoder(Vae):
         with layers.graph.scope("reserve", precise=True):
             return layers.op("Gather", layers.op("Expand", latents, [copies, 1, 1, 1, 1]), 0)
 
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        return {"sample": module.decode(inputs["latent_sample"]).sample}
-
 
 class VaeEncoder(Vae):
     foreign_prefixes = ("decoder.", "post_quant_conv.")
+    reference = TorchReference(_run_encoder, {"sample": uniform(-1, 1)})
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
         # It needs fp32's precision, and not only its range: on WebGPU, SDXL's is off by 8% in fp16.
-        # FLUX.2's class has no default for the key.
+        # A subclass's config may have no default for the key.
         if self.config.get("force_upcast", True) and not self.is_tiny:
             self.methods = FP32_ONLY
 
@@ -165,15 +169,11 @@ class VaeEncoder(Vae):
                 x = layers.conv(vae.quant_conv, x)
         return layers.leave(x)
 
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        return rng.uniform(-1, 1, shape).astype(np.float32)
 
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        encoded = module.encode(inputs["sample"])
-        if not self.is_tiny:
-            return {"latent_parameters": encoded.latent_dist.parameters}
-        log_variance = torch.full_like(encoded.latents, _TINY_LOG_VARIANCE)
-        return {"latent_parameters": torch.cat([encoded.latents, log_variance], dim=1)}
+def mean_latents(encoder: Vae, module: Module, pixels: torch.Tensor) -> torch.Tensor:
+    """Run an encoder's reference, and return what the decoder takes."""
+    (encoded,) = encoder.reference.run(module, {"sample": pixels}).values()
+    return encoded[:, : encoder.channels].contiguous()
 
 
 def _resnets(layers: Layers, block: Module, x: str) -> str:

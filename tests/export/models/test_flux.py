@@ -145,7 +145,7 @@ def test_the_published_tensor_names_are_all_known(model_configs, checkpoint_keys
         write_hollow(Path("dev", part, f"{stem}.safetensors"), *listing)
     for network in contents_of("dev").networks.values():
         network.check_weights()
-        assert network.alterations() == []
+        assert network.weights.alterations() == []
 
 
 @pytest.mark.parametrize("name", ["flux-schnell", "flux-dev", "flux-kontext"])

@@ -185,7 +185,7 @@ def test_the_published_tensors_are_all_taken_and_fit_their_unet(
     assert encoder.feature_shape == ([257, 1280] if is_plus else [1024])
     assert (plan.stored_bytes("image_encoder") == 4 * 632_076_800) != is_plus
     unet = UNet(Component(open_folder(model_configs / model), "unet"))
-    widths = [block.width for block in blocks_of(unet.layer_shapes())]
+    widths = [block.width for block in blocks_of(unet.weights.layer_shapes())]
     assert widths == [width for key, width in own.interface().items() if key.startswith("key_")]
     assert own.interface()["tokens"] == (16 if is_plus else 4)
 

@@ -80,7 +80,10 @@ def test_random_wrappers_give_the_same_pixels(small, exported, name, caplog):
 )
 def test_a_name_that_only_ends_like_z_images_is_refused(z_image, name):
     networks = contents_of(z_image).networks
-    shapes = networks["text_encoder"].layer_shapes() | networks["transformer"].layer_shapes()
+    shapes = (
+        networks["text_encoder"].weights.layer_shapes()
+        | networks["transformer"].weights.layer_shapes()
+    )
     outputs, inputs = next(s for n, s in shapes.items() if flat(name).endswith(flat(n)))
     pair = {"lora_A": torch.ones(2, inputs), "lora_B": torch.ones(outputs, 2)}
     save_file({f"{name}.{end}.weight": each for end, each in pair.items()}, "a.safetensors")

@@ -242,8 +242,8 @@ def test_the_published_names_load_with_none_missing_or_left_over(
         source.weights[path.stem] = Checkpoint(path.name, tensors)
         unread |= tensors.keys()
     for network in read_contents(source, ExportOptions()).networks.values():
-        assert not network._match.unexpected and not network._match.is_converted
-        unread -= {network._match.tensors[name].key for name in network.shapes()}
+        assert not network.weights._match.unexpected and not network.weights._match.is_converted
+        unread -= {network.weights._match.tensors[name].key for name in network.shapes()}
     idle = {name for name in unread if not re.search(r"\.time_conv\.", name)}
     assert idle == {"lm_head.weight", "model.language_model.norm.weight"}
 
@@ -312,7 +312,10 @@ def test_channels_last_gives_the_same_results(source, folder, tmp_path, part):
     graph = network.build(Graph(part, 20, False, for_cuda=True), network.odd_sizes, CudaLayers)
     write_graph(graph.to_model(), store_weights(graph.weights, None), tmp_path / "last.onnx")
     rng = np.random.default_rng(0)
-    feeds = {name: network.made_up_input(name, shape, rng) for name, shape in graph.inputs.items()}
+    feeds = {
+        name: network.reference.made_up_input(name, shape, rng)
+        for name, shape in graph.inputs.items()
+    }
     files = tmp_path / "last.onnx", folder / part / "model.onnx"
     assert relative_error(*(session(file).run(None, feeds)[0] for file in files)) <= 1e-5
 

@@ -79,7 +79,7 @@ def test_published_keys_fill_the_transformer(checkpoint_keys, published, hub, ca
     publish(hub, "qwen-image-2.1", published)
     blocks = {"transformer_blocks": 32}
     file = write_published(Path("a.safetensors"), checkpoint_keys / f"{listing}.txt", blocks)
-    changes = checked(file, "transformer").alterations()
+    changes = checked(file, "transformer").weights.alterations()
     assert ("dequantised from int8 with convrot" in changes) == ("int8" in listing)
     assert "--config qwen-image-2.1-turbo" in caplog.text
 
@@ -87,7 +87,7 @@ def test_published_keys_fill_the_transformer(checkpoint_keys, published, hub, ca
 def test_the_published_vae_file_fills_its_config(checkpoint_keys, published):
     listing = checkpoint_keys / "single-files/qwen-image-2.1-vae.txt"
     file = write_published(Path("vae.safetensors"), listing)
-    assert "zeros" not in str(checked(published, "vae_decoder", vae=file).alterations())
+    assert "zeros" not in str(checked(published, "vae_decoder", vae=file).weights.alterations())
     own, _ = published_listing(checkpoint_keys / "diffusers/qwen-image-2.1/vae.txt")
     made = as_wan_vae({name: torch.empty(s, device="meta") for name, s in own.items()}, 2)
     assert {name: list(each.shape) for name, each in made.items()} == published_listing(listing)[0]
@@ -108,7 +108,7 @@ def test_a_fused_layer_with_convrot(source, tensors):
     save_file(stored, "a.safetensors")
     transformer = checked("a.safetensors", "transformer", config=source)
     for name, values in split_again(tensors, meant, as_comfy_qwen_image).items():
-        np.testing.assert_allclose(transformer.read(name), values, atol=1e-6, rtol=0)
+        np.testing.assert_allclose(transformer.weights.read(name), values, atol=1e-6, rtol=0)
 
 
 def test_the_other_networks_under_comfyuis_names(source, tensors):

@@ -180,7 +180,10 @@ def test_other_preprocessing_is_refused(tmp_path, change):
     with pytest.raises(ModelError, match=rf"preprocessor_config\.json .*{next(iter(change))}"):
         export_model(lone, "out", **ONLY)
     (lone / "preprocessor_config.json").unlink()
-    assert "CLIP's preprocessing" in SafetyChecker(Component(open_folder(lone))).alterations()[0]
+    assert (
+        "CLIP's preprocessing"
+        in SafetyChecker(Component(open_folder(lone))).weights.alterations()[0]
+    )
 
 
 def test_a_model_without_a_checker_gets_the_published_one(hub, z_image, source, tmp_path):

@@ -105,7 +105,7 @@ def test_the_portable_target_at_the_oldest_opset(weights, tmp_path):
 def test_the_channels_last_graph_for_cuda(weights, tmp_path):
     """Spelt out in standard operators, which the CPU has."""
     from ortdiffusion.export.layers.cuda import CudaLayers
-    from ortdiffusion.export.networks.network import Sizes
+    from ortdiffusion.export.networks import Sizes
     from ortdiffusion.onnxgraph.builder import Graph
     from ortdiffusion.runtime.engine.selection import onnxruntime
 
@@ -157,7 +157,7 @@ def test_files_as_trainers_and_converters_save_them(name, content, options, tmp_
     network = checked(path, "upscaler")
     assert network.shapes().keys() == GOOD.keys()
     for parameter, tensor in GOOD.items():
-        np.testing.assert_array_equal(network.read(parameter), tensor)
+        np.testing.assert_array_equal(network.weights.read(parameter), tensor)
 
 
 @pytest.mark.parametrize("listing", ["esrgan-x4", "realesrgan-x4"])
@@ -170,7 +170,9 @@ def test_the_published_names(checkpoint_keys, listing, tmp_path):
     assert network.interface()["scale"] == 4
     assert sum(map(np.prod, network.shapes().values())) == 16_697_987
     # Both list the layers in the order in which they run.
-    assert [network.read(name).flat[0] for name in network.shapes()] == list(range(len(shapes)))
+    assert [network.weights.read(name).flat[0] for name in network.shapes()] == list(
+        range(len(shapes))
+    )
 
 
 def named(*names):

@@ -72,4 +72,4 @@ def test_its_published_configs_take_turbos_tensor_names(model_configs, checkpoin
         write_hollow(Path("z", part, f"{stem}.safetensors"), shapes)
     for network in contents_of("z").networks.values():
         network.check_weights()
-        assert network.alterations() == []
+        assert network.weights.alterations() == []

@@ -17,7 +17,6 @@ from ortdiffusion.options import MODES
 
 log = logging.getLogger(__name__)
 
-
 _PREFIX = "control_model."
 _MARKS = ("input_hint_block.0", "controlnet_cond_embedding.conv_in")
 # A tensor that tells each relative of the ControlNet, which web UIs keep in the same folder.
@@ -40,12 +39,99 @@ class _Layer(NamedTuple):
     depth: int | None  # None without a transformer, which may itself be empty
 
 
-def own_tensors(file: Checkpoint) -> Checkpoint:
+class UNetControlNet(AddOnSource):
+    class_names = ControlNet.class_names
+
+    def __init__(self, component: Component, options: ExportOptions) -> None:
+        encoder = HintEncoder(_with_union_sizes(component))
+        network = ControlNet(encoder)
+        self.networks = {HINT_ENCODER: encoder, CONTROLNET: network}
+        self.family = "sdxl" if network.config.addition_embed_type else "sd"
+        self.downscale, self.size = network.downscale, network.sample_size(network.downscale)
+        self.stated = AddOn(
+            "controlnet",
+            modes=list(MODES[: network.modes]),
+            # As it was trained, and as diffusers runs it.
+            skips_negative=bool(network.config.global_pool_conditions),
+        )
+
+    @classmethod
+    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
+        for mark, kind in _RELATIVES.items():
+            if any(re.search(mark, key) for key in file.tensors):
+                raise ModelError(
+                    f"{file.label} is {kind}, and isn't supported. Use a whole ControlNet for "
+                    "Stable Diffusion, SDXL or Z-Image."
+                )
+        file = _own_tensors(file)
+        if not (first := file.shape_of(*_MARKS)):
+            return None
+        blocks = list(_original_blocks(file) if file.has("input_blocks.") else _blocks(file))
+        inputs = file.shape_of("input_blocks.0.0", "conv_in")
+        hint = [first, *_hint_strides(file)]
+        if (
+            not all(blocks)
+            or not blocks
+            or len(inputs) != 4
+            or any(len(each) != 4 for each in hint)
+        ):
+            raise ModelError(f"{file.label} has only a part of a ControlNet. Get the file again.")
+        added = file.shape_of("label_emb.0.0", "add_embedding.linear_1")
+        prompts = _prompt_width(file, is_xl=bool(added))
+        middle = _depth(
+            file, "middle_block.1." if file.has("middle_block.") else "mid_block.attentions.0."
+        )
+        channels, depths = zip(*(block[0] for block in blocks), strict=True)
+        is_sd1 = prompts == _SD1_PROMPTS
+        config = {
+            "_class_name": "ControlNetModel",
+            "in_channels": inputs[1],
+            "conditioning_channels": first[1],
+            "conditioning_embedding_out_channels": [shape[0] for shape in hint],
+            "block_out_channels": list(channels),
+            "down_block_types": ["CrossAttn" * (n is not None) + "DownBlock2D" for n in depths],
+            "mid_block_type": "UNetMidBlock2D" + "CrossAttn" * (middle is not None),
+            "layers_per_block": len(blocks[0]),
+            "transformer_layers_per_block": [n or 0 for n in (*depths[:-1], depths[-1] or middle)],
+            "cross_attention_dim": prompts,
+            "attention_head_dim": _SD1_HEADS if is_sd1 else [n // _HEAD_WIDTH for n in channels],
+            "use_linear_projection": not is_sd1,
+            "upcast_attention": prompts == _SD2_PROMPTS,
+        }
+        if added:
+            config["addition_embed_type"], config["addition_time_embed_dim"] = (
+                "text_time",
+                _XL_ID_WIDTH,
+            )
+            config["projection_class_embeddings_input_dim"] = added[-1]
+        if (
+            "shuffle" in file.label.lower()
+        ):  # no tensor tells it, so the web UI goes by the name too
+            log.info("By its name it is a shuffle ControlNet, so its residuals are pooled.")
+            config["global_pool_conditions"] = True
+        return config
+
+
+def _with_union_sizes(component: Component) -> Component:
+    """Return the component with a config that says what only a union's tensors tell."""
+    source = component.source
+    if source.single_file:
+        file = source.weights[""] = _own_tensors(source.weights[""])
+    elif component.config.get("addition_embed_type"):  # only SDXL has unions
+        HintEncoder(component)  # which refuses what it can before the download
+        file = Checkpoint.open(component.label, component.weight_files())
+    else:
+        return component
+    source.edits[CONFIG_FILE] = source.edits.get(CONFIG_FILE, {}) | _union_sizes(file)
+    return Component(source)
+
+
+def _own_tensors(file: Checkpoint) -> Checkpoint:
     """Return the ControlNet's tensors. The first ones were published with the whole model."""
     return file.under(_PREFIX) if file.has(_PREFIX) else file
 
 
-def union_sizes(file: Checkpoint) -> dict[str, int]:
+def _union_sizes(file: Checkpoint) -> dict[str, int]:
     """Return a union's settings, or none for a plain ControlNet. Its config may lack them."""
     if (tasks := file.tensors.get("task_embedding")) is None or len(tasks.shape) != 2:
         return {}
@@ -53,52 +139,6 @@ def union_sizes(file: Checkpoint) -> dict[str, int]:
     layers = _count(file, "transformer_layes.{}.")
     sizes = {"num_trans_channel": width, "num_proj_channel": width, "num_trans_layer": layers}
     return {"num_control_type": modes, **sizes}
-
-
-def implied_config(whole: Checkpoint) -> dict[str, Any] | None:
-    for mark, kind in _RELATIVES.items():
-        if any(re.search(mark, key) for key in whole.tensors):
-            raise ModelError(
-                f"{whole.label} is {kind}, and isn't supported. Use a whole ControlNet for "
-                "Stable Diffusion, SDXL or Z-Image."
-            )
-    file = own_tensors(whole)
-    if not (first := file.shape_of(*_MARKS)):
-        return None
-    blocks = list(_original_blocks(file) if file.has("input_blocks.") else _blocks(file))
-    inputs = file.shape_of("input_blocks.0.0", "conv_in")
-    hint = [first, *_hint_strides(file)]
-    if not all(blocks) or not blocks or len(inputs) != 4 or any(len(each) != 4 for each in hint):
-        raise ModelError(f"{file.label} has only a part of a ControlNet. Get the file again.")
-    added = file.shape_of("label_emb.0.0", "add_embedding.linear_1")
-    prompts = _prompt_width(file, is_xl=bool(added))
-    middle = _depth(
-        file, "middle_block.1." if file.has("middle_block.") else "mid_block.attentions.0."
-    )
-    channels, depths = zip(*(block[0] for block in blocks), strict=True)
-    is_sd1 = prompts == _SD1_PROMPTS
-    config = {
-        "_class_name": "ControlNetModel",
-        "in_channels": inputs[1],
-        "conditioning_channels": first[1],
-        "conditioning_embedding_out_channels": [shape[0] for shape in hint],
-        "block_out_channels": list(channels),
-        "down_block_types": ["CrossAttn" * (n is not None) + "DownBlock2D" for n in depths],
-        "mid_block_type": "UNetMidBlock2D" + "CrossAttn" * (middle is not None),
-        "layers_per_block": len(blocks[0]),
-        "transformer_layers_per_block": [n or 0 for n in (*depths[:-1], depths[-1] or middle)],
-        "cross_attention_dim": prompts,
-        "attention_head_dim": _SD1_HEADS if is_sd1 else [n // _HEAD_WIDTH for n in channels],
-        "use_linear_projection": not is_sd1,
-        "upcast_attention": prompts == _SD2_PROMPTS,
-    }
-    if added:
-        config["addition_embed_type"], config["addition_time_embed_dim"] = "text_time", _XL_ID_WIDTH
-        config["projection_class_embeddings_input_dim"] = added[-1]
-    if "shuffle" in file.label.lower():  # no tensor tells it, so the web UI goes by the name too
-        log.info("By its name it is a shuffle ControlNet, so its residuals are pooled.")
-        config["global_pool_conditions"] = True
-    return config
 
 
 def _blocks(file: Checkpoint) -> Iterator[list[_Layer]]:
@@ -110,7 +150,7 @@ def _blocks(file: Checkpoint) -> Iterator[list[_Layer]]:
 
 
 def _original_blocks(file: Checkpoint) -> Iterator[list[_Layer]]:
-    """The original numbers resnets and downsamplers straight through, after the first layer."""
+    """Yield the original layout's blocks. It numbers resnets and downsamplers straight through."""
     places = map("input_blocks.{}.".format, range(1, _count(file, "input_blocks.{}.")))
     for is_downsampler, run in itertools.groupby(places, lambda place: file.has(f"{place}0.op.")):
         if not is_downsampler:
@@ -148,38 +188,3 @@ def _prompt_width(file: Checkpoint, is_xl: bool) -> int:
 
 def _count(file: Checkpoint, numbered: str) -> int:
     return next(number for number in itertools.count() if not file.has(numbered.format(number)))
-
-
-class UNetControlNet(AddOnSource):
-    class_names = ControlNet.class_names
-
-    def __init__(self, component: Component, options: ExportOptions) -> None:
-        component = _with_union_sizes(component)
-        network = ControlNet(component)
-        self.networks = {HINT_ENCODER: HintEncoder(component), CONTROLNET: network}
-        self.family = "sdxl" if network.config.addition_embed_type else "sd"
-        self.downscale, self.size = network.downscale, network.sample_size(network.downscale)
-        self.stated = AddOn(
-            "controlnet",
-            modes=list(MODES[: network.modes]),
-            # As it was trained, and as diffusers runs it.
-            skips_negative=bool(network.config.global_pool_conditions),
-        )
-
-    @classmethod
-    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
-        return implied_config(file)
-
-
-def _with_union_sizes(component: Component) -> Component:
-    """Return it with a config that says what only a union's tensors tell."""
-    source = component.source
-    if source.single_file:
-        file = source.weights[""] = own_tensors(source.weights[""])
-    elif component.config.get("addition_embed_type"):  # only SDXL has unions
-        ControlNet(component)  # which refuses what it can before the download
-        file = Checkpoint.open(component.label, component.weight_files())
-    else:
-        return component
-    source.edits[CONFIG_FILE] = source.edits.get(CONFIG_FILE, {}) | union_sizes(file)
-    return Component(source)

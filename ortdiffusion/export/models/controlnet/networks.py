@@ -1,10 +1,10 @@
 """The ControlNet of a UNet, in two parts: the hint's encoder runs once, and the rest each step."""
 
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
-import diffusers
 import numpy as np
 import torch
 from PIL import Image, ImageFilter, ImageOps
@@ -13,53 +13,15 @@ from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.models.stable_diffusion import unet
-from ortdiffusion.export.networks import blocks
-from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
+from ortdiffusion.export.networks import Sizes, blocks
+from ortdiffusion.export.networks.loading import load_streaming
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.reference import Example, TorchReference, TorchTensors, uniform
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
 from ortdiffusion.export.sources.names import AliasesOf, original_controlnet
 from ortdiffusion.export.sources.source import CONFIG_FILE, Component
 
 _LINE_SHARE = 0.06  # of the pixels
-
-
-def lines(picture: Image.Image) -> Image.Image:
-    """Return thin white lines on black, like edges or a pose, where the picture changes most."""
-    grey = np.asarray(picture.convert("L").filter(ImageFilter.GaussianBlur(1)), np.float32)
-    slopes = np.abs(np.gradient(grey))
-    strength = np.hypot(*slopes)
-    ridges = [
-        (strength >= np.roll(strength, 1, n)) & (strength > np.roll(strength, -1, n))
-        for n in (0, 1)
-    ]
-    strength *= np.where(slopes[0] > slopes[1], *ridges)
-    return Image.fromarray(strength > np.quantile(strength, 1 - _LINE_SHARE)).convert("RGB")
-
-
-def grey_map(picture: Image.Image) -> Image.Image:
-    """Return a smooth map from black to white, like depth."""
-    smooth = picture.convert("L").filter(ImageFilter.GaussianBlur(min(picture.size) / 40))
-    return ImageOps.autocontrast(smooth).convert("RGB")
-
-
-def colours(picture: Image.Image) -> Image.Image:
-    return picture.convert("RGB")
-
-
-Hint = Callable[[Image.Image], Image.Image]
-HINTS: tuple[Hint, ...] = (lines, grey_map, colours)
-_BY_MODE = {"pose": lines, "soft-edge": lines, "canny": lines, "depth": grey_map}
-
-
-def hint_for(mode: str) -> Hint:
-    """Return the kind that is most like what a union takes in this mode."""
-    return _BY_MODE.get(mode, colours)
-
-
-_FREE_OPTIONS = (
-    f"{unet.FREE_OPTIONS} conditioning_embedding_out_channels global_pool_conditions "
-    "num_control_type num_proj_channel num_trans_channel num_trans_head num_trans_layer"
-)
-_CHOICES = unet.CHOICES | {"controlnet_conditioning_channel_order": {"rgb", "bgr"}}
 _HINT_PREFIXES = (
     "controlnet_cond_embedding.",
     "task_embedding",
@@ -73,9 +35,49 @@ _FIRST_TOKEN = {False: 35, True: 900}
 _OUTLIER_CHANNELS = np.array([319, 681])
 
 
+def lines(image: Image.Image) -> Image.Image:
+    """Return thin white lines on black, like edges or a pose, where the image changes most."""
+    grey = np.asarray(image.convert("L").filter(ImageFilter.GaussianBlur(1)), np.float32)
+    slopes = np.abs(np.gradient(grey))
+    strength = np.hypot(*slopes)
+    ridges = [
+        (strength >= np.roll(strength, 1, n)) & (strength > np.roll(strength, -1, n))
+        for n in (0, 1)
+    ]
+    strength *= np.where(slopes[0] > slopes[1], *ridges)
+    return Image.fromarray(strength > np.quantile(strength, 1 - _LINE_SHARE)).convert("RGB")
+
+
+def grey_map(image: Image.Image) -> Image.Image:
+    """Return a smooth map from black to white, like depth."""
+    smooth = image.convert("L").filter(ImageFilter.GaussianBlur(min(image.size) / 40))
+    return ImageOps.autocontrast(smooth).convert("RGB")
+
+
+def colours(image: Image.Image) -> Image.Image:
+    return image.convert("RGB")
+
+
+Hint = Callable[[Image.Image], Image.Image]
+HINTS: tuple[Hint, ...] = (lines, grey_map, colours)
+_BY_MODE = {"pose": lines, "soft-edge": lines, "canny": lines, "depth": grey_map}
+
+
+def hint_for(mode: str) -> Hint:
+    """Return the kind that is most like what a union takes in this mode."""
+    return _BY_MODE.get(mode, colours)
+
+
 class _Half(Network):
     class_names = ("ControlNetModel", "ControlNetUnionModel")
-    own_options: ClassVar[tuple[str, ...]] = ()
+    free_keys = (
+        f"{unet.UNet.free_keys} conditioning_embedding_out_channels global_pool_conditions "
+        "num_control_type num_proj_channel num_trans_channel num_trans_head num_trans_layer"
+    )
+    key_choices: ClassVar = {
+        **unet.UNet.key_choices,
+        "controlnet_conditioning_channel_order": {"rgb", "bgr"},
+    }
 
     def __init__(self, component: Component) -> None:
         # A union's own config names the plain class.
@@ -84,13 +86,8 @@ class _Half(Network):
         self.downscale: int = 2 ** (len(self.config.conditioning_embedding_out_channels) - 1)
 
     def make_skeleton(self) -> Module:
-        library = diffusers.ControlNetUnionModel if self.modes else diffusers.ControlNetModel
-        self.check_options(library, _FREE_OPTIONS, **_CHOICES)
         unet.check_time_embedding(self.component.config)
-        return library.from_config(self.component.config)
-
-    def loader_options(self) -> dict[str, Any]:
-        return super().loader_options() | self.component.source.edits.get(CONFIG_FILE, {})
+        return self.diffusers_skeleton("ControlNetUnionModel" if self.modes else "ControlNetModel")
 
     def other_names(self) -> AliasesOf:
         return original_controlnet(self.skeleton)
@@ -98,25 +95,6 @@ class _Half(Network):
     def sample_size(self, scale: int) -> tuple[int, int]:
         side = _SIDES[bool(self.config.addition_embed_type)] * scale
         return side, side
-
-    def load_streaming(self) -> Module:
-        module = super().load_streaming()
-        for name, layer in module.named_modules():
-            if name.endswith(".attn.out_proj"):  # a union's, whose weights are read without a call
-                weights = {n: torch.tensor(self.read(f"{name}.{n}")) for n in ("weight", "bias")}
-                layer.load_state_dict(weights, assign=True)
-        return module
-
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name == "control_type":
-            return np.eye(self.modes, dtype=np.float32)[rng.integers(self.modes, size=shape[0])]
-        if name == "image":
-            return _made_up_images(shape, rng)
-        if name == "scale":
-            return rng.uniform(0.5, 1.5, shape).astype(np.float32)
-        if name in ("timestep", "time_ids"):
-            return np.asarray(rng.uniform(0, 999, shape), np.float32)
-        return super().made_up_input(name, shape, rng)
 
 
 class HintEncoder(_Half):
@@ -127,6 +105,11 @@ class HintEncoder(_Half):
         super().__init__(component)
         names = (name for name, _ in self.skeleton.named_parameters())
         self.foreign_prefixes = tuple(n for n in names if not n.startswith(_HINT_PREFIXES))
+        self.reference = TorchReference(
+            _run_hint_encoder,
+            {"control_type": _example_modes, "image": _example_images},
+            loader_options=component.source.edits.get(CONFIG_FILE, {}),
+        )
 
     def interface(self) -> dict[str, int]:
         return {"image": 3, "hint": self.config.block_out_channels[0]}
@@ -169,18 +152,6 @@ class HintEncoder(_Half):
             x = op("Add", x, layers.linear(block.mlp.c_proj, layers.activation("quick_gelu", h)))
         return layers.linear(model.spatial_ch_projs, x)
 
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        is_bgr = self.config.controlnet_conditioning_channel_order == "bgr"
-        hint = module.controlnet_cond_embedding(
-            inputs["image"].flip(1) if is_bgr else inputs["image"]
-        )
-        if self.modes:
-            x = (hint.mean((2, 3)) + inputs["control_type"] @ module.task_embedding)[None]
-            for block in module.transformer_layes:
-                x = block(x)
-            hint = hint + module.spatial_ch_projs(x[0])[..., None, None]
-        return {"hint": hint}
-
 
 class ControlNet(_Half):
     role = "control"
@@ -191,8 +162,8 @@ class ControlNet(_Half):
     foreign_prefixes = _HINT_PREFIXES
     latents_input, probe_side = "sample", 32
 
-    def __init__(self, component: Component) -> None:
-        super().__init__(component)
+    def __init__(self, hint_encoder: HintEncoder) -> None:
+        super().__init__(hint_encoder.component)
         # A small one may never read the prompt, and so has nothing to prepare.
         self.has_stages = _reads_prompt(self.skeleton)
         convs = [*self.skeleton.controlnet_down_blocks, self.skeleton.controlnet_mid_block]
@@ -202,6 +173,14 @@ class ControlNet(_Half):
         for level, block in enumerate(self.skeleton.down_blocks):
             self._levels += [level] * len(block.resnets) + [level + 1] * bool(block.downsamplers)
         self._levels.append(self._levels[-1])
+        hints: Example = partial(_example_hints, hint_encoder)
+        examples = {**unet.TIME_EXAMPLES, "scale": uniform(0.5, 1.5), "hint": hints}
+        self.reference = replace(
+            hint_encoder.reference,
+            run=partial(_run_controlnet, dict(zip(names, self._levels, strict=True))),
+            examples={**hint_encoder.reference.examples, **examples},
+            with_outliers=_with_outliers,
+        )
 
     def interface(self) -> dict[str, int]:
         return self._inputs() | {name: conv.out_channels for name, conv in self._zero_convs.items()}
@@ -245,67 +224,77 @@ class ControlNet(_Half):
                 y = op("Expand", graph.reduce("ReduceMean", y, [2, 3]), graph.shape(y))
             graph.output(name, y, sizes.halved(level).latents(conv.out_channels))
 
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name != "hint":
-            return super().made_up_input(name, shape, rng)
-        (encoder, module), (batch, _, *sides) = self._hint_encoder, shape
-        shapes = {"image": [batch, 3, *(side * self.downscale for side in sides)]}
-        shapes |= {"control_type": [batch, self.modes]} if self.modes else {}
-        inputs = {n: torch.tensor(encoder.made_up_input(n, v, rng)) for n, v in shapes.items()}
-        with torch.no_grad():
-            return np.ascontiguousarray(encoder.run_reference(module, inputs)["hint"].numpy())
-
-    def with_outliers(self, inputs: Tensors) -> Tensors:
-        """Return made-up inputs whose prompts start with values as large as CLIP's.
-
-        They show what may overflow. They don't suit validation, since weights that weren't trained
-        on these very outliers lose many digits to them.
-        """
-        states = inputs["encoder_hidden_states"].copy()
-        peak = _FIRST_TOKEN[bool(self.config.addition_embed_type)]
-        states[:, 0, _OUTLIER_CHANNELS % states.shape[2]] = peak, -peak
-        return inputs | {"encoder_hidden_states": states}
-
-    @cached_property
-    def _hint_encoder(self) -> tuple[HintEncoder, Module]:
-        encoder = HintEncoder(self.component)
-        return encoder, encoder.load_streaming()
-
-    def cropped(self, inputs: TorchTensors) -> TorchTensors:
-        side = self.probe_side
-        return super().cropped(inputs) | {"hint": inputs["hint"][..., :side, :side]}
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        """Run diffusers' module, with the hint's embedding in place of its own.
-
-        A union's shift is in the hint already. Without it, nothing mixes the batch's rows.
-        """
-        named: dict[str, Any] = {"controlnet_cond": torch.zeros(len(inputs["hint"]), 3, 1, 1)}
-        hooks = [module.controlnet_cond_embedding.register_forward_hook(lambda *_: inputs["hint"])]
-        if self.modes:
-            named = {n: [v] for n, v in named.items()} | {"control_type_idx": [0]}
-            named["control_type"] = inputs["control_type"]
-            hooks.append(module.spatial_ch_projs.register_forward_hook(lambda *call: call[2] * 0))
-        added = {name: inputs[name] for name in ("text_embeds", "time_ids") if name in inputs}
-        given = (inputs[name] for name in ("sample", "timestep", "encoder_hidden_states"))
-        down, middle = module(*given, **named, added_cond_kwargs=added, return_dict=False)
-        for hook in hooks:
-            hook.remove()
-        outputs, scale = {}, inputs["scale"][..., None, None]
-        for name, each, level in zip(self._zero_convs, (*down, middle), self._levels, strict=True):
-            sides = (-(-side // 2**level) for side in inputs["sample"].shape[2:])
-            outputs[name] = each.expand(-1, -1, *sides) * scale  # a pooled one has one position
-        return outputs
-
-
-def _made_up_images(shape: list[int], rng: np.random.Generator) -> Array:
-    """Return control images of each kind in turn, made from patches of colour."""
-    batch, _, height, width = shape
-    patches = map(Image.fromarray, rng.integers(256, size=(batch, 6, 6, 3), dtype=np.uint8))
-    pictures = (each.resize((width, height), Image.Resampling.NEAREST) for each in patches)
-    images = np.array([HINTS[n % len(HINTS)](each) for n, each in enumerate(pictures)], np.float32)
-    return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / 255)
-
 
 def _reads_prompt(block: Module) -> bool:
     return any(".attn2" in name for name, _ in block.named_modules())
+
+
+def _run_hint_encoder(module: Module, inputs: TorchTensors) -> TorchTensors:
+    is_bgr = module.config.controlnet_conditioning_channel_order == "bgr"
+    hint = module.controlnet_cond_embedding(inputs["image"].flip(1) if is_bgr else inputs["image"])
+    if "control_type" in inputs:
+        x = (hint.mean((2, 3)) + inputs["control_type"] @ module.task_embedding)[None]
+        for block in module.transformer_layes:
+            x = block(x)
+        hint = hint + module.spatial_ch_projs(x[0])[..., None, None]
+    return {"hint": hint}
+
+
+def _run_controlnet(levels: dict[str, int], module: Module, inputs: TorchTensors) -> TorchTensors:
+    """Run diffusers' module, with the hint's embedding in place of its own.
+
+    A union's shift is in the hint already. Without it, nothing mixes the batch's rows.
+    """
+    named: dict[str, Any] = {"controlnet_cond": torch.zeros(len(inputs["hint"]), 3, 1, 1)}
+    hooks = [module.controlnet_cond_embedding.register_forward_hook(lambda *_: inputs["hint"])]
+    if "control_type" in inputs:
+        named = {n: [v] for n, v in named.items()} | {"control_type_idx": [0]}
+        named["control_type"] = inputs["control_type"]
+        hooks.append(module.spatial_ch_projs.register_forward_hook(lambda *call: call[2] * 0))
+    added = {name: inputs[name] for name in ("text_embeds", "time_ids") if name in inputs}
+    named |= {name: inputs[name] for name in ("sample", "timestep", "encoder_hidden_states")}
+    down, middle = module(**named, added_cond_kwargs=added, return_dict=False)
+    for hook in hooks:
+        hook.remove()
+    outputs, scale = {}, inputs["scale"][..., None, None]
+    for (name, level), residual in zip(levels.items(), (*down, middle), strict=True):
+        sides = (-(-side // 2**level) for side in inputs["sample"].shape[2:])
+        outputs[name] = residual.expand(-1, -1, *sides) * scale  # a pooled one has one position
+    return outputs
+
+
+def _example_modes(shape: list[int], rng: np.random.Generator) -> Array:
+    batch, modes = shape
+    return np.eye(modes, dtype=np.float32)[rng.integers(modes, size=batch)]
+
+
+def _example_images(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return control images of each kind in turn, made from patches of colour."""
+    batch, _, height, width = shape
+    patches = map(Image.fromarray, rng.integers(256, size=(batch, 6, 6, 3), dtype=np.uint8))
+    photos = (each.resize((width, height), Image.Resampling.NEAREST) for each in patches)
+    images = np.array([HINTS[n % len(HINTS)](each) for n, each in enumerate(photos)], np.float32)
+    return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / 255)
+
+
+def _example_hints(encoder: HintEncoder, shape: list[int], rng: np.random.Generator) -> Array:
+    batch, _, *sides = shape
+    images = _example_images([batch, 3, *(side * encoder.downscale for side in sides)], rng)
+    inputs = {"image": torch.tensor(images)}
+    if encoder.modes:
+        inputs["control_type"] = torch.tensor(_example_modes([batch, encoder.modes], rng))
+    with torch.no_grad():
+        hints = _run_hint_encoder(load_streaming(encoder), inputs)["hint"]
+    return np.ascontiguousarray(hints.numpy())
+
+
+def _with_outliers(inputs: Tensors) -> Tensors:
+    """Return made-up inputs whose prompts start with values as large as CLIP's.
+
+    They don't suit validation, since weights that weren't trained on these very outliers lose many
+    digits to them.
+    """
+    states = inputs["encoder_hidden_states"].copy()
+    peak = _FIRST_TOKEN["time_ids" in inputs]
+    states[:, 0, _OUTLIER_CHANNELS % states.shape[2]] = peak, -peak
+    return inputs | {"encoder_hidden_states": states}

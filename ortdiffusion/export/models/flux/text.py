@@ -1,25 +1,30 @@
-"""T5's encoder, version 1.1 (Raffel et al. 2020): its last state, with no mask over the padding."""
+"""FLUX.1's text encoders: CLIP's pooled output, and T5's last state."""
 
 import math
 from dataclasses import replace
-from typing import ClassVar
 
 import gguf
 import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.arrays import Array
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.clip import ClipText
-from ortdiffusion.export.networks.network import Sizes, TorchTensors
-from ortdiffusion.export.networks.text_encoder import TextEncoder, by_token
+from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
+from ortdiffusion.export.networks.text_encoder import (
+    TextEncoder,
+    by_token,
+    example_prompts,
+    transformers_config,
+)
 from ortdiffusion.export.precision.methods import LARGE_ENCODER, in_blocks
 from ortdiffusion.export.sources.names import AliasesOf, llama_cpp
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import Tokenization
+from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.builder import FLOAT, INT32
 
 _LEAST_LENGTH = 3  # that a manifest may state
@@ -30,7 +35,29 @@ _PORTABLE = _METHODS["int8"].by_target["portable"]
 _METHODS["int8"] = in_blocks(8, 64, rounds_activations=False, portable=_PORTABLE)
 
 
+class PooledClip(ClipText):
+    """CLIP with one output, and its own number of tokens. A static export's length is T5's."""
+
+    own_options = TextEncoder.own_options
+    usual_tokens = 0
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        self.outputs = ("pooler_output",)
+
+    def check_sequence_length(self, length: int) -> None:
+        pass
+
+    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
+        return super().tokenization(folder, None)
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        super().emit(layers, replace(sizes, sequence=self.length))
+
+
 class T5Text(TextEncoder):
+    """T5's encoder, version 1.1 (Raffel et al. 2020), with no mask over the padding."""
+
     class_names = ("T5EncoderModel", "T5ForConditionalGeneration")
     tokenizer_class = "T5Tokenizer"
     methods = _METHODS
@@ -38,10 +65,12 @@ class T5Text(TextEncoder):
     length = 512
     unused_tensors = (r"^(decoder|lm_head)\.", "^logit_scale$")
 
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        self.reference = TorchReference(_run, example_prompts(self), comparable=by_token)
+
     def make_skeleton(self) -> Module:
-        if self.component.config.get("model_type", "t5") != "t5":
-            raise self.unsupported(f"the class {self.component.class_name}")
-        config = transformers.T5Config.from_dict(dict(self.component.config))
+        config = transformers_config(self, transformers.T5Config)
         if not config.is_gated_act:
             raise self.unsupported(f"feed_forward_proj={config.feed_forward_proj!r}")
         model = transformers.T5EncoderModel(config)
@@ -60,7 +89,9 @@ class T5Text(TextEncoder):
     def check_sequence_length(self, length: int) -> None:
         if length < _LEAST_LENGTH:
             raise InputError(
-                f"T5 reads at least {_LEAST_LENGTH} tokens, not {length}. Raise --sequence-length."
+                f"T5 reads at least {_LEAST_LENGTH} tokens, not {length}. "
+                f"Raise {option('sequence_length')}.",
+                field="sequence_length",
             )
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
@@ -74,19 +105,11 @@ class T5Text(TextEncoder):
                 h = layers.rms_norm(attention.layer_norm, x)
                 x = layers.op("Add", x, _attend(layers, attention.SelfAttention, h, bias))
                 h = layers.rms_norm(feed.layer_norm, x)
-                x = layers.op("Add", x, self._feed_forward(layers, feed.DenseReluDense, h))
+                dense, activation = feed.DenseReluDense, self.config.dense_act_fn
+                h = layers.gated_feed_forward(dense.wi_0, dense.wi_1, dense.wo, h, activation)
+                x = layers.op("Add", x, h)
         x = layers.rms_norm(encoder.final_layer_norm, x)
         graph.output("prompt_embeds", x, [sizes.batch, sizes.sequence, self.config.d_model])
-
-    def _feed_forward(self, layers: Layers, module: Module, x: str) -> str:
-        activation = self.config.dense_act_fn
-        return layers.gated_feed_forward(module.wi_0, module.wi_1, module.wo, x, activation)
-
-    def comparable(self, values: Array, expected: Array) -> Array:
-        return by_token(values, expected)
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        return {"prompt_embeds": module(inputs["input_ids"].long()).last_hidden_state}
 
 
 def _position_bias(layers: Layers, module: Module, ids: str) -> str:
@@ -115,29 +138,5 @@ def _attend(layers: Layers, module: Module, x: str, bias: str) -> str:
     return layers.linear(module.o, mixed)
 
 
-_OUTPUT = "pooler_output"
-
-
-class PooledClip(ClipText):
-    """It always reads its own number of tokens. A static export's length is the other encoder's."""
-
-    own_options: ClassVar[tuple[str, ...]] = TextEncoder.own_options
-    usual_tokens = 0
-
-    def __init__(self, component: Component) -> None:
-        super().__init__(component, projected=False)
-
-    def check_sequence_length(self, length: int) -> None:
-        pass
-
-    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
-        return super().tokenization(folder, None)
-
-    def emit(self, layers: Layers, sizes: Sizes) -> None:
-        super().emit(layers, replace(sizes, sequence=self.length))
-        graph = layers.graph
-        graph.outputs = {_OUTPUT: graph.outputs[_OUTPUT]}
-        graph.nodes = graph.nodes_for(graph.outputs)
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        return {_OUTPUT: super().run_reference(module, inputs)[_OUTPUT]}
+def _run(module: Module, inputs: TorchTensors) -> TorchTensors:
+    return {"prompt_embeds": module(inputs["input_ids"].long()).last_hidden_state}

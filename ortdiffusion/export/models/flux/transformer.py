@@ -1,13 +1,9 @@
 """FLUX.1's transformer: each block has its own modulation, from time, guidance and CLIP."""
 
-import diffusers
-import numpy as np
-
-from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate
-from ortdiffusion.export.networks.network import Sizes
+from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.transformer import embed_time, project_heads
 from ortdiffusion.export.networks.two_stream import (
     TIME_SCALE,
@@ -16,21 +12,21 @@ from ortdiffusion.export.networks.two_stream import (
     cut_modulations,
 )
 from ortdiffusion.export.precision.methods import LARGE_DENOISER, in_blocks
-from ortdiffusion.export.sources.names import AliasesOf, from_naming
 from ortdiffusion.export.sources.presets import FLUX_DEV_LICENCE
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.runtime.models.flux import FLUX_NAMING
 
-_OPTIONS = (
-    "attention_head_dim axes_dims_rope guidance_embeds in_channels joint_attention_dim "
-    "num_attention_heads num_layers num_single_layers out_channels pooled_projection_dim"
-)
 _DEV_LAYERS = 19
 _GELU = "gelu_pytorch_tanh"
 
 
 class FluxTransformer(TwoStreamTransformer):
     class_names = ("FluxTransformer2DModel",)
+    free_keys = (
+        "attention_head_dim axes_dims_rope guidance_embeds in_channels joint_attention_dim "
+        "num_attention_heads num_layers num_single_layers out_channels pooled_projection_dim"
+    )
+    naming = FLUX_NAMING
     patch = 2
     # The CPU holds three numbers for each block, which with the usual 32 makes over 10 GB.
     methods = LARGE_DENOISER | {"int4": in_blocks(4, 128)}
@@ -38,7 +34,6 @@ class FluxTransformer(TwoStreamTransformer):
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
-        self.own_inputs = ("pooled_projections", *(["guidance"] if self.guidance_width else []))
         # Open models with guidance exist, but those derive from schnell and have fewer blocks.
         if self.guidance_width and self.config.num_layers == _DEV_LAYERS:
             self.licence = FLUX_DEV_LICENCE
@@ -50,14 +45,10 @@ class FluxTransformer(TwoStreamTransformer):
         return width if self.config.guidance_embeds else None
 
     def make_skeleton(self) -> Module:
-        self.check_options(diffusers.FluxTransformer2DModel, _OPTIONS)
-        model: Module = diffusers.FluxTransformer2DModel.from_config(self.component.config)
+        model = self.diffusers_skeleton(self.class_names[0])
         if model.out_channels != model.config.in_channels:
-            raise self.unsupported("a control picture's channels, as Fill, Canny and Depth do")
+            raise self.unsupported("a control image's channels, as Fill, Canny and Depth do")
         return model
-
-    def other_names(self) -> AliasesOf:
-        return from_naming(FLUX_NAMING, self.skeleton)
 
     def interface(self) -> dict[str, int]:
         widths = super().interface() | {"pooled_projections": self.config.pooled_projection_dim}
@@ -90,8 +81,3 @@ class FluxTransformer(TwoStreamTransformer):
         mixed = self.attend(layers, block.attn, *project_heads(layers, block.attn, x, rotate))
         fed = layers.activation(_GELU, layers.linear(block.proj_mlp, x))
         return layers.linear(block.proj_out, layers.graph.join(mixed, fed, axis=2, rank=3))
-
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name == "guidance":
-            return np.asarray(rng.uniform(1, 5, shape), np.float32)
-        return super().made_up_input(name, shape, rng)

@@ -1,8 +1,8 @@
 """FLUX.2-klein, distilled or not, in any size."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import diffusers
@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from ortdiffusion.errors import ModelError
+from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.models.family import Family
+from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
 from ortdiffusion.export.models.flux2.transformer import Flux2Transformer, refuse_kv_file
 from ortdiffusion.export.models.flux2.vae import Flux2VaeDecoder, Flux2VaeEncoder
-from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.networks.qwen3 import Qwen3
-from ortdiffusion.export.networks.transformer import TRAINED_SIZE
+from ortdiffusion.export.networks.qwen3 import Qwen3, run_qwen3
+from ortdiffusion.export.networks.reference import TorchTensors
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint
@@ -30,7 +30,6 @@ from ortdiffusion.manifest import (
     Conditioning,
     FewStepShift,
     LatentSpace,
-    Manifest,
 )
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
 
@@ -38,6 +37,12 @@ from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
 _INTERCEPT, _SLOPE = 0.45666666, 0.00016927
 _FEW_STEPS = FewStepShift(1.89833333, 8.73809524e-05, steps=10, many_steps=200, most_tokens=4300)
 _SIZES = {7680: "4B", 12288: "9B"}  # by the width of the prompt's embeddings
+_DISTILLED_OR_BASE = twin_warning(
+    "the distilled FLUX.2-klein",
+    "the base model",
+    "gets 4 steps and no guidance",
+    config="black-forest-labs/FLUX.2-klein-base-{}",
+)
 
 
 class _KleinLayout(Layout):
@@ -59,20 +64,16 @@ class _KleinLayout(Layout):
             title=f"{self.title} {size}" if width in _SIZES else self.title,
             preset=self.preset if size == "4B" else f"black-forest-labs/FLUX.2-klein-{size}",
             prefixes={"text_encoder": f"text_encoders.qwen3_{4 if size == '4B' else 8}b."},
-            warning="Nothing in %s tells the distilled FLUX.2-klein from the base model, so it "
-            "gets 4 steps and no guidance. For the base model's, add --config "
-            f"black-forest-labs/FLUX.2-klein-base-{size}.",
-            settings={
-                "_class_name": Flux2Transformer.class_names[0],
-                "joint_attention_dim": width,
-            },
+            warning=_DISTILLED_OR_BASE.format(size),
+            settings={**self.settings, "joint_attention_dim": width},
         )
 
 
-_LAYOUT = _KleinLayout(
+_LAYOUT = transformer_layout(
+    Flux2Transformer,
+    _KleinLayout,
     title="FLUX.2-klein",
     preset="flux2-klein",
-    denoiser="transformer",
     mark="single_stream_modulation.lin.weight",
     other_marks=("single_stream_modulation.linear.weight",),
     prefixes={},
@@ -85,6 +86,10 @@ class Flux2Text(Qwen3):
     thinks = False
     taps = (9, 18, 27)
 
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        self.reference = replace(self.reference, run=partial(_run_without_padding, self))
+
     def _attention_bias(self, layers: Layers, ids: str) -> str:
         op = layers.op
         with layers.graph.scope("padding", precise=True):
@@ -94,61 +99,38 @@ class Flux2Text(Qwen3):
             hidden = op("Unsqueeze", layers.mask(op("Less", words_left, 0.5, dtype=BOOL)), [1, 2])
             return op("Add", super()._attention_bias(layers, ids), hidden)
 
-    def _attention_mask(self, ids: torch.Tensor) -> torch.Tensor:
-        words: torch.Tensor = ids != self.tokenizer.pad_token_id
-        return words.flip(1).cumsum(1).flip(1) > 0
 
-
-class Flux2(Family):
+class Flux2(FamilySource):
     name = "flux2"
     pipelines = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
     layouts = (_LAYOUT,)
     networks: ClassVar = {"text_encoder": Flux2Text, "transformer": Flux2Transformer}
     vae: ClassVar = {VAE_DECODER: Flux2VaeDecoder, VAE_ENCODER: Flux2VaeEncoder}
-    is_flow = True
     token_side = 1
     downscale = 16
-    size = TRAINED_SIZE
 
     def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
-        self.text_encoders = {"text_encoder": Flux2Text(Component(source, "text_encoder"))}
-        self.denoiser = Flux2Transformer(Component(source, "transformer"))
+        self.open_networks(source, options)
         is_distilled = bool(index.get("is_distilled"))
         self.conditioning = Conditioning(is_distilled=is_distilled, references=MAX_REFERENCES)
         self.default_steps, self.default_guidance = (4, 1.0) if is_distilled else (50, 4.0)
 
-    @staticmethod
-    def open_alone(component: Component, part: str, options: ExportOptions) -> Network:
-        return Flux2Transformer(component) if part == "transformer" else Flux2Text(component)
-
-    def read_scheduler(self, config: dict[str, Any]) -> SchedulerChoice:
-        choice = super().read_scheduler(config)
-        if (stated := choice.training.dynamic_shift) is None:
+    def read_scheduler(self, config: dict[str, Any], notes: dict[str, Any]) -> SchedulerChoice:
+        choice = super().read_scheduler(config, notes)
+        if (shift := choice.training.dynamic_shift) is None:
             return choice
-        own = replace(stated, intercept=_INTERCEPT, slope=_SLOPE, few_steps=_FEW_STEPS)
+        own = replace(shift, intercept=_INTERCEPT, slope=_SLOPE, few_steps=_FEW_STEPS)
         return replace(choice, training=replace(choice.training, dynamic_shift=own))
 
     def latent_space(self, vae: Vae) -> LatentSpace:
         return LatentSpace(vae.channels, vae.downscale, [1.0], [0.0])
 
-    def make_pipeline(self, **modules: Any) -> Any:
-        arguments = dict.fromkeys(("vae", "text_encoder", "tokenizer", "transformer")) | modules
-        return diffusers.Flux2KleinPipeline(
-            **arguments, is_distilled=self.conditioning.is_distilled
-        )
+    def make_pipeline(self, **arguments: Any) -> Any:
+        return super().make_pipeline(**arguments, is_distilled=self.conditioning.is_distilled)
 
-    def encode_prompt(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
-        def encoded(text: str) -> Any:
-            length = pipeline.tokenizer.model_max_length
-            return pipeline.encode_prompt(text, device="cpu", max_sequence_length=length)[0]
-
-        is_guided = guidance > 1 and not self.conditioning.is_distilled
-        return encoded(prompt), encoded("") if is_guided else None
-
-    @staticmethod
-    def stock_call(pipeline: Any, call: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
-        static = manifest.static
-        return call | ({"max_sequence_length": static.sequence_length} if static else {})
+    def encode_text(self, pipeline: Any, text: str) -> torch.Tensor:
+        length = pipeline.tokenizer.model_max_length
+        return pipeline.encode_prompt(text, device="cpu", max_sequence_length=length)[0]
 
     def denoise(self, pipeline: Any, call: dict[str, Any]) -> torch.Tensor:
         # Even for latents the pipeline undoes the VAE's normalisation, so it gets one without any.
@@ -157,3 +139,9 @@ class Flux2(Family):
         pipeline.vae = diffusers.AutoencoderKLFlux2(**neutral, **smallest)
         pipeline.vae_scale_factor //= 2  # it counts latents before they are patched
         return torch.pixel_unshuffle(super().denoise(pipeline, call), 2)
+
+
+def _run_without_padding(encoder: Qwen3, module: Module, inputs: TorchTensors) -> TorchTensors:
+    is_word = inputs["input_ids"] != encoder.tokenizer.pad_token_id
+    mask = is_word.flip(1).cumsum(1).flip(1) > 0
+    return run_qwen3(encoder.taps, module, inputs | {"attention_mask": mask})

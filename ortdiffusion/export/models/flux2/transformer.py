@@ -3,13 +3,11 @@
 import re
 from pathlib import Path
 
-import diffusers
-
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate
-from ortdiffusion.export.networks.network import Sizes
+from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.transformer import embed_time, placed
 from ortdiffusion.export.networks.two_stream import (
     TIME_SCALE,
@@ -18,17 +16,11 @@ from ortdiffusion.export.networks.two_stream import (
     cut_modulations,
 )
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.names import AliasesOf, from_naming
 from ortdiffusion.export.sources.presets import KLEIN_9B_LICENCE
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.model_names import is_klein_kv
 from ortdiffusion.runtime.models.flux2 import FLUX2_NAMING
 
-_OPTIONS = (
-    "attention_head_dim axes_dims_rope eps guidance_embeds in_channels joint_attention_dim "
-    "mlp_ratio num_attention_heads num_layers num_single_layers out_channels rope_theta "
-    "timestep_guidance_channels"
-)
 _TEXT_WIDTH_OF_9B = 12288
 # The keys of a file's metadata that name its model. Others may hold a whole workflow.
 _NAMING_KEY = re.compile(r"(architecture|base_model|finetune|name|title|version)$")
@@ -36,30 +28,25 @@ _NAMING_KEY = re.compile(r"(architecture|base_model|finetune|name|title|version)
 
 class Flux2Transformer(TwoStreamTransformer):
     class_names = ("Flux2Transformer2DModel",)
+    free_keys = (
+        "attention_head_dim axes_dims_rope eps guidance_embeds in_channels joint_attention_dim "
+        "mlp_ratio num_attention_heads num_layers num_single_layers out_channels rope_theta "
+        "timestep_guidance_channels"
+    )
+    naming = FLUX2_NAMING
     text_axis = 3
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
         _refuse_kv(component.source.label, *_names_of(component))
+        self.weights.check_fine_tune = refuse_kv_file
         if component.config.get("joint_attention_dim") == _TEXT_WIDTH_OF_9B:
             self.licence = KLEIN_9B_LICENCE
 
     def make_skeleton(self) -> Module:
-        library_class, config = diffusers.Flux2Transformer2DModel, self.component.config
-        self.check_options(library_class, _OPTIONS)
-        if config.get("guidance_embeds", True):
+        if self.component.config.get("guidance_embeds", True):
             raise self.unsupported("a guidance embedding, as FLUX.2-dev does")
-        model = library_class.from_config(config)
-        self.check_output_channels(model)
-        return model
-
-    def apply_fine_tune(self, path: Path) -> None:
-        super().apply_fine_tune(path)
-        assert self.fine_tune
-        refuse_kv_file(self.fine_tune.match.checkpoint)
-
-    def other_names(self) -> AliasesOf:
-        return from_naming(FLUX2_NAMING, self.skeleton)
+        return super().make_skeleton()
 
     def modulations(self, layers: Layers, sizes: Sizes) -> Modulations:
         model = self.skeleton
@@ -103,16 +90,16 @@ class Flux2Transformer(TwoStreamTransformer):
 
 def refuse_kv_file(file: Checkpoint) -> None:
     """Raise if the file's name, folder or metadata says that it is klein's KV version."""
-    stated = (value for key, value in file.metadata.items() if _NAMING_KEY.search(key))
-    _refuse_kv(file.label, file.label, *stated, *_klein_folders(file.path))
+    names = (value for key, value in file.metadata.items() if _NAMING_KEY.search(key))
+    _refuse_kv(file.label, file.label, *names, *_klein_folders(file.path))
 
 
 def _names_of(component: Component) -> list[str]:
     """Return all that names a model before its weights are downloaded, with any --config."""
     source = component.source
     configs = source.base or source
-    stated = str(component.config.get("_name_or_path", "")).replace("\\", "/")
-    folders = (*_klein_folders(configs.folder), *_klein_folders(Path(stated)))
+    origin = str(component.config.get("_name_or_path", "")).replace("\\", "/")
+    folders = (*_klein_folders(configs.folder), *_klein_folders(Path(origin)))
     return [source.label, configs.label, configs.prefix, *folders]
 
 

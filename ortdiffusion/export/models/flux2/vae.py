@@ -3,12 +3,15 @@
 The statistics are weights and not config, so they belong in the graphs.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks.network import Sizes, TorchTensors
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.reference import TorchTensors
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
 from ortdiffusion.export.sources.names import Alias, AliasesOf
 
@@ -16,12 +19,28 @@ _PATCH = 2
 _STATISTICS = ("running_mean", "running_var")
 
 
+def _statistics(vae: Module) -> tuple[torch.Tensor, torch.Tensor]:
+    mean, variance = (getattr(vae.bn, name)[:, None, None] for name in _STATISTICS)
+    return mean, (variance + vae.config.batch_norm_eps).sqrt()
+
+
+def _run_decoder(module: Module, inputs: TorchTensors) -> TorchTensors:
+    mean, deviation = _statistics(module)
+    latents = torch.pixel_shuffle(inputs["latent_sample"] * deviation + mean, _PATCH)
+    return {"sample": module.decode(latents).sample}
+
+
+def _run_encoder(module: Module, inputs: TorchTensors) -> TorchTensors:
+    mean, deviation = _statistics(module)
+    patches = torch.pixel_unshuffle(module.encode(inputs["sample"]).latent_dist.mean, _PATCH)
+    return {"latent_sample": (patches - mean) / deviation}
+
+
 class Flux2Vae(Vae):
     class_names = ("AutoencoderKLFlux2",)
     unused_tensors = (*Vae.unused_tensors, r"^bn\.num_batches_tracked$")
-    free_options = (
-        f"{Vae.free_options} batch_norm_eps batch_norm_momentum decoder_block_out_channels"
-    )
+    free_keys = f"{Vae.free_keys} batch_norm_eps batch_norm_momentum"
+    file_mark = r"^bn\."
     probe_side = Vae.probe_side // _PATCH
     odd_sizes = Sizes(batch=3, latent_height=9, latent_width=5)
 
@@ -48,6 +67,8 @@ class Flux2Vae(Vae):
 
 
 class Flux2VaeDecoder(Flux2Vae, VaeDecoder):
+    reference = replace(VaeDecoder.reference, run=_run_decoder)
+
     def decode(self, layers: Layers, x: str) -> str:
         with layers.inside(self.skeleton.bn, precise=True):
             mean, deviation = self.statistics(layers)
@@ -55,14 +76,11 @@ class Flux2VaeDecoder(Flux2Vae, VaeDecoder):
             x = layers.op("DepthToSpace", x, blocksize=_PATCH, mode="CRD")
         return super().decode(layers, x)
 
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        mean, deviation = _statistics(module)
-        latents = torch.pixel_shuffle(inputs["latent_sample"] * deviation + mean, _PATCH)
-        return super().run_reference(module, {"latent_sample": latents})
-
 
 class Flux2VaeEncoder(Flux2Vae, VaeEncoder):
-    """It gives only the mean, since no pipeline of FLUX.2 samples."""
+    """The encoder gives only the mean, since no pipeline of FLUX.2 samples."""
+
+    reference = replace(VaeEncoder.reference, run=_run_encoder)
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         op, unpatched = layers.op, self.config.latent_channels
@@ -73,13 +91,3 @@ class Flux2VaeEncoder(Flux2Vae, VaeEncoder):
             mean, deviation = self.statistics(layers)
             x = op("Div", op("Sub", op("Gather", x, by_channel, axis=1), mean), deviation)
         layers.graph.output("latent_sample", x, sizes.latents(self.channels))
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        mean, deviation = _statistics(module)
-        patches = torch.pixel_unshuffle(module.encode(inputs["sample"]).latent_dist.mean, _PATCH)
-        return {"latent_sample": (patches - mean) / deviation}
-
-
-def _statistics(vae: Module) -> tuple[torch.Tensor, torch.Tensor]:
-    mean, variance = (getattr(vae.bn, name)[:, None, None] for name in _STATISTICS)
-    return mean, (variance + vae.config.batch_norm_eps).sqrt()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ortdiffusion.errors import DownloadError, ModelError
+from ortdiffusion.errors import DownloadError, ModelError, about
 from ortdiffusion.export.models.family import AddOnSource
 from ortdiffusion.export.models.ip_adapter.networks import HEAD_WIDTH, ImageEncoder, KeysAndValues
 from ortdiffusion.export.options import ExportOptions, PathLike
@@ -25,6 +25,7 @@ from ortdiffusion.export.sources.source import (
 )
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES, AddOn
+from ortdiffusion.messages import option
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +48,81 @@ _IN_BOTH = {"image_size": 224, "patch_size": 14, "num_attention_heads": 16, "hid
 # From the adapter's folder. In that repository, some adapters need the other folder's encoder.
 _NEARBY = ("image_encoder", *(f"../{each.folder}" for each in _PUBLISHED), "../image_encoder")
 _ENCODER_REMEDY = (
-    "Give --image-encoder the one that it was trained with, as a folder, a file or a hub id."
+    f"Give {option('image_encoder')} the one that it was trained with, as a folder, a file or a "
+    "hub id."
 )
+_MARK = re.compile(r"(^|\.)(to_k_ip|ip_adapter\w*|image_proj)\.")
+_FAMILIES = {768: "sd", 1024: "sd", 2048: "sdxl"}  # by the width of their prompts
+_REMEDY = "Use a plain, plus or plus-face IP-Adapter for Stable Diffusion 1.x or XL."
+_FACE_FEATURES = 512
+_FACES = "It reads a face's identity from InsightFace, and not an image from CLIP"
+# A tensor's name that tells each, in the order to try them.
+_OTHER_KINDS = {
+    r"_lora\.|perceiver_resampler\.": f"an IP-Adapter FaceID. {_FACES}",
+    r"double_blocks\.|^ip_adapter\.0\.": "an IP-Adapter for a transformer, such as FLUX or SD 3",
+    r"^image_proj\.proj\.3\.": "a full-face IP-Adapter, which has another projection",
+    r"^image_proj\.proj\.2\.": f"an IP-Adapter FaceID. {_FACES}",
+    r"^(image_proj_model|adapter_modules)\.": (
+        "a checkpoint from training an IP-Adapter, whose tensors have yet to be renamed to "
+        "image_proj and ip_adapter"
+    ),
+}
 
 
-def open_encoder(
+class IpAdapter(AddOnSource):
+    class_names = KeysAndValues.class_names
+
+    def __init__(self, component: Component, options: ExportOptions) -> None:
+        config, component.remedy = component.config, _REMEDY
+        width, gives_tokens = config["features"], bool(config["resampler"])
+        with about("image_encoder"):
+            encoder = _open_encoder(component.source, width, gives_tokens, options)
+        own = KeysAndValues(component, encoder.feature_shape)
+        own.check_weights()  # before the encoder's are downloaded
+        self.networks = {IMAGE_ENCODER: encoder, KEYS_AND_VALUES: own}
+        self.family = _FAMILIES.get(config["width"])
+        self.stated = AddOn("ip-adapter")
+
+    @classmethod
+    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
+        if file.has(DENOISER_PREFIX) or not any(map(_MARK.search, file.tensors)):
+            return None
+        file = next((each for each in file.unwrappings() if each.has("image_proj.")), file)
+        for mark, kind in _OTHER_KINDS.items():
+            if any(re.search(mark, name) for name in file.tensors):
+                raise _unsupported(file, kind)
+        shapes = (file.shape_of(f"ip_adapter.{n}.to_k_ip") for n in itertools.count(1, 2))
+        try:
+            layers, widths = zip(*itertools.takewhile(bool, shapes), strict=True)
+            projection = _projection(file.under("image_proj."), widths[0])
+        except (ValueError, LookupError, ZeroDivisionError) as error:
+            raise _unsupported(file, "an IP-Adapter with missing or unknown layers") from error
+        if projection["resampler"] and projection["features"] == _FACE_FEATURES:
+            raise _unsupported(file, f"InstantID's adapter. {_FACES}")
+        config = {"_class_name": cls.class_names[0], "width": widths[0], "layers": list(layers)}
+        return config | projection
+
+
+def _projection(file: Checkpoint, width: int) -> dict[str, Any]:
+    """Return the sizes of the layers that turn an image's features into tokens of this width."""
+    if "latents" not in file.tensors:
+        outputs, features = file.shape_of("proj")
+        return {"features": features, "tokens": outputs // width, "resampler": None}
+    _, tokens, hidden = file.tensors["latents"].shape
+    resampler = {
+        "hidden_dims": hidden,
+        "depth": next(n for n in itertools.count() if not file.has(f"layers.{n}.")),
+        "heads": file.shape_of("layers.0.0.to_q")[0] // HEAD_WIDTH,
+        "ffn_ratio": file.shape_of("layers.0.1.1")[0] / hidden,
+    }
+    return {"features": file.shape_of("proj_in")[1], "tokens": tokens, "resampler": resampler}
+
+
+def _unsupported(file: Checkpoint, kind: str) -> ModelError:
+    return ModelError(f"{file.label} can't be exported: it is {kind}. {_REMEDY}")
+
+
+def _open_encoder(
     adapter: Source, width: int, gives_tokens: bool, options: ExportOptions
 ) -> ImageEncoder:
     """Return an encoder whose features have this width: the named one, or else the nearest."""
@@ -88,8 +159,8 @@ def open_encoder(
         published = open_source(f"{_REPOSITORY}/tree/main/{known.folder}", None, options.offline)
     except (ModelError, DownloadError) as error:
         raise type(error)(
-            f"{adapter.label} needs the image encoder {known.title}. {error} Or name a copy of it "
-            "with --image-encoder."
+            f"{adapter.label} needs the image encoder {known.title}. {error.template} Or name a "
+            f"copy of it with {option('image_encoder')}."
         ) from error
     return encoder_in(published)
 
@@ -130,7 +201,7 @@ def _config_of(file: Checkpoint) -> dict[str, Any]:
     if not (known := next((each for each in _PUBLISHED if each.token_width == patches[0]), None)):
         raise ModelError(
             f"{file.label} is neither ViT-H nor ViT-bigG, so its config isn't known. Give "
-            "--image-encoder a folder that has it with its config.json."
+            f"{option('image_encoder')} a folder that has it with its config.json."
         )
     return _IN_BOTH | {
         "model_type": "clip_vision_model",
@@ -139,74 +210,3 @@ def _config_of(file: Checkpoint) -> dict[str, Any]:
         "intermediate_size": known.feed_forward_width,
         "num_hidden_layers": known.depth,
     }
-
-
-_MARK = re.compile(r"(^|\.)(to_k_ip|ip_adapter\w*|image_proj)\.")
-_FAMILIES = {768: "sd", 1024: "sd", 2048: "sdxl"}  # by the width of their prompts
-_REMEDY = "Use a plain, plus or plus-face IP-Adapter for Stable Diffusion 1.x or XL."
-_FACE_FEATURES = 512
-_FACES = "It reads a face's identity from InsightFace, and not a picture from CLIP"
-# A tensor's name that tells each, in the order to try them.
-_OTHER_KINDS = {
-    r"_lora\.|perceiver_resampler\.": f"an IP-Adapter FaceID. {_FACES}",
-    r"double_blocks\.|^ip_adapter\.0\.": "an IP-Adapter for a transformer, such as FLUX or SD 3",
-    r"^image_proj\.proj\.3\.": "a full-face IP-Adapter, which has another projection",
-    r"^image_proj\.proj\.2\.": f"an IP-Adapter FaceID. {_FACES}",
-    r"^(image_proj_model|adapter_modules)\.": (
-        "a checkpoint from training an IP-Adapter, whose tensors have yet to be renamed to "
-        "image_proj and ip_adapter"
-    ),
-}
-
-
-class IpAdapter(AddOnSource):
-    class_names = KeysAndValues.class_names
-
-    def __init__(self, component: Component, options: ExportOptions) -> None:
-        config, component.remedy = component.config, _REMEDY
-        encoder = open_encoder(
-            component.source, config["features"], bool(config["resampler"]), options
-        )
-        own = KeysAndValues(component, encoder.feature_shape)
-        own.check_weights()  # before the encoder's are downloaded
-        self.networks = {IMAGE_ENCODER: encoder, KEYS_AND_VALUES: own}
-        self.family = _FAMILIES.get(config["width"])
-        self.stated = AddOn("ip-adapter")
-
-    @classmethod
-    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
-        if file.has(DENOISER_PREFIX) or not any(map(_MARK.search, file.tensors)):
-            return None
-        file = next((each for each in file.unwrappings() if each.has("image_proj.")), file)
-        for mark, kind in _OTHER_KINDS.items():
-            if any(re.search(mark, name) for name in file.tensors):
-                raise _unsupported(file, kind)
-        shapes = (file.shape_of(f"ip_adapter.{n}.to_k_ip") for n in itertools.count(1, 2))
-        try:
-            layers, widths = zip(*itertools.takewhile(bool, shapes), strict=True)
-            projection = _projection(file.under("image_proj."), widths[0])
-        except (ValueError, LookupError, ZeroDivisionError) as error:
-            raise _unsupported(file, "an IP-Adapter with missing or unknown layers") from error
-        if projection["resampler"] and projection["features"] == _FACE_FEATURES:
-            raise _unsupported(file, f"InstantID's adapter. {_FACES}")
-        stated = {"_class_name": cls.class_names[0], "width": widths[0], "layers": list(layers)}
-        return stated | projection
-
-
-def _projection(file: Checkpoint, width: int) -> dict[str, Any]:
-    """Return the sizes of the layers that turn an image's features into tokens of this width."""
-    if "latents" not in file.tensors:
-        outputs, features = file.shape_of("proj")
-        return {"features": features, "tokens": outputs // width, "resampler": None}
-    _, tokens, hidden = file.tensors["latents"].shape
-    resampler = {
-        "hidden_dims": hidden,
-        "depth": next(n for n in itertools.count() if not file.has(f"layers.{n}.")),
-        "heads": file.shape_of("layers.0.0.to_q")[0] // HEAD_WIDTH,
-        "ffn_ratio": file.shape_of("layers.0.1.1")[0] / hidden,
-    }
-    return {"features": file.shape_of("proj_in")[1], "tokens": tokens, "resampler": resampler}
-
-
-def _unsupported(file: Checkpoint, kind: str) -> ModelError:
-    return ModelError(f"{file.label} can't be exported: it is {kind}. {_REMEDY}")

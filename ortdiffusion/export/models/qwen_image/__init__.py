@@ -1,22 +1,19 @@
 """Qwen-Image 2.1 and its Turbo."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import diffusers
 import torch
 import transformers
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.models.family import Family
-from ortdiffusion.export.models.qwen_image.text import QwenImageText
+from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
+from ortdiffusion.export.models.qwen_image.text import QwenImageText, whole_model
 from ortdiffusion.export.models.qwen_image.transformer import QwenImageTransformer
 from ortdiffusion.export.models.qwen_image.vae import QwenImageVaeDecoder, QwenImageVaeEncoder
 from ortdiffusion.export.models.qwen_image.vision import Qwen3Vision, image_settings
-from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.networks.transformer import TRAINED_SIZE
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint
@@ -46,20 +43,21 @@ class _QwenLayout(Layout):
         return self
 
 
-_LAYOUT = _QwenLayout(
+_LAYOUT = transformer_layout(
+    QwenImageTransformer,
+    _QwenLayout,
     title="Qwen-Image 2.1",
     preset="qwen-image-2.1",
-    denoiser="transformer",
     mark="txt_in.text_norm.weight",
     other_marks=(_OLDER_MARK,),
     prefixes={"text_encoder": "text_encoders.qwen3vl_8b."},
-    warning="Nothing in %s tells Qwen-Image 2.1 from its Turbo, so it gets the base model's "
-    "schedule and defaults. For Turbo's, add --config qwen-image-2.1-turbo.",
-    settings={"_class_name": QwenImageTransformer.class_names[0]},
+    warning=twin_warning(
+        "Qwen-Image 2.1", "Turbo", "gets the base model's settings", "qwen-image-2.1-turbo"
+    ),
 )
 
 
-class QwenImage(Family):
+class QwenImage(FamilySource):
     name = "qwen-image"
     pipelines = ("QwenImage21Pipeline",)
     layouts = (_LAYOUT,)
@@ -69,28 +67,22 @@ class QwenImage(Family):
         "transformer": QwenImageTransformer,
     }
     vae: ClassVar = {VAE_DECODER: QwenImageVaeDecoder, VAE_ENCODER: QwenImageVaeEncoder}
-    is_flow = True
     token_side = 1
     downscale = 16
-    size = TRAINED_SIZE
     default_guidance = 1.0
+    text_encoders: Mapping[str, QwenImageText]
 
     def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
-        self._encoder = QwenImageText(Component(source, "text_encoder"))
-        self.text_encoders = {"text_encoder": self._encoder}
+        self.open_networks(source, options)
+        self._encoder = self.text_encoders["text_encoder"]
         if not options.static:
             self.vision_encoders = {"vision_encoder": Qwen3Vision(self._encoder.component)}
-        self.denoiser = QwenImageTransformer(Component(source, "transformer"))
         self.conditioning = Conditioning(references=MAX_REFERENCES)
         self._times = _fixed_times(source, index.get("sample_sigmas"))
         self.default_steps = len(self._times) if self._times else _STEPS
 
-    @staticmethod
-    def open_alone(component: Component, part: str, options: ExportOptions) -> Network:
-        return QwenImage.networks[part](component)
-
-    def read_scheduler(self, config: dict[str, Any]) -> SchedulerChoice:
-        choice = super().read_scheduler(config)
+    def read_scheduler(self, config: dict[str, Any], notes: dict[str, Any]) -> SchedulerChoice:
+        choice = super().read_scheduler(config, notes)
         return replace(choice, training=replace(choice.training, fixed_times=self._times))
 
     def latent_space(self, vae: Vae) -> LatentSpace:
@@ -103,32 +95,22 @@ class QwenImage(Family):
         scale = [1 / deviation for deviation in deviations]
         return LatentSpace(vae.channels, vae.downscale, scale, list(means), has_alpha=True)
 
-    def make_pipeline(self, **modules: Any) -> Any:
-        language_model = modules.get("text_encoder")
-        return diffusers.QwenImage21Pipeline(
-            modules["scheduler"],
-            vae=None,
-            text_encoder=language_model and self._encoder.as_whole_model(language_model),
-            processor=_processor(self._encoder),
-            transformer=modules.get("transformer"),
-            sample_sigmas=self._times,
-        )
+    def make_pipeline(self, **arguments: Any) -> Any:
+        if language_model := arguments.get("text_encoder"):
+            arguments["text_encoder"] = whole_model(self._encoder, language_model)
+            del arguments["tokenizer"]  # which the processor has
+        processor = _processor(self._encoder)
+        return super().make_pipeline(**arguments, processor=processor, sample_sigmas=self._times)
 
     @classmethod
     def stock_options(cls, source: Source) -> dict[str, Any]:
         return {"processor": _processor(QwenImageText(Component(source, "text_encoder")))}
 
-    @staticmethod
-    def stock_call(pipeline: Any, call: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+    @classmethod
+    def stock_call(cls, pipeline: Any, call: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
         # It guides only against a negative prompt that is given.
         negative = "" if call["guidance_scale"] > 1 else None
         return _fitted_call(pipeline, call) | {"negative_prompt": negative}
-
-    def encode_prompt(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
-        def encoded(text: str) -> Any:
-            return pipeline.encode_prompt(text, device="cpu")[0]
-
-        return encoded(prompt), encoded("") if guidance > 1 else None
 
     def denoise(self, pipeline: Any, call: dict[str, Any]) -> torch.Tensor:
         tokens = super().denoise(pipeline, _fitted_call(pipeline, call))
@@ -141,20 +123,20 @@ def _fitted_call(pipeline: Any, call: dict[str, Any]) -> dict[str, Any]:
     return {"true_cfg_scale" if k == "guidance_scale" else k: value for k, value in call.items()}
 
 
-def _fixed_times(source: Source, stated: Any) -> list[float] | None:
-    if stated is None:
+def _fixed_times(source: Source, sigmas: Any) -> list[float] | None:
+    if sigmas is None:
         return None
-    are_numbers = isinstance(stated, list) and all(type(each) in (int, float) for each in stated)
+    are_numbers = isinstance(sigmas, list) and all(type(each) in (int, float) for each in sigmas)
     if not (
         are_numbers
-        and stated[:1] == [1]
-        and all(a > b for a, b in itertools.pairwise([*stated, 0]))
+        and sigmas[:1] == [1]
+        and all(a > b for a, b in itertools.pairwise([*sigmas, 0]))
     ):
         raise ModelError(
             f"The sample_sigmas in {INDEX_FILE} of {source.label} must start at 1, fall at every "
             "step and stay above 0. Correct or restore that file."
         )
-    return list(map(float, stated))
+    return list(map(float, sigmas))
 
 
 def _processor(encoder: QwenImageText) -> Any:

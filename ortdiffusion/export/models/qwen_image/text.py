@@ -1,8 +1,7 @@
-"""Qwen3-VL's language model, which reads a prompt and the features of any pictures in it."""
+"""Qwen3-VL's language model, which reads a prompt and the features of any images in it."""
 
-import copy
 import dataclasses
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,20 @@ import torch
 import transformers
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.errors import InputError, ModelError, first_line
+from ortdiffusion.errors import InputError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotation, angles_at, signed
-from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors
-from ortdiffusion.export.networks.qwen3 import decoder_layer
-from ortdiffusion.export.networks.text_encoder import TextEncoder, by_token
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.qwen3 import check_plain_rotary, decoder_layer
+from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
+from ortdiffusion.export.networks.text_encoder import (
+    TextEncoder,
+    by_token,
+    example_prompts,
+    transformers_config,
+)
 from ortdiffusion.export.precision.methods import LARGE_ENCODER
 from ortdiffusion.export.sources.names import Alias, AliasesOf
 from ortdiffusion.export.sources.source import Component
@@ -27,9 +33,8 @@ from ortdiffusion.onnxgraph.builder import FLOAT, INT32
 _INSTRUCTION = "Comprehend and analyze the provided prompt."
 _PREFIX = f"<|im_start|>system\n{_INSTRUCTION}<|im_end|>\n<|im_start|>user\n"
 _SUFFIX = "<|im_end|>\n<|im_start|>assistant\n"
-_STATIC_LENGTH = 512
 _LEAST_PROMPT = 16  # tokens, which validation's and calibration's prompts fit in
-_EXAMPLE_PICTURE = slice(20, 24)
+_EXAMPLE_IMAGE = slice(20, 24)
 
 
 class Qwen3VLPart(Network):
@@ -42,13 +47,11 @@ class Qwen3VLPart(Network):
 
     @cached_property
     def whole_config(self) -> Any:
-        if self.component.config.get("model_type", "qwen3_vl") != "qwen3_vl":
-            raise self.unsupported(f"the class {self.component.class_name}")
-        return transformers.Qwen3VLConfig.from_dict(copy.deepcopy(self.component.config))
+        return transformers_config(self, transformers.Qwen3VLConfig)
 
     @property
     def feature_count(self) -> int:
-        """A picture's token has an embedding, and an addition to each of the first layers."""
+        """The features of an image's token: an embedding, and one for each of the first layers."""
         return 1 + len(self.whole_config.vision_config.deepstack_visual_indexes)
 
     @property
@@ -62,16 +65,14 @@ class Qwen3VLPart(Network):
         # ComfyUI's files have the language model at the top.
         return lambda name: [Alias((self.prefix + name).removeprefix(QwenImageText.prefix))]
 
-    def comparable(self, values: Array, expected: Array) -> Array:
-        return by_token(values, expected)
-
 
 class QwenImageText(Qwen3VLPart, TextEncoder):
-    """The last layer's state, before the final norm. A static graph takes no pictures."""
+    """The last layer's state, before the final norm. A static graph takes no images."""
 
     prefix = "language_model."
     tokenizer_class = "Qwen2Tokenizer"
     length = 2048  # diffusers has no limit, and the denoiser keeps a megabyte for each token
+    usual_tokens = 512
     has_attention_bias = True
     foreign_prefixes = unread_prefixes = ("norm.",)
     unused_tensors = (r"^visual\.", r"^lm_head\.weight$", "^logit_scale$")
@@ -81,26 +82,25 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
         super().__init__(component)
         if self.tokenizer_folder != component.folder:
             self.tokenizer_folder = component.folder.with_name("processor")
+        examples = {"image_mask": _example_mask, "position_ids": _example_positions}
+        self.reference = TorchReference(
+            partial(_run, self.feature_count), example_prompts(self) | examples, comparable=by_token
+        )
 
     def make_skeleton(self) -> Module:
-        config = self.whole_config.text_config
-        if (kind := config.rope_parameters["rope_type"]) != "default":
-            raise self.unsupported(f"the rotary embedding {kind!r}")
-        return transformers.Qwen3VLTextModel(config)
+        check_plain_rotary(self, self.whole_config.text_config)
+        return transformers.Qwen3VLTextModel(self.whole_config.text_config)
 
     def interface(self) -> dict[str, int]:
         return {"prompt_embeds": self.config.hidden_size, "image_features": self.feature_width}
-
-    @property
-    def usual_tokens(self) -> int:
-        return _STATIC_LENGTH
 
     def check_sequence_length(self, length: int) -> None:
         least = len(self.tokenizer(_PREFIX + _SUFFIX).input_ids) + _LEAST_PROMPT
         if not least <= length <= self.length:
             raise InputError(
                 f"The sequence length is {length}, and counts the chat template's tokens too. "
-                f"Use one from {least} to {self.length}."
+                f"Use one from {least} to {self.length}.",
+                field="sequence_length",
             )
 
     def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
@@ -117,15 +117,10 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
     def _instruction_length(self) -> int:
         tokenizer = self.tokenizer
         turn = {"role": "system", "content": [{"type": "text", "text": _INSTRUCTION}]}
-        try:
+        with self.reading_chat_template():
             text = tokenizer.apply_chat_template([turn], tokenize=False)
             if not (text and _PREFIX.startswith(text)):
                 raise ValueError("it writes a system turn in another way than Qwen-Image's")
-        except Exception as error:  # transformers' or jinja2's
-            raise ModelError(
-                f"Can't use the chat template in {self.tokenizer_folder}: {first_line(error)}. "
-                "Use the processor that came with the model."
-            ) from error
         return len(tokenizer(text).input_ids)
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
@@ -144,8 +139,8 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
             mask = op("Unsqueeze", graph.input("image_mask", tokens), [2])
             features = graph.input("image_features", [*tokens, self.feature_width], precise=True)
             widths = [config.hidden_size] * self.feature_count
-            pictures, *additions = (op("Mul", v, mask) for v in layers.chunks(features, widths))
-            x = op("Add", op("Mul", x, op("Sub", 1.0, mask)), pictures)
+            images, *additions = (op("Mul", v, mask) for v in layers.chunks(features, widths))
+            x = op("Add", op("Mul", x, op("Sub", 1.0, mask)), images)
         rotate = Rotation(layers, angles, config.head_dim, interleaved=False)
         bias = layers.causal_bias(ids, heads=1)
         for number, layer in enumerate(self.skeleton.layers):
@@ -162,31 +157,33 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
         axis[turn >= np.take(rotary.mrope_section, axis)] = 0
         return [signed(frequencies * (axis == each), False) for each in range(3)]
 
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name == "input_ids":
-            return super().made_up_input(name, shape, rng)
-        if name == "image_features":
-            return Network.made_up_input(self, name, shape, rng)
-        values = np.zeros(shape, np.float32)
-        values[:, _EXAMPLE_PICTURE] = 1
-        if name == "position_ids":
-            values[:] = values * rng.integers(-3, 3, shape) + np.arange(shape[1])[:, None]
-        return values
 
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        call = {"inputs_embeds": module.embed_tokens(inputs["input_ids"].long())}
-        if "image_mask" in inputs:
-            mask = inputs["image_mask"].bool()
-            pictures, *additions = inputs["image_features"][mask].chunk(self.feature_count, 1)
-            call["inputs_embeds"][mask] = pictures
-            call["position_ids"] = inputs["position_ids"].long().movedim(2, 0)
-            call |= {"visual_pos_masks": mask, "deepstack_visual_embeds": additions}
-        with module.norm.register_forward_hook(lambda norm, given, result: given[0]):
-            return {"prompt_embeds": module(**call, use_cache=False).last_hidden_state}
+def whole_model(encoder: QwenImageText, language_model: Module) -> Module:
+    """Return the model that diffusers' pipeline calls, with no weights but the language model's."""
+    with torch.device("meta"):
+        whole = transformers.Qwen3VLForConditionalGeneration(encoder.whole_config)
+    whole.model.language_model, whole.lm_head = language_model, torch.nn.Identity()
+    return whole.eval()
 
-    def as_whole_model(self, language_model: Module) -> Module:
-        """Return the model that diffusers' pipeline calls, with no other weights than these."""
-        with torch.device("meta"):
-            whole = transformers.Qwen3VLForConditionalGeneration(self.whole_config)
-        whole.model.language_model, whole.lm_head = language_model, torch.nn.Identity()
-        return whole.eval()
+
+def _run(feature_count: int, module: Module, inputs: TorchTensors) -> TorchTensors:
+    call = {"inputs_embeds": module.embed_tokens(inputs["input_ids"].long())}
+    if "image_mask" in inputs:
+        mask = inputs["image_mask"].bool()
+        images, *additions = inputs["image_features"][mask].chunk(feature_count, 1)
+        call["inputs_embeds"][mask] = images
+        call["position_ids"] = inputs["position_ids"].long().movedim(2, 0)
+        call |= {"visual_pos_masks": mask, "deepstack_visual_embeds": additions}
+    with module.norm.register_forward_hook(lambda norm, given, result: given[0]):
+        return {"prompt_embeds": module(**call, use_cache=False).last_hidden_state}
+
+
+def _example_mask(shape: list[int], rng: np.random.Generator) -> Array:
+    mask = np.zeros(shape, np.float32)
+    mask[:, _EXAMPLE_IMAGE] = 1
+    return mask
+
+
+def _example_positions(shape: list[int], rng: np.random.Generator) -> Array:
+    offsets = _example_mask(shape, rng) * rng.integers(-3, 3, shape)
+    return np.asarray(offsets + np.arange(shape[1])[:, None], np.float32)

@@ -8,34 +8,38 @@ tensors. A static graph has no cache, and takes the whole prompt with its paddin
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
-import diffusers
 import numpy as np
 import torch
 from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21KVCache
 
-from ortdiffusion.arrays import Array, Tensors
+from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate, axis_frequencies, grid_angles, pair_rotation
-from ortdiffusion.export.networks.network import Sizes, TorchTensors
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.reference import (
+    Calls,
+    DenoiserReference,
+    TorchTensors,
+    constant,
+    with_prompt_length,
+)
 from ortdiffusion.export.networks.transformer import (
+    FLOW_EXAMPLES,
     Transformer,
     embed_time,
     gated_sum,
     project_heads,
 )
-from ortdiffusion.export.sources.names import AliasesOf, from_naming
 from ortdiffusion.export.sources.presets import QWEN_IMAGE_LICENCE
+from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import cache_names
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, INT32
 from ortdiffusion.runtime.models.qwen_image import QWEN_IMAGE_NAMING
 
-_OPTIONS = (
-    "attention_head_dim axes_dims_rope context_in_dim eps in_channels mlp_ratio "
-    "num_attention_heads num_layers out_channels"
-)
 _TEXT = "encoder_hidden_states"
 _LATENTS_PER_SLOT = 4  # diffusers marks an image's place in the text encoder's tokens
 _TO_THE_END = [np.iinfo(np.int32).max]
@@ -43,21 +47,23 @@ _TO_THE_END = [np.iinfo(np.int32).max]
 
 class QwenImageTransformer(Transformer):
     class_names = ("QwenImage21Transformer2DModel",)
+    free_keys = (
+        "attention_head_dim axes_dims_rope context_in_dim eps in_channels mlp_ratio "
+        "num_attention_heads num_layers out_channels"
+    )
+    naming = QWEN_IMAGE_NAMING
     licence = QWEN_IMAGE_LICENCE
     latents_input = "hidden_states"
     has_attention_bias = True
     patch = 2
     odd_sizes = Sizes(batch=2, sequence=19, latent_height=14, latent_width=10)
+    why_no_guidance_inside = "the two prompts differ in length, so guidance takes two calls"
 
-    def make_skeleton(self) -> Module:
-        library_class, config = diffusers.QwenImage21Transformer2DModel, self.component.config
-        self.check_options(library_class, _OPTIONS)
-        model = library_class.from_config(config)
-        self.check_output_channels(model)
-        return model
-
-    def other_names(self) -> AliasesOf:
-        return from_naming(QWEN_IMAGE_NAMING, self.skeleton)
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        self.past = cache_names("past", self.config.num_layers)
+        self.present = cache_names("present", self.config.num_layers)
+        self.reference = _reference(self)
 
     def interface(self) -> dict[str, int]:
         return {
@@ -66,12 +72,6 @@ class QwenImageTransformer(Transformer):
             "past": self.skeleton.inner_dim,
             "blocks": self.config.num_layers,
         }
-
-    def why_no_guidance_inside(self) -> str | None:
-        return "the two prompts differ in length, so guidance takes two calls"
-
-    def _cache(self, prefix: Literal["past", "present"]) -> list[str]:
-        return cache_names(prefix, self.config.num_layers)
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         graph, op, model = layers.graph, layers.op, self.skeleton
@@ -87,7 +87,7 @@ class QwenImageTransformer(Transformer):
             gain, gate, feed_gain, feed_gate, final_gain = self._modulations(layers, x, length)
         attend = self._attention(layers, sizes, x, length)
         kept: list[str] = []
-        past = iter(self._cache("past"))
+        past = iter(self.past)
 
         def after_past(new: str) -> str:
             if sizes.is_static:
@@ -112,7 +112,7 @@ class QwenImageTransformer(Transformer):
             x = graph.reshape(op("Transpose", x, perm=[0, 2, 1]), 0, 0, sides)
         graph.output("sample", x, sizes.latents(self.channels))
         with graph.scope(precise=True):
-            for name, values in zip(self._cache("present"), kept, strict=False):
+            for name, values in zip(self.present, kept, strict=False):
                 graph.output(name, values, [sizes.batch, "kept", model.inner_dim])
 
     def _declare(self, layers: Layers, sizes: Sizes) -> tuple[str, str]:
@@ -128,7 +128,7 @@ class QwenImageTransformer(Transformer):
         past, kept = (1, sizes.sequence) if isinstance(sizes.sequence, int) else ("past", "kept")
         graph.input("position", [batch], precise=True)
         graph.input("keep", [kept], INT32)
-        for name in self._cache("past"):
+        for name in self.past:
             graph.input(name, [batch, past, self.skeleton.inner_dim], precise=True)
         return latents, text
 
@@ -193,7 +193,7 @@ class QwenImageTransformer(Transformer):
                 is_padding = op("And", is_text, op("Not", is_word))
                 padding = bias(is_padding, op("Sub", total, length), total)
             else:
-                end = op("Add", length, op("Sub", graph.shape(self._cache("past")[0], 1, 2), 1))
+                end = op("Add", length, op("Sub", graph.shape(self.past[0], 1, 2), 1))
             own = op("Unsqueeze", op("Add", layers.count_to(length), op("Sub", end, length)), [1])
             causal = bias(op("Greater", layers.count_to(end), own, dtype=BOOL), length, end)
 
@@ -207,76 +207,83 @@ class QwenImageTransformer(Transformer):
 
         return attend
 
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name == "prompt_length":  # one for all rows, as diffusers gives padding positions too
-            return np.full(shape, 11, np.int32)
-        if name == "keep":
-            return np.arange(shape[0], dtype=np.int32)
-        if name == "position" or name.startswith("past."):
-            return np.zeros(shape, np.float32)
-        return super().made_up_input(name, shape, rng)
-
-    def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
-        latents = named["hidden_states"].mT.unflatten(2, named["img_shapes"][0][-1][1:])
-        inputs = {"hidden_states": latents.contiguous(), "timestep": named["timestep"]}
-        return {name: values.numpy() for name, values in (inputs | {_TEXT: named[_TEXT]}).items()}
-
-    def output_of(self, result: Any, inputs: Tensors) -> Array:
-        output: Array = _last_image(result[0], inputs["hidden_states"].shape).numpy()
-        return output
-
-    def padded(self, inputs: Tensors, sizes: Sizes) -> Tensors:
-        batch, length, _ = inputs[_TEXT].shape
-        if sizes.is_static:
-            text = np.pad(inputs[_TEXT], [(0, 0), (0, int(sizes.sequence) - length), (0, 0)])
-            return inputs | {_TEXT: text, "prompt_length": np.full(batch, length, np.int32)}
-        placeholder = np.zeros((batch, 1, self.skeleton.inner_dim), np.float32)
-        first = {"position": np.zeros(batch, np.float32), "keep": np.zeros(1, np.int32)}
-        return inputs | first | dict.fromkeys(self._cache("past"), placeholder)
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        """Run a first call: one at position 0, with nothing before it."""
-        latents, text = inputs["hidden_states"], inputs[_TEXT]
-        if "prompt_length" in inputs:
-            text = text[:, : int(inputs["prompt_length"].min())]
-        (batch, length, _), sides = text.shape, latents.shape[2:]
-        slots = torch.arange(length + math.prod(sides) // _LATENTS_PER_SLOT) >= length
-        cache = QwenImage21KVCache(self.config.num_layers)
-        result = module(
-            latents.flatten(2).mT,
-            text,
-            inputs["timestep"].expand(batch),
-            img_shapes=[[(1, *sides)]] * batch,
-            img_mask=slots.expand(batch, -1),
-            kv_cache=cache,
-            kv_cache_mode="extract",
-        )
-        outputs = {"sample": _last_image(result.sample, latents.shape)}
-        if "keep" in inputs:
-            stored = (each.flatten(2) for layer in cache.layer_caches for each in layer.get())
-            names = zip(self._cache("past"), self._cache("present"), stored, strict=True)
-            for past, present, new in names:
-                outputs[present] = torch.cat([inputs[past], new], 1)[:, inputs["keep"].long()]
-        return outputs
-
-    def checked_calls(self, inputs: Tensors, outputs: Tensors) -> list[tuple[Tensors, Tensors]]:
-        """Add a step on torch's cache, which must give the same sample."""
-        if "keep" not in inputs:
-            return [(inputs, outputs)]
-        present, cached = self._cache("present"), len(inputs["keep"]) - 1
-        step = dict(zip(self._cache("past"), map(outputs.__getitem__, present), strict=True))
-        step |= {_TEXT: inputs[_TEXT][:, cached:], "position": inputs["position"] + cached}
-        # The bounds are for a sample, and deep blocks' caches may be less exact than that.
-        # The second block's is the first to show the text's attention.
-        first = {name: outputs[name] for name in ("sample", *present[:4])}
-        return [(inputs, first), (inputs | step, {"sample": outputs["sample"]})]
-
-
-def _last_image(tokens: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    return tokens[:, -math.prod(shape[2:]) :].mT.reshape(shape)
-
 
 def _embed_text(layers: Layers, module: Module, x: str) -> str:
     x = layers.rms_norm(module.text_norm, x, gain_offset=1)
     x = layers.activation("gelu_pytorch_tanh", layers.linear(module.in_layer, x))
     return layers.linear(module.out_layer, x)
+
+
+def _reference(network: QwenImageTransformer) -> DenoiserReference:
+    examples = {
+        **FLOW_EXAMPLES,
+        # One for all rows, as diffusers gives padding positions too.
+        "prompt_length": constant(np.int32(11)),
+        "keep": lambda shape, rng: np.arange(shape[0], dtype=np.int32),
+        **dict.fromkeys(("position", *network.past), constant(np.float32(0))),
+    }
+    return DenoiserReference(
+        partial(_run, network),
+        examples,
+        checked_calls=partial(_with_cached_step, network),
+        inputs_of=_inputs_of,
+        output_of=lambda result, x: _last_image(result[0], x["hidden_states"].shape).numpy(),
+        padded=partial(_as_first_call, network),
+    )
+
+
+def _run(network: QwenImageTransformer, module: Module, inputs: TorchTensors) -> TorchTensors:
+    """Run a first call: one at position 0, with nothing before it."""
+    latents, text = inputs["hidden_states"], inputs[_TEXT]
+    if "prompt_length" in inputs:
+        text = text[:, : int(inputs["prompt_length"].min())]
+    (batch, length, _), sides = text.shape, latents.shape[2:]
+    slots = torch.arange(length + math.prod(sides) // _LATENTS_PER_SLOT) >= length
+    cache = QwenImage21KVCache(module.config.num_layers)
+    result = module(
+        latents.flatten(2).mT,
+        text,
+        inputs["timestep"].expand(batch),
+        img_shapes=[[(1, *sides)]] * batch,
+        img_mask=slots.expand(batch, -1),
+        kv_cache=cache,
+        kv_cache_mode="extract",
+    )
+    outputs = {"sample": _last_image(result.sample, latents.shape)}
+    if "keep" in inputs:
+        stored = (each.flatten(2) for layer in cache.layer_caches for each in layer.get())
+        for past, present, new in zip(network.past, network.present, stored, strict=True):
+            outputs[present] = torch.cat([inputs[past], new], 1)[:, inputs["keep"].long()]
+    return outputs
+
+
+def _with_cached_step(network: QwenImageTransformer, inputs: Tensors, outputs: Tensors) -> Calls:
+    """Add a step on torch's cache, which must give the same sample."""
+    if "keep" not in inputs:
+        return [(inputs, outputs)]
+    cached = len(inputs["keep"]) - 1
+    step = dict(zip(network.past, map(outputs.__getitem__, network.present), strict=True))
+    step |= {_TEXT: inputs[_TEXT][:, cached:], "position": inputs["position"] + cached}
+    # The bounds are for a sample, and deep blocks' caches may be less exact than that.
+    # The second block's is the first to show the text's attention.
+    first = {name: outputs[name] for name in ("sample", *network.present[:4])}
+    return [(inputs, first), (inputs | step, {"sample": outputs["sample"]})]
+
+
+def _inputs_of(positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+    latents = named["hidden_states"].mT.unflatten(2, named["img_shapes"][0][-1][1:])
+    inputs = {"hidden_states": latents.contiguous(), "timestep": named["timestep"]}
+    return {name: values.numpy() for name, values in (inputs | {_TEXT: named[_TEXT]}).items()}
+
+
+def _as_first_call(network: QwenImageTransformer, inputs: Tensors, sizes: Sizes) -> Tensors:
+    if sizes.is_static:
+        return with_prompt_length(inputs, _TEXT, sizes)
+    batch = len(inputs[_TEXT])
+    placeholder = np.zeros((batch, 1, network.skeleton.inner_dim), np.float32)
+    first = {"position": np.zeros(batch, np.float32), "keep": np.zeros(1, np.int32)}
+    return inputs | first | dict.fromkeys(network.past, placeholder)
+
+
+def _last_image(tokens: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return tokens[:, -math.prod(shape[2:]) :].mT.reshape(shape)

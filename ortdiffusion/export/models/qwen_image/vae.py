@@ -1,15 +1,16 @@
 """Qwen-Image 2.1's VAE: a video VAE that sees one frame, in RGBA."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks.network import Sizes, TorchTensors
-from ortdiffusion.export.networks.vae import Vae
-from ortdiffusion.export.precision.methods import FLOATS
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.reference import TorchTensors
+from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
+from ortdiffusion.export.precision.methods import FP32_ONLY
 from ortdiffusion.export.sources.names import Alias, AliasesOf, replaced
 from ortdiffusion.export.sources.presets import QWEN_IMAGE_LICENCE
 from ortdiffusion.export.sources.source import Component
@@ -33,19 +34,28 @@ _WAN_NAMES = {
 }
 
 
+def _run_decoder(module: Module, inputs: TorchTensors) -> TorchTensors:
+    return {"sample": module.decode(inputs["latent_sample"][:, :, None]).sample[:, :, 0]}
+
+
+def _run_encoder(module: Module, inputs: TorchTensors) -> TorchTensors:
+    return {"latent_sample": module.encode(inputs["sample"][:, :, None]).latent_dist.mean[:, :, 0]}
+
+
 class QwenImageVae(Vae):
     class_names = ("AutoencoderKLQwenImage21",)
     licence = QWEN_IMAGE_LICENCE
-    free_options = (
+    methods = FP32_ONLY
+    free_keys = (
         "attn_scales base_dim decoder_base_dim dim_mult dropout latents_mean latents_std "
         "num_res_blocks scale_factor_temporal temperal_downsample z_dim"
     )
+    file_mark, first_layer = r"\.gamma$", "decoder.conv1"
     pixel_channels = _RGBA
     odd_sizes = Sizes(batch=2, latent_height=5, latent_width=3)
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
-        self.methods = {"fp32": FLOATS["fp32"]}
         if self.downscale != self.config.scale_factor_spatial:
             raise self.unsupported(f"dim_mult={self.config.dim_mult}")
         modules = dict(self.skeleton.named_modules())
@@ -79,7 +89,8 @@ class QwenImageVae(Vae):
 
 
 class QwenImageVaeDecoder(QwenImageVae):
-    foreign_prefixes = ("encoder.", "quant_conv.")
+    foreign_prefixes = VaeDecoder.foreign_prefixes
+    reference = replace(VaeDecoder.reference, run=_run_decoder)
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         decoder = self.skeleton.decoder
@@ -97,14 +108,12 @@ class QwenImageVaeDecoder(QwenImageVae):
         x = layers.op("Clip", x, -1.0, 1.0)
         layers.graph.output("sample", x, sizes.pixels(_RGBA, self.downscale))
 
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        return {"sample": module.decode(inputs["latent_sample"][:, :, None]).sample[:, :, 0]}
-
 
 class QwenImageVaeEncoder(QwenImageVae):
-    """It gives only the mean, since its pipeline never samples."""
+    """The encoder gives only the mean, since its pipeline never samples."""
 
-    foreign_prefixes = ("decoder.", "post_quant_conv.")
+    foreign_prefixes = VaeEncoder.foreign_prefixes
+    reference = replace(VaeEncoder.reference, run=_run_encoder)
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         encoder = self.skeleton.encoder
@@ -120,13 +129,6 @@ class QwenImageVaeEncoder(QwenImageVae):
         x = layers.leave(layers.conv(self.skeleton.quant_conv, x))
         mean = layers.op("Slice", x, [0], [self.channels], [1])
         layers.graph.output("latent_sample", mean, sizes.latents(self.channels))
-
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        return rng.uniform(-1, 1, shape).astype(np.float32)
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        encoded = module.encode(inputs["sample"][:, :, None])
-        return {"latent_sample": encoded.latent_dist.mean[:, :, 0]}
 
 
 def _norm(layers: Layers, module: Module, x: str) -> str:
@@ -179,7 +181,7 @@ def _repeated(layers: Layers, shortcut: Module, x: str) -> str:
 
 
 def _averaged(layers: Layers, shortcut: Module, x: str) -> str:
-    """Average groups of channels, frames and neighbours. A frame before the picture is zeros."""
+    """Average groups of channels, frames and neighbours. A frame before the image is zeros."""
     op, side, frames = layers.op, shortcut.factor_s, shortcut.factor_t
     grid = np.indices((shortcut.in_channels, frames, side**2))
     channel, frame, place = grid.reshape(3, shortcut.out_channels, -1)

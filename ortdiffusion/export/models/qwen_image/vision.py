@@ -1,4 +1,4 @@
-"""Qwen3-VL's vision encoder, which turns a picture into tokens for the language model."""
+"""Qwen3-VL's vision encoder, which turns an image into tokens for the language model."""
 
 import math
 from typing import Any
@@ -13,7 +13,9 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate, Rotation, grid_angles, signed
 from ortdiffusion.export.models.qwen_image.text import Qwen3VLPart
-from ortdiffusion.export.networks.network import Sizes, TorchTensors
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
+from ortdiffusion.export.networks.text_encoder import by_token
 from ortdiffusion.export.sources.source import Source
 
 # The denoiser puts four latents in place of each token, so these can't differ.
@@ -27,38 +29,53 @@ _SETTINGS: dict[str, Any] = {
     "do_rescale": True,
     "rescale_factor": 1 / 255,
 }
-_SETTINGS_FILE, _JOINT_FILE = (
-    "processor/preprocessor_config.json",
-    "processor/processor_config.json",
-)
+_SETTINGS_FILE = "processor/preprocessor_config.json"
+_JOINT_FILE = "processor/processor_config.json"
 
 
 def image_settings(source: Source) -> dict[str, Any]:
     """Return the image processor's config, which newer models keep inside the processor's."""
     joint = source.read_json(_JOINT_FILE) if _JOINT_FILE in source.files else {}
     own = source.read_json(_SETTINGS_FILE) if _SETTINGS_FILE in source.files else {}
-    if not (stated := joint.get("image_processor") or own):  # as for the encoder's folder alone
+    if not (settings := joint.get("image_processor") or own):  # as for the encoder's folder alone
         return dict(_SETTINGS)
     defaults = transformers.Qwen2VLImageProcessorPil().to_dict()
-    return {**{name: defaults[name] for name in _SETTINGS}, **stated}
+    return {**{name: defaults[name] for name in _SETTINGS}, **settings}
+
+
+def _run(module: Module, inputs: TorchTensors) -> TorchTensors:
+    patchify = transformers.Qwen2VLImageProcessorPil().patchify
+    frames = module.config.temporal_patch_size
+    images = [patchify(image.numpy(), _PATCH, _MERGE, frames) for image in inputs["image"]]
+    patches = torch.from_numpy(np.concatenate([image[0] for image in images]))
+    result = module(patches, torch.tensor([[1, *image[1:]] for image in images]))
+    features = torch.cat([result.pooler_output, *result.deepstack_features], 1)
+    return {"image_features": features.unflatten(0, (len(images), -1))}
+
+
+def _example_images(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return squares of colour under grain, which is nearer to a real image than noise is."""
+    batch, channels, height, width = shape
+    coarse = rng.uniform(-0.8, 0.8, (batch, channels, height // 32, width // 32))
+    return (coarse.repeat(32, 2).repeat(32, 3) + rng.uniform(-0.2, 0.2, shape)).astype("f4")
 
 
 class Qwen3Vision(Qwen3VLPart):
-    """Its patches stay in rows, and are grouped in squares only where they are merged."""
+    """The patches stay in rows, and are grouped in squares only where they are merged."""
 
     role = "vision"
-    own_options = ()
     prefix = "visual."
     unused_tensors = (r"^(language_model|embed_tokens|layers|norm|lm_head)\.", "^logit_scale$")
+    reference = TorchReference(_run, {"image": _example_images}, comparable=by_token)
     odd_sizes = Sizes(batch=2, latent_height=10, latent_width=6)
 
     def make_skeleton(self) -> Module:
-        config, stated = self.whole_config.vision_config, image_settings(self.component.source)
+        config, settings = self.whole_config.vision_config, image_settings(self.component.source)
         own = {"patch_size": config.patch_size, "merge_size": config.spatial_merge_size}
-        for name, value in (*own.items(), *stated.items()):
+        for name, value in (*own.items(), *settings.items()):
             if name in _SETTINGS and not np.array_equal(value, _SETTINGS[name]):
                 raise ModelError(
-                    f"The configs of {self.component.source.label} give pictures {name}={value!r}, "
+                    f"The configs of {self.component.source.label} give images {name}={value!r}, "
                     f"and Qwen-Image needs {_SETTINGS[name]!r}. Correct or restore them."
                 )
         return transformers.Qwen3VLVisionModel(config)
@@ -83,11 +100,10 @@ class Qwen3Vision(Qwen3VLPart):
             if number in mergers:
                 additions.append(_merged(layers, mergers[number], x, sides))
         x = op("Concat", _merged(layers, model.merger, x, sides), *additions, axis=2)
-        count: int | str = "tokens"
-        if isinstance(sizes.latent_height, int) and isinstance(sizes.latent_width, int):
-            count = sizes.latent_height * sizes.latent_width // _MERGE**2
         with graph.scope(precise=True):
-            graph.output("image_features", x, [sizes.batch, count, self.feature_width])
+            graph.output(
+                "image_features", x, [sizes.batch, sizes.tokens(_MERGE), self.feature_width]
+            )
 
     def _rotation(self, layers: Layers, sides: str) -> Rotate:
         own = type(self.skeleton.rotary_emb)(self.config).inv_freq.numpy()
@@ -95,26 +111,9 @@ class Qwen3Vision(Qwen3VLPart):
         angles = grid_angles(layers, sides, (rows, columns))
         return Rotation(layers, angles, len(rows), interleaved=False)
 
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        """Return squares of colour under grain, which is nearer to a picture than noise is."""
-        batch, channels, height, width = shape
-        coarse = rng.uniform(-0.8, 0.8, (batch, channels, height // 32, width // 32))
-        return (coarse.repeat(32, 2).repeat(32, 3) + rng.uniform(-0.2, 0.2, shape)).astype("f4")
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        patchify = transformers.Qwen2VLImageProcessorPil().patchify
-        images = [
-            patchify(each.numpy(), _PATCH, _MERGE, self.config.temporal_patch_size)
-            for each in inputs["image"]
-        ]
-        patches = torch.from_numpy(np.concatenate([each[0] for each in images]))
-        result = module(patches, torch.tensor([[1, *each[1:]] for each in images]))
-        features = torch.cat([result.pooler_output, *result.deepstack_features], 1)
-        return {"image_features": features.unflatten(0, (len(images), -1))}
-
 
 def _embed_patches(layers: Layers, model: Module, image: str) -> str:
-    """A still picture is the same in each of a patch's frames, so their weights are summed."""
+    """Embed a still image, which is the same in each frame, so the frames' weights are summed."""
     conv = model.patch_embed.proj
     name, weight = layers.take(conv, "weight")
     summed = weight.mapped(lambda values: values.sum(2), shape=(*weight.shape[:2], _PATCH, _PATCH))

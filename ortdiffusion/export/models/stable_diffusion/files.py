@@ -12,6 +12,7 @@ from ortdiffusion.export.sources.kinds import DENOISER_PREFIX, vae_prefix
 from ortdiffusion.export.sources.scheduler import PREDICTION_TYPES, defaults_of
 from ortdiffusion.export.sources.single_file import Layout
 from ortdiffusion.export.sources.source import Source
+from ortdiffusion.messages import Message, option
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
@@ -54,8 +55,8 @@ class _SdLayout(Layout):
     def fits(self, file: Checkpoint, configs: Source) -> bool:
         if UNET_CONFIG not in configs.files:
             return False
-        stated = defaults_of("UNet2DConditionModel") | configs.read_json(UNET_CONFIG)
-        return bool(_context_width(file) == stated["cross_attention_dim"])
+        config = defaults_of("UNet2DConditionModel") | configs.read_json(UNET_CONFIG)
+        return bool(_context_width(file) == config["cross_attention_dim"])
 
     def complete(
         self, source: Source, file: Checkpoint, configs: Source, options: ExportOptions
@@ -118,13 +119,15 @@ def _marked_prediction(file: Checkpoint) -> str | None:
 
 
 def _guess_prediction(source: Source, layout: Layout, channels: int) -> str:
-    stated = source.read_json(SCHEDULER_FILE).get("prediction_type")
-    is_v = stated == PREDICTION_TYPES["v"] and channels != 9  # SD 2's inpainting is epsilon
+    usual = source.read_json(SCHEDULER_FILE).get("prediction_type")
+    is_v = usual == PREDICTION_TYPES["v"] and channels != 9  # SD 2's inpainting is epsilon
     guess, other = ("v", "epsilon") if is_v else ("epsilon", "v")
     log.log(
         logging.WARNING if layout.preset == "sd21" else logging.INFO,
-        "The file doesn't state its prediction type, so %s is a guess. If its pictures are "
-        "noise or blotches, export it with --prediction-type %s.",
-        *(guess, other),
+        Message(
+            f"The file doesn't state its prediction type, so {guess} is a guess. If its images are "
+            f"noise or blotches, export it with {option('prediction_type', other)}.",
+            field="prediction_type",
+        ),
     )
     return guess

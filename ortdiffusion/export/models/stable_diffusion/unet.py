@@ -2,37 +2,21 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
-import diffusers
-import numpy as np
 import torch
 
-from ortdiffusion.arrays import Array, Tensors
+from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks import blocks
-from ortdiffusion.export.networks.network import Denoiser, Sizes, TorchTensors
+from ortdiffusion.export.networks import Sizes, blocks
+from ortdiffusion.export.networks.network import DenoiserNetwork
+from ortdiffusion.export.networks.reference import DenoiserReference, TorchTensors, uniform
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS
 from ortdiffusion.export.sources.names import AliasesOf, original_unet
 from ortdiffusion.export.sources.source import Component
 
-FREE_OPTIONS = (
-    "addition_embed_type_num_heads addition_time_embed_dim attention_head_dim block_out_channels "
-    "conv_in_kernel conv_out_kernel cross_attention_dim downsample_padding dropout flip_sin_to_cos "
-    "freq_shift in_channels layers_per_block norm_eps norm_num_groups num_attention_heads "
-    "out_channels projection_class_embeddings_input_dim reverse_transformer_layers_per_block "
-    "sample_size time_cond_proj_dim time_embedding_dim transformer_layers_per_block "
-    "upcast_attention use_linear_projection"
-)
-CHOICES: dict[str, set[str | None]] = {
-    "down_block_types": {"DownBlock2D", "CrossAttnDownBlock2D"},
-    "up_block_types": {"UpBlock2D", "CrossAttnUpBlock2D"},
-    "mid_block_type": {"UNetMidBlock2DCrossAttn", "UNetMidBlock2D", None},
-    "addition_embed_type": {"text_time", None},
-    "act_fn": {"silu", "swish"},
-}
-
+TIME_EXAMPLES = dict.fromkeys(("timestep", "time_ids"), uniform(0, 999))
 # The first stage makes this many skip connections, and the last stage reads them.
 _SHALLOW_SKIPS = 2
 
@@ -63,37 +47,49 @@ class Context:
         return graph.op("Expand", x, graph.op("Concat", rows, [1] * (rank - 1), axis=0))
 
 
-class UNet(Denoiser):
-    part = "unet"
+class UNet(DenoiserNetwork):
     has_stages = True
     latents_input, probe_side = "sample", 32
     class_names = ("UNet2DConditionModel",)
-    own_options = (*Denoiser.own_options, "prediction_type")
+    free_keys = (
+        "addition_embed_type_num_heads addition_time_embed_dim attention_head_dim "
+        "block_out_channels conv_in_kernel conv_out_kernel cross_attention_dim downsample_padding "
+        "dropout flip_sin_to_cos freq_shift in_channels layers_per_block norm_eps norm_num_groups "
+        "num_attention_heads out_channels projection_class_embeddings_input_dim "
+        "reverse_transformer_layers_per_block sample_size time_cond_proj_dim time_embedding_dim "
+        "transformer_layers_per_block upcast_attention use_linear_projection"
+    )
+    key_choices: ClassVar = {
+        "down_block_types": {"DownBlock2D", "CrossAttnDownBlock2D"},
+        "up_block_types": {"UpBlock2D", "CrossAttnUpBlock2D"},
+        "mid_block_type": {"UNetMidBlock2DCrossAttn", "UNetMidBlock2D", None},
+        "addition_embed_type": {"text_time", None},
+        "act_fn": {"silu", "swish"},
+    }
+    own_options = (*DenoiserNetwork.own_options, "prediction_type")
     is_convolutional = True
     methods = FLOATS | CALIBRATED
 
     def __init__(self, component: Component, time_id_count: int = 6) -> None:
-        self._time_id_count = time_id_count
         super().__init__(component)
+        self._time_id_count = time_id_count
+        self.reference = DenoiserReference(_run, TIME_EXAMPLES, inputs_of=_inputs_of)
+        if self.config.time_cond_proj_dim:
+            reason = "this model has guidance built in, and never runs a negative prompt"
+            self.why_no_guidance_inside = reason
 
     def make_skeleton(self) -> Module:
         config = self.component.config
-        self.check_options(diffusers.UNet2DConditionModel, FREE_OPTIONS, **CHOICES)
         if isinstance(config.get("cross_attention_dim"), list):
             raise self.unsupported("a cross_attention_dim for each block")
         check_time_embedding(config)
-        return diffusers.UNet2DConditionModel.from_config(config)
+        return super().make_skeleton()
 
     def other_names(self) -> AliasesOf:
         return original_unet(self.skeleton)
 
     def interface(self) -> dict[str, int]:
         return input_widths(self.config, self._time_id_count)
-
-    def why_no_guidance_inside(self) -> str | None:
-        if self.config.time_cond_proj_dim:
-            return "this model has guidance built in, and never runs a negative prompt"
-        return None
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         graph, unet = layers.graph, self.skeleton
@@ -140,22 +136,6 @@ class UNet(Denoiser):
         x = layers.conv(unet.conv_out, layers.group_norm(unet.conv_norm_out, x, silu=True))
         graph.output("out_sample", layers.leave(x), sizes.latents(self.config.out_channels))
 
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name in ("timestep", "time_ids"):
-            return np.asarray(rng.uniform(0, 999, shape), np.float32)
-        return super().made_up_input(name, shape, rng)
-
-    def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
-        sample, timestep = positional
-        given = {**named, **(named.get("added_cond_kwargs") or {})}
-        given |= {"sample": sample, "timestep": timestep.expand(len(sample))}
-        return {name: each.float().numpy() for name, each in given.items() if torch.is_tensor(each)}
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        inputs = dict(inputs)
-        added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
-        return {"out_sample": module(**inputs, added_cond_kwargs=added).sample}
-
 
 def check_time_embedding(config: Mapping[str, Any]) -> None:
     """Raise if SDXL's time ids have no width. diffusers builds such a model, and can't run it."""
@@ -201,7 +181,7 @@ def time_embedding(layers: Layers, model: Module, time_id_count: int) -> str:
 
 
 def time_for_blocks(layers: Layers, model: Module, sizes: Sizes, embedding: str) -> str:
-    """Activate it, and end its stage. Providers that round the other stages keep that in fp32."""
+    """Activate the embedding, and end its stage, which is fp32 where others are rounded."""
     dimensions = [sizes.batch, model.time_embedding.linear_2.out_features]
     activated = layers.activation("silu", embedding)
     return layers.graph.hand_over("time", "embedding", activated, dimensions)
@@ -229,11 +209,11 @@ def unet_layer(
     if index >= len(attentions) or attentions[index] is None:
         return x
     if getattr(block, "has_cross_attention", False):
-        return map_transformer(layers, attentions[index], x, context, is_first)
+        return _map_transformer(layers, attentions[index], x, context, is_first)
     return blocks.map_attention(layers, attentions[index], x)
 
 
-def map_transformer(
+def _map_transformer(
     layers: Layers, module: Module, x: str, context: Context, is_first: bool
 ) -> str:
     with layers.inside(module):
@@ -259,3 +239,16 @@ def _transformer_block(
         gated, _, out = block.ff.net
         h = layers.geglu(gated.proj, layers.layer_norm(block.norm3, x))
         return layers.op("Add", layers.linear(out, h), x)
+
+
+def _run(module: Module, inputs: TorchTensors) -> TorchTensors:
+    inputs = dict(inputs)
+    added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
+    return {"out_sample": module(**inputs, added_cond_kwargs=added).sample}
+
+
+def _inputs_of(positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+    sample, timestep = positional
+    given = {**named, **(named.get("added_cond_kwargs") or {})}
+    given |= {"sample": sample, "timestep": timestep.expand(len(sample))}
+    return {name: each.float().numpy() for name, each in given.items() if torch.is_tensor(each)}

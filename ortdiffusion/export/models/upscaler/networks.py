@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks.network import Network, Sizes, TorchTensors, load_module
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.reference import TorchReference, unit_pixels
 from ortdiffusion.export.sources.names import Alias, AliasesOf
 
 SLOPE = 0.2  # of each leaky ReLU
@@ -91,12 +92,14 @@ class SRVGGNet(nn.Module):  # type: ignore[misc]
         return enlarged + functional.pixel_shuffle(self.body(image), self.config.scale)
 
 
-class Upscaler(Network):
-    """Its config has the `scale`, and the `unshuffle` that its input's sides are a multiple of."""
+class UpscalerNetwork(Network):
+    """An upscaler. Its config has the `scale`, and an `unshuffle` that divides an input's sides."""
 
     role = "upscale"
     is_convolutional = True
-    own_options = ()
+    reference = TorchReference(
+        lambda module, inputs: {"upscaled": module(inputs["image"])}, {"image": unit_pixels}
+    )
     module: ClassVar[type[torch.nn.Module]]
 
     def make_skeleton(self) -> Module:
@@ -115,20 +118,8 @@ class Upscaler(Network):
     @abstractmethod
     def _upscaled(self, layers: Layers, image: str) -> str: ...
 
-    def other_names(self) -> AliasesOf:
-        return lambda name: []
 
-    def load_reference(self) -> Module:
-        return load_module(self.make_skeleton, self.read, streams=False)
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        return {"upscaled": module(inputs["image"])}
-
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        return rng.random(shape, np.float32)
-
-
-class Esrgan(Upscaler):
+class Esrgan(UpscalerNetwork):
     class_names = ("EsrganUpscaler",)
     module = RRDBNet
 
@@ -150,7 +141,7 @@ class Esrgan(Upscaler):
         return layers.leave(layers.conv(model.conv_last, _activated_conv(layers, model.conv_hr, x)))
 
     def other_names(self) -> AliasesOf:
-        """ESRGAN's later names, and its first ones, which number the layers of one sequence."""
+        """Return ESRGAN's later names, and its first, which number the layers of one sequence."""
         blocks, upsamplers = self.config.blocks, self.config.upsamplers
         dense = r"body\.(\d+)\.rdb(\d)\.(conv\d)"
         renames = [
@@ -169,7 +160,7 @@ class Esrgan(Upscaler):
         return lambda name: [Alias(re.sub(*pair, name)) for pair in renames]
 
 
-class Compact(Upscaler):
+class Compact(UpscalerNetwork):
     class_names = ("CompactUpscaler",)
     module = SRVGGNet
 

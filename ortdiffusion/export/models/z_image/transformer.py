@@ -1,9 +1,9 @@
 """Z-Image's single-stream transformer."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
-import diffusers
 import numpy as np
 import torch
 
@@ -11,26 +11,30 @@ from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.layers.rotary import (
-    axis_frequencies,
-    pair_rotation,
+from ortdiffusion.export.layers.rotary import axis_frequencies, pair_rotation
+from ortdiffusion.export.models.z_image.blocks import (
+    TOKEN_MULTIPLE,
+    Patches,
+    pad,
+    padded_length,
+    positions,
+    z_block,
 )
-from ortdiffusion.export.models.z_image import blocks as z_tokens
-from ortdiffusion.export.models.z_image.blocks import TOKEN_MULTIPLE, Patches, z_block
-from ortdiffusion.export.networks.network import Sizes, TorchTensors
-from ortdiffusion.export.networks.transformer import Transformer
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.reference import (
+    DenoiserReference,
+    TorchTensors,
+    with_prompt_length,
+)
+from ortdiffusion.export.networks.transformer import FLOW_EXAMPLES, Transformer
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.methods import FLOATS
 from ortdiffusion.export.sources.names import AliasesOf, comfy_z_image
 from ortdiffusion.export.sources.source import Component
+from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
 
-CAPTION_LENGTH = 512
 _ALL = slice(None)
-_OPTIONS = (
-    "all_f_patch_size all_patch_size axes_dims axes_lens cap_feat_dim dim in_channels n_heads "
-    "n_kv_heads n_layers n_refiner_layers norm_eps qk_norm rope_theta t_scale"
-)
 
 
 class _Stream(NamedTuple):
@@ -48,13 +52,18 @@ def check_caption_length(length: int, most: int) -> None:
         below = min(length - length % TOKEN_MULTIPLE, most)
         fits = (fit for fit in (below, below + TOKEN_MULTIPLE) if 0 < fit <= most)
         raise InputError(
-            f"Z-Image's --sequence-length must be a multiple of {TOKEN_MULTIPLE} up to {most}, "
-            f"not {length}. Use {' or '.join(map(str, fits))}."
+            f"Z-Image's {option('sequence_length')} must be a multiple of {TOKEN_MULTIPLE} up to "
+            f"{most}, not {length}. Use {' or '.join(map(str, fits))}.",
+            field="sequence_length",
         )
 
 
 class ZTransformer(Transformer):
     class_names = ("ZImageTransformer2DModel",)
+    free_keys = (
+        "all_f_patch_size all_patch_size axes_dims axes_lens cap_feat_dim dim in_channels n_heads "
+        "n_kv_heads n_layers n_refiner_layers norm_eps qk_norm rope_theta t_scale"
+    )
     own_options = (
         *Transformer.own_options,
         *("frames", "patch_size", "f_patch_size", "prompt_length", "token_scaling"),
@@ -62,8 +71,9 @@ class ZTransformer(Transformer):
     has_attention_bias = True
     has_stages = True
     latents_input = "latent_model_input"
-    usual_tokens = CAPTION_LENGTH
+    usual_tokens = 512
     unused_tensors = (r"^norm_final\.weight$",)  # ComfyUI's class has it, and never runs it
+    why_no_guidance_inside = "Z-Image's two captions differ in length, so guidance takes two calls"
 
     def __init__(self, component: Component, options: ExportOptions) -> None:
         super().__init__(component)
@@ -73,7 +83,9 @@ class ZTransformer(Transformer):
         self.frames = options.frames or self._depth
         if self.frames % self._depth:
             raise InputError(
-                f"--frames must be a multiple of the patches' depth, {self._depth}. Change it."
+                f"{option('frames')} must be a multiple of the patches' depth, {self._depth}. "
+                "Change it.",
+                field="frames",
             )
         self.patch = math.lcm(2, self._side)  # diffusers' pipeline takes only even latents
         self.odd_sizes = Sizes(3, 19, 3 * self._side, 7 * self._side, frames=2 * self._depth)
@@ -84,18 +96,25 @@ class ZTransformer(Transformer):
             for key in self.skeleton.all_x_embedder
             if key != self._key
         )
+        self.reference = DenoiserReference(
+            _run,
+            {**FLOW_EXAMPLES, "prompt_length": _example_lengths},
+            prepare=partial(_always_pass, patch_size=self._side, f_patch_size=self._depth),
+            inputs_of=_inputs_of,
+            output_of=lambda result, inputs: result[0][0][None].numpy(),
+            padded=_padded,
+        )
 
     def _choose_patch(self, side: int | None, depth: int | None) -> tuple[int, int]:
         known = list(zip(self.config.all_patch_size, self.config.all_f_patch_size, strict=True))
         for pair in sorted(known, key=lambda pair: pair != (2, 1)):  # diffusers' default first
             if (side or pair[0], depth or pair[1]) == pair:
                 return pair
-        flags = " or ".join(f"--patch-size {s} --f-patch-size {d}" for s, d in known)
-        raise InputError(f"{self.component.label} has no patches of that size. Use {flags}.")
-
-    def make_skeleton(self) -> Module:
-        self.check_options(diffusers.ZImageTransformer2DModel, _OPTIONS)
-        return diffusers.ZImageTransformer2DModel.from_config(self.component.config)
+        sizes = (f"{option('patch_size', s)} with {option('f_patch_size', d)}" for s, d in known)
+        raise InputError(
+            f"{self.component.label} has no patches of that size. Use {' or '.join(sizes)}.",
+            field="patch_size" if side else "f_patch_size",
+        )
 
     def other_names(self) -> AliasesOf:
         return comfy_z_image
@@ -107,9 +126,6 @@ class ZTransformer(Transformer):
             "patch_size": self._side,
             "frames": self.frames,
         }
-
-    def why_no_guidance_inside(self) -> str | None:
-        return "Z-Image's two captions differ in length, so guidance takes two calls"
 
     def check_sequence_length(self, length: int) -> None:
         # The image's positions follow the caption's, on the same axis.
@@ -133,7 +149,7 @@ class ZTransformer(Transformer):
             caption, last_time = self._caption(layers, sizes, frequencies[0])
             x = layers.linear(model.all_x_embedder[self._key], patches.cut(latents))
             pad_token = layers.parameter(model, "x_pad_token")
-            x = z_tokens.pad(layers, x, pad_token, patches.batch, patches.padded)
+            x = pad(layers, x, pad_token, patches.batch, patches.padded)
             image = _Stream(x, patches.padded, patches.angles(op("Add", last_time, 1), frequencies))
         image = self._blocks(layers, model.noise_refiner, image, time)
         caption = self._blocks(layers, model.context_refiner, caption, time)
@@ -176,15 +192,15 @@ class ZTransformer(Transformer):
         x = layers.linear(projection, layers.rms_norm(norm, "prompt_embeds"))
         pad_token = layers.parameter(self.skeleton, "cap_pad_token")
         batch = layers.graph.shape("prompt_embeds", 0, 1)
-        length = z_tokens.padded_length(layers, layers.graph.shape("prompt_embeds", 1, 2))
-        index = z_tokens.positions(layers, length)
+        length = padded_length(layers, layers.graph.shape("prompt_embeds", 1, 2))
+        index = positions(layers, length)
         angles = op("Mul", op("Cast", op("Add", index, 1), to=FLOAT), frequencies)
         if not sizes.prompt_length:
-            x = z_tokens.pad(layers, x, pad_token, batch, length)
+            x = pad(layers, x, pad_token, batch, length)
             return _Stream(x, length, angles), layers.graph.size_as_operand(length)
         # Rows past the padding exist only to fill the static shape, so they are hidden.
         given = op("Unsqueeze", op("Cast", "prompt_length", to=INT64), [1, 2])
-        used = z_tokens.padded_length(layers, given)
+        used = padded_length(layers, given)
         x = op("Where", op("Less", index, given, dtype=BOOL), x, pad_token, dtype=FLOAT)
         mask = layers.mask(op("GreaterOrEqual", index, used, dtype=BOOL))
         angles = op("Expand", angles, op("Concat", batch, [1, 1], axis=0))
@@ -203,44 +219,6 @@ class ZTransformer(Transformer):
                 x = z_block(self, layers, block, x, time, rotate, bias)
         return stream._replace(tokens=x)
 
-    def made_up_input(self, name: str, shape: list[int], rng: np.random.Generator) -> Array:
-        if name == "prompt_length":
-            return rng.integers(1, TOKEN_MULTIPLE, shape, np.int32)
-        return super().made_up_input(name, shape, rng)
-
-    def load_streaming(self) -> Module:
-        module = super().load_streaming()
-        patch = {"patch_size": self._side, "f_patch_size": self._depth}
-        module.register_forward_pre_hook(
-            lambda _, positional, named: (positional, named | patch), with_kwargs=True
-        )
-        return module
-
-    def inputs_of(self, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
-        # Only the prompt's row: the negative prompt's has another length.
-        names = ("latent_model_input", "timestep", "prompt_embeds")
-        return {n: rows[0][None].numpy() for n, rows in zip(names, positional, strict=True)}
-
-    def output_of(self, result: Any, inputs: Tensors) -> Array:
-        output: Array = result[0][0][None].numpy()
-        return output
-
-    def padded(self, inputs: Tensors, sizes: Sizes) -> Tensors:
-        if not sizes.prompt_length:
-            return inputs
-        rows, length, _ = inputs["prompt_embeds"].shape
-        embeds = np.pad(
-            inputs["prompt_embeds"], [(0, 0), (0, int(sizes.sequence) - length), (0, 0)]
-        )
-        return inputs | {"prompt_embeds": embeds, "prompt_length": np.full(rows, length, np.int32)}
-
-    def run_reference(self, module: Module, inputs: TorchTensors) -> TorchTensors:
-        latents, captions = list(inputs["latent_model_input"]), list(inputs["prompt_embeds"])
-        if "prompt_length" in inputs:
-            captions = [c[:n] for c, n in zip(captions, inputs["prompt_length"], strict=True)]
-        time = inputs["timestep"].expand(len(latents))
-        return {"sample": torch.stack(module(latents, time, captions).sample)}
-
 
 def _joined(layers: Layers, image: _Stream, caption: _Stream, batch: str) -> _Stream:
     op, join, mask = layers.op, layers.graph.join, caption.mask
@@ -253,3 +231,31 @@ def _joined(layers: Layers, image: _Stream, caption: _Stream, batch: str) -> _St
         join(image.angles, caption.angles, axis=1, rank=3),
         mask,
     )
+
+
+def _run(module: Module, inputs: TorchTensors) -> TorchTensors:
+    latents, captions = list(inputs["latent_model_input"]), list(inputs["prompt_embeds"])
+    if "prompt_length" in inputs:
+        captions = [c[:n] for c, n in zip(captions, inputs["prompt_length"], strict=True)]
+    time = inputs["timestep"].expand(len(latents))
+    return {"sample": torch.stack(module(latents, time, captions).sample)}
+
+
+def _example_lengths(shape: list[int], rng: np.random.Generator) -> Array:
+    return rng.integers(1, TOKEN_MULTIPLE, shape, np.int32)
+
+
+def _always_pass(module: Module, **keywords: int) -> None:
+    module.register_forward_pre_hook(
+        lambda _, positional, named: (positional, named | keywords), with_kwargs=True
+    )
+
+
+def _inputs_of(positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+    # Only the prompt's row: the negative prompt's has another length.
+    names = ("latent_model_input", "timestep", "prompt_embeds")
+    return {n: rows[0][None].numpy() for n, rows in zip(names, positional, strict=True)}
+
+
+def _padded(inputs: Tensors, sizes: Sizes) -> Tensors:
+    return with_prompt_length(inputs, "prompt_embeds", sizes) if sizes.prompt_length else inputs
