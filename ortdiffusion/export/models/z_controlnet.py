@@ -17,8 +17,7 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import pair_rotation
 from ortdiffusion.export.models.family import AddOnSource
-from ortdiffusion.export.models.z_image import ZImage
-from ortdiffusion.export.models.z_image.blocks import Patches, positions, z_block
+from ortdiffusion.export.models.z_image import Patches, ZImage, positions, z_block
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, constant, normal

@@ -1,20 +1,27 @@
 """What diffusion transformers have in common: size, and attention with normed, rotated heads."""
 
 import math
-from typing import ClassVar
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
+import torch
 
+from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.layers.rotary import Rotate
+from ortdiffusion.export.layers.rotary import Rotate, angles_at, axis_frequencies, pair_rotation
+from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.blocks import perceptron
 from ortdiffusion.export.networks.network import DenoiserNetwork, Network
-from ortdiffusion.export.networks.reference import uniform
+from ortdiffusion.export.networks.reference import DenoiserReference, TorchTensors, uniform
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.export.sources.names import AliasesOf, from_naming
 from ortdiffusion.export.sources.source import Component
+from ortdiffusion.onnxgraph.builder import FLOAT
 from ortdiffusion.runtime.adapters.keys import Naming
 
 TRAINED_SIZE = (1024, 1024)
@@ -112,3 +119,171 @@ def modulated(layers: Layers, norm: Module, x: str, scale: str, shift: str) -> s
 
 def gated_sum(layers: Layers, x: str, gate: str, change: str) -> str:
     return layers.op("Add", x, layers.op("Mul", change, gate))
+
+
+# A transformer whose first blocks keep prompt and image apart, and whose last join them.
+#
+# The graph takes tokens and their positions, so references are only more tokens to it.
+
+
+# Gives a norm's modulations, each [batch, 1, width], in the order that diffusers cuts them.
+Modulations: TypeAlias = Callable[[Module], list[str]]
+TIME_SCALE = 1000.0
+
+
+class TwoStreamTransformer(Transformer):
+    latents_input = "hidden_states"
+    text_axis: ClassVar[int | None] = None  # the rotary axis that counts the prompt's tokens
+    why_no_guidance_inside = (
+        "this transformer is too large to gain from a batch, so guidance takes two calls"
+    )
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        self.reference = DenoiserReference(
+            partial(_run, self.text_axis),
+            {**FLOW_EXAMPLES, "img_ids": _example_ids, "guidance": uniform(1, 5)},
+            cropped=partial(_first_tokens, self.patch),
+            inputs_of=partial(_inputs_of, self),
+        )
+
+    @abstractmethod
+    def modulations(self, layers: Layers, sizes: Sizes) -> Modulations:
+        """Embed the input `timestep`, and any others that modulate the blocks."""
+
+    @abstractmethod
+    def feed_forward(self, layers: Layers, module: Module, x: str) -> str: ...
+
+    @abstractmethod
+    def attend_and_feed(self, layers: Layers, block: Module, x: str, rotate: Rotate) -> str:
+        """Return what a single-stream block makes of its modulated tokens."""
+
+    @property
+    def channels(self) -> int:
+        return super().channels // self.patch**2
+
+    def interface(self) -> dict[str, int]:
+        return {
+            "hidden_states": self.config.in_channels,
+            "encoder_hidden_states": self.config.joint_attention_dim,
+            "img_ids": len(self.config.axes_dims_rope),
+            "patch_size": self.patch,
+        }
+
+    def emit(self, layers: Layers, sizes: Sizes) -> None:
+        graph, op, model, config = layers.graph, layers.op, self.skeleton, self.config
+        count = sizes.tokens(self.patch)
+        image = graph.input("hidden_states", [sizes.batch, count, config.in_channels])
+        graph.input("timestep", sizes.timesteps(), precise=True)
+        text = graph.input(
+            "encoder_hidden_states", [sizes.batch, sizes.sequence, config.joint_attention_dim]
+        )
+        graph.input("img_ids", [sizes.batch, count, len(config.axes_dims_rope)], precise=True)
+
+        modulations, length = self.modulations(layers, sizes), graph.shape(text, 1, 2)
+        with graph.scope("embedding", precise=True):
+            rotate_text, rotate_image, rotate_both = self._rotations(layers, length)
+            image = layers.linear(model.x_embedder, image)
+            text = layers.linear(model.context_embedder, text)
+        streams, rotations = [text, image], [rotate_text, rotate_image]
+        for block in model.transformer_blocks:
+            with layers.inside(block):
+                streams = self._double_block(layers, block, streams, rotations, modulations, length)
+        x = _joined(layers, *streams)
+        for block in model.single_transformer_blocks:
+            with layers.inside(block):
+                shift, scale, gate = modulations(block.norm)
+                h = modulated(layers, _plain(block.norm), x, scale, shift)
+                x = gated_sum(layers, x, gate, self.attend_and_feed(layers, block, h, rotate_both))
+        with layers.inside(model.norm_out, precise=True):
+            x = op("Slice", x, length, graph.shape(x, 1, 2), [1])
+            x = modulated(layers, model.norm_out.norm, x, *modulations(model.norm_out))
+            x = layers.linear(model.proj_out, x)
+        graph.output("sample", x, [sizes.batch, count, model.proj_out.out_features])
+
+    def _rotations(self, layers: Layers, length: str) -> list[Rotate]:
+        """Return the rotations of the prompt's tokens, of the image's, and of both."""
+        op, widths = layers.op, self.config.axes_dims_rope
+        frequencies = axis_frequencies(widths, self.skeleton.pos_embed.theta)
+        own = np.zeros(sum(widths)) if self.text_axis is None else frequencies[self.text_axis]
+        order = op("Unsqueeze", op("Cast", layers.count_to(length), to=FLOAT), [0, 2])
+        rows = op("Concat", layers.graph.shape("img_ids", 0, 1), [1, 1], axis=0)
+        text = op("Expand", op("Mul", order, own), rows)
+        image = angles_at(layers, "img_ids", frequencies)
+        every = (text, image, _joined(layers, text, image))
+        return [pair_rotation(layers, angles, sum(widths)) for angles in every]
+
+    def _double_block(
+        self,
+        layers: Layers,
+        block: Module,
+        streams: Sequence[str],
+        rotations: Sequence[Rotate],
+        modulations: Modulations,
+        length: str,
+    ) -> list[str]:
+        """Take and return the prompt's tokens, of this `length`, and then the image's."""
+        attention, norms = block.attn, (block.norm1_context, block.norm1)
+        gains, heads = [modulations(norm) for norm in norms], []
+        for n, x in enumerate(streams):
+            shift, scale, *_ = gains[n]
+            h = modulated(layers, _plain(norms[n]), x, scale, shift)
+            heads.append(project_heads(layers, attention, h, rotations[n], is_added=n == 0))
+        query, key, value = (_joined(layers, *pair) for pair in zip(*heads, strict=True))
+        mixed = self.attend(layers, attention, query, key, value)
+
+        def finished(n: int, span: tuple[Any, str], out: Module, norm: Module, feed: Module) -> str:
+            _, _, gate, shift, scale, feed_gate = gains[n]
+            h = layers.linear(out, layers.op("Slice", mixed, *span, [1]))
+            x = gated_sum(layers, streams[n], gate, h)
+            h = self.feed_forward(layers, feed, modulated(layers, norm, x, scale, shift))
+            return gated_sum(layers, x, feed_gate, h)
+
+        end = layers.graph.shape(query, 1, 2)
+        return [
+            finished(0, ([0], length), attention.to_add_out, block.norm2_context, block.ff_context),
+            finished(1, (length, end), attention.to_out[0], block.norm2, block.ff),
+        ]
+
+
+def cut_modulations(layers: Layers, linear: Module, time: str) -> list[str]:
+    """Return a linear layer's result in pieces as wide as its input."""
+    count = linear.out_features // linear.in_features
+    return layers.chunks(layers.linear(linear, time), [linear.in_features] * count)
+
+
+def _plain(norm: Module) -> Module:
+    """Return the layer norm, which may be inside the module that modulates it."""
+    return getattr(norm, "norm", norm)
+
+
+def _joined(layers: Layers, text: str, image: str) -> str:
+    return layers.graph.join(text, image, axis=1, rank=3)
+
+
+def _run(text_axis: int | None, module: Module, inputs: TorchTensors) -> TorchTensors:
+    ids = inputs["img_ids"][0]
+    text_ids = torch.zeros(inputs["encoder_hidden_states"].shape[1], ids.shape[1])
+    if text_axis is not None:
+        text_ids[:, text_axis] = torch.arange(len(text_ids))
+    time = inputs["timestep"].expand(len(inputs["hidden_states"]))
+    call = inputs | {"img_ids": ids, "txt_ids": text_ids, "timestep": time}
+    return {"sample": module(**call).sample}
+
+
+def _example_ids(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return the same positions in every row, since diffusers reads only the first."""
+    return rng.integers(0, 64, shape[1:]).astype(np.float32)[None].repeat(shape[0], 0)
+
+
+def _first_tokens(patch: int, inputs: TorchTensors, side: int) -> TorchTensors:
+    count = (side // patch) ** 2
+    return inputs | {name: inputs[name][:, :count] for name in ("hidden_states", "img_ids")}
+
+
+def _inputs_of(network: Transformer, positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+    names = ("timestep", *network.interface())
+    inputs = {name: named[name] for name in names if name in named}
+    ids = inputs["img_ids"].float()
+    inputs["img_ids"] = ids.expand(len(inputs["hidden_states"]), *ids.shape[-2:])
+    return {name: values.numpy() for name, values in inputs.items()}

@@ -13,7 +13,7 @@ from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import ExportError, GenerationError
 from ortdiffusion.export import export_model
 from ortdiffusion.export.measure import int8_selection
-from ortdiffusion.export.models.controlnet import networks as network
+from ortdiffusion.export.models import controlnet as network
 from ortdiffusion.export.validate import int8_check
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.inspector import Inspector

@@ -10,10 +10,14 @@ import transformers
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
-from ortdiffusion.export.models.qwen_image.text import QwenImageText, whole_model
+from ortdiffusion.export.models.qwen_image.text import (
+    Qwen3Vision,
+    QwenImageText,
+    image_settings,
+    whole_model,
+)
 from ortdiffusion.export.models.qwen_image.transformer import QwenImageTransformer
 from ortdiffusion.export.models.qwen_image.vae import QwenImageVaeDecoder, QwenImageVaeEncoder
-from ortdiffusion.export.models.qwen_image.vision import Qwen3Vision, image_settings
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint

@@ -1,21 +1,33 @@
-"""The graphs of ESRGAN, Real-ESRGAN and the compact SRVGG. Both ends are RGB from 0 to 1."""
+"""Upscalers. Their files have no config, so the tensors tell the architecture and the scale."""
 
+import dataclasses
+import logging
+import math
 import re
 from abc import abstractmethod
 from types import SimpleNamespace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.models.family import AddOnSource
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, unit_pixels
+from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.names import Alias, AliasesOf
+from ortdiffusion.export.sources.source import Component
+from ortdiffusion.manifest import AddOn
+
+log = logging.getLogger(__name__)
+
 
 SLOPE = 0.2  # of each leaky ReLU
 RESIDUAL_SCALE = 0.2
@@ -197,3 +209,140 @@ def _with_residual(layers: Layers, block: Module, x: str, residual: str) -> str:
 def _activated_conv(layers: Layers, conv: Module, x: str) -> str:
     with layers.inside(conv):
         return layers.op("LeakyRelu", layers.conv(conv, x), alpha=SLOPE)
+
+
+_NETWORKS = {network.class_names[0]: network for network in (Esrgan, Compact)}
+_REMEDY = "Use an ESRGAN, Real-ESRGAN or compact (SRVGG) upscaler."
+# Other networks that are published among upscalers, by a tensor that tells each from the later.
+_OTHERS = {
+    r"\.RDB\d\.conv1x1\.": "ESRGAN+",
+    r"^f_HR_conv1\.": "SPSR",
+    r"^model\.1\.sub\.0\.res\.|^recon_trunk\.|^body\.0\.conv1\.weight": "SRResNet or EDSR",
+    r"^layers\.0\.residual_group\.overlap_attn\.": "HAT",
+    r"^layers\.0\.residual_group\.blocks\.": "SwinIR, or a relative of it",
+    r"^layers\.0\.swin1\.": "DRCT",
+    r"^before_RG\.": "DAT or RGT",
+    r"^block_1\.c1_r\.": "SPAN",
+    r"^feats\.1\.lk\.": "PLKSR",
+    r"^residual_layer\.0\.residual_layer\.": "Omni-SR",
+    r"^unet1\.conv1\.conv\.": "Real-CUGAN",
+    r"^m_head\.0\.": "SCUNet",
+    r"^stylegan_decoder\.": "GFPGAN",
+    r"^idx_pred_layer\.": "CodeFormer",
+}
+_DENSE_BLOCK = r"(?:body|RRDB_trunk|model\.1\.sub)\.(\d+)\.(?:rdb|RDB)\d\."
+# What wraps a generator, as a file may hold others and a discriminator too. It numbers no block.
+_WRAPPER = re.compile(rf"((?:[^.\d][^.]*\.)*?)(?:{_DENSE_BLOCK}|(?:conv_first|body\.0)\.weight$)")
+# As in `RRDB_x3`, `ESRGANx3` and `anime-3x`, but not in `remix3` or `conv3x3`.
+_SCALE_IN_NAME = re.compile(r"(?:(?<![a-z\d])|(?i:gan|net))[xX](\d+)|(?<!\d)(\d)[xX](?![a-z\d])")
+
+
+class Upscaler(AddOnSource):
+    class_names = tuple(_NETWORKS)
+
+    def __init__(self, component: Component, options: ExportOptions) -> None:
+        weights = {name: _generator(file) for name, file in component.source.weights.items()}
+        remedy = f"It may be a variant that isn't supported. {_REMEDY}"
+        file = Component(dataclasses.replace(component.source, weights=weights), remedy=remedy)
+        network = _NETWORKS[component.class_name](file)
+        self.networks, self.family, self.stated = {"upscaler": network}, None, AddOn("upscaler")
+        self.downscale = network.config.unshuffle
+
+    @classmethod
+    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
+        file = _generator(file)
+        for mark, title in _OTHERS.items():
+            if any(map(re.compile(mark).search, file.tensors)):
+                raise _unsupported(file, f"has the architecture of {title}")
+        if {"conv0.weight", "conv1.weight_orig"} <= file.tensors.keys():
+            raise ModelError(
+                f"{file.label} is a discriminator, which only training uses. Use the file of the "
+                "same release that has no netD or net_d in its name."
+            )
+        if blocks := _numbers(file, _DENSE_BLOCK):
+            return _esrgan_config(file, max(blocks) + 1)
+        if len(file.shape_of("body.0")) == 4:
+            return _compact_config(file)
+        return None
+
+
+def _generator(file: Checkpoint) -> Checkpoint:
+    """Return the upscaler's own tensors. Of several sets, the averaged one is the better."""
+    wrappers = {match[1] for name in file.tensors if (match := _WRAPPER.match(name))}
+    if not wrappers or "" in wrappers:
+        return file
+    averaged = {each for each in wrappers if re.search(r"(?<![a-z])(ema|EMA)(?![a-z])", each)}
+    if len(best := averaged or wrappers) > 1:
+        raise file.ambiguity(each.removesuffix(".") for each in best)
+    return file.under(best.pop())
+
+
+def _esrgan_config(file: Checkpoint, blocks: int) -> dict[str, Any]:
+    upsamplers = len(_numbers(file, r"(?:conv_up|upconv)(\d)\."))
+    if layers := _numbers(file, r"model\.(\d+)\."):
+        # Each upsampler is a resize, a convolution and an activation, among five other layers.
+        upsamplers = max(len(layers) - 4, 0)
+        if 2 in layers and upsamplers:
+            raise _unsupported(file, "is an ESRGAN that upsamples by pixel shuffle")
+    first = file.shape_of("conv_first", "model.0")
+    last = file.shape_of("conv_last", f"model.{3 * upsamplers + 4}")
+    dense = ("body.0.rdb1.conv1", "RRDB_trunk.0.RDB1.conv1", "model.1.sub.0.RDB1.conv1.0")
+    grown = file.shape_of(*dense)
+    if not len(first) == len(last) == len(grown) == 4:
+        raise _unsupported(file, "has ESRGAN's blocks among other layers than ESRGAN's")
+    unshuffle = {4 * last[0]: 2, 16 * last[0]: 4}.get(first[1], 1)
+    _check_colours(file, first[1] // unshuffle**2, last[0])
+    if unshuffle > 2**upsamplers:
+        raise _unsupported(file, "is an ESRGAN that shrinks its image")
+    factor = 2
+    # The authors' code enlarges by three with one such layer, whose tensors are those for two.
+    if (upsamplers, unshuffle) == (1, 1) and _is_named_for_three(file.label):
+        log.info("By its name it enlarges by 3. Its tensors would be the same for 2.")
+        factor = 3
+    sizes = {"features": first[0], "growth": grown[0], "blocks": blocks, "upsamplers": upsamplers}
+    scales = {"scale": factor**upsamplers // unshuffle, "factor": factor, "unshuffle": unshuffle}
+    return {"_class_name": Esrgan.class_names[0], **sizes, **scales}
+
+
+def _is_named_for_three(name: str) -> bool:
+    """Return whether a file's name gives 3 as its scale, and not 2. A leading one decides."""
+    if leading := re.match(r"(\d+)x", name, re.IGNORECASE):
+        return leading[1] == "3"
+    scales = {"".join(groups) for groups in _SCALE_IN_NAME.findall(name)}
+    return "3" in scales and "2" not in scales
+
+
+def _compact_config(file: Checkpoint) -> dict[str, Any] | None:
+    if not all(re.fullmatch(r"body\.\d+\.\w+", name) for name in file.tensors):
+        if len(file.shape_of("body.1")) != 1:
+            return None
+    elif not file.shape_of("body.1"):
+        raise ModelError(
+            f"{file.label} is a compact upscaler without PReLU, and a file can't tell which other "
+            "activation it was trained with. Use one with PReLU, as Real-ESRGAN's own are."
+        )
+    layers = max(_numbers(file, r"body\.(\d+)\."))
+    first, last = file.shape_of("body.0"), file.shape_of(f"body.{layers}")
+    if len(last) != 4:
+        raise ModelError(f"{file.label} is a compact upscaler without its end. Get the file again.")
+    scale = max(math.isqrt(last[0] // first[1]), 1)
+    _check_colours(file, first[1], last[0] / scale**2)
+    sizes = {"features": first[0], "blocks": layers // 2 - 1, "scale": scale, "unshuffle": 1}
+    return {"_class_name": Compact.class_names[0], **sizes}
+
+
+def _numbers(file: Checkpoint, pattern: str) -> set[int]:
+    """Return the numbers that the pattern's group finds at the start of the tensors' names."""
+    return {int(match[1]) for name in file.tensors if (match := re.match(pattern, name))}
+
+
+def _check_colours(file: Checkpoint, inputs: int, outputs: float) -> None:
+    if not inputs == outputs == COLOURS:
+        raise ModelError(
+            f"{file.label} is an upscaler from {inputs} to {outputs:g} channels, and only RGB ones "
+            "are supported. Use one of those: it enlarges grey and transparent images too."
+        )
+
+
+def _unsupported(file: Checkpoint, fault: str) -> ModelError:
+    return ModelError(f"{file.label} {fault}, which isn't supported. {_REMEDY}")

@@ -1,8 +1,11 @@
-"""Z-Image's single-stream transformer."""
+"""Z-Image and Z-Image-Turbo."""
 
+import dataclasses
+import logging
 import math
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -11,28 +14,153 @@ from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.layers.rotary import axis_frequencies, pair_rotation
-from ortdiffusion.export.models.z_image.blocks import (
-    TOKEN_MULTIPLE,
-    Patches,
-    pad,
-    padded_length,
-    positions,
-    z_block,
-)
+from ortdiffusion.export.layers.rotary import Rotate, axis_frequencies, pair_rotation
+from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
 from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.qwen3 import Qwen3
 from ortdiffusion.export.networks.reference import (
     DenoiserReference,
     TorchTensors,
     with_prompt_length,
 )
-from ortdiffusion.export.networks.transformer import FLOW_EXAMPLES, Transformer
+from ortdiffusion.export.networks.transformer import (
+    FLOW_EXAMPLES,
+    Transformer,
+    TransformerBlocks,
+    project_heads,
+)
+from ortdiffusion.export.networks.vae import KL_16_SCALE, KL_16_SHIFT
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.methods import FLOATS
 from ortdiffusion.export.sources.names import AliasesOf, comfy_z_image
-from ortdiffusion.export.sources.source import Component
+from ortdiffusion.export.sources.source import NOTES_FILE, Component, Source
+from ortdiffusion.manifest import Tokenization
 from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
+from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
+
+log = logging.getLogger(__name__)
+
+
+# Image and caption are each padded to a multiple of this, with learnt tokens that are attended to.
+TOKEN_MULTIPLE = 32
+
+
+def padded_length(layers: Layers, length: str) -> str:
+    multiples = layers.op("Div", layers.op("Add", length, TOKEN_MULTIPLE - 1), TOKEN_MULTIPLE)
+    return layers.op("Mul", multiples, TOKEN_MULTIPLE)
+
+
+def pad(layers: Layers, tokens: str, pad_token: str, batch: str, length: str) -> str:
+    # Too many and then cut, since some providers can't take an empty tensor.
+    shape = layers.op("Concat", batch, [TOKEN_MULTIPLE, 1], axis=0)
+    longer = layers.graph.join(tokens, layers.op("Expand", pad_token, shape), axis=1, rank=3)
+    return layers.op("Slice", longer, [0], length, [1])
+
+
+def positions(layers: Layers, length: str) -> str:
+    """Return the tokens' positions, as [1, tokens, 1] of int64."""
+    return layers.op("Unsqueeze", layers.count_to(length), [0, 2])
+
+
+class Patches:
+    """The grid of patches over [batch, channels, frames, height, width] latents.
+
+    No step has more than five axes, which is the most that some compilers take.
+    """
+
+    def __init__(self, layers: Layers, latents: str, channels: int, side: int, depth: int) -> None:
+        self._layers, self._op, self._reshape = layers, layers.op, layers.graph.reshape
+        self._channels, self._side, self._depth = channels, side, depth
+        self.batch, _, *self._extent = (layers.graph.shape(latents, n, n + 1) for n in range(5))
+        self._grid = [
+            self._op("Div", size, step)
+            for size, step in zip(self._extent, (depth, side, side), strict=True)
+        ]
+        slices, rows, self._columns = self._grid
+        self._area = self._op("Mul", rows, self._columns)
+        self.count = self._op("Mul", slices, self._area)
+        self.padded = padded_length(layers, self.count)
+
+    def cut(self, latents: str) -> str:
+        side, depth, channels = self._side, self._depth, self._channels
+        x = self._op("Transpose", latents, perm=[0, 2, 3, 4, 1])
+        x = self._swap(x, side, self._columns, side * channels)
+        if depth > 1:
+            x = self._swap(x, depth, self._area, side * side * channels)
+        return self._reshape(x, self.batch, self.count, depth * side * side * channels)
+
+    def join(self, tokens: str) -> str:
+        side, depth, channels = self._side, self._depth, self._channels
+        if depth > 1:
+            tokens = self._swap(tokens, self._area, depth, side * side * channels)
+        x = self._swap(tokens, self._columns, side, side * channels)
+        x = self._reshape(x, self.batch, *self._extent, channels)
+        return self._op("Transpose", x, perm=[0, 4, 1, 2, 3])
+
+    def angles(self, first_time: str, frequencies: list[Array]) -> str:
+        """Return each token's rotary angles. Padding sits at the origin."""
+        # Built from ranges: CUDA checks each integer Mod's divisor, and waits for the answer.
+        op, width = self._op, len(frequencies[0])
+        slices, rows, columns = (positions(self._layers, size) for size in self._grid)
+        time, row, column = (
+            op("Mul", op("Cast", steps, to=FLOAT), each)
+            for steps, each in zip(
+                (op("Add", slices, first_time), rows, columns), frequencies, strict=True
+            )
+        )
+
+        def every_sum(outer: str, inner: str) -> str:
+            sums = op("Add", op("Unsqueeze", outer, [2]), op("Unsqueeze", inner, [1]))
+            return op("Reshape", sums, [0, -1, width])
+
+        pads = op("Concat", [0] * 4, op("Sub", self.padded, self.count), [0], axis=0)
+        return op("Pad", every_sum(time, every_sum(row, column)), pads)
+
+    def _swap(self, x: str, first: Any, second: Any, last: int) -> str:
+        return self._op("Transpose", self._reshape(x, -1, first, second, last), perm=[0, 2, 1, 3])
+
+
+def z_block(
+    network: TransformerBlocks,
+    layers: Layers,
+    block: Module,
+    x: str,
+    time: str,
+    rotate: Rotate,
+    bias: str | None = None,
+) -> str:
+    """Write a block, in its own scope. The runtime takes that scope's last node for its result."""
+    op, feed = layers.op, block.feed_forward
+    gains = _modulation(layers, block, time)
+
+    def norm(module: Module, x: str) -> str:
+        x = layers.rms_norm(module, x)
+        return op("Mul", x, gains[module]) if gains else x
+
+    attention = block.attention
+    query, key, value = project_heads(layers, attention, norm(block.attention_norm1, x), rotate)
+    h = network.attend(layers, attention, query, key, value, bias)
+    h = layers.linear(attention.to_out[0], h)
+    x = op("Add", x, norm(block.attention_norm2, h))
+    h = layers.gated_feed_forward(feed.w1, feed.w3, feed.w2, norm(block.ffn_norm1, x))
+    return op("Add", x, norm(block.ffn_norm2, h))
+
+
+def _modulation(layers: Layers, block: Module, time: str) -> dict[Module, str]:
+    """Return the gain that the timestep gives each norm's result."""
+    if not block.modulation:
+        return {}
+    with layers.graph.scope(precise=True):
+        whole = layers.linear(block.adaLN_modulation[0], time)
+    norms = (block.attention_norm1, block.attention_norm2, block.ffn_norm1, block.ffn_norm2)
+    gains = {}
+    for number, norm in enumerate(norms):
+        share = layers.op("Slice", whole, [number * block.dim], [(number + 1) * block.dim], [2])
+        gains[norm] = layers.op("Tanh", share) if number % 2 else layers.op("Add", share, 1.0)
+    return gains
+
 
 _ALL = slice(None)
 
@@ -259,3 +387,72 @@ def _inputs_of(positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
 
 def _padded(inputs: Tensors, sizes: Sizes) -> Tensors:
     return with_prompt_length(inputs, "prompt_embeds", sizes) if sizes.prompt_length else inputs
+
+
+_TURBO_SHIFT = 3
+_LAYOUT = transformer_layout(
+    ZTransformer,
+    title="Z-Image",
+    preset="z-image-turbo",
+    mark="cap_embedder.1.weight",
+    prefixes={"text_encoder": "text_encoders.qwen3_4b."},
+    warning=twin_warning(
+        "Z-Image-Turbo", "the base model", "gets Turbo's schedule and defaults", config="z-image"
+    ),
+)
+
+
+class ZImageText(Qwen3):
+    """The state before the last layer. Padding is cut off afterwards, so it needs no mask."""
+
+    thinks = True
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return (len(self.skeleton.layers) - 1,)
+
+    def check_sequence_length(self, length: int) -> None:
+        check_caption_length(length, self.config.max_position_embeddings)
+
+    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
+        padded = super().tokenization(folder, static_length)
+        return dataclasses.replace(padded, padded=bool(static_length))
+
+
+class ZImage(FamilySource):
+    name = "z-image"
+    pipelines = ("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline")
+    layouts = (_LAYOUT,)
+    networks: ClassVar = {"text_encoder": ZImageText, "transformer": ZTransformer}
+    default_guidance = 5.0
+    vae_scale, vae_shift = KL_16_SCALE, KL_16_SHIFT
+
+    def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
+        self.open_networks(source, options)
+        self._pads_with_zeros = not options.prompt_length
+        # Nothing else in the configs tells a distilled model.
+        if source.read_json(SCHEDULER_FILE).get("shift") == _TURBO_SHIFT:
+            self.default_steps, self.default_guidance = 8, 0.0
+            if not source.preset and NOTES_FILE not in source.files:
+                log.info("Its schedule is Turbo's, so the defaults are 8 steps and no guidance.")
+
+    @classmethod
+    def open_network(cls, component: Component, part: str, options: ExportOptions) -> Network:
+        return ZTransformer(component, options) if part == "transformer" else ZImageText(component)
+
+    def encode_prompt(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
+        rows = pipeline.tokenizer.model_max_length
+        rules = self.text_encoders["text_encoder"].tokenization("", None)
+        tokens = pipeline.tokenizer(rules.prefix + prompt + rules.suffix).input_ids
+        embeddings: Sequence[Any] = pipeline.encode_prompt(
+            prompt,
+            device="cpu",
+            do_classifier_free_guidance=guidance > 0,
+            max_sequence_length=min(len(tokens), rows),  # padding changes nothing but the time
+        )
+        if not self._pads_with_zeros:
+            return embeddings
+        return [
+            [torch.nn.functional.pad(each, (0, 0, 0, rows - len(each))) for each in captions]
+            for captions in embeddings
+        ]
