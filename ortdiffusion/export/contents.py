@@ -1,7 +1,9 @@
-"""What a source holds: a model, an add-on or a single network. This reads configs alone."""
+"""What a source holds: a model with its VAE or another, an add-on or a single network.
+
+Only configs and the shapes of tensors are read here.
+"""
 
 import logging
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from ortdiffusion.export.models import (
     open_add_on_file,
     read_add_on,
 )
-from ortdiffusion.export.models.family import AddOnSource, FamilySource
+from ortdiffusion.export.models.family import AddOnSource, FamilySource, kind_among
 from ortdiffusion.export.models.safety_checker import SafetyChecker, open_checker
 from ortdiffusion.export.networks.network import DenoiserNetwork, Network
 from ortdiffusion.export.networks.vae import Vae
@@ -43,9 +45,19 @@ from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 
-
 _REQUEST_NOTES = ("steps", "guidance", "width", "height")
 _NOTES = (*_REQUEST_NOTES, "description", "subjects")
+_DECODERS = [family.vae[VAE_DECODER] for family in FAMILIES]
+_VAE_MARKS = {each.file_mark: each.class_names[0] for each in _DECODERS if each.file_mark}
+_FIRST_LAYERS = [decoder.first_layer for decoder in _DECODERS]
+# The architecture of every published AutoencoderKL. Other classes' defaults are the published ones.
+_KL_CONFIG = {
+    "_class_name": "AutoencoderKL",
+    "block_out_channels": [128, 256, 512, 512],
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+    "layers_per_block": 2,
+}
 
 
 @dataclass
@@ -68,9 +80,7 @@ class Contents:
 
     @property
     def denoiser(self) -> DenoiserNetwork | None:
-        return next(
-            (each for each in self.networks.values() if isinstance(each, DenoiserNetwork)), None
-        )
+        return next((n for n in self.networks.values() if isinstance(n, DenoiserNetwork)), None)
 
     @property
     def side_multiple(self) -> int:
@@ -91,7 +101,7 @@ def open_file(path: Path, options: ExportOptions) -> Source:
         # A whole model that has an add-on's tensors too is the model, if they are to be ignored.
         is_model = options.ignore_unexpected and file.has(DENOISER_PREFIX)
         source = None if is_model else open_add_on_file(file)
-        source = source or open_lone_vae(file, options) or open_single_file(file, LAYOUTS, options)
+        source = source or _open_lone_vae(file, options) or open_single_file(file, LAYOUTS, options)
         if source:
             return source
     raise not_a_checkpoint(whole)
@@ -114,7 +124,7 @@ def read_contents(source: Source, options: ExportOptions) -> Contents:
     if wants_vae and options.vae:
         log.info("VAE: %s", options.vae)
         with about("vae"):
-            vae = open_vae(options.vae, own_vae, family, options.offline)
+            vae = _open_vae(options.vae, own_vae, family, options.offline)
     denoiser, halves = family.denoiser, {part: half(vae) for part, half in family.vae.items()}
     networks: dict[str, Network] = {**family.text_encoders, denoiser.part: denoiser, **halves}
     needs = list(networks)  # a checker applies where it is present, so no recipe depends on it
@@ -138,7 +148,7 @@ def read_contents(source: Source, options: ExportOptions) -> Contents:
         return Contents(networks, own_vae.downscale, size)
     notes = _read_notes(source)
     scheduler = family.read_scheduler(_scheduler_config(source, index, options), notes)
-    size = notes.get("width", size[0]), notes.get("height", size[1])
+    size = width, height = notes.get("width", size[0]), notes.get("height", size[1])
     is_inpainting = denoiser.channels != own_vae.channels
     contents = Contents(networks, own_vae.downscale, size, family, scheduler, notes=notes)
     if vae is not own_vae.component:
@@ -154,8 +164,8 @@ def read_contents(source: Source, options: ExportOptions) -> Contents:
         is_refiner=family.is_refiner,
         side_multiple=contents.side_multiple,
         defaults=Defaults(
-            width=size[0],
-            height=size[1],
+            width=width,
+            height=height,
             steps=notes.get("steps", family.default_steps),
             guidance=float(notes.get("guidance", family.default_guidance)),
             sampler=scheduler.sampler,
@@ -167,6 +177,16 @@ def read_contents(source: Source, options: ExportOptions) -> Contents:
         is_inpainting=is_inpainting,
     )
     return contents
+
+
+def other_family(
+    vae: Vae, found: type[FamilySource], evidence: str, own: type[FamilySource]
+) -> ModelError:
+    example = f", such as {own.example_vae}" if own.example_vae else ""
+    return ModelError(
+        f"{vae.component.label} is a VAE of the {found.name} family ({evidence}), and would "
+        f"scramble the colours of this {own.name} model. Use one of its own family{example}."
+    )
 
 
 def _read_single_network(source: Source, options: ExportOptions) -> Contents:
@@ -207,12 +227,9 @@ def _read_single_network(source: Source, options: ExportOptions) -> Contents:
     if part == SafetyChecker.part:
         return Contents({part: SafetyChecker(component)}, family.downscale, family.size)
     network = family.open_network(component, part, options)
-    size = (
-        network.trained_size(family.downscale)
-        if isinstance(network, DenoiserNetwork)
-        else family.size
-    )
-    return Contents({part: network}, family.downscale, size)
+    if isinstance(network, DenoiserNetwork):
+        return Contents({part: network}, family.downscale, network.trained_size(family.downscale))
+    return Contents({part: network}, family.downscale, family.size)
 
 
 def _scheduler_config(
@@ -257,23 +274,11 @@ def _read_notes(source: Source) -> dict[str, Any]:
     return notes
 
 
-_DECODERS = [family.vae[VAE_DECODER] for family in FAMILIES]
-_FIRST_LAYERS = [decoder.first_layer for decoder in _DECODERS]
-# The architecture of every published AutoencoderKL. Other classes' defaults are the published ones.
-_KL_CONFIG = {
-    "_class_name": "AutoencoderKL",
-    "block_out_channels": [128, 256, 512, 512],
-    "down_block_types": ["DownEncoderBlock2D"] * 4,
-    "up_block_types": ["UpDecoderBlock2D"] * 4,
-    "layers_per_block": 2,
-}
-
-
-def open_vae(name: PathLike, own: Vae, family: FamilySource, offline: bool) -> Component:
+def _open_vae(name: PathLike, own: Vae, family: FamilySource, offline: bool) -> Component:
     if path := find_file(name, None, offline):
-        component = _open_file(path, own)
+        component = _open_vae_file(path, own)
     else:
-        component = _open_folder(name, offline)
+        component = _open_vae_folder(name, offline)
     if not component.class_name.startswith("Autoencoder"):
         raise ModelError(f"{name} is a {component.class_name}, not a VAE. Check {option('vae')}.")
     if component.class_name not in own.class_names:
@@ -287,25 +292,15 @@ def open_vae(name: PathLike, own: Vae, family: FamilySource, offline: bool) -> C
     return component
 
 
-def open_lone_vae(file: Checkpoint, options: ExportOptions) -> Source | None:
+def _open_lone_vae(file: Checkpoint, options: ExportOptions) -> Source | None:
     """Return a source for a file that holds only a VAE, whose tensors tell its architecture."""
     if file.has(prefix := vae_prefix(file)) and not file.without((prefix,)).tensors:
         file = file.under(prefix)
     if not (config := _tiny_config(file) or _published_config(file)):
         return None
     if options.config:
-        config = _open_folder(options.config, options.offline).config
+        config = _open_vae_folder(options.config, options.offline).config
     return Source.of_file(file, config | vae_sizes(file, config))
-
-
-def other_family(
-    vae: Vae, found: type[FamilySource], evidence: str, own: type[FamilySource]
-) -> ModelError:
-    example = f", such as {own.example_vae}" if own.example_vae else ""
-    return ModelError(
-        f"{vae.component.label} is a VAE of the {found.name} family ({evidence}), and would "
-        f"scramble the colours of this {own.name} model. Use one of its own family{example}."
-    )
 
 
 def _check_suits(vae: Vae, own: Vae, family: FamilySource) -> None:
@@ -323,14 +318,14 @@ def _check_suits(vae: Vae, own: Vae, family: FamilySource) -> None:
             raise other_family(vae, other, f"its scaling_factor is {scale}", type(family))
 
 
-def _open_folder(name: PathLike, offline: bool) -> Component:
+def _open_vae_folder(name: PathLike, offline: bool) -> Component:
     source = open_source(name, None, offline)
     if not {INDEX_FILE, CONFIG_FILE} & {*source.files}:
         raise not_a_model(source.label, source.files, name)
     return Component(source, "vae" if INDEX_FILE in source.files else "")
 
 
-def _open_file(path: Path, own: Vae) -> Component:
+def _open_vae_file(path: Path, own: Vae) -> Component:
     """Open a single file, with the config of the VAE that it replaces and its own sizes."""
     whole = Checkpoint.open(path.name, [path])
     # A whole checkpoint has its VAE under a prefix.
@@ -361,8 +356,7 @@ def _tiny_config(file: Checkpoint) -> dict[str, Any] | None:
 def _published_config(file: Checkpoint) -> dict[str, Any] | None:
     if not (first := file.shape_of(*_FIRST_LAYERS))[1:]:
         return None
-    for decoder in _DECODERS:
-        if decoder.file_mark and any(re.search(decoder.file_mark, key) for key in file.tensors):
-            return {"_class_name": decoder.class_names[0]}
+    if class_name := kind_among(file, _VAE_MARKS):
+        return {"_class_name": class_name}
     optional = {f"use_{name}": file.has(f"{name}.") for name in ("quant_conv", "post_quant_conv")}
     return _KL_CONFIG | optional | {"latent_channels": first[1], "sample_size": 512}

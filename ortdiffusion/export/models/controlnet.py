@@ -1,8 +1,10 @@
-"""The ControlNets of Stable Diffusion 1.x, 2.x and XL."""
+"""The ControlNets of Stable Diffusion 1.x, 2.x and XL, and the images that they are measured on.
+
+Each has two graphs: the hint's encoder runs once, and the rest at each step.
+"""
 
 import itertools
 import logging
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,7 +18,7 @@ from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.models.family import AddOnSource
+from ortdiffusion.export.models.family import AddOnSource, kind_among
 from ortdiffusion.export.models.stable_diffusion import unet
 from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.loading import load_streaming
@@ -32,7 +34,6 @@ from ortdiffusion.options import MODES
 
 log = logging.getLogger(__name__)
 
-
 _LINE_SHARE = 0.06  # of the pixels
 _HINT_PREFIXES = (
     "controlnet_cond_embedding.",
@@ -45,6 +46,19 @@ _TIME_IDS = 6
 # CLIP's first token has outliers, which are far larger in the unnormed states that SDXL reads.
 _FIRST_TOKEN = {False: 35, True: 900}
 _OUTLIER_CHANNELS = np.array([319, 681])
+_PREFIX = "control_model."
+_MARKS = ("input_hint_block.0", "controlnet_cond_embedding.conv_in")
+# A tensor that tells each relative of the ControlNet, which web UIs keep in the same folder.
+_RELATIVES = {
+    r"^lora_controlnet$": "a Control-LoRA, which holds only its changes to a UNet",
+    r"^difference$": "a ControlNet that is saved as its difference from a UNet",
+    r"^lllite_unet_": "a ControlNet-LLLite",
+    r"^(adapter\.)?body\.\d+\.(resnets\.\d+\.)?block1\.": "a T2I-Adapter",
+    r"^controlnet_(single_)?blocks\.": "a ControlNet for FLUX, Qwen-Image or SD 3",
+}
+_SD1_PROMPTS, _SD2_PROMPTS, _XL_PROMPTS = 768, 1024, 2048  # the widths of their text encoders
+_SD1_HEADS, _HEAD_WIDTH = 8, 64  # later models have as many heads of this width as fit
+_XL_ID_WIDTH = 256
 
 
 def lines(image: Image.Image) -> Image.Image:
@@ -155,9 +169,8 @@ class HintEncoder(_Half):
             weight, bias = (
                 layers.parameter(block.attn, f"in_proj_{n}") for n in ("weight", "bias")
             )
-            every = op(
-                "Add", layers.matmul.multiply(layers.layer_norm(block.ln_1, x), weight), bias
-            )
+            h = layers.layer_norm(block.ln_1, x)
+            every = op("Add", layers.matmul.multiply(h, weight), bias)
             values = op("Slice", every, [2 * width], [3 * width], [1])
             x = op("Add", x, layers.linear(block.attn.out_proj, values))
             h = layers.linear(block.mlp.c_fc, layers.layer_norm(block.ln_2, x))
@@ -181,15 +194,15 @@ class ControlNet(_Half):
         convs = [*self.skeleton.controlnet_down_blocks, self.skeleton.controlnet_mid_block]
         names = [*(f"skip_{number}" for number in range(len(convs) - 1)), "middle"]
         self._zero_convs = dict(zip(names, convs, strict=True))
-        self._levels = [0]  # how often each output's sides have been halved
+        levels = [0]  # how often each output's sides have been halved
         for level, block in enumerate(self.skeleton.down_blocks):
-            self._levels += [level] * len(block.resnets) + [level + 1] * bool(block.downsamplers)
-        self._levels.append(self._levels[-1])
+            levels += [level] * len(block.resnets) + [level + 1] * bool(block.downsamplers)
+        self._levels = dict(zip(names, [*levels, levels[-1]], strict=True))
         hints: Example = partial(_example_hints, hint_encoder)
         examples = {**unet.TIME_EXAMPLES, "scale": uniform(0.5, 1.5), "hint": hints}
         self.reference = replace(
             hint_encoder.reference,
-            run=partial(_run_controlnet, dict(zip(names, self._levels, strict=True))),
+            run=partial(_run_controlnet, self._levels),
             examples={**hint_encoder.reference.examples, **examples},
             with_outliers=_with_outliers,
         )
@@ -211,9 +224,8 @@ class ControlNet(_Half):
             time = unet.time_embedding(layers, model, _TIME_IDS)
             if self.modes:
                 waves = unet.sinusoids(layers, model.control_type_proj, "control_type", self.modes)
-                time = op(
-                    "Add", time, blocks.perceptron(layers, model.control_add_embedding, waves)
-                )
+                mode = blocks.perceptron(layers, model.control_add_embedding, waves)
+                time = op("Add", time, mode)
             time = unet.time_for_blocks(layers, model, sizes, time)
         x = op("Add", layers.conv(model.conv_in, layers.enter(x)), layers.enter("hint"))
         features = [x]
@@ -221,110 +233,18 @@ class ControlNet(_Half):
         for block in model.down_blocks:
             for index in range(len(block.resnets)):
                 is_first = (block, index) == (first, 0)
-                features.append(
-                    x := unet.unet_layer(layers, block, index, x, time, context, is_first)
-                )
+                x = unet.unet_layer(layers, block, index, x, time, context, is_first)
+                features.append(x)
             if block.downsamplers:
                 features.append(x := blocks.downsample(layers, block, x))
         for index in range(len(model.mid_block.resnets)):
             x = unet.unet_layer(layers, model.mid_block, index, x, time, context, first is None)
         scale = layers.per_channel("scale")
-        outputs = zip(self._zero_convs.items(), (*features, x), self._levels, strict=True)
-        for (name, conv), feature, level in outputs:
+        for (name, conv), feature in zip(self._zero_convs.items(), (*features, x), strict=True):
             y = layers.leave(op("Mul", layers.conv(conv, feature), scale))
             if self.config.global_pool_conditions:
                 y = op("Expand", graph.reduce("ReduceMean", y, [2, 3]), graph.shape(y))
-            graph.output(name, y, sizes.halved(level).latents(conv.out_channels))
-
-
-def _reads_prompt(block: Module) -> bool:
-    return any(".attn2" in name for name, _ in block.named_modules())
-
-
-def _run_hint_encoder(module: Module, inputs: TorchTensors) -> TorchTensors:
-    is_bgr = module.config.controlnet_conditioning_channel_order == "bgr"
-    hint = module.controlnet_cond_embedding(inputs["image"].flip(1) if is_bgr else inputs["image"])
-    if "control_type" in inputs:
-        x = (hint.mean((2, 3)) + inputs["control_type"] @ module.task_embedding)[None]
-        for block in module.transformer_layes:
-            x = block(x)
-        hint = hint + module.spatial_ch_projs(x[0])[..., None, None]
-    return {"hint": hint}
-
-
-def _run_controlnet(levels: dict[str, int], module: Module, inputs: TorchTensors) -> TorchTensors:
-    """Run diffusers' module, with the hint's embedding in place of its own.
-
-    A union's shift is in the hint already. Without it, nothing mixes the batch's rows.
-    """
-    named: dict[str, Any] = {"controlnet_cond": torch.zeros(len(inputs["hint"]), 3, 1, 1)}
-    hooks = [module.controlnet_cond_embedding.register_forward_hook(lambda *_: inputs["hint"])]
-    if "control_type" in inputs:
-        named = {n: [v] for n, v in named.items()} | {"control_type_idx": [0]}
-        named["control_type"] = inputs["control_type"]
-        hooks.append(module.spatial_ch_projs.register_forward_hook(lambda *call: call[2] * 0))
-    added = {name: inputs[name] for name in ("text_embeds", "time_ids") if name in inputs}
-    named |= {name: inputs[name] for name in ("sample", "timestep", "encoder_hidden_states")}
-    down, middle = module(**named, added_cond_kwargs=added, return_dict=False)
-    for hook in hooks:
-        hook.remove()
-    outputs, scale = {}, inputs["scale"][..., None, None]
-    for (name, level), residual in zip(levels.items(), (*down, middle), strict=True):
-        sides = (-(-side // 2**level) for side in inputs["sample"].shape[2:])
-        outputs[name] = residual.expand(-1, -1, *sides) * scale  # a pooled one has one position
-    return outputs
-
-
-def _example_modes(shape: list[int], rng: np.random.Generator) -> Array:
-    batch, modes = shape
-    return np.eye(modes, dtype=np.float32)[rng.integers(modes, size=batch)]
-
-
-def _example_images(shape: list[int], rng: np.random.Generator) -> Array:
-    """Return control images of each kind in turn, made from patches of colour."""
-    batch, _, height, width = shape
-    patches = map(Image.fromarray, rng.integers(256, size=(batch, 6, 6, 3), dtype=np.uint8))
-    photos = (each.resize((width, height), Image.Resampling.NEAREST) for each in patches)
-    images = np.array([HINTS[n % len(HINTS)](each) for n, each in enumerate(photos)], np.float32)
-    return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / 255)
-
-
-def _example_hints(encoder: HintEncoder, shape: list[int], rng: np.random.Generator) -> Array:
-    batch, _, *sides = shape
-    images = _example_images([batch, 3, *(side * encoder.downscale for side in sides)], rng)
-    inputs = {"image": torch.tensor(images)}
-    if encoder.modes:
-        inputs["control_type"] = torch.tensor(_example_modes([batch, encoder.modes], rng))
-    with torch.no_grad():
-        hints = _run_hint_encoder(load_streaming(encoder), inputs)["hint"]
-    return np.ascontiguousarray(hints.numpy())
-
-
-def _with_outliers(inputs: Tensors) -> Tensors:
-    """Return made-up inputs whose prompts start with values as large as CLIP's.
-
-    They don't suit validation, since weights that weren't trained on these very outliers lose many
-    digits to them.
-    """
-    states = inputs["encoder_hidden_states"].copy()
-    peak = _FIRST_TOKEN["time_ids" in inputs]
-    states[:, 0, _OUTLIER_CHANNELS % states.shape[2]] = peak, -peak
-    return inputs | {"encoder_hidden_states": states}
-
-
-_PREFIX = "control_model."
-_MARKS = ("input_hint_block.0", "controlnet_cond_embedding.conv_in")
-# A tensor that tells each relative of the ControlNet, which web UIs keep in the same folder.
-_RELATIVES = {
-    r"^lora_controlnet$": "a Control-LoRA, which holds only its changes to a UNet",
-    r"^difference$": "a ControlNet that is saved as its difference from a UNet",
-    r"^lllite_unet_": "a ControlNet-LLLite",
-    r"^(adapter\.)?body\.\d+\.(resnets\.\d+\.)?block1\.": "a T2I-Adapter",
-    r"^controlnet_(single_)?blocks\.": "a ControlNet for FLUX, Qwen-Image or SD 3",
-}
-_SD1_PROMPTS, _SD2_PROMPTS, _XL_PROMPTS = 768, 1024, 2048  # the widths of their text encoders
-_SD1_HEADS, _HEAD_WIDTH = 8, 64  # later models have as many heads of this width as fit
-_XL_ID_WIDTH = 256
+            graph.output(name, y, sizes.halved(self._levels[name]).latents(conv.out_channels))
 
 
 class _Layer(NamedTuple):
@@ -352,24 +272,18 @@ class UNetControlNet(AddOnSource):
 
     @classmethod
     def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
-        for mark, kind in _RELATIVES.items():
-            if any(re.search(mark, key) for key in file.tensors):
-                raise ModelError(
-                    f"{file.label} is {kind}, and isn't supported. Use a whole ControlNet for "
-                    "Stable Diffusion, SDXL or Z-Image."
-                )
+        if kind := kind_among(file, _RELATIVES):
+            raise ModelError(
+                f"{file.label} is {kind}, and isn't supported. Use a whole ControlNet for "
+                "Stable Diffusion, SDXL or Z-Image."
+            )
         file = _own_tensors(file)
         if not (first := file.shape_of(*_MARKS)):
             return None
         blocks = list(_original_blocks(file) if file.has("input_blocks.") else _blocks(file))
         inputs = file.shape_of("input_blocks.0.0", "conv_in")
         hint = [first, *_hint_strides(file)]
-        if (
-            not all(blocks)
-            or not blocks
-            or len(inputs) != 4
-            or any(len(each) != 4 for each in hint)
-        ):
+        if not (blocks and all(blocks) and all(len(shape) == 4 for shape in (inputs, *hint))):
             raise ModelError(f"{file.label} has only a part of a ControlNet. Get the file again.")
         added = file.shape_of("label_emb.0.0", "add_embedding.linear_1")
         prompts = _prompt_width(file, is_xl=bool(added))
@@ -394,17 +308,17 @@ class UNetControlNet(AddOnSource):
             "upcast_attention": prompts == _SD2_PROMPTS,
         }
         if added:
-            config["addition_embed_type"], config["addition_time_embed_dim"] = (
-                "text_time",
-                _XL_ID_WIDTH,
-            )
+            config["addition_embed_type"] = "text_time"
+            config["addition_time_embed_dim"] = _XL_ID_WIDTH
             config["projection_class_embeddings_input_dim"] = added[-1]
-        if (
-            "shuffle" in file.label.lower()
-        ):  # no tensor tells it, so the web UI goes by the name too
+        if "shuffle" in file.label.lower():  # no tensor tells it, so the web UI goes by name too
             log.info("By its name it is a shuffle ControlNet, so its residuals are pooled.")
             config["global_pool_conditions"] = True
         return config
+
+
+def _reads_prompt(block: Module) -> bool:
+    return any(".attn2" in name for name, _ in block.named_modules())
 
 
 def _with_union_sizes(component: Component) -> Component:
@@ -483,3 +397,74 @@ def _prompt_width(file: Checkpoint, is_xl: bool) -> int:
 
 def _count(file: Checkpoint, numbered: str) -> int:
     return next(number for number in itertools.count() if not file.has(numbered.format(number)))
+
+
+def _run_hint_encoder(module: Module, inputs: TorchTensors) -> TorchTensors:
+    is_bgr = module.config.controlnet_conditioning_channel_order == "bgr"
+    hint = module.controlnet_cond_embedding(inputs["image"].flip(1) if is_bgr else inputs["image"])
+    if "control_type" in inputs:
+        x = (hint.mean((2, 3)) + inputs["control_type"] @ module.task_embedding)[None]
+        for block in module.transformer_layes:
+            x = block(x)
+        hint = hint + module.spatial_ch_projs(x[0])[..., None, None]
+    return {"hint": hint}
+
+
+def _run_controlnet(levels: dict[str, int], module: Module, inputs: TorchTensors) -> TorchTensors:
+    """Run diffusers' module, with the hint's embedding in place of its own.
+
+    A union's shift is in the hint already. Without it, nothing mixes the batch's rows.
+    """
+    named: dict[str, Any] = {"controlnet_cond": torch.zeros(len(inputs["hint"]), 3, 1, 1)}
+    hooks = [module.controlnet_cond_embedding.register_forward_hook(lambda *_: inputs["hint"])]
+    if "control_type" in inputs:
+        named = {n: [v] for n, v in named.items()} | {"control_type_idx": [0]}
+        named["control_type"] = inputs["control_type"]
+        hooks.append(module.spatial_ch_projs.register_forward_hook(lambda *call: call[2] * 0))
+    added = {name: inputs[name] for name in ("text_embeds", "time_ids") if name in inputs}
+    named |= {name: inputs[name] for name in ("sample", "timestep", "encoder_hidden_states")}
+    down, middle = module(**named, added_cond_kwargs=added, return_dict=False)
+    for hook in hooks:
+        hook.remove()
+    outputs, scale = {}, inputs["scale"][..., None, None]
+    for (name, level), residual in zip(levels.items(), (*down, middle), strict=True):
+        sides = (-(-side // 2**level) for side in inputs["sample"].shape[2:])
+        outputs[name] = residual.expand(-1, -1, *sides) * scale  # a pooled one has one position
+    return outputs
+
+
+def _example_modes(shape: list[int], rng: np.random.Generator) -> Array:
+    batch, modes = shape
+    return np.eye(modes, dtype=np.float32)[rng.integers(modes, size=batch)]
+
+
+def _example_images(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return control images of each kind in turn, made from patches of colour."""
+    batch, _, height, width = shape
+    patches = map(Image.fromarray, rng.integers(256, size=(batch, 6, 6, 3), dtype=np.uint8))
+    photos = (each.resize((width, height), Image.Resampling.NEAREST) for each in patches)
+    images = np.array([HINTS[n % len(HINTS)](each) for n, each in enumerate(photos)], np.float32)
+    return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / 255)
+
+
+def _example_hints(encoder: HintEncoder, shape: list[int], rng: np.random.Generator) -> Array:
+    batch, _, *sides = shape
+    images = _example_images([batch, 3, *(side * encoder.downscale for side in sides)], rng)
+    inputs = {"image": torch.tensor(images)}
+    if encoder.modes:
+        inputs["control_type"] = torch.tensor(_example_modes([batch, encoder.modes], rng))
+    with torch.no_grad():
+        hints = _run_hint_encoder(load_streaming(encoder), inputs)["hint"]
+    return np.ascontiguousarray(hints.numpy())
+
+
+def _with_outliers(inputs: Tensors) -> Tensors:
+    """Return made-up inputs whose prompts start with values as large as CLIP's.
+
+    They don't suit validation, since weights that weren't trained on these very outliers lose many
+    digits to them.
+    """
+    states = inputs["encoder_hidden_states"].copy()
+    peak = _FIRST_TOKEN["time_ids" in inputs]
+    states[:, 0, _OUTLIER_CHANNELS % states.shape[2]] = peak, -peak
+    return inputs | {"encoder_hidden_states": states}

@@ -1,6 +1,7 @@
 """What a family or an add-on declares. Shared code knows each only through these classes."""
 
 import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -43,7 +44,7 @@ class FamilySource(ABC):
     layouts: ClassVar[tuple[Layout, ...]]  # of its single files
     networks: ClassVar[dict[str, type[Network]]]  # its encoders and its denoiser, by part
     vae: ClassVar[dict[str, type[Vae]]] = {VAE_DECODER: VaeDecoder, VAE_ENCODER: VaeEncoder}
-    clip_reads: ClassVar[dict[str, tuple[str, ...]]] = {}  # the outputs that it needs, by part
+    clip_reads: ClassVar[dict[str, tuple[str, ...]]] = {}  # CLIP's outputs that it needs, by part
     is_flow: ClassVar[bool] = True
     token_side: ClassVar[int] = 2  # in latents, as its pipeline counts tokens for the shift
     vae_scale: ClassVar[float | None] = None  # as its VAEs' configs state it, if they do
@@ -148,6 +149,12 @@ class AddOnSource(ABC):
 
         It may refuse a file of this kind that can't be exported.
         """
+
+
+def kind_among(file: Checkpoint, kinds: Mapping[str, str]) -> str | None:
+    """Return the first of these kinds whose pattern a tensor's name has. Patterns are the keys."""
+    marks = (mark for mark in kinds if any(re.search(mark, name) for name in file.tensors))
+    return next((kinds[mark] for mark in marks), None)
 
 
 def transformer_layout(

@@ -1,4 +1,4 @@
-"""FLUX.1 schnell, dev and Kontext."""
+"""FLUX.1 schnell, dev and Kontext: their encoders, their transformer and their files."""
 
 import math
 from collections.abc import Sequence
@@ -17,11 +17,10 @@ from ortdiffusion.export.layers.rotary import Rotate
 from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.clip import ClipText
-from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
+from ortdiffusion.export.networks.reference import TorchTensors
 from ortdiffusion.export.networks.text_encoder import (
     TextEncoder,
-    by_token,
-    example_prompts,
+    language_reference,
     transformers_config,
 )
 from ortdiffusion.export.networks.transformer import (
@@ -45,12 +44,28 @@ from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.builder import FLOAT, INT32
 from ortdiffusion.runtime.models.flux import FLUX_NAMING
 
-_LEAST_LENGTH = 3  # that a manifest may state
-# The errors of hundreds of equal padding tokens add up. int8 activations or int4 weights would
-# leave little of a short prompt.
-_METHODS = {name: each for name, each in LARGE_ENCODER.items() if name != "int4"}
-_PORTABLE = _METHODS["int8"].by_target["portable"]
-_METHODS["int8"] = in_blocks(8, 64, rounds_activations=False, portable=_PORTABLE)
+_LEAST_LENGTH = 3  # of T5's tokens, that a manifest may state
+# In T5, the errors of hundreds of equal padding tokens add up. int8 activations or int4 weights
+# would leave little of a short prompt.
+_T5_METHODS = {name: each for name, each in LARGE_ENCODER.items() if name != "int4"}
+_PORTABLE = _T5_METHODS["int8"].by_target["portable"]
+_T5_METHODS["int8"] = in_blocks(8, 64, rounds_activations=False, portable=_PORTABLE)
+_DEV_LAYERS = 19
+_GELU = "gelu_pytorch_tanh"
+# Only the pipeline's class tells Kontext from dev.
+_KONTEXT = ("FluxKontextPipeline", "FluxKontextInpaintPipeline")
+_DEV_OR_KONTEXT = twin_warning(
+    "FLUX.1-dev", "Kontext", "gets dev's defaults and takes no reference", config="flux-kontext"
+)
+_CONTROL = "Canny or Depth", "flux-dev with `generate --image`"
+# Each of FLUX.1's other models, and the nearest thing that is supported.
+_UNSUPPORTED = {
+    "FluxFillPipeline": ("Fill", "flux-dev with `generate --image --mask`"),
+    "FluxControlPipeline": _CONTROL,
+    "FluxControlImg2ImgPipeline": _CONTROL,
+    "FluxControlInpaintPipeline": _CONTROL,
+    "FluxPriorReduxPipeline": ("Redux", "flux-kontext with `generate --reference`"),
+}
 
 
 class PooledClip(ClipText):
@@ -78,14 +93,14 @@ class T5Text(TextEncoder):
 
     class_names = ("T5EncoderModel", "T5ForConditionalGeneration")
     tokenizer_class = "T5Tokenizer"
-    methods = _METHODS
+    methods = _T5_METHODS
     is_large = True
     length = 512
     unused_tensors = (r"^(decoder|lm_head)\.", "^logit_scale$")
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
-        self.reference = TorchReference(_run_t5, example_prompts(self), comparable=by_token)
+        self.reference = language_reference(self, _run_t5)
 
     def make_skeleton(self) -> Module:
         config = transformers_config(self, transformers.T5Config)
@@ -116,12 +131,12 @@ class T5Text(TextEncoder):
         graph, encoder = layers.graph, self.skeleton.encoder
         ids = graph.input("input_ids", [sizes.batch, sizes.sequence], INT32)
         x = layers.embedding(self.skeleton.shared, ids)
-        bias = _position_bias(layers, encoder.block[0].layer[0].SelfAttention, ids)
+        bias = _t5_position_bias(layers, encoder.block[0].layer[0].SelfAttention, ids)
         for block in encoder.block:
             attention, feed = block.layer
             with layers.inside(block):
                 h = layers.rms_norm(attention.layer_norm, x)
-                x = layers.op("Add", x, _attend(layers, attention.SelfAttention, h, bias))
+                x = layers.op("Add", x, _t5_attention(layers, attention.SelfAttention, h, bias))
                 h = layers.rms_norm(feed.layer_norm, x)
                 dense, activation = feed.DenseReluDense, self.config.dense_act_fn
                 h = layers.gated_feed_forward(dense.wi_0, dense.wi_1, dense.wo, h, activation)
@@ -130,41 +145,9 @@ class T5Text(TextEncoder):
         graph.output("prompt_embeds", x, [sizes.batch, sizes.sequence, self.config.d_model])
 
 
-def _position_bias(layers: Layers, module: Module, ids: str) -> str:
-    """Return what every layer adds to its scores: for each head, a value for each distance."""
-    op, graph, far = layers.op, layers.graph, module.relative_attention_max_distance
-    buckets = module._relative_position_bucket(
-        torch.arange(-far, far + 1), True, module.relative_attention_num_buckets, far
-    )
-    with graph.scope("position_bias", precise=True):
-        table = op("Transpose", layers.parameter(module.relative_attention_bias, "weight"))
-        by_distance = op("Gather", table, buckets.numpy().astype(np.int32), axis=1)
-        order = op("Cast", layers.count_to(graph.shape(ids, 1, 2)), to=FLOAT)
-        distances = op("Sub", order, op("Unsqueeze", order, [1]))
-        # All keys beyond `far` share one bucket on each side.
-        places = op("Clip", op("Add", distances, float(far)), 0.0, 2.0 * far)
-        bias = op("Gather", by_distance, op("Cast", places, to=INT32), axis=1)
-        return op("Expand", bias, op("Concat", graph.shape(ids, 0, 1), [1, 1, 1], axis=0))
-
-
-def _attend(layers: Layers, module: Module, x: str, bias: str) -> str:
-    heads, width = module.n_heads, module.key_value_proj_dim
-    query, key, value = (layers.linear(each, x) for each in (module.q, module.k, module.v))
-    with layers.inside(module, precise=True):  # no norm bounds its scores
-        query = layers.op("Mul", query, math.sqrt(width))  # nor does T5 scale them down
-        mixed = layers.attention(query, key, value, heads, width, bias)
-    return layers.linear(module.o, mixed)
-
-
-def _run_t5(module: Module, inputs: TorchTensors) -> TorchTensors:
-    return {"prompt_embeds": module(inputs["input_ids"].long()).last_hidden_state}
-
-
-_DEV_LAYERS = 19
-_GELU = "gelu_pytorch_tanh"
-
-
 class FluxTransformer(TwoStreamTransformer):
+    """Each block has its own modulation, from time, guidance and CLIP."""
+
     class_names = ("FluxTransformer2DModel",)
     free_keys = (
         "attention_head_dim axes_dims_rope guidance_embeds in_channels joint_attention_dim "
@@ -225,22 +208,6 @@ class FluxTransformer(TwoStreamTransformer):
         mixed = self.attend(layers, block.attn, *project_heads(layers, block.attn, x, rotate))
         fed = layers.activation(_GELU, layers.linear(block.proj_mlp, x))
         return layers.linear(block.proj_out, layers.graph.join(mixed, fed, axis=2, rank=3))
-
-
-# Only the pipeline's class tells Kontext from dev.
-_KONTEXT = ("FluxKontextPipeline", "FluxKontextInpaintPipeline")
-_DEV_OR_KONTEXT = twin_warning(
-    "FLUX.1-dev", "Kontext", "gets dev's defaults and takes no reference", config="flux-kontext"
-)
-_CONTROL = "Canny or Depth", "flux-dev with `generate --image`"
-# Each of FLUX.1's other models, and the nearest thing that is supported.
-_UNSUPPORTED = {
-    "FluxFillPipeline": ("Fill", "flux-dev with `generate --image --mask`"),
-    "FluxControlPipeline": _CONTROL,
-    "FluxControlImg2ImgPipeline": _CONTROL,
-    "FluxControlInpaintPipeline": _CONTROL,
-    "FluxPriorReduxPipeline": ("Redux", "flux-kontext with `generate --reference`"),
-}
 
 
 class _FluxLayout(Layout):
@@ -320,3 +287,33 @@ class Flux(FamilySource):
         tokens, side = super().denoise(pipeline, call), self.denoiser.patch
         rows = call["height"] // (side * pipeline.vae_scale_factor)
         return torch.pixel_shuffle(tokens.mT.unflatten(2, (rows, -1)), side).contiguous()
+
+
+def _t5_position_bias(layers: Layers, module: Module, ids: str) -> str:
+    """Return what every layer adds to its scores: for each head, a value for each distance."""
+    op, graph, far = layers.op, layers.graph, module.relative_attention_max_distance
+    buckets = module._relative_position_bucket(
+        torch.arange(-far, far + 1), True, module.relative_attention_num_buckets, far
+    )
+    with graph.scope("position_bias", precise=True):
+        table = op("Transpose", layers.parameter(module.relative_attention_bias, "weight"))
+        by_distance = op("Gather", table, buckets.numpy().astype(np.int32), axis=1)
+        order = op("Cast", layers.count_to(graph.shape(ids, 1, 2)), to=FLOAT)
+        distances = op("Sub", order, op("Unsqueeze", order, [1]))
+        # All keys beyond `far` share one bucket on each side.
+        places = op("Clip", op("Add", distances, float(far)), 0.0, 2.0 * far)
+        bias = op("Gather", by_distance, op("Cast", places, to=INT32), axis=1)
+        return op("Expand", bias, op("Concat", graph.shape(ids, 0, 1), [1, 1, 1], axis=0))
+
+
+def _t5_attention(layers: Layers, module: Module, x: str, bias: str) -> str:
+    heads, width = module.n_heads, module.key_value_proj_dim
+    query, key, value = (layers.linear(each, x) for each in (module.q, module.k, module.v))
+    with layers.inside(module, precise=True):  # no norm bounds its scores
+        query = layers.op("Mul", query, math.sqrt(width))  # nor does T5 scale them down
+        mixed = layers.attention(query, key, value, heads, width, bias)
+    return layers.linear(module.o, mixed)
+
+
+def _run_t5(module: Module, inputs: TorchTensors) -> TorchTensors:
+    return {"prompt_embeds": module(inputs["input_ids"].long()).last_hidden_state}

@@ -1,4 +1,4 @@
-"""FLUX.2-klein, distilled or not, in any size."""
+"""FLUX.2-klein, distilled or not, in any size: its networks and its files."""
 
 import math
 import re
@@ -47,12 +47,45 @@ from ortdiffusion.model_names import is_klein_kv
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
 from ortdiffusion.runtime.models.flux2 import FLUX2_NAMING
 
-_TEXT_WIDTH_OF_9B = 12288
 # The keys of a file's metadata that name its model. Others may hold a whole workflow.
 _NAMING_KEY = re.compile(r"(architecture|base_model|finetune|name|title|version)$")
+_PATCH = 2  # the side of the VAE's patches
+_STATISTICS = ("running_mean", "running_var")
+# diffusers' pipeline has these lines, whatever the scheduler's config says.
+_INTERCEPT, _SLOPE = 0.45666666, 0.00016927
+_FEW_STEPS = FewStepShift(1.89833333, 8.73809524e-05, steps=10, many_steps=200, most_tokens=4300)
+_SIZES = {7680: "4B", 12288: "9B"}  # by the width of the prompt's embeddings
+_DISTILLED_OR_BASE = twin_warning(
+    "the distilled FLUX.2-klein",
+    "the base model",
+    "gets 4 steps and no guidance",
+    config="black-forest-labs/FLUX.2-klein-base-{}",
+)
+
+
+class Flux2Text(Qwen3):
+    """Three layers side by side. The padding's rows go on, and have seen only the prompt."""
+
+    thinks = False
+    taps = (9, 18, 27)
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        self.reference = replace(self.reference, run=partial(_run_without_padding, self))
+
+    def _attention_bias(self, layers: Layers, ids: str) -> str:
+        op = layers.op
+        with layers.graph.scope("padding", precise=True):
+            # Padding has only padding after it. A prompt may hold that token too.
+            is_pad = op("Equal", ids, np.int32(self.tokenizer.pad_token_id), dtype=BOOL)
+            words_left = op("CumSum", op("Cast", op("Not", is_pad), to=FLOAT), 1, reverse=1)
+            hidden = op("Unsqueeze", layers.mask(op("Less", words_left, 0.5, dtype=BOOL)), [1, 2])
+            return op("Add", super()._attention_bias(layers, ids), hidden)
 
 
 class Flux2Transformer(TwoStreamTransformer):
+    """All blocks of a kind share one modulation, and no layer has a bias."""
+
     class_names = ("Flux2Transformer2DModel",)
     free_keys = (
         "attention_head_dim axes_dims_rope eps guidance_embeds in_channels joint_attention_dim "
@@ -65,8 +98,8 @@ class Flux2Transformer(TwoStreamTransformer):
     def __init__(self, component: Component) -> None:
         super().__init__(component)
         _refuse_kv(component.source.label, *_names_of(component))
-        self.weights.check_fine_tune = refuse_kv_file
-        if component.config.get("joint_attention_dim") == _TEXT_WIDTH_OF_9B:
+        self.weights.check_fine_tune = _refuse_kv_file
+        if _SIZES.get(self.config.joint_attention_dim) == "9B":
             self.licence = KLEIN_9B_LICENCE
 
     def make_skeleton(self) -> Module:
@@ -114,49 +147,6 @@ class Flux2Transformer(TwoStreamTransformer):
         return layers.linear(module.to_out, both)
 
 
-def refuse_kv_file(file: Checkpoint) -> None:
-    """Raise if the file's name, folder or metadata says that it is klein's KV version."""
-    names = (value for key, value in file.metadata.items() if _NAMING_KEY.search(key))
-    _refuse_kv(file.label, file.label, *names, *_klein_folders(file.path))
-
-
-def _names_of(component: Component) -> list[str]:
-    """Return all that names a model before its weights are downloaded, with any --config."""
-    source = component.source
-    configs = source.base or source
-    origin = str(component.config.get("_name_or_path", "")).replace("\\", "/")
-    folders = (*_klein_folders(configs.folder), *_klein_folders(Path(origin)))
-    return [source.label, configs.label, configs.prefix, *folders]
-
-
-def _klein_folders(path: Path | None) -> list[str]:
-    """Return the parts of a path that are named after klein, as those of the hub's cache are."""
-    return [part for part in (path.parts if path else ()) if "klein" in part.lower()]
-
-
-def _refuse_kv(label: str, *names: str) -> None:
-    # It has the tensors and the configs of the plain 9B, and would misread every reference.
-    if name := next(filter(is_klein_kv, names), None):
-        raise ModelError(
-            f"{label} is FLUX.2-klein's KV version, by the name {name[:100]!r}. Its attention for "
-            "references isn't supported. Use black-forest-labs/FLUX.2-klein-9B, or if this is "
-            "that model, take KV out of the name."
-        )
-
-
-def _swiglu(layers: Layers, gate: str, values: str) -> str:
-    return layers.op("Mul", layers.activation("silu", gate), values)
-
-
-# FLUX.2's VAE, whose graphs work on the denoiser's latents: in patches, and normalised.
-#
-# The statistics are weights and not config, so they belong in the graphs.
-
-
-_PATCH = 2
-_STATISTICS = ("running_mean", "running_var")
-
-
 def _statistics(vae: Module) -> tuple[torch.Tensor, torch.Tensor]:
     mean, variance = (getattr(vae.bn, name)[:, None, None] for name in _STATISTICS)
     return mean, (variance + vae.config.batch_norm_eps).sqrt()
@@ -175,6 +165,11 @@ def _run_encoder(module: Module, inputs: TorchTensors) -> TorchTensors:
 
 
 class Flux2Vae(Vae):
+    """A VAE whose graphs work on the denoiser's latents: in patches, and normalised.
+
+    The statistics are weights and not config, so they belong in the graphs.
+    """
+
     class_names = ("AutoencoderKLFlux2",)
     unused_tensors = (*Vae.unused_tensors, r"^bn\.num_batches_tracked$")
     free_keys = f"{Vae.free_keys} batch_norm_eps batch_norm_momentum"
@@ -231,18 +226,6 @@ class Flux2VaeEncoder(Flux2Vae, VaeEncoder):
         layers.graph.output("latent_sample", x, sizes.latents(self.channels))
 
 
-# Its pipeline has these lines, whatever the scheduler's config says.
-_INTERCEPT, _SLOPE = 0.45666666, 0.00016927
-_FEW_STEPS = FewStepShift(1.89833333, 8.73809524e-05, steps=10, many_steps=200, most_tokens=4300)
-_SIZES = {7680: "4B", 12288: "9B"}  # by the width of the prompt's embeddings
-_DISTILLED_OR_BASE = twin_warning(
-    "the distilled FLUX.2-klein",
-    "the base model",
-    "gets 4 steps and no guidance",
-    config="black-forest-labs/FLUX.2-klein-base-{}",
-)
-
-
 class _KleinLayout(Layout):
     def identify(self, denoiser: Checkpoint) -> Layout | None:
         if denoiser.has("guidance_in.") or denoiser.has("time_guidance_embed.guidance_embedder."):
@@ -255,7 +238,7 @@ class _KleinLayout(Layout):
         hidden = math.isqrt(denoiser.size_of(*modulation) // 3)
         if not (width := denoiser.size_of("txt_in", "context_embedder") // max(hidden, 1)):
             return None
-        refuse_kv_file(denoiser)
+        _refuse_kv_file(denoiser)
         size = _SIZES.get(width, "4B")
         return replace(
             self,
@@ -276,26 +259,6 @@ _LAYOUT = transformer_layout(
     other_marks=("single_stream_modulation.linear.weight",),
     prefixes={},
 )
-
-
-class Flux2Text(Qwen3):
-    """Three layers side by side. The padding's rows go on, and have seen only the prompt."""
-
-    thinks = False
-    taps = (9, 18, 27)
-
-    def __init__(self, component: Component) -> None:
-        super().__init__(component)
-        self.reference = replace(self.reference, run=partial(_run_without_padding, self))
-
-    def _attention_bias(self, layers: Layers, ids: str) -> str:
-        op = layers.op
-        with layers.graph.scope("padding", precise=True):
-            # Padding has only padding after it. A prompt may hold that token too.
-            is_pad = op("Equal", ids, np.int32(self.tokenizer.pad_token_id), dtype=BOOL)
-            words_left = op("CumSum", op("Cast", op("Not", is_pad), to=FLOAT), 1, reverse=1)
-            hidden = op("Unsqueeze", layers.mask(op("Less", words_left, 0.5, dtype=BOOL)), [1, 2])
-            return op("Add", super()._attention_bias(layers, ids), hidden)
 
 
 class Flux2(FamilySource):
@@ -337,6 +300,40 @@ class Flux2(FamilySource):
         pipeline.vae = diffusers.AutoencoderKLFlux2(**neutral, **smallest)
         pipeline.vae_scale_factor //= 2  # it counts latents before they are patched
         return torch.pixel_unshuffle(super().denoise(pipeline, call), 2)
+
+
+def _refuse_kv_file(file: Checkpoint) -> None:
+    """Raise if the file's name, folder or metadata says that it is klein's KV version."""
+    names = (value for key, value in file.metadata.items() if _NAMING_KEY.search(key))
+    _refuse_kv(file.label, file.label, *names, *_klein_folders(file.path))
+
+
+def _names_of(component: Component) -> list[str]:
+    """Return all that names a model before its weights are downloaded, with any `config`."""
+    source = component.source
+    configs = source.base or source
+    origin = str(component.config.get("_name_or_path", "")).replace("\\", "/")
+    folders = (*_klein_folders(configs.folder), *_klein_folders(Path(origin)))
+    return [source.label, configs.label, configs.prefix, *folders]
+
+
+def _klein_folders(path: Path | None) -> list[str]:
+    """Return the parts of a path that are named after klein, as those of the hub's cache are."""
+    return [part for part in (path.parts if path else ()) if "klein" in part.lower()]
+
+
+def _refuse_kv(label: str, *names: str) -> None:
+    # It has the tensors and the configs of the plain 9B, and would misread every reference.
+    if name := next(filter(is_klein_kv, names), None):
+        raise ModelError(
+            f"{label} is FLUX.2-klein's KV version, by the name {name[:100]!r}. Its attention for "
+            "references isn't supported. Use black-forest-labs/FLUX.2-klein-9B, or if this is "
+            "that model, take KV out of the name."
+        )
+
+
+def _swiglu(layers: Layers, gate: str, values: str) -> str:
+    return layers.op("Mul", layers.activation("silu", gate), values)
 
 
 def _run_without_padding(encoder: Qwen3, module: Module, inputs: TorchTensors) -> TorchTensors:

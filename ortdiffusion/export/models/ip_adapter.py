@@ -19,7 +19,7 @@ from diffusers.models.embeddings import ImageProjection, IPAdapterPlusImageProje
 from ortdiffusion.errors import DownloadError, ModelError, about
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.models.family import AddOnSource
+from ortdiffusion.export.models.family import AddOnSource, kind_among
 from ortdiffusion.export.networks import Sizes, clip
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
@@ -42,8 +42,7 @@ from ortdiffusion.messages import option
 
 log = logging.getLogger(__name__)
 
-
-HEAD_WIDTH = 64  # of the resampler's attention
+_HEAD_WIDTH = 64  # of the resampler's attention
 # diffusers' names for the projection's layers, and those of the published files.
 _PUBLISHED_NAMES = {
     ".image_embeds.": ".proj.",
@@ -55,6 +54,45 @@ _PUBLISHED_NAMES = {
     ".ff.1.net.0.proj.": ".1.1.",
     ".ff.1.net.2.": ".1.3.",
 }
+_REPOSITORY = "h94/IP-Adapter"
+_ENCODER_REMEDY = (
+    f"Give {option('image_encoder')} the one that it was trained with, as a folder, a file or a "
+    "hub id."
+)
+_MARK = re.compile(r"(^|\.)(to_k_ip|ip_adapter\w*|image_proj)\.")
+_FAMILIES = {768: "sd", 1024: "sd", 2048: "sdxl"}  # by the width of their prompts
+_REMEDY = "Use a plain, plus or plus-face IP-Adapter for Stable Diffusion 1.x or XL."
+_FACE_FEATURES = 512
+_FACES = "It reads a face's identity from InsightFace, and not an image from CLIP"
+# A tensor's name that tells each, in the order to try them.
+_OTHER_KINDS = {
+    r"_lora\.|perceiver_resampler\.": f"an IP-Adapter FaceID. {_FACES}",
+    r"double_blocks\.|^ip_adapter\.0\.": "an IP-Adapter for a transformer, such as FLUX or SD 3",
+    r"^image_proj\.proj\.3\.": "a full-face IP-Adapter, which has another projection",
+    r"^image_proj\.proj\.2\.": f"an IP-Adapter FaceID. {_FACES}",
+    r"^(image_proj_model|adapter_modules)\.": (
+        "a checkpoint from training an IP-Adapter, whose tensors have yet to be renamed to "
+        "image_proj and ip_adapter"
+    ),
+}
+
+
+class _Published(NamedTuple):
+    title: str
+    folder: str
+    embedding_width: int
+    token_width: int
+    feed_forward_width: int
+    depth: int
+
+
+_PUBLISHED = (
+    _Published("ViT-H", "models/image_encoder", 1024, 1280, 5120, 32),
+    _Published("ViT-bigG", "sdxl_models/image_encoder", 1280, 1664, 8192, 48),
+)
+# From the adapter's folder. In that repository, some adapters need the other folder's encoder.
+_NEARBY = ("image_encoder", *(f"../{each.folder}" for each in _PUBLISHED), "../image_encoder")
+_IN_BOTH = {"image_size": 224, "patch_size": 14, "num_attention_heads": 16, "hidden_act": "gelu"}
 
 
 class ImageEncoder(Network):
@@ -116,7 +154,7 @@ class KeysAndValues(Network):
         features, width, tokens = config["features"], config["width"], config["tokens"]
         if resampler := config["resampler"]:
             root.image_proj = IPAdapterPlusImageProjection(
-                features, width, dim_head=HEAD_WIDTH, num_queries=tokens, **resampler
+                features, width, dim_head=_HEAD_WIDTH, num_queries=tokens, **resampler
             )
         else:
             root.image_proj = ImageProjection(features, width, tokens)
@@ -131,7 +169,7 @@ class KeysAndValues(Network):
         def aliases(name: str) -> list[Alias]:
             name = replaced(name, _PUBLISHED_NAMES)
             if fused := re.search(r"\.to_([kv])\.", name):
-                halves = [self.config["resampler"]["heads"] * HEAD_WIDTH] * 2
+                halves = [self.config["resampler"]["heads"] * _HEAD_WIDTH] * 2
                 half = methodcaller("part", halves, "kv".index(fused[1]))
                 return [Alias(name.replace(fused[0], ".to_kv."), half)]
             return [Alias(name)]
@@ -154,6 +192,39 @@ class KeysAndValues(Network):
         for name, layer in _projections(self.skeleton).items():
             shape = [sizes.batch, count, layer.out_features]
             graph.output(name, layers.linear(layer, tokens), shape)
+
+
+class IpAdapter(AddOnSource):
+    class_names = KeysAndValues.class_names
+
+    def __init__(self, component: Component, options: ExportOptions) -> None:
+        config, component.remedy = component.config, _REMEDY
+        width, gives_tokens = config["features"], bool(config["resampler"])
+        with about("image_encoder"):
+            encoder = _open_encoder(component.source, width, gives_tokens, options)
+        own = KeysAndValues(component, encoder.feature_shape)
+        own.check_weights()  # before the encoder's are downloaded
+        self.networks = {IMAGE_ENCODER: encoder, KEYS_AND_VALUES: own}
+        self.family = _FAMILIES.get(config["width"])
+        self.stated = AddOn("ip-adapter")
+
+    @classmethod
+    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
+        if file.has(DENOISER_PREFIX) or not any(map(_MARK.search, file.tensors)):
+            return None
+        file = next((each for each in file.unwrappings() if each.has("image_proj.")), file)
+        if kind := kind_among(file, _OTHER_KINDS):
+            raise _unsupported(file, kind)
+        shapes = (file.shape_of(f"ip_adapter.{n}.to_k_ip") for n in itertools.count(1, 2))
+        try:
+            layers, widths = zip(*itertools.takewhile(bool, shapes), strict=True)
+            projection = _projection_sizes(file.under("image_proj."), widths[0])
+        except (ValueError, LookupError, ZeroDivisionError) as error:
+            raise _unsupported(file, "an IP-Adapter with missing or unknown layers") from error
+        if projection["resampler"] and projection["features"] == _FACE_FEATURES:
+            raise _unsupported(file, f"InstantID's adapter. {_FACES}")
+        config = {"_class_name": cls.class_names[0], "width": widths[0], "layers": list(layers)}
+        return config | projection
 
 
 def _projections(root: Module) -> dict[str, Module]:
@@ -179,7 +250,7 @@ def _resample(layers: Layers, model: Module, features: str) -> str:
             query = layers.linear(attention.to_q, own)
             key, value = layers.linear(attention.to_k, both), layers.linear(attention.to_v, both)
             with layers.inside(attention, precise=True):
-                mixed = layers.attention(query, key, value, attention.heads, HEAD_WIDTH)
+                mixed = layers.attention(query, key, value, attention.heads, _HEAD_WIDTH)
             x = op("Add", x, layers.linear(attention.to_out[0], mixed))
             up, _, down = feed_forward.net
             h = layers.activation("gelu", layers.linear(up.proj, layers.layer_norm(norm, x)))
@@ -187,90 +258,7 @@ def _resample(layers: Layers, model: Module, features: str) -> str:
     return layers.layer_norm(model.norm_out, layers.linear(model.proj_out, x))
 
 
-def _run_encoder(gives_tokens: bool, module: Module, inputs: TorchTensors) -> TorchTensors:
-    result = module(inputs["pixel_values"], output_hidden_states=gives_tokens)
-    return {"features": result.hidden_states[-2] if gives_tokens else result.image_embeds}
-
-
-def _run_adapter(module: Module, inputs: TorchTensors) -> TorchTensors:
-    tokens = module.image_proj(inputs["features"])
-    return {name: layer(tokens) for name, layer in _projections(module).items()}
-
-
-class _Published(NamedTuple):
-    title: str
-    folder: str
-    embedding_width: int
-    token_width: int
-    feed_forward_width: int
-    depth: int
-
-
-_REPOSITORY = "h94/IP-Adapter"
-_PUBLISHED = (
-    _Published("ViT-H", "models/image_encoder", 1024, 1280, 5120, 32),
-    _Published("ViT-bigG", "sdxl_models/image_encoder", 1280, 1664, 8192, 48),
-)
-_IN_BOTH = {"image_size": 224, "patch_size": 14, "num_attention_heads": 16, "hidden_act": "gelu"}
-# From the adapter's folder. In that repository, some adapters need the other folder's encoder.
-_NEARBY = ("image_encoder", *(f"../{each.folder}" for each in _PUBLISHED), "../image_encoder")
-_ENCODER_REMEDY = (
-    f"Give {option('image_encoder')} the one that it was trained with, as a folder, a file or a "
-    "hub id."
-)
-_MARK = re.compile(r"(^|\.)(to_k_ip|ip_adapter\w*|image_proj)\.")
-_FAMILIES = {768: "sd", 1024: "sd", 2048: "sdxl"}  # by the width of their prompts
-_REMEDY = "Use a plain, plus or plus-face IP-Adapter for Stable Diffusion 1.x or XL."
-_FACE_FEATURES = 512
-_FACES = "It reads a face's identity from InsightFace, and not an image from CLIP"
-# A tensor's name that tells each, in the order to try them.
-_OTHER_KINDS = {
-    r"_lora\.|perceiver_resampler\.": f"an IP-Adapter FaceID. {_FACES}",
-    r"double_blocks\.|^ip_adapter\.0\.": "an IP-Adapter for a transformer, such as FLUX or SD 3",
-    r"^image_proj\.proj\.3\.": "a full-face IP-Adapter, which has another projection",
-    r"^image_proj\.proj\.2\.": f"an IP-Adapter FaceID. {_FACES}",
-    r"^(image_proj_model|adapter_modules)\.": (
-        "a checkpoint from training an IP-Adapter, whose tensors have yet to be renamed to "
-        "image_proj and ip_adapter"
-    ),
-}
-
-
-class IpAdapter(AddOnSource):
-    class_names = KeysAndValues.class_names
-
-    def __init__(self, component: Component, options: ExportOptions) -> None:
-        config, component.remedy = component.config, _REMEDY
-        width, gives_tokens = config["features"], bool(config["resampler"])
-        with about("image_encoder"):
-            encoder = _open_encoder(component.source, width, gives_tokens, options)
-        own = KeysAndValues(component, encoder.feature_shape)
-        own.check_weights()  # before the encoder's are downloaded
-        self.networks = {IMAGE_ENCODER: encoder, KEYS_AND_VALUES: own}
-        self.family = _FAMILIES.get(config["width"])
-        self.stated = AddOn("ip-adapter")
-
-    @classmethod
-    def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
-        if file.has(DENOISER_PREFIX) or not any(map(_MARK.search, file.tensors)):
-            return None
-        file = next((each for each in file.unwrappings() if each.has("image_proj.")), file)
-        for mark, kind in _OTHER_KINDS.items():
-            if any(re.search(mark, name) for name in file.tensors):
-                raise _unsupported(file, kind)
-        shapes = (file.shape_of(f"ip_adapter.{n}.to_k_ip") for n in itertools.count(1, 2))
-        try:
-            layers, widths = zip(*itertools.takewhile(bool, shapes), strict=True)
-            projection = _projection(file.under("image_proj."), widths[0])
-        except (ValueError, LookupError, ZeroDivisionError) as error:
-            raise _unsupported(file, "an IP-Adapter with missing or unknown layers") from error
-        if projection["resampler"] and projection["features"] == _FACE_FEATURES:
-            raise _unsupported(file, f"InstantID's adapter. {_FACES}")
-        config = {"_class_name": cls.class_names[0], "width": widths[0], "layers": list(layers)}
-        return config | projection
-
-
-def _projection(file: Checkpoint, width: int) -> dict[str, Any]:
+def _projection_sizes(file: Checkpoint, width: int) -> dict[str, Any]:
     """Return the sizes of the layers that turn an image's features into tokens of this width."""
     if "latents" not in file.tensors:
         outputs, features = file.shape_of("proj")
@@ -279,7 +267,7 @@ def _projection(file: Checkpoint, width: int) -> dict[str, Any]:
     resampler = {
         "hidden_dims": hidden,
         "depth": next(n for n in itertools.count() if not file.has(f"layers.{n}.")),
-        "heads": file.shape_of("layers.0.0.to_q")[0] // HEAD_WIDTH,
+        "heads": file.shape_of("layers.0.0.to_q")[0] // _HEAD_WIDTH,
         "ffn_ratio": file.shape_of("layers.0.1.1")[0] / hidden,
     }
     return {"features": file.shape_of("proj_in")[1], "tokens": tokens, "resampler": resampler}
@@ -352,10 +340,10 @@ def _open_named(name: PathLike, offline: bool) -> Source:
     if path is None:
         return open_source(name, None, offline)
     file = Checkpoint.open(path.name, shards_beside(path))
-    return Source.of_file(file, _config_of(file))
+    return Source.of_file(file, _encoder_config(file))
 
 
-def _config_of(file: Checkpoint) -> dict[str, Any]:
+def _encoder_config(file: Checkpoint) -> dict[str, Any]:
     """Return the config of ViT-H or ViT-bigG, which the web UIs keep in one file without it."""
     shapes = (
         each.shape_of("vision_model.embeddings.patch_embedding") for each in file.unwrappings()
@@ -377,3 +365,13 @@ def _config_of(file: Checkpoint) -> dict[str, Any]:
         "intermediate_size": known.feed_forward_width,
         "num_hidden_layers": known.depth,
     }
+
+
+def _run_encoder(gives_tokens: bool, module: Module, inputs: TorchTensors) -> TorchTensors:
+    result = module(inputs["pixel_values"], output_hidden_states=gives_tokens)
+    return {"features": result.hidden_states[-2] if gives_tokens else result.image_embeds}
+
+
+def _run_adapter(module: Module, inputs: TorchTensors) -> TorchTensors:
+    tokens = module.image_proj(inputs["features"])
+    return {name: layer(tokens) for name, layer in _projections(module).items()}

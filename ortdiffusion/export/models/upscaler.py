@@ -1,4 +1,8 @@
-"""Upscalers. Their files have no config, so the tensors tell the architecture and the scale."""
+"""ESRGAN, Real-ESRGAN and the compact SRVGG. Both ends of a graph are RGB from 0 to 1.
+
+Their files have no config, so the tensors tell the architecture and the scale. No library has
+these networks, so their torch modules are here too.
+"""
 
 import dataclasses
 import logging
@@ -16,7 +20,7 @@ from torch.nn import functional
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.models.family import AddOnSource
+from ortdiffusion.export.models.family import AddOnSource, kind_among
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, unit_pixels
@@ -28,14 +32,32 @@ from ortdiffusion.manifest import AddOn
 
 log = logging.getLogger(__name__)
 
-
-SLOPE = 0.2  # of each leaky ReLU
-RESIDUAL_SCALE = 0.2
-COLOURS = 3
-
-
-def _conv(inputs: int, outputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
+_SLOPE = 0.2  # of each leaky ReLU
+_RESIDUAL_SCALE = 0.2
+_COLOURS = 3
+_REMEDY = "Use an ESRGAN, Real-ESRGAN or compact (SRVGG) upscaler."
+# Other networks that are published among upscalers, by a tensor that tells each from the later.
+_OTHERS = {
+    r"\.RDB\d\.conv1x1\.": "ESRGAN+",
+    r"^f_HR_conv1\.": "SPSR",
+    r"^model\.1\.sub\.0\.res\.|^recon_trunk\.|^body\.0\.conv1\.weight": "SRResNet or EDSR",
+    r"^layers\.0\.residual_group\.overlap_attn\.": "HAT",
+    r"^layers\.0\.residual_group\.blocks\.": "SwinIR, or a relative of it",
+    r"^layers\.0\.swin1\.": "DRCT",
+    r"^before_RG\.": "DAT or RGT",
+    r"^block_1\.c1_r\.": "SPAN",
+    r"^feats\.1\.lk\.": "PLKSR",
+    r"^residual_layer\.0\.residual_layer\.": "Omni-SR",
+    r"^unet1\.conv1\.conv\.": "Real-CUGAN",
+    r"^m_head\.0\.": "SCUNet",
+    r"^stylegan_decoder\.": "GFPGAN",
+    r"^idx_pred_layer\.": "CodeFormer",
+}
+_DENSE_BLOCK = r"(?:body|RRDB_trunk|model\.1\.sub)\.(\d+)\.(?:rdb|RDB)\d\."
+# What wraps a generator, as a file may hold others and a discriminator too. It numbers no block.
+_WRAPPER = re.compile(rf"((?:[^.\d][^.]*\.)*?)(?:{_DENSE_BLOCK}|(?:conv_first|body\.0)\.weight$)")
+# As in `RRDB_x3`, `ESRGANx3` and `anime-3x`, but not in `remix3` or `conv3x3`.
+_SCALE_IN_NAME = re.compile(r"(?:(?<![a-z\d])|(?i:gan|net))[xX](\d+)|(?<!\d)(\d)[xX](?![a-z\d])")
 
 
 class DenseBlock(nn.Module):  # type: ignore[misc]
@@ -48,8 +70,8 @@ class DenseBlock(nn.Module):  # type: ignore[misc]
         *growing, last = self.children()
         seen = x
         for conv in growing:
-            seen = torch.cat([seen, functional.leaky_relu(conv(seen), SLOPE)], 1)
-        return x.add(last(seen), alpha=RESIDUAL_SCALE)
+            seen = torch.cat([seen, functional.leaky_relu(conv(seen), _SLOPE)], 1)
+        return x.add(last(seen), alpha=_RESIDUAL_SCALE)
 
 
 class ResidualInResidual(nn.Sequential):  # type: ignore[misc]
@@ -59,7 +81,7 @@ class ResidualInResidual(nn.Sequential):  # type: ignore[misc]
             self.add_module(f"rdb{number}", DenseBlock(features, growth))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.add(super().forward(x), alpha=RESIDUAL_SCALE)
+        return x.add(super().forward(x), alpha=_RESIDUAL_SCALE)
 
 
 class RRDBNet(nn.Module):  # type: ignore[misc]
@@ -68,7 +90,7 @@ class RRDBNet(nn.Module):  # type: ignore[misc]
     def __init__(self, config: SimpleNamespace) -> None:
         super().__init__()
         self.config, features = config, config.features
-        self.conv_first = _conv(COLOURS * config.unshuffle**2, features)
+        self.conv_first = _conv(_COLOURS * config.unshuffle**2, features)
         blocks = (ResidualInResidual(features, config.growth) for _ in range(config.blocks))
         self.body = nn.Sequential(*blocks)
         self.conv_body = _conv(features, features)
@@ -76,15 +98,15 @@ class RRDBNet(nn.Module):  # type: ignore[misc]
         for number, conv in enumerate(self.upsamplers, 1):
             self.add_module(f"conv_up{number}", conv)
         self.conv_hr = _conv(features, features)
-        self.conv_last = _conv(features, COLOURS)
+        self.conv_last = _conv(features, _COLOURS)
 
     def forward(self, image: Tensor) -> Tensor:
         x: Tensor = self.conv_first(functional.pixel_unshuffle(image, self.config.unshuffle))
         x = x + self.conv_body(self.body(x))
         for conv in self.upsamplers:
             x = functional.interpolate(x, scale_factor=self.config.factor)
-            x = functional.leaky_relu(conv(x), SLOPE)
-        x = self.conv_last(functional.leaky_relu(self.conv_hr(x), SLOPE))
+            x = functional.leaky_relu(conv(x), _SLOPE)
+        x = self.conv_last(functional.leaky_relu(self.conv_hr(x), _SLOPE))
         return x
 
 
@@ -95,9 +117,9 @@ class SRVGGNet(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.config, features = config, config.features
         self.body = nn.Sequential()
-        for inputs in [COLOURS] + [features] * config.blocks:
+        for inputs in [_COLOURS] + [features] * config.blocks:
             self.body.append(_conv(inputs, features)).append(nn.PReLU(features))
-        self.body.append(_conv(features, COLOURS * config.scale**2))
+        self.body.append(_conv(features, _COLOURS * config.scale**2))
 
     def forward(self, image: Tensor) -> Tensor:
         enlarged: Tensor = functional.interpolate(image, scale_factor=self.config.scale)
@@ -119,13 +141,13 @@ class UpscalerNetwork(Network):
 
     def interface(self) -> dict[str, int]:
         sizes = {"scale": self.config.scale, "side_multiple": self.config.unshuffle}
-        return {"image": COLOURS, "upscaled": COLOURS, **sizes}
+        return {"image": _COLOURS, "upscaled": _COLOURS, **sizes}
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
-        batch, _, *sides = dimensions = sizes.pixels(COLOURS, self.config.unshuffle)
+        batch, _, *sides = dimensions = sizes.pixels(_COLOURS, self.config.unshuffle)
         larger = (s * self.config.scale if isinstance(s, int) else f"upscaled_{s}" for s in sides)
         y = self._upscaled(layers, layers.graph.input("image", dimensions))
-        layers.graph.output("upscaled", y, [batch, COLOURS, *larger])
+        layers.graph.output("upscaled", y, [batch, _COLOURS, *larger])
 
     @abstractmethod
     def _upscaled(self, layers: Layers, image: str) -> str: ...
@@ -140,7 +162,7 @@ class Esrgan(UpscalerNetwork):
         if (factor := self.config.unshuffle) > 1:
             # A colour at a time, which gives torch's order. With a Gather, OpenVINO goes wrong.
             planes = op("SpaceToDepth", op("Reshape", image, [-1, 1, 0, 0]), blocksize=factor)
-            image = op("Reshape", planes, [-1, COLOURS * factor**2, 0, 0])
+            image = op("Reshape", planes, [-1, _COLOURS * factor**2, 0, 0])
         x = first = layers.conv(model.conv_first, layers.enter(image))
         for block in model.body:
             y = x
@@ -186,55 +208,12 @@ class Compact(UpscalerNetwork):
             else:
                 x = layers.conv(layer, x)
         # Shuffled into pixels, these copies of each colour are the nearest-neighbour enlargement.
-        copies = op("Gather", image, np.arange(COLOURS).repeat(scale**2), axis=1)
+        copies = op("Gather", image, np.arange(_COLOURS).repeat(scale**2), axis=1)
         x = op("Add", layers.leave(x), copies)
         return op("DepthToSpace", x, blocksize=scale, mode="CRD") if scale > 1 else x
 
 
-def _dense_block(layers: Layers, block: Module, x: str) -> str:
-    *growing, last = block.children()
-    seen = x
-    with layers.inside(block):
-        for conv in growing:
-            new = _activated_conv(layers, conv, seen)
-            seen = layers.op("Concat", seen, new, axis=layers.channel_axis)
-    return _with_residual(layers, block, x, layers.conv(last, seen))
-
-
-def _with_residual(layers: Layers, block: Module, x: str, residual: str) -> str:
-    with layers.inside(block):
-        return layers.op("Add", x, layers.op("Mul", residual, RESIDUAL_SCALE))
-
-
-def _activated_conv(layers: Layers, conv: Module, x: str) -> str:
-    with layers.inside(conv):
-        return layers.op("LeakyRelu", layers.conv(conv, x), alpha=SLOPE)
-
-
 _NETWORKS = {network.class_names[0]: network for network in (Esrgan, Compact)}
-_REMEDY = "Use an ESRGAN, Real-ESRGAN or compact (SRVGG) upscaler."
-# Other networks that are published among upscalers, by a tensor that tells each from the later.
-_OTHERS = {
-    r"\.RDB\d\.conv1x1\.": "ESRGAN+",
-    r"^f_HR_conv1\.": "SPSR",
-    r"^model\.1\.sub\.0\.res\.|^recon_trunk\.|^body\.0\.conv1\.weight": "SRResNet or EDSR",
-    r"^layers\.0\.residual_group\.overlap_attn\.": "HAT",
-    r"^layers\.0\.residual_group\.blocks\.": "SwinIR, or a relative of it",
-    r"^layers\.0\.swin1\.": "DRCT",
-    r"^before_RG\.": "DAT or RGT",
-    r"^block_1\.c1_r\.": "SPAN",
-    r"^feats\.1\.lk\.": "PLKSR",
-    r"^residual_layer\.0\.residual_layer\.": "Omni-SR",
-    r"^unet1\.conv1\.conv\.": "Real-CUGAN",
-    r"^m_head\.0\.": "SCUNet",
-    r"^stylegan_decoder\.": "GFPGAN",
-    r"^idx_pred_layer\.": "CodeFormer",
-}
-_DENSE_BLOCK = r"(?:body|RRDB_trunk|model\.1\.sub)\.(\d+)\.(?:rdb|RDB)\d\."
-# What wraps a generator, as a file may hold others and a discriminator too. It numbers no block.
-_WRAPPER = re.compile(rf"((?:[^.\d][^.]*\.)*?)(?:{_DENSE_BLOCK}|(?:conv_first|body\.0)\.weight$)")
-# As in `RRDB_x3`, `ESRGANx3` and `anime-3x`, but not in `remix3` or `conv3x3`.
-_SCALE_IN_NAME = re.compile(r"(?:(?<![a-z\d])|(?i:gan|net))[xX](\d+)|(?<!\d)(\d)[xX](?![a-z\d])")
 
 
 class Upscaler(AddOnSource):
@@ -251,9 +230,8 @@ class Upscaler(AddOnSource):
     @classmethod
     def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
         file = _generator(file)
-        for mark, title in _OTHERS.items():
-            if any(map(re.compile(mark).search, file.tensors)):
-                raise _unsupported(file, f"has the architecture of {title}")
+        if title := kind_among(file, _OTHERS):
+            raise _unsupported(file, f"has the architecture of {title}")
         if {"conv0.weight", "conv1.weight_orig"} <= file.tensors.keys():
             raise ModelError(
                 f"{file.label} is a discriminator, which only training uses. Use the file of the "
@@ -264,6 +242,30 @@ class Upscaler(AddOnSource):
         if len(file.shape_of("body.0")) == 4:
             return _compact_config(file)
         return None
+
+
+def _conv(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+
+def _dense_block(layers: Layers, block: Module, x: str) -> str:
+    *growing, last = block.children()
+    seen = x
+    with layers.inside(block):
+        for conv in growing:
+            new = _activated_conv(layers, conv, seen)
+            seen = layers.op("Concat", seen, new, axis=layers.channel_axis)
+    return _with_residual(layers, block, x, layers.conv(last, seen))
+
+
+def _with_residual(layers: Layers, block: Module, x: str, residual: str) -> str:
+    with layers.inside(block):
+        return layers.op("Add", x, layers.op("Mul", residual, _RESIDUAL_SCALE))
+
+
+def _activated_conv(layers: Layers, conv: Module, x: str) -> str:
+    with layers.inside(conv):
+        return layers.op("LeakyRelu", layers.conv(conv, x), alpha=_SLOPE)
 
 
 def _generator(file: Checkpoint) -> Checkpoint:
@@ -337,7 +339,7 @@ def _numbers(file: Checkpoint, pattern: str) -> set[int]:
 
 
 def _check_colours(file: Checkpoint, inputs: int, outputs: float) -> None:
-    if not inputs == outputs == COLOURS:
+    if not inputs == outputs == _COLOURS:
         raise ModelError(
             f"{file.label} is an upscaler from {inputs} to {outputs:g} channels, and only RGB ones "
             "are supported. Use one of those: it enlarges grey and transparent images too."

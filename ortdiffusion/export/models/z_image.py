@@ -1,4 +1,4 @@
-"""Z-Image and Z-Image-Turbo."""
+"""Z-Image and Z-Image-Turbo: a single-stream transformer, whose blocks its ControlNets share."""
 
 import dataclasses
 import logging
@@ -42,26 +42,30 @@ from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
 
-
 # Image and caption are each padded to a multiple of this, with learnt tokens that are attended to.
 TOKEN_MULTIPLE = 32
+_ALL = slice(None)
+_EXAMPLES = FLOW_EXAMPLES | {
+    "prompt_length": lambda shape, rng: rng.integers(1, TOKEN_MULTIPLE, shape, np.int32)
+}
+_TURBO_SHIFT = 3
 
 
-def padded_length(layers: Layers, length: str) -> str:
-    multiples = layers.op("Div", layers.op("Add", length, TOKEN_MULTIPLE - 1), TOKEN_MULTIPLE)
-    return layers.op("Mul", multiples, TOKEN_MULTIPLE)
+class ZImageText(Qwen3):
+    """The state before the last layer. Padding is cut off afterwards, so it needs no mask."""
 
+    thinks = True
 
-def pad(layers: Layers, tokens: str, pad_token: str, batch: str, length: str) -> str:
-    # Too many and then cut, since some providers can't take an empty tensor.
-    shape = layers.op("Concat", batch, [TOKEN_MULTIPLE, 1], axis=0)
-    longer = layers.graph.join(tokens, layers.op("Expand", pad_token, shape), axis=1, rank=3)
-    return layers.op("Slice", longer, [0], length, [1])
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return (len(self.skeleton.layers) - 1,)
 
+    def check_sequence_length(self, length: int) -> None:
+        _check_caption_length(length, self.config.max_position_embeddings)
 
-def positions(layers: Layers, length: str) -> str:
-    """Return the tokens' positions, as [1, tokens, 1] of int64."""
-    return layers.op("Unsqueeze", layers.count_to(length), [0, 2])
+    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
+        padded = super().tokenization(folder, static_length)
+        return dataclasses.replace(padded, padded=bool(static_length))
 
 
 class Patches:
@@ -81,7 +85,7 @@ class Patches:
         slices, rows, self._columns = self._grid
         self._area = self._op("Mul", rows, self._columns)
         self.count = self._op("Mul", slices, self._area)
-        self.padded = padded_length(layers, self.count)
+        self.padded = _padded_length(layers, self.count)
 
     def cut(self, latents: str) -> str:
         side, depth, channels = self._side, self._depth, self._channels
@@ -122,49 +126,6 @@ class Patches:
         return self._op("Transpose", self._reshape(x, -1, first, second, last), perm=[0, 2, 1, 3])
 
 
-def z_block(
-    network: TransformerBlocks,
-    layers: Layers,
-    block: Module,
-    x: str,
-    time: str,
-    rotate: Rotate,
-    bias: str | None = None,
-) -> str:
-    """Write a block, in its own scope. The runtime takes that scope's last node for its result."""
-    op, feed = layers.op, block.feed_forward
-    gains = _modulation(layers, block, time)
-
-    def norm(module: Module, x: str) -> str:
-        x = layers.rms_norm(module, x)
-        return op("Mul", x, gains[module]) if gains else x
-
-    attention = block.attention
-    query, key, value = project_heads(layers, attention, norm(block.attention_norm1, x), rotate)
-    h = network.attend(layers, attention, query, key, value, bias)
-    h = layers.linear(attention.to_out[0], h)
-    x = op("Add", x, norm(block.attention_norm2, h))
-    h = layers.gated_feed_forward(feed.w1, feed.w3, feed.w2, norm(block.ffn_norm1, x))
-    return op("Add", x, norm(block.ffn_norm2, h))
-
-
-def _modulation(layers: Layers, block: Module, time: str) -> dict[Module, str]:
-    """Return the gain that the timestep gives each norm's result."""
-    if not block.modulation:
-        return {}
-    with layers.graph.scope(precise=True):
-        whole = layers.linear(block.adaLN_modulation[0], time)
-    norms = (block.attention_norm1, block.attention_norm2, block.ffn_norm1, block.ffn_norm2)
-    gains = {}
-    for number, norm in enumerate(norms):
-        share = layers.op("Slice", whole, [number * block.dim], [(number + 1) * block.dim], [2])
-        gains[norm] = layers.op("Tanh", share) if number % 2 else layers.op("Add", share, 1.0)
-    return gains
-
-
-_ALL = slice(None)
-
-
 class _Stream(NamedTuple):
     """Tokens, and what attention needs to know about them."""
 
@@ -172,18 +133,6 @@ class _Stream(NamedTuple):
     length: str
     angles: str
     mask: str | None = None  # [batch, 1, 1, tokens]
-
-
-def check_caption_length(length: int, most: int) -> None:
-    most -= most % TOKEN_MULTIPLE
-    if length % TOKEN_MULTIPLE or length > most:
-        below = min(length - length % TOKEN_MULTIPLE, most)
-        fits = (fit for fit in (below, below + TOKEN_MULTIPLE) if 0 < fit <= most)
-        raise InputError(
-            f"Z-Image's {option('sequence_length')} must be a multiple of {TOKEN_MULTIPLE} up to "
-            f"{most}, not {length}. Use {' or '.join(map(str, fits))}.",
-            field="sequence_length",
-        )
 
 
 class ZTransformer(Transformer):
@@ -226,7 +175,7 @@ class ZTransformer(Transformer):
         )
         self.reference = DenoiserReference(
             _run,
-            {**FLOW_EXAMPLES, "prompt_length": _example_lengths},
+            _EXAMPLES,
             prepare=partial(_always_pass, patch_size=self._side, f_patch_size=self._depth),
             inputs_of=_inputs_of,
             output_of=lambda result, inputs: result[0][0][None].numpy(),
@@ -257,7 +206,7 @@ class ZTransformer(Transformer):
 
     def check_sequence_length(self, length: int) -> None:
         # The image's positions follow the caption's, on the same axis.
-        check_caption_length(length, self.config.axes_lens[0] - 1 - self.frames // self._depth)
+        _check_caption_length(length, self.config.axes_lens[0] - 1 - self.frames // self._depth)
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         graph, op, model, config = layers.graph, layers.op, self.skeleton, self.config
@@ -277,7 +226,7 @@ class ZTransformer(Transformer):
             caption, last_time = self._caption(layers, sizes, frequencies[0])
             x = layers.linear(model.all_x_embedder[self._key], patches.cut(latents))
             pad_token = layers.parameter(model, "x_pad_token")
-            x = pad(layers, x, pad_token, patches.batch, patches.padded)
+            x = _pad(layers, x, pad_token, patches.batch, patches.padded)
             image = _Stream(x, patches.padded, patches.angles(op("Add", last_time, 1), frequencies))
         image = self._blocks(layers, model.noise_refiner, image, time)
         caption = self._blocks(layers, model.context_refiner, caption, time)
@@ -320,15 +269,15 @@ class ZTransformer(Transformer):
         x = layers.linear(projection, layers.rms_norm(norm, "prompt_embeds"))
         pad_token = layers.parameter(self.skeleton, "cap_pad_token")
         batch = layers.graph.shape("prompt_embeds", 0, 1)
-        length = padded_length(layers, layers.graph.shape("prompt_embeds", 1, 2))
+        length = _padded_length(layers, layers.graph.shape("prompt_embeds", 1, 2))
         index = positions(layers, length)
         angles = op("Mul", op("Cast", op("Add", index, 1), to=FLOAT), frequencies)
         if not sizes.prompt_length:
-            x = pad(layers, x, pad_token, batch, length)
+            x = _pad(layers, x, pad_token, batch, length)
             return _Stream(x, length, angles), layers.graph.size_as_operand(length)
         # Rows past the padding exist only to fill the static shape, so they are hidden.
         given = op("Unsqueeze", op("Cast", "prompt_length", to=INT64), [1, 2])
-        used = padded_length(layers, given)
+        used = _padded_length(layers, given)
         x = op("Where", op("Less", index, given, dtype=BOOL), x, pad_token, dtype=FLOAT)
         mask = layers.mask(op("GreaterOrEqual", index, used, dtype=BOOL))
         angles = op("Expand", angles, op("Concat", batch, [1, 1], axis=0))
@@ -348,48 +297,6 @@ class ZTransformer(Transformer):
         return stream._replace(tokens=x)
 
 
-def _joined(layers: Layers, image: _Stream, caption: _Stream, batch: str) -> _Stream:
-    op, join, mask = layers.op, layers.graph.join, caption.mask
-    if mask:
-        visible = op("Expand", 0.0, op("Concat", batch, [1, 1], image.length, axis=0))
-        mask = join(visible, mask, axis=3, rank=4)
-    return _Stream(
-        join(image.tokens, caption.tokens, axis=1, rank=3),
-        op("Add", image.length, caption.length),
-        join(image.angles, caption.angles, axis=1, rank=3),
-        mask,
-    )
-
-
-def _run(module: Module, inputs: TorchTensors) -> TorchTensors:
-    latents, captions = list(inputs["latent_model_input"]), list(inputs["prompt_embeds"])
-    if "prompt_length" in inputs:
-        captions = [c[:n] for c, n in zip(captions, inputs["prompt_length"], strict=True)]
-    time = inputs["timestep"].expand(len(latents))
-    return {"sample": torch.stack(module(latents, time, captions).sample)}
-
-
-def _example_lengths(shape: list[int], rng: np.random.Generator) -> Array:
-    return rng.integers(1, TOKEN_MULTIPLE, shape, np.int32)
-
-
-def _always_pass(module: Module, **keywords: int) -> None:
-    module.register_forward_pre_hook(
-        lambda _, positional, named: (positional, named | keywords), with_kwargs=True
-    )
-
-
-def _inputs_of(positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
-    # Only the prompt's row: the negative prompt's has another length.
-    names = ("latent_model_input", "timestep", "prompt_embeds")
-    return {n: rows[0][None].numpy() for n, rows in zip(names, positional, strict=True)}
-
-
-def _padded(inputs: Tensors, sizes: Sizes) -> Tensors:
-    return with_prompt_length(inputs, "prompt_embeds", sizes) if sizes.prompt_length else inputs
-
-
-_TURBO_SHIFT = 3
 _LAYOUT = transformer_layout(
     ZTransformer,
     title="Z-Image",
@@ -400,23 +307,6 @@ _LAYOUT = transformer_layout(
         "Z-Image-Turbo", "the base model", "gets Turbo's schedule and defaults", config="z-image"
     ),
 )
-
-
-class ZImageText(Qwen3):
-    """The state before the last layer. Padding is cut off afterwards, so it needs no mask."""
-
-    thinks = True
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return (len(self.skeleton.layers) - 1,)
-
-    def check_sequence_length(self, length: int) -> None:
-        check_caption_length(length, self.config.max_position_embeddings)
-
-    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
-        padded = super().tokenization(folder, static_length)
-        return dataclasses.replace(padded, padded=bool(static_length))
 
 
 class ZImage(FamilySource):
@@ -456,3 +346,109 @@ class ZImage(FamilySource):
             [torch.nn.functional.pad(each, (0, 0, 0, rows - len(each))) for each in captions]
             for captions in embeddings
         ]
+
+
+def positions(layers: Layers, length: str) -> str:
+    """Return the tokens' positions, as [1, tokens, 1] of int64."""
+    return layers.op("Unsqueeze", layers.count_to(length), [0, 2])
+
+
+def z_block(
+    network: TransformerBlocks,
+    layers: Layers,
+    block: Module,
+    x: str,
+    time: str,
+    rotate: Rotate,
+    bias: str | None = None,
+) -> str:
+    """Write a block, in its own scope. The runtime takes that scope's last node for its result."""
+    op, feed = layers.op, block.feed_forward
+    gains = _modulation(layers, block, time)
+
+    def norm(module: Module, x: str) -> str:
+        x = layers.rms_norm(module, x)
+        return op("Mul", x, gains[module]) if gains else x
+
+    attention = block.attention
+    query, key, value = project_heads(layers, attention, norm(block.attention_norm1, x), rotate)
+    h = network.attend(layers, attention, query, key, value, bias)
+    h = layers.linear(attention.to_out[0], h)
+    x = op("Add", x, norm(block.attention_norm2, h))
+    h = layers.gated_feed_forward(feed.w1, feed.w3, feed.w2, norm(block.ffn_norm1, x))
+    return op("Add", x, norm(block.ffn_norm2, h))
+
+
+def _pad(layers: Layers, tokens: str, pad_token: str, batch: str, length: str) -> str:
+    # Too many and then cut, since some providers can't take an empty tensor.
+    shape = layers.op("Concat", batch, [TOKEN_MULTIPLE, 1], axis=0)
+    longer = layers.graph.join(tokens, layers.op("Expand", pad_token, shape), axis=1, rank=3)
+    return layers.op("Slice", longer, [0], length, [1])
+
+
+def _modulation(layers: Layers, block: Module, time: str) -> dict[Module, str]:
+    """Return the gain that the timestep gives each norm's result."""
+    if not block.modulation:
+        return {}
+    with layers.graph.scope(precise=True):
+        whole = layers.linear(block.adaLN_modulation[0], time)
+    norms = (block.attention_norm1, block.attention_norm2, block.ffn_norm1, block.ffn_norm2)
+    gains = {}
+    for number, norm in enumerate(norms):
+        share = layers.op("Slice", whole, [number * block.dim], [(number + 1) * block.dim], [2])
+        gains[norm] = layers.op("Tanh", share) if number % 2 else layers.op("Add", share, 1.0)
+    return gains
+
+
+def _check_caption_length(length: int, most: int) -> None:
+    most -= most % TOKEN_MULTIPLE
+    if length % TOKEN_MULTIPLE or length > most:
+        below = min(length - length % TOKEN_MULTIPLE, most)
+        fits = (fit for fit in (below, below + TOKEN_MULTIPLE) if 0 < fit <= most)
+        raise InputError(
+            f"Z-Image's {option('sequence_length')} must be a multiple of {TOKEN_MULTIPLE} up to "
+            f"{most}, not {length}. Use {' or '.join(map(str, fits))}.",
+            field="sequence_length",
+        )
+
+
+def _joined(layers: Layers, image: _Stream, caption: _Stream, batch: str) -> _Stream:
+    op, join, mask = layers.op, layers.graph.join, caption.mask
+    if mask:
+        visible = op("Expand", 0.0, op("Concat", batch, [1, 1], image.length, axis=0))
+        mask = join(visible, mask, axis=3, rank=4)
+    return _Stream(
+        join(image.tokens, caption.tokens, axis=1, rank=3),
+        op("Add", image.length, caption.length),
+        join(image.angles, caption.angles, axis=1, rank=3),
+        mask,
+    )
+
+
+def _padded_length(layers: Layers, length: str) -> str:
+    multiples = layers.op("Div", layers.op("Add", length, TOKEN_MULTIPLE - 1), TOKEN_MULTIPLE)
+    return layers.op("Mul", multiples, TOKEN_MULTIPLE)
+
+
+def _run(module: Module, inputs: TorchTensors) -> TorchTensors:
+    latents, captions = list(inputs["latent_model_input"]), list(inputs["prompt_embeds"])
+    if "prompt_length" in inputs:
+        captions = [c[:n] for c, n in zip(captions, inputs["prompt_length"], strict=True)]
+    time = inputs["timestep"].expand(len(latents))
+    return {"sample": torch.stack(module(latents, time, captions).sample)}
+
+
+def _always_pass(module: Module, **keywords: int) -> None:
+    module.register_forward_pre_hook(
+        lambda _, positional, named: (positional, named | keywords), with_kwargs=True
+    )
+
+
+def _inputs_of(positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
+    # Only the prompt's row: the negative prompt's has another length.
+    names = ("latent_model_input", "timestep", "prompt_embeds")
+    return {n: rows[0][None].numpy() for n, rows in zip(names, positional, strict=True)}
+
+
+def _padded(inputs: Tensors, sizes: Sizes) -> Tensors:
+    return with_prompt_length(inputs, "prompt_embeds", sizes) if sizes.prompt_length else inputs

@@ -15,11 +15,10 @@ from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate, Rotation, signed
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
+from ortdiffusion.export.networks.reference import TorchTensors
 from ortdiffusion.export.networks.text_encoder import (
     TextEncoder,
-    by_token,
-    example_prompts,
+    language_reference,
     transformers_config,
 )
 from ortdiffusion.export.precision.methods import LARGE_ENCODER
@@ -47,9 +46,7 @@ class Qwen3(TextEncoder):
             raise self.unsupported(f"fewer than {max(self.taps) + 1} layers")
         self.foreign_prefixes = (*(f"layers.{number}." for number in rest), "norm.")
         self.unread_prefixes = self.foreign_prefixes
-        self.reference = TorchReference(
-            partial(run_qwen3, self.taps), example_prompts(self), comparable=by_token
-        )
+        self.reference = language_reference(self, partial(run_qwen3, self.taps))
 
     @property
     @abstractmethod
@@ -130,6 +127,12 @@ def decoder_layer(layers: Layers, layer: Module, x: str, rotate: Rotate, bias: s
         return layers.op("Add", x, h)
 
 
+def run_qwen3(taps: tuple[int, ...], module: Module, inputs: TorchTensors) -> TorchTensors:
+    ids, mask = inputs["input_ids"].long(), inputs.get("attention_mask")
+    result = module(ids, mask, output_hidden_states=True, use_cache=False)
+    return {"prompt_embeds": torch.cat([result.hidden_states[tap] for tap in taps], dim=2)}
+
+
 def _attend(layers: Layers, module: Module, x: str, rotate: Rotate, bias: str) -> str:
     heads, width = module.config.num_attention_heads, module.head_dim
     query, key, value = (
@@ -144,9 +147,3 @@ def _attend(layers: Layers, module: Module, x: str, rotate: Rotate, bias: str) -
     with layers.inside(module, precise=True):  # prompts are short, so this costs little
         mixed = layers.attention(query, key, value, heads, width, bias)
     return layers.linear(module.o_proj, mixed)
-
-
-def run_qwen3(taps: tuple[int, ...], module: Module, inputs: TorchTensors) -> TorchTensors:
-    ids, mask = inputs["input_ids"].long(), inputs.get("attention_mask")
-    result = module(ids, mask, output_hidden_states=True, use_cache=False)
-    return {"prompt_embeds": torch.cat([result.hidden_states[tap] for tap in taps], dim=2)}

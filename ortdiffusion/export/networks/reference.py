@@ -12,6 +12,7 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.networks import Sizes
 
 TorchTensors: TypeAlias = dict[str, torch.Tensor]
+Run: TypeAlias = Callable[[Module, TorchTensors], TorchTensors]
 Example: TypeAlias = Callable[[list[int], np.random.Generator], Array]  # an input of this shape
 Calls: TypeAlias = list[tuple[Tensors, Tensors]]  # a graph's inputs, with the outputs to expect
 
@@ -47,8 +48,7 @@ def _corners(inputs: TorchTensors, side: int) -> TorchTensors:
 class TorchReference:
     """What a graph is measured and validated against. Its functions write no nodes."""
 
-    # Runs the library's module, and returns its results under the graph's names.
-    run: Callable[[Module, TorchTensors], TorchTensors]
+    run: Run  # the library's module, giving its results under the graph's names
     examples: Mapping[str, Example] = field(default_factory=dict)  # by input, if it isn't `normal`
     # Gives made-up inputs the large values that real ones have, to show what may overflow.
     with_outliers: Callable[[Tensors], Tensors] = lambda inputs: inputs

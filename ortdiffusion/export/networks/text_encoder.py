@@ -13,7 +13,7 @@ import transformers
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.networks.network import Network
-from ortdiffusion.export.networks.reference import Example
+from ortdiffusion.export.networks.reference import Example, Run, TorchReference
 from ortdiffusion.export.sources.selection import first_bytes
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import Tokenization
@@ -99,6 +99,11 @@ def example_prompts(encoder: TextEncoder) -> dict[str, Example]:
         return np.array(rows.input_ids, np.int32)
 
     return {"input_ids": input_ids}
+
+
+def language_reference(encoder: TextEncoder, run: Run, **examples: Example) -> TorchReference:
+    """Return the reference of a language model, a few of whose tokens have huge states."""
+    return TorchReference(run, example_prompts(encoder) | examples, comparable=by_token)
 
 
 def by_token(values: Array, expected: Array) -> Array:

@@ -1,4 +1,4 @@
-"""What diffusion transformers have in common: size, and attention with normed, rotated heads."""
+"""What diffusion transformers have in common: size, attention, modulation and two streams."""
 
 import math
 from abc import abstractmethod
@@ -26,6 +26,9 @@ from ortdiffusion.runtime.adapters.keys import Naming
 
 TRAINED_SIZE = (1024, 1024)
 FLOW_EXAMPLES = {"timestep": uniform(0, 1)}
+# Gives a norm's modulations, each [batch, 1, width], in the order that diffusers cuts them.
+Modulations: TypeAlias = Callable[[Module], list[str]]
+TIME_SCALE = 1000.0
 
 
 class TransformerBlocks(Network):
@@ -33,10 +36,7 @@ class TransformerBlocks(Network):
 
     methods = LARGE_DENOISER
     is_large = True
-
-    def __init__(self, component: Component) -> None:
-        super().__init__(component)
-        self._bounded: set[Module] = set()  # attention whose scores are sure to fit in fp16
+    _bounded: frozenset[Module] = frozenset()  # attention whose scores are sure to fit in fp16
 
     def check_weights(self) -> None:
         super().check_weights()
@@ -46,7 +46,7 @@ class TransformerBlocks(Network):
                 # After its norm, a head is no longer than the root of its width times the gain.
                 root = math.sqrt(module.inner_dim // module.heads)
                 if root * max(query, key, query * key) < SAFE_PEAK:
-                    self._bounded.add(module)
+                    self._bounded |= {module}
 
     def _largest_gain(self, name: str, attention: Module, side: str) -> float:
         norms = (n for n in (f"norm_{side}", f"norm_added_{side}") if getattr(attention, n, None))
@@ -84,54 +84,12 @@ class Transformer(TransformerBlocks, DenoiserNetwork):
         return TRAINED_SIZE
 
 
-def placed(layers: Layers, attention: Module, x: str, norm: Module, rotate: Rotate) -> str:
-    """Return queries or keys with each head normed, and rotated to its token's position."""
-    heads, width = attention.heads, attention.inner_dim // attention.heads
-    h = layers.op("Reshape", x, [0, 0, heads, width])
-    h = h if norm is None else layers.rms_norm(norm, h)
-    return layers.op("Reshape", rotate(h), [0, 0, heads * width])
-
-
-def project_heads(
-    layers: Layers, attention: Module, x: str, rotate: Rotate, is_added: bool = False
-) -> list[str]:
-    """Return the queries, keys and values. A second stream has its own, `is_added`, layers."""
-    linear_name, norm_name = ("add_{}_proj", "norm_added_{}") if is_added else ("to_{}", "norm_{}")
-    projections = [getattr(attention, linear_name.format(side)) for side in "qkv"]
-    norms = [getattr(attention, norm_name.format(side)) for side in "qk"]
-    layers.matmul.share_input(projections)
-    query, key = (
-        placed(layers, attention, layers.linear(projection, x), norm, rotate)
-        for projection, norm in zip(projections, norms, strict=False)
-    )
-    return [query, key, layers.linear(projections[2], x)]
-
-
-def embed_time(layers: Layers, embedder: Module, x: str) -> str:
-    """Return the embedding as [batch, 1, width]."""
-    return layers.op("Unsqueeze", perceptron(layers, embedder, x), [1])
-
-
-def modulated(layers: Layers, norm: Module, x: str, scale: str, shift: str) -> str:
-    x = layers.op("Mul", layers.layer_norm(norm, x), layers.op("Add", scale, 1.0))
-    return layers.op("Add", x, shift)
-
-
-def gated_sum(layers: Layers, x: str, gate: str, change: str) -> str:
-    return layers.op("Add", x, layers.op("Mul", change, gate))
-
-
-# A transformer whose first blocks keep prompt and image apart, and whose last join them.
-#
-# The graph takes tokens and their positions, so references are only more tokens to it.
-
-
-# Gives a norm's modulations, each [batch, 1, width], in the order that diffusers cuts them.
-Modulations: TypeAlias = Callable[[Module], list[str]]
-TIME_SCALE = 1000.0
-
-
 class TwoStreamTransformer(Transformer):
+    """A transformer whose first blocks keep prompt and image apart, and whose last join them.
+
+    The graph takes tokens and their positions, so references are only more tokens to it.
+    """
+
     latents_input = "hidden_states"
     text_axis: ClassVar[int | None] = None  # the rotary axis that counts the prompt's tokens
     why_no_guidance_inside = (
@@ -244,6 +202,43 @@ class TwoStreamTransformer(Transformer):
             finished(0, ([0], length), attention.to_add_out, block.norm2_context, block.ff_context),
             finished(1, (length, end), attention.to_out[0], block.norm2, block.ff),
         ]
+
+
+def placed(layers: Layers, attention: Module, x: str, norm: Module, rotate: Rotate) -> str:
+    """Return queries or keys with each head normed, and rotated to its token's position."""
+    heads, width = attention.heads, attention.inner_dim // attention.heads
+    h = layers.op("Reshape", x, [0, 0, heads, width])
+    h = h if norm is None else layers.rms_norm(norm, h)
+    return layers.op("Reshape", rotate(h), [0, 0, heads * width])
+
+
+def project_heads(
+    layers: Layers, attention: Module, x: str, rotate: Rotate, is_added: bool = False
+) -> list[str]:
+    """Return the queries, keys and values. A second stream has its own, `is_added`, layers."""
+    linear_name, norm_name = ("add_{}_proj", "norm_added_{}") if is_added else ("to_{}", "norm_{}")
+    projections = [getattr(attention, linear_name.format(side)) for side in "qkv"]
+    norms = [getattr(attention, norm_name.format(side)) for side in "qk"]
+    layers.matmul.share_input(projections)
+    query, key = (
+        placed(layers, attention, layers.linear(projection, x), norm, rotate)
+        for projection, norm in zip(projections, norms, strict=False)
+    )
+    return [query, key, layers.linear(projections[2], x)]
+
+
+def embed_time(layers: Layers, embedder: Module, x: str) -> str:
+    """Return the embedding as [batch, 1, width]."""
+    return layers.op("Unsqueeze", perceptron(layers, embedder, x), [1])
+
+
+def modulated(layers: Layers, norm: Module, x: str, scale: str, shift: str) -> str:
+    x = layers.op("Mul", layers.layer_norm(norm, x), layers.op("Add", scale, 1.0))
+    return layers.op("Add", x, shift)
+
+
+def gated_sum(layers: Layers, x: str, gate: str, change: str) -> str:
+    return layers.op("Add", x, layers.op("Mul", change, gate))
 
 
 def cut_modulations(layers: Layers, linear: Module, time: str) -> list[str]:

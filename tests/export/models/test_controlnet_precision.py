@@ -136,13 +136,13 @@ def test_each_residual_counts_the_same_in_choosing_layers_unless_it_is_tiny():
 
 @pytest.mark.parametrize(("size", "precision"), [(1e-3, "fp32"), (1e-2, "fp16")])
 def test_validation_finds_a_small_residual_that_is_wrong(small, monkeypatch, size, precision):
-    run = network.ControlNet.run_reference
+    run = network._run_controlnet
 
-    def negated(self, module, inputs):
-        outputs = run(self, module, inputs)
+    def negated(levels, module, inputs):
+        outputs = run(levels, module, inputs)
         return outputs | {"skip_1": -outputs["skip_1"]}
 
-    monkeypatch.setattr(network.ControlNet, "run_reference", negated)
+    monkeypatch.setattr(network, "_run_controlnet", negated)
     source = edited(small(controlnets.write), {"controlnet_down_blocks.1.": size})
     with pytest.raises(ExportError, match="controlnet differs from torch"):
         export(source, precision=precision)
@@ -172,7 +172,7 @@ def test_outliers_survive_fp16_without_a_base(small, exported, webgpu, caplog, m
     model = small("sdxl")
     assert distance(exported(model, **QUICK), folder, source, model, webgpu) < 0.02
 
-    monkeypatch.setattr(network.ControlNet, "with_outliers", lambda self, inputs: inputs)
+    monkeypatch.setattr(network, "_with_outliers", lambda inputs: inputs)
     mild = export(source, output="mild", precision="fp16", validate="none")
     assert np.isfinite(largest_on_outliers(folder, webgpu))
     with pytest.raises(GenerationError, match="NaN"):

@@ -26,16 +26,16 @@ FUSED = "double_blocks.0.qkv_mlp.weight"
     ("options", "message"),
     [
         ({"only": "transfromer"}, "Did you mean 'transformer'"),
-        ({"only": "unet", "patch_size": 2}, "--patch-size has no effect with --only unet"),
-        ({"only": "transformer", "prediction_type": "v"}, "--prediction-type has no effect"),
+        ({"only": "unet", "patch_size": 2}, '`patch_size` has no effect with `only="unet"`'),
+        ({"only": "transformer", "prediction_type": "v"}, "`prediction_type` has no effect"),
     ],
 )
 def test_only_is_checked_before_a_single_file_is_downloaded(hub, tmp_path, options, message):
     save_file({"weight": torch.ones(1)}, tmp_path / "mix.safetensors")
     hub.repositories["me/mix"] = tmp_path
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as refusal:
         export_model("me/mix/mix.safetensors", **options)
-    assert not hub.downloads
+    assert not hub.downloads and refusal.value.field == list(options)[-1]
 
 
 def test_the_first_checks_import_without_torch():

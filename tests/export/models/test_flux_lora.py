@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.networks.network import Network
+from ortdiffusion.export.networks.weights import NetworkWeights
 from ortdiffusion.runtime.adapters import lora
 from tests.support import flux, oracle
 from tests.support.single_files import as_black_forest, tensors_in
@@ -67,7 +67,7 @@ def xlabs(layer):
 def test_published_keys_all_fit(checkpoint_keys, model_configs, monkeypatch, listing, counts):
     # A DoRA's lengths would take every weight of the model. Small models test them.
     monkeypatch.setattr(lora, "magnitude_gains", lambda weight, term, gains, on_inputs: gains)
-    monkeypatch.setattr(Network, "read", lambda network, name: np.zeros(1))
+    monkeypatch.setattr(NetworkWeights, "read", lambda weights, name: np.zeros(1))
     file = write_published_lora(checkpoint_keys / "loras" / f"flux-{listing}.txt")
     read = read_for(model_configs / "flux-dev", file)
     assert [len(layers) for _, layers in sorted(read.changes.items())] == counts

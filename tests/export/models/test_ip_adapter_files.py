@@ -139,9 +139,10 @@ def test_a_missing_or_wrong_encoder_is_refused_with_the_remedy(hub, files):
         (odd, large, "doesn't hold CLIP's image encoder"),
         (odd, lone, "its config isn't known"),
     ]:
-        with pytest.raises(ModelError, match=f"{message}.*--image-encoder"):
+        with pytest.raises(ModelError, match=f"{message}.*`image_encoder`") as refusal:
             export_model(file, "out", image_encoder=named, **QUICK)
-    with pytest.raises(InputError, match="--image-encoder has no effect"):
+        assert refusal.value.field == "image_encoder"
+    with pytest.raises(InputError, match="`image_encoder` has no effect"):
         export_model(DEMO_SOURCE, "out", image_encoder=files / "image_encoder", **QUICK)
 
 

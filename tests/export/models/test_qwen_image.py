@@ -342,7 +342,7 @@ def test_the_preset_exports_in_int8_and_saves_each_parts_inputs(
     source, hub, cli, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("ortdiffusion.export.networks.transformer.TRAINED_SIZE", (64, 64))
-    monkeypatch.setattr("ortdiffusion.export.networks.network._ROWS_AT_A_TIME", 100)
+    monkeypatch.setattr("ortdiffusion.export.networks.weights._ROWS_AT_A_TIME", 100)
     source = shutil.copytree(source, tmp_path / "source")
     notes = {"steps": 2, "guidance": 2}
     (source / "model_notes.json").write_text(json.dumps(notes))

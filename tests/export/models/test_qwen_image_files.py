@@ -81,7 +81,7 @@ def test_published_keys_fill_the_transformer(checkpoint_keys, published, hub, ca
     file = write_published(Path("a.safetensors"), checkpoint_keys / f"{listing}.txt", blocks)
     changes = checked(file, "transformer").weights.alterations()
     assert ("dequantised from int8 with convrot" in changes) == ("int8" in listing)
-    assert "--config qwen-image-2.1-turbo" in caplog.text
+    assert '`config="qwen-image-2.1-turbo"`' in caplog.text
 
 
 def test_the_published_vae_file_fills_its_config(checkpoint_keys, published):

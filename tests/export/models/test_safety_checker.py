@@ -233,7 +233,7 @@ def test_it_stays_when_another_part_is_replaced(strict):
     export_model(DEMO_SOURCE, "out", only="unet", **options)
     with Pipeline("out", provider="cpu") as pipe, pytest.raises(FlaggedError):
         pipe.generate("a dog", **QUICK)
-    with pytest.raises(InputError, match="--safety-checker has no effect with --only unet"):
+    with pytest.raises(InputError, match='`safety_checker` has no effect with `only="unet"`'):
         export_model(DEMO_SOURCE, "out", only="unet", safety_checker=True)
 
 

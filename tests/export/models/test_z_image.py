@@ -231,7 +231,7 @@ def test_a_checkpoint_and_a_tiny_vae_replace_graphs(z_image, folder, tmp_path):
         ({"static": True, "sequence_length": 2048}, "up to 1504"),
         ({"static": True, "width": 72}, "Use 64 or 80"),
         ({"prompt_length": False}, "needs --static"),
-        ({"patch_size": 3}, "--patch-size 4 --f-patch-size 1 or"),
+        ({"patch_size": 3}, "`patch_size=4` with `f_patch_size=1` or"),
         ({"f_patch_size": 2}, "an image has one"),
         ({"static": True, "frames": 2}, "an image has one"),
         ({"static": True, "frames": 3, "f_patch_size": 2}, "multiple of"),
@@ -249,7 +249,7 @@ def test_conflicts_are_refused(z_image, options, message):
 
 
 def test_its_flags_and_other_families_do_not_mix(z_image, small):
-    with pytest.raises(InputError, match="--patch-size has no effect on a model of the sd family"):
+    with pytest.raises(InputError, match="`patch_size` has no effect on a model of the sd family"):
         export_model(small("sd15"), "out", patch_size=2)
     with pytest.raises(InputError, match=r"int4 doesn't apply.* Use fp32 or fp16 or int8"):
         export_model(small("sd15"), "out", precision="int4")

@@ -56,7 +56,10 @@ _LAYOUT = transformer_layout(
     other_marks=(_OLDER_MARK,),
     prefixes={"text_encoder": "text_encoders.qwen3vl_8b."},
     warning=twin_warning(
-        "Qwen-Image 2.1", "Turbo", "gets the base model's settings", "qwen-image-2.1-turbo"
+        "Qwen-Image 2.1",
+        "Turbo",
+        "gets the base model's schedule and defaults",
+        config="qwen-image-2.1-turbo",
     ),
 )
 
@@ -121,12 +124,6 @@ class QwenImage(FamilySource):
         return tokens.mT.unflatten(2, (call["height"] // self.downscale, -1)).contiguous()
 
 
-def _fitted_call(pipeline: Any, call: dict[str, Any]) -> dict[str, Any]:
-    if call["num_inference_steps"] == 1:  # stretching one step gives NaN
-        pipeline.scheduler.register_to_config(shift_terminal=None)
-    return {"true_cfg_scale" if k == "guidance_scale" else k: value for k, value in call.items()}
-
-
 def _fixed_times(source: Source, sigmas: Any) -> list[float] | None:
     if sigmas is None:
         return None
@@ -141,6 +138,12 @@ def _fixed_times(source: Source, sigmas: Any) -> list[float] | None:
             "step and stay above 0. Correct or restore that file."
         )
     return list(map(float, sigmas))
+
+
+def _fitted_call(pipeline: Any, call: dict[str, Any]) -> dict[str, Any]:
+    if call["num_inference_steps"] == 1:  # stretching one step gives NaN
+        pipeline.scheduler.register_to_config(shift_terminal=None)
+    return {"true_cfg_scale" if k == "guidance_scale" else k: value for k, value in call.items()}
 
 
 def _processor(encoder: QwenImageText) -> Any:

@@ -1,4 +1,4 @@
-"""Qwen3-VL's language model, which reads a prompt and the features of any images in it."""
+"""Qwen3-VL: a vision encoder that turns images into tokens, and the language model after it."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
 from ortdiffusion.export.networks.text_encoder import (
     TextEncoder,
     by_token,
-    example_prompts,
+    language_reference,
     transformers_config,
 )
 from ortdiffusion.export.precision.methods import LARGE_ENCODER
@@ -36,6 +36,19 @@ _PREFIX = f"<|im_start|>system\n{_INSTRUCTION}<|im_end|>\n<|im_start|>user\n"
 _SUFFIX = "<|im_end|>\n<|im_start|>assistant\n"
 _LEAST_PROMPT = 16  # tokens, which validation's and calibration's prompts fit in
 _EXAMPLE_IMAGE = slice(20, 24)
+# The denoiser puts four latents in place of each token, so these can't differ.
+_PATCH, _MERGE = 16, 2
+_SETTINGS: dict[str, Any] = {
+    "patch_size": _PATCH,
+    "merge_size": _MERGE,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "do_normalize": True,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+}
+_SETTINGS_FILE = "processor/preprocessor_config.json"
+_JOINT_FILE = "processor/processor_config.json"
 
 
 class Qwen3VLPart(Network):
@@ -83,11 +96,9 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
         super().__init__(component)
         if self.tokenizer_folder != component.folder:
             self.tokenizer_folder = component.folder.with_name("processor")
-        examples = {"image_mask": _example_mask, "position_ids": _example_positions}
-        self.reference = TorchReference(
-            partial(_run_text, self.feature_count),
-            example_prompts(self) | examples,
-            comparable=by_token,
+        run = partial(_run_text, self.feature_count)
+        self.reference = language_reference(
+            self, run, image_mask=_example_mask, position_ids=_example_positions
         )
 
     def make_skeleton(self) -> Module:
@@ -136,9 +147,8 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
             order = op("Cast", layers.count_to(graph.shape(ids, 1, 2)), to=FLOAT)
             angles = op("Mul", op("Unsqueeze", order, [0, 2]), sum(axes))
         else:
-            angles = angles_at(
-                layers, graph.input("position_ids", [*tokens, 3], precise=True), axes
-            )
+            positions = graph.input("position_ids", [*tokens, 3], precise=True)
+            angles = angles_at(layers, positions, axes)
             mask = op("Unsqueeze", graph.input("image_mask", tokens), [2])
             features = graph.input("image_features", [*tokens, self.feature_width], precise=True)
             widths = [config.hidden_size] * self.feature_count
@@ -153,68 +163,12 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
             graph.output("prompt_embeds", x, [*tokens, config.hidden_size])
 
     def _axis_frequencies(self) -> list[Array]:
-        """Return those of frames, rows and columns. The last two take turns with the first."""
+        """Return the frequencies of frames, rows and columns, which take turns."""
         rotary = type(self.skeleton.rotary_emb)(self.config)
         frequencies = rotary.inv_freq.numpy()
         turn, axis = np.divmod(np.arange(len(frequencies)), 3)
         axis[turn >= np.take(rotary.mrope_section, axis)] = 0
         return [signed(frequencies * (axis == each), False) for each in range(3)]
-
-
-def whole_model(encoder: QwenImageText, language_model: Module) -> Module:
-    """Return the model that diffusers' pipeline calls, with no weights but the language model's."""
-    with torch.device("meta"):
-        whole = transformers.Qwen3VLForConditionalGeneration(encoder.whole_config)
-    whole.model.language_model, whole.lm_head = language_model, torch.nn.Identity()
-    return whole.eval()
-
-
-def _run_text(feature_count: int, module: Module, inputs: TorchTensors) -> TorchTensors:
-    call = {"inputs_embeds": module.embed_tokens(inputs["input_ids"].long())}
-    if "image_mask" in inputs:
-        mask = inputs["image_mask"].bool()
-        images, *additions = inputs["image_features"][mask].chunk(feature_count, 1)
-        call["inputs_embeds"][mask] = images
-        call["position_ids"] = inputs["position_ids"].long().movedim(2, 0)
-        call |= {"visual_pos_masks": mask, "deepstack_visual_embeds": additions}
-    with module.norm.register_forward_hook(lambda norm, given, result: given[0]):
-        return {"prompt_embeds": module(**call, use_cache=False).last_hidden_state}
-
-
-def _example_mask(shape: list[int], rng: np.random.Generator) -> Array:
-    mask = np.zeros(shape, np.float32)
-    mask[:, _EXAMPLE_IMAGE] = 1
-    return mask
-
-
-def _example_positions(shape: list[int], rng: np.random.Generator) -> Array:
-    offsets = _example_mask(shape, rng) * rng.integers(-3, 3, shape)
-    return np.asarray(offsets + np.arange(shape[1])[:, None], np.float32)
-
-
-# The denoiser puts four latents in place of each token, so these can't differ.
-_PATCH, _MERGE = 16, 2
-_SETTINGS: dict[str, Any] = {
-    "patch_size": _PATCH,
-    "merge_size": _MERGE,
-    "image_mean": [0.5] * 3,
-    "image_std": [0.5] * 3,
-    "do_normalize": True,
-    "do_rescale": True,
-    "rescale_factor": 1 / 255,
-}
-_SETTINGS_FILE = "processor/preprocessor_config.json"
-_JOINT_FILE = "processor/processor_config.json"
-
-
-def image_settings(source: Source) -> dict[str, Any]:
-    """Return the image processor's config, which newer models keep inside the processor's."""
-    joint = source.read_json(_JOINT_FILE) if _JOINT_FILE in source.files else {}
-    own = source.read_json(_SETTINGS_FILE) if _SETTINGS_FILE in source.files else {}
-    if not (settings := joint.get("image_processor") or own):  # as for the encoder's folder alone
-        return dict(_SETTINGS)
-    defaults = transformers.Qwen2VLImageProcessorPil().to_dict()
-    return {**{name: defaults[name] for name in _SETTINGS}, **settings}
 
 
 def _run_vision(module: Module, inputs: TorchTensors) -> TorchTensors:
@@ -274,16 +228,33 @@ class Qwen3Vision(Qwen3VLPart):
             if number in mergers:
                 additions.append(_merged(layers, mergers[number], x, sides))
         x = op("Concat", _merged(layers, model.merger, x, sides), *additions, axis=2)
+        dimensions = [sizes.batch, sizes.tokens(_MERGE), self.feature_width]
         with graph.scope(precise=True):
-            graph.output(
-                "image_features", x, [sizes.batch, sizes.tokens(_MERGE), self.feature_width]
-            )
+            graph.output("image_features", x, dimensions)
 
     def _rotation(self, layers: Layers, sides: str) -> Rotate:
         own = type(self.skeleton.rotary_emb)(self.config).inv_freq.numpy()
         rows, columns = (signed(np.kron(axis, own), False) for axis in np.eye(2))
         angles = grid_angles(layers, sides, (rows, columns))
         return Rotation(layers, angles, len(rows), interleaved=False)
+
+
+def whole_model(encoder: QwenImageText, language_model: Module) -> Module:
+    """Return the model that diffusers' pipeline calls, with no weights but the language model's."""
+    with torch.device("meta"):
+        whole = transformers.Qwen3VLForConditionalGeneration(encoder.whole_config)
+    whole.model.language_model, whole.lm_head = language_model, torch.nn.Identity()
+    return whole.eval()
+
+
+def image_settings(source: Source) -> dict[str, Any]:
+    """Return the image processor's config, which newer models keep inside the processor's."""
+    joint = source.read_json(_JOINT_FILE) if _JOINT_FILE in source.files else {}
+    own = source.read_json(_SETTINGS_FILE) if _SETTINGS_FILE in source.files else {}
+    if not (settings := joint.get("image_processor") or own):  # as for the encoder's folder alone
+        return dict(_SETTINGS)
+    defaults = transformers.Qwen2VLImageProcessorPil().to_dict()
+    return {**{name: defaults[name] for name in _SETTINGS}, **settings}
 
 
 def _embed_patches(layers: Layers, model: Module, image: str) -> str:
@@ -341,3 +312,26 @@ def _merged(layers: Layers, merger: Module, x: str, sides: str) -> str:
 def _feed_forward(layers: Layers, module: Module, activation: str, x: str) -> str:
     x = layers.activation(activation, layers.linear(module.linear_fc1, x))
     return layers.linear(module.linear_fc2, x)
+
+
+def _run_text(feature_count: int, module: Module, inputs: TorchTensors) -> TorchTensors:
+    call = {"inputs_embeds": module.embed_tokens(inputs["input_ids"].long())}
+    if "image_mask" in inputs:
+        mask = inputs["image_mask"].bool()
+        images, *additions = inputs["image_features"][mask].chunk(feature_count, 1)
+        call["inputs_embeds"][mask] = images
+        call["position_ids"] = inputs["position_ids"].long().movedim(2, 0)
+        call |= {"visual_pos_masks": mask, "deepstack_visual_embeds": additions}
+    with module.norm.register_forward_hook(lambda norm, given, result: given[0]):
+        return {"prompt_embeds": module(**call, use_cache=False).last_hidden_state}
+
+
+def _example_mask(shape: list[int], rng: np.random.Generator) -> Array:
+    mask = np.zeros(shape, np.float32)
+    mask[:, _EXAMPLE_IMAGE] = 1
+    return mask
+
+
+def _example_positions(shape: list[int], rng: np.random.Generator) -> Array:
+    offsets = _example_mask(shape, rng) * rng.integers(-3, 3, shape)
+    return np.asarray(offsets + np.arange(shape[1])[:, None], np.float32)

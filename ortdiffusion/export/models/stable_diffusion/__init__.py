@@ -32,23 +32,25 @@ from ortdiffusion.messages import Message, option, warn
 from ortdiffusion.runtime.sampling import diffusers_configs
 from ortdiffusion.runtime.sampling.diffusers_configs import (
     SCHEDULER_FILE,
-    SD_GUIDANCE,
     SD_SIDE,
     clip_layers_removed,
-    lcm_steps_and_guidance,
 )
 
 log = logging.getLogger(__name__)
 
-
-UNET_CONFIG = "unet/config.json"
+_UNET_CONFIG = "unet/config.json"
 _SD2_WIDTH = 1024
 _SD2_SIDES = {"epsilon": 64, "v": 96}  # in latents
+_CLIP_L, _CLIP_G = "conditioner.embedders.0.transformer.", "conditioner.embedders.1.model."
+_OPEN_CLIP = "conditioner.embedders.0.model."
+_LCM_PIPELINE = "LatentConsistencyModelPipeline"
+_XL_POOLED_WIDTH = 1280
+_FEW_STEP_NAMES = re.compile(r"turbo|lightning|hyper.?(sd|\d)|(?<![a-z])(lcm|dmd|tcd)", re.I)
 
 
 @dataclass(frozen=True)
 class _SdLayout(Layout):
-    """A file that holds every network, and whose configs vary from one model to the next."""
+    """The original training code's file. It has every network, but configs vary between models."""
 
     denoiser: str = "unet"
     mark: str = "input_blocks.0.0.weight"
@@ -77,9 +79,9 @@ class _SdLayout(Layout):
         return replace(found, title="SD 2", preset="sd21") if is_sd2 else found
 
     def fits(self, file: Checkpoint, configs: Source) -> bool:
-        if UNET_CONFIG not in configs.files:
+        if _UNET_CONFIG not in configs.files:
             return False
-        config = defaults_of("UNet2DConditionModel") | configs.read_json(UNET_CONFIG)
+        config = defaults_of("UNet2DConditionModel") | configs.read_json(_UNET_CONFIG)
         return bool(_context_width(file) == config["cross_attention_dim"])
 
     def complete(
@@ -96,7 +98,7 @@ class _SdLayout(Layout):
             source.add_alteration("scheduler", f"{prediction}-prediction, {basis}")
         unet: dict[str, Any] = {"in_channels": channels}
         scheduler: dict[str, Any] = {"prediction_type": PREDICTION_TYPES[prediction]}
-        side = source.read_json(UNET_CONFIG).get("sample_size")
+        side = source.read_json(_UNET_CONFIG).get("sample_size")
         if self.preset == "sd21" and side in _SD2_SIDES.values():
             unet["sample_size"] = _SD2_SIDES[prediction]
         if "ztsnr" in file.tensors:  # its first step must be pure noise (Lin et al. 2023)
@@ -109,57 +111,19 @@ class _SdLayout(Layout):
                 "rescale_betas_zero_snr": True,
                 "timestep_spacing": "trailing",
             }
-        source.edits |= {UNET_CONFIG: unet, SCHEDULER_FILE: scheduler}
+        source.edits |= {_UNET_CONFIG: unet, SCHEDULER_FILE: scheduler}
 
 
-_CLIP_L, _CLIP_G = "conditioner.embedders.0.transformer.", "conditioner.embedders.1.model."
-_OPEN_CLIP = "conditioner.embedders.0.model."
-SD_LAYOUTS = (
+_SD_LAYOUTS = (
     _SdLayout("SD 1.x", "sd15", {"text_encoder": "cond_stage_model.transformer."}),
     _SdLayout("SD 1.x", "sd15", {"text_encoder": _CLIP_L}),
     _SdLayout("SD 2", "sd21", {"text_encoder": "cond_stage_model.model."}),
     _SdLayout("SD 2", "sd21", {"text_encoder": _OPEN_CLIP}),
 )
-XL_LAYOUTS = (
+_XL_LAYOUTS = (
     _SdLayout("SDXL", "sdxl", {"text_encoder": _CLIP_L, "text_encoder_2": _CLIP_G}, is_xl=True),
     _SdLayout("SDXL's refiner", "sdxl-refiner", {"text_encoder_2": _OPEN_CLIP}, is_xl=True),
 )
-
-
-def _context_width(file: Checkpoint) -> int:
-    key = next((key for key in file.tensors if key.endswith("attn2.to_k.weight")), "")
-    attention = key.removesuffix("to_k.weight")
-    # From counts of values, since a GGUF may be reshaped. The query's weight is square.
-    outputs = math.isqrt(file.size_of(f"{attention}to_q"))
-    return file.size_of(f"{attention}to_k") // max(outputs, 1)
-
-
-def _marked_prediction(file: Checkpoint) -> str | None:
-    marked = "v" if "v_pred" in file.tensors else file.metadata.get("modelspec.prediction_type")
-    if marked not in PREDICTION_TYPES:
-        return None
-    log.info("It is marked as %s-prediction.", marked)
-    return marked
-
-
-def _guess_prediction(source: Source, layout: Layout, channels: int) -> str:
-    usual = source.read_json(SCHEDULER_FILE).get("prediction_type")
-    is_v = usual == PREDICTION_TYPES["v"] and channels != 9  # SD 2's inpainting is epsilon
-    guess, other = ("v", "epsilon") if is_v else ("epsilon", "v")
-    log.log(
-        logging.WARNING if layout.preset == "sd21" else logging.INFO,
-        Message(
-            f"The file doesn't state its prediction type, so {guess} is a guess. If its images are "
-            f"noise or blotches, export it with {option('prediction_type', other)}.",
-            field="prediction_type",
-        ),
-    )
-    return guess
-
-
-_LCM_PIPELINE = "LatentConsistencyModelPipeline"
-_XL_POOLED_WIDTH = 1280
-_FEW_STEP_NAMES = re.compile(r"turbo|lightning|hyper.?(sd|\d)|(?<![a-z])(lcm|dmd|tcd)", re.I)
 
 
 class _UNetFamily(FamilySource):
@@ -196,7 +160,8 @@ class _UNetFamily(FamilySource):
         choice = super().read_scheduler(config, notes)
         if choice.is_few_step:
             is_embedded = bool(self.conditioning.guidance_embedding_width)
-            self.default_steps, self.default_guidance = lcm_steps_and_guidance(is_embedded)
+            defaults = diffusers_configs.lcm_steps_and_guidance(is_embedded)
+            self.default_steps, self.default_guidance = defaults
         elif "steps" not in notes and _looks_distilled(self._label, config):
             warn(
                 f"{self._label} looks like a few-step model, such as Turbo or Lightning, and "
@@ -227,10 +192,10 @@ class StableDiffusion(_UNetFamily):
         "StableDiffusionInpaintPipeline",
         _LCM_PIPELINE,
     )
-    layouts = SD_LAYOUTS
+    layouts = _SD_LAYOUTS
     networks: ClassVar = {"text_encoder": ClipText, "unet": UNet}
     clip_reads: ClassVar = {"text_encoder": ("last_hidden_state",)}
-    default_guidance = SD_GUIDANCE
+    default_guidance = diffusers_configs.SD_GUIDANCE
     vae_scale = 0.18215
     example_vae = "stabilityai/sd-vae-ft-mse"
     colour_latents: ClassVar = [
@@ -271,7 +236,7 @@ class StableDiffusionXL(_UNetFamily):
         "StableDiffusionXLImg2ImgPipeline",
         "StableDiffusionXLInpaintPipeline",
     )
-    layouts = XL_LAYOUTS
+    layouts = _XL_LAYOUTS
     networks: ClassVar = {"text_encoder": ClipText, "text_encoder_2": ClipText, "unet": UNet}
     clip_reads: ClassVar = {
         "text_encoder": ("penultimate_hidden_state",),
@@ -297,8 +262,8 @@ class StableDiffusionXL(_UNetFamily):
         self.is_refiner = bool(index.get("requires_aesthetics_score"))
         if self.is_refiner:
             self.pipeline = "StableDiffusionXLImg2ImgPipeline"
-        if not source.read_json(UNET_CONFIG).get("sample_size"):
-            source.edits.setdefault(UNET_CONFIG, {})["sample_size"] = diffusers_configs.SDXL_SIDE
+        if not source.read_json(_UNET_CONFIG).get("sample_size"):
+            source.edits.setdefault(_UNET_CONFIG, {})["sample_size"] = diffusers_configs.SDXL_SIDE
         has_first = (index.get("text_encoder") or [None])[0]  # the refiner has only the second
         self.open_networks(source, options, absent="" if has_first else "text_encoder")
         self.conditioning = Conditioning(
@@ -329,12 +294,43 @@ class StableDiffusionXL(_UNetFamily):
         return pipeline(**call | {"image": latents, "latents": latents, "strength": 1.0}).images
 
 
+def _context_width(file: Checkpoint) -> int:
+    key = next((key for key in file.tensors if key.endswith("attn2.to_k.weight")), "")
+    attention = key.removesuffix("to_k.weight")
+    # From counts of values, since a GGUF may be reshaped. The query's weight is square.
+    outputs = math.isqrt(file.size_of(f"{attention}to_q"))
+    return file.size_of(f"{attention}to_k") // max(outputs, 1)
+
+
+def _marked_prediction(file: Checkpoint) -> str | None:
+    marked = "v" if "v_pred" in file.tensors else file.metadata.get("modelspec.prediction_type")
+    if marked not in PREDICTION_TYPES:
+        return None
+    log.info("It is marked as %s-prediction.", marked)
+    return marked
+
+
+def _guess_prediction(source: Source, layout: Layout, channels: int) -> str:
+    usual = source.read_json(SCHEDULER_FILE).get("prediction_type")
+    is_v = usual == PREDICTION_TYPES["v"] and channels != 9  # SD 2's inpainting is epsilon
+    guess, other = ("v", "epsilon") if is_v else ("epsilon", "v")
+    log.log(
+        logging.WARNING if layout.preset == "sd21" else logging.INFO,
+        Message(
+            f"The file doesn't state its prediction type, so {guess} is a guess. If its images are "
+            f"noise or blotches, export it with {option('prediction_type', other)}.",
+            field="prediction_type",
+        ),
+    )
+    return guess
+
+
 def _correct_old_sample_size(source: Source) -> None:
     """Correct the half size that converters before diffusers 0.9 wrote, as its pipeline does."""
-    config = source.read_json(UNET_CONFIG)
+    config = source.read_json(_UNET_CONFIG)
     side, version = config.get("sample_size"), str(config.get("_diffusers_version"))
     if isinstance(side, int) and side < SD_SIDE and re.match(r"0\.[0-8]\.", version):
-        source.edits.setdefault(UNET_CONFIG, {})["sample_size"] = SD_SIDE
+        source.edits.setdefault(_UNET_CONFIG, {})["sample_size"] = SD_SIDE
         change = f"sample_size {side}, from diffusers {version}, is corrected to {SD_SIDE}"
         source.add_alteration("unet", change)
         log.info("The UNet's %s.", change)
