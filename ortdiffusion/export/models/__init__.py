@@ -82,6 +82,6 @@ def read_add_on(source: Source, options: ExportOptions) -> AddOnSource | None:
     if kind is None:
         return None
     add_on = kind(component, options)
-    where = f"on this {ADD_ON_TITLES[add_on.stated.kind]}"
+    where = f"on this {ADD_ON_TITLES[add_on.manifest_entry.kind]}"
     check_options_apply(options, add_on.networks.values(), where, refused=_NOT_FOR_ADD_ONS)
     return add_on

@@ -263,7 +263,7 @@ class UNetControlNet(AddOnSource):
         self.networks = {HINT_ENCODER: encoder, CONTROLNET: network}
         self.family = "sdxl" if network.config.addition_embed_type else "sd"
         self.downscale, self.size = network.downscale, network.sample_size(network.downscale)
-        self.stated = AddOn(
+        self.manifest_entry = AddOn(
             "controlnet",
             modes=list(MODES[: network.modes]),
             # As it was trained, and as diffusers runs it.

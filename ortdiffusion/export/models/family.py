@@ -133,9 +133,9 @@ class FamilySource(ABC):
 class AddOnSource(ABC):
     class_names: ClassVar[tuple[str, ...]]  # each `_class_name` that its config may have
 
-    family: str | None  # of the models that it suits
+    family: str | None = None  # of the models that it suits, if not all
     networks: dict[str, Network]
-    stated: AddOn  # its entry in the manifest
+    manifest_entry: AddOn
     downscale = 8  # from the pixels that its graphs take to the latents of `Sizes`
     size = (512, 512)
 

@@ -206,7 +206,7 @@ class IpAdapter(AddOnSource):
         own.check_weights()  # before the encoder's are downloaded
         self.networks = {IMAGE_ENCODER: encoder, KEYS_AND_VALUES: own}
         self.family = _FAMILIES.get(config["width"])
-        self.stated = AddOn("ip-adapter")
+        self.manifest_entry = AddOn("ip-adapter")
 
     @classmethod
     def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:

@@ -224,7 +224,7 @@ class Upscaler(AddOnSource):
         remedy = f"It may be a variant that isn't supported. {_REMEDY}"
         file = Component(dataclasses.replace(component.source, weights=weights), remedy=remedy)
         network = _NETWORKS[component.class_name](file)
-        self.networks, self.family, self.stated = {"upscaler": network}, None, AddOn("upscaler")
+        self.networks, self.manifest_entry = {"upscaler": network}, AddOn("upscaler")
         self.downscale = network.config.unshuffle
 
     @classmethod

@@ -154,7 +154,7 @@ class ZImageControlNet(AddOnSource):
 
     def __init__(self, component: Component, options: ExportOptions) -> None:
         scale = _EIGHT_STEP_SCALE if is_for_eight_steps(component.source.label) else _SCALE
-        self.stated = AddOn("controlnet", scale=scale)
+        self.manifest_entry = AddOn("controlnet", scale=scale)
         self.networks = {HINT_ENCODER: ZHintEncoder(component)}
         if component.config.get("add_control_noise_refiner") != LAYERS:
             self.networks["control_refiner"] = ZControlBlocks(component, REFINER)

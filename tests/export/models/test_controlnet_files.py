@@ -75,7 +75,7 @@ def test_each_kind_of_single_file_gives_the_same_weights(tensors, kind):
     path = Path("canny.pth" if kind == "pickle" else "canny.safetensors")
     (torch.save if kind == "pickle" else save_file)(held, path)
     contents = networks_of(path)
-    assert contents.family_name == "sd" and not contents.add_on.stated.skips_negative
+    assert contents.family_name == "sd" and not contents.add_on.manifest_entry.skips_negative
     for network in contents.networks.values():
         assert_reads(network, {name: values.numpy() for name, values in tensors.items()})
 
@@ -99,10 +99,10 @@ def test_a_unions_repository_gives_the_plain_one_and_promax_by_its_file(hub):
     (weights,) = controlnets.write_union(Path("promax"), modes=8).glob("*.safetensors")
     weights.rename(folder / "diffusion_pytorch_model_promax.safetensors")
     hub.repositories["me/union"] = folder
-    assert len(networks_of("me/union").add_on.stated.modes) == 6
+    assert len(networks_of("me/union").add_on.manifest_entry.modes) == 6
     assert not any("promax" in file for _, file, _ in hub.downloads)
     (folder / "diffusion_pytorch_model.safetensors").unlink()
-    assert networks_of(folder).add_on.stated.modes[-2:] == ["tile", "repaint"]
+    assert networks_of(folder).add_on.manifest_entry.modes[-2:] == ["tile", "repaint"]
 
 
 @pytest.mark.parametrize(
@@ -131,8 +131,8 @@ def test_a_single_file_implies_the_published_config(model_configs, name, changes
         read_json(model_configs / name / "config.json") if is_union else config,
     )
     folder = networks_of("folder")
-    assert single.add_on.stated == folder.add_on.stated
-    assert len(single.add_on.stated.modes) == changes.get("num_control_type", 0)
+    assert single.add_on.manifest_entry == folder.add_on.manifest_entry
+    assert len(single.add_on.manifest_entry.modes) == changes.get("num_control_type", 0)
     assert single.family_name == folder.family_name == ("sdxl" if "xl" in name else "sd")
     inferred, stated = (each.networks["controlnet"] for each in (single, folder))
     assert inferred.interface() == stated.interface()
