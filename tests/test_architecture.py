@@ -12,6 +12,7 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 NAME = re.compile(rf"({'|'.join([*PARTS, *FAMILIES])})/?")
 # These only translate other people's words to ours, or define a name for looking a part up.
 TABLES = {
+    "export/networks/text_encoder.py",
     "export/sources/presets.py",
     "runtime/adapters/keys.py",
     "interop/prompts.py",
@@ -35,7 +36,7 @@ def test_shared_code_never_tests_a_parts_or_familys_name():
     found = set()
     for path in SOURCES:
         name = path.relative_to(PACKAGE).as_posix()
-        if not re.search(r"/models/|/networks/|^format_1\.py", name):
+        if not re.search(r"/models/|^format_1\.py", name):
             lines = uses_of_names(ast.parse(path.read_bytes()), name in TABLES)
             found |= {f"{name}:{line}" for line in lines}
     assert sorted(found) == []

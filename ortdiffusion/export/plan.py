@@ -14,8 +14,7 @@ from ortdiffusion.export.contents import Contents
 from ortdiffusion.export.layers.cuda import CudaLayers
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.tuned import CpuLayers, TunedLayers
-from ortdiffusion.export.networks.network import Sizes
-from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.options import WIDE_QDQ_OPSET, ExportOptions
 from ortdiffusion.export.precision.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
@@ -270,7 +269,7 @@ class Plan:
             description=contents.notes.get("description", ""),
             subjects=contents.notes.get("subjects", []),
             recipe=recipe,
-            add_on=contents.add_on.stated if contents.add_on else None,
+            add_on=contents.add_on.manifest_entry if contents.add_on else None,
         )
 
 
@@ -278,21 +277,18 @@ def make_plan(
     source: Source, contents: Contents, options: ExportOptions, provider: Provider
 ) -> Plan:
     static = _static_sizes(contents, options)
-    for network in contents.networks.values():
-        if isinstance(network, TextEncoder):
-            network.has_hidden_states = options.hidden_states
     plan = _with_precision(Plan(source, contents, options, "fp32", static), provider)
     denoiser = contents.denoiser
     if options.base is not None:
         _check_base_applies(plan)
-    if denoiser and options.cfg != "host" and (reason := denoiser.why_no_guidance_inside()):
+    if denoiser and options.cfg != "host" and (reason := denoiser.why_no_guidance_inside):
         raise InputError(f"--cfg {options.cfg} doesn't apply: {reason}. Leave it out.")
     for part in plan.parts:
         check_sequence_length(plan, part)
         check_fits_inline(plan, part, plan.stored_bytes(part))
         plan.graph(part)  # refuses a network with layers that aren't known
     if denoiser and options.checkpoint:
-        denoiser.apply_fine_tune(Path(options.checkpoint))
+        denoiser.weights.apply_fine_tune(Path(options.checkpoint))
     if options.loras:
         _bake(contents, options)
     if not plan.providers:
@@ -335,14 +331,13 @@ def _advise_on_precision(plan: Plan, provider: Provider) -> None:
 def _bake(contents: Contents, options: ExportOptions) -> None:
     networks = {part: n for part, n in contents.networks.items() if n.takes_adapters}
     encoders = [part for part, network in networks.items() if network.role == "prompt"]
-    loras = [
-        Scaled(read_lora(path, networks, encoders, NAMINGS), s, s) for path, s in options.loras
-    ]
+    weights = {part: network.weights for part, network in networks.items()}
+    loras = [Scaled(read_lora(path, weights, encoders, NAMINGS), s, s) for path, s in options.loras]
     stacked = stack(loras, encoders)
     for warning in stacked.warnings:
         log.warning("%s", warning)
     for part, layers in stacked.changes.items():
-        networks[part].lora = layers
+        networks[part].weights.lora = layers
     interfaces = {part: networks[part].interface() for part in encoders}
     widths = {part: each["width"] for part, each in interfaces.items() if "width" in each}
     for embedding in stacked.embeddings:
@@ -350,7 +345,7 @@ def _bake(contents: Contents, options: ExportOptions) -> None:
             if options.save_onnx or not options.external_data:
                 raise InputError("An export with one graph for each part can't hold embeddings.")
             for part, vectors in embedding.fitted(widths).items():
-                networks[part].embeddings.setdefault(embedding.word, vectors)
+                networks[part].weights.embeddings.setdefault(embedding.word, vectors)
         except InputError as error:
             log.warning("The word %r of %s is left out. %s", embedding.word, embedding.file, error)
 

@@ -203,7 +203,9 @@ class Model:
             states = _hidden_states(every, layer.is_normed)
             if (excess := layer.from_end - len(states)) > 0:
                 limit = "this model's layers"
-                if "penultimate_hidden_state" in every and "hidden_states" not in every:
+                if "hidden_states" not in every and (
+                    "penultimate_hidden_state" in every or len(every) == 1
+                ):
                     limit = "an export with --no-hidden-states has"
                 raise InputError(f"The clip skip is more than {limit}. Lower it by {excess}.")
             outputs["states"] = states[-layer.from_end].copy()
@@ -233,7 +235,7 @@ def _hidden_states(outputs: Tensors, normed: bool) -> list[Array]:
     if (stack := outputs.get("normed_hidden_states" if normed else "hidden_states")) is not None:
         return list(stack.swapaxes(0, 1))
     if not normed and "penultimate_hidden_state" in outputs:  # no family reads the last unnormed
-        return [outputs["penultimate_hidden_state"], outputs["last_hidden_state"]]
+        return [outputs["penultimate_hidden_state"]] * 2
     # As optimum-onnx writes them.
     numbered = [values for name, values in outputs.items() if name.startswith("hidden_states.")]
     return [outputs["last_hidden_state"]] if normed else numbered

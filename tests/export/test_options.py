@@ -142,7 +142,7 @@ def test_the_text_half_of_a_whole_clip(tmp_path, part):
 
 
 def test_a_bare_unet(small):
-    with pytest.raises(InputError, match="--only unet"):
+    with pytest.raises(InputError, match='`only="unet"`'):
         export_model(small("sdxl") / "unet", "out")
     with pytest.raises(InputError, match="needs real steps"):
         export_model(small("sdxl") / "unet", "out", only="unet", save_calibration="inputs")

@@ -46,7 +46,7 @@ def assert_ids_equal_transformers(folder, padding, tmp_path):
     from ortdiffusion.export.sources.source import Component, open_folder
 
     part = Component(open_folder(folder.parent), folder.name.replace("tokenizer", "text_encoder"))
-    written = write_tokenizer(ClipText(part, projected=False), tmp_path / "t", 77)
+    written = write_tokenizer(ClipText(part), tmp_path / "t", 77)
     ours = PromptTokenizer(tmp_path / "t", written)
     rng = random.Random(0)
     prompts = PROMPTS + ["".join(rng.choices("".join(PROMPTS[:7]), k=60)) for _ in range(50)]

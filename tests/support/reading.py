@@ -13,7 +13,7 @@ def contents_of(source, **options):
     options = ExportOptions(**options)
     contents = read_contents(open_model(source, options), options)
     if options.checkpoint:
-        contents.denoiser.apply_fine_tune(Path(options.checkpoint))
+        contents.denoiser.weights.apply_fine_tune(Path(options.checkpoint))
     return contents
 
 
@@ -27,4 +27,4 @@ def assert_reads(network, expected):
     """`expected` is under the names of a diffusers folder."""
     for name in network.shapes():
         (key,) = {*network.stored_names(name)} & expected.keys()
-        np.testing.assert_array_equal(network.read(name), expected[key], strict=True)
+        np.testing.assert_array_equal(network.weights.read(name), expected[key], strict=True)

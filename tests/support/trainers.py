@@ -80,7 +80,9 @@ def write_published_lora(listing, blocks=None, rank=1):
 def read_for(source, path):
     networks = {part: n for part, n in contents_of(source).networks.items() if n.takes_adapters}
     encoders = [part for part, network in networks.items() if network.role == "prompt"]
-    return read_lora(str(path), networks, encoders, NAMINGS)
+    return read_lora(
+        str(path), {part: n.weights for part, n in networks.items()}, encoders, NAMINGS
+    )
 
 
 def assert_merges(source, lora, merged, part="transformer"):
@@ -88,10 +90,10 @@ def assert_merges(source, lora, merged, part="transformer"):
     read = read_for(source, "lora.safetensors")
     assert not [each for each in read.warnings if "PEFT's" not in each]
     network = contents_of(source).networks[part]
-    network.lora = read.changes[part]
+    network.weights.lora = read.changes[part]
     for name in network.shapes():
         (key,) = {*network.stored_names(name)} & merged.keys()
-        np.testing.assert_allclose(network.read(name), merged[key], atol=2e-6, rtol=1e-5)
+        np.testing.assert_allclose(network.weights.read(name), merged[key], atol=2e-6, rtol=1e-5)
 
 
 def assert_wrapped_in_both_namings(folder, tensors, rename, caplog):

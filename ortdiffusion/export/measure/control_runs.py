@@ -18,7 +18,7 @@ from ortdiffusion.export.measure.calibration_requests import (
     calibration_requests,
     computed_pixels,
 )
-from ortdiffusion.export.models.controlnet.networks import HINTS, Hint, hint_for
+from ortdiffusion.export.models.controlnet import HINTS, Hint, hint_for
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.publish.parts import write_part
 from ortdiffusion.export.reference.examples import PROMPTS, example_request, tiled
@@ -124,7 +124,7 @@ def recorded_bytes(plan: Plan) -> tuple[int, int]:
 def _kinds(plan: Plan) -> list[tuple[Hint, str | None]]:
     """Return each kind of control image, or for a union each mode with the kind that suits it."""
     assert plan.contents.add_on is not None
-    modes = plan.contents.add_on.stated.modes
+    modes = plan.contents.add_on.manifest_entry.modes
     return [(hint_for(mode), mode) for mode in modes] or [(hint, None) for hint in HINTS]
 
 

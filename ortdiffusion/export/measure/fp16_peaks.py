@@ -11,7 +11,8 @@ import onnx
 
 from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.measure.control_runs import ControlRuns
-from ortdiffusion.export.models.controlnet.networks import ControlNet
+from ortdiffusion.export.models.controlnet import ControlNet
+from ortdiffusion.export.networks.loading import load_streaming
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.precision.fp16 import report_peaks
 from ortdiffusion.export.publish.parts import write_part
@@ -97,7 +98,7 @@ def measure_peaks(
 def _save_pictures(plan: Plan, halves: list[str], folder: Path) -> None:
     size = (plan.static.width, plan.static.height) if plan.static else (MEASURED_SIDE,) * 2
     for part in halves:
-        vae = plan.contents.networks[part].load_streaming()
+        vae = load_streaming(plan.contents.networks[part])
         calls = [picture_inputs(plan, part, vae, [picture], size) for picture in MEASURED]
         _save(calls, folder / part)
 
@@ -107,7 +108,7 @@ def _make_up_inputs(plan: Plan, part: str, folder: Path) -> None:
     calls = [example_inputs(plan, part, {})]
     if isinstance(network, ControlNet):
         calls += [example_inputs(plan, part, {}, seed) for seed in range(1, _CONTROL_CALLS)]
-        calls = list(map(network.with_outliers, calls))
+        calls = list(map(network.reference.with_outliers, calls))
         log.warning(
             "No export here could draw with this ControlNet, so fp16 rests on made-up inputs, and "
             "real ones may still overflow. If a picture fails with NaN, export it again with "

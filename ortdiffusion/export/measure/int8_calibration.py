@@ -90,8 +90,8 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> None:
         with following, denoiser.module.register_forward_hook(note):
             given = (requests[number], embeddings[number], scheduler, known)
             latents, calls = reference_latents(plan, denoiser.module, *given)
-        outputs = map(network.output_of, results, calls)
-        pairs = zip((network.padded(call, sizes) for call in calls), outputs, strict=True)
+        outputs = map(network.reference.output_of, results, calls)
+        pairs = zip((network.reference.padded(call, sizes) for call in calls), outputs, strict=True)
         return latents, [Case(denoiser.part, GRAPH_FILE, x, {output: y}) for x, y in pairs]
 
     latents, calls = None, []

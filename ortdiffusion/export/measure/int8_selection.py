@@ -11,6 +11,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from ortdiffusion.arrays import Tensors
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.networks.loading import load_streaming
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.precision import qdq
 from ortdiffusion.export.precision.calibrated import Scheme
@@ -40,7 +41,7 @@ class Selection:
 
     def __init__(self, plan: Plan, part: str) -> None:
         self.part, self.network = part, plan.contents.networks[part]
-        self.module = self.network.load_streaming()
+        self.module = load_streaming(self.network)
         linear_layers_as_convolutions(self.module)
         self._candidates: dict[str, Kind] = (
             dict.fromkeys(plan.qdq_candidates(part), "fixed")
@@ -118,12 +119,13 @@ class Selection:
         self, inputs: Tensors, progress: Progress | None = None, work: float = 1
     ) -> dict[str, torch.Tensor]:
         # Sensitivity hardly depends on the size.
-        tensors = self.network.cropped({n: torch.tensor(values) for n, values in inputs.items()})
+        tensors = {n: torch.tensor(values) for n, values in inputs.items()}
+        tensors = self.network.reference.cropped(tensors, self.network.probe_side)
         name = self.network.latents_input
         tensors[name] = tensors[name].clone().requires_grad_()
 
         def run() -> torch.Tensor:
-            outputs = list(self.network.run_reference(self.module, tensors).values())
+            outputs = list(self.network.reference.run(self.module, tensors).values())
             least = self.network.least_residual
             return outputs[0] if least is None else _evenly_weighted(outputs, least)
 

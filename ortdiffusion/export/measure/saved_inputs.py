@@ -59,7 +59,7 @@ def check_saved_paths(plan: Plan, destination: Path) -> None:
     if add_on := plan.contents.add_on:
         raise InputError(
             f"--save-calibration records a model's steps, and can't with this "
-            f"{ADD_ON_TITLES[add_on.stated.kind]}. Leave it out."
+            f"{ADD_ON_TITLES[add_on.manifest_entry.kind]}. Leave it out."
         )
     if plan.contents.recipe is None and not plan.contents.are_text_encoders(plan.parts):
         raise InputError(
@@ -113,4 +113,4 @@ def save_parameters(plan: Plan, path: Path) -> None:
             network = plan.contents.networks[part]
             for name in network.shapes():
                 with archive.open(f"{part}/{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, network.read(name), allow_pickle=False)
+                    np.save(member, network.weights.read(name), allow_pickle=False)

@@ -54,9 +54,11 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
         write_graph(model, initializers, folder / part / file)
 
     if plan.takes_adapters(part):
-        (folder / part / LAYERS_FILE).write_text(json.dumps(network.layer_shapes()), "utf-8")
-    if network.embeddings:
-        write_bundle(folder / part / EMBEDDINGS_FILE, part, network.embeddings)
+        (folder / part / LAYERS_FILE).write_text(
+            json.dumps(network.weights.layer_shapes()), "utf-8"
+        )
+    if network.weights.embeddings:
+        write_bundle(folder / part / EMBEDDINGS_FILE, part, network.weights.embeddings)
 
     tokenization = None
     if isinstance(network, TextEncoder):
@@ -65,7 +67,7 @@ def write_part(plan: Plan, part: str, folder: Path, peaks: dict[str, float]) -> 
     label = network.component.source.label
     if network.role == "step" and options.checkpoint:
         label += f" + {Path(options.checkpoint).name}"
-    if network.lora or network.embeddings:
+    if network.weights.lora or network.weights.embeddings:
         label += "".join(f" + {Path(path).name}:{scale:g}" for path, scale in options.loras)
     return Part(
         source=label,

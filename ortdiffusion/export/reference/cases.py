@@ -12,6 +12,7 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.networks.loading import load_reference
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.progress import Progress
@@ -64,27 +65,27 @@ def run_reference(
     with torch.no_grad():
         if request is None or contents.recipe is None:
             for part in plan.parts:
-                add_cases(part, contents.networks[part].load_reference())
+                add_cases(part, load_reference(contents.networks[part]))
         else:
             (embeddings,) = reference_embeddings(plan, [request], add_cases)
             release_memory()
             latents = _denoise(plan, request, embeddings, reference)
             release_memory()
-            vae = contents.networks[VAE_DECODER].load_reference()
+            vae = load_reference(contents.networks[VAE_DECODER])
             _decode(plan, vae, decoder_input(plan, latents), reference)
             add_cases(VAE_DECODER, vae)
             add_cases(VAE_ENCODER, vae)
             del vae
             for part, network in contents.networks.items():
                 if network.role in ("filter", "vision"):
-                    add_cases(part, network.load_reference())
+                    add_cases(part, load_reference(network))
     release_memory()
     return reference
 
 
 def reference_outputs(network: Network, module: Module, inputs: Tensors) -> Tensors:
     tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
-    return {name: values.numpy() for name, values in network.run_reference(module, tensors).items()}
+    return {name: values.numpy() for name, values in network.reference.run(module, tensors).items()}
 
 
 def _denoise(
@@ -92,7 +93,7 @@ def _denoise(
 ) -> torch.Tensor:
     denoiser = plan.contents.denoiser
     assert denoiser is not None
-    module = denoiser.load_reference()
+    module = load_reference(denoiser)
     with Progress(f"Steps of the {denoiser.part}").following(module, 1, request["steps"]):
         latents, calls = reference_latents(plan, module, request, embeddings)
     # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
@@ -109,7 +110,7 @@ def _denoise(
 def _decode(plan: Plan, vae: Module, latents: torch.Tensor, reference: Reference) -> None:
     decoder = plan.contents.networks[VAE_DECODER]
     with Progress("Decoding").following(vae.decoder, 1, calls=1):
-        pixels = decoder.run_reference(vae, {"latent_sample": latents})["sample"]
+        pixels = decoder.reference.run(vae, {"latent_sample": latents})["sample"]
     reference.image = VaeImageProcessor().postprocess(pixels.nan_to_num())[0]
     reference.cases += _cases(plan, VAE_DECODER, vae, {"latent_sample": latents.numpy()})
 
@@ -134,7 +135,7 @@ def _cases(plan: Plan, part: str, module: Module, real: Tensors) -> list[Case]:
         (block,) = {2 * each.shape[-1] for each in packed.values()}
         with weight_noise(module, [name.removesuffix(".weight") for name in packed], block):
             noisy = run(inputs)
-    calls = plan.contents.networks[part].checked_calls(inputs, run(inputs))
+    calls = plan.contents.networks[part].reference.checked_calls(inputs, run(inputs))
     cases = [Case(part, GRAPH_FILE, *call, noisy) for call in calls]
     if plan.has_stages(part):
         cases.append(Case(part, None, inputs, cases[0].expected))

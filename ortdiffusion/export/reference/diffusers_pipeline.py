@@ -15,6 +15,7 @@ import transformers
 
 from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.networks.loading import load_reference
 from ortdiffusion.export.networks.text_encoder import tokenizer_name
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.manifest import VAE_ENCODER, LatentSpace
@@ -66,7 +67,7 @@ def reference_embeddings(
     assert family is not None
     static_length = plan.static.sequence_length if plan.static else None
     for part, encoder in family.text_encoders.items():
-        modules[part] = encoder.load_reference()
+        modules[part] = load_reference(encoder)
         on_load(part, modules[part])
         tokenizer = modules[tokenizer_name(part)] = copy.copy(encoder.tokenizer)
         tokenizer.model_max_length = encoder.tokenization("", static_length).length
@@ -96,7 +97,7 @@ def reference_latents(
         if extra is not None:
             sample, *rest = positional
             positional = (torch.cat([sample, extra.expand(len(sample), -1, -1, -1)], 1), *rest)
-        calls.append(family.denoiser.inputs_of(positional, named))
+        calls.append(family.denoiser.reference.inputs_of(positional, named))
         return positional, named
 
     pipeline = _pipeline(plan, scheduler, {family.denoiser.part: denoiser})
@@ -126,7 +127,7 @@ def _inpainting_channels(
 ) -> torch.Tensor:
     encoder, (scale, shift) = plan.contents.networks[VAE_ENCODER], _scale_and_shift(plan)
     blank = {"sample": torch.zeros(1, 3, request["height"], request["width"])}
-    (parameters,) = encoder.run_reference(encoder.load_reference(), blank).values()
+    (parameters,) = encoder.reference.run(load_reference(encoder), blank).values()
     mean, _ = parameters.chunk(2, dim=1)
     latents = (mean - shift) * scale
     mask = torch.ones_like(latents[:, :1])

@@ -10,7 +10,7 @@ from PIL import Image, ImageFilter, ImageOps
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.networks.vae import Vae
+from ortdiffusion.export.networks.vae import Vae, mean_latents
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.manifest import VAE_ENCODER, Recipe, StaticSizes
 
@@ -107,7 +107,7 @@ def example_inputs(plan: Plan, part: str, real: Tensors, seed: int = 0) -> Tenso
         if name in real:
             inputs[name] = tiled(real[name], shape)
         else:
-            inputs[name] = network.made_up_input(name, shape, rng)
+            inputs[name] = network.reference.made_up_input(name, shape, rng)
     return inputs
 
 
@@ -121,7 +121,7 @@ def picture_inputs(
     if part == VAE_ENCODER:
         return {"sample": pixels}
     with torch.no_grad():
-        return {"latent_sample": encoder.mean_latents(vae, torch.from_numpy(pixels)).numpy()}
+        return {"latent_sample": mean_latents(encoder, vae, torch.from_numpy(pixels)).numpy()}
 
 
 def tiled(values: Array, shape: Sequence[int]) -> Array:

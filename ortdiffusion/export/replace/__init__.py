@@ -12,6 +12,7 @@ from ortdiffusion.errors import (
     check_choice,
     first_line,
 )
+from ortdiffusion.export.models import unread_outputs
 from ortdiffusion.export.options import ExportOptions, PathLike
 from ortdiffusion.export.publish import Staging, link_files
 from ortdiffusion.export.publish.parts import record_files
@@ -89,7 +90,8 @@ def _build(staging: Staging, part: str, path: Path, max_error: float | None, pro
     old.check_files(present)
     check_choice("part", part, [name for name in old.parts if (present / name).is_dir()])
     file = OnnxFile.open(path)
-    foreign.check_interface(file, OnnxFile.open(present / part / GRAPH_FILE), part)
+    unread = unread_outputs(old.family, part)
+    foreign.check_interface(file, OnnxFile.open(present / part / GRAPH_FILE), part, unread)
     able = providers_for(old.parts.values())
     options = ExportOptions(provider=provider)
     provider = options.provider_among(able, choose_provider(provider, able)).name

@@ -15,7 +15,6 @@ from ortdiffusion.runtime.adapters.splice import SITES_KEY
 STANDARD_DOMAINS = ("", "ai.onnx")
 # The runtime converts between the types of each group.
 _ALIKE = ({TensorProto.FLOAT, TensorProto.FLOAT16}, {TensorProto.INT32, TensorProto.INT64})
-_CLIP_SKIP_OUTPUTS = {"hidden_states", "normed_hidden_states"}  # a graph may lack both
 # From the least exact: the types of weights that give each precision away.
 _WEIGHT_TYPES = {
     "int4": {TensorProto.INT4, TensorProto.UINT4},
@@ -25,11 +24,10 @@ _WEIGHT_TYPES = {
 }
 
 
-def check_interface(new: OnnxFile, present: OnnxFile, part: str) -> None:
-    """Raise unless `new` takes all that `present` takes, and gives what it gives."""
+def check_interface(new: OnnxFile, present: OnnxFile, part: str, unread: set[str]) -> None:
+    """Raise unless `new` takes all that `present` takes, and gives what is read of it."""
     outputs, wanted = ({v.name: v for v in each.model.graph.output} for each in (new, present))
-    if wanted.keys() - outputs == _CLIP_SKIP_OUTPUTS:
-        wanted = {name: value for name, value in wanted.items() if name in outputs}
+    wanted = {name: v for name, v in wanted.items() if name in outputs or name not in unread}
     # Some tools list weights as inputs too, which then need no value.
     optional = {tensor.name for tensor in new.model.graph.initializer}
     faults = [

@@ -13,6 +13,7 @@ from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.scheduler import defaults_of
 from ortdiffusion.export.sources.source import INDEX_FILE, NOTES_FILE, Source, open_source
 from ortdiffusion.export.sources.vae_sizes import vae_sizes
+from ortdiffusion.messages import warn
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class Layout:
         source.base = configs
         log.info("%s is %s. What it lacks comes from %s.", file.label, self.title, configs.label)
         if self.warning and not options.config:
-            log.warning(self.warning, file.label)
+            warn(self.warning % file.label, "config")
 
 
 def open_single_file(

@@ -113,7 +113,7 @@ def case_errors(
 
 def _output_errors(plan: Plan, case: Case, actual: Mapping[str, Array]) -> list[float]:
     network = plan.contents.networks[case.part]
-    weigh, expected = network.comparable, case.expected.items()
+    weigh, expected = network.reference.comparable, case.expected.items()
     if network.least_residual is None:
         return [relative_error(weigh(actual[name], v), weigh(v, v)) for name, v in expected]
     least = max(network.least_residual * max(_rms(values) for _, values in expected), 1e-30)
@@ -191,7 +191,7 @@ def _report_alterations(plan: Plan) -> dict[str, list[str]]:
     baked = [f"{Path(path).name} is baked in at {scale:g}" for path, scale in plan.options.loras]
     for part in plan.parts:
         network = plan.contents.networks[part]
-        found[part] = network.alterations() + (baked if network.lora else [])
+        found[part] = network.weights.alterations() + (baked if network.weights.lora else [])
         if "prompt_length" in network.own_options and not plan.options.prompt_length:
             found[part].append("captions are padded with zeros, by --no-prompt-length")
         if scheduler and network.role == "step":

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 import torch
 
 from ortdiffusion.errors import ModelError
+from ortdiffusion.export.contents import other_family
 from ortdiffusion.export.models import FAMILIES
-from ortdiffusion.export.models.family import COLOURS, Family
-from ortdiffusion.export.networks.vae import Vae
+from ortdiffusion.export.models.family import COLOURS, FamilySource
+from ortdiffusion.export.networks.loading import load_streaming
+from ortdiffusion.export.networks.vae import Vae, mean_latents
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.reference.diffusers_pipeline import scale_and_shift
-from ortdiffusion.export.vae_sources import other_family
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, LatentSpace, Manifest
 
 _PATCH = 48  # the side of each colour, in pixels
@@ -38,7 +39,7 @@ def check_vae_family(plan: Plan, existing: Manifest | None) -> None:
             )
 
 
-def _family_of(vae: Vae) -> type[Family] | None:
+def _family_of(vae: Vae) -> type[FamilySource] | None:
     for family in FAMILIES:
         known, scale = torch.tensor(family.colour_latents), family.vae_scale
         if scale and known.shape[1:] == (vae.channels,):
@@ -49,14 +50,14 @@ def _family_of(vae: Vae) -> type[Family] | None:
 
 
 def _own_latents(
-    own: Mapping[str, Vae], space: LatentSpace, family: type[Family]
+    own: Mapping[str, Vae], space: LatentSpace, family: type[FamilySource]
 ) -> torch.Tensor | None:
     """Return the denoiser's latents for the colours, unless its VAE is missing, broken or wrong."""
     encoder, decoder = own[VAE_ENCODER], own[VAE_DECODER]
     pixels = _in_patches(torch.tensor(COLOURS), _PATCH)
     opaque = torch.ones_like(pixels[:, : encoder.pixel_channels - 3])
     with contextlib.suppress(ModelError), torch.no_grad():
-        latents = encoder.mean_latents(encoder.load_streaming(), torch.cat([pixels, opaque], 1))
+        latents = mean_latents(encoder, load_streaming(encoder), torch.cat([pixels, opaque], 1))
         scale, shift = scale_and_shift(space, encoder.is_tiny)
         latents = (latents - shift) * scale
         if _decodes(decoder, latents, space) and _family_of(decoder) in (None, family):
@@ -69,7 +70,7 @@ def _decodes(vae: Vae, latents: torch.Tensor, space: LatentSpace) -> bool:
     scale, shift = scale_and_shift(space, vae.is_tiny)
     with torch.no_grad():
         inputs = {"latent_sample": latents / scale + shift}
-        pixels = vae.run_reference(vae.load_streaming(), inputs)["sample"][0, :3]
+        pixels = vae.reference.run(load_streaming(vae), inputs)["sample"][0, :3]
     middle = slice(_PATCH // 4, -_PATCH // 4)
     colours = pixels.reshape(3, 2, _PATCH, 2, _PATCH)[:, :, middle, :, middle].mean((2, 4))
     likeness = torch.cosine_similarity(colours.flatten(), torch.tensor(COLOURS).T.flatten(), 0)

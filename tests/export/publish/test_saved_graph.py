@@ -60,7 +60,7 @@ def test_a_file_is_replaced_only_by_force_and_a_graph_that_passes(monkeypatch):
         ({"save_onnx": "a.onnx", "output": "out", **CLIP}, "Leave out -o"),
         ({"save_onnx": "a.onnx", "only": "unet", "cfg": "split"}, "two graphs"),
         ({"save_onnx": "copy/text_encoder/model.onnx", "force": True, **CLIP}, "of the export"),
-        ({"only": "unet", "hidden_states": False}, "--no-hidden-states has no effect"),
+        ({"only": "unet", "hidden_states": False}, "`hidden_states=False` has no effect"),
     ],
 )
 def test_conflicts_are_refused(demo_copy, options, message):
@@ -74,7 +74,7 @@ def test_conflicts_are_refused(demo_copy, options, message):
 def test_clip_without_its_extra_outputs_draws_the_same(small, exported, name, least_skip):
     folder = exported(small(name), target="portable", hidden_states=False, slim=False)
     outputs = [each.name for each in load_graph(folder, "text_encoder").graph.output]
-    assert outputs == ["last_hidden_state", "pooler_output", "penultimate_hidden_state"]
+    assert outputs == ["last_hidden_state" if name == "sd15" else "penultimate_hidden_state"]
     lean, whole = (Pipeline(each, provider="cpu") for each in (folder, exported(small(name))))
     for key, values in whole.encode("a dog").items():
         assert relative_error(lean.encode("a dog")[key], values) < 1e-5

@@ -48,7 +48,7 @@ def test_a_z_image_file_takes_the_rest_from_the_preset(z_image, tuned_z, hub, ca
     save_file(tuned_z, "z.safetensors")
     assert_reads(checked("z.safetensors", "transformer"), tuned_z)
     assert_reads(checked("z.safetensors", "vae_decoder"), tensors_in(z_image / "vae"))
-    assert "--config z-image." in caplog.text
+    assert '`config="z-image"`.' in caplog.text
     with pytest.raises(ModelError, match="is Z-Image, and demo-source has the configs of another"):
         checked("z.safetensors", "transformer", config=DEMO_SOURCE)
 

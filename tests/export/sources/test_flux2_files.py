@@ -61,7 +61,7 @@ def test_published_keys_choose_their_configs_and_fill_them(
     transformer = checked(file, "transformer")
     assert len(transformer.skeleton.transformer_blocks) == BLOCKS[name][0]
     size = "9B" if name == KLEIN_9B else "4B"
-    assert f"--config black-forest-labs/FLUX.2-klein-base-{size}" in caplog.text
+    assert f'`config="black-forest-labs/FLUX.2-klein-base-{size}"`' in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_published_keys_fill_the_other_networks(checkpoint_keys, model_configs, 
     flux2.copy_tokenizer(model_configs, source / "tokenizer")
     file = write_published(Path("a/text_encoder/a.safetensors"), checkpoint_keys / listing)
     network = checked(source, part, **{} if part == "text_encoder" else {"vae": file})
-    assert not [each for each in network.alterations() if "zeros" in each]
+    assert not [each for each in network.weights.alterations() if "zeros" in each]
 
 
 def test_the_made_up_files_have_the_published_names(checkpoint_keys):
@@ -137,7 +137,7 @@ def test_a_quantised_file_has_the_values_that_it_stands_for(source, tuned, kind)
         save_file(stored | {"single_blocks.0.linear1.input_scale": torch.tensor(9.0)}, file)
     transformer = checked(file, "transformer", config=source)
     for name, values in split_again(tuned, meant, as_black_forest).items():
-        np.testing.assert_allclose(transformer.read(name), values, atol=1e-6, rtol=0)
+        np.testing.assert_allclose(transformer.weights.read(name), values, atol=1e-6, rtol=0)
         if kind == "convrot":  # and so are near the model's own
             np.testing.assert_allclose(values, tuned[name], atol=0.01)
 

@@ -91,7 +91,7 @@ def test_published_keys_choose_their_configs_and_fill_them(
     else:
         file = write_published(Path("a.safetensors"), checkpoint_keys / listing, BLOCKS)
     assert checked(file, "transformer").config.guidance_embeds == (name == "flux-dev")
-    assert ("--config flux-kontext" in caplog.text) == (name == "flux-dev")
+    assert ('`config="flux-kontext"`' in caplog.text) == (name == "flux-dev")
 
 
 def test_t5s_published_fp8_keys_fill_its_config(checkpoint_keys, model_configs):
@@ -102,7 +102,7 @@ def test_t5s_published_fp8_keys_fill_its_config(checkpoint_keys, model_configs):
         for later in (name.replace("block.0", f"block.{number}") for number in range(24)):
             shapes[later], dtypes[later] = shapes[name], dtypes[name]
     write_hollow(source / "text_encoder_2/t5xxl_fp8_e4m3fn_scaled.safetensors", shapes, dtypes)
-    assert "dequantised from scaled fp8" in checked(source, "text_encoder_2").alterations()
+    assert "dequantised from scaled fp8" in checked(source, "text_encoder_2").weights.alterations()
     with pytest.raises(ModelError, match=r"a text encoder alone.*text_encoder_2"):
         contents_of(write_published(Path("t5.safetensors"), listing))
 
@@ -177,7 +177,7 @@ def test_its_tensors_tell_the_model_where_they_can(small, source, tuned, hub, ca
     kontext = contents_of("dev.safetensors", config=small(flux.write_kontext))
     assert kontext.recipe.conditioning.references == 1 and "Kontext" not in caplog.text
     assert contents_of("dev.safetensors").recipe.defaults.steps == 28
-    assert "--config flux-kontext" in caplog.text
+    assert '`config="flux-kontext"`' in caplog.text
     for model, options, message in (
         ("fill.safetensors", {}, "as FLUX.1 Fill, Canny and Depth do"),
         ("schnell.safetensors", {"config": source}, "Use --config flux-schnell"),

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export import export_model
+from ortdiffusion.export.networks.loading import load_reference
 from ortdiffusion.manifest import Manifest
 from tests.support import oracle
 from tests.support.checkpoints import copy_configs, edit_tensors
@@ -47,8 +48,8 @@ def assert_validates(source, expected, alterations):
     """Without alterations the reference is `from_pretrained`, which must find the same files."""
     network = checked(source, "unet")
     assert_reads(network, expected)
-    assert network.alterations() == alterations
-    assert all(v.equal(expected[name]) for name, v in network.load_reference().state_dict().items())
+    assert network.weights.alterations() == alterations
+    assert all(v.equal(expected[name]) for name, v in load_reference(network).state_dict().items())
 
 
 @pytest.mark.parametrize(
@@ -77,8 +78,8 @@ def test_a_text_encoders_shards_under_either_form_of_variant(source, index):
     write_set(folder, tensors, 2, pattern, f"model.safetensors.{index}.json")
     encoder = checked(source, "text_encoder")
     assert_reads(encoder, tensors)
-    name, values = next(encoder.load_reference().named_parameters())
-    assert values.equal(torch.from_numpy(encoder.read(name)))
+    name, values = next(load_reference(encoder).named_parameters())
+    assert values.equal(torch.from_numpy(encoder.weights.read(name)))
 
 
 def test_shards_that_are_missing_or_in_doubt(source, unet):
@@ -154,7 +155,7 @@ def test_layers_that_the_config_lacks_are_not_dropped_silently(source, cli):
 def test_what_a_clip_holds_beside_its_parameters(source):
     extras = ("text_projection.weight", "logit_scale", "vision_model.post_layernorm.bias")
     edit_tensors(source / "text_encoder", lambda t: t.update({n: torch.ones(1) for n in extras}))
-    assert checked(source, "text_encoder").alterations() == []
+    assert checked(source, "text_encoder").weights.alterations() == []
 
 
 def test_the_published_keys_of_z_images_folder_are_all_known(model_configs, checkpoint_keys):
@@ -166,7 +167,7 @@ def test_the_published_keys_of_z_images_folder_are_all_known(model_configs, chec
         write_hollow(Path("z", part, f"{stem}.safetensors"), shapes)
     for network in contents_of("z").networks.values():
         network.check_weights()
-        assert network.alterations() == []
+        assert network.weights.alterations() == []
 
 
 @pytest.mark.parametrize(("version", "side"), [("0.7.2", 512), ("0.9.0", 256), ("0.30.0", 256)])
@@ -174,7 +175,9 @@ def test_an_old_sample_size_is_corrected_as_diffusers_does(source, version, side
     edit_json(source / "unet/config.json", _diffusers_version=version, sample_size=32)
     contents = contents_of(source)
     assert contents.recipe.defaults.width == side == 8 * oracle.load(source).unet.config.sample_size
-    assert any("is corrected" in each for each in contents.denoiser.alterations()) == (side == 512)
+    assert any("is corrected" in each for each in contents.denoiser.weights.alterations()) == (
+        side == 512
+    )
 
 
 def test_a_few_step_model_without_notes_gets_a_hint(source, caplog):
@@ -210,6 +213,6 @@ def test_nan_matters_only_where_it_is_read(small, source, z_image):
     with pytest.raises(ModelError, match=r"layers\.1\..* holds NaN"):
         export_model(source, "other", only="text_encoder", slim=False)
     spoil(source / "vae", "decoder.conv_in")
-    with pytest.raises(ModelError, match="give another VAE with --vae"):
+    with pytest.raises(ModelError, match="give another VAE with `vae`"):
         export_model(source, "other", only="vae_decoder", slim=False)
     export_model(source, "other", only="vae_decoder", vae=small("sd15"), slim=False)

@@ -109,7 +109,7 @@ def test_a_whole_sdxl_in_gguf(small):
     save_file(meant, "twin.safetensors")
     for part in ("text_encoder", "text_encoder_2", "unet", "vae_decoder"):
         twin = checked("twin.safetensors", part, config=source)
-        expected = {name: twin.read(name) for name in twin.shapes()}
+        expected = {name: twin.weights.read(name) for name in twin.shapes()}
         assert_reads(checked("xl.gguf", part, config=source), expected)
 
 
@@ -143,7 +143,8 @@ def test_the_published_fp8_keys_are_all_used(checkpoint_keys, model_configs):
     )
     edit_json(configs / "transformer/config.json", n_layers=1, n_refiner_layers=1)  # as it lists
     assert (
-        "dequantised from scaled fp8" in checked(file, "transformer", config=configs).alterations()
+        "dequantised from scaled fp8"
+        in checked(file, "transformer", config=configs).weights.alterations()
     )
 
 

@@ -136,7 +136,7 @@ def test_a_ckpt_that_would_run_code_is_refused():
     ("listing", "message"),
     [
         ("LoRA-v1A-UNET", "is a LoRA, not a model. Give it to --lora"),
-        ("VAE-v1-SD", "is a VAE, not a model. Give it to --vae"),
+        ("VAE-v1-SD", "is a VAE, not a model. Give it to `vae`"),
         ("UNET-v1-SD", "without a text encoder"),
         ("CLIP-v1-SD", "isn't a checkpoint"),
     ],
@@ -151,7 +151,7 @@ def test_other_published_files_are_named_for_what_they_are(checkpoint_keys, list
     ("prefix", "key", "message"),
     [
         (UNET, "lora_unet_{}.lora_down.weight", "is a LoRA, not a model. Give it to --lora"),
-        (VAE, "{}", "is a VAE, not a model. Give it to --vae"),
+        (VAE, "{}", "is a VAE, not a model. Give it to `vae`"),
         (f"{UNET}input_blocks.", "control_model.zero_convs.{}", "is a ControlNet"),
         (UNET, "{}", "without a text encoder"),
         ("cond_stage_model.transformer.", "{}", "isn't a checkpoint"),
@@ -168,7 +168,7 @@ def test_other_files_are_named_for_what_they_are(sd, prefix, key, message):
 def test_files_that_lack_something(small, sd):
     options = {"config": small("deep-sd"), **QUICK}
     save_file({n: v for n, v in sd.items() if "first_stage" not in n}, "bare.safetensors")
-    with pytest.raises(ModelError, match=r"has no VAE\. Add one with --vae"):
+    with pytest.raises(ModelError, match=r"has no VAE\. Add one with `vae`"):
         export_model("bare.safetensors", **options)
     moved = {name.replace("stage_model.transformer", "stage_model.1"): v for name, v in sd.items()}
     save_file(moved, "moved.safetensors")
@@ -253,7 +253,7 @@ def test_tensors_that_make_it_another_model(small, sd, mark, message):
         checked("a.safetensors", "unet", config=small("deep-sd"))
     if "unexpected" in message:
         unet = checked("a.safetensors", "unet", config=small("deep-sd"), ignore_unexpected=True)
-        assert any(mark in change for change in unet.alterations())
+        assert any(mark in change for change in unet.weights.alterations())
 
 
 def test_a_tensor_under_two_names(small, sd):
@@ -320,4 +320,4 @@ def test_comfyuis_published_keys_fill_z_image(checkpoint_keys, model_configs):
     shapes, _ = published_listing(checkpoint_keys / "single-files" / "z-image.txt")
     file = write_hollow(Path("z.safetensors"), shapes)
     transformer = checked(file, "transformer", config=model_configs / "z-image-turbo")
-    assert transformer.read("layers.29.attention.to_v.weight").shape == (3840, 3840)
+    assert transformer.weights.read("layers.29.attention.to_v.weight").shape == (3840, 3840)

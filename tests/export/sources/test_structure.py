@@ -52,7 +52,7 @@ def assert_same_weights(file, twin, parts, **options):
     for part in parts:
         expected = checked(twin, part, **options)
         assert_reads(
-            checked(file, part, **options), {n: expected.read(n) for n in expected.shapes()}
+            checked(file, part, **options), {n: expected.weights.read(n) for n in expected.shapes()}
         )
 
 
@@ -82,7 +82,9 @@ class TestUnderAnUnknownKey:
         Path(file).rename(source / f"vae/diffusion_pytorch_model{suffix}")
         network = checked(source, "vae_decoder")
         assert_reads(network, tensors)
-        assert "converted" in network.alterations()[0], "diffusers would load no weights from it"
+        assert "converted" in network.weights.alterations()[0], (
+            "diffusers would load no weights from it"
+        )
 
     def test_a_controlnet(self, wrap):
         config = controlnets.config_for("sd15", cross_attention_dim=768, norm_num_groups=32)
