@@ -11,14 +11,19 @@ from typing import NamedTuple, cast
 from ortdiffusion.errors import InputError, about, size_text
 from ortdiffusion.export.contents import Contents
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks.network import Network, Sizes
-from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.options import WIDE_QDQ_OPSET, ExportOptions
 from ortdiffusion.export.precision.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.targets import ORT, TARGETS, Target
-from ortdiffusion.manifest import Cfg, Manifest, Recipe, StaticSizes
+from ortdiffusion.manifest import (
+    Cfg,
+    Manifest,
+    Recipe,
+    StaticSizes,
+)
 from ortdiffusion.messages import Message, option, warn
 from ortdiffusion.onnxgraph.builder import INT8, Graph
 from ortdiffusion.onnxgraph.files import PROTOBUF_LIMIT
@@ -104,9 +109,6 @@ def make_plan(
     has_stages = shares_weights and not target.is_standard and not options.scalar_timestep
     target = target if shares_weights else replace(target, variants=())
     plan = Plan(source, contents, options, target, provider, _static_sizes(contents, options), {})
-    for network in contents.networks.values():
-        if isinstance(network, TextEncoder):
-            network.has_hidden_states = options.hidden_states
     for name in [options.only] if options.only else contents.networks:
         network = contents.networks[name]
         plan.parts[name] = PartPlan(
@@ -126,7 +128,7 @@ def make_plan(
         check_fits_inline(plan, part.name, part.stored_bytes)
         build_graph(plan, part, target)  # refuses a network with layers that aren't known
     if denoiser and options.checkpoint:
-        denoiser.apply_fine_tune(Path(options.checkpoint))
+        denoiser.weights.apply_fine_tune(Path(options.checkpoint))
     if options.loras:
         with about("lora"):
             _bake_loras(contents, options)
@@ -329,7 +331,7 @@ def _check_options_apply(plan: Plan) -> None:
         if plan.precision == "fp32" and options.validate == "none" and not options.save_calibration:
             unchecked = option("validate", "none")
             raise InputError(f"{idle} fp32 with {unchecked}. Leave it out.", field="base")
-    if denoiser and options.cfg != "host" and (why := denoiser.why_no_guidance_inside()):
+    if denoiser and options.cfg != "host" and (why := denoiser.why_no_guidance_inside):
         given = option("cfg", options.cfg)
         raise InputError(f"{given} doesn't apply: {why}. Leave it out.", field="cfg")
     if not providers_of(plan):
@@ -362,14 +364,13 @@ def _advise(plan: Plan) -> None:
 def _bake_loras(contents: Contents, options: ExportOptions) -> None:
     networks = {part: n for part, n in contents.networks.items() if n.takes_adapters}
     encoders = [part for part, network in networks.items() if network.role == "prompt"]
-    loras = [
-        Scaled(read_lora(path, networks, encoders, NAMINGS), s, s) for path, s in options.loras
-    ]
+    weights = {part: network.weights for part, network in networks.items()}
+    loras = [Scaled(read_lora(path, weights, encoders, NAMINGS), s, s) for path, s in options.loras]
     stacked = stack(loras, encoders)
     for warning in stacked.warnings:
         warn(warning)
     for part, layers in stacked.changes.items():
-        networks[part].lora = layers
+        networks[part].weights.lora = layers
     interfaces = {part: networks[part].interface() for part in encoders}
     widths = {part: sizes["width"] for part, sizes in interfaces.items() if "width" in sizes}
     for embedding in stacked.embeddings:
@@ -377,6 +378,6 @@ def _bake_loras(contents: Contents, options: ExportOptions) -> None:
             if options.save_onnx or not options.external_data:
                 raise InputError("An export with one graph for each part can't hold embeddings.")
             for part, vectors in embedding.fitted(widths).items():
-                networks[part].embeddings.setdefault(embedding.word, vectors)
+                networks[part].weights.embeddings.setdefault(embedding.word, vectors)
         except InputError as error:
             warn(f"The word {embedding.word!r} of {embedding.file} is left out. {error.template}")

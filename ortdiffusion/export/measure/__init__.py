@@ -238,7 +238,7 @@ def save_parameters(plan: Plan, path: Path) -> None:
         for part in plan.parts.values():
             for name in part.network.shapes():
                 with archive.open(f"{part.name}/{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, part.network.read(name), allow_pickle=False)
+                    np.save(member, part.network.weights.read(name), allow_pickle=False)
 
 
 def _needs_base(plan: Plan) -> bool:
@@ -345,7 +345,7 @@ def _check_can_record(plan: Plan, folder: Path) -> None:
     if add_on := plan.contents.add_on:
         raise InputError(
             f"{option('save_calibration')} records a model's steps, and can't with this "
-            f"{ADD_ON_TITLES[add_on.stated.kind]}. Leave it out."
+            f"{ADD_ON_TITLES[add_on.manifest_entry.kind]}. Leave it out."
         )
     if plan.contents.recipe is None and not plan.contents.are_text_encoders(list(plan.parts)):
         raise InputError(

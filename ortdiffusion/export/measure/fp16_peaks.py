@@ -11,6 +11,7 @@ import onnx
 
 from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.measure import ControlRuns
+from ortdiffusion.export.networks.loading import load_streaming
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, scratch_plan
 from ortdiffusion.export.precision.fp16 import report_peaks
 from ortdiffusion.export.publish.parts import new_manifest, write_scratch_parts
@@ -77,7 +78,7 @@ def measure_peaks(
         for part in others:
             _save(_made_up_calls(fp32, fp32.parts[part]), inputs / part)
     for part in (part for part in parts if part not in others):
-        vae = plan.parts[part].network.load_streaming()
+        vae = load_streaming(plan.parts[part].network)
         size = fp32.size if static else (MEASURED_SIDE, MEASURED_SIDE)
         _save([vae_inputs(plan, part, vae, [image], size) for image in MEASURED], inputs / part)
 
@@ -107,7 +108,7 @@ def _made_up_calls(plan: Plan, part: PartPlan) -> list[Tensors]:
             "precision",
         )
         calls = (example_inputs(plan, part, {}, seed) for seed in range(_CONTROL_CALLS))
-        return list(map(part.network.with_outliers, calls))
+        return list(map(part.network.reference.with_outliers, calls))
     if part.network.role != "prompt":
         warn(f"The {part.name} can't run real steps alone, so fp16 rests on random inputs.")
     return [example_inputs(plan, part, {})]

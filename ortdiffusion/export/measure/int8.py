@@ -17,6 +17,7 @@ from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.measure import ControlRuns, load_call
+from ortdiffusion.export.networks.loading import load_streaming
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes, qdq_candidates
 from ortdiffusion.export.precision import qdq
 from ortdiffusion.export.precision.calibrated import Scheme
@@ -72,7 +73,7 @@ class Selection:
 
     def __init__(self, plan: Plan, part: PartPlan) -> None:
         self.part, self.network = part.name, part.network
-        self.module = self.network.load_streaming()
+        self.module = load_streaming(self.network)
         self.running = getattr(self.module, "decoder", self.module)  # what a call goes through
         linear_layers_as_convolutions(self.module)
         self._candidates: dict[str, Kind]
@@ -151,12 +152,13 @@ class Selection:
         self, inputs: Tensors, progress: ProgressLog | None = None, work: float = 1
     ) -> dict[str, torch.Tensor]:
         # Sensitivity hardly depends on the size.
-        tensors = self.network.cropped({n: torch.tensor(values) for n, values in inputs.items()})
+        tensors = {name: torch.tensor(values) for name, values in inputs.items()}
+        tensors = self.network.reference.cropped(tensors, self.network.probe_side)
         name = self.network.latents_input
         tensors[name] = tensors[name].clone().requires_grad_()
 
         def run() -> torch.Tensor:
-            outputs = list(self.network.run_reference(self.module, tensors).values())
+            outputs = list(self.network.reference.run(self.module, tensors).values())
             least = self.network.least_residual
             return outputs[0] if least is None else _evenly_weighted(outputs, least)
 
@@ -225,8 +227,8 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> list[list[Case]]:
             latents, calls = reference_latents(
                 plan, denoiser.module, requests[number], embeddings[number], scheduler, known
             )
-        outputs = map(network.output_of, results, calls)
-        pairs = zip((network.padded(call, sizes) for call in calls), outputs, strict=True)
+        outputs = map(network.reference.output_of, results, calls)
+        pairs = zip((network.reference.padded(call, sizes) for call in calls), outputs, strict=True)
         return latents, [Case(denoiser.part, GRAPH_FILE, x, {output: y}) for x, y in pairs]
 
     latents, calls = None, []

@@ -69,9 +69,9 @@ def write_part(plan: Plan, part: PartPlan, folder: Path, peaks: dict[str, float]
         write_graph(model, initializers, own_folder / file)
 
     if part.takes_adapters:
-        (own_folder / LAYERS_FILE).write_text(json.dumps(network.layer_shapes()), "utf-8")
-    if network.embeddings:
-        write_bundle(own_folder / EMBEDDINGS_FILE, part.name, network.embeddings)
+        (own_folder / LAYERS_FILE).write_text(json.dumps(network.weights.layer_shapes()), "utf-8")
+    if network.weights.embeddings:
+        write_bundle(own_folder / EMBEDDINGS_FILE, part.name, network.weights.embeddings)
 
     tokenization = None
     if isinstance(network, TextEncoder):
@@ -80,7 +80,7 @@ def write_part(plan: Plan, part: PartPlan, folder: Path, peaks: dict[str, float]
     label = network.component.source.label
     if network.role == "step" and options.checkpoint:
         label += f" + {Path(options.checkpoint).name}"
-    if network.lora or network.embeddings:
+    if network.weights.lora or network.weights.embeddings:
         label += "".join(f" + {Path(path).name}:{scale:g}" for path, scale in options.loras)
     return Part(
         source=label,
@@ -136,7 +136,7 @@ def new_manifest(plan: Plan, parts: dict[str, Part]) -> Manifest:
         description=contents.notes.get("description", ""),
         subjects=contents.notes.get("subjects", []),
         recipe=recipe,
-        add_on=contents.add_on.stated if contents.add_on else None,
+        add_on=contents.add_on.manifest_entry if contents.add_on else None,
     )
 
 

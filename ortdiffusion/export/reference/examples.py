@@ -11,7 +11,7 @@ from PIL import Image, ImageFilter, ImageOps
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.networks.vae import Vae
+from ortdiffusion.export.networks.vae import Vae, mean_latents
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes
 from ortdiffusion.manifest import VAE_ENCODER, Recipe, StaticSizes
 
@@ -147,7 +147,7 @@ def example_inputs(plan: Plan, part: PartPlan, real: Tensors, seed: int = 0) -> 
         if name in real:
             inputs[name] = tiled(real[name], shape)
         else:
-            inputs[name] = network.made_up_input(name, shape, rng)
+            inputs[name] = network.reference.made_up_input(name, shape, rng)
     return inputs
 
 
@@ -163,7 +163,7 @@ def vae_inputs(
     if part == VAE_ENCODER:
         return {"sample": pixels}
     with torch.no_grad():
-        return {"latent_sample": encoder.mean_latents(vae, torch.from_numpy(pixels)).numpy()}
+        return {"latent_sample": mean_latents(encoder, vae, torch.from_numpy(pixels)).numpy()}
 
 
 def tiled(values: Array, shape: Sequence[int]) -> Array:

@@ -22,6 +22,7 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.networks.loading import load_reference
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.text_encoder import tokenizer_name
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes
@@ -88,13 +89,13 @@ def run_reference(plan: Plan, request: Fields | None, real: dict[str, Tensors]) 
     with torch.no_grad():
         if request is None or contents.recipe is None:
             for part in plan.parts:
-                add_cases(part, contents.networks[part].load_reference())
+                add_cases(part, load_reference(contents.networks[part]))
         else:
             (embeddings,) = reference_embeddings(plan, [request], add_cases)
             release_memory()
             latents = _denoise(plan, request, embeddings, reference)
             release_memory()
-            vae = contents.networks[VAE_DECODER].load_reference()
+            vae = load_reference(contents.networks[VAE_DECODER])
             scale, shift = scale_and_shift(contents.recipe.latents, contents.scaled_latents)
             _decode(plan, vae, latents / scale + shift, reference)
             add_cases(VAE_DECODER, vae)
@@ -102,14 +103,14 @@ def run_reference(plan: Plan, request: Fields | None, real: dict[str, Tensors]) 
             del vae
             for part, network in contents.networks.items():
                 if network.role in ("filter", "vision"):
-                    add_cases(part, network.load_reference())
+                    add_cases(part, load_reference(network))
     release_memory()
     return reference
 
 
 def reference_outputs(network: Network, module: Module, inputs: Tensors) -> Tensors:
     tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
-    return {name: values.numpy() for name, values in network.run_reference(module, tensors).items()}
+    return {name: values.numpy() for name, values in network.reference.run(module, tensors).items()}
 
 
 def reference_embeddings(
@@ -122,7 +123,7 @@ def reference_embeddings(
     assert family is not None
     static_length = plan.static.sequence_length if plan.static else None
     for part, encoder in family.text_encoders.items():
-        modules[part] = encoder.load_reference()
+        modules[part] = load_reference(encoder)
         on_load(part, modules[part])
         tokenizer = modules[tokenizer_name(part)] = copy.copy(encoder.tokenizer)
         tokenizer.model_max_length = encoder.tokenization("", static_length).length
@@ -152,7 +153,7 @@ def reference_latents(
         if extra is not None:
             sample, *rest = positional
             positional = (torch.cat([sample, extra.expand(len(sample), -1, -1, -1)], 1), *rest)
-        calls.append(family.denoiser.inputs_of(positional, named))
+        calls.append(family.denoiser.reference.inputs_of(positional, named))
         return positional, named
 
     pipeline = _pipeline(plan, scheduler, {family.denoiser.part: denoiser})
@@ -246,7 +247,7 @@ def _denoise(
 ) -> torch.Tensor:
     denoiser = plan.contents.denoiser
     assert denoiser is not None
-    module = denoiser.load_reference()
+    module = load_reference(denoiser)
     with ProgressLog(f"Steps of the {denoiser.part}").following(module, 1, request["steps"]):
         latents, calls = reference_latents(plan, module, request, embeddings)
     # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
@@ -263,7 +264,7 @@ def _denoise(
 def _decode(plan: Plan, vae: Module, latents: torch.Tensor, reference: ReferenceRun) -> None:
     decoder = plan.contents.networks[VAE_DECODER]
     with ProgressLog("Decoding").following(vae.decoder, 1, calls=1):
-        pixels = decoder.run_reference(vae, {"latent_sample": latents})["sample"]
+        pixels = decoder.reference.run(vae, {"latent_sample": latents})["sample"]
     reference.image = VaeImageProcessor().postprocess(pixels.nan_to_num())[0]
     real = {"latent_sample": latents.numpy()}
     reference.cases += _cases(plan, plan.parts[VAE_DECODER], vae, real)
@@ -289,7 +290,7 @@ def _cases(plan: Plan, part: PartPlan, module: Module, real: Tensors) -> list[Ca
         (block,) = {2 * weight.shape[-1] for weight in packed.values()}
         with weight_noise(module, [name.removesuffix(".weight") for name in packed], block):
             noisy = run(inputs)
-    calls = part.network.checked_calls(inputs, run(inputs))
+    calls = part.network.reference.checked_calls(inputs, run(inputs))
     cases = [Case(part.name, GRAPH_FILE, given, expected, noisy) for given, expected in calls]
     if part.has_stages:
         cases.append(Case(part.name, None, inputs, cases[0].expected))
@@ -313,7 +314,7 @@ def _inpainting_channels(plan: Plan, request: Fields, known: torch.Tensor | None
     assert contents.recipe is not None
     scale, shift = scale_and_shift(contents.recipe.latents, contents.scaled_latents)
     blank = {"sample": torch.zeros(1, 3, request["height"], request["width"])}
-    (parameters,) = encoder.run_reference(encoder.load_reference(), blank).values()
+    (parameters,) = encoder.reference.run(load_reference(encoder), blank).values()
     mean, _ = parameters.chunk(2, dim=1)
     latents = (mean - shift) * scale
     mask = torch.ones_like(latents[:, :1])

@@ -16,10 +16,12 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array, Tensors, largest_error, psnr, relative_error
 from ortdiffusion.errors import ExportError, GenerationError, ModelError
+from ortdiffusion.export.contents import other_family
 from ortdiffusion.export.measure.int8 import Selection
 from ortdiffusion.export.models import FAMILIES
-from ortdiffusion.export.models.family import COLOURS, Family
-from ortdiffusion.export.networks.vae import Vae
+from ortdiffusion.export.models.family import COLOURS, FamilySource
+from ortdiffusion.export.networks.loading import load_streaming
+from ortdiffusion.export.networks.vae import Vae, mean_latents
 from ortdiffusion.export.plan import Plan
 from ortdiffusion.export.publish import Staging
 from ortdiffusion.export.publish.parts import new_manifest, record_files, write_part
@@ -31,7 +33,6 @@ from ortdiffusion.export.reference.in_torch import (
     scale_and_shift,
 )
 from ortdiffusion.export.reference.ort_process import run_without_torch
-from ortdiffusion.export.vae_sources import other_family
 from ortdiffusion.manifest import (
     VAE_DECODER,
     VAE_ENCODER,
@@ -44,6 +45,7 @@ from ortdiffusion.manifest import (
     Validation,
 )
 from ortdiffusion.messages import option, warn
+from ortdiffusion.runtime.models.family import Family as Family
 
 log = logging.getLogger(__name__)
 
@@ -237,7 +239,7 @@ def image_check(
 
 def _output_errors(plan: Plan, case: Case, actual: Mapping[str, Array]) -> list[float]:
     network = plan.parts[case.part].network
-    weigh, expected = network.comparable, case.expected.items()
+    weigh, expected = network.reference.comparable, case.expected.items()
     if network.least_residual is None:
         return [relative_error(weigh(actual[name], v), weigh(v, v)) for name, v in expected]
     least = max(network.least_residual * max(_rms(values) for _, values in expected), 1e-30)
@@ -298,7 +300,7 @@ def _report_alterations(plan: Plan) -> dict[str, list[str]]:
     baked = [f"{Path(path).name} is baked in at {scale:g}" for path, scale in plan.options.loras]
     for name, part in plan.parts.items():
         network = part.network
-        found[name] = network.alterations() + (baked if network.lora else [])
+        found[name] = network.weights.alterations() + (baked if network.weights.lora else [])
         if "prompt_length" in network.own_options and not plan.options.prompt_length:
             found[name].append("captions are padded with zeros, by --no-prompt-length")
         if scheduler and network.role == "step":
@@ -312,7 +314,7 @@ def _report_alterations(plan: Plan) -> dict[str, list[str]]:
     return found
 
 
-def _family_of(vae: Vae) -> type[Family] | None:
+def _family_of(vae: Vae) -> type[FamilySource] | None:
     for family in FAMILIES:
         known, scale = torch.tensor(family.colour_latents), family.vae_scale
         if scale and known.shape[1:] == (vae.channels,):
@@ -323,14 +325,14 @@ def _family_of(vae: Vae) -> type[Family] | None:
 
 
 def _own_latents(
-    own: Mapping[str, Vae], space: LatentSpace, family: type[Family]
+    own: Mapping[str, Vae], space: LatentSpace, family: type[FamilySource]
 ) -> torch.Tensor | None:
     """Return the denoiser's latents for the colours, unless its VAE is missing, broken or wrong."""
     encoder, decoder = own[VAE_ENCODER], own[VAE_DECODER]
     pixels = _in_patches(torch.tensor(COLOURS), _PATCH)
     opaque = torch.ones_like(pixels[:, : encoder.pixel_channels - 3])
     with suppress(ModelError), torch.no_grad():
-        latents = encoder.mean_latents(encoder.load_streaming(), torch.cat([pixels, opaque], 1))
+        latents = mean_latents(encoder, load_streaming(encoder), torch.cat([pixels, opaque], 1))
         scale, shift = scale_and_shift(space, encoder.is_tiny)
         latents = (latents - shift) * scale
         if _decodes(decoder, latents, space) and _family_of(decoder) in (None, family):
@@ -343,7 +345,7 @@ def _decodes(vae: Vae, latents: torch.Tensor, space: LatentSpace) -> bool:
     scale, shift = scale_and_shift(space, vae.is_tiny)
     with torch.no_grad():
         inputs = {"latent_sample": latents / scale + shift}
-        pixels = vae.run_reference(vae.load_streaming(), inputs)["sample"][0, :3]
+        pixels = vae.reference.run(load_streaming(vae), inputs)["sample"][0, :3]
     middle = slice(_PATCH // 4, -_PATCH // 4)
     colours = pixels.reshape(3, 2, _PATCH, 2, _PATCH)[:, :, middle, :, middle].mean((2, 4))
     likeness = torch.cosine_similarity(colours.flatten(), torch.tensor(COLOURS).T.flatten(), 0)

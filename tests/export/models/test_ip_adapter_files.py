@@ -139,8 +139,9 @@ def test_a_missing_or_wrong_encoder_is_refused_with_the_remedy(hub, files):
         (odd, large, "doesn't hold CLIP's image encoder"),
         (odd, lone, "its config isn't known"),
     ]:
-        with pytest.raises(ModelError, match=f"{message}.*--image-encoder"):
+        with pytest.raises(ModelError, match=f"{message}.*`image_encoder`") as refusal:
             export_model(file, "out", image_encoder=named, **QUICK)
+        assert refusal.value.field == "image_encoder"
     with pytest.raises(InputError, match="`image_encoder` has no effect"):
         export_model(DEMO_SOURCE, "out", image_encoder=files / "image_encoder", **QUICK)
 
@@ -185,7 +186,7 @@ def test_the_published_tensors_are_all_taken_and_fit_their_unet(
     assert encoder.feature_shape == ([257, 1280] if is_plus else [1024])
     assert (plan.parts["image_encoder"].stored_bytes == 4 * 632_076_800) != is_plus
     unet = UNet(Component(open_folder(model_configs / model), "unet"))
-    widths = [block.width for block in blocks_of(unet.layer_shapes())]
+    widths = [block.width for block in blocks_of(unet.weights.layer_shapes())]
     assert widths == [width for key, width in own.interface().items() if key.startswith("key_")]
     assert own.interface()["tokens"] == (16 if is_plus else 4)
 

@@ -14,8 +14,7 @@ from PIL import Image
 from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import FlaggedError, InputError, ModelError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.contents import PUBLISHED_CHECKER, open_checker
-from ortdiffusion.export.networks.safety_checker import SafetyChecker
+from ortdiffusion.export.models.safety_checker import PUBLISHED_CHECKER, SafetyChecker, open_checker
 from ortdiffusion.export.sources.source import Component, open_folder
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.library import DEMO_FOLDER
@@ -181,7 +180,10 @@ def test_other_preprocessing_is_refused(tmp_path, change):
     with pytest.raises(ModelError, match=rf"preprocessor_config\.json .*{next(iter(change))}"):
         export_model(lone, "out", **ONLY)
     (lone / "preprocessor_config.json").unlink()
-    assert "CLIP's preprocessing" in SafetyChecker(Component(open_folder(lone))).alterations()[0]
+    assert (
+        "CLIP's preprocessing"
+        in SafetyChecker(Component(open_folder(lone))).weights.alterations()[0]
+    )
 
 
 def test_a_model_without_a_checker_gets_the_published_one(hub, z_image, source, tmp_path):
@@ -231,7 +233,7 @@ def test_it_stays_when_another_part_is_replaced(strict):
     export_model(DEMO_SOURCE, "out", only="unet", **options)
     with Pipeline("out", provider="cpu") as pipe, pytest.raises(FlaggedError):
         pipe.generate("a dog", **QUICK)
-    with pytest.raises(InputError, match="`safety_checker=True` has no effect with --only unet"):
+    with pytest.raises(InputError, match='`safety_checker` has no effect with `only="unet"`'):
         export_model(DEMO_SOURCE, "out", only="unet", safety_checker=True)
 
 

@@ -231,7 +231,7 @@ def test_a_checkpoint_and_a_tiny_vae_replace_graphs(z_image, folder, tmp_path):
         ({"static": True, "sequence_length": 2048}, "up to 1504"),
         ({"static": True, "width": 72}, "Use 64 or 80"),
         ({"prompt_length": False}, "needs `static=True`"),
-        ({"patch_size": 3}, "--patch-size 4 --f-patch-size 1 or"),
+        ({"patch_size": 3}, "`patch_size=4` with `f_patch_size=1` or"),
         ({"f_patch_size": 2}, "an image has one"),
         ({"static": True, "frames": 2}, "an image has one"),
         ({"static": True, "frames": 3, "f_patch_size": 2}, "multiple of"),

@@ -74,7 +74,7 @@ def test_conflicts_are_refused(demo_copy, options, message):
 def test_clip_without_its_extra_outputs_draws_the_same(small, exported, name, least_skip):
     folder = exported(small(name), target="portable", hidden_states=False, slim=False)
     outputs = [each.name for each in load_graph(folder, "text_encoder").graph.output]
-    assert outputs == ["last_hidden_state", "pooler_output", "penultimate_hidden_state"]
+    assert outputs == ["last_hidden_state" if name == "sd15" else "penultimate_hidden_state"]
     lean, whole = (Pipeline(each, provider="cpu") for each in (folder, exported(small(name))))
     for key, values in whole.encode("a dog").items():
         assert relative_error(lean.encode("a dog")[key], values) < 1e-5
