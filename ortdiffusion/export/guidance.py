@@ -13,6 +13,7 @@ import onnx
 from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 from ortdiffusion.onnxgraph.builder import FLOAT
+from ortdiffusion.onnxgraph.wiring import assign, rename
 
 _SHARED_INPUTS = ("sample", "timestep")
 _OUTPUT = "out_sample"
@@ -33,9 +34,7 @@ def with_guidance(
     ]
     inner = {value.name: INNER.format(value.name) for value in (*inputs, graph.output[0])}
     del graph.value_info[:]  # the body's batch is no longer the inputs'
-    for node in graph.node:
-        node.input[:] = [inner.get(name, name) for name in node.input]
-        node.output[:] = [inner.get(name, name) for name in node.output]
+    rename(graph.node, inner)
 
     before = [node for value in inputs for node in _doubled(value, inner[value.name])]
     after = _combined(inner[_OUTPUT], graph.output[0].type.tensor_type.elem_type)
@@ -47,9 +46,7 @@ def with_guidance(
         after = [_if_guided(after, {_OUTPUT: _renamed(graph.output[0], inner[_OUTPUT])})]
         graph.initializer.append(numpy_helper.from_array(np.array(1, np.float32), "cfg_scale"))
         graph.initializer.extend(map(_placeholder, negatives))
-    nodes = [*before, *copy.deepcopy(graph.node), *after]
-    del graph.node[:]
-    graph.node.extend(nodes)
+    assign(graph.node, [*before, *graph.node, *after])
     graph.input.extend([*negatives, scale])
     return model
 
@@ -99,8 +96,7 @@ def _combined(both: str, dtype: int) -> list[NodeProto]:
 
 def _if_guided(nodes: list[NodeProto], otherwise: dict[str, ValueInfoProto]) -> NodeProto:
     """Return an If whose results come from `nodes` when guided, and else from the values given."""
-    for node in nodes:
-        node.output[:] = [f"{name}/guided" if name in otherwise else name for name in node.output]
+    rename(nodes, {name: f"{name}/guided" for name in otherwise})
     plain = [
         helper.make_node("Identity", [v.name], [f"{name}/plain"]) for name, v in otherwise.items()
     ]

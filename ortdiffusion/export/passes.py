@@ -1,4 +1,7 @@
-"""onnxslim, on a graph without its weights: it stays small, however large the model."""
+"""Passes over an emitted graph: slimming it, cutting it into stages, and plain upsamplers.
+
+A graph has no weights yet, so it stays small however large the model is.
+"""
 
 import copy
 from collections.abc import Collection
@@ -8,12 +11,14 @@ import onnxslim
 
 from ortdiffusion.export.layers.plain import RMS_NORM
 from ortdiffusion.onnxgraph.builder import FLOAT, FLOAT16, Dimensions, Graph, Upsampler
+from ortdiffusion.onnxgraph.wiring import Wiring, assign
 
 _LARGEST_FOLDED_BYTES = 1 << 20
 _SHAPED_LIKE_FIRST_INPUT = ("MultiHeadAttention", "GroupNorm", "RotaryEmbedding", RMS_NORM)
 
 
 def slim(model: onnx.ModelProto, weights: Collection[str], is_static: bool) -> onnx.ModelProto:
+    """Return the model as onnxslim simplifies it. `weights` name the inputs that stand for them."""
     if not is_static:
         return _slim(model, weights)
     # With every shape known, the nodes that compute shapes fold away. Each round shows more.
@@ -24,6 +29,39 @@ def slim(model: onnx.ModelProto, weights: Collection[str], is_static: bool) -> o
         model = _slim(model, weights)
         if _shape_nodes(model) in (0, before):
             return model
+
+
+def cut_into_stages(graph: Graph) -> dict[str, Graph]:
+    """Return the stages by name. Work on shapes is repeated in each one that needs it."""
+    handed = {name: shape for values in graph.handovers.values() for name, shape in values.items()}
+    wiring, stages = Wiring(graph.nodes), {}
+    for name, outputs in (graph.handovers | {"last": graph.outputs}).items():
+        given = {key: shape for key, shape in (graph.inputs | handed).items() if key not in outputs}
+        stage = stages[name] = copy.copy(graph)
+        stage.name = f"{graph.name}.{name}"
+        stage.nodes, needed = wiring.upstream(outputs, given)
+        stage.inputs = _own_batches({key: shape for key, shape in given.items() if key in needed})
+        stage.outputs = _own_batches(outputs)
+        stage.weights = {key: weight for key, weight in graph.weights.items() if key in needed}
+    return stages
+
+
+def with_plain_upsamplers(graph: Graph) -> None:
+    """Turn upsamplers back into Resize and Conv, in place, over the weights stored tap by tap.
+
+    On a card, the taps' sums would double a decoder's memory. Call it after the conversion to
+    fp16, which settles the types of the shared weights.
+    """
+    upsamplers = {upsampler.y: upsampler for upsampler in graph.upsamplers}
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        if node.name in upsamplers:
+            with graph.scope(node.name):
+                _write_upsampler(graph, upsamplers[node.name])
+        else:
+            graph.nodes.append(node)
+    handed = (name for values in graph.handovers.values() for name in values)
+    graph.nodes = graph.nodes_for([*graph.outputs, *handed])
 
 
 def _shape_nodes(model: onnx.ModelProto) -> int:
@@ -41,14 +79,13 @@ def _slim(model: onnx.ModelProto, weights: Collection[str]) -> onnx.ModelProto:
         model, no_shape_infer=True, size_threshold=_LARGEST_FOLDED_BYTES
     )
     slimmed.ir_version = model.ir_version
-    values = [value for value in slimmed.graph.value_info if value.name not in weights]
-    for field, entries in (("value_info", values), ("input", declared)):
-        slimmed.graph.ClearField(field)
-        getattr(slimmed.graph, field).extend(entries)
+    assign(slimmed.graph.value_info, (v for v in slimmed.graph.value_info if v.name not in weights))
+    assign(slimmed.graph.input, declared)
     return slimmed
 
 
 def _infer_shapes(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Return the values' shapes, inferred on a copy that has only standard operators."""
     standard = copy.deepcopy(model)
     nodes = []
     for node in standard.graph.node:
@@ -64,25 +101,8 @@ def _infer_shapes(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
         elif node.op_type in _SHAPED_LIKE_FIRST_INPUT:
             node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
         nodes.append(node)
-    standard.graph.ClearField("node")
-    standard.graph.node.extend(nodes)
+    assign(standard.graph.node, nodes)
     return list(onnx.shape_inference.infer_shapes(standard, data_prop=True).graph.value_info)
-
-
-def cut_into_stages(graph: Graph) -> dict[str, Graph]:
-    """Return the stages by name. Work on shapes is repeated in each one that needs it."""
-    handed = {name: each for values in graph.handovers.values() for name, each in values.items()}
-    stages = {}
-    for name, outputs in (graph.handovers | {"last": graph.outputs}).items():
-        given = {key: each for key, each in (graph.inputs | handed).items() if key not in outputs}
-        nodes = graph.nodes_for(outputs, given)
-        needed = {name for node in nodes for name in node.input}
-        stage = stages[name] = copy.copy(graph)
-        stage.name, stage.nodes = f"{graph.name}.{name}", nodes
-        stage.inputs = _own_batches({key: each for key, each in given.items() if key in needed})
-        stage.outputs = _own_batches(outputs)
-        stage.weights = {key: weight for key, weight in graph.weights.items() if key in needed}
-    return stages
 
 
 def _own_batches(values: dict[str, Dimensions]) -> dict[str, Dimensions]:
@@ -93,26 +113,7 @@ def _own_batches(values: dict[str, Dimensions]) -> dict[str, Dimensions]:
     }
 
 
-# Upsamplers as Resize and Conv again, over the weights that are stored tap by tap.
-#
-# On a card, the taps' sums would double a decoder's memory.
-
-
-def with_plain_upsamplers(graph: Graph) -> None:
-    """Convert in place. It comes after fp16, which has settled the types of the shared weights."""
-    upsamplers = {upsampler.y: upsampler for upsampler in graph.upsamplers}
-    nodes, graph.nodes = graph.nodes, []
-    for node in nodes:
-        if node.name in upsamplers:
-            with graph.scope(node.name):
-                _write(graph, upsamplers[node.name])
-        else:
-            graph.nodes.append(node)
-    handed = (name for each in graph.handovers.values() for name in each)
-    graph.nodes = graph.nodes_for([*graph.outputs, *handed])
-
-
-def _write(graph: Graph, upsampler: Upsampler) -> None:
+def _write_upsampler(graph: Graph, upsampler: Upsampler) -> None:
     op, result_type = graph.op, graph.dtypes[upsampler.y]
     values = (*upsampler.taps, upsampler.bias, upsampler.y)
     dtype = FLOAT16 if all(graph.dtypes[name] == FLOAT16 for name in values) else FLOAT

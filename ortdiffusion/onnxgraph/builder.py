@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,19 +14,22 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.manifest import ATTENTION_NODE
-from ortdiffusion.onnxgraph.sites import Site
+from ortdiffusion.onnxgraph import CONTRIB_DOMAIN as CONTRIB_DOMAIN
+from ortdiffusion.onnxgraph import Site
+from ortdiffusion.onnxgraph.wiring import Wiring, inputs_of
 from ortdiffusion.version import __version__
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
 UINT16, INT32, INT64 = TensorProto.UINT16, TensorProto.INT32, TensorProto.INT64
 BOOL, INT8, UINT8 = TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8
-CONTRIB_DOMAIN = "com.microsoft"
 
 Dimensions: TypeAlias = Sequence[int | str]
 
 
 @dataclass(frozen=True)
 class Weight:
+    """A tensor's shape and type, and a function that reads its values."""
+
     shape: tuple[int, ...]
     dtype: int
     load: Callable[[], Array]
@@ -74,6 +77,7 @@ class Graph:
         self.precise: set[str] = set()  # nodes and inputs that stay fp32 at any precision
         self._scope, self.in_precise_scope = "", False
         self._uses: Counter[str] = Counter()
+        self._constant_prefix = "constant"
         self._constant_names: dict[object, str] = {}
 
     @property
@@ -112,7 +116,8 @@ class Graph:
         elif not isinstance(value, np.ndarray | np.generic):
             array = array.astype(np.int64)
         key = (array.dtype, array.shape, array.tobytes())
-        name = self._constant_names.setdefault(key, f"constant_{len(self._constant_names)}")
+        unused = f"{self._constant_prefix}_{len(self._constant_names)}"
+        name = self._constant_names.setdefault(key, unused)
         self.constants[name] = array
         self.dtypes[name] = helper.np_dtype_to_tensor_dtype(array.dtype)
         return name
@@ -126,13 +131,15 @@ class Graph:
         **attributes: Any,
     ) -> str:
         """Add a node. Inputs that aren't names become constants; the type is the first one's."""
-        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
-        name = name or self.fresh_name(op_type)
+        names, name = self.names_of(inputs), name or self.fresh_name(op_type)
         self.nodes.append(helper.make_node(op_type, names, [name], name=name, **attributes))
         self.dtypes[name] = dtype or attributes.get("to") or self.dtypes[names[0]]
         if self.in_precise_scope:
             self.precise.add(name)
         return name
+
+    def names_of(self, inputs: Iterable[Any]) -> list[str]:
+        return [value if isinstance(value, str) else self.constant(value) for value in inputs]
 
     def fresh_name(self, label: str) -> str:
         name = f"{self._scope}/{label}"
@@ -164,7 +171,7 @@ class Graph:
         self.dtypes[element] = self.dtypes[vector]
         result = body(element)
         output = helper.make_tensor_value_info(result, self.dtypes[result], None)
-        inner = helper.make_graph(self.nodes, element, [self._declare(element, [])], [output])
+        inner = helper.make_graph(self.nodes, element, self.declared({element: []}), [output])
         self.nodes = outer
         return self.op("Scan", vector, dtype=self.dtypes[result], body=inner, num_scan_inputs=1)
 
@@ -180,8 +187,8 @@ class Graph:
             return self.op("Pad", value, self.op("Concat", *filter(None, pads), axis=0))
 
         with self.scope(name):
-            both = padded(first, second, rank + axis), padded(second, first, axis)
-            return self.op("Add", *both, name=name)
+            first, second = padded(first, second, rank + axis), padded(second, first, axis)
+            return self.op("Add", first, second, name=name)
 
     def size_as_operand(self, size: str) -> str:
         """Return a size of one element in a form that suits arithmetic with tensors."""
@@ -211,22 +218,17 @@ class Graph:
 
     def nodes_for(self, outputs: Iterable[str], given: Container[str] = ()) -> list[onnx.NodeProto]:
         """Return the nodes that compute these outputs from the inputs and the `given` values."""
-        needed = set(outputs)
-        for node in reversed(self.nodes):
-            if node.name in needed and node.name not in given:
-                needed.update(node.input)
-        return [node for node in self.nodes if node.name in needed and node.name not in given]
+        return Wiring(self.nodes).upstream(outputs, given)[0]
 
     def to_model(self) -> onnx.ModelProto:
         """Return a model with the weights as inputs, so tools keep their names and need no data."""
-        declared = {**self.inputs, **{name: weight.shape for name, weight in self.weights.items()}}
-        inner = (node for outer in self.nodes for each in outer.attribute for node in each.g.node)
-        used = {name for node in (*self.nodes, *inner) for name in node.input}
+        weights = {name: weight.shape for name, weight in self.weights.items()}
+        used = {name for node in self.nodes for name in inputs_of(node)}
         graph = helper.make_graph(
             self.nodes,
             self.name,
-            [self._declare(name, dimensions) for name, dimensions in declared.items()],
-            [self._declare(name, dimensions) for name, dimensions in self.outputs.items()],
+            self.declared({**self.inputs, **weights}),
+            self.declared(self.outputs),
             [numpy_helper.from_array(v, key) for key, v in self.constants.items() if key in used],
         )
         fused = [node for node in graph.node if node.op_type == "MultiHeadAttention"]
@@ -244,5 +246,6 @@ class Graph:
             producer_version=__version__,
         )
 
-    def _declare(self, name: str, dimensions: Dimensions) -> onnx.ValueInfoProto:
-        return helper.make_tensor_value_info(name, self.dtypes[name], list(dimensions))
+    def declared(self, values: Mapping[str, Dimensions]) -> list[onnx.ValueInfoProto]:
+        declare = helper.make_tensor_value_info
+        return [declare(name, self.dtypes[name], list(shape)) for name, shape in values.items()]

@@ -1,44 +1,65 @@
-"""Writing graphs, with their weights streamed to one data file."""
+"""Reading and writing ONNX files, without holding more of their weights than is needed."""
 
 import copy
+import json
+import math
+import mmap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import onnx
-from onnx import GraphProto, TensorProto, ValueInfoProto, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import InputError, ModelError, first_line
+from ortdiffusion.onnxgraph import SITES_KEY, STANDARD_DOMAINS, Site, reading
 from ortdiffusion.onnxgraph.builder import Weight
+from ortdiffusion.onnxgraph.wiring import all_nodes, assign, subgraphs
+
+PROTOBUF_LIMIT = 2**31 - 2**24  # less 16 MB for the nodes
+# ONNX Runtime maps large tensors straight from the file, which Windows allows at these offsets.
+_LARGE_TENSOR, _LARGE_ALIGNMENT, _SMALL_ALIGNMENT = 1 << 20, 1 << 16, 64
+_LARGEST_PARSED_BYTES = 4096  # of a tensor inside a graph's file
+_TO_TENSORS = ("graph", "initializer", "node", "attribute", "t", "g", "graphs")  # fields' names
+_UNREAD = "ortdiffusion.unread"  # in a tensor's `external_data`: where its values' field lies
+_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 
 @dataclass(frozen=True)
 class OnnxFile:
+    """A model and its path. External data is read only on request."""
+
     path: Path
-    model: onnx.ModelProto  # without its external data
+    model: onnx.ModelProto
 
     @classmethod
-    def open(cls, path: Path) -> Self:
-        try:
-            file = cls(path, onnx.load_model_from_string(path.read_bytes()))
-            if not file.model.graph.output:
-                raise ValueError("it has no outputs")
-        except Exception as error:  # protobuf's DecodeError, among others
-            raise InputError(
-                f"Can't read {path} as ONNX: {first_line(error)}. Check it."
-            ) from error
-        if any(graph.sparse_initializer for graph in file.graphs()):
-            raise InputError(f"{path} has sparse weights. Make them dense.")
-        for data in file.files():
-            if not data.is_file():
-                raise InputError(
-                    f"{path} keeps its weights in {data}, which is missing. Restore it."
-                )
-        return file
+    def without_weights(cls, path: Path) -> Self:
+        """Parse a file, but for the large tensors inside it. Use it through `reading`."""
+        model = onnx.ModelProto()
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            _parse_around_weights(model, data, 0, len(data))
+        if not model.graph.output:
+            raise ValueError("it has no outputs")
+        return cls(path, model)
+
+    @staticmethod
+    def open(path: Path) -> "OnnxFile":
+        """Read a whole file, and check that its weights can be copied to another."""
+        with reading(path) as file:
+            if any(graph.sparse_initializer for graph in file.graphs()):
+                raise InputError(f"{path} has sparse weights. Make them dense.")
+            for data in file.files():
+                if not data.is_file():
+                    raise InputError(
+                        f"{path} keeps its weights in {data}, which is missing. Restore it."
+                    )
+            file.read_inline_weights()
+            return file
 
     @property
     def inputs(self) -> dict[str, ValueInfoProto]:
@@ -47,8 +68,17 @@ class OnnxFile:
         weights = {t.name for t in graph.initializer} if self.model.ir_version < 4 else set()
         return {value.name: value for value in graph.input if value.name not in weights}
 
-    def graphs(self) -> Iterator[GraphProto]:
-        return _with_inner(self.model.graph)
+    @property
+    def opset(self) -> int:
+        """The version of the standard operators, or 0 if it imports none."""
+        imports = self.model.opset_import
+        return max((o.version for o in imports if o.domain in STANDARD_DOMAINS), default=0)
+
+    def nodes(self) -> Iterator[NodeProto]:
+        return all_nodes(self.model.graph.node)
+
+    def graphs(self) -> list[onnx.GraphProto]:
+        return [self.model.graph, *(graph for node in self.nodes() for graph in subgraphs(node))]
 
     def tensors(self) -> Iterator[TensorProto]:
         for graph in self.graphs():
@@ -59,7 +89,25 @@ class OnnxFile:
         entries = (entry for tensor in self.tensors() for entry in tensor.external_data)
         return {self.path, *(self.path.parent / e.value for e in entries if e.key == "location")}
 
+    def sites(self) -> list[Site]:
+        for entry in self.model.metadata_props:
+            if entry.key == SITES_KEY:
+                return [Site(**fields) for fields in json.loads(entry.value)]
+        raise ModelError(
+            f"{self.path} can't take a LoRA, an embedding, a ControlNet or an IP-Adapter. Export "
+            "the model again with ortdiffusion, without --no-external-data, and don't `replace` "
+            "that graph."
+        )
+
+    def weights(self) -> dict[str, Weight]:
+        """Return the initializers of an export's graph, each of which is read when it is loaded."""
+        return {
+            tensor.name: Weight(tuple(tensor.dims), tensor.data_type, partial(self._array, tensor))
+            for tensor in self.model.graph.initializer
+        }
+
     def loaded(self, tensor: TensorProto) -> TensorProto:
+        """Return a tensor with its external data, if it has any, inside."""
         if not uses_external_data(tensor):
             return tensor
         whole = copy.deepcopy(tensor)
@@ -74,20 +122,36 @@ class OnnxFile:
         del whole.external_data[:]
         return whole
 
+    def read_inline_weights(self) -> None:
+        """Read the tensors that `without_weights` left in the file, if the model still has them."""
+        for tensor in self.tensors():
+            self._read_inline(tensor)
 
-def subgraphs(node: onnx.NodeProto) -> list[GraphProto]:
-    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+    def serialised(self) -> bytes:
+        """Return the model's bytes, less its sites, which name the values of an unchanged graph."""
+        self.read_inline_weights()
+        metadata = self.model.metadata_props
+        assign(metadata, (entry for entry in metadata if entry.key != SITES_KEY))
+        return bytes(self.model.SerializeToString())
 
+    def _read_inline(self, tensor: TensorProto) -> TensorProto:
+        if not uses_external_data(tensor):
+            for span in [entry.value for entry in tensor.external_data if entry.key == _UNREAD]:
+                start, stop = map(int, span.split())
+                with self.path.open("rb") as file:
+                    file.seek(start)
+                    tensor.MergeFromString(file.read(stop - start))
+            del tensor.external_data[:]
+        return tensor
 
-def _with_inner(graph: GraphProto) -> Iterator[GraphProto]:
-    yield graph
-    for inner in (inner for node in graph.node for inner in subgraphs(node)):
-        yield from _with_inner(inner)
-
-
-PROTOBUF_LIMIT = 2**31 - 2**24  # less 16 MB for the nodes
-# ONNX Runtime maps large tensors straight from the file, which Windows allows at these offsets.
-_LARGE_TENSOR, _LARGE_ALIGNMENT, _SMALL_ALIGNMENT = 1 << 20, 1 << 16, 64
+    def _array(self, tensor: TensorProto) -> Array:
+        if not uses_external_data(tensor):
+            return numpy_helper.to_array(self._read_inline(copy.deepcopy(tensor)))
+        # Not by onnx's loader, which refuses the linked files that exports may share.
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        path, offset = self.path.with_name(place["location"]), int(place.get("offset", 0))
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        return np.fromfile(path, dtype, math.prod(tensor.dims), offset=offset).reshape(tensor.dims)
 
 
 def append_tensor(
@@ -117,13 +181,10 @@ def store_weights(weights: dict[str, Weight], data_path: Path | None) -> list[Te
 
 def write_graph(model: onnx.ModelProto, initializers: list[TensorProto], path: Path) -> None:
     """Turn the inputs that stood for weights into those initializers, and save."""
-    declared = {value.name for value in model.graph.input}
-    initializers = [tensor for tensor in initializers if tensor.name in declared]
-    names = {tensor.name for tensor in initializers}
-    inputs = [value for value in model.graph.input if value.name not in names]
-    del model.graph.input[:]
-    model.graph.input.extend(inputs)
-    model.graph.initializer.extend(initializers)
+    graph, names = model.graph, {tensor.name for tensor in initializers}
+    declared = {value.name for value in graph.input}
+    assign(graph.input, (value for value in graph.input if value.name not in names))
+    graph.initializer.extend(tensor for tensor in initializers if tensor.name in declared)
     path.write_bytes(model.SerializeToString())
 
 
@@ -132,3 +193,50 @@ def _load(name: str, weight: Weight) -> Array:
     if not np.isfinite(values).all():
         raise ModelError(f"The weight {name} holds NaN or infinite values. Get the model again.")
     return values
+
+
+def _parse_around_weights(message: Any, data: mmap.mmap, start: int, stop: int) -> None:
+    """Parse `data[start:stop]` into a message, noting where large tensors' values lie instead.
+
+    protobuf copies all that it parses, and can't step over a field. So it is given the rest.
+    """
+    parsed = at = start
+    while at < stop:
+        number, body, end = _field_at(data, at, stop)
+        field = end - at > _LARGEST_PARSED_BYTES and message.DESCRIPTOR.fields_by_number.get(number)
+        if field and (field.name in _TO_TENSORS or field.name.endswith("_data")):
+            message.MergeFromString(data[parsed:at])
+            parsed = end
+            if isinstance(message, TensorProto):
+                message.external_data.add(key=_UNREAD, value=f"{at} {end}")
+            else:
+                inner = getattr(message, field.name)
+                inner = inner.add() if hasattr(inner, "add") else inner  # a repeated field's next
+                _parse_around_weights(inner, data, body, end)
+        at = end
+    message.MergeFromString(data[parsed:stop])
+
+
+def _field_at(data: mmap.mmap, at: int, stop: int) -> tuple[int, int, int]:
+    """Return the number of the field that starts here, and where its value starts and ends."""
+    key, body = _varint_at(data, at)
+    number, wire_type = divmod(key, 8)
+    if not number or wire_type not in (_VARINT, _SIZED, *_FIXED_SIZES):
+        raise ValueError("it is damaged")
+    if wire_type == _SIZED:
+        size, body = _varint_at(data, body)
+    else:
+        size = _FIXED_SIZES.get(wire_type) or _varint_at(data, body)[1] - body
+    if body + size > stop:
+        raise ValueError("it is cut short")
+    return number, body, body + size
+
+
+def _varint_at(data: mmap.mmap, at: int) -> tuple[int, int]:
+    """Return the number that starts here, and where it ends."""
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, at + count + 1
+    raise ValueError("it is cut short")

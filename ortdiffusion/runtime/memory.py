@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 
 from ortdiffusion.errors import OutOfMemoryError, size_text
 from ortdiffusion.manifest import PRECISIONS, Manifest, Part, is_qdq
@@ -32,21 +33,40 @@ def precision_that_fits(
     provider: Provider,
     fits: Callable[[str], bool],
 ) -> str | None:
-    """Return the most exact one that the provider can run. `limits` is as `Part.providers`."""
+    """Return the most exact precision that fits and runs. `limits` is as `Part.providers`."""
     usable = [name for name in PRECISIONS if name in offered]
     usable = [name for name in usable if provider.can_run(name, "ort", limits.get(name))]
     return next(filter(fits, usable), None)
 
 
-def fit_together(models: list[Model]) -> bool:
-    return _fit(models[0], [part for _, part in _parts(models)])
+def check_each_fits(models: list[Model]) -> None:
+    """Raise if the largest part doesn't fit in memory even alone."""
+    provider = models[0].pool.provider
+    free = free_memory(provider, with_swap=True, card=models[0].pool.card)
+    folder, part = max(_needed_parts(models).items(), key=lambda pair: _size([pair[1]], provider))
+    if free is None or (needed := _size([part], provider)) <= free:
+        return
+
+    def size_in(precision: str) -> int:
+        return loaded_bytes(part.weight_bytes[precision], precision, part.target, provider)
+
+    remedy = "No precision would fit: free some memory"
+    if lighter := precision_that_fits(
+        part.providers, part.weight_bytes, provider, fits=lambda name: size_in(name) <= free
+    ):
+        remedy = f"Export with --precision {lighter}, which needs {size_text(size_in(lighter))}"
+    raise OutOfMemoryError(
+        f"The {folder.name} needs about {size_text(needed)} of memory on {provider.name}, and "
+        f"{size_text(free)} is free. {remedy}. To try anyway, set {MEMORY_VARIABLE}."
+    )
 
 
-def _fit(model: Model, parts: list[Part]) -> bool:
-    provider, defaults = model.pool.provider, model.recipe.defaults
-    needed = sum(_loaded(part, part.precision, provider) for part in parts)
+def fit_together(models: list[Model], parts: Iterable[Part] | None = None) -> bool:
+    """Return whether these parts, or else all that an image needs, can be loaded at once."""
+    pool, defaults = models[0].pool, models[0].recipe.defaults
+    needed = _size(_needed_parts(models).values() if parts is None else parts, pool.provider)
     needed += defaults.width * defaults.height * WORKING_BYTES_PER_PIXEL
-    free = free_memory(provider, card=model.pool.card)
+    free = free_memory(pool.provider, card=pool.card)
     if free is None or needed <= free:
         return True
     log.info(
@@ -59,76 +79,57 @@ def _fit(model: Model, parts: list[Part]) -> bool:
 
 def make_room_for(model: Model, add_ons: list[Model]) -> None:
     """Turn on low memory if new add-ons, and what else is still to load, don't fit."""
-    pool, loaded = model.pool, {path.parent for path in model.pool.loaded}
-    parts = {each.folder / n: part for each in add_ons for n, part in each.manifest.parts.items()}
+    pool, parts, loaded = model.pool, _all_parts(add_ons), model.pool.loaded_parts
     if parts.keys() - loaded and not pool.low_memory:
         parts |= {model.folder / name: model.manifest.parts[name] for name in model.recipe.needs}
-        pool.low_memory = not _fit(model, [parts[folder] for folder in parts.keys() - loaded])
+        pool.low_memory = not fit_together([model], [parts[new] for new in parts.keys() - loaded])
 
 
 def has_room(
     models: list[Model], add_ons: Iterable[Manifest], pixels: int, others: Iterable[list[Model]]
 ) -> bool:
-    """Tell whether these can draw an image while other pipelines' models stay loaded."""
+    """Return whether `models` can generate an image while other pipelines' stay loaded."""
     pool = models[0].pool
     free = free_memory(pool.provider, card=pool.card)
     if free is None or (pool.provider.is_gpu and not pool.provider.is_nvidia):
         return False  # its memory can't be measured
     if os.environ.get(MEMORY_VARIABLE):  # which states the memory for all of them
         free -= sum(map(_held, [models, *others]))
-    parts = [part for _, part in _parts(models)]
+    parts = list(_needed_parts(models).values())
     parts += [part for manifest in add_ons for part in manifest.parts.values()]
-    needed = sum(_loaded(part, part.precision, pool.provider) for part in parts) - _held(models)
-    return needed + pixels * WORKING_BYTES_PER_PIXEL <= free
+    return _size(parts, pool.provider) - _held(models) + pixels * WORKING_BYTES_PER_PIXEL <= free
 
 
 def working_memory(model: Model, part: str, provider: Provider) -> int | None:
     """Return the bytes that a run of this part may take where `provider` computes, if known."""
-    pool, described = model.pool, model.manifest.parts[part]
-    free = free_memory(provider, card=pool.card)
-    if free is None or provider is not pool.provider:
+    free = free_memory(provider, card=model.pool.card)
+    if free is None or provider is not model.pool.provider:
         return free
     if os.environ.get(MEMORY_VARIABLE):  # which covers the weights too
         free -= _held([model])
-    if all(path.parent != model.folder / part for path in pool.loaded):
-        free -= _loaded(described, described.precision, provider)
+    if model.folder / part not in model.pool.loaded_parts:
+        free -= _size([model.manifest.parts[part]], provider)
     return max(free, 0)
 
 
 def _held(models: list[Model]) -> int:
-    pool = models[0].pool
-    parts = {each.folder / n: part for each in models for n, part in each.manifest.parts.items()}
-    loaded = (parts[folder] for folder in parts.keys() & {path.parent for path in pool.loaded})
-    return sum(_loaded(part, part.precision, pool.provider) for part in loaded)
+    """Return the bytes of these models' parts that are loaded."""
+    pool, parts = models[0].pool, _all_parts(models)
+    return _size((parts[folder] for folder in parts.keys() & pool.loaded_parts), pool.provider)
 
 
-def check_each_fits(models: list[Model]) -> None:
-    provider = models[0].pool.provider
-    free = free_memory(provider, with_swap=True, card=models[0].pool.card)
-    name, part = max(_parts(models), key=lambda pair: _loaded(pair[1], pair[1].precision, provider))
-    needed = _loaded(part, part.precision, provider)
-    if free is None or needed <= free:
-        return
-    lighter = precision_that_fits(
-        part.providers,
-        part.weight_bytes,
-        provider,
-        lambda precision: _loaded(part, precision, provider) <= free,
-    )
-    remedy = "No precision would fit: free some memory"
-    if lighter:
-        size = size_text(_loaded(part, lighter, provider))
-        remedy = f"Export with --precision {lighter}, which needs {size}"
-    raise OutOfMemoryError(
-        f"The {name} needs about {size_text(needed)} of memory on {provider.name}, and "
-        f"{size_text(free)} is free. {remedy}. To try anyway, set {MEMORY_VARIABLE}."
-    )
+def _all_parts(models: list[Model]) -> dict[Path, Part]:
+    return {m.folder / name: part for m in models for name, part in m.manifest.parts.items()}
 
 
-def _parts(models: list[Model]) -> list[tuple[str, Part]]:
+def _needed_parts(models: list[Model]) -> dict[Path, Part]:
     needed = [(model, name) for model in models for name in model.recipe.needs]
-    return [(name, each.manifest.parts[name]) for each, name in needed + distinct_checkers(models)]
+    needed += distinct_checkers(models)
+    return {model.folder / name: model.manifest.parts[name] for model, name in needed}
 
 
-def _loaded(part: Part, precision: str, provider: Provider) -> int:
-    return loaded_bytes(part.weight_bytes.get(precision, 0), precision, part.target, provider)
+def _size(parts: Iterable[Part], provider: Provider) -> int:
+    return sum(
+        loaded_bytes(p.weight_bytes.get(p.precision, 0), p.precision, p.target, provider)
+        for p in parts
+    )

@@ -1,4 +1,4 @@
-"""An export folder, opened for running."""
+"""An export folder opened for running, and its denoiser run stage by stage."""
 
 import copy
 import hashlib
@@ -22,34 +22,19 @@ from ortdiffusion.manifest import (
     Role,
     variant_of,
 )
+from ortdiffusion.onnxgraph import Edit, reading
 from ortdiffusion.runtime.adapters.active import Adapters
-from ortdiffusion.runtime.adapters.splice import check_has_sites
 from ortdiffusion.runtime.adapters.stored_weights import StoredWeights
-from ortdiffusion.runtime.engine.graph_edits import Edit, Excerpt
-from ortdiffusion.runtime.engine.graph_files import GraphFile
+from ortdiffusion.runtime.engine.graph_files import Excerpt, GraphFile
 from ortdiffusion.runtime.engine.providers import Provider, providers_for
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.tokenizer import PromptTokenizer
 
-
-def file_to_open(
-    manifest: Manifest, part: str, file: str, provider: Provider, is_adapted: bool
-) -> str:
-    """Return the variant of a graph's file that suits the provider, or else the file itself."""
-    variants = (provider.variant_for(manifest.parts[part]), LORA_VARIANT if is_adapted else None)
-    names = (variant_of(file, variant) for variant in variants if variant)
-    return next((name for name in names if f"{part}/{name}" in manifest.files), file)
-
-
-def runs_in_stages(part: Part, provider: Provider) -> bool:
-    """Tell whether a denoiser's stages take its place."""
-    # Without device buffers, features would cross to the host and back between stages.
-    stays_on_device = provider.device is not None or not provider.is_gpu
-    return part.has_stages and part.cfg == "host" and stays_on_device
-
-
 _CACHED_PROMPTS = 16  # a language model's takes up to 25 MB
 _EMBEDDINGS = ("prompt_embeds", "text_embeds", "pooler_output")
+_PROMPT, _TIME, FIRST, _DEEP, _LAST = map(
+    STAGE_FILE.format, ("prompt", "time", "first", "deep", "last")
+)
 
 
 class Layer(NamedTuple):
@@ -60,7 +45,7 @@ class Layer(NamedTuple):
 
 
 class Model:
-    """An add-on is one too. Its `owner` is the model that it serves."""
+    """An open export folder: a base model or an add-on, whose `owner` is its base model."""
 
     def __init__(
         self, folder: Path, manifest: Manifest, pool: SessionPool, owner: "Model | None" = None
@@ -86,7 +71,7 @@ class Model:
         return self.parts_with("step")[0]
 
     def parts_with(self, *roles: Role) -> list[str]:
-        """Return the parts with one of these roles that a picture needs."""
+        """Return the parts with one of these roles that every image needs."""
         return [name for name in self.recipe.needs if self.manifest.parts[name].role in roles]
 
     def latent_shape(self, size: Size) -> tuple[int, int, int]:
@@ -94,6 +79,7 @@ class Model:
         return self.recipe.latents.channels, height, width
 
     def adapted(self, adapters: Adapters) -> "Model":
+        """Return the model with this LoRA and these embeddings."""
         model = copy.copy(self)
         model.adapters, model._files = adapters, {}
         return model
@@ -115,14 +101,31 @@ class Model:
     ) -> Values:
         """Return the outputs as finite float32 arrays, or if `keep` as they are on the device."""
         if (key := (part, file, excerpt)) not in self._files:
-            self._files[key] = self._describe(*key)
+            self._files[key] = self.graph(part, file, excerpt)
         if factors := self.adapters.feeds.get(part):
             inputs = inputs | factors
         return self.pool.run(self._files[key], inputs, keep)
 
-    def graph_path(self, part: str) -> Path:
-        """Return the file that `run` opens for a part's whole graph."""
-        return self._describe(part, GRAPH_FILE).path
+    def graph(self, part: str, file: str = GRAPH_FILE, excerpt: Excerpt | None = None) -> GraphFile:
+        """Return the graph that `run` opens, for this provider and with this model's adapters."""
+        provider, described = self.pool.provider, self.manifest.parts[part]
+        branches = self.adapters.sizes(part, fixed=provider.compiles)
+        edits = self._edits if described.role == "step" else ()
+        file = file_to_open(self.manifest, part, file, provider, bool(branches or edits))
+        records = (self.manifest.files.get(f"{part}/{name}") for name in (file, DATA_FILE))
+        content = [record.sha256 for record in records if record]
+        content += [repr(branches)] if branches else []
+        content += map(repr, [excerpt] if excerpt else edits)
+        return GraphFile(
+            path=self.folder / part / file,
+            part=described,
+            digest=hashlib.sha256(" ".join(content).encode()).hexdigest()[:32],
+            has_padded_prompts=self._has_padded_prompts,
+            branches=branches,
+            edits=edits,
+            owner=self._owner,
+            excerpt=excerpt,
+        )
 
     def encode(self, part: str, ids: tuple[int, ...], layer: Layer | None) -> Tensors:
         """Return a text encoder's outputs, cached, with the hidden state of `layer` as `states`."""
@@ -132,6 +135,27 @@ class Model:
         if len(self._encoded) > _CACHED_PROMPTS:
             del self._encoded[next(iter(self._encoded))]
         return self._encoded[key]
+
+    def run_encoder(
+        self, part: str, ids: tuple[int, ...], layer: Layer | None, images: Tensors | None = None
+    ) -> Tensors:
+        """Return what `encode` does, uncached. `images` are the inputs for image tokens."""
+        row, vectors = self.adapters.token_inputs(part, ids)
+        others = images or self._without_images(part, len(ids))
+        results = self.run(part, {"input_ids": row, **vectors, **others})
+        outputs: Tensors = {name: results[name] for name in _EMBEDDINGS if name in results}
+        if layer:
+            states = _hidden_states(results, layer.is_normed)
+            if (excess := layer.from_end - len(states)) > 0:
+                limit = "this model's layers"
+                if "penultimate_hidden_state" in results and "hidden_states" not in results:
+                    limit = "an export with --no-hidden-states has"
+                cause = f"The clip skip is more than {limit}"
+                raise InputError(f"{cause}. Lower it by {excess}.", field="clip_skip")
+            outputs["states"] = states[-layer.from_end].copy()
+        for values in outputs.values():
+            values.flags.writeable = False  # later requests get these same arrays
+        return outputs
 
     def tokenizer(self, part: str) -> PromptTokenizer:
         if part not in self._tokenizers:
@@ -148,11 +172,13 @@ class Model:
         return {part: StoredWeights(self.folder, self.manifest, part) for part in parts}
 
     def check_takes_adapters(self, part: str) -> None:
+        """Raise unless the part's graphs list sites for LoRAs and add-ons."""
         provider = self.pool.provider
         in_stages = runs_in_stages(self.manifest.parts[part], provider)  # a pack has only those
         file = STAGE_FILE.format("last") if in_stages else GRAPH_FILE
         file = file_to_open(self.manifest, part, file, provider, is_adapted=True)
-        check_has_sites(self.folder / part / file)
+        with reading(self.folder / part / file) as graph:
+            graph.sites()
 
     def takes_adapters(self, part: str) -> bool:
         try:
@@ -165,23 +191,8 @@ class Model:
         self._encoded.clear()
         self._tokenizers.clear()
 
-    def _describe(self, part: str, file: str, excerpt: Excerpt | None = None) -> GraphFile:
-        files, described = self.manifest.files, self.manifest.parts[part]
-        provider, padded = self.pool.provider, self._has_padded_prompts
-        sizes = self.adapters.sizes(part, fixed=provider.compiles)
-        edits = self._edits if described.role == "step" else ()
-        file = file_to_open(self.manifest, part, file, provider, bool(sizes or edits))
-        records = (files.get(f"{part}/{name}") for name in (file, DATA_FILE))
-        content = [record.sha256 for record in records if record] + [repr(sizes)] * bool(sizes)
-        content += map(repr, [excerpt] if excerpt else edits)
-        digest = hashlib.sha256(" ".join(content).encode()).hexdigest()
-        facts = (described, digest[:32], padded, sizes)
-        return GraphFile(
-            self.folder / part / file, *facts, edits=edits, owner=self._owner, excerpt=excerpt
-        )
-
-    def _without_pictures(self, part: str, length: int) -> Tensors:
-        """Return the further inputs of an encoder that can read pictures, for text alone."""
+    def _without_images(self, part: str, length: int) -> Tensors:
+        """Return the further inputs of an encoder that can read images, for text alone."""
         width = self.manifest.parts[part].interface.get("image_features")
         if not width or self.manifest.static:
             return {}
@@ -191,68 +202,12 @@ class Model:
             "image_features": np.zeros((1, length, width), np.float32),
         }
 
-    def run_encoder(
-        self, part: str, ids: tuple[int, ...], layer: Layer | None, pictures: Tensors | None = None
-    ) -> Tensors:
-        """Like `encode`, without the cache. `pictures` are the inputs for those among the ids."""
-        row, vectors = self.adapters.token_inputs(part, ids)
-        others = pictures or self._without_pictures(part, len(ids))
-        every = self.run(part, {"input_ids": row, **vectors, **others})
-        outputs: Tensors = {name: every[name] for name in _EMBEDDINGS if name in every}
-        if layer:
-            states = _hidden_states(every, layer.is_normed)
-            if (excess := layer.from_end - len(states)) > 0:
-                limit = "this model's layers"
-                if "penultimate_hidden_state" in every and "hidden_states" not in every:
-                    limit = "an export with --no-hidden-states has"
-                raise InputError(f"The clip skip is more than {limit}. Lower it by {excess}.")
-            outputs["states"] = states[-layer.from_end].copy()
-        for values in outputs.values():
-            values.flags.writeable = False  # later requests get these same arrays
-        return outputs
-
-
-def check_runs_here(model: Model) -> None:
-    """Raise unless the pool's provider can run every part."""
-    provider = model.pool.provider.name
-    if (packed_for := model.manifest.packed_for) not in (None, provider):
-        raise SetupError(
-            f"{model.folder.name} is packed for the {packed_for} provider. Use that, or pack the "
-            f"whole export with --provider {provider}."
-        )
-    if not (able := providers_for(model.manifest.parts.values())):
-        raise ModelError(f"No provider runs {model.folder}. Upgrade ortdiffusion, or export again.")
-    if provider not in able:
-        raise SetupError(
-            f"{model.folder.name} runs on {', '.join(able)}, not on "
-            f"{provider}. Use one of those, or export it with another --precision or --target."
-        )
-
-
-def _hidden_states(outputs: Tensors, normed: bool) -> list[Array]:
-    if (stack := outputs.get("normed_hidden_states" if normed else "hidden_states")) is not None:
-        return list(stack.swapaxes(0, 1))
-    if not normed and "penultimate_hidden_state" in outputs:  # no family reads the last unnormed
-        return [outputs["penultimate_hidden_state"], outputs["last_hidden_state"]]
-    # As optimum-onnx writes them.
-    numbered = [values for name, values in outputs.items() if name.startswith("hidden_states.")]
-    return [outputs["last_hidden_state"]] if normed else numbered
-
-
-# Running a denoiser stage by stage, so that work is shared.
-#
-# `prompt` runs once for all steps, and `first` takes one row of latents for both prompts.
-
-
-_PROMPT, _TIME, FIRST, _DEEP, _LAST = map(
-    STAGE_FILE.format, ("prompt", "time", "first", "deep", "last")
-)
-
 
 class Stages:
-    """A denoiser with its conditions, which stay where the provider computes.
+    """A denoiser that runs stage by stage, with its conditions kept where the provider computes.
 
-    So do its outputs, if it is to `keep` them.
+    `prompt` runs once for all steps, and `first` takes one row of latents for both prompts. With
+    `keep`, the outputs stay on the device too.
     """
 
     def __init__(self, model: Model, part: str, conditions: Tensors, keep: bool = False) -> None:
@@ -274,3 +229,48 @@ class Stages:
         self._prompt = self._prompt or run(self._conditions, _PROMPT)
         values = self._conditions | self._prompt | inputs
         return values | run(values, _TIME)
+
+
+def file_to_open(
+    manifest: Manifest, part: str, file: str, provider: Provider, is_adapted: bool
+) -> str:
+    """Return the variant of a graph's file that suits the provider, or else the file itself."""
+    variants = (provider.variant_for(manifest.parts[part]), LORA_VARIANT if is_adapted else None)
+    names = (variant_of(file, variant) for variant in variants if variant)
+    return next((name for name in names if f"{part}/{name}" in manifest.files), file)
+
+
+def runs_in_stages(part: Part, provider: Provider) -> bool:
+    """Return whether a denoiser's stages run in place of its whole graph."""
+    # Without device buffers, features would cross to the host and back between stages.
+    stays_on_device = provider.device is not None or not provider.is_gpu
+    return part.has_stages and part.cfg == "host" and stays_on_device
+
+
+def check_runs_here(model: Model) -> None:
+    """Raise unless the pool's provider can run every part."""
+    provider = model.pool.provider.name
+    if (packed_for := model.manifest.packed_for) not in (None, provider):
+        raise SetupError(
+            f"{model.folder.name} is packed for the {packed_for} provider. Use that, or pack the "
+            f"whole export with --provider {provider}.",
+            field="provider",
+        )
+    if not (usable := providers_for(model.manifest.parts.values())):
+        raise ModelError(f"No provider runs {model.folder}. Upgrade ortdiffusion, or export again.")
+    if provider not in usable:
+        raise SetupError(
+            f"{model.folder.name} runs on {', '.join(usable)}, not on "
+            f"{provider}. Use one of those, or export it with another --precision or --target.",
+            field="provider",
+        )
+
+
+def _hidden_states(outputs: Tensors, normed: bool) -> list[Array]:
+    if (stack := outputs.get("normed_hidden_states" if normed else "hidden_states")) is not None:
+        return list(stack.swapaxes(0, 1))
+    if not normed and "penultimate_hidden_state" in outputs:  # no family reads the last unnormed
+        return [outputs["penultimate_hidden_state"], outputs["last_hidden_state"]]
+    # As optimum-onnx writes them.
+    numbered = [values for name, values in outputs.items() if name.startswith("hidden_states.")]
+    return [outputs["last_hidden_state"]] if normed else numbered

@@ -1,7 +1,6 @@
-"""Writing the smallest folder that runs an export on one provider."""
+"""Writing the smallest folder that runs an export on one provider, with a model card."""
 
 import dataclasses
-import logging
 import os
 import re
 import shutil
@@ -23,13 +22,11 @@ from ortdiffusion.manifest import (
     is_licence_file,
     is_source,
 )
+from ortdiffusion.messages import option, warn
 from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider, providers_for
 from ortdiffusion.runtime.engine.selection import choose_provider, find_provider, name_of
 from ortdiffusion.runtime.library import is_export, locate
 from ortdiffusion.runtime.model import file_to_open, runs_in_stages
-
-log = logging.getLogger(__name__)
-
 
 CARD_FILE = "README.md"
 _UNKNOWN = Licence("unknown")
@@ -44,9 +41,146 @@ _HUB_LICENCE = re.compile(
     r"apache-2\.0|mit|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|a?gpl-3\.0|unlicense"
     r"|openrail(\+\+)?|creativeml-openrail-m|unknown|other"
 )
+_VARIANTS = {LORA_VARIANT, *(row.variant for row in PROVIDERS.values() if row.variant)}
+_VARIANT_SUFFIX = re.compile(rf"\.({'|'.join(_VARIANTS)})(?=\.onnx$)")
 
 
-def model_card(manifest: Manifest, name: str, provider: Provider) -> str:
+def pack_model(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    provider: str = "auto",
+    text_only: bool = False,
+) -> Path:
+    """Copy what one provider needs of an export to a new folder, with a model card.
+
+    `model` is named as for `Pipeline`. The provider needn't be installed, and "auto" is the one
+    that would run the model here. `text_only` leaves out the encoders that read images.
+    """
+    destination = Path(os.path.expanduser(output))  # noqa: PTH111 (leaves an unknown ~user alone)
+    _check_is_free(destination)
+    named = None if provider == "auto" else _row(provider)
+    folder = locate(model)
+    manifest = _read(folder, text_only)
+    row = named or _automatic_row(manifest)
+    _check_runs(folder, manifest, row)
+    packed = _for_provider(manifest, row)
+    packed.check_files(folder, hashes=True)
+    with writing_to(destination), folder_written_whole(destination.resolve()) as partial:
+        for name in packed.files:
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / name, partial / name)
+        packed.write(partial)
+        # The manifest doesn't list the card, which is the owner's to edit.
+        card = _model_card(packed, destination.resolve().name, row)
+        (partial / CARD_FILE).write_bytes(card.encode(errors="replace"))
+    _warn_of_licences(packed, folder)
+    return destination
+
+
+def _check_is_free(destination: Path) -> None:
+    with writing_to(destination):
+        if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+            raise InputError(
+                f"{destination} already exists, and a pack replaces nothing. "
+                f"Choose another folder as {option('output')}.",
+                field="output",
+            )
+    check_writable(destination.resolve().parent)
+
+
+def _read(folder: Path, text_only: bool) -> Manifest:
+    """Return the manifest, less the parts and files that aren't wanted or have been deleted."""
+    if not is_export(folder):
+        raise ModelError(
+            f"{folder} was exported by optimum-onnx, and can't be packed. "
+            "Export its source with `ortdiffusion export`."
+        )
+    manifest = Manifest.read(folder)
+    is_encoder_needed = not manifest.add_on and VAE_ENCODER in manifest.recipe_to_draw(folder).needs
+    if text_only and (manifest.add_on or is_encoder_needed):
+        cause = f"{folder.name} is an inpainting model, which always needs its {VAE_ENCODER}"
+        if manifest.add_on:
+            cause = f"The {manifest.title} {folder.name} needs all of its parts to read an image"
+        raise InputError(f"{cause}. Leave out {option('text_only')}.", field="text_only")
+    has_encoder = (folder / VAE_ENCODER).exists()
+    if is_encoder_needed and not has_encoder:
+        raise ModelError(f"{folder} has no {VAE_ENCODER}. Copy or export the model again.")
+    unwanted = {VALIDATION_IMAGE}
+    if text_only or not (has_encoder or manifest.add_on):
+        unwanted |= {VAE_ENCODER, *manifest.with_role("vision")}
+    files = manifest.expected_files(lambda top: top not in unwanted and (folder / top).exists())
+    parts = {name: part for name, part in manifest.parts.items() if name not in unwanted}
+    return dataclasses.replace(manifest, parts=parts, files=files)
+
+
+def _row(name: str) -> Provider:
+    """Return the table's row: `find_provider` would settle what a catalog is on this machine."""
+    return PROVIDERS.get(name_of(name)) or find_provider(name)
+
+
+def _automatic_row(manifest: Manifest) -> Provider:
+    usable = providers_for(manifest.parts.values())
+    only = manifest.packed_for or (usable[0] if len(usable) == 1 else None)
+    return _row(only or choose_provider("auto", usable, for_qdq=manifest.has_qdq).name)
+
+
+def _check_runs(folder: Path, manifest: Manifest, provider: Provider) -> None:
+    if provider.name in (usable := providers_for(manifest.parts.values())):
+        return
+    problem = (
+        f"{folder.name} runs on {', '.join(usable)}, not on {provider.name}. Give "
+        f"{option('provider')} one of those, or export it with another --precision or --target."
+    )
+    if manifest.packed_for:
+        problem = (
+            f"{folder.name} is itself a pack, for {manifest.packed_for}. "
+            f"Pack the whole export for {provider.name}."
+        )
+    raise InputError(problem, field="provider")
+
+
+def _for_provider(manifest: Manifest, provider: Provider) -> Manifest:
+    rows = [PROVIDERS[name] for name in provider.candidates] or [provider]
+    opened = {name for row in rows for name in _opened_graphs(manifest, row)}
+    files = {n: r for n, r in manifest.files.items() if n in opened or not n.endswith(".onnx")}
+    parts = {
+        name: dataclasses.replace(
+            part,
+            providers=part.providers | {part.precision: [provider.name]},
+            has_stages=any(runs_in_stages(part, row) for row in rows),
+        )
+        for name, part in manifest.parts.items()
+    }
+    return dataclasses.replace(
+        manifest, parts=parts, files=files, providers=[provider.name], packed_for=provider.name
+    )
+
+
+def _opened_graphs(manifest: Manifest, provider: Provider) -> Iterator[str]:
+    """Yield each graph's file that some request opens on this provider."""
+    for name in manifest.files:
+        part, _, file = _VARIANT_SUFFIX.sub("", name).partition("/")
+        if part not in manifest.parts or not file.endswith(".onnx"):
+            continue
+        is_whole = file in (GRAPH_FILE, GUIDED_GRAPH_FILE)
+        if is_whole != runs_in_stages(manifest.parts[part], provider):
+            for is_adapted in (False, True):
+                yield f"{part}/{file_to_open(manifest, part, file, provider, is_adapted)}"
+
+
+def _warn_of_licences(manifest: Manifest, folder: Path) -> None:
+    for source, licence in manifest.licences.items():
+        if licence.is_non_commercial:
+            warn(f"{source} states a non-commercial licence, {licence.name}.")
+    if not (folder / LICENCES_FOLDER).exists():
+        warn(
+            f"{folder.name} holds no licence or model card of its source, so neither does the "
+            "pack. Check the source's terms before you publish it."
+        )
+
+
+def _model_card(manifest: Manifest, name: str, provider: Provider) -> str:
     licences = _licences(manifest)
     body = "\n\n".join(_paragraphs(manifest, name, provider, licences))
     return f"---\n{_front_matter(manifest, list(licences.values()))}\n---\n\n{body}\n"
@@ -54,7 +188,7 @@ def model_card(manifest: Manifest, name: str, provider: Provider) -> str:
 
 def _licences(manifest: Manifest) -> dict[str, Licence]:
     """Return the licence of every source, with "unknown" for those that have none recorded."""
-    sources = dict.fromkeys(each for part in manifest.parts.values() for each in part.sources)
+    sources = dict.fromkeys(name for part in manifest.parts.values() for name in part.sources)
     unrecorded = [s for s in sources if not any(is_source(key, s) for key in manifest.licences)]
     return manifest.licences | dict.fromkeys(unrecorded, _UNKNOWN)
 
@@ -125,13 +259,13 @@ def _usage(manifest: Manifest, provider: Provider) -> Iterator[str]:
             if manifest.family
             else "any export that it fits"
         )
-        yield f"This {manifest.title} draws nothing alone. `BASE-MODEL` is {suits}."
+        yield f"This {manifest.title} generates nothing alone. `BASE-MODEL` is {suits}."
         if modes := manifest.add_on.modes:
-            yield f"`MODE` says what the picture shows: {_text(', '.join(modes))}."
+            yield f"`MODE` says what the image shows: {_text(', '.join(modes))}."
     elif VAE_ENCODER not in manifest.parts:
         yield "It has no VAE encoder, so it can't start from an image."
     elif manifest.most_references:
-        yield 'To edit a picture, describe the change and add `reference="photo.png"`.'
+        yield 'To edit an image, describe the change and add `reference="photo.png"`.'
 
 
 def _describe(licence: Licence) -> str:
@@ -150,152 +284,3 @@ def _text(text: str) -> str:
 def _address(link: str) -> str:
     is_web = link.startswith(("https://", "http://"))
     return quote(link, safe="/:?&=#%+@" if is_web else "/", errors="replace")
-
-
-_VARIANTS = {LORA_VARIANT, *(row.variant for row in PROVIDERS.values() if row.variant)}
-_VARIANT_SUFFIX = re.compile(rf"\.({'|'.join(_VARIANTS)})(?=\.onnx$)")
-
-
-def pack_model(
-    model: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    *,
-    provider: str = "auto",
-    text_only: bool = False,
-) -> Path:
-    """Copy what one provider needs of an export to a new folder, with a model card.
-
-    `model` is named as for `Pipeline`. The provider needn't be installed, and "auto" is the one
-    that would run the model here. `text_only` leaves out the encoders that read images.
-    """
-    destination = Path(os.path.expanduser(output))  # noqa: PTH111 (leaves an unknown ~user alone)
-    _check_is_free(destination)
-    named = None if provider == "auto" else _row(provider)
-    folder = locate(model)
-    manifest = _read(folder, text_only)
-    row = named or _automatic_row(manifest)
-    _check_runs(folder, manifest, row)
-    packed = _for_provider(manifest, row)
-    packed.check_files(folder, hashes=True)
-    with writing_to(destination), folder_written_whole(destination.resolve()) as partial:
-        for name in packed.files:
-            (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(folder / name, partial / name)
-        packed.write(partial)
-        # The manifest doesn't list the card, which is the owner's to edit.
-        card = model_card(packed, destination.resolve().name, row)
-        (partial / CARD_FILE).write_bytes(card.encode(errors="replace"))
-    _warn_of_licences(packed, folder)
-    return destination
-
-
-def _check_is_free(destination: Path) -> None:
-    with writing_to(destination):
-        if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-            raise InputError(
-                f"{destination} already exists, and a pack replaces nothing. "
-                "Choose another folder with -o."
-            )
-    check_writable(destination.resolve().parent)
-
-
-def _read(folder: Path, text_only: bool) -> Manifest:
-    """Return the manifest, less the parts and files that aren't wanted or have been deleted."""
-    if not is_export(folder):
-        raise ModelError(
-            f"{folder} was exported by optimum-onnx, and can't be packed. "
-            "Export its source with `ortdiffusion export`."
-        )
-    manifest = Manifest.read(folder)
-    if manifest.add_on:
-        return _read_add_on(folder, manifest, text_only)
-    is_encoder_needed = VAE_ENCODER in manifest.recipe_to_draw(folder).needs
-    if text_only and is_encoder_needed:
-        raise InputError(
-            f"{folder.name} is an inpainting model, which needs its {VAE_ENCODER} for every "
-            "image. Leave out --text-only."
-        )
-    has_encoder = is_encoder_needed or (not text_only and (folder / VAE_ENCODER).exists())
-    readers = [VAE_ENCODER, *manifest.with_role("vision")]
-    unwanted = {VALIDATION_IMAGE, *([] if has_encoder else readers)}
-    files = manifest.expected_files(lambda top: top not in unwanted and (folder / top).exists())
-    if is_encoder_needed and not (folder / VAE_ENCODER).exists():
-        raise ModelError(f"{folder} has no {VAE_ENCODER}. Copy or export the model again.")
-    parts = {name: part for name, part in manifest.parts.items() if name not in unwanted}
-    return dataclasses.replace(manifest, parts=parts, files=files)
-
-
-def _read_add_on(folder: Path, manifest: Manifest, text_only: bool) -> Manifest:
-    if text_only:
-        raise InputError(
-            f"The {manifest.title} {folder.name} needs all of its parts, since it always reads a "
-            "picture. Leave out --text-only."
-        )
-    files = manifest.expected_files(lambda top: top != VALIDATION_IMAGE and (folder / top).exists())
-    return dataclasses.replace(manifest, files=files)
-
-
-def _row(name: str) -> Provider:
-    """Return the table's row: `find_provider` would settle what a catalog is on this machine."""
-    return PROVIDERS.get(name_of(name)) or find_provider(name)
-
-
-def _automatic_row(manifest: Manifest) -> Provider:
-    able = providers_for(manifest.parts.values())
-    only = manifest.packed_for or (able[0] if len(able) == 1 else None)
-    return _row(only or choose_provider("auto", able, for_qdq=manifest.has_qdq).name)
-
-
-def _check_runs(folder: Path, manifest: Manifest, provider: Provider) -> None:
-    if provider.name in (able := providers_for(manifest.parts.values())):
-        return
-    if manifest.packed_for:
-        raise InputError(
-            f"{folder.name} is itself a pack, for {manifest.packed_for}. "
-            f"Pack the whole export for {provider.name}."
-        )
-    raise InputError(
-        f"{folder.name} runs on {', '.join(able)}, not on {provider.name}. Give --provider one of "
-        "those, or export it with another --precision or --target."
-    )
-
-
-def _for_provider(manifest: Manifest, provider: Provider) -> Manifest:
-    rows = [PROVIDERS[name] for name in provider.candidates] or [provider]
-    opened = {name for row in rows for name in _opened_graphs(manifest, row)}
-    files = {n: r for n, r in manifest.files.items() if n in opened or not n.endswith(".onnx")}
-    parts = {
-        name: dataclasses.replace(
-            part,
-            providers=part.providers | {part.precision: [provider.name]},
-            has_stages=any(runs_in_stages(part, row) for row in rows),
-        )
-        for name, part in manifest.parts.items()
-    }
-    return dataclasses.replace(
-        manifest, parts=parts, files=files, providers=[provider.name], packed_for=provider.name
-    )
-
-
-def _opened_graphs(manifest: Manifest, provider: Provider) -> Iterator[str]:
-    """Yield each graph's file that some request opens on this provider."""
-    for name in manifest.files:
-        part, _, file = _VARIANT_SUFFIX.sub("", name).partition("/")
-        if part not in manifest.parts or not file.endswith(".onnx"):
-            continue
-        is_whole = file in (GRAPH_FILE, GUIDED_GRAPH_FILE)
-        if is_whole != runs_in_stages(manifest.parts[part], provider):
-            for is_adapted in (False, True):
-                yield f"{part}/{file_to_open(manifest, part, file, provider, is_adapted)}"
-
-
-def _warn_of_licences(manifest: Manifest, folder: Path) -> None:
-    for source, licence in manifest.licences.items():
-        if licence.is_non_commercial:
-            log.warning("%s states a non-commercial licence, %s.", source, licence.name)
-    if not (folder / LICENCES_FOLDER).exists():
-        log.warning(
-            "%s holds no licence or model card of its source, so neither does the pack. "
-            "Check the source's terms before you publish it.",
-            folder.name,
-        )

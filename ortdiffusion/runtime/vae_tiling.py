@@ -1,4 +1,9 @@
-"""Running a half of the VAE whole, or in tiles that fit the free memory."""
+"""Running a half of the VAE whole, or in tiles that fit the free memory.
+
+In tiles, each group norm still gets the whole image's statistics: the graph runs from one norm to
+the next on every tile, which gives the next norm's. Feature maps are kept whole if they fit in
+memory, and else computed again from the last that did.
+"""
 
 import logging
 import math
@@ -12,27 +17,72 @@ import numpy as np
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import OutOfMemoryError, size_text
+from ortdiffusion.onnxgraph.segments import MEAN, VARIANCE, Norm, Segment, cut_at_norms
 from ortdiffusion.runtime.engine.binding import to_host
 from ortdiffusion.runtime.engine.machine import MEMORY_VARIABLE
 from ortdiffusion.runtime.engine.providers import PROVIDERS
-from ortdiffusion.runtime.engine.segments import MEAN, VARIANCE, Norm, Segment, cut_at_norms
 from ortdiffusion.runtime.memory import WORKING_BYTES_PER_PIXEL, working_memory
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.tiles import in_tiles, spans_with_margins
 
 log = logging.getLogger(__name__)
 
-
-# Running a VAE in tiles whose group norms all have the whole image's statistics.
-#
-# The graph runs from one norm to the next on every tile, which gives the next norm's statistics.
-# Feature maps are kept whole if they fit in memory, and else computed again from the last that did.
-
+# In latents of up to 8 pixels.
+TILE, _SMALLEST_TILE = 104, 24
+_USUAL_DOWNSCALE = 8
+# In pixels. A GPU reports when its memory runs out, so it tries usual sizes whole. Beyond the
+# largest, a map of 256 channels overflows its kernels' 32-bit indices.
+_USUAL_AREA, _LARGEST_GPU_AREA = 1088 * 1088, (2**31 - 1) // 256
+# Of the free memory: for all of a run, whose need is only estimated, and for one tile.
+_USABLE_SHARE, _TILE_SHARE = 0.85, 0.15
+_SCORE_BYTES = 8  # for each pair of latents: attention's score, and its softmax
 
 _Place: TypeAlias = tuple[slice, slice]  # rows and columns, in latents
 
 
-class _Call(NamedTuple):
+def run_vae(
+    model: Model, part: str, name: str, values: Array, scale_in: int, scale_out: int
+) -> Array:
+    """Return the output for the input `name`. A latent is `scale_in` of its values wide."""
+
+    def whole(piece: Array) -> Array:
+        outputs: Tensors = model.run(part, {name: piece})
+        (output,) = outputs.values()
+        return output
+
+    def tiled(tile: int) -> Array:
+        segments = cut_at_norms(model.graph(part).path)
+        if len(segments) == 1:  # as for TAESD and Qwen-Image, which have no group norm
+            return in_tiles(whole, values, tile, scale_in, scale_out)
+        tile_bytes = (tile * model.recipe.latents.downscale) ** 2 * WORKING_BYTES_PER_PIXEL
+        attention_tile = 4 * tile
+        if _holds_scores(model, part):
+            attention_tile = max(round((tile_bytes / _SCORE_BYTES) ** 0.25) // unit, tile)
+        free = working_memory(model, part, PROVIDERS["cpu"]) or 0
+        memory = max(int(free * _USABLE_SHARE) - tile_bytes, tile_bytes)
+        tiles = SharedNorms(model, part, segments, (height, width), tile, attention_tile, memory)
+        try:
+            return np.concatenate([tiles.run(image[None]) for image in values])
+        finally:
+            model.pool.unload(lambda graph: isinstance(graph.excerpt, Segment))
+
+    if model.manifest.static:
+        return whole(values)
+    height, width = (side // scale_in for side in values.shape[2:])
+    unit = max(model.recipe.latents.downscale // _USUAL_DOWNSCALE, 1)
+    tile = _first_tile(model, part, height, width, unit)
+    while True:
+        try:
+            return tiled(tile) if tile else whole(values)
+        except OutOfMemoryError:
+            tile = min(tile or max(height, width), TILE // unit) * 2 // 3
+            if tile * unit < _SMALLEST_TILE:
+                raise
+        log.warning("The %s ran out of memory: trying again in smaller tiles.", part)
+        model.pool.unload()
+
+
+class _WaitingSegment(NamedTuple):
     segment: Segment
     statistics: Tensors  # for its norm
     resolution: int  # of its input: the values along a latent's side
@@ -40,6 +90,8 @@ class _Call(NamedTuple):
 
 @dataclass
 class SharedNorms:
+    """Runs a part in tiles whose group norms share the whole image's statistics."""
+
     model: Model
     part: str
     segments: list[Segment]
@@ -51,11 +103,11 @@ class SharedNorms:
     def run(self, values: Array) -> Array:
         """Return the part's output for one image."""
         maps = dict.fromkeys(self.segments[0].reads, values)
-        waiting: list[_Call] = []  # the segments from `maps` on
+        waiting: list[_WaitingSegment] = []  # the segments from `maps` on
         statistics: Tensors = {}
         resolution = values.shape[2] // self.sides[0]
         for segment, following in zip(self.segments, [*self.segments[1:], None], strict=True):
-            waiting.append(_Call(segment, statistics, resolution))
+            waiting.append(_WaitingSegment(segment, statistics, resolution))
             norm, moments = following and following.norm, _Moments()
             whole: Tensors = {}
             for number, (place, pieces) in enumerate(self._tiles(maps, waiting)):
@@ -73,19 +125,21 @@ class SharedNorms:
     def _fits(self, maps: Tensors, pieces: Tensors, place: _Place) -> bool:
         """Return whether there is room for the whole maps that these pieces are of."""
         copies = math.prod(self.sides) / math.prod(map(_length, place))
-        held, piece = (sum(each.nbytes for each in some.values()) for some in (maps, pieces))
-        return held + piece * copies <= self.memory
+        held = sum(values.nbytes for values in maps.values())
+        return held + copies * sum(piece.nbytes for piece in pieces.values()) <= self.memory
 
-    def _tiles(self, maps: Tensors, waiting: list[_Call]) -> Iterator[tuple[_Place, Tensors]]:
+    def _tiles(
+        self, maps: Tensors, waiting: list[_WaitingSegment]
+    ) -> Iterator[tuple[_Place, Tensors]]:
         """Yield each tile's place without its margin, and the new maps that last, cut to that."""
         only_attends = len(waiting) == 1 and waiting[0].segment.has_attention
         tile = self.attention_tile if only_attends else self.tile
         # In latents. A segment has one 3 x 3 convolution, and perhaps one that resamples.
-        reaches = [1 / each.resolution for each in waiting]
+        reaches = [1 / call.resolution for call in waiting]
         margin = min(math.ceil(sum(reaches) + min(4 * max(reaches), 2)), tile // 4)
         spans = (spans_with_margins(side, tile, margin, 1) for side in self.sides)
         for (rows, kept_rows), (columns, kept_columns) in product(*spans):
-            pieces = {name: _cut(each, rows, columns, self.sides[0]) for name, each in maps.items()}
+            pieces = {n: _cut(whole, rows, columns, self.sides[0]) for n, whole in maps.items()}
             for segment, statistics, _ in waiting:
                 pieces |= self._run_segment(segment, pieces, statistics)
                 pieces = {name: pieces[name] for name in segment.lasting}
@@ -132,8 +186,8 @@ class _Moments:
         by_group = np.sum(self._sums, 0).reshape(2, norm.groups, -1)
         mean, square = by_group.mean(2) / self.count
         statistics = {MEAN: mean, VARIANCE: np.maximum(square - mean**2, 0)}
-        copies = by_group.shape[2] if norm.takes_channels else 1
-        return {name: each.repeat(copies).astype(np.float32) for name, each in statistics.items()}
+        copies = by_group.shape[2] if norm.is_fused else 1
+        return {n: values.repeat(copies).astype(np.float32) for n, values in statistics.items()}
 
 
 def _cut(values: Array, rows: slice, columns: slice, height: int) -> Array:
@@ -149,59 +203,6 @@ def _length(span: slice) -> int:
 
 def _within(inner: slice, outer: slice) -> slice:
     return slice(inner.start - outer.start, inner.stop - outer.start)
-
-
-# In latents of up to 8 pixels.
-TILE, _SMALLEST_TILE = 104, 24
-_USUAL_DOWNSCALE = 8
-# In pixels. A GPU reports when its memory runs out, so it tries usual sizes whole. Beyond the
-# largest, a map of 256 channels overflows its kernels' 32-bit indices.
-_USUAL_AREA, _LARGEST_GPU_AREA = 1088 * 1088, (2**31 - 1) // 256
-# Of the free memory: for all of a run, whose need is only estimated, and for one tile.
-_USABLE_SHARE, _TILE_SHARE = 0.85, 0.15
-_SCORE_BYTES = 8  # for each pair of latents: attention's score, and its softmax
-
-
-def run_vae(
-    model: Model, part: str, name: str, values: Array, scale_in: int, scale_out: int
-) -> Array:
-    """Return the output for the input `name`. A latent is `scale_in` of its values wide."""
-
-    def whole(piece: Array) -> Array:
-        outputs: Tensors = model.run(part, {name: piece})
-        (output,) = outputs.values()
-        return output
-
-    def tiled(tile: int) -> Array:
-        segments = cut_at_norms(model.graph_path(part))
-        if len(segments) == 1:  # as for TAESD and Qwen-Image, which have no group norm
-            return in_tiles(whole, values, tile, scale_in, scale_out)
-        tile_bytes = (tile * model.recipe.latents.downscale) ** 2 * WORKING_BYTES_PER_PIXEL
-        for_attention = 4 * tile
-        if _holds_scores(model, part):
-            for_attention = max(round((tile_bytes / _SCORE_BYTES) ** 0.25) // unit, tile)
-        free = working_memory(model, part, PROVIDERS["cpu"]) or 0
-        memory = max(int(free * _USABLE_SHARE) - tile_bytes, tile_bytes)
-        tiles = SharedNorms(model, part, segments, (height, width), tile, for_attention, memory)
-        try:
-            return np.concatenate([tiles.run(image[None]) for image in values])
-        finally:
-            model.pool.unload(lambda graph: isinstance(graph.excerpt, Segment))
-
-    if model.manifest.static:
-        return whole(values)
-    height, width = (side // scale_in for side in values.shape[2:])
-    unit = max(model.recipe.latents.downscale // _USUAL_DOWNSCALE, 1)
-    tile = _first_tile(model, part, height, width, unit)
-    while True:
-        try:
-            return tiled(tile) if tile else whole(values)
-        except OutOfMemoryError:
-            tile = min(tile or max(height, width), TILE // unit) * 2 // 3
-            if tile * unit < _SMALLEST_TILE:
-                raise
-        log.warning("The %s ran out of memory: trying again in smaller tiles.", part)
-        model.pool.unload()
 
 
 def _first_tile(model: Model, part: str, height: int, width: int, unit: int) -> int | None:

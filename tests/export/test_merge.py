@@ -84,7 +84,7 @@ def test_bad_files_and_outputs():
         ("text.onnx", "m.onnx", "Can't read"),
         ("absent.onnx", "m.onnx", "Can't read"),
         (first(), "a.onnx", "own files"),
-        ("a.onnx", "text.onnx", "--force"),
+        ("a.onnx", "text.onnx", "`force=True`"),
     ):
         with pytest.raises(InputError, match=message):
             merge_graphs("a.onnx", other, output)

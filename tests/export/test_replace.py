@@ -126,7 +126,7 @@ def mangle_odd_sizes(graph):
     ("change", "error", "message"),
     [
         (rename_input, InputError, "lacks the input latent_sample; it needs the input z"),
-        (fix_height, InputError, r"is float \[batch, 4, 16, latent_width\], not float \[batch"),
+        (fix_height, InputError, r"is float32 \[batch, 4, 16, latent_width\], not float32 \[b"),
         (take_integers, InputError, "its input latent_sample is uint8"),
         (mangle_odd_sizes, InputError, r"has the shape \[1, 3, 96, 128\] where"),
         (then("Mul", np.float32(0.5)), ExportError, "differs from the present vae_decoder by 5"),

@@ -29,6 +29,7 @@ from ortdiffusion.manifest import (
     Part,
     Validation,
 )
+from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.files import OnnxFile
 from ortdiffusion.runtime.engine.providers import providers_for
 from ortdiffusion.runtime.engine.selection import choose_provider
@@ -43,7 +44,8 @@ def replace_part(
     model: PathLike, part: str, path: Path, max_error: float | None, provider: str
 ) -> Path:
     if max_error is not None and not max_error > 0:
-        raise InputError(f"--max-error must be above 0, not {max_error}. 0.1 stands for 10%.")
+        problem = f"{option('max_error')} must be above 0, not {max_error}. 0.1 stands for 10%."
+        raise InputError(problem, field="max_error")
     folder = _own_export(model)
     try:
         staging = Staging(folder)
@@ -65,16 +67,16 @@ def _own_export(model: PathLike) -> Path:
             "`hf download --local-dir`, and give that folder."
         )
     folder = locate(model)
-    if is_export(folder) and (manifest := Manifest.read(folder)).add_on:
+    if not is_export(folder):
+        raise InputError(f"{folder} has no manifest. Export the model with ortdiffusion.")
+    if (manifest := Manifest.read(folder)).add_on:
         raise InputError(
-            f"The {manifest.title} {folder.name} draws nothing alone, so there are no real inputs "
-            "to check another graph on. To change it, export it again."
+            f"The {manifest.title} {folder.name} generates nothing alone, so there are no real "
+            "inputs to check another graph on. To change it, export it again."
         )
     if folder.resolve() == DEMO_FOLDER.resolve():
         raise InputError(f"The demo is part of the package. Copy {folder}, and give the copy.")
-    if not is_export(folder):
-        raise InputError(f"{folder} has no manifest. Export the model with ortdiffusion.")
-    if Manifest.read(folder).packed_for:
+    if manifest.packed_for:
         raise InputError(
             f"{folder} is a pack, which lacks the graphs to compare with. Replace the part in the "
             "whole export, and pack that again."
@@ -90,15 +92,15 @@ def _build(staging: Staging, part: str, path: Path, max_error: float | None, pro
     check_choice("part", part, [name for name in old.parts if (present / name).is_dir()])
     file = OnnxFile.open(path)
     foreign.check_interface(file, OnnxFile.open(present / part / GRAPH_FILE), part)
-    able = providers_for(old.parts.values())
+    usable = providers_for(old.parts.values())
     options = ExportOptions(provider=provider)
-    provider = options.provider_among(able, choose_provider(provider, able)).name
+    provider = options.provider_among(usable, choose_provider(provider, usable)).name
 
     kept = {f"{part}/{LAYERS_FILE}", *old.embedding_files}
     stale = {name for name in old.files if name.startswith(f"{part}/")} - kept
     files = {n: r for n, r in old.files.items() if n not in {*stale, VALIDATION_IMAGE}}
     # A user's own files there are carried over by publishing, and stay out of the manifest.
-    held = {each.relative_to(present).as_posix() for each in present.rglob("*")}
+    held = {entry.relative_to(present).as_posix() for entry in present.rglob("*")}
     link_files(present, folder, skip=held - files.keys())
     (folder / part).mkdir(exist_ok=True)
     foreign.copy_into(file, folder / part)
@@ -110,8 +112,7 @@ def _build(staging: Staging, part: str, path: Path, max_error: float | None, pro
     try:
         trial = run_trial(present, folder, part, provider, staging.scratch)
     except (GenerationError, ModelError) as error:
-        cause = str(error).replace(str(folder / part / GRAPH_FILE), str(path))
-        raise ExportError(f"{cause.rpartition('. ')[0] or cause}. {_UNCHANGED}") from error
+        raise ExportError(f"{error.template} {_UNCHANGED}", field=error.field) from error
     # The two differ by the errors of both, so the less exact one sets the bound.
     precision = max(described.precision, old.parts[part].precision, key=PRECISIONS.index)
     _judge(trial, path, part, precision, max_error, folder)
@@ -127,7 +128,7 @@ def _describe(old: Part, file: OnnxFile, provider: str) -> Part:
         old,
         precision=precision,
         target="portable" if is_portable else "ort",
-        opset=foreign.opset_of(file),
+        opset=file.opset,
         weight_bytes=old.weight_bytes | {precision: foreign.weight_bytes(file)},
         # Nothing tells which other providers have its operators.
         providers={} if is_portable else {precision: [provider]},
@@ -150,11 +151,11 @@ def _judge(
         "%s: relative error %.1e against the present one (bound %.1e)", part, trial.error, bound
     )
     if not trial.error <= bound:
-        whose = "--max-error" if max_error else f"the bound for {precision}"
+        whose = option("max_error") if max_error else f"the bound for {precision}"
         raise ExportError(
             f"{path} differs from the present {part} by {trial.error:.1e}, and {whose} is "
             f"{bound:.1e}. {_UNCHANGED} Keep more of the graph in floats, or accept that error "
-            "with --max-error."
+            f"with {option('max_error')}."
         )
     if trial.psnr is None:
         return

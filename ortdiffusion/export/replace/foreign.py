@@ -9,12 +9,12 @@ from onnx.external_data_helper import uses_external_data
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import DATA_FILE, GRAPH_FILE
+from ortdiffusion.onnxgraph import STANDARD_DOMAINS
 from ortdiffusion.onnxgraph.files import OnnxFile, append_tensor
-from ortdiffusion.runtime.adapters.splice import SITES_KEY
+from ortdiffusion.onnxgraph.summary import Value
 
-STANDARD_DOMAINS = ("", "ai.onnx")
 # The runtime converts between the types of each group.
-_ALIKE = ({TensorProto.FLOAT, TensorProto.FLOAT16}, {TensorProto.INT32, TensorProto.INT64})
+_ALIKE = ({"float32", "float16"}, {"int32", "int64"})
 _CLIP_SKIP_OUTPUTS = {"hidden_states", "normed_hidden_states"}  # a graph may lack both
 # From the least exact: the types of weights that give each precision away.
 _WEIGHT_TYPES = {
@@ -27,7 +27,7 @@ _WEIGHT_TYPES = {
 
 def check_interface(new: OnnxFile, present: OnnxFile, part: str) -> None:
     """Raise unless `new` takes all that `present` takes, and gives what it gives."""
-    outputs, wanted = ({v.name: v for v in each.model.graph.output} for each in (new, present))
+    outputs, wanted = ({v.name: v for v in file.model.graph.output} for file in (new, present))
     if wanted.keys() - outputs == _CLIP_SKIP_OUTPUTS:
         wanted = {name: value for name, value in wanted.items() if name in outputs}
     # Some tools list weights as inputs too, which then need no value.
@@ -51,32 +51,25 @@ def _differences(
         if name not in given:
             yield f"it lacks the {side} {name}"
             continue
-        kinds = {each.type.tensor_type.elem_type for each in (given[name], value)}
-        shape, expected = _shape(given[name]), _shape(value) or []
+        actual, expected = Value.of(given[name]), Value.of(value)
+        types, sizes = {actual.type, expected.type}, expected.shape or []
         # An open size may stand for a fixed one. An unknown shape shows when the graph runs.
-        pairs = zip(shape or [], expected, strict=False)
-        fits = shape is None or (
-            len(shape) == len(expected) and all(isinstance(a, str) or a == b for a, b in pairs)
+        pairs = zip(actual.shape or [], sizes, strict=False)
+        fits = actual.shape is None or (
+            len(actual.shape) == len(sizes)
+            and all(not size or isinstance(size, str) or size == other for size, other in pairs)
         )
-        if not (fits and (len(kinds) == 1 or kinds in _ALIKE)):
-            yield f"its {side} {name} is {_describe(given[name])}, not {_describe(value)}"
+        if not (fits and (len(types) == 1 or types in _ALIKE)):
+            yield f"its {side} {name} is {_describe(actual)}, not {_describe(expected)}"
 
 
-def _shape(value: ValueInfoProto) -> list[int | str] | None:
-    tensor = value.type.tensor_type
-    sizes = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in tensor.shape.dim]
-    return sizes if tensor.HasField("shape") else None
-
-
-def _describe(value: ValueInfoProto) -> str:
-    kind = TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()
-    return f"{kind} [{', '.join(map(str, _shape(value) or []))}]"
+def _describe(value: Value) -> str:
+    return f"{value.type} [{', '.join(str(size or '?') for size in value.shape or [])}]"
 
 
 def precision_of(file: OnnxFile) -> str:
-    """Return the least exact precision that its weights have."""
-    nodes = [node for graph in file.graphs() for node in graph.node]
-    packed = (node for node in nodes if node.op_type == "MatMulNBits")
+    """Return the least exact precision that the file's weights have."""
+    packed = (node for node in file.nodes() if node.op_type == "MatMulNBits")
     if any(all(a.name != "bits" or a.i < 8 for a in node.attribute) for node in packed):
         return "int4"
     kinds = {tensor.data_type for tensor in file.tensors()}
@@ -84,20 +77,15 @@ def precision_of(file: OnnxFile) -> str:
 
 
 def activation_bits(file: OnnxFile) -> int | None:
-    """Return the most bits that its QuantizeLinear nodes have, if it has any."""
-    nodes = [node for graph in file.graphs() for node in graph.node]
-    zeros = {name for node in nodes if node.op_type == "QuantizeLinear" for name in node.input[2:]}
+    """Return the most bits that the file's QuantizeLinear nodes have, if it has any."""
+    rounding = (node for node in file.nodes() if node.op_type == "QuantizeLinear")
+    zeros = {name for node in rounding for name in node.input[2:]}
     kinds = {tensor.data_type for tensor in file.tensors() if tensor.name in zeros}
     return 16 if kinds & {TensorProto.INT16, TensorProto.UINT16} else 8 if kinds else None
 
 
-def opset_of(file: OnnxFile) -> int:
-    imports = file.model.opset_import
-    return max((each.version for each in imports if each.domain in STANDARD_DOMAINS), default=0)
-
-
 def is_portable(file: OnnxFile) -> bool:
-    return all(node.domain in STANDARD_DOMAINS for graph in file.graphs() for node in graph.node)
+    return all(node.domain in STANDARD_DOMAINS for node in file.nodes())
 
 
 def weight_bytes(file: OnnxFile) -> int:
@@ -109,14 +97,12 @@ def weight_bytes(file: OnnxFile) -> int:
 
 
 def copy_into(file: OnnxFile, folder: Path) -> None:
-    """Write it as a part's graph, and point all of its external data to one file there."""
+    """Write the file as a part's graph, with all of its external data in one file beside it."""
     if external := [tensor for tensor in file.tensors() if uses_external_data(tensor)]:
         with (folder / DATA_FILE).open("wb") as data:
-            for each in external:
-                content = file.loaded(each).raw_data
-                each.CopyFrom(append_tensor(data, each.name, each.data_type, each.dims, content))
-    # A LoRA's sites name values that the other tool may have given another meaning.
-    kept = [entry for entry in file.model.metadata_props if entry.key != SITES_KEY]
-    del file.model.metadata_props[:]
-    file.model.metadata_props.extend(kept)
-    (folder / GRAPH_FILE).write_bytes(file.model.SerializeToString())
+            for tensor in external:
+                content = file.loaded(tensor).raw_data
+                tensor.CopyFrom(
+                    append_tensor(data, tensor.name, tensor.data_type, tensor.dims, content)
+                )
+    (folder / GRAPH_FILE).write_bytes(file.serialised())

@@ -21,9 +21,11 @@ _OTHER_SHAPE = {"width": 1.25, "height": 0.75}
 
 @dataclass(frozen=True)
 class Trial:
+    """How far a new graph is from the present one."""
+
     error: float  # of the worst output in the worst generation, over all of its calls
     largest_error: float
-    request: dict[str, Any] | None  # of the validation image, if the export can draw
+    request: dict[str, Any] | None  # of the validation image, if the export can generate one
     psnr: float | None  # of that image, against the one from the present graph
 
 
@@ -43,10 +45,10 @@ def run_trial(present: Path, new: Path, part: str, provider: str, scratch: Path)
     if not all(runs):
         raise InputError(f"No generation runs the {part}, so another graph can't be checked.")
     cases = [{"part": part, "file": GRAPH_FILE, "inputs": path} for run in runs for path in run]
-    picture = None if manifest.kind == "part" else requests[0]
+    image_request = None if manifest.kind == "part" else requests[0]
     for folder in (old, new):
         (results := scratch / f"outputs-{folder.name}").mkdir()
-        job = {"folder": folder, "provider": provider, "cases": cases, "request": picture}
+        job = {"folder": folder, "provider": provider, "cases": cases, "request": image_request}
         run_without_torch("validate", scratch, **job, to=results)
 
     error, largest, numbers = 0.0, 0.0, iter(range(len(cases)))
@@ -64,10 +66,10 @@ def run_trial(present: Path, new: Path, part: str, provider: str, scratch: Path)
                 pairs = [(by_token(a, b), by_token(b, b)) for a, b in pairs]
             pooled = (np.concatenate(side, axis=None) for side in zip(*pairs, strict=True))
             error = max(error, relative_error(*pooled))
-    if picture is None:
+    if image_request is None:
         return Trial(error, largest, None, None)
     with Image.open(old / VALIDATION_IMAGE) as before, Image.open(new / VALIDATION_IMAGE) as after:
-        return Trial(error, largest, picture, psnr(after, before))
+        return Trial(error, largest, image_request, psnr(after, before))
 
 
 def _requests(manifest: Manifest, folder: Path, part: str) -> list[dict[str, Any]]:
@@ -80,10 +82,8 @@ def _requests(manifest: Manifest, folder: Path, part: str) -> list[dict[str, Any
             f"{folder} holds only {', '.join(manifest.parts)}, so it can't make real inputs for "
             f"the {part}. Replace the graph in an export of the whole model."
         )
-    first, multiple = (
-        example_request(manifest.recipe, manifest.static, quick=True),
-        manifest.recipe.side_multiple,
-    )
+    first = example_request(manifest.recipe, manifest.static, quick=True)
+    multiple = manifest.recipe.side_multiple
     for side, scale in () if manifest.static else _OTHER_SHAPE.items():
         other[side] = max(int(first[side] * scale) // multiple, 1) * multiple
     return [first, first | other]

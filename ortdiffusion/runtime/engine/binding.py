@@ -1,4 +1,4 @@
-"""IO binding: values that stay on a GPU from one run, or one graph, to the next."""
+"""Where values live: in the arena that the CPU's sessions share, or on a GPU by IO binding."""
 
 import contextlib
 import functools
@@ -18,35 +18,16 @@ _CONFIG = {"max_dead_bytes_per_chunk": 1 << 20}
 
 
 def sharing() -> dict[str, str]:
-    """Return the config entries of a session that uses it."""
+    """Return the config entries of a session that uses the shared arena."""
     _register()
     return {"session.use_env_allocators": "1", **WEIGHTS_APART}
 
 
 def shrink() -> None:
-    """Give back the regions that are free. ONNX Runtime does that only at the end of a run."""
+    """Give back the shared arena's free regions, which ONNX Runtime does only after a run."""
     run_options = onnxruntime().RunOptions()
     run_options.add_run_config_entry(SHRINKAGE, "cpu:0")
     _probe().run(None, {"x": np.zeros(1, np.float32)}, run_options)
-
-
-@functools.cache
-def _register() -> None:
-    ort = onnxruntime()
-    arena, default = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
-    with contextlib.suppress(RuntimeError):  # the application has registered its own
-        ort.create_and_register_allocator(
-            ort.OrtMemoryInfo("Cpu", arena, 0, default), ort.OrtArenaCfg(_CONFIG)
-        )
-
-
-@functools.cache
-def _probe() -> Any:
-    options = onnxruntime().SessionOptions()
-    options.intra_op_num_threads = 1
-    for name, value in sharing().items():
-        options.add_session_config_entry(name, value)
-    return open_session(PROBE_MODEL, PROVIDERS["cpu"], options)
 
 
 class Device(NamedTuple):
@@ -76,6 +57,8 @@ def to_host(value: Any) -> Array:
 
 
 class Binding:
+    """Runs a session so that values can stay on its device from one run to the next."""
+
     def __init__(self, session: Any, device: Device, run_options: Any = None) -> None:
         self._session, self._device, self._run_options = session, device, run_options
         self._outputs = [entry.name for entry in session.get_outputs()]
@@ -119,3 +102,22 @@ class Binding:
             buffer = copy_to(self._device, array)
             self._seen[name] = (array, buffer)
         return buffer
+
+
+@functools.cache
+def _register() -> None:
+    ort = onnxruntime()
+    arena, default = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
+    with contextlib.suppress(RuntimeError):  # the application has registered its own
+        ort.create_and_register_allocator(
+            ort.OrtMemoryInfo("Cpu", arena, 0, default), ort.OrtArenaCfg(_CONFIG)
+        )
+
+
+@functools.cache
+def _probe() -> Any:
+    options = onnxruntime().SessionOptions()
+    options.intra_op_num_threads = 1
+    for name, value in sharing().items():
+        options.add_session_config_entry(name, value)
+    return open_session(PROBE_MODEL, PROVIDERS["cpu"], options)

@@ -104,7 +104,7 @@ class _Recording:
         return [copy_to(self._device, buffer) for buffer in self._outputs]
 
     def check(self, feeds: Values, expected: list[Any]) -> None:
-        before = [_wide(each) for each in self._binding.copy_outputs_to_cpu()]
+        before = [_wide(output) for output in self._binding.copy_outputs_to_cpu()]
         changed, moved = self._changed(feeds), []
         for actual, right, old in zip(self.run(feeds, keep=True), expected, before, strict=True):
             right = _wide(right)

@@ -3,17 +3,28 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 from ortdiffusion.manifest import Part
-from ortdiffusion.runtime.engine.graph_edits import Edit, Excerpt, edited
+from ortdiffusion.onnxgraph import Edit, reading
+from ortdiffusion.runtime.adapters.branches import AddBranches
 
 _LARGE_WEIGHTS = 256 << 20
 _EACH_STEP = {"step", "control"}
 _PREPARING = ("prompt", "time")  # the stages that never see the latents
 
 
+class Excerpt(Edit, Protocol):
+    """An edit that cuts out some of a graph's layers, to run by themselves."""
+
+    @property
+    def name(self) -> str: ...
+
+
 @dataclass(frozen=True)
 class GraphFile:
+    """A graph's file, with all that decides how its session is opened."""
+
     path: Path
     part: Part
     digest: str  # of the graph, its weights and its branches
@@ -24,14 +35,20 @@ class GraphFile:
     owner: Path | None = None  # the folder of the model that it serves, if it is an add-on's
     excerpt: Excerpt | None = None  # to load in place of the edited graph, and run beside it
 
-    def changed(self, *more: Edit) -> bytes | None:
+    def all_edits(self, *for_provider: Edit) -> list[Edit]:
+        edits = [*([self.excerpt] if self.excerpt else self.edits), *for_provider]
+        return [*edits, AddBranches(self.branches)] if self.branches else edits
+
+    def changed(self, *for_provider: Edit) -> bytes | None:
         """Return the graph with its edits and branches, or None if the file serves as it is."""
-        edits = (*((self.excerpt,) if self.excerpt else self.edits), *more)
-        return edited(self.path, edits, self.branches) if edits or self.branches else None
+        if not (edits := self.all_edits(*for_provider)):
+            return None
+        with reading(self.path, edits) as file:
+            return file.serialised()
 
     @cached_property
     def key(self) -> Path:
-        """Its path, which for an excerpt has that one's name in it too."""
+        """The path, with an excerpt's name added if there is one."""
         return self.path.with_suffix(f".{self.excerpt.name}.onnx") if self.excerpt else self.path
 
     @cached_property
@@ -57,7 +74,7 @@ class GraphFile:
 
     @cached_property
     def computes_steps(self) -> bool:
-        """Whether it works on the latents at each step, unlike the stages that prepare for that."""
+        """Whether the graph works on the latents at each step, unlike a stage that prepares."""
         return self.part.role in _EACH_STEP and self.stage not in _PREPARING
 
     @property
@@ -71,7 +88,7 @@ class GraphFile:
 
     @property
     def is_mapped(self) -> bool:
-        """Whether the CPU uses its weights straight from the file.
+        """Whether the CPU uses the weights straight from the file.
 
         Reordering or packing large ones takes many seconds, and makes steps no faster.
         """
@@ -81,8 +98,8 @@ class GraphFile:
         return is_tuned_fp32 and self.part.weight_bytes.get("fp32", 0) >= _LARGE_WEIGHTS
 
     def runs_with(self, other: "GraphFile") -> bool:
-        """Tell whether both must stay loaded under low memory, as the graphs of a step do."""
+        """Return whether both graphs must stay loaded under low memory, as those of a step do."""
         if self.path.parent == other.path.parent:
             return self.group == other.group
-        models = {each.owner or each.path.parents[1] for each in (self, other)}
+        models = {graph.owner or graph.path.parents[1] for graph in (self, other)}
         return len(models) == 1 and {self.part.role, other.part.role} <= _EACH_STEP

@@ -1,6 +1,5 @@
-"""The cores and the memory that this process may use, and handing memory back to the system."""
+"""The processor, the cores and the memory that this process may use."""
 
-import contextlib
 import ctypes
 import functools
 import gc
@@ -18,6 +17,9 @@ import psutil
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.engine.providers import Provider
 
+MEMORY_VARIABLE = "ORTDIFFUSION_MEMORY_GB"  # takes the place of what is measured
+_CGROUP = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
 # The sets that matter to speed, under numpy's names, or else Linux's.
 _SETS = {
     "AVX2": "AVX2",
@@ -46,7 +48,7 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 def has_bf16() -> bool:
-    """Tell whether the CPU has bf16. Elsewhere it is emulated, and slower than fp32."""
+    """Return whether the CPU has bf16. Elsewhere it is emulated, and slower than fp32."""
     return "bf16" in instruction_sets()
 
 
@@ -56,18 +58,6 @@ def suited_precision() -> tuple[str, str]:
         return "fp32", "No int8 instructions were found, so int8 saves memory but little time."
     reason = "It has int8 instructions, which make that much faster than fp32"
     return "int8", reason + (", most of all on the openvino provider." if has_bf16() else ".")
-
-
-def _cpuinfo(key: str) -> str:
-    with suppress(OSError):
-        if match := re.search(rf"^{key}\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return match[1]
-    return ""
-
-
-MEMORY_VARIABLE = "ORTDIFFUSION_MEMORY_GB"  # takes the place of what is measured
-_CGROUP = Path("/sys/fs/cgroup")
-_OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 def usable_threads() -> int | None:
@@ -91,12 +81,12 @@ def free_memory(provider: Provider, with_swap: bool = False, card: int = 0) -> i
     Only NVIDIA cards can be asked. Others count as sharing the host's memory, and a graph that
     then doesn't fit is retried alone.
     """
-    if stated := os.environ.get(MEMORY_VARIABLE):
+    if gigabytes := os.environ.get(MEMORY_VARIABLE):
         try:
-            return max(round(float(stated) * 1e9), 0)
+            return max(round(float(gigabytes) * 1e9), 0)
         except (ValueError, OverflowError):
             raise InputError(
-                f"{MEMORY_VARIABLE} is {stated!r}. Set it to a number of gigabytes, such as 16."
+                f"{MEMORY_VARIABLE} is {gigabytes!r}. Set it to a number of gigabytes, such as 16."
             ) from None
     return _free_on_nvidia_card(card) if provider.is_nvidia else free_host_memory(with_swap)
 
@@ -107,7 +97,7 @@ def free_host_memory(with_swap: bool = False) -> int:
         return int(memory.total if with_swap else memory.total * 3 // 4)
     amounts: list[int] = [memory.available]
     if with_swap:
-        with contextlib.suppress(RuntimeError):  # Windows with its performance counters off
+        with suppress(RuntimeError):  # Windows with its performance counters off
             amounts[0] += psutil.swap_memory().free
     for text in _read_cgroups("memory", "memory.max", "memory.limit_in_bytes", "memory.stat"):
         if limit := re.match(r"\d+", text):
@@ -124,8 +114,13 @@ def release_memory() -> None:
 def trim_heap() -> None:
     """Give freed memory back to the system: glibc would keep it for this process."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError, AttributeError):
+        with suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def _cpuinfo(key: str) -> str:
+    match = re.search(rf"^{key}\s*: (.+)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return match[1] if match else ""
 
 
 def _read_cgroups(controller: str, *files: str) -> list[str]:

@@ -1,10 +1,6 @@
 """What is known of each execution provider, and which graphs it can run."""
 
-import functools
-import importlib
-import importlib.util
 import logging
-import pkgutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,62 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ortdiffusion.errors import first_line, install_command
+from ortdiffusion.errors import install_command
 from ortdiffusion.manifest import ATTENTION_NODE, PRECISIONS, Part, is_qdq
 
 log = logging.getLogger(__name__)
 
-
-PREFIX = "onnxruntime_ep_"  # of a plugin's module, by ONNX Runtime's convention
 WINDOWS_ML = "windowsml"  # not a plugin, but a catalog of those that suit the machine
 _PREFERRED = ("NPU", "GPU", "CPU")
-
-
-def is_installed(module: str | None) -> bool:
-    return module is not None and importlib.util.find_spec(module) is not None
-
-
-def installed() -> list[str]:
-    """Return the modules that are named like plugins, without importing them."""
-    return sorted({each.name for each in pkgutil.iter_modules() if each.name.startswith(PREFIX)})
-
-
-def ort_name(module: str) -> str:
-    return str(importlib.import_module(module).get_ep_name())
-
-
-def devices(ort: Any, name: str, hardware: str | None = None) -> list[Any]:
-    """Return a provider's devices, accelerators first. An unregistered plugin has none."""
-    found = [each for each in ort.get_ep_devices() if each.ep_name == name]
-    found = [each for each in found if hardware in (None, each.device.type.name)]
-    return sorted(found, key=lambda each: _PREFERRED.index(each.device.type.name))
-
-
-def is_registered(ort: Any, name: str) -> bool:
-    return any("library_path" in each.ep_metadata for each in devices(ort, name))
-
-
-@functools.cache
-def register(ort: Any, module: str) -> None:
-    plugin = importlib.import_module(module)
-    if module == WINDOWS_ML:
-        _register_catalog(ort, plugin.EpCatalog())
-    elif not devices(ort, plugin.get_ep_name()):  # or else the application has registered it
-        # QNN names its provider after the registration.
-        ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
-
-
-def _register_catalog(ort: Any, catalog: Any) -> None:
-    for entry in catalog.find_all_providers():
-        try:
-            log.info("Windows ML is preparing %s, and downloads it if need be.", entry.name)
-            entry.ensure_ready()
-            if entry.library_path and not devices(ort, entry.name):
-                ort.register_execution_provider_library(entry.name, entry.library_path)
-        except Exception as error:  # ONNX Runtime's exceptions share no base class
-            log.warning("Windows ML can't provide %s: %s.", entry.name, first_line(error))
-
-
 # A serialised model: y = MultiHeadAttention(x, x, x), with one head and x of [1, 64, 16].
 _ATTENTION_MODEL = bytes.fromhex(
     "08073a780a410a01780a01780a017812017922124d756c746948656164417474656e74696f6e2a100a096e756d"
@@ -76,26 +23,6 @@ _ATTENTION_MODEL = bytes.fromhex(
     "6f6d2e6d6963726f736f66741001"
 )
 _MAX_ATTENTION_NODES = 500  # SDXL's UNet has 140, and an option holds 8,192 characters
-
-
-def attention_options(open_model: Callable[[bytes], Any]) -> dict[str, str]:
-    """Return options that move attention to the CPU, if the adapter gets it wrong.
-
-    On lavapipe it is off by several percent, once the keys outnumber a subgroup.
-    """
-    x = np.random.default_rng(0).standard_normal((64, 16), np.float32)
-    (actual,) = open_model(_ATTENTION_MODEL).run(None, {"x": x[None]})
-    scores = np.exp(x @ x.T / 4)
-    if np.allclose(actual[0], scores / scores.sum(1, keepdims=True) @ x, atol=1e-3):
-        return {}
-    log.warning(
-        "This WebGPU adapter gets fused attention wrong, so attention runs on the CPU. "
-        "To keep it on the adapter, export with --target portable."
-    )
-    names = map(ATTENTION_NODE.format, range(_MAX_ATTENTION_NODES))
-    return {"forceCpuNodeNames": "\n".join(names)}
-
-
 # Elsewhere a bf16 graph doesn't load, and MatMulNBits falls back to the CPU.
 _FLOATS = ("fp32", "fp16")
 _WITH_QUANTISED = (*_FLOATS, "int8", "int4")
@@ -103,6 +30,8 @@ _WITH_QUANTISED = (*_FLOATS, "int8", "int4")
 
 @dataclass(frozen=True)
 class Provider:
+    """A row of the table of providers."""
+
     name: str
     ort_name: str
 
@@ -151,7 +80,7 @@ class Provider:
         return "unfused" if part.has_attention_bias and not self.takes_shared_bias else self.variant
 
     def can_run(self, precision: str, target: str, only: Collection[str] | None = None) -> bool:
-        """Return whether it can run a graph. `only` names the providers that have its operators."""
+        """Return whether a graph runs here. `only` names the providers with its operators."""
         if only is not None and self.name not in only:
             return False
         if is_qdq(precision, target):  # which is standard ONNX
@@ -161,6 +90,24 @@ class Provider:
 
 # A compiler takes standard operators and static shapes, and may choose its own precision.
 _compiler = partial(Provider, rounds=True, variant="unfused", static_shapes=True)
+
+
+def _attention_options(open_model: Callable[[bytes], Any]) -> dict[str, str]:
+    """Return options that move attention to the CPU, if the adapter gets it wrong.
+
+    On lavapipe it is off by several percent, once the keys outnumber a subgroup.
+    """
+    x = np.random.default_rng(0).standard_normal((64, 16), np.float32)
+    (actual,) = open_model(_ATTENTION_MODEL).run(None, {"x": x[None]})
+    scores = np.exp(x @ x.T / 4)
+    if np.allclose(actual[0], scores / scores.sum(1, keepdims=True) @ x, atol=1e-3):
+        return {}
+    log.warning(
+        "This WebGPU adapter gets fused attention wrong, so attention runs on the CPU. "
+        "To keep it on the adapter, export with --target portable."
+    )
+    names = map(ATTENTION_NODE.format, range(_MAX_ATTENTION_NODES))
+    return {"forceCpuNodeNames": "\n".join(names)}
 
 
 def _openvino(name: str, hardware: str, options: dict[str, str], **more: Any) -> Provider:
@@ -287,7 +234,7 @@ _ROWS = (
         remedy="It needs a graphics adapter with a Vulkan, Direct3D 12 or Metal driver",
         plugin="onnxruntime_ep_webgpu",
         precisions=_WITH_QUANTISED,
-        tested_options=attention_options,
+        tested_options=_attention_options,
         device="webgpu",
     ),
     Provider(
@@ -332,3 +279,10 @@ def providers_for(parts: Collection[Part]) -> list[str]:
         for name, row in PROVIDERS.items()
         if all(row.can_run(p.precision, p.target, p.providers.get(p.precision)) for p in parts)
     ]
+
+
+def devices(ort: Any, name: str, hardware: str | None = None) -> list[Any]:
+    """Return a provider's devices, accelerators first. An unregistered plugin has none."""
+    found = [device for device in ort.get_ep_devices() if device.ep_name == name]
+    found = [device for device in found if hardware in (None, device.device.type.name)]
+    return sorted(found, key=lambda device: _PREFERRED.index(device.device.type.name))

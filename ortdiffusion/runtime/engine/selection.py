@@ -8,6 +8,7 @@ import importlib.util
 import io
 import logging
 import os
+import pkgutil
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -16,9 +17,16 @@ from typing import Any
 import numpy as np
 
 from ortdiffusion.errors import InputError, SetupError, first_line, install_command, suggestion
+from ortdiffusion.messages import Message, option
 from ortdiffusion.runtime.engine import machine
-from ortdiffusion.runtime.engine import providers as plugins
-from ortdiffusion.runtime.engine.providers import AUTO_ORDER, PROVIDERS, Provider, add_row
+from ortdiffusion.runtime.engine.providers import (
+    AUTO_ORDER,
+    PROVIDERS,
+    WINDOWS_ML,
+    Provider,
+    add_row,
+    devices,
+)
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +37,7 @@ PROBE_MODEL = bytes.fromhex(
     "5a0f0a0178120a0a08080112040a020801621b0a017912160a14080112100a0208010a0208010a0208030a020803"
     "42040a00100e"
 )
+_PLUGIN_PREFIX = "onnxruntime_ep_"  # of a plugin's module, by ONNX Runtime's convention
 _REMOTE = "AzureExecutionProvider"  # most wheels list it, but it runs none of a graph's nodes
 _tested: dict[tuple[str, str], dict[str, str]] = {}  # what `tested_options` gave on each device
 
@@ -87,7 +96,7 @@ def choose_provider(
                 chosen = candidate
                 break
         except SetupError as error:
-            log.warning("%s", error)
+            log.warning(Message(error.template))
     log.info("Provider: %s (chosen automatically)", chosen.name)
     return chosen
 
@@ -106,7 +115,7 @@ def find_provider(name: str) -> Provider:
     # Only a plugin can tell its own name. One that is named directly leaves the others unloaded.
     for plugin_name, module in ({key: modules[key]} if key in modules else modules).items():
         try:
-            ort_name = plugins.ort_name(module)
+            ort_name = importlib.import_module(module).get_ep_name()
         except Exception as error:  # its code may raise anything
             if key == plugin_name:
                 raise _not_started(Provider(plugin_name, ""), first_line(error)) from error
@@ -114,7 +123,7 @@ def find_provider(name: str) -> Provider:
             if key in (plugin_name, _key(ort_name)):
                 return add_row(plugin_name, ort_name, module)
     choices = dict.fromkeys(("auto", *PROVIDERS, *installed_providers()))
-    raise InputError(f"Unknown provider {name!r}. {suggestion(name, choices)}")
+    raise InputError(f"Unknown provider {name!r}. {suggestion(name, choices)}", field="provider")
 
 
 def name_of(name: str) -> str:
@@ -132,24 +141,26 @@ def installed_providers() -> list[str]:
 
 def is_installed(provider: Provider) -> bool:
     is_listed = provider.ort_name in onnxruntime().get_available_providers()
-    return is_listed or plugins.is_installed(provider.plugin)
+    return is_listed or bool(provider.plugin and importlib.util.find_spec(provider.plugin))
 
 
 def is_automatic(provider: Provider, for_qdq: bool = False) -> bool:
-    """Return whether `auto` tries it. A software adapter is far slower than the CPU provider."""
+    """Return whether `auto` tries a provider. A software adapter is slower than the CPU."""
     if provider.name not in AUTO_ORDER or not is_installed(provider):
         return False
     if not provider.is_gpu:  # OpenVINO's lead comes from bf16, and from its kernels for QDQ
         return for_qdq or machine.has_bf16()
     if not provider.plugin:
         return True
-    return any(each.device.type.name == "GPU" for each in _plugin_devices(provider) or ())
+    return any(found.device.type.name == "GPU" for found in _plugin_devices(provider) or ())
 
 
 def check_starts(provider: Provider, settings: dict[str, str] | None = None) -> None:
     if not is_installed(provider):
         remedy = provider.how_to_get or f"Run {install_command(provider.extra, installed_wheels())}"
-        raise SetupError(f"The {provider.name} provider isn't installed. {remedy}.")
+        raise SetupError(
+            f"The {provider.name} provider isn't installed. {remedy}.", field="provider"
+        )
     try:
         options = onnxruntime().SessionOptions()
         options.enable_mem_pattern = False  # as for every graph; DirectML refuses it
@@ -197,10 +208,10 @@ def _attach(
     provider: Provider, options: Any, settings: dict[str, str]
 ) -> list[tuple[str, dict[str, str]]] | None:
     """Return a session's `providers`. A plugin goes into `options`, and any list would drop it."""
-    if (devices := _plugin_devices(provider)) is not None:
-        if not devices:
+    if (found := _plugin_devices(provider)) is not None:
+        if not found:
             raise _not_started(provider, f"its plugin found no {provider.hardware or 'device'}")
-        numbered = {str(number): each for number, each in enumerate(devices)}
+        numbered = {str(number): device for number, device in enumerate(found)}
         if (number := settings.pop("device_id", "0")) not in numbered:
             raise SetupError(
                 f"The {provider.name} provider has no device_id {number}. "
@@ -210,7 +221,7 @@ def _attach(
         return None
     if provider.is_nvidia:
         _preload_cuda()
-    if provider.libraries and plugins.is_installed(provider.libraries):
+    if provider.libraries and importlib.util.find_spec(provider.libraries):
         importlib.import_module(provider.libraries)
     providers = [(provider.ort_name, provider.built_in_options | settings)]
     if provider.fallback:
@@ -227,19 +238,38 @@ def _plugin_devices(provider: Provider) -> list[Any] | None:
         return None
     if provider.ort_name not in ort.get_available_providers():
         try:
-            plugins.register(ort, provider.plugin)
+            _register(provider.plugin)
         except Exception as error:  # its code may raise anything
             raise _not_started(provider, first_line(error)) from error
-    elif not plugins.is_registered(ort, provider.ort_name):
+    elif not any("library_path" in d.ep_metadata for d in devices(ort, provider.ort_name)):
         return None
-    return plugins.devices(ort, provider.ort_name, provider.hardware)
+    return devices(ort, provider.ort_name, provider.hardware)
+
+
+@functools.cache
+def _register(module: str) -> None:
+    """Register a plugin's library, or all of a catalog's, unless the application has done so."""
+    ort, plugin = onnxruntime(), importlib.import_module(module)
+    if module != WINDOWS_ML:
+        if not devices(ort, name := plugin.get_ep_name()):  # QNN's provider takes this name
+            ort.register_execution_provider_library(name, plugin.get_library_path())
+        return
+    catalog = plugin.EpCatalog()
+    for entry in catalog.find_all_providers():
+        try:
+            log.info("Windows ML is preparing %s, and downloads it if need be.", entry.name)
+            entry.ensure_ready()
+            if entry.library_path and not devices(ort, entry.name):
+                ort.register_execution_provider_library(entry.name, entry.library_path)
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            log.warning("Windows ML can't provide %s: %s.", entry.name, first_line(error))
 
 
 def _resolve_catalog(catalog: Provider) -> Provider:
     """Return the row that a catalog stands for on this machine, under the catalog's name."""
     _plugin_devices(catalog)  # registers all that it has
     rows = [PROVIDERS[name] for name in catalog.candidates]
-    usable = (row for row in rows if plugins.devices(onnxruntime(), row.ort_name, row.hardware))
+    usable = (row for row in rows if devices(onnxruntime(), row.ort_name, row.hardware))
     row = next(usable, rows[-1])
     log.info("%s runs %s here.", catalog.name, row.name)
     kept = ("name", "extra", "how_to_get", "plugin", "precisions")
@@ -272,9 +302,11 @@ def _unknown_built_ins() -> list[str]:
 
 
 def _unknown_plugins() -> dict[str, str]:
-    known = {row.plugin for row in PROVIDERS.values()}
-    modules = (module for module in plugins.installed() if module not in known)
-    return {_key(module.removeprefix(plugins.PREFIX)): module for module in modules}
+    """Return the modules that are named like plugins and have no row, without importing them."""
+    modules = {module.name for module in pkgutil.iter_modules()}
+    unknown = sorted(modules - {row.plugin for row in PROVIDERS.values()})
+    plugins = (module for module in unknown if module.startswith(_PLUGIN_PREFIX))
+    return {_key(module.removeprefix(_PLUGIN_PREFIX)): module for module in plugins}
 
 
 def _log_nodes(session: Any) -> None:
@@ -288,7 +320,8 @@ def _log_nodes(session: Any) -> None:
 def _not_started(provider: Provider, reason: str) -> SetupError:
     return SetupError(
         f"The {provider.name} provider didn't start: {reason}. {provider.remedy}, "
-        "or use --provider cpu."
+        f"or use {option('provider', 'cpu')}.",
+        field="provider",
     )
 
 

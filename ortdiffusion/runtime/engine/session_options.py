@@ -11,10 +11,10 @@ from typing import Any
 
 from ortdiffusion.errors import InputError, check_choice
 from ortdiffusion.manifest import is_qdq
+from ortdiffusion.onnxgraph import Edit
+from ortdiffusion.onnxgraph.provider_edits import AlignKeys, UseContribOperators
 from ortdiffusion.runtime.engine import binding
-from ortdiffusion.runtime.engine.aligned_keys import AlignKeys
 from ortdiffusion.runtime.engine.binding import Device
-from ortdiffusion.runtime.engine.contrib import with_contrib_operators
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.machine import has_bf16
 from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider
@@ -22,64 +22,7 @@ from ortdiffusion.runtime.engine.selection import onnxruntime, open_session
 
 log = logging.getLogger(__name__)
 
-
 CACHE_VARIABLE = "ORTDIFFUSION_CACHE"
-
-
-def provider_options(
-    provider: Provider, graph: GraphFile, threads: int | None, exact: bool
-) -> dict[str, str]:
-    if provider.ort_name == PROVIDERS["openvino"].ort_name:
-        return _openvino_options(provider, graph, threads, exact)
-    if provider.cache_options and (folder := _cache_folder(provider.name, graph)):
-        return {name: value.format(folder) for name, value in provider.cache_options.items()}
-    return {}
-
-
-def _cache_folder(provider: str, graph: GraphFile) -> str | None:
-    """Return a folder named by content: providers' own keys overlook weights in a data file."""
-    try:
-        folder = _cache_root() / provider / onnxruntime().__version__ / graph.digest
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError) as error:  # the latter if there is no home folder
-        log.warning("Compiled graphs can't be kept (%s). Set %s.", error, CACHE_VARIABLE)
-        return None
-    return str(folder)
-
-
-def _cache_root() -> Path:
-    if stated := os.environ.get(CACHE_VARIABLE):
-        return Path(stated).expanduser()
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return (Path(base) if base else Path.home() / ".cache") / "ortdiffusion"
-
-
-def _openvino_options(
-    provider: Provider, graph: GraphFile, threads: int | None, exact: bool
-) -> dict[str, str]:
-    # bf16 can't tell timesteps, rotary angles or the text encoders' outliers apart.
-    is_coarse = graph.has_convolutions and (graph.is_vae or graph.stage is not None)
-    may_round = is_coarse and not exact and has_bf16()
-    config = {
-        "CPU": {"INFERENCE_PRECISION_HINT": "bf16" if may_round else "f32"}
-        | ({"INFERENCE_NUM_THREADS": str(threads)} if threads else {}),
-        "GPU": {"EXECUTION_MODE_HINT": "ACCURACY"},  # keep the graph's own types
-        "NPU": {},  # it has only fp16
-    }[provider.hardware or "CPU"]
-    if can_read_cache(onnxruntime()) and (cache := _cache_folder(provider.name, graph)):
-        config["CACHE_DIR"] = cache
-    return {"load_config": json.dumps({provider.hardware: config})} if config else {}
-
-
-def can_read_cache(ort: Any) -> bool:
-    """Tell whether OpenVINO has its IR front end. Without it, a cache is only ever written."""
-    plugin = importlib.util.find_spec(str(PROVIDERS["openvino"].plugin))
-    files = (ort.__file__, plugin and plugin.origin)
-    folders = (Path(file).parent for file in files if file)
-    names = " ".join(
-        path.name for folder in folders for path in folder.rglob("*openvino*frontend*")
-    )
-    return "ir_frontend" in names or not names  # with none bundled, it uses a whole installation
 
 
 @dataclass(frozen=True)
@@ -92,10 +35,10 @@ class Overrides:
 
     def __post_init__(self) -> None:
         if self.session:
-            self.apply(onnxruntime().SessionOptions())
+            self.apply(onnxruntime().SessionOptions())  # to refuse a wrong one early
 
     def apply(self, options: Any) -> None:
-        known = [name for name, each in vars(type(options)).items() if isinstance(each, property)]
+        known = [name for name, item in vars(type(options)).items() if isinstance(item, property)]
         for name, value in self.session.items():
             if "." not in str(name):
                 check_choice("session option", name, known)
@@ -114,12 +57,10 @@ class Overrides:
         return {name: _as_text(value) for name, value in self.session.items() if "." in name}
 
 
-def _as_text(value: object) -> str:
-    return str(int(value) if isinstance(value, bool) else value)
-
-
 @dataclass(frozen=True)
 class SessionFactory:
+    """Opens a pipeline's sessions."""
+
     provider: Provider
     threads: int | None
     exact: bool  # keeps a provider from lowering the precision of its own accord
@@ -143,7 +84,7 @@ class SessionFactory:
         options.enable_mem_pattern = False
         # Each session has its own threads, which would spin on while the next stage runs.
         entries = {"session.force_spinning_stop": "1"}
-        disabled, edits = [], []
+        disabled, edits = [], list[Edit]()
         if self.provider.name == "cpu":
             entries |= binding.sharing()
             disabled = _tune_for_cpu(graph, options, entries)
@@ -154,11 +95,10 @@ class SessionFactory:
             settings |= _tune_for_cuda(graph, options, entries)
             # A Split into unequal parts copies four tables to the card at every run.
             disabled = ["GatherSliceToSplitFusion"]
-            edits = [AlignKeys()] * graph.has_oblong_masks
-        model: str | bytes = graph.changed(*edits) or str(graph.path)
+            edits += [AlignKeys()] * graph.has_oblong_masks
         if operators := self.provider.contrib_operators:
-            serialised = model if isinstance(model, bytes) else graph.path.read_bytes()
-            model = with_contrib_operators(serialised, operators)
+            edits.append(UseContribOperators(operators))
+        model = graph.changed(*edits) or str(graph.path)
         if isinstance(model, bytes):
             entries["session.model_external_initializers_file_folder_path"] = str(graph.path.parent)
         for dimension, size in graph.sizes.items():
@@ -168,6 +108,66 @@ class SessionFactory:
             options.add_session_config_entry(name, value)
         settings |= more | self.overrides.provider_settings
         return open_session(model, self.provider, options, settings, disabled)
+
+
+def provider_options(
+    provider: Provider, graph: GraphFile, threads: int | None, exact: bool
+) -> dict[str, str]:
+    if provider.ort_name == PROVIDERS["openvino"].ort_name:
+        return _openvino_options(provider, graph, threads, exact)
+    if provider.cache_options and (folder := _cache_folder(provider.name, graph)):
+        return {name: value.format(folder) for name, value in provider.cache_options.items()}
+    return {}
+
+
+def can_read_cache(ort: Any) -> bool:
+    """Return whether OpenVINO has its IR front end. Without it, a cache is only ever written."""
+    plugin = importlib.util.find_spec(str(PROVIDERS["openvino"].plugin))
+    files = (ort.__file__, plugin and plugin.origin)
+    folders = (Path(file).parent for file in files if file)
+    names = " ".join(
+        path.name for folder in folders for path in folder.rglob("*openvino*frontend*")
+    )
+    return "ir_frontend" in names or not names  # with none bundled, it uses a whole installation
+
+
+def _cache_folder(provider: str, graph: GraphFile) -> str | None:
+    """Return a folder named by content: providers' own keys overlook weights in a data file."""
+    try:
+        folder = _cache_root() / provider / onnxruntime().__version__ / graph.digest
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:  # the latter if there is no home folder
+        log.warning("Compiled graphs can't be kept (%s). Set %s.", error, CACHE_VARIABLE)
+        return None
+    return str(folder)
+
+
+def _cache_root() -> Path:
+    if folder := os.environ.get(CACHE_VARIABLE):
+        return Path(folder).expanduser()
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return (Path(base) if base else Path.home() / ".cache") / "ortdiffusion"
+
+
+def _openvino_options(
+    provider: Provider, graph: GraphFile, threads: int | None, exact: bool
+) -> dict[str, str]:
+    # bf16 can't tell timesteps, rotary angles or the text encoders' outliers apart.
+    is_coarse = graph.has_convolutions and (graph.is_vae or graph.stage is not None)
+    may_round = is_coarse and not exact and has_bf16()
+    config = {
+        "CPU": {"INFERENCE_PRECISION_HINT": "bf16" if may_round else "f32"}
+        | ({"INFERENCE_NUM_THREADS": str(threads)} if threads else {}),
+        "GPU": {"EXECUTION_MODE_HINT": "ACCURACY"},  # keep the graph's own types
+        "NPU": {},  # it has only fp16
+    }[provider.hardware or "CPU"]
+    if can_read_cache(onnxruntime()) and (cache := _cache_folder(provider.name, graph)):
+        config["CACHE_DIR"] = cache
+    return {"load_config": json.dumps({provider.hardware: config})} if config else {}
+
+
+def _as_text(value: object) -> str:
+    return str(int(value) if isinstance(value, bool) else value)
 
 
 def _tune_for_cpu(graph: GraphFile, options: Any, entries: dict[str, str]) -> list[str]:

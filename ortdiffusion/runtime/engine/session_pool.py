@@ -16,6 +16,7 @@ from ortdiffusion.errors import (
     OutOfMemoryError,
     first_line,
 )
+from ortdiffusion.messages import option
 from ortdiffusion.runtime.engine import binding, worker
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.machine import release_memory, trim_heap, usable_threads
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _NOT_FINITE = "Try a lower guidance or an fp32 export, and check the files with `info --verify`."
+_FOREIGN = "Check that graph with the tool that made it."  # the remedy for a `replace`d one
 _OUT_OF_MEMORY = re.compile(
     r"out.?of.?(device.?)?memory|bad.alloc|failed to allocate|alloc_failed|available memory of"
     r"|8007000E|max buffer size",
@@ -52,8 +54,9 @@ class SessionPool:
         self.observer: Callable[[Path, Values], None] | None = None
         threads = threads or usable_threads()
         self._factory = SessionFactory(provider, threads, exact, overrides or Overrides())
+        self.card = self._factory.card
         self._sessions: dict[Path, Session | StaticSessions] = {}
-        self._cancellation = Cancellation()
+        self.cancellation = Cancellation()  # of the present job
         self.job_lock, self.graph_lock = threading.RLock(), threading.RLock()
         worker.register(self)
 
@@ -62,30 +65,28 @@ class SessionPool:
         return list(self._sessions)
 
     @property
-    def card(self) -> int:
-        return self._factory.card
+    def loaded_parts(self) -> set[Path]:
+        """The folder of each part that has a graph loaded."""
+        return {path.parent for path in self._sessions}
 
     def run_job(self, cancellation: Cancellation, job: Callable[[], T]) -> T:
         """Do a job whose runs stop if it is cancelled."""
-        outer, self._cancellation = self._cancellation, cancellation
+        outer, self.cancellation = self.cancellation, cancellation
         try:
             with self.job_lock:
                 cancellation.check()
                 return job()
         except MemoryError as error:
             raise OutOfMemoryError(
-                "There isn't enough memory. Try a smaller image, or a lower --count."
+                f"There isn't enough memory. Try a smaller image, or a lower {option('count')}."
             ) from error
         finally:
-            self._cancellation = outer
-
-    def cancel_job(self) -> None:
-        self._cancellation.cancel()
+            self.cancellation = outer
 
     def run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
         """Run a graph. If memory runs out, unload the others and try again."""
         observer = self.observer and partial(self.observer, graph.key)
-        options = self._cancellation.run_options
+        options = self.cancellation.run_options
         if graph.is_vae:  # its gigabytes are the peak of an image's memory
             if self.provider.name == "cpu":  # a mapped graph loads again at once
                 self.unload(lambda other: other.is_mapped and other.reads_prompts)
@@ -95,18 +96,19 @@ class SessionPool:
                 with self.graph_lock:
                     outputs = self._session(graph).run(inputs, keep, observer, options)
             except Exception as error:
-                self._cancellation.check()
-                _explain(error, graph, GenerationError, "run", "Try --provider cpu.")
+                self.cancellation.check()
+                _explain(error, graph, GenerationError, "run", f"Try {option('provider', 'cpu')}.")
             finally:
                 if graph.is_vae:
                     self._shrink_arenas()
                     trim_heap()
         except OutOfMemoryError:
-            if all(graph.runs_with(each.graph) for each in self._sessions.values()):
+            if all(graph.runs_with(session.graph) for session in self._sessions.values()):
                 raise
         else:
+            remedy = _FOREIGN if graph.part.replaced_by else _NOT_FINITE
             for values in () if keep else outputs.values():
-                require_finite(values, graph.name, _NOT_FINITE)
+                require_finite(values, graph.name, remedy)
             return outputs
         log.warning("Out of memory: holding one graph at a time from here on.")
         self.low_memory = True
@@ -114,7 +116,7 @@ class SessionPool:
         return self.run(graph, inputs, keep)
 
     def unload(self, unwanted: Callable[[GraphFile], bool] = lambda graph: True) -> None:
-        paths = [path for path, each in self._sessions.items() if unwanted(each.graph)]
+        paths = [path for path, session in self._sessions.items() if unwanted(session.graph)]
         if paths:
             with self.graph_lock:
                 for path in paths:
@@ -141,7 +143,7 @@ class SessionPool:
             is_changed = (other.branches, other.edits) != (graph.branches, graph.edits)
             return other.group != graph.group or is_changed
 
-        self._cancellation.check()
+        self.cancellation.check()
         self.unload(is_in_the_way)
         try:
             kind = StaticSessions if self.provider.fixes_shapes(graph.part) else Session
@@ -162,7 +164,10 @@ def _explain(
         raise error
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         raise OutOfMemoryError(
-            f"There isn't enough memory to {action} the {graph.name}. Try a smaller "
-            "image, --low-memory, or an export with a lower --precision."
+            f"There isn't enough memory to {action} the {graph.name}. Try a smaller image, "
+            f"{option('low_memory', True)}, or an export with a lower --precision."
         ) from error
-    raise kind(f"Can't {action} {graph.path}: {first_line(error)}. {remedy}") from error
+    subject = str(graph.path)
+    if graph.part.replaced_by:
+        subject, remedy = f"{graph.part.replaced_by} as the {graph.name}", _FOREIGN
+    raise kind(f"Can't {action} {subject}: {first_line(error)}. {remedy}") from error

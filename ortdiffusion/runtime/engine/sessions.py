@@ -1,4 +1,4 @@
-"""One loaded graph: it takes any batch size, and values of any float type."""
+"""Loaded graphs, which take any batch size and values of any float type."""
 
 import contextlib
 import dataclasses
@@ -10,15 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ortdiffusion.arrays import Array, Values
-from ortdiffusion.onnxgraph.protobuf import Message, mapped
-from ortdiffusion.runtime.adapters.branches import ADDED
+from ortdiffusion.onnxgraph import reading
+from ortdiffusion.runtime.adapters.active import ADDED
 from ortdiffusion.runtime.engine.binding import Binding, layout
 from ortdiffusion.runtime.engine.cuda_graphs import CAPTURE_REFUSED, Replays, why_not_recorded
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.session_options import SessionFactory
 
 log = logging.getLogger(__name__)
-
 
 _DTYPES: dict[str, type[np.generic]] = {
     "tensor(float)": np.float32,
@@ -27,12 +26,16 @@ _DTYPES: dict[str, type[np.generic]] = {
     "tensor(int32)": np.int32,
     "tensor(int64)": np.int64,
 }
-
+# Of one graph with fixed shapes. Each has its own copy of the weights. One image can need two,
+# with guidance and without.
+_MOST_SESSIONS = 2
 
 Observer: TypeAlias = Callable[[Values], None] | None
 
 
 class Session:
+    """One session of ONNX Runtime, whose inputs are fitted to the graph's types and batch."""
+
     def __init__(self, graph: GraphFile, factory: SessionFactory) -> None:
         self.graph = graph
         self._session, self._on_device = _open(graph, factory)
@@ -66,11 +69,11 @@ class Session:
         if not keep:
             # A result that lasts is copied, or it would pin its region of the arena.
             as_float = np.asarray if self.graph.computes_steps else np.array
-            outputs = [as_float(each, np.float32) for each in outputs]
+            outputs = [as_float(output, np.float32) for output in outputs]
         return dict(zip(self._outputs, outputs, strict=True))
 
     def shrink(self) -> None:
-        """Free its working memory on a card, unless a recording will write there again."""
+        """Free the working memory on a card, unless a recording will write there again."""
         if isinstance(self._on_device, Binding):
             self._on_device.shrink()
 
@@ -94,48 +97,18 @@ class Session:
         return list(order.reshape(-1, self._batch))
 
 
-def _timestep(values: Array, dtype: type[np.generic], shape: list[Any]) -> Array:
-    """Fit timesteps to a graph that takes one for the whole batch, or only whole numbers."""
-    values = values.ravel()[:1].reshape(shape) if shape in ([], [1]) else values
-    return values.round() if dtype in (np.int32, np.int64) else values
-
-
-def _open(graph: GraphFile, factory: SessionFactory) -> tuple[Any, Binding | Replays | None]:
-    provider, device = factory.provider, factory.device
-    if device and provider.capture and graph.computes_steps:
-        if reason := why_not_recorded(graph):
-            log.info("No CUDA graphs for the %s's %s: %s.", graph.name, graph.path.name, reason)
-        else:
-            try:
-                session = factory.open(graph, {provider.capture: "1"})
-                return session, Replays(session, device)
-            except Exception as error:  # ONNX Runtime's exceptions share no base class
-                if not CAPTURE_REFUSED.search(str(error)):
-                    raise
-                log.info("No CUDA graphs for %s: some of it runs on the host.", graph.path.name)
-    session = factory.open(graph, {})
-    return session, Binding(session, device) if device else None
-
-
-# Each has its own copy of the weights. One image can need two, with guidance and without.
-_MOST_SESSIONS = 2
-# Field numbers, from onnx.proto.
-_GRAPH, _INPUT, _NAME, _DIMENSION, _DIMENSION_NAME = 7, 11, 1, 1, 2
-_SHAPE = (2, 1, 2)  # an input's type, its tensor type, and that one's shape
-
-
 class StaticSessions:
-    """Runs like a `Session`, and holds one for each of the latest sets of shapes."""
+    """A `Session` for each of the latest sets of shapes, for a provider that needs them fixed."""
 
     def __init__(self, graph: GraphFile, factory: SessionFactory) -> None:
         self.graph, self._factory = graph, factory
         self._sessions: dict[str, Session] = {}  # the most recently used last
         self._most = _MOST_SESSIONS
-        if changed := graph.changed():
-            self._dimensions = _dimension_names(Message.of(changed))
-        else:
-            with mapped(graph.path) as model:
-                self._dimensions = _dimension_names(model)
+        with reading(graph.path, graph.all_edits()) as file:
+            self._dimensions = {  # by input. A dimension of fixed size has an empty name.
+                name: [dimension.dim_param for dimension in value.type.tensor_type.shape.dim]
+                for name, value in file.inputs.items()
+            }
 
     def run(self, values: Values, keep: bool, observer: Observer, options: Any = None) -> Values:
         sizes = self._sizes(values)
@@ -172,11 +145,24 @@ class StaticSessions:
         return Session(graph, self._factory)
 
 
-def _dimension_names(model: Message) -> dict[str, list[str]]:
-    """Return each input's dimension names. A dimension of fixed size has an empty one."""
-    return {
-        entry.first(_NAME).text(): [
-            each.first(_DIMENSION_NAME).text() for each in entry.first(*_SHAPE).all(_DIMENSION)
-        ]
-        for entry in model.first(_GRAPH).all(_INPUT)
-    }
+def _timestep(values: Array, dtype: type[np.generic], shape: list[Any]) -> Array:
+    """Fit timesteps to a graph that takes one for the whole batch, or only whole numbers."""
+    values = values.ravel()[:1].reshape(shape) if shape in ([], [1]) else values
+    return values.round() if dtype in (np.int32, np.int64) else values
+
+
+def _open(graph: GraphFile, factory: SessionFactory) -> tuple[Any, Binding | Replays | None]:
+    provider, device = factory.provider, factory.device
+    if device and provider.capture and graph.computes_steps:
+        if reason := why_not_recorded(graph):
+            log.info("No CUDA graphs for the %s's %s: %s.", graph.name, graph.path.name, reason)
+        else:
+            try:
+                session = factory.open(graph, {provider.capture: "1"})
+                return session, Replays(session, device)
+            except Exception as error:  # ONNX Runtime's exceptions share no base class
+                if not CAPTURE_REFUSED.search(str(error)):
+                    raise
+                log.info("No CUDA graphs for %s: some of it runs on the host.", graph.path.name)
+    session = factory.open(graph, {})
+    return session, Binding(session, device) if device else None

@@ -90,7 +90,7 @@ def test_engine_caches_are_keyed_on_the_graph_and_its_weights(demo_copy, tmp_pat
     tensorrt = PROVIDERS["tensorrt"]
 
     def cache(model, file="model.onnx"):
-        graph = Pipeline(model, provider="cpu")._model._describe("unet", file)
+        graph = Pipeline(model, provider="cpu")._model.graph("unet", file)
         return provider_options(tensorrt, graph, None, exact=False)["trt_engine_cache_path"]
 
     assert cache("demo") == cache(demo_copy) != cache("demo", "stage.deep.onnx")

@@ -34,7 +34,7 @@ class EpCatalog:
 """
 ON_WINDOWS_ML = """
 import dataclasses, ortdiffusion
-from ortdiffusion.runtime.providers.table import PROVIDERS
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 
 picks = ("qnn", "webgpu", "directml")
 PROVIDERS["windowsml"] = dataclasses.replace(PROVIDERS["windowsml"], candidates=picks)

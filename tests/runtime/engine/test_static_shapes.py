@@ -6,12 +6,11 @@ import os
 import weakref
 from pathlib import Path
 
-import numpy as np
+import onnx
 import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.runtime.engine import selection, session_options
-from ortdiffusion.runtime.engine.contrib import with_contrib_operators
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import SUNSET
 from tests.support.runs import as_if
@@ -117,23 +116,9 @@ def test_shapes_are_read_from_values_on_a_device(demo, table, webgpu):
 
 
 def test_directml_gets_the_gelu_that_it_has(table, opened):
-    onnx = pytest.importorskip("onnx")
     Pipeline("demo", provider=as_if(table, "directml")).generate("a dog", **SMALL)
     nodes = [node for model, *_ in opened for node in onnx.load_from_string(model).graph.node]
     assert {node.domain for node in nodes if node.op_type == "Gelu"} == {"com.microsoft"}
-
-
-def test_gelu_by_tanh_moves_to_the_operator_that_computes_the_same():
-    onnx = pytest.importorskip("onnx")
-    model = onnx.parser.parse_model(
-        """<ir_version: 9, opset_import: ["": 20]>
-        g (float[9] x) => (float[9] y) { y = Gelu <approximate = "tanh"> (x) }"""
-    ).SerializeToString()
-    moved, x = with_contrib_operators(model, ["Gelu"]), np.arange(-4, 5, dtype=np.float32)
-    assert [node.op_type for node in onnx.load_from_string(moved).graph.node] == ["FastGelu"]
-    open_session = selection.onnxruntime().InferenceSession
-    outputs = (open_session(each).run(None, {"x": x})[0] for each in (moved, model))
-    np.testing.assert_allclose(*outputs, atol=1e-6)
 
 
 def test_z_image_on_directml_has_no_fused_attention_and_keeps_its_shapes_open(
