@@ -1,7 +1,7 @@
 """Building, editing and describing ONNX graphs.
 
-Importing onnx takes time that a plain generation shouldn't spend. So only `builder`, `files` and
-`editor` import it, and the runtime reaches them through `reading`.
+A plain generation reads no graph, and shouldn't wait for protobuf. So only `proto`, `builder`,
+`files`, `editor` and `summary` import it, and the runtime reaches them through `reading`.
 """
 
 from collections.abc import Iterable, Iterator

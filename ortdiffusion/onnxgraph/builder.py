@@ -9,19 +9,25 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.manifest import ATTENTION_NODE
 from ortdiffusion.onnxgraph import CONTRIB_DOMAIN as CONTRIB_DOMAIN
 from ortdiffusion.onnxgraph import Site
+from ortdiffusion.onnxgraph.proto import (
+    make_node,
+    make_tensor,
+    make_value,
+    numpy_type,
+    onnx_type,
+    pb,
+)
 from ortdiffusion.onnxgraph.wiring import Wiring, inputs_of
 from ortdiffusion.version import __version__
 
-FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
-UINT16, INT32, INT64 = TensorProto.UINT16, TensorProto.INT32, TensorProto.INT64
-BOOL, INT8, UINT8 = TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8
+FLOAT, FLOAT16, BFLOAT16 = pb.TensorProto.FLOAT, pb.TensorProto.FLOAT16, pb.TensorProto.BFLOAT16
+UINT16, INT32, INT64 = pb.TensorProto.UINT16, pb.TensorProto.INT32, pb.TensorProto.INT64
+BOOL, INT8, UINT8 = pb.TensorProto.BOOL, pb.TensorProto.INT8, pb.TensorProto.UINT8
 
 Dimensions: TypeAlias = Sequence[int | str]
 
@@ -36,14 +42,13 @@ class Weight:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * int(helper.tensor_dtype_to_np_dtype(self.dtype).itemsize)
+        return math.prod(self.shape) * numpy_type(self.dtype).itemsize
 
     def mapped(self, function: Callable[[Array], Array], **changes: Any) -> "Weight":
         return dataclasses.replace(self, load=lambda: function(self.load()), **changes)
 
     def as_type(self, dtype: int) -> "Weight":
-        kind = helper.tensor_dtype_to_np_dtype(dtype)
-        return self.mapped(lambda values: values.astype(kind, copy=False), dtype=dtype)
+        return self.mapped(lambda values: values.astype(numpy_type(dtype), copy=False), dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Graph:
     ) -> None:
         self.name, self.opset, self.fused, self.staged = name, opset, fused, staged
         self.for_cuda = for_cuda
-        self.nodes: list[onnx.NodeProto] = []
+        self.nodes: list[pb.NodeProto] = []
         self.inputs: dict[str, Dimensions] = {}
         self.outputs: dict[str, Dimensions] = {}
         self.handovers: dict[str, dict[str, Dimensions]] = {}  # each stage's outputs
@@ -118,8 +123,7 @@ class Graph:
         key = (array.dtype, array.shape, array.tobytes())
         unused = f"{self._constant_prefix}_{len(self._constant_names)}"
         name = self._constant_names.setdefault(key, unused)
-        self.constants[name] = array
-        self.dtypes[name] = helper.np_dtype_to_tensor_dtype(array.dtype)
+        self.constants[name], self.dtypes[name] = array, onnx_type(array)
         return name
 
     def op(
@@ -132,7 +136,7 @@ class Graph:
     ) -> str:
         """Add a node. Inputs that aren't names become constants; the type is the first one's."""
         names, name = self.names_of(inputs), name or self.fresh_name(op_type)
-        self.nodes.append(helper.make_node(op_type, names, [name], name=name, **attributes))
+        self.nodes.append(make_node(op_type, names, name, **attributes))
         self.dtypes[name] = dtype or attributes.get("to") or self.dtypes[names[0]]
         if self.in_precise_scope:
             self.precise.add(name)
@@ -170,8 +174,8 @@ class Graph:
         element = self.fresh_name("element")
         self.dtypes[element] = self.dtypes[vector]
         result = body(element)
-        output = helper.make_tensor_value_info(result, self.dtypes[result], None)
-        inner = helper.make_graph(self.nodes, element, self.declared({element: []}), [output])
+        inner = pb.GraphProto(name=element, node=self.nodes, input=self.declared({element: []}))
+        inner.output.append(make_value(result, self.dtypes[result], None))
         self.nodes = outer
         return self.op("Scan", vector, dtype=self.dtypes[result], body=inner, num_scan_inputs=1)
 
@@ -216,12 +220,14 @@ class Graph:
             return self.op(op_type, value, axes)
         return self.op(op_type, value, axes=axes)
 
-    def nodes_for(self, outputs: Iterable[str], given: Container[str] = ()) -> list[onnx.NodeProto]:
+    def nodes_for(self, outputs: Iterable[str], given: Container[str] = ()) -> list[pb.NodeProto]:
         """Return the nodes that compute these outputs from the inputs and the `given` values."""
         return Wiring(self.nodes).upstream(outputs, given)[0]
 
-    def to_model(self) -> onnx.ModelProto:
+    def to_model(self) -> pb.ModelProto:
         """Return a model with the weights as inputs, so tools keep their names and need no data."""
+        from onnx import helper
+
         weights = {name: weight.shape for name, weight in self.weights.items()}
         used = {name for node in self.nodes for name in inputs_of(node)}
         graph = helper.make_graph(
@@ -229,7 +235,7 @@ class Graph:
             self.name,
             self.declared({**self.inputs, **weights}),
             self.declared(self.outputs),
-            [numpy_helper.from_array(v, key) for key, v in self.constants.items() if key in used],
+            [make_tensor(key, v) for key, v in self.constants.items() if key in used],
         )
         fused = [node for node in graph.node if node.op_type == "MultiHeadAttention"]
         for number, node in enumerate(fused):
@@ -246,6 +252,5 @@ class Graph:
             producer_version=__version__,
         )
 
-    def declared(self, values: Mapping[str, Dimensions]) -> list[onnx.ValueInfoProto]:
-        declare = helper.make_tensor_value_info
-        return [declare(name, self.dtypes[name], list(shape)) for name, shape in values.items()]
+    def declared(self, values: Mapping[str, Dimensions]) -> list[pb.ValueInfoProto]:
+        return [make_value(name, self.dtypes[name], shape) for name, shape in values.items()]

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from onnx import NodeProto, TensorProto, ValueInfoProto, numpy_helper
-
 from ortdiffusion.onnxgraph import STANDARD_DOMAINS, Site
 from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.onnxgraph.files import OnnxFile
+from ortdiffusion.onnxgraph.proto import make_tensor, pb
 from ortdiffusion.onnxgraph.wiring import Wiring, assign, downstream, rename
 
 
@@ -45,7 +44,7 @@ class GraphEditor:
     def __init__(self, file: OnnxFile, label: str) -> None:
         self.file, self._graph = file, file.model.graph
         self.wiring, self.added = Wiring(self._graph.node), Additions(label, file.opset)
-        self._following: dict[int, list[NodeProto]] = defaultdict(list)  # by a node's position
+        self._following: dict[int, list[pb.NodeProto]] = defaultdict(list)  # by a node's position
         self._copies: set[str] = set()
         self._is_cut = False
 
@@ -55,7 +54,7 @@ class GraphEditor:
         return {site.layer: site for site in self.file.sites()}
 
     @cached_property
-    def initializers(self) -> dict[str, TensorProto]:
+    def initializers(self) -> dict[str, pb.TensorProto]:
         return {tensor.name: tensor for tensor in self._graph.initializer}
 
     def read_by(self, module: str) -> str:
@@ -85,7 +84,7 @@ class GraphEditor:
         with self.rewriting(value) as original:
             self.added.op("Add", original, addend, name=value)
 
-    def replace_inputs(self, node: NodeProto, names: Mapping[str, str]) -> None:
+    def replace_inputs(self, node: pb.NodeProto, names: Mapping[str, str]) -> None:
         """Give one node other inputs. The nodes that are written so far run right before it."""
         rename([node], names)
         self._place_after(self.wiring.positions[node.output[0]] - 1)
@@ -107,7 +106,7 @@ class GraphEditor:
         for name, value in outputs.items():
             if name != value:
                 self.added.op("Identity", value, name=name)
-        assign(self._graph.output, (ValueInfoProto(name=name) for name in outputs))
+        assign(self._graph.output, (pb.ValueInfoProto(name=name) for name in outputs))
         del self._graph.value_info[:]
         self._is_cut = True
 
@@ -121,7 +120,7 @@ class GraphEditor:
         if not self._is_cut:
             needed |= {value.name for value in graph.input}
         inputs = (v for v in graph.input if v.name in needed and v.name not in added.inputs)
-        constants = (numpy_helper.from_array(v, name) for name, v in added.constants.items())
+        constants = (make_tensor(name, array) for name, array in added.constants.items())
         assign(graph.node, nodes)
         assign(graph.input, [*inputs, *added.declared(added.inputs)])
         assign(graph.initializer, (t for t in (*graph.initializer, *constants) if t.name in needed))

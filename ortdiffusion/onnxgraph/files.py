@@ -11,14 +11,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import numpy as np
-import onnx
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
-from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import InputError, ModelError, first_line
 from ortdiffusion.onnxgraph import SITES_KEY, STANDARD_DOMAINS, Site, reading
 from ortdiffusion.onnxgraph.builder import Weight
+from ortdiffusion.onnxgraph.proto import make_tensor, numpy_type, pb
 from ortdiffusion.onnxgraph.wiring import all_nodes, assign, subgraphs
 
 PROTOBUF_LIMIT = 2**31 - 2**24  # less 16 MB for the nodes
@@ -35,12 +33,12 @@ class OnnxFile:
     """A model and its path. External data is read only on request."""
 
     path: Path
-    model: onnx.ModelProto
+    model: pb.ModelProto
 
     @classmethod
     def without_weights(cls, path: Path) -> Self:
         """Parse a file, but for the large tensors inside it. Use it through `reading`."""
-        model = onnx.ModelProto()
+        model = pb.ModelProto()
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             _parse_around_weights(model, data, 0, len(data))
         if not model.graph.output:
@@ -62,7 +60,7 @@ class OnnxFile:
             return file
 
     @property
-    def inputs(self) -> dict[str, ValueInfoProto]:
+    def inputs(self) -> dict[str, pb.ValueInfoProto]:
         graph = self.model.graph
         # Before IR version 4, every weight had to be listed as an input.
         weights = {t.name for t in graph.initializer} if self.model.ir_version < 4 else set()
@@ -74,13 +72,13 @@ class OnnxFile:
         imports = self.model.opset_import
         return max((o.version for o in imports if o.domain in STANDARD_DOMAINS), default=0)
 
-    def nodes(self) -> Iterator[NodeProto]:
+    def nodes(self) -> Iterator[pb.NodeProto]:
         return all_nodes(self.model.graph.node)
 
-    def graphs(self) -> list[onnx.GraphProto]:
+    def graphs(self) -> list[pb.GraphProto]:
         return [self.model.graph, *(graph for node in self.nodes() for graph in subgraphs(node))]
 
-    def tensors(self) -> Iterator[TensorProto]:
+    def tensors(self) -> Iterator[pb.TensorProto]:
         for graph in self.graphs():
             yield from graph.initializer
             yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
@@ -106,19 +104,21 @@ class OnnxFile:
             for tensor in self.model.graph.initializer
         }
 
-    def loaded(self, tensor: TensorProto) -> TensorProto:
+    def loaded(self, tensor: pb.TensorProto) -> pb.TensorProto:
         """Return a tensor with its external data, if it has any, inside."""
-        if not uses_external_data(tensor):
+        import onnx
+
+        if not is_external(tensor):
             return tensor
         whole = copy.deepcopy(tensor)
         try:
-            load_external_data_for_tensor(whole, str(self.path.parent))
+            onnx.external_data_helper.load_external_data_for_tensor(whole, str(self.path.parent))
         except (onnx.checker.ValidationError, ValueError) as error:
             raise InputError(
                 f"Can't read the weights of {self.path}: {first_line(error)}. "
                 "Restore its data file."
             ) from error
-        whole.data_location = TensorProto.DEFAULT
+        whole.data_location = pb.TensorProto.DEFAULT
         del whole.external_data[:]
         return whole
 
@@ -134,8 +134,8 @@ class OnnxFile:
         assign(metadata, (entry for entry in metadata if entry.key != SITES_KEY))
         return bytes(self.model.SerializeToString())
 
-    def _read_inline(self, tensor: TensorProto) -> TensorProto:
-        if not uses_external_data(tensor):
+    def _read_inline(self, tensor: pb.TensorProto) -> pb.TensorProto:
+        if not is_external(tensor):
             for span in [entry.value for entry in tensor.external_data if entry.key == _UNREAD]:
                 start, stop = map(int, span.split())
                 with self.path.open("rb") as file:
@@ -144,23 +144,28 @@ class OnnxFile:
             del tensor.external_data[:]
         return tensor
 
-    def _array(self, tensor: TensorProto) -> Array:
-        if not uses_external_data(tensor):
-            return numpy_helper.to_array(self._read_inline(copy.deepcopy(tensor)))
+    def _array(self, tensor: pb.TensorProto) -> Array:
+        dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
+        if not is_external(tensor):
+            data = self._read_inline(copy.deepcopy(tensor)).raw_data
+            return np.frombuffer(data, dtype).reshape(shape)
         # Not by onnx's loader, which refuses the linked files that exports may share.
         place = {entry.key: entry.value for entry in tensor.external_data}
         path, offset = self.path.with_name(place["location"]), int(place.get("offset", 0))
-        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        return np.fromfile(path, dtype, math.prod(tensor.dims), offset=offset).reshape(tensor.dims)
+        return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
+
+
+def is_external(tensor: pb.TensorProto) -> bool:
+    return bool(tensor.data_location == pb.TensorProto.EXTERNAL)
 
 
 def append_tensor(
     file: BinaryIO, name: str, dtype: int, shape: Iterable[int], data: bytes | memoryview
-) -> TensorProto:
+) -> pb.TensorProto:
     """Add the data to an external data file, and return an initializer that points there."""
     alignment = _LARGE_ALIGNMENT if len(data) >= _LARGE_TENSOR else _SMALL_ALIGNMENT
     file.write(bytes(-file.tell() % alignment))
-    tensor = TensorProto(name=name, data_type=dtype, dims=shape, data_location="EXTERNAL")
+    tensor = pb.TensorProto(name=name, data_type=dtype, dims=shape, data_location="EXTERNAL")
     place = {"location": Path(file.name).name, "offset": file.tell(), "length": len(data)}
     for key, value in place.items():
         tensor.external_data.add(key=key, value=str(value))
@@ -168,10 +173,10 @@ def append_tensor(
     return tensor
 
 
-def store_weights(weights: dict[str, Weight], data_path: Path | None) -> list[TensorProto]:
+def store_weights(weights: dict[str, Weight], data_path: Path | None) -> list[pb.TensorProto]:
     """Return initializers that point into a new data file, or with no path hold their bytes."""
     if data_path is None:
-        return [numpy_helper.from_array(_load(name, w), name) for name, w in weights.items()]
+        return [make_tensor(name, _load(name, w)) for name, w in weights.items()]
     with data_path.open("wb") as file:
         return [
             append_tensor(file, name, w.dtype, w.shape, _load(name, w).ravel().view(np.uint8).data)
@@ -179,7 +184,7 @@ def store_weights(weights: dict[str, Weight], data_path: Path | None) -> list[Te
         ]
 
 
-def write_graph(model: onnx.ModelProto, initializers: list[TensorProto], path: Path) -> None:
+def write_graph(model: pb.ModelProto, initializers: list[pb.TensorProto], path: Path) -> None:
     """Turn the inputs that stood for weights into those initializers, and save."""
     graph, names = model.graph, {tensor.name for tensor in initializers}
     declared = {value.name for value in graph.input}
@@ -207,7 +212,7 @@ def _parse_around_weights(message: Any, data: mmap.mmap, start: int, stop: int) 
         if field and (field.name in _TO_TENSORS or field.name.endswith("_data")):
             message.MergeFromString(data[parsed:at])
             parsed = end
-            if isinstance(message, TensorProto):
+            if isinstance(message, pb.TensorProto):
                 message.external_data.add(key=_UNREAD, value=f"{at} {end}")
             else:
                 inner = getattr(message, field.name)

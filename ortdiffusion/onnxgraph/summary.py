@@ -3,12 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from ortdiffusion.onnxgraph import STANDARD_DOMAINS, reading
-
-if TYPE_CHECKING:
-    import onnx
+from ortdiffusion.onnxgraph.proto import TYPE_NAMES, pb
 
 
 @dataclass(frozen=True)
@@ -21,17 +19,13 @@ class Value:
     optional: bool
 
     @classmethod
-    def of(cls, value: "onnx.ValueInfoProto", has_default: bool = False) -> Self:
-        from onnx import TensorProto
-
+    def of(cls, value: pb.ValueInfoProto, has_default: bool = False) -> Self:
         is_optional = value.type.HasField("optional_type")
         kind = value.type.optional_type.elem_type if is_optional else value.type
         tensor, shape = kind.tensor_type, None
         label = (kind.WhichOneof("value") or "unknown").removesuffix("_type").replace("_", " ")
         if label == "tensor":
-            elements = {number: name.lower() for name, number in TensorProto.DataType.items()}
-            elements |= {TensorProto.FLOAT: "float32", TensorProto.DOUBLE: "float64"}
-            label = elements.get(tensor.elem_type, f"ONNX type {tensor.elem_type}")
+            label = TYPE_NAMES.get(tensor.elem_type, f"ONNX type {tensor.elem_type}")
         if tensor.HasField("shape"):
             shape = list(map(_size, tensor.shape.dim))
         return cls(_text(value.name), label, shape, is_optional or has_default)
@@ -59,12 +53,12 @@ def summarise(path: Path) -> GraphSummary:
         )
 
 
-def _operator(node: "onnx.NodeProto") -> str:
+def _operator(node: pb.NodeProto) -> str:
     name, domain = _text(node.op_type), _text(node.domain)
     return name if domain in STANDARD_DOMAINS else f"{domain}.{name}"
 
 
-def _size(dimension: "onnx.TensorShapeProto.Dimension") -> int | str | None:
+def _size(dimension: pb.TensorShapeProto.Dimension) -> int | str | None:
     is_fixed = dimension.HasField("dim_value") and dimension.dim_value >= 0  # some tools write -1
     return dimension.dim_value if is_fixed else _text(dimension.dim_param) or None
 

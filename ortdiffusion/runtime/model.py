@@ -59,6 +59,7 @@ class Model:
         self._files: dict[tuple[str, str, Excerpt | None], GraphFile] = {}
         # Its adapted copies share these.
         self.tables: dict[str, Array] = {}  # worked out when first needed
+        self._parts_with_sites: set[str] = set()
         self._tokenizers: dict[str, PromptTokenizer] = {}
         self._encoded: dict[object, Tensors] = {}  # the most recently used last
 
@@ -173,12 +174,15 @@ class Model:
 
     def check_takes_adapters(self, part: str) -> None:
         """Raise unless the part's graphs list sites for LoRAs and add-ons."""
+        if part in self._parts_with_sites:
+            return
         provider = self.pool.provider
         in_stages = runs_in_stages(self.manifest.parts[part], provider)  # a pack has only those
         file = STAGE_FILE.format("last") if in_stages else GRAPH_FILE
         file = file_to_open(self.manifest, part, file, provider, is_adapted=True)
         with reading(self.folder / part / file) as graph:
             graph.sites()
+        self._parts_with_sites.add(part)
 
     def takes_adapters(self, part: str) -> bool:
         try:

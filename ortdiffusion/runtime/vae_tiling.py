@@ -171,20 +171,19 @@ class _Moments:
     """Each channel's mean and variance, over pieces of a map."""
 
     def __init__(self) -> None:
-        self.count = 0
-        self._sums: list[Array] = []
+        self._count, self._sums = 0, np.zeros((2, 1))  # of the values, and of their squares
 
     def add(self, piece: Array) -> None:
-        self.count += piece[0, 0].size
+        self._count += piece[0, 0].size
         sums = np.zeros((2, piece.shape[1]))
         for row in np.moveaxis(piece[0], 1, 0):  # small enough to stay in the cache
             wide = row.astype(np.float64)
             sums += wide.sum(1), np.einsum("cw,cw->c", wide, wide)
-        self._sums.append(sums)
+        self._sums = self._sums + sums
 
     def inputs_for(self, norm: Norm) -> Tensors:
-        by_group = np.sum(self._sums, 0).reshape(2, norm.groups, -1)
-        mean, square = by_group.mean(2) / self.count
+        by_group = self._sums.reshape(2, norm.groups, -1)
+        mean, square = by_group.mean(2) / self._count
         statistics = {MEAN: mean, VARIANCE: np.maximum(square - mean**2, 0)}
         copies = by_group.shape[2] if norm.is_fused else 1
         return {n: values.repeat(copies).astype(np.float32) for n, values in statistics.items()}

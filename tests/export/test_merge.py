@@ -88,6 +88,9 @@ def test_bad_files_and_outputs():
     ):
         with pytest.raises(InputError, match=message):
             merge_graphs("a.onnx", other, output)
+    with pytest.raises(InputError) as refused:
+        merge_graphs("a.onnx", "a.onnx", "text.onnx")
+    assert refused.value.field == "output"
     Path("a.onnx.data").write_bytes(b"short")
     with pytest.raises(InputError, match="Restore its data file"):
         merge_graphs("a.onnx", "a.onnx", "m.onnx")

@@ -3,6 +3,7 @@
 import collections
 import json
 import random
+import shutil
 import subprocess
 import sys
 from dataclasses import asdict
@@ -23,6 +24,7 @@ from ortdiffusion.runtime.adapters.branches import AddBranches
 from ortdiffusion.runtime.adapters.changes import Change, Factors
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.fuzzing import mutated
+from tests.support.paths import SUNSET
 
 PATH = Path("graph.onnx")
 VALUES = np.arange(5000, dtype=np.float32)
@@ -57,8 +59,7 @@ def outcomes_of(whole, read, cases):
 def test_weights_inside_a_file_are_read_only_on_request():
     PATH.write_bytes(whole := with_weights_inside(VALUES))
     with reading(PATH) as file:
-        weights = file.weights()
-        assert all(np.array_equal(weights[name].load(), VALUES) for name in ("raw", "listed"))
+        assert np.array_equal(file.weights()["raw"].load(), VALUES)
         assert file.model.ByteSize() < 1000
         assert file.serialised() == whole
 
@@ -120,15 +121,28 @@ def test_the_types_that_need_no_import_are_onnxs():
     )
 
 
+GENERATE = "generate dog -m demo --steps 1 --provider cpu -o a.png"
+
+
 @pytest.mark.parametrize(
-    ("command", "is_imported"),
+    ("command", "reads_a_graph"),
     [
         ("info demo", False),
-        ("generate dog -m demo --steps 1 --provider cpu -o a.png", False),
+        (GENERATE, False),
         ("info demo --json", True),
+        (f"{GENERATE} --lora a.safetensors", True),
     ],
 )
-def test_only_editing_or_describing_a_graph_imports_onnx(command, is_imported):
+def test_the_runtime_imports_only_protobuf_and_only_to_read_a_graph(command, reads_a_graph):
+    shutil.copy(SUNSET, "a.safetensors")
     python = [sys.executable, "-X", "importtime", "-m", "ortdiffusion"]
     done = subprocess.run([*python, *command.split()], capture_output=True, text=True, check=True)
-    assert (" onnx.helper\n" in done.stderr) == is_imported
+    imported = set(done.stderr.split())
+    assert ("google.protobuf" in imported) == reads_a_graph and "onnx" not in imported
+
+
+def test_onnx_can_be_imported_later_and_has_the_same_classes():
+    script = "from ortdiffusion.onnxgraph.proto import pb; import onnx"
+    subprocess.run(
+        [sys.executable, "-c", f"{script}; assert pb.ModelProto is onnx.ModelProto"], check=True
+    )

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnx import TensorProto, ValueInfoProto, helper
-from onnx.external_data_helper import uses_external_data
 
 from ortdiffusion.errors import InputError
 from ortdiffusion.manifest import DATA_FILE, GRAPH_FILE
 from ortdiffusion.onnxgraph import STANDARD_DOMAINS
-from ortdiffusion.onnxgraph.files import OnnxFile, append_tensor
+from ortdiffusion.onnxgraph.files import OnnxFile, append_tensor, is_external
 from ortdiffusion.onnxgraph.summary import Value
 
 # The runtime converts between the types of each group.
@@ -98,7 +97,7 @@ def weight_bytes(file: OnnxFile) -> int:
 
 def copy_into(file: OnnxFile, folder: Path) -> None:
     """Write the file as a part's graph, with all of its external data in one file beside it."""
-    if external := [tensor for tensor in file.tensors() if uses_external_data(tensor)]:
+    if external := list(filter(is_external, file.tensors())):
         with (folder / DATA_FILE).open("wb") as data:
             for tensor in external:
                 content = file.loaded(tensor).raw_data
