@@ -1,7 +1,7 @@
 """Building, editing and describing ONNX graphs.
 
 A plain generation reads no graph, and shouldn't wait for protobuf. So only `proto`, `builder`,
-`files`, `editor` and `summary` import it, and the runtime reaches them through `reading`.
+`files` and `editor` import it, and the runtime reaches them through `reading`.
 """
 
 from collections.abc import Iterable, Iterator

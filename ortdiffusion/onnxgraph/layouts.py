@@ -27,8 +27,11 @@ _OUTPUT_FACTORS = ("weight_steps{half}", "weight.scale", "output_steps", "output
 _INPUT_FACTORS = {"balance": 1, "weight.balance": 1, "input_steps": -1}
 
 
-def restored(stored: StoredPieces, name: str, shape: Sequence[int]) -> Array:
-    """Return a layer's weight or bias from its pieces, changed only by their rounding."""
+def restored(stored: StoredPieces, name: str, shape: Sequence[int], bits: int) -> Array:
+    """Return a layer's weight or bias from its pieces, changed only by their rounding.
+
+    `bits` is that of a weight in blocks, which its shape doesn't tell.
+    """
     layer, _, attribute = name.rpartition(".")
     halves = HALVES if name + HALVES[0] in stored else ("",)
     if attribute == "bias":
@@ -37,7 +40,7 @@ def restored(stored: StoredPieces, name: str, shape: Sequence[int]) -> Array:
         return _from_taps(stored, name).reshape(shape)
     if f"{name}.0" in stored:
         return _from_rotated(stored, name, shape[1]).reshape(shape)
-    pieces = [_with_factors(stored, layer, half, shape[1]) for half in halves]
+    pieces = [_with_factors(stored, layer, half, shape[1], bits) for half in halves]
     return (np.concatenate(pieces) if pieces[1:] else pieces[0]).reshape(shape)
 
 
@@ -55,11 +58,10 @@ def to_blocks(levels: Array, bits: int) -> Array:
     return levels[..., 0::2] | levels[..., 1::2] << 4 if bits == 4 else levels
 
 
-def _from_blocks(stored: StoredPieces, name: str, inputs: int) -> Array:
-    levels, middle = stored[name].load(), 128
-    if levels.shape[-1] == 16:  # 32 weights of four bits
+def _from_blocks(stored: StoredPieces, name: str, inputs: int, bits: int) -> Array:
+    levels, middle = stored[name].load(), 1 << (bits - 1)
+    if bits == 4:
         levels = np.stack([levels & 15, levels >> 4], axis=-1).reshape(*levels.shape[:2], -1)
-        middle = 8
     blocks = (levels.astype(np.float32) - middle) * _floats(stored, f"{name}.scales")[..., None]
     return np.reshape(blocks, (len(blocks), -1))[:, :inputs]
 
@@ -97,11 +99,11 @@ def _from_rotated(stored: StoredPieces, name: str, inputs: int) -> Array:
     return weight
 
 
-def _with_factors(stored: StoredPieces, layer: str, half: str, inputs: int) -> Array:
+def _with_factors(stored: StoredPieces, layer: str, half: str, inputs: int, bits: int) -> Array:
     """Return a weight that is stored in one piece, times the factors that were taken out of it."""
     name = f"{layer}.weight{half}"
     if f"{name}.scales" in stored:
-        weight = _from_blocks(stored, name, inputs)
+        weight = _from_blocks(stored, name, inputs, bits)
     elif (weight := _floats(stored, name)).ndim == 2:  # as MatMul takes it
         weight = weight.T
     elif weight.shape[1] != inputs:

@@ -3,10 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ortdiffusion.onnxgraph import STANDARD_DOMAINS, reading
-from ortdiffusion.onnxgraph.proto import TYPE_NAMES, pb
+
+if TYPE_CHECKING:
+    from ortdiffusion.onnxgraph.proto import pb
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,9 @@ class Value:
     optional: bool
 
     @classmethod
-    def of(cls, value: pb.ValueInfoProto, has_default: bool = False) -> Self:
+    def of(cls, value: "pb.ValueInfoProto", has_default: bool = False) -> Self:
+        from ortdiffusion.onnxgraph.proto import TYPE_NAMES
+
         is_optional = value.type.HasField("optional_type")
         kind = value.type.optional_type.elem_type if is_optional else value.type
         tensor, shape = kind.tensor_type, None
@@ -53,12 +57,12 @@ def summarise(path: Path) -> GraphSummary:
         )
 
 
-def _operator(node: pb.NodeProto) -> str:
+def _operator(node: "pb.NodeProto") -> str:
     name, domain = _text(node.op_type), _text(node.domain)
     return name if domain in STANDARD_DOMAINS else f"{domain}.{name}"
 
 
-def _size(dimension: pb.TensorShapeProto.Dimension) -> int | str | None:
+def _size(dimension: "pb.TensorShapeProto.Dimension") -> int | str | None:
     is_fixed = dimension.HasField("dim_value") and dimension.dim_value >= 0  # some tools write -1
     return dimension.dim_value if is_fixed else _text(dimension.dim_param) or None
 

@@ -16,6 +16,7 @@ class StoredWeights:
 
     def __init__(self, folder: Path, manifest: Manifest, part: str) -> None:
         self._folder = folder / part
+        self._bits = 4 if manifest.parts[part].precision == "int4" else 8
         files = [folder / name for name in manifest.files if name.startswith(f"{part}/")]
         graphs = [path for path in files if path.suffix == ".onnx"]
         # A packed export may have only stages.
@@ -40,7 +41,7 @@ class StoredWeights:
         layer = name.rpartition(".")[0]
         shape, pieces = self._layers[layer], self._pieces
         try:
-            return layouts.restored(pieces, name, shape)
+            return layouts.restored(pieces, name, shape, self._bits)
         except (LookupError, OSError, ValueError, OverflowError) as error:
             raise ModelError(
                 f"A DoRA needs the weights of {layer}, and those in {self._folder} can't be read: "
