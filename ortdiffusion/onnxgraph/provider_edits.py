@@ -36,7 +36,7 @@ class UseContribOperators:
 
     def apply(self, editor: "GraphEditor") -> None:
         for node in (node for node in editor.wiring.nodes if node.op_type in self.operators):
-            if node.op_type == "Gelu" and [each.s for each in node.attribute] == [b"tanh"]:
+            if node.op_type == "Gelu" and [a.s for a in node.attribute] == [b"tanh"]:
                 node.op_type = "FastGelu"
                 del node.attribute[:]
             if not node.attribute:

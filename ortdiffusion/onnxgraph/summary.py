@@ -47,7 +47,7 @@ class GraphSummary:
 def summarise(path: Path) -> GraphSummary:
     with reading(path) as file:
         defaults = {tensor.name for tensor in file.model.graph.initializer}
-        opsets = (each for each in file.model.opset_import if each.domain not in STANDARD_DOMAINS)
+        opsets = (o for o in file.model.opset_import if o.domain not in STANDARD_DOMAINS)
         return GraphSummary(
             inputs=[Value.of(value, name in defaults) for name, value in file.inputs.items()],
             outputs=list(map(Value.of, file.model.graph.output)),
