@@ -1,6 +1,5 @@
 """The arrays that pass between graphs, and the sizes of images."""
 
-import functools
 import math
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,14 +29,6 @@ class Size(NamedTuple):
 def require_finite(values: Array, stage: str, remedy: str) -> None:
     if not np.isfinite(values).all():
         raise GenerationError(f"The {stage} produced NaN or infinite values. {remedy}")
-
-
-@functools.cache
-def hadamard() -> Array:
-    """Return the rotation that an export gives each group of channels before rounding them."""
-    signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7)
-    matrix: Array = signs / np.sqrt(len(signs))
-    return matrix
 
 
 IDENTICAL_PSNR = 100.0

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from ortdiffusion.export.options import ExportOptions, PathLike
 
 __all__ = ["export_model", "merge_graphs", "replace_graph"]
 
-LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "onnx", "onnxslim", "gguf")
+LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "onnxslim", "gguf")
 
 
 def export_model(source: PathLike, output: PathLike | None = None, **options: Any) -> Path:
@@ -60,12 +59,11 @@ def merge_graphs(
     `if_given` names an input that only one of them has, and replaces `use_first`: that model runs
     when the input is given, and the other when it is left out.
     """
-    require_libraries(["onnx"])
     from ortdiffusion.export.merge import merge
 
     return merge(Path(first), Path(second), Path(output), force, if_given)
 
 
-def require_libraries(packages: Iterable[str] = LIBRARIES) -> None:
-    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+def require_libraries() -> None:
+    if missing := [name for name in LIBRARIES if importlib.util.find_spec(name) is None]:
         raise SetupError(f"This needs {', '.join(missing)}. Run {install_command('export')}.")

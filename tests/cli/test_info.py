@@ -116,13 +116,13 @@ def test_what_other_tools_may_write(onnx):
         ("a", "bfloat16", [0, None, "n"], True),
         ("b", "sequence", None, False),
         ("c", "float32", None, False),
-        ("d", "ONNX type 22", [None], False),
+        ("d", "int4", [None], False),
     ]
     assert (summary.opset, summary.operators) == (18, {"OptionalHasElement": 1})
 
 
-def test_json_needs_no_onnx_and_is_all_that_is_printed():
-    script = "import sys; sys.modules['onnx'] = None; from ortdiffusion.cli import main; main()"
+def test_json_is_all_that_is_printed():
+    script = "from ortdiffusion.cli import main; main()"
     out = subprocess.check_output([sys.executable, "-c", script, "info", "demo", "--json"])
     assert json.loads(out)["parts"]["vae_decoder"]["graphs"]["model.onnx"]["operators"]["Conv"] > 0
 

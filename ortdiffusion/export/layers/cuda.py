@@ -8,8 +8,8 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.tuned import TunedLayers
 from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, Dimensions
+from ortdiffusion.onnxgraph.layouts import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 
-_TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _SPLIT_GELU_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # the kernel is compiled for these
 
 
@@ -17,13 +17,13 @@ class CudaLayers(TunedLayers):
     channel_axis = 3
 
     def enter(self, x: str) -> str:
-        return self.op("Transpose", x, perm=_TO_LAST)
+        return self.op("Transpose", x, perm=TO_CHANNELS_LAST)
 
     def leave(self, x: str) -> str:
-        return self.op("Transpose", x, perm=_TO_FIRST)
+        return self.op("Transpose", x, perm=TO_CHANNELS_FIRST)
 
     def map_dimensions(self, outside: Dimensions) -> Dimensions:
-        return [outside[axis] for axis in _TO_LAST]
+        return [outside[axis] for axis in TO_CHANNELS_LAST]
 
     def sides(self, x: str) -> str:
         return self.graph.shape(x, 1, 3)
@@ -50,8 +50,8 @@ class CudaLayers(TunedLayers):
             if not self.graph.fused:
                 return self._named(result, super()._conv(module, self.leave(x), pads))
             name, weight = self.take(module, "weight")
-            shape = tuple(weight.shape[axis] for axis in _TO_LAST)
-            weight = weight.mapped(lambda values: values.transpose(_TO_LAST), shape=shape)
+            shape = tuple(weight.shape[axis] for axis in TO_CHANNELS_LAST)
+            weight = weight.mapped(lambda values: values.transpose(TO_CHANNELS_LAST), shape=shape)
             bias = [] if module.bias is None else [self.parameter(module, "bias")]
             return self.op(
                 "NhwcConv",
@@ -92,4 +92,4 @@ class CudaLayers(TunedLayers):
             return self.op("BiasSplitGelu", both, bias, name=result, domain=CONTRIB_DOMAIN)
 
     def _named(self, name: str, channels_first: str) -> str:
-        return self.op("Transpose", channels_first, name=name, perm=_TO_LAST)
+        return self.op("Transpose", channels_first, name=name, perm=TO_CHANNELS_LAST)

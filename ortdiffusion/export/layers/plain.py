@@ -10,8 +10,8 @@ import torch
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Matmul, Module, Parameters, Read
+from ortdiffusion.onnxgraph import Site, SiteKind
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, Dimensions, Graph
-from ortdiffusion.onnxgraph.sites import Kind, Site
 
 RMS_NORM = "SimplifiedLayerNormalization"  # ONNX Runtime's, though in the standard domain
 _MASKED = -1e9
@@ -30,7 +30,7 @@ class Layers(Parameters):
         self.matmul = matmul(self)
         self.embedding, self.attention = self.matmul.embedding, self.matmul.attention
 
-    def site(self, module: Module, kind: Kind, x: str, y: str, **details: Any) -> str:
+    def site(self, module: Module, kind: SiteKind, x: str, y: str, **details: Any) -> str:
         """Note where a LoRA for this layer would read and add."""
         shape = list(module.weight.shape)
         self.graph.sites.append(Site(self.name_of(module), kind, x, y, shape, **details))
@@ -74,7 +74,7 @@ class Layers(Parameters):
         y = self._upsampled_conv(module, x, sides)
         return self._conv_site(module, "upsampled", x, y, [*module.padding, *module.padding])
 
-    def _conv_site(self, module: Module, kind: Kind, x: str, y: str, pads: list[int]) -> str:
+    def _conv_site(self, module: Module, kind: SiteKind, x: str, y: str, pads: list[int]) -> str:
         strides, is_last = list(module.stride), self.channel_axis != 1
         return self.site(module, kind, x, y, strides=strides, pads=pads, channels_last=is_last)
 

@@ -2,9 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
 from functools import partial, reduce
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ import numpy as np
 from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.onnxgraph import layouts
 from ortdiffusion.onnxgraph.builder import BOOL, CONTRIB_DOMAIN, INT64, Upsampler
 from ortdiffusion.options import MAX_SIDE
 
@@ -21,17 +20,13 @@ _PADDING = np.array([-1], np.int32)  # a row and a column of zeros are appended 
 _SOURCES = np.arange(-1, MAX_SIDE + 1, dtype=np.int32) // 2
 
 
-def _tap(row: int, column: int) -> Callable[[Array], Array]:
-    return lambda weight: weight[..., row, column].T
-
-
 class TunedLayers(Layers):
     def geglu(self, module: Module, x: str) -> str:
         # Two matmuls, so that no copy has to split their result.
         half = module.out_features // 2
         values, gate = (
             self.site(module, "linear", x, y, rows=[index * half, (index + 1) * half])
-            for index, y in enumerate(self.matmul.linear(module, x, (".values", ".gate")))
+            for index, y in enumerate(self.matmul.linear(module, x, layouts.HALVES))
         )
         return self.op("Mul", values, self.activation("gelu", gate))
 
@@ -43,12 +38,11 @@ class TunedLayers(Layers):
         x = self.op("Pad", self.op("Transpose", x, perm=[0, 2, 3, 1]), [0, 0, 0, 0, 0, 1, 1, 0])
         name, weight = self.take(module, "weight")
 
-        taps = {
-            (row, column): self.graph.weight(
-                f"{name}.{row}{column}", weight.mapped(_tap(row, column), shape=weight.shape[1::-1])
-            )
-            for row, column in product(range(3), repeat=2)
-        }
+        taps = {}
+        for (row, column), suffix in layouts.TAPS.items():
+            to_tap = partial(layouts.to_tap, row=row, column=column)
+            piece = weight.mapped(to_tap, shape=weight.shape[1::-1])
+            taps[row, column] = self.graph.weight(name + suffix, piece)
         bias, add = self.parameter(module, "bias"), partial(self.op, "Add")
 
         def some_channels(start: int, stop: int) -> str:

@@ -12,10 +12,10 @@ from ortdiffusion.export.networks.network import Sizes, TorchTensors
 from ortdiffusion.export.networks.text_encoder import TextEncoder
 from ortdiffusion.export.sources.names import AliasesOf, open_clip
 from ortdiffusion.export.sources.source import Component
+from ortdiffusion.onnxgraph import Site
 from ortdiffusion.onnxgraph.builder import BOOL, INT32, INT64
-from ortdiffusion.onnxgraph.sites import Site
 from ortdiffusion.options import MAX_CLIP_SKIP
-from ortdiffusion.runtime.adapters.branches import TOKEN_TABLE
+from ortdiffusion.runtime.adapters.active import TOKEN_TABLE
 from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ortdiffusion.arrays import Array, hadamard
+from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers.matmul import Module, Parameters
 from ortdiffusion.export.precision.floats import TINY, WEIGHT_LENGTH, Float16Matmul, ReducedMatmul
 from ortdiffusion.export.precision.qdq import dequantised
@@ -25,6 +25,7 @@ from ortdiffusion.export.precision.rounding import (
     unsaturated_steps,
 )
 from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT, FLOAT16, INT8, UINT8
+from ortdiffusion.onnxgraph.layouts import hadamard, to_blocks, to_rotated
 
 # As `accuracy_level`. In int8 they get a scale for each block too.
 _FP32_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4
@@ -82,10 +83,7 @@ class BlockMatmul(ReducedMatmul):
         zero = 1 << (self.bits - 1)
         scales = torch.where(-low > high, low, high) / -zero
         blocks.mul_(reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
-        levels = blocks.to(torch.uint8).numpy()
-        if self.bits == 4:
-            levels = levels[..., 0::2] | levels[..., 1::2] << 4
-        return levels, scales.numpy()
+        return to_blocks(blocks.to(torch.uint8).numpy(), self.bits), scales.numpy()
 
 
 class CudaBlockMatmul(BlockMatmul, Float16Matmul):
@@ -179,11 +177,7 @@ class RotatedInt8Matmul(ReducedMatmul):
         rotated = (values.reshape(-1, _GROUP) @ torch.tensor(_HADAMARD).float()).view(values.shape)
         steps = unsaturated_steps(rotated[..., None])
         levels = rotated.mul_(reciprocal(steps)[:, None]).round_().to(torch.int8)
-        pieces: dict[str, Array] = {}
-        for at in range(0, len(levels), _OUTPUTS_AT_ONCE):
-            rows = slice(at, at + _OUTPUTS_AT_ONCE)
-            pieces |= {f".{at}": levels[rows].T.numpy(), f".{at}.scales": steps[rows].numpy()}
-        return pieces
+        return to_rotated(levels.numpy(), steps.numpy(), _OUTPUTS_AT_ONCE)
 
     def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
         graph, key = self.graph, (x, self._siblings.get(name, (name,)))

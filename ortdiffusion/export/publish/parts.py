@@ -30,10 +30,10 @@ from ortdiffusion.manifest import (
     Tokenization,
     variant_of,
 )
+from ortdiffusion.onnxgraph import SITES_KEY
 from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.onnxgraph.files import store_weights, write_graph
 from ortdiffusion.runtime.adapters.embeddings import write_bundle
-from ortdiffusion.runtime.adapters.splice import SITES_KEY
 from ortdiffusion.runtime.engine.providers import providers_for
 
 log = logging.getLogger(__name__)

@@ -26,7 +26,7 @@ from ortdiffusion.runtime.inspector import Inspector
 
 _START = """
 import json, sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers", "onnx"]))
+sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers"]))
 job = json.loads(sys.stdin.readline())
 sys.path[:] = job["path"]
 from ortdiffusion.export.reference.ort_process import serve

@@ -5,16 +5,18 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ortdiffusion.arrays import Array, Tensors, Values
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER
-from ortdiffusion.onnxgraph.sites import FLOAT
-from ortdiffusion.runtime.engine.graph_edits import GraphEditor
+from ortdiffusion.onnxgraph import FLOAT
 from ortdiffusion.runtime.model import Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse, Feed, Rows, Target, misfit
+
+if TYPE_CHECKING:
+    from ortdiffusion.onnxgraph.editor import GraphEditor
 
 _MAKES_SKIP = re.compile(r"conv_in|down_blocks\.\d+\.(resnets\.\d+\.conv2|downsamplers\.0\.conv)")
 _READS_SKIP = re.compile(r"up_blocks\.\d+\.resnets\.\d+\.conv_shortcut")
@@ -34,7 +36,7 @@ class _AddResiduals:
     residuals: tuple[_Residual, ...]
     count: int  # of ControlNets
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         added, op = editor.added, editor.added.op
         for reader in sorted(editor.sites.keys() & {each.reader for each in self.residuals}):
             site, padded = editor.sites[reader], []

@@ -8,8 +8,8 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array, Size, Tensors, Values
 from ortdiffusion.errors import InputError
+from ortdiffusion.onnxgraph import Edit
 from ortdiffusion.request import Request
-from ortdiffusion.runtime.engine.graph_edits import Edit
 from ortdiffusion.runtime.model import Model
 
 

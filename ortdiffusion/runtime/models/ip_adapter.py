@@ -3,29 +3,26 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ortdiffusion.arrays import Tensors, Values
 from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES
-from ortdiffusion.onnxgraph.protobuf import Message
-from ortdiffusion.onnxgraph.sites import FLOAT
-from ortdiffusion.runtime.adapters.branches import Nodes
+from ortdiffusion.onnxgraph import FLOAT
+from ortdiffusion.onnxgraph.wiring import attributes_of
 from ortdiffusion.runtime.adapters.lora import Shapes
-from ortdiffusion.runtime.adapters.splice import GRAPH, NODE, NODE_INPUT, NODE_KIND, NODE_OUTPUT
-from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse, Feed, Rows, Target, misfit
 from ortdiffusion.runtime.safety import clip_input
+
+if TYPE_CHECKING:
+    from ortdiffusion.onnxgraph.editor import Additions, GraphEditor
 
 _CLIP_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)[:, None, None]
 _CLIP_DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)[:, None, None]
 _BLOCKS = ("down_blocks", "up_blocks", "mid_block")  # in the order that adapters number layers
 _QUERY, _OUT = ".attn2.to_q", ".attn2.to_out.0"
-# Field numbers, from onnx.proto.
-_INITIALIZER, _TENSOR_NAME, _RAW_DATA = 5, 8, 9
-_ATTRIBUTE, _ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER = 5, 1, 3
 
 
 class _Block(NamedTuple):
@@ -40,11 +37,11 @@ class _AttendToPictures:
     blocks: tuple[_Block, ...]
     tokens: tuple[int, ...]  # of each adapter
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         added, sites = editor.added, editor.sites
         numbers = {block.name + _QUERY: number for number, block in enumerate(self.blocks)}
         queries = {site.y: site for layer, site in sites.items() if layer in numbers}
-        heads = _head_counts(editor.model.first(GRAPH), list(queries))
+        heads = _head_counts(editor, list(queries))
         for site in queries.values():
             number = numbers[site.layer]
             # In fp32, since fp16's ranges were measured without these keys.
@@ -53,7 +50,7 @@ class _AttendToPictures:
             out = sites[self.blocks[number].name + _OUT]
             editor.add_to(out.x, added.cast(total, FLOAT, out.x_type))
 
-    def _attend(self, added: Nodes, number: int, query: str, heads: int) -> str:
+    def _attend(self, added: "Additions", number: int, query: str, heads: int) -> str:
         """Return the sum of an attention for each adapter. Its scale is in its values."""
         op, width = added.op, self.blocks[number].width
 
@@ -78,22 +75,18 @@ def _input_name(adapter: int, output: str) -> str:
     return f"ip.{adapter}.{output}"
 
 
-def _head_counts(graph: Message, queries: Sequence[str]) -> dict[str, int]:
+def _head_counts(editor: "GraphEditor", queries: Sequence[str]) -> dict[str, int]:
     """Follow each query to its attention, since only that says how many heads there are."""
-    constants = {each.first(_TENSOR_NAME).text(): each for each in graph.all(_INITIALIZER)}
     origins, heads = {query: query for query in queries}, dict[str, int]()
-    for node in graph.all(NODE):
-        if (query := origins.get(node.first(NODE_INPUT).text())) is None:
+    for node in editor.wiring.nodes:
+        if not node.input or (query := origins.get(node.input[0])) is None:
             continue
-        match node.first(NODE_KIND).text():
-            case "MultiHeadAttention":
-                stated = {each.first(_ATTRIBUTE_NAME).text(): each for each in node.all(_ATTRIBUTE)}
-                heads[query] = stated["num_heads"].first(_ATTRIBUTE_INTEGER).integer()
-            case "Reshape":  # to [batch, tokens, heads, width]
-                shape = constants[list(node.all(NODE_INPUT))[1].text()].first(_RAW_DATA)
-                heads[query] = int(np.frombuffer(shape.encoded(), "<i8")[2])
-            case _:
-                origins[node.first(NODE_OUTPUT).text()] = query
+        if node.op_type == "MultiHeadAttention":
+            heads[query] = attributes_of(node)["num_heads"].i
+        elif node.op_type == "Reshape":  # to [batch, tokens, heads, width]
+            heads[query] = int(np.frombuffer(editor.initializers[node.input[1]].raw_data, "<i8")[2])
+        else:
+            origins[node.output[0]] = query
     return heads
 
 

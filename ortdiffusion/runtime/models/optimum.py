@@ -21,7 +21,7 @@ from ortdiffusion.manifest import (
     Recipe,
     Tokenization,
 )
-from ortdiffusion.onnxgraph.protobuf import mapped
+from ortdiffusion.onnxgraph import FLOAT16, reading
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.sampling import diffusers_configs
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE, read_sampling
@@ -35,7 +35,6 @@ NEEDED_FILE = re.compile(
 _PIPELINE = re.compile(
     r"(ORT|Onnx)?(StableDiffusion|LatentConsistencyModel)(XL)?(Img2Img|Inpaint)?Pipeline"
 )
-_FLOAT16 = 10
 _CLIP_LENGTH = 77
 # What diffusers and transformers give the keys that are read here, by how a part's name starts.
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -140,9 +139,9 @@ def _part(folder: Path, name: str, configs: dict[str, Any]) -> Part:
         interface = {"width": configs[name]["hidden_size"]}
         own = name.replace("text_encoder", "tokenizer")
         tokenization = Tokenization(own, _CLIP_LENGTH, pad_id(folder / own))
-    with mapped(folder / name / GRAPH_FILE) as model:
-        opset = model.first(8, 2).integer()
-        is_half = model.first(7, 12, 2, 1, 1).integer() == _FLOAT16  # the first output's type
+    with reading(folder / name / GRAPH_FILE) as file:
+        opset, output = file.opset, file.model.graph.output[0]
+    is_half = output.type.tensor_type.elem_type == FLOAT16
     precision = "fp16" if is_half else "fp32"
     files = (p for p in (folder / name).iterdir() if NEEDED_FILE.fullmatch(f"{name}/{p.name}"))
     sizes = {precision: sum(path.stat().st_size for path in files)}

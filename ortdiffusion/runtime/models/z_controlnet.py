@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -18,10 +18,12 @@ from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import CONTROLNET, GRAPH_FILE, HINT_ENCODER, VAE_ENCODER
 from ortdiffusion.model_names import is_for_eight_steps
 from ortdiffusion.runtime import vae
-from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 from ortdiffusion.runtime.model import FIRST, Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models.family import AddOnRules, AddOnUse, Feed, Rows, Target, misfit
 from ortdiffusion.runtime.results import to_pixels
+
+if TYPE_CHECKING:
+    from ortdiffusion.onnxgraph.editor import GraphEditor
 
 _REFINER = "control_refiner"  # a part, which version 2.0 lacks
 _CONTROL, _REFINED = "control.tokens", "control.refined"
@@ -37,7 +39,7 @@ class _AddHints:
     hints: tuple[tuple[str, str], ...]  # each new input, and the block that it follows
     batch: int
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         added = editor.added
         for block in dict.fromkeys(block for _, block in self.hints):
             if site := editor.sites.get(block + _LAST_LAYER):  # or it is in another stage
@@ -53,7 +55,7 @@ class _Embedders:
 
     name: ClassVar[str] = "embedders"
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         time = editor.sites["noise_refiner.0.adaLN_modulation.0"].x
         editor.cut_to(_inputs_of(editor, _NOISE_REFINER) | {_TIME: time})
 
@@ -64,12 +66,12 @@ class _Refiners(_AddHints):
 
     name: ClassVar[str] = "refiners"
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         super().apply(editor)
         editor.cut_to(_inputs_of(editor, _LAYERS))
 
 
-def _inputs_of(editor: GraphEditor, blocks: str) -> dict[str, str]:
+def _inputs_of(editor: "GraphEditor", blocks: str) -> dict[str, str]:
     return {_TOKENS: editor.read_by(f"{blocks}.0.attention_norm1"), _ANGLES: editor.read_by(blocks)}
 
 

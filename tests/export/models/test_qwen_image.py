@@ -22,8 +22,8 @@ from ortdiffusion.export.sources.source import open_folder
 from ortdiffusion.export.sources.tensors import StoredTensor
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.onnxgraph.builder import Graph
+from ortdiffusion.onnxgraph.editor import GraphEditor
 from ortdiffusion.onnxgraph.files import store_weights, write_graph
-from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support import oracle, qwen_image
 from tests.support.graphs import load_graph, session, shapes

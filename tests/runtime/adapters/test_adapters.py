@@ -312,9 +312,7 @@ def test_another_lora_of_the_same_layers_needs_no_new_load_and_files_are_read_an
 
 def test_a_compilers_cache_is_keyed_on_the_branches(demo):
     adapted = demo._adapters.adapt(Request("", lora=SUNSET))[1][0]
-    assert (
-        len({each._describe("unet", "model.onnx").digest for each in (demo._model, adapted)}) == 2
-    )
+    assert len({each.graph("unet", "model.onnx").digest for each in (demo._model, adapted)}) == 2
 
 
 def test_from_finds_them_again_by_name(cli):
