@@ -3,44 +3,52 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.manifest import ATTENTION_NODE
-from ortdiffusion.onnxgraph.sites import Site
+from ortdiffusion.onnxgraph import CONTRIB_DOMAIN as CONTRIB_DOMAIN
+from ortdiffusion.onnxgraph import Site
+from ortdiffusion.onnxgraph.proto import (
+    make_node,
+    make_tensor,
+    make_value,
+    numpy_type,
+    onnx_type,
+    pb,
+)
+from ortdiffusion.onnxgraph.wiring import Wiring, inputs_of
 from ortdiffusion.version import __version__
 
-FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
-UINT16, INT32, INT64 = TensorProto.UINT16, TensorProto.INT32, TensorProto.INT64
-BOOL, INT8, UINT8 = TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8
-CONTRIB_DOMAIN = "com.microsoft"
+FLOAT, FLOAT16, BFLOAT16 = pb.TensorProto.FLOAT, pb.TensorProto.FLOAT16, pb.TensorProto.BFLOAT16
+UINT16, INT32, INT64 = pb.TensorProto.UINT16, pb.TensorProto.INT32, pb.TensorProto.INT64
+BOOL, INT8, UINT8 = pb.TensorProto.BOOL, pb.TensorProto.INT8, pb.TensorProto.UINT8
 
 Dimensions: TypeAlias = Sequence[int | str]
 
 
 @dataclass(frozen=True)
 class Weight:
+    """A tensor's shape and type, and a function that reads its values."""
+
     shape: tuple[int, ...]
     dtype: int
     load: Callable[[], Array]
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * int(helper.tensor_dtype_to_np_dtype(self.dtype).itemsize)
+        return math.prod(self.shape) * numpy_type(self.dtype).itemsize
 
     def mapped(self, function: Callable[[Array], Array], **changes: Any) -> "Weight":
         return dataclasses.replace(self, load=lambda: function(self.load()), **changes)
 
     def as_type(self, dtype: int) -> "Weight":
-        kind = helper.tensor_dtype_to_np_dtype(dtype)
-        return self.mapped(lambda values: values.astype(kind, copy=False), dtype=dtype)
+        return self.mapped(lambda values: values.astype(numpy_type(dtype), copy=False), dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class Graph:
     ) -> None:
         self.name, self.opset, self.fused, self.staged = name, opset, fused, staged
         self.for_cuda = for_cuda
-        self.nodes: list[onnx.NodeProto] = []
+        self.nodes: list[pb.NodeProto] = []
         self.inputs: dict[str, Dimensions] = {}
         self.outputs: dict[str, Dimensions] = {}
         self.handovers: dict[str, dict[str, Dimensions]] = {}  # each stage's outputs
@@ -74,6 +82,7 @@ class Graph:
         self.precise: set[str] = set()  # nodes and inputs that stay fp32 at any precision
         self._scope, self.in_precise_scope = "", False
         self._uses: Counter[str] = Counter()
+        self._constant_prefix = "constant"
         self._constant_names: dict[object, str] = {}
 
     @property
@@ -112,9 +121,9 @@ class Graph:
         elif not isinstance(value, np.ndarray | np.generic):
             array = array.astype(np.int64)
         key = (array.dtype, array.shape, array.tobytes())
-        name = self._constant_names.setdefault(key, f"constant_{len(self._constant_names)}")
-        self.constants[name] = array
-        self.dtypes[name] = helper.np_dtype_to_tensor_dtype(array.dtype)
+        unused = f"{self._constant_prefix}_{len(self._constant_names)}"
+        name = self._constant_names.setdefault(key, unused)
+        self.constants[name], self.dtypes[name] = array, onnx_type(array)
         return name
 
     def op(
@@ -126,13 +135,15 @@ class Graph:
         **attributes: Any,
     ) -> str:
         """Add a node. Inputs that aren't names become constants; the type is the first one's."""
-        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
-        name = name or self.fresh_name(op_type)
-        self.nodes.append(helper.make_node(op_type, names, [name], name=name, **attributes))
+        names, name = self.names_of(inputs), name or self.fresh_name(op_type)
+        self.nodes.append(make_node(op_type, names, name, **attributes))
         self.dtypes[name] = dtype or attributes.get("to") or self.dtypes[names[0]]
         if self.in_precise_scope:
             self.precise.add(name)
         return name
+
+    def names_of(self, inputs: Iterable[Any]) -> list[str]:
+        return [value if isinstance(value, str) else self.constant(value) for value in inputs]
 
     def fresh_name(self, label: str) -> str:
         name = f"{self._scope}/{label}"
@@ -163,8 +174,8 @@ class Graph:
         element = self.fresh_name("element")
         self.dtypes[element] = self.dtypes[vector]
         result = body(element)
-        output = helper.make_tensor_value_info(result, self.dtypes[result], None)
-        inner = helper.make_graph(self.nodes, element, [self._declare(element, [])], [output])
+        inner = pb.GraphProto(name=element, node=self.nodes, input=self.declared({element: []}))
+        inner.output.append(make_value(result, self.dtypes[result], None))
         self.nodes = outer
         return self.op("Scan", vector, dtype=self.dtypes[result], body=inner, num_scan_inputs=1)
 
@@ -180,8 +191,8 @@ class Graph:
             return self.op("Pad", value, self.op("Concat", *filter(None, pads), axis=0))
 
         with self.scope(name):
-            both = padded(first, second, rank + axis), padded(second, first, axis)
-            return self.op("Add", *both, name=name)
+            first, second = padded(first, second, rank + axis), padded(second, first, axis)
+            return self.op("Add", first, second, name=name)
 
     def size_as_operand(self, size: str) -> str:
         """Return a size of one element in a form that suits arithmetic with tensors."""
@@ -209,25 +220,22 @@ class Graph:
             return self.op(op_type, value, axes)
         return self.op(op_type, value, axes=axes)
 
-    def nodes_for(self, outputs: Iterable[str], given: Container[str] = ()) -> list[onnx.NodeProto]:
+    def nodes_for(self, outputs: Iterable[str], given: Container[str] = ()) -> list[pb.NodeProto]:
         """Return the nodes that compute these outputs from the inputs and the `given` values."""
-        needed = set(outputs)
-        for node in reversed(self.nodes):
-            if node.name in needed and node.name not in given:
-                needed.update(node.input)
-        return [node for node in self.nodes if node.name in needed and node.name not in given]
+        return Wiring(self.nodes).upstream(outputs, given)[0]
 
-    def to_model(self) -> onnx.ModelProto:
+    def to_model(self) -> pb.ModelProto:
         """Return a model with the weights as inputs, so tools keep their names and need no data."""
-        declared = {**self.inputs, **{name: weight.shape for name, weight in self.weights.items()}}
-        inner = (node for outer in self.nodes for each in outer.attribute for node in each.g.node)
-        used = {name for node in (*self.nodes, *inner) for name in node.input}
+        from onnx import helper
+
+        weights = {name: weight.shape for name, weight in self.weights.items()}
+        used = {name for node in self.nodes for name in inputs_of(node)}
         graph = helper.make_graph(
             self.nodes,
             self.name,
-            [self._declare(name, dimensions) for name, dimensions in declared.items()],
-            [self._declare(name, dimensions) for name, dimensions in self.outputs.items()],
-            [numpy_helper.from_array(v, key) for key, v in self.constants.items() if key in used],
+            self.declared({**self.inputs, **weights}),
+            self.declared(self.outputs),
+            [make_tensor(key, v) for key, v in self.constants.items() if key in used],
         )
         fused = [node for node in graph.node if node.op_type == "MultiHeadAttention"]
         for number, node in enumerate(fused):
@@ -244,5 +252,5 @@ class Graph:
             producer_version=__version__,
         )
 
-    def _declare(self, name: str, dimensions: Dimensions) -> onnx.ValueInfoProto:
-        return helper.make_tensor_value_info(name, self.dtypes[name], list(dimensions))
+    def declared(self, values: Mapping[str, Dimensions]) -> list[pb.ValueInfoProto]:
+        return [make_value(name, self.dtypes[name], shape) for name, shape in values.items()]

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Matmul, Module, ModuleWeights, Read
+from ortdiffusion.onnxgraph import Site, SiteKind
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, Dimensions, Graph
-from ortdiffusion.onnxgraph.sites import Kind, Site
 
 RMS_NORM = "SimplifiedLayerNormalization"  # ONNX Runtime's, though in the standard domain
 _MASKED = -1e9
@@ -37,7 +38,7 @@ class Layers(ModuleWeights):
         self.matmul, self._area = matmul(self), float(area)
         self.embedding, self.attention = self.matmul.embedding, self.matmul.attention
 
-    def site(self, module: Module, kind: Kind, x: str, y: str, **details: Any) -> str:
+    def site(self, module: Module, kind: SiteKind, x: str, y: str, **details: Any) -> str:
         """Note where a LoRA for this layer would read and add."""
         shape = list(module.weight.shape)
         self.graph.sites.append(Site(self.name_of(module), kind, x, y, shape, **details))
@@ -60,7 +61,6 @@ class Layers(ModuleWeights):
         return self.op("Mul", values, self.activation("gelu", gate))
 
     def sinusoids(self, times: str, width: int, shift: float = 0, cos_first: bool = True) -> str:
-        import torch  # late, so that an export's first checks can read the table of targets
 
         half = width // 2
         # By torch, in float32: at timestep 999 one bit of a frequency shows in the result.
@@ -83,7 +83,7 @@ class Layers(ModuleWeights):
         y = self._upsampled_conv(module, x, sides)
         return self._conv_site(module, "upsampled", x, y, [*module.padding, *module.padding])
 
-    def _conv_site(self, module: Module, kind: Kind, x: str, y: str, pads: list[int]) -> str:
+    def _conv_site(self, module: Module, kind: SiteKind, x: str, y: str, pads: list[int]) -> str:
         strides, is_last = list(module.stride), self.channel_axis != 1
         return self.site(module, kind, x, y, strides=strides, pads=pads, channels_last=is_last)
 

@@ -15,10 +15,10 @@ from ortdiffusion.export.networks.text_encoder import TextEncoder, example_promp
 from ortdiffusion.export.sources.names import AliasesOf, open_clip
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.messages import option
+from ortdiffusion.onnxgraph import Site
 from ortdiffusion.onnxgraph.builder import BOOL, INT32, INT64
-from ortdiffusion.onnxgraph.sites import Site
 from ortdiffusion.options import MAX_CLIP_SKIP
-from ortdiffusion.runtime.adapters.branches import TOKEN_TABLE
+from ortdiffusion.runtime.adapters.active import TOKEN_TABLE
 from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 
 STATES = ("last_hidden_state", "pooler_output", "penultimate_hidden_state")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -18,13 +18,16 @@ from ortdiffusion.imaging.masks import as_edge_map
 from ortdiffusion.imaging.transparency import laid_on
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER
 from ortdiffusion.messages import option, warn
-from ortdiffusion.onnxgraph.sites import FLOAT
+from ortdiffusion.onnxgraph import FLOAT
+from ortdiffusion.onnxgraph.editor import GraphEditor
 from ortdiffusion.options import FIELDS, NONE
 from ortdiffusion.request import Request, canny_thresholds
-from ortdiffusion.runtime.engine.graph_edits import GraphEditor
 from ortdiffusion.runtime.model import Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models.family import AddOnGroup, AddOnUse, Rows, misfit
 from ortdiffusion.runtime.source_image import SourceImage
+
+if TYPE_CHECKING:
+    pass
 
 _SAME_SHAPE = 1.05  # an image that is stretched less than this goes unremarked
 # A ControlNet's weights don't say what it follows, but its mode or its name often does.
@@ -163,7 +166,7 @@ class _AddResiduals:
     residuals: tuple[_Residual, ...]
     count: int  # of ControlNets
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         added, op = editor.added, editor.added.op
         for reader in sorted(editor.sites.keys() & {each.reader for each in self.residuals}):
             site, padded = editor.sites[reader], []

@@ -11,9 +11,9 @@ from ortdiffusion.arrays import Array, Size, Tensors, Values
 from ortdiffusion.errors import InputError, about
 from ortdiffusion.imaging import ImageLike, read_picture
 from ortdiffusion.messages import option
+from ortdiffusion.onnxgraph import Edit
 from ortdiffusion.options import FIELDS
 from ortdiffusion.request import Request
-from ortdiffusion.runtime.engine.graph_edits import Edit
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.source_image import SourceImage
 
