@@ -1,18 +1,26 @@
 PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
+PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 export ORT_DISABLE_TELEMETRY ?= 1
 export HF_HUB_DISABLE_TELEMETRY ?= 1
 # Packages are installed uncompiled, so without this every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cuda test-full lint demo-export bench node-client trained-t5 published-vaes
+.PHONY: demo test test-quick test-studies test-cuda test-full lint demo-export bench node-client trained-t5 published-vaes
 
 demo: .venv-demo/installed
 	$(DEMO)/ortdiffusion generate "Draw a dog" --steps 20 -m demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(DEV)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not study and not full_size"
+
+test-quick: .venv/installed
+	$(PYTEST) -m "not study and not slow" $(addprefix --ignore tests/,export page cuda published full_size) \
+	  tests tests/export/models/test_families.py tests/export/models/test_flux2.py
+
+test-studies: .venv/installed
+	$(PYTEST) -m study
 
 # The packages of examples/node, without which `make test` skips that client.
 node-client: examples/node/node_modules/installed
@@ -20,14 +28,14 @@ examples/node/node_modules/installed: examples/node/package.json examples/node/p
 	cd examples/node && ONNXRUNTIME_NODE_INSTALL=skip npm ci --no-audit --no-fund
 	touch $@
 
-# A small trained T5. `make test` skips its tests unless ORTDIFFUSION_T5 names this folder.
+# A small trained T5. Its tests skip unless ORTDIFFUSION_T5 names this folder.
 trained-t5: models/flan-t5-small/downloaded
 models/flan-t5-small/downloaded: | .venv/installed
 	$(DEV)/hf download google/flan-t5-small --quiet --local-dir $(@D) \
 	  config.json model.safetensors special_tokens_map.json tokenizer.json tokenizer_config.json
 	touch $@
 
-# SD's and SDXL's VAEs. `make test` skips their tests unless ORTDIFFUSION_VAES names this folder.
+# SD's and SDXL's VAEs. Their tests skip unless ORTDIFFUSION_VAES names this folder.
 published-vaes: models/published-vaes/downloaded
 models/published-vaes/downloaded: | .venv/installed
 	$(DEV)/hf download stabilityai/sd-vae-ft-mse --quiet --local-dir $(@D)/sd \
