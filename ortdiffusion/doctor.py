@@ -19,7 +19,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,9 @@ _PROVIDER_PACKAGES = re.compile(
 
 @dataclass
 class Findings:
+    """A provider's results. Its process fills them in, and `judge` adds the summary and rows."""
+
+    summary: str = ""
     doing: str | None = STARTING  # or a check's name; None at the end
     start_error: str | None = None  # why it didn't start
     ort_name: str = ""
@@ -87,39 +90,32 @@ class Findings:
             file.write(pickle.dumps(vars(self)))
 
 
-@dataclass(frozen=True)
-class Verdict:
-    summary: str
-    details: list[tuple[str, str]]
-    findings: Findings
-
-
 def diagnose(chosen: Sequence[str], seconds: float, show: Callable[[str, str], None]) -> bool:
     """Show each row, and return whether all is well. With none `chosen`, check all installed.
 
     A wheel offers providers for hardware that the machine lacks, so one that doesn't start is a
     fault only if it was chosen.
     """
-    for row in _describe_machine():
-        show(*row)
+    for label, text in _describe_machine():
+        show(label, text)
     installed = selection.installed_providers()
     names = [selection.name_of(name) for name in chosen] or installed
-    verdicts = {}
+    results = {}
     with tempfile.TemporaryDirectory(prefix="ortdiffusion-", ignore_cleanup_errors=True) as scratch:
         for name in dict.fromkeys((REFERENCE, *names)):
-            verdicts[name] = verdict = judge(name, Path(scratch), seconds)
-            show(f"Provider {name}", verdict.summary)
-            for label, text in verdict.details:
+            results[name] = findings = judge(name, Path(scratch), seconds)
+            show(f"Provider {name}", findings.summary)
+            for label, text in findings.details:
                 show(f"  {label}", anonymised(text))
     if not chosen:
         show("Not installed", ", ".join(n for n in PROVIDERS if n not in installed))
-        show("Test image", _describe_auto(verdicts))
+        show("Test image", _describe_auto(results))
     harmless = (WORKS,) if chosen else (WORKS, NOT_STARTED)
-    summaries = [verdict.summary for verdict in verdicts.values()]
+    summaries = [findings.summary for findings in results.values()]
     return summaries[0] == WORKS and all(summary in harmless for summary in summaries)
 
 
-def judge(name: str, scratch: Path, seconds: float) -> Verdict:
+def judge(name: str, scratch: Path, seconds: float) -> Findings:
     """Run a provider's checks. The CPU's must have run first, in the same `scratch` folder."""
     folder = scratch / name
     status, printed = _check_in_subprocess(name, folder, seconds)
@@ -148,7 +144,7 @@ def judge(name: str, scratch: Path, seconds: float) -> Verdict:
         summary = f"{_ending(status, seconds)} at: {findings.doing or CLOSING}"
     if summary != WORKS and (findings.errors or not findings.seconds or status != 0):
         details += [("printed", line) for line in _last_lines(printed)]
-    return Verdict(summary, details, findings)
+    return replace(findings, summary=summary)
 
 
 def anonymised(text: str) -> str:
@@ -297,12 +293,12 @@ def _last_lines(printed: str) -> list[str]:
     return list(dict.fromkeys(filter(None, map(str.strip, plain.splitlines()))))[-_LAST_LINES:]
 
 
-def _describe_auto(verdicts: dict[str, Verdict]) -> str:
-    usable = (name for name in AUTO_ORDER if name in verdicts)
-    name = next((name for name in usable if verdicts[name].findings.is_automatic), REFERENCE)
-    if verdicts[name].summary != WORKS:
+def _describe_auto(results: dict[str, Findings]) -> str:
+    usable = (name for name in AUTO_ORDER if name in results)
+    name = next((name for name in usable if results[name].is_automatic), REFERENCE)
+    if results[name].summary != WORKS:
         return f"--provider auto takes {name}, which is faulty. Name one that works."
-    seconds = verdicts[name].findings.seconds[next(iter(CHECKS))]
+    seconds = results[name].seconds[next(iter(CHECKS))]
     return f"generated on {name}, which --provider auto takes, in {seconds:.1f} s"
 
 

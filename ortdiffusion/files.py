@@ -1,5 +1,6 @@
 """Files: their names, reading text as editors save it, and writing each whole or not at all."""
 
+import hashlib
 import os
 import re
 import secrets
@@ -96,6 +97,19 @@ def is_same_file(first: Path, second: Path) -> bool:
         return first.samefile(second)
     except OSError:  # one is absent
         return os.path.realpath(first) == os.path.realpath(second)
+
+
+def stamp(path: str | os.PathLike[str]) -> str | None:
+    """Return a text that changes whenever a file or folder does, or None if there is none.
+
+    A batch's folder stores these.
+    """
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a batch calls this for each row)
+    except (OSError, ValueError):
+        return None
+    state = (os.fspath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return hashlib.sha256(ascii(state).encode()).hexdigest()[:32]
 
 
 @contextmanager

@@ -12,12 +12,25 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion import Request, model_info
-from ortdiffusion.batch import cluster
 from ortdiffusion.batch.folder import RESULTS_FILE, Folder
 from ortdiffusion.batch.jobs import AddOnFinder, ImageNamer, ModelState, RowJob, plan_jobs
 from ortdiffusion.batch.rows import in_columns, read_rows
-from ortdiffusion.batch.tasks import BatchPlan, Outcome, Task, generate_locally
-from ortdiffusion.errors import InputError, check_choice, check_function, check_whole, flagged_text
+from ortdiffusion.batch.workers import (
+    BatchPlan,
+    Outcome,
+    Task,
+    check_cluster,
+    generate_locally,
+    generate_on_ray,
+)
+from ortdiffusion.errors import (
+    InputError,
+    about,
+    check_choice,
+    check_function,
+    check_whole,
+    flagged_text,
+)
 from ortdiffusion.files import is_same_file, writing_to
 from ortdiffusion.interop.prompts import take_tags
 from ortdiffusion.messages import option, warn
@@ -66,7 +79,8 @@ def run_batch(
     _check(defaults, ray, workers)
     check_function("safety_filter", opening.get("safety_filter"))
     if is_same_file(path, folder.path / RESULTS_FILE):
-        raise InputError(f"The results would overwrite {path}. Use another {option('output')}.")
+        remedy = f"Use another {option('output')}."
+        raise InputError(f"The results would overwrite {path}. {remedy}", field="output")
     on_download, cancel = opening.pop("on_download", None), opening.pop("cancel", None)
     find = partial(locate, on_download=on_download, cancel=cancel)
     models = {"model": model_info(find(model, revision=opening.pop("revision", None)))}
@@ -78,7 +92,7 @@ def run_batch(
     if not os.path.exists(folder.path):  # noqa: PTH110 (False for impossible names too)
         rows = itertools.chain([next(rows)], rows)  # so that a refused file leaves no folder
 
-    generate = partial(cluster.generate_on_ray, ray, workers) if ray else generate_locally
+    generate = partial(generate_on_ray, ray, workers) if ray else generate_locally
     with writing_to(folder.path), folder.locked():
         state = ModelState(models.values(), folder.path)
         # So that no unchecked image counts as done.
@@ -105,9 +119,10 @@ def _check(defaults: dict[str, Any], ray: str | None, workers: int | None) -> No
         check_choice("option", name, FIELDS.keys() - {"prompt"})
     Request("", **defaults)
     if ray:
-        cluster.check_usable(ray)
+        check_cluster(ray)
     if workers is not None:
-        check_whole("workers", workers, 1, 100_000)
+        with about("workers"):
+            check_whole(option("workers"), workers, 1, 100_000)
         if not ray:
             raise InputError(f"{option('workers')} needs {option('ray')}. Add it.", field="workers")
 

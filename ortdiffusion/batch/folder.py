@@ -56,6 +56,8 @@ small { display: block; font-size: 12px; max-height: 7em; overflow: auto; }
 
 
 class Folder:
+    """A batch's output folder, and which of its rows' files are there."""
+
     def __init__(self, path: Path, prompt_file: Path) -> None:
         self.path, self._prompt_file = path.absolute(), prompt_file.absolute()
         self.images, self._superseded = self.path / "images", self.path / "superseded"
@@ -73,7 +75,8 @@ class Folder:
                 self._clear_leftovers()
         except filelock.Timeout:
             raise InputError(
-                f"Another batch is writing {self.path}. Wait for it, or use {_ELSEWHERE}."
+                f"Another batch is writing {self.path}. Wait for it, or use {_ELSEWHERE}.",
+                field="output",
             ) from None
 
     def is_done(self, job: RowJob) -> bool:
@@ -150,7 +153,8 @@ class Folder:
             raise InputError(f"{results} has the newer format {version}. Upgrade ortdiffusion.")
         foreign = [results] if results.exists() and version != RESULTS_FORMAT else []
         for path in foreign + [p for p in _pages_in(self.path) if not _is_our_page(p)]:
-            raise InputError(f"{path} isn't a batch's, so it is never replaced. Use {_ELSEWHERE}.")
+            cause = f"{path} isn't a batch's, so it is never replaced."
+            raise InputError(f"{cause} Use {_ELSEWHERE}.", field="output")
 
     def _clear_leftovers(self) -> None:
         for folder in (self.path, self.images):

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import stat
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,10 +21,11 @@ from ortdiffusion.files import (
     companions,
     map_files,
     slug,
+    stamp,
     without_folders,
     written_whole,
 )
-from ortdiffusion.manifest import MANIFEST_FILE
+from ortdiffusion.manifest import MANIFEST_FILE, FileRecord
 from ortdiffusion.messages import option, warn
 from ortdiffusion.options import ADD_ON_FIELDS, FIELDS, FILE_FIELDS, NONE
 from ortdiffusion.request import DEFAULTS
@@ -122,7 +122,11 @@ class ModelState:
 
     def __init__(self, infos: Iterable[ModelInfo], folder: Path) -> None:
         self._path = folder / STATE_FILE
-        self._first, self._known = _read_state(self._path)
+        self._first: dict[str, str] = {}  # the details' digest, by fingerprint
+        self._known: dict[str, str] = {}  # the files' hashes, by stamp
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            stored = json.loads(self._path.read_bytes())
+            self._first, self._known = dict(stored["first_seen"]), dict(stored["hashes"])
         self._hashes: dict[str, str] = {}  # by path
         self.keys = [self.key_of(info) for info in infos]  # what images' names hash
 
@@ -161,7 +165,7 @@ class ModelState:
         return [_without_nulls(manifest, _MODEL_KEYS), parts, replaced]
 
     def _hash(self, path: Path) -> str | None:
-        if stamp(str(path)) is None:  # if it is needed, the pipeline says so
+        if not os.path.isfile(path):  # noqa: PTH113 (if it is needed, the pipeline says so)
             return None
         self._hashes[str(path)] = file_hash(str(path), self._known)
         return self._hashes[str(path)]
@@ -227,28 +231,17 @@ def digest(value: Any) -> bytes:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:8]
 
 
-def stamp(path: str) -> str | None:
-    """Return a text that changes whenever the file does, or None if there is no such file."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (it is called for each row)
-    except (OSError, ValueError):
-        return None
-    state = (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    is_file = stat.S_ISREG(status.st_mode)
-    return hashlib.sha256(ascii(state).encode()).hexdigest()[:32] if is_file else None
-
-
 def file_hash(path: str, known: dict[str, str]) -> str:
     """Return the file's SHA-256. `known` has earlier ones by their stamps, and gains this one."""
-    if (key := stamp(path)) is None:
+    key = stamp(path)
+    if key is None or not os.path.isfile(path):  # noqa: PTH113 (it is called for each row)
         several = " Put | between several files." if re.search(r"\.\w{2,11}[,; ]", path) else ""
         raise InputError(
             f"There is no file {path}. Paths start from the prompt file's folder.{several}"
         )
     if key not in known:
         try:
-            with open(path, "rb") as file:  # noqa: PTH123
-                known[key] = hashlib.file_digest(file, "sha256").hexdigest()
+            known[key] = FileRecord.of(Path(path)).sha256
         except OSError as error:
             raise InputError(f"Can't read {path}: {error.strerror}. Check it.") from error
     return known[key]
@@ -307,14 +300,6 @@ def _absolute(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError("In a batch, images must be files. Save them, and give their paths.")
     return str(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
-
-
-def _read_state(path: Path) -> tuple[dict[str, str], dict[str, str]]:
-    try:
-        state = json.loads(path.read_bytes())
-        return dict(state["first_seen"]), dict(state["hashes"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return {}, {}
 
 
 def _without_nulls(value: Any, keys: Iterable[str] | None = None) -> Any:

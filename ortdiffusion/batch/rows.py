@@ -1,22 +1,29 @@
-"""The rows of a prompt file, whatever its format."""
+"""The rows of a prompt file, whatever its format, and the values of their cells."""
 
 import difflib
 import importlib.util
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortdiffusion import OrtDiffusionError
-from ortdiffusion.batch.delimited import FENCE, HeaderLine, find_header, read_delimited
+from ortdiffusion import OrtDiffusionError, aliases
 from ortdiffusion.batch.tables import (
+    FENCE,
     HEADER_WITHIN,
+    NUMBER,
     Columns,
+    HeaderLine,
     NamedCells,
+    find_header,
+    is_blank,
+    is_number,
     option_of,
-    read_cell,
+    read_delimited,
     read_table,
 )
 from ortdiffusion.errors import InputError, SetupError, check_choice, first_line, install_command
@@ -48,12 +55,21 @@ _ADVICE = {
 _INVISIBLE = "has no-break spaces or invisible characters, which can change the image"
 _EMPTY_FORMULA = "is 0, which is what a formula gives for an empty cell"
 # Values that are used as they are, with one warning for the file.
-_DOUBTS = (
+_SUSPECT = (
     ("seed", re.compile(r"^[0-9]{14}[1-9]0{3,}$"), "ends in zeros, as if a spreadsheet rounded it"),
     ("prompt", re.compile(r"[\0-\x08\x0e-\x1f\xa0\u200b]"), _INVISIBLE),
     ("prompt", re.compile(r"^0$"), _EMPTY_FORMULA),
     ("negative", re.compile(r"^0$"), _EMPTY_FORMULA),
 )
+
+
+# Such as #REF!, #NAME? and #DIV/0!, in any language, and LibreOffice's Err:502.
+_FORMULA_ERROR = re.compile(r"#[\xa1\xbf]?[^\W\d_a-z]{3,12}(/0)?[!?]|Err:[0-9]{3}")
+
+_TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "x", "wahr", "ja", "vrai", "oui"), True)
+_TRUTHS |= dict.fromkeys(("false", "no", "n", "0", "falsch", "nein", "faux", "non"), False)
+
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' ])[0-9]{3}(\1[0-9]{3}){0,6}")
 
 
 class Row(NamedTuple):
@@ -72,7 +88,7 @@ def read_rows(
 ) -> Iterator[Row]:
     # For any other model, a column of that name is most likely a customer's or an order's number.
     columns = Columns((prompt_column or "").strip(), () if takes_references else ("reference",))
-    folder, seen, doubts = path.absolute().parent, set[str](), list(_DOUBTS)
+    folder, seen, suspects = path.absolute().parent, set[str](), list(_SUSPECT)
     line = None
     for line, cells in _cells(path, encoding, sheet, columns):
         if isinstance(cells, InputError):
@@ -90,10 +106,10 @@ def read_rows(
             prompt = next((value for _, field, value in named if field == "prompt"), "")
             yield Row(line, {"prompt": str(prompt)}, copied, in_columns(error))
             continue
-        for name, pattern, doubt in doubts.copy():
+        for name, pattern, fault in suspects.copy():
             if pattern.search(str(options.get(name))):
-                warn(f"Line {line}, and perhaps others: Its {name} {doubt}.", name)
-                doubts.remove((name, pattern, doubt))
+                warn(f"Line {line}, and perhaps others: Its {name} {fault}.", name)
+                suspects.remove((name, pattern, fault))
         yield Row(line, options, copied)
     if line is None:
         raise InputError(f"{path} holds no prompts. Write one to a line.")
@@ -108,6 +124,32 @@ def in_columns(error: OrtDiffusionError) -> str:
         return repr(name) if value is None else f"{name!r} set to {value}"
 
     return worded(error.template, as_column)
+
+
+def read_cell(name: str, value: Any, folder: Path) -> Any:
+    """Return a cell's value for the option `name`, or None if blank. Paths start from `folder`."""
+    row = OPTIONS[name]
+    if isinstance(value, str):
+        value = value.strip()
+        if _FORMULA_ERROR.fullmatch(value):
+            raise InputError(f"{name} is {value}, a spreadsheet's error. Correct that cell.")
+        if name == "prompt" or (name == "negative" and not value):  # "" overrides the default
+            return value
+        # For a mode or a preparation, "none" is a value, which overrides the flag.
+        if is_blank(value) and value.lower() != row.blank:
+            return None
+    if row.file:
+        start = None if row.add_on else folder  # an add-on may be a name
+        if not row.is_list:
+            return _path(value, start)
+        if isinstance(value, str):  # with bars or line breaks between the files
+            value = list(filter(str.strip, re.split(r"[|\r\n]", value)))
+        return [_path(item, start) for item in value] if isinstance(value, list) else value
+    if row.is_list and value is not None:
+        items = _split(value, row.kind) if isinstance(value, str) else value
+        return [_value(name, item) for item in (items if isinstance(items, list) else [items])]
+    value = _value(name, value)
+    return None if name == "seed" and value == aliases.ANY_SEED else value
 
 
 def _options(cells: list[tuple[str, str | None, Any]], folder: Path) -> dict[str, Any]:
@@ -229,6 +271,74 @@ def _is_deeper(value: Any, depth: int) -> bool:
         return False
     items = value.values() if isinstance(value, dict) else value
     return depth == 0 or any(_is_deeper(item, depth - 1) for item in items)
+
+
+def _split(text: str, kind: type) -> list[str]:
+    """Return a cell's values. A comma parts them too, unless it can be a decimal one."""
+    text = text.strip("[]()")  # as pandas saves a list
+    comma = r",\s" if kind is float and "." not in text else ","
+    return [item.strip().strip("'\"") for item in re.split(rf"[|;]|\r\n?|\n|{comma}", text)]
+
+
+def _value(name: str, value: Any) -> Any:
+    """Return one value of an option, in the option's own type if it can be read as that."""
+    row = OPTIONS[name]
+    if value is None or (isinstance(value, str) and is_blank(value)):
+        return row.blank
+    if not isinstance(value, str):
+        return _from_json(name, value) if row.kind in (int, float) else value
+    text, kind = unicodedata.normalize("NFKC", value).strip().lower(), row.kind
+    if name == "outpaint":
+        return text.strip("[]()").replace("|", ",")
+    if name == "hires" and is_number(factor := text.strip("x\xd7 ")):  # as in 2x
+        text = factor
+    if kind is bool:
+        return _TRUTHS.get(text, text)
+    if kind is int:
+        return _whole(name, text)
+    if kind is float and NUMBER.fullmatch(digits := text.removesuffix("%").strip()):
+        return float(Decimal(digits.replace(",", ".")) / (100 if text.endswith("%") else 1))
+    if name == "sampler":  # so that two spellings of it agree
+        return " ".join(filter(None, aliases.sampler_and_schedule(text)))
+    is_free_text = kind is str and row.scope == "request" and not (row.choices or row.blank)
+    return value if is_free_text else text
+
+
+def _from_json(name: str, value: Any) -> Any:
+    if isinstance(value, bool):
+        raise InputError(f"{name} must be a number, not {str(value).lower()}.")
+    if isinstance(value, int) and abs(value) >= 10**30:
+        raise InputError(f"{name} has over 30 digits. Use a smaller number.")
+    is_whole = isinstance(value, float) and abs(value) < 2**53 and value.is_integer()
+    return int(value) if is_whole and OPTIONS[name].kind is int else value
+
+
+def _whole(name: str, text: str) -> int | str:
+    if grouped := _GROUPED.fullmatch(text):
+        if grouped[1] in ".," and not grouped[2] and text.endswith("000"):
+            raise InputError(
+                f"{name} is {text!r}, which is {text[:-4]} or {text[:-4]}000, by the country. "
+                "Write it without the separator."
+            )
+        return int(text.replace(grouped[1], ""))
+    if not NUMBER.fullmatch(text):
+        return text
+    number = Decimal(text.replace(",", "."))
+    if name == "seed" and number.adjusted() >= len(number.as_tuple().digits):
+        raise InputError(
+            f"The seed {text!r} has lost digits to a spreadsheet. Format that column as text, "
+            "and enter the seeds again."
+        )
+    return int(number) if number == int(number) else text
+
+
+def _path(value: Any, folder: Path | None) -> Any:
+    if isinstance(value, list) and value:  # a name with its scale
+        return [_path(value[0], folder) if isinstance(value[0], str) else None, *value[1:]]
+    if not isinstance(value, str):
+        return value
+    text = value.strip().strip('"').replace("\\", "/")
+    return text if folder is None or text.startswith("~") else str(folder / text)
 
 
 # Infinity stays text, which no option takes and which the results can hold.

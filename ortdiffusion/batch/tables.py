@@ -1,26 +1,20 @@
-"""A table's headers, rows and cells, whether they come from text or from a workbook."""
+"""A table's headers and rows, and reading them from CSV and TSV as people write those."""
 
+import csv
 import functools
+import itertools
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from ortdiffusion import aliases
 from ortdiffusion.errors import InputError
 from ortdiffusion.messages import option, warn
 from ortdiffusion.options import OPTIONS, option_name
 
 _LONGEST_NAME = 60
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "#nv", "<na>", "nan", "null", "none"}
-# Such as #REF!, #NAME? and #DIV/0!, in any language, and LibreOffice's Err:502.
-_FORMULA_ERROR = re.compile(r"#[\xa1\xbf]?[^\W\d_a-z]{3,12}(/0)?[!?]|Err:[0-9]{3}")
-_TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "x", "wahr", "ja", "vrai", "oui"), True)
-_TRUTHS |= dict.fromkeys(("false", "no", "n", "0", "falsch", "nein", "faux", "non"), False)
-_NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]{0,30})?|[.,][0-9]{1,30})(e[+-]?[0-9]{1,2})?")
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' ])[0-9]{3}(\1[0-9]{3}){0,6}")
+NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]{0,30})?|[.,][0-9]{1,30})(e[+-]?[0-9]{1,2})?")
 
 HEADER_WITHIN = 30  # rows that aren't empty
 _TOTALS = ("total", "totals", "grand total", "sum", "summe")
@@ -29,6 +23,13 @@ _MARKDOWN_RULE = re.compile(r":?-{3,}:?")
 # A row's cells or its fault, after its line number.
 TableLine: TypeAlias = "tuple[int, Sequence[str] | Header | InputError]"
 NamedCells: TypeAlias = tuple[int, list[tuple[str, Any]] | InputError]
+
+FENCE = re.compile(r"```[a-z]*")  # as chat bots write them
+_INCHES = re.compile(r'[0-9]"')
+_NO_SEPARATOR = "\x1f"  # spreadsheets don't always quote commas in a file of one column
+_QUOTED_CELL = r'(?<![^{0}]) *+"(?:[^"]|"")*+"(?![^{0}])'  # between the given separators
+_QUOTED_IN_TSV = re.compile("({})".format(_QUOTED_CELL.format("\t\n")))
+_reader = functools.partial(csv.reader, skipinitialspace=True)
 
 
 class FaultyCell(str):
@@ -146,32 +147,6 @@ def first_header(headers: Sequence[Header | None]) -> int | None:
     return min(found)[1] if found else None
 
 
-def read_cell(name: str, value: Any, folder: Path) -> Any:
-    """Return a cell's value for the option `name`, or None if blank. Paths start from `folder`."""
-    row = OPTIONS[name]
-    if isinstance(value, str):
-        value = value.strip()
-        if _FORMULA_ERROR.fullmatch(value):
-            raise InputError(f"{name} is {value}, a spreadsheet's error. Correct that cell.")
-        if name == "prompt" or (name == "negative" and not value):  # "" overrides the default
-            return value
-        # For a mode or a preparation, "none" is a value, which overrides the flag.
-        if is_blank(value) and value.lower() != row.blank:
-            return None
-    if row.file:
-        start = None if row.add_on else folder  # an add-on may be a name
-        if not row.is_list:
-            return _path(value, start)
-        if isinstance(value, str):  # with bars or line breaks between the files
-            value = list(filter(str.strip, re.split(r"[|\r\n]", value)))
-        return [_path(item, start) for item in value] if isinstance(value, list) else value
-    if row.is_list and value is not None:
-        items = _split(value, row.kind) if isinstance(value, str) else value
-        return [_value(name, item) for item in (items if isinstance(items, list) else [items])]
-    value = _value(name, value)
-    return None if name == "seed" and value == aliases.ANY_SEED else value
-
-
 @functools.lru_cache(maxsize=4096)
 def option_of(column: str) -> str | None:
     """Return the option that a column or a key sets, as a key of `OPTIONS`."""
@@ -184,80 +159,61 @@ def is_blank(text: str) -> bool:
     return text.strip().lower() in _BLANKS
 
 
-def takes_number(name: str | None) -> bool:
-    return name is not None and OPTIONS[name].kind in (int, float) and not OPTIONS[name].is_list
-
-
 def is_number(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text.strip().removesuffix("%").lower()))
+    return bool(NUMBER.fullmatch(text.strip().removesuffix("%").lower()))
 
 
-def _split(text: str, kind: type) -> list[str]:
-    """Return a cell's values. A comma parts them too, unless it can be a decimal one."""
-    text = text.strip("[]()")  # as pandas saves a list
-    comma = r",\s" if kind is float and "." not in text else ","
-    return [item.strip().strip("'\"") for item in re.split(rf"[|;]|\r\n?|\n|{comma}", text)]
+class HeaderLine(NamedTuple):
+    place: int  # its index among the lines
+    text: str
+    separator: str
+    header: Header
 
 
-def _value(name: str, value: Any) -> Any:
-    """Return one value of an option, in the option's own type if it can be read as that."""
-    row = OPTIONS[name]
-    if value is None or (isinstance(value, str) and is_blank(value)):
-        return row.blank
-    if not isinstance(value, str):
-        return _from_json(name, value) if row.kind in (int, float) else value
-    text, kind = unicodedata.normalize("NFKC", value).strip().lower(), row.kind
-    if name == "outpaint":
-        return text.strip("[]()").replace("|", ",")
-    if name == "hires" and is_number(factor := text.strip("x\xd7 ")):  # as in 2x
-        text = factor
-    if kind is bool:
-        return _TRUTHS.get(text, text)
-    if kind is int:
-        return _whole(name, text)
-    if kind is float and _NUMBER.fullmatch(digits := text.removesuffix("%").strip()):
-        return float(Decimal(digits.replace(",", ".")) / (100 if text.endswith("%") else 1))
-    if name == "sampler":  # so that two spellings of it agree
-        return " ".join(filter(None, aliases.sampler_and_schedule(text)))
-    is_free_text = kind is str and row.scope == "request" and not (row.choices or row.blank)
-    return value if is_free_text else text
+def find_header(path: Path, lines: list[str], columns: Columns) -> HeaderLine | None:
+    """Return the first line near the top that names a prompt column. A .txt file may have none."""
+    filled = (index for index, line in enumerate(lines) if _has_text(line))
+    places = list(itertools.islice(filled, HEADER_WITHIN))
+    separators = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"  # the first wins a tie
+    found = [_as_header(lines, place, columns, separators) for place in places]
+    for index, line in enumerate(found[:-1]):
+        # The title "Prompt" is no header of one column if the line below has room for several.
+        is_padded = lines[places[index + 1]].endswith((",,", ";;", "\t\t", "||"))
+        if line and not line.header.names[1:] and is_padded and any(found[index + 1 :]):
+            found[index] = None
+    first = first_header([line and line.header for line in found])
+    if first is None and (columns.prompt or path.suffix.lower() != ".txt"):
+        raise columns.without_prompts(path, (re.split(r"[;\t|]|,(?! )", lines[n]) for n in places))
+    return None if first is None else found[first]
 
 
-def _from_json(name: str, value: Any) -> Any:
-    if isinstance(value, bool):
-        raise InputError(f"{name} must be a number, not {str(value).lower()}.")
-    if isinstance(value, int) and abs(value) >= 10**30:
-        raise InputError(f"{name} has over 30 digits. Use a smaller number.")
-    is_whole = isinstance(value, float) and abs(value) < 2**53 and value.is_integer()
-    return int(value) if is_whole and OPTIONS[name].kind is int else value
+def read_delimited(lines: list[str], top: HeaderLine, columns: Columns) -> Iterator[TableLine]:
+    """Yield the titles, then the headers and the rows from `top` down."""
+    above = enumerate(lines[: top.place], start=1)
+    yield from ((n, [line]) for n, line in above if _has_text(line) and line[:4] != "sep=")
+    # Few lines have one of these words, so few are tried as headers.
+    words = re.compile(f"prompt|positive|{re.escape(top.header.prompt_name.lower())}")
+    start, warnings = top.place, dict[str, list[str]]()
+    is_unquoted = top.separator == "\t" and _is_unquoted("\n".join(lines[start:]))
+    while start < len(lines):
+        length, is_named = 1, words.search(lines[start].lower())
+        another = is_named and _as_header(lines, start, columns, top.separator + ",;\t|")
+        if another and another.header.follows(top.header):
+            top = another
+            yield start + 1, top.header
+        elif not FENCE.fullmatch(lines[start]):
+            length, record = _row(lines, start, top, is_unquoted and top.separator == "\t")
+            own = lines[start : start + length]
+            if isinstance(record, list) and (warning := _warning(own, record, top)):
+                warnings.setdefault(warning, []).append(str(start + 1))
+            yield start + 1, record
+        start += length
+    for warning, numbers in warnings.items():
+        warn(f"Line {', '.join(numbers[:10] + ['...'] * (len(numbers) > 10))}: {warning}")
 
 
-def _whole(name: str, text: str) -> int | str:
-    if grouped := _GROUPED.fullmatch(text):
-        if grouped[1] in ".," and not grouped[2] and text.endswith("000"):
-            raise InputError(
-                f"{name} is {text!r}, which is {text[:-4]} or {text[:-4]}000, by the country. "
-                "Write it without the separator."
-            )
-        return int(text.replace(grouped[1], ""))
-    if not _NUMBER.fullmatch(text):
-        return text
-    number = Decimal(text.replace(",", "."))
-    if name == "seed" and number.adjusted() >= len(number.as_tuple().digits):
-        raise InputError(
-            f"The seed {text!r} has lost digits to a spreadsheet. Format that column as text, "
-            "and enter the seeds again."
-        )
-    return int(number) if number == int(number) else text
-
-
-def _path(value: Any, folder: Path | None) -> Any:
-    if isinstance(value, list) and value:  # a name with its scale
-        return [_path(value[0], folder) if isinstance(value[0], str) else None, *value[1:]]
-    if not isinstance(value, str):
-        return value
-    text = value.strip().strip('"').replace("\\", "/")
-    return text if folder is None or text.startswith("~") else str(folder / text)
+def _takes_number(name: str | None) -> bool:
+    return name is not None and OPTIONS[name].kind in (int, float) and not OPTIONS[name].is_list
 
 
 def _distinct_names(header: Header) -> list[str]:
@@ -287,4 +243,107 @@ def _fault(filled: list[tuple[int, str]], header: Header) -> InputError | None:
                 return InputError(f"Its cell under {name!r} {cell.fault}.")
         if field == "prompt" and is_blank(cell):
             return InputError(f"Its prompt is {cell.strip()!r}, which means none. Reword it.")
+    return None
+
+
+def _has_text(line: str) -> bool:
+    return bool(line.strip(" \t,;")) and not FENCE.fullmatch(line)
+
+
+def _as_header(lines: list[str], place: int, columns: Columns, among: str) -> HeaderLine | None:
+    """Return the line as a header, with the separator under which it names the most options."""
+    line = lines[place]
+    found = [
+        HeaderLine(place, line, separator, header)
+        for separator in (among if len(line) < csv.field_size_limit() else "")
+        if (header := columns.header(next(_reader([line], delimiter=separator))))
+    ]
+    # Punctuation doesn't count in a name, so "prompt;;" is also one name between commas.
+    return max(found, key=lambda x: (x.header.option_count, len(x.header.names)), default=None)
+
+
+def _is_unquoted(tsv: str) -> bool:
+    """Return True if a TSV's quotes are all text: some are bare, and no cell needed quoting."""
+    parts = _QUOTED_IN_TSV.split(tsv)
+    needed_quoting = any(re.search(r'["\t\n]', cell.strip()[1:-1]) for cell in parts[1::2])
+    return '"' in "".join(parts[::2]) and not needed_quoting
+
+
+def _row(
+    lines: list[str], start: int, top: HeaderLine, is_unquoted: bool
+) -> tuple[int, list[str] | InputError]:
+    """Return how many lines the row takes, and its cells."""
+    if len(lines[start]) >= (limit := csv.field_size_limit()):
+        return 1, InputError(f"It has over {limit:,} characters. Shorten it.")
+    width, quote = len(top.header.names), None if is_unquoted else '"'
+    # A new reader for each row, so that a stray quote spoils only its own.
+    text = (lines[index] + "\n" for index in range(start, len(lines)))
+    separator = top.separator if width > 1 else _NO_SEPARATOR
+    reader = _reader(text, delimiter=separator, quotechar=quote, strict=True)
+    try:
+        cells, length = next(reader), reader.line_num
+    except csv.Error:
+        if top.separator == "\t" and not is_unquoted:
+            return _row(lines, start, top, is_unquoted=True)
+        fault = "Its quotes don't pair up, so where its cells end can't be told"
+        return 1, InputError(f'{fault}. Inside a quoted cell, write " as "".')
+    if length > 1 and _are_rows(lines[start : start + length], top):
+        return length, InputError(
+            f"A quote opens here and stays open until line {start + length}, though these lines "
+            "look like rows of their own. Close it or remove it. If they are one cell, put it on "
+            "one line."
+        )
+    if any(cell.strip() for cell in cells[width:]):
+        fault = f"It has {len(cells)} cells, and the header {width}"
+        return length, InputError(f"{fault}. Put quotes around text with {top.separator!r}.")
+    return length, cells[:width]
+
+
+def _look_like_rows(lines: list[str], top: HeaderLine) -> bool:
+    """Return True if the lines of one quoted cell would fit the header without that quote."""
+    first, *others = (_fits(line, top) for line in lines if line.strip())
+    return first and (any(others) if _numbers(lines[0], top) else 2 * sum(others) > len(others))
+
+
+def _are_rows(lines: list[str], top: HeaderLine) -> bool:
+    """Return True if a multi-line cell is almost surely several rows joined by a stray quote."""
+    has_cause = len(lines) > 2 or _INCHES.search(lines[-1])
+    # Lines of tags often end in a comma.
+    has_cells = _numbers(lines[0], top) or not lines[0].endswith(top.separator)
+    return bool(has_cause and has_cells) and _look_like_rows(lines, top)
+
+
+def _fits(line: str, top: HeaderLine) -> bool:
+    count, width = len(_unquoted_cells(line, top.separator)), len(top.header.names)
+    if numbers := _numbers(line, top):
+        return 1 < count <= width and all(map(is_number, numbers))
+    return 1 < count == width and f"{top.separator} " not in line  # as prose would have
+
+
+def _numbers(line: str, top: HeaderLine) -> list[str]:
+    """Return the line's filled cells in columns of numbers, if its odd quotes are ignored."""
+    pairs = zip(_unquoted_cells(line, top.separator), top.header.options, strict=False)
+    return [cell for cell, option in pairs if _takes_number(option) and not is_blank(cell)]
+
+
+def _unquoted_cells(line: str, separator: str) -> list[str]:
+    line = re.sub(_QUOTED_CELL.format(separator), lambda cell: cell[0].replace(separator, ""), line)
+    return line.replace('"', "").split(separator)
+
+
+def _warning(lines: list[str], cells: list[str], top: HeaderLine) -> str | None:
+    """Return a warning if the row is valid, but may not be what was meant."""
+    line, options = lines[0], top.header.options
+    if lines[1:] and (not options[1:] or _look_like_rows(lines, top)):
+        return "An open quote joins the next lines to it. If they are rows, close the quote."
+    # A spreadsheet quotes every text, or else only one that has a comma or a quote.
+    quoted = _QUOTED_IN_TSV.findall(line) if top.separator == "\t" and '"' not in top.text else []
+    if any(cell in cells or not re.search('[,;"\t]', cell.strip()[1:-1]) for cell in quoted):
+        read = "kept" if quoted[0] in cells else "dropped"
+        return f"The quotes around a whole cell are {read}. If that is wrong, save the file as CSV."
+    after = options.index("prompt") + 1
+    is_text = after < len(cells) and cells[after].strip() and not _takes_number(options[after])
+    # Unlike the header, it has a space after that comma, as prose does.
+    if is_text and ", " not in top.text and ", ".join(cells[after - 1 : after + 1]) in line:
+        return "Its prompt ends at the first comma. If it should go on, put quotes around it."
     return None

@@ -1,16 +1,16 @@
 """The commands that need the exporter: `export`, `replace`, `merge` and `compare`."""
 
 import dataclasses
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from ortdiffusion.cli.display import messages, report
-from ortdiffusion.cli.options import SHARED, Flag, request_options, with_flags
+from ortdiffusion.cli.options import flag, request_options, shared_flags, with_flags
 from ortdiffusion.export import export_model, merge_graphs, replace_graph, require_libraries
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.messages import as_flag, worded
 
 _SAMPLES = Path("samples")
 _COMPARE_FLAGS = ("steps", "seed", "guidance", "width", "height", "provider")
@@ -18,16 +18,13 @@ _COMPARE_FLAGS = ("steps", "seed", "guidance", "width", "height", "provider")
 _KINDS: dict[Any, Any] = {bool: bool, int: int, int | None: int, "LoraChoices | None": list[str]}
 
 
-def _export_flags() -> dict[str, dict[str, Flag]]:
-    groups: dict[str, dict[str, Flag]] = {}
-    for field in dataclasses.fields(ExportOptions):
-        row, kind = field.metadata, _KINDS.get(field.type, str)
-        flag = Flag(kind, worded(row["help"], as_flag), field.default, row.get("metavar"))
-        groups.setdefault(row["group"], {})[field.name] = flag
-    return groups
+def _export_flag(field: dataclasses.Field[Any]) -> Parameter:
+    row, kind = field.metadata, _KINDS.get(field.type, str)
+    default, metavar = field.default, row.get("metavar")
+    return flag(field.name, kind, row["help"], default=default, metavar=metavar, group=row["group"])
 
 
-@with_flags(_export_flags())
+@with_flags(map(_export_flag, dataclasses.fields(ExportOptions)))
 def export(
     source: Annotated[
         str,
@@ -75,7 +72,7 @@ def merge(
     print(merge_graphs(first, second, output, force, if_given=if_given))
 
 
-@with_flags(SHARED, only=_COMPARE_FLAGS, seed=1)
+@with_flags(shared_flags(_COMPARE_FLAGS, seed=1))
 def compare(
     source: Annotated[str, Argument(help="A preset, a hub id or a diffusers folder.")],
     prompt: Annotated[str, Argument(help="What the image should show.")] = "Draw a dog",

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _ray = partial(Option, rich_help_panel="Running on Ray")
 
 
-@flags.with_flags(flags.SHARED)
+@flags.with_flags(flags.shared_flags())
 def generate(
     prompt: Annotated[str | None, Argument(help="What the image should show.")] = None,
     model: flags.Model = None,
@@ -37,8 +37,7 @@ def generate(
 ) -> None:
     """Generate an image. Settings that you leave out come from the model."""
     from ortdiffusion import Pipeline, Request
-    from ortdiffusion.cli.from_image import FromImage
-    from ortdiffusion.cli.images import SavedImages, check_output, output_file
+    from ortdiffusion.cli.images import FromImage, SavedImages, check_output, output_file
     from ortdiffusion.request import as_request, plain_fields
 
     options = flags.request_options(given | {"prompt": prompt})
@@ -91,7 +90,7 @@ def generate(
         raise Exit(FLAGGED_STATUS)
 
 
-@flags.with_flags(flags.SHARED, only=("provider", "threads"))
+@flags.with_flags(flags.shared_flags(["provider", "threads"]))
 def upscale(
     image: Annotated[Path, Argument(help="The image to enlarge.")],
     model: Annotated[
@@ -142,7 +141,7 @@ class BatchCommand(flags.GroupedCommand):
         return super().parse_args(ctx, args)
 
 
-@flags.with_flags(flags.SHARED)
+@flags.with_flags(flags.shared_flags())
 def batch(
     file: Annotated[Path, Argument(help="Prompts, in a .txt, .csv, .tsv, .jsonl or .xlsx file.")],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the results.")],

@@ -4,19 +4,20 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from ortdiffusion.cli.display import messages, print_rows, report
 from ortdiffusion.errors import InputError, ModelError, size_text
 from ortdiffusion.files import files_text
+from ortdiffusion.messages import option
 
 if TYPE_CHECKING:
     from ortdiffusion.interop.records import Record
     from ortdiffusion.manifest import Manifest, Part
-
 
 _LABEL_WIDTH = 21
 
@@ -29,7 +30,6 @@ def info(
     ] = False,
 ) -> None:
     """Describe an export, or how an image was made."""
-    from ortdiffusion.cli.info_json import export_json, image_json
     from ortdiffusion.interop.metadata import read_record
     from ortdiffusion.runtime.library import checked_manifest, fingerprint_of, is_export, locate
     from ortdiffusion.runtime.results import FORMATS
@@ -37,17 +37,20 @@ def info(
     if Path(model).suffix.lower() in FORMATS and not os.path.isdir(model):  # noqa: PTH112
         record = read_record(Path(model))
         if as_json:
-            _print_json(image_json(record))
+            _print_json(_image_json(record))
         else:
             print_rows(_describe_image(record))
         return
     folder = locate(model)
     if verify and not is_export(folder):
-        raise InputError(f"{folder} has no manifest, and so no hashes. Leave out --verify.")
+        raise InputError(
+            f"{folder} has no manifest, and so no hashes. Leave out {option('verify')}.",
+            field="verify",
+        )
     manifest = checked_manifest(folder, hashes=verify)
     checked = ("hashes" if verify else "sizes") if is_export(folder) else None
     if as_json:
-        _print_json(export_json(folder, manifest, checked))
+        _print_json(_export_json(folder, manifest, checked))
     else:
         files = f"all {checked} match" if checked else "not checked: it has no manifest"
         rows = [("Folder", str(folder)), *_describe(manifest), ("Files", files)]
@@ -222,3 +225,48 @@ def _show_row(label: str, text: str) -> None:
 
 def _size(manifest: "Manifest") -> str:
     return size_text(sum(record.size for record in manifest.files.values()))
+
+
+def _export_json(folder: Path, manifest: "Manifest", checked: str | None) -> dict[str, Any]:
+    """Return the keys of docs/format.md: the manifest without its long lists, and its graphs."""
+    from ortdiffusion.onnxgraph.summary import summarise
+    from ortdiffusion.runtime.library import usable_references
+
+    fields = asdict(manifest)
+    recipe, files, parts = (fields.pop(key) for key in ("recipe", "files", "parts"))
+    validation = fields["validation"] or {}
+    relative, largest = (validation.pop(key, {}) for key in ("graph_errors", "largest_errors"))
+    listed = (folder / name for name in files)
+    graphs = [path for path in listed if path.suffix == ".onnx" and path.exists()]  # may be deleted
+    for name, part in parts.items():
+        own = (path for path in graphs if path.relative_to(folder).parent.name == name)
+        part["relative_error"] = relative.get(name)
+        part["largest_absolute_error"] = largest.get(name)
+        part["graphs"] = {path.name: asdict(summarise(path)) for path in own}
+    return {
+        "kind": manifest.kind,
+        "folder": str(folder),
+        "size": sum(record.size for record in manifest.files.values()),
+        "files_checked": checked,
+        **fields,
+        "defaults": recipe and recipe["defaults"],
+        "most_references": usable_references(manifest),
+        "has_alpha": bool(manifest.recipe and manifest.recipe.latents.has_alpha),
+        "parts": parts,
+    }
+
+
+def _image_json(record: "Record") -> dict[str, Any]:
+    from ortdiffusion.request import plain_fields
+
+    return {
+        "kind": "image",
+        "program": record.program,
+        "model": record.model,
+        "refiner": record.refiner,
+        "fingerprints": record.fingerprints,
+        "request": plain_fields(record.request) | record.files,
+        "is_exact": record.is_exact,
+        "embedded_guidance": record.embedded_guidance,
+        "unhonoured": record.unhonoured,
+    }

@@ -1,60 +1,51 @@
 """The flags that several commands have in common, and the groups that `--help` shows them in."""
 
-import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from types import GenericAlias
+from typing import Annotated, Any
 
 from typer import Option
 from typer.core import TyperCommand
 
-from ortdiffusion import options
 from ortdiffusion.cli.display import messages
 from ortdiffusion.messages import as_flag, worded
-from ortdiffusion.options import PIPELINE_OPTIONS, option_name, request_fields
+from ortdiffusion.options import GROUPS, OPTIONS, PIPELINE_OPTIONS, option_name, request_fields
 
-
-class Flag(NamedTuple):
-    kind: Any
-    help: str
-    default: Any = None
-    metavar: str | None = None
-
-
-def _flag(row: options.Option, default: Any) -> Flag:
-    kind: Any = row.kind
-    return Flag(
-        list[kind] if row.is_list else kind, worded(row.help, as_flag), default, row.metavar
-    )
-
-
-SHARED = {
-    group: {name: _flag(row, "auto" if name == "provider" else None) for name, row in rows.items()}
-    for group, rows in options.GROUPS.items()
-}
 Model = Annotated[
     str | None,
     Option("--model", "-m", help="A name, folder, hub id or 'demo'. Default: the newest export."),
 ]
 
 
-def with_flags(
-    groups: dict[str, dict[str, Flag]], only: Collection[str] | None = None, **defaults: Any
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def flag(
+    name: str, kind: Any, help: str, *, default: Any, metavar: str | None, group: str
+) -> Parameter:
+    """Return a command's parameter for one flag."""
+    spelling = [as_flag(name)] if default is False else []  # such a flag needs no --no- form
+    option = Option(*spelling, help=worded(help, as_flag), metavar=metavar, rich_help_panel=group)
+    annotation = Annotated[kind, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def shared_flags(names: Collection[str] = OPTIONS, **defaults: Any) -> Iterator[Parameter]:
+    """Yield the flags for these rows of the table of options."""
+    defaults.setdefault("provider", "auto")
+    for group, rows in GROUPS.items():
+        for name, row in rows.items():
+            if name in names:
+                kind = GenericAlias(list, row.kind) if row.is_list else row.kind
+                default = defaults.get(name)
+                yield flag(name, kind, row.help, default=default, metavar=row.metavar, group=group)
+
+
+def with_flags(flags: Iterable[Parameter]) -> Callable[[Any], Callable[..., None]]:
     """Return a decorator that gives a command these flags. They arrive in its `**given`."""
 
     def add(command: Any) -> Any:
-        *parameters, _ = inspect.signature(command).parameters.values()
-        for group, flags in groups.items():
-            for name in (name for name in flags if only is None or name in only):
-                kind, text, default, metavar = flags[name]
-                # What is off by default needs no --no- form.
-                spelling = [as_flag(name)] if default is False else []
-                option = Option(*spelling, help=text, metavar=metavar, rich_help_panel=group)
-                parameter = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
-                default, kind = defaults.get(name, default), Annotated[kind, option]
-                parameters.append(parameter.replace(default=default, annotation=kind))
-        command.__signature__ = inspect.Signature(parameters)
+        *own, _ = signature(command).parameters.values()
+        command.__signature__ = Signature([*own, *flags])
         return command
 
     return add

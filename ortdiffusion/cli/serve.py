@@ -21,7 +21,7 @@ _LOOPBACK = {4: "127.0.0.1", 6: "::1"}
 _server = partial(Option, rich_help_panel="Server")
 
 
-@flags.with_flags(flags.SHARED, only=PIPELINE_OPTIONS)
+@flags.with_flags(flags.shared_flags(PIPELINE_OPTIONS))
 def serve(
     model: Annotated[
         list[str] | None,

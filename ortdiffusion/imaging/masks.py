@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageChops, ImageOps
 
-from ortdiffusion.imaging.transparency import on_white
+from ortdiffusion.imaging.colour import on_white
 from ortdiffusion.messages import warn
 
 _NEARLY_WHITE = 240
@@ -50,13 +50,13 @@ def marked_part(
     # Strokes leave most of the rim clear, and a filled layer covers most of it.
     rim = np.concatenate([inner[0], inner[-1], inner[:, 0], inner[:, -1]]).mean()
     if is_white.all():  # white means "repaint", even all around a subject
-        is_strokes, is_doubtful = True, rim == 1
+        is_strokes, is_ambiguous = True, rim == 1
     elif _is_photo(image, np.asarray(painted) >= _NEARLY_WHITE, start_image):
-        is_strokes, is_doubtful = False, False
+        is_strokes, is_ambiguous = False, False
     else:
         is_strokes = rim < 0.5
-        is_doubtful = 1 / 3 < rim < 2 / 3 or (not is_strokes and brush < _NEARLY_WHITE)
-    if is_doubtful or is_black_and_white:
+        is_ambiguous = 1 / 3 < rim < 2 / 3 or (not is_strokes and brush < _NEARLY_WHITE)
+    if is_ambiguous or is_black_and_white:
         part = "painted" if is_strokes else "transparent"
         cause = f"The mask could be read in two ways, and its {part} part is repainted."
         remedy = "To repaint another part, save it without transparency, with that part in white."

@@ -35,7 +35,7 @@ Reason: TypeAlias = Literal["unsupported", "not given", "not installed", "rename
 
 @dataclass(frozen=True)
 class Settings:
-    """Our record of an image, or another program's. It may come from anyone."""
+    """An image's record, from this program or another. It may come from anyone."""
 
     _record: Record = dataclasses.field(repr=False)
     text: str  # the web UI's text, or "" if the image has none

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from ortdiffusion import Pipeline, Request
-from ortdiffusion.batch import cluster, run_batch
+from ortdiffusion.batch import run_batch
 from ortdiffusion.batch.jobs import ImageNamer, ModelState
 from ortdiffusion.batch.rows import read_rows
-from ortdiffusion.batch.tasks import BatchPlan
+from ortdiffusion.batch.workers import BatchPlan, RayWorker
 from ortdiffusion.errors import InputError
 from ortdiffusion.messages import option
 from tests.support.add_ons import OUTPAINTED, STEERED
@@ -106,13 +106,13 @@ def test_every_format_and_a_ray_worker_draw_what_the_pipeline_does(add_ons, monk
 
     def in_one_worker(address, workers, plan, tasks):
         monkeypatch.chdir("out")  # where no name finds a model
-        worker = cluster.RayWorker(pickle.loads(pickle.dumps(plan)), {})
+        worker = RayWorker(pickle.loads(pickle.dumps(plan)), {})
         (reply,) = worker({"item": list(map(json.dumps, tasks))})["reply"]
         monkeypatch.chdir("..")
         yield from pickle.loads(reply)[0]
 
     pytest.importorskip("ray")
-    monkeypatch.setattr(cluster, "generate_on_ray", in_one_worker)
+    monkeypatch.setattr("ortdiffusion.batch.generate_on_ray", in_one_worker)
     run_batch("a.csv", "ray", "base", defaults=FEW, provider="cpu", ray="local")
     assert images("ray") == images("out")
 
@@ -222,7 +222,7 @@ def test_a_ray_workers_errors_and_warnings_keep_their_template_and_field(add_ons
     def reply(**more):
         stem, _ = plan.namer.stem_and_files(Request(**options | more), options | more)
         item = json.dumps([stem, options | more])
-        return pickle.loads(cluster.RayWorker(plan, {})({"item": [item]})["reply"][0])
+        return pickle.loads(RayWorker(plan, {})({"item": [item]})["reply"][0])
 
     _, (warning,) = reply(prompt="a dog <lora:sunset:0:odd=1>")
     assert warning.field == "prompt" and "has no effect in the tag" in warning.message

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from ortdiffusion.batch import Summary, run_batch
-from ortdiffusion.batch.cluster import RayWorker
 from ortdiffusion.batch.jobs import ImageNamer, ModelState
-from ortdiffusion.batch.tasks import BatchPlan
+from ortdiffusion.batch.workers import BatchPlan, RayWorker
 from tests.support.paths import snapshot
 from tests.support.processes import images, results
 

@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from ortdiffusion import Pipeline, Request
-from ortdiffusion.batch import cluster
+from ortdiffusion.batch.workers import _plan_workers
 from ortdiffusion.errors import SetupError
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support.measures import psnr
@@ -99,24 +99,24 @@ class Cluster:
 )
 def test_how_a_cluster_is_shared_out(workers, opening, expected):
     machines = Cluster({"CPU": 4}, {"CPU": 16, "GPU": 1}, {"CPU": 16, "GPU": 1})
-    assert cluster._plan_workers(machines, workers, opening) == expected
+    assert _plan_workers(machines, workers, opening) == expected
 
 
 @pytest.mark.parametrize(("workers", "provider"), [(3, "cpu"), (1, "cuda"), (1, "MIGraphX")])
 def test_workers_that_could_never_start_are_refused(workers, provider):
     with pytest.raises(SetupError, match="Ray has"):
-        cluster._plan_workers(Cluster({"CPU": 2}), workers, {"provider": provider})
+        _plan_workers(Cluster({"CPU": 2}), workers, {"provider": provider})
 
 
 @pytest.mark.parametrize("row", PROVIDERS.values(), ids=PROVIDERS)
 def test_which_providers_take_a_gpu_agrees_with_their_table(row):
     takes_gpu = row.is_gpu and row.name not in ("openvino-npu", "qnn")  # those two are NPUs
-    _, reserved, _ = cluster._plan_workers(Cluster({"CPU": 8, "GPU": 1}), 1, {"provider": row.name})
+    _, reserved, _ = _plan_workers(Cluster({"CPU": 8, "GPU": 1}), 1, {"provider": row.name})
     assert ("num_gpus" in reserved) == takes_gpu
     if row.is_nvidia:
         for name in (row.name, row.ort_name):
             with pytest.raises(SetupError, match="no GPU"):
-                cluster._plan_workers(Cluster({"CPU": 8}), 1, {"provider": name})
+                _plan_workers(Cluster({"CPU": 8}), 1, {"provider": name})
 
 
 def test_flags_that_cannot_work(cli):

@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 from ortdiffusion import Pipeline
-from ortdiffusion.batch import cluster, run_batch
+from ortdiffusion.batch import run_batch
 from ortdiffusion.batch.rows import read_rows
+from ortdiffusion.batch.workers import RayWorker
 from tests.support.pictures import photo
 from tests.support.processes import QUICK, images, results
 
@@ -82,12 +83,12 @@ def test_rows_are_drawn_again_when_a_reference_or_their_order_changes(job, klein
 
 def test_a_ray_worker_gets_the_references(job, klein, monkeypatch):
     def in_one_worker(address, workers, plan, tasks):
-        worker = cluster.RayWorker(pickle.loads(pickle.dumps(plan)), {})
+        worker = RayWorker(pickle.loads(pickle.dumps(plan)), {})
         (reply,) = worker({"item": list(map(json.dumps, tasks))})["reply"]
         yield from pickle.loads(reply)[0]
 
     pytest.importorskip("ray")
-    monkeypatch.setattr(cluster, "generate_on_ray", in_one_worker)
+    monkeypatch.setattr("ortdiffusion.batch.generate_on_ray", in_one_worker)
     assert run_batch(job, "ray", klein, ray="local", **OPTIONS).drawn == 2
     run_batch(job, "local", klein, **OPTIONS)
     assert images("ray") == images("local")

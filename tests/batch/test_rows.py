@@ -12,8 +12,7 @@ import pytest
 
 from ortdiffusion import Request
 from ortdiffusion.batch.jobs import AddOnFinder, ImageNamer, ModelState, plan_jobs
-from ortdiffusion.batch.rows import read_rows
-from ortdiffusion.batch.tables import read_cell
+from ortdiffusion.batch.rows import read_cell, read_rows
 from ortdiffusion.errors import InputError
 from ortdiffusion.options import OPTIONS, Option
 from ortdiffusion.runtime.library import locate

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging import read_map, read_mask, read_picture
+from ortdiffusion.imaging import read_image, read_map, read_mask
 from tests.support.image_files import (
     LINEAR_GREY,
     P3,
@@ -30,7 +30,7 @@ ADOBE_CHRM = struct.pack(">8I", 31270, 32900, 64000, 33000, 21000, 71000, 15000,
 
 def colour_of(data, **options):
     Path("picture").write_bytes(data)
-    return pytest.approx(read_picture("picture", **options).getpixel((0, 0)), abs=2)
+    return pytest.approx(read_image("picture", **options).getpixel((0, 0)), abs=2)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_profile_is_applied_to_files_and_to_pil_images(mode, image_format):
     data = saved(image, image_format, icc_profile=P3, **options)
     assert colour_of(data) == SRGB_GREEN
     own = Image.open(io.BytesIO(data))
-    assert read_picture(own) == read_picture("picture") == read_picture(read_picture(own))
+    assert read_image(own) == read_image("picture") == read_image(read_image(own))
     assert own.info["icc_profile"] == P3
 
 
@@ -121,7 +121,7 @@ def test_cmyk():
 )
 def test_what_changes_no_pixel(options):
     photo(40, 30).save("a.png", **options)
-    assert read_picture("a.png") == photo(40, 30)
+    assert read_image("a.png") == photo(40, 30)
 
 
 def test_a_map_is_data_and_a_mask_is_as_it_looks():

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging import read_mask, read_picture
+from ortdiffusion.imaging import read_image, read_mask
 
 RAMP = Image.linear_gradient("L").resize((45, 27))
 PICTURE = Image.merge("RGB", (RAMP, ImageOps.flip(RAMP), RAMP.point(lambda _: 90)))
@@ -39,7 +39,7 @@ def rotated_exif():
 )
 def test_pictures(name, image, options, expected):
     image.save(name, **options)
-    gap = np.asarray(read_picture(name), float) - np.asarray(expected.convert("RGB"))
+    gap = np.asarray(read_image(name), float) - np.asarray(expected.convert("RGB"))
     assert np.abs(gap).mean() < 4
 
 

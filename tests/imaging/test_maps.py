@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from ortdiffusion import add_on_info
-from ortdiffusion.imaging import read_map, read_mask, read_picture
+from ortdiffusion.imaging import read_image, read_map, read_mask
 from ortdiffusion.imaging.masks import as_edge_map
 from tests.support.image_files import turned_by, wide_png, with_last_chunk
 from tests.support.pictures import photo
@@ -47,8 +47,8 @@ def test_a_map_within_a_usual_range_is_not_stretched(top, kind):
 
 def test_a_dim_picture_stays_dim():
     dim = Image.fromarray((SHARES * 0.4).astype("f4"))
-    assert gap(read_picture(dim), SHARES * 0.4) <= 1
-    assert gap(read_picture(Image.fromarray((SHARES * 4095).astype("u2"))), SHARES / 16) <= 1
+    assert gap(read_image(dim), SHARES * 0.4) <= 1
+    assert gap(read_image(Image.fromarray((SHARES * 4095).astype("u2"))), SHARES / 16) <= 1
 
 
 @pytest.mark.parametrize("top", [1, 255])

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ortdiffusion import Pipeline, model_info, pack_model
 from ortdiffusion.batch import run_batch
-from ortdiffusion.imaging.transparency import blended
+from ortdiffusion.imaging.colour import blended
 from tests.support import qwen_image
 from tests.support.checkpoints import edit_tensors
 from tests.support.clients import client_of, decoded, image_of, png

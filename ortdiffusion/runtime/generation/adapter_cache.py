@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortdiffusion.errors import InputError, about
-from ortdiffusion.files import companions
+from ortdiffusion.files import companions, stamp
 from ortdiffusion.interop.prompts import Tag, take_tags
 from ortdiffusion.messages import option, warn
 from ortdiffusion.options import MAX_FILES
@@ -15,7 +15,7 @@ from ortdiffusion.runtime.adapters import embeddings
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.embeddings import Embedding, Embeddings
 from ortdiffusion.runtime.adapters.lora import Lora, Scaled, read_lora, stack
-from ortdiffusion.runtime.library.adapter_files import Library, folder_for_tags, preferred, stamp
+from ortdiffusion.runtime.library.adapter_files import Library, folder_for_tags, preferred
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import NAMINGS
 
@@ -74,9 +74,11 @@ class AdapterCache:
         """Combine these LoRAs, each with its scales for the denoiser and the text encoders."""
         read = {source: self._held.get(source) or self._read(source) for source, _, _ in wanted}
         self._recent = dict(read.values())
-        key = tuple((read[source][0], *scales) for source, *scales in wanted)
+        key = tuple((read[source][0], scale, text_scale) for source, scale, text_scale in wanted)
         if key != self._last.key:
-            scaled = (Scaled(read[source][1], *scales) for source, *scales in wanted)
+            scaled = (
+                Scaled(read[source][1], scale, text_scale) for source, scale, text_scale in wanted
+            )
             self._stacked = stack(scaled, self._encoders)
             self._last = Adapters(key, self._stacked.changes)
 
@@ -98,8 +100,8 @@ class AdapterCache:
         return [(source, *scales) for source, scales in totals.items()]
 
     def _read(self, source: _Source) -> tuple[object, Lora]:
-        files = (Path(source.path), *companions(source.path))
-        state = (Path(source.path).absolute(), source.rank, *map(stamp, files))
+        path = Path(source.path).absolute()
+        state = (path, source.rank, *map(stamp, [path, *companions(path)]))
         if state not in self._recent:
             weights = self._models[0].weights()
             self._recent[state] = read_lora(

@@ -20,7 +20,7 @@ from pathlib import Path, PurePosixPath
 from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.errors import DownloadError, InputError, ModelError, first_line, suggestion
 from ortdiffusion.files import map_files
-from ortdiffusion.hub import hub_path_at
+from ortdiffusion.hub import OnDownload, Snapshot, cache_folder, folder_of, hub_path_at
 from ortdiffusion.manifest import (
     MANIFEST_FILE,
     VAE_ENCODER,
@@ -31,7 +31,6 @@ from ortdiffusion.manifest import (
 from ortdiffusion.messages import Message, option
 from ortdiffusion.options import ADD_ON_FIELDS, FIELDS
 from ortdiffusion.request import File, Request
-from ortdiffusion.runtime.library.download import OnDownload, Snapshot, cache_folder, folder_of
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models.optimum import MARKS, NEEDED_FILE, read_optimum
 

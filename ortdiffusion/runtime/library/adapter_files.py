@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ortdiffusion.errors import InputError, suggestion
-from ortdiffusion.files import ADAPTER_FILES, adapter_file
+from ortdiffusion.files import ADAPTER_FILES, adapter_file, stamp
 from ortdiffusion.interop.prompts import Tag, take_tags
 from ortdiffusion.request import File, Request
 from ortdiffusion.runtime.adapters.embeddings import Vocabulary, folded
@@ -30,8 +30,11 @@ class Library:
     def __init__(self, folder: Path) -> None:
         self.folder, self._changed = folder, 0.0
         self._found: dict[str, Path] = {}
-        start, self._entries = time.monotonic(), _by_name(self._listed())
-        self._start, self._cost = start, time.monotonic() - start
+        self._entries: dict[str, list[Path]] = {}  # by their folded names
+        self._start = time.monotonic()
+        for path in self._listed():
+            self._entries.setdefault(folded(_name(path)).strip(), []).append(path)
+        self._cost = time.monotonic() - self._start
         self._is_settled = abs(time.time() - self._changed) > _SETTLED_SECONDS
 
     @property
@@ -182,15 +185,6 @@ def preferred(paths: Iterable[Path]) -> list[Path]:
     return files or [path for path in paths if adapter_file(path) != path] or paths
 
 
-def stamp(path: File) -> object:
-    """Return a value that changes whenever the file does, or None if there is no such file."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a batch calls this for each row)
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def _name(path: Path) -> str:
     return path.stem if path.suffix.lower() in SUFFIXES else path.name
 
@@ -199,13 +193,6 @@ def _spellings(path: Path) -> list[str]:
     return [unicodedata.normalize("NFC", name) for name in (_name(path), path.name)]
 
 
-def _by_name(paths: Iterable[Path]) -> dict[str, list[Path]]:
-    entries = defaultdict(list)
-    for path in paths:
-        entries[folded(_name(path)).strip()].append(path)
-    return dict(entries)
-
-
 @functools.lru_cache(maxsize=2**15)
-def _alias(path: Path, state: object) -> str:
+def _alias(path: Path, state: str | None) -> str:
     return folded(safetensors_metadata(path).get("ss_output_name", "")).strip()

@@ -13,9 +13,9 @@ import pytest
 from ortdiffusion import Pipeline, Settings, model_info
 from ortdiffusion.batch import run_batch
 from ortdiffusion.errors import CancelledError, DownloadError, InputError, ModelError
+from ortdiffusion.hub import Snapshot
 from ortdiffusion.manifest import MANIFEST_FILE, FileRecord, Manifest
 from ortdiffusion.runtime.library import DEMO_FOLDER, locate
-from ortdiffusion.runtime.library.download import Snapshot
 from tests.support.hub import COMMIT
 from tests.support.paths import edit_json
 from tests.support.processes import QUICK
