@@ -13,8 +13,7 @@ from typing import Any, Self
 from PIL import ExifTags, Image, PngImagePlugin
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging import ImageLike, open_image
-from ortdiffusion.imaging.formats import record_texts
+from ortdiffusion.imaging import ImageLike, open_image, record_texts
 from ortdiffusion.interop.programs import read_foreign
 from ortdiffusion.interop.records import Record
 from ortdiffusion.interop.webui import has_settings, write_parameters

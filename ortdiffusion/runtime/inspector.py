@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 from ortdiffusion.arrays import Tensors, to_pixels
-from ortdiffusion.imaging import read_picture
+from ortdiffusion.imaging import read_image
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.request import Request
 from ortdiffusion.runtime import vae
@@ -68,7 +68,7 @@ class Inspector:
         self._model.run_encoder(part, ids, None)
 
     def see_image(self, part: str, image: Image.Image) -> None:
-        self._model.run(part, {"image": to_pixels(read_picture(image))})
+        self._model.run(part, {"image": to_pixels(read_image(image))})
 
     def check_image(self, part: str, image: Image.Image) -> None:
         is_flagged(self._model, part, image)

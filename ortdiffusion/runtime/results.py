@@ -13,9 +13,8 @@ from PIL import Image
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import InputError, check_choice, check_whole
 from ortdiffusion.files import check_writable, write_under_new_name, writing_to, written_whole
-from ortdiffusion.imaging.colour import in_srgb, is_for
-from ortdiffusion.imaging.frames import check_format_holds
-from ortdiffusion.imaging.transparency import on_white
+from ortdiffusion.imaging import check_format_holds
+from ortdiffusion.imaging.colour import in_srgb, is_for, on_white
 from ortdiffusion.interop.metadata import Metadata
 from ortdiffusion.interop.records import Record
 from ortdiffusion.messages import Message

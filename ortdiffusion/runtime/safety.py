@@ -9,7 +9,7 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import GenerationError, ModelError, check_function, first_line
-from ortdiffusion.imaging.transparency import on_white
+from ortdiffusion.imaging.colour import on_white
 from ortdiffusion.runtime.model import Model
 
 Filter: TypeAlias = Callable[[Image.Image], bool]  # True flags the image

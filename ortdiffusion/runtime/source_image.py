@@ -9,8 +9,8 @@ from PIL import Image, ImageChops, ImageFilter
 
 from ortdiffusion.arrays import Array, Size
 from ortdiffusion.errors import InputError, about
-from ortdiffusion.imaging import read_mask, read_picture
-from ortdiffusion.imaging.transparency import blended
+from ortdiffusion.imaging import read_image, read_mask
+from ortdiffusion.imaging.colour import blended
 from ortdiffusion.manifest import Recipe
 from ortdiffusion.messages import option, warn
 from ortdiffusion.options import FIELDS, MAX_SIDE
@@ -88,7 +88,7 @@ class SourceImage:
         if request.image is None:
             return None
         with about("image"):
-            image, shown = read_picture(request.image, keeps_alpha), None
+            image, shown = read_image(request.image, keeps_alpha), None
         with about("mask"):
             mask = None if request.mask is None else read_mask(request.mask, image)
         blur, padding = request.mask_blur, request.mask_padding

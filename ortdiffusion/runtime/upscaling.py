@@ -16,8 +16,14 @@ from ortdiffusion.errors import (
     check_function,
     check_whole,
 )
-from ortdiffusion.imaging import ImageLike, reading
-from ortdiffusion.imaging.frames import TIMING_KEYS, check_format_holds, frame_numbers, read_frames
+from ortdiffusion.imaging import (
+    TIMING_KEYS,
+    ImageLike,
+    check_format_holds,
+    frame_numbers,
+    read_frames,
+    reading,
+)
 from ortdiffusion.interop.metadata import Metadata
 from ortdiffusion.options import MAX_SIDE
 from ortdiffusion.request import checked_field

@@ -18,8 +18,8 @@ from PIL import Image, ImageOps
 
 from ortdiffusion import Request, Result, Stream
 from ortdiffusion.errors import InputError
+from ortdiffusion.imaging.colour import is_transparent, on_white
 from ortdiffusion.imaging.masks import marked_part
-from ortdiffusion.imaging.transparency import is_transparent, on_white
 from ortdiffusion.messages import warn
 from ortdiffusion.serve import fields
 from ortdiffusion.serve.errors import HttpError, event_text, json_response

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from ortdiffusion import upscale
 from ortdiffusion.errors import CancelledError, InputError, OutOfMemoryError
-from ortdiffusion.imaging import read_picture
+from ortdiffusion.imaging import read_image
 from ortdiffusion.interop.metadata import read_record
 from ortdiffusion.runtime.engine.sessions import Session
 from ortdiffusion.runtime.models import upscaler
@@ -301,9 +301,9 @@ def test_the_result_looks_as_the_original_in_every_format(compact, image, option
     image.save("a.png", **options)
     plain = enlarged(image, compact).image
     plain.info = {"icc_profile": files.LINEAR_GREY if image.mode == "L" else files.P3}
-    expected, result = np.mean(read_picture(plain), (0, 1)), enlarged("a.png", compact)
+    expected, result = np.mean(read_image(plain), (0, 1)), enlarged("a.png", compact)
     for target in FORMATS:
-        seen = np.mean(read_picture(result.save(f"b.{target}")), (0, 1))
+        seen = np.mean(read_image(result.save(f"b.{target}")), (0, 1))
         assert np.abs(seen - expected).max() < 3  # JPEG and WebP are lossy
 
 

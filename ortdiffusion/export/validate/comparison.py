@@ -14,7 +14,7 @@ from ortdiffusion.export.models import FAMILIES
 from ortdiffusion.export.reference.in_torch import quiet_libraries
 from ortdiffusion.export.sources.source import INDEX_FILE, Component, Source
 from ortdiffusion.export.validate import EXPECTED_PSNR
-from ortdiffusion.imaging.transparency import on_white
+from ortdiffusion.imaging.colour import on_white
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.messages import warn
 from ortdiffusion.request import Request

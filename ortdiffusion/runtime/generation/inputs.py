@@ -10,7 +10,7 @@ from PIL import Image
 from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.arrays import Array, Size, Tensors
 from ortdiffusion.errors import InputError, about
-from ortdiffusion.imaging import read_picture
+from ortdiffusion.imaging import read_image
 from ortdiffusion.manifest import ADD_ON_TITLES
 from ortdiffusion.messages import option
 from ortdiffusion.options import ADD_ON_FIELDS
@@ -80,7 +80,7 @@ def read_references(model: Model, request: Request) -> tuple[list[Image.Image], 
         raise InputError(
             f"{len(given)} references are too many for {model.folder.name}. Use at most {most}."
         )
-    images = [read_picture(source, model.recipe.latents.has_alpha) for source in given]
+    images = [read_image(source, model.recipe.latents.has_alpha) for source in given]
     return list(map(rules.fit, images)), rules.size(images)
 
 

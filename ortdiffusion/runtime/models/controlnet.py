@@ -13,9 +13,9 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array, Size, Tensors, Values
 from ortdiffusion.errors import InputError, SetupError, about, install_command, suggestion
-from ortdiffusion.imaging import ImageLike, read_map, read_picture
+from ortdiffusion.imaging import ImageLike, read_image, read_map
+from ortdiffusion.imaging.colour import laid_on
 from ortdiffusion.imaging.masks import as_edge_map
-from ortdiffusion.imaging.transparency import laid_on
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER
 from ortdiffusion.messages import option, warn
 from ortdiffusion.onnxgraph.sites import FLOAT
@@ -78,7 +78,7 @@ class ControlNets(AddOnGroup):
         mode = "canny" if modes and thresholds and mode == NONE else mode
         _check_mode(export.folder.name, mode, modes)
         follows = mode if modes else f"{export.folder.name} {export.manifest.source}".lower()
-        image = read_picture(image) if thresholds else _read_control_image(image, follows)
+        image = read_image(image) if thresholds else _read_control_image(image, follows)
         mode_number = modes.index(mode) if modes else None
         return Control(export, image, scale, mode_number, thresholds, start, end)
 
@@ -258,7 +258,7 @@ def _read_control_image(source: ImageLike, follows: str) -> Image.Image:
     """Read a control image for the ControlNet of this mode or name. Clear parts become black."""
     is_for_edges = bool(_FOLLOWS_EDGES.search(follows))
     if not is_for_edges and _FOLLOWS_PHOTO.search(follows):
-        return laid_on("black", read_picture(source, keeps_alpha=True))
+        return laid_on("black", read_image(source, keeps_alpha=True))
     image = read_map(source)
     may_be_edges = is_for_edges or not _FOLLOWS_SHADES.search(follows)
     if may_be_edges and (edges := as_edge_map(image, is_for_edges)):

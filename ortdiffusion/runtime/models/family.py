@@ -9,7 +9,7 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array, Size, Tensors, Values
 from ortdiffusion.errors import InputError, about
-from ortdiffusion.imaging import ImageLike, read_picture
+from ortdiffusion.imaging import ImageLike, read_image
 from ortdiffusion.messages import option
 from ortdiffusion.options import FIELDS
 from ortdiffusion.request import Request
@@ -177,7 +177,7 @@ class AddOnGroup(ABC):
         self, export: Model, image: ImageLike, scale: float, request: Request, number: int
     ) -> AddOnUse:
         """Return the add-on with this number in the request, with its image and its settings."""
-        return AddOnUse(export, read_picture(image), scale)
+        return AddOnUse(export, read_image(image), scale)
 
     def for_pass(self, model: Model, size: Size, source: SourceImage | None) -> Self:
         """Return the group for one pass. `model` is the pass's, which has every group's edit."""

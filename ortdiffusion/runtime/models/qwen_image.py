@@ -10,7 +10,7 @@ from PIL import Image
 
 from ortdiffusion.arrays import Array, Size, Tensors, Values, to_pixels
 from ortdiffusion.errors import InputError, ModelError, size_text
-from ortdiffusion.imaging import read_picture
+from ortdiffusion.imaging import read_image
 from ortdiffusion.manifest import cache_names
 from ortdiffusion.messages import warn
 from ortdiffusion.runtime.adapters.keys import Naming, from_table, in_blocks
@@ -68,7 +68,7 @@ def _features(model: Model, prompt: Prompt) -> Array:
         )
     shared = {} if prompt.shared is None else prompt.shared
     if not shared:
-        pixels = (to_pixels(read_picture(image)) for image in prompt.references)
+        pixels = (to_pixels(read_image(image)) for image in prompt.references)
         rows = [model.run(_VISION, {"image": values})["image_features"][0] for values in pixels]
         shared["image_features"] = np.concatenate(rows)
     return shared["image_features"]

@@ -12,8 +12,7 @@ from PIL import Image
 from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.arrays import Array, Size
 from ortdiffusion.errors import OutOfMemoryError
-from ortdiffusion.imaging.colour import value_range
-from ortdiffusion.imaging.transparency import with_hidden_colour_filled
+from ortdiffusion.imaging.colour import value_range, with_hidden_colour_filled
 from ortdiffusion.messages import option
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.tiles import spans_with_margins

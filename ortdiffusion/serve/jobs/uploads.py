@@ -10,8 +10,8 @@ from typing import TypeAlias
 from PIL import Image, ImageOps
 
 from ortdiffusion.errors import InputError, about
+from ortdiffusion.imaging import UnreadableError, open_header
 from ortdiffusion.imaging.colour import eight_bits, in_srgb, is_wide_grey
-from ortdiffusion.imaging.formats import UnreadableError, open_header
 from ortdiffusion.messages import option
 from ortdiffusion.options import FIELDS, MAX_ADD_ONS
 

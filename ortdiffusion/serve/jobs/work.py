@@ -24,8 +24,8 @@ from ortdiffusion import (
 )
 from ortdiffusion.aliases import RESIZERS, upscaler_name
 from ortdiffusion.errors import FlaggedError, InputError, about, check_whole, suggestion
-from ortdiffusion.imaging.frames import check_format_holds, frame_numbers, read_frames
-from ortdiffusion.imaging.transparency import on_white
+from ortdiffusion.imaging import check_format_holds, frame_numbers, read_frames
+from ortdiffusion.imaging.colour import on_white
 from ortdiffusion.messages import option, warn
 from ortdiffusion.options import FIELDS, MAX_SIDE
 from ortdiffusion.runtime.library import find_installed, installed, with_folders

@@ -17,7 +17,7 @@ from PIL import Image
 
 from ortdiffusion import Request, Settings, aliases
 from ortdiffusion.errors import InputError
-from ortdiffusion.imaging.formats import record_texts
+from ortdiffusion.imaging import record_texts
 from ortdiffusion.runtime.library import installed
 from ortdiffusion.serve.admission import user_name
 from ortdiffusion.serve.errors import HttpError, json_response, terms_of

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from ortdiffusion import Capabilities, ModelInfo, Request, Settings, list_add_ons
 from ortdiffusion.aliases import CANNY_THRESHOLDS, RESIZERS, sampler_and_schedule, schedule_name
 from ortdiffusion.errors import InputError, about, check_whole, suggestion
-from ortdiffusion.imaging.transparency import on_white
+from ortdiffusion.imaging.colour import on_white
 from ortdiffusion.interop.webui import API_FIELDS, RESIZER_TITLES, read_api_fields
 from ortdiffusion.messages import option
 from ortdiffusion.options import ADD_ON_FIELDS
