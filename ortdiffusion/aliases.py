@@ -102,7 +102,7 @@ def schedule_in(sampler: str) -> str | None:
 
 def upscaler_name(given: str, known: Collection[str]) -> str | None:
     """Return the known upscaler that another program's name stands for, if there is one."""
-    alike = [each for each in known if _upscaler_key(each) == _upscaler_key(given[:200])]
+    alike = [name for name in known if _upscaler_key(name) == _upscaler_key(given[:200])]
     return given if given in alike else next(iter(alike), None)
 
 

@@ -81,6 +81,26 @@ class Metadata:
         return options | {"exif": exif}
 
 
+def read_record(source: ImageLike, opened: Image.Image | None = None) -> Record:
+    texts = _texts(opened or open_image(source))
+    name = "this image" if isinstance(source, Image.Image) else source
+    try:
+        if any(len(texts.get(key, "")) > MAX_TEXT_CHARACTERS for key in _PARSED):
+            raise InputError(f"They have over {MAX_TEXT_CHARACTERS:,} characters. Type the prompt.")
+        if (exact := texts.get("ortdiffusion", "")).startswith(_EXACT):
+            return Record.from_json(exact)
+        if record := read_foreign(texts):
+            return record
+    except InputError as error:
+        raise InputError(f"Can't use the settings in {name}. {error.template}") from error
+    saver = f", only that {texts['Software'][:60]!r} saved it" if texts.get("Software") else ""
+    subject = "This image" if isinstance(source, Image.Image) else source
+    raise InputError(
+        f"{subject} doesn't say how it was made{saver}. Editors and websites drop that: use the "
+        "original."
+    )
+
+
 def _is_record(comment: str) -> bool:
     """Tell a program's settings from a camera's or a person's comment."""
     if has_settings(comment):
@@ -104,26 +124,6 @@ def _exif(texts: dict[str, str]) -> bytes:
         if name in texts:  # which is JSON, and a tag holds only ASCII
             exif[tag] = f"{name}:" + _NOT_ASCII.sub(lambda m: json.dumps(m[0])[1:-1], texts[name])
     return exif.tobytes() if exif else b""
-
-
-def read_record(source: ImageLike, opened: Image.Image | None = None) -> Record:
-    texts = _texts(opened or open_image(source))
-    name = "this image" if isinstance(source, Image.Image) else source
-    try:
-        if any(len(texts.get(key, "")) > MAX_TEXT_CHARACTERS for key in _PARSED):
-            raise InputError(f"They have over {MAX_TEXT_CHARACTERS:,} characters. Type the prompt.")
-        if (exact := texts.get("ortdiffusion", "")).startswith(_EXACT):
-            return Record.from_json(exact)
-        if record := read_foreign(texts):
-            return record
-    except InputError as error:
-        raise InputError(f"Can't use the settings in {name}. {error.template}") from error
-    saver = f", only that {texts['Software'][:60]!r} saved it" if texts.get("Software") else ""
-    subject = "This image" if isinstance(source, Image.Image) else source
-    raise InputError(
-        f"{subject} doesn't say how it was made{saver}. Editors and websites drop that: use the "
-        "original."
-    )
 
 
 def _texts(image: Image.Image) -> dict[str, str]:

@@ -114,6 +114,68 @@ def read_foreign(texts: Mapping[str, str]) -> Record | None:
     return webui.read_parameters(parameters) if parameters.strip() else None
 
 
+def read_graph(nodes: Mapping[str, Any]) -> Record:
+    """Return the record in a ComfyUI graph."""
+    graph = _ComfyGraph(nodes)
+    sampler = _first_sampler(graph)
+    result = Translation(
+        "ComfyUI", graph.text(sampler, "positive"), graph.text(sampler, "negative")
+    )
+    result.take_embeddings(_EMBEDDING)
+    result.escape_square_brackets()
+
+    def take(node: _ComfyNode, name: str, option: str | None = None) -> None:
+        if isinstance(value := graph.value(node, name), _ComfyNode):
+            result.cannot_honour(name, value)
+        else:
+            result.take(name, str(value).lstrip("-") if option == "clip_skip" else value, option)
+
+    for name in _SETTINGS:
+        take(sampler, name)
+    for name, neutral in _NEUTRAL_INPUTS.items():
+        if (value := sampler.inputs.get(name, neutral[0])) not in neutral:
+            result.cannot_honour(name, value)
+    for side in ("positive", "negative"):
+        for name, text in graph.second_texts(sampler, side):
+            result.cannot_honour(f"{side} {name}", text)
+    end, steps = sampler.inputs.get("end_at_step"), result.request.steps
+    sigmas = graph.source(sampler, "sigmas")
+    if sigmas and sigmas.kind == "SDTurboScheduler" and steps not in _TURBO_IS_TRAILING:
+        result.cannot_honour("scheduler", f"{sigmas.kind}, replaced by trailing")
+    if isinstance(end, int) and steps and end < steps:
+        result.cannot_honour("end_at_step", end)
+    if latents := graph.empty_latents(sampler):
+        take(latents, "width")
+        take(latents, "height")
+        if (batch := latents.inputs.get("batch_size", 1)) != 1:
+            result.cannot_honour("batch_size", batch)  # all of its images share the seed
+
+    clip_chain = list(graph.chain(sampler, "positive", "conditioning", "clip"))
+    result.references += islice(graph.references(sampler), MAX_FILES)
+    for node in reversed(clip_chain):
+        if node.kind in _WITH_GUIDANCE:
+            result.take_embedded_guidance("guidance", graph.value(node, "guidance"))
+        if node.kind == "CLIPTextEncodeSDXL":
+            _list_other_sizes(result, node)
+        if node.kind == "CLIPSetLastLayer":
+            take(node, "stop_at_clip_layer", "clip_skip")
+    for node in reversed(list(graph.chain(sampler, "model"))):
+        if node.kind in _MODEL_INPUTS:
+            result.model = file_name(node.inputs.get(_MODEL_INPUTS[node.kind]))
+        elif node.kind == "RescaleCFG":
+            take(node, "multiplier", "guidance_rescale")
+        elif node.kind in _LORAS:
+            text_scale = graph.value(node, "strength_clip") if node in clip_chain else 0
+            result.add_lora(
+                node.inputs.get("lora_name"), graph.value(node, "strength_model"), text_scale
+            )
+    unread = (n for n in graph.nodes.values() if n is not sampler and not _implied_inputs(n))
+    others = {node.kind for node in unread if node.kind not in _KNOWN}
+    if others:
+        result.cannot_honour("other nodes", ", ".join(sorted(others)))
+    return result.record()
+
+
 def _read_json(text: str, texts: Mapping[str, str]) -> Record:
     given = _parse_json(text)
     if isinstance(swarm := given.get("sui_image_params"), dict):
@@ -217,6 +279,9 @@ class _ComfyNode(NamedTuple):
     kind: str
     inputs: dict[str, Any]  # each a value, or a link: a node's id and the number of its output
 
+    def __str__(self) -> str:
+        return f"computed by {self.kind}"
+
 
 class _ComfyGraph:
     def __init__(self, nodes: Mapping[str, Any]) -> None:
@@ -279,16 +344,14 @@ class _ComfyGraph:
             link = node.inputs.get(side) or node.inputs.get("conditioning")
         raise InputError(f"Its ComfyUI graph computes the {side} prompt. Type the prompt.")
 
-    def second_texts(self, sampler: _ComfyNode, side: str) -> Iterator[tuple[str, str]]:
+    def second_texts(self, sampler: _ComfyNode, side: str) -> Iterator[tuple[str, object]]:
         """Yield the input and the text of a second encoder, if its prompt isn't the first's."""
         for node in self.chain(sampler, side, "conditioning"):
             if node.kind == _NO_TEXT:
                 return
             if (name := _SECOND_TEXTS.get(node.kind, "")) in node.inputs:
                 text, first = (self.value(node, key) for key in (name, *_TEXT_INPUTS[node.kind]))
-                if isinstance(text, _ComfyNode):
-                    yield name, f"computed by {text.kind}"
-                elif text != first:
+                if isinstance(text, _ComfyNode) or text != first:
                     yield name, text or "(empty)"
 
     def references(self, sampler: _ComfyNode) -> Iterator[str]:
@@ -301,69 +364,6 @@ class _ComfyGraph:
                     *_, loader = first, *self.chain(first, "pixels", "image")
                     file = loader.inputs.get("image")
                     yield PureWindowsPath(file).name if isinstance(file, str) else loader.kind
-
-
-def read_graph(nodes: Mapping[str, Any]) -> Record:
-    graph = _ComfyGraph(nodes)
-    sampler = _first_sampler(graph)
-    result = Translation(
-        "ComfyUI", graph.text(sampler, "positive"), graph.text(sampler, "negative")
-    )
-    result.take_embeddings(_EMBEDDING)
-    result.escape_square_brackets()
-
-    def take(node: _ComfyNode, name: str, option: str | None = None) -> None:
-        if isinstance(value := graph.value(node, name), _ComfyNode):
-            result.cannot_honour(name, f"computed by {value.kind}")
-        else:
-            result.take(name, str(value).lstrip("-") if option == "clip_skip" else value, option)
-
-    for name in _SETTINGS:
-        take(sampler, name)
-    for name, neutral in _NEUTRAL_INPUTS.items():
-        if (value := sampler.inputs.get(name, neutral[0])) not in neutral:
-            result.cannot_honour(name, value)
-    for side in ("positive", "negative"):
-        for name, text in graph.second_texts(sampler, side):
-            result.cannot_honour(f"{side} {name}", text)
-    end, steps = sampler.inputs.get("end_at_step"), result.request.steps
-    sigmas = graph.source(sampler, "sigmas")
-    if sigmas and sigmas.kind == "SDTurboScheduler" and steps not in _TURBO_IS_TRAILING:
-        result.cannot_honour("scheduler", f"{sigmas.kind}, replaced by trailing")
-    if isinstance(end, int) and steps and end < steps:
-        result.cannot_honour("end_at_step", end)
-    if latents := graph.empty_latents(sampler):
-        take(latents, "width")
-        take(latents, "height")
-        if (batch := latents.inputs.get("batch_size", 1)) != 1:
-            result.cannot_honour("batch_size", batch)  # all of its images share the seed
-
-    clip_chain = list(graph.chain(sampler, "positive", "conditioning", "clip"))
-    result.references += islice(graph.references(sampler), MAX_FILES)
-    for node in reversed(clip_chain):
-        if node.kind in _WITH_GUIDANCE:
-            guidance = graph.value(node, "guidance")
-            computed = isinstance(guidance, _ComfyNode) and f"computed by {guidance.kind}"
-            result.take_embedded_guidance("guidance", computed or guidance)
-        if node.kind == "CLIPTextEncodeSDXL":
-            _list_other_sizes(result, node)
-        if node.kind == "CLIPSetLastLayer":
-            take(node, "stop_at_clip_layer", "clip_skip")
-    for node in reversed(list(graph.chain(sampler, "model"))):
-        if node.kind in _MODEL_INPUTS:
-            result.model = file_name(node.inputs.get(_MODEL_INPUTS[node.kind]))
-        elif node.kind == "RescaleCFG":
-            take(node, "multiplier", "guidance_rescale")
-        elif node.kind in _LORAS:
-            text_scale = graph.value(node, "strength_clip") if node in clip_chain else 0
-            result.add_lora(
-                node.inputs.get("lora_name"), graph.value(node, "strength_model"), text_scale
-            )
-    unread = (n for n in graph.nodes.values() if n is not sampler and not _implied_inputs(n))
-    others = {node.kind for node in unread if node.kind not in _KNOWN}
-    if others:
-        result.cannot_honour("other nodes", ", ".join(sorted(others)))
-    return result.record()
 
 
 def _list_other_sizes(result: Translation, encoder: _ComfyNode) -> None:

@@ -99,13 +99,12 @@ def read_parameters(text: str) -> Record:
     if f"Version: {SD_CPP}" in text:
         with contextlib.suppress(UnicodeError):  # it puts UTF-8 where PNG prescribes Latin-1
             text = text.encode("latin-1").decode()
-    lines, settings, after = _split(text)
+    prompt, negative, settings, after = _split(text)
     version = settings.get("Version", "")
     known = (name for name in (SD_CPP, "Fooocus", "ortdiffusion") if version.startswith(name))
     program = next(known, _PROGRAM)
     if program == SD_CPP:
         settings = _from_sd_cpp(settings)
-    prompt, negative = _prompts(lines)
     rng = "cpu" if program == "Fooocus" else "cuda"
     result = _translated(Translation(program, prompt, negative, rng), settings)
     if after and not after[0].startswith(_TEMPLATE):
@@ -143,13 +142,13 @@ def write_parameters(record: Record) -> str:
 
 
 def has_settings(text: str) -> bool:
-    return "Steps" in _split(text)[1]
+    return "Steps" in _split(text)[2]
 
 
 def stated_in(text: str) -> dict[str, str]:
     """Return the prompts and the settings, as the text has them."""
-    lines, settings, _ = _split(text)
-    return dict(zip(("Prompt", "Negative prompt"), _prompts(lines), strict=True)) | settings
+    prompt, negative, settings, _ = _split(text)
+    return {"Prompt": prompt, "Negative prompt": negative} | settings
 
 
 def _translated(result: Translation, settings: dict[str, Any]) -> Translation:
@@ -313,8 +312,8 @@ def _pass_settings(request: Request) -> dict[str, Any]:
     }
 
 
-def _split(text: str) -> tuple[list[str], dict[str, str], list[str]]:
-    """Return the prompts' lines, the settings, and the lines that extensions added after those."""
+def _split(text: str) -> tuple[str, str, dict[str, str], list[str]]:
+    """Return both prompts, the settings, and the lines that extensions added after those."""
     lines = [line.strip() for line in text.strip().split("\n")]
     place = max((n for n, line in enumerate(lines) if _STEPS.search(line)), default=len(lines) - 1)
     if not lines[place].startswith(("{", '"')):  # or it is inside JSON
@@ -322,8 +321,8 @@ def _split(text: str) -> tuple[list[str], dict[str, str], list[str]]:
         settings = {m[1]: _unquoted(m[2].strip()) for m in _SETTING.finditer(line) if m[1]}
         check_count(settings)
         if len(settings) >= _LEAST_SETTINGS:
-            return lines[:place], settings, list(filter(None, lines[place + 1 :]))
-    return lines, {}, []
+            return *_prompts(lines[:place]), settings, list(filter(None, lines[place + 1 :]))
+    return *_prompts(lines), {}, []
 
 
 def _prompts(lines: list[str]) -> tuple[str, str]:

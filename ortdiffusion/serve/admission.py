@@ -28,61 +28,53 @@ _CONNECTION_BYTES = 100_000  # counted for each upload, so that empty ones are b
 _WITHOUT_BODY = ("/interrupt",)
 
 
-def check_key(api_key: str | None) -> None:
-    if api_key is not None and not (api_key.isascii() and [api_key] == api_key.split()):
-        message = "The API key must be ASCII, with no spaces, and not empty. Use another."
-        raise InputError(message, field="api_key")
-
-
-def read_origins(given: str | Iterable[str], api_key: str | None) -> list[str]:
-    """Return the origins as browsers write them."""
-    origins = []
-    for text in [given] if isinstance(given, str) else given:
-        if parts := _ORIGIN.fullmatch(text.strip().lower()):
-            scheme, host, port = parts.groups("")
-            origins.append(f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}")
-        elif text != ANY_ORIGIN:
-            raise InputError(
-                f"{text!r} isn't an origin for {option('cors')}. Give a scheme and a host, with "
-                "any port and no path, as in http://localhost:3000.",
-                field="cors",
-            )
-        elif api_key is None:
-            raise InputError(
-                f"With '*' for {option('cors')} and no key, every site that you visit could "
-                f"generate here. Add {option('api_key')}, or name the origins.",
-                field="cors",
-            )
-        else:
-            origins.append(ANY_ORIGIN)
-    return origins
-
-
 def user_name(header: str) -> bytes:
     """Return the name in an Authorization header, or nothing."""
     name, _, password = _basic_pair(header).partition(b":")
     return name if password else b""  # or it is the key
 
 
+class ResponseSender:
+    """Sends a response on, and notes how far it has come."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.status: int | None = None  # until it has started
+        self.is_stream = self.has_ended = False
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            kind = Headers(raw=message.get("headers", [])).get("content-type", "")
+            self.status, self.is_stream = message["status"], kind.startswith(EVENTS)
+        else:
+            self.has_ended = not message.get("more_body")
+        await self._send(message)
+
+
 class Access:
-    """ASGI middleware that admits those with the key, or without one all but other sites' pages."""
+    """Admits those with the key, or without one all but other sites' pages."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
-        self._app, self._key, self._origins = app, api_key, origins
-        self._hosts = {origin.partition("://")[2] for origin in origins}
+    def __init__(self, api_key: str | None, cors: str | Iterable[str]) -> None:
+        if api_key is not None and not (api_key.isascii() and [api_key] == api_key.split()):
+            message = "The API key must be ASCII, with no spaces, and not empty. Use another."
+            raise InputError(message, field="api_key")
+        self.origins = list(map(_origin, [cors] if isinstance(cors, str) else cors))
+        if ANY_ORIGIN in self.origins and api_key is None:
+            raise InputError(
+                f"With '*' for {option('cors')} and no key, every site that you visit could "
+                f"generate here. Add {option('api_key')}, or name the origins.",
+                field="cors",
+            )
+        self._key, self._hosts = api_key, {origin.partition("://")[2] for origin in self.origins}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_public = scope.get("method") in ("GET", "HEAD") and _PUBLIC.fullmatch(route_path(scope))
-        if scope["type"] == "http" and not is_public:
-            try:
-                headers = Headers(scope=scope)
-                if self._key:
-                    _check_authorization(headers.get("authorization", ""), self._key)
-                else:
-                    self._check_page(headers, scope["method"])
-            except HttpError as error:
-                return await error.response(scope)(scope, receive, send)
-        await self._app(scope, receive, send)
+    def check(self, scope: Scope) -> None:
+        if scope["method"] in ("GET", "HEAD") and _PUBLIC.fullmatch(route_path(scope)):
+            return
+        headers = Headers(scope=scope)
+        if self._key:
+            _check_authorization(headers.get("authorization", ""), self._key)
+        else:
+            self._check_page(headers, scope["method"])
 
     def _check_page(self, headers: Headers, method: str) -> None:
         """Refuse other sites' pages, even one that has pointed its own name at this machine."""
@@ -90,7 +82,7 @@ class Access:
         is_our_host = host in self._hosts or _is_address(host)
         if origin is not None:
             is_ours = is_our_host and origin.lower().partition("://")[2] == host
-            is_allowed = is_ours or origin in self._origins
+            is_allowed = is_ours or origin in self.origins
         else:  # a page's GET to its own origin states none, and every browser's name has Gecko
             is_page = "referer" in headers or "Gecko" in headers.get("user-agent", "")
             is_allowed = is_our_host or method != "GET" or not is_page
@@ -108,34 +100,39 @@ class Admission:
     Only the `queued` paths take a place in the queue, so the others answer while it is full.
     """
 
-    def __init__(self, app: ASGIApp, queued: Collection[str], places: int) -> None:
-        self._app, self._queued = app, queued
+    def __init__(self, app: ASGIApp, access: Access, queued: Collection[str], places: int) -> None:
+        self._app, self._access, self._queued = app, access, queued
         self._in_queue = _Places(places, "The queue is full.")
         self._beside = _Places(_PLACES_BESIDE, "The server is busy reading other images.")
         self._bodies = _BodyReader(places + 1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         try:
-            if scope["type"] == "http" and scope["method"] == "POST":
-                await self._until_shutdown(scope, receive, _Response(send))
+            self._access.check(scope)
+            if scope["method"] == "POST":
+                await self._until_shutdown(scope, receive, ResponseSender(send))
             else:
                 await self._app(scope, receive, send)
         except HttpError as error:
             await error.response(scope)(scope, receive, send)
 
-    async def _until_shutdown(self, scope: Scope, receive: Receive, response: "_Response") -> None:
+    async def _until_shutdown(
+        self, scope: Scope, receive: Receive, response: ResponseSender
+    ) -> None:
         try:
             await self._admit(scope, receive, response)
         except asyncio.CancelledError:  # how a server that stops ends its last requests
             shutdown = HttpError.of(CancelledError())
-            if not response.has_started:
+            if response.status is None:
                 raise shutdown from None
             if response.has_ended or not response.is_stream:
                 raise
             event = event_text("error", shutdown.body(terms_of(scope)))
             await response({"type": "http.response.body", "body": event.encode()})
 
-    async def _admit(self, scope: Scope, receive: Receive, response: "_Response") -> None:
+    async def _admit(self, scope: Scope, receive: Receive, response: ResponseSender) -> None:
         length = Headers(scope=scope).get("content-length", "")
         _check_size(int(length[:20]) if length.isascii() and length.isdigit() else 0)
         places = self._in_queue if (path := route_path(scope)) in self._queued else self._beside
@@ -147,7 +144,7 @@ class Admission:
                 await self._until_client_leaves(scope, body, receive, response)
 
     async def _until_client_leaves(
-        self, scope: Scope, body: bytes, receive: Receive, response: "_Response"
+        self, scope: Scope, body: bytes, receive: Receive, response: ResponseSender
     ) -> None:
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
@@ -162,8 +159,22 @@ class Admission:
             leaving.cancel()
 
 
+def _origin(text: str) -> str:
+    """Return an origin as browsers write it."""
+    if text == ANY_ORIGIN:
+        return text
+    if not (parts := _ORIGIN.fullmatch(text.strip().lower())):
+        raise InputError(
+            f"{text!r} isn't an origin for {option('cors')}. Give a scheme and a host, with any "
+            "port and no path, as in http://localhost:3000.",
+            field="cors",
+        )
+    scheme, host, port = parts.groups("")
+    return f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"
+
+
 def _is_address(host: str) -> bool:
-    """Tell whether a Host header names a machine without asking DNS."""
+    """Return True if a Host header names a machine without asking DNS."""
     name = re.sub(r":[0-9]*$", "", host)
     try:
         ipaddress.ip_address(name.removeprefix("[").removesuffix("]"))
@@ -193,22 +204,6 @@ def _check_authorization(header: str, key: str) -> None:
         )
         # Never Basic: a browser would then keep the key, and add it to other sites' requests.
         raise HttpError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
-
-
-class _Response:
-    """Sends a response on, and notes how far it has come."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self.has_started = self.is_stream = self.has_ended = False
-
-    async def __call__(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            kind = Headers(raw=message["headers"]).get("content-type", "")
-            self.has_started, self.is_stream = True, kind.startswith(EVENTS)
-        else:
-            self.has_ended = not message.get("more_body")
-        await self._send(message)
 
 
 class _Places:

@@ -11,16 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from ortdiffusion import OrtDiffusionError, Pipeline, __version__
-from ortdiffusion.errors import check_function, check_whole
-from ortdiffusion.messages import worded
+from ortdiffusion.errors import about, check_function, check_whole
+from ortdiffusion.messages import option, worded
 from ortdiffusion.options import FIELDS, GROUPS
 from ortdiffusion.request import DEFAULTS
 from ortdiffusion.runtime.safety import Filter
 from ortdiffusion.serve import job_api, monitoring, openai_api, webui_api
-from ortdiffusion.serve.admission import Access, Admission, check_key, read_origins
+from ortdiffusion.serve.admission import Access, Admission
 from ortdiffusion.serve.errors import ErrorBody, HttpError, as_label
-from ortdiffusion.serve.jobs import JobQueue
-from ortdiffusion.serve.jobs.work import ServedModels
+from ortdiffusion.serve.jobs import JobQueue, ServedModels
 
 _APIS = (job_api, openai_api, webui_api)
 _SECURITY = {
@@ -63,10 +62,10 @@ def create_app(
     `safety_filter` returns True for an image to withhold. It applies as well as the pipeline's.
     `cors` has the origins of other sites whose pages may call it.
     """
-    check_whole("queue", queue, 0, 10_000)
+    with about("queue"):
+        check_whole(option("queue"), queue, 0, 10_000)
     check_function("safety_filter", safety_filter)
-    check_key(api_key)
-    origins = read_origins(cors, api_key)
+    access = Access(api_key, cors)
     pipelines = pipeline if isinstance(pipeline, Sequence) else [pipeline]
     models, metrics = ServedModels(pipelines, max_pixels, safety_filter), monitoring.Metrics()
     app = fastapi.FastAPI(
@@ -94,12 +93,11 @@ def create_app(
         app.add_exception_handler(kind, _error_response)
     # From the innermost to the outermost.
     queued = [path for api in _APIS for path in api.QUEUED]
-    app.add_middleware(Admission, queued=queued, places=queue + 1)
-    app.add_middleware(Access, api_key=api_key, origins=origins)
-    if origins:
+    app.add_middleware(Admission, access=access, queued=queued, places=queue + 1)
+    if access.origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=access.origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             allow_private_network=True,

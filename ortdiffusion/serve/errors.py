@@ -14,7 +14,7 @@ from ortdiffusion import errors
 from ortdiffusion.errors import FlaggedError, InputError, OrtDiffusionError
 from ortdiffusion.files import without_folders
 from ortdiffusion.interop import webui
-from ortdiffusion.messages import Message, as_flag, worded
+from ortdiffusion.messages import Message, as_flag, warn, worded
 from ortdiffusion.options import OPTIONS, PIPELINE_OPTIONS
 
 log = logging.getLogger(__name__)
@@ -86,8 +86,8 @@ class HttpError(OrtDiffusionError):
         if isinstance(error, errors.CancelledError | errors.ClosedError):
             message = "The server is shutting down. Send the request again later."
             return cls(503, "shutting_down", message, {"Connection": "close"})
-        is_ours = isinstance(error, errors.ModelError | errors.SetupError)
-        if isinstance(error, InputError | FlaggedError) and not is_ours:
+        is_servers_fault = isinstance(error, errors.ModelError | errors.SetupError)
+        if isinstance(error, InputError | FlaggedError) and not is_servers_fault:
             seeds = error.seeds if isinstance(error, FlaggedError) else ()
             refusal = cls(400, "moderation_blocked" if seeds else "invalid_value", error.template)
             refusal.field, refusal.flagged_seeds = error.field, seeds
@@ -115,6 +115,10 @@ def terms_of(scope: Scope) -> ApiTerms:
     """Return a request's one `ApiTerms`, which its route may add to."""
     terms: ApiTerms = scope.setdefault("ortdiffusion.terms", ApiTerms(scope))
     return terms
+
+
+def warn_ignored(field: str, reason: str) -> None:
+    warn(f"{field} is ignored: {reason}.", field)
 
 
 def as_label(name: str, value: str | None = None) -> str:

@@ -19,7 +19,6 @@ from ortdiffusion.files import map_files
 from ortdiffusion.messages import as_keyword, option, worded
 from ortdiffusion.options import ADD_ON_FIELDS, FIELDS, OPTIONS, option_name, request_fields
 from ortdiffusion.serve.errors import HttpError
-from ortdiffusion.serve.jobs.add_ons import check_is_no_path
 
 MAX_IMAGES = 10
 MAX_BODY_BYTES = 25 * 10**6
@@ -99,7 +98,7 @@ def read_options(
             elif (name, value) != ("size", "auto"):
                 options[spelling] = validated(TYPES[name], value, spelling)
             if name in ADD_ON_FIELDS:
-                map_files(options[spelling], partial(check_is_no_path, name))
+                map_files(options[spelling], partial(_check_is_no_path, name))
     options = request_fields(options)
     if "prompt" not in options:
         raise InputError('prompt: Field required. Send {"prompt": "..."}.', field="prompt")
@@ -140,6 +139,15 @@ def body_of(
     content = {kind: {"schema": schema} for kind in kinds}
     events = {"responses": {"200": {"content": {EVENTS: {"schema": {"type": "string"}}}}}}
     return {"requestBody": {"required": True, "content": content}, **(events if streams else {})}
+
+
+def _check_is_no_path(field: str, name: object) -> None:
+    """Raise for a path or a hub id, before `Request` would look up a ~user in it."""
+    if isinstance(name, str) and (name.startswith("~") or "/" in name or "\\" in name):
+        raise InputError(
+            f"A request can't name a file or a download as {option(field)}. Give one of the names "
+            "that /v1/add-ons lists."
+        )
 
 
 def _check_text_size(size: int) -> None:

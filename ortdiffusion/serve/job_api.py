@@ -11,7 +11,6 @@ import shlex
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from functools import partial
-from pathlib import PurePath
 from typing import Any
 
 import fastapi
@@ -22,20 +21,18 @@ from PIL import Image
 from ortdiffusion import Capabilities, Request, Result, Upscaled, list_add_ons
 from ortdiffusion.aliases import RESIZERS
 from ortdiffusion.errors import InputError, about, check_whole
-from ortdiffusion.files import file_name, map_files
+from ortdiffusion.files import file_name
 from ortdiffusion.interop.metadata import read_record
-from ortdiffusion.messages import as_flag
+from ortdiffusion.messages import Message, as_flag, option
 from ortdiffusion.options import FIELDS, FILE_FIELDS, NONE, PREPARATIONS, option_name
-from ortdiffusion.request import DEFAULTS
+from ortdiffusion.request import DEFAULTS, plain_fields
 from ortdiffusion.runtime.pipeline import adapter_folders_of
 from ortdiffusion.runtime.settings import Difference, Repetition
-from ortdiffusion.serve import fields
-from ortdiffusion.serve.errors import HttpError, event_text, json_response, terms_of
+from ortdiffusion.serve import fields, jobs
+from ortdiffusion.serve.errors import ApiTerms, HttpError, event_text, json_response, terms_of
 from ortdiffusion.serve.fields import IMAGE_FIELDS, MAX_IMAGES, VALUE_FIELDS, read_fields, validated
-from ortdiffusion.serve.jobs import Job, JobQueue, NewJob, work
-from ortdiffusion.serve.jobs.add_ons import listing
-from ortdiffusion.serve.jobs.uploads import MAX_UPLOAD_PIXELS, open_upload, open_uploads
-from ortdiffusion.serve.jobs.work import ServedModel, ServedModels
+from ortdiffusion.serve.jobs import Job, JobQueue, NewJob, ServedModel, ServedModels
+from ortdiffusion.serve.uploads import MAX_UPLOAD_PIXELS, open_upload, open_uploads
 
 _JOBS, _UPSCALES = QUEUED = ("/v1/jobs", "/v1/upscales")
 _STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # the last for nginx
@@ -54,8 +51,8 @@ class _JobBody(pydantic.BaseModel):
 
 class _UpscaleBody(pydantic.BaseModel, extra="forbid"):
     image: Any = pydantic.Field(description="A data: URL, or a file in a form.")
-    upscaler: str = work.LANCZOS
-    scale: float | None = pydantic.Field(None, ge=1, le=work.MAX_UPSCALE)
+    upscaler: str = jobs.LANCZOS
+    scale: float | None = pydantic.Field(None, ge=1, le=jobs.MAX_UPSCALE)
 
 
 class _SettingsBody(pydantic.BaseModel, extra="forbid"):
@@ -88,7 +85,7 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
     @get("/v1/add-ons")
     def list_add_ons(model: str | None = None) -> dict[str, Any]:
         """List the ControlNets, IP-Adapters and upscalers that suit a model."""
-        return {"object": "list", "data": listing(models.named(model).info.family)}
+        return {"object": "list", "data": _add_ons_for(models.named(model).info.family)}
 
     @post_stream(_JOBS, openapi_extra=described(_JobBody, [*VALUE_FIELDS, *IMAGE_FIELDS]))
     async def generate(http: fastapi.Request, job: NewJob) -> Response:
@@ -96,16 +93,16 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
         options, sent, own = fields.read_options(await read_fields(http), IMAGE_FIELDS, ["model"])
         model = models.named(own.get("model"))
         with about("count"):
-            check_whole("count", options.get("count", 1), 1, MAX_IMAGES)
+            check_whole(option("count"), options.get("count", 1), 1, MAX_IMAGES)
         request, uploads = Request(**options), open_uploads(sent, model.info.most_references)
         job.wants_preview = True
-        return stream(job, _generated(work.GenerationTask(job, models, model, request, uploads)))
+        return stream(job, _generated(jobs.GenerationTask(job, models, model, request, uploads)))
 
     @post_stream(_UPSCALES, openapi_extra=described(_UpscaleBody))
     async def upscale(http: fastapi.Request, job: NewJob) -> Response:
         """Enlarge an image. The events are those of /v1/jobs."""
         body = validated(_UpscaleBody, dict(await read_fields(http)))
-        task = work.UpscaleTask(open_upload("image", body.image), body.upscaler, body.scale)
+        task = jobs.UpscaleTask(open_upload("image", body.image), body.upscaler, body.scale)
         return stream(job, _upscaled(models, task, job))
 
     @get("/v1/jobs/{job_id}")
@@ -121,10 +118,8 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
         """Return the fields that generate an image again, from its record."""
         body = validated(_SettingsBody, dict(await read_fields(http)))
         model, image = models.named(body.model), open_upload("image", body.image)
-        answer = await asyncio.to_thread(recorded, models, model, image)
-        for warning in answer["warnings"]:
-            warning["message"] = terms_of(http.scope).text(warning["message"])
-        return json_response(answer)
+        terms = terms_of(http.scope)
+        return json_response(await asyncio.to_thread(_recorded, models, model, image, terms))
 
 
 def _described(model: ServedModel) -> dict[str, Any]:
@@ -137,9 +132,18 @@ def _described(model: ServedModel) -> dict[str, Any]:
         "defaults": defaults,
         **capabilities,
         "most_references": info.most_references,
-        "add_ons": listing(info.family),
+        "add_ons": _add_ons_for(info.family),
         "preparations": PREPARATIONS[::-1] if importlib.util.find_spec("cv2") else [NONE],
     }
+
+
+def _add_ons_for(family: str) -> list[dict[str, Any]]:
+    """Describe the add-ons that are made for this family of models."""
+    return [
+        {"id": a.name, "object": "add_on", "kind": a.kind, "scale": a.scale, "modes": a.modes}
+        for a in list_add_ons()
+        if a.family in (None, family)
+    ]
 
 
 def _progress(job: Job, queue: JobQueue) -> dict[str, Any]:
@@ -170,40 +174,36 @@ async def _events(job: Job, queue: JobQueue, images: AsyncIterator[str]) -> Asyn
     yield event_text(kind, content | {"warnings": list(map(job.terms.described, job.warnings))})
 
 
-def _generated(task: work.GenerationTask) -> Iterator[str]:
+def _generated(task: jobs.GenerationTask) -> Iterator[str]:
     capabilities = task.model.pipeline.capabilities()
     for result in task.finished_images():
         yield _image_event(result, _to_generate(result, task.model.name, capabilities))
 
 
-def _upscaled(models: ServedModels, task: work.UpscaleTask, job: Job) -> Iterator[str]:
-    name = work.known_upscaler(task.upscaler)
-    result = work.upscaled(models, task, job)
-    yield _image_event(result, _to_upscale(result, name, task.scale or result.scale))
+def _upscaled(models: ServedModels, task: jobs.UpscaleTask, job: Job) -> Iterator[str]:
+    name = jobs.known_upscaler(task.upscaler)
+    for result in task.finished_images(models, job):
+        yield _image_event(result, _to_upscale(result, name, task.scale or result.scale))
 
 
 def _image_event(result: Result | Upscaled, origin: Mapping[str, Any]) -> str:
     size = {"width": result.image.width, "height": result.image.height}
-    return event_text("image", {"image": work.data_url(result.to_bytes()), **size, **origin})
+    return event_text("image", {"image": jobs.data_url(result.to_bytes()), **size, **origin})
 
 
-def plain_settings(request: Request, capabilities: Capabilities) -> dict[str, Any]:
+def _plain_settings(request: Request, capabilities: Capabilities) -> dict[str, Any]:
     """Return the fields that have an effect, as the JSON that POST /v1/jobs takes."""
     settings: dict[str, Any] = {}
-    for name in capabilities.fields:
-        if name in VALUE_FIELDS and (value := getattr(request, name)) not in (
-            None,
-            _NO_EFFECT[name],
-        ):
-            if FIELDS[name].add_on:
-                value = map_files(value, lambda folder: PurePath(folder).name)
+    for name, value in plain_fields(request).items():
+        has_effect = name in capabilities.fields and value not in (None, _NO_EFFECT[name])
+        if name in VALUE_FIELDS and has_effect:
             settings[name] = list(value) if isinstance(value, tuple) else value
     return settings | {name: str(settings[name]) for name in _LONG if name in settings}
 
 
 def _to_generate(result: Result, model: str, capabilities: Capabilities) -> dict[str, Any]:
     """Return the part of an `image` event that tells how to generate the image again."""
-    settings, files = plain_settings(result.request, capabilities), {}
+    settings, files = _plain_settings(result.request, capabilities), {}
     options = settings | {name: int(settings[name]) for name in _LONG if name in settings}
     for name in IMAGE_FIELDS:
         if images := getattr(result.request, name):
@@ -256,12 +256,14 @@ def _flag(name: str, value: Any) -> Iterator[str]:
         yield from [f"{as_flag(name)}={text}"] if text[:1] == "-" else [as_flag(name), text]
 
 
-def recorded(models: ServedModels, selected: ServedModel, image: Image.Image) -> dict[str, Any]:
+def _recorded(
+    models: ServedModels, selected: ServedModel, image: Image.Image, terms: ApiTerms
+) -> dict[str, Any]:
     """Return the answer of POST /v1/settings."""
     try:
         record = read_record(image)
     except InputError as error:
-        return {"settings": None, "warnings": [{"message": error.template, "param": "image"}]}
+        return {"settings": None, "warnings": [terms.described(Message(error.template, "image"))]}
     repetition = Repetition(record)
     name = repetition.find_export("model", record.model, {m.name: m.info.folder for m in models})
     model = models.named(name) if name else selected
@@ -269,7 +271,7 @@ def recorded(models: ServedModels, selected: ServedModel, image: Image.Image) ->
     if record.refiner not in (None, capabilities.refiner):
         differences.append(Difference("refiner", record.refiner, "not installed"))
     repetition.find_files(adapter_folders_of(model.pipeline))
-    settings = plain_settings(repetition.request_for(model.info), capabilities)
+    settings = _plain_settings(repetition.request_for(model.info), capabilities)
     if capabilities.refiner and name and not record.refiner:
         settings["refiner_start"] = 1.0
     # LoRAs become tags. Embeddings are words of the prompt already.
@@ -279,21 +281,21 @@ def recorded(models: ServedModels, selected: ServedModel, image: Image.Image) ->
     renamed = {d.value for d in differences if d.reason == "renamed"}
     fingerprints = {a.name: a.fingerprint for a in list_add_ons() if a.name not in renamed}
     replaced = record.replaced_exports(fingerprints | {model.name: model.info.fingerprint})
+    warnings += [Message(text, "model") for text in replaced]
     return {
         "model": model.name,
         "settings": settings,
         "pictures": {d.field: d.value for d in differences if d.reason == "not given"},
-        "warnings": warnings + [{"message": text, "param": "model"} for text in replaced],
+        "warnings": list(map(terms.described, warnings)),
     }
 
 
-def _warning(difference: Difference) -> dict[str, str | None]:
+def _warning(difference: Difference) -> Message:
     field, value, reason, detail = difference
     if reason == "unsupported":
         needs = f" ({detail})" if detail else ""
         message = f"This setting can't be honoured: {field}: {str(value)[:60]}{needs}"
-        return {"message": message, "param": option_name(field)}
+        return Message(message, option_name(field))
     row = FILE_FIELDS.get(field)
     title, param = (row.file, field if row.add_on else "prompt") if row else (field, "model")
-    message = f"It was made with the {title} {value[:80]!r}, which this server lacks."
-    return {"message": message, "param": param}
+    return Message(f"It was made with the {title} {value[:80]!r}, which this server lacks.", param)

@@ -3,18 +3,17 @@
 import logging
 import time
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from functools import partial
 
 import fastapi
 import prometheus_client as prometheus
 from starlette.routing import BaseRoute, Match
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ortdiffusion.serve.jobs import Job, JobQueue
-from ortdiffusion.serve.jobs.work import ServedModels
+from ortdiffusion.serve.admission import ResponseSender
+from ortdiffusion.serve.jobs import Job, JobQueue, ServedModels
 
-log = logging.getLogger("ortdiffusion.serve.admission")
+log = logging.getLogger("ortdiffusion.serve.access")  # the documented name
 
 _CLIENT_LEFT = 499  # as nginx logs it
 _SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
@@ -73,24 +72,20 @@ class AccessLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        status, start, (method, route) = _CLIENT_LEFT, time.monotonic(), self._route(scope)
-
-        async def noting(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
+        method, route = self._route(scope)
+        response, start = ResponseSender(send), time.monotonic()
         try:
-            await self._app(scope, receive, noting)
+            await self._app(scope, receive, response)
         except Exception:
-            status = 500
+            response.status = 500
             raise
         finally:
+            status = response.status or _CLIENT_LEFT
             seconds = time.monotonic() - start
             self._metrics.requests.labels(method, route, status).inc()
             self._metrics.request_seconds.labels(route).observe(seconds)
             if route not in _UNLOGGED or status != 200:
-                now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+                now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
                 address = (scope.get("client") or ["-"])[0]
                 log.info("%s %s %s %s %d %.3f", now, address, method, route, status, seconds)
 

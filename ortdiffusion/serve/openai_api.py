@@ -21,12 +21,11 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.imaging.masks import marked_part
 from ortdiffusion.imaging.transparency import is_transparent, on_white
 from ortdiffusion.messages import warn
-from ortdiffusion.serve import fields
-from ortdiffusion.serve.errors import HttpError, event_text, json_response
+from ortdiffusion.serve import fields, jobs
+from ortdiffusion.serve.errors import HttpError, event_text, json_response, warn_ignored
 from ortdiffusion.serve.fields import IMAGE_FIELDS, VALUE_FIELDS
-from ortdiffusion.serve.jobs import Job, JobQueue, NewJob, gathered
-from ortdiffusion.serve.jobs.uploads import open_uploads
-from ortdiffusion.serve.jobs.work import GenerationTask, ServedModel, ServedModels, dimensions
+from ortdiffusion.serve.jobs import GenerationTask, Job, JobQueue, NewJob, ServedModel, ServedModels
+from ortdiffusion.serve.uploads import open_uploads
 
 _GENERATIONS, _EDITS = QUEUED = ("/v1/images/generations", "/v1/images/edits")
 _OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image")  # clients name one by default
@@ -97,7 +96,7 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
         _check_background(call, model.info.has_alpha)
         if call.model and call.model != model.name:
             how = "has only" if len(list(models)) == 1 else "then generates with"
-            warn(f"model is ignored: this server {how} {model.name!r}.")
+            warn_ignored("model", f"this server {how} {model.name!r}")
         with_mask = partial(_with_our_mask, has_alpha=model.info.has_alpha)
         task = GenerationTask(job, models, model, request, uploads, interpret=with_mask)
         coming = queue.add(job, _generated(task, call))
@@ -139,11 +138,11 @@ def read_call(
     for name, reason in _IGNORED.items():
         value = own.get(name, False)
         if value is not False and value not in ("", "auto", "false"):  # those ask for nothing
-            warn(f"{name} is ignored: {reason}.")
+            warn_ignored(name, reason)
     if call.partial_images and not call.stream:
-        warn("partial_images is ignored: only a stream has them.")
+        warn_ignored("partial_images", "only a stream has them")
     if call.response_format == "url" and call.stream:
-        warn("response_format is ignored: a stream's images are in b64_json.")
+        warn_ignored("response_format", "a stream's images are in b64_json")
     return call, Request(call.prompt, count=call.n, **options), sent
 
 
@@ -179,7 +178,7 @@ def _client_names(spellings: Iterable[str]) -> dict[str, str]:
 
 def _check_background(call: Call, has_alpha: bool) -> None:
     if call.background == "transparent" and not has_alpha:
-        warn("The background is opaque: this model can't generate transparency.")
+        warn("The background is opaque: this model can't generate transparency.", "background")
     elif call.background == "transparent" and call.output_format == "jpeg":
         message = "A JPEG can't be transparent. Ask for the output_format png or webp."
         raise InputError(message, field="output_format")
@@ -203,11 +202,12 @@ def _with_our_mask(request: Request, has_alpha: bool) -> Request:
 def _generated(task: GenerationTask, call: Call) -> Iterator[_EncodedImage | None]:
     """Yield None once the request has passed its checks, and then the previews and the images."""
     with task.started() as steps:
-        kept = dimensions(steps.image_size)
+        kept = jobs.dimensions(steps.image_size)
         if (steps.request.mask or steps.request.outpaint) and call.size not in ("auto", kept):
             warn(
                 f"An inpainted image keeps its own size, {kept}. {call.size} is only the size "
-                "that it is generated at."
+                "that it is generated at.",
+                "size",
             )
         yield None
         text_tokens = steps.count_tokens()
@@ -215,7 +215,7 @@ def _generated(task: GenerationTask, call: Call) -> Iterator[_EncodedImage | Non
         for step in task.with_progress(steps):
             if wanted and not step.has_preview:
                 wanted = 0
-                warn("partial_images is ignored: this server checks finished images.")
+                warn_ignored("partial_images", "this server checks finished images")
             elif not step.result and sent < step.index * (wanted + 1) // step.total:
                 sent, preview = sent + 1, _with_background(step.preview(quick=True), call)
                 preview.save(file := io.BytesIO(), call.output_format)
@@ -240,7 +240,8 @@ def _finished(result: Result, call: Call, tokens: tuple[int, int, int]) -> _Enco
     if call.background == "transparent" and image.mode == "RGBA" and not is_transparent(image):
         warn(
             "An image came out opaque: only the prompt makes this model generate transparency. "
-            "Ask there for an RGBA image with a transparent background."
+            "Ask there for an RGBA image with a transparent background.",
+            "background",
         )
     data = replace(result, images=[image]).to_bytes(call.output_format)
     return _encoded(image, data)._replace(seed=result.seeds[0], tokens=tokens)
@@ -248,7 +249,7 @@ def _finished(result: Result, call: Call, tokens: tuple[int, int, int]) -> _Enco
 
 def _encoded(image: Image.Image, data: bytes) -> _EncodedImage:
     text = base64.b64encode(data).decode()
-    return _EncodedImage(text, dimensions(image.size), is_transparent(image))
+    return _EncodedImage(text, jobs.dimensions(image.size), is_transparent(image))
 
 
 def _with_background(image: Image.Image, call: Call) -> Image.Image:
@@ -256,7 +257,7 @@ def _with_background(image: Image.Image, call: Call) -> Image.Image:
 
 
 async def _response_body(call: Call, job: Job, coming: AsyncIterator[_EncodedImage]) -> object:
-    images, error = await gathered(coming)
+    images, error = await jobs.gathered(coming)
     withheld = {"flagged_seeds": error.flagged_seeds} if error else {}
     start = f"data:image/{call.output_format};base64," if call.response_format == "url" else ""
     data = [{call.response_format: start + image.base64, "seed": image.seed} for image in images]

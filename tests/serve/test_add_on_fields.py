@@ -11,8 +11,7 @@ from PIL import Image
 
 from ortdiffusion import Pipeline
 from ortdiffusion.options import FILE_FIELDS, OPTIONS, PIPELINE_OPTIONS
-from ortdiffusion.serve import create_app
-from ortdiffusion.serve.jobs import uploads
+from ortdiffusion.serve import create_app, uploads
 from ortdiffusion.serve.openai_api import edited_images, read_call
 from tests.support.add_ons import OUTPAINTED, STEERED
 from tests.support.clients import data_url, image_of, send

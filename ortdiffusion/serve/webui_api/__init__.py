@@ -19,12 +19,12 @@ from ortdiffusion import Request, Settings, aliases
 from ortdiffusion.errors import InputError
 from ortdiffusion.imaging.formats import record_texts
 from ortdiffusion.runtime.library import installed
+from ortdiffusion.serve import jobs
 from ortdiffusion.serve.admission import user_name
 from ortdiffusion.serve.errors import HttpError, json_response, terms_of
 from ortdiffusion.serve.fields import body_of, read_fields
-from ortdiffusion.serve.jobs import CANCELLED, Job, JobProgress, JobQueue, NewJob, gathered, work
-from ortdiffusion.serve.jobs.uploads import open_upload
-from ortdiffusion.serve.jobs.work import ServedModels
+from ortdiffusion.serve.jobs import Job, JobProgress, JobQueue, NewJob, ServedModels
+from ortdiffusion.serve.uploads import open_upload
 from ortdiffusion.serve.webui_api import payloads
 from ortdiffusion.serve.webui_api.payloads import ClientOptions, Extras, Img2Img, PngInfo, Txt2Img
 from ortdiffusion.serve.webui_api.translation import MODULES, as_data_url, read_task, unit_models
@@ -108,9 +108,9 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
         client.claim(job, queue)
         if not payload.override_settings_restore_afterwards:
             keep(client, options)
-        images, error = await gathered(queue.add(job, _generated(task, options.image_format)))
+        images, error = await jobs.gathered(queue.add(job, _generated(task, options.image_format)))
         info = _info(job, images, error.flagged_seeds if error else []) if images else {}
-        if error and error.code == CANCELLED:  # the web UI answers 200 then too
+        if error and error.code == jobs.CANCELLED:  # the web UI answers 200 then too
             info["interrupted"] = True
         answer = {
             "images": [image.base64 for image in images] if payload.send_images else [],
@@ -135,7 +135,8 @@ def add_routes(app: fastapi.FastAPI, models: ServedModels, queue: JobQueue) -> N
         image_format = kept.get(client.key, defaults).image_format
         task = replace(_upscale_task(payload), image_format=image_format)
         client.claim(job, queue)
-        [image] = [image async for image in queue.add(job, _upscaled(models, task, job))]
+        files = (result.to_bytes(image_format) for result in task.finished_images(models, job))
+        [image] = [text async for text in queue.add(job, map(_base64, files))]
         return json_response({"image": image, "html_info": "", "warnings": job.warning_texts()})
 
     @post("/sdapi/v1/png-info", openapi_extra=body_of(PngInfo))
@@ -258,28 +259,28 @@ def _add_list_routes(app: fastapi.FastAPI, models: ServedModels) -> None:
         return {"module_list": list(MODULES)}
 
 
-def _generated(task: work.GenerationTask, image_format: str) -> Iterator[_EncodedResult]:
+def _generated(task: jobs.GenerationTask, image_format: str) -> Iterator[_EncodedResult]:
     for result in task.finished_images():
         data = result.to_bytes(image_format)
         infotext = _png_info(Image.open(io.BytesIO(data)))["info"]
-        yield _EncodedResult(base64.b64encode(data).decode(), infotext, result.request)
+        yield _EncodedResult(_base64(data), infotext, result.request)
 
 
-def _upscaled(models: ServedModels, task: work.UpscaleTask, job: Job) -> Iterator[str]:
-    yield base64.b64encode(work.upscaled(models, task, job).to_bytes(task.image_format)).decode()
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
-def _upscale_task(payload: Extras) -> work.UpscaleTask:
+def _upscale_task(payload: Extras) -> jobs.UpscaleTask:
     if payload.upscaler_2 != "None" and payload.extras_upscaler_2_visibility:
         message = "This server can't blend two upscalers. Set upscaler_2 to 'None'."
         raise InputError(message, field="upscaler_2")
     image = open_upload("image", as_data_url(payload.image))
     if payload.upscaler_1 == "None":  # with which the web UI leaves the image as it is
-        return work.UpscaleTask(image, work.LANCZOS, 1)
+        return jobs.UpscaleTask(image, jobs.LANCZOS, 1)
     if payload.resize_mode == 0:
-        return work.UpscaleTask(image, payload.upscaler_1, payload.upscaling_resize)
+        return jobs.UpscaleTask(image, payload.upscaler_1, payload.upscaling_resize)
     size = (payload.upscaling_resize_w, payload.upscaling_resize_h)
-    return work.UpscaleTask(image, payload.upscaler_1, size=size, crops=payload.upscaling_crop)
+    return jobs.UpscaleTask(image, payload.upscaler_1, size=size, crops=payload.upscaling_crop)
 
 
 def _info(job: Job, images: list[_EncodedResult], flagged_seeds: Sequence[int]) -> dict[str, Any]:

@@ -9,11 +9,11 @@ import pydantic
 from ortdiffusion.errors import InputError, about, check_choice
 from ortdiffusion.files import file_name
 from ortdiffusion.interop.webui import API_NAMES
-from ortdiffusion.messages import warn
 from ortdiffusion.options import FIELDS
 from ortdiffusion.request import checked_field
+from ortdiffusion.serve.errors import warn_ignored
 from ortdiffusion.serve.fields import validated
-from ortdiffusion.serve.jobs.work import MAX_UPSCALE, ServedModels
+from ortdiffusion.serve.jobs import MAX_UPSCALE, ServedModels
 
 Neutral = Mapping[str, tuple[Any, ...]]  # each field's values that change nothing, if not empty
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})  # False equals 0
@@ -67,7 +67,7 @@ class Payload(pydantic.BaseModel, extra="allow"):
         """Warn of each field that has a value, and that the web UI isn't known to have."""
         for name, value in self.further.items():
             if name not in {*self.NEUTRAL, *self.NO_EFFECT, *known} and not is_empty(value):
-                warn(f"{name[:80]} is ignored: the web UI has no such field.")
+                warn_ignored(name[:80], "the web UI has no such field")
 
 
 class GenerationPayload(Payload):

@@ -18,9 +18,8 @@ from ortdiffusion.interop.webui import API_FIELDS, RESIZER_TITLES, read_api_fiel
 from ortdiffusion.messages import option
 from ortdiffusion.options import ADD_ON_FIELDS
 from ortdiffusion.serve.fields import IMAGE_FIELDS, MAX_IMAGES, TYPES, validated
-from ortdiffusion.serve.jobs import Job
-from ortdiffusion.serve.jobs.uploads import open_uploads, resizable
-from ortdiffusion.serve.jobs.work import GenerationTask, ServedModels, known_upscaler
+from ortdiffusion.serve.jobs import GenerationTask, Job, ServedModels, known_upscaler
+from ortdiffusion.serve.uploads import open_uploads, resizable
 from ortdiffusion.serve.webui_api import payloads
 from ortdiffusion.serve.webui_api.payloads import GenerationPayload, Img2Img, Txt2Img, Unit
 
@@ -241,12 +240,16 @@ def _unit_fields(unit: Unit, start: str) -> dict[str, Any]:
         image = image.get("image") or ""
     if unit.model == "None" and unit.module.lower() == "none" and not image:
         return {}  # a slot that was left as it is
-    name, kind = _add_on(unit.model)
+    kinds = unit_models()
+    name = unit.model if unit.model in kinds else payloads.plain_name(unit.model)
+    if name not in kinds:
+        cause = f"This server has no ControlNet or IP-Adapter named {name[:80]!r}."
+        raise InputError(f"{cause} {suggestion(name[:80], kinds)}", field="controlnet")
     if not (image := image or start):
         message = f"The ControlNet unit for {name} has no image. Give it one."
         raise InputError(message, field="control_image")
     unit.warn_of_unknown()
-    if kind == ADD_ON_FIELDS["ip_adapter"]:
+    if kinds[name] == ADD_ON_FIELDS["ip_adapter"]:
         _check_ip_adapter(unit)
         return {"ip_adapter": (name, unit.weight), "ip_image": image}
     if unit.module_name not in MODULES[:3]:
@@ -270,17 +273,6 @@ def _unit_fields(unit: Unit, start: str) -> dict[str, Any]:
         "control_start": unit.guidance_start,
         "control_end": unit.guidance_end,
     }
-
-
-def _add_on(title: str) -> tuple[str, str]:
-    kinds = unit_models()
-    if (name := title if title in kinds else payloads.plain_name(title)) not in kinds:
-        raise InputError(
-            f"This server has no ControlNet or IP-Adapter named {name[:80]!r}. "
-            f"{suggestion(name[:80], kinds)}",
-            field="controlnet",
-        )
-    return name, kinds[name]
 
 
 def _check_ip_adapter(unit: Unit) -> None:

@@ -1,39 +1,42 @@
-"""The served models, and a job's work on them, whichever API it came by, within the pixel limit."""
+"""Jobs, whichever API they came by: the one queue, the served models, and the work on them."""
 
+import asyncio
 import base64
 import io
 import math
+import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from contextvars import Context
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple, TypeVar
 
+import fastapi
 from PIL import Image, ImageOps
 
-from ortdiffusion import (
-    ModelInfo,
-    Pipeline,
-    Request,
-    Result,
-    Step,
-    Stream,
-    Upscaled,
-    upscale,
-)
+from ortdiffusion import ModelInfo, Pipeline, Request, Result, Step, Stream, Upscaled, upscale
 from ortdiffusion.aliases import RESIZERS, upscaler_name
-from ortdiffusion.errors import FlaggedError, InputError, about, check_whole, suggestion
+from ortdiffusion.errors import (
+    CancelledError,
+    FlaggedError,
+    InputError,
+    about,
+    check_whole,
+    suggestion,
+)
 from ortdiffusion.imaging.frames import check_format_holds, frame_numbers, read_frames
 from ortdiffusion.imaging.transparency import on_white
-from ortdiffusion.messages import option, warn
+from ortdiffusion.messages import Message, collecting, option, warn
 from ortdiffusion.options import FIELDS, MAX_SIDE
 from ortdiffusion.runtime.library import find_installed, installed, with_folders
 from ortdiffusion.runtime.safety import Filter
-from ortdiffusion.serve.errors import HttpError
-from ortdiffusion.serve.jobs import Job
-from ortdiffusion.serve.jobs.uploads import Uploads, decoded, decoding
+from ortdiffusion.serve.errors import ApiTerms, HttpError, terms_of
+from ortdiffusion.serve.uploads import Uploads, decoded, decoding
 
+T = TypeVar("T")
+CANCELLED = "cancelled"  # an outcome, and an error's code
 LANCZOS = RESIZERS[0]
 MAX_UPSCALE = 8
 _LANCZOS_SCALE = 2
@@ -43,6 +46,130 @@ _PREVIEW_SIDE = 512
 _PREVIEW_SECONDS = 0.1  # the least between two
 _PREVIEW_SHARE = 0.05  # of the time, at most
 _LEAST_MAX_PIXELS = 1792 * 1024  # the largest of OpenAI's standard sizes
+_END = object()
+
+
+class JobProgress(NamedTuple):
+    step: int = 0
+    steps: int = 0  # unknown until the first is done
+    seconds_left: float | None = None
+    preview: str | None = None  # a JPEG, as a data: URL
+
+
+@dataclass(eq=False)
+class Job:
+    """What the event loop and the working thread both know of one request."""
+
+    terms: ApiTerms
+    model: str = ""  # a served model's name, or "" for upscaling
+    warnings: list[Message] = field(default_factory=list)  # grows while it runs
+    owner: object = None  # for an API whose clients can't name a job
+    has_unsure_owner: bool = False  # whether other clients may look like its owner
+    wants_preview: bool = False
+    id: str = field(default_factory=lambda: secrets.token_urlsafe(18))  # only its client is told
+    cancel: threading.Event = field(default_factory=threading.Event)
+    progress: JobProgress = field(default_factory=JobProgress)
+    images: int = 0
+    arrived: float = field(default_factory=time.monotonic)
+    started: float | None = None
+    _last_step: float | None = None
+
+    @property
+    def state(self) -> str:
+        return "queued" if self.started is None else "running"
+
+    def warning_texts(self) -> list[str]:
+        return [self.terms.text(warning.template) for warning in self.warnings]
+
+    def check_wanted(self) -> None:
+        if self.cancel.is_set():
+            raise CancelledError("The job was cancelled.")
+
+    def advance(self, step: int, steps: int) -> None:
+        """Note a step. The first isn't timed, since it includes loading."""
+        now, before, left = time.monotonic(), self.progress, None
+        if self._last_step is not None:
+            left = (now - self._last_step) * (steps - step)
+            if before.seconds_left is not None and before.step < steps:
+                expected = before.seconds_left * (steps - step) / (steps - before.step)
+                left = expected + (left - expected) / 4
+        self._last_step = now
+        self.progress = JobProgress(step, steps, left, before.preview)
+
+
+async def _new_job(http: fastapi.Request) -> AsyncIterator[Job]:
+    job = Job(terms_of(http.scope))
+    try:
+        with collecting(job.warnings):
+            yield job
+    finally:
+        http.app.state.queue.cancel(job)
+
+
+# A route's argument: a job that gets the route's warnings, and is cancelled if the client leaves.
+NewJob = Annotated[Job, fastapi.Depends(_new_job)]
+
+
+class JobQueue:
+    """Does one job at a time, since alternating their steps would only make all of them late.
+
+    Only the event loop may call it. `on_end` gets each job, and "done", "cancelled" or "failed".
+    """
+
+    def __init__(self, on_end: Callable[[Job, str], None]) -> None:
+        # Each job's work, and what that has yielded. The first is running.
+        self._entries: dict[Job, tuple[Iterator[Any], asyncio.Queue[Any]]] = {}
+        self._on_end = on_end
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(list(self._entries))
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def place_of(self, job: Job) -> int:
+        """Return how many jobs are ahead of this one."""
+        return list(self._entries).index(job) if job in self._entries else 0
+
+    def add(self, job: Job, work: Iterator[T]) -> AsyncIterator[T]:
+        """Return what the generator `work` will yield, off the event loop, when its turn comes."""
+        events: asyncio.Queue[Any] = asyncio.Queue()  # unbounded, so a slow client holds up none
+        self._entries[job], job.arrived = (work, events), time.monotonic()
+        self._start_first()
+        return _received(events)
+
+    def cancel(self, job: Job) -> None:
+        """End a job. A running one keeps its place until it stops, or many could run at once."""
+        job.cancel.set()
+        if job in self._entries and job.started is None:
+            self._end(job, CancelledError())
+
+    def _start_first(self) -> None:
+        job = next(iter(self._entries), None)
+        if job is None or job.started is not None:
+            return
+        job.started, loop = time.monotonic(), asyncio.get_running_loop()
+        work, events = self._entries[job]
+
+        def run() -> None:
+            with collecting(job.warnings):
+                for event in work:
+                    loop.call_soon_threadsafe(events.put_nowait, event)
+
+        def end(running: asyncio.Future[None]) -> None:
+            self._end(job, running.exception())
+            self._start_first()
+
+        # In a context of its own: a thread may inherit that of the first client that it served.
+        loop.run_in_executor(None, Context().run, run).add_done_callback(end)
+
+    def _end(self, job: Job, error: BaseException | None) -> None:
+        outcome = "failed" if error else "done"
+        if isinstance(error, CancelledError) and job.cancel.is_set():
+            outcome, error = CANCELLED, HttpError(409, CANCELLED, "The job was cancelled.")
+        _, events = self._entries.pop(job)
+        events.put_nowait(error or _END)
+        self._on_end(job, outcome)
 
 
 class ServedModel(NamedTuple):
@@ -70,7 +197,8 @@ class ServedModels:
         if max_pixels is None:
             areas = (model.info.width * model.info.height for model in self)
             max_pixels = max(4 * max(areas), _LEAST_MAX_PIXELS)
-        check_whole("max_pixels", max_pixels, 64, 2**26)
+        with about("max_pixels"):
+            check_whole(option("max_pixels"), max_pixels, 64, 2**26)
         self.max_pixels, self._filter = max_pixels, safety_filter
         self._by_last_use = list(pipelines)  # the most recent last
 
@@ -214,6 +342,30 @@ class UpscaleTask:
     crops: bool = False  # to exactly that size
     image_format: str = "png"  # of the answer
 
+    def finished_images(self, models: ServedModels, job: Job) -> Iterator[Upscaled]:
+        """Yield the enlarged upload. An upscaler runs once, and Lanczos makes up any difference."""
+        name = known_upscaler(self.upscaler)
+        frames = _frames(self.upload, models.max_pixels)
+        check_format_holds(frames, self.image_format)
+        scale = self.scale or (_LANCZOS_SCALE if name == LANCZOS else None)
+        if self.size:
+            scale = max(side / own for side, own in zip(self.size, frames[0].size, strict=True))
+        size = _upscaled_size(frames, scale, models.max_pixels) if scale else None
+        own_scale = _LANCZOS_SCALE
+        if name != LANCZOS:
+            folder = find_installed("upscaler", name)
+            like = models.named(None).pipeline
+            hardware: dict[str, Any] = {"provider": like.provider, "threads": like.threads}
+            result = upscale(
+                self.upload, folder, on_progress=job.advance, cancel=job.cancel, **hardware
+            )
+            frames, own_scale = list(result.frames or [result.image]), result.scale
+        frames = [frame.resize(size or frame.size, Image.Resampling.LANCZOS) for frame in frames]
+        if self.size and self.crops:
+            frames = [ImageOps.fit(frame, self.size, Image.Resampling.LANCZOS) for frame in frames]
+        job.images += 1
+        yield Upscaled(frames[0], own_scale, frames=frames if len(frames) > 1 else ())
+
 
 def known_upscaler(given: str, also: Iterable[str] = ()) -> str:
     """Return our name for an upscaler. The web UI's spellings count too."""
@@ -224,29 +376,17 @@ def known_upscaler(given: str, also: Iterable[str] = ()) -> str:
     raise InputError(message, field="upscaler")
 
 
-def upscaled(models: ServedModels, task: UpscaleTask, job: Job) -> Upscaled:
-    """Return the enlarged upload. An upscaler runs once, and Lanczos makes up any difference."""
-    name = known_upscaler(task.upscaler)
-    frames = _frames(task.upload, models.max_pixels)
-    check_format_holds(frames, task.image_format)
-    scale = task.scale or (_LANCZOS_SCALE if name == LANCZOS else None)
-    if task.size:
-        scale = max(side / own for side, own in zip(task.size, frames[0].size, strict=True))
-    size = _upscaled_size(frames, scale, models.max_pixels) if scale else None
-    own_scale = _LANCZOS_SCALE
-    if name != LANCZOS:
-        folder = find_installed("upscaler", name)
-        like = models.named(None).pipeline
-        hardware: dict[str, Any] = {"provider": like.provider, "threads": like.threads}
-        result = upscale(
-            task.upload, folder, on_progress=job.advance, cancel=job.cancel, **hardware
-        )
-        frames, own_scale = list(result.frames or [result.image]), result.scale
-    frames = [frame.resize(size or frame.size, Image.Resampling.LANCZOS) for frame in frames]
-    if task.size and task.crops:
-        frames = [ImageOps.fit(frame, task.size, Image.Resampling.LANCZOS) for frame in frames]
-    job.images += 1
-    return Upscaled(frames[0], own_scale, frames=frames if len(frames) > 1 else ())
+async def gathered(images: AsyncIterator[T]) -> tuple[list[T], HttpError | None]:
+    """Return a job's images for one answer, and the error if it was cancelled or withheld some."""
+    finished: list[T] = []
+    try:
+        async for image in images:
+            finished.append(image)
+    except HttpError as error:
+        if error.code == CANCELLED or (error.flagged_seeds and finished):
+            return finished, error
+        raise
+    return finished, None
 
 
 def data_url(data: bytes, image_format: str = "png") -> str:
@@ -255,6 +395,13 @@ def data_url(data: bytes, image_format: str = "png") -> str:
 
 def dimensions(size: Sequence[int]) -> str:
     return "x".join(map(str, size))
+
+
+async def _received(events: asyncio.Queue[Any]) -> AsyncIterator[Any]:
+    while (event := await events.get()) is not _END:
+        if isinstance(event, BaseException):
+            raise HttpError.of(event)
+        yield event
 
 
 def _small(preview: Image.Image) -> str:

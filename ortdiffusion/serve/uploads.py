@@ -43,7 +43,7 @@ def open_upload(name: str, value: object) -> Image.Image:
         try:
             image = open_header(io.BytesIO(data), ("PNG", "JPEG", "WEBP"))
         except UnreadableError as error:
-            raise InputError(f"This server can't read {title}: {error}.") from None
+            raise InputError(f"This server can't read {title}: {error.template}.") from None
         except Image.DecompressionBombError:
             image = None
         except Exception:  # Pillow raises many kinds for a damaged file
