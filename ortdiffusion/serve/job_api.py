@@ -277,7 +277,14 @@ def _recorded(
     # LoRAs become tags. Embeddings are words of the prompt already.
     for file, scale in record.files.get("lora", ()):
         settings["prompt"] += f" <lora:{file_name(file)}:{scale}>"
-    warnings = [_warning(d) for d in differences if d.reason in ("unsupported", "not installed")]
+    # A name that two files have isn't lacking. Generating reports that, with the remedy.
+    listed = {"lora": capabilities.loras, "embedding": capabilities.embeddings}
+    warnings = [
+        _warning(d)
+        for d in differences
+        if d.reason == "unsupported"
+        or (d.reason == "not installed" and file_name(d.value) not in listed.get(d.field, ()))
+    ]
     renamed = {d.value for d in differences if d.reason == "renamed"}
     fingerprints = {a.name: a.fingerprint for a in list_add_ons() if a.name not in renamed}
     replaced = record.replaced_exports(fingerprints | {model.name: model.info.fingerprint})
@@ -297,5 +304,7 @@ def _warning(difference: Difference) -> Message:
         message = f"This setting can't be honoured: {field}: {str(value)[:60]}{needs}"
         return Message(message, option_name(field))
     row = FILE_FIELDS.get(field)
-    title, param = (row.file, field if row.add_on else "prompt") if row else (field, "model")
-    return Message(f"It was made with the {title} {value[:80]!r}, which this server lacks.", param)
+    cause = f"It was made with the {row.file if row else field} {value[:80]!r}"
+    if not row:
+        return Message(f"{cause}, which this server lacks, so the image will differ.", "model")
+    return Message(f"{cause}, which this server lacks.", field if row.add_on else "prompt")

@@ -1,12 +1,18 @@
 """Each API names the field at fault, and words options in its own terms."""
 
+import asyncio
+import base64
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
+from ortdiffusion import Pipeline, Request
+from ortdiffusion.interop.records import Record
 from ortdiffusion.messages import option, warn
-from tests.support.clients import SAME, ask, data_url, events_of, send
+from tests.support.clients import SAME, ask, data_url, events_of, png, run_job, send
 from tests.support.processes import serving_app
 
 pytest.importorskip("fastapi")
@@ -76,3 +82,47 @@ def test_each_api_words_a_warning_in_its_own_terms(demo):
 def test_an_error_keeps_the_routes_that_it_names(url):
     for fields, route in (({"lora": "a"}, EDITS), ({"upscaler": "/a/b"}, "/v1/add-ons")):
         assert route in ask(url, JOBS, DOG | fields)[1]["error"]["message"]
+
+
+def test_a_thread_that_inherits_its_context_gives_no_client_anothers_warnings():
+    from ortdiffusion.messages import collecting
+    from ortdiffusion.serve.jobs import Job, JobQueue, gathered
+
+    class Inheriting(ThreadPoolExecutor):  # as in free-threaded Python
+        def submit(self, function, *arguments):
+            return super().submit(copy_context().run, function, *arguments)
+
+    def work(text):
+        warn(text)
+        yield text
+
+    async def serve(first, second):
+        asyncio.get_running_loop().set_default_executor(Inheriting())
+        queue = JobQueue(lambda job, outcome: None)
+        with collecting(first.warnings):
+            queue.add(first, work("first"))
+        await gathered(queue.add(second, work("second")))
+
+    jobs = [Job(terms=None), Job(terms=None)]
+    asyncio.run(serve(*jobs))
+    assert [list(map(str, job.warnings)) for job in jobs] == [["first"], ["second"]]
+
+
+def test_a_lora_whose_name_two_files_have_is_not_called_lacking(tmp_path):
+    from ortdiffusion.serve import create_app
+
+    for folder in ("a", "b"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "ink.safetensors").touch()
+    record = Record(Request("a dog", lora=["ink.safetensors", "oil.safetensors"]), "other")
+    (texts := PngImagePlugin.PngInfo()).add_text("ortdiffusion", record.to_json())
+    image = "data:," + base64.b64encode(png(Image.new("RGB", (8, 8)), pnginfo=texts)).decode()
+    pipe = Pipeline("demo", provider="cpu", lora_folder=tmp_path)
+    with pipe, serving_app(create_app(pipe)) as url:
+        answer = ask(url, "/v1/settings", {"image": image})[1]
+        error = run_job(url, answer["settings"])[1]["error"]
+    assert [warning["message"] for warning in answer["warnings"]] == [
+        "It was made with the model 'other', which this server lacks, so the image will differ.",
+        "It was made with the LoRA 'oil.safetensors', which this server lacks.",
+    ]
+    assert "are named 'ink'" in error["message"]

@@ -163,6 +163,14 @@ def test_the_command_opens_the_page_and_logs_no_prompt_or_key():
     ]
 
 
+def test_a_program_gets_the_access_log_under_its_documented_name(demo, caplog):
+    caplog.set_level("INFO", "ortdiffusion.serve.access")
+    with serving_app(create_app(demo)) as url:
+        ask(url, "/v1/models")
+    [line] = [r.getMessage() for r in caplog.records if r.name == "ortdiffusion.serve.access"]
+    assert line.split()[2:5] == ["GET", "/v1/models", "200"]
+
+
 def test_the_openapi_description_has_every_route_and_its_fields(demo):
     with serving_app(app := create_app(demo, api_key="other")) as url:
         status, described = ask(url, "/openapi.json")
