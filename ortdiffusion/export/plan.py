@@ -40,7 +40,7 @@ class BaseExport(NamedTuple):
 
     @property
     def recipe(self) -> Recipe:
-        return self.manifest.recipe_to_draw(self.folder)
+        return self.manifest.recipe_to_generate(self.folder)
 
 
 @dataclass(frozen=True)

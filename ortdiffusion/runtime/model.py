@@ -79,7 +79,7 @@ class Model:
 
     @property
     def recipe(self) -> Recipe:
-        return self.manifest.recipe_to_draw(self.folder)
+        return self.manifest.recipe_to_generate(self.folder)
 
     @property
     def denoiser(self) -> str:

@@ -209,7 +209,7 @@ def _read(folder: Path, text_only: bool) -> Manifest:
     manifest = Manifest.read(folder)
     if manifest.add_on:
         return _read_add_on(folder, manifest, text_only)
-    is_encoder_needed = VAE_ENCODER in manifest.recipe_to_draw(folder).needs
+    is_encoder_needed = VAE_ENCODER in manifest.recipe_to_generate(folder).needs
     if text_only and is_encoder_needed:
         raise InputError(
             f"{folder.name} is an inpainting model, which needs its {VAE_ENCODER} for every "

@@ -100,7 +100,7 @@ def find_installed(field: str, name: str) -> Path:
 
 def with_folders(request: Request, find: Callable[[str, str], Path] = find_installed) -> Request:
     """Return the request with a folder for each add-on's name, so that a pipeline seeks none."""
-    named = {field: names for field in ADD_ON_FIELDS if (names := getattr(request, field))}
+    named = {n: names for n in ADD_ON_FIELDS if (names := getattr(request, n)) is not None}
     if request.upscaler in RESIZERS:
         del named["upscaler"]
     found = {field: map_files(names, partial(find, field)) for field, names in named.items()}
@@ -197,7 +197,7 @@ def list_add_ons() -> list[AddOnInfo]:
 
 
 def info_of(folder: Path, manifest: Manifest) -> ModelInfo:
-    recipe = manifest.recipe_to_draw(folder)
+    recipe = manifest.recipe_to_generate(folder)
     defaults, training = recipe.defaults, recipe.training
     # Batches' file names hold the fingerprint. So that they resume, it leaves out licences, CUDA's
     # variants and the absent parts of a schedule, which the first exports lacked.
