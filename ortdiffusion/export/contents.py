@@ -1,4 +1,4 @@
-"""What a source holds: a model with its VAE or another, an add-on or a single network.
+"""A source's contents: a model with its VAE or another, an add-on or a single network.
 
 Only configs and the shapes of tensors are read here.
 """
@@ -9,19 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ortdiffusion.errors import InputError, ModelError, about, suggestion
-from ortdiffusion.export.models import (
-    FAMILIES,
-    LAYOUTS,
-    check_options_apply,
-    open_add_on_file,
-    read_add_on,
-)
-from ortdiffusion.export.models.family import AddOnSource, FamilySource, kind_among
+from ortdiffusion.export.models import ADD_ONS, FAMILIES, LAYOUTS, check_options_apply
+from ortdiffusion.export.models.family import AddOnSource, FamilySource
 from ortdiffusion.export.models.safety_checker import SafetyChecker, open_checker
 from ortdiffusion.export.networks.network import DenoiserNetwork, Network
 from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.options import ExportOptions, PathLike
-from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.checkpoint import Checkpoint, kind_among
 from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.scheduler import PREDICTION_TYPES, SchedulerChoice
 from ortdiffusion.export.sources.single_file import (
@@ -29,7 +23,6 @@ from ortdiffusion.export.sources.single_file import (
     not_a_checkpoint,
     open_single_file,
     vae_prefix,
-    vae_sizes,
 )
 from ortdiffusion.export.sources.source import (
     CONFIG_FILE,
@@ -42,7 +35,7 @@ from ortdiffusion.export.sources.source import (
     open_source,
     shards_beside,
 )
-from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER, Defaults, Recipe
+from ortdiffusion.manifest import ADD_ON_TITLES, VAE_DECODER, VAE_ENCODER, Defaults, Recipe
 from ortdiffusion.messages import option
 from ortdiffusion.request import Request
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
@@ -51,8 +44,10 @@ log = logging.getLogger(__name__)
 
 _REQUEST_NOTES = ("steps", "guidance", "width", "height")
 _NOTES = (*_REQUEST_NOTES, "description", "subjects")
+# An add-on is exported whole, and serves models of any size and precision.
+_NOT_FOR_ADD_ONS = ("only", "vae", "config", "static", "io_dtype")
 _DECODERS = [family.vae[VAE_DECODER] for family in FAMILIES]
-_VAE_MARKS = {each.file_mark: each.class_names[0] for each in _DECODERS if each.file_mark}
+_VAE_MARKS = {vae.file_mark: vae.class_names[0] for vae in _DECODERS if vae.file_mark}
 _FIRST_LAYERS = [decoder.first_layer for decoder in _DECODERS]
 # The architecture of every published AutoencoderKL. Other classes' defaults are the published ones.
 _KL_CONFIG = {
@@ -93,7 +88,8 @@ class Contents:
     @property
     def sequence_length(self) -> int:
         """The prompt length that a static export has by default."""
-        return min(filter(None, (each.usual_tokens for each in self.networks.values())), default=77)
+        lengths = (network.usual_tokens for network in self.networks.values())
+        return min(filter(None, lengths), default=77)
 
     def are_text_encoders(self, parts: list[str]) -> bool:
         return all(self.networks[part].role == "prompt" for part in parts)
@@ -104,21 +100,22 @@ def open_file(path: Path, options: ExportOptions) -> Source:
     for file in whole.unwrappings():
         # A whole model that has an add-on's tensors too is the model, if they are to be ignored.
         is_model = options.ignore_unexpected and file.has(DENOISER_PREFIX)
-        source = None if is_model else open_add_on_file(file)
-        source = source or _open_lone_vae(file, options) or open_single_file(file, LAYOUTS, options)
-        if source:
+        for add_on in () if is_model else ADD_ONS:
+            if config := add_on.config_of(file):
+                return Source.of_file(file, config)
+        if source := _open_lone_vae(file, options):
+            return source
+        if source := open_single_file(file, LAYOUTS, options, _vae_sizes):
             return source
     raise not_a_checkpoint(whole)
 
 
 def read_contents(source: Source, options: ExportOptions) -> Contents:
-    if add_on := read_add_on(source, options):
-        return Contents(add_on.networks, add_on.downscale, add_on.size, add_on=add_on)
     if INDEX_FILE not in source.files:
         return _read_single_network(source, options)
     index = source.read_json(INDEX_FILE)
     pipeline = str(index.get("_class_name"))
-    family_class = next((each for each in FAMILIES if pipeline in each.pipelines), None)
+    family_class = next((family for family in FAMILIES if pipeline in family.pipelines), None)
     if family_class is None:
         raise ModelError(f"{source.label} is a {pipeline}, which isn't supported. Use {SUPPORTED}.")
     family = family_class(source, index, options)
@@ -194,15 +191,22 @@ def other_family(
 
 
 def _read_single_network(source: Source, options: ExportOptions) -> Contents:
+    """Return the contents of a source without an index: an add-on, or one part of a model."""
     if CONFIG_FILE not in (*source.files, *source.edits):
         raise not_a_model(source.label, source.files, source.folder)
     component, part = Component(source), options.only
     kind = component.class_name
+    for add_on_class in ADD_ONS:
+        if kind in add_on_class.class_names:
+            add_on = add_on_class(component, options)
+            where = f"on this {ADD_ON_TITLES[add_on.manifest_entry.kind]}"
+            check_options_apply(options, add_on.networks.values(), where, refused=_NOT_FOR_ADD_ONS)
+            return Contents(add_on.networks, add_on.downscale, add_on.size, add_on=add_on)
     families: dict[str, type[FamilySource]] = {}  # by each part that it could be
-    for each in FAMILIES:
-        for name, candidate in each.parts().items():
+    for family in FAMILIES:
+        for name, candidate in family.parts().items():
             if kind in candidate.class_names:
-                families.setdefault(name, each)
+                families.setdefault(name, family)
     if not families:
         raise ModelError(
             f"{source.label} is a {kind}, which isn't supported. Use {SUPPORTED}, "
@@ -304,7 +308,7 @@ def _open_lone_vae(file: Checkpoint, options: ExportOptions) -> Source | None:
         return None
     if options.config:
         config = _open_vae_folder(options.config, options.offline).config
-    return Source.of_file(file, config | vae_sizes(file, config))
+    return Source.of_file(file, config | _vae_sizes(file, config))
 
 
 def _check_suits(vae: Vae, own: Vae, family: FamilySource) -> None:
@@ -334,9 +338,9 @@ def _open_vae_file(path: Path, own: Vae) -> Component:
     whole = Checkpoint.open(path.name, [path])
     # A whole checkpoint has its VAE under a prefix.
     files = (
-        inner for each in whole.unwrappings() for inner in (each.under(vae_prefix(each)), each)
+        inner for outer in whole.unwrappings() for inner in (outer.under(vae_prefix(outer)), outer)
     )
-    file = next((each for each in files if each.has("decoder.")), whole)
+    file = next((inner for inner in files if inner.has("decoder.")), whole)
     if not (config := _tiny_config(file)):
         config = own.component.config
         # Of the decoder's first layer. `own.channels` may count them in patches.
@@ -349,7 +353,12 @@ def _open_vae_file(path: Path, own: Vae) -> Component:
                 "Use a VAE of the model's own family."
             )
     remedy = "Use a VAE of the model's own family, or give one as a folder with its config."
-    return Component(Source.of_file(file, config | vae_sizes(file, config)), remedy=remedy)
+    return Component(Source.of_file(file, config | _vae_sizes(file, config)), remedy=remedy)
+
+
+def _vae_sizes(file: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
+    kind = next((vae for vae in _DECODERS if config.get("_class_name") in vae.class_names), Vae)
+    return kind.sizes_in(file, config)
 
 
 def _tiny_config(file: Checkpoint) -> dict[str, Any] | None:
@@ -360,7 +369,7 @@ def _tiny_config(file: Checkpoint) -> dict[str, Any] | None:
 def _published_config(file: Checkpoint) -> dict[str, Any] | None:
     if not (first := file.shape_of(*_FIRST_LAYERS))[1:]:
         return None
-    if class_name := kind_among(file, _VAE_MARKS):
+    if class_name := kind_among(file.tensors, _VAE_MARKS):
         return {"_class_name": class_name}
     optional = {f"use_{name}": file.has(f"{name}.") for name in ("quant_conv", "post_quant_conv")}
     return _KL_CONFIG | optional | {"latent_channels": first[1], "sample_size": 512}

@@ -17,9 +17,6 @@ from ortdiffusion.export.models.z_image import ZImage
 from ortdiffusion.export.networks import clip
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.source import CONFIG_FILE, INDEX_FILE, Component, Source
-from ortdiffusion.manifest import ADD_ON_TITLES
 from ortdiffusion.messages import option
 
 # Where a single file or network suits several of them, it goes to the first.
@@ -35,9 +32,7 @@ ADD_ONS: tuple[type[AddOnSource], ...] = (IpAdapter, UNetControlNet, Upscaler, Z
 LAYOUTS = [layout for family in FAMILIES for layout in family.layouts]
 _NETWORKS = [pair for family in FAMILIES for pair in family.parts().items()]
 # The options that act on only some networks.
-_OWN_OPTIONS = {"image_encoder", *(name for _, each in _NETWORKS for name in each.own_options)}
-# An add-on is exported whole, and serves models of any size and precision.
-_NOT_FOR_ADD_ONS = ("only", "vae", "config", "static", "io_dtype")
+_OWN_OPTIONS = {"image_encoder", *(name for _, kind in _NETWORKS for name in kind.own_options)}
 
 
 def check_only(options: ExportOptions) -> None:
@@ -64,24 +59,5 @@ def check_options_apply(
 
 def unread_outputs(family_name: str | None, part: str) -> set[str]:
     """Return the outputs that a graph for this part may lack: those of CLIP that go unread."""
-    reads = next((each.clip_reads for each in FAMILIES if each.name == family_name), {})
+    reads = next((family.clip_reads for family in FAMILIES if family.name == family_name), {})
     return {*clip.STACKS, *clip.STATES}.difference(reads.get(part, clip.STATES))
-
-
-def open_add_on_file(file: Checkpoint) -> Source | None:
-    """Return a source whose config comes from the file's tensors, if the file is an add-on."""
-    config = next(filter(None, (each.config_of(file) for each in ADD_ONS)), None)
-    return Source.of_file(file, config) if config else None
-
-
-def read_add_on(source: Source, options: ExportOptions) -> AddOnSource | None:
-    if INDEX_FILE in source.files or CONFIG_FILE not in (*source.files, *source.edits):
-        return None
-    component = Component(source)
-    kind = next((each for each in ADD_ONS if component.class_name in each.class_names), None)
-    if kind is None:
-        return None
-    add_on = kind(component, options)
-    where = f"on this {ADD_ON_TITLES[add_on.manifest_entry.kind]}"
-    check_options_apply(options, add_on.networks.values(), where, refused=_NOT_FOR_ADD_ONS)
-    return add_on

@@ -5,7 +5,7 @@ Each has two graphs: the hint's encoder runs once, and the rest at each step.
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -18,7 +18,7 @@ from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.models.family import AddOnSource, kind_among
+from ortdiffusion.export.models.family import AddOnSource
 from ortdiffusion.export.models.stable_diffusion import unet
 from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.loading import load_streaming
@@ -26,8 +26,8 @@ from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import Example, TorchReference, TorchTensors, uniform
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
-from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.names import AliasesOf, original_controlnet
+from ortdiffusion.export.sources.checkpoint import Checkpoint, kind_among
+from ortdiffusion.export.sources.matching import Alias, replaced
 from ortdiffusion.export.sources.source import CONFIG_FILE, Component
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER, AddOn
 from ortdiffusion.options import MODES
@@ -84,14 +84,9 @@ def colours(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-Hint = Callable[[Image.Image], Image.Image]
-HINTS: tuple[Hint, ...] = (lines, grey_map, colours)
+HINTS = (lines, grey_map, colours)
+# The kind that is most like what a union takes in each mode. Other modes take `colours`.
 _BY_MODE = {"pose": lines, "soft-edge": lines, "canny": lines, "depth": grey_map}
-
-
-def hint_for(mode: str) -> Hint:
-    """Return the kind that is most like what a union takes in this mode."""
-    return _BY_MODE.get(mode, colours)
 
 
 class _Half(Network):
@@ -104,6 +99,7 @@ class _Half(Network):
         **unet.UNet.key_choices,
         "controlnet_conditioning_channel_order": {"rgb", "bgr"},
     }
+    naming = unet.UNet.naming
 
     def __init__(self, component: Component) -> None:
         # A union's own config names the plain class.
@@ -115,8 +111,16 @@ class _Half(Network):
         unet.check_time_embedding(self.component.config)
         return self.diffusers_skeleton("ControlNetUnionModel" if self.modes else "ControlNetModel")
 
-    def other_names(self) -> AliasesOf:
-        return original_controlnet(self.skeleton)
+    def other_names(self, name: str) -> list[Alias]:
+        """Return the original code's names for the layers that a UNet lacks."""
+        hint = self.skeleton.controlnet_cond_embedding
+        convs = ["conv_in", *(f"blocks.{number}" for number in range(len(hint.blocks))), "conv_out"]
+        names = {"controlnet_mid_block.": "middle_block_out.0."}
+        for number, conv in enumerate(convs):  # the activations between them are numbered too
+            names[f"controlnet_cond_embedding.{conv}."] = f"input_hint_block.{2 * number}."
+        for number in range(len(self.skeleton.controlnet_down_blocks)):
+            names[f"controlnet_down_blocks.{number}."] = f"zero_convs.{number}.0."
+        return [Alias(replaced(name, names))]
 
     def sample_size(self, scale: int) -> tuple[int, int]:
         side = _SIDES[bool(self.config.addition_embed_type)] * scale
@@ -129,8 +133,7 @@ class HintEncoder(_Half):
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
-        names = (name for name, _ in self.skeleton.named_parameters())
-        self.foreign_prefixes = tuple(n for n in names if not n.startswith(_HINT_PREFIXES))
+        self.foreign_prefixes = tuple(n for n in self.shapes() if not n.startswith(_HINT_PREFIXES))
         self.reference = TorchReference(
             _run_hint_encoder,
             {"control_type": _example_modes, "image": _example_images},
@@ -269,12 +272,12 @@ class UNetControlNet(AddOnSource):
             # As it was trained, and as diffusers runs it.
             skips_negative=bool(network.config.global_pool_conditions),
         )
-        by_mode = [(hint_for(mode), mode) for mode in self.manifest_entry.modes]
+        by_mode = [(_BY_MODE.get(mode, colours), mode) for mode in self.manifest_entry.modes]
         self.hints = by_mode or [(hint, None) for hint in HINTS]
 
     @classmethod
     def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
-        if kind := kind_among(file, _RELATIVES):
+        if kind := kind_among(file.tensors, _RELATIVES):
             raise ModelError(
                 f"{file.label} is {kind}, and isn't supported. Use a whole ControlNet for "
                 "Stable Diffusion, SDXL or Z-Image."
@@ -347,22 +350,22 @@ def _union_sizes(file: Checkpoint) -> dict[str, int]:
     if (tasks := file.tensors.get("task_embedding")) is None or len(tasks.shape) != 2:
         return {}
     modes, width = tasks.shape
-    layers = _count(file, "transformer_layes.{}.")
+    layers = file.count("transformer_layes")
     sizes = {"num_trans_channel": width, "num_proj_channel": width, "num_trans_layer": layers}
     return {"num_control_type": modes, **sizes}
 
 
 def _blocks(file: Checkpoint) -> Iterator[list[_Layer]]:
-    for block in map("down_blocks.{}.".format, range(_count(file, "down_blocks.{}."))):
+    for block in map("down_blocks.{}.".format, range(file.count("down_blocks"))):
         yield [
             _layer(file, f"{block}resnets.{n}.conv2", f"{block}attentions.{n}.")
-            for n in range(_count(file, block + "resnets.{}."))
+            for n in range(file.count(f"{block}resnets"))
         ]
 
 
 def _original_blocks(file: Checkpoint) -> Iterator[list[_Layer]]:
     """Yield the original layout's blocks. It numbers resnets and downsamplers straight through."""
-    places = map("input_blocks.{}.".format, range(1, _count(file, "input_blocks.{}.")))
+    places = map("input_blocks.{}.".format, range(1, file.count("input_blocks")))
     for is_downsampler, run in itertools.groupby(places, lambda place: file.has(f"{place}0.op.")):
         if not is_downsampler:
             yield [_layer(file, f"{place}0.out_layers.3", f"{place}1.") for place in run]
@@ -373,7 +376,7 @@ def _layer(file: Checkpoint, conv: str, transformer: str) -> _Layer:
 
 
 def _depth(file: Checkpoint, start: str) -> int | None:
-    return _count(file, start + "transformer_blocks.{}.") if file.has(f"{start}proj_in.") else None
+    return file.count(f"{start}transformer_blocks") if file.has(f"{start}proj_in.") else None
 
 
 def _hint_strides(file: Checkpoint) -> Iterator[tuple[int, ...]]:
@@ -387,18 +390,14 @@ def _hint_strides(file: Checkpoint) -> Iterator[tuple[int, ...]]:
 
 def _prompt_width(file: Checkpoint, is_xl: bool) -> int:
     """Return the width of the prompts. It tells the model, and so the number of heads."""
-    keys = (each for key, each in file.tensors.items() if key.endswith("attn2.to_k.weight"))
-    width = next((each.shape[-1] for each in keys), _XL_PROMPTS if is_xl else _SD1_PROMPTS)
+    keys = (tensor for name, tensor in file.tensors.items() if name.endswith("attn2.to_k.weight"))
+    width = next((key.shape[-1] for key in keys), _XL_PROMPTS if is_xl else _SD1_PROMPTS)
     if width not in (_SD1_PROMPTS, _SD2_PROMPTS, _XL_PROMPTS):
         raise ModelError(
             f"{file.label} reads prompts of {width} channels, so its layout is unknown. Put it in "
             "a folder with its config.json, and export that."
         )
     return width
-
-
-def _count(file: Checkpoint, numbered: str) -> int:
-    return next(number for number in itertools.count() if not file.has(numbered.format(number)))
 
 
 def _run_hint_encoder(module: Module, inputs: TorchTensors) -> TorchTensors:
@@ -444,8 +443,8 @@ def _example_images(shape: list[int], rng: np.random.Generator) -> Array:
     """Return control images of each kind in turn, made from patches of colour."""
     batch, _, height, width = shape
     patches = map(Image.fromarray, rng.integers(256, size=(batch, 6, 6, 3), dtype=np.uint8))
-    photos = (each.resize((width, height), Image.Resampling.NEAREST) for each in patches)
-    images = np.array([HINTS[n % len(HINTS)](each) for n, each in enumerate(photos)], np.float32)
+    photos = (grid.resize((width, height), Image.Resampling.NEAREST) for grid in patches)
+    images = np.array([HINTS[n % len(HINTS)](photo) for n, photo in enumerate(photos)], np.float32)
     return np.ascontiguousarray(images.transpose(0, 3, 1, 2) / 255)
 
 

@@ -1,7 +1,6 @@
-"""What a family or an add-on declares. Shared code knows each only through these classes."""
+"""The base classes of a family and of an add-on, through which alone shared code knows them."""
 
 import inspect
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -65,7 +64,9 @@ class FamilySource(ABC):
     denoiser: DenoiserNetwork
     conditioning = Conditioning()
     is_refiner = False
-    pipeline: str | None = None  # in place of the first of `pipelines`, for `make_pipeline`
+    # For `make_pipeline`: a class in place of the first of `pipelines`, and its settings.
+    pipeline: str | None = None
+    pipeline_settings: Mapping[str, Any] = MappingProxyType({})
 
     @abstractmethod
     def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
@@ -102,9 +103,9 @@ class FamilySource(ABC):
     def make_pipeline(self, **arguments: Any) -> Any:
         """Build diffusers' pipeline around some modules. Those not given are left empty."""
         pipeline = getattr(diffusers, self.pipeline or self.pipelines[0])
-        parameters = inspect.signature(pipeline).parameters.values()
-        empty = {each.name: None for each in parameters if each.default is each.empty}
-        return pipeline(**empty | arguments)
+        keywords = inspect.signature(pipeline).parameters.values()
+        empty = {keyword.name: None for keyword in keywords if keyword.default is keyword.empty}
+        return pipeline(**empty | arguments, **self.pipeline_settings)
 
     def encode_prompt(self, pipeline: Any, prompt: str, guidance: float) -> Sequence[Any]:
         """Return a value for each of `embedding_names`."""
@@ -152,20 +153,6 @@ class AddOnSource(ABC):
 
         It may refuse a file of this kind that can't be exported.
         """
-
-
-def kind_among(file: Checkpoint, kinds: Mapping[str, str]) -> str | None:
-    """Return the first of these kinds whose pattern a tensor's name has. Patterns are the keys."""
-    marks = (mark for mark in kinds if any(re.search(mark, name) for name in file.tensors))
-    return next((kinds[mark] for mark in marks), None)
-
-
-def transformer_layout(
-    network: type[Network], layout_class: type[Layout] = Layout, **fields: Any
-) -> Layout:
-    """Return the layout of the single files that hold this transformer."""
-    settings = {"_class_name": network.class_names[0]}
-    return layout_class(denoiser="transformer", settings=settings, **fields)
 
 
 def twin_warning(model: str, twin: str, consequence: str, config: str) -> str:

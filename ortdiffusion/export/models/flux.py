@@ -14,17 +14,12 @@ from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate
-from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
-from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.models.family import FamilySource, twin_warning
+from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.clip import ClipText
 from ortdiffusion.export.networks.reference import TorchTensors
-from ortdiffusion.export.networks.text_encoder import (
-    TextEncoder,
-    language_reference,
-    transformers_config,
-)
+from ortdiffusion.export.networks.text_encoder import LanguageModel, TextEncoder, llama_cpp_aliases
 from ortdiffusion.export.networks.transformer import (
-    TIME_SCALE,
     Modulations,
     TwoStreamTransformer,
     cut_modulations,
@@ -35,7 +30,7 @@ from ortdiffusion.export.networks.vae import KL_16_SCALE, KL_16_SHIFT
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.methods import LARGE_DENOISER, LARGE_ENCODER, in_blocks
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.names import AliasesOf, llama_cpp
+from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.presets import FLUX_DEV_LICENCE
 from ortdiffusion.export.sources.single_file import Layout
 from ortdiffusion.export.sources.source import Component, Source
@@ -47,7 +42,7 @@ from ortdiffusion.runtime.models.flux import FLUX_NAMING
 _LEAST_LENGTH = 3  # of T5's tokens, that a manifest may state
 # In T5, the errors of hundreds of equal padding tokens add up. int8 activations or int4 weights
 # would leave little of a short prompt.
-_T5_METHODS = {name: each for name, each in LARGE_ENCODER.items() if name != "int4"}
+_T5_METHODS = {name: method for name, method in LARGE_ENCODER.items() if name != "int4"}
 _PORTABLE = _T5_METHODS["int8"].by_target["portable"]
 _T5_METHODS["int8"] = in_blocks(8, 64, rounds_activations=False, portable=_PORTABLE)
 _DEV_LAYERS = 19
@@ -88,22 +83,20 @@ class PooledClip(ClipText):
         super().emit(layers, replace(sizes, sequence=self.length))
 
 
-class T5Text(TextEncoder):
+class T5Text(LanguageModel):
     """T5's encoder, version 1.1 (Raffel et al. 2020), with no mask over the padding."""
 
     class_names = ("T5EncoderModel", "T5ForConditionalGeneration")
     tokenizer_class = "T5Tokenizer"
     methods = _T5_METHODS
-    is_large = True
-    length = 512
     unused_tensors = (r"^(decoder|lm_head)\.", "^logit_scale$")
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
-        self.reference = language_reference(self, _run_t5)
+        self.reference = self.make_reference(_run_t5)
 
     def make_skeleton(self) -> Module:
-        config = transformers_config(self, transformers.T5Config)
+        config = self.transformers_config(transformers.T5Config)
         if not config.is_gated_act:
             raise self.unsupported(f"feed_forward_proj={config.feed_forward_proj!r}")
         model = transformers.T5EncoderModel(config)
@@ -113,8 +106,8 @@ class T5Text(TextEncoder):
     def stored_names(self, name: str) -> list[str]:
         return [name, "encoder.embed_tokens.weight"] if name == "shared.weight" else [name]
 
-    def other_names(self) -> AliasesOf:
-        return llama_cpp(gguf.MODEL_ARCH.T5ENCODER, self.config.num_layers)
+    def other_names(self, name: str) -> list[Alias]:
+        return llama_cpp_aliases(name, gguf.MODEL_ARCH.T5ENCODER, self.config.num_layers)
 
     def interface(self) -> dict[str, int]:
         return {"prompt_embeds": self.config.d_model}
@@ -146,7 +139,7 @@ class T5Text(TextEncoder):
 
 
 class FluxTransformer(TwoStreamTransformer):
-    """Each block has its own modulation, from time, guidance and CLIP."""
+    """FLUX.1's transformer. Each block has its own modulation, from time, guidance and CLIP."""
 
     class_names = ("FluxTransformer2DModel",)
     free_keys = (
@@ -183,26 +176,22 @@ class FluxTransformer(TwoStreamTransformer):
 
     def modulations(self, layers: Layers, sizes: Sizes) -> Modulations:
         graph, embedders = layers.graph, self.skeleton.time_text_embed
-
-        def embedded(embedder: Module, value: str) -> str:
-            scaled = layers.op("Mul", value, TIME_SCALE)
-            waves = layers.sinusoids(scaled, embedders.time_proj.num_channels)
-            return embed_time(layers, embedder, waves)
-
+        width = embedders.time_proj.num_channels
         pooled = graph.input("pooled_projections", [sizes.batch, self.config.pooled_projection_dim])
         with graph.scope("modulation", precise=True):
-            x = embedded(embedders.timestep_embedder, "timestep")
+            x = embed_time(layers, embedders.timestep_embedder, "timestep", width)
             if self.guidance_width:
                 guidance = graph.input("guidance", [sizes.batch], precise=True)
-                x = layers.op("Add", x, embedded(embedders.guidance_embedder, guidance))
-            x = layers.op("Add", x, embed_time(layers, embedders.text_embedder, pooled))
-            x = layers.activation("silu", x)
+                guidance = embed_time(layers, embedders.guidance_embedder, guidance, width)
+                x = layers.op("Add", x, guidance)
+            text = blocks.perceptron(layers, embedders.text_embedder, pooled)
+            x = layers.activation("silu", layers.op("Add", x, layers.op("Unsqueeze", text, [1])))
         # The blocks' own layers are a quarter of the weights, so they take the graph's precision.
         return lambda norm: cut_modulations(layers, norm.linear, x)
 
     def feed_forward(self, layers: Layers, module: Module, x: str) -> str:
         first, _, last = module.net
-        return layers.linear(last, layers.activation(_GELU, layers.linear(first.proj, x)))
+        return blocks.feed_forward(layers, first.proj, last, x, _GELU)
 
     def attend_and_feed(self, layers: Layers, block: Module, x: str, rotate: Rotate) -> str:
         mixed = self.attend(layers, block.attn, *project_heads(layers, block.attn, x, rotate))
@@ -227,13 +216,11 @@ class _FluxLayout(Layout):
         return dev if is_guided else found
 
 
-_LAYOUT = transformer_layout(
-    FluxTransformer,
-    _FluxLayout,
+_LAYOUT = _FluxLayout(
     title="FLUX.1-schnell",
     preset="flux-schnell",
-    mark="vector_in.in_layer.weight",
-    other_marks=("time_text_embed.text_embedder.linear_1.weight",),
+    marks=("vector_in.in_layer.weight", "time_text_embed.text_embedder.linear_1.weight"),
+    settings={"_class_name": FluxTransformer.class_names[0]},
     prefixes={"text_encoder": "text_encoders.clip_l.", "text_encoder_2": "text_encoders.t5xxl."},
 )
 
@@ -308,7 +295,7 @@ def _t5_position_bias(layers: Layers, module: Module, ids: str) -> str:
 
 def _t5_attention(layers: Layers, module: Module, x: str, bias: str) -> str:
     heads, width = module.n_heads, module.key_value_proj_dim
-    query, key, value = (layers.linear(each, x) for each in (module.q, module.k, module.v))
+    query, key, value = (layers.linear(layer, x) for layer in (module.q, module.k, module.v))
     with layers.inside(module, precise=True):  # no norm bounds its scores
         query = layers.op("Mul", query, math.sqrt(width))  # nor does T5 scale them down
         mixed = layers.attention(query, key, value, heads, width, bias)

@@ -15,12 +15,11 @@ from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate
-from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
+from ortdiffusion.export.models.family import FamilySource, twin_warning
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.qwen3 import Qwen3, run_qwen3
 from ortdiffusion.export.networks.reference import TorchTensors
 from ortdiffusion.export.networks.transformer import (
-    TIME_SCALE,
     Modulations,
     TwoStreamTransformer,
     cut_modulations,
@@ -30,7 +29,7 @@ from ortdiffusion.export.networks.transformer import (
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.names import Alias, AliasesOf
+from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.presets import KLEIN_9B_LICENCE
 from ortdiffusion.export.sources.scheduler import SchedulerChoice
 from ortdiffusion.export.sources.single_file import Layout
@@ -63,7 +62,7 @@ _DISTILLED_OR_BASE = twin_warning(
 
 
 class Flux2Text(Qwen3):
-    """Three layers side by side. The padding's rows go on, and have seen only the prompt."""
+    """Three of Qwen3's layers, side by side. The padding's rows stay, and see only the prompt."""
 
     thinks = False
     taps = (9, 18, 27)
@@ -83,7 +82,7 @@ class Flux2Text(Qwen3):
 
 
 class Flux2Transformer(TwoStreamTransformer):
-    """All blocks of a kind share one modulation, and no layer has a bias."""
+    """FLUX.2's transformer. Blocks of a kind share one modulation, and no layer has a bias."""
 
     class_names = ("Flux2Transformer2DModel",)
     free_keys = (
@@ -108,15 +107,14 @@ class Flux2Transformer(TwoStreamTransformer):
 
     def modulations(self, layers: Layers, sizes: Sizes) -> Modulations:
         model = self.skeleton
+        embedder = model.time_guidance_embed.timestep_embedder
         # In fp32, since their rounding errors would be the same in every block.
         with layers.graph.scope("modulation", precise=True):
-            time = layers.op("Mul", "timestep", TIME_SCALE)
-            time = layers.sinusoids(time, self.config.timestep_guidance_channels)
-            time = embed_time(layers, model.time_guidance_embed.timestep_embedder, time)
+            time = embed_time(layers, embedder, "timestep", self.config.timestep_guidance_channels)
             time = layers.activation("silu", time)
             image, text, single, final = (
-                cut_modulations(layers, each.linear, time)
-                for each in (
+                cut_modulations(layers, module.linear, time)
+                for module in (
                     model.double_stream_modulation_img,
                     model.double_stream_modulation_txt,
                     model.single_stream_modulation,
@@ -173,6 +171,7 @@ class Flux2Vae(Vae):
     unused_tensors = (*Vae.unused_tensors, r"^bn\.num_batches_tracked$")
     free_keys = f"{Vae.free_keys} batch_norm_eps batch_norm_momentum"
     file_mark = r"^bn\."
+    has_decoder_widths = True
     probe_side = Vae.probe_side // _PATCH
     odd_sizes = Sizes(batch=3, latent_height=9, latent_width=5)
 
@@ -186,11 +185,10 @@ class Flux2Vae(Vae):
             setattr(vae.bn, name, torch.nn.Parameter(getattr(vae.bn, name)))
         return vae
 
-    def other_names(self) -> AliasesOf:
-        original = super().other_names()
+    def other_names(self, name: str) -> list[Alias]:
         # Black Forest Labs' code has these inside the two halves.
         inside = {"quant_conv": "encoder.", "post_quant_conv": "decoder."}
-        return lambda name: [*original(name), Alias(inside.get(name.split(".")[0], "") + name)]
+        return [*super().other_names(name), Alias(inside.get(name.split(".")[0], "") + name)]
 
     def statistics(self, layers: Layers) -> tuple[str, str]:
         """Return the mean and the deviation of each channel of the patches."""
@@ -233,7 +231,7 @@ class _KleinLayout(Layout):
                 "supported. Use FLUX.2-klein."
             )
         # From counts of values, since a GGUF may be reshaped. A modulation has three squares.
-        modulation = (mark.removesuffix(".weight") for mark in (self.mark, *self.other_marks))
+        modulation = (mark.removesuffix(".weight") for mark in self.marks)
         hidden = math.isqrt(denoiser.size_of(*modulation) // 3)
         if not (width := denoiser.size_of("txt_in", "context_embedder") // max(hidden, 1)):
             return None
@@ -249,13 +247,11 @@ class _KleinLayout(Layout):
         )
 
 
-_LAYOUT = transformer_layout(
-    Flux2Transformer,
-    _KleinLayout,
+_LAYOUT = _KleinLayout(
     title="FLUX.2-klein",
     preset="flux2-klein",
-    mark="single_stream_modulation.lin.weight",
-    other_marks=("single_stream_modulation.linear.weight",),
+    marks=("single_stream_modulation.lin.weight", "single_stream_modulation.linear.weight"),
+    settings={"_class_name": Flux2Transformer.class_names[0]},
     prefixes={},
 )
 
@@ -273,6 +269,7 @@ class Flux2(FamilySource):
         self.open_networks(source, options)
         is_distilled = bool(index.get("is_distilled"))
         self.conditioning = Conditioning(is_distilled=is_distilled, references=MAX_REFERENCES)
+        self.pipeline_settings = {"is_distilled": is_distilled}
         self.default_steps, self.default_guidance = (4, 1.0) if is_distilled else (50, 4.0)
 
     def read_scheduler(self, config: dict[str, Any], notes: dict[str, Any]) -> SchedulerChoice:
@@ -284,9 +281,6 @@ class Flux2(FamilySource):
 
     def latent_space(self, vae: Vae) -> LatentSpace:
         return LatentSpace(vae.channels, vae.downscale, [1.0], [0.0])
-
-    def make_pipeline(self, **arguments: Any) -> Any:
-        return super().make_pipeline(**arguments, is_distilled=self.conditioning.is_distilled)
 
     def encode_text(self, pipeline: Any, text: str) -> torch.Tensor:
         length = pipeline.tokenizer.model_max_length

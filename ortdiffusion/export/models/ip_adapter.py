@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from operator import methodcaller
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -16,23 +15,24 @@ import torch
 import transformers
 from diffusers.models.embeddings import ImageProjection, IPAdapterPlusImageProjection
 
-from ortdiffusion.errors import DownloadError, ModelError, about
+from ortdiffusion.errors import ModelError, about
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.models.family import AddOnSource, kind_among
-from ortdiffusion.export.networks import Sizes, clip
+from ortdiffusion.export.models.family import AddOnSource
+from ortdiffusion.export.networks import Sizes, blocks, clip
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
 from ortdiffusion.export.options import ExportOptions, PathLike
 from ortdiffusion.export.precision.methods import LARGE_ENCODER
-from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.names import Alias, AliasesOf, replaced
+from ortdiffusion.export.sources.checkpoint import Checkpoint, kind_among
+from ortdiffusion.export.sources.matching import Alias, fused_alias, replaced
 from ortdiffusion.export.sources.single_file import DENOISER_PREFIX
 from ortdiffusion.export.sources.source import (
     CONFIG_FILE,
     Component,
     Source,
     find_file,
+    open_needed,
     open_source,
     shards_beside,
 )
@@ -91,7 +91,7 @@ _PUBLISHED = (
     _Published("ViT-bigG", "sdxl_models/image_encoder", 1280, 1664, 8192, 48),
 )
 # From the adapter's folder. In that repository, some adapters need the other folder's encoder.
-_NEARBY = ("image_encoder", *(f"../{each.folder}" for each in _PUBLISHED), "../image_encoder")
+_NEARBY = ("image_encoder", *(f"../{known.folder}" for known in _PUBLISHED), "../image_encoder")
 _IN_BOTH = {"image_size": 224, "patch_size": 14, "num_attention_heads": 16, "hidden_act": "gelu"}
 
 
@@ -165,16 +165,8 @@ class KeysAndValues(Network):
             root.ip_adapter[str(2 * number + 1)] = torch.nn.ModuleDict(pair)
         return root
 
-    def other_names(self) -> AliasesOf:
-        def aliases(name: str) -> list[Alias]:
-            name = replaced(name, _PUBLISHED_NAMES)
-            if fused := re.search(r"\.to_([kv])\.", name):
-                halves = [self.config["resampler"]["heads"] * _HEAD_WIDTH] * 2
-                half = methodcaller("part", halves, "kv".index(fused[1]))
-                return [Alias(name.replace(fused[0], ".to_kv."), half)]
-            return [Alias(name)]
-
-        return aliases
+    def other_names(self, name: str) -> list[Alias]:
+        return [fused_alias(replaced(name, _PUBLISHED_NAMES), (".to_k.", ".to_v."), ".to_kv.")]
 
     def interface(self) -> dict[str, int]:
         own = {name: self.config[name] for name in ("features", "tokens", "width")}
@@ -212,8 +204,8 @@ class IpAdapter(AddOnSource):
     def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
         if file.has(DENOISER_PREFIX) or not any(map(_MARK.search, file.tensors)):
             return None
-        file = next((each for each in file.unwrappings() if each.has("image_proj.")), file)
-        if kind := kind_among(file, _OTHER_KINDS):
+        file = next((inner for inner in file.unwrappings() if inner.has("image_proj.")), file)
+        if kind := kind_among(file.tensors, _OTHER_KINDS):
             raise _unsupported(file, kind)
         shapes = (file.shape_of(f"ip_adapter.{n}.to_k_ip") for n in itertools.count(1, 2))
         try:
@@ -253,8 +245,8 @@ def _resample(layers: Layers, model: Module, features: str) -> str:
                 mixed = layers.attention(query, key, value, attention.heads, _HEAD_WIDTH)
             x = op("Add", x, layers.linear(attention.to_out[0], mixed))
             up, _, down = feed_forward.net
-            h = layers.activation("gelu", layers.linear(up.proj, layers.layer_norm(norm, x)))
-            x = op("Add", x, layers.linear(down, h))
+            h = blocks.feed_forward(layers, up.proj, down, layers.layer_norm(norm, x), "gelu")
+            x = op("Add", x, h)
     return layers.layer_norm(model.norm_out, layers.linear(model.proj_out, x))
 
 
@@ -266,7 +258,7 @@ def _projection_sizes(file: Checkpoint, width: int) -> dict[str, Any]:
     _, tokens, hidden = file.tensors["latents"].shape
     resampler = {
         "hidden_dims": hidden,
-        "depth": next(n for n in itertools.count() if not file.has(f"layers.{n}.")),
+        "depth": file.count("layers"),
         "heads": file.shape_of("layers.0.0.to_q")[0] // _HEAD_WIDTH,
         "ffn_ratio": file.shape_of("layers.0.1.1")[0] / hidden,
     }
@@ -310,14 +302,10 @@ def _open_encoder(
             f"{adapter.label} reads {width} features, which neither ViT-H nor ViT-bigG gives, and "
             f"no image_encoder folder beside it does. {_ENCODER_REMEDY}"
         )
-    try:
-        published = open_source(f"{_REPOSITORY}/tree/main/{known.folder}", None, options.offline)
-    except (ModelError, DownloadError) as error:
-        raise type(error)(
-            f"{adapter.label} needs the image encoder {known.title}. {error.template} Or name a "
-            f"copy of it with {option('image_encoder')}."
-        ) from error
-    return encoder_in(published)
+    published = f"{_REPOSITORY}/tree/main/{known.folder}"
+    need = f"{adapter.label} needs the image encoder {known.title}."
+    remedy = f"Or name a copy of it with {option('image_encoder')}."
+    return encoder_in(open_needed(published, options.offline, need, remedy, field="image_encoder"))
 
 
 def _is_clip(component: Component) -> bool:
@@ -328,11 +316,11 @@ def _is_clip(component: Component) -> bool:
 def _nearby(adapter: Source) -> Iterator[PathLike]:
     """Yield the folders near the adapter's file, on the disk or in its repository."""
     if adapter.revision and (place := parse_hub_path(f"hf://{adapter.label}")):
-        paths = (posixpath.normpath(f"{place.path}/../{each}") for each in _NEARBY)
+        paths = (posixpath.normpath(f"{place.path}/../{nearby}") for nearby in _NEARBY)
         inside = (path for path in dict.fromkeys(paths) if not path.startswith(".."))
         yield from (f"hf://{place.repository}/tree/{adapter.revision}/{path}" for path in inside)
     else:
-        yield from filter(os.path.isdir, (adapter.folder / each for each in _NEARBY))
+        yield from filter(os.path.isdir, (adapter.folder / nearby for nearby in _NEARBY))
 
 
 def _open_named(name: PathLike, offline: bool) -> Source:
@@ -346,14 +334,14 @@ def _open_named(name: PathLike, offline: bool) -> Source:
 def _encoder_config(file: Checkpoint) -> dict[str, Any]:
     """Return the config of ViT-H or ViT-bigG, which the web UIs keep in one file without it."""
     shapes = (
-        each.shape_of("vision_model.embeddings.patch_embedding") for each in file.unwrappings()
+        inner.shape_of("vision_model.embeddings.patch_embedding") for inner in file.unwrappings()
     )
     if not (patches := next(filter(None, shapes), None)):
         raise ModelError(
             f"{file.label} doesn't hold CLIP's image encoder under transformers' names, which "
             f"start with vision_model. {_ENCODER_REMEDY}"
         )
-    if not (known := next((each for each in _PUBLISHED if each.token_width == patches[0]), None)):
+    if not (known := next((vit for vit in _PUBLISHED if vit.token_width == patches[0]), None)):
         raise ModelError(
             f"{file.label} is neither ViT-H nor ViT-bigG, so its config isn't known. Give "
             f"{option('image_encoder')} a folder that has it with its config.json."

@@ -16,18 +16,14 @@ from PIL import Image
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.errors import DownloadError, ModelError
+from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.networks import Sizes, clip
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, unit_pixels
 from ortdiffusion.export.precision.methods import FP32_ONLY
-from ortdiffusion.export.sources.source import (
-    Component,
-    Source,
-    open_source,
-)
+from ortdiffusion.export.sources.source import Component, Source, open_needed
 from ortdiffusion.hub import WEIGHT_SUFFIXES
 from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
@@ -135,15 +131,12 @@ def open_checker(source: Source, offline: bool) -> SafetyChecker:
     if not source.single_file and any(name.endswith(WEIGHT_SUFFIXES) for name in inside):
         return SafetyChecker(Component(source, SafetyChecker.part))
     log.info("Safety checker: %s", PUBLISHED_CHECKER)
-    try:
-        published = open_source(PUBLISHED_CHECKER, None, offline)
-    except (ModelError, DownloadError) as error:
-        raise type(error)(
-            f"{source.label} has no safety checker, so it needs the published one. "
-            f"{error.template} Or export without {option('safety_checker')}, and add one from a "
-            f"folder with `ortdiffusion export FOLDER --only {SafetyChecker.part} -o EXPORT`.",
-            field=error.field or "safety_checker",
-        ) from error
+    need = f"{source.label} has no safety checker, so it needs the published one."
+    remedy = (
+        f"Or export without {option('safety_checker')}, and add one from a folder with "
+        f"`ortdiffusion export FOLDER --only {SafetyChecker.part} -o EXPORT`."
+    )
+    published = open_needed(PUBLISHED_CHECKER, offline, need, remedy, field="safety_checker")
     published.ignores_unexpected = source.ignores_unexpected
     return SafetyChecker(Component(published))
 

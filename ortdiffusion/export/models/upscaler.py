@@ -20,13 +20,13 @@ from torch.nn import functional
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.models.family import AddOnSource, kind_among
+from ortdiffusion.export.models.family import AddOnSource
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, unit_pixels
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.names import Alias, AliasesOf
+from ortdiffusion.export.sources.checkpoint import Checkpoint, kind_among
+from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import AddOn
 
@@ -174,7 +174,7 @@ class Esrgan(UpscalerNetwork):
             x = _activated_conv(layers, conv, layers.upsample(x, factor=self.config.factor))
         return layers.leave(layers.conv(model.conv_last, _activated_conv(layers, model.conv_hr, x)))
 
-    def other_names(self) -> AliasesOf:
+    def other_names(self, name: str) -> list[Alias]:
         """Return ESRGAN's later names, and its first, which number the layers of one sequence."""
         blocks, upsamplers = self.config.blocks, self.config.upsamplers
         dense = r"body\.(\d+)\.rdb(\d)\.(conv\d)"
@@ -191,7 +191,7 @@ class Esrgan(UpscalerNetwork):
             ("conv_hr", str(3 * upsamplers + 2)),
             ("conv_last", str(3 * upsamplers + 4)),
         ]
-        return lambda name: [Alias(re.sub(*pair, name)) for pair in renames]
+        return [Alias(re.sub(pattern, other, name)) for pattern, other in renames]
 
 
 class Compact(UpscalerNetwork):
@@ -230,7 +230,7 @@ class Upscaler(AddOnSource):
     @classmethod
     def config_of(cls, file: Checkpoint) -> dict[str, Any] | None:
         file = _generator(file)
-        if title := kind_among(file, _OTHERS):
+        if title := kind_among(file.tensors, _OTHERS):
             raise _unsupported(file, f"has the architecture of {title}")
         if {"conv0.weight", "conv1.weight_orig"} <= file.tensors.keys():
             raise ModelError(
@@ -273,9 +273,9 @@ def _generator(file: Checkpoint) -> Checkpoint:
     wrappers = {match[1] for name in file.tensors if (match := _WRAPPER.match(name))}
     if not wrappers or "" in wrappers:
         return file
-    averaged = {each for each in wrappers if re.search(r"(?<![a-z])(ema|EMA)(?![a-z])", each)}
+    averaged = {name for name in wrappers if re.search(r"(?<![a-z])(ema|EMA)(?![a-z])", name)}
     if len(best := averaged or wrappers) > 1:
-        raise file.ambiguity(each.removesuffix(".") for each in best)
+        raise file.ambiguity(name.removesuffix(".") for name in best)
     return file.under(best.pop())
 
 

@@ -6,7 +6,7 @@ values that the transformer's own layers make, so they hold none of those.
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import pair_rotation
 from ortdiffusion.export.models.family import AddOnSource
-from ortdiffusion.export.models.z_image import Patches, ZImage, positions, z_block
+from ortdiffusion.export.models.z_image import Patches, ZImage, ZTransformer, positions, z_block
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, constant, normal
@@ -25,7 +25,7 @@ from ortdiffusion.export.networks.transformer import TransformerBlocks
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.methods import FP32_ONLY, LARGE_DENOISER, LARGE_ENCODER
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.names import AliasesOf, comfy_z_image
+from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER, AddOn
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT
@@ -50,16 +50,16 @@ class _Share(Network):
         "control_refiner_layers_places dim n_heads n_kv_heads n_refiner_layers norm_eps qk_norm"
     )
     key_choices: ClassVar = {"add_control_noise_refiner": {LAYERS, REFINER}}
+    naming = ZTransformer.naming
 
     def __init__(self, component: Component, name: str) -> None:
         super().__init__(component)
-        names = (each for each, _ in self.skeleton.named_parameters())
-        self.foreign_prefixes = tuple(each for each in names if not each.startswith(f"{name}."))
+        self.foreign_prefixes = tuple(n for n in self.shapes() if not n.startswith(f"{name}."))
         if self.config.add_control_noise_refiner == LAYERS:  # 2.0's file has one, never trained
             self.unused_tensors = (rf"^{REFINER}\.",)
 
-    def other_names(self) -> AliasesOf:
-        return comfy_z_image
+    def other_names(self, name: str) -> list[Alias]:
+        return [Alias(name.replace(EMBEDDER, "control_x_embedder"))]
 
 
 class ZHintEncoder(_Share):
@@ -84,11 +84,6 @@ class ZHintEncoder(_Share):
         layers.graph.output(_CONTROL, x, [sizes.batch, "control_tokens", self.config.dim])
 
 
-class _Hint(NamedTuple):
-    name: str  # of the transformer's block whose result it is added to
-    block: int  # that makes it
-
-
 class ZControlBlocks(_Share, TransformerBlocks):
     """The main layers or the refiner. Version 2.0 runs its main layers as its refiner too."""
 
@@ -103,24 +98,25 @@ class ZControlBlocks(_Share, TransformerBlocks):
         self._blocks = self.skeleton.get_submodule(name)
         refiner = self.config.add_control_noise_refiner
         self._refines = name in (REFINER, refiner)
-        self._hints = self._hints_for("layers", "control_layers_places") if name == LAYERS else []
+        self._hints = self._hints_for("layers", "control_layers_places") if name == LAYERS else {}
         if name == refiner:
-            self._hints += self._hints_for("noise_refiner", "control_refiner_layers_places")
+            self._hints |= self._hints_for("noise_refiner", "control_refiner_layers_places")
         self.reference = TorchReference(
             partial(_run_blocks, name, self._hints, self._refines),
             {"scale": constant(np.float32(_SCALE)), _ANGLES: _example_angles},
         )
 
-    def _hints_for(self, blocks: str, key: str) -> list[_Hint]:
+    def _hints_for(self, blocks: str, key: str) -> dict[str, int]:
+        """Return the number of the block that makes each hint, by the transformer's block."""
         places = self.config[key]
         if not places or places != sorted(set(places)) or len(places) > len(self._blocks):
             raise self.unsupported(f"{key}={places!r}")
-        return [_Hint(f"{blocks}.{place}", number) for number, place in enumerate(places)]
+        return {f"{blocks}.{place}": number for number, place in enumerate(places)}
 
     def interface(self) -> dict[str, int]:
         dim, time = self.config.dim, self._blocks[0].adaLN_modulation[0].in_features
         widths = {_TOKENS: dim, _TIME: time, _ANGLES: self._blocks[0].head_dim}
-        return widths | {hint.name: dim for hint in self._hints}
+        return widths | dict.fromkeys(self._hints, dim)
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         graph, op, widths = layers.graph, layers.op, self.interface()
@@ -139,7 +135,7 @@ class ZControlBlocks(_Share, TransformerBlocks):
                 if hasattr(block, "before_proj"):
                     x = op("Add", layers.linear(block.before_proj, x), _TOKENS)
                 x = z_block(self, layers, block, x, _TIME, rotate)
-                if names := [hint.name for hint in self._hints if hint.block == number]:
+                if names := [name for name, maker in self._hints.items() if maker == number]:
                     scaled = op("Mul", layers.linear(block.after_proj, x), "scale")
                 for name in names:
                     graph.output(name, scaled, shape)
@@ -166,7 +162,7 @@ class ZImageControlNet(AddOnSource):
         if not (key := next((key for key in file.tensors if key.endswith(mark)), None)):
             return None
         own = file.under(key.removesuffix(mark))
-        embedder, count = own.shape_of(EMBEDDER), _count_blocks(own, LAYERS)
+        embedder, count = own.shape_of(EMBEDDER), own.count(LAYERS)
         head = own.shape_of(*(f"{LAYERS}.0.attention.{norm}" for norm in ("norm_q", "q_norm")))
         if count not in _PLACES or len(embedder) != 2 or not head:
             raise ModelError(
@@ -185,10 +181,6 @@ class ZImageControlNet(AddOnSource):
             "n_heads": heads,
             "n_kv_heads": heads,
         }
-
-
-def _count_blocks(file: Checkpoint, name: str) -> int:
-    return len({key.partition(".")[0] for key in file.under(f"{name}.").tensors})
 
 
 def _source_of_refiner_hints(file: Checkpoint) -> str | None:
@@ -216,7 +208,7 @@ def _run_embedder(module: Module, inputs: TorchTensors) -> TorchTensors:
 
 
 def _run_blocks(
-    name: str, hints: list[_Hint], refines: bool, module: Module, inputs: TorchTensors
+    name: str, hints: dict[str, int], refines: bool, module: Module, inputs: TorchTensors
 ) -> TorchTensors:
     x, tokens, angles = inputs[_CONTROL], inputs[_TOKENS], inputs[_ANGLES][..., 1::2]
     x = torch.cat([x, tokens[:, x.shape[1] :]], 1)
@@ -224,7 +216,7 @@ def _run_blocks(
     for block in module.get_submodule(name):
         x = block(x, tokens, *others) if hints else block(x, *others)
     # Blocks that make hints return them in a stack, with their tokens last.
-    outputs = {hint.name: x[hint.block] * inputs["scale"] for hint in hints}
+    outputs = {hint: x[number] * inputs["scale"] for hint, number in hints.items()}
     return outputs | ({_REFINED: x[-1] if hints else x} if refines else {})
 
 

@@ -1,6 +1,5 @@
 """Z-Image and Z-Image-Turbo: a single-stream transformer, whose blocks its ControlNets share."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Sequence
@@ -15,8 +14,9 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate, axis_frequencies, pair_rotation
-from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
+from ortdiffusion.export.models.family import FamilySource, twin_warning
 from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.blocks import feed_forward
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.qwen3 import Qwen3
 from ortdiffusion.export.networks.reference import (
@@ -33,11 +33,11 @@ from ortdiffusion.export.networks.transformer import (
 from ortdiffusion.export.networks.vae import KL_16_SCALE, KL_16_SHIFT
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.precision.methods import FLOATS
-from ortdiffusion.export.sources.names import AliasesOf, comfy_z_image
+from ortdiffusion.export.sources.single_file import Layout
 from ortdiffusion.export.sources.source import NOTES_FILE, Component, Source
-from ortdiffusion.manifest import Tokenization
 from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph.builder import BOOL, FLOAT, INT32, INT64, Dimensions
+from ortdiffusion.runtime.models.z_image import Z_IMAGE_NAMING
 from ortdiffusion.runtime.sampling.diffusers_configs import SCHEDULER_FILE
 
 log = logging.getLogger(__name__)
@@ -55,17 +55,11 @@ class ZImageText(Qwen3):
     """The state before the last layer. Padding is cut off afterwards, so it needs no mask."""
 
     thinks = True
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return (len(self.skeleton.layers) - 1,)
+    always_pads = False
+    taps = (-1,)
 
     def check_sequence_length(self, length: int) -> None:
         _check_caption_length(length, self.config.max_position_embeddings)
-
-    def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
-        padded = super().tokenization(folder, static_length)
-        return dataclasses.replace(padded, padded=bool(static_length))
 
 
 class Patches:
@@ -109,8 +103,8 @@ class Patches:
         op, width = self._op, len(frequencies[0])
         slices, rows, columns = (positions(self._layers, size) for size in self._grid)
         time, row, column = (
-            op("Mul", op("Cast", steps, to=FLOAT), each)
-            for steps, each in zip(
+            op("Mul", op("Cast", steps, to=FLOAT), own)
+            for steps, own in zip(
                 (op("Add", slices, first_time), rows, columns), frequencies, strict=True
             )
         )
@@ -145,6 +139,7 @@ class ZTransformer(Transformer):
         *Transformer.own_options,
         *("frames", "patch_size", "f_patch_size", "prompt_length", "token_scaling"),
     )
+    naming = Z_IMAGE_NAMING
     has_attention_bias = True
     has_stages = True
     latents_input = "latent_model_input"
@@ -192,9 +187,6 @@ class ZTransformer(Transformer):
             f"{self.component.label} has no patches of that size. Use {' or '.join(sizes)}.",
             field="patch_size" if side else "f_patch_size",
         )
-
-    def other_names(self) -> AliasesOf:
-        return comfy_z_image
 
     def interface(self) -> dict[str, int]:
         return {
@@ -260,8 +252,8 @@ class ZTransformer(Transformer):
         embedder = self.skeleton.t_embedder
         scaled = layers.op("Mul", "timestep", float(self.config.t_scale))
         x = layers.sinusoids(scaled, embedder.frequency_embedding_size)
-        x = layers.activation("silu", layers.linear(embedder.mlp[0], x))
-        return layers.op("Unsqueeze", layers.linear(embedder.mlp[2], x), [1])
+        x = feed_forward(layers, embedder.mlp[0], embedder.mlp[2], x, "silu")
+        return layers.op("Unsqueeze", x, [1])
 
     def _caption(self, layers: Layers, sizes: Sizes, frequencies: Array) -> tuple[_Stream, str]:
         """Return the embedded caption, and the position of its last token."""
@@ -297,11 +289,11 @@ class ZTransformer(Transformer):
         return stream._replace(tokens=x)
 
 
-_LAYOUT = transformer_layout(
-    ZTransformer,
+_LAYOUT = Layout(
     title="Z-Image",
     preset="z-image-turbo",
-    mark="cap_embedder.1.weight",
+    marks=("cap_embedder.1.weight",),
+    settings={"_class_name": ZTransformer.class_names[0]},
     prefixes={"text_encoder": "text_encoders.qwen3_4b."},
     warning=twin_warning(
         "Z-Image-Turbo", "the base model", "gets Turbo's schedule and defaults", config="z-image"
@@ -343,7 +335,7 @@ class ZImage(FamilySource):
         if not self._pads_with_zeros:
             return embeddings
         return [
-            [torch.nn.functional.pad(each, (0, 0, 0, rows - len(each))) for each in captions]
+            [torch.nn.functional.pad(states, (0, 0, 0, rows - len(states))) for states in captions]
             for captions in embeddings
         ]
 

@@ -9,10 +9,14 @@ from ortdiffusion.export.layers.plain import Layers
 KeysAndValuesOf: TypeAlias = Callable[[Module], list[str]]  # from an attention's module
 
 
+def feed_forward(layers: Layers, first: Module, last: Module, x: str, activation: str) -> str:
+    """Write two linear layers, with an activation between them."""
+    return layers.linear(last, layers.activation(activation, layers.linear(first, x)))
+
+
 def perceptron(layers: Layers, module: Module, x: str) -> str:
     """Write diffusers' TimestepEmbedding."""
-    x = layers.activation("silu", layers.linear(module.linear_1, x))
-    return layers.linear(module.linear_2, x)
+    return feed_forward(layers, module.linear_1, module.linear_2, x, "silu")
 
 
 def resnet(layers: Layers, block: Module, x: str, time: str | None = None) -> str:

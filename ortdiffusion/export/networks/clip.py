@@ -9,10 +9,11 @@ import transformers
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
-from ortdiffusion.export.networks.text_encoder import TextEncoder, example_prompts
-from ortdiffusion.export.sources.names import AliasesOf, open_clip
+from ortdiffusion.export.networks.text_encoder import TextEncoder
+from ortdiffusion.export.sources.checkpoint import StoredTensor
+from ortdiffusion.export.sources.matching import Alias, fused_alias, replaced
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph import Site
@@ -24,6 +25,17 @@ from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 STATES = ("last_hidden_state", "pooler_output", "penultimate_hidden_state")
 STACKS = ("hidden_states", "normed_hidden_states")  # which only clip skip reads
 PROJECTED = "text_embeds"
+_OPEN_CLIP_NAMES = {
+    "text_model.": "",
+    "embeddings.position_embedding.weight": "positional_embedding",
+    "embeddings.": "",
+    "final_layer_norm.": "ln_final.",
+    "encoder.layers.": "resblocks.",
+    ".layer_norm": ".ln_",
+    ".self_attn.": ".attn.",
+    ".fc1.": ".c_fc.",
+    ".fc2.": ".c_proj.",
+}
 
 
 class ClipText(TextEncoder):
@@ -53,12 +65,18 @@ class ClipText(TextEncoder):
             self.unread_prefixes = (*last, *(f"text_model.{name}" for name in last))
             self.foreign_prefixes = () if hidden_states else self.unread_prefixes
         self.reference = TorchReference(
-            partial(_run, self), example_prompts(self), loader_options={"config": self.config}
+            partial(_run, self),
+            {"input_ids": self.example_ids},
+            loader_options={"config": self.config},
         )
 
     @property
     def length(self) -> int:
         return int(min(self.tokenizer.model_max_length, self.config.max_position_embeddings))
+
+    @property
+    def usual_tokens(self) -> int:
+        return self.length
 
     def check_sequence_length(self, length: int) -> None:
         if not 3 <= length <= self.length:
@@ -77,8 +95,11 @@ class ClipText(TextEncoder):
     def stored_names(self, name: str) -> list[str]:
         return [name, f"text_model.{name}", name.removeprefix("text_model.")]
 
-    def other_names(self) -> AliasesOf:
-        return open_clip
+    def other_names(self, name: str) -> list[Alias]:
+        if name == "text_projection.weight":
+            return [Alias("text_projection", StoredTensor.transposed)]
+        name = replaced(name, _OPEN_CLIP_NAMES)
+        return [fused_alias(name, ("q_proj.", "k_proj.", "v_proj."), "in_proj_")]
 
     def interface(self) -> dict[str, int]:
         config = self.config
@@ -105,7 +126,7 @@ class ClipText(TextEncoder):
             return
         stacks = {}
         if self._has_stacks:
-            last = [layers.op("Unsqueeze", each, [1]) for each in hidden[-MAX_CLIP_SKIP:]]
+            last = [layers.op("Unsqueeze", state, [1]) for state in hidden[-MAX_CLIP_SKIP:]]
             stack = layers.op("Concat", *last, axis=1)
             normed = layers.layer_norm(model.final_layer_norm, stack)
             stacks = {"hidden_states": stack, "normed_hidden_states": normed}
@@ -155,9 +176,9 @@ def encoder_layer(
         with layers.inside(attention, precise=True):
             h = layers.attention(query, key, value, attention.num_heads, attention.head_dim, bias)
         x = layers.op("Add", x, layers.linear(attention.out_proj, h))
-        h = layers.linear(layer.mlp.fc1, layers.layer_norm(layer.layer_norm2, x))
-        h = layers.activation(activation, h)
-        return layers.op("Add", x, layers.linear(layer.mlp.fc2, h))
+        h = layers.layer_norm(layer.layer_norm2, x)
+        h = blocks.feed_forward(layers, layer.mlp.fc1, layer.mlp.fc2, h, activation)
+        return layers.op("Add", x, h)
 
 
 def image_tokens(layers: Layers, tower: Module, pixels: str, depth: int | None = None) -> str:

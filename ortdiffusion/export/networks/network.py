@@ -1,5 +1,6 @@
 """A network as the export writes it: a skeleton without weights, its checks and its nodes."""
 
+import copy
 import inspect
 import re
 from abc import ABC, abstractmethod
@@ -19,12 +20,12 @@ from ortdiffusion.export.networks.weights import NetworkWeights
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
 from ortdiffusion.export.precision.methods import FLOATS, Method
 from ortdiffusion.export.sources.checkpoint import check_config
-from ortdiffusion.export.sources.matching import Parameters
-from ortdiffusion.export.sources.names import AliasesOf
+from ortdiffusion.export.sources.matching import Alias, Parameters
 from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import Licence, Role
 from ortdiffusion.onnxgraph.builder import Graph
+from ortdiffusion.runtime.adapters.keys import Naming
 
 _AFTER_LAYER_NORM = re.compile(r"transformer_blocks\.\d+\.")  # which gives every token one length
 
@@ -51,6 +52,7 @@ class Network(ABC):
     unread_prefixes: tuple[str, ...] = ()
     # Patterns for the tensors that published files hold beside its parameters.
     unused_tensors: tuple[str, ...] = ()
+    naming: ClassVar[Naming | None] = None  # of its family's LoRAs, which single files share
     # How it is written at each precision that it can have.
     methods: Mapping[str, Method] = FLOATS
     fp16_limit: ClassVar[float] = SAFE_PEAK  # for the measured peak of a value that is held in fp16
@@ -100,14 +102,16 @@ class Network(ABC):
         """Return the names that a parameter may have in a file that its library loads."""
         return [name]
 
-    def other_names(self) -> AliasesOf:
-        """Return a function that gives a parameter's names in other programs' files."""
-        return lambda name: []
+    def other_names(self, name: str) -> list[Alias]:
+        """Return a parameter's names in other programs' files, beyond those in `naming`."""
+        return []
 
     @cached_property
     def weights(self) -> NetworkWeights:
-        shapes = {name: tuple(each.shape) for name, each in self.skeleton.named_parameters()}
-        parameters = Parameters(shapes, self.stored_names, self.other_names(), self.unused_tensors)
+        shapes = {name: tuple(tensor.shape) for name, tensor in self.skeleton.named_parameters()}
+        parameters = Parameters(
+            shapes, self.stored_names, self.other_names, self.unused_tensors, self.naming
+        )
         return NetworkWeights(
             self.component, self.skeleton, parameters, self.shapes(), self.unread_prefixes
         )
@@ -165,6 +169,13 @@ class Network(ABC):
                     raise self.unsupported(f"{key}={value!r}")
         return library_class.from_config(config)
 
+    def transformers_config(self, config_class: Any) -> Any:
+        """Return the config as this class of transformers, or refuse another model's."""
+        config = copy.deepcopy(self.component.config)
+        if config.get("model_type", config_class.model_type) != config_class.model_type:
+            raise self.unsupported(f"the class {self.component.class_name}")
+        return config_class.from_dict(config)
+
     def unsupported(self, feature: str) -> ModelError:
         return ModelError(
             f"{self.component.label} uses {feature}, which isn't supported. "
@@ -183,7 +194,7 @@ class DenoiserNetwork(Network):
 
     @property
     def part(self) -> str:
-        """Its name in a whole model, which is that of its folder."""
+        """The denoiser's name in a whole model, which is that of its folder."""
         return self.component.subfolder
 
     @property

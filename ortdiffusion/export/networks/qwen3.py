@@ -1,7 +1,6 @@
 """Qwen3 as a text encoder: the hidden states of some of its layers, without the final norm."""
 
 import dataclasses
-from abc import abstractmethod
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -16,13 +15,8 @@ from ortdiffusion.export.layers.rotary import Rotate, Rotation, signed
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchTensors
-from ortdiffusion.export.networks.text_encoder import (
-    TextEncoder,
-    language_reference,
-    transformers_config,
-)
-from ortdiffusion.export.precision.methods import LARGE_ENCODER
-from ortdiffusion.export.sources.names import AliasesOf, llama_cpp
+from ortdiffusion.export.networks.text_encoder import LanguageModel, llama_cpp_aliases
+from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import Tokenization
 from ortdiffusion.onnxgraph.builder import FLOAT, INT32
@@ -31,30 +25,26 @@ _MARKER = "\0prompt\0"
 _AWKWARD_PROMPTS = ("", " a dog\n", "<think>a</think> /no_think")
 
 
-class Qwen3(TextEncoder):
+class Qwen3(LanguageModel):
     class_names = ("Qwen3ForCausalLM", "Qwen3Model")
     tokenizer_class = "Qwen2Tokenizer"
-    methods = LARGE_ENCODER
-    is_large = True
-    length = 512
+    # The number of layers before each hidden state that the graph gives; -1 is all but the last.
+    taps: tuple[int, ...]
     thinks: ClassVar[bool]  # the chat template's `enable_thinking`
     unused_tensors = (r"^(lm_head|output)\.weight$", "^logit_scale$", r"\.inv_freq$")
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
-        if not (rest := range(max(self.taps), len(self.skeleton.layers))):
+        depth = len(self.skeleton.layers)
+        self.taps = tuple(depth + tap if tap < 0 else tap for tap in self.taps)
+        if not (rest := range(max(self.taps), depth)):
             raise self.unsupported(f"fewer than {max(self.taps) + 1} layers")
         self.foreign_prefixes = (*(f"layers.{number}." for number in rest), "norm.")
         self.unread_prefixes = self.foreign_prefixes
-        self.reference = language_reference(self, partial(run_qwen3, self.taps))
-
-    @property
-    @abstractmethod
-    def taps(self) -> tuple[int, ...]:
-        """The number of layers before each hidden state that the graph gives."""
+        self.reference = self.make_reference(partial(run_qwen3, self.taps))
 
     def make_skeleton(self) -> Module:
-        config = transformers_config(self, transformers.Qwen3Config)
+        config = self.transformers_config(transformers.Qwen3Config)
         check_plain_rotary(self, config)
         if set(config.layer_types) != {"full_attention"}:
             raise self.unsupported("a sliding window")
@@ -63,8 +53,8 @@ class Qwen3(TextEncoder):
     def stored_names(self, name: str) -> list[str]:
         return [name, f"model.{name}"]
 
-    def other_names(self) -> AliasesOf:
-        return llama_cpp(gguf.MODEL_ARCH.QWEN3, len(self.skeleton.layers), "model.")
+    def other_names(self, name: str) -> list[Alias]:
+        return llama_cpp_aliases(f"model.{name}", gguf.MODEL_ARCH.QWEN3, len(self.skeleton.layers))
 
     def interface(self) -> dict[str, int]:
         return {"prompt_embeds": len(self.taps) * self.config.hidden_size}
@@ -142,8 +132,8 @@ def _attend(layers: Layers, module: Module, x: str, rotate: Rotate, bias: str) -
     query = rotate(layers.rms_norm(module.q_norm, query))
     key = rotate(layers.rms_norm(module.k_norm, key))
     shared = np.arange(heads) // module.num_key_value_groups
-    key, value = (layers.op("Gather", each, shared, axis=2) for each in (key, value))
-    query, key, value = (layers.op("Reshape", each, [0, 0, -1]) for each in (query, key, value))
+    key, value = (layers.op("Gather", h, shared, axis=2) for h in (key, value))
+    query, key, value = (layers.op("Reshape", h, [0, 0, -1]) for h in (query, key, value))
     with layers.inside(module, precise=True):  # prompts are short, so this costs little
         mixed = layers.attention(query, key, value, heads, width, bias)
     return layers.linear(module.o_proj, mixed)

@@ -46,7 +46,7 @@ def _corners(inputs: TorchTensors, side: int) -> TorchTensors:
 
 @dataclass(frozen=True)
 class TorchReference:
-    """What a graph is measured and validated against. Its functions write no nodes."""
+    """The torch code that a graph is measured and validated against. It writes no nodes."""
 
     run: Run  # the library's module, giving its results under the graph's names
     examples: Mapping[str, Example] = field(default_factory=dict)  # by input, if it isn't `normal`

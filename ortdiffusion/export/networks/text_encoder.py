@@ -1,12 +1,12 @@
-"""What text encoders have in common: each comes with a tokenizer."""
+"""The base classes of text encoders, each of which comes with a tokenizer."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
+import gguf
 import numpy as np
 import transformers
 
@@ -14,17 +14,21 @@ from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import Example, Run, TorchReference
+from ortdiffusion.export.precision.methods import LARGE_ENCODER
+from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.manifest import Tokenization
 from ortdiffusion.weights.formats import first_bytes
 
 _PROMPTS = ["A photo of a dog, on the beach!", "", "an oil painting of two cats " * 20]
+_llama_cpp_names = cache(gguf.get_tensor_name_map)
 
 
 class TextEncoder(Network):
     role = "prompt"
     own_options: ClassVar[tuple[str, ...]] = ("lora",)
     tokenizer_class: ClassVar[str]
+    always_pads: ClassVar[bool] = True  # to `length`, and not only for a static graph
 
     def __init__(self, component: Component) -> None:
         # In a folder that isn't named as a pipeline's encoder, the tokenizer is with the weights.
@@ -52,16 +56,32 @@ class TextEncoder(Network):
     def length(self) -> int:
         """The most tokens that diffusers' pipeline reads."""
 
-    @property
-    def usual_tokens(self) -> int:
-        return self.length
-
     def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
-        return Tokenization(folder, static_length or self.length, self.tokenizer.pad_token_id)
+        length, padded = static_length or self.length, self.always_pads or bool(static_length)
+        return Tokenization(folder, length, self.tokenizer.pad_token_id, padded)
+
+    def example_ids(self, shape: list[int], rng: np.random.Generator) -> Array:
+        """Return the example for `input_ids`: a usual prompt, an empty one and a long one."""
+        rules = self.tokenization("", None)
+        prompts = [_PROMPTS[row % len(_PROMPTS)] for row in range(shape[0])]
+        texts = [rules.prefix + prompt + rules.suffix for prompt in prompts]
+        rows = self.tokenizer(texts, padding="max_length", max_length=shape[1], truncation=True)
+        return np.array(rows.input_ids, np.int32)
 
     def check_weights(self) -> None:
         self.tokenization("", None)  # a bad tokenizer shouldn't wait for the download
         super().check_weights()
+
+
+class LanguageModel(TextEncoder):
+    """A large text encoder, a few of whose tokens have huge states."""
+
+    methods = LARGE_ENCODER
+    is_large = True
+    length = usual_tokens = 512
+
+    def make_reference(self, run: Run, **examples: Example) -> TorchReference:
+        return TorchReference(run, {"input_ids": self.example_ids, **examples}, comparable=by_token)
 
     @contextmanager
     def reading_chat_template(self) -> Iterator[None]:
@@ -80,30 +100,10 @@ def tokenizer_name(part: str) -> str:
     return part.replace("text_encoder", "tokenizer")
 
 
-def transformers_config(network: Network, config_class: Any) -> Any:
-    """Return the network's config as this class of transformers, or refuse another model's."""
-    config = copy.deepcopy(network.component.config)
-    if config.get("model_type", config_class.model_type) != config_class.model_type:
-        raise network.unsupported(f"the class {network.component.class_name}")
-    return config_class.from_dict(config)
-
-
-def example_prompts(encoder: TextEncoder) -> dict[str, Example]:
-    """Return the example for `input_ids`: a usual prompt, an empty one and a long one."""
-
-    def input_ids(shape: list[int], rng: np.random.Generator) -> Array:
-        rules = encoder.tokenization("", None)
-        prompts = [_PROMPTS[row % len(_PROMPTS)] for row in range(shape[0])]
-        texts = [rules.prefix + prompt + rules.suffix for prompt in prompts]
-        rows = encoder.tokenizer(texts, padding="max_length", max_length=shape[1], truncation=True)
-        return np.array(rows.input_ids, np.int32)
-
-    return {"input_ids": input_ids}
-
-
-def language_reference(encoder: TextEncoder, run: Run, **examples: Example) -> TorchReference:
-    """Return the reference of a language model, a few of whose tokens have huge states."""
-    return TorchReference(run, example_prompts(encoder) | examples, comparable=by_token)
+def llama_cpp_aliases(name: str, architecture: gguf.MODEL_ARCH, layers: int) -> list[Alias]:
+    """Return llama.cpp's name for a parameter of transformers' whole model, if it has one."""
+    key = _llama_cpp_names(architecture, layers).get_name(name, try_suffixes=(".weight", ".bias"))
+    return [Alias(key)] if key else []
 
 
 def by_token(values: Array, expected: Array) -> Array:

@@ -1,4 +1,4 @@
-"""What diffusion transformers have in common: size, attention, modulation and two streams."""
+"""The shared pieces of diffusion transformers: size, attention, modulation and two streams."""
 
 import math
 from abc import abstractmethod
@@ -19,16 +19,14 @@ from ortdiffusion.export.networks.network import DenoiserNetwork, Network
 from ortdiffusion.export.networks.reference import DenoiserReference, TorchTensors, uniform
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
-from ortdiffusion.export.sources.names import AliasesOf, from_naming
 from ortdiffusion.export.sources.source import Component
 from ortdiffusion.onnxgraph.builder import FLOAT
-from ortdiffusion.runtime.adapters.keys import Naming
 
 TRAINED_SIZE = (1024, 1024)
+_TIME_SCALE = 1000.0
 FLOW_EXAMPLES = {"timestep": uniform(0, 1)}
 # Gives a norm's modulations, each [batch, 1, width], in the order that diffusers cuts them.
 Modulations: TypeAlias = Callable[[Module], list[str]]
-TIME_SCALE = 1000.0
 
 
 class TransformerBlocks(Network):
@@ -69,16 +67,11 @@ class TransformerBlocks(Network):
 
 
 class Transformer(TransformerBlocks, DenoiserNetwork):
-    naming: ClassVar[Naming]  # of its LoRAs, which single files have too
-
     def make_skeleton(self) -> Module:
         model = super().make_skeleton()
         if model.out_channels != model.config.in_channels:
             raise self.unsupported(f"out_channels={model.out_channels!r}")
         return model
-
-    def other_names(self) -> AliasesOf:
-        return from_naming(self.naming, self.skeleton)
 
     def trained_size(self, downscale: int) -> tuple[int, int]:
         return TRAINED_SIZE
@@ -227,9 +220,12 @@ def project_heads(
     return [query, key, layers.linear(projections[2], x)]
 
 
-def embed_time(layers: Layers, embedder: Module, x: str) -> str:
-    """Return the embedding as [batch, 1, width]."""
-    return layers.op("Unsqueeze", perceptron(layers, embedder, x), [1])
+def embed_time(
+    layers: Layers, embedder: Module, times: str, width: int, scale: float = _TIME_SCALE
+) -> str:
+    """Return the embedding of `width` sinusoids of `scale * times`, as [batch, 1, channels]."""
+    waves = layers.sinusoids(layers.op("Mul", times, scale), width)
+    return layers.op("Unsqueeze", perceptron(layers, embedder, waves), [1])
 
 
 def modulated(layers: Layers, norm: Module, x: str, scale: str, shift: str) -> str:

@@ -1,6 +1,8 @@
 """The two halves of a VAE: diffusers' AutoencoderKL, or TAESD."""
 
-from typing import ClassVar
+import itertools
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 
@@ -11,12 +13,27 @@ from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, uniform
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK_AT_ANY_SIZE
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY
-from ortdiffusion.export.sources.names import AliasesOf, original_vae
+from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.matching import Alias, replaced
 from ortdiffusion.export.sources.source import Component
 
 # The scale and the shift of the published AutoencoderKL that has 16 latent channels.
 KL_16_SCALE, KL_16_SHIFT = 0.3611, 0.1159
 _OLD_ATTENTION_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+_ORIGINAL_NAMES = {
+    "mid_block.resnets.0.": "mid.block_1.",
+    "mid_block.resnets.1.": "mid.block_2.",
+    "mid_block.attentions.0.": "mid.attn_1.",
+    ".to_out.0.": ".proj_out.",
+    ".to_": ".",
+    ".group_norm.": ".norm.",
+    ".down_blocks.": ".down.",
+    ".resnets.": ".block.",
+    "samplers.0.": "sample.",
+    ".conv_shortcut.": ".nin_shortcut.",
+    ".conv_norm_out.": ".norm_out.",
+}
+_GROUPS = 32  # diffusers' default for a group norm, which no tensor shows
 _TINY_LOG_VARIANCE = -30.0  # TAESD is deterministic; this is the least that diffusers allows
 
 
@@ -57,12 +74,35 @@ class Vae(Network):
     }
     file_mark: ClassVar[str | None] = None  # a pattern for a tensor that AutoencoderKL lacks
     first_layer: ClassVar[str] = "decoder.conv_in"  # of the decoder, in a single file
+    has_decoder_widths: ClassVar[bool] = False  # in its config, apart from the encoder's
     pixel_channels: ClassVar[int] = 3
     fp16_limit = SAFE_PEAK_AT_ANY_SIZE
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
         self.channels, self.downscale = self.latent_shape()
+
+    @classmethod
+    def sizes_in(cls, file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the settings that give a VAE with this config the file's widths and depths.
+
+        If the config can't take them there are none, and the tensors are refused as they are read.
+        """
+        if config.get("_class_name") == "AutoencoderTiny":
+            firsts = {half: file.shape_of(f"{half}.layers.0") for half in ("encoder", "decoder")}
+            return {f"{half}_block_out_channels": [s[0]] * 4 for half, s in firsts.items() if s}
+        encoder = _levels(file, "encoder.down_blocks.{}.resnets.{}")
+        encoder = encoder or _levels(file, "encoder.down.{}.block.{}")
+        # Each list starts at the pixels. diffusers numbers the decoder's levels from the latents.
+        decoder = _levels(file, "decoder.up_blocks.{}.resnets.{}")[::-1]
+        decoder = decoder or _levels(file, "decoder.up.{}.block.{}")
+        widths, own = ([level[0] for level in half] for half in (encoder or decoder, decoder))
+        levels = len(config.get("block_out_channels", range(4)))  # which set the latents' size
+        groups = config.get("norm_num_groups", _GROUPS)
+        if not len(widths) == len(own) == levels or any(n % groups for n in (*widths, *own)):
+            return {}
+        sizes = {"block_out_channels": widths, "layers_per_block": len(decoder[0]) - 1}
+        return sizes | ({"decoder_block_out_channels": own} if cls.has_decoder_widths else {})
 
     @property
     def is_tiny(self) -> bool:
@@ -83,11 +123,30 @@ class Vae(Network):
         )
         return [name, *renamed]
 
-    def other_names(self) -> AliasesOf:
-        return original_vae(len(self.config.block_out_channels))
+    def other_names(self, name: str) -> list[Alias]:
+        levels = len(self.config.block_out_channels)
+        upwards = {f".up_blocks.{level}.": f".up.{levels - 1 - level}." for level in range(levels)}
+        return [Alias(replaced(name, _ORIGINAL_NAMES | upwards))]
 
     def interface(self) -> dict[str, int]:
         return {"channels": self.channels, "downscale": self.downscale}
+
+    def resnet(self, layers: Layers, block: Module, x: str) -> str:
+        return blocks.resnet(layers, block, x)
+
+    def attention(self, layers: Layers, module: Module, x: str) -> str:
+        return blocks.map_attention(layers, module, x)
+
+    def resnets(self, layers: Layers, block: Module, x: str) -> str:
+        for resnet in block.resnets:
+            x = self.resnet(layers, resnet, x)
+        return x
+
+    def middle(self, layers: Layers, block: Module, x: str) -> str:
+        x = self.resnet(layers, block.resnets[0], x)
+        if block.attentions[0] is not None:
+            x = self.attention(layers, block.attentions[0], x)
+        return self.resnet(layers, block.resnets[1], x)
 
 
 class VaeDecoder(Vae):
@@ -103,7 +162,8 @@ class VaeDecoder(Vae):
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         x = layers.graph.input("latent_sample", sizes.latents(self.channels))
-        layers.graph.output("sample", self.decode(layers, x), sizes.pixels(3, self.downscale))
+        x = self.decode(layers, x)
+        layers.graph.output("sample", x, sizes.pixels(self.pixel_channels, self.downscale))
 
     def decode(self, layers: Layers, x: str) -> str:
         vae, decoder = self.skeleton, self.skeleton.decoder
@@ -116,9 +176,9 @@ class VaeDecoder(Vae):
         else:
             if vae.post_quant_conv is not None:
                 x = layers.conv(vae.post_quant_conv, x)
-            x = _middle(layers, decoder.mid_block, layers.conv(decoder.conv_in, x))
+            x = self.middle(layers, decoder.mid_block, layers.conv(decoder.conv_in, x))
             for block in decoder.up_blocks:
-                x = blocks.upsample(layers, block, _resnets(layers, block, x))
+                x = blocks.upsample(layers, block, self.resnets(layers, block, x))
             x = layers.group_norm(decoder.conv_norm_out, x, silu=True)
             x = layers.conv(decoder.conv_out, x)
         return layers.leave(x)
@@ -161,8 +221,8 @@ class VaeEncoder(Vae):
         else:
             x = layers.conv(encoder.conv_in, x)
             for block in encoder.down_blocks:
-                x = blocks.downsample(layers, block, _resnets(layers, block, x))
-            x = _middle(layers, encoder.mid_block, x)
+                x = blocks.downsample(layers, block, self.resnets(layers, block, x))
+            x = self.middle(layers, encoder.mid_block, x)
             x = layers.group_norm(encoder.conv_norm_out, x, silu=True)
             x = layers.conv(encoder.conv_out, x)
             if vae.quant_conv is not None:
@@ -176,17 +236,14 @@ def mean_latents(encoder: Vae, module: Module, pixels: torch.Tensor) -> torch.Te
     return encoded[:, : encoder.channels].contiguous()
 
 
-def _resnets(layers: Layers, block: Module, x: str) -> str:
-    for resnet in block.resnets:
-        x = blocks.resnet(layers, resnet, x)
-    return x
+def _levels(file: Checkpoint, resnet: str) -> list[list[int]]:
+    """Return the width of each resnet in each level, given a resnet's name with both numbers."""
 
+    def widths(level: int) -> list[int]:
+        shapes = (file.shape_of(f"{resnet.format(level, n)}.norm2") for n in itertools.count())
+        return [shape[0] for shape in itertools.takewhile(bool, shapes)]
 
-def _middle(layers: Layers, block: Module, x: str) -> str:
-    x = blocks.resnet(layers, block.resnets[0], x)
-    if block.attentions[0] is not None:
-        x = blocks.map_attention(layers, block.attentions[0], x)
-    return blocks.resnet(layers, block.resnets[1], x)
+    return list(itertools.takewhile(bool, map(widths, itertools.count())))
 
 
 def _tiny(layers: Layers, module: Module, x: str) -> str:

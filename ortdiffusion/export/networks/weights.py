@@ -101,7 +101,7 @@ class NetworkWeights:
         for prefix in self.unread_prefixes:
             names = [name for name in self.parameters.shapes if name.startswith(prefix)]
             stored = map(self._match.tensors.get, names)
-            if not all(each and each.read().isfinite().all() for each in stored):
+            if not all(tensor and tensor.read().isfinite().all() for tensor in stored):
                 zeroed += names
         return zeroed
 

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -56,9 +56,9 @@ class StoredTensor:
     def read(self) -> torch.Tensor:
         return self.read_rows(ALL_ROWS).reshape(self.shape)
 
-    def third(self, index: int) -> "StoredTensor | None":
-        """Return the query, key or value out of a fused projection, or None if it isn't one."""
-        return self.part([self.shape[0] // 3] * 3, index) if self.shape else None
+    def share(self, count: int, index: int) -> "StoredTensor | None":
+        """Return one of `count` equal layers that are fused here, or None if they can't be."""
+        return self.part([self.shape[0] // count] * count, index) if self.shape else None
 
     def part(self, outputs: Sequence[int], index: int) -> "StoredTensor | None":
         """Return one of the layers that are fused here, or None if they have other `outputs`."""
@@ -122,6 +122,10 @@ class Checkpoint:
     def has(self, prefix: str) -> bool:
         return any(key.startswith(prefix) for key in self.tensors)
 
+    def count(self, stack: str) -> int:
+        """Return the number of modules in the list with this name."""
+        return len({key.partition(".")[0] for key in self.under(f"{stack}.").tensors})
+
     def shape_of(self, *layers: str) -> Shape:
         """Return the shape of a layer's weight under any of these names, or () if there is none."""
         found = filter(None, (self.tensors.get(f"{layer}.weight") for layer in layers))
@@ -165,6 +169,12 @@ class Checkpoint:
     def without(self, prefixes: tuple[str, ...]) -> "Checkpoint":
         others = {k: t for k, t in self.tensors.items() if not k.startswith(prefixes)}
         return replace(self, tensors=others)
+
+
+def kind_among(names: Collection[str], kinds: Mapping[str, str]) -> str | None:
+    """Return the first of these kinds whose pattern one of the names has. Patterns are the keys."""
+    marks = (mark for mark in kinds if any(re.search(mark, name) for name in names))
+    return next((kinds[mark] for mark in marks), None)
 
 
 def check_config(label: str, config: Mapping[str, Any]) -> None:
@@ -225,9 +235,8 @@ def _with_scales(
     described = _described_layers(label, tensors, metadata)
     for details in described.values():
         _check_format(label, details)
-    for mark, name in _OTHER_FORMATS.items():
-        if any(re.search(mark, key) for key in tensors):
-            raise _unsupported(label, name)
+    if name := kind_among(tensors, _OTHER_FORMATS):
+        raise _unsupported(label, name)
     result = {k: v for k, v in tensors.items() if k.rpartition(".")[2] not in _BOOKKEEPING}
     for key, scale in tensors.items():
         layer, _, last = key.rpartition(".")

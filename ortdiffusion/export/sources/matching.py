@@ -1,8 +1,12 @@
 """A checkpoint's tensors as a network's parameters, with every one of them accounted for."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from operator import methodcaller
+from typing import NamedTuple
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.sources.checkpoint import (
@@ -11,8 +15,8 @@ from ortdiffusion.export.sources.checkpoint import (
     check_is_float,
     check_scales_known,
 )
-from ortdiffusion.export.sources.names import Alias, AliasesOf
 from ortdiffusion.messages import option, warn
+from ortdiffusion.runtime.adapters.keys import Naming
 from ortdiffusion.weights.formats import Shape
 
 # What training and the web UIs keep beside any network: averages for further training, the
@@ -29,14 +33,42 @@ _WRAPPERS = re.compile(
 )
 
 
+class Alias(NamedTuple):
+    """A key under which a file may hold a parameter."""
+
+    key: str
+    # Takes the parameter out of the stored tensor, or returns None if the shape rules that out.
+    convert: Callable[[StoredTensor], StoredTensor | None] | None = None
+
+
 @dataclass(frozen=True)
 class Parameters:
     """A network's parameters, and every name that files give them."""
 
     shapes: Mapping[str, Shape]
     library_names: Callable[[str], list[str]]  # those that `from_pretrained` reads too
-    other_names: AliasesOf
+    other_names: Callable[[str], list[Alias]]  # in the original code, ComfyUI or llama.cpp
     unused: Sequence[str]  # patterns for what published files hold beside them
+    naming: Naming | None = None  # whose spellings are other names too
+
+    def aliases(self, name: str) -> list[Alias]:
+        """Return all of a parameter's names in other programs' files."""
+        return [*self.other_names(name), *self._spelled[name]]
+
+    @cached_property
+    def _spelled(self) -> dict[str, list[Alias]]:
+        shapes, aliases = self.shapes, defaultdict(list)
+        weights = {n.removesuffix(".weight"): shapes[n] for n in shapes if n.endswith(".weight")}
+        for other, layers, is_swapped in self.naming.spellings(weights) if self.naming else ():
+            outputs = [weights[layer][0] for layer in layers]
+            for index, layer in enumerate(layers):
+                part = methodcaller("part", outputs, index) if layers[1:] else None
+                convert = StoredTensor.swapped if is_swapped else part
+                aliases[f"{layer}.weight"].append(Alias(f"{other}.weight", convert))
+                aliases[f"{layer}.bias"].append(Alias(f"{other}.bias", convert))
+                if len(weights[layer]) == 1:  # a norm, whose weight has either name
+                    aliases[f"{layer}.weight"].append(Alias(f"{other}.scale", convert))
+        return aliases
 
 
 @dataclass
@@ -73,6 +105,40 @@ def match_tensors(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -
     return found or _match(checkpoint, parameters, remedy)
 
 
+def check_none_left(label: str, unexpected: Sequence[str], remedy: str, ignore: bool) -> None:
+    if unexpected and not ignore:
+        raise ModelError(
+            f"{label} has unexpected tensors, which no layer takes: {list_some(unexpected)}. "
+            f"{remedy} If you know that they are leftovers, add "
+            f"{option('ignore_unexpected', True)}."
+        )
+    if unexpected:
+        warn(f"{describe_left_out(label, unexpected)}.", "ignore_unexpected")
+
+
+def describe_left_out(label: str, unexpected: Sequence[str]) -> str:
+    return f"{label} is read without its unexpected {list_some(unexpected)}"
+
+
+def list_some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+    return ", ".join(names[:_EXAMPLES]) + more
+
+
+def replaced(name: str, changes: Mapping[str, str]) -> str:
+    for old, new in changes.items():
+        name = name.replace(old, new)
+    return name
+
+
+def fused_alias(name: str, layers: Sequence[str], fused: str) -> Alias:
+    """Return a name's alias in a file that joins some equal `layers` into one, named `fused`."""
+    for index, layer in enumerate(layers):
+        if layer in name:
+            return Alias(name.replace(layer, fused), methodcaller("share", len(layers), index))
+    return Alias(name)
+
+
 def _match(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -> Match:
     match, by_name = Match(checkpoint), dict[str, list[StoredTensor]]()
     for key, stored in checkpoint.tensors.items():
@@ -80,7 +146,7 @@ def _match(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -> Match
     used = set()
     for name, shape in parameters.shapes.items():
         own = parameters.library_names(name)
-        aliases = dict.fromkeys([*map(Alias, own), *parameters.other_names(name)])
+        aliases = dict.fromkeys([*map(Alias, own), *parameters.aliases(name)])
         for alias in aliases:
             for stored in by_name.get(alias.key, ()):
                 check_is_float(checkpoint.label, stored)
@@ -108,26 +174,6 @@ def _match(checkpoint: Checkpoint, parameters: Parameters, remedy: str) -> Match
     ]
     check_scales_known(checkpoint.label, match.tensors.values(), match.unexpected)
     return match
-
-
-def check_none_left(label: str, unexpected: Sequence[str], remedy: str, ignore: bool) -> None:
-    if unexpected and not ignore:
-        raise ModelError(
-            f"{label} has unexpected tensors, which no layer takes: {list_some(unexpected)}. "
-            f"{remedy} If you know that they are leftovers, add "
-            f"{option('ignore_unexpected', True)}."
-        )
-    if unexpected:
-        warn(f"{describe_left_out(label, unexpected)}.", "ignore_unexpected")
-
-
-def describe_left_out(label: str, unexpected: Sequence[str]) -> str:
-    return f"{label} is read without its unexpected {list_some(unexpected)}"
-
-
-def list_some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
-    return ", ".join(names[:_EXAMPLES]) + more
 
 
 def _fitted(stored: StoredTensor | None, shape: Shape) -> StoredTensor | None:

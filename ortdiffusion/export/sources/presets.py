@@ -6,7 +6,6 @@ from typing import Any
 from ortdiffusion.manifest import Licence
 
 SUPPORTED = "Stable Diffusion 1.x, 2.x or XL, Z-Image, FLUX.1, FLUX.2-klein or Qwen-Image 2.1"
-UNSUPPORTED = "SD 3"  # examples, for a file of another family
 FLUX_DEV_LICENCE = Licence(
     "flux-1-dev-non-commercial-license",
     "https://huggingface.co/black-forest-labs/FLUX.1-dev/blob/main/LICENSE.md",

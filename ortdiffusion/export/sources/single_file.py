@@ -3,17 +3,16 @@
 Such a file has no configs, so its tensors' names and shapes tell what it is.
 """
 
-import itertools
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from ortdiffusion.errors import DownloadError, ModelError, about
+from ortdiffusion.errors import ModelError, about
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.checkpoint import Checkpoint, kind_among
 from ortdiffusion.export.sources.matching import (
     TRAINING_STATE,
     Parameters,
@@ -22,12 +21,13 @@ from ortdiffusion.export.sources.matching import (
     list_some,
     match_tensors,
 )
-from ortdiffusion.export.sources.presets import SUPPORTED, UNSUPPORTED
+from ortdiffusion.export.sources.presets import SUPPORTED
 from ortdiffusion.export.sources.scheduler import defaults_of
 from ortdiffusion.export.sources.source import (
     INDEX_FILE,
     NOTES_FILE,
     Source,
+    open_needed,
     open_source,
     shards_beside,
 )
@@ -35,6 +35,8 @@ from ortdiffusion.messages import option, warn
 
 log = logging.getLogger(__name__)
 
+# Takes a VAE's tensors and a config, and returns the settings that make the config fit them.
+VaeSizes: TypeAlias = Callable[[Checkpoint, dict[str, Any]], dict[str, Any]]
 DENOISER_PREFIX = "model.diffusion_model."  # in a file with several networks
 _ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
 # What else a file may be and what to do with it, by a pattern for a key that shows it.
@@ -55,7 +57,7 @@ _NOT_FINE_TUNES = _NOT_DENOISERS | {
 _NOT_MODELS = _NOT_DENOISERS | {
     _CONTROLNET: "a ControlNet of no known layout. Use one for Stable Diffusion, SDXL or Z-Image",
     _TRANSFORMER: (
-        f"of a family that isn't supported, such as {UNSUPPORTED}, or has only some of a model's "
+        "of a family that isn't supported, such as SD 3, or has only some of a model's "
         f"layers. Use {SUPPORTED}, and give a file with only some layers to {option('checkpoint')}"
     ),
     r"(input_blocks|down_blocks\.\d\.attentions)\.": (
@@ -72,8 +74,6 @@ _NOT_MODELS = _NOT_DENOISERS | {
 }
 _STACKS = re.compile(r"(\w+_blocks?|layers|\w+_refiner)\.")
 _OTHER_BASE = "Export from the model that it was fine-tuned from."
-_VAE = "vae"  # its folder's name
-_GROUPS = 32  # diffusers' default for a group norm, which no tensor shows
 
 
 @dataclass(frozen=True)
@@ -83,20 +83,18 @@ class Layout:
     title: str
     preset: str  # or the hub id, which has the configs
     prefixes: dict[str, str]  # how each text encoder's tensor names start, by its folder's name
-    denoiser: str  # its folder's name
-    mark: str  # a tensor of the denoiser that tells this layout from the later ones
+    marks: tuple[str, ...]  # the denoiser's tensors, any of which tells this layout from later ones
+    denoiser: str = "transformer"  # its folder's name
     unused: tuple[str, ...] = ()  # patterns for the tensors that no network needs
     warning: str | None = None  # for a file that is exported without `config`, with %s for its name
-    other_marks: tuple[str, ...] = ()  # any of which does as well as `mark`
     settings: Mapping[str, Any] = field(default_factory=dict)  # for the denoiser's config to match
 
     def locate(self, file: Checkpoint) -> "Layout | None":
         """Return the layout with the prefix of each network in the file, if the file has it."""
-        marks = (self.mark, *self.other_marks)
         for prefix in (DENOISER_PREFIX, "diffusion_model.", "transformer.", ""):
-            is_marked = any(prefix + mark in file.tensors for mark in marks)
+            is_marked = any(prefix + mark in file.tensors for mark in self.marks)
             if is_marked and (found := self.identify(file.under(prefix))):
-                others = found.prefixes | {_VAE: vae_prefix(file)}
+                others = found.prefixes | {"vae": vae_prefix(file)}
                 held = {folder: start for folder, start in others.items() if file.has(start)}
                 return replace(found, prefixes={self.denoiser: prefix, **held})
         return None
@@ -164,7 +162,7 @@ class FineTune:
 
 
 def open_single_file(
-    file: Checkpoint, layouts: Iterable[Layout], options: ExportOptions
+    file: Checkpoint, layouts: Iterable[Layout], options: ExportOptions, vae_sizes: VaeSizes
 ) -> Source | None:
     """Return the source of a model's file, or None if it has none of these layouts."""
     path = file.path
@@ -180,7 +178,7 @@ def open_single_file(
     # A denoiser without a prefix has the tensors that the other networks don't.
     rest = file.without(tuple(filter(None, layout.prefixes.values())))
     source.weights = {name: file.under(p) if p else rest for name, p in layout.prefixes.items()}
-    if (vae := source.weights.get(_VAE)) and (name := f"{_VAE}/config.json") in configs.files:
+    if (vae := source.weights.get("vae")) and (name := "vae/config.json") in configs.files:
         source.edits[name] = vae_sizes(vae, configs.read_json(name))
     layout.complete(source, file, configs, options)
     outside = file.without(tuple(layout.prefixes.values())).tensors
@@ -205,35 +203,18 @@ def not_a_checkpoint(file: Checkpoint) -> ModelError:
             f"{file.label} has a UNet, but one of its text encoders is missing or under names that "
             "aren't known. Use the checkpoint that it was made from."
         )
-    unknown = ModelError(f"{file.label} isn't a checkpoint of {SUPPORTED}. Check the file.")
-    return _identify(file, _NOT_MODELS) or unknown
-
-
-def vae_sizes(file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that give a VAE with this config the file's widths and depths.
-
-    If the config can't take them there are none, and the tensors are refused as they are read.
-    """
-    match config.get("_class_name"):
-        case "AutoencoderTiny":
-            return _tiny_sizes(file)
-        case "AutoencoderKLQwenImage21":
-            return _qwen_image_sizes(file, config)
-        case name:
-            return _kl_sizes(file, config, may_differ=name == "AutoencoderKLFlux2")
+    if kind := _kind_of(file, _NOT_MODELS):
+        return ModelError(f"{file.label} is {kind}.")
+    return ModelError(f"{file.label} isn't a checkpoint of {SUPPORTED}. Check the file.")
 
 
 def _open_configs(file: Checkpoint, layout: Layout, options: ExportOptions) -> Source:
-    try:
-        configs = open_source(options.config or layout.preset, None, options.offline)
-    except (ModelError, DownloadError) as error:
-        if options.config:
-            raise
-        raise type(error)(
-            f"{file.label} is {layout.title}, and needs its configs. {error.template} Or name a "
-            f"folder that has them with {option('config')}.",
-            field="config",
-        ) from error
+    if options.config:
+        configs = open_source(options.config, None, options.offline)
+    else:
+        need = f"{file.label} is {layout.title}, and needs its configs."
+        remedy = f"Or name a folder that has them with {option('config')}."
+        configs = open_needed(layout.preset, options.offline, need, remedy, field="config")
     if INDEX_FILE not in configs.files:
         remedy = f"Give {option('config')} a whole model's."
         raise ModelError(f"{configs.label} has no {INDEX_FILE}. {remedy}", field="config")
@@ -258,59 +239,18 @@ def _check_is_denoiser(file: Checkpoint, parameters: Collection[str]) -> None:
             f"{file.label} is a whole model, and its denoiser alone would make a mix of two. "
             f"Give it as the source, and the base model as {option('config')}."
         )
-    marks = {m: kind for m, kind in _NOT_FINE_TUNES.items() if not _has_mark(parameters, m)}
-    if error := _identify(file, marks):
-        raise error
+    kinds = {
+        mark: kind
+        for mark, kind in _NOT_FINE_TUNES.items()
+        if not any(re.search(mark, name) for name in parameters)
+    }
+    if kind := _kind_of(file, kinds):
+        raise ModelError(f"{file.label} is {kind}.")
 
 
 def _has_encoder(file: Checkpoint) -> bool:
     return any(map(file.has, _ENCODER_PREFIXES))
 
 
-def _identify(file: Checkpoint, kinds: dict[str, str]) -> ModelError | None:
-    names = [name for inner in file.unwrappings() for name in inner.tensors]
-    found = (kind for mark, kind in kinds.items() if _has_mark(names, mark))
-    return next((ModelError(f"{file.label} is {kind}.") for kind in found), None)
-
-
-def _has_mark(names: Collection[str], mark: str) -> bool:
-    return any(re.search(mark, name) for name in names)
-
-
-def _kl_sizes(file: Checkpoint, config: Mapping[str, Any], may_differ: bool) -> dict[str, Any]:
-    """Return a KL VAE's sizes. With `may_differ`, the decoder has a setting for its own widths."""
-    encoder = _levels(file, "encoder.down_blocks.{}.resnets.{}")
-    encoder = encoder or _levels(file, "encoder.down.{}.block.{}")
-    # Each list starts at the pixels. diffusers numbers the decoder's levels from the latents.
-    decoder = _levels(file, "decoder.up_blocks.{}.resnets.{}")[::-1]
-    decoder = decoder or _levels(file, "decoder.up.{}.block.{}")
-    widths, own = ([level[0] for level in half] for half in (encoder or decoder, decoder))
-    levels = len(config.get("block_out_channels", range(4)))  # which set the latents' size
-    groups = config.get("norm_num_groups", _GROUPS)
-    if not len(widths) == len(own) == levels or any(n % groups for n in (*widths, *own)):
-        return {}
-    sizes = {"block_out_channels": widths, "layers_per_block": len(decoder[0]) - 1}
-    return sizes | ({"decoder_block_out_channels": own} if may_differ else {})
-
-
-def _levels(file: Checkpoint, resnet: str) -> list[list[int]]:
-    """Return the width of each resnet in each level, given a resnet's name with both numbers."""
-
-    def widths(level: int) -> list[int]:
-        shapes = (file.shape_of(f"{resnet.format(level, n)}.norm2") for n in itertools.count())
-        return [shape[0] for shape in itertools.takewhile(bool, shapes)]
-
-    return list(itertools.takewhile(bool, map(widths, itertools.count())))
-
-
-def _tiny_sizes(file: Checkpoint) -> dict[str, Any]:
-    firsts = {half: file.shape_of(f"{half}.layers.0") for half in ("encoder", "decoder")}
-    return {f"{half}_block_out_channels": [s[0]] * 4 for half, s in firsts.items() if s}
-
-
-def _qwen_image_sizes(file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
-    first = file.shape_of("encoder.conv_in", "encoder.conv1")
-    last = file.shape_of("decoder.conv_out", "decoder.head.2")
-    if not (first and last[1:]):
-        return {}
-    return {"base_dim": first[0], "decoder_base_dim": last[1] // config.get("dim_mult", [1])[0]}
+def _kind_of(file: Checkpoint, kinds: Mapping[str, str]) -> str | None:
+    return kind_among([name for inner in file.unwrappings() for name in inner.tensors], kinds)

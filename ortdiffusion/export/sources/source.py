@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile, list_repo_tree
 
-from ortdiffusion.errors import ModelError, first_line, suggestion
+from ortdiffusion.errors import DownloadError, ModelError, first_line, suggestion
 from ortdiffusion.export.sources.presets import PRESETS, Preset
 from ortdiffusion.export.sources.terms import Terms, documents_among, read_terms
 from ortdiffusion.hub import WEIGHT_SUFFIXES, HubPath, hub_errors, hub_path_at
@@ -145,7 +145,7 @@ class Component:
 
     @property
     def config_remedy(self) -> str:
-        """What to do when the weights and the config disagree."""
+        """The remedy for when the weights and the config disagree."""
         if self.remedy:
             return self.remedy
         if self.subfolder not in self.source.weights:
@@ -240,6 +240,15 @@ def open_source(name: str | os.PathLike[str], revision: str | None, offline: boo
         f"{os.fspath(name)!r} is no preset, file, folder or hub id (owner/name). "
         f"{suggestion(name, PRESETS)}"
     )
+
+
+def open_needed(name: str, offline: bool, need: str, remedy: str, field: str) -> Source:
+    """Open a source that the user didn't name. An error says the `need`, and adds a `remedy`."""
+    try:
+        return open_source(name, None, offline)
+    except (ModelError, DownloadError) as error:
+        message = f"{need} {error.template} {remedy}"
+        raise type(error)(message, field=error.field or field) from error
 
 
 def open_folder(folder: Path, label: str | None = None, revision: str | None = None) -> Source:

@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import ExportOptions, export_model
 from ortdiffusion.export.models import LAYOUTS
+from ortdiffusion.export.networks.vae import Vae
 from ortdiffusion.export.sources.checkpoint import Checkpoint
-from ortdiffusion.export.sources.matching import Parameters
-from ortdiffusion.export.sources.names import Alias
+from ortdiffusion.export.sources.matching import Alias, Parameters
 from ortdiffusion.export.sources.single_file import FineTune, Layout, open_single_file
 from ortdiffusion.export.sources.source import Component, open_source
 
@@ -44,11 +44,11 @@ def test_the_first_checks_import_without_torch():
 
 def test_another_familys_transformer_is_not_taken_for_z_images(z_image, caplog):
     encoder = "text_encoders.t5xxl."
-    layout = Layout("Other", "other", {"text_encoder_2": encoder}, "transformer", FUSED)
+    layout = Layout("Other", "other", {"text_encoder_2": encoder}, marks=(FUSED,))
     save_file({FUSED: torch.ones(1), f"{encoder}shared.weight": torch.ones(1)}, "a.safetensors")
     options = ExportOptions(config=z_image)
     file = Checkpoint.open("a.safetensors", [Path("a.safetensors")])
-    source = open_single_file(file, [*LAYOUTS, layout], options)
+    source = open_single_file(file, [*LAYOUTS, layout], options, Vae.sizes_in)
     held = {folder: list(file.tensors) for folder, file in source.weights.items()}
     assert held == {"transformer": [FUSED], "text_encoder_2": ["shared.weight"]}
     assert Component(source, "vae").source is source.base

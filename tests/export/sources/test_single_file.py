@@ -188,7 +188,7 @@ def test_the_published_map_gives_the_same_names(checkpoint_keys, model_configs):
         original = {new: old for old, new in keys["ldm_diffusers_keymap"].items()}
         networks = contents_of(model_configs / configs).networks
         for part in ("unet", "vae_decoder", "vae_encoder"):
-            spell, owner = networks[part].other_names(), part.partition("_")[0]
+            spell, owner = networks[part].weights.parameters.aliases, part.partition("_")[0]
             for name in networks[part].shapes():
                 assert original[f"{owner}_{name}"].endswith(f"_model.{spell(name)[0].key}")
 

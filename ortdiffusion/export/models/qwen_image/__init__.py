@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
+from ortdiffusion.export.models.family import FamilySource, twin_warning
 from ortdiffusion.export.models.qwen_image.text import (
     Qwen3Vision,
     QwenImageText,
@@ -47,13 +47,11 @@ class _QwenLayout(Layout):
         return self
 
 
-_LAYOUT = transformer_layout(
-    QwenImageTransformer,
-    _QwenLayout,
+_LAYOUT = _QwenLayout(
     title="Qwen-Image 2.1",
     preset="qwen-image-2.1",
-    mark="txt_in.text_norm.weight",
-    other_marks=(_OLDER_MARK,),
+    marks=("txt_in.text_norm.weight", _OLDER_MARK),
+    settings={"_class_name": QwenImageTransformer.class_names[0]},
     prefixes={"text_encoder": "text_encoders.qwen3vl_8b."},
     warning=twin_warning(
         "Qwen-Image 2.1",
@@ -127,7 +125,7 @@ class QwenImage(FamilySource):
 def _fixed_times(source: Source, sigmas: Any) -> list[float] | None:
     if sigmas is None:
         return None
-    are_numbers = isinstance(sigmas, list) and all(type(each) in (int, float) for each in sigmas)
+    are_numbers = isinstance(sigmas, list) and all(type(sigma) in (int, float) for sigma in sigmas)
     if not (
         are_numbers
         and sigmas[:1] == [1]

@@ -15,17 +15,13 @@ from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate, Rotation, angles_at, grid_angles, signed
 from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks.blocks import feed_forward
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.qwen3 import check_plain_rotary, decoder_layer
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
-from ortdiffusion.export.networks.text_encoder import (
-    TextEncoder,
-    by_token,
-    language_reference,
-    transformers_config,
-)
+from ortdiffusion.export.networks.text_encoder import LanguageModel, by_token
 from ortdiffusion.export.precision.methods import LARGE_ENCODER
-from ortdiffusion.export.sources.names import Alias, AliasesOf
+from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.source import Component, Source
 from ortdiffusion.manifest import Tokenization
 from ortdiffusion.onnxgraph.builder import FLOAT, INT32
@@ -61,7 +57,7 @@ class Qwen3VLPart(Network):
 
     @cached_property
     def whole_config(self) -> Any:
-        return transformers_config(self, transformers.Qwen3VLConfig)
+        return self.transformers_config(transformers.Qwen3VLConfig)
 
     @property
     def feature_count(self) -> int:
@@ -75,18 +71,18 @@ class Qwen3VLPart(Network):
     def stored_names(self, name: str) -> list[str]:
         return [self.prefix + name, f"model.{self.prefix}{name}"]
 
-    def other_names(self) -> AliasesOf:
+    def other_names(self, name: str) -> list[Alias]:
         # ComfyUI's files have the language model at the top.
-        return lambda name: [Alias((self.prefix + name).removeprefix(QwenImageText.prefix))]
+        return [Alias((self.prefix + name).removeprefix(QwenImageText.prefix))]
 
 
-class QwenImageText(Qwen3VLPart, TextEncoder):
+class QwenImageText(Qwen3VLPart, LanguageModel):
     """The last layer's state, before the final norm. A static graph takes no images."""
 
     prefix = "language_model."
     tokenizer_class = "Qwen2Tokenizer"
     length = 2048  # diffusers has no limit, and the denoiser keeps a megabyte for each token
-    usual_tokens = 512
+    always_pads = False
     has_attention_bias = True
     foreign_prefixes = unread_prefixes = ("norm.",)
     unused_tensors = (r"^visual\.", r"^lm_head\.weight$", "^logit_scale$")
@@ -97,8 +93,8 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
         if self.tokenizer_folder != component.folder:
             self.tokenizer_folder = component.folder.with_name("processor")
         run = partial(_run_text, self.feature_count)
-        self.reference = language_reference(
-            self, run, image_mask=_example_mask, position_ids=_example_positions
+        self.reference = self.make_reference(
+            run, image_mask=_example_mask, position_ids=_example_positions
         )
 
     def make_skeleton(self) -> Module:
@@ -120,7 +116,6 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
     def tokenization(self, folder: str, static_length: int | None) -> Tokenization:
         return dataclasses.replace(
             super().tokenization(folder, static_length),
-            padded=bool(static_length),
             prefix=_PREFIX,
             suffix=_SUFFIX,
             keeps_suffix=True,
@@ -168,7 +163,7 @@ class QwenImageText(Qwen3VLPart, TextEncoder):
         frequencies = rotary.inv_freq.numpy()
         turn, axis = np.divmod(np.arange(len(frequencies)), 3)
         axis[turn >= np.take(rotary.mrope_section, axis)] = 0
-        return [signed(frequencies * (axis == each), False) for each in range(3)]
+        return [signed(frequencies * (axis == own), False) for own in range(3)]
 
 
 def _run_vision(module: Module, inputs: TorchTensors) -> TorchTensors:
@@ -280,7 +275,7 @@ def _positions(layers: Layers, model: Module, sides: str) -> str:
 
 
 def _block(layers: Layers, block: Module, x: str, rotate: Rotate) -> str:
-    op, attention = layers.op, block.attn
+    op, attention, mlp = layers.op, block.attn, block.mlp
     heads, width = attention.num_heads, attention.head_dim
 
     def rotated(h: str) -> str:
@@ -294,7 +289,8 @@ def _block(layers: Layers, block: Module, x: str, rotate: Rotate) -> str:
             h = layers.attention(query, key, value, heads, width)
         x = op("Add", x, layers.linear(attention.proj, h))
         h = layers.layer_norm(block.norm2, x)
-        return op("Add", x, _feed_forward(layers, block.mlp, attention.config.hidden_act, h))
+        h = feed_forward(layers, mlp.linear_fc1, mlp.linear_fc2, h, attention.config.hidden_act)
+        return op("Add", x, h)
 
 
 def _merged(layers: Layers, merger: Module, x: str, sides: str) -> str:
@@ -306,12 +302,7 @@ def _merged(layers: Layers, merger: Module, x: str, sides: str) -> str:
         x = layers.graph.reshape(x, 0, rows, _MERGE, columns, -1)
         x = op("Reshape", op("Transpose", x, perm=[0, 1, 3, 2, 4]), [0, -1, merger.hidden_size])
         x = layers.layer_norm(merger.norm, x) if merger.use_postshuffle_norm else x
-        return _feed_forward(layers, merger, "gelu", x)
-
-
-def _feed_forward(layers: Layers, module: Module, activation: str, x: str) -> str:
-    x = layers.activation(activation, layers.linear(module.linear_fc1, x))
-    return layers.linear(module.linear_fc2, x)
+        return feed_forward(layers, merger.linear_fc1, merger.linear_fc2, x, "gelu")
 
 
 def _run_text(feature_count: int, module: Module, inputs: TorchTensors) -> TorchTensors:

@@ -19,7 +19,7 @@ from ortdiffusion.arrays import Tensors
 from ortdiffusion.export.layers.matmul import Module
 from ortdiffusion.export.layers.plain import Layers
 from ortdiffusion.export.layers.rotary import Rotate, axis_frequencies, grid_angles, pair_rotation
-from ortdiffusion.export.networks import Sizes
+from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.reference import (
     Calls,
     DenoiserReference,
@@ -153,8 +153,8 @@ class QwenImageTransformer(Transformer):
         """Return each token's gains and gates for any block, and the image's final gain."""
         op, model, waves = layers.op, self.skeleton, self.skeleton.time_text_embed.time_proj
         times = op("Concat", [0.0], op("Reshape", "timestep", [-1]), axis=0)
-        time = layers.sinusoids(op("Mul", times, waves.time_factor), waves.timestep_dim)
-        time = embed_time(layers, model.time_text_embed.timestep_embedder, time)
+        embedder = model.time_text_embed.timestep_embedder
+        time = embed_time(layers, embedder, times, waves.timestep_dim, waves.time_factor)
         time = layers.activation("silu", time)
         order = op("Unsqueeze", layers.count_to(layers.graph.shape(x, 1, 2)), [1])
         is_text = op("Less", order, length, dtype=BOOL)
@@ -199,7 +199,7 @@ class QwenImageTransformer(Transformer):
 
         def attend(module: Module, query: str, key: str, value: str) -> str:
             words = op("Slice", query, [0], length, [1])
-            keys, values = (op("Slice", each, [0], end, [1]) for each in (key, value))
+            keys, values = (op("Slice", h, [0], end, [1]) for h in (key, value))
             text = self.attend(layers, module, words, keys, values, causal)
             query = op("Slice", query, length, _TO_THE_END, [1])
             image = self.attend(layers, module, query, key, value, padding)
@@ -210,8 +210,7 @@ class QwenImageTransformer(Transformer):
 
 def _embed_text(layers: Layers, module: Module, x: str) -> str:
     x = layers.rms_norm(module.text_norm, x, gain_offset=1)
-    x = layers.activation("gelu_pytorch_tanh", layers.linear(module.in_layer, x))
-    return layers.linear(module.out_layer, x)
+    return blocks.feed_forward(layers, module.in_layer, module.out_layer, x, "gelu_pytorch_tanh")
 
 
 def _reference(network: QwenImageTransformer) -> DenoiserReference:
@@ -251,7 +250,7 @@ def _run(network: QwenImageTransformer, module: Module, inputs: TorchTensors) ->
     )
     outputs = {"sample": _last_image(result.sample, latents.shape)}
     if "keep" in inputs:
-        stored = (each.flatten(2) for layer in cache.layer_caches for each in layer.get())
+        stored = (half.flatten(2) for layer in cache.layer_caches for half in layer.get())
         for past, present, new in zip(network.past, network.present, stored, strict=True):
             outputs[present] = torch.cat([inputs[past], new], 1)[:, inputs["keep"].long()]
     return outputs

@@ -1,7 +1,9 @@
 """Qwen-Image 2.1's VAE: a video VAE that sees one frame, in RGBA."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,8 @@ from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.reference import TorchTensors
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
 from ortdiffusion.export.precision.methods import FP32_ONLY
-from ortdiffusion.export.sources.names import Alias, AliasesOf, replaced
+from ortdiffusion.export.sources.checkpoint import Checkpoint
+from ortdiffusion.export.sources.matching import Alias, replaced
 from ortdiffusion.export.sources.presets import QWEN_IMAGE_LICENCE
 from ortdiffusion.export.sources.source import Component
 
@@ -66,53 +69,64 @@ class QwenImageVae(Vae):
             if hasattr(module, "_padding"):  # which the library adds in a step of its own
                 module.padding = module._padding[::-2]
 
+    @classmethod
+    def sizes_in(cls, file: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+        first = file.shape_of("encoder.conv_in", "encoder.conv1")
+        last = file.shape_of("decoder.conv_out", "decoder.head.2")
+        if not (first and last[1:]):
+            return {}
+        return {"base_dim": first[0], "decoder_base_dim": last[1] // config.get("dim_mult", [1])[0]}
+
     def latent_shape(self) -> tuple[int, int]:
         return self.config.z_dim, 1 << (len(self.config.dim_mult) - 1)
 
-    def stored_names(self, name: str) -> list[str]:
-        return [name]
-
-    def other_names(self) -> AliasesOf:
-        # In Wan's code, a level's resampler follows its resnets in one list.
-        resnets = self.config.num_res_blocks
-        last = {
-            "downsampler.": f"downsamples.{resnets}.",
-            "upsampler.": f"upsamples.{resnets + 1}.",
+    def other_names(self, name: str) -> list[Alias]:
+        side = "down" if name.startswith("encoder.") else "up"
+        levels = {
+            f"{side}_blocks.": f"{side}samples.",
+            "resnets.": f"{side}samples.",
+            # In Wan's code, a level's resampler follows its resnets in one list.
+            "downsampler.": f"downsamples.{self.config.num_res_blocks}.",
+            "upsampler.": f"upsamples.{self.config.num_res_blocks + 1}.",
         }
+        return [Alias(replaced(name, _WAN_NAMES | levels))]
 
-        def aliases_of(name: str) -> list[Alias]:
-            side = "down" if name.startswith("encoder.") else "up"
-            levels = {f"{side}_blocks.": f"{side}samples.", "resnets.": f"{side}samples."}
-            return [Alias(replaced(name, _WAN_NAMES | levels | last))]
+    def resnet(self, layers: Layers, block: Module, x: str) -> str:
+        with layers.inside(block):
+            skip = x if block.in_dim == block.out_dim else layers.conv(block.conv_shortcut, x)
+            h = _normed_conv(layers, block.norm1, block.conv1, x)
+            return layers.op("Add", skip, _normed_conv(layers, block.norm2, block.conv2, h))
 
-        return aliases_of
+    def attention(self, layers: Layers, module: Module, x: str) -> str:
+        with layers.inside(module):
+            h = layers.to_tokens(_norm(layers, module.norm, x), module.dim)
+            query, key, value = layers.chunks(layers.linear(module.to_qkv, h), [module.dim] * 3)
+            h = layers.linear(module.proj, layers.attention(query, key, value, 1, module.dim))
+            return layers.op("Add", x, layers.to_map(h, module.dim, layers.sides(x)))
 
 
-class QwenImageVaeDecoder(QwenImageVae):
-    foreign_prefixes = VaeDecoder.foreign_prefixes
+class QwenImageVaeDecoder(QwenImageVae, VaeDecoder):
     reference = replace(VaeDecoder.reference, run=_run_decoder)
 
-    def emit(self, layers: Layers, sizes: Sizes) -> None:
+    def decode(self, layers: Layers, x: str) -> str:
         decoder = self.skeleton.decoder
-        x = layers.enter(layers.graph.input("latent_sample", sizes.latents(self.channels)))
+        x = layers.enter(x)
         x = layers.conv(decoder.conv_in, layers.conv(self.skeleton.post_quant_conv, x))
-        x = _middle(layers, decoder.mid_block, x)
+        x = self.middle(layers, decoder.mid_block, x)
         for block in decoder.up_blocks:
-            h = _resnets(layers, block, x)
+            h = self.resnets(layers, block, x)
             if block.upsampler is not None:
                 with layers.inside(block.upsampler):
                     h = layers.upsampled_conv(block.upsampler.resample[1], h, None)
                     h = layers.op("Add", h, _repeated(layers, block.avg_shortcut, x))
             x = h
         x = layers.leave(_normed_conv(layers, decoder.norm_out, decoder.conv_out, x))
-        x = layers.op("Clip", x, -1.0, 1.0)
-        layers.graph.output("sample", x, sizes.pixels(_RGBA, self.downscale))
+        return layers.op("Clip", x, -1.0, 1.0)
 
 
-class QwenImageVaeEncoder(QwenImageVae):
+class QwenImageVaeEncoder(QwenImageVae, VaeEncoder):
     """The encoder gives only the mean, since its pipeline never samples."""
 
-    foreign_prefixes = VaeEncoder.foreign_prefixes
     reference = replace(VaeEncoder.reference, run=_run_encoder)
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
@@ -120,11 +134,11 @@ class QwenImageVaeEncoder(QwenImageVae):
         x = layers.enter(layers.graph.input("sample", sizes.pixels(_RGBA, self.downscale)))
         x = layers.conv(encoder.conv_in, x)
         for block in encoder.down_blocks:
-            shortcut, x = _averaged(layers, block.avg_shortcut, x), _resnets(layers, block, x)
+            shortcut, x = _averaged(layers, block.avg_shortcut, x), self.resnets(layers, block, x)
             if block.downsampler is not None:
                 x = layers.conv(block.downsampler.resample[1], x, pads=[0, 0, 1, 1])
             x = layers.op("Add", x, shortcut)
-        x = _middle(layers, encoder.mid_block, x)
+        x = self.middle(layers, encoder.mid_block, x)
         x = _normed_conv(layers, encoder.norm_out, encoder.conv_out, x)
         x = layers.leave(layers.conv(self.skeleton.quant_conv, x))
         mean = layers.op("Slice", x, [0], [self.channels], [1])
@@ -145,31 +159,6 @@ def _norm(layers: Layers, module: Module, x: str) -> str:
 
 def _normed_conv(layers: Layers, norm: Module, conv: Module, x: str) -> str:
     return layers.conv(conv, layers.activation("silu", _norm(layers, norm, x)))
-
-
-def _resnet(layers: Layers, block: Module, x: str) -> str:
-    with layers.inside(block):
-        skip = x if block.in_dim == block.out_dim else layers.conv(block.conv_shortcut, x)
-        h = _normed_conv(layers, block.norm1, block.conv1, x)
-        return layers.op("Add", skip, _normed_conv(layers, block.norm2, block.conv2, h))
-
-
-def _resnets(layers: Layers, block: Module, x: str) -> str:
-    for resnet in block.resnets:
-        x = _resnet(layers, resnet, x)
-    return x
-
-
-def _middle(layers: Layers, block: Module, x: str) -> str:
-    x, (attention,) = _resnet(layers, block.resnets[0], x), block.attentions
-    with layers.inside(attention):
-        tokens = layers.to_tokens(_norm(layers, attention.norm, x), attention.dim)
-        query, key, value = layers.chunks(
-            layers.linear(attention.to_qkv, tokens), [attention.dim] * 3
-        )
-        h = layers.linear(attention.proj, layers.attention(query, key, value, 1, attention.dim))
-        x = layers.op("Add", x, layers.to_map(h, attention.dim, layers.sides(x)))
-    return _resnet(layers, block.resnets[1], x)
 
 
 def _repeated(layers: Layers, shortcut: Module, x: str) -> str:

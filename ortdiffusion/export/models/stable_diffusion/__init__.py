@@ -51,8 +51,8 @@ _FEW_STEP_NAMES = re.compile(r"turbo|lightning|hyper.?(sd|\d)|(?<![a-z])(lcm|dmd
 class _SdLayout(Layout):
     """The original training code's file. It has every network, but configs vary between models."""
 
+    marks: tuple[str, ...] = ("input_blocks.0.0.weight",)
     denoiser: str = "unet"
-    mark: str = "input_blocks.0.0.weight"
     # ComfyUI saves these beside a CLIP that has no use for them.
     unused: tuple[str, ...] = (
         r"^(cond_stage_model|conditioner\.embedders\.\d)\.(logit_scale|text_projection)",
@@ -66,7 +66,7 @@ class _SdLayout(Layout):
                 "supported. Use a model with Stable Diffusion's schedule."
             )
         if (
-            DENOISER_PREFIX + self.mark not in file.tensors
+            DENOISER_PREFIX + self.marks[0] not in file.tensors
             or file.has(f"{DENOISER_PREFIX}label_emb.0.") != self.is_xl
             or not all(map(file.has, self.prefixes.values()))
         ):
@@ -87,7 +87,7 @@ class _SdLayout(Layout):
         self, source: Source, file: Checkpoint, configs: Source, options: ExportOptions
     ) -> None:
         """Record where this file differs from the model that the configs came with."""
-        channels = file.tensors[DENOISER_PREFIX + self.mark].shape[1]
+        channels = file.tensors[DENOISER_PREFIX + self.marks[0]].shape[1]
         log.info("%s is %s%s.", file.label, self.title, ", for inpainting" * (channels == 9))
         source.add_alteration("scheduler", f"taken from {configs.label}")
         if (prediction := options.prediction_type) is None:
@@ -126,7 +126,7 @@ _XL_LAYOUTS = (
 
 
 class _UNetFamily(FamilySource):
-    """What Stable Diffusion and SDXL have in common."""
+    """The base class of Stable Diffusion and SDXL."""
 
     is_flow = False
     size = (512, 512)
@@ -212,6 +212,7 @@ class StableDiffusion(_UNetFamily):
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
             clip_layers_removed=clip_layers_removed(layers),
         )
+        self.pipeline_settings = {"requires_safety_checker": False}
         if index["_class_name"] == _LCM_PIPELINE:
             self.pipeline = _LCM_PIPELINE
 
@@ -219,9 +220,6 @@ class StableDiffusion(_UNetFamily):
         if self.pipeline != _LCM_PIPELINE:
             config = config | {"steps_offset": 1, "clip_sample": False}
         return super().read_scheduler(config, notes)
-
-    def make_pipeline(self, **arguments: Any) -> Any:
-        return super().make_pipeline(**arguments, requires_safety_checker=False)
 
     @classmethod
     def stock_options(cls, source: Source) -> dict[str, Any]:
@@ -259,8 +257,6 @@ class StableDiffusionXL(_UNetFamily):
 
     def __init__(self, source: Source, index: dict[str, Any], options: ExportOptions) -> None:
         self.is_refiner = bool(index.get("requires_aesthetics_score"))
-        if self.is_refiner:
-            self.pipeline = "StableDiffusionXLImg2ImgPipeline"
         if not source.read_json(_UNET_CONFIG).get("sample_size"):
             source.edits.setdefault(_UNET_CONFIG, {})["sample_size"] = diffusers_configs.SDXL_SIDE
         has_first = (index.get("text_encoder") or [None])[0]  # the refiner has only the second
@@ -270,12 +266,13 @@ class StableDiffusionXL(_UNetFamily):
             aesthetic_scores=diffusers_configs.AESTHETIC_SCORES if self.is_refiner else None,
             guidance_embedding_width=self.denoiser.config.time_cond_proj_dim,
         )
-
-    def make_pipeline(self, **arguments: Any) -> Any:
-        arguments["force_zeros_for_empty_prompt"] = self.conditioning.zero_absent_negative
+        self.pipeline_settings = {
+            "force_zeros_for_empty_prompt": self.conditioning.zero_absent_negative,
+            "add_watermarker": False,
+        }
         if self.is_refiner:
-            arguments["requires_aesthetics_score"] = True
-        return super().make_pipeline(**arguments, add_watermarker=False)
+            self.pipeline = "StableDiffusionXLImg2ImgPipeline"
+            self.pipeline_settings["requires_aesthetics_score"] = True
 
     @classmethod
     def stock_options(cls, source: Source) -> dict[str, Any]:

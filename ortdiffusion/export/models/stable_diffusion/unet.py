@@ -13,8 +13,8 @@ from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.network import DenoiserNetwork
 from ortdiffusion.export.networks.reference import DenoiserReference, TorchTensors, uniform
 from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS
-from ortdiffusion.export.sources.names import AliasesOf, original_unet
 from ortdiffusion.export.sources.source import Component
+from ortdiffusion.runtime.models.stable_diffusion import STABLE_DIFFUSION_NAMING
 
 TIME_EXAMPLES = dict.fromkeys(("timestep", "time_ids"), uniform(0, 999))
 # The first stage makes this many skip connections, and the last stage reads them.
@@ -67,6 +67,7 @@ class UNet(DenoiserNetwork):
         "act_fn": {"silu", "swish"},
     }
     own_options = (*DenoiserNetwork.own_options, "prediction_type")
+    naming = STABLE_DIFFUSION_NAMING
     is_convolutional = True
     methods = FLOATS | CALIBRATED
 
@@ -84,9 +85,6 @@ class UNet(DenoiserNetwork):
             raise self.unsupported("a cross_attention_dim for each block")
         check_time_embedding(config)
         return super().make_skeleton()
-
-    def other_names(self) -> AliasesOf:
-        return original_unet(self.skeleton)
 
     def interface(self) -> dict[str, int]:
         return input_widths(self.config, self._time_id_count)
@@ -251,4 +249,4 @@ def _inputs_of(positional: tuple[Any, ...], named: dict[str, Any]) -> Tensors:
     sample, timestep = positional
     given = {**named, **(named.get("added_cond_kwargs") or {})}
     given |= {"sample": sample, "timestep": timestep.expand(len(sample))}
-    return {name: each.float().numpy() for name, each in given.items() if torch.is_tensor(each)}
+    return {name: x.float().numpy() for name, x in given.items() if torch.is_tensor(x)}
