@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.export.layers.matmul import Matmul, Module, ModuleWeights, Read
@@ -61,6 +60,7 @@ class Layers(ModuleWeights):
         return self.op("Mul", values, self.activation("gelu", gate))
 
     def sinusoids(self, times: str, width: int, shift: float = 0, cos_first: bool = True) -> str:
+        import torch  # late, since an export's first checks read the table of targets
 
         half = width // 2
         # By torch, in float32: at timestep 999 one bit of a frequency shows in the result.

@@ -45,10 +45,8 @@ from ortdiffusion.manifest import (
     Validation,
 )
 from ortdiffusion.messages import option, warn
-from ortdiffusion.runtime.models.family import Family as Family
 
 log = logging.getLogger(__name__)
-
 
 # A graph beyond its bound fails the export. A low PSNR only warns, since real models drift to
 # other images that are just as good.
