@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
-from ortdiffusion.export.layers.cuda import CudaLayers
-from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.export.layers.tuned import CpuLayers, TunedLayers
+from ortdiffusion.export.layers import Layers
+from ortdiffusion.export.layers.tuned import CpuLayers, CudaLayers, TunedLayers
 from ortdiffusion.export.passes import with_plain_upsamplers
 from ortdiffusion.manifest import PRECISIONS
 from ortdiffusion.onnxgraph.builder import Graph

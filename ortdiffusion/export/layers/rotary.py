@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers
 from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT
 
 Rotate: TypeAlias = Callable[[str], str]
@@ -68,27 +68,20 @@ class Rotation:
         return op("Add", op("Mul", x, self._cos), op("Mul", partners, self._sin))
 
 
-class FusedRotation:
-    """The same as a `Rotation` of interleaved pairs, in one node. The CPU gathers very slowly."""
-
-    def __init__(self, layers: Layers, angles: str, width: int) -> None:
-        op, graph = layers.op, layers.graph
-        self._graph = graph
-        table = op("Slice", op("Reshape", angles, [-1, width]), [1], [width], [1], [2])
-        self._cos, self._sin = op("Cos", table), op("Sin", table)
-        rows = layers.count_to(graph.shape(table, 0, 1))
-        self._rows = op("Reshape", rows, graph.shape(angles, 0, 2))
-
-    def __call__(self, x: str) -> str:
-        op, shape = self._graph.op, self._graph.shape
-        operands = op("Reshape", x, [0, 0, -1]), op("Expand", self._rows, shape(x, 0, 2))
-        tables = self._cos, self._sin
-        y = op("RotaryEmbedding", *operands, *tables, domain=CONTRIB_DOMAIN, interleaved=1)
-        return op("Reshape", y, shape(x))
-
-
 def pair_rotation(layers: Layers, angles: str, width: int) -> Rotate:
     """Return the fastest rotation of interleaved pairs that the graph's provider has."""
-    if layers.has_fused_rotation:
-        return FusedRotation(layers, angles, width)
-    return Rotation(layers, angles, width, interleaved=True)
+    if not layers.has_fused_rotation:
+        return Rotation(layers, angles, width, interleaved=True)
+    # One node does it all, since the CPU gathers very slowly.
+    op, shape = layers.op, layers.graph.shape
+    table = op("Slice", op("Reshape", angles, [-1, width]), [1], [width], [1], [2])
+    cos, sin = op("Cos", table), op("Sin", table)
+    rows = op("Reshape", layers.count_to(shape(table, 0, 1)), shape(angles, 0, 2))
+
+    def rotate(x: str) -> str:
+        tokens = op("Reshape", x, [0, 0, -1])
+        places = op("Expand", rows, shape(x, 0, 2))
+        y = op("RotaryEmbedding", tokens, places, cos, sin, domain=CONTRIB_DOMAIN, interleaved=1)
+        return op("Reshape", y, shape(x))
+
+    return rotate

@@ -1,16 +1,14 @@
-"""Layers rearranged to do less work with the same results: on any provider, and on the CPU."""
+"""Layers rearranged to do less work with the same results: on any provider, the CPU or CUDA."""
 
-import functools
 import math
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
-from ortdiffusion.onnxgraph import layouts
-from ortdiffusion.onnxgraph.builder import BOOL, CONTRIB_DOMAIN, INT64, Upsampler
+from ortdiffusion.export.layers import Layers, Module
+from ortdiffusion.onnxgraph.builder import BOOL, CONTRIB_DOMAIN, INT64, Dimensions, Upsampler
+from ortdiffusion.onnxgraph.layouts import HALVES, TAPS, TO_CHANNELS_FIRST, TO_CHANNELS_LAST, to_tap
 from ortdiffusion.options import MAX_SIDE
 
 _PADDING = np.array([-1], np.int32)  # a row and a column of zeros are appended to the map
@@ -26,6 +24,8 @@ _LEAST_TILES = 64
 _LARGE_AREA = 256 * 256
 _POINTS = {4: (0, 1, -1, 0.5, -2), 2: (0, 1, -1)}  # by the tile's side; these round the least
 
+_SPLIT_GELU_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # CUDA's kernel is compiled for these
+
 
 class TunedLayers(Layers):
     def geglu(self, module: Module, x: str) -> str:
@@ -33,7 +33,7 @@ class TunedLayers(Layers):
         half = module.out_features // 2
         values, gate = (
             self.site(module, "linear", x, y, rows=[index * half, (index + 1) * half])
-            for index, y in enumerate(self.matmul.linear(module, x, layouts.HALVES))
+            for index, y in enumerate(self.matmul.linear(module, x, HALVES))
         )
         return self.op("Mul", values, self.activation("gelu", gate))
 
@@ -46,9 +46,9 @@ class TunedLayers(Layers):
         name, weight = self.take(module, "weight")
 
         taps = {}
-        for (row, column), suffix in layouts.TAPS.items():
-            to_tap = partial(layouts.to_tap, row=row, column=column)
-            piece = weight.mapped(to_tap, shape=weight.shape[1::-1])
+        for (row, column), suffix in TAPS.items():
+            pick = partial(to_tap, row=row, column=column)
+            piece = weight.mapped(pick, shape=weight.shape[1::-1])
             taps[row, column] = self.graph.weight(name + suffix, piece)
         bias, add = self.parameter(module, "bias"), partial(self.op, "Add")
 
@@ -86,17 +86,6 @@ class TunedLayers(Layers):
         ]
 
 
-@functools.cache
-def transforms(tile: int) -> tuple[Array, ...]:
-    """Return the matrices that transform flattened input tiles, kernels and their products."""
-
-    def evaluation(terms: int) -> Array:  # at the points, and at infinity
-        return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
-
-    along_one_side = (np.linalg.inv(evaluation(tile + 2)).T, evaluation(3), evaluation(tile).T)
-    return tuple(np.kron(matrix, matrix) for matrix in along_one_side)
-
-
 class CpuLayers(TunedLayers):
     """Layers for the CPU provider. They are written in running order, so `_area` is the map's."""
 
@@ -129,7 +118,7 @@ class CpuLayers(TunedLayers):
         """
         op, inputs, outputs = self.op, module.in_channels, module.out_channels
         points = (tile + 2) ** 2
-        for_tiles, for_kernels, for_products = transforms(tile)
+        for_tiles, for_kernels, for_products = _transforms(tile)
         sides = self.sides(x)
         gathering, scattering = self._orders(self.graph.shape(x, 0, 1), sides, tile)
 
@@ -172,3 +161,102 @@ class CpuLayers(TunedLayers):
         places = op("Transpose", numbered([tile, tile], batch, counts), perm=[2, 3, 0, 4, 1])
         places = op("Slice", reshape(places, 0, op("Mul", counts, tile)), [0, 0], sides, [1, 2])
         return op("Reshape", gathering, [(tile + 2) ** 2, -1]), op("Reshape", places, [0, -1])
+
+
+class CudaLayers(TunedLayers):
+    """Layers with their channels last, in the fused operators that only the CUDA provider has.
+
+    An unfused graph spells each of them out, and gives the result the same name. fp16's ranges are
+    measured on that, on the CPU.
+    """
+
+    channel_axis = 3
+
+    def enter(self, x: str) -> str:
+        return self.op("Transpose", x, perm=TO_CHANNELS_LAST)
+
+    def leave(self, x: str) -> str:
+        return self.op("Transpose", x, perm=TO_CHANNELS_FIRST)
+
+    def map_dimensions(self, outside: Dimensions) -> Dimensions:
+        return [outside[axis] for axis in TO_CHANNELS_LAST]
+
+    def sides(self, x: str) -> str:
+        return self.graph.shape(x, 1, 3)
+
+    def per_channel(self, values: str) -> str:
+        return self.op("Unsqueeze", values, [1, 2])
+
+    def to_tokens(self, x: str, channels: int) -> str:
+        return self.op("Reshape", x, [0, -1, channels])
+
+    def to_map(self, tokens: str, channels: int, sides: str) -> str:
+        return self.graph.reshape(tokens, 0, sides, channels)
+
+    def upsample(self, x: str, sides: str | None = None, factor: int = 2) -> str:
+        return self.enter(super().upsample(self.leave(x), sides, factor))
+
+    def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
+        """Upsample first, since the taps' sums would double a decoder's memory on the card."""
+        return Layers._upsampled_conv(self, module, x, sides)
+
+    def _conv(self, module: Module, x: str, pads: list[int]) -> str:
+        with self.inside(module):
+            result = self.graph.fresh_name("NhwcConv")
+            if not self.graph.fused:
+                return self._named(result, super()._conv(module, self.leave(x), pads))
+            name, weight = self.take(module, "weight")
+            shape = tuple(weight.shape[axis] for axis in TO_CHANNELS_LAST)
+            weight = weight.mapped(lambda values: values.transpose(TO_CHANNELS_LAST), shape=shape)
+            bias = [] if module.bias is None else [self.parameter(module, "bias")]
+            return self.op(
+                "NhwcConv",
+                *(x, self.graph.weight(name, weight), *bias),
+                name=result,
+                domain=CONTRIB_DOMAIN,
+                kernel_shape=module.kernel_size,
+                strides=module.stride,
+                pads=pads,
+            )
+
+    def group_norm(self, module: Module, x: str, silu: bool = False) -> str:
+        with self.inside(module):
+            result = self.graph.fresh_name("GroupNorm")
+            is_paired = module.num_channels // module.num_groups % 2 == 0  # a thread takes two
+            if not (self.graph.fused and is_paired):
+                return self._named(result, super().group_norm(module, self.leave(x), silu))
+            return self.op(
+                "GroupNorm",
+                *(x, self.parameter(module, "weight"), self.parameter(module, "bias")),
+                name=result,
+                domain=CONTRIB_DOMAIN,
+                groups=module.num_groups,
+                epsilon=float(module.eps),
+                activation=int(silu),
+                channels_last=1,
+            )
+
+    def geglu(self, module: Module, x: str) -> str:
+        if module.out_features not in _SPLIT_GELU_WIDTHS:
+            return super().geglu(module, x)
+        with self.inside(module):
+            result = self.graph.fresh_name("BiasSplitGelu")
+            if not self.graph.fused:
+                return self.op("Identity", Layers.geglu(self, module, x), name=result)
+            y = self.matmul.multiply(x, self.parameter(module, "weight"))
+            both, bias = self.site(module, "linear", x, y), self.parameter(module, "bias")
+            return self.op("BiasSplitGelu", both, bias, name=result, domain=CONTRIB_DOMAIN)
+
+    def _named(self, name: str, channels_first: str) -> str:
+        return self.op("Transpose", channels_first, name=name, perm=TO_CHANNELS_LAST)
+
+
+@cache
+def _transforms(tile: int) -> tuple[Array, ...]:
+    """Return the matrices that transform flattened input tiles, kernels and their products."""
+
+    def evaluation(terms: int) -> Array:  # at the points, and at infinity
+        return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
+
+    along_one_side = (np.linalg.inv(evaluation(tile + 2)).T, evaluation(3), evaluation(tile).T)
+    return tuple(np.kron(matrix, matrix) for matrix in along_one_side)

@@ -1,37 +1,245 @@
-"""The layers that calibration chose, in int8. All others stay in fp32."""
+"""Calibrated int8: which layers can have it, and how each is measured, rounded and written."""
 
-import functools
-from collections.abc import Callable
+import collections
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from operator import attrgetter
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
 import torch
+from diffusers.models.attention_processor import Attention
+from torch import Tensor
 
-from ortdiffusion.export.layers.matmul import Matmul, Module, ModuleWeights
-from ortdiffusion.export.precision import rounding
-from ortdiffusion.export.precision.rounding import Ranges
-from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT, INT8, INT32, UINT8, Weight
+from ortdiffusion.export.layers import Matmul, Module, ModuleWeights
+from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT, INT8, INT32, UINT8, Graph, Weight
 
-_Shape = tuple[int, ...]
-_Pick = Callable[[rounding.Rounded], torch.Tensor]
+Kind: TypeAlias = Literal["conv", "row-conv", "fixed", "per-token"]
+Layer = TypeVar("Layer")  # in int8, as one of the writers rounds it
 _Multiply = Callable[[str, str, str], str]  # a quantised input by a weight, its steps and a bias
+
+# A layer norm gives every token the same length, so measured ranges hold for other inputs. A group
+# norm doesn't: a small subject on a plain ground peaks far higher than a busy image. So
+# convolutions scale each image as it comes, and the other matmuls each token.
+_KINDS: dict[Kind, str] = {
+    # A decoder's peaks grow with the image's size. So it scales each row, and has no output range
+    # to clip at. Its first blocks are a tenth of the work, and most of the error.
+    "row-conv": r"decoder\.up_blocks\.[1-9]\.resnets\.\d+\.conv[12]",
+    "conv": r"(?!decoder).*resnets\.\d+\.conv[12]",
+    "fixed": r".*\.(attn1\.to_[qkv]|attn2\.to_q|ff\.net\.0\.proj)",
+    "per-token": r".*\.(proj_in|proj_out|attn[12]\.to_out\.0|ff\.net\.2)",
+}
+CONVOLUTIONS = ("conv", "row-conv")
+MIDDLE, LEVELS = 128, 127  # of uint8, and to either side of it
+LEAST_IMAGE_SCALE = 0.7  # a SiLU's negative side doesn't shrink with its peaks
+_SILU_LOW = -0.2785
+# For the ranges that can't be found at run time. Less clipped trained models on new prompts.
+_HEADROOM = 1.25
+TINY = 1e-20  # the least divisor
+
+
+def channels_last(module: Module, values: Tensor) -> Tensor:
+    """Return [images, positions..., channels]. A vector for a whole image is one position."""
+    if isinstance(module, torch.nn.Conv2d):
+        return values.movedim(1, -1)
+    return values[:, None] if values.ndim == 2 else values
+
+
+class Ranges:
+    """Statistics of a layer's input and output, each as [images, channels]."""
+
+    def __init__(self) -> None:
+        self.input_low = self.input_high = self.input_mean = torch.empty(0)
+        self.output_low = self.output_high = torch.empty(0)
+
+    def note(self, module: Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        x, y = (channels_last(module, v).flatten(1, -2) for v in (inputs[0], output))
+        self.input_low = torch.cat([self.input_low, x.amin(1)])
+        self.input_high = torch.cat([self.input_high, x.amax(1)])
+        self.input_mean = torch.cat([self.input_mean, x.mean(1)])
+        self.output_low = torch.cat([self.output_low, y.amin(1)])
+        self.output_high = torch.cat([self.output_high, y.amax(1)])
+
+
+class Watch:
+    """The ranges of these layers and the work of all, gathered while the module runs."""
+
+    def __init__(self, root: Module, layers: Collection[str]) -> None:
+        self._root = root
+        self.ranges = {name: Ranges() for name in layers}
+        self.work: collections.Counter[str] = collections.Counter()  # multiplications
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in self._root.named_modules():
+                if name in self.ranges:
+                    hooks.enter_context(module.register_forward_hook(self.ranges[name].note))
+                if isinstance(module, torch.nn.Conv2d | torch.nn.Linear | Attention):
+                    count = partial(self._count, name)
+                    hooks.enter_context(module.register_forward_hook(count, with_kwargs=True))
+            yield
+
+    def _count(
+        self, name: str, module: Module, inputs: Any, named: dict[str, Any], output: Tensor
+    ) -> None:
+        if isinstance(module, Attention):
+            context = named.get("encoder_hidden_states")
+            keys = output[0].numel() // module.query_dim if context is None else context.shape[1]
+            self.work[name] += 2 * output.numel() * keys
+        else:
+            self.work[name] += output.numel() * module.weight[0].numel()
+
+
+def candidates(root: Module, foreign_prefixes: tuple[str, ...]) -> dict[str, Kind]:
+    return {
+        name: kind
+        for name, module in root.named_modules()
+        for kind, pattern in _KINDS.items()
+        if re.fullmatch(pattern, name)
+        and not name.startswith(foreign_prefixes)
+        and module.weight.shape[1] % 2 == 0
+    }
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A layer in int8.
+
+    Its input is `(q - input_zero) * input_steps * scale`, and an output is
+    `sums * weight_steps * scale + bias`. `scale` is found for each image, row or token, or is 1.
+    """
+
+    kind: Kind
+    input_steps: Tensor
+    input_zero: int
+    weight: Tensor  # int8, [out, in] or [out, in, 3, 3]
+    weight_steps: Tensor
+    bias: Tensor
+    # A "conv" layer's `sums * weight_steps` is rounded too, to `q * output_steps + output_low`.
+    output_steps: Tensor
+    output_low: Tensor
+
+    @property
+    def input_high(self) -> Tensor:
+        return self.input_steps * (255 - self.input_zero)
+
+    def simulate(self, x: Tensor) -> Tensor:
+        """Return what the graph computes, for an input with its channels last."""
+        scale, weight = torch.ones(1), self.weight.float()
+        if self.kind in CONVOLUTIONS:
+            axes = (1, 2) if self.kind == "conv" else 2
+            scale = _image_scales(x.amax(axes, keepdim=True), self.input_high)
+        elif self.kind == "per-token":
+            scale = (x / self.input_steps).abs().amax(-1, keepdim=True).clamp(min=TINY) / LEVELS
+        x = _uint8(x / (self.input_steps * scale) + self.input_zero) - self.input_zero
+        if self.kind not in CONVOLUTIONS:
+            return x @ weight.T * self.weight_steps * scale + self.bias
+        if self.kind == "row-conv":
+            return _convolve(x * scale, weight) * self.weight_steps + self.bias
+        sums = _convolve(x, weight)
+        levels = _uint8((sums * self.weight_steps - self.output_low) / self.output_steps)
+        return (levels * self.output_steps + self.output_low) * scale + self.bias
+
+
+def round_layer(kind: Kind, weight: Tensor, bias: Tensor | None, ranges: Ranges) -> Rounded:
+    shape = weight.shape if kind in CONVOLUTIONS else weight.shape[:2]
+    weight = weight.flatten(2) if weight.ndim > 2 else weight[..., None]  # [out, in, taps]
+    bias = torch.zeros(len(weight)) if bias is None else bias
+    input_steps, input_zero = _input_steps(kind, weight, ranges)
+    weight = weight * input_steps[:, None]
+
+    scales = _image_scales(ranges.input_high, input_steps * (255 - input_zero))
+    lows, highs = ((ends - bias) / scales for ends in (ranges.output_low, ranges.output_high))
+    centre = (lows + highs).mean(0) / 2
+    radius = torch.maximum(highs.amax(0) - centre, centre - lows.amin(0))
+    radius = radius.maximum(radius.median()).clamp(min=TINY) * _HEADROOM
+
+    steps = unsaturated_steps(weight)
+    steps = steps.maximum((centre.abs() + radius) / 2**29)  # a convolution's offset is an int32
+    levels = (weight / steps[:, None, None]).round_()
+    # The mean of what rounding the weights does is known, so the bias takes it back.
+    lost = weight.sum(2) - levels.sum(2) * steps[:, None]
+    bias = bias + lost @ (ranges.input_mean.mean(0) / input_steps)
+    stored = levels.to(torch.int8).reshape(shape)
+    low = ((centre - radius) / steps).round() * steps
+    return Rounded(kind, input_steps, input_zero, stored, steps, bias, 2 * radius / 255, low)
+
+
+def unsaturated_steps(weight: Tensor) -> Tensor:
+    """Return the step size for each output of [out, in, taps].
+
+    Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates.
+    That can't happen if each pair's sum is an int8 too, which costs less than a whole bit.
+    """
+    pairs = weight[:, 0::2] + weight[:, 1::2]
+    return torch.maximum(largest(weight, (1, 2)), largest(pairs, (1, 2))) / LEVELS
+
+
+def token_steps(graph: Graph, x: str, axis: int) -> str:
+    """Write the nodes that find each token's step size at run time."""
+    low, high = (graph.reduce(end, x, [axis]) for end in ("ReduceMin", "ReduceMax"))
+    return graph.op("Div", graph.op("Max", graph.op("Neg", low), high, TINY), float(LEVELS))
+
+
+def largest(values: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return torch.maximum(values.amax(axes), -values.amin(axes))
 
 
 @dataclass(frozen=True)
 class Scheme:
-    kinds: dict[str, rounding.Kind]  # of the layers to quantise
+    kinds: dict[str, Kind]  # of the layers to quantise
     ranges: dict[str, Ranges]
     share: float  # of the network's multiplications, attention's included
     activation_bits: int | None = None  # if it is written as QDQ
 
 
-class CalibratedMatmul(Matmul):
-    def __init__(self, parameters: ModuleWeights, scheme: Scheme) -> None:
+class SchemeMatmul(Matmul, ABC, Generic[Layer]):
+    """A writer of the layers that a scheme has. Each is rounded when its weights are written."""
+
+    def __init__(self, parameters: ModuleWeights, scheme: Scheme | None = None) -> None:
         super().__init__(parameters)
-        self._scheme = scheme
+        self.scheme = scheme
         # A layer's pieces are written one after another, so only the last need be kept.
-        self._rounded = functools.lru_cache(1)(self._round)
+        self._rounded = lru_cache(1)(self._read_and_round)
+
+    @abstractmethod
+    def round(self, kind: Kind, weight: Tensor, bias: Tensor | None, ranges: Ranges) -> Layer: ...
+
+    def kind_of(self, module: Module) -> Kind | None:
+        return self.scheme.kinds.get(self.parameters.name_of(module)) if self.scheme else None
+
+    def piece(
+        self,
+        module: Module,
+        label: str,
+        shape: tuple[int, ...],
+        pick: Callable[[Layer], Tensor],
+        dtype: int = FLOAT,
+    ) -> str:
+        """Declare a weight, whose values `pick` takes from the rounded layer."""
+        name = self.parameters.name_of(module)
+        self.parameters.used |= {f"{name}.weight", f"{name}.bias"}
+        weight = Weight(shape, dtype, lambda: pick(self._rounded(module)).reshape(shape).numpy())
+        return self.graph.weight(f"{name}.{label}", weight.as_type(dtype))
+
+    def _read_and_round(self, module: Module) -> Layer:
+        assert self.scheme is not None
+        name, read = self.parameters.name_of(module), self.parameters.read
+        weight = torch.from_numpy(read(f"{name}.weight"))
+        bias = None if module.bias is None else torch.from_numpy(read(f"{name}.bias"))
+        return self.round(self.scheme.kinds[name], weight, bias, self.scheme.ranges[name])
+
+
+class CalibratedMatmul(SchemeMatmul[Rounded]):
+    """The scheme's layers in the CPU provider's operators, with scales found at run time."""
+
+    def round(self, kind: Kind, weight: Tensor, bias: Tensor | None, ranges: Ranges) -> Rounded:
+        return round_layer(kind, weight, bias, ranges)
 
     def conv(self, module: Module, x: str, pads: list[int]) -> str | None:
         if not self.kind_of(module):
@@ -42,33 +250,31 @@ class CalibratedMatmul(Matmul):
     def quantised_conv(self, module: Module, x: str) -> str:
         if self.kind_of(module) == "row-conv":
             return self._conv_by_rows(module, x)
-        op, graph, piece = self.op, self.graph, functools.partial(self.piece, module)
-        inputs, outputs = (module.in_channels,), (module.out_channels,)
+        op, graph, per_channel = self.op, self.graph, partial(self.per_channel, module)
+        inputs, outputs = module.in_channels, module.out_channels
         # A row for each channel of each image, so that one node applies all of their steps.
         sides, rows = graph.shape(x, 2, 4), op("Flatten", x, axis=2)
-        peaks = op("Reshape", graph.reduce("ReduceMax", rows, [1]), [-1, *inputs])
-        fills = op("Div", peaks, piece("input_high", inputs, FLOAT, lambda r: r.input_high))
-        scales = op("Max", graph.reduce("ReduceMax", fills, [1]), rounding.LEAST_IMAGE_SCALE)
-
-        def scaled(label: str, shape: _Shape) -> str:
-            return op("Mul", scales, piece(label, shape, FLOAT, attrgetter(label)))
-
-        steps, zero = op("Reshape", scaled("input_steps", inputs), [-1]), self.zero_point(module)
+        peaks = op("Reshape", graph.reduce("ReduceMax", rows, [1]), [-1, inputs])
+        fills = op("Div", peaks, per_channel("input_high"))
+        scales = op("Max", graph.reduce("ReduceMax", fills, [1]), LEAST_IMAGE_SCALE)
+        steps = op("Reshape", op("Mul", scales, per_channel("input_steps")), [-1])
+        zero = self.zero_point(module)
         zeros = op("Expand", zero, graph.shape(steps))
         levels = op("QuantizeLinear", rows, steps, zeros, axis=0, dtype=UINT8)
         sums = op(
             "QLinearConv",
-            *(graph.reshape(levels, -1, *inputs, sides), 1.0, zero),
+            *(graph.reshape(levels, -1, inputs, sides), 1.0, zero),
             *self.conv_weights(module),
             *(np.int8(0), 1.0, np.uint8(0)),
-            piece("offset", outputs, INT32, lambda r: (-r.output_low / r.weight_steps).round()),
+            self.piece(module, "offset", (outputs,), _output_offset, INT32),
             pads=[1] * 4,
         )
-        steps = op("Reshape", scaled("output_steps", outputs), [-1])
+        steps = op("Reshape", op("Mul", scales, per_channel("output_steps")), [-1])
         y = op("DequantizeLinear", op("Flatten", sums, axis=2), steps, axis=0, dtype=FLOAT)
-        bias = piece("bias", outputs, FLOAT, lambda r: r.bias)
-        shift = op("Unsqueeze", op("Add", scaled("output_low", outputs), bias), [2, 3])
-        return op("Add", graph.reshape(y, -1, *outputs, sides), shift)
+        bias = per_channel("bias")
+        lows = op("Mul", scales, per_channel("output_low"))
+        shift = op("Unsqueeze", op("Add", lows, bias), [2, 3])
+        return op("Add", graph.reshape(y, -1, outputs, sides), shift)
 
     def _conv_by_rows(self, module: Module, x: str) -> str:
         """Convolve by matmuls, which unlike QLinearConv give floats, with a scale for each row.
@@ -76,7 +282,7 @@ class CalibratedMatmul(Matmul):
         A Scan makes one row at a time. All rows at once would overflow the cache, and take twice as
         long.
         """
-        op, graph, piece = self.op, self.graph, functools.partial(self.piece, module)
+        op, graph = self.op, self.graph
         inputs, outputs, zero = module.in_channels, module.out_channels, self.zero_point(module)
         levels, scales = self._quantise_rows(module, x)
         padded = op("Pad", op("Transpose", levels, perm=[0, 2, 3, 1]), [0, 1, 1, 0] * 2, zero)
@@ -85,19 +291,16 @@ class CalibratedMatmul(Matmul):
 
         # The padded rows are numbered through the batch. An output row reads three from its own on.
         batch, height, width = (op("Gather", graph.shape(padded), axis) for axis in range(3))
-        numbers = op(
-            "Reshape", op("Range", 0, op("Mul", batch, height), 1), graph.shape(padded, 0, 2)
-        )
+        numbers = op("Range", 0, op("Mul", batch, height), 1)
+        numbers = op("Reshape", numbers, graph.shape(padded, 0, 2))
         columns = op("Unsqueeze", op("Range", 0, op("Sub", width, 2), 1), [1])
         windows = op("Add", columns, [0, 1, 2])
 
         weight, shares = self.conv_weights(module)
         weight = op("Reshape", op("Transpose", weight, perm=[2, 3, 1, 0]), [3, -1, outputs])
         kernel_rows = [op("Gather", weight, row) for row in range(3)]
-        steps = op(
-            "Mul", shares, piece("output_steps", (outputs,), FLOAT, lambda r: r.output_steps)
-        )
-        bias = piece("bias", (outputs,), FLOAT, lambda r: r.bias)
+        steps = op("Mul", shares, self.per_channel(module, "output_steps"))
+        bias = self.per_channel(module, "bias")
 
         def product(first: str, offset: int) -> str:
             row = op("Add", first, offset)
@@ -116,13 +319,9 @@ class CalibratedMatmul(Matmul):
     def _quantise_rows(self, module: Module, x: str) -> tuple[str, str]:
         """Return a map's levels, and the scale of each row as [batch, 1, height, 1]."""
         op, graph = self.op, self.graph
-
-        def per_channel(label: str) -> str:
-            values = self.piece(module, label, (module.in_channels,), FLOAT, attrgetter(label))
-            return op("Reshape", values, [-1, 1, 1])
-
+        per_channel = partial(self.per_channel, module, shape=[-1, 1, 1])
         fills = op("Div", graph.reduce("ReduceMax", x, [3]), per_channel("input_high"))
-        scales = op("Max", graph.reduce("ReduceMax", fills, [1]), rounding.LEAST_IMAGE_SCALE)
+        scales = op("Max", graph.reduce("ReduceMax", fills, [1]), LEAST_IMAGE_SCALE)
         steps = op("Reshape", op("Mul", scales, per_channel("input_steps")), [-1])
         zeros = op("Expand", self.zero_point(module), graph.shape(steps))
         levels = op("QuantizeLinear", op("Flatten", x, axis=3), steps, zeros, axis=0, dtype=UINT8)
@@ -130,24 +329,24 @@ class CalibratedMatmul(Matmul):
 
     def conv_weights(self, module: Module) -> tuple[str, str]:
         """Return the int8 weight, and its steps as shares of the output's."""
-        piece, shape = functools.partial(self.piece, module), tuple(module.weight.shape)
+        piece, shape = partial(self.piece, module), tuple(module.weight.shape)
         return (
-            piece("weight", shape, INT8, lambda r: r.weight),
-            piece("weight_steps", shape[:1], FLOAT, lambda r: r.weight_steps / r.output_steps),
+            piece("weight", shape, lambda r: r.weight, INT8),
+            piece("weight_steps", shape[:1], lambda r: r.weight_steps / r.output_steps),
         )
 
     def linear(self, module: Module, x: str, suffixes: tuple[str, ...] = ("",)) -> list[str]:
         if not self.kind_of(module):
             return super().linear(module, x, suffixes)
-        piece = functools.partial(self.piece, module)
+        piece = partial(self.piece, module)
         inputs, outputs = module.weight.shape[1], len(module.weight) // len(suffixes)
 
         def output(multiply: _Multiply, index: int) -> str:
             suffix, rows = suffixes[index], slice(index * outputs, (index + 1) * outputs)
             return multiply(
-                piece(f"weight{suffix}", (inputs, outputs), INT8, lambda r: r.weight[rows].T),
-                piece(f"weight_steps{suffix}", (outputs,), FLOAT, lambda r: r.weight_steps[rows]),
-                piece(f"bias{suffix}", (outputs,), FLOAT, lambda r: r.bias[rows]),
+                piece(f"weight{suffix}", (inputs, outputs), lambda r: r.weight[rows].T, INT8),
+                piece(f"weight_steps{suffix}", (outputs,), lambda r: r.weight_steps[rows]),
+                piece(f"bias{suffix}", (outputs,), lambda r: r.bias[rows]),
             )
 
         with self.parameters.inside(module):
@@ -156,9 +355,9 @@ class CalibratedMatmul(Matmul):
 
     def _quantise_tokens(self, module: Module, x: str) -> _Multiply:
         op, inputs = self.op, (module.weight.shape[1],)
-        x = op("Mul", x, self.piece(module, "balance", inputs, FLOAT, lambda r: 1 / r.input_steps))
+        x = op("Mul", x, self.piece(module, "balance", inputs, lambda r: 1 / r.input_steps))
         if self.kind_of(module) == "fixed":
-            return functools.partial(self.product, module, self.quantise(module, x))
+            return partial(self.product, module, self.quantise(module, x))
         token_steps = self.token_steps(x)
         levels = self.quantise(module, op("Mul", x, op("Reciprocal", token_steps)))
 
@@ -169,7 +368,7 @@ class CalibratedMatmul(Matmul):
         return multiply
 
     def token_steps(self, x: str) -> str:
-        return rounding.token_steps(self.graph, x, -1)
+        return token_steps(self.graph, x, -1)
 
     def quantise(self, module: Module, x: str) -> str:
         """Round a value that is already divided by its steps."""
@@ -181,20 +380,45 @@ class CalibratedMatmul(Matmul):
         return self.op("MatMulIntegerToFloat", *operands, domain=CONTRIB_DOMAIN, dtype=FLOAT)
 
     def zero_point(self, module: Module) -> str:
-        return self.piece(module, "input_zero", (), UINT8, lambda r: torch.tensor(r.input_zero))
+        return self.piece(module, "input_zero", (), lambda r: torch.tensor(r.input_zero), UINT8)
 
-    def kind_of(self, module: Module) -> rounding.Kind | None:
-        return self._scheme.kinds.get(self.parameters.name_of(module))
+    def per_channel(self, module: Module, field: str, shape: list[int] | None = None) -> str:
+        """Declare this vector of a convolution's `Rounded`, and reshape it if `shape` is given."""
+        count = module.in_channels if field.startswith("input") else module.out_channels
+        values = self.piece(module, field, (count,), attrgetter(field))
+        return self.op("Reshape", values, shape) if shape else values
 
-    def piece(self, module: Module, label: str, shape: _Shape, dtype: int, pick: _Pick) -> str:
-        name = self.parameters.name_of(module)
-        self.parameters.used |= {f"{name}.weight", f"{name}.bias"}
-        weight = Weight(shape, dtype, lambda: pick(self._rounded(module)).numpy())
-        return self.graph.weight(f"{name}.{label}", weight.as_type(dtype))
 
-    def _round(self, module: Module) -> rounding.Rounded:
-        name, read = self.parameters.name_of(module), self.parameters.read
-        kind, ranges = self._scheme.kinds[name], self._scheme.ranges[name]
-        weight = torch.from_numpy(read(f"{name}.weight"))
-        bias = None if module.bias is None else torch.from_numpy(read(f"{name}.bias"))
-        return rounding.round_layer(kind, weight, bias, ranges)
+def _output_offset(layer: Rounded) -> Tensor:
+    return (-layer.output_low / layer.weight_steps).round()
+
+
+def _input_steps(kind: Kind, weight: Tensor, ranges: Ranges) -> tuple[Tensor, int]:
+    """Return the steps and zero point. The weights share uneven channels (Xiao et al. 2023)."""
+    low, high = ranges.input_low.amin(0).clamp(max=0), ranges.input_high.amax(0).clamp(min=0)
+    if kind in CONVOLUTIONS:
+        low = torch.full_like(low, _SILU_LOW / LEAST_IMAGE_SCALE)
+        high = high.maximum(-low)
+    else:  # symmetric, since OpenVINO's matmuls take no zero point
+        high = high.maximum(-low) * (_HEADROOM if kind == "fixed" else 1)
+        low = -high
+    sizes = torch.maximum(-low, high)
+    sizes = sizes.maximum(sizes.median() / 2).clamp(min=TINY)  # a quiet channel may wake up
+    weights = largest(weight, (0, 2))
+    balance = (sizes / weights.clamp(min=max(float(weights.max()) * 1e-6, TINY))).sqrt()
+    lowest, highest = float((low / balance).min()), float((high / balance).max())
+    step = max(highest - lowest, TINY) / 255
+    return balance * step, round(-lowest / step) if kind in CONVOLUTIONS else MIDDLE
+
+
+def _image_scales(peaks: Tensor, high: Tensor) -> Tensor:
+    """Return how much the steps must grow, so that no channel's peak is above its `high`."""
+    return (peaks / high).amax(-1, keepdim=True).clamp(min=LEAST_IMAGE_SCALE)
+
+
+def _convolve(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.nn.functional.conv2d(x.movedim(-1, 1), weight, padding=1).movedim(1, -1)
+
+
+def _uint8(levels: Tensor) -> Tensor:
+    return levels.round().clamp(0, 255)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from onnx import NodeProto, helper
 
-from ortdiffusion.export.layers.matmul import scores_of
+from ortdiffusion.export.layers import scores_of
 from ortdiffusion.onnxgraph.builder import FLOAT, FLOAT16, Graph
 
 _LARGEST = float(np.finfo(np.float16).max)

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, TypeAlias
 
-from ortdiffusion.export.layers.matmul import Matmul, Module
-from ortdiffusion.export.precision import floats, integers
-from ortdiffusion.export.precision.calibrated import CalibratedMatmul
+from ortdiffusion.export.layers import Matmul, Module
+from ortdiffusion.export.precision import converted
+from ortdiffusion.export.precision.calibrated import CalibratedMatmul, candidates
 from ortdiffusion.export.precision.qdq import QdqMatmul, UnfusedMatmul
-from ortdiffusion.export.precision.rounding import candidates
 
 # "peaks" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
 # "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.
@@ -45,7 +44,7 @@ def in_blocks(
     """Return the method that has a scale for each `block` weights."""
     usual, cuda = (
         partial(writer, bits=bits, block=block, rounds_activations=rounds_activations)
-        for writer in (integers.BlockMatmul, integers.CudaBlockMatmul)
+        for writer in (converted.BlockMatmul, converted.CudaBlockMatmul)
     )
     return Method(usual, by_target={"cuda": Method(cuda), **by_target})
 
@@ -68,14 +67,14 @@ CALIBRATED = {
 }
 # For networks whose work is nearly all in linear layers. Only QDQ needs measuring.
 LARGE_ENCODER = FP32_ONLY | {
-    "fp16": Method(floats.Float16Matmul),
-    "bf16": Method(floats.BFloat16Matmul),
-    "int8": in_blocks(8, 64, portable=Method(integers.WeightOnlyMatmul)),
+    "fp16": Method(converted.Float16Matmul),
+    "bf16": Method(converted.BFloat16Matmul),
+    "int8": in_blocks(8, 64, portable=Method(converted.WeightOnlyMatmul)),
     "int4": in_blocks(4, 32),
 }
 # A denoiser runs at every step, so it takes the int8 that is fastest on the CPU.
 LARGE_DENOISER = LARGE_ENCODER | {
     "int8": replace(
-        in_blocks(8, 64, portable=_QDQ), matmul=integers.RotatedInt8Matmul, providers=["cpu"]
+        in_blocks(8, 64, portable=_QDQ), matmul=converted.RotatedInt8Matmul, providers=["cpu"]
     )
 }

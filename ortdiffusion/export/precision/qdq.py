@@ -4,19 +4,18 @@ Compilers take one step size for a whole activation. So each channel is first di
 range, and the weights take that back (Xiao et al. 2023).
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ortdiffusion.export.layers.matmul import Matmul, Module, ModuleWeights
-from ortdiffusion.export.precision import rounding
-from ortdiffusion.export.precision.calibrated import CalibratedMatmul, Scheme
-from ortdiffusion.export.precision.rounding import Ranges
-from ortdiffusion.onnxgraph.builder import FLOAT, INT8, UINT8, UINT16, Graph, Weight
+from ortdiffusion.export.layers import Module
+from ortdiffusion.export.precision import calibrated
+from ortdiffusion.export.precision.calibrated import TINY, Kind, Ranges
+from ortdiffusion.onnxgraph.builder import FLOAT, INT8, UINT8, UINT16, Graph
 
 # By the activations' bits.
 _LEVELS = {8: 127, 16: 32767}
@@ -25,7 +24,6 @@ _HEADROOM = {8: 2, 16: 8}
 _WEIGHTS_SHARE = {8: 1 / 2, 16: 1 / 3}  # of the channels' unevenness
 # Narrower layers read or write latents and pixels: little work, and errors that nothing averages.
 _LEAST_CHANNELS = 16
-_TINY = 1e-20
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,13 @@ class QdqLayer:
     """
 
     bits: int
-    input_ranges: torch.Tensor
-    weight: torch.Tensor  # int8, in torch's layout
-    weight_steps: torch.Tensor  # for an input that is divided by its ranges
-    output_ranges: torch.Tensor
-    bias: torch.Tensor
+    input_ranges: Tensor
+    weight: Tensor  # int8, in torch's layout
+    weight_steps: Tensor  # for an input that is divided by its ranges
+    output_ranges: Tensor
+    bias: Tensor
 
-    def simulate(self, module: Module, x: torch.Tensor) -> torch.Tensor:
+    def simulate(self, module: Module, x: Tensor) -> Tensor:
         """Return what the graph computes, for an input with its channels last."""
         x, weight = self._quantised(x / self.input_ranges), self.weight.float()
         if weight.ndim == 2:
@@ -56,37 +54,32 @@ class QdqLayer:
             y = self._quantised(y / self.output_ranges) * self.output_ranges
         return y + self.bias
 
-    def _quantised(self, values: torch.Tensor) -> torch.Tensor:
+    def _quantised(self, values: Tensor) -> Tensor:
         levels = _LEVELS[self.bits]
         return values.mul_(levels).round_().clamp_(-levels - 1, levels).div_(levels)
 
 
-_Pick = Callable[[QdqLayer], torch.Tensor]
-
-
-def _scales_channels(bits: int, weight: torch.Tensor) -> bool:
+def _scales_channels(bits: int, weight: Tensor) -> bool:
     """Return True if each channel gets its own range. 16 bits are enough for a whole map."""
     return bool(bits == 8 or weight.ndim == 2)
 
 
-def round_layer(
-    bits: int, weight: torch.Tensor, bias: torch.Tensor | None, ranges: Ranges
-) -> QdqLayer:
+def round_layer(bits: int, weight: Tensor, bias: Tensor | None, ranges: Ranges) -> QdqLayer:
     offsets = torch.zeros(len(weight)) if bias is None else bias
     inputs = _ranges(bits, ranges.input_low, ranges.input_high)
     outputs = _ranges(bits, ranges.output_low - offsets, ranges.output_high - offsets)
     taps = weight.reshape(*weight.shape[:2], -1)  # [out, in, taps]
     if _scales_channels(bits, weight):
-        columns, share = rounding.largest(taps, (0, 2)), _WEIGHTS_SHARE[bits]
-        columns = columns.clamp(min=max(float(columns.max()) * 1e-6, _TINY))
+        columns, share = calibrated.largest(taps, (0, 2)), _WEIGHTS_SHARE[bits]
+        columns = columns.clamp(min=max(float(columns.max()) * 1e-6, TINY))
         balance = inputs**share / columns ** (1 - share)
         inputs = balance * (inputs / balance).max()
     else:
         inputs, outputs = inputs.max(), outputs.max()
     taps = taps * inputs[..., None]
 
-    steps = rounding.largest(taps, (1, 2)) / rounding.LEVELS
-    steps = (rounding.unsaturated_steps(taps) if bits == 8 else steps).clamp(min=_TINY)
+    steps = calibrated.largest(taps, (1, 2)) / calibrated.LEVELS
+    steps = (calibrated.unsaturated_steps(taps) if bits == 8 else steps).clamp(min=TINY)
     sums = taps.sum(2)
     levels = taps.div_(steps[:, None, None]).round_()
     if bias is not None:  # which takes back the mean of what rounding the weights does
@@ -95,10 +88,10 @@ def round_layer(
     return QdqLayer(bits, inputs, levels.to(torch.int8).view(weight.shape), steps, outputs, offsets)
 
 
-def _ranges(bits: int, lows: torch.Tensor, highs: torch.Tensor) -> torch.Tensor:
+def _ranges(bits: int, lows: Tensor, highs: Tensor) -> Tensor:
     peaks = torch.maximum(-lows, highs).amax(0)
     peaks = peaks.maximum(peaks.median() / 2)  # a quiet channel may wake up
-    return peaks.clamp(min=_TINY) * _HEADROOM[bits]
+    return peaks.clamp(min=TINY) * _HEADROOM[bits]
 
 
 def dequantised(graph: Graph, levels: str, steps: str, axis: int) -> str:
@@ -108,57 +101,58 @@ def dequantised(graph: Graph, levels: str, steps: str, axis: int) -> str:
     return graph.op("DequantizeLinear", levels, steps, zeros, axis=axis, dtype=FLOAT)
 
 
-class QdqMatmul(Matmul):
+class QdqMatmul(calibrated.SchemeMatmul[QdqLayer]):
     """A writer of the scheme's layers as QDQ. Without a scheme it writes all that could be."""
 
-    def __init__(self, parameters: ModuleWeights, scheme: Scheme | None = None) -> None:
-        super().__init__(parameters)
-        self._scheme, self._bits = scheme, (scheme and scheme.activation_bits) or 8
-        # A layer's pieces are written one after another, so only the last need be kept.
-        self._rounded = functools.lru_cache(1)(self._round)
+    @property
+    def _bits(self) -> int:
+        return (self.scheme and self.scheme.activation_bits) or 8
+
+    def round(self, kind: Kind, weight: Tensor, bias: Tensor | None, ranges: Ranges) -> QdqLayer:
+        return round_layer(self._bits, weight, bias, ranges)
 
     def conv(self, module: Module, x: str, pads: list[int]) -> str | None:
         if not self._is_chosen(module):
             return None
         shape = tuple(module.weight.shape)
-        weight = self._piece(module, "weight", shape, lambda e: e.weight, INT8)
+        weight = self.piece(module, "weight", shape, lambda r: r.weight, INT8)
         attributes = {"kernel_shape": module.kernel_size, "strides": module.stride, "pads": pads}
-        return self._layer(module, x, weight, functools.partial(self.op, "Conv", **attributes))
+        return self._layer(module, x, weight, partial(self.op, "Conv", **attributes))
 
     def linear(self, module: Module, x: str, suffixes: tuple[str, ...] = ("",)) -> list[str]:
         if not self._is_chosen(module):
             return super().linear(module, x, suffixes)
         shape = tuple(module.weight.shape[1::-1])
-        weight = self._piece(module, "weight", shape, lambda e: e.weight.flatten(1).T, INT8)
-        return [self._layer(module, x, weight, functools.partial(self.op, "MatMul"))]
+        weight = self.piece(module, "weight", shape, lambda r: r.weight.flatten(1).T, INT8)
+        return [self._layer(module, x, weight, partial(self.op, "MatMul"))]
 
     def _layer(
         self, module: Module, x: str, weight: str, multiply: Callable[[str, str], str]
     ) -> str:
-        piece, (outputs, inputs) = functools.partial(self._piece, module), module.weight.shape[:2]
+        piece, (outputs, inputs) = partial(self.piece, module), module.weight.shape[:2]
         axis, trailing = (0, (1, 1)) if len(self.graph.weights[weight].shape) == 4 else (1, ())
         levels, is_wide = _LEVELS[self._bits], self._bits == 16
 
-        def product(x: str, pick_steps: _Pick) -> str:
-            steps = piece("weight_steps", (outputs,), lambda e: pick_steps(e).clamp(min=_TINY))
+        def product(x: str, pick_steps: Callable[[QdqLayer], Tensor]) -> str:
+            steps = piece("weight_steps", (outputs,), lambda r: pick_steps(r).clamp(min=TINY))
             return multiply(x, dequantised(self.graph, weight, steps, axis))
 
         # An NPU computes in integers only between a DQ and a Q, so 16 bits have both.
         with self.parameters.inside(module):
             if _scales_channels(self._bits, module.weight):
-                balance = piece("balance", (inputs, *trailing), lambda e: 1 / e.input_ranges)
+                balance = piece("balance", (inputs, *trailing), lambda r: 1 / r.input_ranges)
                 x = self._quantised(self.op("Mul", x, balance), 1 / levels)
-                y = product(x, lambda e: e.weight_steps / (e.output_ranges if is_wide else 1))
+                y = product(x, lambda r: r.weight_steps / (r.output_ranges if is_wide else 1))
                 if is_wide:
-                    ranges = piece("output_ranges", (outputs,), lambda e: e.output_ranges)
+                    ranges = piece("output_ranges", (outputs,), lambda r: r.output_ranges)
                     y = self.op("Mul", self._quantised(y, 1 / levels), ranges)
             else:
-                x = self._quantised(x, piece("input_step", (), lambda e: e.input_ranges / levels))
-                y = product(x, lambda e: e.weight_steps / e.input_ranges)
-                y = self._quantised(y, piece("output_step", (), lambda e: e.output_ranges / levels))
+                x = self._quantised(x, piece("input_step", (), lambda r: r.input_ranges / levels))
+                y = product(x, lambda r: r.weight_steps / r.input_ranges)
+                y = self._quantised(y, piece("output_step", (), lambda r: r.output_ranges / levels))
             if module.bias is None:
                 return y
-            return self.op("Add", y, piece("bias", (outputs, *trailing), lambda e: e.bias))
+            return self.op("Add", y, piece("bias", (outputs, *trailing), lambda r: r.bias))
 
     def _quantised(self, x: str, step: float | str) -> str:
         zero, dtype = (np.int8(0), INT8) if self._bits == 8 else (np.uint16(32768), UINT16)
@@ -166,29 +160,14 @@ class QdqMatmul(Matmul):
         return self.op("DequantizeLinear", levels, step, zero, dtype=FLOAT)
 
     def _is_chosen(self, module: Module) -> bool:
-        if self._scheme:
-            return self.parameters.name_of(module) in self._scheme.kinds
+        if self.scheme:
+            return self.kind_of(module) is not None
         outputs, inputs = module.weight.shape[:2]
         is_wide = min(outputs, inputs) >= _LEAST_CHANNELS
         return is_wide and inputs % 2 == 0 and not self.graph.in_precise_scope
 
-    def _piece(
-        self, module: Module, label: str, shape: tuple[int, ...], pick: _Pick, dtype: int = FLOAT
-    ) -> str:
-        name = self.parameters.name_of(module)
-        self.parameters.used |= {f"{name}.weight", f"{name}.bias"}
-        weight = Weight(shape, dtype, lambda: pick(self._rounded(module)).reshape(shape).numpy())
-        return self.graph.weight(f"{name}.{label}", weight)
 
-    def _round(self, module: Module) -> QdqLayer:
-        assert self._scheme is not None
-        name, read = self.parameters.name_of(module), self.parameters.read
-        bias = None if module.bias is None else torch.from_numpy(read(f"{name}.bias"))
-        weight = torch.from_numpy(read(f"{name}.weight"))
-        return round_layer(self._bits, weight, bias, self._scheme.ranges[name])
-
-
-class UnfusedMatmul(CalibratedMatmul):
+class UnfusedMatmul(calibrated.CalibratedMatmul):
     """The calibrated layers in standard operators, over the same weights, for OpenVINO.
 
     Unlike in `QdqMatmul`, scales are still found at run time. Only the step of 1 is fixed.
@@ -198,15 +177,10 @@ class UnfusedMatmul(CalibratedMatmul):
 
     def quantised_conv(self, module: Module, x: str) -> str:
         op, graph = self.op, self.graph
-
-        def per_channel(label: str) -> str:
-            count = module.in_channels if label.startswith("input") else module.out_channels
-            values = self.piece(module, label, (count,), FLOAT, attrgetter(label))
-            return op("Reshape", values, [1, -1, 1, 1])
-
+        per_channel = partial(self.per_channel, module, shape=[1, -1, 1, 1])
         peaks = graph.reduce("ReduceMax", x, [2, 3])
         fill = graph.reduce("ReduceMax", op("Div", peaks, per_channel("input_high")), [1])
-        scale = op("Max", fill, rounding.LEAST_IMAGE_SCALE)
+        scale = op("Max", fill, calibrated.LEAST_IMAGE_SCALE)
         x = op("Mul", x, op("Reciprocal", op("Mul", scale, per_channel("input_steps"))))
         weight = dequantised(graph, *self.conv_weights(module), axis=0)
         y = op("Conv", self.quantise(module, x), weight, kernel_shape=[3, 3], pads=[1] * 4)
@@ -215,10 +189,11 @@ class UnfusedMatmul(CalibratedMatmul):
 
     def token_steps(self, x: str) -> str:
         peaks = self.graph.reduce("ReduceMax", self.op("Abs", x), [-1])
-        return self.op("Div", self.op("Max", peaks, 1e-20), float(rounding.LEVELS))
+        return self.op("Div", self.op("Max", peaks, TINY), float(calibrated.LEVELS))
 
     def quantise(self, module: Module, x: str) -> str:
-        is_signed = self.kind_of(module) not in rounding.CONVOLUTIONS  # matmuls take no zero point
+        # Matmuls take no zero point.
+        is_signed = self.kind_of(module) not in calibrated.CONVOLUTIONS
         zero = np.int8(0) if is_signed else self.zero_point(module)
         levels = self.op("QuantizeLinear", x, 1.0, zero, dtype=INT8 if is_signed else UINT8)
         return self.op("DequantizeLinear", levels, 1.0, zero, dtype=FLOAT)

@@ -11,12 +11,17 @@ import torch
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import ExportError, InputError
 from ortdiffusion.export import export_model, validate
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers
 from ortdiffusion.export.measure import int8
-from ortdiffusion.export.precision import rounding
-from ortdiffusion.export.precision.calibrated import CalibratedMatmul, Scheme
+from ortdiffusion.export.precision import calibrated
+from ortdiffusion.export.precision.calibrated import (
+    CalibratedMatmul,
+    Scheme,
+    Watch,
+    channels_last,
+    round_layer,
+)
 from ortdiffusion.export.precision.qdq import UnfusedMatmul
-from ortdiffusion.export.precision.rounding import Watch, channels_last, round_layer
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.runtime.engine.providers import providers_for
@@ -139,7 +144,7 @@ def test_layers_that_outliers_would_ruin_stay_in_fp32(small):
 @pytest.mark.parametrize("matmul", [CalibratedMatmul, UnfusedMatmul])
 def test_the_graph_computes_what_calibration_assumed_and_never_saturates(kind, matmul):
     torch.manual_seed(0)
-    is_conv = kind in rounding.CONVOLUTIONS
+    is_conv = kind in calibrated.CONVOLUTIONS
     module = torch.nn.Conv2d(34, 16, 3, padding=1) if is_conv else torch.nn.Linear(34, 16)
     root = torch.nn.Sequential(module).requires_grad_(False)
     module.weight[:8] = module.weight[:8].abs() + 0.1  # large pairs, of one sign
@@ -191,7 +196,7 @@ def test_a_decoders_outputs_never_clip_and_one_peak_costs_only_its_own_rows():
 
 def test_a_graph_that_misses_on_held_out_runs_is_written_again(folder, monkeypatch, caplog):
     """Ranges that clip, and an estimate that overlooks it."""
-    monkeypatch.setattr(rounding, "_HEADROOM", 0.6)
+    monkeypatch.setattr(calibrated, "_HEADROOM", 0.6)
     monkeypatch.setattr(int8, "ERROR_BUDGET", 1)
     caplog.set_level("INFO", "ortdiffusion")
     out = export_model(DEMO_SOURCE, "out", **ONLY_UNET)

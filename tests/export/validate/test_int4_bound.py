@@ -5,7 +5,7 @@ import torch
 
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.precision.integers import BlockMatmul
+from ortdiffusion.export.precision.converted import BlockMatmul
 from ortdiffusion.export.reference.in_torch import INT4_NOISE, weight_noise
 from ortdiffusion.manifest import Manifest
 from tests.support.graphs import matmul_errors

@@ -1,36 +1,147 @@
-"""Matmuls with int8 or int4 weights.
+"""Matmuls in fp16, bf16, int8 or int4, whose weights are converted with no calibration.
 
-An input channel with huge activations and tiny weights would multiply its weights' rounding
-errors, and drown the activations that share its scale. So every channel's weights are first brought
-to the same size, and its activations scaled the other way. An activation is then large only if
-its share of the result is, and the error stays a fixed share of the result, with no calibration.
+In integers, an input channel with huge activations and tiny weights would multiply its weights'
+rounding errors, and drown the activations that share its scale. So every channel's weights are
+first brought to the same size, and its activations scaled the other way. An activation is then
+large only if its share of the result is, and the error stays a fixed share of the result.
 """
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.export.layers.matmul import Module, ModuleWeights
-from ortdiffusion.export.precision.floats import TINY, WEIGHT_LENGTH, Float16Matmul, ReducedMatmul
+from ortdiffusion.export.layers import Matmul, Module, ModuleWeights
+from ortdiffusion.export.precision import calibrated
+from ortdiffusion.export.precision.calibrated import LEVELS, TINY
 from ortdiffusion.export.precision.qdq import dequantised
-from ortdiffusion.export.precision.rounding import (
-    LEVELS,
-    MIDDLE,
-    largest,
-    token_steps,
-    unsaturated_steps,
-)
-from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT, FLOAT16, INT8, UINT8
+from ortdiffusion.onnxgraph import CONTRIB_DOMAIN
+from ortdiffusion.onnxgraph.builder import BFLOAT16, FLOAT, FLOAT16, INT8, UINT8, Weight
 from ortdiffusion.onnxgraph.layouts import hadamard, to_blocks, to_rotated
+from ortdiffusion.onnxgraph.proto import numpy_type
 
+# No sum in a matmul exceeds the lengths of its two vectors multiplied: here 32,768.
+_TOKEN_LENGTH, _WEIGHT_LENGTH = 256.0, 128.0
+_HALF_MASK = -30000.0  # a score of either sign still fits beside it
 # As `accuracy_level`. In int8 they get a scale for each block too.
 _FP32_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4
 _BALANCING_ROUNDS = 3
 _ELEMENTS_AT_A_TIME = 1 << 19  # stays in the cache
+_HADAMARD = hadamard()
+_GROUP = len(_HADAMARD)
+# ONNX Runtime passes over all of a product's sums many times, so they should fit in the cache.
+_OUTPUTS_AT_ONCE = 256
+_ZERO = np.uint8(calibrated.MIDDLE)
+
+
+class ReducedMatmul(Matmul, ABC):
+    """A writer that converts each weight by itself. Matmuls in a precise scope stay in fp32."""
+
+    table_type: ClassVar[int] = BFLOAT16  # Qwen3's published type, so nothing is lost
+
+    def __init__(self, parameters: ModuleWeights) -> None:
+        super().__init__(parameters)
+        # A weight's pieces are written one after another, so only the last need be kept.
+        self._pieces = functools.lru_cache(1)(self.pieces_of)
+
+    def multiply(self, x: str, name: str) -> str:
+        if self.graph.in_precise_scope:
+            return super().multiply(x, name)
+        outputs, inputs = self.graph.weights[name].shape
+        return self.reduced_multiply(x, name, inputs, outputs)
+
+    def embedding(self, module: Module, ids: str) -> str:
+        name, weight = self.parameters.take(module, "weight")
+        dtype = numpy_type(self.table_type)
+        table = Weight(weight.shape, self.table_type, lambda: self.parameters.read(name, dtype))
+        return self.op("Cast", self.op("Gather", self.graph.weight(name, table), ids), to=FLOAT)
+
+    def piece(self, name: str, suffix: str, shape: tuple[int, ...], dtype: int) -> str:
+        """Declare one of the arrays that `convert` makes of a weight."""
+        return self.graph.weight(
+            name + suffix, Weight(shape, dtype, lambda: self._pieces(name)[suffix])
+        )
+
+    def pieces_of(self, name: str) -> dict[str, Array]:
+        return self.convert(self.parameters.read(name))
+
+    @abstractmethod
+    def convert(self, weight: Array) -> dict[str, Array]:
+        """Return what is stored for an [out, in] weight, by the suffix that its name gets."""
+
+    @abstractmethod
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        """Multiply by a converted weight, from fp32 to fp32."""
+
+
+class Float16Matmul(ReducedMatmul):
+    """fp16 that can't overflow: both factors get a known length, and fp32 scales the result back.
+
+    The nodes that scale one input for several matmuls are equal, and get merged.
+    """
+
+    table_type: ClassVar[int] = FLOAT16
+
+    def convert(self, weight: Array) -> dict[str, Array]:
+        longest = math.sqrt(np.einsum("oi,oi->o", weight, weight).max())
+        scale = 2.0 ** math.frexp(longest / _WEIGHT_LENGTH)[1]  # a power of two rounds nothing
+        return {"": (weight / scale).astype(np.float16).T, ".scale": np.array([scale], np.float32)}
+
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        half, divisor = self.normalised(x, [-1])
+        y = self.op("MatMul", half, self.piece(name, "", (inputs, outputs), FLOAT16))
+        factor = self.op("Mul", divisor, self.piece(name, ".scale", (1,), FLOAT))
+        return self.op("Mul", self.op("Cast", y, to=FLOAT), factor)
+
+    def normalised(self, x: str, axes: list[int]) -> tuple[str, str]:
+        """Return `x` in fp16 with a known length along these axes, and what it was divided by."""
+        length = self.op("Max", self.graph.reduce("ReduceL2", x, axes), TINY)
+        divisor = self.op("Div", length, _TOKEN_LENGTH)
+        return self.op("Cast", self.op("Div", x, divisor), to=FLOAT16), divisor
+
+    def attention(
+        self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
+    ) -> str:
+        """Attend in fp16. A network uses a precise scope unless its norms bound the scores."""
+        if self.graph.in_precise_scope:
+            return super().attention(query, key, value, heads, width, bias)
+        # By length and not by peak: ONNX Runtime 1.26 has no ReduceMax of opset 20 for CUDA.
+        value, divisor = self.normalised(value, [1, 2])
+        query = self.op("Mul", query, width**-0.5)
+        query, key = (self.op("Cast", x, to=FLOAT16) for x in (query, key))
+        if bias is not None:
+            bias = self.op("Cast", self.op("Max", bias, _HALF_MASK), to=FLOAT16)
+        mixed = super().attention(query, key, value, heads, width, bias)
+        return self.op("Mul", self.op("Cast", mixed, to=FLOAT), divisor)
+
+
+class BFloat16Matmul(ReducedMatmul):
+    """bf16 by plain casts, as in torch's autocast, since it has the range of fp32."""
+
+    def convert(self, weight: Array) -> dict[str, Array]:
+        return {"": weight.astype(numpy_type(BFLOAT16)).T}
+
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        weight = self.piece(name, "", (inputs, outputs), BFLOAT16)
+        return self.op("Cast", self.op("MatMul", self._narrow(x), weight), to=FLOAT)
+
+    def attention(
+        self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
+    ) -> str:
+        if self.graph.in_precise_scope:
+            return super().attention(query, key, value, heads, width, bias)
+        query, key, value = map(self._narrow, (self.op("Mul", query, width**-0.5), key, value))
+        bias = bias and self._narrow(bias)
+        mixed = super().attention(query, key, value, heads, width, bias)
+        return self.op("Cast", mixed, to=FLOAT)
+
+    def _narrow(self, x: str) -> str:
+        return self.op("Cast", x, to=BFLOAT16)
 
 
 class BlockMatmul(ReducedMatmul):
@@ -68,7 +179,7 @@ class BlockMatmul(ReducedMatmul):
     def convert(self, weight: Array) -> dict[str, Array]:
         values = torch.from_numpy(weight)
         balance = channel_sizes(values)
-        evenly = reciprocal(balance)
+        evenly = _reciprocal(balance)
         chunks = values.split(max(_ELEMENTS_AT_A_TIME // values.shape[1], 1))
         levels, scales = zip(*(self._round(chunk * evenly) for chunk in chunks), strict=True)
         pieces = {"": np.concatenate(levels), ".scales": np.concatenate(scales)}
@@ -82,7 +193,7 @@ class BlockMatmul(ReducedMatmul):
         # The largest weight takes the lowest level, which has no positive twin.
         zero = 1 << (self.bits - 1)
         scales = torch.where(-low > high, low, high) / -zero
-        blocks.mul_(reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
+        blocks.mul_(_reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
         return to_blocks(blocks.to(torch.uint8).numpy(), self.bits), scales.numpy()
 
 
@@ -96,7 +207,7 @@ class CudaBlockMatmul(BlockMatmul, Float16Matmul):
         # A row is longest if every level is at its extreme. This is worked out while loading.
         longest_block = math.sqrt(self.block) * 2 ** (self.bits - 1)
         lengths = op("Max", self.graph.reduce("ReduceL2", scales, [1]), TINY)
-        row_divisors = op("Mul", lengths, longest_block / WEIGHT_LENGTH)
+        row_divisors = op("Mul", lengths, longest_block / _WEIGHT_LENGTH)
         half_scales = op("Cast", op("Div", scales, row_divisors), to=FLOAT16)
 
         half, divisor = self.normalised(x, [-1])
@@ -112,8 +223,8 @@ class WeightOnlyMatmul(ReducedMatmul):
     def convert(self, weight: Array) -> dict[str, Array]:
         values = torch.from_numpy(weight)
         balance = channel_sizes(values)
-        values = values * reciprocal(balance)
-        steps = (largest(values, (1,)) / LEVELS).clamp(min=TINY)
+        values = values * _reciprocal(balance)
+        steps = (calibrated.largest(values, (1,)) / LEVELS).clamp(min=TINY)
         levels = values.div_(steps[:, None]).round_().to(torch.int8)
         return {"": levels.T.numpy(), "_steps": steps.numpy(), ".balance": balance.numpy()}
 
@@ -122,28 +233,6 @@ class WeightOnlyMatmul(ReducedMatmul):
         levels = self.piece(name, "", (inputs, outputs), INT8)
         steps = self.piece(name, "_steps", (outputs,), FLOAT)
         return self.op("MatMul", x, dequantised(self.graph, levels, steps, axis=1))
-
-
-def channel_sizes(weight: torch.Tensor) -> torch.Tensor:
-    """Return the RMS of each input's weights, with large and small outputs counting alike."""
-    squares = weight.square()
-    outputs, inputs = weight.shape
-    columns = torch.ones(inputs)
-    for _ in range(_BALANCING_ROUNDS):
-        rows = squares @ reciprocal(columns) / inputs
-        columns = reciprocal(rows) @ squares / outputs
-    return columns.sqrt()
-
-
-def reciprocal(values: torch.Tensor) -> torch.Tensor:
-    return torch.where(values.abs() > 1e-30, 1 / values, 0)
-
-
-_HADAMARD = hadamard()
-_GROUP = len(_HADAMARD)
-# ONNX Runtime passes over all of a product's sums many times, so they should fit in the cache.
-_OUTPUTS_AT_ONCE = 256
-_ZERO = np.uint8(MIDDLE)
 
 
 class RotatedInt8Matmul(ReducedMatmul):
@@ -167,7 +256,7 @@ class RotatedInt8Matmul(ReducedMatmul):
 
     def pieces_of(self, name: str) -> dict[str, Array]:
         balance = self._balance(self._siblings.get(name, (name,)))
-        balanced = torch.from_numpy(self.parameters.read(name)) * reciprocal(balance)
+        balanced = torch.from_numpy(self.parameters.read(name)) * _reciprocal(balance)
         return self.convert(balanced.numpy()) | {".balance": balance.numpy()}
 
     def convert(self, weight: Array) -> dict[str, Array]:
@@ -175,8 +264,8 @@ class RotatedInt8Matmul(ReducedMatmul):
         if missing := -values.shape[1] % _GROUP:
             values = torch.nn.functional.pad(values, (0, missing))
         rotated = (values.reshape(-1, _GROUP) @ torch.tensor(_HADAMARD).float()).view(values.shape)
-        steps = unsaturated_steps(rotated[..., None])
-        levels = rotated.mul_(reciprocal(steps)[:, None]).round_().to(torch.int8)
+        steps = calibrated.unsaturated_steps(rotated[..., None])
+        levels = rotated.mul_(_reciprocal(steps)[:, None]).round_().to(torch.int8)
         return to_rotated(levels.numpy(), steps.numpy(), _OUTPUTS_AT_ONCE)
 
     def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
@@ -204,10 +293,10 @@ class RotatedInt8Matmul(ReducedMatmul):
             rows = op("Pad", op("Reshape", rows, [-1, inputs]), [0, 0, 0, padded - inputs])
         groups = op("MatMul", op("Reshape", rows, [-1, _GROUP]), _HADAMARD)
         rows = op("Reshape", groups, [-1, padded])
-        steps = token_steps(self.graph, rows, 1)
-        each = op("Reshape", steps, [-1])
-        zeros = op("Expand", _ZERO, self.graph.shape(each))
-        return op("QuantizeLinear", rows, each, zeros, axis=0, dtype=UINT8), steps
+        steps = calibrated.token_steps(self.graph, rows, 1)
+        flat_steps = op("Reshape", steps, [-1])
+        zeros = op("Expand", _ZERO, self.graph.shape(flat_steps))
+        return op("QuantizeLinear", rows, flat_steps, zeros, axis=0, dtype=UINT8), steps
 
     def _find_balance(self, names: tuple[str, ...]) -> torch.Tensor:
         sizes = torch.stack(
@@ -216,3 +305,18 @@ class RotatedInt8Matmul(ReducedMatmul):
         # Random signs, or the channels' mean would gather in one of them.
         signs = np.random.RandomState(0).choice([-1, 1], sizes.shape[1]).astype(np.float32)
         return sizes.square().mean(0).sqrt() * torch.from_numpy(signs)
+
+
+def channel_sizes(weight: torch.Tensor) -> torch.Tensor:
+    """Return the RMS of each input's weights, with large and small outputs counting alike."""
+    squares = weight.square()
+    outputs, inputs = weight.shape
+    columns = torch.ones(inputs)
+    for _ in range(_BALANCING_ROUNDS):
+        rows = squares @ _reciprocal(columns) / inputs
+        columns = _reciprocal(rows) @ squares / outputs
+    return columns.sqrt()
+
+
+def _reciprocal(values: torch.Tensor) -> torch.Tensor:
+    return torch.where(values.abs() > 1e-30, 1 / values, 0)
