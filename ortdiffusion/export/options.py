@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 PathLike: TypeAlias = str | os.PathLike[str]
 
 WIDE_QDQ_OPSET = 21  # the first whose QuantizeLinear has 16 bits
-# What a message adds, by the option that another needs.
-_WHY_NEEDED = {
-    "static": "Without it, an export takes every size.",
-    "only": "It writes one graph, so name its network.",
-    "save_calibration": "Add it, with a folder for the inputs.",
+# How a message ends, by the option that another needs.
+_NEEDS = {
+    "static": f"{option('static', True)}. Without it, an export takes every size.",
+    "only": f"{option('only')}. It writes one graph, so name its network.",
+    "save_calibration": f"{option('save_calibration')}. Add it, with a folder for the inputs.",
 }
 
 
@@ -130,8 +130,8 @@ class ExportOptions:
                 if "limits" in details:
                     check_whole(option(name), value, *details["limits"])
                 if (needed := details.get("needs")) and not getattr(self, needed):
-                    reason = _WHY_NEEDED[needed]
-                    raise InputError(f"{flag_of(name)} needs {flag_of(needed)}. {reason}")
+                    given = option(name, False if value is False else None)
+                    raise InputError(f"{given} needs {_NEEDS[needed]}")
 
     @property
     def loras(self) -> tuple[tuple[str, float], ...]:
@@ -159,9 +159,3 @@ class ExportOptions:
             f"Choose one with {option('provider')}, or write it with {option('validate', 'none')}.",
             field="provider",
         )
-
-
-def flag_of(name: str) -> str:
-    """Return an option's placeholder for a message. A switch has the value that changes it."""
-    default = getattr(ExportOptions, name)
-    return option(name, not default if isinstance(default, bool) else None)

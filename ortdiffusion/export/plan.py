@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from ortdiffusion.errors import InputError, about, size_text
 from ortdiffusion.export.contents import Contents
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.options import WIDE_QDQ_OPSET, ExportOptions
@@ -18,12 +18,7 @@ from ortdiffusion.export.precision.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.targets import ORT, TARGETS, Target
-from ortdiffusion.manifest import (
-    Cfg,
-    Manifest,
-    Recipe,
-    StaticSizes,
-)
+from ortdiffusion.manifest import Cfg, Manifest, Recipe, StaticSizes
 from ortdiffusion.messages import Message, option, warn
 from ortdiffusion.onnxgraph.builder import INT8, Graph
 from ortdiffusion.onnxgraph.files import PROTOBUF_LIMIT
@@ -45,7 +40,7 @@ class BaseExport(NamedTuple):
 
     @property
     def recipe(self) -> Recipe:
-        return self.manifest.recipe_to_draw(self.folder)
+        return self.manifest.require_recipe(self.folder)
 
 
 @dataclass(frozen=True)

@@ -22,21 +22,14 @@ from ortdiffusion.export.options import ExportOptions, PathLike
 from ortdiffusion.export.plan import BaseExport, Plan, scratch_plan
 from ortdiffusion.export.publish import Staging, check_file_is_new, link_files
 from ortdiffusion.export.publish.parts import new_manifest, write_scratch_parts
-from ortdiffusion.export.reference.examples import (
-    PROMPTS,
-    STEPS,
-    Fields,
-    calibration_requests,
-    computed_pixels,
-    example_request,
-    tiled,
-)
-from ortdiffusion.export.reference.ort_process import load_tensors, run_without_torch
+from ortdiffusion.export.reference import examples, ort_process
+from ortdiffusion.export.reference.examples import PROMPTS, Fields, computed_pixels, example_request
+from ortdiffusion.export.reference.ort_process import check_fit, generate, record, run_without_torch
 from ortdiffusion.export.targets import ORT
 from ortdiffusion.files import check_writable, read_lines, written_whole
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import ADD_ON_TITLES, MANIFEST_FILE, Manifest, Part
-from ortdiffusion.messages import Message, option
+from ortdiffusion.messages import Message, option, warn
 from ortdiffusion.request import Request
 from ortdiffusion.runtime.engine.providers import Provider, providers_for
 from ortdiffusion.runtime.library import is_export, local_exports, locate, models_folder
@@ -69,17 +62,14 @@ class ControlRuns:
 
     def for_validation(self) -> Tensors:
         """Return a few rows, without the scale, so that one other than 1 is checked."""
-        rows = self.varied_rows(_VALIDATED_ROWS)
-        return {
-            name: np.stack([tiled(row[name], first.shape) for row in rows])
-            for name, first in rows[0].items()
-            if name != "scale"
-        }
+        inputs = examples.stacked(self.varied_rows(_VALIDATED_ROWS))
+        del inputs["scale"]
+        return inputs
 
 
 def load_call(path: Path) -> Tensors:
     """Read a call. Its scale is 1 even in a negative prompt's row that the ControlNet skips."""
-    call = load_tensors(path)
+    call = ort_process.load_tensors(path)
     return call | {"scale": np.ones_like(call["scale"])}
 
 
@@ -127,17 +117,16 @@ def record_runs(plan: Plan, scratch: Path) -> ControlRuns | None:
     new_manifest(fp32, write_scratch_parts(fp32, folder)).write(folder)
     try:
         requests = with_controls(plan, _requests(plan, base), folder, scratch)
-        job = {"folder": base.folder, "provider": base.provider, "parts": [part]}
-        totals = run_without_torch("record", scratch, **job, requests=requests, to=to)
+        ends = run_without_torch(scratch, record, base.folder, base.provider, requests, [part], to)
     except OrtDiffusionError as error:
         if plan.options.base is not None or _needs_base(plan):
             raise
-        log.warning(Message(f"Can't generate with {base.folder.name}. {error.template}"))
+        warn(f"Can't generate with {base.folder.name}. {error.template}", "base")
         return None
     finally:
         shutil.rmtree(folder)
     files, watched = sorted((to / part).iterdir()), len(_hints(plan))
-    runs = [files[start:end] for start, end in pairwise([0, *(total[part] for total in totals)])]
+    runs = [files[start:end] for start, end in pairwise([0, *(counts[part] for counts in ends)])]
     return ControlRuns(part, watched=runs[:watched], held_out=runs[watched:])
 
 
@@ -149,8 +138,7 @@ def with_controls(plan: Plan, requests: list[Fields], folder: Path, scratch: Pat
     if not photos[-1].exists():
         quick = example_request(recipe, static, quick=True)
         plain = [quick | {"prompt": PROMPTS[n], "seed": n} for n in range(_PHOTOS)]
-        job = {"folder": plan.base.folder, "provider": plan.base.provider}
-        run_without_torch("generate", scratch, **job, requests=plain, to=photos)
+        run_without_torch(scratch, generate, plan.base.folder, plan.base.provider, plain, to=photos)
     usual, controlled = example_request(recipe, static, quick=False), []
     for number, request in enumerate(requests):
         (hint, mode), path = hints[number % len(hints)], scratch / f"hint-{number}.png"
@@ -219,8 +207,7 @@ def record_inputs(plan: Plan, staging: Staging) -> Path:
     if plan.base:
         requests = with_controls(plan, requests, complete, scratch)
     model = plan.base.folder if plan.base else complete
-    job = {"folder": model, "provider": plan.provider.name, "parts": list(plan.parts)}
-    run_without_torch("record", scratch, **job, requests=requests, to=recorded)
+    run_without_torch(scratch, record, model, plan.provider.name, requests, [*plan.parts], recorded)
     shutil.rmtree(complete)
     return recorded
 
@@ -265,12 +252,8 @@ def _given_folder(name: PathLike, offline: bool) -> Path:
 def _open(folder: Path, provider: Provider) -> BaseExport:
     manifest = Manifest.read(folder)
     # The CPU where it can, since a card may not hold a model and an fp32 ControlNet.
-    name = "cpu" if "cpu" in _providers(manifest) else provider.name
+    name = "cpu" if "cpu" in providers_for(manifest.parts.values()) else provider.name
     return BaseExport(folder.absolute(), manifest, name)
-
-
-def _providers(manifest: Manifest) -> list[str]:
-    return [manifest.packed_for] if manifest.packed_for else providers_for(manifest.parts.values())
 
 
 def _local_bases(plan: Plan) -> list[BaseExport]:
@@ -292,7 +275,7 @@ def _why_unfit(plan: Plan, base: BaseExport, scratch: Path) -> str | None:
         return f"It is of the {manifest.family} family. Name a model of the {family} family."
     # `save_calibration` runs the finished graphs, and so on their own provider.
     for name in (base.provider, *([plan.provider.name] if plan.options.save_calibration else ())):
-        if name not in (providers := _providers(manifest)):
+        if name not in (providers := providers_for(manifest.parts.values())):
             remedy = f"Name another, or use {option('provider')}."
             return f"It runs on {', '.join(providers)}, not on {name}. {remedy}"
     # The runtime judges the fit, from a manifest that has no files yet.
@@ -302,9 +285,8 @@ def _why_unfit(plan: Plan, base: BaseExport, scratch: Path) -> str | None:
     networks = plan.contents.networks.items()
     parts = {name: outline(interface=n.interface(), role=n.role) for name, n in networks}
     new_manifest(plan, parts).write(folder)
-    job = {"folder": base.folder, "provider": base.provider, "add_on": folder}
     try:
-        run_without_torch("check_fit", scratch, **job)
+        run_without_torch(scratch, check_fit, base.folder, base.provider, add_on=folder)
     except InputError as error:
         return error.template
     return None
@@ -319,8 +301,8 @@ def _requests(plan: Plan, base: BaseExport) -> list[Fields]:
     """Return a request for each kind of hint, and for int8 then those that are held out."""
     is_int8, watched = bool(plan.parts_needing("calibration")), len(_hints(plan))
     usual = example_request(base.recipe, base.manifest.static, quick=not is_int8)
-    usual |= {"steps": STEPS, "sampler": "euler", "schedule": _SPACINGS[0]}
-    requests = calibration_requests(plan, usual, watched, _HELD_OUT_IMAGES * is_int8)
+    usual |= {"steps": examples.STEPS, "sampler": "euler", "schedule": _SPACINGS[0]}
+    requests = examples.calibration_requests(plan, usual, watched, _HELD_OUT_IMAGES * is_int8)
     for request in requests[1:watched:2]:
         request["schedule"] = _SPACINGS[1]
     return requests

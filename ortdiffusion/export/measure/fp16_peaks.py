@@ -15,17 +15,9 @@ from ortdiffusion.export.networks.loading import load_streaming
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, scratch_plan
 from ortdiffusion.export.precision.fp16 import report_peaks
 from ortdiffusion.export.publish.parts import new_manifest, write_scratch_parts
-from ortdiffusion.export.reference.examples import (
-    MEASURED,
-    MEASURED_SIDE,
-    PROMPTS,
-    QUICK_SIDE,
-    STEPS,
-    example_inputs,
-    example_request,
-    vae_inputs,
-)
-from ortdiffusion.export.reference.ort_process import run_without_torch
+from ortdiffusion.export.reference import examples
+from ortdiffusion.export.reference.examples import PROMPTS, example_inputs, example_request
+from ortdiffusion.export.reference.ort_process import largest_outputs, record, run_without_torch
 from ortdiffusion.manifest import GRAPH_FILE
 from ortdiffusion.messages import option, warn
 from ortdiffusion.onnxgraph.builder import Graph
@@ -57,7 +49,7 @@ def measure_peaks(
     row, static = replace(plan.target, is_fused=False, cpu_layers=None), None
     finals = {name: build_graph(plan, plan.parts[name], plan.target) for name in parts}
     if plan.static and any("prompt_length" in graph.inputs for graph in finals.values()):
-        width, height = (min(side, QUICK_SIDE) for side in plan.size)
+        width, height = (min(side, examples.QUICK_SIDE) for side in plan.size)
         static = replace(plan.static, width=width, height=height, batch=1)
     fp32 = replace(scratch_plan(plan, measuring_parts(plan), row), static=static)
     folder, inputs, recipe = scratch / "fp32", scratch / "inputs", plan.contents.recipe
@@ -67,11 +59,10 @@ def measure_peaks(
     if recipe and set(recipe.needs) <= set(fp32.parts):
         # `trailing` starts at full noise, and four steps of it cover the whole range of timesteps.
         base = example_request(recipe, fp32.static, quick=True) | {"sampler": "euler"}
-        base |= {} if recipe.training.fixed_times else {"steps": STEPS}
+        base |= {} if recipe.training.fixed_times else {"steps": examples.STEPS}
         base |= {} if recipe.training.prediction == "flow" else {"schedule": "trailing"}
         requests = [base | {"prompt": text, "seed": seed} for seed, text in enumerate(_PROMPTS)]
-        job = {"folder": folder, "provider": "cpu", "requests": requests, "parts": others}
-        run_without_torch("record", scratch, **job, to=inputs)
+        run_without_torch(scratch, record, folder, "cpu", requests, parts=others, to=inputs)
     elif runs:
         inputs = runs.watched[0][0].parents[1]
     else:
@@ -79,8 +70,9 @@ def measure_peaks(
             _save(_made_up_calls(fp32, fp32.parts[part]), inputs / part)
     for part in (part for part in parts if part not in others):
         vae = load_streaming(plan.parts[part].network)
-        size = fp32.size if static else (MEASURED_SIDE, MEASURED_SIDE)
-        _save([vae_inputs(plan, part, vae, [image], size) for image in MEASURED], inputs / part)
+        size = fp32.size if static else (examples.MEASURED_SIDE, examples.MEASURED_SIDE)
+        calls = [examples.vae_inputs(plan, part, vae, [image], size) for image in examples.MEASURED]
+        _save(calls, inputs / part)
 
     peaks = {}
     for part, final in finals.items():
@@ -125,13 +117,13 @@ def _value_peaks(graph: Graph, folder: Path, inputs: Path, scratch: Path) -> dic
     stored = onnx.load(folder / GRAPH_FILE, load_external_data=False).graph.initializer
     probe = folder / "peaks.onnx"
     write_graph(graph.to_model(), list(stored), probe)
-    found = run_without_torch("measure", scratch, graph=probe, inputs=sorted(inputs.iterdir()))
+    found = run_without_torch(scratch, largest_outputs, probe, inputs=sorted(inputs.iterdir()))
     return dict(zip(names, found, strict=True))
 
 
 def _at_own_size(plan: Plan, part: str, peaks: dict[str, float], graph: Graph) -> dict[str, float]:
     """Return the most that peaks can become from the measured size to the model's own."""
-    growth = max(math.sqrt(math.prod(plan.size)) / QUICK_SIDE, 1)
+    growth = max(math.sqrt(math.prod(plan.size)) / examples.QUICK_SIDE, 1)
     growing = filter(plan.parts[part].network.grows_with_size, peaks.keys() - graph.inputs)
     return {name: peaks[name] * growth for name in growing}
 

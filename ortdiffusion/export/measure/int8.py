@@ -15,38 +15,15 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import ExportError
-from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers import Module
 from ortdiffusion.export.measure import ControlRuns, load_call
 from ortdiffusion.export.networks.loading import load_streaming
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes, qdq_candidates
-from ortdiffusion.export.precision import qdq
-from ortdiffusion.export.precision.calibrated import Scheme
-from ortdiffusion.export.precision.rounding import (
-    Kind,
-    Watch,
-    candidates,
-    channels_last,
-    round_layer,
-)
-from ortdiffusion.export.reference import ProgressLog
-from ortdiffusion.export.reference.examples import (
-    MEASURED,
-    STEPS,
-    area,
-    calibration_requests,
-    computed_pixels,
-    decoder_images,
-    example_request,
-    vae_inputs,
-)
-from ortdiffusion.export.reference.in_torch import (
-    Case,
-    linear_layers_as_convolutions,
-    reference_embeddings,
-    reference_latents,
-    reference_outputs,
-    reusing_memory,
-)
+from ortdiffusion.export.precision import calibrated, qdq
+from ortdiffusion.export.precision.calibrated import Kind, Scheme, Watch, candidates, channels_last
+from ortdiffusion.export.reference import ProgressLog, examples, in_torch
+from ortdiffusion.export.reference.examples import example_request, vae_inputs
+from ortdiffusion.export.reference.in_torch import Case
 from ortdiffusion.manifest import GRAPH_FILE
 from ortdiffusion.runtime.engine.machine import release_memory
 
@@ -75,7 +52,7 @@ class Selection:
         self.part, self.network = part.name, part.network
         self.module = load_streaming(self.network)
         self.running = getattr(self.module, "decoder", self.module)  # what a call goes through
-        linear_layers_as_convolutions(self.module)
+        in_torch.linear_layers_as_convolutions(self.module)
         self._candidates: dict[str, Kind]
         self._bits: list[int] = []  # for QDQ: the present bits of activations, then those to try
         if plan.target.is_standard:
@@ -138,7 +115,7 @@ class Selection:
         weight, bias, ranges = module.weight, module.bias, self.watch.ranges[name]
         if self._bits:
             return qdq.round_layer(self._bits[0], weight, bias, ranges).simulate(module, x)
-        return round_layer(self._kinds[name], weight, bias, ranges).simulate(x)
+        return calibrated.round_layer(self._kinds[name], weight, bias, ranges).simulate(x)
 
     def _keep_within(self, errors: dict[str, torch.Tensor], budget: float) -> None:
         """Spend the budget on the layers that give the most work for their error."""
@@ -186,7 +163,7 @@ def calibrate(plan: Plan, runs: ControlRuns | None) -> dict[str, Selection]:
             if selection.network.role == "vae":
                 _calibrate_decoder(plan, selection)
                 continue
-            with reusing_memory():  # a decoder's large maps would fragment the heap
+            with in_torch.reusing_memory():  # a decoder's large maps would fragment the heap
                 if runs:
                     held_out = _calibrate_controlnet(selection, runs)
                 else:
@@ -205,15 +182,15 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> list[list[Case]]:
     base = example_request(plan.contents.recipe, plan.static, quick=False)
     if network.is_large and not plan.static:
         base |= {side: min(base[side], _LARGE_MODEL_SIDE) for side in ("width", "height")}
-    base["steps"] = len(plan.contents.recipe.training.fixed_times or ()) or STEPS
-    requests = calibration_requests(plan, base, len(_SPACINGS), _HELD_OUT_IMAGES)
-    embeddings = reference_embeddings(plan, requests)
+    base["steps"] = len(plan.contents.recipe.training.fixed_times or ()) or examples.STEPS
+    requests = examples.calibration_requests(plan, base, len(_SPACINGS), _HELD_OUT_IMAGES)
+    embeddings = in_torch.reference_embeddings(plan, requests)
     release_memory()
     (output, *_), sizes = build_graph(plan, part, plan.target).outputs, example_sizes(plan, part)
 
     downscale = plan.contents.downscale
-    work = [computed_pixels(request) / downscale**2 for request in requests]
-    probing = denoiser.probe_work(_PROBE_ROWS, area(base) / downscale**2)
+    work = [examples.computed_pixels(request) / downscale**2 for request in requests]
+    probing = denoiser.probe_work(_PROBE_ROWS, examples.area(base) / downscale**2)
     progress = ProgressLog(f"Calibrating the {denoiser.part}", sum(work) + probing)
 
     def run(number: int, scheduler: Any, known: torch.Tensor | None) -> tuple[Any, list[Case]]:
@@ -224,7 +201,7 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> list[list[Case]]:
 
         following = progress.following(denoiser.module, work[number], base["steps"])
         with following, denoiser.module.register_forward_hook(note):
-            latents, calls = reference_latents(
+            latents, calls = in_torch.reference_latents(
                 plan, denoiser.module, requests[number], embeddings[number], scheduler, known
             )
         outputs = map(network.reference.output_of, results, calls)
@@ -252,10 +229,10 @@ def _calibrate_controlnet(selection: Selection, runs: ControlRuns) -> list[list[
 def _calibrate_decoder(plan: Plan, decoder: Selection) -> None:
     watched, held_out = (
         [vae_inputs(plan, decoder.part, decoder.module, [image], size) for image, size in images]
-        for images in decoder_images(plan)
+        for images in examples.decoder_images(plan)
     )
     name = decoder.network.latents_input
-    rows = [inputs[name] for inputs in watched[: len(MEASURED)]]
+    rows = [inputs[name] for inputs in watched[: len(examples.MEASURED)]]
     if plan.target.is_standard:  # whose fixed ranges must hold latents at high guidance too
         watched += [{name: row * _OVERSHOOT} for row in rows]
     probe, runs = {name: np.concatenate(rows)}, [[inputs] for inputs in held_out]
@@ -282,7 +259,7 @@ def _calibrate_on(
     def case(call: T) -> Case:
         inputs = load(call)
         with progress.following(selection.running, work(inputs), calls=1):
-            outputs = reference_outputs(network, selection.module, inputs)
+            outputs = in_torch.reference_outputs(network, selection.module, inputs)
         if network.role == "vae":  # decoding is the peak of an export's memory
             release_memory()
         return Case(selection.part, GRAPH_FILE, inputs, outputs)

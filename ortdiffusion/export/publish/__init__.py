@@ -60,7 +60,8 @@ class Staging:
         except filelock.Timeout:
             raise InputError(
                 f"Another export is writing {self.destination}. Wait for it, or use another "
-                f"{option('output')}."
+                f"{option('output')}.",
+                field="output",
             ) from None
         try:
             self._clear_leftovers()
@@ -197,8 +198,8 @@ class SavedGraph:
         owner = path.resolve().parent.parent
         if is_export(owner) and path.exists():
             raise InputError(
-                f"{path} is a file of the export {owner}. Choose another place, or change "
-                f"that export with {option('only')}, {option('output')} and {option('force')}."
+                f"{path} is a file of the export {owner}. Choose another place, or change that "
+                f"export with {option('only')}, {option('output')} and {option('force', True)}."
             )
         check_file_is_new(path, force)
         check_file_is_new(self._data, force)

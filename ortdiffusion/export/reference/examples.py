@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageFilter, ImageOps
 
 from ortdiffusion.arrays import Array, Tensors
-from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers import Module
 from ortdiffusion.export.networks.vae import Vae, mean_latents
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes
 from ortdiffusion.manifest import VAE_ENCODER, Recipe, StaticSizes
@@ -173,6 +173,12 @@ def tiled(values: Array, shape: Sequence[int]) -> Array:
     places = np.ix_(*(np.arange(n) % have for n, have in zip(shape, values.shape, strict=True)))
     # In another layout, torch's group norm is far less exact.
     return np.ascontiguousarray(values[places])
+
+
+def stacked(rows: list[Tensors]) -> Tensors:
+    """Return the rows as one batch, each cut or repeated to the shapes of the first."""
+    shapes = {name: values.shape for name, values in rows[0].items()}
+    return {name: np.stack([tiled(row[name], shapes[name]) for row in rows]) for name in shapes}
 
 
 def decoder_images(plan: Plan) -> tuple[SizedImages, SizedImages]:

@@ -21,19 +21,13 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 
 from ortdiffusion.arrays import Array, Tensors
-from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers import Module
 from ortdiffusion.export.networks.loading import load_reference
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.text_encoder import tokenizer_name
 from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes
-from ortdiffusion.export.reference import ProgressLog
-from ortdiffusion.export.reference.examples import (
-    HELD_OUT,
-    Fields,
-    example_inputs,
-    tiled,
-    vae_inputs,
-)
+from ortdiffusion.export.reference import ProgressLog, examples
+from ortdiffusion.export.reference.examples import HELD_OUT, Fields, example_inputs, vae_inputs
 from ortdiffusion.manifest import (
     GRAPH_FILE,
     GUIDED_GRAPH_FILE,
@@ -157,19 +151,22 @@ def reference_latents(
         return positional, named
 
     pipeline = _pipeline(plan, scheduler, {family.denoiser.part: denoiser})
-    call = {
-        **embeddings,
+    call = embeddings | pipeline_call(request) | {"output_type": "latent"}
+    if extra is not None:
+        call["latents"] = torch.randn(extra[:, 1:].shape, generator=call["generator"])
+    with denoiser.register_forward_pre_hook(record_call, with_kwargs=True):
+        return family.denoise(pipeline, call), calls
+
+
+def pipeline_call(request: Fields) -> dict[str, Any]:
+    """Return a request, less its prompt, as the keywords of diffusers' pipelines."""
+    return {
         "width": request["width"],
         "height": request["height"],
         "num_inference_steps": request["steps"],
         "guidance_scale": request["guidance"],
         "generator": torch.Generator().manual_seed(request["seed"]),
-        "output_type": "latent",
     }
-    if extra is not None:
-        call["latents"] = torch.randn(extra[:, 1:].shape, generator=call["generator"])
-    with denoiser.register_forward_pre_hook(record_call, with_kwargs=True):
-        return family.denoise(pipeline, call), calls
 
 
 def scale_and_shift(space: LatentSpace, is_scaled: bool) -> list[torch.Tensor]:
@@ -252,10 +249,7 @@ def _denoise(
         latents, calls = reference_latents(plan, module, request, embeddings)
     # Rows from the start, middle and end of the run, the prompt's and the negative's in turn.
     picked = [(calls[0], -1), (calls[len(calls) // 2], 0), (calls[-1], -1)]
-    real = {
-        name: np.stack([tiled(inputs[name][row], first.shape[1:]) for inputs, row in picked])
-        for name, first in calls[0].items()
-    }
+    real = examples.stacked([{name: call[name][row] for name in call} for call, row in picked])
     reference.cases += _cases(plan, plan.parts[denoiser.part], module, real)
     reference.latents = latents.numpy()
     return latents

@@ -11,8 +11,10 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -29,18 +31,20 @@ from ortdiffusion.runtime.inspector import Inspector
 
 log = logging.getLogger(__name__)
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _START = """
 import pickle, sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers"]))
-sys.path[:], job = pickle.load(sys.stdin.buffer)
-from ortdiffusion.export.reference.ort_process import serve
-serve(*job)
+sys.path[:] = pickle.load(sys.stdin.buffer)
+pickle.load(sys.stdin.buffer)()
 """
 _DONE = "ortdiffusion-done"  # starts a line of the process's output, with the share that is done
 
 
-def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
-    """Call one of this module's tasks by name. Its warnings and its error come back whole."""
+def run_without_torch(scratch: Path, task: Callable[P, T], *args: P.args, **named: P.kwargs) -> T:
+    """Call one of this module's tasks. Its warnings and its error come back whole."""
     reply, output = scratch / "reply.pickle", scratch / "worker.log"
     reply.unlink(missing_ok=True)
     command, pipe = [sys.executable, "-P", "-c", _START], subprocess.PIPE
@@ -49,7 +53,8 @@ def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=file) as child,
     ):
         assert child.stdin is not None and child.stdout is not None
-        pickle.dump((sys.path, (task, arguments, reply)), child.stdin)
+        pickle.dump(sys.path, child.stdin)
+        pickle.dump(partial(_serve, partial(task, *args, **named), reply), child.stdin)
         child.stdin.flush()
         progress = ProgressLog("On ONNX Runtime")
         for line in child.stdout:
@@ -68,33 +73,10 @@ def run_without_torch(task: str, scratch: Path, **arguments: Any) -> Any:
         log.warning(warning)
     if isinstance(result, errors.OrtDiffusionError):
         raise result
-    return result
+    return cast(T, result)
 
 
-def serve(task: str, arguments: dict[str, Any], reply: Path) -> None:
-    """Do the task in the child process, and write its result or error, and its warnings."""
-
-    def end_with_parent() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    if sys.platform != "win32":  # there, a blocked read of stdin stalls the loading of libraries
-        threading.Thread(target=end_with_parent, daemon=True).start()
-    logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
-    logged.setLevel(logging.WARNING)
-    logging.getLogger("ortdiffusion").addHandler(logged)
-    try:
-        result = globals()[task](**arguments)
-    except (OSError, errors.WriteError) as error:
-        result = errors.ExportError(f"{error.__cause__ or error}. Check the free disk space.")
-    except errors.OrtDiffusionError as error:
-        result = error
-    warnings = [r.msg if isinstance(r.msg, Message) else r.getMessage() for r in logged.buffer]
-    with written_whole(reply) as file:  # on a full disk there is none, and the parent says so
-        pickle.dump((result, warnings), file)
-
-
-def validate(
+def run_cases(
     folder: Path, provider: str, cases: list[Any], request: dict[str, Any] | None, to: Path
 ) -> None:
     """Run each case's inputs, and generate the validation image. Save the results in `to`."""
@@ -163,7 +145,7 @@ def check_fit(folder: Path, provider: str, add_on: Path) -> None:
     Inspector(folder, provider).check_takes(add_on)
 
 
-def measure(graph: Path, inputs: list[Path]) -> list[float]:
+def largest_outputs(graph: Path, inputs: list[Path]) -> list[float]:
     """Return the element-wise maximum of a graph's only output, over these saved inputs."""
     ort = onnxruntime()
     options = ort.SessionOptions()
@@ -184,3 +166,26 @@ def load_tensors(path: Path) -> Tensors:
 
 def _report(share: float) -> None:
     print(f"\n{_DONE} {share}", flush=True)
+
+
+def _serve(task: Callable[[], object], reply: Path) -> None:
+    """Do the task in the child process, and write its result or error, and its warnings."""
+
+    def end_with_parent() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    if sys.platform != "win32":  # there, a blocked read of stdin stalls the loading of libraries
+        threading.Thread(target=end_with_parent, daemon=True).start()
+    logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    logged.setLevel(logging.WARNING)
+    logging.getLogger("ortdiffusion").addHandler(logged)
+    try:
+        result = task()
+    except (OSError, errors.WriteError) as error:
+        result = errors.ExportError(f"{error.__cause__ or error}. Check the free disk space.")
+    except errors.OrtDiffusionError as error:
+        result = error
+    warnings = [r.msg if isinstance(r.msg, Message) else r.getMessage() for r in logged.buffer]
+    with written_whole(reply) as file:  # on a full disk there is none, and the parent says so
+        pickle.dump((result, warnings), file)

@@ -32,7 +32,7 @@ from ortdiffusion.export.reference.in_torch import (
     run_reference,
     scale_and_shift,
 )
-from ortdiffusion.export.reference.ort_process import run_without_torch
+from ortdiffusion.export.reference.ort_process import run_cases, run_without_torch
 from ortdiffusion.manifest import (
     VAE_DECODER,
     VAE_ENCODER,
@@ -208,8 +208,7 @@ def case_errors(
         np.savez(inputs, allow_pickle=False, **case.inputs)
         saved.append({"part": case.part, "file": case.file, "inputs": inputs})
     try:
-        job = {"folder": staging.folder, "provider": provider, "cases": saved, "request": request}
-        run_without_torch("validate", scratch, **job, to=scratch)
+        run_without_torch(scratch, run_cases, staging.folder, provider, saved, request, to=scratch)
     except GenerationError as error:
         template = f"Validation failed. {error.template} {_KEEP_HINT}"
         raise ExportError(template, field=error.field) from error

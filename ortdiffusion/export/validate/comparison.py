@@ -1,6 +1,7 @@
 """An export beside diffusers, which loads the source by itself."""
 
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from PIL import Image, ImageChops, ImageDraw
 from ortdiffusion.arrays import psnr
 from ortdiffusion.errors import InputError
 from ortdiffusion.export.models import FAMILIES
-from ortdiffusion.export.reference.in_torch import quiet_libraries
+from ortdiffusion.export.reference.in_torch import pipeline_call, quiet_libraries
 from ortdiffusion.export.sources.source import INDEX_FILE, Component, Source
 from ortdiffusion.export.validate import EXPECTED_PSNR
 from ortdiffusion.imaging.transparency import on_white
@@ -88,14 +89,7 @@ def _stock_image(
     dtype = torch.float32 if precision == "fp32" else torch.bfloat16
     pipeline = diffusers.DiffusionPipeline.from_pretrained(source.folder, dtype=dtype, **options)
     pipeline.set_progress_bar_config(disable=True)
-    call = {
-        "prompt": request.prompt,
-        "width": request.width,
-        "height": request.height,
-        "num_inference_steps": request.steps,
-        "guidance_scale": request.guidance,
-        "generator": torch.Generator().manual_seed(request.seed),
-    }
+    call = {"prompt": request.prompt} | pipeline_call(asdict(request))
     image: Image.Image = pipeline(**family.stock_call(pipeline, call, manifest)).images[0]
     return image
 

@@ -12,7 +12,7 @@ import pytest
 from ortdiffusion import Pipeline, pack_model
 from ortdiffusion.errors import ExportError, InputError
 from ortdiffusion.export import export_model, publish, replace_graph, validate
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers
 from ortdiffusion.export.measure import fp16_peaks
 from ortdiffusion.export.publish import Staging, parts
 from ortdiffusion.export.reference.examples import example_request

@@ -4,13 +4,13 @@ import pytest
 
 from ortdiffusion import add_on_info, model_info
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.reference.ort_process import run_without_torch
+from ortdiffusion.export.reference import ort_process
 from ortdiffusion.messages import as_flag, worded
 
 
 def generate(scratch, folder, **fields):
-    job = {"folder": folder, "provider": "cpu", "requests": [{"prompt": "a dog", **fields}]}
-    run_without_torch("generate", scratch, **job, to=[scratch / "a.png"])
+    requests, files = [{"prompt": "a dog", **fields}], [scratch / "a.png"]
+    ort_process.run_without_torch(scratch, ort_process.generate, folder, "cpu", requests, files)
 
 
 def test_an_error_keeps_its_class_template_and_field(tmp_path):
