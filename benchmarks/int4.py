@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.export.layers.matmul import Module, ModuleWeights
-from ortdiffusion.export.precision.integers import BlockMatmul
+from ortdiffusion.export.layers import Module, ModuleWeights
+from ortdiffusion.export.precision.converted import BlockMatmul
 from ortdiffusion.export.reference.examples import PROMPTS
 from ortdiffusion.export.reference.in_torch import weight_noise
 from ortdiffusion.onnxgraph.builder import Graph

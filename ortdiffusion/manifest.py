@@ -346,7 +346,7 @@ class Manifest:
         """Return the names of the parts that have one of these roles."""
         return [name for name, part in self.parts.items() if part.role in roles]
 
-    def recipe_to_draw(self, folder: Path) -> Recipe:
+    def require_recipe(self, folder: Path) -> Recipe:
         """Return the recipe, or raise if the export can't generate an image by itself."""
         if self.add_on:
             raise ModelError(

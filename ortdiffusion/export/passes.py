@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import onnx
 
-from ortdiffusion.export.layers.plain import RMS_NORM
+from ortdiffusion.export.layers import RMS_NORM
 from ortdiffusion.onnxgraph.builder import FLOAT, FLOAT16, Dimensions, Graph, Upsampler
 from ortdiffusion.onnxgraph.wiring import Wiring, assign
 

@@ -65,7 +65,7 @@ class Model:
 
     @property
     def recipe(self) -> Recipe:
-        return self.manifest.recipe_to_draw(self.folder)
+        return self.manifest.require_recipe(self.folder)
 
     @property
     def denoiser(self) -> str:

@@ -97,7 +97,7 @@ def _read(folder: Path, text_only: bool) -> Manifest:
             "Export its source with `ortdiffusion export`."
         )
     manifest = Manifest.read(folder)
-    is_encoder_needed = not manifest.add_on and VAE_ENCODER in manifest.recipe_to_draw(folder).needs
+    is_encoder_needed = not manifest.add_on and VAE_ENCODER in manifest.require_recipe(folder).needs
     if text_only and (manifest.add_on or is_encoder_needed):
         cause = f"{folder.name} is an inpainting model, which always needs its {VAE_ENCODER}"
         if manifest.add_on:

@@ -6,7 +6,7 @@ import onnxruntime
 import torch
 from onnx import numpy_helper
 
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers
 from ortdiffusion.export.precision.methods import LARGE_DENOISER, LARGE_ENCODER, in_blocks
 from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.onnxgraph.files import store_weights, write_graph

@@ -16,8 +16,7 @@ from PIL import Image, ImageFilter, ImageOps
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.models.family import AddOnSource, kind_among
 from ortdiffusion.export.models.stable_diffusion import unet
 from ortdiffusion.export.networks import Sizes, blocks

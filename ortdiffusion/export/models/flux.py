@@ -11,8 +11,7 @@ import torch
 import transformers
 
 from ortdiffusion.errors import InputError, ModelError
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.layers.rotary import Rotate
 from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
 from ortdiffusion.export.networks import Sizes

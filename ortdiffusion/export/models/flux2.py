@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.layers.rotary import Rotate
 from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
 from ortdiffusion.export.networks import Sizes

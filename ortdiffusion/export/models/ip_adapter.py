@@ -17,8 +17,7 @@ import transformers
 from diffusers.models.embeddings import ImageProjection, IPAdapterPlusImageProjection
 
 from ortdiffusion.errors import DownloadError, ModelError, about
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.models.family import AddOnSource, kind_among
 from ortdiffusion.export.networks import Sizes, clip
 from ortdiffusion.export.networks.network import Network

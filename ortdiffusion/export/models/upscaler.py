@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.models.family import AddOnSource, kind_among
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network

@@ -13,8 +13,7 @@ import torch
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.layers.rotary import pair_rotation
 from ortdiffusion.export.models.family import AddOnSource
 from ortdiffusion.export.models.z_image import Patches, ZImage, positions, z_block

@@ -12,8 +12,7 @@ import torch
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.layers.rotary import Rotate, axis_frequencies, pair_rotation
 from ortdiffusion.export.models.family import FamilySource, transformer_layout, twin_warning
 from ortdiffusion.export.networks import Sizes

@@ -7,8 +7,7 @@ import torch
 import transformers
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors
 from ortdiffusion.export.networks.text_encoder import TextEncoder, example_prompts

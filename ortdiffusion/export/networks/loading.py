@@ -6,7 +6,7 @@ import accelerate
 import torch
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from ortdiffusion.export.layers.matmul import Module, Read
+from ortdiffusion.export.layers import Module, Read
 from ortdiffusion.export.networks.network import Network
 
 # Their parameters are read without a call: a batch norm's statistics, and the last layer of torch's

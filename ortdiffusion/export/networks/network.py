@@ -11,8 +11,7 @@ import diffusers
 import torch
 
 from ortdiffusion.errors import ModelError, first_line
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.reference import DenoiserReference, TorchReference
 from ortdiffusion.export.networks.weights import NetworkWeights

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.layers.rotary import Rotate, Rotation, signed
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ortdiffusion.arrays import Array, Tensors
-from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers import Module
 from ortdiffusion.export.networks import Sizes
 
 TorchTensors: TypeAlias = dict[str, torch.Tensor]

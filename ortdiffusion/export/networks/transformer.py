@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from ortdiffusion.arrays import Array, Tensors
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.layers.rotary import Rotate, angles_at, axis_frequencies, pair_rotation
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.blocks import perceptron

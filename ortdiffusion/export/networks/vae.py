@@ -4,8 +4,7 @@ from typing import ClassVar
 
 import torch
 
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, uniform

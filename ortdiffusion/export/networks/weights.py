@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.layers.matmul import Module
+from ortdiffusion.export.layers import Module
 from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.matching import Match, Parameters, list_some, match_tensors
 from ortdiffusion.export.sources.single_file import FineTune

@@ -12,7 +12,7 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.export.networks.text_encoder import by_token
 from ortdiffusion.export.publish import link_files
 from ortdiffusion.export.reference.examples import PROMPTS, example_request
-from ortdiffusion.export.reference.ort_process import run_without_torch
+from ortdiffusion.export.reference.ort_process import record, run_cases, run_without_torch
 from ortdiffusion.manifest import GRAPH_FILE, MANIFEST_FILE, VALIDATION_IMAGE, Manifest
 
 _OTHER_PROMPT = "a small cat beside a lighthouse, ink drawing"
@@ -39,17 +39,16 @@ def run_trial(present: Path, new: Path, part: str, provider: str, scratch: Path)
 
     requests, runs = _requests(manifest, present, part), []
     for number, request in enumerate(requests):
-        job = {"folder": old, "provider": provider, "requests": [request], "parts": [part]}
-        run_without_torch("record", scratch, **job, to=scratch / f"inputs-{number}")
-        runs.append(sorted(scratch.glob(f"inputs-{number}/*/*.npz")))
+        inputs = scratch / f"inputs-{number}"
+        run_without_torch(scratch, record, old, provider, [request], [part], to=inputs)
+        runs.append(sorted(inputs.glob("*/*.npz")))
     if not all(runs):
         raise InputError(f"No generation runs the {part}, so another graph can't be checked.")
     cases = [{"part": part, "file": GRAPH_FILE, "inputs": path} for run in runs for path in run]
     image_request = None if manifest.kind == "part" else requests[0]
     for folder in (old, new):
         (results := scratch / f"outputs-{folder.name}").mkdir()
-        job = {"folder": folder, "provider": provider, "cases": cases, "request": image_request}
-        run_without_torch("validate", scratch, **job, to=results)
+        run_without_torch(scratch, run_cases, folder, provider, cases, image_request, to=results)
 
     error, largest, numbers = 0.0, 0.0, iter(range(len(cases)))
     for run in runs:

@@ -197,7 +197,7 @@ def list_add_ons() -> list[AddOnInfo]:
 
 
 def info_of(folder: Path, manifest: Manifest) -> ModelInfo:
-    recipe = manifest.recipe_to_draw(folder)
+    recipe = manifest.require_recipe(folder)
     defaults, training = recipe.defaults, recipe.training
     # Batches' file names hold the fingerprint. So that they resume, it leaves out licences, CUDA's
     # variants and the absent parts of a schedule, which the first exports lacked.

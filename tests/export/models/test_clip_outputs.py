@@ -7,7 +7,7 @@ import pytest
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import InputError
 from ortdiffusion.export import export_model, replace_graph
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.onnxgraph.builder import Graph
 from tests.support import flux

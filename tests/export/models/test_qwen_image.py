@@ -13,7 +13,7 @@ from ortdiffusion import Pipeline, Request
 from ortdiffusion.errors import ExportError, InputError, ModelError
 from ortdiffusion.export import ExportOptions, export_model
 from ortdiffusion.export.contents import read_contents
-from ortdiffusion.export.layers.cuda import CudaLayers
+from ortdiffusion.export.layers.tuned import CudaLayers
 from ortdiffusion.export.models.qwen_image.transformer import QwenImageTransformer
 from ortdiffusion.export.reference.examples import PROMPTS
 from ortdiffusion.export.sources.checkpoint import Checkpoint, StoredTensor

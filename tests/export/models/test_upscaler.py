@@ -104,7 +104,7 @@ def test_the_portable_target_at_the_oldest_opset(weights, tmp_path):
 @pytest.mark.parametrize("weights", [esrgan(blocks=1, unshuffle=2), compact()])
 def test_the_channels_last_graph_for_cuda(weights, tmp_path):
     """Spelt out in standard operators, which the CPU has."""
-    from ortdiffusion.export.layers.cuda import CudaLayers
+    from ortdiffusion.export.layers.tuned import CudaLayers
     from ortdiffusion.export.networks import Sizes
     from ortdiffusion.onnxgraph.builder import Graph
     from ortdiffusion.runtime.engine.selection import onnxruntime

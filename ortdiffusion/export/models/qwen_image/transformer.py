@@ -16,8 +16,7 @@ import torch
 from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21KVCache
 
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.layers.rotary import Rotate, axis_frequencies, grid_angles, pair_rotation
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.reference import (

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.reference import TorchTensors
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder

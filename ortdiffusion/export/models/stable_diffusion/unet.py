@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.network import DenoiserNetwork
 from ortdiffusion.export.networks.reference import DenoiserReference, TorchTensors, uniform
