@@ -16,8 +16,7 @@ import transformers
 from diffusers.models.embeddings import ImageProjection, IPAdapterPlusImageProjection
 
 from ortdiffusion.errors import ModelError, about
-from ortdiffusion.export.layers.matmul import Module
-from ortdiffusion.export.layers.plain import Layers
+from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.models.family import AddOnSource
 from ortdiffusion.export.networks import Sizes, blocks, clip
 from ortdiffusion.export.networks.network import Network
