@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ortdiffusion.manifest import VAE_ENCODER
 from ortdiffusion.options import FIELDS, Feature
 from ortdiffusion.request import DEFAULTS
-from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.library.adapter_files import recent_library
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import family_of
@@ -59,7 +59,7 @@ def _lacking(models: Sequence[Model]) -> set[str]:
     """Return the fields of `Request` that would have no effect on these models."""
     base = models[0]
     manifest, conditioning = base.manifest, base.recipe.conditioning
-    family, has_encoder = family_of(base), vae.has_encoder(base)
+    family, has_encoder = family_of(base), base.has_part(VAE_ENCODER)
     is_editable = base.takes_adapters(base.denoiser)
     has: dict[Feature, bool] = {
         "any steps": not base.recipe.training.fixed_times,

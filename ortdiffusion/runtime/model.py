@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ortdiffusion.arrays import Array, Size, Tensors, Values
-from ortdiffusion.errors import InputError, ModelError, SetupError
+from ortdiffusion.errors import InputError, ModelError, SetupError, about, check_whole
 from ortdiffusion.manifest import (
     DATA_FILE,
     GRAPH_FILE,
@@ -22,6 +22,7 @@ from ortdiffusion.manifest import (
     Role,
     variant_of,
 )
+from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph import Edit, reading
 from ortdiffusion.runtime.adapters.active import Adapters
 from ortdiffusion.runtime.adapters.stored_weights import StoredWeights
@@ -74,6 +75,18 @@ class Model:
     def parts_with(self, *roles: Role) -> list[str]:
         """Return the parts with one of these roles that every image needs."""
         return [name for name in self.recipe.needs if self.manifest.parts[name].role in roles]
+
+    def has_part(self, part: str) -> bool:
+        """Return whether an optional part is there. A pack or a user may have removed it."""
+        return part in self.manifest.parts and (self.folder / part).is_dir()
+
+    def check_has_part(self, part: str, purpose: str, field: str | None = None) -> None:
+        if not self.has_part(part):
+            raise ModelError(
+                f"{self.folder} has no {part}, so it can't {purpose}. Export the model again, "
+                "or pack it without --text-only.",
+                field=field,
+            )
 
     def latent_shape(self, size: Size) -> tuple[int, int, int]:
         width, height = size.divided(self.recipe.latents.downscale)
@@ -179,7 +192,7 @@ class Model:
             return
         provider = self.pool.provider
         in_stages = runs_in_stages(self.manifest.parts[part], provider)  # a pack has only those
-        file = STAGE_FILE.format("last") if in_stages else GRAPH_FILE
+        file = _LAST if in_stages else GRAPH_FILE
         file = file_to_open(self.manifest, part, file, provider, is_adapted=True)
         with reading(self.folder / part / file) as graph:
             graph.sites()
@@ -250,6 +263,12 @@ def runs_in_stages(part: Part, provider: Provider) -> bool:
     # Without device buffers, features would cross to the host and back between stages.
     stays_on_device = provider.device is not None or not provider.is_gpu
     return part.has_stages and part.cfg == "host" and stays_on_device
+
+
+@about("threads")
+def check_threads(threads: int | None) -> None:
+    if threads is not None:
+        check_whole(option("threads"), threads, 1, 1024)
 
 
 def check_runs_here(model: Model) -> None:

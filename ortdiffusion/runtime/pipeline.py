@@ -17,7 +17,6 @@ from ortdiffusion.errors import (
     OrtDiffusionError,
     about,
     check_choice,
-    check_whole,
 )
 from ortdiffusion.interop.prompts import first_change, take_tags
 from ortdiffusion.manifest import Manifest
@@ -41,11 +40,11 @@ from ortdiffusion.runtime.generation.loop import generate
 from ortdiffusion.runtime.generation.plan import RunPlan, plan_run
 from ortdiffusion.runtime.library import ModelInfo, fingerprints_of, info_of, locate, read_manifest
 from ortdiffusion.runtime.memory import check_each_fits, fit_together, has_room, make_room_for
-from ortdiffusion.runtime.model import Model, check_runs_here
+from ortdiffusion.runtime.model import Model, check_runs_here, check_threads
 from ortdiffusion.runtime.models import FAMILIES, family_of
 from ortdiffusion.runtime.models.family import Prompt
 from ortdiffusion.runtime.results import Result, Step
-from ortdiffusion.runtime.safety import Filter, callers_filters, checker_filters
+from ortdiffusion.runtime.safety import Filter, callers_filters, distinct_checkers, is_flagged
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 
 log = logging.getLogger(__name__)
@@ -83,9 +82,7 @@ class Pipeline:
         safety_filter: Filter | None = None,
     ) -> None:
         own_filters = callers_filters(safety_filter)
-        if threads is not None:
-            with about("threads"):
-                check_whole("threads", threads, 1, 1024)
+        check_threads(threads)
         overrides = Overrides(dict(provider_options or {}), dict(session_options or {}))
         find = partial(locate, on_download=on_download, cancel=cancel)
         folders = [find(model, revision=revision)]
@@ -111,7 +108,8 @@ class Pipeline:
             self._pool.low_memory = not fit_together(models)
         self._model, self._models, self._threads = models[0], models, threads
         self._fingerprints = fingerprints_of(models[:1])  # which every request's record has
-        self._filters = checker_filters(models) + own_filters
+        checkers = [partial(is_flagged, owner, part) for owner, part in distinct_checkers(models)]
+        self._filters: list[Filter] = [*checkers, *own_filters]
         self._adapters = AdapterCache(models, lora_folder, embedding_folder)
         self._may_save_memory = low_memory is None
         self._worker, self._closed, self._closing = Worker(), threading.Event(), threading.Lock()
@@ -182,8 +180,7 @@ class Pipeline:
 
         Each network does its work for all of them in turn, so `low_memory` loads it only once.
         """
-        self._check_open()
-        cancellation = Cancellation(self._closed, cancel)
+        cancellation = self._cancellation(cancel)
         runs = {n: self._steps(as_request(request, {})) for n, request in enumerate(requests)}
         outcomes: dict[int, Result | OrtDiffusionError] = {}
         while unfinished := [number for number in runs if number not in outcomes]:
@@ -264,8 +261,7 @@ class Pipeline:
     ) -> "Stream":
         arrays, filters = CallerArrays.take(options), callers_filters(safety_filter)
         start = partial(self._plan, as_request(request, options), arrays, filters)
-        self._check_open()
-        cancellation = Cancellation(self._closed, cancel)
+        cancellation = self._cancellation(cancel)
         return Stream(self._run(start, cancellation), self._run, cancellation, hands_over)
 
     def _plan(self, request: Request, arrays: CallerArrays, filters: list[Filter]) -> RunPlan:
@@ -292,14 +288,13 @@ class Pipeline:
         yield from generate(self._plan(request, CallerArrays(), []))
 
     def _run(self, job: Callable[[], T], cancellation: Cancellation | None = None) -> T:
-        if cancellation is None:
-            self._check_open()
-            cancellation = Cancellation(self._closed)
+        cancellation = cancellation or self._cancellation()
         return self._worker.run(partial(self._pool.run_job, cancellation, job), cancellation)
 
-    def _check_open(self) -> None:
+    def _cancellation(self, cancel: threading.Event | None = None) -> Cancellation:
         if self._closed.is_set():
             raise ClosedError("This pipeline is closed. Open a new one.")
+        return Cancellation(self._closed, cancel)
 
     def _unload(self) -> None:
         self._adapters.choose(())

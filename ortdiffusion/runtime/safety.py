@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.arrays import Array
+from ortdiffusion.arrays import Array, to_unit_pixels
 from ortdiffusion.errors import GenerationError, ModelError, check_function, first_line
 from ortdiffusion.imaging.transparency import on_white
 from ortdiffusion.runtime.model import Model
@@ -47,11 +47,7 @@ def clip_input(image: Image.Image, side: int) -> Array:
         x, y = (image.width - short) // 2, (image.height - short) // 2
         middle = image.crop((x, y, x + short, y + short))
         square = middle.resize((side, side), Image.Resampling.BICUBIC)
-    return (np.asarray(square, np.float32) / 255).transpose(2, 0, 1)[None]
-
-
-def checker_filters(models: list[Model]) -> list[Filter]:
-    return [partial(is_flagged, model, part) for model, part in distinct_checkers(models)]
+    return to_unit_pixels(square)
 
 
 def callers_filters(safety_filter: Filter | None) -> list[Filter]:

@@ -53,7 +53,7 @@ class PromptTokenizer:
         """Return one or more rows for CLIP, each with its start and end tokens and its padding."""
         size = self._tokenization.length - 2
         tokens = [
-            [token for fragment in passage for token in self._weighted(fragment, embeddings)]
+            [token for fragment in passage for token in self.tokens(fragment, embeddings)]
             for passage in passages
         ]
         if not only_one:
@@ -65,15 +65,15 @@ class PromptTokenizer:
             known = [token.id for token in rest[:size] if token.id >= 0]
             text = self._tokenizer.decode(known).replace("</w>", " ")
             _warn_truncated(len(joined) + 2, size + 2, text)
-        return [self.row(joined[:size])]
+        return [self.row(joined)]
 
     def row(self, tokens: list[Token]) -> list[Token]:
-        """Add the start and end tokens, and the padding."""
+        """Return the tokens that fit in a row, with the start and end tokens and the padding."""
         start, end = map(Token, self._tokenizer.encode("").ids)
-        padding = [Token(self._tokenization.pad_id)] * (self._tokenization.length - 2 - len(tokens))
-        return [start, *tokens, end, *padding]
+        size, pad = self._tokenization.length - 2, Token(self._tokenization.pad_id)
+        return [start, *tokens[:size], end, *[pad] * (size - len(tokens))]
 
-    def _weighted(self, fragment: Fragment, embeddings: Embeddings | None) -> Iterator[Token]:
+    def tokens(self, fragment: Fragment, embeddings: Embeddings | None) -> Iterator[Token]:
         for piece in embeddings.split(fragment.text) if embeddings else [fragment.text]:
             if isinstance(piece, str):
                 yield from (Token(i, fragment.weight) for i in self.encode(piece))

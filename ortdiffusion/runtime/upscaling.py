@@ -9,13 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from ortdiffusion.errors import (
-    InputError,
-    ModelError,
-    about,
-    check_function,
-    check_whole,
-)
+from ortdiffusion.errors import InputError, ModelError, about, check_function
 from ortdiffusion.imaging import ImageLike, reading
 from ortdiffusion.imaging.frames import TIMING_KEYS, check_format_holds, frame_numbers, read_frames
 from ortdiffusion.interop.metadata import Metadata
@@ -25,7 +19,7 @@ from ortdiffusion.runtime.engine.providers import providers_for
 from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.engine.worker import Cancellation, Worker, start_provider
 from ortdiffusion.runtime.library import locate, read_manifest
-from ortdiffusion.runtime.model import Model, check_runs_here
+from ortdiffusion.runtime.model import Model, check_runs_here, check_threads
 from ortdiffusion.runtime.models.upscaler import scale_of, upscaled
 from ortdiffusion.runtime.results import check_format, encoded, save_image
 
@@ -70,9 +64,7 @@ def upscale(
     """
     checked_field("image", image)
     check_function("on_progress", on_progress)
-    if threads is not None:
-        with about("threads"):
-            check_whole("threads", threads, 1, 1024)
+    check_threads(threads)
     check_format(image_format)
     with about("image"), reading(image) as original:
         _check_animation_size(original, len(frame_numbers(original)), 1)

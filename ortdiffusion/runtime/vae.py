@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 
 from ortdiffusion.arrays import Array, to_image
-from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import VAE_DECODER, VAE_ENCODER
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.vae_tiling import run_vae
@@ -35,21 +34,8 @@ class Encoded:
         return self.mean if self.deviation is None else self.mean + self.deviation * noise()
 
 
-def has_encoder(model: Model) -> bool:
-    return (model.folder / VAE_ENCODER).is_dir()
-
-
-def check_has_encoder(model: Model, purpose: str, field: str | None = None) -> None:
-    if not has_encoder(model):
-        raise ModelError(
-            f"{model.folder} has no {VAE_ENCODER}, so it can't {purpose}. Export the model again, "
-            "or pack it without --text-only.",
-            field=field,
-        )
-
-
 def encode(model: Model, pixels: Array) -> Encoded:
-    check_has_encoder(model, "start from an image")
+    model.check_has_part(VAE_ENCODER, "start from an image")
     if model.recipe.latents.has_alpha and pixels.shape[1] == 3:  # they are opaque
         pixels = np.concatenate([pixels, np.ones_like(pixels[:, :1])], 1)
     scale, shift = _scale_and_shift(model, VAE_ENCODER)

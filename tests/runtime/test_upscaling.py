@@ -404,7 +404,7 @@ def test_progress_and_cancelling(compact, runs):
         ("absent.png", {}, "Can't read absent.png"),
         (np.zeros((8, 8, 3)), {}, "a path or a PIL image"),
         (GREY, {"model": "demo"}, "demo isn't an upscaler"),
-        (GREY, {"threads": 0}, "threads must be"),
+        (GREY, {"threads": 0}, "`threads` must be"),
         (GREY, {"on_progress": 3}, "on_progress must be"),
     ],
 )

@@ -10,11 +10,10 @@ from PIL import Image
 from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError, about
 from ortdiffusion.interop.prompts import prompt_at_each_step
-from ortdiffusion.manifest import Recipe
+from ortdiffusion.manifest import VAE_ENCODER, Recipe
 from ortdiffusion.messages import Message, option, warn
 from ortdiffusion.options import FIELDS, MAX_SIDE, MAX_STEPS, check_needs
 from ortdiffusion.request import MAX_TOTAL_PIXELS, Request, as_request, check_side
-from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.generation.inputs import (
     CallerArrays,
     check_embeds_stand_alone,
@@ -104,7 +103,7 @@ def plan_run(models: Sequence[Model], given: Request, prompt: str, arrays: Calle
     groups = [kind(base, given, exports[kind.field]) for kind in kinds]
     references, reference_size = read_references(base, given)
     if source or references:
-        vae.check_has_encoder(base, "start from an image", "image" if source else "reference")
+        base.check_has_part(VAE_ENCODER, "start from an image", "image" if source else "reference")
     sizing_image = source or next(filter(None, (group.sizing_image() for group in groups)), None)
     size = _size(given, base, sizing_image, reference_size, arrays)
     request = _filled(given, models, size, groups)
@@ -165,7 +164,7 @@ def _check_hires(request: Request, models: Sequence[Model]) -> None:
         )
     if request.upscaler != LATENT:
         purpose = f"refine an enlarged image, except with {option('upscaler', LATENT)}"
-        vae.check_has_encoder(models[0], purpose, "hires")
+        models[0].check_has_part(VAE_ENCODER, purpose, "hires")
 
 
 def _size(

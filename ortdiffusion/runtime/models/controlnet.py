@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.arrays import Array, Size, Tensors, Values
+from ortdiffusion.arrays import Array, Size, Tensors, Values, to_unit_pixels
 from ortdiffusion.errors import InputError, SetupError, about, install_command, suggestion
 from ortdiffusion.imaging import ImageLike, read_map, read_picture
 from ortdiffusion.imaging.masks import as_edge_map
@@ -25,9 +25,6 @@ from ortdiffusion.request import Request, canny_thresholds
 from ortdiffusion.runtime.model import Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models.family import AddOnGroup, AddOnUse, Rows, misfit
 from ortdiffusion.runtime.source_image import SourceImage
-
-if TYPE_CHECKING:
-    pass
 
 _SAME_SHAPE = 1.05  # an image that is stretched less than this goes unremarked
 # A ControlNet's weights don't say what it follows, but its mode or its name often does.
@@ -166,16 +163,16 @@ class _AddResiduals:
     residuals: tuple[_Residual, ...]
     count: int  # of ControlNets
 
-    def apply(self, editor: "GraphEditor") -> None:
+    def apply(self, editor: GraphEditor) -> None:
         added, op = editor.added, editor.added.op
-        for reader in sorted(editor.sites.keys() & {each.reader for each in self.residuals}):
+        for reader in sorted(editor.sites.keys() & {r.reader for r in self.residuals}):
             site, padded = editor.sites[reader], []
-            for each in (each for each in self.residuals if each.reader == reader):
-                sides = (f"control.{side}_{each.level}" for side in ("height", "width"))
-                shape: list[int | str] = ["control.batch", each.channels, *sides]
-                inputs = [added.input(_input_name(n, each), shape) for n in range(self.count)]
-                spare = site.shape[1] - each.channels
-                before, after = (0, spare) if each.name == _MIDDLE else (spare, 0)
+            for residual in (r for r in self.residuals if r.reader == reader):
+                sides = (f"control.{side}_{residual.level}" for side in ("height", "width"))
+                shape: list[int | str] = ["control.batch", residual.channels, *sides]
+                inputs = [added.input(_input_name(n, residual), shape) for n in range(self.count)]
+                spare = site.shape[1] - residual.channels
+                before, after = (0, spare) if residual.name == _MIDDLE else (spare, 0)
                 total = reduce(partial(op, "Add"), inputs)
                 padded.append(op("Pad", total, [0, before, 0, 0, 0, after, 0, 0]))
             total = added.cast(reduce(partial(op, "Add"), padded), FLOAT, site.x_type)
@@ -205,8 +202,7 @@ def _encode_hint(use: Control) -> Tensors:
     if use.mode is not None:
         count = use.export.manifest.parts[CONTROLNET].interface["control_type"]
         modes["control_type"] = np.eye(count, dtype=np.float32)[[use.mode]]
-    pixels = (np.asarray(use.image, np.float32) / 255).transpose(2, 0, 1)[None]
-    return modes | use.export.run(HINT_ENCODER, {"image": pixels, **modes})
+    return modes | use.export.run(HINT_ENCODER, {"image": to_unit_pixels(use.image), **modes})
 
 
 def _row_scales(rows: Rows, export: Model, scale: float) -> Array:

@@ -6,12 +6,12 @@ import numpy as np
 from PIL import Image
 
 from ortdiffusion.arrays import Size, Tensors
+from ortdiffusion.interop.prompts import Fragment
 from ortdiffusion.messages import warn
 from ortdiffusion.runtime.adapters.keys import Naming
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models.family import Canvas, Conditions, Family, Prompt, References
 from ortdiffusion.runtime.models.two_stream import black_forest_names, token_conditions
-from ortdiffusion.runtime.tokenizer import Token
 
 _CLIP, _T5 = "text_encoder", "text_encoder_2"
 _MOST_SHOWN = 20  # characters in a warning
@@ -61,11 +61,8 @@ def _encode(model: Model, prompt: Prompt) -> Tensors:
 def _clip_ids(model: Model, text: str) -> tuple[int, ...]:
     """Return as much as fits in one row. The rest needs no warning, since T5 reads it."""
     tokenizer, words = model.tokenizer(_CLIP), model.adapters.embeddings.get(_CLIP)
-    ids: list[int] = []
-    for piece in words.split(text) if words else [text]:
-        ids += tokenizer.encode(piece) if isinstance(piece, str) else piece
-    room = len(tokenizer.row([])) - 2
-    return tuple(token.id for token in tokenizer.row([Token(i) for i in ids[:room]]))
+    tokens = list(tokenizer.tokens(Fragment(text), words))
+    return tuple(token.id for token in tokenizer.row(tokens))
 
 
 def _t5_ids(model: Model, prompt: Prompt) -> tuple[int, ...]:

@@ -10,13 +10,7 @@ from ortdiffusion.arrays import Size, Tensors
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.runtime.adapters.keys import Naming
 from ortdiffusion.runtime.model import Model
-from ortdiffusion.runtime.models.family import (
-    Canvas,
-    Conditions,
-    Family,
-    Prompt,
-    References,
-)
+from ortdiffusion.runtime.models.family import Canvas, Conditions, Family, Prompt, References
 from ortdiffusion.runtime.models.two_stream import black_forest_names, token_conditions
 
 _FRAMES_APART = 10

@@ -3,22 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ortdiffusion.arrays import Tensors, Values
 from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES
 from ortdiffusion.onnxgraph import FLOAT
-from ortdiffusion.onnxgraph.editor import GraphEditor
+from ortdiffusion.onnxgraph.editor import Additions, GraphEditor
 from ortdiffusion.onnxgraph.wiring import attributes_of
 from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models.family import AddOnGroup, AddOnUse, Rows, misfit
 from ortdiffusion.runtime.safety import clip_input
-
-if TYPE_CHECKING:
-    from ortdiffusion.onnxgraph.editor import Additions
 
 _CLIP_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)[:, None, None]
 _CLIP_DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)[:, None, None]
@@ -75,7 +72,7 @@ class _AttendToImages:
     blocks: tuple[_Block, ...]
     tokens: tuple[int, ...]  # of each adapter
 
-    def apply(self, editor: "GraphEditor") -> None:
+    def apply(self, editor: GraphEditor) -> None:
         added, sites = editor.added, editor.sites
         numbers = {block.name + _QUERY: number for number, block in enumerate(self.blocks)}
         queries = {site.y: site for layer, site in sites.items() if layer in numbers}
@@ -88,7 +85,7 @@ class _AttendToImages:
             out = sites[self.blocks[number].name + _OUT]
             editor.add_to(out.x, added.cast(total, FLOAT, out.x_type))
 
-    def _attend(self, added: "Additions", number: int, query: str, heads: int) -> str:
+    def _attend(self, added: Additions, number: int, query: str, heads: int) -> str:
         """Return the sum of an attention for each adapter. Its scale is in its values."""
         op, width = added.op, self.blocks[number].width
 
@@ -113,7 +110,7 @@ def _input_name(adapter: int, output: str) -> str:
     return f"ip.{adapter}.{output}"
 
 
-def _head_counts(editor: "GraphEditor", queries: Sequence[str]) -> dict[str, int]:
+def _head_counts(editor: GraphEditor, queries: Sequence[str]) -> dict[str, int]:
     """Follow each query to its attention, since only that says how many heads there are."""
     origins, heads = {query: query for query in queries}, dict[str, int]()
     for node in editor.wiring.nodes:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ortdiffusion.arrays import Array, Size, Tensors, Values, to_pixels
-from ortdiffusion.errors import InputError, ModelError, size_text
+from ortdiffusion.errors import InputError, size_text
 from ortdiffusion.imaging import read_picture
 from ortdiffusion.manifest import cache_names
 from ortdiffusion.messages import warn
@@ -60,12 +60,7 @@ def _encode(model: Model, prompt: Prompt) -> Tensors:
 
 def _features(model: Model, prompt: Prompt) -> Array:
     """Return the tokens of all references, which the vision encoder sees on white."""
-    if _VISION not in model.manifest.parts or not (model.folder / _VISION).is_dir():
-        raise ModelError(
-            f"{model.folder} has no {_VISION}, so it can't read references. "
-            "Export the model again, or pack it without --text-only.",
-            field="reference",
-        )
+    model.check_has_part(_VISION, "read references", "reference")
     shared = {} if prompt.shared is None else prompt.shared
     if not shared:
         pixels = (to_pixels(read_picture(image)) for image in prompt.references)

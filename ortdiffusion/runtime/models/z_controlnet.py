@@ -9,20 +9,17 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from ortdiffusion.arrays import Array, Tensors, Values, to_pixels
-from ortdiffusion.manifest import CONTROLNET, GRAPH_FILE, HINT_ENCODER
+from ortdiffusion.manifest import CONTROLNET, GRAPH_FILE, HINT_ENCODER, VAE_ENCODER
 from ortdiffusion.onnxgraph.editor import GraphEditor
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.model import FIRST, Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models.controlnet import ControlNets
 from ortdiffusion.runtime.models.family import Rows, misfit
-
-if TYPE_CHECKING:
-    pass
 
 _REFINER = "control_refiner"  # a part, which version 2.0 lacks
 _CONTROL, _REFINED = "control.tokens", "control.refined"
@@ -38,7 +35,7 @@ class ZImageControlNets(ControlNets):
 
     @staticmethod
     def edit(model: Model, exports: Sequence[Model]) -> "_AddHints":
-        vae.check_has_encoder(model, "read a ControlNet's image")
+        model.check_has_part(VAE_ENCODER, "read a ControlNet's image")
         model.check_takes_adapters(model.denoiser)
         for export in exports:
             if reason := _why_it_does_not_fit(model, export):
@@ -119,7 +116,7 @@ class _AddHints:
     hints: tuple[tuple[str, str], ...]  # each new input, and the block that it follows
     batch: int
 
-    def apply(self, editor: "GraphEditor") -> None:
+    def apply(self, editor: GraphEditor) -> None:
         added = editor.added
         for block in dict.fromkeys(block for _, block in self.hints):
             if site := editor.sites.get(block + _LAST_LAYER):  # or it is in another stage
@@ -135,7 +132,7 @@ class _Embedders:
 
     name: ClassVar[str] = "embedders"
 
-    def apply(self, editor: "GraphEditor") -> None:
+    def apply(self, editor: GraphEditor) -> None:
         time = editor.sites["noise_refiner.0.adaLN_modulation.0"].x
         editor.cut_to(_inputs_of(editor, _NOISE_REFINER) | {_TIME: time})
 
@@ -146,12 +143,12 @@ class _Refiners(_AddHints):
 
     name: ClassVar[str] = "refiners"
 
-    def apply(self, editor: "GraphEditor") -> None:
+    def apply(self, editor: GraphEditor) -> None:
         super().apply(editor)
         editor.cut_to(_inputs_of(editor, _LAYERS))
 
 
-def _inputs_of(editor: "GraphEditor", blocks: str) -> dict[str, str]:
+def _inputs_of(editor: GraphEditor, blocks: str) -> dict[str, str]:
     return {_TOKENS: editor.read_by(f"{blocks}.0.attention_norm1"), _ANGLES: editor.read_by(blocks)}
 
 

@@ -10,6 +10,7 @@ from ortdiffusion import aliases
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
 from ortdiffusion.manifest import Training
+from ortdiffusion.messages import Message, option
 from ortdiffusion.runtime.sampling.schedules import CURVES, SPACINGS
 
 log = logging.getLogger(__name__)
@@ -184,14 +185,14 @@ def describe_scheduler(name: str, settings: Mapping[str, Any]) -> str:
 
 def warn_of_inexact(given: str, unmet: Mapping[str, Any], sampler: str) -> None:
     own, _ = aliases.sampler_and_schedule(given)
-    is_offered = own in aliases.SAMPLERS and given not in SAMPLER_OF
-    log.warning(
-        "The model's scheduler (%s) has no exact match among an export's defaults. The default "
-        "becomes %s, so images will differ from those of the original.%s",
-        describe_scheduler(given, unmet),
-        sampler,
-        f" To follow it, generate with --sampler {own}." * is_offered,
+    template = (
+        f"The model's scheduler ({describe_scheduler(given, unmet)}) has no exact match among an "
+        f"export's defaults. The default becomes {sampler}, so images will differ from those of "
+        "the original."
     )
+    if own in aliases.SAMPLERS and given not in SAMPLER_OF:
+        template += f" To follow it, generate with {option('sampler', own)}."
+    log.warning(Message(template, "sampler"))
 
 
 def _cumulative_alphas(config: dict[str, Any]) -> Array:

@@ -163,7 +163,7 @@ def test_a_folder_without_a_counterpart_draws_with_the_nearest(small, caplog, cl
 
 def test_a_sampler_that_cannot_be_validated_is_named(caplog):
     read_scheduler(saved("DPMSolverMultistep") | {"_class_name": "DPMSolverSDEScheduler"})
-    assert "generate with --sampler dpmpp-sde" in caplog.text
+    assert 'generate with `sampler="dpmpp-sde"`' in caplog.text
 
 
 def without(config, key):
