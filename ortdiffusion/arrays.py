@@ -35,12 +35,13 @@ def to_image(pixels: Array) -> Image.Image:
 
 def to_pixels(image: Image.Image) -> Array:
     """Return the image as [1, channels, height, width], from -1 to 1."""
-    return to_unit_pixels(image) * 2 - 1
+    pixels: Array = to_unit_pixels(image) * 2 - 1
+    return pixels
 
 
 def to_unit_pixels(image: Image.Image) -> Array:
     """Return the image as [1, channels, height, width], from 0 to 1."""
-    return np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 255
+    return (np.asarray(image, np.float32) / 255).transpose(2, 0, 1)[None]
 
 
 def require_finite(values: Array, stage: str, remedy: str) -> None:

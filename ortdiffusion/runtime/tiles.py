@@ -1,12 +1,27 @@
 """Running an image-to-image function on overlapping tiles, all of one shape."""
 
 import math
-from collections.abc import Callable
-from itertools import pairwise, product
+from collections.abc import Callable, Iterator
+from itertools import pairwise, product, starmap
+from typing import NamedTuple
 
 import numpy as np
 
 from ortdiffusion.arrays import Array
+
+
+class Tile(NamedTuple):
+    rows: range
+    columns: range
+
+    def slices(self, scale: int) -> tuple[slice, slice]:
+        """Return the tile's place in a map that has `scale` values along each unit's side."""
+        return _scaled(self.rows, scale), _scaled(self.columns, scale)
+
+    def within(self, outer: "Tile") -> "Tile":
+        """Return the tile's place, counted from the corner of one around it."""
+        pairs = zip(self, outer, strict=True)
+        return Tile(*(range(own.start - rim.start, own.stop - rim.start) for own, rim in pairs))
 
 
 def in_tiles(
@@ -16,7 +31,7 @@ def in_tiles(
     height, width = (side // scale_in for side in values.shape[2:])
     total: Array | None = None
     for (rows, row_weights), (columns, column_weights) in product(
-        _spans(height, tile, scale_out), _spans(width, tile, scale_out)
+        _faded_spans(height, tile, scale_out), _faded_spans(width, tile, scale_out)
     ):
         piece = function(values[..., _scaled(rows, scale_in), _scaled(columns, scale_in)])
         if total is None:
@@ -27,15 +42,20 @@ def in_tiles(
     return total
 
 
-def spans_with_margins(length: int, tile: int, margin: int, unit: int) -> list[tuple[slice, slice]]:
-    """Return tiles along one side, each with the part to keep of it, times `unit`.
+def with_margins(height: int, width: int, tile: int, margin: int) -> list[tuple[Tile, Tile]]:
+    """Return equal tiles, each with the part to keep of it.
 
-    The kept parts cover the side once, and lie at least `margin` from any rim inside the image.
+    The kept parts cover the image once, and lie at least `margin` from any rim inside the image.
     """
-    spans = _equal_spans(length, tile, 2 * margin)
-    cuts = [0, *((one.stop + other.start) // 2 for one, other in pairwise(spans)), length]
-    kept = (range(*ends) for ends in pairwise(cuts))
-    return [(_scaled(a, unit), _scaled(b, unit)) for a, b in zip(spans, kept, strict=True)]
+    rows, columns = (_equal_spans(side, tile, 2 * margin) for side in (height, width))
+    tiles = starmap(Tile, product(rows, columns))
+    kept = starmap(Tile, product(_without_overlap(rows), _without_overlap(columns)))
+    return list(zip(tiles, kept, strict=True))
+
+
+def _without_overlap(spans: list[range]) -> Iterator[range]:
+    middles = ((one.stop + other.start) // 2 for one, other in pairwise(spans))
+    return starmap(range, pairwise([0, *middles, spans[-1].stop]))
 
 
 def _equal_spans(length: int, tile: int, overlap: int) -> list[range]:
@@ -45,7 +65,7 @@ def _equal_spans(length: int, tile: int, overlap: int) -> list[range]:
     return [range(start, start + size) for start in starts]
 
 
-def _spans(length: int, tile: int, scale: int) -> list[tuple[range, Array]]:
+def _faded_spans(length: int, tile: int, scale: int) -> list[tuple[range, Array]]:
     """Return equal tiles along one side, with weights that add up to one where they overlap."""
     overlap = tile // 4
     spans = _equal_spans(length, tile, overlap)

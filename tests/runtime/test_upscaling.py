@@ -18,9 +18,9 @@ from ortdiffusion import upscale
 from ortdiffusion.errors import CancelledError, InputError, OutOfMemoryError
 from ortdiffusion.imaging import read_picture
 from ortdiffusion.interop.metadata import read_record
+from ortdiffusion.runtime import upscaling
 from ortdiffusion.runtime.engine.sessions import Session
-from ortdiffusion.runtime.models import upscaler
-from ortdiffusion.runtime.tiles import spans_with_margins
+from ortdiffusion.runtime.tiles import with_margins
 from tests.interop.test_foreign import COMFY, INVOKE, LINE, SWARM
 from tests.support import image_files as files
 from tests.support.measures import psnr
@@ -82,17 +82,17 @@ def write_deep(folder):
 def test_equal_tiles_agree_with_the_whole(small, exported, monkeypatch, runs, write, weights, size):
     model, image = exported(small(write), **QUICK), photo(*size)
     whole = upscalers.upscale(upscalers.esrgan(**weights), image)
-    monkeypatch.setattr(upscaler, "TILE", 64)
+    monkeypatch.setattr(upscaling, "TILE", 64)
     assert psnr(enlarged(image, model).image, whole) > 50
     assert (len(runs), len(set(runs))) == (6, 1)
-    monkeypatch.setattr(upscaler, "MARGIN", 0)
+    monkeypatch.setattr(upscaling, "MARGIN", 0)
     assert psnr(enlarged(image, model).image, whole) < 50
 
 
 @pytest.mark.parametrize("tile", [48, 113, 256])
 def test_tiles_cover_any_length_once_and_keep_their_margins(tile):
     for length in (*range(1, 700), 2048, 8191):
-        spans = spans_with_margins(length, tile, 16, 1)
+        spans = [(whole.rows, kept.rows) for whole, kept in with_margins(length, 1, tile, 16)]
         assert [kept.start for _, kept in spans] + [length] == [0] + [k.stop for _, k in spans]
         (size,) = {span.stop - span.start for span, _ in spans}
         assert size <= tile

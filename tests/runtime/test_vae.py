@@ -9,7 +9,7 @@ from ortdiffusion import Pipeline
 from ortdiffusion.errors import OutOfMemoryError
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.tiles import in_tiles
-from ortdiffusion.runtime.vae_tiling import TILE, SharedNorms
+from ortdiffusion.runtime.vae import TILE, SharedNorms
 from tests.support.paths import DEMO_SOURCE, FIXTURES
 from tests.support.runs import whole_and_tiled
 

@@ -1,6 +1,7 @@
 """A model's denoiser as samplers call it: with guidance, inpainting, add-ons and forecasts."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
@@ -13,13 +14,12 @@ from ortdiffusion.errors import InputError, size_text
 from ortdiffusion.manifest import GRAPH_FILE, GUIDED_GRAPH_FILE
 from ortdiffusion.messages import option
 from ortdiffusion.runtime import vae
-from ortdiffusion.runtime.generation.initial_latents import InitialLatents
 from ortdiffusion.runtime.generation.plan import Pass, RunPlan, takes_negative
 from ortdiffusion.runtime.model import Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models import family_of
 from ortdiffusion.runtime.models.family import Canvas, Prompt, Rows
 from ortdiffusion.runtime.sampling.forecast import Forecast
-from ortdiffusion.runtime.sampling.samplers import PREDICTIONS, SAMPLERS
+from ortdiffusion.runtime.sampling.samplers import PREDICTIONS, SAMPLERS, Draw
 from ortdiffusion.runtime.sampling.schedules import Level
 
 MAX_EMBEDS_BYTES = 5 * 10**8
@@ -79,6 +79,33 @@ class EncodedPass:
         if self._zeroes_negative and not self._negative:
             return [positive, {name: np.zeros_like(values) for name, values in positive.items()}]
         return [positive, self._negative or self._encoded[negative]]
+
+
+@dataclass(frozen=True)
+class InitialLatents:
+    """One image's first latents, and what inpainting keeps of the source image."""
+
+    latents: Array
+    noise: Array  # what was added to them
+    more_noise: Draw  # the rest of this image's stream, for the sampler
+    source: Array | None
+    mask: Array | None  # true for each latent that is repainted
+    mask_channels: Array | None  # the mask and the masked source, for an inpainting model
+
+    def for_model(self, model: Model) -> "InitialLatents":
+        """Keep the mask as channels for an inpainting model, or else to restore the source."""
+        if model.recipe.is_inpainting:
+            return replace(self, mask=None)
+        return replace(self, mask_channels=None)
+
+    def with_mask_channels(self, x: Array) -> Array:
+        return x if self.mask_channels is None else np.concatenate([x, self.mask_channels], 1)
+
+    def restore_unmasked(self, x: Array, sigma: float) -> Array:
+        """Put the source outside the mask, as noisy as the rest. The first step needs none."""
+        if self.mask is None or self.source is None or x is self.latents:
+            return x
+        return np.where(self.mask, x, self.source + sigma * self.noise)
 
 
 class _BoundGraph(NamedTuple):

@@ -10,18 +10,23 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ortdiffusion.arrays import Array, require_finite, to_image
+from ortdiffusion.arrays import Array, require_finite, to_image, to_pixels
 from ortdiffusion.errors import FlaggedError, flagged_text
 from ortdiffusion.messages import collecting, warn
 from ortdiffusion.request import Request
 from ortdiffusion.runtime import vae
-from ortdiffusion.runtime.generation.denoiser import EncodedPass, GuidedDenoiser
-from ortdiffusion.runtime.generation.initial_latents import InitialLatents, initial_latents
+from ortdiffusion.runtime.generation.denoiser import EncodedPass, GuidedDenoiser, InitialLatents
 from ortdiffusion.runtime.generation.plan import Pass, RunPlan
 from ortdiffusion.runtime.results import Result, Step
 from ortdiffusion.runtime.safety import flag_images
+from ortdiffusion.runtime.sampling.noise import NOISES
 from ortdiffusion.runtime.sampling.samplers import signal_scale
-from ortdiffusion.runtime.source_image import SourceImage
+from ortdiffusion.runtime.source_image import SourceImage, refuse_empty_mask
+from ortdiffusion.runtime.upscaling import LATENT, resized_latents, upscaled
+
+# Up to this, diffusers reads a latent's mask from its first pixel, and beyond from its middle.
+_CORNER_DOWNSCALE = 8
+_LANCZOS = Image.Resampling.LANCZOS
 
 
 def generate(plan: RunPlan, hands_over: bool = False) -> Iterator[Step | None]:
@@ -60,8 +65,7 @@ class _Run:
         plan, request, count = self._plan, self._plan.request, self._plan.request.count
         seeds = [(request.seed + offset) % 2**64 for offset in range(count)]
         with self._timed("encode"):
-            first_pass = plan.passes[0]
-            starts = initial_latents(request, first_pass, seeds, plan.source, plan.arrays.latents)
+            starts = _initial_latents(plan, plan.passes[0], seeds, plan.source)
         size, outputs = 1 if hands_over else count, list[_Output]()
         for first in range(0, count, size):
             group = slice(first, first + size)
@@ -87,7 +91,7 @@ class _Run:
         plan, latents = self._plan, [start.latents for start in starts]
         self._group_end += self._steps_per_image * len(seeds)
         for pass_ in plan.passes:
-            if pass_.enlarger:
+            if pass_.is_hires:
                 starts = yield from self._enlarge(pass_, seeds, latents)
                 latents = [start.latents for start in starts]
             latents = yield from self._denoise(pass_, starts, latents)
@@ -130,21 +134,22 @@ class _Run:
         self, pass_: Pass, seeds: list[int], latents: list[Array]
     ) -> Generator[None, None, list[InitialLatents]]:
         """Return where the hires pass starts: each image, enlarged, under its own seed's noise."""
-        assert pass_.enlarger is not None
+        plan, size = self._plan, pass_.size
         origins: list[Array] | list[SourceImage]
         yield None
-        if pass_.enlarger.is_latent:
+        if plan.request.upscaler == LATENT:
             with self._timed("upscale"):
-                origins = list(map(pass_.enlarger.latents, latents))
+                origins = [resized_latents(pass_.model, x, size) for x in latents]
         else:
             with self._timed("decode"):
-                images = [_decode(self._plan, x) for x in latents]
+                images = [_decode(plan, x) for x in latents]
             yield None
             with self._timed("upscale"):
-                origins = [SourceImage(pass_.enlarger.image(image)) for image in images]
+                large = map(partial(upscaled, plan.upscaler), images) if plan.upscaler else images
+                origins = [SourceImage(image.resize(size, _LANCZOS)) for image in large]
             yield None
         with self._timed("encode"):
-            start = partial(initial_latents, self._plan.request, pass_)
+            start = partial(_initial_latents, plan, pass_)
             return [start([seed], origins[index])[0] for index, seed in enumerate(seeds)]
 
     def _step(self, clean: Array) -> Step:
@@ -183,6 +188,51 @@ class _Run:
         start = time.perf_counter()
         yield
         self._timings[stage] = self._timings.get(stage, 0.0) + time.perf_counter() - start
+
+
+def _initial_latents(
+    plan: RunPlan, pass_: Pass, seeds: list[int], origin: SourceImage | Array | None
+) -> list[InitialLatents]:
+    """Return each seed's start: noise alone, or on a source image or clean latents as `origin`.
+
+    Noise comes in diffusers' order: the source's latents, the noise on them, the masked source's.
+    """
+    request, model, size, schedule = plan.request, pass_.model, pass_.size, pass_.schedule
+    shape, is_inpainting = (1, *model.latent_shape(size)), model.recipe.is_inpainting
+    if isinstance(origin, SourceImage):
+        pixels, pixel_mask = to_pixels(origin.resized(size)), origin.repainted(size)
+        step = model.recipe.latents.downscale
+        first = step // 2 if step > _CORNER_DOWNSCALE else 0
+        has_mask, mask = origin.mask is not None, pixel_mask[..., first::step, first::step]
+        if not mask.any():
+            refuse_empty_mask(request, f"{step} pixels")
+        strength = request.hires_strength if pass_.is_hires else request.strength
+        is_from_noise = (has_mask or is_inpainting) and strength == 1
+        whole = None if is_from_noise and is_inpainting else vae.encode(model, pixels)
+        masked = vae.encode(model, pixels * ~pixel_mask) if is_inpainting else None
+    else:  # an inpainting model repaints all of a blank image
+        has_mask, mask = False, np.ones((1, 1, *shape[2:]), bool)
+        is_from_noise = origin is None
+        whole = None if origin is None else vae.Encoded(origin)
+        blank = np.zeros((1, 3, size.height, size.width), np.float32)
+        masked = vae.Encoded(vae.encode(model, blank).mean) if is_inpainting else None
+
+    own_noise = None if pass_.is_hires else plan.arrays.latents
+    starts = []
+    for index, seed in enumerate(seeds):
+        noise = NOISES[request.rng](seed, shape)
+        source = whole.sample(noise) if whole else None
+        added = noise() if own_noise is None else own_noise[index : index + 1]
+        channels = None
+        if masked:
+            channels = np.concatenate([mask, masked.sample(noise)], 1, dtype=np.float32)
+        elif has_mask and whole:
+            whole.sample(noise)  # diffusers samples the masked source, though it has no use for it
+        x = added * schedule.noise_scale
+        if source is not None and not is_from_noise:
+            x = source + schedule.levels[0].sigma * added
+        starts.append(InitialLatents(x, added, noise, source, mask if has_mask else None, channels))
+    return starts
 
 
 def _decode(plan: RunPlan, latents: Array, quick: bool = False) -> Image.Image:

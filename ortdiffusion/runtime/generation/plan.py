@@ -23,12 +23,12 @@ from ortdiffusion.runtime.generation.inputs import (
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models import family_of
 from ortdiffusion.runtime.models.family import AddOnGroup, FilledRequest
-from ortdiffusion.runtime.models.upscaler import LANCZOS, LATENT, Enlarger
 from ortdiffusion.runtime.safety import Filter
 from ortdiffusion.runtime.sampling import forecast
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS, samplers_for
 from ortdiffusion.runtime.sampling.schedules import Schedule, make_schedule, skipped_steps
 from ortdiffusion.runtime.source_image import SourceImage, scaled_to
+from ortdiffusion.runtime.upscaling import LANCZOS, LATENT
 
 _REFINER_START = 0.8
 _IMG2IMG_STRENGTH, _OUTPAINT_STRENGTH = 0.75, 0.8
@@ -57,7 +57,7 @@ class Pass:
     steps: list[StepOptions]
     is_fast: bool
     add_ons: Sequence[AddOnGroup] = ()
-    enlarger: Enlarger | None = None  # for hires: makes its start from the last pass's result
+    is_hires: bool = False  # if so, it starts from the last pass's result, enlarged
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class RunPlan:
     arrays: CallerArrays
     add_ons: list[Model]  # every one that the request names
     refiner: Model | None  # if one takes part
+    upscaler: Model | None  # for hires
     filters: Sequence[Filter] = ()  # an image that any of them flags is withheld
     fingerprints: dict[str, str] = field(default_factory=dict)  # of its exports, by name
     warnings: list[Message] = field(default_factory=list)  # so far
@@ -117,12 +118,11 @@ def plan_run(models: Sequence[Model], given: Request, prompt: str, arrays: Calle
     refiner = models[1] if len(passes) > 1 else None
     if request.hires:
         size = _hires_size(size, request.hires, base.recipe)
-        upscaler = exports["upscaler"][0] if "upscaler" in exports else None
-        enlarger = Enlarger(base, size, family.latent_patch, request.upscaler == LATENT, upscaler)
-        passes += _passes(models, request, prompt, groups, size, None, enlarger)
+        passes += _passes(models, request, prompt, groups, size, source=None, is_hires=True)
 
     add_ons = [export for of_kind in exports.values() for export in of_kind]
-    plan = RunPlan(request, passes, source, references, arrays, add_ons, refiner)
+    upscaler = exports["upscaler"][0] if "upscaler" in exports else None
+    plan = RunPlan(request, passes, source, references, arrays, add_ons, refiner, upscaler)
     arrays.check_fit(base, request.count, passes[0].size)
     if arrays.embeds("") or arrays.embeds("negative_"):
         check_embeds_stand_alone(base, references)
@@ -266,12 +266,12 @@ def _passes(
     groups: list[AddOnGroup],
     size: Size,
     source: SourceImage | None,
-    enlarger: Enlarger | None = None,
+    is_hires: bool = False,
 ) -> list[Pass]:
     """Return the base model's pass at this size, and then any refiner's."""
-    base, place = models[0], " in the hires pass" if enlarger else ""
-    steps_field = "hires_steps" if enlarger else "steps"
-    strength_field = "hires_strength" if enlarger else "strength"
+    base, place = models[0], " in the hires pass" if is_hires else ""
+    steps_field = "hires_steps" if is_hires else "steps"
+    strength_field = "hires_strength" if is_hires else "strength"
     steps, strength = getattr(request, steps_field), getattr(request, strength_field)
     if (skipped := skipped_steps(steps, strength, base.recipe)) == steps:
         raise InputError(
@@ -308,7 +308,7 @@ def _passes(
         cause = "the prompt or an add-on's scale changes at every step that it could skip"
         warn(f"{option('fast')} is ignored{place}: {cause}.", "fast")
 
-    passes = [Pass(model, size, schedule, options[:handover], is_fast, groups, enlarger)]
+    passes = [Pass(model, size, schedule, options[:handover], is_fast, groups, is_hires)]
     if handover < total:
         rest = _schedule(models[1], request, size, steps).from_step(skipped + handover)
         passes.append(Pass(models[1], size, rest, options[handover:], is_fast))

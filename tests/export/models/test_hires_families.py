@@ -13,8 +13,7 @@ from ortdiffusion import Pipeline, Request
 from ortdiffusion.arrays import Size
 from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.generation.inputs import open_add_ons
-from ortdiffusion.runtime.models import family_of
-from ortdiffusion.runtime.models.upscaler import Enlarger, upscaled
+from ortdiffusion.runtime.upscaling import resized_latents, upscaled
 from tests.support import (
     controlnets,
     flux,
@@ -91,9 +90,7 @@ def test_flux2s_latents_are_enlarged_as_its_vae_sees_them(klein):
     with Pipeline(klein, provider="cpu") as pipe:
         model = pipe._model
         latents = torch.randn(1, *model.latent_shape(Size(64, 32)))
-        ours = Enlarger(model, Size(96, 48), family_of(model).latent_patch, True, None).latents(
-            latents.numpy()
-        )
+        ours = resized_latents(model, latents.numpy(), Size(96, 48))
     stock = diffusers.Flux2KleinPipeline
     large = interpolate(stock._unpatchify_latents(latents), (6, 12), mode="bilinear")
     assert np.allclose(ours, stock._patchify_latents(large), atol=1e-5)
