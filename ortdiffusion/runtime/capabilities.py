@@ -1,4 +1,4 @@
-"""What a pipeline can be asked for, so that a program can offer only that."""
+"""A pipeline's `Capabilities`, so that a program can offer only the options that work."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Whether graphs fit in memory: together, one at a time, or only at another precision."""
+"""Fitting graphs in memory: together, one at a time, or only at another precision."""
 
 import logging
 import os

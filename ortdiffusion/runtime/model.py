@@ -39,7 +39,7 @@ _PROMPT, _TIME, FIRST, _DEEP, _LAST = map(
 
 
 class Layer(NamedTuple):
-    """One of CLIP's hidden states. The last is 1 from the end."""
+    """A hidden state of CLIP. The last is 1 from the end."""
 
     from_end: int
     is_normed: bool

@@ -167,7 +167,7 @@ class Pipeline:
         safety_filter: Filter | None = None,
         **options: Any,
     ) -> "Stream":
-        """Like `generate`, a step at a time. Leaving the loop stops the work.
+        """Return the steps of what `generate` does. Leaving the loop stops the work.
 
         Each image comes in `Step.finished` before the next one starts.
         """

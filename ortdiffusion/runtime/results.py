@@ -1,4 +1,4 @@
-"""What a generation gives back, and the files that its images are saved as."""
+"""A generation's `Result` and `Step`, and the files that its images are saved as."""
 
 import io
 import itertools

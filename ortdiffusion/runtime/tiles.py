@@ -11,6 +11,8 @@ from ortdiffusion.arrays import Array
 
 
 class Tile(NamedTuple):
+    """A rectangle of an image, in units such as latents."""
+
     rows: range
     columns: range
 

@@ -1,1 +1,1 @@
-"""Carrying out a request: its plan, its first latents, and the loop."""
+"""Carrying out a request: its inputs, its plan, the denoiser and the loop."""

@@ -37,7 +37,7 @@ def encode_prompt(model: Model, prompt: Prompt) -> Tensors:
 
 
 class EncodedPass:
-    """All of a pass's prompts and input images, so that no encoder is needed between steps.
+    """A pass's encoded prompts and input images, so that no encoder is needed between steps.
 
     Nothing of it is on a device.
     """

@@ -1,4 +1,4 @@
-"""What a request brings besides its settings: the caller's arrays, references and add-ons."""
+"""A request's inputs besides its settings: the caller's arrays, references and add-ons."""
 
 import dataclasses
 from dataclasses import dataclass

@@ -51,7 +51,7 @@ class _Output(NamedTuple):
 
 
 class _Run:
-    """What a request's images share: encoded prompts, the timings and one count of steps."""
+    """The state that a request's images share: encoded prompts, timings and one count of steps."""
 
     def __init__(self, plan: RunPlan) -> None:
         self._steps_per_image = sum(len(pass_.steps) for pass_ in plan.passes)

@@ -1,4 +1,4 @@
-"""What a family and its add-ons declare, and what `generation/` hands them."""
+"""The declarations of a family and its add-ons, and the types that `generation/` hands them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -52,7 +52,7 @@ class Prompt(NamedTuple):
 
 
 class Canvas(NamedTuple):
-    """What a pass generates, apart from its prompts."""
+    """A pass's request, size and references: all that conditions it, apart from its prompts."""
 
     request: FilledRequest
     size: Size
@@ -61,7 +61,7 @@ class Canvas(NamedTuple):
 
 @dataclass(frozen=True)
 class Conditions:
-    """How a denoiser's graph is called throughout one pass."""
+    """The inputs and the output of a denoiser's graph throughout one pass."""
 
     # The inputs that never change: the prompt's, and under guidance the negative prompt's.
     rows: list[Tensors]
@@ -76,7 +76,7 @@ class Conditions:
 
 @dataclass(frozen=True)
 class References:
-    """How a family takes reference images. The manifest says whether a model does."""
+    """A family's rules for reference images. The manifest says whether a model takes any."""
 
     # Returns an image at the size that it is encoded in.
     fit: Callable[[Image.Image], Image.Image]
@@ -102,7 +102,7 @@ class Family:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """What one call of the denoiser is bound to: a prompt, a negative prompt, or both."""
+    """The conditions of one call of the denoiser: a prompt, a negative prompt, or both."""
 
     conditions: Tensors
     are_negative: Sequence[bool]

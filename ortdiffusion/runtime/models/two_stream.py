@@ -10,7 +10,7 @@ from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.models.family import Canvas, Conditions, check_static_length
 from ortdiffusion.runtime.sampling.schedules import FLOW_TIMESTEPS
 
-# It gives the shift and then the scale, and diffusers' gives the scale first.
+# This layer gives the shift and then the scale, and diffusers' gives the scale first.
 _FINAL_MODULATION = "final_layer.adaLN_modulation.1"
 _ENDS = {
     "img_in": "x_embedder",
