@@ -22,7 +22,7 @@ import ortdiffusion
 from benchmarks.lora import seconds
 from ortdiffusion.export import export_model
 from ortdiffusion.runtime.engine.machine import usable_threads
-from ortdiffusion.runtime.models.upscaler import TILE
+from ortdiffusion.runtime.upscaling import TILE
 from tests.support import upscalers
 from tests.support.measures import psnr
 from tests.support.pictures import photo
