@@ -9,6 +9,8 @@ import pytest
 from ortdiffusion import doctor
 from ortdiffusion.runtime.engine import selection
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = """
 import os, time, onnxruntime
 

@@ -16,6 +16,8 @@ from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support.paths import DEMO_SOURCE, ROOT, SUNSET
 from tests.support.processes import serving
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*) ?(.*)\n((?s:.*?))^```$", re.MULTILINE)
 SHOWN_URL = "http://127.0.0.1:8000"

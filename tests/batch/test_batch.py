@@ -15,6 +15,8 @@ from ortdiffusion.errors import WriteError
 from tests.support.paths import SUNSET, edit_json, read_json, snapshot
 from tests.support.processes import QUICK, images, results, start_batch, wait_for_images
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def batch(cli):

@@ -21,6 +21,8 @@ from tests.support.measures import psnr
 from tests.support.paths import snapshot
 from tests.support.processes import QUICK, images, results, start_batch, wait_for_images
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("ray")
 
 

@@ -19,6 +19,8 @@ from ortdiffusion.manifest import FileRecord
 from tests.support.paths import SUNSET, read_json
 from tests.support.processes import images, results
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"steps": 2, "width": 64, "height": 64}
 FOLDERS = {"lora_folder": "loras", "embedding_folder": "words"}
 

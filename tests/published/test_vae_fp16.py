@@ -20,7 +20,7 @@ from tests.support.published_vaes import (
     vae_folder,
 )
 
-pytestmark = pytest.mark.parametrize("family", FAMILIES)
+pytestmark = [pytest.mark.study, pytest.mark.parametrize("family", FAMILIES)]
 
 
 @pytest.fixture

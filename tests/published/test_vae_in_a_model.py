@@ -17,6 +17,8 @@ from tests.support.paths import DEMO_SOURCE
 from tests.support.pictures import as_pixels
 from tests.support.published_vaes import FAMILIES, decibels, photograph, vae_folder
 
+pytestmark = pytest.mark.study
+
 SOURCES = {"sd": "sd15", "sdxl": "sdxl"}
 QUICK = {"precision": "fp32", "provider": "cpu", "validate": "none", "slim": False}
 

@@ -15,6 +15,8 @@ from tests.support.published_vaes import (
     vae_folder,
 )
 
+pytestmark = pytest.mark.study
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_worst_picture_is_within_the_bound(family):

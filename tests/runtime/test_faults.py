@@ -16,6 +16,8 @@ from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.paths import SUNSET, read_json, snapshot, write_json
 from tests.support.processes import full_disk, linux_only, run_with_little_memory
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("--steps", 1, "--seed", 1, "--provider", "cpu", "--width", 64, "--height", 64)
 FILES = ("unet/stage.deep.onnx", "unet/model.onnx.data", "tokenizer/tokenizer.json")
 

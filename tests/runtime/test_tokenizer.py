@@ -7,6 +7,8 @@ from ortdiffusion.manifest import Tokenization
 from ortdiffusion.runtime.tokenizer import PromptTokenizer, pad_id
 from tests.support.paths import read_json
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [
     "",
     "  \t\n ",

@@ -13,6 +13,8 @@ from ortdiffusion.runtime.vae import TILE, SharedNorms
 from tests.support.paths import DEMO_SOURCE, FIXTURES
 from tests.support.runs import whole_and_tiled
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def collage(demo):

@@ -13,6 +13,8 @@ from tests.support.measures import SUBJECTS, nearest_emoji, psnr
 from tests.support.paths import TRANSFORMER_SOURCE, snapshot
 from tests.support.pictures import mask_of
 
+pytestmark = pytest.mark.study
+
 SOME = SUBJECTS[::4]
 
 

@@ -13,6 +13,8 @@ from tests.support.loras import random_factors, write_peft
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import DEMO_SOURCE
 
+pytestmark = pytest.mark.study
+
 PROMPTS = ("a dog", "a rocket on blue", "a strawberry on green", "a cat")
 SIZES = ((64, 64), (128, 128), (256, 256), (200, 72), (64, 256), (256, 192), (88, 136))
 

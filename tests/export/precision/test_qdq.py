@@ -87,16 +87,19 @@ def test_graphs_are_standard_and_mostly_int8(source, exported):
 
 
 @pytest.mark.parametrize("provider", ["cpu", "openvino"])
+@pytest.mark.study
 def test_pictures_have_a_median_of_35_db(source, exported, provider):
     assert median_likeness(exported(source, **QDQ), exported(source), provider) >= 35
 
 
 @pytest.mark.parametrize("provider", ["cpu", "openvino"])
+@pytest.mark.study
 def test_8_bits_have_that_median_too(eight, exported, provider):
     print({part: Manifest.read(eight).parts[part].int8_share for part in PARTS})
     assert median_likeness(eight, exported(DEMO_SOURCE), provider) >= 35
 
 
+@pytest.mark.study
 def test_the_median_call_is_within_4_percent_at_other_sizes_and_guidance(source, exported):
     calls, medians = [], []
     rounded, exact = (Inspector(exported(source, **each), "cpu") for each in (QDQ, {}))

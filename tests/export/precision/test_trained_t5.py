@@ -14,6 +14,8 @@ from ortdiffusion.runtime.inspector import Inspector
 from ortdiffusion.runtime.tokenizer import PromptTokenizer
 from tests.support.measures import relative_error
 
+pytestmark = pytest.mark.study
+
 PART = "text_encoder_2"
 SHORT = "a watercolour portrait of an old woman reading a newspaper in a Paris café, soft light"
 OVER_LONG = f"{SHORT}. " * 30

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 START = """
 import atexit, gc, os, sys, threading, time

@@ -15,6 +15,8 @@ from tests.support.measures import psnr, relative_error
 from tests.support.paths import SUNSET
 from tests.support.runs import as_if
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"seed": 1, "steps": 2, "width": 32, "height": 40}
 
 

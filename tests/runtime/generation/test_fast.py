@@ -83,6 +83,7 @@ def test_under_fast_guidance_ends_at_the_same_step_and_no_forecast_crosses_it(pi
     ],
 )
 @pytest.mark.parametrize("model", ["demo", "second"])
+@pytest.mark.study
 def test_fast_is_nearer_to_the_full_run_than_fewer_steps_of_the_same_cost(
     request, exported, model, sampler, schedule, guidance
 ):
