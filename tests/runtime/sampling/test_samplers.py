@@ -20,7 +20,10 @@ pytest.importorskip("diffusers")
 
 from tests.support.oracle import denoiser, our_steps, stock_steps
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:__array_wrap__")  # diffusers' own]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:__array_wrap__"),  # diffusers' own
+]
 
 STOCK = {
     "pndm": {"_class_name": "PNDMScheduler", "skip_prk_steps": True},
