@@ -15,7 +15,7 @@ from ortdiffusion.files import check_writable
 from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph import STANDARD_DOMAINS
 from ortdiffusion.onnxgraph.files import OnnxFile, append_tensor
-from ortdiffusion.onnxgraph.wiring import rename, subgraphs
+from ortdiffusion.onnxgraph.wiring import attributes_of, rename, subgraphs
 from ortdiffusion.version import __version__
 
 _FLAG = "use_first"
@@ -267,11 +267,9 @@ def _move_out(
         node.input[:] = [names.get(name, name) for name in node.input]
         for inner in subgraphs(node):
             _move_out(inner, names, side, label, store)
-        for attribute in node.attribute:
-            if node.op_type == "Constant" and attribute.HasField("t"):
-                stored = f"{label}.constant_{len(store.tensors)}"
-                node.input.append(store.add(stored, side.loaded(attribute.t)))
-        if node.op_type == "Constant" and node.input:
+        if node.op_type == "Constant" and (constant := attributes_of(node).get("value")):
+            stored = f"{label}.constant_{len(store.tensors)}"
+            node.input.append(store.add(stored, side.loaded(constant.t)))
             node.op_type = "Identity"
             del node.attribute[:]
         names |= {name: f"{label}/{name}" for name in node.output if name}

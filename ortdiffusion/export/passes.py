@@ -1,4 +1,4 @@
-"""Passes over an emitted graph: slimming it, cutting it into stages, and plain upsamplers.
+"""Passes over an emitted graph: slimming, stages, plain upsamplers and built-in guidance.
 
 A graph has no weights yet, so it stays small however large the model is.
 """
@@ -6,14 +6,19 @@ A graph has no weights yet, so it stays small however large the model is.
 import copy
 from collections.abc import Collection
 
+import numpy as np
 import onnx
+from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 from ortdiffusion.export.layers.plain import RMS_NORM
 from ortdiffusion.onnxgraph.builder import FLOAT, FLOAT16, Dimensions, Graph, Upsampler
-from ortdiffusion.onnxgraph.wiring import Wiring, assign
+from ortdiffusion.onnxgraph.wiring import Wiring, assign, rename
 
 _LARGEST_FOLDED_BYTES = 1 << 20
 _SHAPED_LIKE_FIRST_INPUT = ("MultiHeadAttention", "GroupNorm", "RotaryEmbedding", RMS_NORM)
+_SHARED_INPUTS = ("sample", "timestep")
+_OUTPUT = "out_sample"
+INNER = "guidance/{}"  # what the body calls an input
 
 
 def slim(model: onnx.ModelProto, weights: Collection[str], is_static: bool) -> onnx.ModelProto:
@@ -63,6 +68,50 @@ def with_plain_upsamplers(graph: Graph) -> None:
     graph.nodes = graph.nodes_for([*graph.outputs, *handed])
 
 
+def with_guidance(
+    body: onnx.ModelProto, weights: Collection[str], optional: bool
+) -> onnx.ModelProto:
+    """Add `cfg_scale`, and a `negative_` twin of each condition. `optional` puts them behind If.
+
+    The body is written once. Small steps before and after it double the batch and combine the
+    halves; with `If`, only those steps are conditional. Weights inside a branch would load twice,
+    and weights used from one would lose ONNX Runtime's faster convolution layout.
+    """
+    model = copy.deepcopy(body)
+    graph = model.graph
+    inputs = [value for value in body.graph.input if value.name not in weights]
+    negatives = [
+        _renamed(value, f"negative_{value.name}")
+        for value in inputs
+        if value.name not in _SHARED_INPUTS
+    ]
+    inner = {value.name: INNER.format(value.name) for value in (*inputs, graph.output[0])}
+    del graph.value_info[:]  # the body's batch is no longer the inputs'
+    rename(graph.node, inner)
+
+    before = [node for value in inputs for node in _doubled(value, inner[value.name])]
+    after = _combined(inner[_OUTPUT], graph.output[0].type.tensor_type.elem_type)
+    scale = helper.make_tensor_value_info("cfg_scale", FLOAT, [])
+    if optional:
+        one = helper.make_node("Constant", [], ["guidance/one"], value_float=1.0)
+        test = helper.make_node("Greater", ["cfg_scale", "guidance/one"], ["guidance/on"])
+        before = [one, test, _if_guided(before, {inner[v.name]: v for v in inputs})]
+        after = [_if_guided(after, {_OUTPUT: _renamed(graph.output[0], inner[_OUTPUT])})]
+        graph.initializer.append(numpy_helper.from_array(np.array(1, np.float32), "cfg_scale"))
+        graph.initializer.extend(map(_placeholder, negatives))
+    assign(graph.node, [*before, *graph.node, *after])
+    graph.input.extend([*negatives, scale])
+    return model
+
+
+def fix_batch(model: onnx.ModelProto, batch: int) -> None:
+    """Fix the batch size of the inputs and outputs. The body still runs one batch or two."""
+    for value in (*model.graph.input, *model.graph.output):
+        for dimension in value.type.tensor_type.shape.dim[:1]:
+            if dimension.dim_param:
+                dimension.dim_value = batch
+
+
 def _shape_nodes(model: onnx.ModelProto) -> int:
     return sum(node.op_type == "Shape" for node in model.graph.node)
 
@@ -91,16 +140,16 @@ def _infer_shapes(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     nodes = []
     for node in standard.graph.node:
         if node.op_type == "MatMulNBits":
-            shape = [onnx.helper.get_node_attr_value(node, side) for side in ("K", "N")]
+            shape = [helper.get_node_attr_value(node, side) for side in ("K", "N")]
             name = f"{node.output[0]}/weight"
-            standard.graph.input.append(onnx.helper.make_tensor_value_info(name, FLOAT, shape))
-            node.CopyFrom(onnx.helper.make_node("MatMul", [node.input[0], name], node.output))
+            standard.graph.input.append(helper.make_tensor_value_info(name, FLOAT, shape))
+            node.CopyFrom(helper.make_node("MatMul", [node.input[0], name], node.output))
         elif node.op_type == "MatMulIntegerToFloat":
             sums = f"{node.output[0]}/sums"
-            nodes.append(onnx.helper.make_node("MatMulInteger", node.input[:2], [sums]))
-            node.CopyFrom(onnx.helper.make_node("Cast", [sums], node.output, to=FLOAT))
+            nodes.append(helper.make_node("MatMulInteger", node.input[:2], [sums]))
+            node.CopyFrom(helper.make_node("Cast", [sums], node.output, to=FLOAT))
         elif node.op_type in _SHAPED_LIKE_FIRST_INPUT:
-            node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
         nodes.append(node)
     assign(standard.graph.node, nodes)
     return list(onnx.shape_inference.infer_shapes(standard, data_prop=True).graph.value_info)
@@ -131,3 +180,75 @@ def _write_upsampler(graph: Graph, upsampler: Upsampler) -> None:
     y = op("Conv", x, kernel, typed(upsampler.bias), name=name, kernel_shape=[3, 3], pads=[1] * 4)
     if y != upsampler.y:
         op("Cast", y, name=upsampler.y, to=result_type)
+
+
+def _doubled(value: ValueInfoProto, doubled: str) -> list[NodeProto]:
+    name, dimensions = value.name, value.type.tensor_type.shape.dim
+    if name not in _SHARED_INPUTS:
+        return [helper.make_node("Concat", [name, f"negative_{name}"], [doubled], axis=0)]
+    if not dimensions:
+        return [helper.make_node("Identity", [name], [doubled])]
+    if name == "sample":
+        return [helper.make_node("Concat", [name, name], [doubled], axis=0)]
+    return [  # one timestep may stand for the whole batch
+        helper.make_node("Shape", ["sample"], ["guidance/shape"]),
+        helper.make_node("Constant", [], ["guidance/first"], value_ints=[0]),
+        helper.make_node("Gather", ["guidance/shape", "guidance/first"], ["guidance/batch"]),
+        helper.make_node("Expand", [name, "guidance/batch"], ["guidance/timesteps"]),
+        helper.make_node("Concat", ["guidance/timesteps"] * 2, [doubled], axis=0),
+    ]
+
+
+def _combined(both: str, dtype: int) -> list[NodeProto]:
+    wide, positive, negative, gap, push, total = (
+        f"guidance/{name}" for name in ("wide", "positive", "negative", "gap", "push", "total")
+    )
+    return [
+        helper.make_node("Cast", [both], [wide], to=FLOAT),
+        # Explicit sizes, since an even Split is spelt differently from opset 18.
+        helper.make_node("Shape", ["sample"], ["guidance/outer_shape"]),
+        helper.make_node("Constant", [], ["guidance/twice"], value_ints=[0, 0]),
+        helper.make_node("Gather", ["guidance/outer_shape", "guidance/twice"], ["guidance/halves"]),
+        helper.make_node("Split", [wide, "guidance/halves"], [positive, negative], axis=0),
+        helper.make_node("Sub", [positive, negative], [gap]),
+        helper.make_node("Mul", [gap, "cfg_scale"], [push]),
+        helper.make_node("Add", [negative, push], [total]),
+        helper.make_node("Cast", [total], [_OUTPUT], to=dtype),
+    ]
+
+
+def _if_guided(nodes: list[NodeProto], otherwise: dict[str, ValueInfoProto]) -> NodeProto:
+    """Return an If whose results come from `nodes` when guided, and else from the values given."""
+    rename(nodes, {name: f"{name}/guided" for name in otherwise})
+    plain = [
+        helper.make_node("Identity", [v.name], [f"{name}/plain"]) for name, v in otherwise.items()
+    ]
+
+    def branch(label: str, steps: list[NodeProto]) -> onnx.GraphProto:
+        results = [_renamed(value, f"{name}/{label}") for name, value in otherwise.items()]
+        for result in results:
+            for dimension in result.type.tensor_type.shape.dim[:1]:
+                dimension.Clear()  # the batch, or twice that
+        return helper.make_graph(steps, label, [], results)
+
+    return helper.make_node(
+        "If",
+        ["guidance/on"],
+        list(otherwise),
+        then_branch=branch("guided", nodes),
+        else_branch=branch("plain", plain),
+    )
+
+
+def _placeholder(value: ValueInfoProto) -> onnx.TensorProto:
+    """Return a default that lets the input be left out. If guidance reads it, the NaN shows."""
+    tensor = value.type.tensor_type
+    shape = [dimension.dim_value or 1 for dimension in tensor.shape.dim]
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return numpy_helper.from_array(np.full(shape, np.nan, dtype), value.name)
+
+
+def _renamed(value: ValueInfoProto, name: str) -> ValueInfoProto:
+    twin = copy.deepcopy(value)
+    twin.name = name
+    return twin

@@ -8,9 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from ortdiffusion.onnxgraph import STANDARD_DOMAINS, Site
-from ortdiffusion.onnxgraph.builder import Graph
+from ortdiffusion.onnxgraph.builder import Graph, make_tensor, pb
 from ortdiffusion.onnxgraph.files import OnnxFile
-from ortdiffusion.onnxgraph.proto import make_tensor, pb
 from ortdiffusion.onnxgraph.wiring import Wiring, assign, downstream, rename
 
 

@@ -15,8 +15,7 @@ import numpy as np
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import InputError, ModelError, first_line
 from ortdiffusion.onnxgraph import SITES_KEY, STANDARD_DOMAINS, Site, reading
-from ortdiffusion.onnxgraph.builder import Weight
-from ortdiffusion.onnxgraph.proto import make_tensor, numpy_type, pb
+from ortdiffusion.onnxgraph.builder import Weight, make_tensor, numpy_type, pb
 from ortdiffusion.onnxgraph.wiring import all_nodes, assign, subgraphs
 
 PROTOBUF_LIMIT = 2**31 - 2**24  # less 16 MB for the nodes

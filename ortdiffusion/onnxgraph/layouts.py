@@ -4,16 +4,22 @@ A weight in torch's layout is [outputs, inputs, kernel...]. The inverses return 
 """
 
 import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from ortdiffusion.arrays import Array
+from ortdiffusion.errors import ModelError, first_line
+from ortdiffusion.manifest import GRAPH_FILE, LAYERS_FILE, Manifest
+from ortdiffusion.onnxgraph import reading
 
 if TYPE_CHECKING:
     from ortdiffusion.onnxgraph.builder import Weight
+
 
 StoredPieces: TypeAlias = Mapping[str, "Weight"]  # in the order in which they were written
 
@@ -21,10 +27,67 @@ TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 HALVES = (".values", ".gate")  # the suffixes of a GEGLU's two halves
 TAPS = {(row, column): f".{row}{column}" for row in range(3) for column in range(3)}
 # A parameter's name, and the suffix of one of its pieces.
-PIECE = re.compile(r"(.+\.(?:weight|bias))(\.values|\.gate|\.\d+)?")
+_PIECE = re.compile(r"(.+\.(?:weight|bias))(\.values|\.gate|\.\d+)?")
 # The vectors that a rounded layer keeps beside its weight, and each one's power in that weight.
 _OUTPUT_FACTORS = ("weight_steps{half}", "weight.scale", "output_steps", "output_ranges")
 _INPUT_FACTORS = {"balance": 1, "weight.balance": 1, "input_steps": -1}
+
+
+class StoredWeights:
+    """One part's parameters, read back under torch's names. A DoRA needs their rows' lengths."""
+
+    def __init__(self, folder: Path, manifest: Manifest, part: str) -> None:
+        self._folder = folder / part
+        self._bits = 4 if manifest.parts[part].precision == "int4" else 8
+        files = [folder / name for name in manifest.files if name.startswith(f"{part}/")]
+        graphs = [path for path in files if path.suffix == ".onnx"]
+        # A packed export may have only stages.
+        self._graphs = [path for path in graphs if path.name == GRAPH_FILE] or graphs
+
+    def layer_shapes(self) -> dict[str, list[int]]:
+        """Return the shape of each layer's weight, in the order of the network's modules."""
+        return self._layers
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Return the shape of each weight and bias that the graphs hold."""
+        shapes = {}
+        for name, piece in self._pieces.items():
+            if match := _PIECE.fullmatch(name):
+                layer, _, attribute = match[1].rpartition(".")
+                shape = self._layers.get(layer) or [n for n in piece.shape if n != 1] or [1]
+                shapes[match[1]] = shape[:1] if attribute == "bias" else shape
+        return shapes
+
+    def read(self, name: str) -> Array:
+        """Return a layer's weight or bias, in float32 and in torch's layout."""
+        layer = name.rpartition(".")[0]
+        shape, pieces = self._layers[layer], self._pieces
+        try:
+            return restored(pieces, name, shape, self._bits)
+        except (LookupError, OSError, ValueError, OverflowError) as error:
+            raise ModelError(
+                f"A DoRA needs the weights of {layer}, and those in {self._folder} can't be read: "
+                f"{first_line(error)}. Export the model again, or merge the DoRA in with "
+                "`ortdiffusion export --lora`."
+            ) from error
+
+    @functools.cached_property
+    def _layers(self) -> dict[str, list[int]]:
+        try:
+            return dict(json.loads((self._folder / LAYERS_FILE).read_bytes()))
+        except (OSError, ValueError) as error:
+            raise ModelError(
+                f"{self._folder.parent.name} doesn't list its layers, as a LoRA needs: "
+                f"{first_line(error)}. Export the model with ortdiffusion."
+            ) from error
+
+    @functools.cached_property
+    def _pieces(self) -> StoredPieces:
+        pieces = {}
+        for path in self._graphs:
+            with reading(path) as file:
+                pieces.update(file.weights())
+        return pieces
 
 
 def restored(stored: StoredPieces, name: str, shape: Sequence[int], bits: int) -> Array:

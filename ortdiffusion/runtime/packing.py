@@ -72,7 +72,7 @@ def pack_model(
             shutil.copyfile(folder / name, partial / name)
         packed.write(partial)
         # The manifest doesn't list the card, which is the owner's to edit.
-        card = _model_card(packed, destination.resolve().name, row)
+        card = "\n\n".join(_card_paragraphs(packed, destination.resolve().name, row)) + "\n"
         (partial / CARD_FILE).write_bytes(card.encode(errors="replace"))
     _warn_of_licences(packed, folder)
     return destination
@@ -180,12 +180,6 @@ def _warn_of_licences(manifest: Manifest, folder: Path) -> None:
         )
 
 
-def _model_card(manifest: Manifest, name: str, provider: Provider) -> str:
-    licences = _licences(manifest)
-    body = "\n\n".join(_paragraphs(manifest, name, provider, licences))
-    return f"---\n{_front_matter(manifest, list(licences.values()))}\n---\n\n{body}\n"
-
-
 def _licences(manifest: Manifest) -> dict[str, Licence]:
     """Return the licence of every source, with "unknown" for those that have none recorded."""
     sources = dict.fromkeys(name for part in manifest.parts.values() for name in part.sources)
@@ -214,10 +208,10 @@ def _front_matter(manifest: Manifest, licences: list[Licence]) -> str:
     return data.to_yaml()
 
 
-def _paragraphs(
-    manifest: Manifest, name: str, provider: Provider, licences: dict[str, Licence]
-) -> Iterator[str]:
+def _card_paragraphs(manifest: Manifest, name: str, provider: Provider) -> Iterator[str]:
+    licences = _licences(manifest)
     size = size_text(sum(record.size for record in manifest.files.values()))
+    yield f"---\n{_front_matter(manifest, list(licences.values()))}\n---"
     yield f"# {_text(name)}"
     yield (
         f"This is {_text(manifest.source)}, converted to ONNX in {_text(manifest.precision)} and "

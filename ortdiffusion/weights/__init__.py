@@ -8,7 +8,7 @@ import math
 import os
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,8 @@ class _WeightFile:
     _max_instructions: int  # in a pickle's index, where a tensor takes about 30
 
     def __init__(self, path: Path, label: str) -> None:
-        self.path, self._label, self.metadata = path, label, dict[str, str]()
+        self.path, self.metadata = path, dict[str, str]()
+        self._reading = partial(formats.reading, label, self._error_class)
         self._last: tuple[Storage, Array] | None = None  # its bytes may serve the next tensor too
         with self._reading():
             self._suffix, limit = formats.usual_suffix(path), self._max_instructions
@@ -74,9 +75,6 @@ class _WeightFile:
         require(storage.crc is None or zlib.crc32(data) == storage.crc, "its data is damaged")
         self._last = last = storage, np.frombuffer(data, np.uint8)
         return last[1]
-
-    def _reading(self) -> AbstractContextManager[None]:
-        return formats.reading(self._label, self._error_class)
 
 
 class ModelFile(_WeightFile):

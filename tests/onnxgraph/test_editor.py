@@ -9,7 +9,7 @@ import pytest
 
 from ortdiffusion.errors import ModelError
 from ortdiffusion.onnxgraph import reading
-from ortdiffusion.onnxgraph.provider_edits import UseContribOperators
+from ortdiffusion.runtime.engine.graph_files import UseContribOperators
 from ortdiffusion.runtime.engine.selection import onnxruntime
 
 PATH, X = Path("graph.onnx"), np.arange(-4, 5, dtype=np.float32)

@@ -16,11 +16,9 @@ from onnx import helper, numpy_helper
 
 from ortdiffusion import onnxgraph
 from ortdiffusion.errors import ModelError
-from ortdiffusion.onnxgraph import files, reading
+from ortdiffusion.onnxgraph import files, reading, summarise
 from ortdiffusion.onnxgraph.segments import cut_at_norms
-from ortdiffusion.onnxgraph.summary import summarise
-from ortdiffusion.runtime.adapters.active import sizes_of
-from ortdiffusion.runtime.adapters.branches import AddBranches
+from ortdiffusion.runtime.adapters.branches import AddBranches, pieces_of
 from ortdiffusion.runtime.adapters.changes import Change, Factors
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.fuzzing import mutated
@@ -92,7 +90,8 @@ def test_a_partial_download_is_cut_short(length):
 
 def test_a_damaged_graph_takes_its_branches_or_gives_our_error():
     change = Change((Factors(np.ones((1, 1)), np.ones((1, 1))),), input_growth=np.ones(1))
-    edit = AddBranches(sizes_of("time_embedding.linear_1", change, fixed=False))
+    layer = "time_embedding.linear_1"
+    edit = AddBranches({layer: pieces_of(layer, change, fixed=False)})
 
     def read():
         with reading(PATH, [edit]) as file:
@@ -142,7 +141,7 @@ def test_the_runtime_imports_only_protobuf_and_only_to_read_a_graph(command, rea
 
 
 def test_onnx_can_be_imported_later_and_has_the_same_classes():
-    script = "from ortdiffusion.onnxgraph.proto import pb; import onnx"
+    script = "from ortdiffusion.onnxgraph.builder import pb; import onnx"
     subprocess.run(
         [sys.executable, "-c", f"{script}; assert pb.ModelProto is onnx.ModelProto"], check=True
     )

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from ortdiffusion.onnxgraph import layouts
-from ortdiffusion.onnxgraph.builder import Weight
-from ortdiffusion.onnxgraph.proto import onnx_type
+from ortdiffusion.onnxgraph.builder import Weight, onnx_type
 
 
 def restored(pieces, shape, bits=8):

@@ -13,7 +13,7 @@ from ortdiffusion import Pipeline, pack_model
 from ortdiffusion.errors import InputError, ModelError, SetupError, WriteError
 from ortdiffusion.manifest import MANIFEST_FILE, FileRecord, Licence, Manifest
 from ortdiffusion.runtime.engine.providers import PROVIDERS
-from ortdiffusion.runtime.engine.session_options import SessionFactory
+from ortdiffusion.runtime.engine.sessions import SessionFactory
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.loras import random_factors, write_peft
 from tests.support.paths import read_json, snapshot

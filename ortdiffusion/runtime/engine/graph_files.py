@@ -1,17 +1,25 @@
-"""A graph on disk, and what its part and its file's name say about it."""
+"""A graph on disk: what its part and its file's name say, and the edits that it loads with."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ortdiffusion.manifest import Part
-from ortdiffusion.onnxgraph import Edit, reading
-from ortdiffusion.runtime.adapters.branches import AddBranches
+from ortdiffusion.onnxgraph import CONTRIB_DOMAIN, FLOAT, Edit, reading
+from ortdiffusion.onnxgraph.wiring import attributes_of
+from ortdiffusion.runtime.adapters.branches import AddBranches, Branches
+
+if TYPE_CHECKING:
+    from ortdiffusion.onnxgraph.editor import GraphEditor
 
 _LARGE_WEIGHTS = 256 << 20
 _EACH_STEP = {"step", "control"}
 _PREPARING = ("prompt", "time")  # the stages that never see the latents
+
+_KEY_MULTIPLE = 8
+_HIDDEN = -30000.0  # the bias of an added key, which fp16 holds too
+_KEY, _VALUE, _BIAS = 1, 2, 5  # MultiHeadAttention's inputs
 
 
 class Excerpt(Edit, Protocol):
@@ -29,7 +37,7 @@ class GraphFile:
     part: Part
     digest: str  # of the graph, its weights and its branches
     has_padded_prompts: bool  # so its shapes don't change with each prompt
-    branches: dict[str, int | None] = field(default_factory=dict)  # to add, with their sizes
+    branches: Branches = field(default_factory=dict)  # to add
     sizes: dict[str, int] = field(default_factory=dict)  # to fix, by their dimensions' names
     edits: tuple[Edit, ...] = ()  # that give it an add-on's inputs
     owner: Path | None = None  # the folder of the model that it serves, if it is an add-on's
@@ -103,3 +111,50 @@ class GraphFile:
             return self.group == other.group
         models = {graph.owner or graph.path.parents[1] for graph in (self, other)}
         return len(models) == 1 and {self.part.role, other.part.role} <= _EACH_STEP
+
+
+@dataclass(frozen=True)
+class AlignKeys:
+    """An edit that pads masked attention's keys to a multiple of 8, for CUDA's fused kernel.
+
+    ONNX Runtime chooses that kernel by the number of queries, and it fails on the number of keys.
+    """
+
+    def apply(self, editor: "GraphEditor") -> None:
+        for node in editor.wiring.nodes:
+            if node.op_type == "MultiHeadAttention" and any(node.input[_BIAS:]):
+                key, value, bias = (node.input[at] for at in (_KEY, _VALUE, _BIAS))
+                editor.replace_inputs(node, _padded(editor, key, value, bias))
+
+
+@dataclass(frozen=True)
+class UseContribOperators:
+    """An edit that moves operators to ONNX Runtime's domain, where they have no attributes."""
+
+    operators: tuple[str, ...]
+
+    def apply(self, editor: "GraphEditor") -> None:
+        for node in (node for node in editor.wiring.nodes if node.op_type in self.operators):
+            if node.op_type == "Gelu" and [a.s for a in node.attribute] == [b"tanh"]:
+                node.op_type = "FastGelu"
+                del node.attribute[:]
+            if not node.attribute:
+                node.domain = CONTRIB_DOMAIN
+
+
+def _padded(editor: "GraphEditor", key: str, value: str, bias: str) -> dict[str, str]:
+    """Repeat the last key and value, and hide the copies. CUDA has no Pad for bf16 in 1.26."""
+    op, cast, producer = editor.added.op, editor.added.cast, editor.wiring.producer(key)
+    # A transformer's keys are cast just before 16-bit attention.
+    dtype = attributes_of(producer)["to"].i if producer.op_type == "Cast" else FLOAT
+    # From the bias, which all blocks share, so that these nodes are written once.
+    count = op("Gather", op("Shape", bias), 3)
+    total = op("Mul", op("Div", op("Add", count, _KEY_MULTIPLE - 1), _KEY_MULTIPLE), _KEY_MULTIPLE)
+    rows = op("Min", op("Range", 0, total, 1), op("Sub", count, 1))
+    pads = op("Concat", [0] * 7, op("Unsqueeze", op("Sub", total, count), [0]), axis=0)
+    longer = op("Pad", cast(bias, dtype, FLOAT), pads, _HIDDEN)
+    return {
+        key: op("Gather", key, rows, axis=1),
+        value: op("Gather", value, rows, axis=1),
+        bias: cast(longer, FLOAT, dtype),
+    }

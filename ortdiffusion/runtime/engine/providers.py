@@ -1,28 +1,15 @@
 """What is known of each execution provider, and which graphs it can run."""
 
-import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ortdiffusion.errors import install_command
-from ortdiffusion.manifest import ATTENTION_NODE, PRECISIONS, Part, is_qdq
-
-log = logging.getLogger(__name__)
+from ortdiffusion.manifest import PRECISIONS, Part, is_qdq
 
 WINDOWS_ML = "windowsml"  # not a plugin, but a catalog of those that suit the machine
 _PREFERRED = ("NPU", "GPU", "CPU")
-# A serialised model: y = MultiHeadAttention(x, x, x), with one head and x of [1, 64, 16].
-_ATTENTION_MODEL = bytes.fromhex(
-    "08073a780a410a01780a01780a017812017922124d756c746948656164417474656e74696f6e2a100a096e756d"
-    "5f68656164731801a001023a0d636f6d2e6d6963726f736f66741201705a170a017812120a100801120c0a0208"
-    "010a0208400a02081062170a017912120a100801120c0a0208010a0208400a02081042040a00100e42110a0d63"
-    "6f6d2e6d6963726f736f66741001"
-)
-_MAX_ATTENTION_NODES = 500  # SDXL's UNet has 140, and an option holds 8,192 characters
 # Elsewhere a bf16 graph doesn't load, and MatMulNBits falls back to the CPU.
 _FLOATS = ("fp32", "fp16")
 _WITH_QUANTISED = (*_FLOATS, "int8", "int4")
@@ -61,8 +48,7 @@ class Provider:
     options: dict[str, str] = field(default_factory=dict)
     built_in_options: dict[str, str] = field(default_factory=dict)  # not for its plugin
     cache_options: dict[str, str] = field(default_factory=dict)  # "{}" stands for the folder
-    # Options that depend on a test of the device. It is given a function that opens a model.
-    tested_options: Callable[[Callable[[bytes], Any]], dict[str, str]] | None = None
+    may_miscompute_attention: bool = False  # so each of its devices is tested
     optimises: bool = False  # it does so itself, and wouldn't know ONNX Runtime's fused nodes
     device: str | None = None  # where IO binding keeps values between graphs
     capture: str | None = None  # the option that records a graph's kernels, to replay them
@@ -90,24 +76,13 @@ class Provider:
 
 # A compiler takes standard operators and static shapes, and may choose its own precision.
 _compiler = partial(Provider, rounds=True, variant="unfused", static_shapes=True)
-
-
-def _attention_options(open_model: Callable[[bytes], Any]) -> dict[str, str]:
-    """Return options that move attention to the CPU, if the adapter gets it wrong.
-
-    On lavapipe it is off by several percent, once the keys outnumber a subgroup.
-    """
-    x = np.random.default_rng(0).standard_normal((64, 16), np.float32)
-    (actual,) = open_model(_ATTENTION_MODEL).run(None, {"x": x[None]})
-    scores = np.exp(x @ x.T / 4)
-    if np.allclose(actual[0], scores / scores.sum(1, keepdims=True) @ x, atol=1e-3):
-        return {}
-    log.warning(
-        "This WebGPU adapter gets fused attention wrong, so attention runs on the CPU. "
-        "To keep it on the adapter, export with --target portable."
-    )
-    names = map(ATTENTION_NODE.format, range(_MAX_ATTENTION_NODES))
-    return {"forceCpuNodeNames": "\n".join(names)}
+_qnn = partial(
+    _compiler,
+    ort_name="QNNExecutionProvider",
+    extra="qnn",
+    remedy="It needs a Snapdragon processor and its driver",
+    plugin="onnxruntime_qnn",
+)
 
 
 def _openvino(name: str, hardware: str, options: dict[str, str], **more: Any) -> Provider:
@@ -124,18 +99,6 @@ def _openvino(name: str, hardware: str, options: dict[str, str], **more: Any) ->
         optimises=True,
         # With open shapes, int8 is a tenth slower, and 2025.4 is far off in 16-bit QDQ.
         static_int8=True,
-        **more,
-    )
-
-
-def _qnn(name: str, backend: str, **more: Any) -> Provider:
-    return _compiler(
-        name,
-        "QNNExecutionProvider",
-        "qnn",
-        remedy="It needs a Snapdragon processor and its driver",
-        plugin="onnxruntime_qnn",
-        options={"backend_type": backend},
         **more,
     )
 
@@ -225,8 +188,8 @@ _ROWS = (
     # By default the GPU computes everything in fp16, even what the export keeps in fp32.
     _openvino("openvino-gpu", "GPU", {"precision": "ACCURACY"}, precisions=_WITH_QUANTISED),
     _openvino("openvino-npu", "NPU", {}, static_shapes=True),
-    _qnn("qnn", "htp"),
-    _qnn("qnn-gpu", "gpu", hardware="GPU"),
+    _qnn("qnn", options={"backend_type": "htp"}),
+    _qnn("qnn-gpu", options={"backend_type": "gpu"}, hardware="GPU"),
     Provider(
         "webgpu",
         "WebGpuExecutionProvider",
@@ -234,7 +197,7 @@ _ROWS = (
         remedy="It needs a graphics adapter with a Vulkan, Direct3D 12 or Metal driver",
         plugin="onnxruntime_ep_webgpu",
         precisions=_WITH_QUANTISED,
-        tested_options=_attention_options,
+        may_miscompute_attention=True,
         device="webgpu",
     ),
     Provider(

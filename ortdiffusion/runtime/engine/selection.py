@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from ortdiffusion.errors import InputError, SetupError, first_line, install_command, suggestion
+from ortdiffusion.manifest import ATTENTION_NODE
 from ortdiffusion.messages import Message, option
 from ortdiffusion.runtime.engine import machine
 from ortdiffusion.runtime.engine.providers import (
@@ -37,9 +38,17 @@ PROBE_MODEL = bytes.fromhex(
     "5a0f0a0178120a0a08080112040a020801621b0a017912160a14080112100a0208010a0208010a0208030a020803"
     "42040a00100e"
 )
+# A serialised model: y = MultiHeadAttention(x, x, x), with one head and x of [1, 64, 16].
+_ATTENTION_MODEL = bytes.fromhex(
+    "08073a780a410a01780a01780a017812017922124d756c746948656164417474656e74696f6e2a100a096e756d"
+    "5f68656164731801a001023a0d636f6d2e6d6963726f736f66741201705a170a017812120a100801120c0a0208"
+    "010a0208400a02081062170a017912120a100801120c0a0208010a0208400a02081042040a00100e42110a0d63"
+    "6f6d2e6d6963726f736f66741001"
+)
+_MAX_ATTENTION_NODES = 500  # SDXL's UNet has 140, and an option holds 8,192 characters
 _PLUGIN_PREFIX = "onnxruntime_ep_"  # of a plugin's module, by ONNX Runtime's convention
 _REMOTE = "AzureExecutionProvider"  # most wheels list it, but it runs none of a graph's nodes
-_tested: dict[tuple[str, str], dict[str, str]] = {}  # what `tested_options` gave on each device
+_tested: dict[tuple[str, str], dict[str, str]] = {}  # each device's `_attention_options`
 
 
 def installed_wheels() -> list[str]:
@@ -188,8 +197,12 @@ def open_session(
     can_log = hasattr(ort.InferenceSession, "get_provider_graph_assignment_info")
     if logs_nodes := can_log and model is not PROBE_MODEL and log.isEnabledFor(logging.DEBUG):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    given = settings or {}
-    settings = provider.options | _tested_options(provider, given.get("device_id", "0")) | given
+    settings = provider.options | (settings or {})
+    if provider.may_miscompute_attention and model is not _ATTENTION_MODEL:
+        device_id = settings.get("device_id", "0")
+        if (provider.name, device_id) not in _tested:
+            _tested[provider.name, device_id] = _attention_options(provider, device_id)
+        settings = _tested[provider.name, device_id] | settings
     session = ort.InferenceSession(
         model,
         options,
@@ -276,15 +289,24 @@ def _resolve_catalog(catalog: Provider) -> Provider:
     return dataclasses.replace(row, **{name: getattr(catalog, name) for name in kept})
 
 
-def _tested_options(provider: Provider, device_id: str) -> dict[str, str]:
-    key = (provider.name, device_id)
-    if provider.tested_options and key not in _tested:
-        untested = dataclasses.replace(provider, tested_options=None)
-        device = {"device_id": device_id}
-        _tested[key] = provider.tested_options(
-            lambda model: open_session(model, untested, onnxruntime().SessionOptions(), device)
-        )
-    return _tested.get(key, {})
+def _attention_options(provider: Provider, device_id: str) -> dict[str, str]:
+    """Return options that move attention to the CPU, if the adapter gets it wrong.
+
+    On lavapipe it is off by several percent, once the keys outnumber a subgroup.
+    """
+    options = onnxruntime().SessionOptions()
+    session = open_session(_ATTENTION_MODEL, provider, options, {"device_id": device_id})
+    x = np.random.default_rng(0).standard_normal((64, 16), np.float32)
+    (actual,) = session.run(None, {"x": x[None]})
+    scores = np.exp(x @ x.T / 4)
+    if np.allclose(actual[0], scores / scores.sum(1, keepdims=True) @ x, atol=1e-3):
+        return {}
+    log.warning(
+        "This WebGPU adapter gets fused attention wrong, so attention runs on the CPU. "
+        "To keep it on the adapter, export with --target portable."
+    )
+    names = map(ATTENTION_NODE.format, range(_MAX_ATTENTION_NODES))
+    return {"forceCpuNodeNames": "\n".join(names)}
 
 
 def _row_of(name: str) -> Provider | None:

@@ -6,9 +6,9 @@ import logging
 import numpy as np
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.engine import cuda_graphs
+from ortdiffusion.runtime.engine import binding
 from ortdiffusion.runtime.engine.providers import PROVIDERS
-from ortdiffusion.runtime.engine.session_options import CACHE_VARIABLE, provider_options
+from ortdiffusion.runtime.engine.sessions import CACHE_VARIABLE, SessionFactory
 from tests.support.measures import relative_error
 from tests.support.paths import edit_json, read_json
 from tests.support.runs import watch
@@ -54,13 +54,13 @@ def test_fixed_buffers_serve_interleaved_runs_and_several_shapes(demo, webgpu, m
 
 def test_a_replay_that_misses_a_new_prompt_is_dropped(demo, webgpu, monkeypatch, caplog):
     with_capture(monkeypatch, "an option that it ignores")
-    run = cuda_graphs._Recording.run
+    run = binding._Recording.run
 
     def with_the_first_prompt(self, feeds, keep):
         old = {name: value for name, value in self._held.items() if name.startswith("prompt.")}
         return run(self, feeds | old, keep)
 
-    monkeypatch.setattr(cuda_graphs._Recording, "run", with_the_first_prompt)
+    monkeypatch.setattr(binding._Recording, "run", with_the_first_prompt)
     with Pipeline("demo", provider=webgpu) as pipe:
         pipe.generate("a dog", seed=1, **SMALL)
         assert "without CUDA graphs" not in caplog.text
@@ -87,11 +87,11 @@ def test_an_if_graph_is_not_captured(demo_copy, webgpu, monkeypatch, caplog):
 
 def test_engine_caches_are_keyed_on_the_graph_and_its_weights(demo_copy, tmp_path, monkeypatch):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
-    tensorrt = PROVIDERS["tensorrt"]
+    tensorrt = SessionFactory(PROVIDERS["tensorrt"], threads=None, exact=False)
 
     def cache(model, file="model.onnx"):
         graph = Pipeline(model, provider="cpu")._model.graph("unet", file)
-        return provider_options(tensorrt, graph, None, exact=False)["trt_engine_cache_path"]
+        return tensorrt.provider_options(graph)["trt_engine_cache_path"]
 
     assert cache("demo") == cache(demo_copy) != cache("demo", "stage.deep.onnx")
     assert cache("demo").startswith(str(tmp_path / "cache" / "tensorrt"))

@@ -8,8 +8,7 @@ import shutil
 import pytest
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.engine import machine, selection, session_options
-from ortdiffusion.runtime.engine import session_options as provider_options
+from ortdiffusion.runtime.engine import machine, selection, sessions
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import SUNSET
@@ -20,12 +19,12 @@ def cache(tmp_path, monkeypatch):
     is_there = selection.is_installed(PROVIDERS["openvino"])
     if not is_there and not os.environ.get("ORTDIFFUSION_REQUIRE_OPENVINO"):
         pytest.skip("needs the [openvino] extra")
-    monkeypatch.setenv(provider_options.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(sessions.CACHE_VARIABLE, str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 
 def test_fp32_is_exact_at_any_size_and_no_cache_is_written_twice(demo, cache, monkeypatch):
-    monkeypatch.setattr(provider_options, "has_bf16", lambda: False)
+    monkeypatch.setattr(sessions, "has_bf16", lambda: False)
     written = []
     for options in ({}, {"width": 72, "height": 136, "fast": True}):
         with Pipeline("demo", provider="openvino", threads=2) as pipe:
@@ -36,7 +35,7 @@ def test_fp32_is_exact_at_any_size_and_no_cache_is_written_twice(demo, cache, mo
         assert psnr(result.image, expected.image) >= 70
         written.append({path: path.stat().st_mtime_ns for path in cache.rglob("*.blob")})
     assert written[0] == written[1]
-    assert bool(written[0]) == provider_options.can_read_cache(selection.onnxruntime())
+    assert bool(written[0]) == sessions.can_read_cache()
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])
@@ -48,8 +47,8 @@ def test_auto_takes_it_only_where_it_is_faster(monkeypatch, has_bf16):
 
 
 def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
-    monkeypatch.setattr(provider_options, "has_bf16", lambda: True)
-    asked, open_session = {}, session_options.open_session
+    monkeypatch.setattr(sessions, "has_bf16", lambda: True)
+    asked, open_session = {}, sessions.open_session
 
     def note(model, provider, options, settings, *more):
         hint = json.loads(settings["load_config"])["CPU"]["INFERENCE_PRECISION_HINT"]
@@ -57,7 +56,7 @@ def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
         return open_session(model, provider, options, settings, *more)
 
     expected = demo.generate("Draw a dog", seed=1, steps=10)
-    monkeypatch.setattr(session_options, "open_session", note)
+    monkeypatch.setattr(sessions, "open_session", note)
     assert (
         psnr(Pipeline("demo", provider="openvino").generate(expected.request).image, expected.image)
         >= 35
@@ -68,7 +67,7 @@ def test_bf16_is_asked_for_only_where_it_is_safe(demo, monkeypatch):
 
 
 def test_compiled_graphs_are_kept_if_there_is_a_place(cache, caplog, monkeypatch):
-    monkeypatch.setattr(provider_options, "can_read_cache", lambda ort: True)
+    monkeypatch.setattr(sessions, "can_read_cache", lambda: True)
     Pipeline("demo", provider="openvino").generate("a dog", steps=1)
     assert len({path.parent for path in cache.rglob("*.blob")}) == 7
     shutil.rmtree(cache)
@@ -78,7 +77,7 @@ def test_compiled_graphs_are_kept_if_there_is_a_place(cache, caplog, monkeypatch
 
 
 def test_a_lora_is_exact(demo, monkeypatch):
-    monkeypatch.setattr(provider_options, "has_bf16", lambda: False)
+    monkeypatch.setattr(sessions, "has_bf16", lambda: False)
     expected = demo.generate("Draw a dog", seed=1, steps=3, lora=SUNSET)
     assert (
         relative_error(
@@ -93,7 +92,7 @@ def test_a_lora_is_exact(demo, monkeypatch):
 def test_the_rows_for_other_devices_work_on_the_cpu_device(demo, table, monkeypatch, name):
     options = table[name].built_in_options | {"device_type": "CPU"}
     table[name] = dataclasses.replace(table[name], built_in_options=options)
-    shapes, open_session = [], session_options.open_session
+    shapes, open_session = [], sessions.open_session
 
     def note(*arguments):
         session = open_session(*arguments)
@@ -101,7 +100,7 @@ def test_the_rows_for_other_devices_work_on_the_cpu_device(demo, table, monkeypa
         return session
 
     expected = demo.generate("Draw a dog", seed=1, steps=3, width=64, height=64)
-    monkeypatch.setattr(session_options, "open_session", note)
+    monkeypatch.setattr(sessions, "open_session", note)
     image = Pipeline("demo", provider=name).generate(expected.request).image
     assert psnr(image, expected.image) >= 35
     assert all(isinstance(size, int) for size in shapes) == (name == "openvino-npu")

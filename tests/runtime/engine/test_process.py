@@ -64,8 +64,8 @@ sys.modules["slow"] = Slow()
 def test_a_filter_that_never_returns_does_not_keep_a_program_from_ending():
     assert run("""
 pipe, filtering = open_demo(), threading.Event()
-from ortdiffusion.runtime.engine import worker
-worker._JOB_SECONDS = 0.1
+from ortdiffusion.runtime.engine import session_pool
+session_pool._JOB_SECONDS = 0.1
 keep_drawing(pipe, steps=1, safety_filter=lambda image: filtering.set() or time.sleep(1000))
 print(filtering.wait())
 """) == ["True"]

@@ -207,14 +207,14 @@ def test_what_can_run_an_export_follows_from_its_parts(demo_copy, table, caplog)
     assert "leaves the text_encoder's int4 matmuls" in caplog.text
 
 
-def test_an_error_keeps_its_cause_and_not_its_place_in_onnx_runtime(table):
+def test_an_error_keeps_its_cause_and_not_its_place_in_onnx_runtime(monkeypatch):
     """That place can be longer than all that a message has room for."""
-    table["cpu"] = dataclasses.replace(table["cpu"], tested_options=fail_in_cpp)
+    monkeypatch.setattr(selection, "open_session", fail_in_cpp)
     with pytest.raises(SetupError, match=r"didn't start: libcard\.so is missing\. Check"):
         Pipeline("demo", provider="cpu")
 
 
-def fail_in_cpp(open_model):
+def fail_in_cpp(*arguments):
     signature = f"onnxruntime::Status onnxruntime::Load({'const OrtValue&, ' * 30}int) const"
     raise RuntimeError(
         f"/onnxruntime_src/core/session/bridge.cc:1988 {signature} libcard.so is missing"

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.engine import selection, session_options
+from ortdiffusion.runtime.engine import selection, sessions
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import SUNSET
 from tests.support.runs import as_if
@@ -21,13 +21,13 @@ SMALL = {"seed": 1, "steps": 2, "width": 32, "height": 40}
 @pytest.fixture
 def opened(monkeypatch):
     """The model, options and provider's options of each session that is opened."""
-    calls, usual = [], session_options.open_session
+    calls, usual = [], sessions.open_session
 
     def note(model, provider, options, settings, *more):
         calls.append((model, options, settings))
         return usual(model, provider, options, settings, *more)
 
-    monkeypatch.setattr(session_options, "open_session", note)
+    monkeypatch.setattr(sessions, "open_session", note)
     return calls
 
 
@@ -84,7 +84,7 @@ def test_each_size_has_a_cache_of_its_own_and_only_two_stay_loaded(table, opened
 
 
 def test_a_device_with_room_for_one_copy_of_a_graph_takes_two_shapes(table, monkeypatch):
-    loaded, usual = weakref.WeakValueDictionary(), session_options.open_session
+    loaded, usual = weakref.WeakValueDictionary(), sessions.open_session
 
     def open_if_alone(model, *more):
         if model in loaded:
@@ -92,7 +92,7 @@ def test_a_device_with_room_for_one_copy_of_a_graph_takes_two_shapes(table, monk
         loaded[model] = session = usual(model, *more)
         return session
 
-    monkeypatch.setattr(session_options, "open_session", open_if_alone)
+    monkeypatch.setattr(sessions, "open_session", open_if_alone)
     pipe = Pipeline("demo", provider=as_if(table, "coreml"), low_memory=True)
     assert pipe.generate("a dog", negative="a cat " * 50, **SMALL).image.size == (32, 40)
 
