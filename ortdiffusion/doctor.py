@@ -35,7 +35,7 @@ from ortdiffusion.manifest import VALIDATION_IMAGE
 from ortdiffusion.messages import Message, as_flag, worded
 from ortdiffusion.runtime.engine import machine, providers, selection
 from ortdiffusion.runtime.engine.providers import AUTO_ORDER, PROVIDERS, Provider
-from ortdiffusion.runtime.engine.session_options import CACHE_VARIABLE
+from ortdiffusion.runtime.engine.sessions import CACHE_VARIABLE
 from ortdiffusion.runtime.library import DEMO, DEMO_FOLDER, local_exports
 
 _STORED_IMAGE = DEMO_FOLDER / VALIDATION_IMAGE

@@ -6,7 +6,7 @@ from typing import Any
 
 from ortdiffusion.interop.records import Record
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.onnxgraph.summary import summarise
+from ortdiffusion.onnxgraph import summarise
 from ortdiffusion.request import plain_fields
 from ortdiffusion.runtime.library import usable_references
 

@@ -23,8 +23,8 @@ from ortdiffusion.manifest import (
     variant_of,
 )
 from ortdiffusion.onnxgraph import Edit, reading
-from ortdiffusion.runtime.adapters.active import Adapters
-from ortdiffusion.runtime.adapters.stored_weights import StoredWeights
+from ortdiffusion.onnxgraph.layouts import StoredWeights
+from ortdiffusion.runtime.adapters.branches import Adapters
 from ortdiffusion.runtime.engine.graph_files import Excerpt, GraphFile
 from ortdiffusion.runtime.engine.providers import Provider, providers_for
 from ortdiffusion.runtime.engine.session_pool import SessionPool

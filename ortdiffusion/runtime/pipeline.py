@@ -23,12 +23,16 @@ from ortdiffusion.interop.prompts import first_change, take_tags
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.messages import Message, collecting, option, warn
 from ortdiffusion.request import LoraChoices, Request, as_request, lora_choices
-from ortdiffusion.runtime.adapters.active import Adapters
+from ortdiffusion.runtime.adapters.branches import Adapters
 from ortdiffusion.runtime.capabilities import Capabilities, capabilities_of
 from ortdiffusion.runtime.engine.providers import Provider, providers_for
-from ortdiffusion.runtime.engine.session_options import Overrides
-from ortdiffusion.runtime.engine.session_pool import SessionPool
-from ortdiffusion.runtime.engine.worker import Cancellation, Worker, start_provider
+from ortdiffusion.runtime.engine.session_pool import (
+    Cancellation,
+    SessionPool,
+    Worker,
+    start_provider,
+)
+from ortdiffusion.runtime.engine.sessions import Overrides
 from ortdiffusion.runtime.generation.adapter_cache import AdapterCache
 from ortdiffusion.runtime.generation.denoiser import encode_prompt
 from ortdiffusion.runtime.generation.inputs import (

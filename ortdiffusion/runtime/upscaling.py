@@ -22,8 +22,12 @@ from ortdiffusion.interop.metadata import Metadata
 from ortdiffusion.options import MAX_SIDE
 from ortdiffusion.request import checked_field
 from ortdiffusion.runtime.engine.providers import providers_for
-from ortdiffusion.runtime.engine.session_pool import SessionPool
-from ortdiffusion.runtime.engine.worker import Cancellation, Worker, start_provider
+from ortdiffusion.runtime.engine.session_pool import (
+    Cancellation,
+    SessionPool,
+    Worker,
+    start_provider,
+)
 from ortdiffusion.runtime.library import locate, read_manifest
 from ortdiffusion.runtime.model import Model, check_runs_here
 from ortdiffusion.runtime.models.upscaler import scale_of, upscaled

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from PIL import Image, PngImagePlugin
 
-from ortdiffusion.onnxgraph.summary import summarise
+from ortdiffusion.onnxgraph import summarise
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from tests.support.paths import DEMO_SOURCE, FIXTURES, SUNSET, read_json, write_json
 

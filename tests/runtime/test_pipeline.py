@@ -12,7 +12,7 @@ from PIL import Image
 from ortdiffusion import OrtDiffusionError, Pipeline, Request
 from ortdiffusion.errors import GenerationError, InputError, ModelError
 from ortdiffusion.runtime import memory
-from ortdiffusion.runtime.engine import graph_files, session_options
+from ortdiffusion.runtime.engine import graph_files, sessions
 from tests.support.measures import psnr
 from tests.support.runs import rows_of, watch, watch_loaded
 
@@ -190,14 +190,14 @@ def test_low_memory_turns_itself_on(monkeypatch, free, expected):
 
 
 def test_a_graph_that_does_not_fit_is_retried_alone(demo, monkeypatch):
-    pipe, open_session = Pipeline("demo", provider="cpu"), session_options.open_session
+    pipe, open_session = Pipeline("demo", provider="cpu"), sessions.open_session
 
     def one_at_most(path, *arguments):
         if any(other.parent != Path(path).parent for other in pipe._pool.loaded):
             raise RuntimeError("CUDA failure 2: out of memory")
         return open_session(path, *arguments)
 
-    monkeypatch.setattr(session_options, "open_session", one_at_most)
+    monkeypatch.setattr(sessions, "open_session", one_at_most)
     result = pipe.generate("a dog", seed=1, steps=2)
     assert pipe.low_memory
     assert result.image == demo.generate(result.request).image

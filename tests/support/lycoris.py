@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime.adapters.stored_weights import StoredWeights
+from ortdiffusion.onnxgraph.layouts import StoredWeights
 from tests.support import oracle
 from tests.support.measures import relative_error
 

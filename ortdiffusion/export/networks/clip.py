@@ -18,7 +18,7 @@ from ortdiffusion.messages import option
 from ortdiffusion.onnxgraph import Site
 from ortdiffusion.onnxgraph.builder import BOOL, INT32, INT64
 from ortdiffusion.options import MAX_CLIP_SKIP
-from ortdiffusion.runtime.adapters.active import TOKEN_TABLE
+from ortdiffusion.runtime.adapters.branches import TOKEN_TABLE
 from ortdiffusion.runtime.sampling.diffusers_configs import clip_layers_removed
 
 STATES = ("last_hidden_state", "pooler_output", "penultimate_hidden_state")

@@ -9,10 +9,9 @@ from pathlib import Path
 import onnx
 
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.guidance import INNER, fix_batch, with_guidance
 from ortdiffusion.export.networks.text_encoder import TextEncoder, tokenizer_name
 from ortdiffusion.export.networks.vae import Vae
-from ortdiffusion.export.passes import cut_into_stages, slim
+from ortdiffusion.export.passes import INNER, cut_into_stages, fix_batch, slim, with_guidance
 from ortdiffusion.export.plan import (
     PartPlan,
     Plan,

@@ -12,7 +12,7 @@ from ortdiffusion.messages import option, warn
 from ortdiffusion.options import MAX_FILES
 from ortdiffusion.request import File, Request, embedding_choices, lora_choices
 from ortdiffusion.runtime.adapters import embeddings
-from ortdiffusion.runtime.adapters.active import Adapters
+from ortdiffusion.runtime.adapters.branches import Adapters
 from ortdiffusion.runtime.adapters.embeddings import Embedding, Embeddings
 from ortdiffusion.runtime.adapters.lora import Lora, Scaled, read_lora, stack
 from ortdiffusion.runtime.library.adapter_files import Library, folder_for_tags, preferred, stamp

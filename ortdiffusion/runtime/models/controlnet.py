@@ -19,7 +19,6 @@ from ortdiffusion.imaging.transparency import laid_on
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER
 from ortdiffusion.messages import option, warn
 from ortdiffusion.onnxgraph import FLOAT
-from ortdiffusion.onnxgraph.editor import GraphEditor
 from ortdiffusion.options import FIELDS, NONE
 from ortdiffusion.request import Request, canny_thresholds
 from ortdiffusion.runtime.model import Model, Stages, runs_in_stages
@@ -27,7 +26,7 @@ from ortdiffusion.runtime.models.family import AddOnGroup, AddOnUse, Rows, misfi
 from ortdiffusion.runtime.source_image import SourceImage
 
 if TYPE_CHECKING:
-    pass
+    from ortdiffusion.onnxgraph.editor import GraphEditor
 
 _SAME_SHAPE = 1.05  # an image that is stretched less than this goes unremarked
 # A ControlNet's weights don't say what it follows, but its mode or its name often does.

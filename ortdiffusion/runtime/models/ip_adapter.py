@@ -10,7 +10,6 @@ import numpy as np
 from ortdiffusion.arrays import Tensors, Values
 from ortdiffusion.manifest import IMAGE_ENCODER, KEYS_AND_VALUES
 from ortdiffusion.onnxgraph import FLOAT
-from ortdiffusion.onnxgraph.editor import GraphEditor
 from ortdiffusion.onnxgraph.wiring import attributes_of
 from ortdiffusion.runtime.adapters.lora import Shapes
 from ortdiffusion.runtime.model import Model
@@ -18,7 +17,7 @@ from ortdiffusion.runtime.models.family import AddOnGroup, AddOnUse, Rows, misfi
 from ortdiffusion.runtime.safety import clip_input
 
 if TYPE_CHECKING:
-    from ortdiffusion.onnxgraph.editor import Additions
+    from ortdiffusion.onnxgraph.editor import Additions, GraphEditor
 
 _CLIP_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)[:, None, None]
 _CLIP_DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)[:, None, None]

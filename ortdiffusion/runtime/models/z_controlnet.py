@@ -15,14 +15,13 @@ import numpy as np
 
 from ortdiffusion.arrays import Array, Tensors, Values, to_pixels
 from ortdiffusion.manifest import CONTROLNET, GRAPH_FILE, HINT_ENCODER
-from ortdiffusion.onnxgraph.editor import GraphEditor
 from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.model import FIRST, Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models.controlnet import ControlNets
 from ortdiffusion.runtime.models.family import Rows, misfit
 
 if TYPE_CHECKING:
-    pass
+    from ortdiffusion.onnxgraph.editor import GraphEditor
 
 _REFINER = "control_refiner"  # a part, which version 2.0 lacks
 _CONTROL, _REFINED = "control.tokens", "control.refined"

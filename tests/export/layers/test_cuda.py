@@ -14,7 +14,7 @@ from ortdiffusion.errors import InputError, SetupError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import vae
-from ortdiffusion.runtime.engine import session_options
+from ortdiffusion.runtime.engine import sessions
 from tests.support import ip_adapters, lycoris, oracle
 from tests.support.checkpoints import edit_tensors
 from tests.support.graphs import emulate_cuda, load_graph, operators, session
@@ -29,7 +29,7 @@ UNPROVEN = {"target": "cuda", "validate": "none"}
 
 @pytest.fixture
 def emulated(monkeypatch):
-    open_session = session_options.open_session
+    open_session = sessions.open_session
 
     def open_emulated(model, provider, options, *rest):
         if isinstance(model, bytes):  # with a LoRA's branches, or an add-on's inputs
@@ -40,7 +40,7 @@ def emulated(monkeypatch):
             loaded = onnx.load(model)
         return open_session(emulate_cuda(loaded), provider, options, *rest)
 
-    monkeypatch.setattr(session_options, "open_session", open_emulated)
+    monkeypatch.setattr(sessions, "open_session", open_emulated)
     return lambda folder: Pipeline(runnable_copy(folder, "emulated"), provider="cpu")
 
 
