@@ -362,14 +362,15 @@ class Manifest:
         return self.recipe
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        path = folder / MANIFEST_FILE
+    def read(cls, folder: Path, label: str | None = None) -> "Manifest":
+        """Return a folder's manifest, checked. `label` stands for the folder in errors."""
+        label = label or str(folder)
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads((folder / MANIFEST_FILE).read_bytes())
             version = content.get("format_version") if isinstance(content, dict) else None
             if isinstance(version, int) and version > FORMAT_VERSION:
                 raise ModelError(
-                    f"{folder} has export format {version}, and this version reads up to "
+                    f"{label} has export format {version}, and this version reads up to "
                     f"{FORMAT_VERSION}. Upgrade ortdiffusion."
                 )
             if version == 1:
@@ -381,7 +382,7 @@ class Manifest:
             raise
         except (OSError, ValueError, RecursionError) as error:
             raise ModelError(
-                f"Can't read {path}: {first_line(error)}. Export the model again."
+                f"Can't read {label}/{MANIFEST_FILE}: {first_line(error)}. Export the model again."
             ) from error
         return manifest
 

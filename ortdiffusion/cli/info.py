@@ -229,7 +229,7 @@ def _size(manifest: "Manifest") -> str:
 
 def _export_json(folder: Path, manifest: "Manifest", checked: str | None) -> dict[str, Any]:
     """Return the keys of docs/format.md: the manifest without its long lists, and its graphs."""
-    from ortdiffusion.onnxgraph.summary import summarise
+    from ortdiffusion.onnxgraph import summarise
     from ortdiffusion.runtime.library import usable_references
 
     fields = asdict(manifest)

@@ -210,13 +210,13 @@ def _gguf_reader(path: Path, max_values: int) -> Any:
             require(len(values) == count, "it is cut short")
             return values
 
-    try:
-        reader = BoundedReader(path)
-    except ValueError as error:
-        if gguf.GGMLQuantizationType.__name__ not in str(error):
-            raise
-        cause = f"it is quantised with a newer GGUF type ({error})"
-        raise WeightFileError(cause, _OTHER_RELEASE) from error
+        def _build_tensors(self, start_offs: int, fields: Any) -> None:
+            for number in {int(field.parts[4][0]) for field in fields} - {*gguf.GGML_QUANT_SIZES}:
+                cause = f"it is quantised with a newer GGUF type ({number})"
+                raise WeightFileError(cause, _OTHER_RELEASE)
+            super()._build_tensors(start_offs, fields)
+
+    reader = BoundedReader(path)
     for kind in {tensor.tensor_type for tensor in reader.tensors}:
         try:
             if kind.name not in _BY_HEADER_NAME:

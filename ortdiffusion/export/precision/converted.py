@@ -21,9 +21,8 @@ from ortdiffusion.export.precision import calibrated
 from ortdiffusion.export.precision.calibrated import LEVELS, TINY
 from ortdiffusion.export.precision.qdq import dequantised
 from ortdiffusion.onnxgraph import CONTRIB_DOMAIN
-from ortdiffusion.onnxgraph.builder import BFLOAT16, FLOAT, FLOAT16, INT8, UINT8, Weight
+from ortdiffusion.onnxgraph.builder import BFLOAT16, FLOAT, FLOAT16, INT8, UINT8, Weight, numpy_type
 from ortdiffusion.onnxgraph.layouts import hadamard, to_blocks, to_rotated
-from ortdiffusion.onnxgraph.proto import numpy_type
 
 # No sum in a matmul exceeds the lengths of its two vectors multiplied: here 32,768.
 _TOKEN_LENGTH, _WEIGHT_LENGTH = 256.0, 128.0

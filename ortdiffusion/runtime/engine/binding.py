@@ -1,4 +1,4 @@
-"""Where values live: in the arena that the CPU's sessions share, or on a GPU by IO binding."""
+"""Where values live: in the CPU's shared arena, or on a GPU by IO binding."""
 
 import contextlib
 import functools
@@ -12,22 +12,26 @@ from ortdiffusion.runtime.engine.selection import PROBE_MODEL, onnxruntime, open
 
 # Weights would pin an arena's regions, and be rounded up to their sizes.
 WEIGHTS_APART = {"session.use_device_allocator_for_initializers": "1"}
-SHRINKAGE = "memory.enable_memory_arena_shrinkage"  # a run's option, which names arenas
+_SHRINKAGE = "memory.enable_memory_arena_shrinkage"  # a run's option, which names arenas
 # By default a value may take a free chunk that is 128 MB too large, which raises the peak.
-_CONFIG = {"max_dead_bytes_per_chunk": 1 << 20}
+_ARENA_CONFIG = {"max_dead_bytes_per_chunk": 1 << 20}
 
 
+@functools.cache
 def sharing() -> dict[str, str]:
-    """Return the config entries of a session that uses the shared arena."""
-    _register()
+    """Register the shared arena, and return the config entries of a session that uses it."""
+    ort = onnxruntime()
+    arena, default = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
+    with contextlib.suppress(RuntimeError):  # the application has registered its own
+        ort.create_and_register_allocator(
+            ort.OrtMemoryInfo("Cpu", arena, 0, default), ort.OrtArenaCfg(_ARENA_CONFIG)
+        )
     return {"session.use_env_allocators": "1", **WEIGHTS_APART}
 
 
 def shrink() -> None:
     """Give back the shared arena's free regions, which ONNX Runtime does only after a run."""
-    run_options = onnxruntime().RunOptions()
-    run_options.add_run_config_entry(SHRINKAGE, "cpu:0")
-    _probe().run(None, {"x": np.zeros(1, np.float32)}, run_options)
+    _probe().run(None, {"x": np.zeros(1, np.float32)}, run_options_with(_SHRINKAGE, "cpu:0"))
 
 
 class Device(NamedTuple):
@@ -37,7 +41,8 @@ class Device(NamedTuple):
 
 def allocate(like: Any, device: Device) -> Any:
     """Return a buffer, in no session's arena, for an array or a device's value like this."""
-    return onnxruntime().OrtValue.ortvalue_from_shape_and_type(*layout(like), *device)
+    shape, dtype = layout(like)
+    return onnxruntime().OrtValue.ortvalue_from_shape_and_type(shape, dtype, *device)
 
 
 def copy_to(device: Device, value: Any) -> Any:
@@ -57,10 +62,10 @@ def to_host(value: Any) -> Array:
 
 
 class Binding:
-    """Runs a session so that values can stay on its device from one run to the next."""
+    """A runner of a session whose values can stay on its device from one run to the next."""
 
     def __init__(self, session: Any, device: Device, run_options: Any = None) -> None:
-        self._session, self._device, self._run_options = session, device, run_options
+        self._session, self._device, self.run_options_with = session, device, run_options
         self._outputs = [entry.name for entry in session.get_outputs()]
         # Each input's last array. If it comes again, it is a condition, and gets a buffer.
         self._seen: dict[str, tuple[Array, Any]] = {}
@@ -73,7 +78,7 @@ class Binding:
             binding.bind_ortvalue_input(name, value)
         for name in self._outputs:
             binding.bind_output(name, *(self._device if keep else Device("cpu")))
-        self._session.run_with_iobinding(binding, self._run_options)
+        self._session.run_with_iobinding(binding, self.run_options_with)
         outputs: list[Any] = binding.get_outputs() if keep else binding.copy_outputs_to_cpu()
         return outputs
 
@@ -84,9 +89,9 @@ class Binding:
         """
         if self._device.kind != "cuda":
             return
-        options, binding = onnxruntime().RunOptions(), self._session.io_binding()
+        options = run_options_with(_SHRINKAGE, f"gpu:{self._device.number}")
         options.terminate = True
-        options.add_run_config_entry(SHRINKAGE, f"gpu:{self._device.number}")
+        binding = self._session.io_binding()
         binding.bind_output(self._outputs[0])
         with contextlib.suppress(RuntimeError):
             self._session.run_with_iobinding(binding, options)
@@ -105,19 +110,16 @@ class Binding:
 
 
 @functools.cache
-def _register() -> None:
-    ort = onnxruntime()
-    arena, default = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
-    with contextlib.suppress(RuntimeError):  # the application has registered its own
-        ort.create_and_register_allocator(
-            ort.OrtMemoryInfo("Cpu", arena, 0, default), ort.OrtArenaCfg(_CONFIG)
-        )
-
-
-@functools.cache
 def _probe() -> Any:
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads = 1
     for name, value in sharing().items():
         options.add_session_config_entry(name, value)
     return open_session(PROBE_MODEL, PROVIDERS["cpu"], options)
+
+
+def run_options_with(name: str, value: str) -> Any:
+    """Return ONNX Runtime's options for a run, with one config entry."""
+    options = onnxruntime().RunOptions()
+    options.add_run_config_entry(name, value)
+    return options

@@ -2,40 +2,39 @@
 
 import itertools
 import logging
-import re
 from typing import Any
 
 import numpy as np
 
 from ortdiffusion.arrays import Array, Values
 from ortdiffusion.errors import first_line
-from ortdiffusion.runtime.engine.binding import Binding, Device, allocate, copy_to, layout, to_host
-from ortdiffusion.runtime.engine.graph_files import GraphFile
-from ortdiffusion.runtime.engine.selection import onnxruntime
+from ortdiffusion.runtime.engine.binding import (
+    Binding,
+    Device,
+    allocate,
+    copy_to,
+    layout,
+    run_options_with,
+    to_host,
+)
 
 log = logging.getLogger(__name__)
 
-CAPTURE_REFUSED = re.compile(r"graph capture", re.IGNORECASE)
+
 _MOST_RECORDINGS = 8  # each keeps its buffers, so further shapes run as usual
-_UNRECORDED = -1
+
+
+_GRAPH_ID = "gpu_graph_id"  # a run's option, which numbers its recording
+
+
+_UNRECORDED = "-1"
+
+
 _TOLERANCE = 0.002  # the same kernels run, but some add in no fixed order
-# Older wheels record a Concat's copy from a host buffer, and then use that buffer for other runs.
-_FIRST_TO_KEEP_HOST_BUFFERS = (1, 30)
-
-
-def why_not_recorded(graph: GraphFile) -> str | None:
-    if graph.part.cfg == "if" and graph.stage is None:
-        return "they can't hold the If of --cfg if"
-    if not graph.has_padded_prompts:
-        return "each length of prompt would take several steps to record, and keep its buffers"
-    version = tuple(map(int, onnxruntime().__version__.split(".")[:2]))
-    if version < _FIRST_TO_KEEP_HOST_BUFFERS and not graph.part.written_for_cuda:
-        return "this export needs onnxruntime-gpu 1.30 for them"
-    return None
 
 
 class Replays:
-    """Runs a session that has capture on, by replaying its recordings where that is safe.
+    """A runner of a session with capture on, which replays its recordings where that is safe.
 
     A replay writes all over the session's arena, whoever holds that memory by then. So nothing
     that outlasts a run may stay there.
@@ -46,7 +45,7 @@ class Replays:
 
     def __init__(self, session: Any, device: Device) -> None:
         self._session, self._device = session, device
-        self._usual = Binding(session, device, _run_options(_UNRECORDED))
+        self._usual = Binding(session, device, run_options_with(_GRAPH_ID, _UNRECORDED))
         self._recordings: dict[object, _Recording] = {}
         self._numbers = itertools.count(1)
         self._is_dropped = False
@@ -80,7 +79,8 @@ class _Recording:
         self, session: Any, device: Device, number: int, feeds: Values, outputs: list[Any]
     ) -> None:
         self._followed: set[str] = set()  # inputs whose changes have shown in a replay
-        self._session, self._device, self._options = session, device, _run_options(number)
+        self._session, self._device = session, device
+        self._options = run_options_with(_GRAPH_ID, str(number))
         self._inputs = {name: allocate(value, device) for name, value in feeds.items()}
         self._outputs = [allocate(value, device) for value in outputs]
         self._held: Values = {}  # what each input's buffer holds
@@ -126,9 +126,3 @@ class _Recording:
 
 def _wide(value: Any) -> Array:
     return to_host(value).astype(np.float32)
-
-
-def _run_options(number: int) -> Any:
-    options = onnxruntime().RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(number))
-    return options

@@ -1,4 +1,4 @@
-"""A graph on disk, and what its part and its file's name say about it."""
+"""A graph on disk: what its part and its file's name say, and the edits that it loads with."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ortdiffusion.manifest import Part
 from ortdiffusion.onnxgraph import Edit, reading
-from ortdiffusion.runtime.adapters.branches import AddBranches
+from ortdiffusion.runtime.adapters.branches import AddBranches, Branches
 
 _LARGE_WEIGHTS = 256 << 20
 _EACH_STEP = {"step", "control"}
@@ -29,7 +29,7 @@ class GraphFile:
     part: Part
     digest: str  # of the graph, its weights and its branches
     has_padded_prompts: bool  # so its shapes don't change with each prompt
-    branches: dict[str, int | None] = field(default_factory=dict)  # to add, with their sizes
+    branches: Branches = field(default_factory=dict)  # to add
     sizes: dict[str, int] = field(default_factory=dict)  # to fix, by their dimensions' names
     edits: tuple[Edit, ...] = ()  # that give it an add-on's inputs
     owner: Path | None = None  # the folder of the model that it serves, if it is an add-on's

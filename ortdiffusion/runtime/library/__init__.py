@@ -331,10 +331,7 @@ def _not_an_export(name: str, snapshot: Snapshot) -> ModelError:
 def _hub_manifest(snapshot: Snapshot) -> Manifest:
     with tempfile.TemporaryDirectory() as scratch:
         snapshot.save(MANIFEST_FILE, Path(scratch, MANIFEST_FILE))
-        try:
-            return Manifest.read(Path(scratch))
-        except ModelError as error:
-            raise ModelError(error.template.replace(scratch, snapshot.place.repository)) from error
+        return Manifest.read(Path(scratch), label=snapshot.place.repository)
 
 
 def _download(snapshot: Snapshot) -> Path:

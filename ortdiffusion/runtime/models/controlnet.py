@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -19,12 +19,14 @@ from ortdiffusion.imaging.masks import as_edge_map
 from ortdiffusion.manifest import CONTROLNET, HINT_ENCODER
 from ortdiffusion.messages import option, warn
 from ortdiffusion.onnxgraph import FLOAT
-from ortdiffusion.onnxgraph.editor import GraphEditor
 from ortdiffusion.options import FIELDS, NONE
 from ortdiffusion.request import Request, canny_thresholds
 from ortdiffusion.runtime.model import Model, Stages, runs_in_stages
 from ortdiffusion.runtime.models.family import AddOnGroup, AddOnUse, Rows, misfit
 from ortdiffusion.runtime.source_image import SourceImage
+
+if TYPE_CHECKING:
+    from ortdiffusion.onnxgraph.editor import GraphEditor
 
 _SAME_SHAPE = 1.05  # an image that is stretched less than this goes unremarked
 # A ControlNet's weights don't say what it follows, but its mode or its name often does.
