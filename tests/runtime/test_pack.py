@@ -96,7 +96,7 @@ def test_providers_that_are_not_installed():
 
 
 def test_text_only_without_torch_then_uploaded_and_drawn_from_the_hub(hub, demo, cli):
-    blocked = "import sys; sys.modules.update(torch=None, diffusers=None)"
+    blocked = "import sys; sys.modules.update(torch=None, onnx=None, diffusers=None)"
     script = f"{blocked}; from ortdiffusion.cli import main; main()"
     flags = ("pack", "demo", "-o", "pack", "--provider", "cpu", "--text-only")
     assert subprocess.check_output([sys.executable, "-c", script, *flags], text=True) == "pack\n"

@@ -95,7 +95,7 @@ def test_two_processes_give_identical_pixels_without_torch(demo):
     samplers = ["euler", "euler-a", "dpmpp-2m-sde", "lcm"]
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers"]))
+sys.modules.update(dict.fromkeys(["torch", "transformers", "diffusers", "onnx"]))
 from ortdiffusion import Pipeline
 with Pipeline("demo", provider="cpu") as pipe:
     for sampler in {samplers}:

@@ -445,7 +445,7 @@ def test_the_command_takes_the_newest_upscaler(cli, small, runs):
 _WITHOUT_TORCH = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-sys.modules.update(torch=None)
+sys.modules.update(torch=None, onnx=None)
 from ortdiffusion.cli import main
 from ortdiffusion.runtime.engine.sessions import Session
 run = Session.run

@@ -165,7 +165,7 @@ class _AddResiduals:
     residuals: tuple[_Residual, ...]
     count: int  # of ControlNets
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         added, op = editor.added, editor.added.op
         for reader in sorted(editor.sites.keys() & {r.reader for r in self.residuals}):
             site, padded = editor.sites[reader], []

@@ -74,7 +74,7 @@ class _AttendToImages:
     blocks: tuple[_Block, ...]
     tokens: tuple[int, ...]  # of each adapter
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         added, sites = editor.added, editor.sites
         numbers = {block.name + _QUERY: number for number, block in enumerate(self.blocks)}
         queries = {site.y: site for layer, site in sites.items() if layer in numbers}
@@ -87,7 +87,7 @@ class _AttendToImages:
             out = sites[self.blocks[number].name + _OUT]
             editor.add_to(out.x, added.cast(total, FLOAT, out.x_type))
 
-    def _attend(self, added: Additions, number: int, query: str, heads: int) -> str:
+    def _attend(self, added: "Additions", number: int, query: str, heads: int) -> str:
         """Return the sum of an attention for each adapter. Its scale is in its values."""
         op, width = added.op, self.blocks[number].width
 
@@ -112,7 +112,7 @@ def _input_name(adapter: int, output: str) -> str:
     return f"ip.{adapter}.{output}"
 
 
-def _head_counts(editor: GraphEditor, queries: Sequence[str]) -> dict[str, int]:
+def _head_counts(editor: "GraphEditor", queries: Sequence[str]) -> dict[str, int]:
     """Follow each query to its attention, since only that says how many heads there are."""
     origins, heads = {query: query for query in queries}, dict[str, int]()
     for node in editor.wiring.nodes:

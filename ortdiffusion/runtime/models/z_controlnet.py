@@ -118,7 +118,7 @@ class _AddHints:
     hints: tuple[tuple[str, str], ...]  # each new input, and the block that it follows
     batch: int
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         added = editor.added
         for block in dict.fromkeys(block for _, block in self.hints):
             if site := editor.sites.get(block + _LAST_LAYER):  # or it is in another stage
@@ -134,7 +134,7 @@ class _Embedders:
 
     name: ClassVar[str] = "embedders"
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         time = editor.sites["noise_refiner.0.adaLN_modulation.0"].x
         editor.cut_to(_inputs_of(editor, _NOISE_REFINER) | {_TIME: time})
 
@@ -145,12 +145,12 @@ class _Refiners(_AddHints):
 
     name: ClassVar[str] = "refiners"
 
-    def apply(self, editor: GraphEditor) -> None:
+    def apply(self, editor: "GraphEditor") -> None:
         super().apply(editor)
         editor.cut_to(_inputs_of(editor, _LAYERS))
 
 
-def _inputs_of(editor: GraphEditor, blocks: str) -> dict[str, str]:
+def _inputs_of(editor: "GraphEditor", blocks: str) -> dict[str, str]:
     return {_TOKENS: editor.read_by(f"{blocks}.0.attention_norm1"), _ANGLES: editor.read_by(blocks)}
 
 
