@@ -101,7 +101,7 @@ def emulate_cuda(model):
     """Rewrite a graph for the CPU, with the CUDA-only operators as their schemas describe them."""
     nodes = []
     # One that an adapter changes is renamed.
-    stored = {each.name.removesuffix("/base"): each for each in model.graph.initializer}
+    stored = {each.name.partition("/before_")[0]: each for each in model.graph.initializer}
 
     def op(kind, *inputs, **attributes):
         names = []

@@ -217,6 +217,7 @@ class _FluxLayout(Layout):
 
 _LAYOUT = _FluxLayout(
     title="FLUX.1-schnell",
+    denoiser="transformer",
     preset="flux-schnell",
     marks=("vector_in.in_layer.weight", "time_text_embed.text_embedder.linear_1.weight"),
     settings={"_class_name": FluxTransformer.class_names[0]},

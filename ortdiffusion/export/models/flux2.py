@@ -248,6 +248,7 @@ class _KleinLayout(Layout):
 
 _LAYOUT = _KleinLayout(
     title="FLUX.2-klein",
+    denoiser="transformer",
     preset="flux2-klein",
     marks=("single_stream_modulation.lin.weight", "single_stream_modulation.linear.weight"),
     settings={"_class_name": Flux2Transformer.class_names[0]},

@@ -290,6 +290,7 @@ class ZTransformer(Transformer):
 
 _LAYOUT = Layout(
     title="Z-Image",
+    denoiser="transformer",
     preset="z-image-turbo",
     marks=("cap_embedder.1.weight",),
     settings={"_class_name": ZTransformer.class_names[0]},

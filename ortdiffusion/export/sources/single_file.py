@@ -84,7 +84,7 @@ class Layout:
     preset: str  # or the hub id, which has the configs
     prefixes: dict[str, str]  # how each text encoder's tensor names start, by its folder's name
     marks: tuple[str, ...]  # the denoiser's tensors, any of which tells this layout from later ones
-    denoiser: str = "transformer"  # its folder's name
+    denoiser: str  # its folder's name
     unused: tuple[str, ...] = ()  # patterns for the tensors that no network needs
     warning: str | None = None  # for a file that is exported without `config`, with %s for its name
     settings: Mapping[str, Any] = field(default_factory=dict)  # for the denoiser's config to match

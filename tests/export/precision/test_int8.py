@@ -76,7 +76,7 @@ def test_an_older_export_without_openvinos_graphs_runs_only_on_the_cpu(folder):
     older = Path(shutil.copytree(folder, "older"))
     files = read_json(older / "ortdiffusion.json")["files"]
     kept = {name: each for name, each in files.items() if ".unfused." not in name}
-    edit_json(older / "ortdiffusion.json", files=kept)
+    edit_json(older / "ortdiffusion.json", files=kept, format_version=1)
     assert providers_for(Manifest.read(older).parts.values()) == ["cpu"]
 
 
@@ -240,7 +240,7 @@ def test_other_kinds_of_export(small, name, options):
 
 
 def test_a_network_that_cannot_draw_is_refused():
-    with pytest.raises(InputError, match="a model that can draw"):
+    with pytest.raises(InputError, match="a model that can generate"):
         export_model(DEMO_SOURCE / "unet", "out", only="unet", precision="int8")
 
 

@@ -79,7 +79,8 @@ def assert_defaults_apply(folder, read, skipped=("scheduler",)):
 def summary(source, **options):
     contents = contents_of(source, **options)
     networks = {n: (e.interface(), e.shapes(), e.licence) for n, e in contents.networks.items()}
-    return networks, contents.recipe, contents.size, contents.add_on and contents.add_on.stated
+    entry = contents.add_on and contents.add_on.manifest_entry
+    return networks, contents.recipe, contents.size, entry
 
 
 @pytest.mark.parametrize("name", SOURCES)

@@ -134,8 +134,8 @@ def test_hub_failures_are_explained(hub, published):
         ("text_encoder/config.json", {"hidden_act": "mish"}, "mish"),
         ("scheduler/scheduler_config.json", {"prediction_type": "sample"}, "prediction type"),
         ("scheduler/scheduler_config.json", {"use_flow_sigmas": True}, "flow matching"),
-        ("model_notes.json", {"steps": 0}, "steps must be"),
-        ("model_notes.json", {"width": "wide"}, "width must be"),
+        ("model_notes.json", {"steps": 0}, "`steps` must be"),
+        ("model_notes.json", {"width": "wide"}, "`width` must be"),
         ("model_notes.json", {"height": 100}, "multiples of 8"),
     ],
 )

@@ -49,6 +49,7 @@ class _QwenLayout(Layout):
 
 _LAYOUT = _QwenLayout(
     title="Qwen-Image 2.1",
+    denoiser="transformer",
     preset="qwen-image-2.1",
     marks=("txt_in.text_norm.weight", _OLDER_MARK),
     settings={"_class_name": QwenImageTransformer.class_names[0]},
