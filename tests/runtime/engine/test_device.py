@@ -6,7 +6,7 @@ import logging
 import numpy as np
 
 from ortdiffusion import Pipeline
-from ortdiffusion.runtime.engine import binding
+from ortdiffusion.runtime.engine import cuda_graphs
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.sessions import CACHE_VARIABLE, SessionFactory
 from tests.support.measures import relative_error
@@ -54,13 +54,13 @@ def test_fixed_buffers_serve_interleaved_runs_and_several_shapes(demo, webgpu, m
 
 def test_a_replay_that_misses_a_new_prompt_is_dropped(demo, webgpu, monkeypatch, caplog):
     with_capture(monkeypatch, "an option that it ignores")
-    run = binding._Recording.run
+    run = cuda_graphs._Recording.run
 
     def with_the_first_prompt(self, feeds, keep):
         old = {name: value for name, value in self._held.items() if name.startswith("prompt.")}
         return run(self, feeds | old, keep)
 
-    monkeypatch.setattr(binding._Recording, "run", with_the_first_prompt)
+    monkeypatch.setattr(cuda_graphs._Recording, "run", with_the_first_prompt)
     with Pipeline("demo", provider=webgpu) as pipe:
         pipe.generate("a dog", seed=1, **SMALL)
         assert "without CUDA graphs" not in caplog.text
