@@ -16,8 +16,9 @@ test: .venv/installed
 	$(PYTEST) -m "not study and not full_size"
 
 test-quick: .venv/installed
-	$(PYTEST) -m "not study and not slow" $(addprefix --ignore tests/,export page cuda published full_size) \
-	  tests tests/export/models/test_families.py tests/export/models/test_flux2.py
+	$(PYTEST) -m "not study and not slow" tests/test_*.py \
+	  $(addprefix tests/,batch cli imaging interop onnxgraph runtime serve weights) \
+	  tests/export/models/test_families.py tests/export/models/test_flux2.py
 
 test-studies: .venv/installed
 	$(PYTEST) -m study

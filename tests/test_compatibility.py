@@ -12,7 +12,7 @@ import typer
 from PIL import Image
 
 from ortdiffusion import Pipeline, model_info
-from ortdiffusion.cli import app
+from ortdiffusion.cli import make_app
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.runtime.generation.inputs import CallerArrays
 from tests.support.measures import psnr
@@ -51,7 +51,7 @@ def python_names():
 
 
 def flags():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(make_app()).commands.items():
         for each in command.params:
             spellings = (*each.opts, *each.secondary_opts)
             yield from (f"ortdiffusion {name} {flag} = {each.default}" for flag in spellings)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from ortdiffusion.cli import app
+from ortdiffusion.cli import make_app
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support.paths import DEMO_SOURCE, ROOT, SUNSET
 from tests.support.processes import serving
@@ -27,7 +27,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 
 def check_flags(line):
     name, *arguments = shlex.split(line, comments=True)[1:]
-    typer.main.get_command(app).commands[name].make_context(name, arguments)
+    typer.main.get_command(make_app()).commands[name].make_context(name, arguments)
 
 
 @each_page

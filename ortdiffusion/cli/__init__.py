@@ -1,6 +1,7 @@
 """The command line: parsing and display only. Commands import late, to keep `--help` quick."""
 
 import sys
+from collections.abc import Callable, Collection
 from typing import Annotated
 
 import typer
@@ -11,14 +12,7 @@ from ortdiffusion.cli.display import report, start_logging
 from ortdiffusion.cli.options import GroupedCommand, own_flag
 from ortdiffusion.errors import InputError, OrtDiffusionError, first_line
 
-# Plain help: importing rich for it would double the wait.
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
+_COMMANDS: tuple[Callable[..., None], ...] = (
     generate.generate,
     generate.upscale,
     export.export,
@@ -31,11 +25,28 @@ for command in (
     info.pack,
     export.replace,
     export.merge,
-):
-    kind = generate.BatchCommand if command is generate.batch else GroupedCommand
-    takes_aliases = command in (generate.generate, generate.batch)
-    settings = {"token_normalize_func": own_flag} if takes_aliases else None
-    app.command(cls=kind, context_settings=settings)(command)
+)
+
+
+def make_app(arguments: Collection[str] | None = None) -> typer.Typer:
+    """Return the app. With `arguments`, only the commands that they name get their flags."""
+    # Plain help: importing rich for it would double the wait.
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(_options)
+    for command in _COMMANDS:
+        if arguments is not None and command.__name__ not in arguments:
+            app.command(command.__name__, help=command.__doc__)(lambda: None)  # only to be listed
+            continue
+        kind = generate.BatchCommand if command is generate.batch else GroupedCommand
+        takes_aliases = command in (generate.generate, generate.batch)
+        settings = {"token_normalize_func": own_flag} if takes_aliases else None
+        app.command(cls=kind, context_settings=settings)(command)
+    return app
 
 
 def _show_version(is_given: bool) -> None:
@@ -44,7 +55,6 @@ def _show_version(is_given: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
@@ -62,7 +72,7 @@ def main(arguments: list[str] | None = None) -> None:
         arguments.remove("--debug")
     start_logging()
     try:
-        app(arguments, prog_name="ortdiffusion")
+        make_app(arguments)(arguments, prog_name="ortdiffusion")
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

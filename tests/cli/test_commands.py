@@ -10,7 +10,7 @@ import typer
 from PIL import Image
 
 from ortdiffusion import Pipeline
-from ortdiffusion.cli import app
+from ortdiffusion.cli import make_app
 from ortdiffusion.runtime.library import DEMO_FOLDER
 from ortdiffusion.runtime.sampling.samplers import SAMPLERS
 from tests.support.paths import edit_json
@@ -122,7 +122,9 @@ def test_help_shows_every_option_in_a_group_of_readable_size(cli, command):
     groups = re.findall(r"^[A-Z].*:\n((?:  .*\n)+)", cli(command, "--help")[1], re.MULTILINE)
     sizes = [len(re.findall(r"^  \S", group, re.MULTILINE)) for group in groups]
     assert len(sizes) >= 3 and max(sizes) <= 12
-    assert sum(sizes) == len(typer.main.get_command(app).commands[command].params) + 1  # --help
+    assert (
+        sum(sizes) == len(typer.main.get_command(make_app()).commands[command].params) + 1
+    )  # --help
 
 
 def test_a_models_text_cannot_steer_the_terminal(cli, demo_copy):
