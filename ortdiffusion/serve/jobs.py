@@ -256,7 +256,8 @@ class GenerationTask:
         job, due = self.job, 0.0  # when the next preview is
         for step in steps:
             start = time.monotonic()
-            if job.wants_preview and step.has_preview and not step.finished and start >= due:
+            is_unfinished = not (step.finished or step.result)  # a flagged one has no `finished`
+            if job.wants_preview and step.has_preview and is_unfinished and start >= due:
                 job.progress = job.progress._replace(preview=_small(step.preview(quick=True)))
                 cost = time.monotonic() - start if due else 0  # the first may load the VAE
                 due = start + max(cost / _PREVIEW_SHARE, _PREVIEW_SECONDS)

@@ -122,11 +122,12 @@ def test_settings_tell_of_another_export_with_the_same_name(url, demo):
         assert ["another export named 'demo'" in w["message"] for w in warnings] == [True] * count
 
 
-def test_a_filter_allows_no_preview_and_its_flags_end_the_stream(demo):
-    verdicts = iter([False, True])
+def test_a_filter_allows_no_preview_and_its_flags_end_the_stream(demo, monkeypatch):
+    verdicts, previews = iter([False, True]), []
+    monkeypatch.setattr("ortdiffusion.serve.jobs._small", previews.append)  # even if none is sent
     with serving_app(create_app(demo, safety_filter=lambda image: next(verdicts))) as url:
         events = events_of(send(url, DOG | {"count": 2, "steps": 10}, JOBS).getresponse())
-    assert not any(each.get("preview") for each in events)
+    assert not previews and not any(each.get("preview") for each in events)
     assert [each["seed"] for each in events if "image" in each] == ["1"]
     assert events[-1]["error"]["flagged_seeds"] == [2]
 
