@@ -12,8 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/installed
 	$(DEMO)/ortdiffusion generate "Draw a dog" --steps 20 -m demo
 
+# With STUDIES=1 it runs those too, which is quicker than both targets since they share exports.
 test: .venv/installed
-	$(PYTEST) -m "not study and not full_size"
+	$(PYTEST) -m "not full_size $(if $(STUDIES),,and not study)"
 
 test-quick: .venv/installed
 	$(PYTEST) -m "not study and not slow" tests/test_*.py \

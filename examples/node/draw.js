@@ -34,14 +34,17 @@ const [folder, prompt] = positionals;
 const {
   format_version,
   family,
+  files,
   parts,
   recipe,
   static: fixed,
 } = readJson(folder, "ortdiffusion.json");
-check(format_version <= 2, `This client reads export formats 1 and 2, not ${format_version}.`);
+check(format_version <= 5, `This client reads export formats 1 to 5, not ${format_version}.`);
+const hasWords = Object.keys(files).some((name) => name.endsWith("/embeddings.safetensors"));
+check(!hasWords, "This client can't read the export's embeddings. Use ortdiffusion generate.");
 check(
   recipe?.needs.every((name) => name in parts),
-  "The export lacks parts. Export without --only.",
+  "The export is an add-on, or lacks parts. Give a whole model.",
 );
 const { defaults, conditioning, latents, training } = recipe;
 const isPlain = !recipe.is_refiner && !recipe.is_inpainting && defaults.sampler !== "lcm";

@@ -101,3 +101,12 @@ def test_without_a_file_the_noise_is_fresh_and_bad_input_is_refused(client):
         done = client(DEMO_FOLDER, "a dog", flag)
         assert done.returncode == 2 and message in done.stderr
     assert not Path("image.png").exists()
+
+
+@pytest.mark.parametrize(("name", "message"), [("format-3", "embeddings"), ("edges", "add-on")])
+def test_what_later_formats_added_is_refused(client, name, message):
+    for number in (3, 5):
+        with tarfile.open(FIXTURES / f"format-{number}.tar.xz") as archive:
+            archive.extractall(filter="data")
+    done = client(Path("models", name), "a dog")
+    assert done.returncode == 2 and message in done.stderr

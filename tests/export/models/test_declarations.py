@@ -44,7 +44,7 @@ def test_the_first_checks_import_without_torch():
 
 def test_another_familys_transformer_is_not_taken_for_z_images(z_image, caplog):
     encoder = "text_encoders.t5xxl."
-    layout = Layout("Other", "other", {"text_encoder_2": encoder}, marks=(FUSED,))
+    layout = Layout("Other", "other", {"text_encoder_2": encoder}, (FUSED,), "transformer")
     save_file({FUSED: torch.ones(1), f"{encoder}shared.weight": torch.ones(1)}, "a.safetensors")
     options = ExportOptions(config=z_image)
     file = Checkpoint.open("a.safetensors", [Path("a.safetensors")])
