@@ -21,10 +21,11 @@ def export_model(source: PathLike, output: PathLike | None = None, **options: An
     """
     for name in options:
         check_choice("option", name, [field.name for field in dataclasses.fields(ExportOptions)])
-    checked = ExportOptions(**options)
-    require_libraries()
-    from ortdiffusion.export.job import run_export
+    from ortdiffusion.export.job import check_options, run_export
 
+    checked = ExportOptions(**options)
+    check_options(checked, output)
+    require_libraries()
     return run_export(source, output, checked)
 
 

@@ -26,13 +26,17 @@ from ortdiffusion.runtime.library import BUNDLED, is_export, models_folder
 _PORTABLE = option("target", "portable")
 
 
-def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:
-    """Check the options, export the source, and return the folder or file that was written."""
+def check_options(options: ExportOptions, output: PathLike | None) -> None:
+    """Raise if options conflict. This needs none of the export's libraries."""
     for field, choices in (("precision", ("auto", *PRECISIONS)), ("target", tuple(TARGETS))):
         with about(field):
             check_choice(option(field), getattr(options, field), choices)
     for field, fault in chain(_precision_faults(options), _other_faults(options, output)):
         raise InputError(fault, field=field)  # the first
+
+
+def run_export(name: PathLike, output: PathLike | None, options: ExportOptions) -> Path:
+    """Export the source, and return the folder or file that was written."""
     if options.save_onnx is None or options.only is None:
         return _export(name, default_destination(name) if output is None else Path(output), options)
     with writing_to(Path(options.save_onnx)):
