@@ -101,7 +101,7 @@ class GraphEditor:
         return names[self.wiring.producer(y).output[0]]
 
     def cut_to(self, outputs: Mapping[str, str]) -> None:
-        """Make these values the only outputs, under their keys, and drop the unneeded inputs."""
+        """Cut the graph to `outputs`, which maps names to values, and drop unneeded inputs."""
         for name, value in outputs.items():
             if name != value:
                 self.added.op("Identity", value, name=name)

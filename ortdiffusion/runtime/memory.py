@@ -62,7 +62,7 @@ def check_each_fits(models: list[Model]) -> None:
 
 
 def fit_together(models: list[Model], parts: Iterable[Part] | None = None) -> bool:
-    """Return whether these parts, or else all that an image needs, can be loaded at once."""
+    """Return whether `parts`, by default all that an image needs, can be loaded at once."""
     pool, defaults = models[0].pool, models[0].recipe.defaults
     needed = _size(_needed_parts(models).values() if parts is None else parts, pool.provider)
     needed += defaults.width * defaults.height * WORKING_BYTES_PER_PIXEL

@@ -52,7 +52,7 @@ class ResponseSender:
 
 
 class Access:
-    """Admits those with the key, or without one all but other sites' pages."""
+    """The check of who may call: clients with the key, or if none is set, no other site's page."""
 
     def __init__(self, api_key: str | None, cors: str | Iterable[str]) -> None:
         if api_key is not None and not (api_key.isascii() and [api_key] == api_key.split()):

@@ -84,7 +84,7 @@ class Matmul:
         return None
 
     def share_input(self, modules: Sequence[Module]) -> None:
-        """Learn that these linear layers are about to read the same value."""
+        """Note a group of linear layers that are about to read the same value."""
 
     def embedding(self, module: Module, ids: str) -> str:
         return self.op("Gather", self.parameters.parameter(module, "weight"), ids)

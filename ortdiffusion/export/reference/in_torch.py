@@ -199,7 +199,7 @@ def quiet_libraries() -> Iterator[None]:
 
 @contextmanager
 def weight_noise(root: Module, layers: Iterable[str], block: int = 32) -> Iterator[None]:
-    """Run these linear layers as if each weight were too large or too small, at random.
+    """Run the linear `layers` as if each weight were too large or too small, at random.
 
     This shows what int4 must cost a network, without the quantiser that is being checked.
     """

@@ -71,7 +71,7 @@ class AdapterCache:
         return prompt, adapted + [_with_words(last, Adapters(), words, True) for last in refiners]
 
     def _stack(self, wanted: list[tuple[_Source, float, float]]) -> None:
-        """Combine these LoRAs, each with its scales for the denoiser and the text encoders."""
+        """Combine the `wanted` LoRAs, each with its scales for the denoiser and the encoders."""
         read = {source: self._held.get(source) or self._read(source) for source, _, _ in wanted}
         self._recent = dict(read.values())
         key = tuple((read[source][0], scale, text_scale) for source, scale, text_scale in wanted)

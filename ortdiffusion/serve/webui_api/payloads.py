@@ -206,7 +206,7 @@ class ClientOptions(pydantic.BaseModel, frozen=True):
         return {name: values[0] for name, values in _NEUTRAL_OPTIONS.items()} | vars(self)
 
     def changed(self, changes: Mapping[str, Any], models: ServedModels) -> "ClientOptions":
-        """Return these with changes. An unknown one is refused, as hundreds change the image."""
+        """Return the changed options. An unknown one is refused, as hundreds change the image."""
         check_neutral(changes, _NEUTRAL_OPTIONS)
         given = {name: value for name, value in changes.items() if not is_empty(value)}
         for name in given:
