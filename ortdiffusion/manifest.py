@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 from ortdiffusion.errors import ModelError, first_line
 from ortdiffusion.messages import option
 
-FORMAT_VERSION = 5  # which is written. Every earlier one is read too.
+FORMAT_VERSION = 6  # which is written. Every earlier one is read too.
 MANIFEST_FILE = "ortdiffusion.json"
 VALIDATION_IMAGE = "validation.png"
 GRAPH_FILE = "model.onnx"
@@ -23,7 +23,7 @@ STAGE_FILE = "stage.{}.onnx"
 DATA_FILE = "model.onnx.data"
 LAYERS_FILE = "layers.json"
 EMBEDDINGS_FILE = "embeddings.safetensors"  # the words that came with a merged LoRA
-LORA_VARIANT = "lora"
+LORA_VARIANT, KERNELS_VARIANT = "lora", "kernels"
 TOKENIZER_FILE = "tokenizer.json"
 LICENCES_FOLDER = "licences"  # has a folder for each source, with its licence and its model card
 ATTENTION_NODE = "attention_{}"  # fused attention, numbered from 0 in each graph
@@ -67,6 +67,11 @@ def cache_names(prefix: Literal["past", "present"], blocks: int) -> list[str]:
 def is_qdq(precision: str, target: str) -> bool:
     """Return True if a graph has its int8 in QuantizeLinear and DequantizeLinear nodes."""
     return (precision, target) == ("int8", "portable")
+
+
+def computed_precision(precision: str, is_packed: bool) -> str:
+    """Return the precision of a part's standard graphs, which widen packed bf16 as they load."""
+    return "fp32" if is_packed and precision == "bf16" else precision
 
 
 def is_source(key: str, source: str) -> bool:
@@ -141,6 +146,12 @@ class Part:
     int8_error: float | None = None  # of its usual call, from runs that calibration didn't see
     activation_bits: int | None = None  # of a QDQ graph
     replaced_by: str | None = None  # the name of the file that `ortdiffusion replace` took
+    is_packed: bool = False  # its weights are stored for the CPU kernels
+
+    @property
+    def needed_precision(self) -> str:
+        """The precision that a provider must have to run it."""
+        return computed_precision(self.precision, self.is_packed)
 
     @property
     def sources(self) -> list[str]:

@@ -450,6 +450,12 @@ GROUPS = {
             "Load one network at a time. Default: if they don't all fit.",
             scope="pipeline",
         ),
+        "kernels": Option(
+            "Kernels",
+            bool,
+            "Run bf16 and int8 on ortdiffusion's own CPU kernels, where they are faster.",
+            scope="pipeline",
+        ),
     },
 }
 OPTIONS = {"prompt": PROMPT} | {name: row for rows in GROUPS.values() for name, row in rows.items()}

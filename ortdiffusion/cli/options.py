@@ -31,7 +31,7 @@ def flag(
 
 def shared_flags(names: Collection[str] = OPTIONS, **defaults: Any) -> Iterator[Parameter]:
     """Yield the flags for these rows of the table of options."""
-    defaults.setdefault("provider", "auto")
+    defaults = {"provider": "auto", "kernels": True} | defaults
     for group, rows in GROUPS.items():
         for name, row in rows.items():
             if name in names:

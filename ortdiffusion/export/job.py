@@ -18,6 +18,7 @@ from ortdiffusion.export.targets import TARGETS
 from ortdiffusion.files import adapter_file, writing_to
 from ortdiffusion.hub import parse_hub_path
 from ortdiffusion.manifest import PRECISIONS, Manifest, is_qdq
+from ortdiffusion.manifest import computed_precision
 from ortdiffusion.messages import option
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.selection import choose_provider
@@ -85,7 +86,9 @@ def _export(name: PathLike, destination: Path, options: ExportOptions) -> Path:
     try:
         staging = Staging(destination)
         staging.check(may_replace)
-        runners = [n for n, row in PROVIDERS.items() if row.can_run(options.precision, target.name)]
+        # Who runs bf16 depends on the model, which isn't read yet.
+        needed = computed_precision(options.precision, is_packed=not target.is_standard)
+        runners = [name for name, row in PROVIDERS.items() if row.can_run(needed, target.name)]
         provider = options.provider_among(runners, choose_provider(options.provider))
         if options.only is not None:
             from ortdiffusion.export.models import check_only

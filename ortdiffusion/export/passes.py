@@ -173,7 +173,7 @@ def _write_upsampler(graph: Graph, upsampler: Upsampler) -> None:
 
     # ONNX Runtime works the kernel out once, while it loads.
     taps = op("Concat", *map(typed, upsampler.taps), axis=0)
-    shape = [3, 3, *graph.weights[upsampler.taps[0]].shape]
+    shape = [3, 3, *upsampler.channels]
     kernel = op("Transpose", op("Reshape", taps, shape), perm=[3, 2, 0, 1])
     x = graph.upsample(typed(upsampler.x), upsampler.sides)
     name = upsampler.y if dtype == result_type else None

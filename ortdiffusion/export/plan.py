@@ -18,11 +18,19 @@ from ortdiffusion.export.precision.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.targets import ORT, TARGETS, Target
-from ortdiffusion.manifest import Cfg, Manifest, Recipe, StaticSizes
+from ortdiffusion.manifest import (
+    VAE_DECODER,
+    Cfg,
+    Manifest,
+    Recipe,
+    StaticSizes,
+    computed_precision,
+)
 from ortdiffusion.messages import Message, option, warn
 from ortdiffusion.onnxgraph.builder import INT8, Graph
 from ortdiffusion.onnxgraph.files import PROTOBUF_LIMIT
 from ortdiffusion.request import check_side
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.adapters.lora import Scaled, read_lora, stack
 from ortdiffusion.runtime.engine.machine import suited_precision
 from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider
@@ -60,6 +68,10 @@ class PartPlan:
     @property
     def method(self) -> Method:
         return self.methods[self.precision]
+
+    @property
+    def has_packed_bf16(self) -> bool:
+        return "bf16" in self.weight_bytes and self.methods["bf16"].is_packed
 
     @property
     def stored_bytes(self) -> int:
@@ -137,6 +149,8 @@ def at_precision(plan: Plan, precision: str) -> Plan:
     for name, part in plan.parts.items():
         is_large_int4 = precision == "int4" and part.network.is_large  # whose fp32 might not fit
         fallback = "int8" if is_large_int4 else "fp32"
+        if precision == "int8" and part.has_packed_bf16 and part.name == VAE_DECODER:
+            fallback = "bf16"
         own = precision if precision in part.weight_bytes else fallback
         parts[name] = replace(part, precision=own)
     return replace(plan, precision=precision, parts=parts)
@@ -166,7 +180,11 @@ def possible_precisions(plan: Plan) -> list[str]:
 def providers_of(plan: Plan) -> list[str]:
     """Return the providers that can run all of the plan's parts."""
     graphs = [
-        (part.precision, plan.target.name, provider_limits(plan, part).get(part.precision))
+        (
+            computed_precision(part.precision, part.method.is_packed),
+            plan.target.name,
+            provider_limits(plan, part).get(part.precision),
+        )
         for part in plan.parts.values()
     ]
     return [name for name, row in PROVIDERS.items() if all(row.can_run(*g) for g in graphs)]
@@ -186,8 +204,15 @@ def variants_of(plan: Plan, part: PartPlan) -> list[Target]:
     """Return the rows of the part's further graphs, which suit some providers better."""
     is_cpu_only = provider_limits(plan, part).get(part.precision) == ["cpu"]
     rows = [row for row in plan.target.variants if part.precision in row.precisions]
+    rows = [row for row in rows if part.method.is_packed or not row.needs_packing]
     providers = providers_of(plan)
     return [row for row in rows if (row.provider in providers if row.provider else not is_cpu_only)]
+
+
+def runs_kernels(plan: Plan) -> bool:
+    """Return whether the plan's provider would run its packed parts on the CPU kernels, here."""
+    is_written = any(row.needs_packing for row in plan.target.variants)
+    return is_written and plan.provider.name == "cpu" and bool(kernels.available().instructions)
 
 
 def build_graph(plan: Plan, part: PartPlan, row: Target, sizes: Sizes | None = None) -> Graph:
@@ -272,10 +297,14 @@ def _weight_bytes(plan: Plan, part: str) -> dict[str, int]:
         or (network.role == "vae" and plan.options.only == part)
         or "base" in network.own_options
     )
+    # The kernels serve Stable Diffusion. A transformer's bf16 is for CUDA, and so is that target.
+    can_pack = not plan.target.for_cuda and not any(n.is_large for n in contents.networks.values())
     sizes = {
         precision: _size(network, method)
         for precision, method in _methods(network, plan.target).items()
-        if can_calibrate or method.measuring != "calibration"
+        if (
+            can_calibrate if method.measuring == "calibration" else can_pack or not method.is_packed
+        )
     }
     return {precision: size for precision, size in sizes.items() if size}
 
@@ -283,8 +312,7 @@ def _weight_bytes(plan: Plan, part: str) -> dict[str, int]:
 def _size(network: Network, method: Method) -> int:
     """Return the weights' bytes, or 0 if the method has no layer to act on."""
     if method.size:
-        counts = {name: math.prod(shape) for name, shape in network.shapes().items()}
-        return method.size(network.skeleton, counts)
+        return method.size(network.skeleton, network.shapes())
     if method.measuring == "calibration" and not qdq_candidates(network, method):
         return 0
     return _unmeasured_graph(network, method).weight_bytes
@@ -303,6 +331,9 @@ def _choose_precision(plan: Plan) -> str:
         is_large = any(part.network.is_large for part in parts)
         if is_large and precision == "fp32" and not plan.target.is_standard:
             precision = "int8"
+        if precision == "fp32" and any(part.has_packed_bf16 for part in parts):
+            instructions = kernels.available().instructions if runs_kernels(plan) else None
+            precision = "bf16" if instructions and instructions.has_bf16 else precision
         if is_add_on and precision not in offered:
             precision = "fp32"
         log.info("Precision: %s (chosen for %s)", precision, plan.provider.name)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from ortdiffusion.export.layers import Layers
+from ortdiffusion.export.layers.kernels import KernelLayers
 from ortdiffusion.export.layers.tuned import CpuLayers, CudaLayers, TunedLayers
 from ortdiffusion.export.passes import with_plain_upsamplers
-from ortdiffusion.manifest import PRECISIONS
+from ortdiffusion.manifest import KERNELS_VARIANT, PRECISIONS
 from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.runtime.engine.providers import Provider
 
@@ -29,6 +30,7 @@ class Target:
     # A variant is written only if this provider runs the whole export. One that names no provider
     # is left out of a part that only the CPU runs, whose own graph suits that already.
     provider: str | None = None
+    needs_packing: bool = False  # whether it is written only for a method with packed weights
     is_fused: bool = True  # whether attention and norms are ONNX Runtime's fused nodes
     for_cuda: bool = False  # whether a run must read nothing from the host
     # Whether it is for other compilers: one whole graph, and int8 as QDQ with fixed ranges.
@@ -44,8 +46,9 @@ class Target:
 _VARIANTS = (
     # Compilers fuse attention themselves, and would leave ONNX Runtime's node to the host.
     Target("unfused", TunedLayers, is_fused=False),
-    Target("cpu", CpuLayers, precisions=("fp32",)),
+    Target("cpu", CpuLayers, precisions=("fp32", "bf16")),
     Target("cuda", TunedLayers, passes=(with_plain_upsamplers,), provider="cuda", for_cuda=True),
+    Target(KERNELS_VARIANT, KernelLayers, provider="cpu", needs_packing=True),
 )
 ORT = Target("ort", TunedLayers, cpu_layers=CpuLayers, variants=_VARIANTS)
 CUDA = Target("cuda", CudaLayers, for_cuda=True)

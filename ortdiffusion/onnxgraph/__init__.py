@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 FLOAT, FLOAT16 = 1, 10  # as `onnx.TensorProto` numbers them
 STANDARD_DOMAINS, CONTRIB_DOMAIN = ("", "ai.onnx"), "com.microsoft"
+KERNELS_DOMAIN = "ortdiffusion"  # of the operators in a graph for the CPU kernels
 SITES_KEY = "ortdiffusion.sites"  # in a model's metadata
 
 SiteKind: TypeAlias = Literal["linear", "conv", "upsampled", "table"]

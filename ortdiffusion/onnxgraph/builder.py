@@ -124,7 +124,8 @@ class Upsampler:
 
     x: str
     sides: str | None  # or twice those of `x`
-    taps: list[str]  # [in, out] weights, row by row
+    taps: list[str]  # [in, out] matrices, row by row
+    channels: tuple[int, int]  # in and out
     bias: str
     y: str
 
@@ -297,8 +298,8 @@ class Graph:
         """Return a model with the weights as inputs, so tools keep their names and need no data."""
         from onnx import helper
 
-        weights = {name: weight.shape for name, weight in self.weights.items()}
         used = {name for node in self.nodes for name in inputs_of(node)}
+        weights = {name: weight.shape for name, weight in self.weights.items() if name in used}
         graph = helper.make_graph(
             self.nodes,
             self.name,
@@ -311,8 +312,8 @@ class Graph:
             node.name = ATTENTION_NODE.format(number)
         opsets = [helper.make_opsetid("", self.opset)]
         ir_version = helper.find_min_ir_version_for(opsets)
-        if any(node.domain == CONTRIB_DOMAIN for node in graph.node):
-            opsets.append(helper.make_opsetid(CONTRIB_DOMAIN, 1))
+        domains = sorted({node.domain for node in graph.node} - {""})
+        opsets += [helper.make_opsetid(domain, 1) for domain in domains]
         return helper.make_model(
             graph,
             opset_imports=opsets,

@@ -5,6 +5,7 @@ A weight in torch's layout is [outputs, inputs, kernel...]. The inverses return 
 
 import functools
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 StoredPieces: TypeAlias = Mapping[str, "Weight"]  # in the order in which they were written
 
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+STRIP = 16  # outputs, which lie together in a packed weight
+FROM_PACKED = (0, 3, 2, 4, 1)  # to the order of torch's layout
 HALVES = (".values", ".gate")  # the suffixes of a GEGLU's two halves
 TAPS = {(row, column): f".{row}{column}" for row in range(3) for column in range(3)}
 # A parameter's name, and the suffix of one of its pieces.
@@ -103,7 +106,8 @@ def restored(stored: StoredPieces, name: str, shape: Sequence[int], bits: int) -
         return _from_taps(stored, name).reshape(shape)
     if f"{name}.0" in stored:
         return _from_rotated(stored, name, shape[1]).reshape(shape)
-    pieces = [_with_factors(stored, layer, half, shape[1], bits) for half in halves]
+    sides = (shape[0] // len(halves), shape[1])
+    pieces = [_with_factors(stored, layer, half, sides, bits) for half in halves]
     return (np.concatenate(pieces) if pieces[1:] else pieces[0]).reshape(shape)
 
 
@@ -114,6 +118,26 @@ def to_tap(weight: Array, row: int, column: int) -> Array:
 
 def _from_taps(stored: StoredPieces, name: str) -> Array:
     return np.stack([_floats(stored, name + suffix).T for suffix in TAPS.values()], axis=-1)
+
+
+def packed_shape(shape: Sequence[int], itemsize: int) -> tuple[int, int, int, int, int]:
+    """Return [strips of outputs, taps, steps, outputs of a strip, inputs of a step]."""
+    (outputs, inputs, *kernel), depth = shape, 4 // itemsize
+    return -(-outputs // STRIP), math.prod(kernel), -(-inputs // depth), STRIP, depth
+
+
+def to_packed(weight: Array) -> Array:
+    """Return a weight as the CPU kernels read it. Zeros fill the last strip and step."""
+    strips, taps, steps, _, depth = packed_shape(weight.shape, weight.itemsize)
+    outputs, inputs = weight.shape[:2]
+    padded = np.zeros((strips * STRIP, steps * depth, taps), weight.dtype)
+    padded[:outputs, :inputs] = weight.reshape(outputs, inputs, taps)
+    return padded.reshape(strips, STRIP, steps, depth, taps).transpose(0, 4, 2, 1, 3)
+
+
+def _from_packed(packed: Array, outputs: int, inputs: int) -> Array:
+    strips, taps = packed.shape[:2]
+    return packed.transpose(FROM_PACKED).reshape(strips * STRIP, -1, taps)[:outputs, :inputs]
 
 
 def to_blocks(levels: Array, bits: int) -> Array:
@@ -162,13 +186,17 @@ def _from_rotated(stored: StoredPieces, name: str, inputs: int) -> Array:
     return weight
 
 
-def _with_factors(stored: StoredPieces, layer: str, half: str, inputs: int, bits: int) -> Array:
+def _with_factors(
+    stored: StoredPieces, layer: str, half: str, sides: tuple[int, int], bits: int
+) -> Array:
     """Return a weight that is stored in one piece, times the factors that were taken out of it."""
-    name = f"{layer}.weight{half}"
+    name, (outputs, inputs) = f"{layer}.weight{half}", sides
     if f"{name}.scales" in stored:
         weight = _from_blocks(stored, name, inputs, bits)
     elif (weight := _floats(stored, name)).ndim == 2:  # as MatMul takes it
         weight = weight.T
+    elif weight.ndim == len(FROM_PACKED):
+        weight = _from_packed(weight, outputs, inputs)
     elif weight.shape[1] != inputs:
         weight = weight.transpose(TO_CHANNELS_FIRST)
     trailing = [1] * (weight.ndim - 2)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.onnxgraph import FLOAT, FLOAT16, reading
+from ortdiffusion.onnxgraph import FLOAT, FLOAT16, KERNELS_DOMAIN, reading
 from ortdiffusion.onnxgraph.wiring import Wiring, attributes_of, downstream, inputs_of
 
 if TYPE_CHECKING:
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from ortdiffusion.onnxgraph.editor import GraphEditor
 
 MEAN, VARIANCE = "norm.mean", "norm.variance"
-_FUSED_NORM = "GroupNorm"  # CUDA's. Elsewhere it is an InstanceNormalization of the reshaped map.
+# CUDA's or the CPU kernels'. Elsewhere it is an InstanceNormalization of the reshaped map.
+_FUSED_NORM = "GroupNorm"
+_CHANNELS_LAST = ("NhwcConv", "PackedConv")
 _LAYOUT = ("Cast", "Reshape", "Transpose")
 _ATTENTION = ("MultiHeadAttention", "Softmax")
 
@@ -59,7 +61,7 @@ def cut_at_norms(path: Path) -> list[Segment]:
     with reading(path) as file:
         graph = file.model.graph
         wiring, image = Wiring(graph.node), graph.input[0].name
-        channels_last = any(node.op_type == "NhwcConv" for node in wiring.nodes)
+        channels_last = any(node.op_type in _CHANNELS_LAST for node in wiring.nodes)
         # What comes from the image's values. Constants and shapes are computed again where needed.
         on_values = (node for node in wiring.nodes if node.op_type != "Shape")
         maps = {image, *(name for node in downstream(image, on_values) for name in node.output)}
@@ -116,6 +118,8 @@ def _take_statistics(editor: "GraphEditor", norm: Norm) -> None:
     with editor.rewriting(norm.output):
         if norm.is_fused:
             x = op("Transpose", added.cast(x, dtype, FLOAT), perm=[0, 3, 1, 2])
+        if node.domain == KERNELS_DOMAIN:  # whose vectors have three axes
+            scale, bias = (op("Reshape", values, [-1]) for values in (scale, bias))
         x = op("BatchNormalization", x, scale, bias, *statistics, epsilon=attributes["epsilon"].f)
         if norm.is_fused:
             if attributes["activation"].i:

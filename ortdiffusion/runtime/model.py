@@ -14,6 +14,7 @@ from ortdiffusion.errors import InputError, ModelError, SetupError, about, check
 from ortdiffusion.manifest import (
     DATA_FILE,
     GRAPH_FILE,
+    KERNELS_VARIANT,
     LORA_VARIANT,
     STAGE_FILE,
     Manifest,
@@ -125,7 +126,9 @@ class Model:
         provider, described = self.pool.provider, self.manifest.parts[part]
         branches = self.adapters.sizes(part, fixed=provider.compiles)
         edits = self._edits if described.role == "step" else ()
-        file = file_to_open(self.manifest, part, file, provider, bool(branches or edits))
+        has_kernels = described.is_packed and self.pool.runs_kernels()
+        is_adapted = bool(branches or edits)
+        file = file_to_open(self.manifest, part, file, provider, is_adapted, has_kernels)
         records = (self.manifest.files.get(f"{part}/{name}") for name in (file, DATA_FILE))
         content = [record.sha256 for record in records if record]
         content += [repr(branches)] if branches else []
@@ -250,10 +253,19 @@ class Stages:
 
 
 def file_to_open(
-    manifest: Manifest, part: str, file: str, provider: Provider, is_adapted: bool
+    manifest: Manifest,
+    part: str,
+    file: str,
+    provider: Provider,
+    is_adapted: bool,
+    has_kernels: bool = False,
 ) -> str:
     """Return the variant of a graph's file that suits the provider, or else the file itself."""
-    variants = (provider.variant_for(manifest.parts[part]), LORA_VARIANT if is_adapted else None)
+    variants = (
+        KERNELS_VARIANT if has_kernels else None,
+        provider.variant_for(manifest.parts[part]),
+        LORA_VARIANT if is_adapted else None,
+    )
     names = (variant_of(file, variant) for variant in variants if variant)
     return next((name for name in names if f"{part}/{name}" in manifest.files), file)
 

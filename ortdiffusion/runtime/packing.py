@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +14,7 @@ from ortdiffusion.files import check_writable, folder_written_whole, writing_to
 from ortdiffusion.manifest import (
     GRAPH_FILE,
     GUIDED_GRAPH_FILE,
+    KERNELS_VARIANT,
     LICENCES_FOLDER,
     LORA_VARIANT,
     VAE_ENCODER,
@@ -41,7 +43,7 @@ _HUB_LICENCE = re.compile(
     r"apache-2\.0|mit|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|a?gpl-3\.0|unlicense"
     r"|openrail(\+\+)?|creativeml-openrail-m|unknown|other"
 )
-_VARIANTS = {LORA_VARIANT, *(row.variant for row in PROVIDERS.values() if row.variant)}
+_VARIANTS = {LORA_VARIANT, KERNELS_VARIANT, *(r.variant for r in PROVIDERS.values() if r.variant)}
 _VARIANT_SUFFIX = re.compile(rf"\.({'|'.join(_VARIANTS)})(?=\.onnx$)")
 
 
@@ -165,8 +167,9 @@ def _opened_graphs(manifest: Manifest, provider: Provider) -> Iterator[str]:
             continue
         is_whole = file in (GRAPH_FILE, GUIDED_GRAPH_FILE)
         if is_whole != runs_in_stages(manifest.parts[part], provider):
-            for is_adapted in (False, True):
-                yield f"{part}/{file_to_open(manifest, part, file, provider, is_adapted)}"
+            # The machine that gets the pack may or may not have the kernels.
+            for choice in product((False, True), (False, provider.name == "cpu")):
+                yield f"{part}/{file_to_open(manifest, part, file, provider, *choice)}"
 
 
 def _warn_of_licences(manifest: Manifest, folder: Path) -> None:

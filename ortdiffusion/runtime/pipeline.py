@@ -60,6 +60,7 @@ class Pipeline:
 
     `model` and `refiner` are each a folder, a name under `models/`, a hub id or "demo".
     `low_memory` holds one graph at a time; None turns it on if they don't fit together.
+    `kernels=False` runs bf16 and int8 on ONNX Runtime's own operators, which are slower on a CPU.
     Prompts can name the LoRAs in `lora_folder` in tags, and the embeddings in `embedding_folder`.
     For a hub id, `revision` is `model`'s branch, tag or commit, `on_download` is called with the
     bytes done and the total, and setting `cancel` stops the download with `CancelledError`.
@@ -76,6 +77,7 @@ class Pipeline:
         refiner: str | os.PathLike[str] | None = None,
         threads: int | None = None,
         low_memory: bool | None = None,
+        kernels: bool = True,
         lora_folder: str | os.PathLike[str] | None = None,
         embedding_folder: str | os.PathLike[str] | None = None,
         provider_options: Mapping[str, Any] | None = None,
@@ -100,7 +102,9 @@ class Pipeline:
         usable = providers_for([part for m in manifests for part in m.parts.values()])
         chosen = start_provider(provider, usable, overrides.provider_settings, manifests[0].has_qdq)
         chosen = _for_prompt_lengths(chosen, manifests[0])
-        self._pool = SessionPool(chosen, threads, bool(low_memory), overrides=overrides)
+        self._pool = SessionPool(
+            chosen, threads, bool(low_memory), overrides=overrides, allows_kernels=kernels
+        )
         models = [Model(f, m, self._pool) for f, m in zip(folders, manifests, strict=True)]
         for opened in models:
             _check_can_generate(opened)

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
 from ortdiffusion.onnxgraph import Site, SiteKind
 from ortdiffusion.onnxgraph.builder import BOOL, CONTRIB_DOMAIN, FLOAT, Dimensions, Graph, Weight
+from ortdiffusion.onnxgraph.layouts import TAPS, to_tap
 
 Module: TypeAlias = Any  # a torch module on the meta device
 Read: TypeAlias = Callable[..., Array]  # a parameter's values by name, as `NetworkWeights.read`
@@ -60,18 +62,20 @@ class Matmul:
     def linear(self, module: Module, x: str, suffixes: tuple[str, ...] = ("",)) -> list[str]:
         """Return the outputs in equal shares, one for each suffix of the weight's name."""
 
-        def stored(attribute: str, index: int) -> str:
-            name, weight = self.parameters.take(module, attribute)
-            shape = (len(suffixes), weight.shape[0] // len(suffixes), *weight.shape[1:2])
-            share = weight.mapped(lambda values: values.reshape(shape)[index], shape=shape[1:])
-            return self.graph.weight(name + suffixes[index], share)
-
         def output(index: int) -> str:
-            y = self.multiply(x, stored("weight", index))
-            return y if module.bias is None else self.op("Add", y, stored("bias", index))
+            stored = partial(self.share, module, suffixes=suffixes, index=index)
+            y = self.multiply(x, stored("weight"))
+            return y if module.bias is None else self.op("Add", y, stored("bias"))
 
         with self.parameters.inside(module):
             return [output(index) for index in range(len(suffixes))]
+
+    def share(self, module: Module, attribute: str, suffixes: tuple[str, ...], index: int) -> str:
+        """Declare the rows of a linear layer's weight or bias that have one of these suffixes."""
+        name, weight = self.parameters.take(module, attribute)
+        shape = (len(suffixes), weight.shape[0] // len(suffixes), *weight.shape[1:2])
+        share = weight.mapped(lambda values: values.reshape(shape)[index], shape=shape[1:])
+        return self.graph.weight(name + suffixes[index], share)
 
     def multiply(self, x: str, name: str) -> str:
         """Multiply by a weight that is still in torch's layout, [out, in]."""
@@ -82,6 +86,17 @@ class Matmul:
     def conv(self, module: Module, x: str, pads: list[int]) -> str | None:
         """Write a quantised convolution. Return None to leave one in floats, to the target."""
         return None
+
+    def conv_weight(self, module: Module) -> str:
+        """Return a convolution's weight, in fp32 and in torch's layout."""
+        return self.parameters.parameter(module, "weight")
+
+    def taps(self, module: Module) -> list[str]:
+        """Return a 3 x 3 convolution's weight as an [in, out] matrix for each tap, row by row."""
+        name, weight = self.parameters.take(module, "weight")
+        picks = (partial(to_tap, row=row, column=column) for row, column in TAPS)
+        pieces = (weight.mapped(pick, shape=weight.shape[1::-1]) for pick in picks)
+        return list(map(self.graph.weight, (name + suffix for suffix in TAPS.values()), pieces))
 
     def share_input(self, modules: Sequence[Module]) -> None:
         """Note a group of linear layers that are about to read the same value."""
@@ -201,12 +216,12 @@ class Layers(ModuleWeights):
         return self.site(module, kind, x, y, strides=strides, pads=pads, channels_last=is_last)
 
     def _conv(self, module: Module, x: str, pads: list[int]) -> str:
-        attributes = ["weight"] if module.bias is None else ["weight", "bias"]
         with self.inside(module):
             return self.op(
                 "Conv",
                 x,
-                *(self.parameter(module, attribute) for attribute in attributes),
+                self.matmul.conv_weight(module),
+                *([] if module.bias is None else [self.parameter(module, "bias")]),
                 kernel_shape=module.kernel_size,
                 strides=module.stride,
                 pads=pads,

@@ -8,7 +8,7 @@ import numpy as np
 from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.onnxgraph.builder import BOOL, CONTRIB_DOMAIN, INT64, Dimensions, Upsampler
-from ortdiffusion.onnxgraph.layouts import HALVES, TAPS, TO_CHANNELS_FIRST, TO_CHANNELS_LAST, to_tap
+from ortdiffusion.onnxgraph.layouts import HALVES, TAPS, TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from ortdiffusion.options import MAX_SIDE
 
 _PADDING = np.array([-1], np.int32)  # a row and a column of zeros are appended to the map
@@ -43,13 +43,7 @@ class TunedLayers(Layers):
         sides = sides or self.op("Mul", self.sides(x), 2)
         rows, columns = (self._sources(self.op("Slice", sides, [n], [n + 1])) for n in range(2))
         x = self.op("Pad", self.op("Transpose", x, perm=[0, 2, 3, 1]), [0, 0, 0, 0, 0, 1, 1, 0])
-        name, weight = self.take(module, "weight")
-
-        taps = {}
-        for (row, column), suffix in TAPS.items():
-            pick = partial(to_tap, row=row, column=column)
-            piece = weight.mapped(pick, shape=weight.shape[1::-1])
-            taps[row, column] = self.graph.weight(name + suffix, piece)
+        taps = dict(zip(TAPS, self.matmul.taps(module), strict=True))
         bias, add = self.parameter(module, "bias"), partial(self.op, "Add")
 
         def some_channels(start: int, stop: int) -> str:
@@ -70,7 +64,9 @@ class TunedLayers(Layers):
         step = self.channels_at_once(module)
         pieces = [some_channels(at, at + step) for at in range(0, module.out_channels, step)]
         y = self.op("Concat", *pieces, axis=self.channel_axis) if pieces[1:] else pieces[0]
-        self.graph.upsamplers.append(Upsampler(source, given_sides, [*taps.values()], bias, y))
+        channels = (module.in_channels, module.out_channels)
+        upsampler = Upsampler(source, given_sides, [*taps.values()], channels, bias, y)
+        self.graph.upsamplers.append(upsampler)
         return y
 
     def channels_at_once(self, upsampler: Module) -> int:
@@ -127,7 +123,7 @@ class CpuLayers(TunedLayers):
         # A shape that seems to depend on the data, or ONNX Runtime would precompute all of this.
         sample = op("Reshape", op("Slice", tiles, [0, 0], [1, 1]), [1])
         zero = op("Cast", op("Less", op("Abs", sample), 0.0, dtype=BOOL), to=INT64)
-        weight = op("Reshape", self.parameter(module, "weight"), op("Add", zero, [-1, 9]))
+        weight = op("Reshape", self.matmul.conv_weight(module), op("Add", zero, [-1, 9]))
         kernels = op("Gemm", for_kernels, weight, transB=1)
         products = op(
             "FusedMatMul",
@@ -163,12 +159,8 @@ class CpuLayers(TunedLayers):
         return op("Reshape", gathering, [(tile + 2) ** 2, -1]), op("Reshape", places, [0, -1])
 
 
-class CudaLayers(TunedLayers):
-    """Layers with their channels last, in the fused operators that only the CUDA provider has.
-
-    An unfused graph spells each of them out, and gives the result the same name. fp16's ranges are
-    measured on that, on the CPU.
-    """
+class ChannelsLastLayers(TunedLayers):
+    """Layers whose maps are [batch, height, width, channels] inside the graph."""
 
     channel_axis = 3
 
@@ -195,6 +187,14 @@ class CudaLayers(TunedLayers):
 
     def upsample(self, x: str, sides: str | None = None, factor: int = 2) -> str:
         return self.enter(super().upsample(self.leave(x), sides, factor))
+
+
+class CudaLayers(ChannelsLastLayers):
+    """Layers in the fused operators that only the CUDA provider has.
+
+    An unfused graph spells each of them out, and gives the result the same name. fp16's ranges are
+    measured on that, on the CPU.
+    """
 
     def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
         """Upsample first, since the taps' sums would double a decoder's memory on the card."""

@@ -1,6 +1,6 @@
 """Calibrating int8 on real inputs: each layer's ranges, and which layers stay in fp32."""
 
-import logging
+import logging, os
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,9 +18,10 @@ from ortdiffusion.errors import ExportError
 from ortdiffusion.export.layers import Module
 from ortdiffusion.export.measure import ControlRuns, load_call
 from ortdiffusion.export.networks.loading import load_streaming
-from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes, qdq_candidates
+from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes, qdq_candidates, runs_kernels
 from ortdiffusion.export.precision import calibrated, qdq
 from ortdiffusion.export.precision.calibrated import Kind, Scheme, Watch, candidates, channels_last
+from ortdiffusion.export.precision.kernels import simulate_attention
 from ortdiffusion.export.reference import ProgressLog, examples, in_torch
 from ortdiffusion.export.reference.examples import example_request, vae_inputs
 from ortdiffusion.export.reference.in_torch import Case
@@ -60,6 +61,9 @@ class Selection:
             self._bits = plan.options.activation_bits
         else:
             self._candidates = candidates(self.network.skeleton, self.network.foreign_prefixes)
+        self._on_kernels = runs_kernels(plan)
+        if self._on_kernels:
+            self._candidates |= calibrated.self_attentions(self.network.skeleton)
         self._kinds = self._candidates
         self._probe: Tensors = {}
         self.watch = Watch(self.module, self._kinds)
@@ -112,10 +116,13 @@ class Selection:
         return sum(self.watch.work[name] for name in layers)
 
     def _simulate(self, name: str, module: Module, x: torch.Tensor) -> torch.Tensor:
+        if self._kinds[name] == "attention":
+            return simulate_attention(module, x)
         weight, bias, ranges = module.weight, module.bias, self.watch.ranges[name]
         if self._bits:
             return qdq.round_layer(self._bits[0], weight, bias, ranges).simulate(module, x)
-        return calibrated.round_layer(self._kinds[name], weight, bias, ranges).simulate(x)
+        rounded = calibrated.round_layer(self._kinds[name], weight, bias, ranges)
+        return rounded.simulate_kernels(x) if self._on_kernels and not os.environ.get("PLAINSIM") else rounded.simulate(x)
 
     def _keep_within(self, errors: dict[str, torch.Tensor], budget: float) -> None:
         """Spend the budget on the layers that give the most work for their error."""

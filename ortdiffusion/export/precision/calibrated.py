@@ -16,9 +16,11 @@ from diffusers.models.attention_processor import Attention
 from torch import Tensor
 
 from ortdiffusion.export.layers import Matmul, Module, ModuleWeights
+from ortdiffusion.export.precision.packed import PackedMatmul
 from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT, INT8, INT32, UINT8, Graph, Weight
+from ortdiffusion.onnxgraph.layouts import STRIP
 
-Kind: TypeAlias = Literal["conv", "row-conv", "fixed", "per-token"]
+Kind: TypeAlias = Literal["conv", "row-conv", "fixed", "per-token", "attention"]
 Layer = TypeVar("Layer")  # in int8, as one of the writers rounds it
 _Multiply = Callable[[str, str, str], str]  # a quantised input by a weight, its steps and a bias
 
@@ -40,6 +42,13 @@ _SILU_LOW = -0.2785
 # For the ranges that can't be found at run time. Less clipped trained models on new prompts.
 _HEADROOM = 1.25
 TINY = 1e-20  # the least divisor
+
+
+def self_attentions(root: Module) -> dict[str, Kind]:
+    """Return the further candidates of the CPU kernels. A prompt's first token takes nearly all of
+    cross-attention's weight, so eight bits would lose the other tokens."""
+    layers = ((name, module) for name, module in root.named_modules() if name.endswith(".attn1"))
+    return {name: "attention" for name, module in layers if not module.upcast_attention}
 
 
 def channels_last(module: Module, values: Tensor) -> Tensor:
@@ -128,8 +137,17 @@ class Rounded:
     def input_high(self) -> Tensor:
         return self.input_steps * (255 - self.input_zero)
 
+    def simulate_kernels(self, x: Tensor) -> Tensor:
+        """Return what the CPU kernels compute, which give each pixel or token its own range."""
+        x = x / self.input_steps
+        low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+        step = (high - low).clamp(min=TINY) / 255
+        x, weight = x.sub_(low).div_(step).round_().mul_(step).add_(low), self.weight.float()
+        sums = _convolve(x, weight) if self.kind in CONVOLUTIONS else x @ weight.T
+        return sums * self.weight_steps + self.bias
+
     def simulate(self, x: Tensor) -> Tensor:
-        """Return what the graph computes, for an input with its channels last."""
+        """Return what the standard graph computes, for an input with its channels last."""
         scale, weight = torch.ones(1), self.weight.float()
         if self.kind in CONVOLUTIONS:
             axes = (1, 2) if self.kind == "conv" else 2
@@ -235,7 +253,7 @@ class SchemeMatmul(Matmul, ABC, Generic[Layer]):
         return self.round(self.scheme.kinds[name], weight, bias, self.scheme.ranges[name])
 
 
-class CalibratedMatmul(SchemeMatmul[Rounded]):
+class CalibratedMatmul(SchemeMatmul[Rounded], PackedMatmul):
     """The scheme's layers in the CPU provider's operators, with scales found at run time."""
 
     def round(self, kind: Kind, weight: Tensor, bias: Tensor | None, ranges: Ranges) -> Rounded:
@@ -264,7 +282,7 @@ class CalibratedMatmul(SchemeMatmul[Rounded]):
         sums = op(
             "QLinearConv",
             *(graph.reshape(levels, -1, inputs, sides), 1.0, zero),
-            *self.conv_weights(module),
+            *self.conv_operands(module),
             *(np.int8(0), 1.0, np.uint8(0)),
             self.piece(module, "offset", (outputs,), _output_offset, INT32),
             pads=[1] * 4,
@@ -296,8 +314,8 @@ class CalibratedMatmul(SchemeMatmul[Rounded]):
         columns = op("Unsqueeze", op("Range", 0, op("Sub", width, 2), 1), [1])
         windows = op("Add", columns, [0, 1, 2])
 
-        weight, shares = self.conv_weights(module)
-        weight = op("Reshape", op("Transpose", weight, perm=[2, 3, 1, 0]), [3, -1, outputs])
+        packed, shares, _ = self.conv_weights(module)
+        weight = op("Reshape", self.as_matrices(packed, module.weight.shape), [3, -1, outputs])
         kernel_rows = [op("Gather", weight, row) for row in range(3)]
         steps = op("Mul", shares, self.per_channel(module, "output_steps"))
         bias = self.per_channel(module, "bias")
@@ -327,35 +345,60 @@ class CalibratedMatmul(SchemeMatmul[Rounded]):
         levels = op("QuantizeLinear", op("Flatten", x, axis=3), steps, zeros, axis=0, dtype=UINT8)
         return op("Reshape", levels, graph.shape(x)), scales
 
-    def conv_weights(self, module: Module) -> tuple[str, str]:
-        """Return the int8 weight, and its steps as shares of the output's."""
-        piece, shape = partial(self.piece, module), tuple(module.weight.shape)
-        return (
-            piece("weight", shape, lambda r: r.weight, INT8),
-            piece("weight_steps", shape[:1], lambda r: r.weight_steps / r.output_steps),
-        )
+    def conv_weights(self, module: Module) -> tuple[str, str, str]:
+        """Return the packed weight, its steps as shares of the output's, and its taps' sums."""
+        shape = tuple(module.weight.shape)
+        weight, sums = self._levels(module, "", shape, slice(None))
+        shares = self.piece(module, "weight_steps", shape[:1], _shares_of_output_steps)
+        return weight, shares, sums
+
+    def conv_operands(self, module: Module) -> tuple[str, str]:
+        """Return the int8 weight in torch's layout, and its steps as shares of the output's."""
+        packed, shares, _ = self.conv_weights(module)
+        return self.as_kernel(packed, module.weight.shape), shares
+
+    def linear_weights(
+        self, module: Module, suffixes: tuple[str, ...], index: int
+    ) -> tuple[str, str, str, str]:
+        """Return the packed weight, bias, steps and sums of the outputs with this suffix."""
+        suffix, outputs = suffixes[index], len(module.weight) // len(suffixes)
+        rows, piece = slice(index * outputs, (index + 1) * outputs), partial(self.piece, module)
+        weight, sums = self._levels(module, suffix, (outputs, module.weight.shape[1]), rows)
+        steps = piece(f"weight_steps{suffix}", (outputs,), lambda r: r.weight_steps[rows])
+        return weight, piece(f"bias{suffix}", (outputs,), lambda r: r.bias[rows]), steps, sums
+
+    def balance(self, module: Module) -> str:
+        return self.piece(module, "balance", (module.weight.shape[1],), lambda r: 1 / r.input_steps)
+
+    def _levels(
+        self, module: Module, suffix: str, shape: tuple[int, ...], rows: slice
+    ) -> tuple[str, str]:
+        """Declare these outputs' packed levels, and each tap's sum of them, for the kernels."""
+        name = self.piece(module, f"weight{suffix}", shape, lambda r: r.weight[rows], INT8)
+        strips, taps, *_ = self.graph.weights[self.pack(name, self.graph.weights[name])].shape
+
+        def sums(layer: Rounded) -> Tensor:
+            totals = layer.weight[rows].reshape(*shape[:2], taps).sum(1, dtype=torch.int32)
+            return torch.nn.functional.pad(totals.T, [0, -shape[0] % STRIP])
+
+        return name, self.piece(module, f"level_sums{suffix}", (taps, strips * STRIP), sums)
 
     def linear(self, module: Module, x: str, suffixes: tuple[str, ...] = ("",)) -> list[str]:
         if not self.kind_of(module):
             return super().linear(module, x, suffixes)
-        piece = partial(self.piece, module)
-        inputs, outputs = module.weight.shape[1], len(module.weight) // len(suffixes)
+        shape = (len(module.weight) // len(suffixes), module.weight.shape[1])
 
         def output(multiply: _Multiply, index: int) -> str:
-            suffix, rows = suffixes[index], slice(index * outputs, (index + 1) * outputs)
-            return multiply(
-                piece(f"weight{suffix}", (inputs, outputs), lambda r: r.weight[rows].T, INT8),
-                piece(f"weight_steps{suffix}", (outputs,), lambda r: r.weight_steps[rows]),
-                piece(f"bias{suffix}", (outputs,), lambda r: r.bias[rows]),
-            )
+            packed, bias, steps, _ = self.linear_weights(module, suffixes, index)
+            return multiply(self.as_matrices(packed, shape), steps, bias)
 
         with self.parameters.inside(module):
             multiply = self._quantise_tokens(module, x)
             return [output(multiply, index) for index in range(len(suffixes))]
 
     def _quantise_tokens(self, module: Module, x: str) -> _Multiply:
-        op, inputs = self.op, (module.weight.shape[1],)
-        x = op("Mul", x, self.piece(module, "balance", inputs, lambda r: 1 / r.input_steps))
+        op = self.op
+        x = op("Mul", x, self.balance(module))
         if self.kind_of(module) == "fixed":
             return partial(self.product, module, self.quantise(module, x))
         token_steps = self.token_steps(x)
@@ -387,6 +430,10 @@ class CalibratedMatmul(SchemeMatmul[Rounded]):
         count = module.in_channels if field.startswith("input") else module.out_channels
         values = self.piece(module, field, (count,), attrgetter(field))
         return self.op("Reshape", values, shape) if shape else values
+
+
+def _shares_of_output_steps(layer: Rounded) -> Tensor:
+    return layer.weight_steps / layer.output_steps
 
 
 def _output_offset(layer: Rounded) -> Tensor:

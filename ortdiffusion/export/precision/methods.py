@@ -1,5 +1,6 @@
 """The ways to write a network at each precision. A network names a table of them."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,7 +9,10 @@ from typing import Literal, TypeAlias
 from ortdiffusion.export.layers import Matmul, Module
 from ortdiffusion.export.precision import converted
 from ortdiffusion.export.precision.calibrated import CalibratedMatmul, candidates
+from ortdiffusion.export.precision.kernels import KernelMatmul
+from ortdiffusion.export.precision.packed import PackedMatmul, Shapes, packed_bytes
 from ortdiffusion.export.precision.qdq import QdqMatmul, UnfusedMatmul
+from ortdiffusion.manifest import KERNELS_VARIANT
 
 # "peaks" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
 # "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.
@@ -21,21 +25,30 @@ class Method:
 
     matmul: Callable[..., Matmul] = Matmul
     measuring: Measuring | None = None  # what must be known before the graph is written
-    # The weights' bytes, from a module and its parameters' counts; 0 if the method can't apply.
+    # The weights' bytes, from a module and its parameters' shapes; 0 if the method can't apply.
     # Without this, the graph is built to find out.
-    size: Callable[[Module, dict[str, int]], int] | None = None
+    size: Callable[[Module, Shapes], int] | None = None
     providers: list[str] | None = None  # those that have its operators, if others lack them
     # What replaces it in a row of targets.py, by the row's name. A variant's has the same weights.
     by_target: Mapping[str, "Method"] = field(default_factory=dict)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its weights are stored for the CPU kernels."""
+        return KERNELS_VARIANT in self.by_target
 
     def for_target(self, name: str) -> "Method":
         return self.by_target.get(name, self)
 
 
-def _calibrated_size(root: Module, counts: dict[str, int]) -> int:
-    """Return the least size: calibration may keep more layers in fp32."""
-    quantised = sum(counts.get(f"{name}.weight", 0) for name in candidates(root, ()))
-    return 4 * sum(counts.values()) - 3 * quantised if quantised else 0
+def _calibrated_size(root: Module, shapes: Shapes) -> int:
+    """Return the least size: calibration may keep more layers in bf16."""
+    quantised = [name for name in candidates(root, ()) if f"{name}.weight" in shapes]
+    return packed_bytes(shapes, quantised) if quantised else 0
+
+
+def _uniform_size(itemsize: int) -> Callable[[Module, Shapes], int]:
+    return lambda root, shapes: itemsize * sum(map(math.prod, shapes.values()))
 
 
 def in_blocks(
@@ -49,20 +62,31 @@ def in_blocks(
     return Method(usual, by_target={"cuda": Method(cuda), **by_target})
 
 
-FP32_ONLY = {"fp32": Method(size=lambda root, counts: 4 * sum(counts.values()))}
-FLOATS = FP32_ONLY | {
-    "fp16": Method(measuring="peaks", size=lambda root, counts: 2 * sum(counts.values()))
-}
+FP32_ONLY = {"fp32": Method(size=_uniform_size(4))}
+FLOATS = FP32_ONLY | {"fp16": Method(measuring="peaks", size=_uniform_size(2))}
 _QDQ = Method(QdqMatmul, "calibration")
 _UNFUSED = Method(UnfusedMatmul, "calibration", providers=["openvino"])
+_ABSENT = Method(size=_uniform_size(0))
+# For convolutional networks. Without the CPU kernels, it is computed in fp32.
+PACKED = {
+    "bf16": Method(
+        PackedMatmul,
+        size=lambda root, shapes: packed_bytes(shapes),
+        by_target={KERNELS_VARIANT: Method(KernelMatmul), "portable": _ABSENT},
+    )
+}
 # For networks of diffusers' resnet and attention blocks.
-CALIBRATED = {
+CALIBRATED = PACKED | {
     "int8": Method(
         CalibratedMatmul,
         measuring="calibration",
         size=_calibrated_size,
         providers=["cpu"],
-        by_target={"portable": _QDQ, "unfused": _UNFUSED},
+        by_target={
+            "portable": _QDQ,
+            "unfused": _UNFUSED,
+            KERNELS_VARIANT: Method(KernelMatmul, "calibration"),
+        },
     )
 }
 # For networks whose work is nearly all in linear layers. Only QDQ needs measuring.

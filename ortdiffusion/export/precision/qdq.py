@@ -182,7 +182,7 @@ class UnfusedMatmul(calibrated.CalibratedMatmul):
         fill = graph.reduce("ReduceMax", op("Div", peaks, per_channel("input_high")), [1])
         scale = op("Max", fill, calibrated.LEAST_IMAGE_SCALE)
         x = op("Mul", x, op("Reciprocal", op("Mul", scale, per_channel("input_steps"))))
-        weight = dequantised(graph, *self.conv_weights(module), axis=0)
+        weight = dequantised(graph, *self.conv_operands(module), axis=0)
         y = op("Conv", self.quantise(module, x), weight, kernel_shape=[3, 3], pads=[1] * 4)
         y = op("Mul", op("Mul", y, per_channel("output_steps")), scale)
         return op("Add", y, per_channel("bias"))

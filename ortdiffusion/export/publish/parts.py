@@ -101,6 +101,7 @@ def write_part(plan: Plan, part: PartPlan, folder: Path, peaks: dict[str, float]
         written_for_cuda=any(row.for_cuda for row in (plan.target, *variants_of(plan, part))),
         int8_share=part.scheme.share if part.scheme else None,
         activation_bits=part.scheme.activation_bits if part.scheme else None,
+        is_packed=part.method.is_packed,
     )
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from ortdiffusion.manifest import Part
+from ortdiffusion.manifest import KERNELS_VARIANT, Part
 from ortdiffusion.onnxgraph import Edit, reading
 from ortdiffusion.runtime.adapters.branches import AddBranches, Branches
 
@@ -35,13 +35,17 @@ class GraphFile:
     owner: Path | None = None  # the folder of the model that it serves, if it is an add-on's
     excerpt: Excerpt | None = None  # to load in place of the edited graph, and run beside it
 
+    @cached_property
+    def has_kernels(self) -> bool:
+        return self.path.name.endswith(f".{KERNELS_VARIANT}.onnx")
+
     def all_edits(self, *for_provider: Edit) -> list[Edit]:
         edits = [*([self.excerpt] if self.excerpt else self.edits), *for_provider]
         return [*edits, AddBranches(self.branches)] if self.branches else edits
 
-    def changed(self, *for_provider: Edit) -> bytes | None:
+    def changed(self, *for_provider: Edit, last: Edit | None = None) -> bytes | None:
         """Return the graph with its edits and branches, or None if the file serves as it is."""
-        if not (edits := self.all_edits(*for_provider)):
+        if not (edits := [*self.all_edits(*for_provider), *filter(None, [last])]):
             return None
         with reading(self.path, edits) as file:
             return file.serialised()
@@ -92,7 +96,8 @@ class GraphFile:
 
         Reordering or packing large ones takes many seconds, and makes steps no faster.
         """
-        is_left_in_fp32 = self.reads_prompts and self.part.int8_share is not None
+        is_reduced = self.part.int8_share is not None or self.part.is_packed
+        is_left_in_fp32 = self.reads_prompts and is_reduced
         is_fp32 = self.part.precision == "fp32" or is_left_in_fp32
         is_tuned_fp32 = is_fp32 and self.part.target != "portable"
         return is_tuned_fp32 and self.part.weight_bytes.get("fp32", 0) >= _LARGE_WEIGHTS

@@ -18,6 +18,7 @@ from ortdiffusion.errors import InputError
 from ortdiffusion.runtime.engine.providers import Provider
 
 MEMORY_VARIABLE = "ORTDIFFUSION_MEMORY_GB"  # takes the place of what is measured
+CACHE_VARIABLE = "ORTDIFFUSION_CACHE"
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_GROUPS = Path("/proc/self/cgroup")
 # The sets that matter to speed, under numpy's names, or else Linux's.
@@ -104,6 +105,14 @@ def free_host_memory(with_swap: bool = False) -> int:
             used = re.search(r"^(?:anon|total_rss) (\d+)", text, re.MULTILINE)  # without caches
             amounts.append(int(limit[0]) - int(used[1] if used else 0))
     return min(amounts)
+
+
+def cache_root() -> Path:
+    """Return the folder for what is compiled on this machine."""
+    if folder := os.environ.get(CACHE_VARIABLE):
+        return Path(folder).expanduser()
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return (Path(base) if base else Path.home() / ".cache") / "ortdiffusion"
 
 
 def release_memory() -> None:

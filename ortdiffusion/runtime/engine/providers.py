@@ -240,7 +240,9 @@ def providers_for(parts: Collection[Part]) -> list[str]:
     return [
         name
         for name, row in PROVIDERS.items()
-        if all(row.can_run(p.precision, p.target, p.providers.get(p.precision)) for p in parts)
+        if all(
+            row.can_run(p.needed_precision, p.target, p.providers.get(p.precision)) for p in parts
+        )
     ]
 
 

@@ -31,6 +31,7 @@ from ortdiffusion.errors import (
     first_line,
 )
 from ortdiffusion.messages import option
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine import binding
 from ortdiffusion.runtime.engine.graph_files import GraphFile
 from ortdiffusion.runtime.engine.machine import release_memory, trim_heap, usable_threads
@@ -89,7 +90,9 @@ class SessionPool:
         low_memory: bool,
         exact: bool = False,
         overrides: Overrides | None = None,
+        allows_kernels: bool = True,
     ) -> None:
+        self.allows_kernels = allows_kernels
         self.provider = provider
         self.low_memory = low_memory
         self.observer: Observer = None
@@ -102,6 +105,12 @@ class SessionPool:
         self.graph_lock = threading.RLock()  # held while a graph loads, runs or unloads
         with _lock:
             _pools.add(self)  # so that exits and forks wait for its graphs
+
+    def runs_kernels(self) -> bool:
+        """Return whether graphs for the CPU kernels are taken. This compiles them if need be."""
+        is_wanted = self.allows_kernels and self.provider.name == "cpu"
+        with self.graph_lock:
+            return is_wanted and kernels.loaded().instructions is not None
 
     @property
     def loaded(self) -> list[Path]:

@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,18 +20,17 @@ from ortdiffusion.errors import InputError, about, check_choice
 from ortdiffusion.manifest import is_qdq
 from ortdiffusion.onnxgraph import Edit, reading
 from ortdiffusion.onnxgraph.provider_edits import AlignKeys, UseContribOperators
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.adapters.branches import ADDED
 from ortdiffusion.runtime.engine import binding
 from ortdiffusion.runtime.engine.binding import Binding, Device, layout
 from ortdiffusion.runtime.engine.cuda_graphs import Replays
 from ortdiffusion.runtime.engine.graph_files import GraphFile
-from ortdiffusion.runtime.engine.machine import has_bf16
+from ortdiffusion.runtime.engine.machine import CACHE_VARIABLE, cache_root, has_bf16
 from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider
 from ortdiffusion.runtime.engine.selection import onnxruntime, open_session
 
 log = logging.getLogger(__name__)
-
-CACHE_VARIABLE = "ORTDIFFUSION_CACHE"
 
 _DTYPES: dict[str, type[np.generic]] = {
     "tensor(float)": np.float32,
@@ -125,7 +123,8 @@ class SessionFactory:
             edits += [AlignKeys()] * graph.has_oblong_masks
         if operators := self.provider.contrib_operators:
             edits.append(UseContribOperators(operators))
-        model = graph.changed(*edits) or str(graph.path)
+        fusion = _add_kernels(options, self.threads) if graph.has_kernels else None
+        model = graph.changed(*edits, last=fusion) or str(graph.path)
         if isinstance(model, bytes):
             entries["session.model_external_initializers_file_folder_path"] = str(graph.path.parent)
         for dimension, size in graph.sizes.items():
@@ -285,7 +284,7 @@ def can_read_cache() -> bool:
 def _cache_folder(provider: str, graph: GraphFile) -> str | None:
     """Return a folder named by content: providers' own keys overlook weights in a data file."""
     try:
-        folder = _cache_root() / provider / onnxruntime().__version__ / graph.digest
+        folder = cache_root() / provider / onnxruntime().__version__ / graph.digest
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:  # the latter if there is no home folder
         log.warning("Compiled graphs can't be kept (%s). Set %s.", error, CACHE_VARIABLE)
@@ -293,15 +292,18 @@ def _cache_folder(provider: str, graph: GraphFile) -> str | None:
     return str(folder)
 
 
-def _cache_root() -> Path:
-    if folder := os.environ.get(CACHE_VARIABLE):
-        return Path(folder).expanduser()
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return (Path(base) if base else Path.home() / ".cache") / "ortdiffusion"
-
-
 def _as_text(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)
+
+
+def _add_kernels(options: Any, threads: int | None) -> Edit:
+    """Give the options the CPU kernels, and return the edit that makes a graph call them."""
+    from ortdiffusion.runtime.kernels import fusion, loading
+
+    instructions = kernels.loaded().instructions
+    assert instructions is not None
+    loading.register(options, instructions)
+    return fusion.Fuse(threads or os.cpu_count() or 1)
 
 
 def _tune_for_cpu(graph: GraphFile, options: Any, entries: dict[str, str]) -> list[str]:
@@ -309,9 +311,10 @@ def _tune_for_cpu(graph: GraphFile, options: Any, entries: dict[str, str]) -> li
     # As written, nodes hold the fewest large values at once. In int8 many are added while loading.
     # In QDQ, all weights would be dequantised first.
     has_qdq = is_qdq(graph.part.precision, graph.part.target)
-    if graph.part.int8_share is None and graph.part.replaced_by is None and not has_qdq:
+    is_as_written = graph.part.int8_share is None and graph.part.replaced_by is None and not has_qdq
+    if is_as_written or graph.has_kernels:
         options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
-    if graph.is_mapped:
+    if graph.is_mapped or graph.has_kernels:
         entries["session.disable_prepacking"] = "1"
     # int8's few fp32 convolutions would each copy their maps to another layout and back.
     return ["NchwcTransformer"] if graph.is_mapped or graph.part.int8_share else []

@@ -1,0 +1,46 @@
+"""Layers for the CPU kernels. Each is a node of its own, and the runtime fuses them as it loads."""
+
+from typing import Any
+
+from ortdiffusion.export.layers import Layers, Module
+from ortdiffusion.export.layers.tuned import ChannelsLastLayers
+from ortdiffusion.onnxgraph import KERNELS_DOMAIN
+
+
+class KernelLayers(ChannelsLastLayers):
+    matmul: Any  # a `KernelMatmul`, whose module needs torch
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._doubled: dict[str, str] = {}  # each upsampled map's source
+
+    def upsample(self, x: str, sides: str | None = None, factor: int = 2) -> str:
+        y = super().upsample(x, sides, factor)
+        if factor == 2 and sides is None:
+            self._doubled[y] = x
+        return y
+
+    def conv(self, module: Module, x: str, pads: list[int] | None = None) -> str:
+        is_usual = (module.kernel_size, module.stride, module.padding) == ((3, 3), (1, 1), (1, 1))
+        if x in self._doubled and is_usual and not pads:  # as in TAESD
+            return self.upsampled_conv(module, self._doubled[x], None)
+        return super().conv(module, x, pads)
+
+    def _upsampled_conv(self, module: Module, x: str, sides: str | None) -> str:
+        if not self.matmul.can_upsample(module):
+            return Layers._upsampled_conv(self, module, x, sides)
+        sides = sides or self.op("Mul", self.sides(x), 2)
+        return str(self.matmul.conv(module, x, [1] * 4, sides))
+
+    def group_norm(self, module: Module, x: str, silu: bool = False) -> str:
+        # In the shape that the other graphs store them in.
+        affine = (self.parameter(module, name, trailing_axes=2) for name in ("weight", "bias"))
+        with self.inside(module):
+            return self.op(
+                "GroupNorm",
+                *(x, *affine),
+                domain=KERNELS_DOMAIN,
+                groups=module.num_groups,
+                epsilon=float(module.eps),
+                activation=int(silu),
+            )

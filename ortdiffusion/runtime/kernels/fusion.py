@@ -1,0 +1,203 @@
+"""Turning an export's kernel nodes into the fused operators that run.
+
+This is the last edit of a graph. A value that a LoRA or an add-on reads or adds to has more than
+one reader by then, so it is simply left unfused.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ortdiffusion.onnxgraph import KERNELS_DOMAIN, STANDARD_DOMAINS
+from ortdiffusion.onnxgraph.builder import make_node, pb
+from ortdiffusion.onnxgraph.wiring import attributes_of, inputs_of
+from ortdiffusion.runtime.kernels.signatures import DOMAIN, LAYER_ATTRIBUTES, LayerInput, Output
+
+if TYPE_CHECKING:
+    from ortdiffusion.onnxgraph.editor import GraphEditor
+
+_I = LayerInput
+_CONV_INPUTS = (_I.X, _I.WEIGHT, _I.BIAS, _I.BALANCE, _I.WEIGHT_STEPS, _I.WEIGHT_SUMS, _I.SIDES)
+_NORM_INPUTS = (_I.X, _I.GAIN, _I.SHIFT)
+_AS_GATE = {
+    _I.WEIGHT: _I.GATE_WEIGHT,
+    _I.BIAS: _I.GATE_BIAS,
+    _I.WEIGHT_STEPS: _I.GATE_STEPS,
+    _I.WEIGHT_SUMS: _I.GATE_SUMS,
+}
+_ADDENDS = (_I.ADDEND, _I.ADDEND2)
+_MOMENTS = {_I.X: _I.MOMENTS, _I.X2: _I.MOMENTS2}
+
+
+@dataclass(frozen=True)
+class Fuse:
+    """The edit. `threads` is the most that may work on one node."""
+
+    threads: int
+
+    def apply(self, editor: GraphEditor) -> None:
+        outputs = [value.name for value in editor.file.model.graph.output]
+        fusion = _Fusion(editor.wiring.nodes, outputs, self.threads)
+        editor.wiring.nodes = fusion.nodes()
+
+
+@dataclass
+class _Layer:
+    output: str
+    inputs: dict[LayerInput, str]
+    attributes: dict[str, Any]
+
+    @property
+    def takes_ending(self) -> bool:
+        """Whether more can be done to its sums before they are stored."""
+        is_product = _I.WEIGHT in self.inputs and _I.SIDES not in self.inputs
+        return is_product and not self.attributes.get("relu")
+
+    def continued(self, output: str, inputs: dict[LayerInput, str], **attributes: Any) -> _Layer:
+        return _Layer(output, self.inputs | inputs, self.attributes | attributes)
+
+
+class _Fusion:
+    """A pass over the nodes in order. A fused node takes the place of the last that it replaces."""
+
+    def __init__(self, nodes: list[pb.NodeProto], outputs: list[str], threads: int) -> None:
+        self._threads, self._made = threads, dict[str, "_Layer | pb.NodeProto"]()
+        self._written: list[_Layer | pb.NodeProto] = []
+        self._readers: dict[str, list[pb.NodeProto | None]] = defaultdict(list)
+        for name in outputs:
+            self._readers[name].append(None)
+        for node in nodes:
+            for name in inputs_of(node):
+                self._readers[name].append(node)
+        for node in nodes:
+            self._write(self._fused(node) or node)
+
+    def nodes(self) -> list[pb.NodeProto]:
+        return [self._as_node(n) if isinstance(n, _Layer) else n for n in self._written]
+
+    def _write(self, node: _Layer | pb.NodeProto) -> str:
+        names = [node.output] if isinstance(node, _Layer) else node.output
+        self._written.append(node)
+        self._made |= dict.fromkeys(names, node)
+        return names[0]
+
+    def _fused(self, node: pb.NodeProto) -> _Layer | pb.NodeProto | None:
+        if node.domain == KERNELS_DOMAIN:
+            forms = {"PackedConv": self._conv, "GroupNorm": self._norm}
+            return (forms | {"MultiHeadAttention": self._attention})[node.op_type](node)
+        endings = {"Add": self._sum, "Mul": self._gated, "Relu": self._rectified}
+        ending = endings.get(node.op_type) if node.domain in STANDARD_DOMAINS else None
+        return ending(node) if ending else None
+
+    def _attention(self, node: pb.NodeProto) -> pb.NodeProto:
+        return self._operator("Attention", [*node.input], node.output[0], _settings(node), 2)
+
+    def _norm(self, node: pb.NodeProto) -> _Layer:
+        settings = _settings(node)
+        settings["silu"] = settings.pop("activation")
+        norm = self._joining(_Layer(node.output[0], _named(_NORM_INPUTS, node), settings))
+        for source, moments in _MOMENTS.items():
+            maker = self._made.get(self._unshaped(norm.inputs.get(source, "")))
+            if isinstance(maker, _Layer) and maker.takes_ending:
+                maker.attributes["keeps_moments"] = 1
+                norm.inputs[moments] = _further_output(maker.output, Output.MOMENTS)
+        return norm
+
+    def _conv(self, node: pb.NodeProto) -> _Layer:
+        layer, x = (
+            _Layer(node.output[0], _named(_CONV_INPUTS, node), _settings(node)),
+            node.input[0],
+        )
+        if not all(reader and reader.op_type == "PackedConv" for reader in self._readers[x]):
+            return self._joining(layer)
+        norm, reshape = self._made.get(x), self._standard(x, "Reshape")
+        if reshape and len(self._readers[reshape.input[0]]) == 1:
+            norm = self._made.get(reshape.input[0])
+        if isinstance(norm, _Layer) and _I.WEIGHT not in norm.inputs:
+            inputs = dict(norm.inputs)
+            if reshape and _I.X2 in inputs:
+                return layer
+            if reshape:  # of pixels to tokens, which a norm doesn't mind
+                operands = [inputs[_I.X], reshape.input[1]]
+                inputs[_I.X] = self._write(make_node("Reshape", operands, f"{layer.output}/tokens"))
+            return layer.continued(layer.output, inputs, **norm.attributes)
+        if (norm := self._standard(x, "LayerNormalization")) and len(norm.input) == 3:
+            epsilon = _settings(norm)["epsilon"]
+            return layer.continued(layer.output, _named(_NORM_INPUTS, norm), epsilon=epsilon)
+        return self._joining(layer)
+
+    def _joining(self, layer: _Layer) -> _Layer:
+        """Return the layer, reading two maps itself if its input is their concatenation."""
+        joined = self._standard(layer.inputs[_I.X], "Concat")
+        if not joined or len(joined.input) != 2 or _settings(joined)["axis"] != 3:
+            return layer
+        return layer.continued(layer.output, _named((_I.X, _I.X2), joined))
+
+    def _sum(self, node: pb.NodeProto) -> _Layer | pb.NodeProto | None:
+        first, second = node.input
+        for own, other in (second, first), (first, second):
+            reshape = self._standard(own, "Reshape") if len(self._readers[own]) == 1 else None
+            layer = self._open_layer(reshape.input[0] if reshape else own)
+            if layer and (free := [index for index in _ADDENDS if index not in layer.inputs]):
+                if not reshape:
+                    return layer.continued(node.output[0], {free[0]: other})
+                tokens = self._write(layer.continued(f"{node.output[0]}/tokens", {free[0]: other}))
+                return make_node("Reshape", [tokens, reshape.input[1]], node.output[0])
+        return None
+
+    def _gated(self, node: pb.NodeProto) -> _Layer | None:
+        values, gelu = self._open_layer(node.input[0]), self._standard(node.input[1], "Gelu")
+        gate = self._open_layer(gelu.input[0]) if gelu and not gelu.attribute else None
+        if not (values and gate and values.attributes == gate.attributes):
+            return None
+        shared = [{i: n for i, n in x.inputs.items() if i not in _AS_GATE} for x in (values, gate)]
+        if shared[0] != shared[1] or not shared[0].keys().isdisjoint(_ADDENDS):
+            return None
+        own = {_AS_GATE[index]: name for index, name in gate.inputs.items() if index in _AS_GATE}
+        return values.continued(node.output[0], own)
+
+    def _rectified(self, node: pb.NodeProto) -> _Layer | None:
+        layer = self._open_layer(node.input[0])
+        return layer and layer.continued(node.output[0], {}, relu=1)
+
+    def _open_layer(self, value: str) -> _Layer | None:
+        """Return the layer that makes a value, if only one node reads it."""
+        layer = self._made.get(value)
+        is_open = isinstance(layer, _Layer) and layer.takes_ending
+        return layer if is_open and len(self._readers[value]) == 1 else None
+
+    def _standard(self, value: str, operator: str) -> pb.NodeProto | None:
+        node = self._made.get(value)
+        is_match = isinstance(node, pb.NodeProto) and node.op_type == operator
+        return node if is_match and node.domain in STANDARD_DOMAINS else None
+
+    def _unshaped(self, value: str) -> str:
+        node = self._standard(value, "Reshape") or self._standard(value, "Identity")
+        return self._unshaped(node.input[0]) if node else value
+
+    def _as_node(self, layer: _Layer) -> pb.NodeProto:
+        inputs = [layer.inputs.get(index, "") for index in LayerInput]
+        attributes = LAYER_ATTRIBUTES | layer.attributes
+        return self._operator("Layer", inputs, layer.output, attributes, len(Output))
+
+    def _operator(
+        self, name: str, inputs: list[str], output: str, attributes: dict[str, Any], outputs: int
+    ) -> pb.NodeProto:
+        node = make_node(name, inputs, output, DOMAIN, **attributes | {"threads": self._threads})
+        node.output.extend(_further_output(output, Output(n)) for n in range(1, outputs))
+        return node
+
+
+def _further_output(first: str, index: Output) -> str:
+    return f"{first}/{index.name.lower()}"
+
+
+def _named(indices: tuple[LayerInput, ...], node: pb.NodeProto) -> dict[LayerInput, str]:
+    return {index: name for index, name in zip(indices, node.input, strict=False) if name}
+
+
+def _settings(node: pb.NodeProto) -> dict[str, Any]:
+    attributes = attributes_of(node).items()
+    return {name: value.f if value.HasField("f") else value.i for name, value in attributes}

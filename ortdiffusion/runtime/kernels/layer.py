@@ -1,0 +1,244 @@
+"""The `Layer` operator: checking its inputs, and dividing its work into tasks.
+
+The tasks depend on the shapes alone, so the result doesn't depend on the number of threads.
+"""
+
+from ortdiffusion.runtime.kernels import norms, products, upsampling
+from ortdiffusion.runtime.kernels.calls import (
+    Call,
+    Tensor,
+    begin,
+    floats,
+    in_parallel,
+    integer,
+    number,
+    output,
+    plain,
+    require,
+    tensor,
+    vector,
+    worker,
+    workspace,
+)
+from ortdiffusion.runtime.kernels.language import (
+    Address,
+    kernel,
+    new,
+    pieces,
+    read_int,
+    round_up,
+    text,
+    write_float,
+    write_int,
+)
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, INT64, LANES, Mode
+from ortdiffusion.runtime.kernels.norms import Map, Source
+from ortdiffusion.runtime.kernels.products import Addend, Product, Weights
+from ortdiffusion.runtime.kernels.signatures import LayerInput, Output
+
+_LARGEST_KERNEL = 31
+_LEAST_TASKS = 96  # of a product, if it has enough panels, so that threads finish together
+_TASK_VALUES = 1 << 15  # that are rounded in one task
+_TILE_HEIGHTS = 30  # a multiple of each
+
+
+@kernel
+def _read_map(call: Call, map: Map, x: Tensor, moments: Tensor) -> None:
+    map.address, map.channels, map.pixels = (
+        x.address,
+        x.channels,
+        x.size // (x.shape[0] * x.channels),
+    )
+    map.moments, map.slots = moments.address, moments.shape[1]
+    fits = moments.rank == 3 and moments.shape[0] == x.shape[0]
+    fits = fits and moments.channels == 1 + 2 * x.channels
+    require(call, moments.size == 0 or fits, text("The moments don't fit their map."))
+
+
+@kernel
+def _read_source(call: Call, source: Source, x: Tensor) -> None:
+    x2, gains = floats(call, plain(LayerInput.X2)), floats(call, plain(LayerInput.GAIN))
+    require(call, 2 <= x.rank <= 4, text("The input must have two to four axes."))
+    fits = x2.rank == x.rank == 4 and x2.shape[:3] == x.shape[:3]
+    require(call, x2.size == 0 or fits, text("The maps to join differ in shape."))
+    _read_map(call, source.first, x, floats(call, plain(LayerInput.MOMENTS)))
+    _read_map(call, source.second, x2, floats(call, plain(LayerInput.MOMENTS2)))
+    channels = source.channels = x.channels + x2.channels
+    source.images, source.pixels = x.shape[0], source.first.pixels
+    source.task_pixels = pieces(_TASK_VALUES, channels)
+    source.gains = vector(call, plain(LayerInput.GAIN), channels if gains.size else 0)
+    source.shifts = vector(call, plain(LayerInput.SHIFT), gains.size)
+    source.groups, source.epsilon = integer(call, text("groups")), number(call, text("epsilon"))
+    source.is_layer_norm = gains.size != 0 and source.groups == 0
+    source.has_silu = integer(call, text("silu"))
+    fits = source.groups > 0 and channels % source.groups == 0 and gains.size != 0
+    require(call, source.groups == 0 or fits, text("The groups don't divide a norm's channels."))
+    require(call, not (source.is_layer_norm and x2.size), text("A layer norm takes one map."))
+
+
+@kernel
+def _read_weights(call: Call, job: Product, weights: Weights, index: int) -> None:
+    """Read a weight, and the bias, steps and sums that follow it among the inputs."""
+    weight, outputs, taps = tensor(call, index), job.y.channels, job.kernel**2
+    depth = 4 if job.format == INT8 else 2 if job.format == BFLOAT16 else 1
+    job.steps, strips = pieces(job.source.channels, depth), pieces(outputs, LANES)
+    fits = weight.dtype == job.format and weight.shape == (strips, taps, job.steps, LANES, depth)
+    require(call, weight.size == 0 or fits, text("The weight doesn't fit the input and outputs."))
+    weights.address = weight.address
+    has_bias = weight.size != 0 and tensor(call, index + 1).size != 0
+    has_levels = weight.dtype == INT8
+    weights.bias = vector(call, index + 1, outputs * has_bias)
+    weights.steps = vector(call, index + 2, outputs * has_levels)
+    weights.sums = vector(call, index + 3, taps * strips * LANES * has_levels)
+
+
+@kernel
+def _read_geometry(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
+    size, stride = integer(call, text("kernel")), integer(call, text("stride"))
+    before, after = integer(call, text("pad_before")), integer(call, text("pad_after"))
+    fits = 1 <= size <= _LARGEST_KERNEL and 1 <= stride <= _LARGEST_KERNEL
+    fits = fits and 0 <= before < size and 0 <= after < size
+    require(call, fits, text("The kernel's size, stride or padding is impossible."))
+    require(call, x.rank == 4 or size * stride == 1, text("A convolution needs four axes."))
+    height, width = (x.shape[1], x.shape[2]) if x.rank == 4 else (job.source.pixels, 0 * size + 1)
+    job.kernel, job.stride, job.padding = size, stride, before
+    job.source_height, job.source_width = height, width
+    job.height = (height + before + after - size) // stride + 1
+    job.width = (width + before + after - size) // stride + 1
+    if sides.size:
+        fits = sides.dtype == INT64 and sides.size == 2 and job.format == BFLOAT16
+        fits = fits and size == 3 and stride == before == after == 1
+        require(call, fits, text("Only a padded 3 x 3 convolution in bf16 upsamples."))
+        if call.status == 0:
+            job.height, job.width = read_int(sides.address), read_int(sides.address + 8)
+        fits = (
+            2 * height - 1 <= job.height <= 2 * height and 2 * width - 1 <= job.width <= 2 * width
+        )
+        require(call, fits, text("An upsampled side must be twice the input's, or one less."))
+    require(call, job.height > 0 and job.width > 0, text("The map is smaller than the kernel."))
+    job.y.pixels = job.height * job.width
+
+
+@kernel
+def _read_addend(call: Call, job: Product, addend: Addend, values: Tensor, rank: int) -> None:
+    if values.size:
+        images = values.shape[0] if values.rank > 1 else 1
+        pixels = values.size // (images * values.channels)
+        fits = values.channels == job.y.channels and (values.rank != 2 or rank == 2)
+        fits = fits and (images == 1 or images == job.images)
+        fits = fits and (pixels == 1 or pixels == job.y.pixels)
+        require(call, fits, text("An addend doesn't fit the output."))
+        addend.address = values.address
+        addend.image_bytes = 4 * pixels * values.channels * (images > 1)
+        addend.pixel_bytes = 4 * values.channels * (pixels > 1)
+
+
+@kernel
+def _read_product(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
+    job.y.channels, job.has_relu = integer(call, text("channels")), integer(call, text("relu"))
+    fits = job.format == INT8 or job.format == BFLOAT16 or job.format == FLOAT
+    require(call, fits and job.y.channels > 0, text("The weight's type or outputs are impossible."))
+    _read_geometry(call, job, x, sides)
+    _read_weights(call, job, job.weights, plain(LayerInput.WEIGHT))
+    _read_weights(call, job, job.gate, plain(LayerInput.GATE_WEIGHT))
+    balanced = job.source.channels * (job.format == INT8)
+    job.source.balance = vector(call, plain(LayerInput.BALANCE), balanced)
+    addend, addend2 = (
+        floats(call, plain(LayerInput.ADDEND)),
+        floats(call, plain(LayerInput.ADDEND2)),
+    )
+    job.images = x.shape[0]
+    if job.images == 1:  # one row of latents may meet two of prompts
+        job.images = max(
+            addend.shape[0] * (addend.rank > 1), addend2.shape[0] * (addend2.rank > 1), 1
+        )
+    _read_addend(call, job, job.addend, addend, x.rank)
+    _read_addend(call, job, job.addend2, addend2, x.rank)
+    keeps_moments = integer(call, text("keeps_moments")) != 0
+    is_fused = addend.size or addend2.size or job.gate.address or job.has_relu or keeps_moments
+    require(call, not (sides.size and is_fused), text("Nothing fuses with an upsampler's output."))
+    total = job.images * job.y.pixels
+    even = pieces(total, pieces(total, products.BLOCK_PIXELS))
+    job.block_pixels = pieces(even, _TILE_HEIGHTS) * _TILE_HEIGHTS
+    job.blocks = upsampling.patches(job) if sides.size else pieces(total, job.block_pixels)
+    job.y.slots = (job.y.pixels // job.block_pixels + 2) * keeps_moments
+    panels = pieces(job.y.channels, products.PANEL)
+    job.task_panels = max(panels // pieces(_LEAST_TASKS, job.blocks), 1)
+
+
+@kernel
+def _allocate(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) -> None:
+    source, y = job.source, job.y
+    sides = (job.height, job.width) if x.rank == 4 else (y.pixels, y.channels)
+    shape = (job.images, y.channels if x.rank == 2 else sides[0], sides[1], y.channels)
+    y.address = output(call, plain(Output.Y), x.rank, shape)
+    shape = (job.images, y.slots, 1 + 2 * y.channels, y.slots)
+    y.moments = output(call, plain(Output.MOMENTS), plain(3), shape)
+
+    if job.format:
+        size = (
+            1 if job.format == INT8 else mode.bf16.step_bytes // 2 if job.format == BFLOAT16 else 4
+        )
+        source.row_bytes = size * round_up(source.channels, LANES)
+    rows = source.images * source.pixels + 1  # the last is padding
+    slots = pieces(source.pixels, norms.MOMENT_PIXELS) if source.groups else 0
+    ranges = round_up(rows * source.row_bytes, 8)
+    affine = ranges + 8 * rows
+    moments = affine + 8 * source.images * source.channels
+    size = moments + 8 * source.images * slots * (1 + source.channels)
+    scratch = upsampling.SCRATCH_BYTES if upsamples else products.scratch_bytes(job)
+    shared = workspace(call, size, max(scratch, norms.scratch_bytes(source)))
+    if call.status:
+        return
+    source.rows = shared if job.format else y.address
+    source.ranges, source.affine = shared + ranges, shared + affine
+    for at in range(0, source.row_bytes, 8):
+        write_int(shared + (rows - 1) * source.row_bytes + at, 0)
+    write_int(source.ranges + 8 * (rows - 1), 0)
+    for slot in range(job.images * y.slots):  # blocks may leave an image's last slots empty
+        write_float(y.moments + 4 * slot * (1 + 2 * y.channels), 0)
+    for map in (source.first, source.second):
+        if source.groups and map.channels and not map.moments:
+            map.moments, map.slots = shared + moments, slots
+            moments += 4 * source.images * slots * (1 + 2 * map.channels)
+            in_parallel(call, worker(mode, norms.measure_task, map), map, source.images * slots)
+
+
+@kernel
+def layer(mode: Mode, info: Address, context: Address) -> Address:
+    """Run the operator, and return its status."""
+    call: Call = new(Call)
+    job: Product = new(Product)
+    begin(call, info, context)
+    x, sides = floats(call, plain(LayerInput.X)), tensor(call, plain(LayerInput.SIDES))
+    source = job.source
+    _read_source(call, source, x)
+    job.format = tensor(call, plain(LayerInput.WEIGHT)).dtype
+    if job.format:
+        _read_product(call, job, x, sides)
+    else:
+        require(call, source.gains != 0, text("A layer needs a weight or a norm."))
+        job.images, job.height, job.width = x.shape[0], x.shape[1], x.shape[2]
+        job.y.channels, job.y.pixels = source.channels, source.pixels
+    if call.status == 0:
+        _allocate(mode, call, job, x, sides.size != 0)
+    if source.groups:
+        tasks = source.images * source.groups
+        in_parallel(call, worker(mode, norms.affine_task, source), source, tasks)
+
+    if job.format == INT8:
+        rounding = worker(mode.int8, norms.round_task, source)
+        multiplying = worker(mode.int8, products.product_task, job)
+    elif job.format == BFLOAT16:
+        rounding = worker(mode.bf16, norms.round_task, source)
+        multiplying = worker(mode.bf16, products.product_task, job)
+        if sides.size:
+            multiplying = worker(mode.bf16, upsampling.upsampled_task, job)
+    else:
+        rounding = worker(mode, norms.round_task, source)
+        multiplying = worker(mode, products.product_task, job)
+    in_parallel(call, rounding, source, source.images * pieces(source.pixels, source.task_pixels))
+    if job.format:
+        groups = pieces(pieces(job.y.channels, products.PANEL), job.task_panels)
+        in_parallel(call, multiplying, job, job.blocks * groups)
+    return call.status

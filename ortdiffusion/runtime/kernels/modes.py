@@ -1,0 +1,107 @@
+"""The instruction sets and number formats that a kernel is compiled for."""
+
+from dataclasses import dataclass, replace
+
+LANES = 16  # of a vector, whatever the CPU's registers hold
+VECTOR_BYTES = 4 * LANES
+ATTENTION_BLOCK = 64  # keys, whose scores stay in the first cache
+# As `onnx.TensorProto` numbers them.
+FLOAT, UINT8, INT8, INT64, BFLOAT16 = 1, 2, 3, 7, 16
+# How many numbers of a sum lie together in one lane.
+DEPTHS = {INT8: 4, BFLOAT16: 2, FLOAT: 1}
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """A row of the table of instruction sets. `cpu` and `features` are LLVM's names."""
+
+    name: str
+    cpu: str
+    features: tuple[str, ...]
+    register_lanes: int  # or 0, if LLVM is left to choose the instructions
+    has_vnni: bool = False
+    has_bf16: bool = False
+
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_VNNI = (*_AVX512, "avx512vnni")
+_BF16 = (*_VNNI, "avx512vbmi", "avx512bf16")
+PLAIN = InstructionSet("plain", "", (), 0)
+_ROWS = (  # from the fastest
+    InstructionSet("avx512-bf16", "x86-64-v4", _BF16, 16, has_vnni=True, has_bf16=True),
+    InstructionSet("avx512-vnni", "x86-64-v4", _VNNI, 16, has_vnni=True),
+    InstructionSet("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), 8, has_vnni=True),
+    InstructionSet("avx512", "x86-64-v4", _AVX512, 16),
+    InstructionSet("avx2", "x86-64-v3", _AVX2, 8),
+    PLAIN,
+)
+INSTRUCTION_SETS = {row.name: row for row in _ROWS}
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What one compiled copy of a kernel is for. Inside it, each property is a constant."""
+
+    instructions: InstructionSet
+    format: int = FLOAT
+    is_narrow: bool = False  # for the last outputs of a layer, which don't fill a tile
+    is_attention: bool = False
+
+    @property
+    def int8(self) -> "Mode":
+        return replace(self, format=INT8)
+
+    @property
+    def bf16(self) -> "Mode":
+        """The mode for bf16. Attention has no weights to stay small, so it may take fp32."""
+        is_slower = self.is_attention and not self.instructions.has_bf16
+        return replace(self, format=FLOAT if is_slower else BFLOAT16)
+
+    @property
+    def fp32(self) -> "Mode":
+        return replace(self, format=FLOAT)
+
+    @property
+    def for_layers(self) -> "Mode":
+        return replace(self, is_attention=False)
+
+    @property
+    def narrow(self) -> "Mode":
+        return replace(self, is_narrow=self.strips > 1)
+
+    @property
+    def is_int8(self) -> bool:
+        return self.format == INT8
+
+    @property
+    def depth(self) -> int:
+        return DEPTHS[self.format]
+
+    @property
+    def widens_bf16(self) -> bool:
+        """Whether bf16 is multiplied as fp32. Activations are then rounded, but stay that wide."""
+        return self.format == BFLOAT16 and not self.instructions.has_bf16
+
+    @property
+    def step_bytes(self) -> int:
+        """The bytes of `depth` activations."""
+        return 8 if self.widens_bf16 else 4
+
+    @property
+    def rows(self) -> int:
+        """The height of a tile of sums, which with its operands fills the registers."""
+        lanes = self.instructions.register_lanes
+        if self.is_attention or not lanes:
+            return 4
+        return 5 if self.is_int8 and lanes == 8 and not self.instructions.has_vnni else 6
+
+    @property
+    def strips(self) -> int:
+        """The width of that tile, in vectors."""
+        return 4 if self.instructions.register_lanes == LANES and not self.is_narrow else 1
+
+    @property
+    def signed_levels(self) -> int:
+        """The largest int8 that may be multiplied. Without VNNI, pairs are summed in 16 bits."""
+        return 63 if self.instructions.register_lanes and not self.instructions.has_vnni else 127

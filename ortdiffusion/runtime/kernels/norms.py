@@ -1,0 +1,224 @@
+"""A layer's input: its norm, SiLU and rounding, in one pass over memory.
+
+In int8 each pixel gets its own range, so nothing clips and no pixel depends on another.
+"""
+
+import math
+
+from ortdiffusion.runtime.kernels.language import (
+    Address,
+    kernel,
+    pieces,
+    read_float,
+    record,
+    round_up,
+    sqrt,
+    write_float,
+)
+from ortdiffusion.runtime.kernels.modes import LANES, Mode
+from ortdiffusion.runtime.kernels.vectors import (
+    exp2,
+    lane_maximum,
+    lane_minimum,
+    lane_sum,
+    load,
+    maximum,
+    minimum,
+    store,
+    store_activations,
+    zeros,
+)
+
+LOG2_E = math.log2(math.e)
+TINY = 1e-30  # the least divisor
+MOMENT_PIXELS = 128  # in a slot of the moments that a norm measures itself
+
+
+@record
+class Map:
+    """One of the maps that are joined along their channels, with its moments.
+
+    Moments are [images, slots, 1 + 2 * channels]. A slot has its number of pixels, each channel's
+    mean over them, and each one's sum of squared deviations.
+    """
+
+    address: Address
+    channels: int
+    moments: Address
+    slots: int
+    pixels: int  # of an image
+
+
+@record
+class Source:
+    """A layer's input, and the rows that it is rounded to: one for each pixel."""
+
+    first: Map
+    second: Map
+    images: int
+    pixels: int  # of an image
+    channels: int
+    task_pixels: int
+    is_layer_norm: int
+    groups: int
+    epsilon: float
+    gains: Address
+    shifts: Address
+    affine: Address  # of a group norm: for each image, every channel's factor and then its term
+    has_silu: int
+    balance: Address
+    rows: Address
+    row_bytes: int
+    ranges: Address  # in int8: each row's step, and the value of its level 0
+
+
+@kernel
+def slot_address(map: Map, image: int, slot: int) -> Address:
+    return map.moments + 4 * (image * map.slots + slot) * (1 + 2 * map.channels)
+
+
+@kernel
+def measure(map: Map, image: int, slot: int, pixels: range, channels: range) -> None:
+    """Write a slot's moments for some of its channels."""
+    total, stride, count = map.channels, 4 * map.channels, len(pixels)
+    moments = slot_address(map, image, slot)
+    write_float(moments, count)
+    for channel in range(channels.start, channels.stop, LANES):
+        start = map.address + (image * map.pixels + pixels.start) * stride + 4 * channel
+        # From the first pixel, or a flat map's deviations would be lost beside its mean.
+        origin, sums, squares = load(start, total - channel), zeros(1, 1), zeros(1, 1)
+        for pixel in range(count):
+            x = load(start + pixel * stride, total - channel) - origin
+            sums += x
+            squares += x * x
+        mean = sums / count
+        store(moments + 4 * (1 + channel), total - channel, origin + mean)
+        store(moments + 4 * (1 + total + channel), total - channel, squares - mean * sums)
+
+
+@kernel
+def measure_task(mode: Mode, map: Map, task: int, scratch: Address) -> None:
+    image, slot = divmod(task, map.slots)
+    pixels = range(slot * MOMENT_PIXELS, min((slot + 1) * MOMENT_PIXELS, map.pixels))
+    measure(map, image, slot, pixels, range(map.channels))
+
+
+@kernel
+def _sums(map: Map, image: int, first: int, stop: int) -> tuple[float, float]:
+    """Return the sums of some channels' values and of their squares, in float64."""
+    total, squares = 0.0, 0.0
+    for slot in range(map.slots):
+        moments = slot_address(map, image, slot)
+        count = read_float(moments) * 1.0
+        if count == 0:
+            continue
+        for channel in range(max(first, 0), min(stop, map.channels)):
+            mean = read_float(moments + 4 * (1 + channel)) * 1.0
+            total += count * mean
+            squares += count * mean * mean + read_float(moments + 4 * (1 + map.channels + channel))
+    return total, squares
+
+
+@kernel
+def affine_task(mode: Mode, source: Source, task: int, scratch: Address) -> None:
+    """Turn one group's moments into a factor and a term for each of its channels."""
+    image, group = divmod(task, source.groups)
+    size, before = source.channels // source.groups, source.first.channels
+    first, stop, count = group * size, (group + 1) * size, size * source.pixels
+    total, squares = _sums(source.first, image, first, stop)
+    more_total, more_squares = _sums(source.second, image, first - before, stop - before)
+    mean = (total + more_total) / count
+    variance = abs((squares + more_squares) / count - mean * mean)
+    factors = source.affine + 8 * image * source.channels
+    for channel in range(first, stop):
+        factor = read_float(source.gains + 4 * channel) / sqrt(variance + source.epsilon)
+        term = read_float(source.shifts + 4 * channel) - mean * factor
+        write_float(factors + 4 * channel, factor)
+        write_float(factors + 4 * (source.channels + channel), term)
+
+
+@kernel
+def _standardise(x: Address, channels: int, epsilon: float) -> tuple[float, float]:
+    """Return a row's mean, and the reciprocal of its deviation."""
+    sums, squares = zeros(1, 1), zeros(1, 1)
+    for channel in range(0, channels, LANES):
+        sums += load(x + 4 * channel, channels - channel)
+    mean = lane_sum(sums) / channels
+    whole = channels - channels % LANES
+    for channel in range(0, whole, LANES):
+        deviations = load(x + 4 * channel, LANES) - mean
+        squares += deviations * deviations
+    total = lane_sum(squares) * 1.0
+    for channel in range(whole, channels):
+        total += (read_float(x + 4 * channel) - mean) ** 2
+    return mean, 1 / sqrt(total / channels + epsilon)
+
+
+@kernel
+def _transform(mode: Mode, source: Source, pixel: int, image: int, to: Address) -> None:
+    """Write one pixel's floats, after its norm and SiLU."""
+    gains, shifts, has_silu, mean, scale = source.gains, source.shifts, source.has_silu, 0.0, 1.0
+    x, count = source.first.address + 4 * pixel * source.first.channels, source.first.channels
+    if source.is_layer_norm:
+        mean, scale = _standardise(x, count, source.epsilon)
+    elif source.groups:
+        gains = source.affine + 8 * image * source.channels
+        shifts = gains + 4 * source.channels
+    for start in (0 * count, count):  # the first map's channels, and then the second's
+        for channel in range(0, count, LANES):
+            left, at = count - channel, 4 * (start + channel)
+            y = load(x + 4 * channel, left)
+            if gains:
+                y = (y - mean) * scale * load(gains + at, left) + load(shifts + at, left)
+            if has_silu:
+                y = y / (1 + exp2(mode, y * -LOG2_E, 4))
+            store(to + at, left, y)
+        count = source.second.channels
+        x = source.second.address + 4 * pixel * count
+
+
+@kernel
+def _round(mode: Mode, source: Source, x: Address, pixel: int, scratch: Address) -> None:
+    channels, row, balance = source.channels, source.rows + pixel * source.row_bytes, source.balance
+    size = mode.step_bytes // mode.depth
+    if not mode.is_int8:
+        for channel in range(0, channels, LANES):
+            store_activations(mode, row + size * channel, load(x + 4 * channel, channels - channel))
+        return
+    lows, highs, poison = zeros(1, 1), zeros(1, 1), zeros(1, 1)
+    for channel in range(0, channels, LANES):
+        left = channels - channel
+        y = load(x + 4 * channel, left) * load(balance + 4 * channel, left)
+        lows, highs = minimum(lows, y), maximum(highs, y)
+        poison += y * 0  # NaN unless all are finite, which no level could show
+        store(scratch + 4 * channel, LANES, y)
+    low = lane_minimum(lows)
+    step = max(lane_maximum(highs) * 1.0 - low, TINY) / 255
+    write_float(source.ranges + 8 * pixel, step + lane_sum(poison))
+    write_float(source.ranges + 8 * pixel + 4, low)
+    per_step = 1 / step
+    for channel in range(0, channels, LANES):
+        store_activations(
+            mode, row + channel, (load(scratch + 4 * channel, LANES) - low) * per_step
+        )
+
+
+@kernel
+def round_task(mode: Mode, source: Source, task: int, scratch: Address) -> None:
+    """Write some pixels' rows. Without `row_bytes` they are the norm's own output, in floats."""
+    image, part = divmod(task, pieces(source.pixels, source.task_pixels))
+    first = image * source.pixels + part * source.task_pixels
+    is_changed = source.gains or source.has_silu or source.second.channels
+    for pixel in range(first, min(first + source.task_pixels, (image + 1) * source.pixels)):
+        x = source.first.address + 4 * pixel * source.channels
+        if is_changed:
+            x = scratch if source.row_bytes else source.rows + 4 * pixel * source.channels
+            _transform(mode.fp32, source, pixel, image, x)
+        if source.row_bytes:
+            _round(mode, source, x, pixel, scratch)
+
+
+@kernel
+def scratch_bytes(source: Source) -> int:
+    size: int = 4 * round_up(source.channels, LANES)
+    return size

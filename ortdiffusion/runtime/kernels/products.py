@@ -1,0 +1,278 @@
+"""Convolutions and matmuls of rounded rows with packed weights, and all that follows their sums.
+
+A task takes a *block* of output pixels and some *panels* of 64 outputs. A table holds the address
+of the row that each pixel reads at each of the kernel's taps, so strides and padding need no copy.
+Weights are [strips of 16 outputs, taps, steps, 16, depth], and a step is one vector of words.
+"""
+
+from ortdiffusion.runtime.kernels.language import (
+    Address,
+    kernel,
+    new,
+    pieces,
+    prefetch,
+    read_float,
+    record,
+    write_float,
+    write_int,
+)
+from ortdiffusion.runtime.kernels.modes import INT8, LANES, VECTOR_BYTES, Mode
+from ortdiffusion.runtime.kernels.norms import Map, Source, measure
+from ortdiffusion.runtime.kernels.vectors import (
+    Tile,
+    dot,
+    exp2,
+    load,
+    load_addresses,
+    load_column,
+    load_tile,
+    maximum,
+    minimum,
+    store,
+    store_tile,
+    to_floats,
+    zeros,
+)
+
+PANEL = 4 * LANES
+PANEL_BYTES = 4 * PANEL
+BLOCK_PIXELS = 240  # at most. It is a multiple of every tile's height.
+_TABLE_ROWS = BLOCK_PIXELS + 6
+TABLE_BYTES = 16 * _TABLE_ROWS  # of one tap: the rows' addresses, then their steps, then their lows
+_STEPS_AT, _LOWS_AT = 8 * _TABLE_ROWS, 12 * _TABLE_ROWS
+SUMS_BYTES = _TABLE_ROWS * PANEL_BYTES
+_CACHED_VECTORS = 320  # of weights, which stay in the first cache while every pixel meets them
+# x * sigmoid(x * polynomial(x * x)), in base 2, is within 0.00003 of GELU.
+_GELU = (-2.30112134, -0.106775726, 0.0010142634)
+_GELU_SQUARES = 49  # beyond which the polynomial would turn back
+
+
+@record
+class Weights:
+    address: Address
+    bias: Address
+    steps: Address
+    sums: Address
+
+
+@record
+class Addend:
+    address: Address
+    image_bytes: int  # 0 if all images share it
+    pixel_bytes: int  # likewise
+
+
+@record
+class Product:
+    source: Source
+    source_height: int
+    source_width: int
+    format: int
+    weights: Weights
+    gate: Weights
+    kernel: int
+    stride: int
+    padding: int  # before the first row and column
+    steps: int  # of one tap
+    y: Map
+    images: int
+    height: int
+    width: int
+    addend: Addend
+    addend2: Addend
+    has_relu: int
+    block_pixels: int
+    blocks: int
+    task_panels: int
+
+
+@record
+class Sums:
+    """The sums of one panel for some pixels, over some taps."""
+
+    address: Address  # as [pixels, 64]
+    pixels: int
+    tables: Address
+    first_tap: int
+    taps: int
+    first_output: int
+    # To prefetch: the next weights, and the output and addend that these sums will meet.
+    next_weights: Address
+    y: Address
+    addend: Address
+
+
+@kernel
+def enter_row(job: Product, table: Address, place: int, pixel: int) -> None:
+    """Write an entry of a tap's table. Pixel -1 is padding, which is the row after the last."""
+    source = job.source
+    pixel = source.images * source.pixels if pixel < 0 else pixel
+    write_int(table + 8 * place, source.rows + pixel * source.row_bytes)
+    if job.format == INT8:
+        write_float(table + _STEPS_AT + 4 * place, read_float(source.ranges + 8 * pixel))
+        write_float(table + _LOWS_AT + 4 * place, read_float(source.ranges + 8 * pixel + 4))
+
+
+@kernel
+def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: int) -> None:
+    """Make the sums of as many outputs as a tile has, from `output` on."""
+    steps, outputs, tiles = job.steps, job.y.channels, pieces(sums.pixels, mode.rows)
+    strip_bytes, row_bytes = job.kernel**2 * steps * VECTOR_BYTES, 4 * outputs
+    strips = weights.address + output // LANES * strip_bytes
+    is_last = output + mode.strips * LANES >= sums.first_output + PANEL
+    following = sums.next_weights if is_last else strips + mode.strips * strip_bytes
+    shift = 4 * (output - sums.first_output)
+    chunk = pieces(steps, pieces(steps * mode.strips, _CACHED_VECTORS))
+    share, like = pieces(chunk, tiles), zeros(mode.rows, mode.strips)
+    for tap in range(sums.taps):
+        table, first = sums.tables + tap * TABLE_BYTES, 0
+        levels = weights.sums + 4 * (
+            (sums.first_tap + tap) * pieces(outputs, LANES) * LANES + output
+        )
+        while first < steps:
+            count = min(chunk, steps - first)
+            own = strips + (sums.first_tap + tap) * steps * VECTOR_BYTES
+            is_end = tap == sums.taps - 1 and first + count == steps
+            ahead = following if is_end else own + (first + count) * VECTOR_BYTES
+            for number in range(tiles):
+                row = number * mode.rows
+                for line in range(number * share, min((number + 1) * share, chunk)):
+                    for strip in range(mode.strips):
+                        prefetch(ahead + strip * strip_bytes + line * VECTOR_BYTES)
+                if is_end and sums.y:
+                    for pixel in range(row, row + mode.rows):
+                        for strip in range(mode.strips):
+                            place = pixel * row_bytes + shift + strip * VECTOR_BYTES
+                            prefetch(sums.y + place)
+                            prefetch(sums.addend + place)
+                rows, tile = load_addresses(like, table + 8 * row), like
+                for step in range(first, first + count):
+                    at = own + step * VECTOR_BYTES
+                    tile = dot(mode, tile, rows, step * mode.step_bytes, at, strip_bytes)
+                place = sums.address + row * PANEL_BYTES + shift
+                tile = to_floats(mode, tile)
+                if mode.is_int8:
+                    tile *= load_column(like, table + _STEPS_AT + 4 * row)
+                    if first == 0:
+                        lows = load_column(like, table + _LOWS_AT + 4 * row)
+                        tile += lows * load_tile(zeros(1, mode.strips), levels, 0)
+                if tap or first:
+                    tile += load_tile(like, place, PANEL_BYTES)
+                store_tile(place, PANEL_BYTES, tile)
+            first += count
+
+
+@kernel
+def add_panel(mode: Mode, job: Product, weights: Weights, sums: Sums) -> None:
+    output, stop = sums.first_output, min(sums.first_output + PANEL, job.y.channels)
+    while output < stop:
+        if pieces(stop - output, LANES) >= mode.strips:
+            _add_strips(mode, job, weights, sums, output)
+            output += mode.strips * LANES
+        else:
+            _add_strips(mode.narrow, job, weights, sums, output)
+            output += LANES
+
+
+@kernel
+def panel_address(job: Product, weights: Weights, output: int) -> Address:
+    return weights.address + output // LANES * job.kernel**2 * job.steps * VECTOR_BYTES
+
+
+@kernel
+def scale_and_bias(weights: Weights, output: int, count: int) -> tuple[Tile, Tile]:
+    scale = load(weights.steps + 4 * output, count) if weights.steps else zeros(1, 1) + 1
+    return scale, load(weights.bias + 4 * output, count) if weights.bias else zeros(1, 1)
+
+
+@kernel
+def _addend_at(addend: Addend, image: int, pixel: int) -> Address:
+    place = addend.address + image * addend.image_bytes + pixel * addend.pixel_bytes
+    return place if addend.address else 0
+
+
+@kernel
+def _finish(
+    mode: Mode, job: Product, sums: Address, image: int, pixels: range, panel: range
+) -> None:
+    """Write some pixels of one image from their sums, which the gate's sums follow."""
+    outputs, is_gated, has_relu = job.y.channels, job.gate.address != 0, job.has_relu
+    y = job.y.address + 4 * (image * job.y.pixels + pixels.start) * outputs
+    addend, stride = _addend_at(job.addend, image, pixels.start), job.addend.pixel_bytes
+    addend2, stride2 = _addend_at(job.addend2, image, pixels.start), job.addend2.pixel_bytes
+    for output in range(panel.start, panel.stop, LANES):
+        count, at, own = outputs - output, 4 * output, sums + 4 * (output - panel.start)
+        scale, bias = scale_and_bias(job.weights, output, count)
+        gate_scale, gate_bias = scale_and_bias(job.gate, output, count)
+        for row in range(len(pixels)):
+            values = load(own + row * PANEL_BYTES, LANES) * scale + bias
+            if is_gated:
+                gate = load(own + SUMS_BYTES + row * PANEL_BYTES, LANES) * gate_scale + gate_bias
+                square = minimum(gate * gate, _GELU_SQUARES)
+                power = gate * (_GELU[0] + square * (_GELU[1] + square * _GELU[2]))
+                values = values * gate / (1 + exp2(mode, power, 4))
+            if addend:
+                values += load(addend + row * stride + at, count)
+            if addend2:
+                values += load(addend2 + row * stride2 + at, count)
+            if has_relu:
+                values = maximum(0, values)
+            store(y + 4 * row * outputs + at, count, values)
+
+
+@kernel
+def _fill_tables(job: Product, tables: Address, first: int, count: int) -> None:
+    height, width, size = job.source_height, job.source_width, job.kernel
+    image, pixel = divmod(first, job.y.pixels)
+    row, column = divmod(pixel, job.width)
+    for place in range(count + 5):  # up to the end of the last tile
+        origin = image * job.source.pixels if job.source.images > 1 else 0
+        for tap_row in range(size):
+            y = row * job.stride + tap_row - job.padding
+            for tap_column in range(size):
+                x = column * job.stride + tap_column - job.padding
+                is_inside = place < count and 0 <= y < height and 0 <= x < width
+                table = tables + (tap_row * size + tap_column) * TABLE_BYTES
+                enter_row(job, table, place, origin + y * width + x if is_inside else -1)
+        column += 1
+        if column == job.width:
+            row, column = row + 1, 0
+        if row == job.height:
+            image, row = image + 1, 0
+
+
+@kernel
+def product_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
+    # Consecutive tasks share their weights, which are then read from memory only once.
+    group, block = divmod(task, job.blocks)
+    first, pixels, outputs = block * job.block_pixels, job.y.pixels, job.y.channels
+    stop = min(first + job.block_pixels, job.images * pixels)
+    sums: Sums = new(Sums)
+    sums.pixels, sums.tables, sums.taps = stop - first, scratch + 2 * SUMS_BYTES, job.kernel**2
+    _fill_tables(job, sums.tables, first, sums.pixels)
+    whole = job.addend if job.addend.pixel_bytes else job.addend2
+    addend = _addend_at(whole, first // pixels, first % pixels) if whole.pixel_bytes else 0
+    first_panel = group * job.task_panels
+    for panel in range(first_panel, min(first_panel + job.task_panels, pieces(outputs, PANEL))):
+        output = sums.first_output = panel * PANEL
+        if job.gate.address:
+            sums.address, sums.y = scratch + SUMS_BYTES, 0
+            sums.next_weights = panel_address(job, job.weights, output)
+            add_panel(mode, job, job.gate, sums)
+        sums.address, sums.y = scratch, job.y.address + 4 * (first * outputs + output)
+        sums.addend = addend + 4 * output if addend else sums.y
+        following = job.gate if job.gate.address else job.weights
+        sums.next_weights = panel_address(job, following, output + PANEL)
+        add_panel(mode, job, job.weights, sums)
+        channels = range(output, min(output + PANEL, outputs))
+        for image in range(first // pixels, pieces(stop, pixels)):
+            start = max(first, image * pixels)
+            own = range(start - image * pixels, min(stop - image * pixels, pixels))
+            _finish(mode.fp32, job, scratch + (start - first) * PANEL_BYTES, image, own, channels)
+            if job.y.slots:
+                measure(job.y, image, block - image * pixels // job.block_pixels, own, channels)
+
+
+@kernel
+def scratch_bytes(job: Product) -> int:
+    return 2 * SUMS_BYTES + job.kernel**2 * TABLE_BYTES

@@ -1,0 +1,454 @@
+"""Vectors for kernels. This is the only module that writes an instruction set's own instructions.
+
+A `Tile` is some rows of vectors, each of 16 floats, that stay in registers. Tiles and numbers mix
+in arithmetic, and broadcast as numpy's arrays do. LLVM splits a vector that is wider than the CPU's
+registers. A lane may also hold a *word*: four int8, two bf16 or the int32 sum of their products.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+
+from ortdiffusion.runtime.kernels.language import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    ModeType,
+    Typed,
+    builtin,
+    call_named,
+    pointer,
+)
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, LANES, VECTOR_BYTES, Mode
+
+Tile: TypeAlias = Any  # as kernels annotate it
+_Value: TypeAlias = Any  # LLVM's
+
+_FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+_HIGH_HALF = -(1 << 16)
+_EXPONENTS = (-60.0, 126.0)  # of `exp2`. Lower ones could lead to subnormal numbers, which are slow
+
+
+class _TileType(types.Type):  # type: ignore[misc]
+    def __init__(self, rows: int, columns: int) -> None:
+        self.rows, self.columns = rows, columns
+        super().__init__(f"Tile({rows}, {columns})")
+
+
+@extending.register_model(_TileType)
+class _TileModel(extending.models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, tile: _TileType) -> None:
+        super().__init__(manager, tile, ir.ArrayType(_FLOATS, tile.rows * tile.columns))
+
+
+_VECTOR = _TileType(1, 1)
+
+
+def _join(b: Any, vectors: Sequence[_Value]) -> _Value:
+    return cgutils.pack_array(b, [b.bitcast(vector, _FLOATS) for vector in vectors])
+
+
+def _split(b: Any, tile: _Value) -> list[_Value]:
+    return [b.extract_value(tile, n) for n in range(tile.type.count)]
+
+
+def _shuffle(b: Any, first: _Value, second: _Value, order: Sequence[int]) -> _Value:
+    return b.shuffle_vector(first, second, ir.VectorType(I32, len(order))(list(order)))
+
+
+def _splat(b: Any, x: _Value) -> _Value:
+    one = b.insert_element(ir.VectorType(x.type, 1)(ir.Undefined), x, I32(0))
+    return _shuffle(b, one, one, [0] * LANES)
+
+
+def _recast(b: Any, vector: _Value, element: Any) -> _Value:
+    """Read a vector's bytes as integers of another width."""
+    bits = vector.type.count * getattr(vector.type.element, "width", 32)
+    return b.bitcast(vector, ir.VectorType(element, bits // element.width))
+
+
+def _places(b: Any, tile: _TileType, address: _Value, stride: _Value) -> list[_Value]:
+    rows = [b.add(address, b.mul(stride, I64(row))) for row in range(tile.rows)]
+    return [pointer(b, row, _FLOATS, VECTOR_BYTES * n) for row in rows for n in range(tile.columns)]
+
+
+@builtin
+def zeros(rows: Any, columns: Any) -> Typed:
+    if not isinstance(rows, types.Literal) or not isinstance(columns, types.Literal):
+        return None
+    tile = _TileType(rows.literal_value, columns.literal_value)
+    return tile, lambda b, *_: b.context.get_value_type(tile)(None)
+
+
+@builtin
+def load_tile(like: _TileType, address: Any, stride: Any) -> Typed:
+    def write(b: Any, _: _Value, address: _Value, stride: _Value) -> _Value:
+        return _join(b, [b.load(place, align=1) for place in _places(b, like, address, stride)])
+
+    return like, write
+
+
+@builtin
+def store_tile(address: Any, stride: Any, tile: _TileType) -> Typed:
+    def write(b: Any, address: _Value, stride: _Value, values: _Value) -> None:
+        for place, vector in zip(_places(b, tile, address, stride), _split(b, values), strict=True):
+            b.store(vector, place, align=1)
+
+    return types.void, write
+
+
+@builtin
+def load_column(like: _TileType, address: Any) -> Typed:
+    """Return a column as high as `like`, each of whose rows repeats one of the floats here."""
+
+    def write(b: Any, _: _Value, address: _Value) -> _Value:
+        places = (pointer(b, address, F32, 4 * row) for row in range(like.rows))
+        return _join(b, [_splat(b, b.load(place, align=1)) for place in places])
+
+    return _TileType(like.rows, 1), write
+
+
+def _whole_or_masked(
+    b: Any, count: _Value, whole: Callable[[], object], masked: Callable[[_Value], object]
+) -> None:
+    """Write both accesses, since a masked one is slow on some CPUs."""
+    with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (then, otherwise):
+        with then:
+            whole()
+        with otherwise:
+            masked(b.icmp_signed("<", _INTS(list(range(LANES))), _splat(b, b.trunc(count, I32))))
+
+
+@builtin
+def load(address: Any, count: Any) -> Typed:
+    """Return up to `count` floats as a vector, with zeros after them."""
+
+    def write(b: Any, address: _Value, count: _Value) -> _Value:
+        place, result = pointer(b, address, _FLOATS), cgutils.alloca_once(b, _FLOATS)
+
+        def masked(mask: _Value) -> None:
+            operands = (place, I32(1), mask, _FLOATS(None))
+            b.store(call_named(b, "llvm.masked.load.v16f32.p0", _FLOATS, *operands), result)
+
+        _whole_or_masked(b, count, lambda: b.store(b.load(place, align=1), result), masked)
+        return _join(b, [b.load(result)])
+
+    return _VECTOR, write
+
+
+@builtin
+def store(address: Any, count: Any, vector: _TileType) -> Typed:
+    """Store up to `count` of a vector's floats."""
+
+    def write(b: Any, address: _Value, count: _Value, tile: _Value) -> None:
+        place, (vector,) = pointer(b, address, _FLOATS), _split(b, tile)
+
+        def masked(mask: _Value) -> None:
+            operands = (vector, place, I32(1), mask)
+            call_named(b, "llvm.masked.store.v16f32.p0", ir.VoidType(), *operands)
+
+        _whole_or_masked(b, count, lambda: b.store(vector, place, align=1), masked)
+
+    return types.void, write
+
+
+def _elementwise(operation: Callable[..., _Value], *kinds: Any) -> Typed:
+    tiles = [kind for kind in kinds if isinstance(kind, _TileType)]
+    result = _TileType(max(t.rows for t in tiles), max(t.columns for t in tiles))
+
+    def broadcast(b: Any, kind: Any, value: _Value) -> list[_Value]:
+        if not isinstance(kind, _TileType):
+            number = b.context.cast(b, value, kind, types.float32)
+            kind, value = _VECTOR, _join(b, [_splat(b, number)])
+        own = np.arange(kind.rows * kind.columns).reshape(kind.rows, kind.columns)
+        vectors = _split(b, value)
+        return [vectors[n] for n in np.broadcast_to(own, (result.rows, result.columns)).flat]
+
+    def write(b: Any, *values: _Value) -> _Value:
+        operands = (broadcast(b, *pair) for pair in zip(kinds, values, strict=True))
+        return _join(b, [operation(b, *vectors) for vectors in zip(*operands, strict=True)])
+
+    return result, write
+
+
+def _overload(operators: Sequence[Callable[..., Any]], instruction: str) -> None:
+    # A product may fuse with the sum that reads it.
+    operation = functools.partial(getattr(ir.IRBuilder, instruction), flags=["contract"])
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> _Value:
+        builder.context = context
+        typed = _elementwise(operation, *signature.args)
+        return typed and typed[1](builder, *values)
+
+    def result(first: Any, second: Any) -> Any:
+        has_tile = isinstance(first, _TileType) or isinstance(second, _TileType)
+        typed = _elementwise(operation, first, second) if has_tile else None
+        return typed and typed[0]
+
+    for function in operators:
+        extending.type_callable(function)(lambda context: result)
+        for kinds in (_TileType, _TileType), (_TileType, types.Number), (types.Number, _TileType):
+            extending.lower_builtin(function, *kinds)(lower)
+
+
+_overload((operator.add, operator.iadd), "fadd")
+_overload((operator.sub, operator.isub), "fsub")
+_overload((operator.mul, operator.imul), "fmul")
+_overload((operator.truediv,), "fdiv")
+
+
+def _larger(b: Any, first: _Value, second: _Value) -> _Value:
+    return b.select(b.fcmp_ordered(">", first, second), first, second)
+
+
+def _smaller(b: Any, first: _Value, second: _Value) -> _Value:
+    return b.select(b.fcmp_ordered("<", first, second), first, second)
+
+
+@builtin
+def maximum(first: Any, second: Any) -> Typed:
+    """Return the larger in each lane, or the second if either is NaN."""
+    return _elementwise(_larger, first, second)
+
+
+@builtin
+def minimum(first: Any, second: Any) -> Typed:
+    return _elementwise(_smaller, first, second)
+
+
+@builtin
+def column_maxima(tile: _TileType) -> Typed:
+    def write(b: Any, values: _Value) -> _Value:
+        columns = (_split(b, values)[n :: tile.columns] for n in range(tile.columns))
+        return _join(b, [functools.reduce(functools.partial(_larger, b), c) for c in columns])
+
+    return _TileType(1, tile.columns), write
+
+
+def _across_lanes(operation: Callable[..., _Value]) -> Callable[..., Any]:
+    def write(b: Any, tile: _Value) -> _Value:
+        (vector,) = _split(b, tile)
+        while half := vector.type.count // 2:
+            halves = (_shuffle(b, vector, vector, range(at, at + half)) for at in (0, half))
+            vector = operation(b, *halves)
+        return b.extract_element(vector, I32(0))
+
+    return builtin(lambda vector: (types.float32, write))
+
+
+lane_sum, lane_maximum, lane_minimum = map(_across_lanes, (ir.IRBuilder.fadd, _larger, _smaller))
+
+
+@builtin
+def transposed(square: _TileType) -> Typed:
+    """Return the transpose of a tile of 16 rows of one vector."""
+
+    def write(b: Any, tile: _Value) -> _Value:
+        rows, half = _split(b, tile), LANES // 2
+        zips = [[at + n // 2 + LANES * (n % 2) for n in range(LANES)] for at in (0, half)]
+        for _ in range(4):
+            rows = [_shuffle(b, rows[n], rows[n + half], z) for n in range(half) for z in zips]
+        return _join(b, rows)
+
+    return square, write
+
+
+@builtin
+def exp2(mode: ModeType, tile: _TileType, degree: Any) -> Typed:
+    """Return 2 ** x, by a polynomial: within 0.4% at degree 2, and 0.00003% at degree 5."""
+    if not isinstance(degree, types.Literal):
+        return None
+    fitted = np.polynomial.Chebyshev.interpolate(np.exp2, degree.literal_value, [0, 1])
+    coefficients = fitted.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist()
+
+    def polynomial(b: Any, x: _Value) -> _Value:
+        y = _FLOATS(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            y = b.fadd(b.fmul(y, x, flags=["contract"]), _FLOATS(coefficient), flags=["contract"])
+        return y
+
+    def power(b: Any, x: _Value) -> _Value:
+        x = _larger(b, _FLOATS(_EXPONENTS[0]), x)
+        if mode.mode.instructions.register_lanes == LANES:
+            name, unmasked = "llvm.x86.avx512.mask.{}.ps.512", (x, I16(-1), I32(4))
+            fraction = call_named(b, name.format("reduce"), _FLOATS, x, I32(9), *unmasked)
+            return call_named(
+                b, name.format("scalef"), _FLOATS, polynomial(b, fraction), x, *unmasked
+            )
+        x = _smaller(b, _FLOATS(_EXPONENTS[1]), x)
+        whole = b.fadd(b.fsub(x, _FLOATS(0.5)), _FLOATS(_ROUNDER))
+        scale = b.shl(b.add(b.bitcast(whole, _INTS), _INTS(127)), _INTS(23))
+        fraction = b.fsub(x, b.fsub(whole, _FLOATS(_ROUNDER)))
+        return b.fmul(polynomial(b, fraction), b.bitcast(scale, _FLOATS), flags=["contract"])
+
+    typed = _elementwise(power, tile)
+    return typed and (tile, lambda b, _, values, degree: typed[1](b, values))
+
+
+def _rounded(b: Any, vector: _Value) -> _Value:
+    """Return lanes whose low bytes are the nearest integers, signed or not."""
+    return b.bitcast(b.fadd(vector, _FLOATS(_ROUNDER), flags=["contract"]), _INTS)
+
+
+def _nearest_bf16(b: Any, vector: _Value) -> _Value:
+    """Return lanes whose high halves are the nearest bf16, with ties to even."""
+    bits = b.bitcast(vector, _INTS)
+    bias = b.add(b.and_(b.lshr(bits, _INTS(16)), _INTS(1)), _INTS(0x7FFF))
+    return b.select(b.fcmp_unordered("uno", vector, vector), _INTS(-1), b.add(bits, bias))
+
+
+@builtin
+def store_activations(mode: ModeType, address: Any, vector: _TileType) -> Typed:
+    """Round a vector to the mode's format, and store it for `dot` to repeat along its rows."""
+
+    def write(b: Any, _: _Value, address: _Value, tile: _Value) -> None:
+        (x,) = _split(b, tile)
+        if mode.mode.is_int8:
+            x = b.trunc(_rounded(b, x), ir.VectorType(I8, LANES))
+        elif mode.mode.widens_bf16:
+            x = b.and_(_nearest_bf16(b, x), _INTS(_HIGH_HALF))
+        elif mode.mode.format == BFLOAT16:
+            x = b.trunc(b.lshr(_nearest_bf16(b, x), _INTS(16)), ir.VectorType(I16, LANES))
+        b.store(x, pointer(b, address, x.type), align=1)
+
+    return types.void, write
+
+
+@builtin
+def to_words(mode: ModeType, tile: _TileType) -> Typed:
+    """Round a tile of finite numbers to the mode's format. Each `depth` rows become one."""
+    depth = mode.mode.depth
+
+    def zipped(b: Any, low: _Value, high: _Value, element: Any, part: int) -> _Value:
+        """Return the first or second of each two elements of `low` and `high`, by turns."""
+        low, high = _recast(b, low, element), _recast(b, high, element)
+        count = low.type.count
+        return _shuffle(b, low, high, [n - n % 2 + part + n % 2 * count for n in range(count)])
+
+    def word(b: Any, rows: list[_Value]) -> _Value:
+        if depth == 4:
+            levels = [_rounded(b, row) for row in rows]
+            return zipped(b, zipped(b, *levels[:2], I8, 0), zipped(b, *levels[2:], I8, 0), I16, 0)
+        if depth == 2:
+            return zipped(b, *(b.add(b.bitcast(row, _INTS), _INTS(0x8000)) for row in rows), I16, 1)
+        return rows[0]
+
+    def write(b: Any, _: _Value, values: _Value) -> _Value:
+        columns = [_split(b, values)[n :: tile.columns] for n in range(tile.columns)]
+        starts = range(0, tile.rows, depth)
+        return _join(b, [word(b, column[at : at + depth]) for at in starts for column in columns])
+
+    return _TileType(tile.rows // depth, tile.columns), write
+
+
+@builtin
+def to_floats(mode: ModeType, sums: _TileType) -> Typed:
+    """Return the sums that `dot` made, as floats."""
+
+    def write(b: Any, _: _Value, tile: _Value) -> _Value:
+        if not mode.mode.is_int8:
+            return tile
+        return _join(b, [b.sitofp(b.bitcast(x, _INTS), _FLOATS) for x in _split(b, tile)])
+
+    return sums, write
+
+
+@builtin
+def load_addresses(like: _TileType, table: Any) -> Typed:
+    """Return one address from a table for each of a tile's rows."""
+
+    def write(b: Any, _: _Value, table: _Value) -> _Value:
+        return cgutils.pack_array(
+            b, [b.load(pointer(b, table, I64, 8 * n)) for n in range(like.rows)]
+        )
+
+    return types.UniTuple(types.int64, like.rows), write
+
+
+@builtin
+def dot(
+    mode: ModeType, sums: _TileType, rows: Any, offset: Any, columns: Any, stride: Any
+) -> Typed:
+    """Add to the sums the products of a word for each row and a vector of words for each column.
+
+    `rows` is an address for each row, or one for consecutive words, and `offset` is added to it.
+    The columns' vectors lie `stride` apart. In int8 the rows are unsigned, or in attention the
+    columns, and no two neighbours of the signed side may add up to more than 127.
+    """
+
+    def write(b: Any, _: _Value, tile: _Value, *arguments: _Value) -> _Value:
+        addresses, offset, first, stride = arguments
+        if isinstance(rows, types.UniTuple):
+            starts = [b.add(address, offset) for address in cgutils.unpack_tuple(b, addresses)]
+        else:
+            starts = [b.add(b.add(addresses, offset), I64(4 * n)) for n in range(sums.rows)]
+        places = _places(b, _TileType(sums.columns, 1), first, stride)
+        totals = _split(b, tile)
+        for half in range(2 if mode.mode.widens_bf16 else 1):
+            right = [b.bitcast(b.load(place, align=1), _INTS) for place in places]
+            if mode.mode.widens_bf16:
+                right = [
+                    b.and_(x, _INTS(_HIGH_HALF)) if half else b.shl(x, _INTS(16)) for x in right
+                ]
+            for row, start in enumerate(starts):
+                left = _splat(b, b.load(pointer(b, start, I32, 4 * half), align=1))
+                for n, vector in enumerate(right, row * sums.columns):
+                    totals[n] = _multiply_add(b, mode.mode, totals[n], left, vector)
+                _finish_first(b, mode.mode, totals[row * sums.columns :][: sums.columns])
+        return _join(b, totals)
+
+    return sums, write
+
+
+def _registers(b: Any, mode: Mode, vector: _Value) -> list[_Value]:
+    lanes = mode.instructions.register_lanes or LANES
+    return [_shuffle(b, vector, vector, range(at, at + lanes)) for at in range(0, LANES, lanes)]
+
+
+def _finish_first(b: Any, mode: Mode, vectors: list[_Value]) -> None:
+    """Have these computed before any later load. LLVM would do all loads first, and then spill."""
+    if mode.instructions.register_lanes:
+        values = [register for vector in vectors for register in _registers(b, mode, vector)]
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        b.asm(kind, "", ",".join("v" * len(values)), values, side_effect=True)
+
+
+def _multiply_add(b: Any, mode: Mode, total: _Value, left: _Value, right: _Value) -> _Value:
+    if mode.format == FLOAT or mode.widens_bf16:
+        product = b.fmul(b.bitcast(left, _FLOATS), b.bitcast(right, _FLOATS), flags=["contract"])
+        return b.fadd(total, product, flags=["contract"])
+    if mode.format == BFLOAT16:
+        return call_named(b, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, left, right)
+    operands = (b.bitcast(total, _INTS), *((right, left) if mode.is_attention else (left, right)))
+    registers = zip(*(_registers(b, mode, operand) for operand in operands), strict=True)
+    sums = [_int8_dot(b, mode, *three) for three in registers]
+    return _shuffle(b, sums[0], sums[-1], range(LANES))
+
+
+def _int8_dot(b: Any, mode: Mode, total: _Value, unsigned: _Value, signed: _Value) -> _Value:
+    kind = total.type
+    if not mode.instructions.register_lanes:
+        for shift in range(0, 32, 8):
+            first = b.and_(b.lshr(unsigned, kind(shift)), kind(255))
+            total = b.add(total, b.mul(first, b.ashr(b.shl(signed, kind(24 - shift)), kind(24))))
+        return total
+    if mode.instructions.has_vnni:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * kind.count}"
+        return call_named(b, name, kind, total, unsigned, signed)
+    pairs, fours = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    if kind.count == LANES:
+        pairs, fours = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+    shorts = ir.VectorType(I16, 2 * kind.count)
+    sums = call_named(
+        b, f"llvm.x86.{pairs}", shorts, *(_recast(b, x, I8) for x in (unsigned, signed))
+    )
+    return b.add(total, call_named(b, f"llvm.x86.{fours}", kind, sums, shorts(1)))

@@ -1,0 +1,143 @@
+"""Running one of the CPU kernels' operators, and the same sums in numpy."""
+
+import ml_dtypes
+import numpy as np
+from onnx import helper
+
+from ortdiffusion.onnxgraph.layouts import STRIP, to_packed
+from ortdiffusion.runtime.engine.selection import onnxruntime
+from ortdiffusion.runtime.kernels import loading
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, UINT8
+from ortdiffusion.runtime.kernels.signatures import DOMAIN, LAYER_ATTRIBUTES, LayerInput
+
+_GUARD, _FILL = 4096, 0xA5
+
+
+class Operator:
+    """A session of one node. `inputs` are arrays by position, with None for an absent one."""
+
+    def __init__(self, name, inputs, attributes, instructions, threads=2):
+        self.feeds = {f"in{n}": x for n, x in enumerate(inputs) if x is not None}
+        self.outputs = {"y": FLOAT, "workspace": UINT8}
+        self.outputs |= {"moments": FLOAT} if name == "Layer" else {}
+        names = ["" if x is None else f"in{n}" for n, x in enumerate(inputs)]
+        attributes = {"threads": threads} | attributes
+        node = helper.make_node(name, names, list(self.outputs), domain=DOMAIN, **attributes)
+        value = helper.make_tensor_value_info
+        graph = helper.make_graph(
+            [node],
+            name,
+            [value(name, _type_of(x), None) for name, x in self.feeds.items()],
+            [value(name, dtype, None) for name, dtype in self.outputs.items()],
+        )
+        opsets = [helper.make_opsetid("", 20), helper.make_opsetid(DOMAIN, 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+        options = onnxruntime().SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        loading.register(options, instructions)
+        self.session = onnxruntime().InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+
+    def binding(self, outputs=None):
+        binding = self.session.io_binding()
+        for name, x in self.feeds.items():
+            binding.bind_input(name, "cpu", 0, _type_of(x), x.shape, x.ctypes.data)
+        for name in self.outputs:
+            if outputs is None:
+                binding.bind_output(name)
+            else:
+                y = outputs[name]
+                binding.bind_output(name, "cpu", 0, y.dtype, y.shape, y.ctypes.data)
+        return binding
+
+    def run(self):
+        self.session.run_with_iobinding(binding := self.binding())
+        return dict(zip(self.outputs, binding.copy_outputs_to_cpu(), strict=True))
+
+    def run_guarded(self):
+        """Run into buffers that start as rubbish, and check the bytes on both sides of each."""
+        first = self.run()
+        buffers = {n: np.full(y.nbytes + 2 * _GUARD, _FILL, np.uint8) for n, y in first.items()}
+        buffers["workspace"][_GUARD:-_GUARD] = 0xFF  # NaN, in any format that has one
+        outputs = {
+            name: buffers[name][_GUARD:-_GUARD].view(y.dtype).reshape(y.shape)
+            for name, y in first.items()
+        }
+        self.session.run_with_iobinding(self.binding(outputs))
+        for name, buffer in buffers.items():
+            assert (buffer[:_GUARD] == _FILL).all() and (buffer[-_GUARD:] == _FILL).all(), name
+        np.testing.assert_array_equal(outputs["y"], first["y"])
+        return outputs
+
+
+def _type_of(x):
+    return helper.np_dtype_to_tensor_dtype(x.dtype)
+
+
+def layer(inputs, attributes, instructions, threads=2):
+    """Return a `Layer`, whose inputs are named in lower case."""
+    given = [inputs.get(name.lower()) for name in LayerInput.__members__]
+    given = [x if x is None else np.asarray(x, order="C") for x in given]
+    return Operator("Layer", given, LAYER_ATTRIBUTES | attributes, instructions, threads)
+
+
+def attention(q, k, v, heads, format, instructions, threads=2):
+    attributes = {"num_heads": heads, "format": format}
+    return Operator("Attention", [q, k, v], attributes, instructions, threads)
+
+
+def random_weight(rng, shape, format, prefix=""):
+    """Return a layer's inputs for a weight in torch's layout, and that weight's exact values."""
+    values = rng.standard_normal(shape, np.float32) / np.sqrt(np.prod(shape[1:]), dtype=np.float32)
+    inputs = {f"{prefix}bias": rng.standard_normal(shape[0], np.float32)}
+    if format != INT8:
+        values = values.astype(ml_dtypes.bfloat16 if format == BFLOAT16 else np.float32)
+        return inputs | {f"{prefix}weight": to_packed(values)}, values.astype(np.float64)
+    # As large as neighbours may be, so that a sum in 16 bits would show any saturation.
+    levels = rng.integers(-127, 128, shape)
+    first, second = levels[:, 0:-1:2], levels[:, 1::2]
+    second[...] = (first + second).clip(-127, 127) - first
+    steps = (rng.uniform(0.5, 2, shape[0]) / 73 / np.sqrt(np.prod(shape[1:]))).astype(np.float32)
+    sums = np.pad(levels.reshape(*shape[:2], -1).sum(1).T, [(0, 0), (0, -shape[0] % STRIP)])
+    names = [f"{prefix}weight", *(f"{prefix or 'weight_'}{name}" for name in ("steps", "sums"))]
+    arrays = (to_packed(levels.astype(np.int8)), steps, sums.astype(np.float32))
+    exact = levels * steps.astype(np.float64).reshape(-1, *[1] * (len(shape) - 1))
+    return inputs | dict(zip(names, arrays, strict=True)), exact
+
+
+def normalised(x, gain, shift, groups, epsilon):
+    """Return a group norm of a channels-last map, or with no groups a layer norm."""
+    parts = x.reshape(len(x), -1, groups, x.shape[-1] // groups) if groups else x
+    axes = (1, 3) if groups else -1
+    parts = (parts - parts.mean(axes, keepdims=True)) / np.sqrt(
+        parts.var(axes, keepdims=True) + epsilon
+    )
+    return parts.reshape(x.shape) * gain + shift
+
+
+def rounded(x, format):
+    """Return a layer's input as the kernels round it."""
+    if format == BFLOAT16:
+        return x.astype(np.float32).astype(ml_dtypes.bfloat16).astype(np.float64)
+    if format == FLOAT:
+        return x
+    low, high = x.min(-1, keepdims=True).clip(max=0), x.max(-1, keepdims=True).clip(min=0)
+    step = (high - low).clip(1e-30) / 255
+    return ((x - low) / step).round() * step + low
+
+
+def convolved(x, weight, stride=1, before=0, after=0):
+    if weight.ndim == 2:
+        return x @ weight.T
+    padded = np.pad(x, [(0, 0), (before, after), (before, after), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, weight.shape[2:], (1, 2))
+    return np.tensordot(windows[:, ::stride, ::stride], weight, ([3, 4, 5], [1, 2, 3]))
+
+
+def attended(q, k, v, heads):
+    q, k, v = (x.astype(float).reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (q, k, v))
+    scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[-1])
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    y = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(1, 2)
+    return y.reshape(*y.shape[:2], -1)
