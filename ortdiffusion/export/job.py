@@ -17,8 +17,7 @@ from ortdiffusion.export.sources.source import Source, find_file, open_source
 from ortdiffusion.export.targets import TARGETS
 from ortdiffusion.files import adapter_file, writing_to
 from ortdiffusion.hub import parse_hub_path
-from ortdiffusion.manifest import PRECISIONS, Manifest, is_qdq
-from ortdiffusion.manifest import computed_precision
+from ortdiffusion.manifest import PRECISIONS, Manifest, computed_precision, is_qdq
 from ortdiffusion.messages import option
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.selection import choose_provider

@@ -29,9 +29,14 @@ class Inspector:
     """
 
     def __init__(
-        self, folder: Path, provider: str, observer: Callable[[Path, Tensors], None] | None = None
+        self,
+        folder: Path,
+        provider: str,
+        observer: Callable[[Path, Tensors], None] | None = None,
+        kernels: bool = True,
     ) -> None:
-        pool = SessionPool(find_provider(provider), threads=None, low_memory=True, exact=True)
+        row = find_provider(provider)
+        pool = SessionPool(row, threads=None, low_memory=True, exact=True, allows_kernels=kernels)
         if observer:  # a cache may be on the device
             pool.observer = lambda path, v: observer(path, {n: to_host(v[n]) for n in v})
         self.manifest = Manifest.read(folder)

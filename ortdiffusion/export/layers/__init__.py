@@ -91,6 +91,9 @@ class Matmul:
         """Return a convolution's weight, in fp32 and in torch's layout."""
         return self.parameters.parameter(module, "weight")
 
+    def conv_bias(self, module: Module) -> str | None:
+        return None if module.bias is None else self.parameters.parameter(module, "bias")
+
     def taps(self, module: Module) -> list[str]:
         """Return a 3 x 3 convolution's weight as an [in, out] matrix for each tap, row by row."""
         name, weight = self.parameters.take(module, "weight")
@@ -221,7 +224,7 @@ class Layers(ModuleWeights):
                 "Conv",
                 x,
                 self.matmul.conv_weight(module),
-                *([] if module.bias is None else [self.parameter(module, "bias")]),
+                *filter(None, [self.matmul.conv_bias(module)]),
                 kernel_shape=module.kernel_size,
                 strides=module.stride,
                 pads=pads,

@@ -44,7 +44,9 @@ class TunedLayers(Layers):
         rows, columns = (self._sources(self.op("Slice", sides, [n], [n + 1])) for n in range(2))
         x = self.op("Pad", self.op("Transpose", x, perm=[0, 2, 3, 1]), [0, 0, 0, 0, 0, 1, 1, 0])
         taps = dict(zip(TAPS, self.matmul.taps(module), strict=True))
-        bias, add = self.parameter(module, "bias"), partial(self.op, "Add")
+        bias, add = self.matmul.conv_bias(module), partial(self.op, "Add")
+
+        assert bias is not None
 
         def some_channels(start: int, stop: int) -> str:
             def cut(values: str) -> str:
@@ -134,7 +136,7 @@ class CpuLayers(TunedLayers):
         )
         y = op("MatMul", for_products, op("Reshape", products, [points, -1]))
         y = op("Gather", op("Reshape", y, [-1, outputs]), scattering)
-        return self.to_map(op("Add", y, self.parameter(module, "bias")), outputs, sides)
+        return self.to_map(op("Add", y, self.matmul.conv_bias(module)), outputs, sides)
 
     def _orders(self, batch: str, sides: str, tile: int) -> tuple[str, str]:
         """Return each tile's pixels as [points, tiles], and each pixel's place in the results."""

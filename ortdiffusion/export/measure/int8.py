@@ -1,6 +1,6 @@
-"""Calibrating int8 on real inputs: each layer's ranges, and which layers stay in fp32."""
+"""Calibrating int8 on real inputs: each layer's ranges, and which layers stay in floats."""
 
-import logging, os
+import logging
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,7 +18,14 @@ from ortdiffusion.errors import ExportError
 from ortdiffusion.export.layers import Module
 from ortdiffusion.export.measure import ControlRuns, load_call
 from ortdiffusion.export.networks.loading import load_streaming
-from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes, qdq_candidates, runs_kernels
+from ortdiffusion.export.plan import (
+    PartPlan,
+    Plan,
+    build_graph,
+    example_sizes,
+    qdq_candidates,
+    runs_kernels,
+)
 from ortdiffusion.export.precision import calibrated, qdq
 from ortdiffusion.export.precision.calibrated import Kind, Scheme, Watch, candidates, channels_last
 from ortdiffusion.export.precision.kernels import simulate_attention
@@ -33,6 +40,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 ERROR_BUDGET = 0.033  # for a call, relative to its output
+# The standard graph rounds more coarsely than the CPU kernels. Where they are what runs, it may be
+# off by this many times the budget.
+FALLBACK_ALLOWANCE = 1.5
 # 8-bit activations are too few if less than this much of the candidates' work can have them.
 LEAST_8_BIT_SHARE = 0.5
 _MARGIN = 0.9  # of a bound, to aim at
@@ -54,16 +64,15 @@ class Selection:
         self.module = load_streaming(self.network)
         self.running = getattr(self.module, "decoder", self.module)  # what a call goes through
         in_torch.linear_layers_as_convolutions(self.module)
+        self._on_kernels = runs_kernels(plan)
         self._candidates: dict[str, Kind]
         self._bits: list[int] = []  # for QDQ: the present bits of activations, then those to try
         if plan.target.is_standard:
             self._candidates = dict.fromkeys(qdq_candidates(self.network, part.method), "fixed")
             self._bits = plan.options.activation_bits
         else:
-            self._candidates = candidates(self.network.skeleton, self.network.foreign_prefixes)
-        self._on_kernels = runs_kernels(plan)
-        if self._on_kernels:
-            self._candidates |= calibrated.self_attentions(self.network.skeleton)
+            foreign = self.network.foreign_prefixes
+            self._candidates = candidates(self.network.skeleton, foreign, self._on_kernels)
         self._kinds = self._candidates
         self._probe: Tensors = {}
         self.watch = Watch(self.module, self._kinds)
@@ -81,7 +90,7 @@ class Selection:
         return is_few and self._bits[:1] == [8]
 
     @property
-    def kept_in_fp32(self) -> int:
+    def kept_in_floats(self) -> int:
         return len(self._candidates) - len(self._kinds)
 
     def probe_work(self, rows: int, area: float) -> float:
@@ -95,7 +104,7 @@ class Selection:
         self._widen_if_needed()
 
     def demote(self, inputs: Tensors, error: float, bound: float) -> bool:
-        """Move the worst layers on these inputs to fp32. Return False if none was left."""
+        """Move the worst layers on these inputs to floats. Return False if none was left."""
         if not self._kinds:
             return False
         errors = self._squared_errors(inputs)
@@ -115,14 +124,22 @@ class Selection:
     def _work(self, layers: Collection[str]) -> int:
         return sum(self.watch.work[name] for name in layers)
 
-    def _simulate(self, name: str, module: Module, x: torch.Tensor) -> torch.Tensor:
-        if self._kinds[name] == "attention":
-            return simulate_attention(module, x)
+    def _rounding_errors(
+        self, name: str, module: Module, x: torch.Tensor, y: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """Return the error of a layer's output in each graph that has to fit the budget."""
+        if self._kinds[name] == "attention":  # which the standard graph leaves in fp32
+            return [simulate_attention(module, x).sub_(y), torch.zeros(())]
         weight, bias, ranges = module.weight, module.bias, self.watch.ranges[name]
         if self._bits:
-            return qdq.round_layer(self._bits[0], weight, bias, ranges).simulate(module, x)
+            return [
+                qdq.round_layer(self._bits[0], weight, bias, ranges).simulate(module, x).sub_(y)
+            ]
         rounded = calibrated.round_layer(self._kinds[name], weight, bias, ranges)
-        return rounded.simulate_kernels(x) if self._on_kernels and not os.environ.get("PLAINSIM") else rounded.simulate(x)
+        standard = rounded.simulate(module, x).sub_(y)
+        if not self._on_kernels:
+            return [standard]
+        return [rounded.simulate_kernels(module, x).sub_(y), standard.div_(FALLBACK_ALLOWANCE)]
 
     def _keep_within(self, errors: dict[str, torch.Tensor], budget: float) -> None:
         """Spend the budget on the layers that give the most work for their error."""
@@ -148,7 +165,7 @@ class Selection:
 
         progress = progress or ProgressLog(f"Weighing the layers of the {self.part}", work)
         with progress.following(self.running, work, calls=2):  # forward, and then backward
-            errors = _estimate_errors(self.module, run, self._kinds, self._simulate)
+            errors = _estimate_errors(self.module, run, self._kinds, self._rounding_errors)
         release_memory()
         if not all(error.isfinite().all() for error in errors.values()):
             raise ExportError(
@@ -322,9 +339,9 @@ def _estimate_errors(
     root: Module,
     run: Callable[[], torch.Tensor],
     layers: Collection[str],
-    simulate: Callable[[str, Module, torch.Tensor], torch.Tensor],
+    rounding_errors: Callable[[str, Module, torch.Tensor, torch.Tensor], list[torch.Tensor]],
 ) -> dict[str, torch.Tensor]:
-    """Return each layer's squared error, relative to each row of the output of `run`.
+    """Return each layer's squared errors, relative to each row of the output of `run`.
 
     For a random direction `v`, the expected square of `v . output_error` is that error's squared
     length. To first order it is the gradient at a layer's output times the layer's own error, so
@@ -338,17 +355,18 @@ def _estimate_errors(
         if name in errors:  # the backward pass runs each block again
             return
         with torch.no_grad():
-            rounded = simulate(name, module, channels_last(module, inputs[0]))
-            own = rounded.sub_(channels_last(module, y))
-        errors[name] = torch.zeros(len(y))
-        y.register_hook(partial(on_backward, name, module, [own.bfloat16()]))
+            x, exact = (channels_last(module, values) for values in (inputs[0], y))
+            own = [error.bfloat16() for error in rounding_errors(name, module, x, exact)]
+        errors[name] = torch.zeros(len(own) * len(y))
+        y.register_hook(partial(on_backward, name, module, own))
 
     def on_backward(
         name: str, module: Module, own: list[torch.Tensor], gradient: torch.Tensor
     ) -> None:
         # Channels are rounded apart, but one channel's errors may add up across the image.
-        effects = (channels_last(module, gradient) * own.pop()).flatten(1, -2).sum(1)
-        errors[name] = effects.square().sum(1)
+        effects = [(channels_last(module, gradient) * error).flatten(1, -2).sum(1) for error in own]
+        errors[name] = torch.cat(effects).square().sum(1)
+        own.clear()
 
     root.enable_gradient_checkpointing()  # so that only one block's weights are held
     with ExitStack() as hooks, torch.enable_grad(), set_checkpoint_early_stop(False):

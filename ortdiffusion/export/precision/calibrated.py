@@ -20,7 +20,7 @@ from ortdiffusion.export.precision.packed import PackedMatmul
 from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT, INT8, INT32, UINT8, Graph, Weight
 from ortdiffusion.onnxgraph.layouts import STRIP
 
-Kind: TypeAlias = Literal["conv", "row-conv", "fixed", "per-token", "attention"]
+Kind: TypeAlias = Literal["conv", "row-conv", "fixed", "per-token", "widened", "attention"]
 Layer = TypeVar("Layer")  # in int8, as one of the writers rounds it
 _Multiply = Callable[[str, str, str], str]  # a quantised input by a weight, its steps and a bias
 
@@ -35,6 +35,13 @@ _KINDS: dict[Kind, str] = {
     "fixed": r".*\.(attn1\.to_[qkv]|attn2\.to_q|ff\.net\.0\.proj)",
     "per-token": r".*\.(proj_in|proj_out|attn[12]\.to_out\.0|ff\.net\.2)",
 }
+# Only the CPU kernels compute these in int8. Other graphs widen the convolutions' weights to fp32.
+# Cross-attention is left out: a prompt's first token takes nearly all of its weight, so eight bits
+# would lose the others.
+_KERNEL_KINDS: dict[Kind, str] = {
+    "widened": r".*\.(conv_shortcut|(up|down)samplers\.0\.conv|resnets\.\d+\.conv[12])",
+    "attention": r".*\.attn1",
+}
 CONVOLUTIONS = ("conv", "row-conv")
 MIDDLE, LEVELS = 128, 127  # of uint8, and to either side of it
 LEAST_IMAGE_SCALE = 0.7  # a SiLU's negative side doesn't shrink with its peaks
@@ -42,13 +49,6 @@ _SILU_LOW = -0.2785
 # For the ranges that can't be found at run time. Less clipped trained models on new prompts.
 _HEADROOM = 1.25
 TINY = 1e-20  # the least divisor
-
-
-def self_attentions(root: Module) -> dict[str, Kind]:
-    """Return the further candidates of the CPU kernels. A prompt's first token takes nearly all of
-    cross-attention's weight, so eight bits would lose the other tokens."""
-    layers = ((name, module) for name, module in root.named_modules() if name.endswith(".attn1"))
-    return {name: "attention" for name, module in layers if not module.upcast_attention}
 
 
 def channels_last(module: Module, values: Tensor) -> Tensor:
@@ -104,15 +104,22 @@ class Watch:
             self.work[name] += output.numel() * module.weight[0].numel()
 
 
-def candidates(root: Module, foreign_prefixes: tuple[str, ...]) -> dict[str, Kind]:
-    return {
-        name: kind
-        for name, module in root.named_modules()
-        for kind, pattern in _KINDS.items()
-        if re.fullmatch(pattern, name)
-        and not name.startswith(foreign_prefixes)
-        and module.weight.shape[1] % 2 == 0
-    }
+def candidates(
+    root: Module, foreign_prefixes: tuple[str, ...], on_kernels: bool = False
+) -> dict[str, Kind]:
+    """Return the layers that may become int8, each with the first kind that it matches."""
+    kinds, found = _KINDS | (_KERNEL_KINDS if on_kernels else {}), {}
+    for name, module in root.named_modules():
+        kind = next((kind for kind, pattern in kinds.items() if re.fullmatch(pattern, name)), None)
+        if kind and not name.startswith(foreign_prefixes) and _can_round(module):
+            found[name] = kind
+    return found
+
+
+def _can_round(module: Module) -> bool:
+    if isinstance(module, Attention):
+        return not module.upcast_attention
+    return bool(module.weight.shape[1] % 2 == 0)
 
 
 @dataclass(frozen=True)
@@ -137,35 +144,42 @@ class Rounded:
     def input_high(self) -> Tensor:
         return self.input_steps * (255 - self.input_zero)
 
-    def simulate_kernels(self, x: Tensor) -> Tensor:
+    def simulate_kernels(self, module: Module, x: Tensor) -> Tensor:
         """Return what the CPU kernels compute, which give each pixel or token its own range."""
         x = x / self.input_steps
         low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
         step = (high - low).clamp(min=TINY) / 255
-        x, weight = x.sub_(low).div_(step).round_().mul_(step).add_(low), self.weight.float()
-        sums = _convolve(x, weight) if self.kind in CONVOLUTIONS else x @ weight.T
-        return sums * self.weight_steps + self.bias
+        return self._unrounded(module, x.sub_(low).div_(step).round_().mul_(step).add_(low))
 
-    def simulate(self, x: Tensor) -> Tensor:
+    def simulate(self, module: Module, x: Tensor) -> Tensor:
         """Return what the standard graph computes, for an input with its channels last."""
-        scale, weight = torch.ones(1), self.weight.float()
+        if self.kind == "widened":
+            return self._unrounded(module, x / self.input_steps)
+        scale = torch.ones(1)
         if self.kind in CONVOLUTIONS:
             axes = (1, 2) if self.kind == "conv" else 2
             scale = _image_scales(x.amax(axes, keepdim=True), self.input_high)
         elif self.kind == "per-token":
             scale = (x / self.input_steps).abs().amax(-1, keepdim=True).clamp(min=TINY) / LEVELS
         x = _uint8(x / (self.input_steps * scale) + self.input_zero) - self.input_zero
-        if self.kind not in CONVOLUTIONS:
-            return x @ weight.T * self.weight_steps * scale + self.bias
-        if self.kind == "row-conv":
-            return _convolve(x * scale, weight) * self.weight_steps + self.bias
-        sums = _convolve(x, weight)
+        if self.kind != "conv":
+            return self._unrounded(module, x * scale)
+        sums = self._sums(module, x)
         levels = _uint8((sums * self.weight_steps - self.output_low) / self.output_steps)
         return (levels * self.output_steps + self.output_low) * scale + self.bias
 
+    def _unrounded(self, module: Module, x: Tensor) -> Tensor:
+        return self._sums(module, x) * self.weight_steps + self.bias
+
+    def _sums(self, module: Module, x: Tensor) -> Tensor:
+        if self.weight.ndim == 2:
+            return x @ self.weight.float().T
+        operands = (x.movedim(-1, 1), self.weight.float(), None, module.stride, module.padding)
+        return torch.nn.functional.conv2d(*operands).movedim(1, -1)
+
 
 def round_layer(kind: Kind, weight: Tensor, bias: Tensor | None, ranges: Ranges) -> Rounded:
-    shape = weight.shape if kind in CONVOLUTIONS else weight.shape[:2]
+    shape = weight.shape if kind in (*CONVOLUTIONS, "widened") else weight.shape[:2]
     weight = weight.flatten(2) if weight.ndim > 2 else weight[..., None]  # [out, in, taps]
     bias = torch.zeros(len(weight)) if bias is None else bias
     input_steps, input_zero = _input_steps(kind, weight, ranges)
@@ -260,10 +274,36 @@ class CalibratedMatmul(SchemeMatmul[Rounded], PackedMatmul):
         return round_layer(kind, weight, bias, ranges)
 
     def conv(self, module: Module, x: str, pads: list[int]) -> str | None:
-        if not self.kind_of(module):
+        if self.kind_of(module) not in CONVOLUTIONS:
             return None
         with self.parameters.inside(module):
             return self.quantised_conv(module, x)
+
+    def conv_weight(self, module: Module) -> str:
+        if not self.kind_of(module):
+            return super().conv_weight(module)
+        packed, steps, balance, _ = self.widened_weights(module)
+        levels = self.op("Cast", self.as_kernel(packed, module.weight.shape), to=FLOAT)
+        factors = self.op("Mul", self.op("Reshape", steps, [-1, 1]), balance)
+        return self.op("Mul", levels, self.op("Unsqueeze", factors, [2, 3]))
+
+    def tap_matrices(self, module: Module) -> str:
+        if not self.kind_of(module):
+            return super().tap_matrices(module)
+        packed, steps, balance, _ = self.widened_weights(module)
+        levels = self.op("Cast", self.as_matrices(packed, module.weight.shape), to=FLOAT)
+        return self.op("Mul", levels, self.op("Mul", self.op("Reshape", balance, [-1, 1]), steps))
+
+    def conv_bias(self, module: Module) -> str | None:
+        return (
+            self.per_channel(module, "bias") if self.kind_of(module) else super().conv_bias(module)
+        )
+
+    def widened_weights(self, module: Module) -> tuple[str, str, str, str]:
+        """Return the packed weight, its steps, its inputs' factors, and its taps' sums."""
+        weight, sums = self._levels(module, "", tuple(module.weight.shape), slice(None))
+        self.conv_bias(module)  # declared with the rest, so that the layer is rounded only once
+        return weight, self.per_channel(module, "weight_steps"), self.balance(module), sums
 
     def quantised_conv(self, module: Module, x: str) -> str:
         if self.kind_of(module) == "row-conv":
@@ -461,10 +501,6 @@ def _input_steps(kind: Kind, weight: Tensor, ranges: Ranges) -> tuple[Tensor, in
 def _image_scales(peaks: Tensor, high: Tensor) -> Tensor:
     """Return how much the steps must grow, so that no channel's peak is above its `high`."""
     return (peaks / high).amax(-1, keepdim=True).clamp(min=LEAST_IMAGE_SCALE)
-
-
-def _convolve(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.nn.functional.conv2d(x.movedim(-1, 1), weight, padding=1).movedim(1, -1)
 
 
 def _uint8(levels: Tensor) -> Tensor:

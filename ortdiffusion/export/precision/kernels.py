@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ortdiffusion.export.layers import Module
-from ortdiffusion.export.precision.calibrated import LEVELS, TINY, CalibratedMatmul
+from ortdiffusion.export.precision.calibrated import CONVOLUTIONS, LEVELS, TINY, CalibratedMatmul
 from ortdiffusion.onnxgraph import KERNELS_DOMAIN
 from ortdiffusion.onnxgraph.builder import BFLOAT16, INT8
 from ortdiffusion.runtime.kernels.modes import ATTENTION_BLOCK, INSTRUCTION_SETS, Mode
@@ -58,17 +58,17 @@ class KernelMatmul(CalibratedMatmul):
     def conv(self, module: Module, x: str, pads: list[int], sides: str | None = None) -> str:
         """Write a convolution. With `sides`, the map is first upsampled to them."""
         with self.parameters.inside(module):
-            if self.kind_of(module):
+            if self.kind_of(module) in CONVOLUTIONS:
                 weight, shares, sums = self.conv_weights(module)
                 steps = self.op("Mul", shares, self.per_channel(module, "output_steps"))
                 balance = self.op("Reciprocal", self.per_channel(module, "input_steps"))
-                inputs = [weight, self.per_channel(module, "bias"), balance, steps, sums]
+            elif self.kind_of(module):
+                weight, steps, balance, sums = self.widened_weights(module)
             else:
-                bias = "" if module.bias is None else self.parameters.parameter(module, "bias")
-                inputs = [self.packed_conv(module), bias, *(["", "", "", sides] if sides else [])]
+                weight, steps, balance, sums = self.packed_conv(module), "", "", ""
             return self._node(
                 x,
-                inputs,
+                (weight, self.conv_bias(module) or "", balance, steps, sums, sides or ""),
                 channels=module.out_channels,
                 kernel=module.kernel_size[0],
                 stride=module.stride[0],

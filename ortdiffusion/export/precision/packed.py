@@ -54,8 +54,11 @@ class PackedMatmul(Matmul):
         return self._as_floats(self.as_kernel(self.packed_conv(module), module.weight.shape))
 
     def taps(self, module: Module) -> list[str]:
-        matrices = self._as_floats(self.as_matrices(self.packed_conv(module), module.weight.shape))
+        matrices = self.tap_matrices(module)
         return [self.op("Gather", matrices, tap) for tap in range(len(TAPS))]
+
+    def tap_matrices(self, module: Module) -> str:
+        return self._as_floats(self.as_matrices(self.packed_conv(module), module.weight.shape))
 
     def type_of(self, name: str, shape: Sequence[int]) -> int | None:
         return None if self.graph.in_precise_scope else stored_type(name, shape)

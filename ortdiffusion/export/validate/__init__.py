@@ -96,12 +96,12 @@ class Int8Writer:
             worst, case = max(medians, key=lambda pair: pair[0])
             if worst <= HELD_OUT_BOUND or not selection.demote(case.inputs, worst, HELD_OUT_BOUND):
                 break
-            log.info("Writing %s again, with more in fp32: it is %.1f%% off", name, 100 * worst)
+            log.info("Writing %s again, with more in floats: it is %.1f%% off", name, 100 * worst)
         best = min(error for error, _ in medians)
         expected = math.sqrt(best * worst)  # the least factor from any run
         log.info(
-            f"{name}: {scheme.share:.0%} of the work is int8, and {selection.kept_in_fp32} "
-            f"sensitive layers stay in fp32. Expect a call to be off by about {expected:.1%} "
+            f"{name}: {scheme.share:.0%} of the work is int8, and {selection.kept_in_floats} "
+            f"sensitive layers stay in floats. Expect a call to be off by about {expected:.1%} "
             f"({best:.1%} to {worst:.1%} on new inputs)."
         )
         if bits := scheme.activation_bits:
@@ -122,7 +122,7 @@ class Int8Writer:
         selection = self.selections.get(case.part)
         if not (selection and selection.demote(case.inputs, error, bound)):
             return False
-        log.info("Writing %s again, with more layers in fp32", case.part)
+        log.info("Writing %s again, with more layers in floats", case.part)
         manifest, folder = Manifest.read(self.staging.folder), self.staging.folder
         record_files(manifest, folder, {case.part: self.write(case.part)}).write(folder)
         return True

@@ -25,6 +25,7 @@ from ortdiffusion.runtime.kernels.language import (
     kernel,
     new,
     pieces,
+    prefetch,
     read_float,
     record,
     round_up,
@@ -55,7 +56,8 @@ from ortdiffusion.runtime.kernels.vectors import (
 )
 
 _SAMPLES = 64  # tokens, whose mean stands for that of all
-_WEIGHT_BITS = math.log2(254)  # of an int8 weight, which leaves room for `exp2`'s error
+_WEIGHT_LEVELS = 254  # in int8, which leaves room for `exp2`'s error
+_CACHED_BYTES = 1 << 19  # if all heads' keys and values take no more, a task does every head
 _ZERO = 128  # the level of a query's zero
 _LINE_BYTES = 4 * VECTOR_BYTES  # of a row of the widest tile
 
@@ -70,6 +72,7 @@ class Job:
     key_count: int
     heads: int
     depth: int
+    task_heads: int
     # Each head has these, at these offsets in its `head_bytes` of `packed`.
     packed: Address
     head_bytes: int
@@ -220,8 +223,8 @@ def _score(
             tile = dot(mode, tile, words, at, queries + at, steps * VECTOR_BYTES)
         tile = to_floats(mode, tile)
         if mode.is_int8:
-            tile = tile * load_column(like, terms) + load_column(like, terms + VECTOR_BYTES)
-        tile = tile * load_tile(line, scales, 0) + load_column(like, terms + 2 * VECTOR_BYTES)
+            tile = tile * load_column(like, terms, 0) + load_column(like, terms, VECTOR_BYTES)
+        tile = tile * load_tile(line, scales, 0) + load_column(like, terms, 2 * VECTOR_BYTES)
         store_tile(
             to + (key - keys.start) * mode.strips * VECTOR_BYTES, mode.strips * VECTOR_BYTES, tile
         )
@@ -230,11 +233,10 @@ def _score(
 
 
 @kernel
-def _attend_task(mode: Mode, job: Job, task: int, scratch: Address) -> None:
+def _attend(mode: Mode, job: Job, head: int, first: int, scratch: Address) -> None:
     """Write one head's outputs for as many queries as a tile is wide."""
     width, line_bytes = mode.strips * LANES, mode.strips * VECTOR_BYTES
-    head, part = divmod(task, pieces(job.query_count, width))
-    own, first, depth = job.packed + head * job.head_bytes, part * width, job.depth
+    own, depth = job.packed + head * job.head_bytes, job.depth
     channels, rows, last = (
         round_up(depth, LANES),
         round_up(depth, 4),
@@ -263,7 +265,7 @@ def _attend_task(mode: Mode, job: Job, task: int, scratch: Address) -> None:
         # The weights take the scores' place. They are relative to the block's own largest score.
         for key in range(0, len(keys), 4):
             tile = load_tile(like, scores + key * line_bytes, line_bytes) - block_peaks
-            weights = exp2(mode, tile + _WEIGHT_BITS, 2) if mode.is_int8 else exp2(mode, tile, 3)
+            weights = exp2(mode, tile, 2, _WEIGHT_LEVELS) if mode.is_int8 else exp2(mode, tile, 3)
             store_tile(scores + key // mode.depth * line_bytes, line_bytes, to_words(mode, weights))
         for step in range(count):
             block_totals = dot(
@@ -283,7 +285,7 @@ def _attend_task(mode: Mode, job: Job, task: int, scratch: Address) -> None:
                 tile = dot(
                     mode, tile, words, step * VECTOR_BYTES, scores + step * line_bytes, VECTOR_BYTES
                 )
-            tile = to_floats(mode, tile) * load_column(like, value_steps + 4 * channel)
+            tile = to_floats(mode, tile) * load_column(like, value_steps, 4 * channel)
             at = sums + channel * line_bytes
             store_tile(at, line_bytes, tile * added + load_tile(like, at, line_bytes) * kept)
 
@@ -304,6 +306,20 @@ def _attend_task(mode: Mode, job: Job, task: int, scratch: Address) -> None:
 
 
 @kernel
+def _attend_task(mode: Mode, job: Job, task: int, scratch: Address) -> None:
+    width, stride = mode.strips * LANES, 4 * job.heads * job.depth
+    group, part = divmod(task, pieces(job.query_count, width))
+    for head in range(group * job.task_heads, (group + 1) * job.task_heads):
+        # One head's tokens lie too far apart for the CPU to foresee them.
+        y = _head_of(job, job.y, job.query_count, head) + part * width * stride
+        for row in range(width):
+            for offset in range(0, 4 * job.depth + VECTOR_BYTES - 4, VECTOR_BYTES):
+                prefetch(job.queries - job.y + y + row * stride + offset)
+                prefetch(y + row * stride + offset)
+        _attend(mode, job, head, part * width, scratch)
+
+
+@kernel
 def _run(mode: Mode, call: Call, job: Job, images: int) -> None:
     channels, keys = round_up(job.depth, LANES), round_up(job.key_count, _BLOCK)
     words = 4 * keys * channels // mode.depth
@@ -313,7 +329,8 @@ def _run(mode: Mode, call: Call, job: Job, images: int) -> None:
     job.head_bytes, heads = job.means + 12 * channels, images * job.heads
     job.packed = workspace(call, heads * job.head_bytes, (2 + _BLOCK + 2 * channels) * _LINE_BYTES)
     in_parallel(call, worker(mode, _pack_task, job), job, heads)
-    tasks = heads * pieces(job.query_count, mode.strips * LANES)
+    job.task_heads = job.heads if job.heads * job.head_bytes <= _CACHED_BYTES else 1
+    tasks = heads // job.task_heads * pieces(job.query_count, mode.strips * LANES)
     in_parallel(call, worker(mode, _attend_task, job), job, tasks)
 
 

@@ -5,6 +5,8 @@ touches their data only if there is none.
 """
 
 import functools
+import mmap
+import sys
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -12,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from ortdiffusion.runtime.kernels.language import (
+    I32,
     I64,
     Address,
     ModeType,
@@ -37,6 +40,7 @@ from ortdiffusion.runtime.kernels.signatures import API_SYMBOL, Output
 MOST_AXES = 5
 _INVALID_ARGUMENT = 2
 _MOST_THREADS = 4096
+_HUGE_PAGE, _LARGE_BYTES = 1 << 21, 1 << 23
 _WORKSPACE = int(Output.WORKSPACE)
 
 
@@ -185,7 +189,24 @@ def output(call: Call, index: int, rank: int, shape: tuple[int, int, int, int]) 
         require(call, found.first != 0, text("An output is missing."))
     if call.status == 0:
         succeeds(call, api("GetTensorMutableData", found.first, result))
+    size = 1 if index == _WORKSPACE else 4
+    for axis in range(rank):
+        size *= read_int(sides + 8 * axis)
+    if call.status == 0 and size >= _LARGE_BYTES:
+        start = round_up(found.first, _HUGE_PAGE)
+        _use_huge_pages(start, (found.first + size - start) & -_HUGE_PAGE)
     return found.first
+
+
+@builtin
+def _use_huge_pages(address: Any, size: Any) -> Typed:
+    """Ask Linux for huge pages, as numpy does. A decoder's maps would take many faults."""
+
+    def write(builder: Any, address: Any, size: Any) -> None:
+        if sys.platform == "linux":
+            call_named(builder, "madvise", I32, address, size, I32(mmap.MADV_HUGEPAGE))
+
+    return types.void, write
 
 
 @kernel

@@ -31,7 +31,9 @@ def compile_operators(instructions: InstructionSet, machine: llvm.TargetMachine)
     passes.getModulePassManager().run(module, passes)
     # Numba's helpers, such as for raising an exception, are there only while it is imported.
     declared = (value.name for value in module.functions if value.is_declaration)
-    if missing := [n for n in declared if not n.startswith(("llvm.", API_SYMBOL.format("")))]:
+    if missing := [
+        n for n in declared if not n.startswith(("llvm.", "madvise", API_SYMBOL.format("")))
+    ]:
         raise ValueError(f"they would need {missing[0]}")
     return bytes(machine.emit_object(module))
 

@@ -31,7 +31,7 @@ from ortdiffusion.runtime.kernels.language import (
     write_float,
     write_int,
 )
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, INT64, LANES, Mode
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, INT64, LANES, PANEL, Mode
 from ortdiffusion.runtime.kernels.norms import Map, Source
 from ortdiffusion.runtime.kernels.products import Addend, Product, Weights
 from ortdiffusion.runtime.kernels.signatures import LayerInput, Output
@@ -100,15 +100,15 @@ def _read_geometry(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
     fits = fits and 0 <= before < size and 0 <= after < size
     require(call, fits, text("The kernel's size, stride or padding is impossible."))
     require(call, x.rank == 4 or size * stride == 1, text("A convolution needs four axes."))
-    height, width = (x.shape[1], x.shape[2]) if x.rank == 4 else (job.source.pixels, 0 * size + 1)
+    height, width = (x.shape[1], x.shape[2]) if x.rank == 4 else (1, job.source.pixels)
     job.kernel, job.stride, job.padding = size, stride, before
     job.source_height, job.source_width = height, width
     job.height = (height + before + after - size) // stride + 1
     job.width = (width + before + after - size) // stride + 1
     if sides.size:
-        fits = sides.dtype == INT64 and sides.size == 2 and job.format == BFLOAT16
+        fits = sides.dtype == INT64 and sides.size == 2 and job.format != FLOAT
         fits = fits and size == 3 and stride == before == after == 1
-        require(call, fits, text("Only a padded 3 x 3 convolution in bf16 upsamples."))
+        require(call, fits, text("Only a padded 3 x 3 convolution in bf16 or int8 upsamples."))
         if call.status == 0:
             job.height, job.width = read_int(sides.address), read_int(sides.address + 8)
         fits = (
@@ -162,7 +162,7 @@ def _read_product(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
     job.block_pixels = pieces(even, _TILE_HEIGHTS) * _TILE_HEIGHTS
     job.blocks = upsampling.patches(job) if sides.size else pieces(total, job.block_pixels)
     job.y.slots = (job.y.pixels // job.block_pixels + 2) * keeps_moments
-    panels = pieces(job.y.channels, products.PANEL)
+    panels = pieces(job.y.channels, PANEL)
     job.task_panels = max(panels // pieces(_LEAST_TASKS, job.blocks), 1)
 
 
@@ -179,22 +179,20 @@ def _allocate(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) 
         size = (
             1 if job.format == INT8 else mode.bf16.step_bytes // 2 if job.format == BFLOAT16 else 4
         )
-        source.row_bytes = size * round_up(source.channels, LANES)
+        source.row_bytes = norms.HEADER_BYTES + size * round_up(source.channels, PANEL)
     rows = source.images * source.pixels + 1  # the last is padding
     slots = pieces(source.pixels, norms.MOMENT_PIXELS) if source.groups else 0
-    ranges = round_up(rows * source.row_bytes, 8)
-    affine = ranges + 8 * rows
+    affine = rows * source.row_bytes
     moments = affine + 8 * source.images * source.channels
     size = moments + 8 * source.images * slots * (1 + source.channels)
     scratch = upsampling.SCRATCH_BYTES if upsamples else products.scratch_bytes(job)
     shared = workspace(call, size, max(scratch, norms.scratch_bytes(source)))
     if call.status:
         return
-    source.rows = shared if job.format else y.address
-    source.ranges, source.affine = shared + ranges, shared + affine
+    source.rows = shared + norms.HEADER_BYTES if job.format else y.address
+    source.affine = shared + affine
     for at in range(0, source.row_bytes, 8):
         write_int(shared + (rows - 1) * source.row_bytes + at, 0)
-    write_int(source.ranges + 8 * (rows - 1), 0)
     for slot in range(job.images * y.slots):  # blocks may leave an image's last slots empty
         write_float(y.moments + 4 * slot * (1 + 2 * y.channels), 0)
     for map in (source.first, source.second):
@@ -229,6 +227,8 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
     if job.format == INT8:
         rounding = worker(mode.int8, norms.round_task, source)
         multiplying = worker(mode.int8, products.product_task, job)
+        if sides.size:
+            multiplying = worker(mode.int8, upsampling.upsampled_task, job)
     elif job.format == BFLOAT16:
         rounding = worker(mode.bf16, norms.round_task, source)
         multiplying = worker(mode.bf16, products.product_task, job)
@@ -239,6 +239,6 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
         multiplying = worker(mode, products.product_task, job)
     in_parallel(call, rounding, source, source.images * pieces(source.pixels, source.task_pixels))
     if job.format:
-        groups = pieces(pieces(job.y.channels, products.PANEL), job.task_panels)
+        groups = pieces(pieces(job.y.channels, PANEL), job.task_panels)
         in_parallel(call, multiplying, job, job.blocks * groups)
     return call.status

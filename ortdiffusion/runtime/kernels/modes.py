@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 LANES = 16  # of a vector, whatever the CPU's registers hold
 VECTOR_BYTES = 4 * LANES
+PANEL = 4 * LANES  # channels, which are worked on together
+PANEL_BYTES = 4 * PANEL
 ATTENTION_BLOCK = 64  # keys, whose scores stay in the first cache
 # As `onnx.TensorProto` numbers them.
 FLOAT, UINT8, INT8, INT64, BFLOAT16 = 1, 2, 3, 7, 16

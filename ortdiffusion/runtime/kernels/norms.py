@@ -9,19 +9,21 @@ from ortdiffusion.runtime.kernels.language import (
     Address,
     kernel,
     pieces,
+    prefetch,
     read_float,
     record,
     round_up,
     sqrt,
     write_float,
 )
-from ortdiffusion.runtime.kernels.modes import LANES, Mode
+from ortdiffusion.runtime.kernels.modes import PANEL, PANEL_BYTES, VECTOR_BYTES, Mode
 from ortdiffusion.runtime.kernels.vectors import (
+    Tile,
     exp2,
     lane_maximum,
     lane_minimum,
     lane_sum,
-    load,
+    load_panel,
     maximum,
     minimum,
     store,
@@ -31,6 +33,9 @@ from ortdiffusion.runtime.kernels.vectors import (
 
 LOG2_E = math.log2(math.e)
 TINY = 1e-30  # the least divisor
+# Before each row lies a header. In int8 it has the step, and the value of level 0.
+HEADER_BYTES, STEP_AT, LOW_AT = 16, -8, -4
+_AHEAD_BYTES = 8192
 MOMENT_PIXELS = 128  # in a slot of the moments that a norm measures itself
 
 
@@ -68,8 +73,7 @@ class Source:
     has_silu: int
     balance: Address
     rows: Address
-    row_bytes: int
-    ranges: Address  # in int8: each row's step, and the value of its level 0
+    row_bytes: int  # with the header
 
 
 @kernel
@@ -83,12 +87,12 @@ def measure(map: Map, image: int, slot: int, pixels: range, channels: range) -> 
     total, stride, count = map.channels, 4 * map.channels, len(pixels)
     moments = slot_address(map, image, slot)
     write_float(moments, count)
-    for channel in range(channels.start, channels.stop, LANES):
+    for channel in range(channels.start, channels.stop, PANEL):
         start = map.address + (image * map.pixels + pixels.start) * stride + 4 * channel
         # From the first pixel, or a flat map's deviations would be lost beside its mean.
-        origin, sums, squares = load(start, total - channel), zeros(1, 1), zeros(1, 1)
+        origin, sums, squares = load_panel(start, total - channel), zeros(1, 4), zeros(1, 4)
         for pixel in range(count):
-            x = load(start + pixel * stride, total - channel) - origin
+            x = load_panel(start + pixel * stride, total - channel) - origin
             sums += x
             squares += x * x
         mean = sums / count
@@ -140,13 +144,12 @@ def affine_task(mode: Mode, source: Source, task: int, scratch: Address) -> None
 @kernel
 def _standardise(x: Address, channels: int, epsilon: float) -> tuple[float, float]:
     """Return a row's mean, and the reciprocal of its deviation."""
-    sums, squares = zeros(1, 1), zeros(1, 1)
-    for channel in range(0, channels, LANES):
-        sums += load(x + 4 * channel, channels - channel)
+    sums, squares, whole = zeros(1, 4), zeros(1, 4), channels - channels % PANEL
+    for channel in range(0, channels, PANEL):
+        sums += load_panel(x + 4 * channel, channels - channel)
     mean = lane_sum(sums) / channels
-    whole = channels - channels % LANES
-    for channel in range(0, whole, LANES):
-        deviations = load(x + 4 * channel, LANES) - mean
+    for channel in range(0, whole, PANEL):
+        deviations = load_panel(x + 4 * channel, PANEL) - mean
         squares += deviations * deviations
     total = lane_sum(squares) * 1.0
     for channel in range(whole, channels):
@@ -164,12 +167,14 @@ def _transform(mode: Mode, source: Source, pixel: int, image: int, to: Address) 
     elif source.groups:
         gains = source.affine + 8 * image * source.channels
         shifts = gains + 4 * source.channels
-    for start in (0 * count, count):  # the first map's channels, and then the second's
-        for channel in range(0, count, LANES):
+    for start in (0, count):  # the first map's channels, and then the second's
+        for channel in range(0, count, PANEL):
             left, at = count - channel, 4 * (start + channel)
-            y = load(x + 4 * channel, left)
+            y = _load_ahead(x + 4 * channel, left)
             if gains:
-                y = (y - mean) * scale * load(gains + at, left) + load(shifts + at, left)
+                y = (y - mean) * scale * load_panel(gains + at, left) + load_panel(
+                    shifts + at, left
+                )
             if has_silu:
                 y = y / (1 + exp2(mode, y * -LOG2_E, 4))
             store(to + at, left, y)
@@ -178,29 +183,35 @@ def _transform(mode: Mode, source: Source, pixel: int, image: int, to: Address) 
 
 
 @kernel
+def _load_ahead(address: Address, count: int) -> Tile:
+    """Load a panel, and prefetch a later one. The CPU itself stops at the end of each page."""
+    for line in range(0, PANEL_BYTES, VECTOR_BYTES):
+        prefetch(address + _AHEAD_BYTES + line)
+    return load_panel(address, count)
+
+
+@kernel
 def _round(mode: Mode, source: Source, x: Address, pixel: int, scratch: Address) -> None:
     channels, row, balance = source.channels, source.rows + pixel * source.row_bytes, source.balance
-    size = mode.step_bytes // mode.depth
     if not mode.is_int8:
-        for channel in range(0, channels, LANES):
-            store_activations(mode, row + size * channel, load(x + 4 * channel, channels - channel))
+        for channel in range(0, channels, PANEL):
+            y = _load_ahead(x + 4 * channel, channels - channel)
+            store_activations(mode, row + mode.step_bytes // mode.depth * channel, y)
         return
-    lows, highs, poison = zeros(1, 1), zeros(1, 1), zeros(1, 1)
-    for channel in range(0, channels, LANES):
+    lows, highs, sums = zeros(1, 4), zeros(1, 4), zeros(1, 4)
+    for channel in range(0, channels, PANEL):
         left = channels - channel
-        y = load(x + 4 * channel, left) * load(balance + 4 * channel, left)
-        lows, highs = minimum(lows, y), maximum(highs, y)
-        poison += y * 0  # NaN unless all are finite, which no level could show
-        store(scratch + 4 * channel, LANES, y)
+        y = _load_ahead(x + 4 * channel, left) * load_panel(balance + 4 * channel, left)
+        lows, highs, sums = minimum(lows, y), maximum(highs, y), sums + y
+        store(scratch + 4 * channel, PANEL, y)
     low = lane_minimum(lows)
     step = max(lane_maximum(highs) * 1.0 - low, TINY) / 255
-    write_float(source.ranges + 8 * pixel, step + lane_sum(poison))
-    write_float(source.ranges + 8 * pixel + 4, low)
+    write_float(row + STEP_AT, step + lane_sum(sums) * 0)  # NaN, which no level could show
+    write_float(row + LOW_AT, low)
     per_step = 1 / step
-    for channel in range(0, channels, LANES):
-        store_activations(
-            mode, row + channel, (load(scratch + 4 * channel, LANES) - low) * per_step
-        )
+    for channel in range(0, channels, PANEL):
+        levels = (load_panel(scratch + 4 * channel, PANEL) - low) * per_step
+        store_activations(mode, row + channel, levels)
 
 
 @kernel
@@ -220,5 +231,5 @@ def round_task(mode: Mode, source: Source, task: int, scratch: Address) -> None:
 
 @kernel
 def scratch_bytes(source: Source) -> int:
-    size: int = 4 * round_up(source.channels, LANES)
+    size: int = 4 * round_up(source.channels, PANEL)
     return size

@@ -11,20 +11,18 @@ from ortdiffusion.runtime.kernels.language import (
     new,
     pieces,
     prefetch,
-    read_float,
     record,
-    write_float,
     write_int,
 )
-from ortdiffusion.runtime.kernels.modes import INT8, LANES, VECTOR_BYTES, Mode
-from ortdiffusion.runtime.kernels.norms import Map, Source, measure
+from ortdiffusion.runtime.kernels.modes import LANES, PANEL, PANEL_BYTES, VECTOR_BYTES, Mode
+from ortdiffusion.runtime.kernels.norms import LOW_AT, STEP_AT, Map, Source, measure
 from ortdiffusion.runtime.kernels.vectors import (
     Tile,
     dot,
     exp2,
-    load,
     load_addresses,
     load_column,
+    load_panel,
     load_tile,
     maximum,
     minimum,
@@ -34,12 +32,10 @@ from ortdiffusion.runtime.kernels.vectors import (
     zeros,
 )
 
-PANEL = 4 * LANES
-PANEL_BYTES = 4 * PANEL
 BLOCK_PIXELS = 240  # at most. It is a multiple of every tile's height.
-_TABLE_ROWS = BLOCK_PIXELS + 6
-TABLE_BYTES = 16 * _TABLE_ROWS  # of one tap: the rows' addresses, then their steps, then their lows
-_STEPS_AT, _LOWS_AT = 8 * _TABLE_ROWS, 12 * _TABLE_ROWS
+SPARE_ROWS = 5  # which the last tile may have beyond the pixels
+_TABLE_ROWS = BLOCK_PIXELS + SPARE_ROWS + 3
+TABLE_BYTES = 8 * _TABLE_ROWS  # of one tap
 SUMS_BYTES = _TABLE_ROWS * PANEL_BYTES
 _CACHED_VECTORS = 320  # of weights, which stay in the first cache while every pixel meets them
 # x * sigmoid(x * polynomial(x * x)), in base 2, is within 0.00003 of GELU.
@@ -103,14 +99,9 @@ class Sums:
 
 
 @kernel
-def enter_row(job: Product, table: Address, place: int, pixel: int) -> None:
-    """Write an entry of a tap's table. Pixel -1 is padding, which is the row after the last."""
-    source = job.source
-    pixel = source.images * source.pixels if pixel < 0 else pixel
-    write_int(table + 8 * place, source.rows + pixel * source.row_bytes)
-    if job.format == INT8:
-        write_float(table + _STEPS_AT + 4 * place, read_float(source.ranges + 8 * pixel))
-        write_float(table + _LOWS_AT + 4 * place, read_float(source.ranges + 8 * pixel + 4))
+def padding_row(source: Source) -> Address:
+    """Return the row of zeros that follows the pixels' rows."""
+    return source.rows + source.images * source.pixels * source.row_bytes
 
 
 @kernel
@@ -152,9 +143,9 @@ def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: 
                 place = sums.address + row * PANEL_BYTES + shift
                 tile = to_floats(mode, tile)
                 if mode.is_int8:
-                    tile *= load_column(like, table + _STEPS_AT + 4 * row)
+                    tile *= load_column(like, rows, STEP_AT)
                     if first == 0:
-                        lows = load_column(like, table + _LOWS_AT + 4 * row)
+                        lows = load_column(like, rows, LOW_AT)
                         tile += lows * load_tile(zeros(1, mode.strips), levels, 0)
                 if tap or first:
                     tile += load_tile(like, place, PANEL_BYTES)
@@ -181,8 +172,8 @@ def panel_address(job: Product, weights: Weights, output: int) -> Address:
 
 @kernel
 def scale_and_bias(weights: Weights, output: int, count: int) -> tuple[Tile, Tile]:
-    scale = load(weights.steps + 4 * output, count) if weights.steps else zeros(1, 1) + 1
-    return scale, load(weights.bias + 4 * output, count) if weights.bias else zeros(1, 1)
+    scale = load_panel(weights.steps + 4 * output, count) if weights.steps else zeros(1, 4) + 1
+    return scale, load_panel(weights.bias + 4 * output, count) if weights.bias else zeros(1, 4)
 
 
 @kernel
@@ -193,52 +184,52 @@ def _addend_at(addend: Addend, image: int, pixel: int) -> Address:
 
 @kernel
 def _finish(
-    mode: Mode, job: Product, sums: Address, image: int, pixels: range, panel: range
+    mode: Mode, job: Product, sums: Address, image: int, pixels: range, output: int
 ) -> None:
-    """Write some pixels of one image from their sums, which the gate's sums follow."""
+    """Write a panel for some pixels of one image from their sums, which the gate's sums follow."""
     outputs, is_gated, has_relu = job.y.channels, job.gate.address != 0, job.has_relu
-    y = job.y.address + 4 * (image * job.y.pixels + pixels.start) * outputs
+    count, at = outputs - output, 4 * output
+    y = job.y.address + 4 * (image * job.y.pixels + pixels.start) * outputs + at
     addend, stride = _addend_at(job.addend, image, pixels.start), job.addend.pixel_bytes
     addend2, stride2 = _addend_at(job.addend2, image, pixels.start), job.addend2.pixel_bytes
-    for output in range(panel.start, panel.stop, LANES):
-        count, at, own = outputs - output, 4 * output, sums + 4 * (output - panel.start)
-        scale, bias = scale_and_bias(job.weights, output, count)
-        gate_scale, gate_bias = scale_and_bias(job.gate, output, count)
-        for row in range(len(pixels)):
-            values = load(own + row * PANEL_BYTES, LANES) * scale + bias
-            if is_gated:
-                gate = load(own + SUMS_BYTES + row * PANEL_BYTES, LANES) * gate_scale + gate_bias
-                square = minimum(gate * gate, _GELU_SQUARES)
-                power = gate * (_GELU[0] + square * (_GELU[1] + square * _GELU[2]))
-                values = values * gate / (1 + exp2(mode, power, 4))
-            if addend:
-                values += load(addend + row * stride + at, count)
-            if addend2:
-                values += load(addend2 + row * stride2 + at, count)
-            if has_relu:
-                values = maximum(0, values)
-            store(y + 4 * row * outputs + at, count, values)
+    scale, bias = scale_and_bias(job.weights, output, count)
+    gate_scale, gate_bias = scale_and_bias(job.gate, output, count)
+    for row in range(len(pixels)):
+        values = load_panel(sums + row * PANEL_BYTES, count) * scale + bias
+        if is_gated:
+            gate = load_panel(sums + SUMS_BYTES + row * PANEL_BYTES, count) * gate_scale + gate_bias
+            square = minimum(gate * gate, _GELU_SQUARES)
+            power = gate * (_GELU[0] + square * (_GELU[1] + square * _GELU[2]))
+            values = values * gate / (1 + exp2(mode, power, 4))
+        if addend:
+            values += load_panel(addend + row * stride + at, count)
+        if addend2:
+            values += load_panel(addend2 + row * stride2 + at, count)
+        if has_relu:
+            values = maximum(0, values)
+        store(y + 4 * row * outputs, count, values)
 
 
 @kernel
 def _fill_tables(job: Product, tables: Address, first: int, count: int) -> None:
-    height, width, size = job.source_height, job.source_width, job.kernel
-    image, pixel = divmod(first, job.y.pixels)
-    row, column = divmod(pixel, job.width)
-    for place in range(count + 5):  # up to the end of the last tile
-        origin = image * job.source.pixels if job.source.images > 1 else 0
-        for tap_row in range(size):
-            y = row * job.stride + tap_row - job.padding
-            for tap_column in range(size):
-                x = column * job.stride + tap_column - job.padding
-                is_inside = place < count and 0 <= y < height and 0 <= x < width
-                table = tables + (tap_row * size + tap_column) * TABLE_BYTES
-                enter_row(job, table, place, origin + y * width + x if is_inside else -1)
-        column += 1
-        if column == job.width:
-            row, column = row + 1, 0
-        if row == job.height:
-            image, row = image + 1, 0
+    source, size, stride, padding = job.source, job.kernel, job.stride, padding_row(job.source)
+    row_bytes, width, done = source.row_bytes, job.source_width, 0
+    while done < count:  # a run of pixels in one row of the output
+        image, pixel = divmod(first + done, job.y.pixels)
+        row, column = divmod(pixel, job.width)
+        run = min(job.width - column, count - done)
+        origin = source.rows + (image if source.images > 1 else 0) * source.pixels * row_bytes
+        for tap in range(size * size):
+            y, left = row * stride + tap // size - job.padding, tap % size - job.padding
+            line, table = origin + y * width * row_bytes, tables + tap * TABLE_BYTES + 8 * done
+            limit = width if 0 <= y < job.source_height else 0
+            for place in range(run):
+                x = (column + place) * stride + left
+                write_int(table + 8 * place, line + x * row_bytes if 0 <= x < limit else padding)
+        done += run
+    for tap in range(size * size):
+        for place in range(count, count + SPARE_ROWS):
+            write_int(tables + tap * TABLE_BYTES + 8 * place, padding)
 
 
 @kernel
@@ -268,7 +259,7 @@ def product_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
         for image in range(first // pixels, pieces(stop, pixels)):
             start = max(first, image * pixels)
             own = range(start - image * pixels, min(stop - image * pixels, pixels))
-            _finish(mode.fp32, job, scratch + (start - first) * PANEL_BYTES, image, own, channels)
+            _finish(mode.fp32, job, scratch + (start - first) * PANEL_BYTES, image, own, output)
             if job.y.slots:
                 measure(job.y, image, block - image * pixels // job.block_pixels, own, channels)
 

@@ -4,23 +4,22 @@ Each tap multiplies the small map, which is a quarter of the work, and each outp
 products. A task takes a patch of the small map, with the neighbours that its rim reads.
 """
 
-from ortdiffusion.runtime.kernels.language import Address, kernel, new, pieces
-from ortdiffusion.runtime.kernels.modes import LANES, Mode
+from ortdiffusion.runtime.kernels.language import Address, kernel, new, pieces, prefetch, write_int
+from ortdiffusion.runtime.kernels.modes import PANEL, PANEL_BYTES, VECTOR_BYTES, Mode
 from ortdiffusion.runtime.kernels.products import (
-    PANEL,
-    PANEL_BYTES,
+    SPARE_ROWS,
     TABLE_BYTES,
     Product,
     Sums,
     add_panel,
-    enter_row,
+    padding_row,
     panel_address,
     scale_and_bias,
 )
-from ortdiffusion.runtime.kernels.vectors import load, load_tile, store, store_tile, zeros
+from ortdiffusion.runtime.kernels.vectors import load_panel, store, zeros
 
 _HEIGHT, _WIDTH = 11, 16  # of a patch, at most. Its products fit in the second cache.
-_TAP_BYTES = ((_HEIGHT + 1) * (_WIDTH + 1) + 5) * PANEL_BYTES
+_TAP_BYTES = ((_HEIGHT + 1) * (_WIDTH + 1) + SPARE_ROWS) * PANEL_BYTES
 SCRATCH_BYTES = 9 * _TAP_BYTES + TABLE_BYTES
 
 
@@ -46,23 +45,23 @@ def _sum_taps(
     job: Product, products: Address, image: int, rows: range, columns: range, output: int
 ) -> None:
     outputs, height, width = job.y.channels, job.height, job.width
+    scale, bias = scale_and_bias(job.weights, output, outputs - output)
     for y in range(2 * rows.start, min(2 * rows.stop, height)):
         for x in range(2 * columns.start, min(2 * columns.stop, width)):
             total = zeros(1, 4)
+            to = job.y.address + 4 * ((image * job.y.pixels + y * width + x) * outputs + output)
+            for line in range(0, PANEL_BYTES, VECTOR_BYTES):
+                prefetch(to + 4 * width * outputs + line)
             for tap_row in range(int(y == 0), 3 - (y == height - 1)):
                 row = ((y + tap_row - 1) >> 1) - _read_by(tap_row, rows, job.source_height).start
                 for tap_column in range(int(x == 0), 3 - (x == width - 1)):
                     read = _read_by(tap_column, columns, job.source_width)
-                    pixel = row * len(read) + ((x + tap_column - 1) >> 1) - read.start
+                    pixel = (
+                        row * (read.stop - read.start) + ((x + tap_column - 1) >> 1) - read.start
+                    )
                     tap = products + (3 * tap_row + tap_column) * _TAP_BYTES
-                    total += load_tile(total, tap + pixel * PANEL_BYTES, 0)
-            last = products + _TAP_BYTES - PANEL_BYTES
-            store_tile(last, 0, total)
-            to = job.y.address + 4 * (image * job.y.pixels + y * width + x) * outputs
-            for channel in range(output, min(output + PANEL, outputs), LANES):
-                scale, bias = scale_and_bias(job.weights, channel, outputs - channel)
-                values = load(last + 4 * (channel - output), LANES) * scale + bias
-                store(to + 4 * channel, outputs - channel, values)
+                    total += load_panel(tap + pixel * PANEL_BYTES, outputs - output)
+            store(to, outputs - output, total * scale + bias)
 
 
 @kernel
@@ -78,15 +77,18 @@ def upsampled_task(mode: Mode, job: Product, task: int, scratch: Address) -> Non
     for panel in range(first, min(first + job.task_panels, pieces(job.y.channels, PANEL))):
         sums.first_output = panel * PANEL
         for tap in range(9):
-            place = 0 * tap
+            place = 0
             for row in _read_by(tap // 3, rows, height):
                 for column in _read_by(tap % 3, columns, width):
-                    enter_row(job, sums.tables, place, (image * height + row) * width + column)
+                    pixel = (image * height + row) * width + column
+                    write_int(
+                        sums.tables + 8 * place, job.source.rows + pixel * job.source.row_bytes
+                    )
                     place += 1
-            for spare in range(place, place + 5):  # up to the end of the last tile
-                enter_row(job, sums.tables, spare, 0 * spare - 1)
+            for spare in range(place, place + SPARE_ROWS):
+                write_int(sums.tables + 8 * spare, padding_row(job.source))
             sums.address, sums.pixels, sums.first_tap = scratch + tap * _TAP_BYTES, place, tap
             following = panel_address(job, job.weights, (panel + (tap == 8)) * PANEL)
-            sums.next_weights = following + (tap + 1) % 9 * job.steps * 4 * LANES
+            sums.next_weights = following + (tap + 1) % 9 * job.steps * VECTOR_BYTES
             add_panel(mode, job, job.weights, sums)
         _sum_taps(job, scratch, image, rows, columns, sums.first_output)

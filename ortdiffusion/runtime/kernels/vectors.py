@@ -27,7 +27,7 @@ from ortdiffusion.runtime.kernels.language import (
     call_named,
     pointer,
 )
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, LANES, VECTOR_BYTES, Mode
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, LANES, PANEL, VECTOR_BYTES, Mode
 
 Tile: TypeAlias = Any  # as kernels annotate it
 _Value: TypeAlias = Any  # LLVM's
@@ -81,6 +81,12 @@ def _places(b: Any, tile: _TileType, address: _Value, stride: _Value) -> list[_V
     return [pointer(b, row, _FLOATS, VECTOR_BYTES * n) for row in rows for n in range(tile.columns)]
 
 
+def _row_starts(b: Any, tile: _TileType, rows: _Value, offset: _Value) -> list[_Value]:
+    if rows.type == I64:
+        return [b.add(b.add(rows, offset), I64(4 * row)) for row in range(tile.rows)]
+    return [b.add(address, offset) for address in cgutils.unpack_tuple(b, rows)]
+
+
 @builtin
 def zeros(rows: Any, columns: Any) -> Typed:
     if not isinstance(rows, types.Literal) or not isinstance(columns, types.Literal):
@@ -107,56 +113,70 @@ def store_tile(address: Any, stride: Any, tile: _TileType) -> Typed:
 
 
 @builtin
-def load_column(like: _TileType, address: Any) -> Typed:
-    """Return a column as high as `like`, each of whose rows repeats one of the floats here."""
+def load_column(like: _TileType, rows: Any, offset: Any) -> Typed:
+    """Return a column as high as `like`, each of whose rows repeats one float. See `dot`."""
 
-    def write(b: Any, _: _Value, address: _Value) -> _Value:
-        places = (pointer(b, address, F32, 4 * row) for row in range(like.rows))
+    def write(b: Any, _: _Value, addresses: _Value, offset: _Value) -> _Value:
+        places = (pointer(b, start, F32) for start in _row_starts(b, like, addresses, offset))
         return _join(b, [_splat(b, b.load(place, align=1)) for place in places])
 
     return _TileType(like.rows, 1), write
 
 
 def _whole_or_masked(
-    b: Any, count: _Value, whole: Callable[[], object], masked: Callable[[_Value], object]
+    b: Any, tile: _TileType, count: _Value, access: Callable[[int, _Value | None], object]
 ) -> None:
-    """Write both accesses, since a masked one is slow on some CPUs."""
-    with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (then, otherwise):
+    """Access each vector of a row, with a mask only if need be, which is slow on some CPUs."""
+    is_whole = b.icmp_signed(">=", count, I64(tile.columns * LANES))
+    with b.if_else(is_whole, likely=True) as (then, otherwise):
         with then:
-            whole()
+            for column in range(tile.columns):
+                access(column, None)
         with otherwise:
-            masked(b.icmp_signed("<", _INTS(list(range(LANES))), _splat(b, b.trunc(count, I32))))
+            limit = _splat(b, b.trunc(count, I32))
+            for column in range(tile.columns):
+                lanes = _INTS([column * LANES + lane for lane in range(LANES)])
+                access(column, b.icmp_signed("<", lanes, limit))
 
 
-@builtin
-def load(address: Any, count: Any) -> Typed:
-    """Return up to `count` floats as a vector, with zeros after them."""
-
+def _loader(tile: _TileType) -> Callable[..., Any]:
     def write(b: Any, address: _Value, count: _Value) -> _Value:
-        place, result = pointer(b, address, _FLOATS), cgutils.alloca_once(b, _FLOATS)
+        places = _places(b, tile, address, I64(0))
+        results = [cgutils.alloca_once(b, _FLOATS) for _ in places]
 
-        def masked(mask: _Value) -> None:
-            operands = (place, I32(1), mask, _FLOATS(None))
-            b.store(call_named(b, "llvm.masked.load.v16f32.p0", _FLOATS, *operands), result)
+        def access(n: int, mask: _Value | None) -> None:
+            if mask is None:
+                x = b.load(places[n], align=1)
+            else:
+                operands = (places[n], I32(1), mask, _FLOATS(None))
+                x = call_named(b, "llvm.masked.load.v16f32.p0", _FLOATS, *operands)
+            b.store(x, results[n])
 
-        _whole_or_masked(b, count, lambda: b.store(b.load(place, align=1), result), masked)
-        return _join(b, [b.load(result)])
+        _whole_or_masked(b, tile, count, access)
+        return _join(b, list(map(b.load, results)))
 
-    return _VECTOR, write
+    return builtin(lambda address, count: (tile, write))
+
+
+# Each takes an address and a count, and returns up to that many floats, with zeros after them.
+load, load_panel = _loader(_VECTOR), _loader(_TileType(1, PANEL // LANES))
 
 
 @builtin
-def store(address: Any, count: Any, vector: _TileType) -> Typed:
-    """Store up to `count` of a vector's floats."""
+def store(address: Any, count: Any, row: _TileType) -> Typed:
+    """Store up to `count` floats of a vector or a panel."""
 
     def write(b: Any, address: _Value, count: _Value, tile: _Value) -> None:
-        place, (vector,) = pointer(b, address, _FLOATS), _split(b, tile)
+        places, vectors = _places(b, row, address, I64(0)), _split(b, tile)
 
-        def masked(mask: _Value) -> None:
-            operands = (vector, place, I32(1), mask)
-            call_named(b, "llvm.masked.store.v16f32.p0", ir.VoidType(), *operands)
+        def access(n: int, mask: _Value | None) -> None:
+            if mask is None:
+                b.store(vectors[n], places[n], align=1)
+            else:
+                operands = (vectors[n], places[n], I32(1), mask)
+                call_named(b, "llvm.masked.store.v16f32.p0", ir.VoidType(), *operands)
 
-        _whole_or_masked(b, count, lambda: b.store(vector, place, align=1), masked)
+        _whole_or_masked(b, row, count, access)
 
     return types.void, write
 
@@ -236,7 +256,7 @@ def column_maxima(tile: _TileType) -> Typed:
 
 def _across_lanes(operation: Callable[..., _Value]) -> Callable[..., Any]:
     def write(b: Any, tile: _Value) -> _Value:
-        (vector,) = _split(b, tile)
+        vector = functools.reduce(functools.partial(operation, b), _split(b, tile))
         while half := vector.type.count // 2:
             halves = (_shuffle(b, vector, vector, range(at, at + half)) for at in (0, half))
             vector = operation(b, *halves)
@@ -263,11 +283,15 @@ def transposed(square: _TileType) -> Typed:
 
 
 @builtin
-def exp2(mode: ModeType, tile: _TileType, degree: Any) -> Typed:
-    """Return 2 ** x, by a polynomial: within 0.4% at degree 2, and 0.00003% at degree 5."""
+def exp2(mode: ModeType, tile: _TileType, degree: Any, levels: Any = None) -> Typed:
+    """Return 2 ** x, by a polynomial: within 0.4% at degree 2, and 0.00003% at degree 5.
+
+    A result that is to be rounded to an integer can be multiplied by a number of `levels`.
+    """
     if not isinstance(degree, types.Literal):
         return None
     fitted = np.polynomial.Chebyshev.interpolate(np.exp2, degree.literal_value, [0, 1])
+    fitted *= levels.literal_value if levels else 1
     coefficients = fitted.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist()
 
     def polynomial(b: Any, x: _Value) -> _Value:
@@ -277,8 +301,10 @@ def exp2(mode: ModeType, tile: _TileType, degree: Any) -> Typed:
         return y
 
     def power(b: Any, x: _Value) -> _Value:
-        x = _larger(b, _FLOATS(_EXPONENTS[0]), x)
-        if mode.mode.instructions.register_lanes == LANES:
+        has_scalef = mode.mode.instructions.register_lanes == LANES
+        if not (has_scalef and levels):
+            x = _larger(b, _FLOATS(_EXPONENTS[0]), x)
+        if has_scalef:
             name, unmasked = "llvm.x86.avx512.mask.{}.ps.512", (x, I16(-1), I32(4))
             fraction = call_named(b, name.format("reduce"), _FLOATS, x, I32(9), *unmasked)
             return call_named(
@@ -291,7 +317,7 @@ def exp2(mode: ModeType, tile: _TileType, degree: Any) -> Typed:
         return b.fmul(polynomial(b, fraction), b.bitcast(scale, _FLOATS), flags=["contract"])
 
     typed = _elementwise(power, tile)
-    return typed and (tile, lambda b, _, values, degree: typed[1](b, values))
+    return typed and (tile, lambda b, mode, values, *_: typed[1](b, values))
 
 
 def _rounded(b: Any, vector: _Value) -> _Value:
@@ -307,18 +333,22 @@ def _nearest_bf16(b: Any, vector: _Value) -> _Value:
 
 
 @builtin
-def store_activations(mode: ModeType, address: Any, vector: _TileType) -> Typed:
-    """Round a vector to the mode's format, and store it for `dot` to repeat along its rows."""
+def store_activations(mode: ModeType, address: Any, panel: _TileType) -> Typed:
+    """Round a panel to the mode's format, and store it for `dot` to repeat along its rows."""
+
+    def narrowed(b: Any, x: _Value) -> _Value:
+        if mode.mode.is_int8:
+            return b.trunc(_rounded(b, x), ir.VectorType(I8, LANES))
+        if mode.mode.widens_bf16:
+            return b.and_(_nearest_bf16(b, x), _INTS(_HIGH_HALF))
+        if mode.mode.format == BFLOAT16:
+            return b.trunc(b.lshr(_nearest_bf16(b, x), _INTS(16)), ir.VectorType(I16, LANES))
+        return x
 
     def write(b: Any, _: _Value, address: _Value, tile: _Value) -> None:
-        (x,) = _split(b, tile)
-        if mode.mode.is_int8:
-            x = b.trunc(_rounded(b, x), ir.VectorType(I8, LANES))
-        elif mode.mode.widens_bf16:
-            x = b.and_(_nearest_bf16(b, x), _INTS(_HIGH_HALF))
-        elif mode.mode.format == BFLOAT16:
-            x = b.trunc(b.lshr(_nearest_bf16(b, x), _INTS(16)), ir.VectorType(I16, LANES))
-        b.store(x, pointer(b, address, x.type), align=1)
+        for n, vector in enumerate(_split(b, tile)):
+            x, offset = narrowed(b, vector), n * LANES * mode.mode.step_bytes // mode.mode.depth
+            b.store(x, pointer(b, address, x.type, offset), align=1)
 
     return types.void, write
 
@@ -387,10 +417,7 @@ def dot(
 
     def write(b: Any, _: _Value, tile: _Value, *arguments: _Value) -> _Value:
         addresses, offset, first, stride = arguments
-        if isinstance(rows, types.UniTuple):
-            starts = [b.add(address, offset) for address in cgutils.unpack_tuple(b, addresses)]
-        else:
-            starts = [b.add(b.add(addresses, offset), I64(4 * n)) for n in range(sums.rows)]
+        starts = _row_starts(b, sums, addresses, offset)
         places = _places(b, _TileType(sums.columns, 1), first, stride)
         totals = _split(b, tile)
         for half in range(2 if mode.mode.widens_bf16 else 1):
