@@ -83,7 +83,7 @@ lint: .venv/installed
 	$(DEV)/lint-imports
 
 demo-export: .venv/installed
-	$(DEV)/ortdiffusion export models/demo-source -o ortdiffusion/demo --provider cpu --force
+	$(DEV)/ortdiffusion export models/demo-source -o ortdiffusion/demo --precision fp32 --provider cpu --force
 	$(DEV)/ortdiffusion export models/demo-canny-source -o ortdiffusion/demo-canny --provider cpu --target portable --force
 
 .venv-demo/installed: pyproject.toml constraints.txt

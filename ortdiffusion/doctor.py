@@ -30,12 +30,12 @@ from ortdiffusion import Pipeline, Request, __version__
 from ortdiffusion.arrays import Array, psnr, relative_error
 from ortdiffusion.errors import OrtDiffusionError, first_line, install_command, size_text
 from ortdiffusion.export import LIBRARIES
-from ortdiffusion.files import without_folders, written_whole
+from ortdiffusion.files import CACHE_VARIABLE, without_folders, written_whole
 from ortdiffusion.manifest import VALIDATION_IMAGE
 from ortdiffusion.messages import Message, as_flag, worded
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine import machine, providers, selection
 from ortdiffusion.runtime.engine.providers import AUTO_ORDER, PROVIDERS, Provider
-from ortdiffusion.runtime.engine.sessions import CACHE_VARIABLE
 from ortdiffusion.runtime.library import DEMO, DEMO_FOLDER, local_exports
 
 _STORED_IMAGE = DEMO_FOLDER / VALIDATION_IMAGE
@@ -48,7 +48,8 @@ CHECKS: dict[str, dict[str, Any]] = {
     "--fast": {"prompt": "Draw a cat", "seed": 2, "fast": True, **_SMALL},
     "img2img": {"prompt": "Draw a fox", "seed": 3, "image": _STORED_IMAGE, **_SMALL, "steps": 4},
 }
-STARTING, CLOSING = "starting", "closing"
+STARTING, KERNELS, CLOSING = "starting", "kernels", "closing"
+_COMPILING_SECONDS = 300  # further time for the kernels
 _FINDINGS_FILE, _WATCHDOG_FILE = "findings", "watchdog"
 WORKS, NOT_STARTED = "works", "doesn't start"
 REFERENCE = "cpu"
@@ -76,6 +77,7 @@ class Findings:
     images: dict[str, tuple[Array, Array]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # of the others
+    faults: list[str] = field(default_factory=list)  # that no image shows
     notes: list[str] = field(default_factory=list)
     # How many nodes of each operator each of ONNX Runtime's providers got.
     nodes: dict[str, Counter[str]] = field(default_factory=dict)
@@ -121,7 +123,7 @@ def judge(name: str, scratch: Path, seconds: float) -> Findings:
     status, printed = _check_in_subprocess(name, folder, seconds)
     findings = Findings.read(folder)
     reference = None if name == REFERENCE else Findings.read(scratch / REFERENCE)
-    details, faults = findings.details, []
+    details, faults = findings.details, findings.faults
     for check in CHECKS:
         if check in findings.seconds:
             fault, figures = _compare(check, findings, reference)
@@ -181,7 +183,8 @@ def _run_checks(name: str, folder: Path, seconds: float) -> None:
     def begin(doing: str | None) -> None:
         findings.doing = doing
         findings.write(folder)
-        faulthandler.dump_traceback_later(seconds, exit=True, file=watchdog)  # it needs no GIL
+        limit = seconds + _COMPILING_SECONDS * (doing == KERNELS)
+        faulthandler.dump_traceback_later(limit, exit=True, file=watchdog)  # it needs no GIL
 
     logging.getLogger("ortdiffusion").addHandler(_LogReader(findings))
     logging.getLogger("ortdiffusion").setLevel(logging.DEBUG)
@@ -196,6 +199,9 @@ def _run_checks(name: str, folder: Path, seconds: float) -> None:
             for check in CHECKS:
                 begin(check)
                 _run_check(pipeline, check, findings)
+            if name == REFERENCE:
+                begin(KERNELS)
+                _check_kernels(findings)
             begin(CLOSING)
     begin(None)
 
@@ -230,12 +236,37 @@ def _run_check(pipeline: Pipeline, check: str, findings: Findings) -> None:
         findings.seconds[check] = time.perf_counter() - start
 
 
+def _check_kernels(findings: Findings) -> None:
+    """Say whether bf16 and int8 run on the CPU kernels, and compare those with plain operators."""
+    try:
+        instructions, reason = kernels.loaded()
+    except OrtDiffusionError as error:
+        instructions, reason = None, error.template
+        findings.faults.append("fails")
+    if not instructions:
+        findings.details.append(
+            (KERNELS, f"not used, so bf16 and int8 take the plain graph. {reason}")
+        )
+        return
+    from ortdiffusion.runtime.kernels.check import FORMATS, error_of
+
+    errors = {name: (error_of(instructions, n), most) for n, (name, most) in FORMATS.items()}
+    figures = ", ".join(f"{name} off by {error:.1%}" for name, (error, _) in errors.items())
+    if all(error <= most for error, most in errors.values()):
+        findings.details.append((KERNELS, f"ok with {instructions.name}: {figures}"))
+    else:
+        text = f"wrong with {instructions.name}: {figures}. Use --no-kernels."
+        findings.details.append((KERNELS, text))
+        findings.faults.append("has wrong kernels")
+
+
 def _check_in_subprocess(name: str, folder: Path, seconds: float) -> tuple[int | None, str]:
     """Run the checks, and return the exit status, or None for a hang, and what was printed."""
     folder.mkdir()
     (folder / _WATCHDOG_FILE).touch()  # stays empty unless a check hangs
     command = [sys.executable, "-P", "-m", __name__, name, str(folder), str(seconds)]
-    status = None
+    # The kernels that are checked are those in the user's own cache.
+    status, cache = None, {} if name == REFERENCE else {CACHE_VARIABLE: str(folder / "cache")}
     # Each check has its own watchdog. This limit is for a process that even that can't end.
     with (folder / "printed").open("wb") as output, suppress(subprocess.TimeoutExpired):
         status = subprocess.run(
@@ -243,8 +274,8 @@ def _check_in_subprocess(name: str, folder: Path, seconds: float) -> tuple[int |
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=os.environ | {CACHE_VARIABLE: str(folder / "cache")},
-            timeout=60 + seconds * (len(CHECKS) + 3),
+            env=os.environ | cache,
+            timeout=60 + _COMPILING_SECONDS + seconds * (len(CHECKS) + 4),
         ).returncode
     hangs = (folder / _WATCHDOG_FILE).stat().st_size > 0
     return None if hangs else status, (folder / "printed").read_text(errors="replace")

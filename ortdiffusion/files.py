@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 from ortdiffusion.errors import InputError, WriteError, size_text
 from ortdiffusion.messages import warn
 
+CACHE_VARIABLE = "ORTDIFFUSION_CACHE"
 PARTIAL_FILES = ".ortdiffusion-*.partial"  # what a killed writer leaves
 # What PEFT and diffusers call an adapter's weights. Its own name is then that of the folder.
 ADAPTER_FILES = tuple(
@@ -229,3 +230,11 @@ def _partial_file(folder: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def cache_root() -> Path:
+    """Return the folder for what is compiled on this machine."""
+    if folder := os.environ.get(CACHE_VARIABLE):
+        return Path(folder).expanduser()
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return (Path(base) if base else Path.home() / ".cache") / "ortdiffusion"

@@ -12,8 +12,8 @@ from benchmarks.memory import measure
 from benchmarks.speed.engines import ENGINES, Engine
 from benchmarks.speed.job import Job
 from benchmarks.speed.report import Figures, report
+from ortdiffusion.files import CACHE_VARIABLE
 from ortdiffusion.runtime.engine.machine import instruction_sets, processor_name
-from ortdiffusion.runtime.engine.sessions import CACHE_VARIABLE
 from ortdiffusion.runtime.sampling.forecast import LEAST_STEPS
 
 _SHORT_STEPS = 3

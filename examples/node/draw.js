@@ -39,7 +39,7 @@ const {
   recipe,
   static: fixed,
 } = readJson(folder, "ortdiffusion.json");
-check(format_version <= 5, `This client reads export formats 1 to 5, not ${format_version}.`);
+check(format_version <= 6, `This client reads export formats 1 to 6, not ${format_version}.`);
 const hasWords = Object.keys(files).some((name) => name.endsWith("/embeddings.safetensors"));
 check(!hasWords, "This client can't read the export's embeddings. Use ortdiffusion generate.");
 check(

@@ -26,7 +26,12 @@ from ortdiffusion.manifest import (
 )
 from ortdiffusion.messages import option, warn
 from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider, providers_for
-from ortdiffusion.runtime.engine.selection import choose_provider, find_provider, name_of
+from ortdiffusion.runtime.engine.selection import (
+    automatic_choices,
+    choose_provider,
+    find_provider,
+    name_of,
+)
 from ortdiffusion.runtime.library import is_export, locate
 from ortdiffusion.runtime.model import file_to_open, runs_in_stages
 
@@ -122,7 +127,7 @@ def _row(name: str) -> Provider:
 
 
 def _automatic_row(manifest: Manifest) -> Provider:
-    usable = providers_for(manifest.parts.values())
+    usable = automatic_choices(manifest.parts.values())
     only = manifest.packed_for or (usable[0] if len(usable) == 1 else None)
     return _row(only or choose_provider("auto", usable, for_qdq=manifest.has_qdq).name)
 

@@ -24,7 +24,8 @@ from ortdiffusion.messages import Message, collecting, option, warn
 from ortdiffusion.request import LoraChoices, Request, as_request, lora_choices
 from ortdiffusion.runtime.adapters.branches import Adapters
 from ortdiffusion.runtime.capabilities import Capabilities, capabilities_of
-from ortdiffusion.runtime.engine.providers import Provider, providers_for
+from ortdiffusion.runtime.engine.providers import Provider
+from ortdiffusion.runtime.engine.selection import automatic_choices
 from ortdiffusion.runtime.engine.session_pool import (
     Cancellation,
     SessionPool,
@@ -99,7 +100,7 @@ class Pipeline:
         if provider == "auto":  # even one that isn't tried otherwise
             provider = next(filter(None, (m.packed_for for m in manifests)), provider)
         # From the parts, since a manifest's own list lacks later providers.
-        usable = providers_for([part for m in manifests for part in m.parts.values()])
+        usable = automatic_choices([p for m in manifests for p in m.parts.values()], kernels)
         chosen = start_provider(provider, usable, overrides.provider_settings, manifests[0].has_qdq)
         chosen = _for_prompt_lengths(chosen, manifests[0])
         self._pool = SessionPool(

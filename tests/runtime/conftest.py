@@ -1,7 +1,7 @@
 import pytest
 
+from ortdiffusion.files import CACHE_VARIABLE
 from ortdiffusion.runtime.engine.providers import PROVIDERS
-from ortdiffusion.runtime.engine.sessions import CACHE_VARIABLE
 
 
 @pytest.fixture

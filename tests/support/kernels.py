@@ -1,22 +1,36 @@
 """Running one of the CPU kernels' operators, and the same sums in numpy."""
 
+import math
+import os
+
 import ml_dtypes
 import numpy as np
+import pytest
 from onnx import helper
 
 from ortdiffusion.onnxgraph.layouts import STRIP, to_packed
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine.selection import onnxruntime
-from ortdiffusion.runtime.kernels import loading
 from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, UINT8
 from ortdiffusion.runtime.kernels.signatures import DOMAIN, LAYER_ATTRIBUTES, LayerInput
 
 _GUARD, _FILL = 4096, 0xA5
 
 
+def require_kernels():
+    """Return the instruction set that the kernels run with, or skip the test if there is none."""
+    instructions, reason = kernels.loaded()
+    if not instructions:
+        (pytest.fail if os.environ.get("ORTDIFFUSION_REQUIRE_KERNELS") else pytest.skip)(reason)
+    return instructions
+
+
 class Operator:
     """A session of one node. `inputs` are arrays by position, with None for an absent one."""
 
     def __init__(self, name, inputs, attributes, instructions, threads=2):
+        from ortdiffusion.runtime.kernels import loading
+
         self.feeds = {f"in{n}": x for n, x in enumerate(inputs) if x is not None}
         self.outputs = {"y": FLOAT, "workspace": UINT8}
         self.outputs |= {"moments": FLOAT} if name == "Layer" else {}
@@ -141,3 +155,87 @@ def attended(q, k, v, heads):
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     y = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(1, 2)
     return y.reshape(*y.shape[:2], -1)
+
+
+def noise(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def awkward(rng, *shape):
+    """Noise, which now and then has outliers, pixels of zeros or a large mean."""
+    x = noise(rng, *shape)
+    match rng.integers(5):
+        case 0:
+            x.flat[rng.integers(x.size, size=3)] *= 1000
+        case 1:
+            x[rng.random(shape[:-1]) < 0.3] = 0
+        case 2:
+            x += 20
+    return x
+
+
+def random_layer(rng, format):
+    """Return the inputs and attributes of a layer with random parts, and its exact output."""
+    images, inputs, outputs = rng.integers(1, 4), rng.integers(1, 150), rng.integers(1, 150)
+    kind = rng.choice(["conv", "conv", "tokens", "rows", "upsampled"][: 4 + (format != FLOAT)])
+    is_map, size = kind in ("conv", "upsampled"), 3 if kind == "upsampled" else 1
+    sides = {"tokens": [rng.integers(1, 300)], "rows": []}.get(kind, rng.integers(1, 22, 2))
+    if kind == "tokens" and rng.random() < 0.3:
+        inputs = rng.integers(400, 1500)  # deeper than the cache holds
+    stride, before, after = 1, size // 2, size // 2
+    if kind == "conv":
+        size, stride = int(rng.choice([1, 2, 3, 3, 5])), int(rng.integers(1, 3))
+        before, after = map(int, rng.integers(size, size=2))
+        sides = np.maximum(sides, size)
+    groups = int(rng.choice([0, 1, 3, 8]))
+    inputs = -(-inputs // (groups or 1)) * (groups or 1)
+    x = awkward(rng, images, *sides, inputs)
+    given, z = {"x": x}, x.astype(float)
+    attributes = {"channels": int(outputs), "kernel": size, "stride": stride}
+    attributes |= {"pad_before": before, "pad_after": after}
+
+    if groups or rng.random() < 0.5:
+        given |= {"gain": noise(rng, inputs), "shift": noise(rng, inputs)}
+        attributes |= {"groups": groups, "epsilon": 1e-2, "silu": int(rng.integers(2))}
+        z = normalised(z, given["gain"], given["shift"], groups, 1e-2)
+        z = z * (1 + np.tanh(z / 2)) / 2 if attributes["silu"] else z
+    if is_map and inputs > 1 and (groups or "gain" not in given) and rng.random() < 0.5:
+        given["x"], given["x2"] = np.split(x, [rng.integers(1, inputs)], -1)
+    if format == INT8:
+        given["balance"] = rng.uniform(0.3, 3, inputs).astype(np.float32)
+        z = z * given["balance"]
+    z = rounded(z, format)
+    if kind == "upsampled":
+        height, width = given["sides"] = 2 * np.array(sides) - rng.integers(2, size=2)
+        z = z.repeat(2, 1).repeat(2, 2)[:, :height, :width]
+
+    def product(prefix):
+        own, weight = random_weight(rng, (outputs, inputs, *[size] * 2 * is_map), format, prefix)
+        if rng.random() < 0.2:
+            del own[f"{prefix}bias"]
+        given.update(own)
+        return convolved(z, weight, stride, before, after) + own.get(f"{prefix}bias", 0)
+
+    y = product("")
+    if kind == "upsampled":
+        return given, attributes, y
+    if rng.random() < 0.3:
+        gate = product("gate_")
+        y = y * gate * (1 + np.vectorize(math.erf)(gate / math.sqrt(2))) / 2
+    batch = 2 if images == 1 and rng.random() < 0.5 else images
+    for name in ("addend", "addend2")[: rng.integers(3)]:
+        per_image = (batch, *[1] * (y.ndim - 2), outputs)
+        shapes = [(batch, *y.shape[1:]), (1, *y.shape[1:]), per_image, (outputs,)]
+        given[name] = noise(rng, *shapes[rng.integers(4)])
+        y = y + given[name]
+    attributes |= {"relu": int(rng.random() < 0.2), "keeps_moments": int(rng.integers(2))}
+    return given, attributes, y.clip(0) if attributes["relu"] else y
+
+
+def random_attention(rng):
+    images, heads, depth = rng.integers(1, 3), int(rng.integers(1, 4)), rng.integers(1, 100)
+    counts = rng.integers(1, 200), *[rng.integers(1, 300)] * 2
+    # Trained heads have large means, which mustn't cost precision.
+    means = [noise(rng, heads * depth) * size for size in (0.5, 30, 30)]
+    tokens = [noise(rng, images, count, heads * depth) for count in counts]
+    return [x + mean for x, mean in zip(tokens, means, strict=True)], heads, means[2]

@@ -15,10 +15,10 @@ from pathlib import Path
 import psutil
 
 from ortdiffusion.errors import InputError
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine.providers import Provider
 
 MEMORY_VARIABLE = "ORTDIFFUSION_MEMORY_GB"  # takes the place of what is measured
-CACHE_VARIABLE = "ORTDIFFUSION_CACHE"
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_GROUPS = Path("/proc/self/cgroup")
 # The sets that matter to speed, under numpy's names, or else Linux's.
@@ -55,6 +55,8 @@ def has_bf16() -> bool:
 
 def suited_precision() -> tuple[str, str]:
     """Return the precision that suits Stable Diffusion on this CPU, and a sentence on why."""
+    if kernels.available().instructions:
+        return "int8", "ortdiffusion's kernels make that much faster than bf16 or fp32."
     if _INT8_SETS.isdisjoint(instruction_sets()):
         return "fp32", "No int8 instructions were found, so int8 saves memory but little time."
     reason = "It has int8 instructions, which make that much faster than fp32"
@@ -105,14 +107,6 @@ def free_host_memory(with_swap: bool = False) -> int:
             used = re.search(r"^(?:anon|total_rss) (\d+)", text, re.MULTILINE)  # without caches
             amounts.append(int(limit[0]) - int(used[1] if used else 0))
     return min(amounts)
-
-
-def cache_root() -> Path:
-    """Return the folder for what is compiled on this machine."""
-    if folder := os.environ.get(CACHE_VARIABLE):
-        return Path(folder).expanduser()
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return (Path(base) if base else Path.home() / ".cache") / "ortdiffusion"
 
 
 def release_memory() -> None:

@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 
 from ortdiffusion.errors import InputError, SetupError, first_line, install_command, suggestion
-from ortdiffusion.manifest import ATTENTION_NODE
+from ortdiffusion.manifest import ATTENTION_NODE, Part
 from ortdiffusion.messages import Message, option
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine import machine
 from ortdiffusion.runtime.engine.providers import (
     AUTO_ORDER,
@@ -27,6 +28,7 @@ from ortdiffusion.runtime.engine.providers import (
     Provider,
     add_row,
     devices,
+    providers_for,
 )
 
 log = logging.getLogger(__name__)
@@ -108,6 +110,21 @@ def choose_provider(
             log.warning(Message(error.template))
     log.info("Provider: %s (chosen automatically)", chosen.name)
     return chosen
+
+
+def automatic_choices(parts: Collection[Part], allows_kernels: bool = True) -> list[str]:
+    """Return the providers that `auto` may take for these parts.
+
+    The kernels are faster than OpenVINO on a CPU, unless that has AMX, which they don't use.
+    """
+    usable = providers_for(parts)
+    is_packed = any(part.is_packed and part.role == "step" for part in parts)
+    may_lose = "openvino" in usable and is_installed(PROVIDERS["openvino"]) and "cpu" in usable
+    if may_lose and is_packed and allows_kernels and "AMX" not in machine.instruction_sets():
+        return [
+            name for name in usable if name != "openvino" or not kernels.available().instructions
+        ]
+    return usable
 
 
 def find_provider(name: str) -> Provider:

@@ -108,9 +108,10 @@ class SessionPool:
 
     def runs_kernels(self) -> bool:
         """Return whether graphs for the CPU kernels are taken. This compiles them if need be."""
-        is_wanted = self.allows_kernels and self.provider.name == "cpu"
+        if not (self.allows_kernels and self.provider.name == "cpu"):
+            return False
         with self.graph_lock:
-            return is_wanted and kernels.loaded().instructions is not None
+            return kernels.loaded().instructions is not None
 
     @property
     def loaded(self) -> list[Path]:

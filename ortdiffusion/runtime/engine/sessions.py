@@ -17,6 +17,7 @@ import numpy as np
 
 from ortdiffusion.arrays import Array, Values
 from ortdiffusion.errors import InputError, about, check_choice
+from ortdiffusion.files import CACHE_VARIABLE, cache_root
 from ortdiffusion.manifest import is_qdq
 from ortdiffusion.onnxgraph import Edit, reading
 from ortdiffusion.onnxgraph.provider_edits import AlignKeys, UseContribOperators
@@ -26,7 +27,7 @@ from ortdiffusion.runtime.engine import binding
 from ortdiffusion.runtime.engine.binding import Binding, Device, layout
 from ortdiffusion.runtime.engine.cuda_graphs import Replays
 from ortdiffusion.runtime.engine.graph_files import GraphFile
-from ortdiffusion.runtime.engine.machine import CACHE_VARIABLE, cache_root, has_bf16
+from ortdiffusion.runtime.engine.machine import has_bf16
 from ortdiffusion.runtime.engine.providers import PROVIDERS, Provider
 from ortdiffusion.runtime.engine.selection import onnxruntime, open_session
 

@@ -7,16 +7,20 @@ import functools
 import importlib.util
 import logging
 import os
+import platform
 from pathlib import Path
 from typing import NamedTuple
 
-from ortdiffusion.errors import SetupError, first_line, install_command, suggestion
+from ortdiffusion.errors import SetupError, first_line, suggestion
 from ortdiffusion.runtime.kernels.modes import INSTRUCTION_SETS, PLAIN, InstructionSet
 
 log = logging.getLogger(__name__)
 
-HOOK = Path(__file__).with_name("hook.dll" if os.name == "nt" else "hook.so")
+# A shared library. With this suffix, tools that freeze an app collect it with the package's data.
+HOOK = Path(__file__).with_name("hook.native")
 INSTRUCTIONS_VARIABLE = "ORTDIFFUSION_INSTRUCTIONS"  # takes the place of the fastest set
+_UNUSED = "The CPU kernels aren't used, so this is slower. %s"
+_TOO_SLOW = "They need AVX2 to be faster than ONNX Runtime's own operators."
 
 
 class Choice(NamedTuple):
@@ -33,16 +37,17 @@ def available() -> Choice:
 
 def loaded() -> Choice:
     """Return what `available` does, once the kernels are compiled and loaded."""
-    choice = available()
-    return _loaded(choice.instructions) if choice.instructions else choice
+    return _loaded(available())
 
 
 @functools.cache
 def _available(wanted: str) -> Choice:
+    if not wanted and platform.machine().lower() not in ("x86_64", "amd64"):
+        return Choice(None, _TOO_SLOW)
     if not importlib.util.find_spec("numba"):
-        return Choice(None, f"Numba isn't installed. Run {install_command('cpu')}.")
+        return Choice(None, "Numba isn't installed. Run `pip install numba`.")
     if not HOOK.exists():
-        remedy = "Install one, and then install ortdiffusion again."
+        remedy = "Install one, and then install ortdiffusion again with pip's --no-cache-dir."
         return Choice(None, f"ortdiffusion was built without a C compiler. {remedy}")
     try:
         from ortdiffusion.runtime.kernels.loading import runnable
@@ -55,20 +60,24 @@ def _available(wanted: str) -> Choice:
             + suggestion(wanted, names)
         )
     if not wanted and names == [PLAIN.name]:
-        return Choice(None, "They need AVX2 to be faster than ONNX Runtime's own operators.")
+        return Choice(None, _TOO_SLOW)
     return Choice(INSTRUCTION_SETS[wanted or names[0]])
 
 
 @functools.cache
-def _loaded(instructions: InstructionSet) -> Choice:
+def _loaded(choice: Choice) -> Choice:
+    if not choice.instructions:
+        if choice.reason != _TOO_SLOW:
+            log.info(_UNUSED, choice.reason)
+        return choice
     from ortdiffusion.runtime.kernels.loading import load
 
     try:
-        load(instructions)
+        load(choice.instructions)
     except MemoryError:
         raise
     except Exception as error:  # Numba's, LLVM's and ONNX Runtime's share no base class
         reason = f"They can't be loaded: {first_line(error)}."
-        log.warning("The CPU kernels aren't used, so this is slower. %s", reason)
+        log.warning(_UNUSED, reason)
         return Choice(None, reason)
-    return Choice(instructions)
+    return choice

@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
+import onnxruntime
 from llvmlite import binding as llvm
 
 from ortdiffusion.errors import WriteError
-from ortdiffusion.files import written_whole
-from ortdiffusion.runtime.engine.machine import CACHE_VARIABLE, cache_root
-from ortdiffusion.runtime.engine.selection import onnxruntime
+from ortdiffusion.files import CACHE_VARIABLE, cache_root, written_whole
 from ortdiffusion.runtime.kernels import HOOK
 from ortdiffusion.runtime.kernels.modes import FLOAT, INSTRUCTION_SETS, UINT8, InstructionSet
 from ortdiffusion.runtime.kernels.signatures import (
@@ -62,6 +61,7 @@ def load(instructions: InstructionSet) -> int:
 def _domain(instructions: InstructionSet) -> int:
     for name, address in _api().items():
         llvm.add_symbol(API_SYMBOL.format(name), address)
+    llvm.check_jit_execution()  # which a system's policy may forbid
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     code = _object_file(instructions)
@@ -136,7 +136,7 @@ def _operator(name: str, engine: Any) -> int:
 def _api() -> dict[str, int]:
     """Return the addresses of the C API's functions, which ONNX Runtime shows only to a library."""
     bases: list[int] = []
-    _through_hook(onnxruntime().SessionOptions(), lambda native, base: bases.append(base))
+    _through_hook(onnxruntime.SessionOptions(), lambda native, base: bases.append(base))
     get_api = ctypes.CFUNCTYPE(_WORD, ctypes.c_uint32)(_WORD.from_address(bases[0]).value)
     table = ctypes.cast(get_api(API_VERSION), ctypes.POINTER(_WORD))
     return {name: table[place] for name, place in API.items()}

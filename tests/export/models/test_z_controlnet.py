@@ -14,9 +14,10 @@ from PIL import Image
 from ortdiffusion import Pipeline, pack_model
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
+from ortdiffusion.files import CACHE_VARIABLE
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.engine.providers import PROVIDERS
-from ortdiffusion.runtime.engine.sessions import CACHE_VARIABLE, SessionFactory
+from ortdiffusion.runtime.engine.sessions import SessionFactory
 from tests.support import loras, oracle, z_controlnets
 from tests.support.checkpoints import edit_tensors
 from tests.support.controlnets import hint

@@ -6,9 +6,10 @@ import logging
 import numpy as np
 
 from ortdiffusion import Pipeline
+from ortdiffusion.files import CACHE_VARIABLE
 from ortdiffusion.runtime.engine import cuda_graphs
 from ortdiffusion.runtime.engine.providers import PROVIDERS
-from ortdiffusion.runtime.engine.sessions import CACHE_VARIABLE, SessionFactory
+from ortdiffusion.runtime.engine.sessions import SessionFactory
 from tests.support.measures import relative_error
 from tests.support.paths import edit_json, read_json
 from tests.support.runs import watch

@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from ortdiffusion import Pipeline
+from ortdiffusion.files import CACHE_VARIABLE
 from ortdiffusion.runtime.engine import machine, selection, sessions
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from tests.support.measures import psnr, relative_error
@@ -19,7 +20,7 @@ def cache(tmp_path, monkeypatch):
     is_there = selection.is_installed(PROVIDERS["openvino"])
     if not is_there and not os.environ.get("ORTDIFFUSION_REQUIRE_OPENVINO"):
         pytest.skip("needs the [openvino] extra")
-    monkeypatch.setenv(sessions.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 
