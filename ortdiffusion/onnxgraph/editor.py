@@ -46,6 +46,7 @@ class GraphEditor:
         self._following: dict[int, list[pb.NodeProto]] = defaultdict(list)  # by a node's position
         self._copies: set[str] = set()
         self._is_cut = False
+        self.kept: list[str] = []  # values that are computed though no output needs them
 
     @cached_property
     def sites(self) -> dict[str, Site]:
@@ -114,7 +115,7 @@ class GraphEditor:
         graph, added, nodes = self._graph, self.added, self._following[-1]
         for at, node in enumerate(self.wiring.nodes):
             nodes += [node, *self._following.get(at, ())]
-        outputs = (value.name for value in graph.output)
+        outputs = [*(value.name for value in graph.output), *self.kept]
         nodes, needed = Wiring([*nodes, *added.nodes]).upstream(outputs, given=added.inputs)
         if not self._is_cut:
             needed |= {value.name for value in graph.input}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ortdiffusion.errors import OutOfMemoryError, size_text
 from ortdiffusion.manifest import PRECISIONS, Manifest, Part, is_qdq
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine.machine import MEMORY_VARIABLE, free_memory
 from ortdiffusion.runtime.engine.providers import Provider
 from ortdiffusion.runtime.model import Model
@@ -129,7 +130,10 @@ def _needed_parts(models: list[Model]) -> dict[Path, Part]:
 
 
 def _size(parts: Iterable[Part], provider: Provider) -> int:
-    return sum(
-        loaded_bytes(p.weight_bytes.get(p.precision, 0), p.precision, p.target, provider)
-        for p in parts
-    )
+    def size(part: Part) -> int:
+        precision = part.precision
+        if part.is_packed and not (provider.name == "cpu" and kernels.available().instructions):
+            precision = part.needed_precision
+        return loaded_bytes(part.weight_bytes.get(precision, 0), precision, part.target, provider)
+
+    return sum(map(size, parts))

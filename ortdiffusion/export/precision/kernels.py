@@ -44,6 +44,7 @@ class KernelMatmul(CalibratedMatmul):
     def linear(self, module: Module, x: str, suffixes: tuple[str, ...] = ("",)) -> list[str]:
         name, shape = self.parameters.name_of(module), module.weight.shape
         outputs, indices = shape[0] // len(suffixes), range(len(suffixes))
+        weights: Sequence[Sequence[str]]
         if self.kind_of(module):
             balance = self.balance(module)
             shares = (self.linear_weights(module, suffixes, index) for index in indices)

@@ -1,13 +1,17 @@
 """A graph on disk: what its part and its file's name say, and the edits that it loads with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ortdiffusion.manifest import KERNELS_VARIANT, Part
 from ortdiffusion.onnxgraph import Edit, reading
 from ortdiffusion.runtime.adapters.branches import AddBranches, Branches
+
+if TYPE_CHECKING:
+    from ortdiffusion.onnxgraph.files import OnnxFile
 
 _LARGE_WEIGHTS = 256 << 20
 _EACH_STEP = {"step", "control"}
@@ -43,11 +47,18 @@ class GraphFile:
         edits = [*([self.excerpt] if self.excerpt else self.edits), *for_provider]
         return [*edits, AddBranches(self.branches)] if self.branches else edits
 
-    def changed(self, *for_provider: Edit, last: Edit | None = None) -> bytes | None:
-        """Return the graph with its edits and branches, or None if the file serves as it is."""
-        if not (edits := [*self.all_edits(*for_provider), *filter(None, [last])]):
+    def changed(
+        self, *for_provider: Edit, finish: Callable[["OnnxFile"], None] | None = None
+    ) -> bytes | None:
+        """Return the graph with its edits and branches, or None if the file serves as it is.
+
+        `finish` makes a last change.
+        """
+        if not ((edits := self.all_edits(*for_provider)) or finish):
             return None
         with reading(self.path, edits) as file:
+            if finish:
+                finish(file)
             return file.serialised()
 
     @cached_property

@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,7 +20,7 @@ from ortdiffusion.arrays import Array, Values
 from ortdiffusion.errors import InputError, about, check_choice
 from ortdiffusion.files import CACHE_VARIABLE, cache_root
 from ortdiffusion.manifest import is_qdq
-from ortdiffusion.onnxgraph import Edit, reading
+from ortdiffusion.onnxgraph import FOLDER_ENTRY, Edit, reading
 from ortdiffusion.onnxgraph.provider_edits import AlignKeys, UseContribOperators
 from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.adapters.branches import ADDED
@@ -124,10 +125,12 @@ class SessionFactory:
             edits += [AlignKeys()] * graph.has_oblong_masks
         if operators := self.provider.contrib_operators:
             edits.append(UseContribOperators(operators))
-        fusion = _add_kernels(options, self.threads) if graph.has_kernels else None
-        model = graph.changed(*edits, last=fusion) or str(graph.path)
+        held: list[Any] = []  # until the session has opened
+        model = graph.changed(*edits, finish=self._last_change(graph, options, held)) or str(
+            graph.path
+        )
         if isinstance(model, bytes):
-            entries["session.model_external_initializers_file_folder_path"] = str(graph.path.parent)
+            entries[FOLDER_ENTRY] = str(graph.path.parent)
         for dimension, size in graph.sizes.items():
             options.add_free_dimension_override_by_name(dimension, size)
         self.overrides.apply(options, entries)
@@ -135,6 +138,24 @@ class SessionFactory:
             options.add_session_config_entry(name, value)
         settings |= extra_settings | self.overrides.provider_settings
         return open_session(model, self.provider, options, settings, disabled)
+
+    def _last_change(
+        self, graph: GraphFile, options: Any, held: list[Any]
+    ) -> Callable[[Any], None] | None:
+        """Return what makes a packed part's graph ready to load, with these options."""
+        if graph.has_kernels:
+            from ortdiffusion.runtime.kernels import fusion, loading
+
+            instructions = kernels.loaded().instructions
+            assert instructions is not None
+            loading.register(options, instructions)
+            threads = self.threads or os.cpu_count() or 1
+            return partial(fusion.fuse, threads=threads, is_vae=graph.is_vae)
+        if graph.part.is_packed and graph.has_convolutions and not self.provider.optimises:
+            from ortdiffusion.runtime.engine.unpacking import unpack_weights
+
+            return lambda file: held.extend(unpack_weights(file, options))
+        return None
 
     def provider_options(self, graph: GraphFile) -> dict[str, str]:
         provider = self.provider
@@ -295,16 +316,6 @@ def _cache_folder(provider: str, graph: GraphFile) -> str | None:
 
 def _as_text(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)
-
-
-def _add_kernels(options: Any, threads: int | None) -> Edit:
-    """Give the options the CPU kernels, and return the edit that makes a graph call them."""
-    from ortdiffusion.runtime.kernels import fusion, loading
-
-    instructions = kernels.loaded().instructions
-    assert instructions is not None
-    loading.register(options, instructions)
-    return fusion.Fuse(threads or os.cpu_count() or 1)
 
 
 def _tune_for_cpu(graph: GraphFile, options: Any, entries: dict[str, str]) -> list[str]:

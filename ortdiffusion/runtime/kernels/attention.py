@@ -73,6 +73,7 @@ class Job:
     heads: int
     depth: int
     task_heads: int
+    threads: int
     # Each head has these, at these offsets in its `head_bytes` of `packed`.
     packed: Address
     head_bytes: int
@@ -257,8 +258,15 @@ def _attend(mode: Mode, job: Job, head: int, first: int, scratch: Address) -> No
     for channel in range(channels):
         store_tile(sums + channel * line_bytes, 0, line)
 
+    y, stride = _head_of(job, job.y, job.query_count, head), 4 * job.heads * depth
+    share = pieces(width, pieces(job.key_count, _BLOCK))
     peaks, totals = line - math.inf, line
     for start in range(0, job.key_count, _BLOCK):
+        # One head's tokens lie too far apart for the CPU to foresee them.
+        for row in range(start // _BLOCK * share, min((start // _BLOCK + 1) * share, width)):
+            for offset in range(0, 4 * depth + VECTOR_BYTES - 4, VECTOR_BYTES):
+                prefetch(tokens + (first + job.threads * width + row) * stride + offset)
+                prefetch(y + (first + row) * stride + offset)
         keys = range(start, min(start + _BLOCK, job.key_count))
         block_peaks, block_totals = _score(mode, job, own, keys, queries, scales, scores), line
         count = round_up(len(keys), 4) // mode.depth
@@ -290,7 +298,6 @@ def _attend(mode: Mode, job: Job, head: int, first: int, scratch: Address) -> No
             store_tile(at, line_bytes, tile * added + load_tile(like, at, line_bytes) * kept)
 
     store_tile(scales, 0, 1 / totals + load_tile(line, scales, 0) * 0)
-    y, stride = _head_of(job, job.y, job.query_count, head), 4 * job.heads * depth
     for start in range(first, last, LANES):
         for channel in range(0, depth, LANES):
             square = load_tile(
@@ -307,16 +314,9 @@ def _attend(mode: Mode, job: Job, head: int, first: int, scratch: Address) -> No
 
 @kernel
 def _attend_task(mode: Mode, job: Job, task: int, scratch: Address) -> None:
-    width, stride = mode.strips * LANES, 4 * job.heads * job.depth
-    group, part = divmod(task, pieces(job.query_count, width))
+    group, part = divmod(task, pieces(job.query_count, mode.strips * LANES))
     for head in range(group * job.task_heads, (group + 1) * job.task_heads):
-        # One head's tokens lie too far apart for the CPU to foresee them.
-        y = _head_of(job, job.y, job.query_count, head) + part * width * stride
-        for row in range(width):
-            for offset in range(0, 4 * job.depth + VECTOR_BYTES - 4, VECTOR_BYTES):
-                prefetch(job.queries - job.y + y + row * stride + offset)
-                prefetch(y + row * stride + offset)
-        _attend(mode, job, head, part * width, scratch)
+        _attend(mode, job, head, part * mode.strips * LANES, scratch)
 
 
 @kernel
@@ -330,7 +330,10 @@ def _run(mode: Mode, call: Call, job: Job, images: int) -> None:
     job.packed = workspace(call, heads * job.head_bytes, (2 + _BLOCK + 2 * channels) * _LINE_BYTES)
     in_parallel(call, worker(mode, _pack_task, job), job, heads)
     job.task_heads = job.heads if job.heads * job.head_bytes <= _CACHED_BYTES else 1
-    tasks = heads // job.task_heads * pieces(job.query_count, mode.strips * LANES)
+    job.threads, tasks = (
+        call.threads,
+        heads // job.task_heads * pieces(job.query_count, mode.strips * LANES),
+    )
     in_parallel(call, worker(mode, _attend_task, job), job, tasks)
 
 

@@ -12,7 +12,7 @@ from ortdiffusion.onnxgraph import CONTRIB_DOMAIN, KERNELS_DOMAIN, reading
 from ortdiffusion.onnxgraph.builder import BFLOAT16, INT8, Graph, numpy_type
 from ortdiffusion.onnxgraph.layouts import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, to_packed
 from ortdiffusion.runtime.kernels import loading
-from ortdiffusion.runtime.kernels.fusion import Fuse
+from ortdiffusion.runtime.kernels.fusion import fuse
 from ortdiffusion.runtime.kernels.modes import InstructionSet
 
 # By format: its name, and the largest relative error that rounding explains.
@@ -71,7 +71,8 @@ def _run(graph: Graph, x: Array, instructions: InstructionSet) -> Array:
     loading.register(options, instructions)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "check.onnx")).write_bytes(graph.to_model().SerializeToString())
-        with reading(path, [Fuse(threads=4)]) as file:
+        with reading(path) as file:
+            fuse(file, threads=4)
             model = file.serialised()
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     y: Array = session.run(None, {"x": x})[0]

@@ -8,15 +8,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ortdiffusion.onnxgraph import KERNELS_DOMAIN, STANDARD_DOMAINS
 from ortdiffusion.onnxgraph.builder import make_node, pb
-from ortdiffusion.onnxgraph.wiring import attributes_of, inputs_of
-from ortdiffusion.runtime.kernels.signatures import DOMAIN, LAYER_ATTRIBUTES, LayerInput, Output
-
-if TYPE_CHECKING:
-    from ortdiffusion.onnxgraph.editor import GraphEditor
+from ortdiffusion.onnxgraph.editor import GraphEditor
+from ortdiffusion.onnxgraph.files import OnnxFile
+from ortdiffusion.onnxgraph.wiring import Wiring, attributes_of, inputs_of
+from ortdiffusion.runtime.kernels.signatures import (
+    DOMAIN,
+    LAYER_ATTRIBUTES,
+    MOST_RESERVED,
+    LayerInput,
+    Output,
+)
 
 _I = LayerInput
 _CONV_INPUTS = (_I.X, _I.WEIGHT, _I.BIAS, _I.BALANCE, _I.WEIGHT_STEPS, _I.WEIGHT_SUMS, _I.SIDES)
@@ -27,20 +32,26 @@ _AS_GATE = {
     _I.WEIGHT_STEPS: _I.GATE_STEPS,
     _I.WEIGHT_SUMS: _I.GATE_SUMS,
 }
+_LIVE_MAPS = 3  # as large as the largest, at a VAE's peak
 _ADDENDS = (_I.ADDEND, _I.ADDEND2)
 _MOMENTS = {_I.X: _I.MOMENTS, _I.X2: _I.MOMENTS2}
 
 
-@dataclass(frozen=True)
-class Fuse:
-    """The edit. `threads` is the most that may work on one node."""
-
-    threads: int
-
-    def apply(self, editor: GraphEditor) -> None:
-        outputs = [value.name for value in editor.file.model.graph.output]
-        fusion = _Fusion(editor.wiring.nodes, outputs, self.threads)
-        editor.wiring.nodes = fusion.nodes()
+def fuse(file: OnnxFile, threads: int, is_vae: bool = False) -> None:
+    """Change a graph in memory. `threads` is the most that may work on one node."""
+    editor, outputs = GraphEditor(file, "fused"), [value.name for value in file.model.graph.output]
+    fusion = _Fusion(editor.wiring.nodes, outputs, threads)
+    if is_vae:
+        fusion.reserve(editor.wiring.nodes)
+    editor.wiring.nodes = []
+    for node in Wiring(fusion.nodes()).upstream(outputs)[0]:
+        editor.wiring.nodes.append(node)
+        # ONNX Runtime frees a value after its last reader, and one with none only when a run ends.
+        if node.domain == DOMAIN:
+            workspace = node.output[Output.WORKSPACE]
+            editor.wiring.nodes.append(make_node("Shape", [workspace], f"{workspace}/freed"))
+            editor.kept.append(f"{workspace}/freed")
+    editor.finish()
 
 
 @dataclass
@@ -76,6 +87,22 @@ class _Fusion:
 
     def nodes(self) -> list[pb.NodeProto]:
         return [self._as_node(n) if isinstance(n, _Layer) else n for n in self._written]
+
+    def reserve(self, nodes: list[pb.NodeProto]) -> None:
+        """Have the first layer ask for room for the largest maps of this chain of layers.
+
+        The arena then has one region that all maps fit in. It would otherwise grow with the maps,
+        and touch twice the memory.
+        """
+        area, channels = 1.0, 0.0
+        convs = [node for node in nodes if node.op_type == "PackedConv"]
+        for node in convs:
+            settings, upsamples = _settings(node), _I.SIDES in _named(_CONV_INPUTS, node)
+            area *= 4 if upsamples else settings.get("stride", 1) ** -2
+            channels = max(channels, area * settings["channels"])
+        for first in (self._made[node.output[0]] for node in convs[:1]):
+            assert isinstance(first, _Layer)
+            first.attributes["reserve"] = min(round(4 * channels * _LIVE_MAPS), MOST_RESERVED)
 
     def _write(self, node: _Layer | pb.NodeProto) -> str:
         names = [node.output] if isinstance(node, _Layer) else node.output
@@ -170,8 +197,9 @@ class _Fusion:
 
     def _standard(self, value: str, operator: str) -> pb.NodeProto | None:
         node = self._made.get(value)
-        is_match = isinstance(node, pb.NodeProto) and node.op_type == operator
-        return node if is_match and node.domain in STANDARD_DOMAINS else None
+        if not isinstance(node, pb.NodeProto):
+            return None
+        return node if node.op_type == operator and node.domain in STANDARD_DOMAINS else None
 
     def _unshaped(self, value: str) -> str:
         node = self._standard(value, "Reshape") or self._standard(value, "Identity")

@@ -1,7 +1,4 @@
-"""The `Layer` operator: checking its inputs, and dividing its work into tasks.
-
-The tasks depend on the shapes alone, so the result doesn't depend on the number of threads.
-"""
+"""The `Layer` operator: checking its inputs, and dividing its work into tasks."""
 
 from ortdiffusion.runtime.kernels import norms, products, upsampling
 from ortdiffusion.runtime.kernels.calls import (
@@ -31,14 +28,24 @@ from ortdiffusion.runtime.kernels.language import (
     write_float,
     write_int,
 )
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, INT64, LANES, PANEL, Mode
+from ortdiffusion.runtime.kernels.modes import (
+    BFLOAT16,
+    FLOAT,
+    INT8,
+    INT64,
+    LANES,
+    PANEL,
+    PANEL_BYTES,
+    Mode,
+)
 from ortdiffusion.runtime.kernels.norms import Map, Source
 from ortdiffusion.runtime.kernels.products import Addend, Product, Weights
-from ortdiffusion.runtime.kernels.signatures import LayerInput, Output
+from ortdiffusion.runtime.kernels.signatures import MOST_RESERVED, LayerInput, Output
 
 _LARGEST_KERNEL = 31
 _LEAST_TASKS = 96  # of a product, if it has enough panels, so that threads finish together
 _TASK_VALUES = 1 << 15  # that are rounded in one task
+_CACHED_WEIGHT_BYTES, _CACHED_VALUES = 1 << 19, 40_000
 _TILE_HEIGHTS = 30  # a multiple of each
 
 
@@ -157,13 +164,26 @@ def _read_product(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
     keeps_moments = integer(call, text("keeps_moments")) != 0
     is_fused = addend.size or addend2.size or job.gate.address or job.has_relu or keeps_moments
     require(call, not (sides.size and is_fused), text("Nothing fuses with an upsampler's output."))
-    total = job.images * job.y.pixels
-    even = pieces(total, pieces(total, products.BLOCK_PIXELS))
-    job.block_pixels = pieces(even, _TILE_HEIGHTS) * _TILE_HEIGHTS
-    job.blocks = upsampling.patches(job) if sides.size else pieces(total, job.block_pixels)
+    _divide(call, job, sides.size != 0)
     job.y.slots = (job.y.pixels // job.block_pixels + 2) * keeps_moments
+
+
+@kernel
+def _divide(call: Call, job: Product, upsamples: bool) -> None:
+    """Choose the tasks. Only the blocks affect the result, so only they ignore the threads."""
+    source, total, most = job.source, job.images * job.y.pixels, products.BLOCK_PIXELS
     panels = pieces(job.y.channels, PANEL)
-    job.task_panels = max(panels // pieces(_LEAST_TASKS, job.blocks), 1)
+    is_matmul = job.kernel == job.stride == 1 and job.images == source.images
+    weight_bytes = panels * job.steps * PANEL_BYTES * (2 if job.gate.address else 1)
+    is_light = is_matmul and weight_bytes <= _CACHED_WEIGHT_BYTES
+    if is_light:  # so memory is its limit, and the block's input and output should stay cached
+        most = min(max(_CACHED_VALUES // source.channels, 2 * _TILE_HEIGHTS), most)
+    even = pieces(total, pieces(total, most - most % _TILE_HEIGHTS))
+    job.block_pixels = pieces(even, _TILE_HEIGHTS) * _TILE_HEIGHTS
+    job.blocks = upsampling.patches(job) if upsamples else pieces(total, job.block_pixels)
+    job.threads, job.rounds_own = call.threads, is_light and job.blocks >= 8 * call.threads
+    groups = 1 if job.rounds_own else pieces(_LEAST_TASKS, job.blocks)
+    job.task_panels = max(panels // groups, 1)
 
 
 @kernel
@@ -180,19 +200,22 @@ def _allocate(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) 
             1 if job.format == INT8 else mode.bf16.step_bytes // 2 if job.format == BFLOAT16 else 4
         )
         source.row_bytes = norms.HEADER_BYTES + size * round_up(source.channels, PANEL)
-    rows = source.images * source.pixels + 1  # the last is padding
+    rows = 1 + (0 if job.rounds_own else source.images * source.pixels)  # the first is padding
     slots = pieces(source.pixels, norms.MOMENT_PIXELS) if source.groups else 0
     affine = rows * source.row_bytes
     moments = affine + 8 * source.images * source.channels
     size = moments + 8 * source.images * slots * (1 + source.channels)
     scratch = upsampling.SCRATCH_BYTES if upsamples else products.scratch_bytes(job)
-    shared = workspace(call, size, max(scratch, norms.scratch_bytes(source)))
+    reserve = integer(call, text("reserve"))
+    require(call, 0 <= reserve <= MOST_RESERVED, text("The reserve is impossible."))
+    size += reserve * source.images * source.pixels
+    shared = workspace(call, size, max(scratch, norms.floats_bytes(source)))
     if call.status:
         return
-    source.rows = shared + norms.HEADER_BYTES if job.format else y.address
+    source.rows = shared + source.row_bytes + norms.HEADER_BYTES if job.format else y.address
     source.affine = shared + affine
     for at in range(0, source.row_bytes, 8):
-        write_int(shared + (rows - 1) * source.row_bytes + at, 0)
+        write_int(shared + at, 0)
     for slot in range(job.images * y.slots):  # blocks may leave an image's last slots empty
         write_float(y.moments + 4 * slot * (1 + 2 * y.channels), 0)
     for map in (source.first, source.second):
@@ -237,7 +260,9 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
     else:
         rounding = worker(mode, norms.round_task, source)
         multiplying = worker(mode, products.product_task, job)
-    in_parallel(call, rounding, source, source.images * pieces(source.pixels, source.task_pixels))
+    if not job.rounds_own:
+        tasks = pieces(source.images * source.pixels, source.task_pixels)
+        in_parallel(call, rounding, source, tasks)
     if job.format:
         groups = pieces(pieces(job.y.channels, PANEL), job.task_panels)
         in_parallel(call, multiplying, job, job.blocks * groups)

@@ -8,7 +8,6 @@ import math
 from ortdiffusion.runtime.kernels.language import (
     Address,
     kernel,
-    pieces,
     prefetch,
     read_float,
     record,
@@ -158,14 +157,14 @@ def _standardise(x: Address, channels: int, epsilon: float) -> tuple[float, floa
 
 
 @kernel
-def _transform(mode: Mode, source: Source, pixel: int, image: int, to: Address) -> None:
+def _transform(mode: Mode, source: Source, pixel: int, to: Address) -> None:
     """Write one pixel's floats, after its norm and SiLU."""
     gains, shifts, has_silu, mean, scale = source.gains, source.shifts, source.has_silu, 0.0, 1.0
     x, count = source.first.address + 4 * pixel * source.first.channels, source.first.channels
     if source.is_layer_norm:
         mean, scale = _standardise(x, count, source.epsilon)
     elif source.groups:
-        gains = source.affine + 8 * image * source.channels
+        gains = source.affine + 8 * (pixel // source.pixels) * source.channels
         shifts = gains + 4 * source.channels
     for start in (0, count):  # the first map's channels, and then the second's
         for channel in range(0, count, PANEL):
@@ -191,8 +190,8 @@ def _load_ahead(address: Address, count: int) -> Tile:
 
 
 @kernel
-def _round(mode: Mode, source: Source, x: Address, pixel: int, scratch: Address) -> None:
-    channels, row, balance = source.channels, source.rows + pixel * source.row_bytes, source.balance
+def _round(mode: Mode, source: Source, x: Address, row: Address, scratch: Address) -> None:
+    channels, balance = source.channels, source.balance
     if not mode.is_int8:
         for channel in range(0, channels, PANEL):
             y = _load_ahead(x + 4 * channel, channels - channel)
@@ -215,21 +214,28 @@ def _round(mode: Mode, source: Source, x: Address, pixel: int, scratch: Address)
 
 
 @kernel
-def round_task(mode: Mode, source: Source, task: int, scratch: Address) -> None:
+def round_pixels(
+    mode: Mode, source: Source, pixels: range, rows: Address, scratch: Address
+) -> None:
     """Write some pixels' rows. Without `row_bytes` they are the norm's own output, in floats."""
-    image, part = divmod(task, pieces(source.pixels, source.task_pixels))
-    first = image * source.pixels + part * source.task_pixels
     is_changed = source.gains or source.has_silu or source.second.channels
-    for pixel in range(first, min(first + source.task_pixels, (image + 1) * source.pixels)):
+    for pixel in pixels:
         x = source.first.address + 4 * pixel * source.channels
         if is_changed:
-            x = scratch if source.row_bytes else source.rows + 4 * pixel * source.channels
-            _transform(mode.fp32, source, pixel, image, x)
+            x = scratch if source.row_bytes else rows + 4 * pixel * source.channels
+            _transform(mode.fp32, source, pixel, x)
         if source.row_bytes:
-            _round(mode, source, x, pixel, scratch)
+            _round(mode, source, x, rows + pixel * source.row_bytes, scratch)
 
 
 @kernel
-def scratch_bytes(source: Source) -> int:
+def round_task(mode: Mode, source: Source, task: int, scratch: Address) -> None:
+    stop = min((task + 1) * source.task_pixels, source.images * source.pixels)
+    round_pixels(mode, source, range(task * source.task_pixels, stop), source.rows, scratch)
+
+
+@kernel
+def floats_bytes(source: Source) -> int:
+    """Return the scratch that rounding takes, which is one pixel's floats."""
     size: int = 4 * round_up(source.channels, PANEL)
     return size

@@ -12,10 +12,20 @@ from ortdiffusion.runtime.kernels.language import (
     pieces,
     prefetch,
     record,
+    round_up,
     write_int,
 )
 from ortdiffusion.runtime.kernels.modes import LANES, PANEL, PANEL_BYTES, VECTOR_BYTES, Mode
-from ortdiffusion.runtime.kernels.norms import LOW_AT, STEP_AT, Map, Source, measure
+from ortdiffusion.runtime.kernels.norms import (
+    HEADER_BYTES,
+    LOW_AT,
+    STEP_AT,
+    Map,
+    Source,
+    floats_bytes,
+    measure,
+    round_pixels,
+)
 from ortdiffusion.runtime.kernels.vectors import (
     Tile,
     dot,
@@ -80,6 +90,9 @@ class Product:
     block_pixels: int
     blocks: int
     task_panels: int
+    # If a task has all panels of a matmul, it rounds its own pixels, which then stay in the cache.
+    rounds_own: int
+    threads: int
 
 
 @record
@@ -96,12 +109,14 @@ class Sums:
     next_weights: Address
     y: Address
     addend: Address
+    x: Address  # and a later task's input, so many lines for each pixel and strip
+    x_lines: int
 
 
 @kernel
 def padding_row(source: Source) -> Address:
-    """Return the row of zeros that follows the pixels' rows."""
-    return source.rows + source.images * source.pixels * source.row_bytes
+    """Return the row of zeros that comes before the pixels' rows."""
+    return source.rows - source.row_bytes
 
 
 @kernel
@@ -115,6 +130,7 @@ def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: 
     shift = 4 * (output - sums.first_output)
     chunk = pieces(steps, pieces(steps * mode.strips, _CACHED_VECTORS))
     share, like = pieces(chunk, tiles), zeros(mode.rows, mode.strips)
+    x, x_share = sums.x, pieces(sums.x_lines * mode.strips, pieces(steps, chunk))
     for tap in range(sums.taps):
         table, first = sums.tables + tap * TABLE_BYTES, 0
         levels = weights.sums + 4 * (
@@ -130,16 +146,22 @@ def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: 
                 for line in range(number * share, min((number + 1) * share, chunk)):
                     for strip in range(mode.strips):
                         prefetch(ahead + strip * strip_bytes + line * VECTOR_BYTES)
-                if is_end and sums.y:
-                    for pixel in range(row, row + mode.rows):
-                        for strip in range(mode.strips):
-                            place = pixel * row_bytes + shift + strip * VECTOR_BYTES
-                            prefetch(sums.y + place)
-                            prefetch(sums.addend + place)
-                rows, tile = load_addresses(like, table + 8 * row), like
-                for step in range(first, first + count):
-                    at = own + step * VECTOR_BYTES
-                    tile = dot(mode, tile, rows, step * mode.step_bytes, at, strip_bytes)
+                rows, tile, start = load_addresses(like, table + 8 * row), like, first
+                # A few prefetches at a time, since the CPU drops those that it has no room for.
+                parts = mode.rows if (is_end and sums.y) or sums.x_lines else 1
+                for part in range(parts):
+                    for strip in range(mode.strips if is_end and sums.y else 0):
+                        place = (row + part) * row_bytes + shift + strip * VECTOR_BYTES
+                        prefetch(sums.y + place)
+                        prefetch(sums.addend + place)
+                    for _ in range(x_share):
+                        prefetch(x)
+                        x += VECTOR_BYTES
+                    stop = first + count if part == parts - 1 else start + count // mode.rows
+                    for step in range(start, stop):
+                        at = own + step * VECTOR_BYTES
+                        tile = dot(mode, tile, rows, step * mode.step_bytes, at, strip_bytes)
+                    start = stop
                 place = sums.address + row * PANEL_BYTES + shift
                 tile = to_floats(mode, tile)
                 if mode.is_int8:
@@ -151,6 +173,7 @@ def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: 
                     tile += load_tile(like, place, PANEL_BYTES)
                 store_tile(place, PANEL_BYTES, tile)
             first += count
+    sums.x = x
 
 
 @kernel
@@ -211,14 +234,14 @@ def _finish(
 
 
 @kernel
-def _fill_tables(job: Product, tables: Address, first: int, count: int) -> None:
+def _fill_tables(job: Product, tables: Address, rows: Address, first: int, count: int) -> None:
     source, size, stride, padding = job.source, job.kernel, job.stride, padding_row(job.source)
     row_bytes, width, done = source.row_bytes, job.source_width, 0
     while done < count:  # a run of pixels in one row of the output
         image, pixel = divmod(first + done, job.y.pixels)
         row, column = divmod(pixel, job.width)
         run = min(job.width - column, count - done)
-        origin = source.rows + (image if source.images > 1 else 0) * source.pixels * row_bytes
+        origin = rows + (image if source.images > 1 else 0) * source.pixels * row_bytes
         for tap in range(size * size):
             y, left = row * stride + tap // size - job.padding, tap % size - job.padding
             line, table = origin + y * width * row_bytes, tables + tap * TABLE_BYTES + 8 * done
@@ -240,7 +263,15 @@ def product_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
     stop = min(first + job.block_pixels, job.images * pixels)
     sums: Sums = new(Sums)
     sums.pixels, sums.tables, sums.taps = stop - first, scratch + 2 * SUMS_BYTES, job.kernel**2
-    _fill_tables(job, sums.tables, first, sums.pixels)
+    source, rows = job.source, job.source.rows
+    if job.rounds_own:
+        rows = sums.tables + TABLE_BYTES + HEADER_BYTES - first * source.row_bytes
+        floats = round_up(rows + stop * source.row_bytes, VECTOR_BYTES)
+        round_pixels(mode, source, range(first, stop), rows, floats)
+        channels = source.first.channels
+        sums.x = source.first.address + 4 * (first + job.threads * job.block_pixels) * channels
+        sums.x_lines = pieces(channels, outputs)
+    _fill_tables(job, sums.tables, rows, first, sums.pixels)
     whole = job.addend if job.addend.pixel_bytes else job.addend2
     addend = _addend_at(whole, first // pixels, first % pixels) if whole.pixel_bytes else 0
     first_panel = group * job.task_panels
@@ -255,15 +286,16 @@ def product_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
         following = job.gate if job.gate.address else job.weights
         sums.next_weights = panel_address(job, following, output + PANEL)
         add_panel(mode, job, job.weights, sums)
-        channels = range(output, min(output + PANEL, outputs))
+        own_outputs = range(output, min(output + PANEL, outputs))
         for image in range(first // pixels, pieces(stop, pixels)):
             start = max(first, image * pixels)
             own = range(start - image * pixels, min(stop - image * pixels, pixels))
             _finish(mode.fp32, job, scratch + (start - first) * PANEL_BYTES, image, own, output)
             if job.y.slots:
-                measure(job.y, image, block - image * pixels // job.block_pixels, own, channels)
+                measure(job.y, image, block - image * pixels // job.block_pixels, own, own_outputs)
 
 
 @kernel
 def scratch_bytes(job: Product) -> int:
-    return 2 * SUMS_BYTES + job.kernel**2 * TABLE_BYTES
+    own = 2 * VECTOR_BYTES + job.block_pixels * job.source.row_bytes + floats_bytes(job.source)
+    return 2 * SUMS_BYTES + job.kernel**2 * TABLE_BYTES + own * job.rounds_own

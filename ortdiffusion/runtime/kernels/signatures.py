@@ -77,7 +77,9 @@ LAYER_ATTRIBUTES = {
     "silu": 0,
     "relu": 0,
     "keeps_moments": 0,
+    "reserve": 0,  # further bytes of workspace for each pixel, which are never touched
 }
+MOST_RESERVED = 1 << 20
 # The number of each one's inputs, and its outputs. `Attention` takes queries, keys and values, and
 # has the attributes `num_heads` and `format`.
 OPERATORS = {"Layer": (len(LayerInput), len(Output)), "Attention": (3, 2)}

@@ -358,18 +358,18 @@ def to_words(mode: ModeType, tile: _TileType) -> Typed:
     """Round a tile of finite numbers to the mode's format. Each `depth` rows become one."""
     depth = mode.mode.depth
 
-    def zipped(b: Any, low: _Value, high: _Value, element: Any, part: int) -> _Value:
-        """Return the first or second of each two elements of `low` and `high`, by turns."""
-        low, high = _recast(b, low, element), _recast(b, high, element)
+    def zipped(b: Any, pair: list[_Value], element: Any, part: int) -> _Value:
+        """Return the first or second of each two elements of two vectors, by turns."""
+        low, high = (_recast(b, vector, element) for vector in pair)
         count = low.type.count
         return _shuffle(b, low, high, [n - n % 2 + part + n % 2 * count for n in range(count)])
 
     def word(b: Any, rows: list[_Value]) -> _Value:
         if depth == 4:
             levels = [_rounded(b, row) for row in rows]
-            return zipped(b, zipped(b, *levels[:2], I8, 0), zipped(b, *levels[2:], I8, 0), I16, 0)
+            return zipped(b, [zipped(b, levels[at : at + 2], I8, 0) for at in (0, 2)], I16, 0)
         if depth == 2:
-            return zipped(b, *(b.add(b.bitcast(row, _INTS), _INTS(0x8000)) for row in rows), I16, 1)
+            return zipped(b, [b.add(b.bitcast(row, _INTS), _INTS(0x8000)) for row in rows], I16, 1)
         return rows[0]
 
     def write(b: Any, _: _Value, values: _Value) -> _Value:
