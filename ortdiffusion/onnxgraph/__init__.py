@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 FLOAT, FLOAT16 = 1, 10  # as `onnx.TensorProto` numbers them
 STANDARD_DOMAINS, CONTRIB_DOMAIN = ("", "ai.onnx"), "com.microsoft"
 KERNELS_DOMAIN = "ortdiffusion"  # of the operators in a graph for the CPU kernels
-# The session option that says where the weights are, for a model that is given as bytes.
-FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 SITES_KEY = "ortdiffusion.sites"  # in a model's metadata
 
 SiteKind: TypeAlias = Literal["linear", "conv", "upsampled", "table"]

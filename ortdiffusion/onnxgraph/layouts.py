@@ -26,8 +26,7 @@ StoredPieces: TypeAlias = Mapping[str, "Weight"]  # in the order in which they w
 
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 STRIP = 16  # outputs, which lie together in a packed weight
-_FROM_PACKED = (0, 3, 2, 4, 1)  # to the order of torch's layout
-PACKED_RANK = len(_FROM_PACKED)  # which no other weight has
+FROM_PACKED = (0, 3, 2, 4, 1)  # to the order of torch's layout
 HALVES = (".values", ".gate")  # the suffixes of a GEGLU's two halves
 TAPS = {(row, column): f".{row}{column}" for row in range(3) for column in range(3)}
 # A parameter's name, and the suffix of one of its pieces.
@@ -138,7 +137,7 @@ def to_packed(weight: Array) -> Array:
 
 def _from_packed(packed: Array, outputs: int, inputs: int) -> Array:
     strips, taps = packed.shape[:2]
-    return packed.transpose(_FROM_PACKED).reshape(strips * STRIP, -1, taps)[:outputs, :inputs]
+    return packed.transpose(FROM_PACKED).reshape(strips * STRIP, -1, taps)[:outputs, :inputs]
 
 
 def to_blocks(levels: Array, bits: int) -> Array:
@@ -196,7 +195,7 @@ def _with_factors(
         weight = _from_blocks(stored, name, inputs, bits)
     elif (weight := _floats(stored, name)).ndim == 2:  # as MatMul takes it
         weight = weight.T
-    elif weight.ndim == PACKED_RANK:
+    elif weight.ndim == len(FROM_PACKED):
         weight = _from_packed(weight, outputs, inputs)
     elif weight.shape[1] != inputs:
         weight = weight.transpose(TO_CHANNELS_FIRST)

@@ -1,7 +1,10 @@
 """Running one of the CPU kernels' operators, and the same sums in numpy."""
 
+import ctypes
 import math
+import mmap
 import os
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -31,7 +34,7 @@ class Operator:
     def __init__(self, name, inputs, attributes, instructions, threads=2):
         from ortdiffusion.runtime.kernels import loading
 
-        self.feeds = {f"in{n}": x for n, x in enumerate(inputs) if x is not None}
+        self.feeds = {f"in{n}": before_a_gap(x) for n, x in enumerate(inputs) if x is not None}
         self.outputs = {"y": FLOAT, "workspace": UINT8}
         self.outputs |= {"moments": FLOAT} if name == "Layer" else {}
         names = ["" if x is None else f"in{n}" for n, x in enumerate(inputs)]
@@ -85,6 +88,21 @@ class Operator:
         return outputs
 
 
+def before_a_gap(x):
+    """Return a copy that ends where an unreadable page begins, so that reading on would crash."""
+    x = np.asarray(x, order="C")
+    if sys.platform != "linux" or not x.size:
+        return x
+    size = x.nbytes + -x.nbytes % mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert not ctypes.CDLL(None).mprotect(
+        ctypes.c_void_p(pages.ctypes.data + size), mmap.PAGESIZE, 0
+    )
+    copy = pages[size - x.nbytes : size].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
 def _type_of(x):
     return helper.np_dtype_to_tensor_dtype(x.dtype)
 
@@ -92,7 +110,6 @@ def _type_of(x):
 def layer(inputs, attributes, instructions, threads=2):
     """Return a `Layer`, whose inputs are named in lower case."""
     given = [inputs.get(name.lower()) for name in LayerInput.__members__]
-    given = [x if x is None else np.asarray(x, order="C") for x in given]
     return Operator("Layer", given, LAYER_ATTRIBUTES | attributes, instructions, threads)
 
 

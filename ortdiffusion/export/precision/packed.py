@@ -1,6 +1,7 @@
 """Weights as the CPU kernels read them, and the standard nodes that unpack them for other graphs.
 
-ONNX Runtime works those nodes out once, as it loads. The kernels map the weights from the file.
+ONNX Runtime works those nodes out once, as it loads, and holds each one's result until all are
+done. So they are few, though two transposes would be faster than one. The kernels need none.
 """
 
 import math
@@ -10,12 +11,13 @@ from typing import TypeAlias
 
 from ortdiffusion.export.layers import Matmul, Module
 from ortdiffusion.onnxgraph.builder import BFLOAT16, FLOAT, Weight, numpy_type
-from ortdiffusion.onnxgraph.layouts import STRIP, TAPS, TO_CHANNELS_FIRST, packed_shape, to_packed
+from ortdiffusion.onnxgraph.layouts import FROM_PACKED, STRIP, TAPS, packed_shape, to_packed
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]  # of parameters, by name
 
 # These run once for a prompt or a timestep, and read CLIP's outliers or the timestep's waves.
 _LEFT_IN_FP32 = re.compile(r"attn2\.to_[kv]\.|time_emb|add_embedding")
+_TO_MATRICES = (1, 2, 4, 0, 3)  # from the packed order to [taps, inputs, outputs]
 
 
 def stored_type(name: str, shape: Sequence[int]) -> int | None:
@@ -73,21 +75,24 @@ class PackedMatmul(Matmul):
 
     def as_kernel(self, packed: str, shape: Sequence[int]) -> str:
         """Unpack a convolution's weight to torch's layout."""
-        rows = self._unpacked(packed, shape, list(shape[2:]))
-        return self.op("Transpose", rows, perm=TO_CHANNELS_FIRST)
+        strips, _, steps, _, depth = self.graph.weights[packed].shape
+        return self._unpacked(
+            packed, FROM_PACKED, [strips * STRIP, steps * depth, *shape[2:]], shape
+        )
 
     def as_matrices(self, packed: str, shape: Sequence[int]) -> str:
         """Unpack a weight to [inputs, outputs], and a convolution's to that for each tap."""
-        taps = [math.prod(shape[2:])] if shape[2:] else []
-        rows = self._unpacked(packed, shape, taps)
-        return self.op("Transpose", rows, perm=[*range(1, 2 + len(taps)), 0])
+        strips, taps, steps, _, depth = self.graph.weights[packed].shape
+        first = [taps] if shape[2:] else []
+        padded = [*first, steps * depth, strips * STRIP]
+        return self._unpacked(packed, _TO_MATRICES, padded, [*first, shape[1], shape[0]])
 
-    def _unpacked(self, packed: str, shape: Sequence[int], taps: list[int]) -> str:
-        """Return [outputs, taps..., inputs]. ONNX Runtime is quick only at moving one axis."""
-        strips, _, steps, _, depth = self.graph.weights[packed].shape
-        padded, sides = [strips * STRIP, *taps, steps * depth], [shape[0], *taps, shape[1]]
-        rows = self.op("Reshape", self.op("Transpose", packed, perm=[0, 3, 1, 2, 4]), padded)
-        return rows if padded == sides else self.op("Slice", rows, [0] * len(sides), sides)
+    def _unpacked(
+        self, packed: str, order: Sequence[int], padded: list[int], shape: Sequence[int]
+    ) -> str:
+        values = self.op("Reshape", self.op("Transpose", packed, perm=order), padded)
+        is_whole = padded == list(shape)
+        return values if is_whole else self.op("Slice", values, [0] * len(shape), list(shape))
 
     def _as_floats(self, values: str) -> str:
         return values if self.graph.dtypes[values] == FLOAT else self.op("Cast", values, to=FLOAT)

@@ -20,7 +20,7 @@ from ortdiffusion.arrays import Array, Values
 from ortdiffusion.errors import InputError, about, check_choice
 from ortdiffusion.files import CACHE_VARIABLE, cache_root
 from ortdiffusion.manifest import is_qdq
-from ortdiffusion.onnxgraph import FOLDER_ENTRY, Edit, reading
+from ortdiffusion.onnxgraph import Edit, reading
 from ortdiffusion.onnxgraph.provider_edits import AlignKeys, UseContribOperators
 from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.adapters.branches import ADDED
@@ -125,12 +125,10 @@ class SessionFactory:
             edits += [AlignKeys()] * graph.has_oblong_masks
         if operators := self.provider.contrib_operators:
             edits.append(UseContribOperators(operators))
-        held: list[Any] = []  # until the session has opened
-        model = graph.changed(*edits, finish=self._last_change(graph, options, held)) or str(
-            graph.path
-        )
+        fuse = self._add_kernels(graph, options) if graph.has_kernels else None
+        model = graph.changed(*edits, finish=fuse) or str(graph.path)
         if isinstance(model, bytes):
-            entries[FOLDER_ENTRY] = str(graph.path.parent)
+            entries["session.model_external_initializers_file_folder_path"] = str(graph.path.parent)
         for dimension, size in graph.sizes.items():
             options.add_free_dimension_override_by_name(dimension, size)
         self.overrides.apply(options, entries)
@@ -139,23 +137,15 @@ class SessionFactory:
         settings |= extra_settings | self.overrides.provider_settings
         return open_session(model, self.provider, options, settings, disabled)
 
-    def _last_change(
-        self, graph: GraphFile, options: Any, held: list[Any]
-    ) -> Callable[[Any], None] | None:
-        """Return what makes a packed part's graph ready to load, with these options."""
-        if graph.has_kernels:
-            from ortdiffusion.runtime.kernels import fusion, loading
+    def _add_kernels(self, graph: GraphFile, options: Any) -> Callable[[Any], None]:
+        """Give the options the CPU kernels, and return the change that makes a graph call them."""
+        from ortdiffusion.runtime.kernels import fusion, loading
 
-            instructions = kernels.loaded().instructions
-            assert instructions is not None
-            loading.register(options, instructions)
-            threads = self.threads or os.cpu_count() or 1
-            return partial(fusion.fuse, threads=threads, is_vae=graph.is_vae)
-        if graph.part.is_packed and graph.has_convolutions and not self.provider.optimises:
-            from ortdiffusion.runtime.engine.unpacking import unpack_weights
-
-            return lambda file: held.extend(unpack_weights(file, options))
-        return None
+        instructions = kernels.loaded().instructions
+        assert instructions is not None
+        loading.register(options, instructions)
+        threads = self.threads or os.cpu_count() or 1
+        return partial(fusion.fuse, threads=threads, is_vae=graph.is_vae)
 
     def provider_options(self, graph: GraphFile) -> dict[str, str]:
         provider = self.provider

@@ -164,7 +164,7 @@ def test_the_graph_computes_what_calibration_assumed_and_never_saturates(kind, m
     actual = torch.from_numpy(run_graph(graph, x=x.numpy()))
     rounded = round_layer(kind, module.weight, module.bias, watch.ranges["0"])
     assert (rounded.weight[:, 0::2].int() + rounded.weight[:, 1::2]).abs().max() <= 128
-    simulated = rounded.simulate(channels_last(module, x))
+    simulated = rounded.simulate(module, channels_last(module, x))
     if matmul is CalibratedMatmul or not is_conv:  # the other doesn't round a convolution's output
         assert relative_error(channels_last(module, actual), simulated) < 5e-4
     assert relative_error(actual, expected) < 0.01

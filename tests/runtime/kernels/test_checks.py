@@ -3,11 +3,8 @@
 ORTDIFFUSION_FUZZ_SECONDS makes the fuzzing go on for that long, with further seeds.
 """
 
-import ctypes
 import itertools
-import mmap
 import os
-import sys
 import time
 
 import ml_dtypes
@@ -21,20 +18,6 @@ from tests.support import kernels as k
 NAMES = [name.lower() for name in LayerInput.__members__]
 NUMBERS = [0, 1, 2, 3, 5, 16, -1, -3, 31, 32, 2**31, 2**32 + 1, 2**62, 2**63 - 1, -(2**63)]
 TYPES = [np.float32, np.int8, np.uint8, np.int64, np.float16, np.float64, ml_dtypes.bfloat16, bool]
-
-
-def before_a_gap(x):
-    """Return a copy that ends where an unreadable page begins, so that reading on would crash."""
-    if sys.platform != "linux" or not x.size:
-        return x
-    size = x.nbytes + -x.nbytes % mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert not ctypes.CDLL(None).mprotect(
-        ctypes.c_void_p(pages.ctypes.data + size), mmap.PAGESIZE, 0
-    )
-    copy = pages[size - x.nbytes : size].view(x.dtype).reshape(x.shape)
-    copy[...] = x
-    return copy
 
 
 def damaged(rng, x):
@@ -84,22 +67,21 @@ def damaged_operator(rng, instructions):
             case _:
                 inputs[name] = damaged(rng, inputs[name])
     given = [inputs.get(name) for name in names]
-    given = [x if x is None else before_a_gap(np.asarray(x, order="C")) for x in given]
     return k.Operator("Layer" if is_layer else "Attention", given, attributes, instructions, 2)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_damaged_nodes_get_an_error_or_stay_within_their_tensors(instructions):
+def test_damaged_nodes_get_an_error_or_stay_within_their_tensors(fastest):
     end, refused = time.monotonic() + float(os.environ.get("ORTDIFFUSION_FUZZ_SECONDS", 0)), 0
-    for seed in itertools.takewhile(lambda n: n < 100 or time.monotonic() < end, itertools.count()):
-        operator = damaged_operator(np.random.default_rng(seed), instructions)
+    for seed in itertools.takewhile(lambda n: n < 300 or time.monotonic() < end, itertools.count()):
+        operator = damaged_operator(np.random.default_rng(seed), fastest)
         try:
             operator.run()
         except RuntimeError:
             refused += 1
         else:
             operator.run_guarded()
-    print(f"{instructions.name}: {refused} of {seed + 1} were refused")
+    print(f"{fastest.name}: {refused} of {seed + 1} were refused")
     assert 0.4 < refused / seed < 0.8
 
 
