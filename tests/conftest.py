@@ -159,10 +159,11 @@ def exported(tmp_path_factory):
     done = {}
 
     def get(source, **options):
+        options = {"provider": "cpu", "precision": "fp32"} | options  # `auto` depends on the CPU
         key = (source, *sorted(options.items()))
         if key not in done:
             folder = tmp_path_factory.mktemp("export") / Path(source).name
-            done[key] = export_model(source, folder, **{"provider": "cpu", **options})
+            done[key] = export_model(source, folder, **options)
         return done[key]
 
     return get

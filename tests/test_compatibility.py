@@ -125,6 +125,17 @@ def test_add_ons_of_format_5_draw_their_images_with_an_export_of_format_1(stored
     assert psnr(Image.open("large.png"), Image.open("hint-x4.png")) >= 70
 
 
+@pytest.mark.parametrize("flag", ["--kernels", "--no-kernels"])
+def test_packed_weights_of_format_6_draw_their_image_in_either_graph(cli, flag):
+    """Each graph and each CPU rounds int8 in its own way. Another seed scores under 30 dB."""
+    with tarfile.open(FIXTURES / "format-6.tar.xz") as archive:
+        archive.extractall(filter="data")
+    assert cli("info", "format-6", "--verify")[0] == 0
+    flags = ("--provider", "cpu", flag, "-o", "again.png")
+    assert cli("generate", "--from", "packed.png", *flags)[0] == 0
+    assert psnr(Image.open("again.png"), Image.open("packed.png")) >= 40
+
+
 def test_a_format_1_batch_resumes(stored, cli):
     before = snapshot(Path("batch/images")), results("batch")
     status, _, messages = cli("batch", "prompts.csv", "-o", "batch", "-m", "format-1")

@@ -7,7 +7,10 @@ import sys
 import pytest
 
 from ortdiffusion import doctor
+from ortdiffusion.onnxgraph.layouts import to_packed
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine import selection
+from tests.support.kernels import require_kernels
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +61,22 @@ def test_doctor_generates_and_a_provider_that_does_not_start_is_no_fault(cli, in
     assert ".../onnxruntime_ep_absent.py finds no card" in absent["cause"]
     assert f"onnxruntime {selection.onnxruntime().__version__}" in out
     assert "Jane" not in out and sys.prefix not in out
+
+
+def test_the_kernels_are_checked_against_plain_operators(monkeypatch):
+    instructions, findings = require_kernels(), doctor.Findings()
+    doctor._check_kernels(findings)
+    assert findings.details[0][1].startswith(f"ok with {instructions.name}: int8 off by ")
+    assert not findings.faults
+
+    from ortdiffusion.runtime.kernels import check
+
+    monkeypatch.setattr(check, "to_packed", lambda weight: to_packed(weight[:, ::-1]))
+    doctor._check_kernels(findings)
+    assert findings.faults == ["has wrong kernels"] and "--no-kernels" in findings.details[1][1]
+    monkeypatch.setattr(kernels, "loaded", lambda: kernels.Choice(None, "Numba isn't installed."))
+    doctor._check_kernels(findings)
+    assert findings.details[2][1].endswith("the plain graph. Numba isn't installed.")
 
 
 def test_each_fault_is_named_and_the_next_provider_is_still_checked(cli, install):

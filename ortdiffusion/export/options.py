@@ -48,7 +48,7 @@ class ExportOptions:
     """The options of one export, each within its own range."""
 
     precision: str = _main(
-        "auto, fp32, fp16 or int8; for all but SD and SDXL also bf16 or int4.", "auto"
+        "auto, fp32, fp16, bf16 or int8; for all but SD and SDXL also int4.", "auto"
     )
     force: bool = _main(
         f"Replace an existing export, or with {option('only')} one of its networks.", False

@@ -154,6 +154,11 @@ class Graph:
         self._constant_names: dict[object, str] = {}
 
     @property
+    def module(self) -> str:
+        """The module whose nodes are being written."""
+        return self._scope
+
+    @property
     def weight_bytes(self) -> int:
         return sum(weight.size for weight in self.weights.values())
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ortdiffusion.errors import OutOfMemoryError, size_text
 from ortdiffusion.manifest import PRECISIONS, Manifest, Part, is_qdq
-from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine.machine import MEMORY_VARIABLE, free_memory
 from ortdiffusion.runtime.engine.providers import Provider
+from ortdiffusion.runtime.engine.session_pool import SessionPool
 from ortdiffusion.runtime.model import Model
 from ortdiffusion.runtime.safety import distinct_checkers
 
@@ -42,10 +42,10 @@ def precision_that_fits(
 
 def check_each_fits(models: list[Model]) -> None:
     """Raise if the largest part doesn't fit in memory even alone."""
-    provider = models[0].pool.provider
-    free = free_memory(provider, with_swap=True, card=models[0].pool.card)
-    folder, part = max(_needed_parts(models).items(), key=lambda pair: _size([pair[1]], provider))
-    if free is None or (needed := _size([part], provider)) <= free:
+    pool, provider = models[0].pool, models[0].pool.provider
+    free = free_memory(provider, with_swap=True, card=pool.card)
+    folder, part = max(_needed_parts(models).items(), key=lambda pair: _size([pair[1]], pool))
+    if free is None or (needed := _size([part], pool)) <= free:
         return
 
     def size_in(precision: str) -> int:
@@ -65,7 +65,7 @@ def check_each_fits(models: list[Model]) -> None:
 def fit_together(models: list[Model], parts: Iterable[Part] | None = None) -> bool:
     """Return whether `parts`, by default all that an image needs, can be loaded at once."""
     pool, defaults = models[0].pool, models[0].recipe.defaults
-    needed = _size(_needed_parts(models).values() if parts is None else parts, pool.provider)
+    needed = _size(_needed_parts(models).values() if parts is None else parts, pool)
     needed += defaults.width * defaults.height * WORKING_BYTES_PER_PIXEL
     free = free_memory(pool.provider, card=pool.card)
     if free is None or needed <= free:
@@ -98,7 +98,7 @@ def has_room(
         free -= sum(map(_held, [models, *others]))
     parts = list(_needed_parts(models).values())
     parts += [part for manifest in add_ons for part in manifest.parts.values()]
-    return _size(parts, pool.provider) - _held(models) + pixels * WORKING_BYTES_PER_PIXEL <= free
+    return _size(parts, pool) - _held(models) + pixels * WORKING_BYTES_PER_PIXEL <= free
 
 
 def working_memory(model: Model, part: str, provider: Provider) -> int | None:
@@ -109,14 +109,14 @@ def working_memory(model: Model, part: str, provider: Provider) -> int | None:
     if os.environ.get(MEMORY_VARIABLE):  # which covers the weights too
         free -= _held([model])
     if model.folder / part not in model.pool.loaded_parts:
-        free -= _size([model.manifest.parts[part]], provider)
+        free -= _size([model.manifest.parts[part]], model.pool)
     return max(free, 0)
 
 
 def _held(models: list[Model]) -> int:
     """Return the bytes of these models' parts that are loaded."""
     pool, parts = models[0].pool, _all_parts(models)
-    return _size((parts[folder] for folder in parts.keys() & pool.loaded_parts), pool.provider)
+    return _size((parts[folder] for folder in parts.keys() & pool.loaded_parts), pool)
 
 
 def _all_parts(models: list[Model]) -> dict[Path, Part]:
@@ -129,11 +129,11 @@ def _needed_parts(models: list[Model]) -> dict[Path, Part]:
     return {model.folder / name: model.manifest.parts[name] for model, name in needed}
 
 
-def _size(parts: Iterable[Part], provider: Provider) -> int:
+def _size(parts: Iterable[Part], pool: SessionPool) -> int:
     def size(part: Part) -> int:
-        precision = part.precision
-        if part.is_packed and not (provider.name == "cpu" and kernels.available().instructions):
-            precision = part.needed_precision
-        return loaded_bytes(part.weight_bytes.get(precision, 0), precision, part.target, provider)
+        is_widened = part.is_packed and not pool.expects_kernels
+        precision = part.needed_precision if is_widened else part.precision
+        stored = part.weight_bytes.get(precision, 0)
+        return loaded_bytes(stored, precision, part.target, pool.provider)
 
     return sum(map(size, parts))

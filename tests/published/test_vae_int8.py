@@ -22,12 +22,16 @@ pytestmark = pytest.mark.study
 def test_the_worst_picture_is_within_the_bound(family):
     options = {"only": "vae_decoder", "precision": "int8", "validate": "none", "provider": "cpu"}
     folder = export_model(vae_folder(family), "out", **options)
-    part, model = Manifest.read(folder).parts["vae_decoder"], Inspector(folder, "cpu")
+    part = Manifest.read(folder).parts["vae_decoder"]
+    models = {"kernels": Inspector(folder, "cpu"), "plain": Inspector(folder, "cpu", kernels=False)}
     assert part.int8_share > 0.3
     for name in ("astronaut", "hubble_deep_field", "motorcycle_left", "page", "grey"):
         latents = stock_latents(family, name, 256, 192)
-        actual = model.run("vae_decoder", {"latent_sample": latents}, GRAPH_FILE)["sample"]
         expected = stock_decoded(family, latents)
-        error, likeness = relative_error(actual, expected), decibels(actual, expected)
-        print(f"{family}, {part.int8_share:.0%} int8, {name}: {error:.1%}, {likeness:.1f} dB")
-        assert likeness >= 40 and error <= HELD_OUT_BOUND
+        for graph, model in models.items():
+            actual = model.run("vae_decoder", {"latent_sample": latents}, GRAPH_FILE)["sample"]
+            error, likeness = relative_error(actual, expected), decibels(actual, expected)
+            print(
+                f"{family} {part.int8_share:.0%}, {graph}, {name}: {error:.1%}, {likeness:.1f} dB"
+            )
+            assert likeness >= 40 and error <= HELD_OUT_BOUND

@@ -100,7 +100,7 @@ def test_text_only_without_torch_then_uploaded_and_drawn_from_the_hub(hub, demo,
     script = f"{blocked}; from ortdiffusion.cli import main; main()"
     flags = ("pack", "demo", "-o", "pack", "--provider", "cpu", "--text-only")
     assert subprocess.check_output([sys.executable, "-c", script, *flags], text=True) == "pack\n"
-    assert read_json(Path("pack", MANIFEST_FILE))["format_version"] == 5
+    assert read_json(Path("pack", MANIFEST_FILE))["format_version"] == 6
     hub.repositories["me/dog"] = uploaded = Path("uploaded").absolute()
     uploaded.mkdir()
     client = [sys.executable, "-m", "huggingface_hub.cli.hf"]

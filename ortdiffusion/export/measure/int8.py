@@ -46,6 +46,7 @@ FALLBACK_ALLOWANCE = 1.5
 # 8-bit activations are too few if less than this much of the candidates' work can have them.
 LEAST_8_BIT_SHARE = 0.5
 _MARGIN = 0.9  # of a bound, to aim at
+_LAST_BF16_MARGIN = 0.7  # which two repairs reach
 _PROBE_COST = 8  # in plain calls: it rounds every weight, and runs each layer four times
 _SPACINGS = ("linspace", "trailing")  # a run for each: together, seven timesteps from 999 to 0
 _HELD_OUT_SPACING = "trailing"  # without timestep 0, which is ill-conditioned in fp32 too
@@ -78,11 +79,13 @@ class Selection:
         self.watch = Watch(self.module, self._kinds)
         self.held_out: list[list[Case]] = []  # the calls of runs that `watch` didn't see
         self._margin = _MARGIN
+        self._exact: set[str] = set()  # the modules that are in fp32, unless they are int8
 
     @property
     def scheme(self) -> Scheme:
         share = round(self._work(self._kinds) / self.watch.work.total(), 2)
-        return Scheme(self._kinds, self.watch.ranges, share, self._bits[0] if self._bits else None)
+        bits, exact = self._bits[0] if self._bits else None, self._exact - self._kinds.keys()
+        return Scheme(self._kinds, self.watch.ranges, share, bits, exact)
 
     @property
     def has_too_few_bits(self) -> bool:
@@ -105,6 +108,11 @@ class Selection:
 
     def demote(self, inputs: Tensors, error: float, bound: float) -> bool:
         """Move the worst layers on these inputs to floats. Return False if none was left."""
+        if not self._bits and (self._margin <= _LAST_BF16_MARGIN or not self._kinds):
+            everything = {name for name, _ in self.network.skeleton.named_modules()}
+            if self._exact != everything:  # bf16 may be at fault
+                self._exact = everything
+                return True
         if not self._kinds:
             return False
         errors = self._squared_errors(inputs)
@@ -148,6 +156,8 @@ class Selection:
             if (spent + errors[name]).max() < budget:
                 chosen[name], spent = self._kinds[name], spent + errors[name]
         self._kinds = chosen
+        # bf16 has about a fifth of int8's error, which for these is still much.
+        self._exact |= {name for name, error in errors.items() if error.max() > ERROR_BUDGET**2}
 
     def _squared_errors(
         self, inputs: Tensors, progress: ProgressLog | None = None, work: float = 1

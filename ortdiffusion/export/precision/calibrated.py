@@ -3,7 +3,7 @@
 import collections
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -228,6 +228,7 @@ class Scheme:
     ranges: dict[str, Ranges]
     share: float  # of the network's multiplications, attention's included
     activation_bits: int | None = None  # if it is written as QDQ
+    exact: Collection[str] = ()  # the modules that even bf16 would harm
 
 
 class SchemeMatmul(Matmul, ABC, Generic[Layer]):
@@ -272,6 +273,13 @@ class CalibratedMatmul(SchemeMatmul[Rounded], PackedMatmul):
 
     def round(self, kind: Kind, weight: Tensor, bias: Tensor | None, ranges: Ranges) -> Rounded:
         return round_layer(kind, weight, bias, ranges)
+
+    def type_of(self, name: str, shape: Sequence[int]) -> int | None:
+        dtype = super().type_of(name, shape)
+        return FLOAT if dtype and self.is_exact(name.partition(".weight")[0]) else dtype
+
+    def is_exact(self, layer: str) -> bool:
+        return self.scheme is not None and layer in self.scheme.exact
 
     def conv(self, module: Module, x: str, pads: list[int]) -> str | None:
         if self.kind_of(module) not in CONVOLUTIONS:

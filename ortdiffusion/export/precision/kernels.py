@@ -78,15 +78,17 @@ class KernelMatmul(CalibratedMatmul):
             )
 
     def can_upsample(self, module: Module) -> bool:
-        return self.type_of(self.parameters.name_of(module), module.weight.shape) == BFLOAT16
+        dtype = self.type_of(self.parameters.name_of(module), module.weight.shape)
+        return bool(self.kind_of(module)) or dtype == BFLOAT16
 
     def attention(
         self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
     ) -> str:
-        if bias is not None or self.graph.in_precise_scope:
+        module = self.graph.module
+        is_int8 = self.scheme is not None and module in self.scheme.kinds
+        if bias is not None or self.graph.in_precise_scope or self.is_exact(module):
             return super().attention(query, key, value, heads, width, bias)
         name = self.graph.fresh_name("attention")
-        is_int8 = self.scheme is not None and name.rpartition("/")[0] in self.scheme.kinds
         settings: dict[str, Any] = {"num_heads": heads, "format": INT8 if is_int8 else BFLOAT16}
         operands = (query, key, value)
         return self.op(

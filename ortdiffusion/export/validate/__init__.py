@@ -58,6 +58,8 @@ EXPECTED_PSNR = {"fp32": 50.0, "fp16": 25.0, "bf16": 20.0, "int8": 20.0, "int4":
 _FLAT_DEVIATION = 0.5  # of 255 levels
 # For the median call of each held-out run. They are few, so this leaves a margin to 4% for others.
 HELD_OUT_BOUND = 0.035
+# `auto` may take the CPU's bf16 for fp32, so it is held closer. A part beyond this becomes fp32.
+PACKED_BF16_BOUND = 0.035
 _KEEP_HINT = f"Nothing was published; {option('keep_failed', True)} keeps the files to inspect."
 _REMEDIES = {
     "fp32": f"{option('provider', 'cpu')} or {option('slim', False)}",
@@ -254,13 +256,16 @@ def _are_within_bounds(
     for part, error in errors.items():
         precision = plan.parts[part].precision
         case = next(case for case in reference.cases if case.part == part)
-        bound = ERROR_BOUNDS[precision]
+        is_packed_bf16 = precision == "bf16" and plan.parts[part].has_packed_bf16
+        bound = PACKED_BF16_BOUND if is_packed_bf16 else ERROR_BOUNDS[precision]
         if case.noisy:
             bound = min(bound, INT4_MARGIN * max(_output_errors(plan, case, case.noisy)))
         log.info("%s in %s: relative error %.1e (bound %.1e)", part, precision, error, bound)
         if error <= bound:
             continue
-        if int8.rewrite(case, error, bound):
+        if is_packed_bf16:
+            _write_in_fp32(plan, part, int8.staging.folder)
+        if is_packed_bf16 or int8.rewrite(case, error, bound):
             return False
         remedy = _REMEDIES.get(precision, option("precision", "fp32"))
         raise ExportError(
@@ -268,6 +273,14 @@ def _are_within_bounds(
             f"{bound:.1e}. Try {remedy}. {_KEEP_HINT}"
         )
     return True
+
+
+def _write_in_fp32(plan: Plan, name: str, folder: Path) -> None:
+    warn(f"bf16 isn't exact enough for the {name}, so it is written in fp32.", "precision")
+    plan.parts[name] = replace(plan.parts[name], precision="fp32")
+    shutil.rmtree(folder / name)
+    part = write_part(plan, plan.parts[name], folder, peaks={})
+    record_files(Manifest.read(folder), folder, {name: part}).write(folder)
 
 
 def _check_image(

@@ -92,7 +92,7 @@ class SessionPool:
         overrides: Overrides | None = None,
         allows_kernels: bool = True,
     ) -> None:
-        self.allows_kernels = allows_kernels
+        self._wants_kernels = allows_kernels and provider.name == "cpu"
         self.provider = provider
         self.low_memory = low_memory
         self.observer: Observer = None
@@ -106,9 +106,13 @@ class SessionPool:
         with _lock:
             _pools.add(self)  # so that exits and forks wait for its graphs
 
+    @property
+    def expects_kernels(self) -> bool:
+        return self._wants_kernels and kernels.available().instructions is not None
+
     def runs_kernels(self) -> bool:
         """Return whether graphs for the CPU kernels are taken. This compiles them if need be."""
-        if not (self.allows_kernels and self.provider.name == "cpu"):
+        if not self._wants_kernels:
             return False
         with self.graph_lock:
             return kernels.loaded().instructions is not None

@@ -51,7 +51,7 @@ def int8_layers(folder, part):
     return {t.name.partition(".weight")[0] for t in tensors if t.data_type == t.INT8 and t.dims}
 
 
-@pytest.mark.parametrize(("options", "least"), [({}, 35), ({"fast": True}, 30)])
+@pytest.mark.parametrize(("options", "least"), [({}, 42), ({"fast": True}, 30)])
 def test_the_demo_keeps_its_pictures(folder, options, least):
     images = draw_subjects(folder, **options)
     print(f"int8 {options}: {median_psnr(images):.1f} dB, {share_recognised(images):.0%} subjects")
@@ -64,7 +64,7 @@ def test_the_share_and_the_likeness_are_reported(folder, cli):
     precisions = [part.precision for part in manifest.parts.values()]
     assert precisions == ["fp32", "int8", "int8", "fp32"]
     assert manifest.providers == ["cpu", "openvino"]
-    assert 0.7 < (unet := manifest.parts["unet"]).int8_share < 0.9
+    assert 0.7 < (unet := manifest.parts["unet"]).int8_share < 1
     assert manifest.validation.image.psnr >= 35
     described = " ".join(cli("info", folder)[1].split())
     assert f"of the work, ort, opset 20, a usual call is off by {unet.int8_error:.1%}" in described

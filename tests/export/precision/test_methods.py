@@ -26,11 +26,12 @@ def test_naming_a_table_gives_a_network_its_precisions(small, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "offered"),
     [
-        ("ort", "fp32 or fp16 or int8"),
+        ("ort", "fp32 or fp16 or bf16 or int8"),
         ("portable", "fp32 or fp16 or int8"),
         ("cuda", "fp32 or fp16"),
     ],
 )
 def test_a_refusal_offers_what_the_target_can_have(small, target, offered):
-    with pytest.raises(InputError, match=rf"bf16.` doesn't apply.* Use {offered}\.$"):
-        export_model(small("sd15"), "out", precision="bf16", target=target, validate="none")
+    precision = "int4" if target == "ort" else "bf16"
+    with pytest.raises(InputError, match=rf"{precision}.` doesn't apply.* Use {offered}\.$"):
+        export_model(small("sd15"), "out", precision=precision, target=target, validate="none")

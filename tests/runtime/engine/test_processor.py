@@ -2,7 +2,20 @@
 
 import pytest
 
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine import machine
+from ortdiffusion.runtime.kernels.modes import INSTRUCTION_SETS
+
+
+@pytest.fixture(autouse=True)
+def without_kernels(monkeypatch):
+    monkeypatch.setattr(kernels, "available", lambda: kernels.Choice(None))
+
+
+def test_int8_suits_every_cpu_that_runs_the_kernels(monkeypatch):
+    monkeypatch.setattr(machine, "instruction_sets", lambda: ("AVX2",))
+    monkeypatch.setattr(kernels, "available", lambda: kernels.Choice(INSTRUCTION_SETS["avx2"]))
+    assert machine.suited_precision()[0] == "int8"
 
 
 @pytest.mark.parametrize(
