@@ -65,8 +65,8 @@ def compare_precisions(source: Path, fp32: Path, scratch: Path) -> None:
     expected, int8 = draw(fp32), exported("int8")
     show("int8", draw(int8), expected)
     show("int8 --fast", draw(int8, fast=True), expected)
-    if is_flow(fp32):
-        show("int4", draw(exported("int4")), expected)
+    other = "int4" if is_flow(fp32) else "bf16"
+    show(other, draw(exported(other)), expected)
     show("--guidance-end 0.6", draw(fp32, guidance_end=0.6), expected)
 
 

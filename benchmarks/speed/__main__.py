@@ -13,6 +13,7 @@ from benchmarks.speed.engines import ENGINES, Engine
 from benchmarks.speed.job import Job
 from benchmarks.speed.report import Figures, report
 from ortdiffusion.files import CACHE_VARIABLE
+from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine.machine import instruction_sets, processor_name
 from ortdiffusion.runtime.sampling.forecast import LEAST_STEPS
 
@@ -47,7 +48,7 @@ def compare(arguments: argparse.Namespace, job: Job) -> None:
     names = [
         name
         for name, engine in ENGINES.items()
-        if job.family in engine.families
+        if job.family in (*engine.families, *(engine.step_families if arguments.steps_only else ()))
         and engine.on_gpu == arguments.gpu
         and name in arguments.only
         and name not in arguments.without
@@ -58,6 +59,7 @@ def compare(arguments: argparse.Namespace, job: Job) -> None:
     for name in names:
         if ENGINES[name].prepare:
             measure([sys.executable, *child, "--prepare", name])
+    instructions = kernels.loaded().instructions  # compiled now, as the peers' models are
     rounds: dict[str, list[Figures]] = {name: [] for name in names}
     rates = []
     for number in range(arguments.rounds):
@@ -75,6 +77,7 @@ def compare(arguments: argparse.Namespace, job: Job) -> None:
     setup = {"model": job.source.name} | {name: getattr(arguments, name) for name in stated}
     setup |= {"decoder": job.decoder, "cpu": processor_name(), "cores": os.cpu_count()}
     setup |= {"instructions": instruction_sets(), "ceilings_gops": rates}
+    setup["kernels"] = instructions and instructions.name
     report(rounds, setup, arguments.output)
 
 

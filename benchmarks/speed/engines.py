@@ -19,20 +19,27 @@ class Engine:
     prepare: Callable[[Job], None] | None = None
     provider: str | None = None  # if it is ours
     on_gpu: bool = False
+    step_families: tuple[str, ...] = ()  # of which it runs only the steps
     is_fast: bool = False  # its steps differ, so a few can't stand for the rest
     is_slow: bool = False  # so far behind that a few steps always stand for the rest
 
 
 def _ours(
-    precision: str, bits: int, families: tuple[str, ...], provider: str = "cpu", fast: bool = False
+    precision: str,
+    bits: int,
+    families: tuple[str, ...],
+    provider: str = "cpu",
+    fast: bool = False,
+    kernels: bool = True,
 ) -> Engine:
-    opener = partial(ours.open_pipeline, precision, provider, fast)
+    opener = partial(ours.open_pipeline, precision, provider, fast, kernels)
     prepare = partial(ours.export, precision)
-    return Engine(opener, families, bits, prepare, provider, provider == "cuda", fast)
+    return Engine(opener, families, bits, prepare, provider, provider == "cuda", is_fast=fast)
 
 
 def _openvino(precision: str, bits: int) -> Engine:
-    return Engine(partial(intel.open_graphs, precision), _SD, bits, intel.convert)
+    opener, of_steps = partial(intel.open_graphs, precision), _UNETS if precision == "int8" else ()
+    return Engine(opener, _SD, bits, intel.convert, step_families=of_steps)
 
 
 _ON_GPU = partial(stock.open_pipeline, "float16", on_gpu=True)
@@ -43,9 +50,10 @@ ENGINES = {
     "ours-int8-fast": _ours("int8", 8, _SD, fast=True),
     "ours-int8": _ours("int8", 8, _ALL),
     "openvino-int8": _openvino("int8", 8),
+    "ours-int8-plain": _ours("int8", 8, _SD, kernels=False),
     "ours-int8-openvino": _ours("int8", 8, _SD, "openvino"),
-    "ours-int8-openvino-fast": _ours("int8", 8, _SD, "openvino", fast=True),
     "ours-fp32-openvino": _ours("fp32", 16, _SD, "openvino"),
+    "ours-bf16": _ours("bf16", 16, _UNETS),
     "openvino-bf16": _openvino("bf16", 16),
     "diffusers-bf16": Engine(partial(stock.open_pipeline, "bfloat16"), _ALL, 16),
     "ours-int4": _ours("int4", 4, _Z_IMAGE + _KLEIN),

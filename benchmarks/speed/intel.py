@@ -13,7 +13,8 @@ def convert(job: Job) -> None:
     import openvino
     import torch
 
-    if _path(job, job.decoder, "fp32").exists():
+    is_sdxl = job.family == "sdxl"
+    if (_path(job, "unet", "int8") if is_sdxl else _path(job, job.decoder, "fp32")).exists():
         return
     for name, (module, example) in graphs.networks(job).items():
         if not _path(job, name, "fp32").exists():
@@ -21,7 +22,8 @@ def convert(job: Job) -> None:
                 model = openvino.convert_model(module, example_input=example)
             if name in _QUANTISED:
                 _save(_quantised(model, example), _path(job, name, "int8"))
-            _save(model, _path(job, name, "fp32"))
+            if not is_sdxl:
+                _save(model, _path(job, name, "fp32"))
 
 
 def _quantised(model: Any, example: tuple[Any, ...]) -> Any:
@@ -64,6 +66,8 @@ def open_graphs(precision: str, job: Job) -> Draw:
             "text_encoder": [[job.rows, 77]],
             "unet": [[job.rows, *latents], [1], [job.rows, 77, -1]],
         }
+        if job.family == "sdxl":
+            shapes["unet"][2:] = [list(values.shape) for values in graphs.sdxl_conditions(job)]
         model.reshape(dict(enumerate(shapes.get(name, [[1, *latents]]))))
         compiled = core.compile_model(model, "CPU", config)
         return lambda inputs: compiled(inputs)[0]

@@ -31,8 +31,8 @@ def _folder(precision: str, job: Job) -> Path:
     return job.work / (f"{precision}-taesd" if job.taesd else precision)
 
 
-def open_pipeline(precision: str, provider: str, fast: bool, job: Job) -> Draw:
-    pipeline = Pipeline(_folder(precision, job), provider=provider)
+def open_pipeline(precision: str, provider: str, fast: bool, kernels: bool, job: Job) -> Draw:
+    pipeline = Pipeline(_folder(precision, job), provider=provider, kernels=kernels)
     parts = Manifest.read(_folder(precision, job)).parts
     shares = {f"{name}_int8_share": p.int8_share for name, p in parts.items() if p.int8_share}
     options: dict[str, Any] = {"width": job.side, "height": job.side, "guidance": job.guidance}

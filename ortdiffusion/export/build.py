@@ -15,7 +15,9 @@ from ortdiffusion.export.reference.in_torch import quiet_libraries
 from ortdiffusion.export.resources import check_resources, first_unmet, parts_read
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.validate import Int8Writer, check_vae_family, validate
+from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime.engine.providers import Provider
+from ortdiffusion.runtime.library import is_export
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +28,11 @@ def build_export(
     folder, scratch = staging.folder, staging.scratch
     with quiet_libraries():
         contents = read_contents(source, options)
-        plan = make_plan(source, contents, options, provider)
-        existing = parts.export_to_update(plan, staging.destination)
+        is_joined = options.only is not None and is_export(staging.destination)
+        existing = Manifest.read(staging.destination) if is_joined else None
+        plan = make_plan(source, contents, options, provider, existing)
+        if existing:
+            parts.check_part_fits(plan, existing, staging.destination.name)
         providers = parts.providers_with(plan, existing)
         plan = replace(plan, provider=options.provider_among(providers, provider))
         measure.check_saved_paths(plan, staging.destination)

@@ -18,14 +18,7 @@ from ortdiffusion.export.precision.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.targets import ORT, TARGETS, Target
-from ortdiffusion.manifest import (
-    VAE_DECODER,
-    Cfg,
-    Manifest,
-    Recipe,
-    StaticSizes,
-    computed_precision,
-)
+from ortdiffusion.manifest import Cfg, Manifest, Recipe, StaticSizes, computed_precision
 from ortdiffusion.messages import Message, option, warn
 from ortdiffusion.onnxgraph.builder import INT8, Graph
 from ortdiffusion.onnxgraph.files import PROTOBUF_LIMIT
@@ -107,9 +100,16 @@ class Plan:
 
 
 def make_plan(
-    source: Source, contents: Contents, options: ExportOptions, provider: Provider
+    source: Source,
+    contents: Contents,
+    options: ExportOptions,
+    provider: Provider,
+    existing: Manifest | None = None,
 ) -> Plan:
-    """Decide the export, and raise if it can't be written as the options ask."""
+    """Decide the export, and raise if it can't be written as the options ask.
+
+    `existing` is the export that a single part joins.
+    """
     target, denoiser = TARGETS[options.target], contents.denoiser
     # Stages and variants are further graphs, which read the part's one data file.
     shares_weights = options.external_data and options.save_onnx is None
@@ -127,7 +127,7 @@ def make_plan(
             has_stages=has_stages and network.has_stages,
             takes_adapters=network.takes_adapters and options.save_onnx is None,
         )
-    plan = at_precision(plan, _choose_precision(plan))
+    plan = at_precision(plan, _choose_precision(plan, existing))
     _check_options_apply(plan)
     for part in plan.parts.values():
         if plan.static:
@@ -149,7 +149,7 @@ def at_precision(plan: Plan, precision: str) -> Plan:
     for name, part in plan.parts.items():
         is_large_int4 = precision == "int4" and part.network.is_large  # whose fp32 might not fit
         fallback = "int8" if is_large_int4 else "fp32"
-        if precision == "int8" and part.has_packed_bf16 and part.name == VAE_DECODER:
+        if precision == "int8" and part.has_packed_bf16:  # such as TAESD
             fallback = "bf16"
         own = precision if precision in part.weight_bytes else fallback
         parts[name] = replace(part, precision=own)
@@ -323,7 +323,17 @@ def _unmeasured_graph(network: Network, method: Method) -> Graph:
     return network.build(Graph("unmeasured", 20, True), Sizes(), layers)
 
 
-def _choose_precision(plan: Plan) -> str:
+def _suits_bf16(plan: Plan, existing: Manifest | None) -> bool:
+    """Return whether `auto` takes the kernels' bf16. A lone graph is most often for other tools."""
+    if plan.options.only and not (existing and any(p.is_packed for p in existing.parts.values())):
+        return False
+    if not (any(part.has_packed_bf16 for part in plan.parts.values()) and runs_kernels(plan)):
+        return False
+    instructions = kernels.available().instructions
+    return instructions is not None and instructions.has_bf16
+
+
+def _choose_precision(plan: Plan, existing: Manifest | None) -> str:
     precision = plan.target.plain_precision(plan.options.precision, plan.provider)
     parts, is_add_on = plan.parts.values(), plan.contents.add_on is not None
     offered = {name for part in parts for name in part.weight_bytes}
@@ -331,9 +341,8 @@ def _choose_precision(plan: Plan) -> str:
         is_large = any(part.network.is_large for part in parts)
         if is_large and precision == "fp32" and not plan.target.is_standard:
             precision = "int8"
-        if precision == "fp32" and any(part.has_packed_bf16 for part in parts):
-            instructions = kernels.available().instructions if runs_kernels(plan) else None
-            precision = "bf16" if instructions and instructions.has_bf16 else precision
+        if precision == "fp32" and _suits_bf16(plan, existing):
+            precision = "bf16"
         if is_add_on and precision not in offered:
             precision = "fp32"
         log.info("Precision: %s (chosen for %s)", precision, plan.provider.name)

@@ -48,7 +48,6 @@ from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.onnxgraph.files import store_weights, write_graph
 from ortdiffusion.runtime.adapters.embeddings import write_bundle
 from ortdiffusion.runtime.engine.providers import providers_for
-from ortdiffusion.runtime.library import is_export
 
 log = logging.getLogger(__name__)
 
@@ -152,17 +151,15 @@ def record_files(manifest: Manifest, folder: Path, parts: dict[str, Part]) -> Ma
     return replace(manifest, parts=parts, files=files, providers=providers_for(parts.values()))
 
 
-def export_to_update(plan: Plan, destination: Path) -> Manifest | None:
-    """Return the export that `only` writes into, if there is one. Raise unless the part fits."""
-    if (part := plan.options.only) is None or not is_export(destination):
-        return None
-    existing, new = Manifest.read(destination), new_manifest(plan, {})
+def check_part_fits(plan: Plan, existing: Manifest, name: str) -> None:
+    """Raise unless the plan's only part fits the export of this name that it is to join."""
+    (part,), new = plan.parts, new_manifest(plan, {})
     network = plan.parts[part].network
     interface, is_optional = network.interface(), network.role in ("vae", "filter", "vision")
     if network.role == "filter" and existing.recipe:  # it sees only images, so it suits any model
         new = existing
     if existing.add_on:
-        fault = f"that is an add-on, the {existing.title} {destination.name}"
+        fault = f"that is an add-on, the {existing.title} {name}"
     elif existing.family and new.family and existing.family != new.family:
         fault = f"that is of the {existing.family} family, and this of {new.family}"
     elif existing.recipe and part not in existing.recipe.needs and not is_optional:
@@ -175,7 +172,7 @@ def export_to_update(plan: Plan, destination: Path) -> Manifest | None:
     elif not providers_with(plan, existing):
         fault = f"it runs on {', '.join(providers_of(plan))}, and the other graphs don't"
     else:
-        return existing
+        return
     raise InputError(
         f"This {part} doesn't fit the export that is there: {fault}. {OTHER_FOLDER}", field="only"
     )

@@ -108,14 +108,26 @@ def test_bf16_has_a_graph_for_cuda(exported, cuda_graphs_on):
         ("avx512-bf16", {}, "bf16"),
         ("avx512-vnni", {}, "fp32"),
         (None, {}, "fp32"),
+        ("avx512-bf16", {"only": "unet"}, "fp32"),
         ("avx512-bf16", {"target": "portable"}, "fp32"),
         ("avx512-bf16", {"external_data": False}, "fp32"),
     ],
 )
 def test_auto_takes_bf16_only_where_it_is_faster(small, monkeypatch, name, options, expected):
     monkeypatch.setattr(kernels, "available", lambda: kernels.Choice(INSTRUCTION_SETS.get(name)))
-    folder = export_model(small("sd15"), "out", only="unet", provider="cpu", **QUICK, **options)
+    folder = export_model(small("sd15"), "out", provider="cpu", **QUICK, **options)
     assert Manifest.read(folder).parts["unet"].precision == expected
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_single_part_follows_the_export_that_it_joins(small, exported, monkeypatch, precision):
+    shutil.copytree(exported(small("sd15"), precision=precision, **QUICK), "out")
+    choice = kernels.Choice(INSTRUCTION_SETS["avx512-bf16"])
+    monkeypatch.setattr(kernels, "available", lambda: choice)
+    folder = export_model(
+        small("sd15"), "out", only="vae_decoder", force=True, provider="cpu", **QUICK
+    )
+    assert Manifest.read(folder).parts["vae_decoder"].precision == precision
 
 
 def test_a_part_that_bf16_would_harm_is_written_in_fp32(small, caplog):
