@@ -34,7 +34,14 @@ from ortdiffusion.runtime.kernels.language import (
     write_float,
 )
 from ortdiffusion.runtime.kernels.modes import ATTENTION_BLOCK as _BLOCK
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, INT8, LANES, VECTOR_BYTES, Mode
+from ortdiffusion.runtime.kernels.modes import (
+    BFLOAT16,
+    INT8,
+    LANES,
+    PANEL_BYTES,
+    VECTOR_BYTES,
+    Mode,
+)
 from ortdiffusion.runtime.kernels.norms import LOG2_E, TINY
 from ortdiffusion.runtime.kernels.signatures import Output
 from ortdiffusion.runtime.kernels.vectors import (
@@ -47,6 +54,7 @@ from ortdiffusion.runtime.kernels.vectors import (
     load_column,
     load_tile,
     maximum,
+    minimum,
     store,
     store_tile,
     to_floats,
@@ -55,11 +63,10 @@ from ortdiffusion.runtime.kernels.vectors import (
     zeros,
 )
 
-_SAMPLES = 64  # tokens, whose mean stands for that of all
+_SAMPLES = 63  # tokens that stand for all. With 64 they could lie in one column of the image.
 _WEIGHT_LEVELS = 254  # in int8, which leaves room for `exp2`'s error
 _CACHED_BYTES = 1 << 19  # if all heads' keys and values take no more, a task does every head
 _ZERO = 128  # the level of a query's zero
-_LINE_BYTES = 4 * VECTOR_BYTES  # of a row of the widest tile
 
 
 @record
@@ -78,12 +85,22 @@ class Job:
     packed: Address
     head_bytes: int
     key_words: int  # [strips of 16 keys, steps of the depth, 16]
-    key_terms: (
-        int  # [strips, 3, 16]: the steps, what the queries' zero adds, and what their mean does
-    )
+    key_terms: int  # [strips, 3, 16]: the steps, and what the queries' zero and mean add
     value_words: int  # [blocks, strips of 16 channels, steps of the keys, 16]
     value_steps: int  # [blocks, channels]
     means: int  # [3, channels]: of the queries, keys and values
+
+
+@record
+class Part:
+    """Some queries of one head. All but its packed keys and values are in a thread's scratch."""
+
+    packed: Address
+    queries: Address  # [strips, steps of the depth, 16]
+    scales: Address  # [queries]
+    ones: Address  # a word, to sum the weights with
+    scores: Address  # [keys of a block, queries], and then their weights
+    sums: Address  # [channels, queries]
 
 
 @kernel
@@ -95,13 +112,15 @@ def _head_of(job: Job, tokens: Address, count: int, head: int) -> Address:
 
 @kernel
 def _write_mean(job: Job, tokens: Address, count: int, to: Address) -> None:
-    spacing = count // _SAMPLES | 1  # odd, or all might lie in one column of the image
-    samples, stride = pieces(count, spacing), 4 * job.heads * job.depth
+    """Write the median of three samples' means, which one huge token can't move."""
+    stride = 4 * job.heads * job.depth
     for channel in range(0, job.depth, LANES):
-        total = zeros(1, 1)
-        for sample in range(samples):
-            total += load(tokens + sample * spacing * stride + 4 * channel, job.depth - channel)
-        store(to + 4 * channel, LANES, total / samples)
+        a, b, c = zeros(1, 1), zeros(1, 1), zeros(1, 1)
+        for sample in range(_SAMPLES):
+            token = tokens + sample * count // _SAMPLES * stride
+            a, b, c = b, c, a + load(token + 4 * channel, job.depth - channel)
+        median = maximum(minimum(a, b), minimum(maximum(a, b), c))
+        store(to + 4 * channel, LANES, median * (3 / _SAMPLES))
 
 
 @kernel
@@ -113,10 +132,8 @@ def _centre(
     for row in range(round_up(len(rows), LANES)):
         x = zeros(1, 1)
         if row < len(rows):
-            x = (
-                load(tokens + (rows.start + row) * stride + 4 * channel, job.depth - channel)
-                - middle
-            )
+            token = tokens + (rows.start + row) * stride
+            x = load(token + 4 * channel, job.depth - channel) - middle
         store(to + row * VECTOR_BYTES, LANES, x)
 
 
@@ -149,35 +166,23 @@ def _round(mode: Mode, x: Address, rows: int, zero: int, to: Address) -> Tile:
 
 
 @kernel
-def _pack_task(mode: Mode, job: Job, head: int, scratch: Address) -> None:
-    """Pack one head's keys and values."""
-    own, count, channels = (
-        job.packed + head * job.head_bytes,
-        job.key_count,
-        round_up(job.depth, LANES),
-    )
-    keys, values = _head_of(job, job.keys, count, head), _head_of(job, job.values, count, head)
-    query_mean, rows = own + job.means, round_up(job.depth, 4)
-    key_mean, value_mean = query_mean + 4 * channels, query_mean + 8 * channels
-    _write_mean(job, _head_of(job, job.queries, job.query_count, head), job.query_count, query_mean)
-    _write_mean(job, keys, count, key_mean)
-    _write_mean(job, values, count, value_mean)
-    poison, signed = zeros(1, 1), plain(0)
-    zero_words = scratch + max(channels, _BLOCK) * VECTOR_BYTES
+def _pack_keys(mode: Mode, job: Job, keys: Address, own: Address, scratch: Address) -> float:
+    """Pack one head's keys. Return 0, or NaN if one of them isn't finite."""
+    count, rows, channels = job.key_count, round_up(job.depth, 4), round_up(job.depth, LANES)
+    query_mean, key_mean, poison = own + job.means, own + job.means + 4 * channels, zeros(1, 1)
+    zero_words = scratch + channels * VECTOR_BYTES
     store_tile(zero_words, VECTOR_BYTES, to_words(mode, zeros(4, 1) + _ZERO))
     for key in range(0, count, LANES):
         _as_lanes(job, keys, range(key, min(key + LANES, count)), key_mean, scratch)
         words = own + job.key_words + key // LANES * (rows // mode.depth) * VECTOR_BYTES
-        steps = _round(mode, scratch, rows, signed, words)
+        steps = _round(mode, scratch, rows, plain(0), words)
         from_mean, from_zero = zeros(1, 1), zeros(1, 1)
         for channel in range(job.depth):
-            from_mean += load(scratch + channel * VECTOR_BYTES, LANES) * read_float(
-                query_mean + 4 * channel
-            )
+            mean = read_float(query_mean + 4 * channel)
+            from_mean += load(scratch + channel * VECTOR_BYTES, LANES) * mean
         for step in range(rows // 4 if mode.is_int8 else 0):
-            from_zero = dot(
-                mode.for_layers, from_zero, zero_words, 0, words + step * VECTOR_BYTES, 0
-            )
+            levels = words + step * VECTOR_BYTES
+            from_zero = dot(mode.for_layers, from_zero, zero_words, 0, levels, 0)
         terms = own + job.key_terms + 12 * key
         store(terms, LANES, steps)
         store(terms + VECTOR_BYTES, LANES, 0 - to_floats(mode, from_zero) * steps)
@@ -185,40 +190,44 @@ def _pack_task(mode: Mode, job: Job, head: int, scratch: Address) -> None:
         for lane in range(count - key, LANES):
             write_float(terms + 2 * VECTOR_BYTES + 4 * lane, -math.inf)
         poison += steps * 0
+    total: float = lane_sum(poison)
+    return total
+
+
+@kernel
+def _pack_task(mode: Mode, job: Job, head: int, scratch: Address) -> None:
+    """Pack one head's keys and values."""
+    own, count = job.packed + head * job.head_bytes, job.key_count
+    keys, values = _head_of(job, job.keys, count, head), _head_of(job, job.values, count, head)
+    channels, means = round_up(job.depth, LANES), own + job.means
+    value_mean = means + 8 * channels
+    _write_mean(job, _head_of(job, job.queries, job.query_count, head), job.query_count, means)
+    _write_mean(job, keys, count, means + 4 * channels)
+    _write_mean(job, values, count, value_mean)
+    poison = _pack_keys(mode, job, keys, own, scratch)
     for first in range(0, count, _BLOCK):
         block = range(first, min(first + _BLOCK, count))
         for channel in range(0, channels, LANES):
             _centre(job, values, block, value_mean, channel, scratch)
             place = first // _BLOCK * channels + channel
             words = own + job.value_words + 4 * place * (_BLOCK // mode.depth)
-            steps = _round(mode, scratch, round_up(len(block), 4), signed, words)
+            steps = _round(mode, scratch, round_up(len(block), 4), plain(0), words)
             store(own + job.value_steps + 4 * place, LANES, steps)
-    for channel in range(0, channels, LANES):  # a key that isn't finite spoils every output
-        store(
-            value_mean + 4 * channel,
-            LANES,
-            load(value_mean + 4 * channel, LANES) + lane_sum(poison),
-        )
+    for at in range(value_mean, value_mean + 4 * channels, VECTOR_BYTES):
+        store(at, LANES, load(at, LANES) + poison)  # a key that isn't finite spoils every output
 
 
 @kernel
-def _score(
-    mode: Mode, job: Job, own: Address, keys: range, queries: Address, scales: Address, to: Address
-) -> Tile:
+def _score(mode: Mode, job: Job, part: Part, keys: range) -> Tile:
     """Write a block's scores, in base 2, and return each query's largest."""
-    steps, line = round_up(job.depth, 4) // mode.depth, zeros(1, mode.strips)
-    like, peaks, all_words, all_terms = (
-        zeros(4, mode.strips),
-        line - math.inf,
-        own + job.key_words,
-        own + job.key_terms,
-    )
+    steps, line_bytes = round_up(job.depth, 4) // mode.depth, mode.strips * VECTOR_BYTES
+    like, line = zeros(4, mode.strips), zeros(1, mode.strips)
+    all_words, all_terms = part.packed + job.key_words, part.packed + job.key_terms
+    queries, scales, scores, peaks = part.queries, part.scales, part.scores, line - math.inf
     for key in range(keys.start, keys.stop, 4):
         strip, lane, tile = key >> 4, 4 * (key & 15), like
-        words, terms = (
-            all_words + strip * steps * VECTOR_BYTES + lane,
-            all_terms + 3 * strip * VECTOR_BYTES + lane,
-        )
+        words = all_words + strip * steps * VECTOR_BYTES + lane
+        terms = all_terms + 3 * strip * VECTOR_BYTES + lane
         for step in range(steps):
             at = step * VECTOR_BYTES
             tile = dot(mode, tile, words, at, queries + at, steps * VECTOR_BYTES)
@@ -226,90 +235,106 @@ def _score(
         if mode.is_int8:
             tile = tile * load_column(like, terms, 0) + load_column(like, terms, VECTOR_BYTES)
         tile = tile * load_tile(line, scales, 0) + load_column(like, terms, 2 * VECTOR_BYTES)
-        store_tile(
-            to + (key - keys.start) * mode.strips * VECTOR_BYTES, mode.strips * VECTOR_BYTES, tile
-        )
+        store_tile(scores + (key - keys.start) * line_bytes, line_bytes, tile)
         peaks = maximum(column_maxima(tile), peaks)
     return peaks
 
 
 @kernel
+def _weigh(mode: Mode, part: Part, count: int, peaks: Tile) -> Tile:
+    """Replace a block's scores by weights relative to these peaks, and return their sums."""
+    scores, line_bytes = part.scores, mode.strips * VECTOR_BYTES
+    for key in range(0, count, 4):
+        tile = load_tile(zeros(4, mode.strips), scores + key * line_bytes, line_bytes) - peaks
+        weights = exp2(mode, tile, 2, _WEIGHT_LEVELS) if mode.is_int8 else exp2(mode, tile, 3)
+        store_tile(scores + key // mode.depth * line_bytes, line_bytes, to_words(mode, weights))
+    totals = zeros(1, mode.strips)
+    for step in range(round_up(count, 4) // mode.depth):
+        totals = dot(mode, totals, part.ones, 0, scores + step * line_bytes, VECTOR_BYTES)
+    return to_floats(mode, totals)
+
+
+@kernel
+def _add_values(mode: Mode, job: Job, part: Part, keys: range, kept: Tile, added: Tile) -> None:
+    """Set the sums to `sums * kept + weights @ values * added`."""
+    like, line_bytes = zeros(4, mode.strips), mode.strips * VECTOR_BYTES
+    place = keys.start // _BLOCK * round_up(job.depth, LANES)
+    all_words = part.packed + job.value_words
+    value_steps = part.packed + job.value_steps + 4 * place
+    weights, sums, steps = part.scores, part.sums, round_up(len(keys), 4) // mode.depth
+    for channel in range(0, job.depth, 4):
+        strip = all_words + 4 * (place + (channel & -LANES)) * (_BLOCK // mode.depth)
+        words, tile, at = strip + 4 * (channel & 15), like, sums + channel * line_bytes
+        for step in range(steps):
+            line = weights + step * line_bytes
+            tile = dot(mode, tile, words, step * VECTOR_BYTES, line, VECTOR_BYTES)
+        tile = to_floats(mode, tile) * load_column(like, value_steps, 4 * channel)
+        store_tile(at, line_bytes, tile * added + load_tile(like, at, line_bytes) * kept)
+
+
+@kernel
+def _pack_queries(mode: Mode, job: Job, part: Part, tokens: Address, own: range) -> None:
+    rows = round_up(job.depth, 4)
+    for strip in range(mode.strips):
+        start = min(own.start + strip * LANES, own.stop - 1)
+        queries = range(start, min(start + LANES, own.stop))
+        _as_lanes(job, tokens, queries, part.packed + job.means, part.sums)
+        words = part.queries + strip * (rows // mode.depth) * VECTOR_BYTES
+        steps = _round(mode, part.sums, rows, plain(_ZERO), words)
+        store(part.scales + strip * VECTOR_BYTES, LANES, steps * (LOG2_E / sqrt(job.depth)))
+
+
+@kernel
+def _write_outputs(mode: Mode, job: Job, part: Part, y: Address, own: range) -> None:
+    """Write the sums times the scales, with a row for each query again."""
+    depth, stride, line_bytes = job.depth, 4 * job.heads * job.depth, mode.strips * VECTOR_BYTES
+    means, square = part.packed + job.means + 8 * round_up(depth, LANES), part.scores
+    for start in range(own.start, own.stop, LANES):
+        at = 4 * (start - own.start)
+        for channel in range(0, depth, LANES):
+            sums = load_tile(zeros(16, 1), part.sums + channel * line_bytes + at, line_bytes)
+            store_tile(square, VECTOR_BYTES, transposed(sums * load(part.scales + at, LANES)))
+            mean = load(means + 4 * channel, LANES)
+            for row in range(min(LANES, own.stop - start)):
+                values = load(square + row * VECTOR_BYTES, LANES) + mean
+                store(y + (start + row) * stride + 4 * channel, depth - channel, values)
+
+
+@kernel
 def _attend(mode: Mode, job: Job, head: int, first: int, scratch: Address) -> None:
     """Write one head's outputs for as many queries as a tile is wide."""
-    width, line_bytes = mode.strips * LANES, mode.strips * VECTOR_BYTES
-    own, depth = job.packed + head * job.head_bytes, job.depth
-    channels, rows, last = (
-        round_up(depth, LANES),
-        round_up(depth, 4),
-        min(first + width, job.query_count),
-    )
-    scales, ones, scores = scratch, scratch + _LINE_BYTES, scratch + 2 * _LINE_BYTES
-    sums = scores + _BLOCK * line_bytes
-    queries = sums + channels * line_bytes
+    width, line_bytes, line = mode.strips * LANES, mode.strips * VECTOR_BYTES, zeros(1, mode.strips)
+    channels, own = round_up(job.depth, LANES), range(first, min(first + width, job.query_count))
+    part: Part = new(Part)
+    part.packed, part.scales = job.packed + head * job.head_bytes, scratch
+    part.ones, part.scores = scratch + PANEL_BYTES, scratch + 2 * PANEL_BYTES
+    part.sums = part.scores + _BLOCK * line_bytes
+    part.queries = part.sums + channels * line_bytes
     tokens = _head_of(job, job.queries, job.query_count, head)
-    for strip in range(mode.strips):
-        start = min(first + strip * LANES, last - 1)
-        _as_lanes(job, tokens, range(start, min(start + LANES, last)), own + job.means, sums)
-        words = queries + strip * (rows // mode.depth) * VECTOR_BYTES
-        steps = _round(mode, sums, rows, plain(_ZERO), words)
-        store(scales + strip * VECTOR_BYTES, LANES, steps * (LOG2_E / sqrt(depth)))
-    line, like = zeros(1, mode.strips), zeros(4, mode.strips)
-    store_tile(ones, VECTOR_BYTES, to_words(mode, zeros(4, 1) + 1))
+    _pack_queries(mode, job, part, tokens, own)
+    store_tile(part.ones, VECTOR_BYTES, to_words(mode, zeros(4, 1) + 1))
     for channel in range(channels):
-        store_tile(sums + channel * line_bytes, 0, line)
+        store_tile(part.sums + channel * line_bytes, 0, line)
 
-    y, stride = _head_of(job, job.y, job.query_count, head), 4 * job.heads * depth
-    share = pieces(width, pieces(job.key_count, _BLOCK))
-    peaks, totals = line - math.inf, line
-    for start in range(0, job.key_count, _BLOCK):
+    y, stride = _head_of(job, job.y, job.query_count, head), 4 * job.heads * job.depth
+    blocks, peaks, totals = pieces(job.key_count, _BLOCK), line - math.inf, line
+    share = pieces(width, blocks)
+    for block in range(blocks):
         # One head's tokens lie too far apart for the CPU to foresee them.
-        for row in range(start // _BLOCK * share, min((start // _BLOCK + 1) * share, width)):
-            for offset in range(0, 4 * depth + VECTOR_BYTES - 4, VECTOR_BYTES):
-                prefetch(tokens + (first + job.threads * width + row) * stride + offset)
-                prefetch(y + (first + row) * stride + offset)
-        keys = range(start, min(start + _BLOCK, job.key_count))
-        block_peaks, block_totals = _score(mode, job, own, keys, queries, scales, scores), line
-        count = round_up(len(keys), 4) // mode.depth
-        # The weights take the scores' place. They are relative to the block's own largest score.
-        for key in range(0, len(keys), 4):
-            tile = load_tile(like, scores + key * line_bytes, line_bytes) - block_peaks
-            weights = exp2(mode, tile, 2, _WEIGHT_LEVELS) if mode.is_int8 else exp2(mode, tile, 3)
-            store_tile(scores + key // mode.depth * line_bytes, line_bytes, to_words(mode, weights))
-        for step in range(count):
-            block_totals = dot(
-                mode, block_totals, ones, 0, scores + step * line_bytes, VECTOR_BYTES
-            )
+        for row in range(first + block * share, first + min((block + 1) * share, width)):
+            for offset in range(0, 4 * job.depth + VECTOR_BYTES - 4, VECTOR_BYTES):
+                prefetch(tokens + (row + job.threads * width) * stride + offset)
+                prefetch(y + row * stride + offset)
+        keys = range(block * _BLOCK, min((block + 1) * _BLOCK, job.key_count))
+        block_peaks = _score(mode, job, part, keys)
+        block_totals = _weigh(mode, part, len(keys), block_peaks)
         new_peaks = maximum(block_peaks, peaks)
         kept, added = exp2(mode, peaks - new_peaks, 5), exp2(mode, block_peaks - new_peaks, 5)
-        peaks, totals = new_peaks, totals * kept + to_floats(mode, block_totals) * added
-        place = start // _BLOCK * channels
-        all_words, value_steps = own + job.value_words, own + job.value_steps + 4 * place
-        for channel in range(0, rows, 4):
-            words = all_words + 4 * (
-                (place + (channel & -LANES)) * (_BLOCK // mode.depth) + (channel & 15)
-            )
-            tile = like
-            for step in range(count):
-                tile = dot(
-                    mode, tile, words, step * VECTOR_BYTES, scores + step * line_bytes, VECTOR_BYTES
-                )
-            tile = to_floats(mode, tile) * load_column(like, value_steps, 4 * channel)
-            at = sums + channel * line_bytes
-            store_tile(at, line_bytes, tile * added + load_tile(like, at, line_bytes) * kept)
-
-    store_tile(scales, 0, 1 / totals + load_tile(line, scales, 0) * 0)
-    for start in range(first, last, LANES):
-        for channel in range(0, depth, LANES):
-            square = load_tile(
-                zeros(16, 1), sums + channel * line_bytes + 4 * (start - first), line_bytes
-            )
-            store_tile(
-                scores, VECTOR_BYTES, transposed(square * load(scales + 4 * (start - first), LANES))
-            )
-            mean = load(own + job.means + 8 * channels + 4 * channel, LANES)
-            for row in range(min(LANES, last - start)):
-                values = load(scores + row * VECTOR_BYTES, LANES) + mean
-                store(y + (start + row) * stride + 4 * channel, depth - channel, values)
+        peaks, totals = new_peaks, totals * kept + block_totals * added
+        _add_values(mode, job, part, keys, kept, added)
+    poison = load_tile(line, part.scales, 0) * 0  # NaN for a query that isn't finite
+    store_tile(part.scales, 0, 1 / totals + poison)
+    _write_outputs(mode, job, part, y, own)
 
 
 @kernel
@@ -327,13 +352,11 @@ def _run(mode: Mode, call: Call, job: Job, images: int) -> None:
     job.value_steps = job.value_words + words
     job.means = job.value_steps + 4 * keys // _BLOCK * channels
     job.head_bytes, heads = job.means + 12 * channels, images * job.heads
-    job.packed = workspace(call, heads * job.head_bytes, (2 + _BLOCK + 2 * channels) * _LINE_BYTES)
+    job.packed = workspace(call, heads * job.head_bytes, (2 + _BLOCK + 2 * channels) * PANEL_BYTES)
     in_parallel(call, worker(mode, _pack_task, job), job, heads)
     job.task_heads = job.heads if job.heads * job.head_bytes <= _CACHED_BYTES else 1
-    job.threads, tasks = (
-        call.threads,
-        heads // job.task_heads * pieces(job.query_count, mode.strips * LANES),
-    )
+    job.threads = call.threads
+    tasks = heads // job.task_heads * pieces(job.query_count, mode.strips * LANES)
     in_parallel(call, worker(mode, _attend_task, job), job, tasks)
 
 

@@ -45,17 +45,14 @@ from ortdiffusion.runtime.kernels.signatures import MOST_RESERVED, LayerInput, O
 _LARGEST_KERNEL = 31
 _LEAST_TASKS = 96  # of a product, if it has enough panels, so that threads finish together
 _TASK_VALUES = 1 << 15  # that are rounded in one task
-_CACHED_WEIGHT_BYTES, _CACHED_VALUES = 1 << 19, 40_000
+_CACHED_WEIGHT_BYTES, _CACHED_VALUES = 1 << 19, 40_000  # which fit in the second cache together
 _TILE_HEIGHTS = 30  # a multiple of each
 
 
 @kernel
 def _read_map(call: Call, map: Map, x: Tensor, moments: Tensor) -> None:
-    map.address, map.channels, map.pixels = (
-        x.address,
-        x.channels,
-        x.size // (x.shape[0] * x.channels),
-    )
+    map.address, map.channels = x.address, x.channels
+    map.pixels = x.size // (x.shape[0] * x.channels)
     map.moments, map.slots = moments.address, moments.shape[1]
     fits = moments.rank == 3 and moments.shape[0] == x.shape[0]
     fits = fits and moments.channels == 1 + 2 * x.channels
@@ -84,10 +81,15 @@ def _read_source(call: Call, source: Source, x: Tensor) -> None:
 
 
 @kernel
+def _depth(job: Product) -> int:
+    return 4 if job.format == INT8 else 2 if job.format == BFLOAT16 else 1
+
+
+@kernel
 def _read_weights(call: Call, job: Product, weights: Weights, index: int) -> None:
     """Read a weight, and the bias, steps and sums that follow it among the inputs."""
     weight, outputs, taps = tensor(call, index), job.y.channels, job.kernel**2
-    depth = 4 if job.format == INT8 else 2 if job.format == BFLOAT16 else 1
+    depth = _depth(job)
     job.steps, strips = pieces(job.source.channels, depth), pieces(outputs, LANES)
     fits = weight.dtype == job.format and weight.shape == (strips, taps, job.steps, LANES, depth)
     require(call, weight.size == 0 or fits, text("The weight doesn't fit the input and outputs."))
@@ -118,18 +120,21 @@ def _read_geometry(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
         require(call, fits, text("Only a padded 3 x 3 convolution in bf16 or int8 upsamples."))
         if call.status == 0:
             job.height, job.width = read_int(sides.address), read_int(sides.address + 8)
-        fits = (
-            2 * height - 1 <= job.height <= 2 * height and 2 * width - 1 <= job.width <= 2 * width
-        )
+        fits = 0 <= 2 * height - job.height <= 1 and 0 <= 2 * width - job.width <= 1
         require(call, fits, text("An upsampled side must be twice the input's, or one less."))
     require(call, job.height > 0 and job.width > 0, text("The map is smaller than the kernel."))
     job.y.pixels = job.height * job.width
 
 
 @kernel
+def _images_of(addend: Tensor) -> int:
+    return addend.shape[0] if addend.rank > 1 else 1
+
+
+@kernel
 def _read_addend(call: Call, job: Product, addend: Addend, values: Tensor, rank: int) -> None:
     if values.size:
-        images = values.shape[0] if values.rank > 1 else 1
+        images = _images_of(values)
         pixels = values.size // (images * values.channels)
         fits = values.channels == job.y.channels and (values.rank != 2 or rank == 2)
         fits = fits and (images == 1 or images == job.images)
@@ -143,22 +148,18 @@ def _read_addend(call: Call, job: Product, addend: Addend, values: Tensor, rank:
 @kernel
 def _read_product(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
     job.y.channels, job.has_relu = integer(call, text("channels")), integer(call, text("relu"))
-    fits = job.format == INT8 or job.format == BFLOAT16 or job.format == FLOAT
+    fits = job.format in (INT8, BFLOAT16, FLOAT)
     require(call, fits and job.y.channels > 0, text("The weight's type or outputs are impossible."))
     _read_geometry(call, job, x, sides)
     _read_weights(call, job, job.weights, plain(LayerInput.WEIGHT))
     _read_weights(call, job, job.gate, plain(LayerInput.GATE_WEIGHT))
     balanced = job.source.channels * (job.format == INT8)
     job.source.balance = vector(call, plain(LayerInput.BALANCE), balanced)
-    addend, addend2 = (
-        floats(call, plain(LayerInput.ADDEND)),
-        floats(call, plain(LayerInput.ADDEND2)),
-    )
+    addend = floats(call, plain(LayerInput.ADDEND))
+    addend2 = floats(call, plain(LayerInput.ADDEND2))
     job.images = x.shape[0]
     if job.images == 1:  # one row of latents may meet two of prompts
-        job.images = max(
-            addend.shape[0] * (addend.rank > 1), addend2.shape[0] * (addend2.rank > 1), 1
-        )
+        job.images = max(_images_of(addend), _images_of(addend2))
     _read_addend(call, job, job.addend, addend, x.rank)
     _read_addend(call, job, job.addend2, addend2, x.rank)
     keeps_moments = integer(call, text("keeps_moments")) != 0
@@ -187,7 +188,8 @@ def _divide(call: Call, job: Product, upsamples: bool) -> None:
 
 
 @kernel
-def _allocate(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) -> None:
+def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) -> None:
+    """Allocate the outputs and the workspace, and work out a group norm's affine."""
     source, y = job.source, job.y
     sides = (job.height, job.width) if x.rank == 4 else (y.pixels, y.channels)
     shape = (job.images, y.channels if x.rank == 2 else sides[0], sides[1], y.channels)
@@ -196,9 +198,7 @@ def _allocate(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) 
     y.moments = output(call, plain(Output.MOMENTS), plain(3), shape)
 
     if job.format:
-        size = (
-            1 if job.format == INT8 else mode.bf16.step_bytes // 2 if job.format == BFLOAT16 else 4
-        )
+        size = mode.bf16.step_bytes // 2 if job.format == BFLOAT16 else 4 // _depth(job)
         source.row_bytes = norms.HEADER_BYTES + size * round_up(source.channels, PANEL)
     rows = 1 + (0 if job.rounds_own else source.images * source.pixels)  # the first is padding
     slots = pieces(source.pixels, norms.MOMENT_PIXELS) if source.groups else 0
@@ -218,11 +218,21 @@ def _allocate(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) 
         write_int(shared + at, 0)
     for slot in range(job.images * y.slots):  # blocks may leave an image's last slots empty
         write_float(y.moments + 4 * slot * (1 + 2 * y.channels), 0)
+    _prepare_norm(mode, call, source, shared + moments, slots)
+
+
+@kernel
+def _prepare_norm(mode: Mode, call: Call, source: Source, moments: Address, slots: int) -> None:
+    """Work out a group norm's affine, after measuring each map that came without its moments."""
+    if not source.groups:
+        return
     for map in (source.first, source.second):
-        if source.groups and map.channels and not map.moments:
-            map.moments, map.slots = shared + moments, slots
+        if map.channels and not map.moments:
+            map.moments, map.slots = moments, slots
             moments += 4 * source.images * slots * (1 + 2 * map.channels)
             in_parallel(call, worker(mode, norms.measure_task, map), map, source.images * slots)
+    tasks = source.images * source.groups
+    in_parallel(call, worker(mode, norms.affine_task, source), source, tasks)
 
 
 @kernel
@@ -242,10 +252,7 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
         job.images, job.height, job.width = x.shape[0], x.shape[1], x.shape[2]
         job.y.channels, job.y.pixels = source.channels, source.pixels
     if call.status == 0:
-        _allocate(mode, call, job, x, sides.size != 0)
-    if source.groups:
-        tasks = source.images * source.groups
-        in_parallel(call, worker(mode, norms.affine_task, source), source, tasks)
+        _prepare(mode, call, job, x, sides.size != 0)
 
     if job.format == INT8:
         rounding = worker(mode.int8, norms.round_task, source)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import logging
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,7 +28,6 @@ from ortdiffusion.runtime.kernels.signatures import (
     OPERATOR_FIELDS,
     OPERATORS,
 )
-from ortdiffusion.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -86,10 +86,9 @@ def _machine(instructions: InstructionSet) -> llvm.TargetMachine:
 
 def _object_file(instructions: InstructionSet) -> bytes:
     """Return the compiled code. Numba's own cache would miss a change in a kernel's other files."""
-    key = hashlib.sha256(
-        f"{__version__} {llvmlite.__version__} {llvm.get_process_triple()}".encode()
-    )
-    for source in sorted(Path(__file__).parent.glob("*.py")):  # a frozen app has none
+    key = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
+    # A frozen app has its sources in its executable.
+    for source in sorted(Path(__file__).parent.glob("*.py")) or [Path(sys.executable)]:
         key.update(source.read_bytes())
     name = f"kernels/{instructions.name}-{key.hexdigest()[:32]}"
     with suppress(OSError, RuntimeError):  # the latter if there is no home folder
@@ -127,9 +126,7 @@ def _operator(name: str, engine: Any) -> int:
     fields = {field: engine.get_function_address(field) for field in (*ANSWERS, "CreateKernelV2")}
     fields |= {"version": API_VERSION, "KernelComputeV2": engine.get_function_address(name)}
     fields["KernelDestroy"] = _api()["ReleaseKernelInfo"]  # a node's only state is its attributes
-    return _words(
-        [*(fields.get(f, 0) for f in OPERATOR_FIELDS), *map(answers.__getitem__, ANSWERS)]
-    )
+    return _words([fields.get(f, 0) for f in OPERATOR_FIELDS] + [answers[f] for f in ANSWERS])
 
 
 @functools.cache

@@ -133,9 +133,7 @@ def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: 
     x, x_share = sums.x, pieces(sums.x_lines * mode.strips, pieces(steps, chunk))
     for tap in range(sums.taps):
         table, first = sums.tables + tap * TABLE_BYTES, 0
-        levels = weights.sums + 4 * (
-            (sums.first_tap + tap) * pieces(outputs, LANES) * LANES + output
-        )
+        levels = weights.sums + 4 * ((sums.first_tap + tap) * round_up(outputs, LANES) + output)
         while first < steps:
             count = min(chunk, steps - first)
             own = strips + (sums.first_tap + tap) * steps * VECTOR_BYTES

@@ -1,5 +1,6 @@
 """An export on the kernels, with no torch: the demo in int8, as format 6 stored it."""
 
+import ctypes
 import importlib.util
 import os
 import shutil
@@ -121,18 +122,16 @@ def test_a_step_can_be_cancelled_between_its_nodes(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sleeps through the C library")
 def test_nodes_run_while_another_thread_holds_the_interpreter_lock(fastest):
-    import ctypes
-
     tokens = k.noise(np.random.default_rng(0), 3, 1, 2048, 64)
     operator = k.attention(*tokens, 1, INT8, fastest, threads=1)
-    y = np.zeros_like(tokens[0])
-    binding = operator.binding(operator.run() | {"y": y})
+    outputs = operator.run() | {"y": np.zeros_like(tokens[0])}
+    binding = operator.binding(outputs)
     thread = threading.Thread(target=operator.session.run_with_iobinding, args=[binding])
     interval, sleep_with_lock = sys.getswitchinterval(), ctypes.PyDLL(None).usleep
     sys.setswitchinterval(1000)  # so the lock changes hands only when that thread gives it up
     try:
         thread.start()
-        end, last = time.monotonic() + 20, memoryview(y[0, -1])
+        end, last = time.monotonic() + 20, memoryview(outputs["y"][0, -1])
         while not last[-1] and time.monotonic() < end:
             sleep_with_lock(1000)
         assert last[-1]

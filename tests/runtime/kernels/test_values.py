@@ -97,10 +97,10 @@ def test_attention_matches_numpy(instructions, format):
 def test_attention_with_outliers_and_zeros(instructions, format):
     rng = np.random.default_rng(0)
     q, key, v = noise(rng, 3, 1, 333, 48)
-    q[0, 5], q[0, 6] = 0, 1000 * key[0, 300]  # which attend to all keys, and to one
+    q[0, 5], q[0, 0] = 0, 1000 * key[0, 300]  # which attend to all keys, and to one
     y = k.attention(q, key, v, 2, format, instructions).run_guarded()["y"]
     expected = k.attended(q, key, v, 2)
-    assert relative_error(y[0, 6], v[0, 300]) < ATTENTION_BOUNDS[format]
+    assert relative_error(y[0, 0], v[0, 300]) < ATTENTION_BOUNDS[format]
     assert np.abs(y - expected).max() < 0.3
     assert (
         not k.attention(*np.zeros((3, 1, 70, 8), np.float32), 2, format, instructions)
