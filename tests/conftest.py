@@ -116,12 +116,26 @@ def demo_copy(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def small(tmp_path_factory):
+def auto_without_bf16():
+    """`auto` chooses as on a CPU without bf16, so that no test depends on the one that it has.
+
+    This gives the function that it replaces.
+    """
+    pytest.importorskip("diffusers")
+    from ortdiffusion.export import plan
+
+    with pytest.MonkeyPatch.context() as patch:
+        usual = plan._suits_bf16
+        patch.setattr(plan, "_suits_bf16", lambda *arguments: False)
+        yield usual
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory, auto_without_bf16):
     """small(name): a small checkpoint with random weights, laid out like the published one.
 
     A function that writes one into a folder serves as a name too.
     """
-    pytest.importorskip("diffusers")
     from tests.support.checkpoints import write_small
 
     root = tmp_path_factory.mktemp("checkpoints")
@@ -151,19 +165,17 @@ def z_image(small):
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
+def exported(tmp_path_factory, auto_without_bf16):
     """exported(source, **options): an export that tests share, and so must leave as it is."""
-    pytest.importorskip("diffusers")
     from ortdiffusion.export import export_model
 
     done = {}
 
     def get(source, **options):
-        options = {"provider": "cpu", "precision": "fp32"} | options  # `auto` depends on the CPU
         key = (source, *sorted(options.items()))
         if key not in done:
             folder = tmp_path_factory.mktemp("export") / Path(source).name
-            done[key] = export_model(source, folder, **options)
+            done[key] = export_model(source, folder, **{"provider": "cpu", **options})
         return done[key]
 
     return get

@@ -25,6 +25,11 @@ def slim_each_graph_once():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def on_any_cpu(auto_without_bf16):
+    """Every export here, whichever fixtures its test takes."""
+
+
 @pytest.fixture
 def cuda_graphs_on(monkeypatch):
     """cuda_graphs_on(provider): that provider's name. It now runs the graphs written for CUDA."""

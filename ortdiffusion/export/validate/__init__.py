@@ -1,7 +1,6 @@
 """Validating an export: that its VAE suits it, each graph against torch, and then an image."""
 
 import logging
-import math
 import shutil
 import statistics
 from collections.abc import Mapping
@@ -99,8 +98,8 @@ class Int8Writer:
             if worst <= HELD_OUT_BOUND or not selection.demote(case.inputs, worst, HELD_OUT_BOUND):
                 break
             log.info("Writing %s again, with more in floats: it is %.1f%% off", name, 100 * worst)
-        best = min(error for error, _ in medians)
-        expected = math.sqrt(best * worst)  # the least factor from any run
+        errors = [error for error, _ in medians]
+        best, expected = min(errors), statistics.median(errors)
         log.info(
             f"{name}: {scheme.share:.0%} of the work is int8, and {selection.kept_in_floats} "
             f"sensitive layers stay in floats. Expect a call to be off by about {expected:.1%} "

@@ -88,7 +88,7 @@ def test_a_file_from_the_hub_is_exported_and_validated(tensors, hub, cli):
         cli("export", "me/controls/control_shuffle.pth", "--provider", "cpu", "--no-slim")[0] == 0
     )
     manifest = Manifest.read(Path("models/control_shuffle"))
-    assert (manifest.format_version, manifest.kind, manifest.family) == (5, "controlnet", "sd")
+    assert (manifest.format_version, manifest.kind, manifest.family) == (6, "controlnet", "sd")
     assert manifest.add_on.skips_negative
     assert manifest.validation.graph_errors.keys() == {"hint_encoder", "controlnet"}
     assert max(manifest.validation.graph_errors.values()) < 1e-4

@@ -251,7 +251,9 @@ def test_conflicts_are_refused(z_image, options, message):
 def test_its_flags_and_other_families_do_not_mix(z_image, small):
     with pytest.raises(InputError, match="`patch_size` has no effect on a model of the sd family"):
         export_model(small("sd15"), "out", patch_size=2)
-    with pytest.raises(InputError, match=r"int4.` doesn't apply.* Use fp32 or fp16 or int8"):
+    with pytest.raises(
+        InputError, match=r"int4.` doesn't apply.* Use fp32 or fp16 or bf16 or int8"
+    ):
         export_model(small("sd15"), "out", precision="int4")
     with pytest.raises(ModelError, match="4 latent channels"):
         export_model(z_image, "out", vae=small("sd15") / "vae")

@@ -59,13 +59,13 @@ def test_the_median_call_of_every_run_is_within_4_percent_as_predicted(pipes, mo
         assert predicted / 2 <= measured <= predicted * 2
 
 
-def test_pictures_have_a_median_of_35_db(pipes):
+def test_pictures_have_a_median_of_42_db(pipes):
     likeness = [
         psnr(*(pipe.generate(prompt, seed=seed, steps=20, guidance=3).image for pipe in pipes))
         for seed, prompt in enumerate(PROMPTS * 3)
     ]
     print(f"{np.median(likeness):.1f} dB, at worst {min(likeness):.1f}")
-    assert np.median(likeness) >= 35
+    assert np.median(likeness) >= 42
 
 
 def test_openvino_draws_the_same_pictures_with_int8_kernels(pipes):

@@ -8,7 +8,7 @@ import torch
 from diffusers.models.attention_processor import Attention
 
 from ortdiffusion import Pipeline
-from ortdiffusion.export import export_model
+from ortdiffusion.export import export_model, plan
 from ortdiffusion.export.precision.kernels import simulate_attention
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import kernels
@@ -29,6 +29,11 @@ BF16_ERROR = 0.01  # of the latents after those steps
 @pytest.fixture(autouse=True)
 def instructions():
     return require_kernels()
+
+
+@pytest.fixture
+def real_auto(auto_without_bf16, monkeypatch):
+    monkeypatch.setattr(plan, "_suits_bf16", auto_without_bf16)
 
 
 def latents(folder, kernels=True, **options):
@@ -113,14 +118,18 @@ def test_bf16_has_a_graph_for_cuda(exported, cuda_graphs_on):
         ("avx512-bf16", {"external_data": False}, "fp32"),
     ],
 )
-def test_auto_takes_bf16_only_where_it_is_faster(small, monkeypatch, name, options, expected):
+def test_auto_takes_bf16_only_where_it_is_faster(
+    small, real_auto, monkeypatch, name, options, expected
+):
     monkeypatch.setattr(kernels, "available", lambda: kernels.Choice(INSTRUCTION_SETS.get(name)))
     folder = export_model(small("sd15"), "out", provider="cpu", **QUICK, **options)
     assert Manifest.read(folder).parts["unet"].precision == expected
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_single_part_follows_the_export_that_it_joins(small, exported, monkeypatch, precision):
+def test_a_single_part_follows_the_export_that_it_joins(
+    small, exported, real_auto, monkeypatch, precision
+):
     shutil.copytree(exported(small("sd15"), precision=precision, **QUICK), "out")
     choice = kernels.Choice(INSTRUCTION_SETS["avx512-bf16"])
     monkeypatch.setattr(kernels, "available", lambda: choice)
