@@ -51,7 +51,7 @@ def export_and_delete(source, *arguments):
 
 
 def export_exactly(configs):
-    stages = export(configs)
+    stages = export(configs, "--precision", "fp32")
     validation = Manifest.read(Path("models", configs.name)).validation
     assert max(validation.graph_errors.values()) <= 1e-4
     assert validation.image.latent_error <= 1e-4
@@ -92,7 +92,7 @@ def test_one_int8_call_is_within_4_percent(model_configs):
     build = [sys.executable, "-m", "tests.support.checkpoints", model_configs / "sd15", source]
     subprocess.run(build, check=True, cwd=ROOT)
     options = ("--provider", "cpu", "--validate", "none")
-    run("export", source, "-o", "fp32", *options)
+    run("export", source, "-o", "fp32", "--precision", "fp32", *options)
     assert (
         run("export", source, "-o", "int8", "--precision", "int8", *options)["write"].private_gb
         < 2.5
