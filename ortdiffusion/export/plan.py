@@ -299,13 +299,14 @@ def _weight_bytes(plan: Plan, part: str) -> dict[str, int]:
     )
     # The kernels serve Stable Diffusion. A transformer's bf16 is for CUDA, and so is that target.
     can_pack = not plan.target.for_cuda and not any(n.is_large for n in contents.networks.values())
-    sizes = {
-        precision: _size(network, method)
-        for precision, method in _methods(network, plan.target).items()
-        if (
-            can_calibrate if method.measuring == "calibration" else can_pack or not method.is_packed
-        )
-    }
+
+    def applies(method: Method) -> bool:
+        if method.measuring == "calibration":
+            return can_calibrate
+        return can_pack or not method.is_packed
+
+    methods = _methods(network, plan.target).items()
+    sizes = {precision: _size(network, method) for precision, method in methods if applies(method)}
     return {precision: size for precision, size in sizes.items() if size}
 
 

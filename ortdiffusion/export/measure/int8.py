@@ -42,7 +42,7 @@ T = TypeVar("T")
 ERROR_BUDGET = 0.033  # for a call, relative to its output
 # The standard graph rounds more coarsely than the CPU kernels. Where they are what runs, it may be
 # off by this many times the budget.
-FALLBACK_ALLOWANCE = 1.5
+_FALLBACK_ALLOWANCE = 1.5
 # 8-bit activations are too few if less than this much of the candidates' work can have them.
 LEAST_8_BIT_SHARE = 0.5
 _MARGIN = 0.9  # of a bound, to aim at
@@ -140,14 +140,13 @@ class Selection:
             return [simulate_attention(module, x).sub_(y), torch.zeros(())]
         weight, bias, ranges = module.weight, module.bias, self.watch.ranges[name]
         if self._bits:
-            return [
-                qdq.round_layer(self._bits[0], weight, bias, ranges).simulate(module, x).sub_(y)
-            ]
+            simulated = qdq.round_layer(self._bits[0], weight, bias, ranges).simulate(module, x)
+            return [simulated.sub_(y)]
         rounded = calibrated.round_layer(self._kinds[name], weight, bias, ranges)
         standard = rounded.simulate(module, x).sub_(y)
         if not self._on_kernels:
             return [standard]
-        return [rounded.simulate_kernels(module, x).sub_(y), standard.div_(FALLBACK_ALLOWANCE)]
+        return [rounded.simulate_kernels(module, x).sub_(y), standard.div_(_FALLBACK_ALLOWANCE)]
 
     def _keep_within(self, errors: dict[str, torch.Tensor], budget: float) -> None:
         """Spend the budget on the layers that give the most work for their error."""

@@ -19,6 +19,7 @@ from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers import Matmul, Module, ModuleWeights
 from ortdiffusion.export.precision import calibrated
 from ortdiffusion.export.precision.calibrated import LEVELS, TINY
+from ortdiffusion.export.precision.int8_layers import token_steps
 from ortdiffusion.export.precision.qdq import dequantised
 from ortdiffusion.onnxgraph import CONTRIB_DOMAIN
 from ortdiffusion.onnxgraph.builder import BFLOAT16, FLOAT, FLOAT16, INT8, UINT8, Weight, numpy_type
@@ -292,7 +293,7 @@ class RotatedInt8Matmul(ReducedMatmul):
             rows = op("Pad", op("Reshape", rows, [-1, inputs]), [0, 0, 0, padded - inputs])
         groups = op("MatMul", op("Reshape", rows, [-1, _GROUP]), _HADAMARD)
         rows = op("Reshape", groups, [-1, padded])
-        steps = calibrated.token_steps(self.graph, rows, 1)
+        steps = token_steps(self.graph, rows, 1)
         flat_steps = op("Reshape", steps, [-1])
         zeros = op("Expand", _ZERO, self.graph.shape(flat_steps))
         return op("QuantizeLinear", rows, flat_steps, zeros, axis=0, dtype=UINT8), steps

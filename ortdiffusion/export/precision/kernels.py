@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ortdiffusion.export.layers import Module
-from ortdiffusion.export.precision.calibrated import CONVOLUTIONS, LEVELS, TINY, CalibratedMatmul
+from ortdiffusion.export.precision.calibrated import CONVOLUTIONS, LEVELS, TINY
+from ortdiffusion.export.precision.int8_layers import CalibratedMatmul
 from ortdiffusion.onnxgraph import KERNELS_DOMAIN
 from ortdiffusion.onnxgraph.builder import BFLOAT16, INT8
 from ortdiffusion.runtime.kernels.modes import ATTENTION_BLOCK, INSTRUCTION_SETS, Mode

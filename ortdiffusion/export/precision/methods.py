@@ -8,7 +8,8 @@ from typing import Literal, TypeAlias
 
 from ortdiffusion.export.layers import Matmul, Module
 from ortdiffusion.export.precision import converted
-from ortdiffusion.export.precision.calibrated import CalibratedMatmul, candidates
+from ortdiffusion.export.precision.calibrated import candidates
+from ortdiffusion.export.precision.int8_layers import CalibratedMatmul
 from ortdiffusion.export.precision.kernels import KernelMatmul
 from ortdiffusion.export.precision.packed import PackedMatmul, Shapes, packed_bytes
 from ortdiffusion.export.precision.qdq import QdqMatmul, UnfusedMatmul

@@ -15,6 +15,7 @@ from torch import Tensor
 from ortdiffusion.export.layers import Module
 from ortdiffusion.export.precision import calibrated
 from ortdiffusion.export.precision.calibrated import TINY, Kind, Ranges
+from ortdiffusion.export.precision.int8_layers import CalibratedMatmul, SchemeMatmul
 from ortdiffusion.onnxgraph.builder import FLOAT, INT8, UINT8, UINT16, Graph
 
 # By the activations' bits.
@@ -101,7 +102,7 @@ def dequantised(graph: Graph, levels: str, steps: str, axis: int) -> str:
     return graph.op("DequantizeLinear", levels, steps, zeros, axis=axis, dtype=FLOAT)
 
 
-class QdqMatmul(calibrated.SchemeMatmul[QdqLayer]):
+class QdqMatmul(SchemeMatmul[QdqLayer]):
     """A writer of the scheme's layers as QDQ. Without a scheme it writes all that could be."""
 
     @property
@@ -167,7 +168,7 @@ class QdqMatmul(calibrated.SchemeMatmul[QdqLayer]):
         return is_wide and inputs % 2 == 0 and not self.graph.in_precise_scope
 
 
-class UnfusedMatmul(calibrated.CalibratedMatmul):
+class UnfusedMatmul(CalibratedMatmul):
     """The calibrated layers in standard operators, over the same weights, for OpenVINO.
 
     Unlike in `QdqMatmul`, scales are still found at run time. Only the step of 1 is fixed.

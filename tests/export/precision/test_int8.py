@@ -15,12 +15,12 @@ from ortdiffusion.export.layers import Layers
 from ortdiffusion.export.measure import int8
 from ortdiffusion.export.precision import calibrated
 from ortdiffusion.export.precision.calibrated import (
-    CalibratedMatmul,
     Scheme,
     Watch,
     channels_last,
     round_layer,
 )
+from ortdiffusion.export.precision.int8_layers import CalibratedMatmul
 from ortdiffusion.export.precision.qdq import UnfusedMatmul
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.onnxgraph.builder import Graph
