@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ortdiffusion.onnxgraph import CONTRIB_DOMAIN, FLOAT
 from ortdiffusion.onnxgraph.wiring import attributes_of
 
@@ -41,6 +43,19 @@ class UseContribOperators:
                 del node.attribute[:]
             if not node.attribute:
                 node.domain = CONTRIB_DOMAIN
+
+
+@dataclass(frozen=True)
+class LookUpBf16:
+    """Widens bf16 weights through a table of all their values. OpenVINO takes no node in bf16."""
+
+    def apply(self, editor: "GraphEditor") -> None:
+        op, table = editor.added.op, (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+        for name, tensor in editor.initializers.items():
+            if tensor.data_type == tensor.BFLOAT16:
+                tensor.data_type = tensor.UINT16
+                with editor.rewriting(name) as bits:
+                    op("Gather", table, op("Cast", bits, to=tensor.INT32), name=name)
 
 
 def _padded(editor: "GraphEditor", key: str, value: str, bias: str) -> dict[str, str]:

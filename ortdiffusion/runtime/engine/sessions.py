@@ -21,7 +21,7 @@ from ortdiffusion.errors import InputError, about, check_choice
 from ortdiffusion.files import CACHE_VARIABLE, cache_root
 from ortdiffusion.manifest import is_qdq
 from ortdiffusion.onnxgraph import Edit, reading
-from ortdiffusion.onnxgraph.provider_edits import AlignKeys, UseContribOperators
+from ortdiffusion.onnxgraph.provider_edits import AlignKeys, LookUpBf16, UseContribOperators
 from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.adapters.branches import ADDED
 from ortdiffusion.runtime.engine import binding
@@ -123,6 +123,8 @@ class SessionFactory:
             # A Split into unequal parts copies four tables to the card at every run.
             disabled = ["GatherSliceToSplitFusion"]
             edits += [AlignKeys()] * graph.has_oblong_masks
+        if self.provider.optimises and graph.part.is_packed:  # ONNX Runtime then folds nothing
+            edits.append(LookUpBf16())
         if operators := self.provider.contrib_operators:
             edits.append(UseContribOperators(operators))
         fuse = self._add_kernels(graph, options) if graph.has_kernels else None

@@ -7,7 +7,7 @@ import pytest
 import torch
 from diffusers.models.attention_processor import Attention
 
-from ortdiffusion import Pipeline
+from ortdiffusion import Pipeline, Request
 from ortdiffusion.export import export_model, plan
 from ortdiffusion.export.precision.kernels import simulate_attention
 from ortdiffusion.manifest import Manifest
@@ -16,9 +16,10 @@ from ortdiffusion.runtime.engine.providers import providers_for
 from ortdiffusion.runtime.kernels.modes import INSTRUCTION_SETS, INT8
 from tests.support import controlnets, ip_adapters, lycoris
 from tests.support.checkpoints import edit_tensors
+from tests.support.environments import draw_on
 from tests.support.kernels import attention, require_kernels
-from tests.support.measures import draw_subjects, median_psnr, relative_error
-from tests.support.paths import DEMO_SOURCE
+from tests.support.measures import draw_subjects, median_psnr, psnr, relative_error
+from tests.support.paths import DEMO_SOURCE, SUNSET
 from tests.support.pictures import photo
 
 QUICK = {"slim": False, "validate": "none"}
@@ -97,6 +98,12 @@ def test_bf16_runs_wherever_fp32_does(exported, webgpu, demo):
     with Pipeline(folder, provider=webgpu) as pipe:
         actual = pipe.generate("Draw a dog", **SMALL)
     assert relative_error(actual.latents, demo.generate(actual.request).latents) < BF16_ERROR
+
+
+def test_bf16_runs_on_openvino_with_a_lora(exported, demo):
+    request = {"prompt": "Draw a dog", "seed": 0, "steps": 4, "lora": str(SUNSET)}
+    (image,), _ = draw_on("openvino", exported(DEMO_SOURCE, precision="bf16"), [request])
+    assert psnr(image, demo.generate(Request(**request)).image) >= 35
 
 
 def test_bf16_has_a_graph_for_cuda(exported, cuda_graphs_on):
