@@ -62,7 +62,7 @@ def test_the_demo_keeps_its_pictures(folder, options, least):
 def test_the_share_and_the_likeness_are_reported(folder, cli):
     manifest = Manifest.read(folder)
     precisions = [part.precision for part in manifest.parts.values()]
-    assert precisions == ["fp32", "int8", "int8", "fp32"]
+    assert precisions == ["fp32", "int8", "int8", "bf16"]
     assert manifest.providers == ["cpu", "openvino"]
     assert 0.7 < (unet := manifest.parts["unet"]).int8_share < 1
     assert manifest.validation.image.psnr >= 35
