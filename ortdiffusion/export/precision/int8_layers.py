@@ -226,7 +226,7 @@ class CalibratedMatmul(SchemeMatmul[Rounded], PackedMatmul):
     def _levels(
         self, module: Module, suffix: str, shape: tuple[int, ...], rows: slice
     ) -> tuple[str, str]:
-        """Declare these outputs' packed levels, and each tap's sum of them, for the kernels."""
+        """Declare the packed levels of the outputs in `rows`, and each tap's sum of them."""
         name = self.piece(module, f"weight{suffix}", shape, lambda r: r.weight[rows], INT8)
         strips, taps, *_ = self.graph.weights[self.pack(name, self.graph.weights[name])].shape
 

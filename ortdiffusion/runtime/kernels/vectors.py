@@ -442,7 +442,7 @@ def _registers(b: Any, mode: Mode, vector: _Value) -> list[_Value]:
 
 
 def _finish_first(b: Any, mode: Mode, vectors: list[_Value]) -> None:
-    """Have these computed before any later load. LLVM would do all loads first, and then spill."""
+    """Make LLVM compute `vectors` before any later load, or it would load first and spill."""
     if mode.instructions.register_lanes:
         values = [register for vector in vectors for register in _registers(b, mode, vector)]
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])

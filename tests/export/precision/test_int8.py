@@ -64,7 +64,7 @@ def test_the_share_and_the_likeness_are_reported(folder, cli):
     precisions = [part.precision for part in manifest.parts.values()]
     assert precisions == ["fp32", "int8", "int8", "bf16"]
     assert manifest.providers == ["cpu", "openvino"]
-    assert 0.7 < (unet := manifest.parts["unet"]).int8_share < 1
+    assert 0.9 < (unet := manifest.parts["unet"]).int8_share < 1
     assert manifest.validation.image.psnr >= 35
     described = " ".join(cli("info", folder)[1].split())
     assert f"of the work, ort, opset 20, a usual call is off by {unet.int8_error:.1%}" in described
