@@ -166,6 +166,19 @@ def convolved(x, weight, stride=1, before=0, after=0):
     return np.tensordot(windows[:, ::stride, ::stride], weight, ([3, 4, 5], [1, 2, 3]))
 
 
+def convolved_by_winograd(x, weight, before, after, pixel_format):
+    """Return F(2 x 2, 3 x 3) from its matrices, with each transform rounded as the kernels do."""
+    b = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
+    g = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
+    a = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
+    padded = np.pad(x, [(0, 0), (before, after + 1), (before, after + 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (4, 4), (1, 2))[:, ::2, ::2]
+    pixels, weights = rounded(b @ windows @ b.T, pixel_format), rounded(g @ weight @ g.T, BFLOAT16)
+    squares = a @ np.einsum("nhwikl,oikl->nhwokl", pixels, weights, optimize=True) @ a.T
+    y = squares.transpose(0, 1, 4, 2, 5, 3).reshape(len(x), 2 * squares.shape[1], -1, len(weight))
+    return y[:, : padded.shape[1] - 3, : padded.shape[2] - 3]
+
+
 def attended(q, k, v, heads):
     q, k, v = (x.astype(float).reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (q, k, v))
     scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[-1])
@@ -191,7 +204,7 @@ def awkward(rng, *shape):
     return x
 
 
-def random_layer(rng, format):
+def random_layer(rng, format, has_bf16=True):
     """Return the inputs and attributes of a layer with random parts, and its exact output."""
     images, inputs, outputs = rng.integers(1, 4), rng.integers(1, 150), rng.integers(1, 150)
     kind = rng.choice(["conv", "conv", "tokens", "rows", "upsampled"][: 4 + (format != FLOAT)])
@@ -226,17 +239,23 @@ def random_layer(rng, format):
         height, width = given["sides"] = 2 * np.array(sides) - rng.integers(2, size=2)
         z = z.repeat(2, 1).repeat(2, 2)[:, :height, :width]
 
+    is_gated = kind != "upsampled" and rng.random() < 0.3
+    is_winograd = (kind, format, size, stride, is_gated) == ("conv", BFLOAT16, 3, 1, False)
+
     def product(prefix):
         own, weight = random_weight(rng, (outputs, inputs, *[size] * 2 * is_map), format, prefix)
         if rng.random() < 0.2:
             del own[f"{prefix}bias"]
         given.update(own)
-        return convolved(z, weight, stride, before, after) + own.get(f"{prefix}bias", 0)
+        bias, pixel_format = own.get(f"{prefix}bias", 0), BFLOAT16 if has_bf16 else FLOAT
+        if is_winograd:
+            return convolved_by_winograd(z, weight, before, after, pixel_format) + bias
+        return convolved(z, weight, stride, before, after) + bias
 
     y = product("")
     if kind == "upsampled":
         return given, attributes, y
-    if rng.random() < 0.3:
+    if is_gated:
         gate = product("gate_")
         y = y * gate * (1 + np.vectorize(math.erf)(gate / math.sqrt(2))) / 2
     batch = 2 if images == 1 and rng.random() < 0.5 else images

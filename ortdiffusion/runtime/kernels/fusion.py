@@ -133,27 +133,32 @@ class _Fusion:
         return norm
 
     def _conv(self, node: pb.NodeProto) -> _Layer:
-        layer, x = (
-            _Layer(node.output[0], _named(_CONV_INPUTS, node), _settings(node)),
-            node.input[0],
-        )
-        if not all(reader and reader.op_type == "PackedConv" for reader in self._readers[x]):
-            return self._joining(layer)
-        norm, reshape = self._made.get(x), self._standard(x, "Reshape")
-        if reshape and len(self._readers[reshape.input[0]]) == 1:
-            norm = self._made.get(reshape.input[0])
-        if isinstance(norm, _Layer) and _I.WEIGHT not in norm.inputs:
-            inputs = dict(norm.inputs)
-            if reshape and _I.X2 in inputs:
-                return layer
-            if reshape:  # of pixels to tokens, which a norm doesn't mind
-                operands = [inputs[_I.X], reshape.input[1]]
-                inputs[_I.X] = self._write(make_node("Reshape", operands, f"{layer.output}/tokens"))
-            return layer.continued(layer.output, inputs, **norm.attributes)
-        if (norm := self._standard(x, "LayerNormalization")) and len(norm.input) == 3:
-            epsilon = _settings(norm)["epsilon"]
-            return layer.continued(layer.output, _named(_NORM_INPUTS, norm), epsilon=epsilon)
-        return self._joining(layer)
+        layer = _Layer(node.output[0], _named(_CONV_INPUTS, node), _settings(node))
+        readers = self._readers[node.input[0]]
+        if all(reader and reader.op_type == "PackedConv" for reader in readers):
+            layer = self._with_group_norm(layer) or self._with_layer_norm(layer) or layer
+        return layer if _I.GAIN in layer.inputs else self._joining(layer)
+
+    def _with_group_norm(self, layer: _Layer) -> _Layer | None:
+        x = layer.inputs[_I.X]
+        reshape = self._standard(x, "Reshape")  # of pixels to tokens, which a norm doesn't mind
+        norm = self._made.get(reshape.input[0] if reshape else x)
+        if not isinstance(norm, _Layer) or _I.WEIGHT in norm.inputs:
+            return None
+        inputs = dict(norm.inputs)
+        if reshape:
+            if _I.X2 in inputs or len(self._readers[norm.output]) > 1:
+                return None
+            operands = [inputs[_I.X], reshape.input[1]]
+            inputs[_I.X] = self._write(make_node("Reshape", operands, f"{layer.output}/tokens"))
+        return layer.continued(layer.output, inputs, **norm.attributes)
+
+    def _with_layer_norm(self, layer: _Layer) -> _Layer | None:
+        norm = self._standard(layer.inputs[_I.X], "LayerNormalization")
+        if not norm or len(norm.input) != 3:
+            return None
+        epsilon = _settings(norm)["epsilon"]
+        return layer.continued(layer.output, _named(_NORM_INPUTS, norm), epsilon=epsilon)
 
     def _joining(self, layer: _Layer) -> _Layer:
         """Return the layer, reading two maps itself if its input is their concatenation."""

@@ -1,6 +1,6 @@
 """The `Layer` operator: checking its inputs, and dividing its work into tasks."""
 
-from ortdiffusion.runtime.kernels import norms, products, upsampling
+from ortdiffusion.runtime.kernels import norms, products, upsampling, winograd
 from ortdiffusion.runtime.kernels.calls import (
     Call,
     Tensor,
@@ -36,6 +36,7 @@ from ortdiffusion.runtime.kernels.modes import (
     LANES,
     PANEL,
     PANEL_BYTES,
+    VECTOR_BYTES,
     Mode,
 )
 from ortdiffusion.runtime.kernels.norms import Map, Source
@@ -45,7 +46,7 @@ from ortdiffusion.runtime.kernels.signatures import MOST_RESERVED, LayerInput, O
 _LARGEST_KERNEL = 31
 _LEAST_TASKS = 96  # of a product, if it has enough panels, so that threads finish together
 _TASK_VALUES = 1 << 15  # that are rounded in one task
-_CACHED_WEIGHT_BYTES, _CACHED_VALUES = 1 << 19, 40_000  # which fit in the second cache together
+_CACHED_WEIGHT_BYTES, _CACHED_VALUES = 1 << 22, 40_000
 _TILE_HEIGHTS = 30  # a multiple of each
 
 
@@ -88,12 +89,12 @@ def _depth(job: Product) -> int:
 @kernel
 def _read_weights(call: Call, job: Product, weights: Weights, index: int) -> None:
     """Read a weight, and the bias, steps and sums that follow it among the inputs."""
-    weight, outputs, taps = tensor(call, index), job.y.channels, job.kernel**2
+    weight, outputs, taps = tensor(call, index), job.y.channels, job.window.size**2
     depth = _depth(job)
     job.steps, strips = pieces(job.source.channels, depth), pieces(outputs, LANES)
     fits = weight.dtype == job.format and weight.shape == (strips, taps, job.steps, LANES, depth)
     require(call, weight.size == 0 or fits, text("The weight doesn't fit the input and outputs."))
-    weights.address = weight.address
+    weights.address, weights.strip_bytes = weight.address, taps * job.steps * VECTOR_BYTES
     has_bias = weight.size != 0 and tensor(call, index + 1).size != 0
     has_levels = weight.dtype == INT8
     weights.bias = vector(call, index + 1, outputs * has_bias)
@@ -110,10 +111,11 @@ def _read_geometry(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
     require(call, fits, text("The kernel's size, stride or padding is impossible."))
     require(call, x.rank == 4 or size * stride == 1, text("A convolution needs four axes."))
     height, width = (x.shape[1], x.shape[2]) if x.rank == 4 else (1, job.source.pixels)
-    job.kernel, job.stride, job.padding = size, stride, before
+    window = job.window
+    window.size, window.stride, window.padding = size, stride, before
     job.source_height, job.source_width = height, width
-    job.height = (height + before + after - size) // stride + 1
-    job.width = (width + before + after - size) // stride + 1
+    job.height = window.height = (height + before + after - size) // stride + 1
+    job.width = window.width = (width + before + after - size) // stride + 1
     if sides.size:
         fits = sides.dtype == INT64 and sides.size == 2 and job.format != FLOAT
         fits = fits and size == 3 and stride == before == after == 1
@@ -165,8 +167,12 @@ def _read_product(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
     keeps_moments = integer(call, text("keeps_moments")) != 0
     is_fused = addend.size or addend2.size or job.gate.address or job.has_relu or keeps_moments
     require(call, not (sides.size and is_fused), text("Nothing fuses with an upsampler's output."))
-    _divide(call, job, sides.size != 0)
-    job.y.slots = (job.y.pixels // job.block_pixels + 2) * keeps_moments
+    job.threads = call.threads
+    if not sides.size and winograd.suits(job):
+        job.y.slots = winograd.divide(job) * keeps_moments
+    else:
+        _divide(call, job, sides.size != 0)
+        job.y.slots = (job.y.pixels // job.block_pixels + 2) * keeps_moments
 
 
 @kernel
@@ -174,7 +180,7 @@ def _divide(call: Call, job: Product, upsamples: bool) -> None:
     """Choose the tasks. Only the blocks affect the result, so only they ignore the threads."""
     source, total, most = job.source, job.images * job.y.pixels, products.BLOCK_PIXELS
     panels = pieces(job.y.channels, PANEL)
-    is_matmul = job.kernel == job.stride == 1 and job.images == source.images
+    is_matmul = job.window.size == job.window.stride == 1 and job.images == source.images
     weight_bytes = panels * job.steps * PANEL_BYTES * (2 if job.gate.address else 1)
     is_light = is_matmul and weight_bytes <= _CACHED_WEIGHT_BYTES
     if is_light:  # so memory is its limit, and the block's input and output should stay cached
@@ -182,7 +188,7 @@ def _divide(call: Call, job: Product, upsamples: bool) -> None:
     even = pieces(total, pieces(total, most - most % _TILE_HEIGHTS))
     job.block_pixels = pieces(even, _TILE_HEIGHTS) * _TILE_HEIGHTS
     job.blocks = upsampling.patches(job) if upsamples else pieces(total, job.block_pixels)
-    job.threads, job.rounds_own = call.threads, is_light and job.blocks >= 8 * call.threads
+    job.rounds_own = is_light and job.blocks >= 8 * call.threads
     groups = 1 if job.rounds_own else pieces(_LEAST_TASKS, job.blocks)
     job.task_panels = max(panels // groups, 1)
 
@@ -206,6 +212,8 @@ def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) -
     moments = affine + 8 * source.images * source.channels
     size = moments + 8 * source.images * slots * (1 + source.channels)
     scratch = upsampling.SCRATCH_BYTES if upsamples else products.scratch_bytes(job)
+    if job.is_winograd:
+        scratch = winograd.scratch_bytes(mode.bf16, job)
     reserve = integer(call, text("reserve"))
     require(call, 0 <= reserve <= MOST_RESERVED, text("The reserve is impossible."))
     size += reserve * source.images * source.pixels
@@ -264,6 +272,8 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
         multiplying = worker(mode.bf16, products.product_task, job)
         if sides.size:
             multiplying = worker(mode.bf16, upsampling.upsampled_task, job)
+        elif job.is_winograd:
+            multiplying = worker(mode.bf16, winograd.winograd_task, job)
     else:
         rounding = worker(mode, norms.round_task, source)
         multiplying = worker(mode, products.product_task, job)

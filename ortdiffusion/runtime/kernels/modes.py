@@ -86,6 +86,11 @@ class Mode:
         return self.format == BFLOAT16 and not self.instructions.has_bf16
 
     @property
+    def of_activations(self) -> "Mode":
+        """The mode whose words a row of activations consists of."""
+        return self.fp32 if self.widens_bf16 else self
+
+    @property
     def step_bytes(self) -> int:
         """The bytes of `depth` activations."""
         return 8 if self.widens_bf16 else 4

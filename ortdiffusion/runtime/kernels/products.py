@@ -59,6 +59,18 @@ class Weights:
     bias: Address
     steps: Address
     sums: Address
+    strip_bytes: int
+
+
+@record
+class Window:
+    """The pixels that each place of a product reads. Places are in rows, as pixels are."""
+
+    size: int
+    stride: int
+    padding: int  # before the first row and column
+    height: int  # in places
+    width: int
 
 
 @record
@@ -76,13 +88,11 @@ class Product:
     format: int
     weights: Weights
     gate: Weights
-    kernel: int
-    stride: int
-    padding: int  # before the first row and column
+    window: Window
     steps: int  # of one tap
     y: Map
     images: int
-    height: int
+    height: int  # of the output
     width: int
     addend: Addend
     addend2: Addend
@@ -93,6 +103,7 @@ class Product:
     # If a task has all panels of a matmul, it rounds its own pixels, which then stay in the cache.
     rounds_own: int
     threads: int
+    is_winograd: int
 
 
 @record
@@ -123,7 +134,7 @@ def padding_row(source: Source) -> Address:
 def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: int) -> None:
     """Make the sums of as many outputs as a tile has, from `output` on."""
     steps, outputs, tiles = job.steps, job.y.channels, pieces(sums.pixels, mode.rows)
-    strip_bytes, row_bytes = job.kernel**2 * steps * VECTOR_BYTES, 4 * outputs
+    strip_bytes, row_bytes = weights.strip_bytes, 4 * outputs
     strips = weights.address + output // LANES * strip_bytes
     is_last = output + mode.strips * LANES >= sums.first_output + PANEL
     following = sums.next_weights if is_last else strips + mode.strips * strip_bytes
@@ -187,8 +198,8 @@ def add_panel(mode: Mode, job: Product, weights: Weights, sums: Sums) -> None:
 
 
 @kernel
-def panel_address(job: Product, weights: Weights, output: int) -> Address:
-    return weights.address + output // LANES * job.kernel**2 * job.steps * VECTOR_BYTES
+def panel_address(weights: Weights, output: int) -> Address:
+    return weights.address + output // LANES * weights.strip_bytes
 
 
 @kernel
@@ -204,10 +215,22 @@ def _addend_at(addend: Addend, image: int, pixel: int) -> Address:
 
 
 @kernel
-def _finish(
-    mode: Mode, job: Product, sums: Address, image: int, pixels: range, output: int
+def prefetch_outputs(job: Product, sums: Sums, first: int) -> None:
+    """Have these sums prefetch the output and its addend, from a pixel of the batch on."""
+    whole, at = job.addend if job.addend.pixel_bytes else job.addend2, 4 * sums.first_output
+    sums.addend = sums.y = job.y.address + 4 * first * job.y.channels + at
+    if whole.pixel_bytes:
+        sums.addend = _addend_at(whole, first // job.y.pixels, first % job.y.pixels) + at
+
+
+@kernel
+def finish(
+    mode: Mode, job: Product, sums: Address, image: int, slot: int, pixels: range, output: int
 ) -> None:
-    """Write a panel for some pixels of one image from their sums, which the gate's sums follow."""
+    """Write a panel for some pixels of one image, and their slot of the moments.
+
+    The gate's sums follow the others.
+    """
     outputs, is_gated, has_relu = job.y.channels, job.gate.address != 0, job.has_relu
     count, at = outputs - output, 4 * output
     y = job.y.address + 4 * (image * job.y.pixels + pixels.start) * outputs + at
@@ -229,19 +252,23 @@ def _finish(
         if has_relu:
             values = maximum(0, values)
         store(y + 4 * row * outputs, count, values)
+    if job.y.slots:
+        measure(job.y, image, slot, pixels, range(output, min(output + PANEL, outputs)))
 
 
 @kernel
-def _fill_tables(job: Product, tables: Address, rows: Address, first: int, count: int) -> None:
-    source, size, stride, padding = job.source, job.kernel, job.stride, padding_row(job.source)
+def fill_tables(job: Product, tables: Address, rows: Address, first: int, count: int) -> None:
+    """Write, for each tap, the address of the row that each of these places reads."""
+    source, window, padding = job.source, job.window, padding_row(job.source)
+    size, stride = window.size, window.stride
     row_bytes, width, done = source.row_bytes, job.source_width, 0
-    while done < count:  # a run of pixels in one row of the output
-        image, pixel = divmod(first + done, job.y.pixels)
-        row, column = divmod(pixel, job.width)
-        run = min(job.width - column, count - done)
+    while done < count:  # a run of places in one row
+        image, pixel = divmod(first + done, window.height * window.width)
+        row, column = divmod(pixel, window.width)
+        run = min(window.width - column, count - done)
         origin = rows + (image if source.images > 1 else 0) * source.pixels * row_bytes
         for tap in range(size * size):
-            y, left = row * stride + tap // size - job.padding, tap % size - job.padding
+            y, left = row * stride + tap // size - window.padding, tap % size - window.padding
             line, table = origin + y * width * row_bytes, tables + tap * TABLE_BYTES + 8 * done
             limit = width if 0 <= y < job.source_height else 0
             for place in range(run):
@@ -260,7 +287,8 @@ def product_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
     first, pixels, outputs = block * job.block_pixels, job.y.pixels, job.y.channels
     stop = min(first + job.block_pixels, job.images * pixels)
     sums: Sums = new(Sums)
-    sums.pixels, sums.tables, sums.taps = stop - first, scratch + 2 * SUMS_BYTES, job.kernel**2
+    sums.pixels, sums.tables = stop - first, scratch + 2 * SUMS_BYTES
+    sums.taps = job.window.size**2
     source, rows = job.source, job.source.rows
     if job.rounds_own:
         rows = sums.tables + TABLE_BYTES + HEADER_BYTES - first * source.row_bytes
@@ -269,31 +297,28 @@ def product_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
         channels = source.first.channels
         sums.x = source.first.address + 4 * (first + job.threads * job.block_pixels) * channels
         sums.x_lines = pieces(channels, outputs)
-    _fill_tables(job, sums.tables, rows, first, sums.pixels)
-    whole = job.addend if job.addend.pixel_bytes else job.addend2
-    addend = _addend_at(whole, first // pixels, first % pixels) if whole.pixel_bytes else 0
+    fill_tables(job, sums.tables, rows, first, sums.pixels)
     first_panel = group * job.task_panels
     for panel in range(first_panel, min(first_panel + job.task_panels, pieces(outputs, PANEL))):
         output = sums.first_output = panel * PANEL
         if job.gate.address:
             sums.address, sums.y = scratch + SUMS_BYTES, 0
-            sums.next_weights = panel_address(job, job.weights, output)
+            sums.next_weights = panel_address(job.weights, output)
             add_panel(mode, job, job.gate, sums)
-        sums.address, sums.y = scratch, job.y.address + 4 * (first * outputs + output)
-        sums.addend = addend + 4 * output if addend else sums.y
+        sums.address = scratch
+        prefetch_outputs(job, sums, first)
         following = job.gate if job.gate.address else job.weights
-        sums.next_weights = panel_address(job, following, output + PANEL)
+        sums.next_weights = panel_address(following, output + PANEL)
         add_panel(mode, job, job.weights, sums)
-        own_outputs = range(output, min(output + PANEL, outputs))
         for image in range(first // pixels, pieces(stop, pixels)):
             start = max(first, image * pixels)
             own = range(start - image * pixels, min(stop - image * pixels, pixels))
-            _finish(mode.fp32, job, scratch + (start - first) * PANEL_BYTES, image, own, output)
-            if job.y.slots:
-                measure(job.y, image, block - image * pixels // job.block_pixels, own, own_outputs)
+            slot = block - image * pixels // job.block_pixels
+            own_sums = scratch + (start - first) * PANEL_BYTES
+            finish(mode.fp32, job, own_sums, image, slot, own, output)
 
 
 @kernel
 def scratch_bytes(job: Product) -> int:
     own = 2 * VECTOR_BYTES + job.block_pixels * job.source.row_bytes + floats_bytes(job.source)
-    return 2 * SUMS_BYTES + job.kernel**2 * TABLE_BYTES + own * job.rounds_own
+    return 2 * SUMS_BYTES + job.window.size**2 * TABLE_BYTES + own * job.rounds_own

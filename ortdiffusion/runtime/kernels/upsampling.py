@@ -88,7 +88,7 @@ def upsampled_task(mode: Mode, job: Product, task: int, scratch: Address) -> Non
             for spare in range(place, place + SPARE_ROWS):
                 write_int(sums.tables + 8 * spare, padding_row(job.source))
             sums.address, sums.pixels, sums.first_tap = scratch + tap * _TAP_BYTES, place, tap
-            following = panel_address(job, job.weights, (panel + (tap == 8)) * PANEL)
+            following = panel_address(job.weights, (panel + (tap == 8)) * PANEL)
             sums.next_weights = following + (tap + 1) % 9 * job.steps * VECTOR_BYTES
             add_panel(mode, job, job.weights, sums)
         _sum_taps(job, scratch, image, rows, columns, sums.first_output)

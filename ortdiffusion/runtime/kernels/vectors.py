@@ -35,6 +35,7 @@ _Value: TypeAlias = Any  # LLVM's
 _FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _HIGH_HALF = -(1 << 16)
+_TO_BF16 = "llvm.x86.avx512bf16.cvtne{}ps2bf16.512"  # of one vector, or of 2
 _EXPONENTS = (-60.0, 126.0)  # of `exp2`. Lower ones could lead to subnormal numbers, which are slow
 
 
@@ -246,6 +247,16 @@ def minimum(first: Any, second: Any) -> Typed:
 
 
 @builtin
+def stacked(*tiles: _TileType) -> Typed:
+    """Return the rows of these tiles as one."""
+
+    def write(b: Any, *values: _Value) -> _Value:
+        return _join(b, [vector for tile in values for vector in _split(b, tile)])
+
+    return _TileType(sum(tile.rows for tile in tiles), tiles[0].columns), write
+
+
+@builtin
 def column_maxima(tile: _TileType) -> Typed:
     def write(b: Any, values: _Value) -> _Value:
         columns = (_split(b, values)[n :: tile.columns] for n in range(tile.columns))
@@ -342,7 +353,7 @@ def store_activations(mode: ModeType, address: Any, panel: _TileType) -> Typed:
         if mode.mode.widens_bf16:
             return b.and_(_nearest_bf16(b, x), _INTS(_HIGH_HALF))
         if mode.mode.format == BFLOAT16:
-            return b.trunc(b.lshr(_nearest_bf16(b, x), _INTS(16)), ir.VectorType(I16, LANES))
+            return call_named(b, _TO_BF16.format(""), ir.VectorType(I16, LANES), x)
         return x
 
     def write(b: Any, _: _Value, address: _Value, tile: _Value) -> None:
@@ -368,8 +379,11 @@ def to_words(mode: ModeType, tile: _TileType) -> Typed:
         if depth == 4:
             levels = [_rounded(b, row) for row in rows]
             return zipped(b, [zipped(b, levels[at : at + 2], I8, 0) for at in (0, 2)], I16, 0)
+        if mode.mode.widens_bf16:
+            return zipped(b, [_nearest_bf16(b, row) for row in rows], I16, 1)
         if depth == 2:
-            return zipped(b, [b.add(b.bitcast(row, _INTS), _INTS(0x8000)) for row in rows], I16, 1)
+            both = call_named(b, _TO_BF16.format(2), ir.VectorType(I16, 2 * LANES), *rows[::-1])
+            return _shuffle(b, both, both, [n // 2 + n % 2 * LANES for n in range(2 * LANES)])
         return rows[0]
 
     def write(b: Any, _: _Value, values: _Value) -> _Value:
@@ -378,6 +392,24 @@ def to_words(mode: ModeType, tile: _TileType) -> Typed:
         return _join(b, [word(b, column[at : at + depth]) for at in starts for column in columns])
 
     return _TileType(tile.rows // depth, tile.columns), write
+
+
+def _widened(b: Any, words: _Value, half: int) -> _Value:
+    """Return the first or second bf16 of each word as a float."""
+    bits = b.bitcast(words, _INTS)
+    return b.and_(bits, _INTS(_HIGH_HALF)) if half else b.shl(bits, _INTS(16))
+
+
+@builtin
+def load_words(mode: ModeType, address: Any) -> Typed:
+    """Load a vector of bf16 or fp32 words, as the rows that `to_words` would make it from."""
+
+    def write(b: Any, _: _Value, address: _Value) -> _Value:
+        words = b.load(pointer(b, address, _FLOATS), align=1)
+        is_bf16 = mode.mode.format == BFLOAT16
+        return _join(b, [_widened(b, words, half) for half in (0, 1)] if is_bf16 else [words])
+
+    return _TileType(mode.mode.depth, 1), write
 
 
 @builtin
@@ -423,9 +455,7 @@ def dot(
         for half in range(2 if mode.mode.widens_bf16 else 1):
             right = [b.bitcast(b.load(place, align=1), _INTS) for place in places]
             if mode.mode.widens_bf16:
-                right = [
-                    b.and_(x, _INTS(_HIGH_HALF)) if half else b.shl(x, _INTS(16)) for x in right
-                ]
+                right = [_widened(b, words, half) for words in right]
             for row, start in enumerate(starts):
                 left = _splat(b, b.load(pointer(b, start, I32, 4 * half), align=1))
                 for n, vector in enumerate(right, row * sums.columns):

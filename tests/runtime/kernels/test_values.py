@@ -23,18 +23,43 @@ def statistics(moments):
     return mean[:, 0], (squares + counts * (means - mean) ** 2).sum(1) / counts.sum(1)
 
 
+def check_moments(outputs):
+    y = outputs["y"].astype(float)
+    pixels, (mean, variance) = y.reshape(len(y), -1, y.shape[-1]), statistics(outputs["moments"])
+    assert relative_error(mean, pixels.mean(1)) < 1e-4
+    np.testing.assert_allclose(variance, pixels.var(1), rtol=1e-3, atol=1e-6)
+
+
 @FORMATS
 def test_layers_match_numpy(instructions, format):
     for seed in range(40):
-        inputs, attributes, expected = random_layer(np.random.default_rng(seed), format)
+        rng = np.random.default_rng(seed)
+        inputs, attributes, expected = random_layer(rng, format, instructions.has_bf16)
         outputs = k.layer(inputs, attributes, instructions).run_guarded()
         assert outputs["y"].shape == expected.shape, seed
         assert relative_error(outputs["y"], expected) < BOUNDS[format], seed
         if attributes.get("keeps_moments"):
-            pixels = outputs["y"].astype(float).reshape(len(expected), -1, expected.shape[-1])
-            mean, variance = statistics(outputs["moments"])
-            assert relative_error(mean, pixels.mean(1)) < 1e-4, seed
-            np.testing.assert_allclose(variance, pixels.var(1), rtol=1e-3, atol=1e-6)
+            check_moments(outputs)
+
+
+def test_winograd_matches_numpy_and_is_near_the_direct_sums(instructions):
+    """These maps are wide or tall enough for several runs and blocks."""
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        images, sides = rng.integers(1, 4), rng.permutation(rng.integers(3, [12, 200]))
+        (inputs, outputs), (before, after) = rng.integers(1, 150, 2), rng.integers(3, size=2)
+        given, weight = k.random_weight(rng, (outputs, inputs, 3, 3), BFLOAT16)
+        x = k.rounded(k.awkward(rng, images, *sides, inputs), BFLOAT16)
+        pixel_format = BFLOAT16 if instructions.has_bf16 else FLOAT
+        expected = k.convolved_by_winograd(x, weight, before, after, pixel_format)
+        given |= {"x": x.astype(np.float32), "addend": noise(rng, *expected.shape)}
+        attributes = {"channels": outputs, "kernel": 3, "pad_before": before, "pad_after": after}
+        attributes = {name: int(value) for name, value in attributes.items()} | {"keeps_moments": 1}
+        made = k.layer(given, attributes, instructions, threads=1 + seed % 5).run_guarded()
+        sums = made["y"] - given["addend"] - given["bias"]
+        assert relative_error(sums, expected) < 1e-4, seed
+        assert relative_error(sums, k.convolved(x, weight, 1, before, after)) < 0.005, seed
+        check_moments(made)
 
 
 def test_a_group_norm_is_exact_on_a_large_flat_map(instructions):
