@@ -119,11 +119,10 @@ def automatic_choices(parts: Collection[Part], allows_kernels: bool = True) -> l
     """
     usable = providers_for(parts)
     is_packed = any(part.is_packed and part.role == "step" for part in parts)
-    may_lose = "openvino" in usable and is_installed(PROVIDERS["openvino"]) and "cpu" in usable
-    if may_lose and is_packed and allows_kernels and "AMX" not in machine.instruction_sets():
-        return [
-            name for name in usable if name != "openvino" or not kernels.available().instructions
-        ]
+    has_both = {"cpu", "openvino"} <= set(usable) and is_installed(PROVIDERS["openvino"])
+    may_win = has_both and is_packed and allows_kernels and "AMX" not in machine.instruction_sets()
+    if may_win and kernels.available().instructions:
+        return [name for name in usable if name != "openvino"]
     return usable
 
 
