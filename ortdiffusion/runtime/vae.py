@@ -97,7 +97,9 @@ def _run(model: Model, part: str, name: str, values: Array, scale_in: int, scale
     def tiled(tile: int) -> Array:
         segments = cut_at_norms(model.graph(part).path)
         if len(segments) == 1:  # as for TAESD and Qwen-Image, which have no group norm
-            return in_tiles(whole, values, tile, scale_in, scale_out)
+            joined = in_tiles(whole, values, tile, scale_in, scale_out)
+            model.pool.shrink_arenas()  # small tiles don't, but the denoiser's maps were large
+            return joined
         tile_bytes = (tile * model.recipe.latents.downscale) ** 2 * WORKING_BYTES_PER_PIXEL
         attention_tile = 4 * tile
         if _holds_scores(model, part):

@@ -8,6 +8,7 @@ import pytest
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import OutOfMemoryError
 from ortdiffusion.runtime import vae
+from ortdiffusion.runtime.engine import binding
 from ortdiffusion.runtime.tiles import in_tiles
 from ortdiffusion.runtime.vae import TILE, SharedNorms
 from tests.support.paths import DEMO_SOURCE, FIXTURES
@@ -96,12 +97,34 @@ def test_tiles_where_a_latent_is_a_patch(klein, collage, monkeypatch):
     assert max(whole_and_tiled(model, collage[..., :64, :320], monkeypatch, 0.001)[:2]) < 1e-3
 
 
-def test_a_vae_without_group_norms_is_blended(small, exported, collage, monkeypatch, tmp_path):
+@pytest.fixture(scope="module")
+def with_taesd(small, exported, tmp_path_factory):
     from tests.support.checkpoints import write_network
     from tests.support.configs import TINY_VAE
 
-    folder = exported(small("sd15"), vae=write_network(tmp_path / "taesd", TINY_VAE), slim=False)
-    model = Pipeline(folder, provider="cpu")._model
+    taesd = write_network(tmp_path_factory.mktemp("vae") / "taesd", TINY_VAE)
+    return exported(small("sd15"), vae=taesd, slim=False)
+
+
+@pytest.mark.parametrize(
+    ("side", "low_memory", "is_returned"),
+    [(64, False, False), (100, False, True), (64, True, True)],
+)
+def test_taesd_keeps_its_working_memory_only_if_that_is_little(
+    with_taesd, monkeypatch, side, low_memory, is_returned
+):
+    model, calls = Pipeline(with_taesd, provider="cpu", low_memory=low_memory)._model, []
+    monkeypatch.setattr(binding, "shrink", lambda: calls.append("shrink"))
+    vae.decode(model, np.zeros((1, 4, side, side), np.float32))
+    assert bool(calls) == is_returned
+    calls.clear()
+    monkeypatch.setattr(vae, "_first_tile", lambda *arguments: 24)
+    vae.decode(model, np.zeros((1, 4, side, side), np.float32))
+    assert calls
+
+
+def test_a_vae_without_group_norms_is_blended(with_taesd, collage, monkeypatch):
+    model = Pipeline(with_taesd, provider="cpu")._model
     assert max(whole_and_tiled(model, collage[..., :64, :320], monkeypatch, 0.001)[:2]) < 0.02
 
 

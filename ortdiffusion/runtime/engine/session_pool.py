@@ -55,6 +55,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|8007000E|max buffer size",
     re.IGNORECASE,
 )
+_SMALL_AREA = 96 * 96  # of the input of TAESD, whose maps then take under 0.5 GB
 _POLL_SECONDS = 0.02
 _JOB_SECONDS = 3  # outside a graph, a job may be in a caller's filter, which need never return
 
@@ -143,10 +144,11 @@ class SessionPool:
     def run(self, graph: GraphFile, inputs: Values, keep: bool) -> Values:
         """Run a graph. If memory runs out, unload the others and try again."""
         options = self.cancellation.run_options
-        if graph.is_vae:  # its gigabytes are the peak of an image's memory
+        is_peak = self._is_peak(graph, inputs)
+        if is_peak:
             if self.provider.name == "cpu":  # a mapped graph loads again at once
                 self.unload(lambda other: other.is_mapped and other.reads_prompts)
-            self._shrink_arenas()
+            self.shrink_arenas()
         try:
             try:
                 with self.graph_lock:
@@ -155,8 +157,8 @@ class SessionPool:
                 self.cancellation.check()
                 _explain(error, graph, GenerationError, "run", f"Try {option('provider', 'cpu')}.")
             finally:
-                if graph.is_vae:
-                    self._shrink_arenas()
+                if is_peak:
+                    self.shrink_arenas()
                     trim_heap()
         except OutOfMemoryError:
             if all(graph.runs_with(session.graph) for session in self._sessions.values()):
@@ -180,7 +182,17 @@ class SessionPool:
                 binding.shrink()
             release_memory()
 
-    def _shrink_arenas(self) -> None:
+    def _is_peak(self, graph: GraphFile, inputs: Values) -> bool:
+        """Return whether a run is the peak of an image's memory, as a VAE's gigabytes are.
+
+        On the CPU, TAESD's small maps would take longer to get from the system than to compute.
+        """
+        if graph.part.scaled_latents and self.provider.name == "cpu" and not self.low_memory:
+            return any(values[:, 0].size > _SMALL_AREA for values in inputs.values())
+        return graph.is_vae
+
+    def shrink_arenas(self) -> None:
+        """Give back the working memory that no run is using."""
         with self.graph_lock:
             binding.shrink()
             for session in self._sessions.values():

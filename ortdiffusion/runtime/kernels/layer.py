@@ -46,7 +46,8 @@ from ortdiffusion.runtime.kernels.signatures import MOST_RESERVED, LayerInput, O
 _LARGEST_KERNEL = 31
 _LEAST_TASKS = 96  # of a product, if it has enough panels, so that threads finish together
 _TASK_VALUES = 1 << 15  # that are rounded in one task
-_CACHED_WEIGHT_BYTES, _CACHED_VALUES = 1 << 22, 40_000
+_CACHED_WEIGHT_BYTES = 1 << 22  # which stay in the last cache while each block reads them
+_CACHED_VALUES = 40_000  # of a block's input, which stay in the second cache
 _TILE_HEIGHTS = 30  # a multiple of each
 
 
