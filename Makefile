@@ -1,7 +1,7 @@
 PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
-PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 export ORT_DISABLE_TELEMETRY ?= 1
 export HF_HUB_DISABLE_TELEMETRY ?= 1
 # Packages are installed uncompiled, so without this every process would compile torch anew.

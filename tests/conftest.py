@@ -36,6 +36,11 @@ def pytest_configure():
         os.sched_setaffinity(0, cores[int(worker[2:]) % len(cores) :: int(workers)])
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, or one worker would still be on them when the others end."""
+    items.sort(key=lambda item: item.path.parent.name != "published")
+
+
 @pytest.fixture(scope="module", autouse=True)
 def cheap_garbage_collection():
     """Unloading a graph collects garbage, and would walk all of torch each time."""

@@ -187,7 +187,8 @@ class SessionPool:
 
         On the CPU, TAESD's small maps would take longer to get from the system than to compute.
         """
-        if graph.part.scaled_latents and self.provider.name == "cpu" and not self.low_memory:
+        is_taesd = graph.is_vae and graph.part.scaled_latents
+        if is_taesd and self.provider.name == "cpu" and not self.low_memory:
             return any(values[:, 0].size > _SMALL_AREA for values in inputs.values())
         return graph.is_vae
 
