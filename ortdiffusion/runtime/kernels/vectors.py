@@ -449,8 +449,8 @@ def dot(
 
     def write(b: Any, _: _Value, tile: _Value, *arguments: _Value) -> _Value:
         addresses, offset, first, stride = arguments
-        starts = _row_starts(b, sums, addresses, offset)
-        places = _places(b, _TileType(sums.columns, 1), first, stride)
+        starts = _row_starts(b, sums, addresses, _opaque(b, mode.mode, offset))
+        places = _places(b, _TileType(sums.columns, 1), _opaque(b, mode.mode, first), stride)
         totals = _split(b, tile)
         for half in range(2 if mode.mode.widens_bf16 else 1):
             right = [b.bitcast(b.load(place, align=1), _INTS) for place in places]
@@ -464,6 +464,13 @@ def dot(
         return _join(b, totals)
 
     return sums, write
+
+
+def _opaque(b: Any, mode: Mode, integer: _Value) -> _Value:
+    """Hide how an integer grows in a loop, or LLVM would update each address that it is in."""
+    if mode.is_attention or not mode.instructions.register_lanes:
+        return integer
+    return b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [integer], side_effect=False)
 
 
 def _registers(b: Any, mode: Mode, vector: _Value) -> list[_Value]:

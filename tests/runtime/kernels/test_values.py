@@ -55,7 +55,9 @@ def test_winograd_matches_numpy_and_is_near_the_direct_sums(instructions):
         given |= {"x": x.astype(np.float32), "addend": noise(rng, *expected.shape)}
         attributes = {"channels": outputs, "kernel": 3, "pad_before": before, "pad_after": after}
         attributes = {name: int(value) for name, value in attributes.items()} | {"keeps_moments": 1}
-        made = k.layer(given, attributes, instructions, threads=1 + seed % 5).run_guarded()
+        made = k.layer(given, attributes, instructions, threads=5).run_guarded()
+        alone = k.layer(given, attributes, instructions, threads=1).run()
+        assert np.array_equal(made["y"], alone["y"]), seed
         sums = made["y"] - given["addend"] - given["bias"]
         assert relative_error(sums, expected) < 1e-4, seed
         assert relative_error(sums, k.convolved(x, weight, 1, before, after)) < 0.005, seed
