@@ -14,7 +14,15 @@ from onnx import helper
 from ortdiffusion.onnxgraph.layouts import STRIP, to_packed
 from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine.selection import onnxruntime
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, UINT8
+from ortdiffusion.runtime.kernels.modes import (
+    BFLOAT16,
+    FLOAT,
+    INT8,
+    INT16_LEVELS,
+    PLAIN,
+    UINT8,
+    WINOGRAD_PIXELS,
+)
 from ortdiffusion.runtime.kernels.signatures import DOMAIN, LAYER_ATTRIBUTES, LayerInput
 
 _GUARD, _FILL = 4096, 0xA5
@@ -166,14 +174,35 @@ def convolved(x, weight, stride=1, before=0, after=0):
     return np.tensordot(windows[:, ::stride, ::stride], weight, ([3, 4, 5], [1, 2, 3]))
 
 
-def convolved_by_winograd(x, weight, before, after, pixel_format):
+def convolved_as_kernels(x, weight, stride, before, after, format, instructions):
+    """Return an ungated layer's sums, by Winograd's method wherever the kernels use that."""
+    y = convolved(x, weight, stride, before, after)
+    suits = format == BFLOAT16 or (format == INT8 and not instructions.has_vnni)
+    if (
+        suits
+        and weight.shape[2:] == (3, 3)
+        and stride == 1
+        and y[0, ..., 0].size >= WINOGRAD_PIXELS
+    ):
+        return _by_winograd(x, weight, before, after, format, instructions)
+    return y
+
+
+def _by_winograd(x, weight, before, after, format, instructions):
     """Return F(2 x 2, 3 x 3) from its matrices, with each transform rounded as the kernels do."""
     b = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
     g = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
     a = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
     padded = np.pad(x, [(0, 0), (before, after + 1), (before, after + 1), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (4, 4), (1, 2))[:, ::2, ::2]
-    pixels, weights = rounded(b @ windows @ b.T, pixel_format), rounded(g @ weight @ g.T, BFLOAT16)
+    pixels, weights = b @ windows @ b.T, g @ weight @ g.T
+    if format == INT8:
+        ranges = windows.max(3, keepdims=True).clip(0) - windows.min(3, keepdims=True).clip(max=0)
+        steps = abs(b) @ ranges @ abs(b.T) / INT16_LEVELS + 1e-30
+        pixels = (pixels / steps).round() * steps
+    else:
+        pixels = rounded(pixels, BFLOAT16 if instructions.has_bf16 else FLOAT)
+        weights = rounded(weights, BFLOAT16)
     squares = a @ np.einsum("nhwikl,oikl->nhwokl", pixels, weights, optimize=True) @ a.T
     y = squares.transpose(0, 1, 4, 2, 5, 3).reshape(len(x), 2 * squares.shape[1], -1, len(weight))
     return y[:, : padded.shape[1] - 3, : padded.shape[2] - 3]
@@ -204,7 +233,7 @@ def awkward(rng, *shape):
     return x
 
 
-def random_layer(rng, format, has_bf16=True):
+def random_layer(rng, format, instructions=PLAIN):
     """Return the inputs and attributes of a layer with random parts, and its exact output."""
     images, inputs, outputs = rng.integers(1, 4), rng.integers(1, 150), rng.integers(1, 150)
     kind = rng.choice(["conv", "conv", "tokens", "rows", "upsampled"][: 4 + (format != FLOAT)])
@@ -240,16 +269,17 @@ def random_layer(rng, format, has_bf16=True):
         z = z.repeat(2, 1).repeat(2, 2)[:, :height, :width]
 
     is_gated = kind != "upsampled" and rng.random() < 0.3
-    is_winograd = (kind, format, size, stride, is_gated) == ("conv", BFLOAT16, 3, 1, False)
 
     def product(prefix):
         own, weight = random_weight(rng, (outputs, inputs, *[size] * 2 * is_map), format, prefix)
         if rng.random() < 0.2:
             del own[f"{prefix}bias"]
         given.update(own)
-        bias, pixel_format = own.get(f"{prefix}bias", 0), BFLOAT16 if has_bf16 else FLOAT
-        if is_winograd:
-            return convolved_by_winograd(z, weight, before, after, pixel_format) + bias
+        bias = own.get(f"{prefix}bias", 0)
+        if kind == "conv" and not is_gated:
+            return (
+                convolved_as_kernels(z, weight, stride, before, after, format, instructions) + bias
+            )
         return convolved(z, weight, stride, before, after) + bias
 
     y = product("")

@@ -49,6 +49,7 @@ from ortdiffusion.runtime.kernels.vectors import (
     column_maxima,
     dot,
     exp2,
+    exp2_levels,
     lane_sum,
     load,
     load_column,
@@ -64,7 +65,6 @@ from ortdiffusion.runtime.kernels.vectors import (
 )
 
 _SAMPLES = 63  # tokens that stand for all. With 64 they could lie in one column of the image.
-_WEIGHT_LEVELS = 254  # in int8, which leaves room for `exp2`'s error
 _CACHED_BYTES = 1 << 19  # if all heads' keys and values take no more, a task does every head
 _ZERO = 128  # the level of a query's zero
 
@@ -246,7 +246,7 @@ def _weigh(mode: Mode, part: Part, count: int, peaks: Tile) -> Tile:
     scores, line_bytes = part.scores, mode.strips * VECTOR_BYTES
     for key in range(0, count, 4):
         tile = load_tile(zeros(4, mode.strips), scores + key * line_bytes, line_bytes) - peaks
-        weights = exp2(mode, tile, 2, _WEIGHT_LEVELS) if mode.is_int8 else exp2(mode, tile, 3)
+        weights = exp2_levels(mode, tile) if mode.is_int8 else exp2(mode, tile, 3)
         store_tile(scores + key // mode.depth * line_bytes, line_bytes, to_words(mode, weights))
     totals = zeros(1, mode.strips)
     for step in range(round_up(count, 4) // mode.depth):

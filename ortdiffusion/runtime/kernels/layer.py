@@ -149,7 +149,7 @@ def _read_addend(call: Call, job: Product, addend: Addend, values: Tensor, rank:
 
 
 @kernel
-def _read_product(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
+def _read_product(mode: Mode, call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
     job.y.channels, job.has_relu = integer(call, text("channels")), integer(call, text("relu"))
     fits = job.format in (INT8, BFLOAT16, FLOAT)
     require(call, fits and job.y.channels > 0, text("The weight's type or outputs are impossible."))
@@ -169,7 +169,7 @@ def _read_product(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
     is_fused = addend.size or addend2.size or job.gate.address or job.has_relu or keeps_moments
     require(call, not (sides.size and is_fused), text("Nothing fuses with an upsampler's output."))
     job.threads = call.threads
-    if not sides.size and winograd.suits(job):
+    if not sides.size and winograd.suits(mode, job):
         job.y.slots = winograd.divide(job) * keeps_moments
     else:
         _divide(call, job, sides.size != 0)
@@ -205,7 +205,7 @@ def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) -
     y.moments = output(call, plain(Output.MOMENTS), plain(3), shape)
 
     if job.format:
-        size = mode.bf16.step_bytes // 2 if job.format == BFLOAT16 else 4 // _depth(job)
+        size = mode.bf16.activation_bytes if job.format == BFLOAT16 else 4 // _depth(job)
         source.row_bytes = norms.HEADER_BYTES + size * round_up(source.channels, PANEL)
     rows = 1 + (0 if job.rounds_own else source.images * source.pixels)  # the first is padding
     slots = pieces(source.pixels, norms.MOMENT_PIXELS) if source.groups else 0
@@ -213,7 +213,9 @@ def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) -
     moments = affine + 8 * source.images * source.channels
     size = moments + 8 * source.images * slots * (1 + source.channels)
     scratch = upsampling.SCRATCH_BYTES if upsamples else products.scratch_bytes(job)
-    if job.is_winograd:
+    if job.is_winograd and job.format == INT8:
+        scratch = winograd.scratch_bytes(mode.int8, job)
+    elif job.is_winograd:
         scratch = winograd.scratch_bytes(mode.bf16, job)
     reserve = integer(call, text("reserve"))
     require(call, 0 <= reserve <= MOST_RESERVED, text("The reserve is impossible."))
@@ -255,7 +257,7 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
     _read_source(call, source, x)
     job.format = tensor(call, plain(LayerInput.WEIGHT)).dtype
     if job.format:
-        _read_product(call, job, x, sides)
+        _read_product(mode, call, job, x, sides)
     else:
         require(call, source.gains != 0, text("A layer needs a weight or a norm."))
         job.images, job.height, job.width = x.shape[0], x.shape[1], x.shape[2]
@@ -268,6 +270,8 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
         multiplying = worker(mode.int8, products.product_task, job)
         if sides.size:
             multiplying = worker(mode.int8, upsampling.upsampled_task, job)
+        elif job.is_winograd:
+            multiplying = worker(mode.int8, winograd.winograd_task, job)
     elif job.format == BFLOAT16:
         rounding = worker(mode.bf16, norms.round_task, source)
         multiplying = worker(mode.bf16, products.product_task, job)

@@ -8,9 +8,14 @@ PANEL = 4 * LANES  # channels, which are worked on together
 PANEL_BYTES = 4 * PANEL
 ATTENTION_BLOCK = 64  # keys, whose scores stay in the first cache
 # As `onnx.TensorProto` numbers them.
-FLOAT, UINT8, INT8, INT64, BFLOAT16 = 1, 2, 3, 7, 16
+FLOAT, UINT8, INT8, INT16, INT64, BFLOAT16 = 1, 2, 3, 5, 7, 16
 # How many numbers of a sum lie together in one lane.
-DEPTHS = {INT8: 4, BFLOAT16: 2, FLOAT: 1}
+DEPTHS = {INT8: 4, INT16: 2, BFLOAT16: 2, FLOAT: 1}
+WINOGRAD_PIXELS = (
+    64  # at least. On a smaller map, transforming the weights costs more than it saves.
+)
+# Transformed int8 weights reach 9 * 128, so this many steps of these levels can be summed in int32.
+INT16_STEPS, INT16_LEVELS = 224, 4096
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,11 @@ class Mode:
         return replace(self, format=INT8)
 
     @property
+    def of_terms(self) -> "Mode":
+        """The mode for Winograd's products, for which int8 has too few bits."""
+        return replace(self, format=INT16) if self.is_int8 else self
+
+    @property
     def bf16(self) -> "Mode":
         """The mode for bf16. Attention has no weights to stay small, so it may take fp32."""
         is_slower = self.is_attention and not self.instructions.has_bf16
@@ -77,6 +87,14 @@ class Mode:
         return self.format == INT8
 
     @property
+    def is_integer(self) -> bool:
+        return self.format in (INT8, INT16)
+
+    @property
+    def has_vnni(self) -> bool:
+        return self.instructions.has_vnni
+
+    @property
     def depth(self) -> int:
         return DEPTHS[self.format]
 
@@ -96,6 +114,15 @@ class Mode:
         return 8 if self.widens_bf16 else 4
 
     @property
+    def activation_bytes(self) -> int:
+        return self.step_bytes // self.depth
+
+    @property
+    def loaded_channels(self) -> int:
+        """How many activations `load_activations` takes."""
+        return LANES if self.is_int8 else VECTOR_BYTES // self.activation_bytes
+
+    @property
     def rows(self) -> int:
         """The height of a tile of sums, which with its operands fills the registers."""
         lanes = self.instructions.register_lanes
@@ -107,6 +134,11 @@ class Mode:
     def strips(self) -> int:
         """The width of that tile, in vectors."""
         return 4 if self.instructions.register_lanes == LANES and not self.is_narrow else 1
+
+    @property
+    def chunk_vectors(self) -> int:
+        """How many vectors of weights are summed at a time. They stay in the first cache."""
+        return INT16_STEPS if self.format == INT16 else 320
 
     @property
     def signed_levels(self) -> int:

@@ -195,7 +195,7 @@ def _round(mode: Mode, source: Source, x: Address, row: Address, scratch: Addres
     if not mode.is_int8:
         for channel in range(0, channels, PANEL):
             y = _load_ahead(x + 4 * channel, channels - channel)
-            store_activations(mode, row + mode.step_bytes // mode.depth * channel, y)
+            store_activations(mode, row + mode.activation_bytes * channel, 0, y)
         return
     lows, highs, sums = zeros(1, 4), zeros(1, 4), zeros(1, 4)
     for channel in range(0, channels, PANEL):
@@ -210,7 +210,7 @@ def _round(mode: Mode, source: Source, x: Address, row: Address, scratch: Addres
     per_step = 1 / step
     for channel in range(0, channels, PANEL):
         levels = (load_panel(scratch + 4 * channel, PANEL) - low) * per_step
-        store_activations(mode, row + channel, levels)
+        store_activations(mode, row + channel, 0, levels)
 
 
 @kernel

@@ -47,7 +47,6 @@ SPARE_ROWS = 5  # which the last tile may have beyond the pixels
 _TABLE_ROWS = BLOCK_PIXELS + SPARE_ROWS + 3
 TABLE_BYTES = 8 * _TABLE_ROWS  # of one tap
 SUMS_BYTES = _TABLE_ROWS * PANEL_BYTES
-_CACHED_VECTORS = 320  # of weights, which stay in the first cache while every pixel meets them
 # x * sigmoid(x * polynomial(x * x)), in base 2, is within 0.00003 of GELU.
 _GELU = (-2.30112134, -0.106775726, 0.0010142634)
 _GELU_SQUARES = 49  # beyond which the polynomial would turn back
@@ -133,13 +132,14 @@ def padding_row(source: Source) -> Address:
 @kernel
 def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: int) -> None:
     """Make the sums of as many outputs as a tile has, from `output` on."""
-    steps, outputs, tiles = job.steps, job.y.channels, pieces(sums.pixels, mode.rows)
+    steps, outputs = pieces(job.source.channels, mode.depth), job.y.channels
+    tiles = pieces(sums.pixels, mode.rows)
     strip_bytes, row_bytes = weights.strip_bytes, 4 * outputs
     strips = weights.address + output // LANES * strip_bytes
     is_last = output + mode.strips * LANES >= sums.first_output + PANEL
     following = sums.next_weights if is_last else strips + mode.strips * strip_bytes
     shift = 4 * (output - sums.first_output)
-    chunk = pieces(steps, pieces(steps * mode.strips, _CACHED_VECTORS))
+    chunk = pieces(steps, pieces(steps * mode.strips, mode.chunk_vectors))
     share, like = pieces(chunk, tiles), zeros(mode.rows, mode.strips)
     x, x_share = sums.x, pieces(sums.x_lines * mode.strips, pieces(steps, chunk))
     for tap in range(sums.taps):
@@ -173,11 +173,11 @@ def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: 
                     start = stop
                 place = sums.address + row * PANEL_BYTES + shift
                 tile = to_floats(mode, tile)
-                if mode.is_int8:
+                if mode.is_integer:
                     tile *= load_column(like, rows, STEP_AT)
-                    if first == 0:
-                        lows = load_column(like, rows, LOW_AT)
-                        tile += lows * load_tile(zeros(1, mode.strips), levels, 0)
+                if mode.is_int8 and first == 0:
+                    lows = load_column(like, rows, LOW_AT)
+                    tile += lows * load_tile(zeros(1, mode.strips), levels, 0)
                 if tap or first:
                     tile += load_tile(like, place, PANEL_BYTES)
                 store_tile(place, PANEL_BYTES, tile)

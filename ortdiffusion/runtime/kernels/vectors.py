@@ -2,7 +2,7 @@
 
 A `Tile` is some rows of vectors, each of 16 floats, that stay in registers. Tiles and numbers mix
 in arithmetic, and broadcast as numpy's arrays do. LLVM splits a vector that is wider than the CPU's
-registers. A lane may also hold a *word*: four int8, two bf16 or the int32 sum of their products.
+registers. A lane may also hold a *word*: four int8, two int16 or bf16, or a sum of their products.
 """
 
 import functools
@@ -37,12 +37,15 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low 
 _HIGH_HALF = -(1 << 16)
 _TO_BF16 = "llvm.x86.avx512bf16.cvtne{}ps2bf16.512"  # of one vector, or of 2
 _EXPONENTS = (-60.0, 126.0)  # of `exp2`. Lower ones could lead to subnormal numbers, which are slow
+_BELOW_LEVELS = -10.0  # an exponent whose level rounds to 0
 
 
 class _TileType(types.Type):  # type: ignore[misc]
-    def __init__(self, rows: int, columns: int) -> None:
-        self.rows, self.columns = rows, columns
-        super().__init__(f"Tile({rows}, {columns})")
+    """Tiles of int16 words can only be added to and subtracted from each other."""
+
+    def __init__(self, rows: int, columns: int, is_int16: bool = False) -> None:
+        self.rows, self.columns, self.is_int16 = rows, columns, is_int16
+        super().__init__(f"Tile({rows}, {columns}, {is_int16})")
 
 
 @extending.register_model(_TileType)
@@ -184,7 +187,8 @@ def store(address: Any, count: Any, row: _TileType) -> Typed:
 
 def _elementwise(operation: Callable[..., _Value], *kinds: Any) -> Typed:
     tiles = [kind for kind in kinds if isinstance(kind, _TileType)]
-    result = _TileType(max(t.rows for t in tiles), max(t.columns for t in tiles))
+    rows, columns = max(t.rows for t in tiles), max(t.columns for t in tiles)
+    result = _TileType(rows, columns, tiles[0].is_int16)
 
     def broadcast(b: Any, kind: Any, value: _Value) -> list[_Value]:
         if not isinstance(kind, _TileType):
@@ -203,11 +207,15 @@ def _elementwise(operation: Callable[..., _Value], *kinds: Any) -> Typed:
 
 def _overload(operators: Sequence[Callable[..., Any]], instruction: str) -> None:
     # A product may fuse with the sum that reads it.
-    operation = functools.partial(getattr(ir.IRBuilder, instruction), flags=["contract"])
+    operation = functools.partial(getattr(ir.IRBuilder, f"f{instruction}"), flags=["contract"])
+
+    def on_int16(b: Any, *vectors: _Value) -> _Value:
+        return getattr(b, instruction)(*(_recast(b, vector, I16) for vector in vectors))
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> _Value:
         builder.context = context
-        typed = _elementwise(operation, *signature.args)
+        own = on_int16 if signature.return_type.is_int16 else operation
+        typed = _elementwise(own, *signature.args)
         return typed and typed[1](builder, *values)
 
     def result(first: Any, second: Any) -> Any:
@@ -221,10 +229,10 @@ def _overload(operators: Sequence[Callable[..., Any]], instruction: str) -> None
             extending.lower_builtin(function, *kinds)(lower)
 
 
-_overload((operator.add, operator.iadd), "fadd")
-_overload((operator.sub, operator.isub), "fsub")
-_overload((operator.mul, operator.imul), "fmul")
-_overload((operator.truediv,), "fdiv")
+_overload((operator.add, operator.iadd), "add")
+_overload((operator.sub, operator.isub), "sub")
+_overload((operator.mul, operator.imul), "mul")
+_overload((operator.truediv,), "div")
 
 
 def _larger(b: Any, first: _Value, second: _Value) -> _Value:
@@ -253,7 +261,7 @@ def stacked(*tiles: _TileType) -> Typed:
     def write(b: Any, *values: _Value) -> _Value:
         return _join(b, [vector for tile in values for vector in _split(b, tile)])
 
-    return _TileType(sum(tile.rows for tile in tiles), tiles[0].columns), write
+    return _TileType(sum(tile.rows for tile in tiles), tiles[0].columns, tiles[0].is_int16), write
 
 
 @builtin
@@ -293,42 +301,63 @@ def transposed(square: _TileType) -> Typed:
     return square, write
 
 
-@builtin
-def exp2(mode: ModeType, tile: _TileType, degree: Any, levels: Any = None) -> Typed:
-    """Return 2 ** x, by a polynomial: within 0.4% at degree 2, and 0.00003% at degree 5.
+def _polynomial(b: Any, fitted: Any, x: _Value) -> _Value:
+    *others, last = fitted.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist()
+    y = _FLOATS(last)
+    for coefficient in reversed(others):
+        y = b.fadd(b.fmul(y, x, flags=["contract"]), _FLOATS(coefficient), flags=["contract"])
+    return y
 
-    A result that is to be rounded to an integer can be multiplied by a number of `levels`.
-    """
+
+def _by_scalef(b: Any, fitted: Any, x: _Value) -> _Value:
+    """Return a polynomial of each number's fraction, times two to the power of its floor."""
+    name, unmasked = "llvm.x86.avx512.mask.{}.ps.512", (x, I16(-1), I32(4))
+    fraction = call_named(b, name.format("reduce"), _FLOATS, x, I32(9), *unmasked)
+    y = _polynomial(b, fitted, fraction)
+    return call_named(b, name.format("scalef"), _FLOATS, y, x, *unmasked)
+
+
+@builtin
+def exp2(mode: ModeType, tile: _TileType, degree: Any) -> Typed:
+    """Return 2 ** x, by a polynomial: within 0.01% at degree 3, and 0.00003% at degree 5."""
     if not isinstance(degree, types.Literal):
         return None
     fitted = np.polynomial.Chebyshev.interpolate(np.exp2, degree.literal_value, [0, 1])
-    fitted *= levels.literal_value if levels else 1
-    coefficients = fitted.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist()
-
-    def polynomial(b: Any, x: _Value) -> _Value:
-        y = _FLOATS(coefficients[-1])
-        for coefficient in coefficients[-2::-1]:
-            y = b.fadd(b.fmul(y, x, flags=["contract"]), _FLOATS(coefficient), flags=["contract"])
-        return y
 
     def power(b: Any, x: _Value) -> _Value:
-        has_scalef = mode.mode.instructions.register_lanes == LANES
-        if not (has_scalef and levels):
-            x = _larger(b, _FLOATS(_EXPONENTS[0]), x)
-        if has_scalef:
-            name, unmasked = "llvm.x86.avx512.mask.{}.ps.512", (x, I16(-1), I32(4))
-            fraction = call_named(b, name.format("reduce"), _FLOATS, x, I32(9), *unmasked)
-            return call_named(
-                b, name.format("scalef"), _FLOATS, polynomial(b, fraction), x, *unmasked
-            )
+        x = _larger(b, _FLOATS(_EXPONENTS[0]), x)
+        if mode.mode.instructions.register_lanes == LANES:
+            return _by_scalef(b, fitted, x)
         x = _smaller(b, _FLOATS(_EXPONENTS[1]), x)
         whole = b.fadd(b.fsub(x, _FLOATS(0.5)), _FLOATS(_ROUNDER))
         scale = b.shl(b.add(b.bitcast(whole, _INTS), _INTS(127)), _INTS(23))
-        fraction = b.fsub(x, b.fsub(whole, _FLOATS(_ROUNDER)))
-        return b.fmul(polynomial(b, fraction), b.bitcast(scale, _FLOATS), flags=["contract"])
+        y = _polynomial(b, fitted, b.fsub(x, b.fsub(whole, _FLOATS(_ROUNDER))))
+        return b.fmul(y, b.bitcast(scale, _FLOATS), flags=["contract"])
 
-    typed = _elementwise(power, tile)
-    return typed and (tile, lambda b, mode, values, *_: typed[1](b, values))
+    return _mapped(power, tile)
+
+
+@builtin
+def exp2_levels(mode: ModeType, tile: _TileType) -> Typed:
+    """Return 254 * 2 ** x for x up to 0, to within 1. So it can be rounded to uint8."""
+
+    def power(b: Any, x: _Value) -> _Value:
+        if mode.mode.instructions.register_lanes == LANES:
+            return _by_scalef(b, 254 * np.polynomial.Chebyshev.interpolate(np.exp2, 2, [0, 1]), x)
+        # Squaring a 16th root takes fewer instructions than splitting off the exponent.
+        xs = np.linspace(_BELOW_LEVELS, 0)
+        root = np.polynomial.Chebyshev.fit(xs, (254 * 2**xs) ** (1 / 16), 2, w=2 ** (0.7 * xs))
+        y = _polynomial(b, root, _larger(b, _FLOATS(_BELOW_LEVELS), x))
+        for _ in range(4):
+            y = b.fmul(y, y, flags=["contract"])
+        return y
+
+    return _mapped(power, tile)
+
+
+def _mapped(operation: Callable[..., _Value], tile: _TileType) -> Typed:
+    """Apply an operation to each vector of the tile that follows a builtin's mode."""
+    return tile, lambda b, mode, values, *_: _join(b, [operation(b, x) for x in _split(b, values)])
 
 
 def _rounded(b: Any, vector: _Value) -> _Value:
@@ -344,22 +373,24 @@ def _nearest_bf16(b: Any, vector: _Value) -> _Value:
 
 
 @builtin
-def store_activations(mode: ModeType, address: Any, panel: _TileType) -> Typed:
-    """Round a panel to the mode's format, and store it for `dot` to repeat along its rows."""
+def store_activations(mode: ModeType, address: Any, stride: Any, tile: _TileType) -> Typed:
+    """Round a tile to the mode's format, and store it for `dot` to repeat along its rows."""
 
     def narrowed(b: Any, x: _Value) -> _Value:
-        if mode.mode.is_int8:
-            return b.trunc(_rounded(b, x), ir.VectorType(I8, LANES))
+        if mode.mode.is_integer:
+            return b.trunc(_rounded(b, x), ir.VectorType(I8 if mode.mode.is_int8 else I16, LANES))
         if mode.mode.widens_bf16:
             return b.and_(_nearest_bf16(b, x), _INTS(_HIGH_HALF))
         if mode.mode.format == BFLOAT16:
             return call_named(b, _TO_BF16.format(""), ir.VectorType(I16, LANES), x)
         return x
 
-    def write(b: Any, _: _Value, address: _Value, tile: _Value) -> None:
-        for n, vector in enumerate(_split(b, tile)):
-            x, offset = narrowed(b, vector), n * LANES * mode.mode.step_bytes // mode.mode.depth
-            b.store(x, pointer(b, address, x.type, offset), align=1)
+    def write(b: Any, _: _Value, address: _Value, stride: _Value, values: _Value) -> None:
+        size = LANES * mode.mode.activation_bytes
+        for n, vector in enumerate(_split(b, values)):
+            (row, column), x = divmod(n, tile.columns), narrowed(b, vector)
+            start = b.add(address, b.mul(stride, I64(row)))
+            b.store(x, pointer(b, start, x.type, column * size), align=1)
 
     return types.void, write
 
@@ -367,6 +398,8 @@ def store_activations(mode: ModeType, address: Any, panel: _TileType) -> Typed:
 @builtin
 def to_words(mode: ModeType, tile: _TileType) -> Typed:
     """Round a tile of finite numbers to the mode's format. Each `depth` rows become one."""
+    if tile.is_int16:
+        return tile, lambda b, _, words: words
     depth = mode.mode.depth
 
     def zipped(b: Any, pair: list[_Value], element: Any, part: int) -> _Value:
@@ -400,16 +433,40 @@ def _widened(b: Any, words: _Value, half: int) -> _Value:
     return b.and_(bits, _INTS(_HIGH_HALF)) if half else b.shl(bits, _INTS(16))
 
 
-@builtin
-def load_words(mode: ModeType, address: Any) -> Typed:
-    """Load a vector of bf16 or fp32 words, as the rows that `to_words` would make it from."""
+def _words(mode: ModeType, address: Any) -> Typed:
+    """Load a vector of words, as the rows that `to_words` would make it from.
+
+    Signed int8 gives two vectors of int16 words: the first half of each word, and the second.
+    """
+
+    def int16(b: Any, words: _Value, half: int) -> _Value:
+        levels, order = _recast(b, words, I8), np.arange(VECTOR_BYTES)
+        twice = _shuffle(b, levels, levels, (order & -4 | 2 * half | order // 2 % 2).tolist())
+        shorts = _recast(b, twice, I16)
+        return b.ashr(shorts, shorts.type(8))
 
     def write(b: Any, _: _Value, address: _Value) -> _Value:
         words = b.load(pointer(b, address, _FLOATS), align=1)
-        is_bf16 = mode.mode.format == BFLOAT16
-        return _join(b, [_widened(b, words, half) for half in (0, 1)] if is_bf16 else [words])
+        if mode.mode.format == FLOAT:
+            return _join(b, [words])
+        widen = int16 if mode.mode.is_int8 else _widened
+        return _join(b, [widen(b, words, half) for half in (0, 1)])
 
-    return _TileType(mode.mode.depth, 1), write
+    return _TileType(1, 2, True) if mode.mode.is_int8 else _TileType(mode.mode.depth, 1), write
+
+
+load_words = builtin(_words)
+
+
+@builtin
+def load_activations(mode: ModeType, address: Any) -> Typed:
+    """Load 16 unsigned int8 as floats, or else do as `load_words` does."""
+
+    def write(b: Any, _: _Value, address: _Value) -> _Value:
+        levels = b.load(pointer(b, address, ir.VectorType(I8, LANES)), align=1)
+        return _join(b, [b.uitofp(levels, _FLOATS)])
+
+    return (_VECTOR, write) if mode.mode.is_int8 else _words(mode, address)
 
 
 @builtin
@@ -417,7 +474,7 @@ def to_floats(mode: ModeType, sums: _TileType) -> Typed:
     """Return the sums that `dot` made, as floats."""
 
     def write(b: Any, _: _Value, tile: _Value) -> _Value:
-        if not mode.mode.is_int8:
+        if not mode.mode.is_integer:
             return tile
         return _join(b, [b.sitofp(b.bitcast(x, _INTS), _FLOATS) for x in _split(b, tile)])
 
@@ -494,7 +551,7 @@ def _multiply_add(b: Any, mode: Mode, total: _Value, left: _Value, right: _Value
         return call_named(b, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, left, right)
     operands = (b.bitcast(total, _INTS), *((right, left) if mode.is_attention else (left, right)))
     registers = zip(*(_registers(b, mode, operand) for operand in operands), strict=True)
-    sums = [_int8_dot(b, mode, *three) for three in registers]
+    sums = [(_int8_dot if mode.is_int8 else _int16_dot)(b, mode, *three) for three in registers]
     return _shuffle(b, sums[0], sums[-1], range(LANES))
 
 
@@ -508,11 +565,17 @@ def _int8_dot(b: Any, mode: Mode, total: _Value, unsigned: _Value, signed: _Valu
     if mode.instructions.has_vnni:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * kind.count}"
         return call_named(b, name, kind, total, unsigned, signed)
-    pairs, fours = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-    if kind.count == LANES:
-        pairs, fours = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+    name = "llvm.x86." + ("avx512.pmaddubs.w.512" if kind.count == LANES else "avx2.pmadd.ub.sw")
     shorts = ir.VectorType(I16, 2 * kind.count)
-    sums = call_named(
-        b, f"llvm.x86.{pairs}", shorts, *(_recast(b, x, I8) for x in (unsigned, signed))
-    )
-    return b.add(total, call_named(b, f"llvm.x86.{fours}", kind, sums, shorts(1)))
+    pairs = call_named(b, name, shorts, *(_recast(b, x, I8) for x in (unsigned, signed)))
+    return _int16_dot(b, mode, total, pairs, shorts(1))
+
+
+def _int16_dot(b: Any, mode: Mode, total: _Value, *words: _Value) -> _Value:
+    kind = total.type
+    if not mode.instructions.register_lanes:
+        for shift in (0, 16):
+            total = b.add(total, b.mul(*(b.ashr(b.shl(x, kind(shift)), kind(16)) for x in words)))
+        return total
+    name = "llvm.x86." + ("avx512.pmaddw.d.512" if kind.count == LANES else "avx2.pmadd.wd")
+    return b.add(total, call_named(b, name, kind, *(_recast(b, x, I16) for x in words)))

@@ -1,8 +1,10 @@
-"""A 3 x 3 convolution in bf16 by Winograd's F(2 x 2, 3 x 3) (Lavin and Gray 2016).
+"""A 3 x 3 convolution by Winograd's F(2 x 2, 3 x 3) (Lavin and Gray 2016).
 
 A *square* of 2 x 2 outputs takes 16 products of transformed pixels and weights, in place of 36.
 A task transforms both for itself, so an export stores only the usual weights. It takes a block of
 *runs*, each of which is some squares side by side.
+
+An int8 layer's terms are int16. Those of its weights are exact, and those of its pixels nearly so.
 """
 
 from ortdiffusion.runtime.kernels.language import (
@@ -10,16 +12,16 @@ from ortdiffusion.runtime.kernels.language import (
     kernel,
     new,
     pieces,
-    read_int,
     round_up,
-    write_int,
 )
 from ortdiffusion.runtime.kernels.modes import (
     BFLOAT16,
+    INT8,
     LANES,
     PANEL,
     PANEL_BYTES,
     VECTOR_BYTES,
+    WINOGRAD_PIXELS,
     Mode,
 )
 from ortdiffusion.runtime.kernels.products import (
@@ -34,28 +36,26 @@ from ortdiffusion.runtime.kernels.products import (
     panel_address,
     prefetch_outputs,
 )
-from ortdiffusion.runtime.kernels.vectors import (
-    Tile,
-    load_tile,
-    load_words,
-    stacked,
-    store_tile,
-    to_words,
-    zeros,
+from ortdiffusion.runtime.kernels.transforms import (
+    TERMS,
+    transform_pixels,
+    transform_sums,
+    transform_weights,
 )
 
-_TERMS = 16  # of a square, each of which is a product
 _RUN_SQUARES, _BLOCK_SQUARES = 32, 132  # at most
 _TERM_BYTES = (_BLOCK_SQUARES + SPARE_ROWS) * PANEL_BYTES  # of sums
 _LINE_BYTES = 2 * _RUN_SQUARES * PANEL_BYTES  # of sums, for one row of a run's pixels
-_FIXED_BYTES = _TERMS * (TABLE_BYTES + _TERM_BYTES) + 2 * _LINE_BYTES
+_FIXED_BYTES = TERMS * (TABLE_BYTES + _TERM_BYTES) + 2 * _LINE_BYTES
 _TASKS_A_THREAD = 4
 
 
 @kernel
-def suits(job: Product) -> bool:
+def suits(mode: Mode, job: Product) -> bool:
+    """Return whether this method is faster. With VNNI, int8 has twice the rate of int16."""
     is_3x3 = job.window.size == 3 and job.window.stride == 1
-    return is_3x3 and job.format == BFLOAT16 and not job.gate.address
+    is_faster = job.format == BFLOAT16 or (job.format == INT8 and not mode.has_vnni)
+    return is_3x3 and is_faster and job.y.pixels >= WINOGRAD_PIXELS and not job.gate.address
 
 
 @kernel
@@ -91,72 +91,22 @@ def _apart(size: int) -> int:
 
 
 @kernel
+def _strip_bytes(mode: Mode, job: Product) -> int:
+    """Return the size of one term's weights for 16 outputs."""
+    return job.steps * (mode.depth // mode.of_terms.depth) * VECTOR_BYTES
+
+
+@kernel
 def _row_bytes(mode: Mode, job: Product) -> int:
-    size: int = round_up(job.steps * mode.step_bytes, VECTOR_BYTES)
-    return size
+    """Return the size of one term of a square, with its header."""
+    size: int = round_up(job.source.channels * mode.of_terms.activation_bytes, VECTOR_BYTES)
+    return size + mode.is_int8 * VECTOR_BYTES
 
 
 @kernel
 def scratch_bytes(mode: Mode, job: Product) -> int:
-    rows, weights = _BLOCK_SQUARES * _row_bytes(mode, job), job.steps * PANEL_BYTES
-    return _FIXED_BYTES + _TERMS * (_apart(rows) + _apart(weights))
-
-
-@kernel
-def _pixels_along(mode: Mode, table: Address, offset: int) -> Tile:
-    a = load_words(mode, read_int(table) + offset)
-    b = load_words(mode, read_int(table + TABLE_BYTES) + offset)
-    c = load_words(mode, read_int(table + 2 * TABLE_BYTES) + offset)
-    d = load_words(mode, read_int(table + 3 * TABLE_BYTES) + offset)
-    return stacked(a - c, b + c, c - b, b - d)
-
-
-@kernel
-def _transform_pixels(mode: Mode, table: Address, size: int, to: Address, stride: int) -> None:
-    """Write a square's row for each term, and put those in its pixels' place in the tables."""
-    for at in range(0, size, VECTOR_BYTES):
-        b = _pixels_along(mode, table + 4 * TABLE_BYTES, at)
-        c = _pixels_along(mode, table + 8 * TABLE_BYTES, at)
-        store_tile(to + at + 4 * stride, stride, to_words(mode, b + c))
-        store_tile(to + at + 8 * stride, stride, to_words(mode, c - b))
-        store_tile(to + at, stride, to_words(mode, _pixels_along(mode, table, at) - c))
-        d = _pixels_along(mode, table + 12 * TABLE_BYTES, at)
-        store_tile(to + at + 12 * stride, stride, to_words(mode, b - d))
-    for term in range(_TERMS):
-        write_int(table + term * TABLE_BYTES, to + term * stride)
-
-
-@kernel
-def _weights_along(mode: Mode, taps: Address, tap_bytes: int) -> Tile:
-    a, c = load_words(mode, taps), load_words(mode, taps + 2 * tap_bytes)
-    middle, ends = load_words(mode, taps + tap_bytes) * 0.5, (a + c) * 0.5
-    return stacked(a, ends + middle, ends - middle, c)
-
-
-@kernel
-def _transform_weights(mode: Mode, job: Product, output: int, to: Address, stride: int) -> None:
-    """Write a panel's weights for each term, as [strips, steps]."""
-    tap_bytes = job.steps * VECTOR_BYTES
-    for strip in range(pieces(min(job.y.channels - output, PANEL), LANES)):
-        own = panel_address(job.weights, output + strip * LANES)
-        for at in range(0, tap_bytes, VECTOR_BYTES):
-            place = to + strip * tap_bytes + at
-            a = _weights_along(mode, own + at, tap_bytes)
-            c = _weights_along(mode, own + at + 6 * tap_bytes, tap_bytes)
-            store_tile(place, stride, to_words(mode, a))
-            store_tile(place + 12 * stride, stride, to_words(mode, c))
-            ends = (a + c) * 0.5
-            middle = _weights_along(mode, own + at + 3 * tap_bytes, tap_bytes) * 0.5
-            store_tile(place + 4 * stride, stride, to_words(mode, ends + middle))
-            store_tile(place + 8 * stride, stride, to_words(mode, ends - middle))
-
-
-@kernel
-def _sums_along(terms: Address) -> Tile:
-    like = zeros(1, 1)
-    b, c = load_tile(like, terms + _TERM_BYTES, 0), load_tile(like, terms + 2 * _TERM_BYTES, 0)
-    a, d = load_tile(like, terms, 0), load_tile(like, terms + 3 * _TERM_BYTES, 0)
-    return stacked(a + b + c, b - c - d)
+    rows, weights = _BLOCK_SQUARES * _row_bytes(mode, job), 4 * _strip_bytes(mode, job)
+    return _FIXED_BYTES + TERMS * (_apart(rows) + _apart(weights))
 
 
 @kernel
@@ -167,11 +117,8 @@ def _finish_run(
     first, across = _first_square(job, run), _runs_across(job)
     squares = _first_square(job, run + 1) - first
     for square in range(squares):
-        for at in range(0, PANEL_BYTES, VECTOR_BYTES):
-            own, to = terms + square * PANEL_BYTES + at, lines + 2 * square * PANEL_BYTES + at
-            b, c = _sums_along(own + 4 * _TERM_BYTES), _sums_along(own + 8 * _TERM_BYTES)
-            store_tile(to, PANEL_BYTES, _sums_along(own) + b + c)
-            store_tile(to + _LINE_BYTES, PANEL_BYTES, b - c - _sums_along(own + 12 * _TERM_BYTES))
+        to = lines + 2 * square * PANEL_BYTES
+        transform_sums(terms + square * PANEL_BYTES, _TERM_BYTES, to, to + _LINE_BYTES)
     image, top, left = _corner(job, first)
     for row in range(top, min(top + 2, job.height)):
         start, slot = row * job.width, row * across + run % across
@@ -194,33 +141,36 @@ def winograd_task(mode: Mode, job: Product, task: int, scratch: Address) -> None
     first, row_bytes = _first_square(job, runs.start), _row_bytes(mode, job)
     squares = _first_square(job, runs.stop) - first
     lines, terms = scratch, scratch + 2 * _LINE_BYTES
-    tables, rows = terms + _TERMS * _TERM_BYTES, scratch + _FIXED_BYTES
-    rows_apart, weights_apart = _apart(squares * row_bytes), _apart(job.steps * PANEL_BYTES)
-    transformed = rows + _TERMS * rows_apart
+    tables, rows = terms + TERMS * _TERM_BYTES, scratch + _FIXED_BYTES
+    rows_apart, weights_apart = _apart(squares * row_bytes), _apart(4 * _strip_bytes(mode, job))
+    transformed = rows + TERMS * rows_apart
 
     fill_tables(job, tables, job.source.rows, first, squares)
     for square in range(squares):
-        to = rows + square * row_bytes
-        _transform_pixels(mode.of_activations, tables + 8 * square, row_bytes, to, rows_apart)
+        table, to = tables + 8 * square, rows + square * row_bytes + mode.is_int8 * VECTOR_BYTES
+        transform_pixels(mode.of_activations, table, job.source.channels, to, rows_apart, lines)
     sums: Sums = new(Sums)
     weights: Weights = new(Weights)
     sums.pixels, sums.taps, sums.x_lines = squares, 1, pieces(row_bytes, PANEL_BYTES)
-    weights.strip_bytes, first_panel = job.steps * VECTOR_BYTES, group * job.task_panels
+    weights.strip_bytes, first_panel = _strip_bytes(mode, job), group * job.task_panels
     last_panel = min(first_panel + job.task_panels, pieces(job.y.channels, PANEL))
     for panel in range(first_panel, last_panel):
         output = sums.first_output = panel * PANEL
-        _transform_weights(mode, job, output, transformed, weights_apart)
-        for term in range(_TERMS):
+        for strip in range(pieces(min(job.y.channels - output, PANEL), LANES)):
+            taps = panel_address(job.weights, output + strip * LANES)
+            to = transformed + strip * weights.strip_bytes
+            transform_weights(mode, taps, job.steps * VECTOR_BYTES, to, weights_apart)
+        for term in range(TERMS):
             own, sums.y = transformed + term * weights_apart, 0
             weights.address = own - output // LANES * weights.strip_bytes
             sums.address, sums.tables = terms + term * _TERM_BYTES, tables + term * TABLE_BYTES
             sums.next_weights = own + weights_apart
-            sums.x = rows + (term + 1) % _TERMS * rows_apart
-            if term >= _TERMS // 2:  # the last terms prefetch the outputs, a quarter in each two
+            sums.x = rows + (term + 1) % TERMS * rows_apart
+            if term >= TERMS // 2:  # the last terms prefetch the outputs, a quarter in each two
                 image, top, left = _corner(job, first + squares * (term // 2 - 4) // 4)
                 pixel = image * job.y.pixels + (top + term % 2) * job.width + left
                 prefetch_outputs(job, sums, pixel)
-            add_panel(mode, job, weights, sums)
+            add_panel(mode.of_terms, job, weights, sums)
         for run in runs:
             own = terms + (_first_square(job, run) - first) * PANEL_BYTES
             _finish_run(mode.fp32, job, run, own, lines, output)

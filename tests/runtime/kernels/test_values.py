@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8
+from ortdiffusion.onnxgraph.layouts import to_packed
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, INT16_LEVELS
 from tests.support import kernels as k
 from tests.support.kernels import noise, random_attention, random_layer
 from tests.support.measures import relative_error
@@ -34,7 +35,7 @@ def check_moments(outputs):
 def test_layers_match_numpy(instructions, format):
     for seed in range(40):
         rng = np.random.default_rng(seed)
-        inputs, attributes, expected = random_layer(rng, format, instructions.has_bf16)
+        inputs, attributes, expected = random_layer(rng, format, instructions)
         outputs = k.layer(inputs, attributes, instructions).run_guarded()
         assert outputs["y"].shape == expected.shape, seed
         assert relative_error(outputs["y"], expected) < BOUNDS[format], seed
@@ -42,16 +43,19 @@ def test_layers_match_numpy(instructions, format):
             check_moments(outputs)
 
 
-def test_winograd_matches_numpy_and_is_near_the_direct_sums(instructions):
+@ROUNDED
+def test_winograd_matches_numpy_and_is_near_the_direct_sums(instructions, format):
     """These maps are wide or tall enough for several runs and blocks."""
+    # In int16, a term of an outlier that lies between two levels may go either way.
+    like_numpy, like_direct = (1 / INT16_LEVELS, 0.002) if format == INT8 else (1e-4, 0.005)
     for seed in range(30):
         rng = np.random.default_rng(seed)
         images, sides = rng.integers(1, 4), rng.permutation(rng.integers(3, [12, 200]))
         (inputs, outputs), (before, after) = rng.integers(1, 150, 2), rng.integers(3, size=2)
-        given, weight = k.random_weight(rng, (outputs, inputs, 3, 3), BFLOAT16)
-        x = k.rounded(k.awkward(rng, images, *sides, inputs), BFLOAT16)
-        pixel_format = BFLOAT16 if instructions.has_bf16 else FLOAT
-        expected = k.convolved_by_winograd(x, weight, before, after, pixel_format)
+        given, weight = k.random_weight(rng, (outputs, inputs, 3, 3), format)
+        x = k.rounded(k.awkward(rng, images, *sides, inputs).astype(float), format)
+        expected = k.convolved_as_kernels(x, weight, 1, before, after, format, instructions)
+        given |= {"balance": np.ones(inputs, np.float32)} if format == INT8 else {}
         given |= {"x": x.astype(np.float32), "addend": noise(rng, *expected.shape)}
         attributes = {"channels": outputs, "kernel": 3, "pad_before": before, "pad_after": after}
         attributes = {name: int(value) for name, value in attributes.items()} | {"keeps_moments": 1}
@@ -59,9 +63,34 @@ def test_winograd_matches_numpy_and_is_near_the_direct_sums(instructions):
         alone = k.layer(given, attributes, instructions, threads=1).run()
         assert np.array_equal(made["y"], alone["y"]), seed
         sums = made["y"] - given["addend"] - given["bias"]
-        assert relative_error(sums, expected) < 1e-4, seed
-        assert relative_error(sums, k.convolved(x, weight, 1, before, after)) < 0.005, seed
+        assert relative_error(sums, expected) < like_numpy, seed
+        assert relative_error(sums, k.convolved(x, weight, 1, before, after)) < like_direct, seed
         check_moments(made)
+
+
+@pytest.mark.parametrize("channels", [448, 449, 640, 2560])
+def test_the_largest_int16_sums_do_not_overflow(instructions, channels):
+    """All taps are alike and all pixels too, so Winograd's terms are at their largest."""
+    levels = np.full((1, channels, 3, 3), 127, np.int8)
+    sums = np.full((9, 16), 127 * channels, np.float32)
+    x = np.ones((1, 10, 10, channels), np.float32)
+    inputs = {"x": x, "balance": np.ones(channels, np.float32), "weight": to_packed(levels)}
+    inputs |= {"weight_steps": np.ones(1, np.float32), "weight_sums": sums}
+    y = k.layer(inputs, {"channels": 1, "kernel": 3}, instructions).run()["y"]
+    np.testing.assert_allclose(y, k.convolved(x, levels.astype(float)), rtol=1e-5)
+
+
+@ROUNDED
+def test_a_huge_pixel_costs_only_the_outputs_that_read_it_their_precision(instructions, format):
+    rng = np.random.default_rng(0)
+    inputs = k.random_weight(rng, (21, 37, 3, 3), format)[0] | {"x": noise(rng, 1, 12, 12, 37)}
+    inputs |= {"balance": np.ones(37, np.float32)} if format == INT8 else {}
+    attributes = {"channels": 21, "kernel": 3, "pad_before": 1, "pad_after": 1}
+    before = k.layer(inputs, attributes, instructions).run()["y"]
+    inputs["x"][0, 4, 7] *= 1e6
+    after = k.layer(inputs, attributes, instructions).run()["y"]
+    after[0, 3:6, 6:9] = before[0, 3:6, 6:9]
+    assert np.array_equal(after, before)
 
 
 def test_a_group_norm_is_exact_on_a_large_flat_map(instructions):
@@ -91,11 +120,12 @@ def test_a_norm_takes_the_moments_that_its_inputs_layers_kept(instructions):
 
 @FORMATS
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("height", [6, 10], ids=["direct", "winograd"])
 def test_a_value_that_is_not_finite_spoils_just_the_pixels_that_read_it(
-    instructions, format, value
+    instructions, format, value, height
 ):
     rng = np.random.default_rng(0)
-    inputs = k.random_weight(rng, (21, 37, 3, 3), format)[0] | {"x": noise(rng, 2, 6, 7, 37)}
+    inputs = k.random_weight(rng, (21, 37, 3, 3), format)[0] | {"x": noise(rng, 2, height, 7, 37)}
     inputs |= {"balance": np.ones(37, np.float32)} if format == INT8 else {}
     inputs["x"][1, 0, 3, 36] = value
     attributes = {"channels": 21, "kernel": 3, "pad_before": 1, "pad_after": 1}
