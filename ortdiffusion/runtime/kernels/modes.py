@@ -11,9 +11,8 @@ ATTENTION_BLOCK = 64  # keys, whose scores stay in the first cache
 FLOAT, UINT8, INT8, INT16, INT64, BFLOAT16 = 1, 2, 3, 5, 7, 16
 # How many numbers of a sum lie together in one lane.
 DEPTHS = {INT8: 4, INT16: 2, BFLOAT16: 2, FLOAT: 1}
-WINOGRAD_PIXELS = (
-    64  # at least. On a smaller map, transforming the weights costs more than it saves.
-)
+# On a map of fewer pixels, transforming the weights costs more than it saves.
+WINOGRAD_PIXELS = 64
 # Transformed int8 weights reach 9 * 128, so this many steps of these levels can be summed in int32.
 INT16_STEPS, INT16_LEVELS = 224, 4096
 
