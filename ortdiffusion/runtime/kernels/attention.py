@@ -44,12 +44,9 @@ from ortdiffusion.runtime.kernels.modes import (
 )
 from ortdiffusion.runtime.kernels.norms import LOG2_E, TINY
 from ortdiffusion.runtime.kernels.signatures import Output
-from ortdiffusion.runtime.kernels.vectors import (
+from ortdiffusion.runtime.kernels.tiles import (
     Tile,
     column_maxima,
-    dot,
-    exp2,
-    exp2_levels,
     lane_sum,
     load,
     load_column,
@@ -58,11 +55,10 @@ from ortdiffusion.runtime.kernels.vectors import (
     minimum,
     store,
     store_tile,
-    to_floats,
-    to_words,
     transposed,
     zeros,
 )
+from ortdiffusion.runtime.kernels.vectors import dot, exp2, exp2_levels, to_floats, to_words
 
 _SAMPLES = 63  # tokens that stand for all. With 64 they could lie in one column of the image.
 _CACHED_BYTES = 1 << 19  # if all heads' keys and values take no more, a task does every head

@@ -16,9 +16,8 @@ from ortdiffusion.runtime.kernels.language import (
     write_float,
 )
 from ortdiffusion.runtime.kernels.modes import PANEL, PANEL_BYTES, VECTOR_BYTES, Mode
-from ortdiffusion.runtime.kernels.vectors import (
+from ortdiffusion.runtime.kernels.tiles import (
     Tile,
-    exp2,
     lane_maximum,
     lane_minimum,
     lane_sum,
@@ -26,9 +25,9 @@ from ortdiffusion.runtime.kernels.vectors import (
     maximum,
     minimum,
     store,
-    store_activations,
     zeros,
 )
+from ortdiffusion.runtime.kernels.vectors import exp2, store_activations
 
 LOG2_E = math.log2(math.e)
 TINY = 1e-30  # the least divisor

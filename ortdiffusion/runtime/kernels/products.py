@@ -26,11 +26,8 @@ from ortdiffusion.runtime.kernels.norms import (
     measure,
     round_pixels,
 )
-from ortdiffusion.runtime.kernels.vectors import (
+from ortdiffusion.runtime.kernels.tiles import (
     Tile,
-    dot,
-    exp2,
-    load_addresses,
     load_column,
     load_panel,
     load_tile,
@@ -38,9 +35,9 @@ from ortdiffusion.runtime.kernels.vectors import (
     minimum,
     store,
     store_tile,
-    to_floats,
     zeros,
 )
+from ortdiffusion.runtime.kernels.vectors import dot, exp2, load_addresses, to_floats
 
 BLOCK_PIXELS = 240  # at most. It is a multiple of every tile's height.
 SPARE_ROWS = 5  # which the last tile may have beyond the pixels

@@ -8,16 +8,12 @@ from ortdiffusion.runtime.kernels.language import Address, kernel, read_float, r
 from ortdiffusion.runtime.kernels.modes import INT16_LEVELS, PANEL_BYTES, VECTOR_BYTES, Mode
 from ortdiffusion.runtime.kernels.norms import LOW_AT, STEP_AT, TINY
 from ortdiffusion.runtime.kernels.products import TABLE_BYTES
+from ortdiffusion.runtime.kernels.tiles import Tile, load_tile, stacked, store_tile, zeros
 from ortdiffusion.runtime.kernels.vectors import (
-    Tile,
     load_activations,
-    load_tile,
     load_words,
-    stacked,
     store_activations,
-    store_tile,
     to_words,
-    zeros,
 )
 
 TERMS = 16

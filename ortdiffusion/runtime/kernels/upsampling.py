@@ -16,7 +16,7 @@ from ortdiffusion.runtime.kernels.products import (
     panel_address,
     scale_and_bias,
 )
-from ortdiffusion.runtime.kernels.vectors import load_panel, store, zeros
+from ortdiffusion.runtime.kernels.tiles import load_panel, store, zeros
 
 _HEIGHT, _WIDTH = 11, 16  # of a patch, at most. Its products fit in the second cache.
 _TAP_BYTES = ((_HEIGHT + 1) * (_WIDTH + 1) + SPARE_ROWS) * PANEL_BYTES
