@@ -41,8 +41,8 @@ T = TypeVar("T")
 
 ERROR_BUDGET = 0.033  # for a call, relative to its output
 # The standard graph rounds more coarsely than the CPU kernels. Where they are what runs, it may be
-# off by this many times the budget.
-_FALLBACK_ALLOWANCE = 1.5
+# off by this many times as much.
+FALLBACK_ALLOWANCE = 1.5
 # 8-bit activations are too few if less than this much of the candidates' work can have them.
 LEAST_8_BIT_SHARE = 0.5
 _MARGIN = 0.9  # of a bound, to aim at
@@ -65,7 +65,7 @@ class Selection:
         self.module = load_streaming(self.network)
         self.running = getattr(self.module, "decoder", self.module)  # what a call goes through
         in_torch.linear_layers_as_convolutions(self.module)
-        self._on_kernels = runs_kernels(plan)
+        self.on_kernels = runs_kernels(plan)
         self._candidates: dict[str, Kind]
         self._bits: list[int] = []  # for QDQ: the present bits of activations, then those to try
         if plan.target.is_standard:
@@ -73,7 +73,7 @@ class Selection:
             self._bits = plan.options.activation_bits
         else:
             foreign = self.network.foreign_prefixes
-            self._candidates = candidates(self.network.skeleton, foreign, self._on_kernels)
+            self._candidates = candidates(self.network.skeleton, foreign, self.on_kernels)
         self._kinds = self._candidates
         self._probe: Tensors = {}
         self.watch = Watch(self.module, self._kinds)
@@ -144,9 +144,9 @@ class Selection:
             return [simulated.sub_(y)]
         rounded = calibrated.round_layer(self._kinds[name], weight, bias, ranges)
         standard = rounded.simulate(module, x).sub_(y)
-        if not self._on_kernels:
+        if not self.on_kernels:
             return [standard]
-        return [rounded.simulate_kernels(module, x).sub_(y), standard.div_(_FALLBACK_ALLOWANCE)]
+        return [rounded.simulate_kernels(module, x).sub_(y), standard.div_(FALLBACK_ALLOWANCE)]
 
     def _keep_within(self, errors: dict[str, torch.Tensor], budget: float) -> None:
         """Spend the budget on the layers that give the most work for their error."""

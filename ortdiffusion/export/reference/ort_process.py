@@ -77,10 +77,15 @@ def run_without_torch(scratch: Path, task: Callable[P, T], *args: P.args, **name
 
 
 def run_cases(
-    folder: Path, provider: str, cases: list[Any], request: dict[str, Any] | None, to: Path
+    folder: Path,
+    provider: str,
+    cases: list[Any],
+    request: dict[str, Any] | None,
+    kernels: bool,
+    to: Path,
 ) -> None:
     """Run each case's inputs, and generate the validation image. Save the results in `to`."""
-    model = Inspector(folder, provider)
+    model = Inspector(folder, provider, kernels=kernels)
     steps = request["steps"] if request else 0
 
     def report(runs: float) -> None:

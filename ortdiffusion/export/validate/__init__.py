@@ -1,6 +1,7 @@
 """Validating an export: that its VAE suits it, each graph against torch, and then an image."""
 
 import logging
+import math
 import shutil
 import statistics
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from PIL import Image
 from ortdiffusion.arrays import Array, Tensors, largest_error, psnr, relative_error
 from ortdiffusion.errors import ExportError, GenerationError, ModelError
 from ortdiffusion.export.contents import other_family
-from ortdiffusion.export.measure.int8 import Selection
+from ortdiffusion.export.measure.int8 import FALLBACK_ALLOWANCE, Selection
 from ortdiffusion.export.models import FAMILIES
 from ortdiffusion.export.models.family import COLOURS, FamilySource
 from ortdiffusion.export.networks.loading import load_streaming
@@ -91,15 +92,21 @@ class Int8Writer:
             scheme = selection.scheme
             calibrated = replace(self.plan.parts[name], scheme=scheme)
             part = write_part(self.plan, calibrated, folder, peaks={})
-            new_manifest(self.plan, {name: part}).write(folder)
+            # The runtime opens only the variants that the manifest lists.
+            record_files(new_manifest(self.plan, {}), folder, {name: part}).write(folder)
             log.info("Checking it on inputs that calibration didn't see")
-            medians = self._median_calls(selection.held_out)
-            worst, case = max(medians, key=lambda pair: pair[0])
-            if worst <= HELD_OUT_BOUND or not selection.demote(case.inputs, worst, HELD_OUT_BOUND):
+            medians = self._median_calls(selection.held_out, selection.on_kernels)
+            checks = [(error, HELD_OUT_BOUND, case) for error, case in medians]
+            if selection.on_kernels:  # the export may yet run where there are none
+                plain = self._median_calls(selection.held_out, kernels=False)
+                checks += [(e, FALLBACK_ALLOWANCE * HELD_OUT_BOUND, case) for e, case in plain]
+            worst, bound, case = max(checks, key=lambda check: check[0] / check[1])
+            if worst <= bound or not selection.demote(case.inputs, worst, bound):
                 break
             log.info("Writing %s again, with more in floats: it is %.1f%% off", name, 100 * worst)
         errors = [error for error, _ in medians]
-        best, expected = min(errors), statistics.median(errors)
+        best, worst = min(errors), max(errors)
+        expected = math.sqrt(best * worst)  # the least factor from any run
         log.info(
             f"{name}: {scheme.share:.0%} of the work is int8, and {selection.kept_in_floats} "
             f"sensitive layers stay in floats. Expect a call to be off by about {expected:.1%} "
@@ -128,10 +135,10 @@ class Int8Writer:
         record_files(manifest, folder, {case.part: self.write(case.part)}).write(folder)
         return True
 
-    def _median_calls(self, runs: list[list[Case]]) -> list[tuple[float, Case]]:
+    def _median_calls(self, runs: list[list[Case]], kernels: bool) -> list[tuple[float, Case]]:
         """Return each run's median call, with its error."""
         cases = [case for run in runs for case in run]
-        errors = iter(case_errors(self.plan, cases, self.staging, "cpu"))
+        errors = iter(case_errors(self.plan, cases, self.staging, "cpu", kernels=kernels))
         medians = []
         for run in runs:
             found = [next(errors).overall for _ in run]
@@ -195,7 +202,12 @@ def validate(
 
 
 def case_errors(
-    plan: Plan, cases: list[Case], staging: Staging, provider: str, request: Fields | None = None
+    plan: Plan,
+    cases: list[Case],
+    staging: Staging,
+    provider: str,
+    request: Fields | None = None,
+    kernels: bool = True,
 ) -> list[CaseErrors]:
     """Return each case's errors in the written graphs. A request is generated too."""
     saved, scratch = [], staging.scratch
@@ -209,7 +221,8 @@ def case_errors(
         np.savez(inputs, allow_pickle=False, **case.inputs)
         saved.append({"part": case.part, "file": case.file, "inputs": inputs})
     try:
-        run_without_torch(scratch, run_cases, staging.folder, provider, saved, request, to=scratch)
+        folder = staging.folder
+        run_without_torch(scratch, run_cases, folder, provider, saved, request, kernels, to=scratch)
     except GenerationError as error:
         template = f"Validation failed. {error.template} {_KEEP_HINT}"
         raise ExportError(template, field=error.field) from error

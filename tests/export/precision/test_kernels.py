@@ -8,7 +8,7 @@ import torch
 from diffusers.models.attention_processor import Attention
 
 from ortdiffusion import Pipeline, Request
-from ortdiffusion.export import export_model, plan
+from ortdiffusion.export import export_model, plan, validate
 from ortdiffusion.export.precision.kernels import simulate_attention
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import kernels
@@ -173,6 +173,28 @@ def test_without_them_calibration_judges_the_plain_graph(small, monkeypatch):
     shares = [Manifest.read(folder).parts["unet"].int8_share for folder in (with_them, without)]
     assert shares[0] > shares[1] > 0
     assert (without / "unet/stage.deep.kernels.onnx").exists()
+
+
+def test_held_out_runs_judge_both_graphs_and_the_kernels_error_is_reported(small, monkeypatch):
+    median_calls, errors = validate.Int8Writer._median_calls, {True: [], False: []}
+
+    def noting(writer, runs, kernels):
+        found = median_calls(writer, runs, kernels)
+        errors[kernels].append([error for error, _ in found])
+        return found
+
+    monkeypatch.setattr(validate.Int8Writer, "_median_calls", noting)
+    options = {"only": "unet", "precision": "int8", "provider": "cpu", **QUICK}
+    part = Manifest.read(export_model(small("sd15"), "out", **options)).parts["unet"]
+    on_kernels, plain = errors[True][-1], errors[False][-1]
+    assert on_kernels != plain
+    assert part.int8_error == pytest.approx((min(on_kernels) * max(on_kernels)) ** 0.5, abs=1e-4)
+
+    # Only the plain graph misses its bound now.
+    allowed = 0.9 * max(plain)
+    monkeypatch.setattr(validate, "FALLBACK_ALLOWANCE", allowed / validate.HELD_OUT_BOUND)
+    repaired = Manifest.read(export_model(small("sd15"), "again", **options)).parts["unet"]
+    assert repaired.int8_share < part.int8_share and max(errors[False][-1]) <= allowed
 
 
 def test_calibration_expects_at_least_attentions_real_error(instructions):
