@@ -81,8 +81,8 @@ def run_cases(
     provider: str,
     cases: list[Any],
     request: dict[str, Any] | None,
-    kernels: bool,
     to: Path,
+    kernels: bool = True,
 ) -> None:
     """Run each case's inputs, and generate the validation image. Save the results in `to`."""
     model = Inspector(folder, provider, kernels=kernels)

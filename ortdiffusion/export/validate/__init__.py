@@ -221,8 +221,9 @@ def case_errors(
         np.savez(inputs, allow_pickle=False, **case.inputs)
         saved.append({"part": case.part, "file": case.file, "inputs": inputs})
     try:
-        folder = staging.folder
-        run_without_torch(scratch, run_cases, folder, provider, saved, request, kernels, to=scratch)
+        run_without_torch(
+            scratch, run_cases, staging.folder, provider, saved, request, scratch, kernels
+        )
     except GenerationError as error:
         template = f"Validation failed. {error.template} {_KEEP_HINT}"
         raise ExportError(template, field=error.field) from error
