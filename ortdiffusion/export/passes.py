@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
-from ortdiffusion.export.layers import RMS_NORM
+from ortdiffusion.onnxgraph import RMS_NORM
 from ortdiffusion.onnxgraph.builder import FLOAT, FLOAT16, Dimensions, Graph, Upsampler
 from ortdiffusion.onnxgraph.wiring import Wiring, assign, rename
 

@@ -204,14 +204,14 @@ def variants_of(plan: Plan, part: PartPlan) -> list[Target]:
     """Return the rows of the part's further graphs, which suit some providers better."""
     is_cpu_only = provider_limits(plan, part).get(part.precision) == ["cpu"]
     rows = [row for row in plan.target.variants if part.precision in row.precisions]
-    rows = [row for row in rows if part.method.is_packed or not row.needs_packing]
+    rows = [row for row in rows if part.method.has_kernels or not row.needs_kernels]
     providers = providers_of(plan)
     return [row for row in rows if (row.provider in providers if row.provider else not is_cpu_only)]
 
 
 def runs_kernels(plan: Plan) -> bool:
     """Return whether the plan's provider would run its packed parts on the CPU kernels, here."""
-    is_written = any(row.needs_packing for row in plan.target.variants)
+    is_written = any(row.needs_kernels for row in plan.target.variants)
     return is_written and plan.provider.name == "cpu" and bool(kernels.available().instructions)
 
 
@@ -297,7 +297,7 @@ def _weight_bytes(plan: Plan, part: str) -> dict[str, int]:
         or (network.role == "vae" and plan.options.only == part)
         or "base" in network.own_options
     )
-    # The kernels serve Stable Diffusion. A transformer's bf16 is for CUDA, and so is that target.
+    # Packed weights are for the CPU, and a transformer's bf16 runs on CUDA too.
     can_pack = not plan.target.for_cuda and not any(n.is_large for n in contents.networks.values())
 
     def applies(method: Method) -> bool:

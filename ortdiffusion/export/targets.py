@@ -30,7 +30,7 @@ class Target:
     # A variant is written only if this provider runs the whole export. One that names no provider
     # is left out of a part that only the CPU runs, whose own graph suits that already.
     provider: str | None = None
-    needs_packing: bool = False  # whether it is written only for a method with packed weights
+    needs_kernels: bool = False  # whether it is written only for a method that the kernels have
     is_fused: bool = True  # whether attention and norms are ONNX Runtime's fused nodes
     for_cuda: bool = False  # whether a run must read nothing from the host
     # Whether it is for other compilers: one whole graph, and int8 as QDQ with fixed ranges.
@@ -48,7 +48,7 @@ _VARIANTS = (
     Target("unfused", TunedLayers, is_fused=False),
     Target("cpu", CpuLayers, precisions=("fp32", "bf16")),
     Target("cuda", TunedLayers, passes=(with_plain_upsamplers,), provider="cuda", for_cuda=True),
-    Target(KERNELS_VARIANT, KernelLayers, provider="cpu", needs_packing=True),
+    Target(KERNELS_VARIANT, KernelLayers, provider="cpu", needs_kernels=True),
 )
 ORT = Target("ort", TunedLayers, cpu_layers=CpuLayers, variants=_VARIANTS)
 CUDA = Target("cuda", CudaLayers, for_cuda=True)

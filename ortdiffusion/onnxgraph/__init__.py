@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 FLOAT, FLOAT16 = 1, 10  # as `onnx.TensorProto` numbers them
 STANDARD_DOMAINS, CONTRIB_DOMAIN = ("", "ai.onnx"), "com.microsoft"
 KERNELS_DOMAIN = "ortdiffusion"  # of the operators in a graph for the CPU kernels
+RMS_NORM = "SimplifiedLayerNormalization"  # ONNX Runtime's, though in the standard domain
 SITES_KEY = "ortdiffusion.sites"  # in a model's metadata
 
 SiteKind: TypeAlias = Literal["linear", "conv", "upsampled", "table"]

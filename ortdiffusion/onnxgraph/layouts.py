@@ -26,6 +26,7 @@ StoredPieces: TypeAlias = Mapping[str, "Weight"]  # in the order in which they w
 
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 STRIP = 16  # outputs, which lie together in a packed weight
+_PIECE_OUTPUTS = 256  # of a rotated weight
 FROM_PACKED = (0, 3, 2, 4, 1)  # to the order of torch's layout
 HALVES = (".values", ".gate")  # the suffixes of a GEGLU's two halves
 TAPS = {(row, column): f".{row}{column}" for row in range(3) for column in range(3)}
@@ -104,8 +105,8 @@ def restored(stored: StoredPieces, name: str, shape: Sequence[int], bits: int) -
         return np.concatenate([_floats(stored, name + half).ravel() for half in halves])
     if name + TAPS[0, 0] in stored:
         return _from_taps(stored, name).reshape(shape)
-    if f"{name}.0" in stored:
-        return _from_rotated(stored, name, shape[1]).reshape(shape)
+    if f"{name}.0" in stored or (f"{name}.steps" in stored and f"{name}.scales" not in stored):
+        return _from_rotated(stored, name, *shape[:2]).reshape(shape)
     sides = (shape[0] // len(halves), shape[1])
     pieces = [_with_factors(stored, layer, half, sides, bits) for half in halves]
     return (np.concatenate(pieces) if pieces[1:] else pieces[0]).reshape(shape)
@@ -161,26 +162,37 @@ def hadamard() -> Array:
     return matrix
 
 
-def to_rotated(levels: Array, steps: Array, outputs_at_once: int) -> dict[str, Array]:
-    """Cut a rotated int8 weight into [inputs, some outputs] pieces, by their names' suffixes."""
-    pieces: dict[str, Array] = {}
-    for at in range(0, len(levels), outputs_at_once):
-        rows = slice(at, at + outputs_at_once)
-        pieces |= {f".{at}": levels[rows].T, f".{at}.scales": steps[rows]}
-    return pieces
+def pieces_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
+    """Return [pieces, inputs, outputs of a piece]."""
+    width = min(outputs + -outputs % STRIP, _PIECE_OUTPUTS)
+    return -(-outputs // width), inputs, width
 
 
-def _from_rotated(stored: StoredPieces, name: str, inputs: int) -> Array:
+def to_pieces(weight: Array) -> Array:
+    """Return a weight in pieces of its outputs. Zeros fill the last."""
+    count, inputs, width = pieces_shape(*weight.shape)
+    padded = np.pad(weight, [(0, count * width - len(weight)), (0, 0)])
+    return padded.reshape(count, width, inputs).transpose(0, 2, 1)
+
+
+def _rotated_pieces(stored: StoredPieces, name: str) -> list[Array]:
+    """Return each piece's [inputs, some outputs]. An older export has a tensor for each."""
+    if name in stored:
+        return list(_floats(stored, name) * _floats(stored, f"{name}.steps")[:, None])
     pieces, at = [], 0
     while f"{name}.{at}" in stored:
         pieces.append(_floats(stored, f"{name}.{at}") * _floats(stored, f"{name}.{at}.scales"))
         at += pieces[-1].shape[1] or 1  # an empty piece, in a damaged graph, mustn't loop
-    rotation = hadamard().astype(np.float32)
-    groups = np.hstack(pieces).reshape(-1, len(rotation), at)
-    columns = (rotation @ groups).reshape(-1, at)[:inputs]
+    return pieces
+
+
+def _from_rotated(stored: StoredPieces, name: str, outputs: int, inputs: int) -> Array:
+    rotation, whole = hadamard().astype(np.float32), np.hstack(_rotated_pieces(stored, name))
+    groups = whole[:, :outputs].reshape(-1, len(rotation), outputs)
+    columns = (rotation @ groups).reshape(-1, outputs)[:inputs]
     # Layers that read one value share the balance of the first of them.
     names = list(stored)
-    earlier = reversed(names[: names.index(f"{name}.0")])
+    earlier = reversed(names[: names.index(name if name in stored else f"{name}.0")])
     balance = next((other for other in earlier if other.endswith(".balance")), f"{name}.balance")
     weight: Array = columns.T * _floats(stored, balance)
     return weight

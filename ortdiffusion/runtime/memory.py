@@ -131,8 +131,8 @@ def _needed_parts(models: list[Model]) -> dict[Path, Part]:
 
 def _size(parts: Iterable[Part], pool: SessionPool) -> int:
     def size(part: Part) -> int:
-        is_widened = part.is_packed and not pool.expects_kernels
-        precision = part.needed_precision if is_widened else part.precision
+        may_widen = part.precision == "bf16" and (part.is_packed or not pool.provider.is_gpu)
+        precision = "fp32" if may_widen and not pool.expects_kernels else part.precision
         stored = part.weight_bytes.get(precision, 0)
         return loaded_bytes(stored, precision, part.target, pool.provider)
 

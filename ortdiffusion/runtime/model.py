@@ -126,7 +126,8 @@ class Model:
         provider, described = self.pool.provider, self.manifest.parts[part]
         branches = self.adapters.sizes(part, fixed=provider.compiles)
         edits = self._edits if described.role == "step" else ()
-        has_kernels = described.is_packed and self.pool.runs_kernels()
+        is_written = f"{part}/{variant_of(file, KERNELS_VARIANT)}" in self.manifest.files
+        has_kernels = is_written and self.pool.runs_kernels()
         is_adapted = bool(branches or edits)
         file = file_to_open(self.manifest, part, file, provider, is_adapted, has_kernels)
         records = (self.manifest.files.get(f"{part}/{name}") for name in (file, DATA_FILE))

@@ -23,7 +23,14 @@ from ortdiffusion.runtime.kernels.modes import (
     UINT8,
     WINOGRAD_PIXELS,
 )
-from ortdiffusion.runtime.kernels.signatures import DOMAIN, LAYER_ATTRIBUTES, LayerInput
+from ortdiffusion.runtime.kernels.signatures import (
+    DOMAIN,
+    LAYER_ATTRIBUTES,
+    ROTARY_ATTRIBUTES,
+    Activation,
+    AttentionInput,
+    LayerInput,
+)
 
 _GUARD, _FILL = 4096, 0xA5
 
@@ -121,9 +128,12 @@ def layer(inputs, attributes, instructions, threads=2):
     return Operator("Layer", given, LAYER_ATTRIBUTES | attributes, instructions, threads)
 
 
-def attention(q, k, v, heads, format, instructions, threads=2):
-    attributes = {"num_heads": heads, "format": format}
-    return Operator("Attention", [q, k, v], attributes, instructions, threads)
+def attention(q, k, v, heads, format, instructions, threads=2, rotary=ROTARY_ATTRIBUTES, **more):
+    """Return an `Attention`, whose further inputs are named in lower case."""
+    inputs = {"queries": q, "keys": k, "values": v} | more
+    given = [inputs.get(name.lower()) for name in AttentionInput.__members__]
+    attributes = {"num_heads": heads, "format": format} | rotary
+    return Operator("Attention", given, attributes, instructions, threads)
 
 
 def random_weight(rng, shape, format, prefix=""):
@@ -208,9 +218,11 @@ def _by_winograd(x, weight, before, after, format, instructions):
     return y[:, : padded.shape[1] - 3, : padded.shape[2] - 3]
 
 
-def attended(q, k, v, heads):
-    q, k, v = (x.astype(float).reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in (q, k, v))
-    scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[-1])
+def attended(q, k, v, heads, bias=0):
+    depth = q.shape[-1] // heads
+    q, k, v = (x.astype(float).reshape(*x.shape[:2], -1, depth).swapaxes(1, 2) for x in (q, k, v))
+    k, v = (x.repeat(heads // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) / np.sqrt(depth) + bias
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     y = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(1, 2)
     return y.reshape(*y.shape[:2], -1)
@@ -285,17 +297,38 @@ def random_layer(rng, format, instructions=PLAIN):
     y = product("")
     if kind == "upsampled":
         return given, attributes, y
-    if is_gated:
-        gate = product("gate_")
-        y = y * gate * (1 + np.vectorize(math.erf)(gate / math.sqrt(2))) / 2
-    batch = 2 if images == 1 and rng.random() < 0.5 else images
-    for name in ("addend", "addend2")[: rng.integers(3)]:
-        per_image = (batch, *[1] * (y.ndim - 2), outputs)
-        shapes = [(batch, *y.shape[1:]), (1, *y.shape[1:]), per_image, (outputs,)]
-        given[name] = noise(rng, *shapes[rng.integers(4)])
-        y = y + given[name]
-    attributes |= {"relu": int(rng.random() < 0.2), "keeps_moments": int(rng.integers(2))}
-    return given, attributes, y.clip(0) if attributes["relu"] else y
+    attributes["keeps_moments"] = int(rng.integers(2))
+    return given, attributes, with_ending(rng, given, attributes, y, is_gated and product("gate_"))
+
+
+ACTIVATIONS = {
+    Activation.NONE: lambda x: x,
+    Activation.GELU: lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    Activation.TANH_GELU: lambda x: x * (1 + np.tanh((x + 0.044715 * x**3) * 0.797884561)) / 2,
+    Activation.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
+
+
+def random_operand(rng, shape):
+    """Return noise that broadcasts to this shape, in one of the ways that graphs have."""
+    images, *pixels, channels = shape
+    per_image = (images, *[1] * len(pixels), channels)
+    shapes = [shape, (1, *shape[1:]), per_image, (channels,), (*shape[:-1], 1), ()]
+    return noise(rng, *shapes[rng.integers(len(shapes))])
+
+
+def with_ending(rng, given, attributes, y, gate):
+    """Give a layer a random activation and operands, and return what they make of its sums."""
+    kind = attributes["activation"] = int(rng.integers(len(Activation)))
+    y = ACTIVATIONS[kind](y) if gate is False else y * ACTIVATIONS[kind](gate)
+    shape = (2 if len(y) == 1 and rng.random() < 0.5 else len(y), *y.shape[1:])
+    operations = {"multiplier": np.multiply, "addend": np.add, "addend2": np.add}
+    operations["slopes"] = lambda y, slopes: np.where(y > 0, y, y * slopes)
+    for name, operation in operations.items():
+        if rng.random() < 0.4:
+            given[name] = random_operand(rng, shape)
+            y = operation(y, given[name])
+    return y
 
 
 def random_attention(rng):

@@ -14,14 +14,14 @@ import numpy as np
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import ModelError
-from ortdiffusion.onnxgraph import Site, SiteKind
+from ortdiffusion.onnxgraph import RMS_NORM, Site, SiteKind
 from ortdiffusion.onnxgraph.builder import BOOL, CONTRIB_DOMAIN, FLOAT, Dimensions, Graph, Weight
 from ortdiffusion.onnxgraph.layouts import TAPS, to_tap
 
 Module: TypeAlias = Any  # a torch module on the meta device
 Read: TypeAlias = Callable[..., Array]  # a parameter's values by name, as `NetworkWeights.read`
+Rotate: TypeAlias = Callable[[str], str]  # of [batch, tokens, heads, width]
 
-RMS_NORM = "SimplifiedLayerNormalization"  # ONNX Runtime's, though in the standard domain
 _MASKED = -1e9
 
 
@@ -142,6 +142,10 @@ class Matmul:
             return self.op("Reshape", merged, [0, 0, heads * width], name=name)
 
 
+def epsilon_of(norm: Module) -> float:
+    return float(norm.eps if hasattr(norm, "eps") else norm.variance_epsilon)
+
+
 def scores_of(attention: str) -> str:
     """Return the name of an unfused attention's raw scores, which the fused one never shows."""
     return f"{attention}/scores"
@@ -177,6 +181,10 @@ class Layers(ModuleWeights):
     def linear(self, module: Module, x: str) -> str:
         """Write a linear layer, or a 1 x 1 convolution, on tokens."""
         return self.site(module, "linear", x, *self.matmul.linear(module, x))
+
+    def split_linear(self, module: Module, x: str, widths: Sequence[int]) -> list[str]:
+        """Return a linear layer's outputs in pieces of these widths."""
+        return self.chunks(self.linear(module, x), widths)
 
     def gated_feed_forward(
         self, gate: Module, up: Module, down: Module, x: str, activation: str = "silu"
@@ -260,7 +268,7 @@ class Layers(ModuleWeights):
 
     def rms_norm(self, module: Module, x: str, gain_offset: float = 0) -> str:
         weight = self.parameter(module, "weight")
-        epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        epsilon = epsilon_of(module)
         with self.inside(module):
             weight = self.op("Add", weight, float(gain_offset)) if gain_offset else weight
             if self.graph.fused:
@@ -268,6 +276,18 @@ class Layers(ModuleWeights):
             with self.graph.scope(precise=True):
                 normal = self._over_rms(x, epsilon)
             return self.op("Mul", normal, weight)
+
+    def rotary_norm(self, norm: Module, x: str, rotate: Rotate, heads: int, width: int) -> str:
+        """Return queries or keys with each head normed, and rotated to its token's position."""
+        h = self.op("Reshape", x, [0, 0, heads, width])
+        h = h if norm is None else self.rms_norm(norm, h)
+        return self.op("Reshape", rotate(h), [0, 0, heads * width])
+
+    def shared_heads(self, x: str, heads: int, sharing: int, width: int) -> str:
+        """Return keys or values for `heads` of queries, so many of which are `sharing` each."""
+        by_head = self.op("Reshape", x, [0, 0, heads // sharing, width])
+        repeated = self.op("Gather", by_head, np.arange(heads) // sharing, axis=2)
+        return self.op("Reshape", repeated, [0, 0, heads * width])
 
     def _over_rms(self, x: str, epsilon: float) -> str:
         square = self.graph.reduce("ReduceMean", self.op("Pow", x, 2.0), [-1])

@@ -1,14 +1,18 @@
 """Layers for the CPU kernels. Each is a node of its own, and the runtime fuses them as it loads."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
-from ortdiffusion.export.layers import Layers, Module
+from ortdiffusion.export.layers import Layers, Module, Rotate, epsilon_of
+from ortdiffusion.export.layers.rotary import Rotation
 from ortdiffusion.export.layers.tuned import ChannelsLastLayers
 from ortdiffusion.onnxgraph import KERNELS_DOMAIN
+from ortdiffusion.onnxgraph.layouts import STRIP
 
 
 class KernelLayers(ChannelsLastLayers):
-    matmul: Any  # a `KernelMatmul`, whose module needs torch
+    matmul: Any  # from `precision.kernels`, which module needs torch
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -44,3 +48,26 @@ class KernelLayers(ChannelsLastLayers):
                 epsilon=float(module.eps),
                 activation=int(silu),
             )
+
+    def split_linear(self, module: Module, x: str, widths: Sequence[int]) -> list[str]:
+        """Write a node for each piece, so that what follows it can be fused."""
+        if self.graph.in_precise_scope or any(width % STRIP for width in widths):
+            return super().split_linear(module, x, widths)
+        ends = itertools.pairwise(itertools.accumulate(widths, initial=0))
+        return [
+            self.site(module, "linear", x, self.matmul.outputs(module, x, *rows), rows=list(rows))
+            for rows in ends
+        ]
+
+    def rotary_norm(self, norm: Module, x: str, rotate: Rotate, heads: int, width: int) -> str:
+        assert isinstance(rotate, Rotation)
+        return self.op(
+            "RotaryNorm",
+            *(x, "" if norm is None else self.parameter(norm, "weight"), rotate.cos, rotate.sin),
+            domain=KERNELS_DOMAIN,
+            epsilon=norm and epsilon_of(norm),
+            interleaved=int(rotate.interleaved),
+        )
+
+    def shared_heads(self, x: str, heads: int, sharing: int, width: int) -> str:
+        return x

@@ -1,16 +1,13 @@
 """Rotary position embeddings (Su et al. 2021), in real numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
-from typing import TypeAlias
 
 import numpy as np
 
 from ortdiffusion.arrays import Array
-from ortdiffusion.export.layers import Layers
+from ortdiffusion.export.layers import Layers, Rotate
 from ortdiffusion.onnxgraph.builder import CONTRIB_DOMAIN, FLOAT
-
-Rotate: TypeAlias = Callable[[str], str]
 
 
 def signed(frequencies: Array, interleaved: bool) -> Array:
@@ -55,9 +52,9 @@ class Rotation:
     """A rotation by `angles`: positions times `signed` frequencies, [batch or 1, tokens, width]."""
 
     def __init__(self, layers: Layers, angles: str, width: int, interleaved: bool) -> None:
-        self._op = layers.op
+        self._op, self.interleaved = layers.op, interleaved
         for_all_heads = layers.op("Unsqueeze", angles, [2])
-        self._cos, self._sin = layers.op("Cos", for_all_heads), layers.op("Sin", for_all_heads)
+        self.cos, self.sin = layers.op("Cos", for_all_heads), layers.op("Sin", for_all_heads)
         channels = np.arange(width)
         self._partners = channels ^ 1 if interleaved else np.roll(channels, width // 2)
 
@@ -65,7 +62,7 @@ class Rotation:
         """Rotate [batch, tokens, heads, width]."""
         op = self._op
         partners = op("Gather", x, self._partners, axis=3)
-        return op("Add", op("Mul", x, self._cos), op("Mul", partners, self._sin))
+        return op("Add", op("Mul", x, self.cos), op("Mul", partners, self.sin))
 
 
 def pair_rotation(layers: Layers, angles: str, width: int) -> Rotate:

@@ -11,8 +11,7 @@ import torch
 import transformers
 
 from ortdiffusion.errors import InputError, ModelError
-from ortdiffusion.export.layers import Layers, Module
-from ortdiffusion.export.layers.rotary import Rotate
+from ortdiffusion.export.layers import Layers, Module, Rotate
 from ortdiffusion.export.models.family import FamilySource, twin_warning
 from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.clip import ClipText

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from ortdiffusion.errors import ModelError
-from ortdiffusion.export.layers import Layers, Module
-from ortdiffusion.export.layers.rotary import Rotate
+from ortdiffusion.export.layers import Layers, Module, Rotate
 from ortdiffusion.export.models.family import FamilySource, twin_warning
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.qwen3 import Qwen3, run_qwen3
@@ -128,14 +127,13 @@ class Flux2Transformer(TwoStreamTransformer):
 
     def feed_forward(self, layers: Layers, module: Module, x: str) -> str:
         halves = [module.linear_out.in_features] * 2
-        gate, values = layers.chunks(layers.linear(module.linear_in, x), halves)
+        gate, values = layers.split_linear(module.linear_in, x, halves)
         return layers.linear(module.linear_out, _swiglu(layers, gate, values))
 
     def attend_and_feed(self, layers: Layers, block: Module, x: str, rotate: Rotate) -> str:
         module = block.attn
         widths = [module.inner_dim] * 3 + [module.mlp_hidden_dim] * 2
-        fused = layers.linear(module.to_qkv_mlp_proj, x)
-        query, key, value, gate, values = layers.chunks(fused, widths)
+        query, key, value, gate, values = layers.split_linear(module.to_qkv_mlp_proj, x, widths)
         query = placed(layers, module, query, module.norm_q, rotate)
         key = placed(layers, module, key, module.norm_k, rotate)
         mixed = self.attend(layers, module, query, key, value)

@@ -11,8 +11,8 @@ import torch
 
 from ortdiffusion.arrays import Array, Tensors
 from ortdiffusion.errors import InputError
-from ortdiffusion.export.layers import Layers, Module
-from ortdiffusion.export.layers.rotary import Rotate, axis_frequencies, pair_rotation
+from ortdiffusion.export.layers import Layers, Module, Rotate
+from ortdiffusion.export.layers.rotary import axis_frequencies, pair_rotation
 from ortdiffusion.export.models.family import FamilySource, twin_warning
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.blocks import feed_forward

@@ -5,12 +5,11 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import gguf
-import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.export.layers import Layers, Module
-from ortdiffusion.export.layers.rotary import Rotate, Rotation, signed
+from ortdiffusion.export.layers import Layers, Module, Rotate
+from ortdiffusion.export.layers.rotary import Rotation, signed
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchTensors
@@ -124,15 +123,11 @@ def run_qwen3(taps: tuple[int, ...], module: Module, inputs: TorchTensors) -> To
 
 def _attend(layers: Layers, module: Module, x: str, rotate: Rotate, bias: str) -> str:
     heads, width = module.config.num_attention_heads, module.head_dim
-    query, key, value = (
-        layers.op("Reshape", layers.linear(projection, x), [0, 0, -1, width])
-        for projection in (module.q_proj, module.k_proj, module.v_proj)
-    )
-    query = rotate(layers.rms_norm(module.q_norm, query))
-    key = rotate(layers.rms_norm(module.k_norm, key))
-    shared = np.arange(heads) // module.num_key_value_groups
-    key, value = (layers.op("Gather", h, shared, axis=2) for h in (key, value))
-    query, key, value = (layers.op("Reshape", h, [0, 0, -1]) for h in (query, key, value))
+    sharing = module.num_key_value_groups
+    query, key, value = (layers.linear(p, x) for p in (module.q_proj, module.k_proj, module.v_proj))
+    query = layers.rotary_norm(module.q_norm, query, rotate, heads, width)
+    key = layers.rotary_norm(module.k_norm, key, rotate, heads // sharing, width)
+    key, value = (layers.shared_heads(h, heads, sharing, width) for h in (key, value))
     with layers.inside(module, precise=True):  # prompts are short, so this costs little
         mixed = layers.attention(query, key, value, heads, width, bias)
     return layers.linear(module.o_proj, mixed)

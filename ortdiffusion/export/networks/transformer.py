@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from ortdiffusion.arrays import Array, Tensors
-from ortdiffusion.export.layers import Layers, Module
-from ortdiffusion.export.layers.rotary import Rotate, angles_at, axis_frequencies, pair_rotation
+from ortdiffusion.export.layers import Layers, Module, Rotate
+from ortdiffusion.export.layers.rotary import angles_at, axis_frequencies, pair_rotation
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.blocks import perceptron
 from ortdiffusion.export.networks.network import DenoiserNetwork, Network
@@ -199,9 +199,7 @@ class TwoStreamTransformer(Transformer):
 def placed(layers: Layers, attention: Module, x: str, norm: Module, rotate: Rotate) -> str:
     """Return queries or keys with each head normed, and rotated to its token's position."""
     heads, width = attention.heads, attention.inner_dim // attention.heads
-    h = layers.op("Reshape", x, [0, 0, heads, width])
-    h = h if norm is None else layers.rms_norm(norm, h)
-    return layers.op("Reshape", rotate(h), [0, 0, heads * width])
+    return layers.rotary_norm(norm, x, rotate, heads, width)
 
 
 def project_heads(

@@ -1,16 +1,20 @@
-"""The layers of a bf16 or int8 network as the CPU kernels' operators, over the same weights."""
+"""The layers of a network as the CPU kernels' operators, over the same weights."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ortdiffusion.export.layers import Module
+from ortdiffusion.export.layers import Matmul, Module
+from ortdiffusion.export.precision.blocks import BlockMatmul
 from ortdiffusion.export.precision.calibrated import CONVOLUTIONS, LEVELS, TINY
+from ortdiffusion.export.precision.converted import BFloat16Matmul, Matrix, ReducedMatmul
 from ortdiffusion.export.precision.int8_layers import CalibratedMatmul
+from ortdiffusion.export.precision.rotated import RotatedInt8Matmul
 from ortdiffusion.onnxgraph import KERNELS_DOMAIN
-from ortdiffusion.onnxgraph.builder import BFLOAT16, INT8
+from ortdiffusion.onnxgraph.builder import BFLOAT16, FLOAT, INT8
 from ortdiffusion.runtime.kernels.modes import ATTENTION_BLOCK, INSTRUCTION_SETS, Mode
 
 _NARROW_LEVELS = Mode(INSTRUCTION_SETS["avx2"]).signed_levels
@@ -37,6 +41,11 @@ def _attended(module: Module, tokens: Tensor) -> Tensor:
 def _rounded(x: Tensor, axis: int, levels: int) -> Tensor:
     step = x.abs().amax(axis, keepdim=True).clamp(min=TINY) / levels
     return (x / step).round() * step
+
+
+def _attention(writer: Matmul, operands: Sequence[str], heads: int, format: int) -> str:
+    name, settings = writer.graph.fresh_name("attention"), {"num_heads": heads, "format": format}
+    return writer.op("MultiHeadAttention", *operands, name=name, domain=KERNELS_DOMAIN, **settings)
 
 
 class KernelMatmul(CalibratedMatmul):
@@ -89,12 +98,7 @@ class KernelMatmul(CalibratedMatmul):
         is_int8 = self.scheme is not None and module in self.scheme.kinds
         if bias is not None or self.graph.in_precise_scope or self.is_exact(module):
             return super().attention(query, key, value, heads, width, bias)
-        name = self.graph.fresh_name("attention")
-        settings: dict[str, Any] = {"num_heads": heads, "format": INT8 if is_int8 else BFLOAT16}
-        operands = (query, key, value)
-        return self.op(
-            "MultiHeadAttention", *operands, name=name, domain=KERNELS_DOMAIN, **settings
-        )
+        return _attention(self, (query, key, value), heads, INT8 if is_int8 else BFLOAT16)
 
     def _float_share(
         self, module: Module, suffixes: tuple[str, ...], index: int, dtype: int
@@ -105,3 +109,52 @@ class KernelMatmul(CalibratedMatmul):
 
     def _node(self, x: str, inputs: Sequence[str], **attributes: Any) -> str:
         return self.op("PackedConv", x, *inputs, domain=KERNELS_DOMAIN, **attributes)
+
+
+class KernelLinears(ReducedMatmul):
+    """A writer of a transformer's layers, over the matrices that another writer stores."""
+
+    attention_format: ClassVar[int] = BFLOAT16
+
+    @abstractmethod
+    def matrix(self, name: str, inputs: int, outputs: int) -> Matrix: ...
+
+    def linear(self, module: Module, x: str, suffixes: tuple[str, ...] = ("",)) -> list[str]:
+        if self.graph.in_precise_scope:
+            return super().linear(module, x, suffixes)
+        return [self.outputs(module, x, 0, module.out_features)]
+
+    def outputs(self, module: Module, x: str, first: int, stop: int) -> str:
+        """Return some of a linear layer's outputs."""
+        name = self.parameters.parameter(module, "weight")
+        matrix = self.matrix(name, module.in_features, module.out_features)
+        bias = "" if module.bias is None else self.parameters.parameter(module, "bias")
+        with self.parameters.inside(module):
+            return self.op(
+                "Linear",
+                *(x, matrix.weight, bias, matrix.balance, matrix.steps, matrix.scales),
+                domain=KERNELS_DOMAIN,
+                first=first,
+                channels=stop - first,
+                bits=matrix.bits,
+            )
+
+    def attention(
+        self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
+    ) -> str:
+        import os
+
+        format = FLOAT if self.graph.in_precise_scope else int(os.environ.get("AF", BFLOAT16))
+        return _attention(self, (query, key, value, bias or ""), heads, format)
+
+
+class KernelBFloat16(KernelLinears, BFloat16Matmul):
+    matrix = BFloat16Matmul.matrix
+
+
+class KernelBlocks(KernelLinears, BlockMatmul):
+    matrix = BlockMatmul.matrix
+
+
+class KernelRotatedInt8(KernelLinears, RotatedInt8Matmul):
+    matrix = RotatedInt8Matmul.matrix

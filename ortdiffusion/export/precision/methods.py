@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, TypeAlias
 
 from ortdiffusion.export.layers import Matmul, Module
-from ortdiffusion.export.precision import converted
+from ortdiffusion.export.precision import blocks, converted, kernels
 from ortdiffusion.export.precision.calibrated import candidates
 from ortdiffusion.export.precision.int8_layers import CalibratedMatmul
-from ortdiffusion.export.precision.kernels import KernelMatmul
 from ortdiffusion.export.precision.packed import PackedMatmul, Shapes, packed_bytes
 from ortdiffusion.export.precision.qdq import QdqMatmul, UnfusedMatmul
+from ortdiffusion.export.precision.rotated import RotatedInt8Matmul
 from ortdiffusion.manifest import KERNELS_VARIANT
+from ortdiffusion.runtime.engine.providers import PROVIDERS
 
 # "peaks" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
 # "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.
@@ -32,10 +33,10 @@ class Method:
     providers: list[str] | None = None  # those that have its operators, if others lack them
     # What replaces it in a row of targets.py, by the row's name. A variant's has the same weights.
     by_target: Mapping[str, "Method"] = field(default_factory=dict)
+    is_packed: bool = False  # whether its weights are stored as the CPU kernels read them
 
     @property
-    def is_packed(self) -> bool:
-        """Whether its weights are stored for the CPU kernels."""
+    def has_kernels(self) -> bool:
         return KERNELS_VARIANT in self.by_target
 
     def for_target(self, name: str) -> "Method":
@@ -56,11 +57,12 @@ def in_blocks(
     bits: int, block: int, rounds_activations: bool = True, **by_target: Method
 ) -> Method:
     """Return the method that has a scale for each `block` weights."""
-    usual, cuda = (
+    usual, cuda, on_kernels = (
         partial(writer, bits=bits, block=block, rounds_activations=rounds_activations)
-        for writer in (converted.BlockMatmul, converted.CudaBlockMatmul)
+        for writer in (blocks.BlockMatmul, blocks.CudaBlockMatmul, kernels.KernelBlocks)
     )
-    return Method(usual, by_target={"cuda": Method(cuda), **by_target})
+    by_target |= {"cuda": Method(cuda), KERNELS_VARIANT: Method(on_kernels)}
+    return Method(usual, by_target=by_target)
 
 
 FP32_ONLY = {"fp32": Method(size=_uniform_size(4))}
@@ -73,7 +75,8 @@ PACKED = {
     "bf16": Method(
         PackedMatmul,
         size=lambda root, shapes: packed_bytes(shapes),
-        by_target={KERNELS_VARIANT: Method(KernelMatmul), "portable": _ABSENT},
+        by_target={KERNELS_VARIANT: Method(kernels.KernelMatmul), "portable": _ABSENT},
+        is_packed=True,
     )
 }
 # For networks of diffusers' resnet and attention blocks.
@@ -86,20 +89,35 @@ CALIBRATED = PACKED | {
         by_target={
             "portable": _QDQ,
             "unfused": _UNFUSED,
-            KERNELS_VARIANT: Method(KernelMatmul, "calibration"),
+            KERNELS_VARIANT: Method(kernels.KernelMatmul, "calibration"),
         },
+        is_packed=True,
     )
 }
 # For networks whose work is nearly all in linear layers. Only QDQ needs measuring.
 LARGE_ENCODER = FP32_ONLY | {
     "fp16": Method(converted.Float16Matmul),
-    "bf16": Method(converted.BFloat16Matmul),
+    "bf16": Method(
+        converted.BFloat16Matmul,
+        providers=[name for name, row in PROVIDERS.items() if "bf16" in row.precisions],
+        by_target={
+            **dict.fromkeys(("cuda", "portable"), Method(converted.BFloat16Matmul)),
+            "cpu": Method(converted.WidenedMatmul, providers=["cpu"]),
+            KERNELS_VARIANT: Method(kernels.KernelBFloat16),
+        },
+    ),
     "int8": in_blocks(8, 64, portable=Method(converted.WeightOnlyMatmul)),
     "int4": in_blocks(4, 32),
 }
 # A denoiser runs at every step, so it takes the int8 that is fastest on the CPU.
 LARGE_DENOISER = LARGE_ENCODER | {
-    "int8": replace(
-        in_blocks(8, 64, portable=_QDQ), matmul=converted.RotatedInt8Matmul, providers=["cpu"]
+    "int8": Method(
+        RotatedInt8Matmul,
+        providers=["cpu"],
+        by_target={
+            "cuda": LARGE_ENCODER["int8"].for_target("cuda"),
+            "portable": _QDQ,
+            KERNELS_VARIANT: Method(kernels.KernelRotatedInt8),
+        },
     )
 }

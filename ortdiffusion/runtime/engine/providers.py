@@ -67,8 +67,8 @@ class Provider:
 
     def can_run(self, precision: str, target: str, only: Collection[str] | None = None) -> bool:
         """Return whether a graph runs here. `only` names the providers with its operators."""
-        if only is not None and self.name not in only:
-            return False
+        if only is not None:
+            return self.name in only
         if is_qdq(precision, target):  # which is standard ONNX
             return True
         return precision in ("auto", *self.precisions) and (target != "cuda" or self.name == "cuda")

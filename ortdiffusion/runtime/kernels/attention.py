@@ -1,4 +1,4 @@
-"""The `Attention` operator, in int8 or bf16, which never holds more than a block of its scores.
+"""The `Attention` operator, which never holds more than a block of its scores.
 
 The softmax is computed as the keys go by (Dao et al. 2022). Queries lie along a vector's lanes, so
 nothing is summed across them. Before they are rounded, queries, keys and values lose their means,
@@ -36,14 +36,17 @@ from ortdiffusion.runtime.kernels.language import (
 from ortdiffusion.runtime.kernels.modes import ATTENTION_BLOCK as _BLOCK
 from ortdiffusion.runtime.kernels.modes import (
     BFLOAT16,
+    FLOAT,
     INT8,
     LANES,
+    MIDDLE,
     PANEL_BYTES,
     VECTOR_BYTES,
     Mode,
 )
 from ortdiffusion.runtime.kernels.norms import LOG2_E, TINY
-from ortdiffusion.runtime.kernels.signatures import Output
+from ortdiffusion.runtime.kernels.rotary import Tokens, place, read_rotation, read_tokens
+from ortdiffusion.runtime.kernels.signatures import AttentionInput, Output
 from ortdiffusion.runtime.kernels.tiles import (
     Tile,
     column_maxima,
@@ -62,19 +65,21 @@ from ortdiffusion.runtime.kernels.vectors import dot, exp2, exp2_levels, to_floa
 
 _SAMPLES = 63  # tokens that stand for all. With 64 they could lie in one column of the image.
 _CACHED_BYTES = 1 << 19  # if all heads' keys and values take no more, a task does every head
-_ZERO = 128  # the level of a query's zero
+_HIDDEN = -1e30  # the least bias. A block of infinite ones would have no peak.
 
 
 @record
 class Job:
-    queries: Address
-    keys: Address
-    values: Address
+    queries: Tokens
+    keys: Tokens
+    values: Tokens
     y: Address
-    query_count: int
-    key_count: int
-    heads: int
+    heads: int  # of the queries, several of which may share their keys and values
     depth: int
+    bias: Address  # [images, heads, queries, keys], with these strides. One that is shared has 0.
+    bias_image_bytes: int
+    bias_head_bytes: int
+    bias_query_bytes: int
     task_heads: int
     threads: int
     # Each head has these, at these offsets in its `head_bytes` of `packed`.
@@ -97,48 +102,64 @@ class Part:
     ones: Address  # a word, to sum the weights with
     scores: Address  # [keys of a block, queries], and then their weights
     sums: Address  # [channels, queries]
+    placed: Address  # [16 queries, depth], and at other times a square of the bias
 
 
 @kernel
-def _head_of(job: Job, tokens: Address, count: int, head: int) -> Address:
-    """Return the address of a head's first token. Heads are numbered through the batch."""
+def _own_head(job: Job, tokens: Tokens, head: int) -> tuple[int, int]:
+    """Return the image and head of these tokens that a head reads. Those count through the batch."""
     image, own = divmod(head, job.heads)
-    return tokens + 4 * (image * count * job.heads + own) * job.depth
+    return image, own * tokens.heads // job.heads
 
 
 @kernel
-def _write_mean(job: Job, tokens: Address, count: int, to: Address) -> None:
+def _head_of(job: Job, tokens: Tokens, head: int) -> Address:
+    """Return the address of a head's first token."""
+    image, own = _own_head(job, tokens, head)
+    return tokens.address + 4 * (image * tokens.count * tokens.heads + own) * job.depth
+
+
+@kernel
+def _write_mean(job: Job, tokens: Tokens, head: int, to: Address, scratch: Address) -> None:
     """Write the median of three samples' means, which one huge token can't move."""
-    stride = 4 * job.heads * job.depth
+    (image, own), stride = _own_head(job, tokens, head), 4 * job.depth
+    for sample in range(_SAMPLES):
+        place(tokens, image, sample * tokens.count // _SAMPLES, own, scratch + sample * stride)
     for channel in range(0, job.depth, LANES):
         a, b, c = zeros(1, 1), zeros(1, 1), zeros(1, 1)
         for sample in range(_SAMPLES):
-            token = tokens + sample * count // _SAMPLES * stride
-            a, b, c = b, c, a + load(token + 4 * channel, job.depth - channel)
+            a, b, c = b, c, a + load(scratch + sample * stride + 4 * channel, job.depth - channel)
         median = maximum(minimum(a, b), minimum(maximum(a, b), c))
         store(to + 4 * channel, LANES, median * (3 / _SAMPLES))
 
 
 @kernel
 def _centre(
-    job: Job, tokens: Address, rows: range, mean: Address, channel: int, to: Address
+    job: Job, first: Address, stride: int, count: int, mean: Address, channel: int, to: Address
 ) -> None:
     """Copy 16 channels of some tokens, less their mean. Zeros fill them up to a multiple of 16."""
-    stride, middle = 4 * job.heads * job.depth, load(mean + 4 * channel, LANES)
-    for row in range(round_up(len(rows), LANES)):
+    middle = load(mean + 4 * channel, LANES)
+    for row in range(round_up(count, LANES)):
         x = zeros(1, 1)
-        if row < len(rows):
-            token = tokens + (rows.start + row) * stride
-            x = load(token + 4 * channel, job.depth - channel) - middle
+        if row < count:
+            x = load(first + row * stride + 4 * channel, job.depth - channel) - middle
         store(to + row * VECTOR_BYTES, LANES, x)
 
 
 @kernel
-def _as_lanes(job: Job, tokens: Address, rows: range, mean: Address, to: Address) -> None:
-    """Copy up to 16 tokens, less their mean, as a vector for each channel."""
+def _as_lanes(
+    job: Job, tokens: Tokens, head: int, rows: range, mean: Address, to: Address, placed: Address
+) -> None:
+    """Copy up to 16 tokens, normed, rotated and less their mean, as a vector for each channel."""
+    stride = 4 * tokens.heads * job.depth
+    first = _head_of(job, tokens, head) + rows.start * stride
+    if tokens.cos:
+        (image, own), first, stride = _own_head(job, tokens, head), placed, 4 * job.depth
+        for row, token in enumerate(rows):
+            place(tokens, image, token, own, placed + row * stride)
     for channel in range(0, job.depth, LANES):
         square = to + channel * VECTOR_BYTES
-        _centre(job, tokens, rows, mean, channel, square)
+        _centre(job, first, stride, len(rows), mean, channel, square)
         store_tile(square, VECTOR_BYTES, transposed(load_tile(zeros(16, 1), square, VECTOR_BYTES)))
 
 
@@ -162,14 +183,15 @@ def _round(mode: Mode, x: Address, rows: int, zero: int, to: Address) -> Tile:
 
 
 @kernel
-def _pack_keys(mode: Mode, job: Job, keys: Address, own: Address, scratch: Address) -> float:
+def _pack_keys(mode: Mode, job: Job, head: int, own: Address, scratch: Address) -> float:
     """Pack one head's keys. Return 0, or NaN if one of them isn't finite."""
-    count, rows, channels = job.key_count, round_up(job.depth, 4), round_up(job.depth, LANES)
+    count, rows, channels = job.keys.count, round_up(job.depth, 4), round_up(job.depth, LANES)
     query_mean, key_mean, poison = own + job.means, own + job.means + 4 * channels, zeros(1, 1)
     zero_words = scratch + channels * VECTOR_BYTES
-    store_tile(zero_words, VECTOR_BYTES, to_words(mode, zeros(4, 1) + _ZERO))
+    store_tile(zero_words, VECTOR_BYTES, to_words(mode, zeros(4, 1) + MIDDLE))
     for key in range(0, count, LANES):
-        _as_lanes(job, keys, range(key, min(key + LANES, count)), key_mean, scratch)
+        keys = range(key, min(key + LANES, count))
+        _as_lanes(job, job.keys, head, keys, key_mean, scratch, zero_words + PANEL_BYTES)
         words = own + job.key_words + key // LANES * (rows // mode.depth) * VECTOR_BYTES
         steps = _round(mode, scratch, rows, plain(0), words)
         from_mean, from_zero = zeros(1, 1), zeros(1, 1)
@@ -193,18 +215,18 @@ def _pack_keys(mode: Mode, job: Job, keys: Address, own: Address, scratch: Addre
 @kernel
 def _pack_task(mode: Mode, job: Job, head: int, scratch: Address) -> None:
     """Pack one head's keys and values."""
-    own, count = job.packed + head * job.head_bytes, job.key_count
-    keys, values = _head_of(job, job.keys, count, head), _head_of(job, job.values, count, head)
+    own, count = job.packed + head * job.head_bytes, job.keys.count
+    values, stride = _head_of(job, job.values, head), 4 * job.values.heads * job.depth
     channels, means = round_up(job.depth, LANES), own + job.means
     value_mean = means + 8 * channels
-    _write_mean(job, _head_of(job, job.queries, job.query_count, head), job.query_count, means)
-    _write_mean(job, keys, count, means + 4 * channels)
-    _write_mean(job, values, count, value_mean)
-    poison = _pack_keys(mode, job, keys, own, scratch)
+    _write_mean(job, job.queries, head, means, scratch)
+    _write_mean(job, job.keys, head, means + 4 * channels, scratch)
+    _write_mean(job, job.values, head, value_mean, scratch)
+    poison = _pack_keys(mode, job, head, own, scratch)
     for first in range(0, count, _BLOCK):
         block = range(first, min(first + _BLOCK, count))
         for channel in range(0, channels, LANES):
-            _centre(job, values, block, value_mean, channel, scratch)
+            _centre(job, values + first * stride, stride, len(block), value_mean, channel, scratch)
             place = first // _BLOCK * channels + channel
             words = own + job.value_words + 4 * place * (_BLOCK // mode.depth)
             steps = _round(mode, scratch, round_up(len(block), 4), plain(0), words)
@@ -233,6 +255,27 @@ def _score(mode: Mode, job: Job, part: Part, keys: range) -> Tile:
         tile = tile * load_tile(line, scales, 0) + load_column(like, terms, 2 * VECTOR_BYTES)
         store_tile(scores + (key - keys.start) * line_bytes, line_bytes, tile)
         peaks = maximum(column_maxima(tile), peaks)
+    return peaks
+
+
+@kernel
+def _add_bias(mode: Mode, job: Job, part: Part, head: int, queries: range, keys: range) -> Tile:
+    """Add the bias to a block's scores, and return each query's largest."""
+    image, own = divmod(head, job.heads)
+    bias = job.bias + image * job.bias_image_bytes + own * job.bias_head_bytes
+    square, line_bytes, line = part.placed, mode.strips * VECTOR_BYTES, zeros(1, mode.strips)
+    for strip in range(mode.strips):
+        for key in range(keys.start, keys.stop, LANES):
+            for lane in range(LANES):
+                query = min(queries.start + strip * LANES + lane, queries.stop - 1)
+                terms = load(bias + query * job.bias_query_bytes + 4 * key, keys.stop - key)
+                store(square + lane * VECTOR_BYTES, LANES, maximum(_HIDDEN, terms) * LOG2_E)
+            scores = part.scores + (key - keys.start) * line_bytes + strip * VECTOR_BYTES
+            terms = transposed(load_tile(zeros(16, 1), square, VECTOR_BYTES))
+            store_tile(scores, line_bytes, load_tile(terms, scores, line_bytes) + terms)
+    peaks = line - math.inf
+    for key in range(len(keys)):
+        peaks = maximum(load_tile(line, part.scores + key * line_bytes, 0), peaks)
     return peaks
 
 
@@ -269,14 +312,14 @@ def _add_values(mode: Mode, job: Job, part: Part, keys: range, kept: Tile, added
 
 
 @kernel
-def _pack_queries(mode: Mode, job: Job, part: Part, tokens: Address, own: range) -> None:
+def _pack_queries(mode: Mode, job: Job, part: Part, head: int, own: range) -> None:
     rows = round_up(job.depth, 4)
     for strip in range(mode.strips):
         start = min(own.start + strip * LANES, own.stop - 1)
         queries = range(start, min(start + LANES, own.stop))
-        _as_lanes(job, tokens, queries, part.packed + job.means, part.sums)
+        _as_lanes(job, job.queries, head, queries, part.packed + job.means, part.sums, part.placed)
         words = part.queries + strip * (rows // mode.depth) * VECTOR_BYTES
-        steps = _round(mode, part.sums, rows, plain(_ZERO), words)
+        steps = _round(mode, part.sums, rows, plain(MIDDLE), words)
         store(part.scales + strip * VECTOR_BYTES, LANES, steps * (LOG2_E / sqrt(job.depth)))
 
 
@@ -300,20 +343,21 @@ def _write_outputs(mode: Mode, job: Job, part: Part, y: Address, own: range) -> 
 def _attend(mode: Mode, job: Job, head: int, first: int, scratch: Address) -> None:
     """Write one head's outputs for as many queries as a tile is wide."""
     width, line_bytes, line = mode.strips * LANES, mode.strips * VECTOR_BYTES, zeros(1, mode.strips)
-    channels, own = round_up(job.depth, LANES), range(first, min(first + width, job.query_count))
+    channels, own = round_up(job.depth, LANES), range(first, min(first + width, job.queries.count))
     part: Part = new(Part)
     part.packed, part.scales = job.packed + head * job.head_bytes, scratch
     part.ones, part.scores = scratch + PANEL_BYTES, scratch + 2 * PANEL_BYTES
     part.sums = part.scores + _BLOCK * line_bytes
     part.queries = part.sums + channels * line_bytes
-    tokens = _head_of(job, job.queries, job.query_count, head)
-    _pack_queries(mode, job, part, tokens, own)
+    part.placed = part.queries + channels * line_bytes
+    _pack_queries(mode, job, part, head, own)
     store_tile(part.ones, VECTOR_BYTES, to_words(mode, zeros(4, 1) + 1))
     for channel in range(channels):
         store_tile(part.sums + channel * line_bytes, 0, line)
 
-    y, stride = _head_of(job, job.y, job.query_count, head), 4 * job.heads * job.depth
-    blocks, peaks, totals = pieces(job.key_count, _BLOCK), line - math.inf, line
+    tokens, stride = _head_of(job, job.queries, head), 4 * job.heads * job.depth
+    y = job.y + (tokens - job.queries.address)
+    blocks, peaks, totals = pieces(job.keys.count, _BLOCK), line - math.inf, line
     share = pieces(width, blocks)
     for block in range(blocks):
         # One head's tokens lie too far apart for the CPU to foresee them.
@@ -321,8 +365,10 @@ def _attend(mode: Mode, job: Job, head: int, first: int, scratch: Address) -> No
             for offset in range(0, 4 * job.depth + VECTOR_BYTES - 4, VECTOR_BYTES):
                 prefetch(tokens + (row + job.threads * width) * stride + offset)
                 prefetch(y + row * stride + offset)
-        keys = range(block * _BLOCK, min((block + 1) * _BLOCK, job.key_count))
+        keys = range(block * _BLOCK, min((block + 1) * _BLOCK, job.keys.count))
         block_peaks = _score(mode, job, part, keys)
+        if job.bias:
+            block_peaks = _add_bias(mode, job, part, head, own, keys)
         block_totals = _weigh(mode, part, len(keys), block_peaks)
         new_peaks = maximum(block_peaks, peaks)
         kept, added = exp2(mode, peaks - new_peaks, 5), exp2(mode, block_peaks - new_peaks, 5)
@@ -335,25 +381,37 @@ def _attend(mode: Mode, job: Job, head: int, first: int, scratch: Address) -> No
 
 @kernel
 def _attend_task(mode: Mode, job: Job, task: int, scratch: Address) -> None:
-    group, part = divmod(task, pieces(job.query_count, mode.strips * LANES))
+    group, part = divmod(task, pieces(job.queries.count, mode.strips * LANES))
     for head in range(group * job.task_heads, (group + 1) * job.task_heads):
         _attend(mode, job, head, part * mode.strips * LANES, scratch)
 
 
 @kernel
 def _run(mode: Mode, call: Call, job: Job, images: int) -> None:
-    channels, keys = round_up(job.depth, LANES), round_up(job.key_count, _BLOCK)
+    channels, keys = round_up(job.depth, LANES), round_up(job.keys.count, _BLOCK)
     words = 4 * keys * channels // mode.depth
     job.key_terms, job.value_words = words, words + 12 * keys
     job.value_steps = job.value_words + words
     job.means = job.value_steps + 4 * keys // _BLOCK * channels
     job.head_bytes, heads = job.means + 12 * channels, images * job.heads
-    job.packed = workspace(call, heads * job.head_bytes, (2 + _BLOCK + 2 * channels) * PANEL_BYTES)
+    job.packed = workspace(call, heads * job.head_bytes, (2 + _BLOCK + 3 * channels) * PANEL_BYTES)
     in_parallel(call, worker(mode, _pack_task, job), job, heads)
     job.task_heads = job.heads if job.heads * job.head_bytes <= _CACHED_BYTES else 1
     job.threads = call.threads
-    tasks = heads // job.task_heads * pieces(job.query_count, mode.strips * LANES)
+    tasks = heads // job.task_heads * pieces(job.queries.count, mode.strips * LANES)
     in_parallel(call, worker(mode, _attend_task, job), job, tasks)
+
+
+@kernel
+def _read_bias(call: Call, job: Job, images: int) -> None:
+    bias = floats(call, plain(AttentionInput.BIAS))
+    own_images, heads, queries, keys, _ = bias.shape
+    fits = bias.rank == 4 and own_images in (1, images) and heads in (1, job.heads)
+    fits = fits and queries in (1, job.queries.count) and keys == job.keys.count
+    require(call, bias.size == 0 or fits, text("The bias doesn't fit the scores."))
+    job.bias, job.bias_query_bytes = bias.address, 4 * keys * (queries > 1)
+    job.bias_head_bytes = 4 * keys * queries * (heads > 1)
+    job.bias_image_bytes = 4 * keys * queries * heads * (own_images > 1)
 
 
 @kernel
@@ -362,20 +420,29 @@ def attention(mode: Mode, info: Address, context: Address) -> Address:
     call: Call = new(Call)
     job: Job = new(Job)
     begin(call, info, context)
-    queries, keys, values = floats(call, plain(0)), floats(call, plain(1)), floats(call, plain(2))
+    queries = floats(call, plain(AttentionInput.QUERIES))
+    keys = floats(call, plain(AttentionInput.KEYS))
+    values = floats(call, plain(AttentionInput.VALUES))
     images, width = queries.shape[0], queries.channels
-    fits = queries.rank == keys.rank == 3 and keys.shape == values.shape
-    fits = fits and keys.shape[0] == images and keys.channels == width
-    require(call, fits, text("The queries, keys and values don't fit each other."))
     job.heads, format = integer(call, text("num_heads")), integer(call, text("format"))
     fits = job.heads > 0 and width % job.heads == 0
     require(call, fits, text("The heads don't divide the channels."))
-    require(call, format in (INT8, BFLOAT16), text("The format isn't int8 or bf16."))
-    job.queries, job.keys, job.values = queries.address, keys.address, values.address
-    job.query_count, job.key_count, job.depth = queries.shape[1], keys.shape[1], width // job.heads
-    job.y = output(call, plain(Output.Y), queries.rank, (images, job.query_count, width, width))
+    require(call, format in (INT8, BFLOAT16, FLOAT), text("The format is unknown."))
+    job.depth = width // job.heads
+    read_tokens(call, job.queries, queries, job.depth)
+    read_tokens(call, job.keys, keys, job.depth)
+    read_tokens(call, job.values, values, job.depth)
+    fits = keys.shape == values.shape and keys.shape[0] == images
+    fits = fits and job.keys.heads > 0 and job.heads % job.keys.heads == 0
+    require(call, fits, text("The queries, keys and values don't fit each other."))
+    read_rotation(call, job.queries, plain(AttentionInput.QUERY_GAIN), images)
+    read_rotation(call, job.keys, plain(AttentionInput.KEY_GAIN), images)
+    _read_bias(call, job, images)
+    job.y = output(call, plain(Output.Y), queries.rank, (images, job.queries.count, width, width))
     if call.status == 0 and format == INT8:
         _run(mode.int8, call, job, images)
-    elif call.status == 0:
+    elif call.status == 0 and format == BFLOAT16:
         _run(mode.bf16, call, job, images)
+    elif call.status == 0:
+        _run(mode.fp32, call, job, images)
     return call.status

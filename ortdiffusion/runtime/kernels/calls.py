@@ -76,7 +76,7 @@ class Tensor(NamedTuple):
     rank: int
     size: int
     shape: tuple[int, int, int, int, int]  # with zeros after the last axis
-    channels: int  # the last axis
+    channels: int  # the last axis, or 1 for a scalar
 
 
 @builtin
@@ -147,8 +147,8 @@ def tensor(call: Call, index: int) -> Tensor:
         succeeds(call, api("GetTensorElementType", described, result))
         dtype = found.first
         succeeds(call, api("GetDimensionsCount", described, result))
-        rank, size = found.first, 1
-        require(call, 1 <= rank <= MOST_AXES, text("An input has no axis, or too many."))
+        rank, size, last = found.first, 1, 1
+        require(call, rank <= MOST_AXES, text("An input has too many axes."))
         if call.status == 0:
             succeeds(call, api("GetDimensions", described, address_of(sides), rank))
             for axis in range(rank):

@@ -11,6 +11,7 @@ from ortdiffusion.runtime.kernels.calls import api
 from ortdiffusion.runtime.kernels.language import Address, callback, read_int
 from ortdiffusion.runtime.kernels.layer import layer
 from ortdiffusion.runtime.kernels.modes import InstructionSet, Mode
+from ortdiffusion.runtime.kernels.rotary import rotary_norm
 from ortdiffusion.runtime.kernels.signatures import ANSWERS, API_SYMBOL, FIRST_ANSWER
 
 
@@ -23,6 +24,7 @@ def compile_operators(instructions: InstructionSet, machine: llvm.TargetMachine)
     symbols = {
         "Layer": callback(lambda info, context: layer(for_layers, info, context)),
         "Attention": callback(lambda info, context: attention(for_attention, info, context)),
+        "RotaryNorm": callback(lambda info, context: rotary_norm(for_layers, info, context)),
         "CreateKernelV2": callback(lambda op, _, info, to: api("CopyKernelInfo", info, to)),
         **{name: callback(_answer(n, each)) for n, (name, each) in enumerate(ANSWERS.items())},
     }

@@ -7,10 +7,11 @@ one reader by then, so it is simply left unfused.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ortdiffusion.onnxgraph import KERNELS_DOMAIN, STANDARD_DOMAINS
+from ortdiffusion.onnxgraph import KERNELS_DOMAIN, RMS_NORM, STANDARD_DOMAINS
 from ortdiffusion.onnxgraph.builder import make_node, pb
 from ortdiffusion.onnxgraph.editor import GraphEditor
 from ortdiffusion.onnxgraph.files import OnnxFile
@@ -19,18 +20,23 @@ from ortdiffusion.runtime.kernels.signatures import (
     DOMAIN,
     LAYER_ATTRIBUTES,
     MOST_RESERVED,
+    ROTARY_ATTRIBUTES,
+    Activation,
     LayerInput,
     Output,
 )
 
 _I = LayerInput
-_CONV_INPUTS = (_I.X, _I.WEIGHT, _I.BIAS, _I.BALANCE, _I.WEIGHT_STEPS, _I.WEIGHT_SUMS, _I.SIDES)
+_SHARED_INPUTS = (_I.X, _I.WEIGHT, _I.BIAS, _I.BALANCE, _I.WEIGHT_STEPS)
+_CONV_INPUTS = (*_SHARED_INPUTS, _I.WEIGHT_SUMS, _I.SIDES)
+_PRODUCTS = {"PackedConv": _CONV_INPUTS, "Linear": (*_SHARED_INPUTS, _I.WEIGHT_SCALES)}
 _NORM_INPUTS = (_I.X, _I.GAIN, _I.SHIFT)
 _AS_GATE = {
     _I.WEIGHT: _I.GATE_WEIGHT,
     _I.BIAS: _I.GATE_BIAS,
     _I.WEIGHT_STEPS: _I.GATE_STEPS,
     _I.WEIGHT_SUMS: _I.GATE_SUMS,
+    _I.WEIGHT_SCALES: _I.GATE_SCALES,
 }
 _LIVE_MAPS = 3  # as large as the largest, at a VAE's peak
 _ADDENDS = (_I.ADDEND, _I.ADDEND2)
@@ -40,7 +46,7 @@ _MOMENTS = {_I.X: _I.MOMENTS, _I.X2: _I.MOMENTS2}
 def fuse(file: OnnxFile, threads: int, is_vae: bool = False) -> None:
     """Change a graph in memory. `threads` is the most that may work on one node."""
     editor, outputs = GraphEditor(file, "fused"), [value.name for value in file.model.graph.output]
-    fusion = _Fusion(editor.wiring.nodes, outputs, threads)
+    fusion = _Fusion(editor.wiring.nodes, outputs, threads, editor.added.constant)
     if is_vae:
         fusion.reserve(editor.wiring.nodes)
     editor.wiring.nodes = []
@@ -60,11 +66,16 @@ class _Layer:
     inputs: dict[LayerInput, str]
     attributes: dict[str, Any]
 
+    def takes(self, index: LayerInput) -> bool:
+        """Return whether this input can be added. Inputs are numbered in the order that they act."""
+        if index < _I.WEIGHT:
+            return max(self.inputs) < index and not self.attributes.get("groups")
+        return _I.WEIGHT <= max(self.inputs) < index
+
     @property
-    def takes_ending(self) -> bool:
-        """Whether more can be done to its sums before they are stored."""
-        is_product = _I.WEIGHT in self.inputs and _I.SIDES not in self.inputs
-        return is_product and not self.attributes.get("relu")
+    def is_bare(self) -> bool:
+        """Whether it is a product, and nothing follows that."""
+        return self.takes(_I.GATE_WEIGHT) and not self.attributes.get("activation")
 
     def continued(self, output: str, inputs: dict[LayerInput, str], **attributes: Any) -> _Layer:
         return _Layer(output, self.inputs | inputs, self.attributes | attributes)
@@ -73,7 +84,14 @@ class _Layer:
 class _Fusion:
     """A pass over the nodes in order. A fused node takes the place of the last that it replaces."""
 
-    def __init__(self, nodes: list[pb.NodeProto], outputs: list[str], threads: int) -> None:
+    def __init__(
+        self,
+        nodes: list[pb.NodeProto],
+        outputs: list[str],
+        threads: int,
+        constant: Callable[[Any], str],
+    ) -> None:
+        self._constant = constant
         self._threads, self._made = threads, dict[str, "_Layer | pb.NodeProto"]()
         self._written: list[_Layer | pb.NodeProto] = []
         self._readers: dict[str, list[pb.NodeProto | None]] = defaultdict(list)
@@ -111,94 +129,142 @@ class _Fusion:
         return names[0]
 
     def _fused(self, node: pb.NodeProto) -> _Layer | pb.NodeProto | None:
+        forms: dict[str, Callable[[pb.NodeProto], _Layer | pb.NodeProto | None]]
         if node.domain == KERNELS_DOMAIN:
-            forms = {"PackedConv": self._conv, "GroupNorm": self._norm}
-            return (forms | {"MultiHeadAttention": self._attention})[node.op_type](node)
-        endings = {"Add": self._sum, "Mul": self._gated, "Relu": self._rectified}
-        ending = endings.get(node.op_type) if node.domain in STANDARD_DOMAINS else None
-        return ending(node) if ending else None
+            forms = {"MultiHeadAttention": self._attention, "RotaryNorm": self._rotary_norm}
+            forms |= {"GroupNorm": self._group_norm} | dict.fromkeys(_PRODUCTS, self._product)
+            return forms[node.op_type](node)
+        forms = {"Add": self._sum, "Mul": self._multiplied, "Gelu": self._gelu}
+        forms |= dict.fromkeys(("LayerNormalization", RMS_NORM), self._layer_norm)
+        forms |= dict.fromkeys(("Relu", "LeakyRelu", "PRelu"), self._rectified)
+        form = forms.get(node.op_type) if node.domain in STANDARD_DOMAINS else None
+        return form(node) if form else None
+
+    def _rotary_norm(self, node: pb.NodeProto) -> pb.NodeProto:
+        settings = ROTARY_ATTRIBUTES | _settings(node)
+        return self._operator("RotaryNorm", [*node.input], node.output[0], settings, 2)
 
     def _attention(self, node: pb.NodeProto) -> pb.NodeProto:
-        return self._operator("Attention", [*node.input], node.output[0], _settings(node), 2)
+        query, key, *others = node.input
+        inputs, settings = [query, "", "", "", key, "", "", ""], ROTARY_ATTRIBUTES
+        first, second = (self._made.get(x) if self._is_only(x) else None for x in (query, key))
+        if (
+            isinstance(first, pb.NodeProto)
+            and isinstance(second, pb.NodeProto)
+            and first.op_type == second.op_type == "RotaryNorm"
+            and _settings(first) == _settings(second)
+        ):
+            inputs, settings = [*first.input, *second.input], _settings(first)
+        return self._operator(
+            "Attention", [*inputs, *others], node.output[0], settings | _settings(node), 2
+        )
 
-    def _norm(self, node: pb.NodeProto) -> _Layer:
+    def _group_norm(self, node: pb.NodeProto) -> _Layer:
         settings = _settings(node)
         settings["silu"] = settings.pop("activation")
         norm = self._joining(_Layer(node.output[0], _named(_NORM_INPUTS, node), settings))
         for source, moments in _MOMENTS.items():
             maker = self._made.get(self._unshaped(norm.inputs.get(source, "")))
-            if isinstance(maker, _Layer) and maker.takes_ending:
+            if isinstance(maker, _Layer) and maker.takes(_I.SIDES):
                 maker.attributes["keeps_moments"] = 1
                 norm.inputs[moments] = _further_output(maker.output, Output.MOMENTS)
         return norm
 
-    def _conv(self, node: pb.NodeProto) -> _Layer:
-        layer = _Layer(node.output[0], _named(_CONV_INPUTS, node), _settings(node))
-        readers = self._readers[node.input[0]]
-        if all(reader and reader.op_type == "PackedConv" for reader in readers):
-            layer = self._with_group_norm(layer) or self._with_layer_norm(layer) or layer
-        return layer if _I.GAIN in layer.inputs else self._joining(layer)
+    def _layer_norm(self, node: pb.NodeProto) -> _Layer:
+        settings = {"epsilon": _settings(node)["epsilon"], "rms": int(node.op_type == RMS_NORM)}
+        return _Layer(node.output[0], _named(_NORM_INPUTS, node), settings)
 
-    def _with_group_norm(self, layer: _Layer) -> _Layer | None:
+    def _product(self, node: pb.NodeProto) -> _Layer:
+        layer = _Layer(node.output[0], _named(_PRODUCTS[node.op_type], node), _settings(node))
+        if all(reader and reader.op_type in _PRODUCTS for reader in self._readers[node.input[0]]):
+            layer = self._with_norm(layer) or layer
+        return layer if _I.GAIN in layer.inputs else self._joining(layer, node.op_type == "Linear")
+
+    def _with_norm(self, layer: _Layer) -> _Layer | None:
         x = layer.inputs[_I.X]
-        reshape = self._standard(x, "Reshape")  # of pixels to tokens, which a norm doesn't mind
+        reshape = self._standard(x, "Reshape")  # of pixels to tokens, which a group norm allows
         norm = self._made.get(reshape.input[0] if reshape else x)
         if not isinstance(norm, _Layer) or _I.WEIGHT in norm.inputs:
             return None
         inputs = dict(norm.inputs)
         if reshape:
-            if _I.X2 in inputs or len(self._readers[norm.output]) > 1:
+            if _I.X2 in inputs or "groups" not in norm.attributes or not self._is_only(norm.output):
                 return None
             operands = [inputs[_I.X], reshape.input[1]]
             inputs[_I.X] = self._write(make_node("Reshape", operands, f"{layer.output}/tokens"))
         return layer.continued(layer.output, inputs, **norm.attributes)
 
-    def _with_layer_norm(self, layer: _Layer) -> _Layer | None:
-        norm = self._standard(layer.inputs[_I.X], "LayerNormalization")
-        if not norm or len(norm.input) != 3:
-            return None
-        epsilon = _settings(norm)["epsilon"]
-        return layer.continued(layer.output, _named(_NORM_INPUTS, norm), epsilon=epsilon)
-
-    def _joining(self, layer: _Layer) -> _Layer:
-        """Return the layer, reading two maps itself if its input is their concatenation."""
+    def _joining(self, layer: _Layer, takes_tokens: bool = False) -> _Layer:
+        """Return the layer, reading two inputs itself if it takes their joined channels."""
         joined = self._standard(layer.inputs[_I.X], "Concat")
-        if not joined or len(joined.input) != 2 or _settings(joined)["axis"] != 3:
+        if not joined or len(joined.input) != 2 or _settings(joined)["axis"] != 3 - takes_tokens:
             return layer
         return layer.continued(layer.output, _named((_I.X, _I.X2), joined))
 
     def _sum(self, node: pb.NodeProto) -> _Layer | pb.NodeProto | None:
         first, second = node.input
         for own, other in (second, first), (first, second):
-            reshape = self._standard(own, "Reshape") if len(self._readers[own]) == 1 else None
-            layer = self._open_layer(reshape.input[0] if reshape else own)
-            if layer and (free := [index for index in _ADDENDS if index not in layer.inputs]):
-                if not reshape:
-                    return layer.continued(node.output[0], {free[0]: other})
-                tokens = self._write(layer.continued(f"{node.output[0]}/tokens", {free[0]: other}))
-                return make_node("Reshape", [tokens, reshape.input[1]], node.output[0])
+            if layer := self._with_operand(own, other, node.output[0], _I.TERM, *_ADDENDS):
+                return layer
+            reshape = self._standard(own, "Reshape") if self._is_only(own) else None
+            name = f"{node.output[0]}/tokens"
+            if reshape and (layer := self._with_operand(reshape.input[0], other, name, *_ADDENDS)):
+                return make_node("Reshape", [self._write(layer), reshape.input[1]], node.output[0])
         return None
 
-    def _gated(self, node: pb.NodeProto) -> _Layer | None:
-        values, gelu = self._open_layer(node.input[0]), self._standard(node.input[1], "Gelu")
-        gate = self._open_layer(gelu.input[0]) if gelu and not gelu.attribute else None
-        if not (values and gate and values.attributes == gate.attributes):
+    def _multiplied(self, node: pb.NodeProto) -> _Layer | None:
+        (first, second), output = node.input, node.output[0]
+        if (sigmoid := self._standard(second, "Sigmoid")) and sigmoid.input[0] == first:
+            return self._activated(first, output, Activation.SILU, readers=2)
+        return (
+            self._gated(first, second, output)
+            or self._gated(second, first, output)
+            or self._with_operand(first, second, output, _I.FACTOR, _I.MULTIPLIER)
+        )
+
+    def _gelu(self, node: pb.NodeProto) -> _Layer | None:
+        is_tanh = any(attribute.s == b"tanh" for attribute in node.attribute)
+        kind = Activation.TANH_GELU if is_tanh else Activation.GELU
+        return self._activated(node.input[0], node.output[0], kind)
+
+    def _activated(self, x: str, output: str, kind: Activation, readers: int = 1) -> _Layer | None:
+        layer = self._open_layer(x, readers)
+        return layer.continued(output, {}, activation=kind) if layer and layer.is_bare else None
+
+    def _gated(self, first: str, second: str, output: str) -> _Layer | None:
+        values, gate = self._open_layer(first), self._open_layer(second)
+        if not (values and gate and values.is_bare and gate.takes(_I.GATE_WEIGHT)) or gate.is_bare:
             return None
+        own = {"first": values.attributes.get("first", 0), "activation": 0}
         shared = [{i: n for i, n in x.inputs.items() if i not in _AS_GATE} for x in (values, gate)]
-        if shared[0] != shared[1] or not shared[0].keys().isdisjoint(_ADDENDS):
+        if shared[0] != shared[1] or values.attributes | own != gate.attributes | own:
             return None
-        own = {_AS_GATE[index]: name for index, name in gate.inputs.items() if index in _AS_GATE}
-        return values.continued(node.output[0], own)
+        inputs = {_AS_GATE[index]: name for index, name in gate.inputs.items() if index in _AS_GATE}
+        kind, gate_first = gate.attributes["activation"], gate.attributes.get("first", 0)
+        return values.continued(output, inputs, activation=kind, gate_first=gate_first)
 
     def _rectified(self, node: pb.NodeProto) -> _Layer | None:
-        layer = self._open_layer(node.input[0])
-        return layer and layer.continued(node.output[0], {}, relu=1)
+        x, *slopes = node.input
+        slopes = slopes or [self._constant([_settings(node).get("alpha", 0.0)])]
+        return self._with_operand(x, slopes[0], node.output[0], _I.SLOPES)
 
-    def _open_layer(self, value: str) -> _Layer | None:
-        """Return the layer that makes a value, if only one node reads it."""
+    def _with_operand(
+        self, value: str, operand: str, output: str, *indices: LayerInput
+    ) -> _Layer | None:
+        """Return the layer that makes a value, with an operand as the first of these that it takes."""
+        if layer := self._open_layer(value):
+            for index in filter(layer.takes, indices):
+                return layer.continued(output, {index: operand})
+        return None
+
+    def _open_layer(self, value: str, readers: int = 1) -> _Layer | None:
+        """Return the layer that makes a value, if no more nodes than these read it."""
         layer = self._made.get(value)
-        is_open = isinstance(layer, _Layer) and layer.takes_ending
-        return layer if is_open and len(self._readers[value]) == 1 else None
+        return layer if isinstance(layer, _Layer) and len(self._readers[value]) == readers else None
+
+    def _is_only(self, value: str) -> bool:
+        """Return whether a value has only one reader."""
+        return len(self._readers[value]) == 1
 
     def _standard(self, value: str, operator: str) -> pb.NodeProto | None:
         node = self._made.get(value)

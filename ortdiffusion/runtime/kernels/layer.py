@@ -1,7 +1,8 @@
 """The `Layer` operator: checking its inputs, and dividing its work into tasks."""
 
-from ortdiffusion.runtime.kernels import norms, products, upsampling, winograd
+from ortdiffusion.runtime.kernels import matmuls, matrices, norms, products, upsampling, winograd
 from ortdiffusion.runtime.kernels.calls import (
+    MOST_AXES,
     Call,
     Tensor,
     begin,
@@ -36,12 +37,13 @@ from ortdiffusion.runtime.kernels.modes import (
     LANES,
     PANEL,
     PANEL_BYTES,
+    ROTATED,
     VECTOR_BYTES,
     Mode,
 )
-from ortdiffusion.runtime.kernels.norms import Map, Source
-from ortdiffusion.runtime.kernels.products import Addend, Product, Weights
-from ortdiffusion.runtime.kernels.signatures import MOST_RESERVED, LayerInput, Output
+from ortdiffusion.runtime.kernels.norms import Map, Operand, Source
+from ortdiffusion.runtime.kernels.products import Product, Weights
+from ortdiffusion.runtime.kernels.signatures import MOST_RESERVED, Activation, LayerInput, Output
 
 _LARGEST_KERNEL = 31
 _LEAST_TASKS = 96  # of a product, if it has enough panels, so that threads finish together
@@ -65,7 +67,8 @@ def _read_map(call: Call, map: Map, x: Tensor, moments: Tensor) -> None:
 def _read_source(call: Call, source: Source, x: Tensor) -> None:
     x2, gains = floats(call, plain(LayerInput.X2)), floats(call, plain(LayerInput.GAIN))
     require(call, 2 <= x.rank <= 4, text("The input must have two to four axes."))
-    fits = x2.rank == x.rank == 4 and x2.shape[:3] == x.shape[:3]
+    fits = x2.rank == x.rank > 2 and x2.shape[:2] == x.shape[:2]
+    fits = fits and (x.rank == 3 or x2.shape[2] == x.shape[2])
     require(call, x2.size == 0 or fits, text("The maps to join differ in shape."))
     _read_map(call, source.first, x, floats(call, plain(LayerInput.MOMENTS)))
     _read_map(call, source.second, x2, floats(call, plain(LayerInput.MOMENTS2)))
@@ -73,10 +76,14 @@ def _read_source(call: Call, source: Source, x: Tensor) -> None:
     source.images, source.pixels = x.shape[0], source.first.pixels
     source.task_pixels = pieces(_TASK_VALUES, channels)
     source.gains = vector(call, plain(LayerInput.GAIN), channels if gains.size else 0)
-    source.shifts = vector(call, plain(LayerInput.SHIFT), gains.size)
     source.groups, source.epsilon = integer(call, text("groups")), number(call, text("epsilon"))
+    has_shifts = source.groups != 0 or tensor(call, plain(LayerInput.SHIFT)).size != 0
+    source.shifts = vector(call, plain(LayerInput.SHIFT), gains.size * has_shifts)
     source.is_layer_norm = gains.size != 0 and source.groups == 0
-    source.has_silu = integer(call, text("silu"))
+    source.has_silu, source.is_rms = integer(call, text("silu")), integer(call, text("rms"))
+    shape = (source.images, source.pixels, channels)
+    _read_operand(call, source.factor, plain(LayerInput.FACTOR), shape, x.rank)
+    _read_operand(call, source.term, plain(LayerInput.TERM), shape, x.rank)
     fits = source.groups > 0 and channels % source.groups == 0 and gains.size != 0
     require(call, source.groups == 0 or fits, text("The groups don't divide a norm's channels."))
     require(call, not (source.is_layer_norm and x2.size), text("A layer norm takes one map."))
@@ -135,41 +142,64 @@ def _images_of(addend: Tensor) -> int:
 
 
 @kernel
-def _read_addend(call: Call, job: Product, addend: Addend, values: Tensor, rank: int) -> None:
+def _read_operand(
+    call: Call, operand: Operand, index: int, shape: tuple[int, int, int], rank: int
+) -> None:
+    """Read an input that must broadcast to so many images, pixels and channels."""
+    values = floats(call, index)
     if values.size:
-        images = _images_of(values)
-        pixels = values.size // (images * values.channels)
-        fits = values.channels == job.y.channels and (values.rank != 2 or rank == 2)
-        fits = fits and (images == 1 or images == job.images)
-        fits = fits and (pixels == 1 or pixels == job.y.pixels)
-        require(call, fits, text("An addend doesn't fit the output."))
-        addend.address = values.address
-        addend.image_bytes = 4 * pixels * values.channels * (images > 1)
-        addend.pixel_bytes = 4 * values.channels * (pixels > 1)
+        images, channels = _images_of(values), values.channels
+        pixels = values.size // (images * channels)
+        fits = images in (1, shape[0]) and pixels in (1, shape[1]) and channels in (1, shape[2])
+        fits = fits and (values.rank != 2 or rank == 2 or images == 1)
+        require(call, fits, text("A factor or an addend doesn't fit its layer."))
+        operand.address, operand.has_channels = values.address, channels > 1
+        operand.image_bytes = 4 * pixels * channels * (images > 1)
+        operand.pixel_bytes = 4 * channels * (pixels > 1)
+
+
+@kernel
+def _read_ending(call: Call, job: Product, x: Tensor) -> bool:
+    """Read all that follows the sums, and return whether there is anything."""
+    job.images, job.activation = x.shape[0], integer(call, text("activation"))
+    require(call, 0 <= job.activation <= Activation.SILU, text("The activation is unknown."))
+    given = 0
+    for index in range(plain(LayerInput.MULTIPLIER), plain(LayerInput.SLOPES) + 1):
+        values = floats(call, index)
+        given += values.size
+        if job.images == 1:  # one row of latents may meet two of prompts
+            job.images = _images_of(values)
+    shape = (job.images, job.y.pixels, job.y.channels)
+    _read_operand(call, job.multiplier, plain(LayerInput.MULTIPLIER), shape, x.rank)
+    _read_operand(call, job.addend, plain(LayerInput.ADDEND), shape, x.rank)
+    _read_operand(call, job.addend2, plain(LayerInput.ADDEND2), shape, x.rank)
+    _read_operand(call, job.slopes, plain(LayerInput.SLOPES), shape, x.rank)
+    return given != 0 or job.activation != 0 or job.gate.address != 0
 
 
 @kernel
 def _read_product(mode: Mode, call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
-    job.y.channels, job.has_relu = integer(call, text("channels")), integer(call, text("relu"))
+    job.y.channels = integer(call, text("channels"))
     fits = job.format in (INT8, BFLOAT16, FLOAT)
     require(call, fits and job.y.channels > 0, text("The weight's type or outputs are impossible."))
     _read_geometry(call, job, x, sides)
-    _read_weights(call, job, job.weights, plain(LayerInput.WEIGHT))
-    _read_weights(call, job, job.gate, plain(LayerInput.GATE_WEIGHT))
-    balanced = job.source.channels * (job.format == INT8)
-    job.source.balance = vector(call, plain(LayerInput.BALANCE), balanced)
-    addend = floats(call, plain(LayerInput.ADDEND))
-    addend2 = floats(call, plain(LayerInput.ADDEND2))
-    job.images = x.shape[0]
-    if job.images == 1:  # one row of latents may meet two of prompts
-        job.images = max(_images_of(addend), _images_of(addend2))
-    _read_addend(call, job, job.addend, addend, x.rank)
-    _read_addend(call, job, job.addend2, addend2, x.rank)
+    if job.is_matrix:
+        require(call, x.rank < 4, text("A matrix takes tokens, and not a map."))
+        matrices.read(call, job, job.weights, plain(LayerInput.WEIGHT), text("first"))
+        matrices.read(call, job, job.gate, plain(LayerInput.GATE_WEIGHT), text("gate_first"))
+    else:
+        _read_weights(call, job, job.weights, plain(LayerInput.WEIGHT))
+        _read_weights(call, job, job.gate, plain(LayerInput.GATE_WEIGHT))
+    is_balanced = job.format == INT8 or job.weights.scales != 0
+    job.source.balance = vector(call, plain(LayerInput.BALANCE), job.source.channels * is_balanced)
     keeps_moments = integer(call, text("keeps_moments")) != 0
-    is_fused = addend.size or addend2.size or job.gate.address or job.has_relu or keeps_moments
+    is_fused = _read_ending(call, job, x) or keeps_moments
     require(call, not (sides.size and is_fused), text("Nothing fuses with an upsampler's output."))
     job.threads = call.threads
-    if not sides.size and winograd.suits(mode, job):
+    if job.is_matrix:
+        require(call, not keeps_moments, text("A matrix keeps no moments."))
+        matmuls.divide(job)
+    elif not sides.size and winograd.suits(mode, job):
         job.y.slots = winograd.divide(job) * keeps_moments
     else:
         _divide(call, job, sides.size != 0)
@@ -191,7 +221,7 @@ def _divide(call: Call, job: Product, upsamples: bool) -> None:
     job.blocks = upsampling.patches(job) if upsamples else pieces(total, job.block_pixels)
     job.rounds_own = is_light and job.blocks >= 8 * call.threads
     groups = 1 if job.rounds_own else pieces(_LEAST_TASKS, job.blocks)
-    job.task_panels = max(panels // groups, 1)
+    job.task_panels, job.gate_offset = max(panels // groups, 1), products.SUMS_BYTES
 
 
 @kernel
@@ -205,15 +235,18 @@ def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) -
     y.moments = output(call, plain(Output.MOMENTS), plain(3), shape)
 
     if job.format:
+        padded = round_up(source.channels, ROTATED if job.is_matrix else PANEL)
         size = mode.bf16.activation_bytes if job.format == BFLOAT16 else 4 // _depth(job)
-        source.row_bytes = norms.HEADER_BYTES + size * round_up(source.channels, PANEL)
+        source.row_bytes = norms.HEADER_BYTES + size * padded
     rows = 1 + (0 if job.rounds_own else source.images * source.pixels)  # the first is padding
     slots = pieces(source.pixels, norms.MOMENT_PIXELS) if source.groups else 0
     affine = rows * source.row_bytes
     moments = affine + 8 * source.images * source.channels
     size = moments + 8 * source.images * slots * (1 + source.channels)
     scratch = upsampling.SCRATCH_BYTES if upsamples else products.scratch_bytes(job)
-    if job.is_winograd and job.format == INT8:
+    if job.is_matrix:
+        scratch = matmuls.scratch_bytes(job)
+    elif job.is_winograd and job.format == INT8:
         scratch = winograd.scratch_bytes(mode.int8, job)
     elif job.is_winograd:
         scratch = winograd.scratch_bytes(mode.bf16, job)
@@ -247,6 +280,21 @@ def _prepare_norm(mode: Mode, call: Call, source: Source, moments: Address, slot
 
 
 @kernel
+def _workers(mode: Mode, job: Product, upsamples: bool) -> tuple[Address, Address]:
+    """Return those that round the input and that multiply it."""
+    rounding = worker(mode, norms.round_task, job.source)
+    if job.is_matrix:
+        if mode.is_int8:
+            rounding = worker(mode.for_matrices, norms.round_task, job.source)
+        return rounding, worker(mode.for_matrices, matmuls.matmul_task, job)
+    if upsamples:
+        return rounding, worker(mode, upsampling.upsampled_task, job)
+    if job.is_winograd:
+        return rounding, worker(mode, winograd.winograd_task, job)
+    return rounding, worker(mode, products.product_task, job)
+
+
+@kernel
 def layer(mode: Mode, info: Address, context: Address) -> Address:
     """Run the operator, and return its status."""
     call: Call = new(Call)
@@ -255,7 +303,10 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
     x, sides = floats(call, plain(LayerInput.X)), tensor(call, plain(LayerInput.SIDES))
     source = job.source
     _read_source(call, source, x)
-    job.format = tensor(call, plain(LayerInput.WEIGHT)).dtype
+    weight = tensor(call, plain(LayerInput.WEIGHT))
+    job.format, job.is_matrix = weight.dtype, weight.size != 0 and weight.rank < MOST_AXES
+    if job.is_matrix:
+        job.format = INT8 if tensor(call, plain(LayerInput.WEIGHT_STEPS)).size else BFLOAT16
     if job.format:
         _read_product(mode, call, job, x, sides)
     else:
@@ -266,19 +317,9 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
         _prepare(mode, call, job, x, sides.size != 0)
 
     if job.format == INT8:
-        rounding = worker(mode.int8, norms.round_task, source)
-        multiplying = worker(mode.int8, products.product_task, job)
-        if sides.size:
-            multiplying = worker(mode.int8, upsampling.upsampled_task, job)
-        elif job.is_winograd:
-            multiplying = worker(mode.int8, winograd.winograd_task, job)
+        rounding, multiplying = _workers(mode.int8, job, sides.size != 0)
     elif job.format == BFLOAT16:
-        rounding = worker(mode.bf16, norms.round_task, source)
-        multiplying = worker(mode.bf16, products.product_task, job)
-        if sides.size:
-            multiplying = worker(mode.bf16, upsampling.upsampled_task, job)
-        elif job.is_winograd:
-            multiplying = worker(mode.bf16, winograd.winograd_task, job)
+        rounding, multiplying = _workers(mode.bf16, job, sides.size != 0)
     else:
         rounding = worker(mode, norms.round_task, source)
         multiplying = worker(mode, products.product_task, job)

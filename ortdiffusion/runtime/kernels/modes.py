@@ -15,6 +15,12 @@ DEPTHS = {INT8: 4, INT16: 2, BFLOAT16: 2, FLOAT: 1}
 WINOGRAD_PIXELS = 64
 # Transformed int8 weights reach 9 * 128, so this many steps of these levels can be summed in int32.
 INT16_STEPS, INT16_LEVELS = 224, 4096
+ROTATED = 128  # channels, which a Hadamard matrix mixes
+MIDDLE = 128  # the unsigned level of zero
+# Without VNNI, a matrix's products are summed in int16 for a *run* of steps. Half a lane then takes
+# 16 products, and its sum fits because neither factor's 16 levels are longer than these.
+RUN_STEPS, LONGEST_WEIGHTS, LONGEST_ACTIVATIONS = 8, 160, 204
+ROUNDING_LENGTH = 2  # the most that rounding adds to that length
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,11 @@ class InstructionSet:
     register_lanes: int  # or 0, if LLVM is left to choose the instructions
     has_vnni: bool = False
     has_bf16: bool = False
+
+    @property
+    def sums_pairs(self) -> bool:
+        """Whether its only int8 product sums two neighbours, in 16 bits."""
+        return bool(self.register_lanes) and not self.has_vnni
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -53,6 +64,7 @@ class Mode:
     format: int = FLOAT
     is_narrow: bool = False  # for the last outputs of a layer, which don't fill a tile
     is_attention: bool = False
+    is_matrix: bool = False  # for a transformer's weights, which aren't stored packed
 
     @property
     def int8(self) -> "Mode":
@@ -71,11 +83,20 @@ class Mode:
 
     @property
     def fp32(self) -> "Mode":
-        return replace(self, format=FLOAT)
+        return replace(self, format=FLOAT, is_matrix=False)
 
     @property
     def for_layers(self) -> "Mode":
         return replace(self, is_attention=False)
+
+    @property
+    def for_matrices(self) -> "Mode":
+        return replace(self, is_matrix=True)
+
+    @property
+    def sums_runs(self) -> bool:
+        """Whether products are summed in int16, which saves a third of the instructions."""
+        return self.is_matrix and self.is_int8 and self.instructions.sums_pairs
 
     @property
     def narrow(self) -> "Mode":
@@ -127,7 +148,8 @@ class Mode:
         lanes = self.instructions.register_lanes
         if self.is_attention or not lanes:
             return 4
-        return 5 if self.is_int8 and lanes == 8 and not self.instructions.has_vnni else 6
+        needs_ones = self.is_int8 and self.instructions.sums_pairs and not self.sums_runs
+        return 5 if needs_ones and lanes == 8 else 6
 
     @property
     def strips(self) -> int:
@@ -142,4 +164,4 @@ class Mode:
     @property
     def signed_levels(self) -> int:
         """The largest int8 that may be multiplied. Without VNNI, pairs are summed in 16 bits."""
-        return 63 if self.instructions.register_lanes and not self.instructions.has_vnni else 127
+        return 63 if self.instructions.sums_pairs else 127

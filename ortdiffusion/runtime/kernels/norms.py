@@ -1,4 +1,4 @@
-"""A layer's input: its norm, SiLU and rounding, in one pass over memory.
+"""A layer's input: its norm, modulation, SiLU, rotation and rounding, in one pass over memory.
 
 In int8 each pixel gets its own range, so nothing clips and no pixel depends on another.
 """
@@ -15,16 +15,30 @@ from ortdiffusion.runtime.kernels.language import (
     sqrt,
     write_float,
 )
-from ortdiffusion.runtime.kernels.modes import PANEL, PANEL_BYTES, VECTOR_BYTES, Mode
+from ortdiffusion.runtime.kernels.modes import (
+    LONGEST_ACTIVATIONS,
+    MIDDLE,
+    PANEL,
+    PANEL_BYTES,
+    ROTATED,
+    ROUNDING_LENGTH,
+    VECTOR_BYTES,
+    Mode,
+)
 from ortdiffusion.runtime.kernels.tiles import (
     Tile,
+    column_maxima,
+    hadamard,
     lane_maximum,
     lane_minimum,
     lane_sum,
     load_panel,
     maximum,
     minimum,
+    run_sums,
+    stacked,
     store,
+    store_tile,
     zeros,
 )
 from ortdiffusion.runtime.kernels.vectors import exp2, store_activations
@@ -53,6 +67,16 @@ class Map:
 
 
 @record
+class Operand:
+    """What each of a map's values is multiplied by, or has added. Each axis may be broadcast."""
+
+    address: Address
+    image_bytes: int  # 0 if all images share it
+    pixel_bytes: int  # likewise
+    has_channels: int
+
+
+@record
 class Source:
     """A layer's input, and the rows that it is rounded to: one for each pixel."""
 
@@ -63,15 +87,32 @@ class Source:
     channels: int
     task_pixels: int
     is_layer_norm: int
+    is_rms: int  # a layer norm that leaves the mean
     groups: int
     epsilon: float
     gains: Address
     shifts: Address
     affine: Address  # of a group norm: for each image, every channel's factor and then its term
+    factor: Operand  # which modulate the norm's result
+    term: Operand
     has_silu: int
     balance: Address
     rows: Address
     row_bytes: int  # with the header
+
+
+@kernel
+def operand_at(operand: Operand, image: int, pixel: int) -> Address:
+    """Return the address of a pixel's channels, or 0 if there is no such operand."""
+    place = operand.address + image * operand.image_bytes + pixel * operand.pixel_bytes
+    return place if operand.address else 0
+
+
+@kernel
+def load_operand(operand: Operand, pixel: Address, channel: int, count: int) -> Tile:
+    if operand.has_channels:
+        return load_panel(pixel + 4 * channel, count)
+    return zeros(1, 4) + read_float(pixel)
 
 
 @kernel
@@ -140,14 +181,14 @@ def affine_task(mode: Mode, source: Source, task: int, scratch: Address) -> None
 
 
 @kernel
-def _standardise(x: Address, channels: int, epsilon: float) -> tuple[float, float]:
-    """Return a row's mean, and the reciprocal of its deviation."""
+def standardise(x: Address, channels: int, epsilon: float, is_rms: int) -> tuple[float, float]:
+    """Return a row's mean, or 0 if `is_rms`, and the reciprocal of its deviation from that."""
     sums, squares, whole = zeros(1, 4), zeros(1, 4), channels - channels % PANEL
-    for channel in range(0, channels, PANEL):
-        sums += load_panel(x + 4 * channel, channels - channel)
+    for channel in range(0, 0 if is_rms else channels, PANEL):
+        sums += _load_ahead(x + 4 * channel, channels - channel)
     mean = lane_sum(sums) / channels
     for channel in range(0, whole, PANEL):
-        deviations = load_panel(x + 4 * channel, PANEL) - mean
+        deviations = _load_ahead(x + 4 * channel, PANEL) - mean
         squares += deviations * deviations
     total = lane_sum(squares) * 1.0
     for channel in range(whole, channels):
@@ -157,22 +198,28 @@ def _standardise(x: Address, channels: int, epsilon: float) -> tuple[float, floa
 
 @kernel
 def _transform(mode: Mode, source: Source, pixel: int, to: Address) -> None:
-    """Write one pixel's floats, after its norm and SiLU."""
+    """Write one pixel's floats, after its norm, modulation and SiLU."""
     gains, shifts, has_silu, mean, scale = source.gains, source.shifts, source.has_silu, 0.0, 1.0
     x, count = source.first.address + 4 * pixel * source.first.channels, source.first.channels
+    image, own = divmod(pixel, source.pixels)
+    factor, term = operand_at(source.factor, image, own), operand_at(source.term, image, own)
     if source.is_layer_norm:
-        mean, scale = _standardise(x, count, source.epsilon)
+        mean, scale = standardise(x, count, source.epsilon, source.is_rms)
     elif source.groups:
-        gains = source.affine + 8 * (pixel // source.pixels) * source.channels
+        gains = source.affine + 8 * image * source.channels
         shifts = gains + 4 * source.channels
     for start in (0, count):  # the first map's channels, and then the second's
         for channel in range(0, count, PANEL):
             left, at = count - channel, 4 * (start + channel)
             y = _load_ahead(x + 4 * channel, left)
             if gains:
-                y = (y - mean) * scale * load_panel(gains + at, left) + load_panel(
-                    shifts + at, left
-                )
+                y = (y - mean) * scale * load_panel(gains + at, left)
+            if shifts:
+                y += load_panel(shifts + at, left)
+            if factor:
+                y *= load_operand(source.factor, factor, start + channel, left)
+            if term:
+                y += load_operand(source.term, term, start + channel, left)
             if has_silu:
                 y = y / (1 + exp2(mode, y * -LOG2_E, 4))
             store(to + at, left, y)
@@ -189,12 +236,41 @@ def _load_ahead(address: Address, count: int) -> Tile:
 
 
 @kernel
+def _rotate_and_round(
+    mode: Mode, source: Source, x: Address, row: Address, scratch: Address
+) -> None:
+    """Round a matrix's input. Rotated channels lie evenly about zero, so only a step is kept."""
+    channels, balance = source.channels, source.balance
+    peaks, squares, sums = zeros(1, 4), zeros(4, 1), zeros(1, 4)
+    for channel in range(0, channels, ROTATED):
+        left, at, later = channels - channel, 4 * channel, 4 * channel + PANEL_BYTES
+        first = _load_ahead(x + at, left) * load_panel(balance + at, left)
+        second = _load_ahead(x + later, left - PANEL) * load_panel(balance + later, left - PANEL)
+        y = hadamard(stacked(first, second)) * ROTATED**-0.5
+        store_tile(scratch + at, PANEL_BYTES, y)
+        peaks, sums = maximum(peaks, column_maxima(maximum(y, 0 - y))), sums + first + second
+        if mode.sums_runs:
+            squares = maximum(squares, run_sums(y * y))
+    longest = sqrt(lane_maximum(squares)) / (LONGEST_ACTIVATIONS - ROUNDING_LENGTH)
+    step = max(lane_maximum(peaks) / 127, longest, TINY)
+    write_float(row + STEP_AT, step + lane_sum(sums) * 0)  # NaN, which no level could show
+    for channel in range(0, round_up(channels, ROTATED), PANEL):
+        levels = load_panel(scratch + 4 * channel, PANEL) * (1 / step) + MIDDLE
+        store_activations(mode, row + channel, 0, levels)
+
+
+@kernel
 def _round(mode: Mode, source: Source, x: Address, row: Address, scratch: Address) -> None:
     channels, balance = source.channels, source.balance
     if not mode.is_int8:
-        for channel in range(0, channels, PANEL):
+        for channel in range(0, (source.row_bytes - HEADER_BYTES) // mode.activation_bytes, PANEL):
             y = _load_ahead(x + 4 * channel, channels - channel)
+            if balance:
+                y *= load_panel(balance + 4 * channel, channels - channel)
             store_activations(mode, row + mode.activation_bytes * channel, 0, y)
+        return
+    if mode.is_matrix:
+        _rotate_and_round(mode, source, x, row, scratch)
         return
     lows, highs, sums = zeros(1, 4), zeros(1, 4), zeros(1, 4)
     for channel in range(0, channels, PANEL):
@@ -218,6 +294,7 @@ def round_pixels(
 ) -> None:
     """Write some pixels' rows. Without `row_bytes` they are the norm's own output, in floats."""
     is_changed = source.gains or source.has_silu or source.second.channels
+    is_changed = is_changed or source.factor.address or source.term.address
     for pixel in pixels:
         x = source.first.address + 4 * pixel * source.channels
         if is_changed:
@@ -236,5 +313,5 @@ def round_task(mode: Mode, source: Source, task: int, scratch: Address) -> None:
 @kernel
 def floats_bytes(source: Source) -> int:
     """Return the scratch that rounding takes, which is one pixel's floats."""
-    size: int = 4 * round_up(source.channels, PANEL)
+    size: int = 4 * round_up(source.channels, ROTATED)
     return size

@@ -18,14 +18,19 @@ from ortdiffusion.runtime.kernels.language import (
 from ortdiffusion.runtime.kernels.modes import LANES, PANEL, PANEL_BYTES, VECTOR_BYTES, Mode
 from ortdiffusion.runtime.kernels.norms import (
     HEADER_BYTES,
+    LOG2_E,
     LOW_AT,
     STEP_AT,
     Map,
+    Operand,
     Source,
     floats_bytes,
+    load_operand,
     measure,
+    operand_at,
     round_pixels,
 )
+from ortdiffusion.runtime.kernels.signatures import Activation
 from ortdiffusion.runtime.kernels.tiles import (
     Tile,
     load_column,
@@ -44,9 +49,10 @@ SPARE_ROWS = 5  # which the last tile may have beyond the pixels
 _TABLE_ROWS = BLOCK_PIXELS + SPARE_ROWS + 3
 TABLE_BYTES = 8 * _TABLE_ROWS  # of one tap
 SUMS_BYTES = _TABLE_ROWS * PANEL_BYTES
-# x * sigmoid(x * polynomial(x * x)), in base 2, is within 0.00003 of GELU.
-_GELU = (-2.30112134, -0.106775726, 0.0010142634)
-_GELU_SQUARES = 49  # beyond which the polynomial would turn back
+# Each activation is x / (1 + 2 ** (x * polynomial(x * x))). GELU's is within 0.00003.
+_GELU, _TANH_GELU = (-2.30112134, -0.106775726, 0.0010142634), (-2.3022082, -0.10294324, 0.0)
+_SILU = (-LOG2_E, 0.0, 0.0)
+_MOST_SQUARE = 49  # beyond which GELU's polynomial would turn back
 
 
 @record
@@ -56,6 +62,11 @@ class Weights:
     steps: Address
     sums: Address
     strip_bytes: int
+    # Of a matrix, which isn't packed.
+    first: int  # the first of its outputs that this layer makes
+    width: int  # its last axis
+    scales: Address  # of its blocks, if it has those
+    bits: int  # of their levels
 
 
 @record
@@ -67,13 +78,6 @@ class Window:
     padding: int  # before the first row and column
     height: int  # in places
     width: int
-
-
-@record
-class Addend:
-    address: Address
-    image_bytes: int  # 0 if all images share it
-    pixel_bytes: int  # likewise
 
 
 @record
@@ -90,9 +94,12 @@ class Product:
     images: int
     height: int  # of the output
     width: int
-    addend: Addend
-    addend2: Addend
-    has_relu: int
+    activation: int  # of the gate, if there is one
+    gate_offset: int  # from the other sums to the gate's
+    multiplier: Operand
+    addend: Operand
+    addend2: Operand
+    slopes: Operand  # of a rectifier, below zero
     block_pixels: int
     blocks: int
     task_panels: int
@@ -100,6 +107,7 @@ class Product:
     rounds_own: int
     threads: int
     is_winograd: int
+    is_matrix: int
 
 
 @record
@@ -206,48 +214,48 @@ def scale_and_bias(weights: Weights, output: int, count: int) -> tuple[Tile, Til
 
 
 @kernel
-def _addend_at(addend: Addend, image: int, pixel: int) -> Address:
-    place = addend.address + image * addend.image_bytes + pixel * addend.pixel_bytes
-    return place if addend.address else 0
-
-
-@kernel
 def prefetch_outputs(job: Product, sums: Sums, first: int) -> None:
     """Have these sums prefetch the output and its addend, from a pixel of the batch on."""
     whole, at = job.addend if job.addend.pixel_bytes else job.addend2, 4 * sums.first_output
     sums.addend = sums.y = job.y.address + 4 * first * job.y.channels + at
     if whole.pixel_bytes:
-        sums.addend = _addend_at(whole, first // job.y.pixels, first % job.y.pixels) + at
+        sums.addend = operand_at(whole, first // job.y.pixels, first % job.y.pixels) + at
+
+
+@kernel
+def _load_for(operand: Operand, image: int, pixel: int, output: int, count: int) -> Tile:
+    return load_operand(operand, operand_at(operand, image, pixel), output, count)
 
 
 @kernel
 def finish(
     mode: Mode, job: Product, sums: Address, image: int, slot: int, pixels: range, output: int
 ) -> None:
-    """Write a panel for some pixels of one image, and their slot of the moments.
-
-    The gate's sums follow the others.
-    """
-    outputs, is_gated, has_relu = job.y.channels, job.gate.address != 0, job.has_relu
-    count, at = outputs - output, 4 * output
-    y = job.y.address + 4 * (image * job.y.pixels + pixels.start) * outputs + at
-    addend, stride = _addend_at(job.addend, image, pixels.start), job.addend.pixel_bytes
-    addend2, stride2 = _addend_at(job.addend2, image, pixels.start), job.addend2.pixel_bytes
+    """Write a panel for some pixels of one image, and their slot of the moments."""
+    outputs, kind = job.y.channels, job.activation
+    count, gates = outputs - output, sums + job.gate_offset if job.gate.address else 0
+    y = job.y.address + 4 * ((image * job.y.pixels + pixels.start) * outputs + output)
     scale, bias = scale_and_bias(job.weights, output, count)
     gate_scale, gate_bias = scale_and_bias(job.gate, output, count)
-    for row in range(len(pixels)):
-        values = load_panel(sums + row * PANEL_BYTES, count) * scale + bias
-        if is_gated:
-            gate = load_panel(sums + SUMS_BYTES + row * PANEL_BYTES, count) * gate_scale + gate_bias
-            square = minimum(gate * gate, _GELU_SQUARES)
-            power = gate * (_GELU[0] + square * (_GELU[1] + square * _GELU[2]))
-            values = values * gate / (1 + exp2(mode, power, 4))
-        if addend:
-            values += load_panel(addend + row * stride + at, count)
-        if addend2:
-            values += load_panel(addend2 + row * stride2 + at, count)
-        if has_relu:
-            values = maximum(0, values)
+    terms = _GELU if kind == Activation.GELU else _SILU if kind == Activation.SILU else _TANH_GELU
+    for row, pixel in enumerate(pixels):
+        values = x = load_panel(sums + row * PANEL_BYTES, count) * scale + bias
+        if gates:
+            x = load_panel(gates + row * PANEL_BYTES, count) * gate_scale + gate_bias
+            values *= x
+        if kind:
+            square = minimum(x * x, _MOST_SQUARE)
+            power = x * (terms[0] + square * (terms[1] + square * terms[2]))
+            values = values / (1 + exp2(mode, power, 4))
+        if job.multiplier.address:
+            values *= _load_for(job.multiplier, image, pixel, output, count)
+        if job.addend.address:
+            values += _load_for(job.addend, image, pixel, output, count)
+        if job.addend2.address:
+            values += _load_for(job.addend2, image, pixel, output, count)
+        if job.slopes.address:
+            slopes = _load_for(job.slopes, image, pixel, output, count)
+            values = maximum(0, values) + minimum(0, values) * slopes
         store(y + 4 * row * outputs, count, values)
     if job.y.slots:
         measure(job.y, image, slot, pixels, range(output, min(output + PANEL, outputs)))
@@ -299,7 +307,7 @@ def product_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
     for panel in range(first_panel, min(first_panel + job.task_panels, pieces(outputs, PANEL))):
         output = sums.first_output = panel * PANEL
         if job.gate.address:
-            sums.address, sums.y = scratch + SUMS_BYTES, 0
+            sums.address, sums.y = scratch + job.gate_offset, 0
             sums.next_weights = panel_address(job.weights, output)
             add_panel(mode, job, job.gate, sums)
         sums.address = scratch

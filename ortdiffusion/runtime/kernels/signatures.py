@@ -35,7 +35,10 @@ API_SYMBOL = "ortdiffusion_{}"  # by which compiled code calls each of them
 class LayerInput(IntEnum):
     """The inputs of `Layer`, all optional but the first. Maps have their channels last.
 
-    `y = relu(product(silu(norm(concat(x, x2)))) * gelu(gate's product) + addend + addend2)`
+    `z = silu(norm(concat(x, x2)) * factor + term)`
+    `y = rectified(product(z) * activation(gate's product(z)) * multiplier + addend + addend2)`
+
+    Without a gate, the activation applies to the product. Without a weight, `z` is the result.
     """
 
     X = 0
@@ -44,18 +47,46 @@ class LayerInput(IntEnum):
     SHIFT = 3
     MOMENTS = 4  # of x, from the layer that made it
     MOMENTS2 = 5
-    BALANCE = 6  # multiplies each input channel of an int8 product
-    WEIGHT = 7
-    BIAS = 8
-    WEIGHT_STEPS = 9  # in int8: each output's step size
-    WEIGHT_SUMS = 10  # in int8: the sum of each tap's levels, for each output
-    GATE_WEIGHT = 11
-    GATE_BIAS = 12
-    GATE_STEPS = 13
-    GATE_SUMS = 14
-    ADDEND = 15
-    ADDEND2 = 16
-    SIDES = 17  # to upsample to, before the product
+    FACTOR = 6
+    TERM = 7
+    BALANCE = 8  # multiplies each input channel of a rounded product
+    WEIGHT = 9
+    BIAS = 10
+    WEIGHT_STEPS = 11  # in int8: each output's step size
+    WEIGHT_SUMS = 12  # in packed int8: the sum of each tap's levels, for each output
+    WEIGHT_SCALES = 13  # of a matrix's blocks
+    GATE_WEIGHT = 14
+    GATE_BIAS = 15
+    GATE_STEPS = 16
+    GATE_SUMS = 17
+    GATE_SCALES = 18
+    MULTIPLIER = 19
+    ADDEND = 20
+    ADDEND2 = 21
+    SLOPES = 22  # of the rectifier, below zero
+    SIDES = 23  # to upsample to, before the product
+
+
+class Activation(IntEnum):
+    NONE = 0
+    GELU = 1
+    TANH_GELU = 2
+    SILU = 3
+
+
+class AttentionInput(IntEnum):
+    """The inputs of `Attention`. Queries and keys may each come with the rest of `RotaryNorm`'s."""
+
+    QUERIES = 0
+    QUERY_GAIN = 1
+    QUERY_COS = 2
+    QUERY_SIN = 3
+    KEYS = 4
+    KEY_GAIN = 5
+    KEY_COS = 6
+    KEY_SIN = 7
+    VALUES = 8
+    BIAS = 9
 
 
 class Output(IntEnum):
@@ -65,7 +96,7 @@ class Output(IntEnum):
 
 
 # The attributes of `Layer`, with their values when nothing is fused. A norm is a group norm, or a
-# layer norm if `groups` is 0. Both operators also have `threads`, the most that may work at once.
+# layer norm if `groups` is 0. Every operator also has `threads`, the most that may work at once.
 LAYER_ATTRIBUTES = {
     "channels": 0,
     "kernel": 1,
@@ -74,15 +105,25 @@ LAYER_ATTRIBUTES = {
     "pad_after": 0,
     "groups": 0,
     "epsilon": 1.0,
+    "rms": 0,  # whether a layer norm leaves the mean
     "silu": 0,
-    "relu": 0,
+    "first": 0,  # of a matrix's outputs
+    "gate_first": 0,
+    "bits": 0,  # of a matrix in blocks
+    "activation": 0,
     "keeps_moments": 0,
     "reserve": 0,  # further bytes of workspace for each pixel, which are never touched
 }
 MOST_RESERVED = 1 << 20
-# The number of each one's inputs, and its outputs. `Attention` takes queries, keys and values, and
-# has the attributes `num_heads` and `format`.
-OPERATORS = {"Layer": (len(LayerInput), len(Output)), "Attention": (3, 2)}
+# `RotaryNorm` takes tokens, a gain, cosines and sines. `Attention` also has its attributes, and
+# `num_heads` and `format`.
+ROTARY_ATTRIBUTES = {"epsilon": 1.0, "interleaved": 0}
+# The number of each one's inputs, and its outputs.
+OPERATORS = {
+    "Layer": (len(LayerInput), len(Output)),
+    "Attention": (len(AttentionInput), 2),
+    "RotaryNorm": (4, 2),
+}
 
 # The fields of ONNX Runtime's `OrtCustomOp`, in their order.
 OPERATOR_FIELDS = (

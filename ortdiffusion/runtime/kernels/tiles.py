@@ -25,7 +25,7 @@ from ortdiffusion.runtime.kernels.language import (
     call_named,
     pointer,
 )
-from ortdiffusion.runtime.kernels.modes import LANES, PANEL, VECTOR_BYTES
+from ortdiffusion.runtime.kernels.modes import LANES, PANEL, RUN_STEPS, VECTOR_BYTES
 
 Tile: TypeAlias = Any  # as kernels annotate it
 Value: TypeAlias = Any  # LLVM's
@@ -107,6 +107,17 @@ def store_tile(address: Any, stride: Any, tile: TileType) -> Typed:
             b.store(vector, place, align=1)
 
     return types.void, write
+
+
+@builtin
+def load_row(like: TileType, address: Any, stride: Any) -> Typed:
+    """Return a tile whose rows all have the vectors that lie `stride` apart."""
+
+    def write(b: Any, _: Value, address: Value, stride: Value) -> Value:
+        places = pointers(b, TileType(like.columns, 1), address, stride)
+        return join(b, [b.load(place, align=1) for place in places] * like.rows)
+
+    return like, write
 
 
 @builtin
@@ -292,3 +303,61 @@ def transposed(square: TileType) -> Typed:
         return join(b, rows)
 
     return square, write
+
+
+@builtin
+def as_int16(tile: TileType) -> Typed:
+    return TileType(tile.rows, tile.columns, True), lambda b, values: values
+
+
+def _exchanged(b: Any, vector: Value, distance: int) -> Value:
+    return shuffle(b, vector, vector, [lane ^ distance for lane in range(LANES)])
+
+
+@builtin
+def neighbours(vector: TileType) -> Typed:
+    """Return a vector with the two lanes of each pair exchanged."""
+    return vector, lambda b, tile: join(b, [_exchanged(b, *split(b, tile), 1)])
+
+
+def _butterflies(b: Any, xs: list[Value]) -> Value:
+    for apart in (1 << n for n in range(len(xs).bit_length() - 1)):
+        xs = [(b.fsub if n & apart else b.fadd)(xs[n ^ apart], x) for n, x in enumerate(xs)]
+    return join(b, xs)
+
+
+@builtin
+def butterflies(tile: TileType) -> Typed:
+    """Multiply a tile's vectors by Sylvester's Hadamard matrix, of ones and minus ones."""
+    return tile, lambda b, values: _butterflies(b, split(b, values))
+
+
+@builtin
+def hadamard(tile: TileType) -> Typed:
+    """Multiply all of a tile's numbers, in order, by that matrix."""
+
+    def write(b: Any, values: Value) -> Value:
+        xs = split(b, values)
+        for apart in (1, 2, 4, 8):
+            signs = FLOATS([-1.0 if lane & apart else 1.0 for lane in range(LANES)])
+            signed = (b.fmul(x, signs, flags=["contract"]) for x in xs)
+            others = (_exchanged(b, x, apart) for x in xs)
+            xs = [b.fadd(*pair, flags=["contract"]) for pair in zip(signed, others, strict=True)]
+        return _butterflies(b, xs)
+
+    return tile, write
+
+
+@builtin
+def run_sums(tile: TileType) -> Typed:
+    """Sum each set of a row's channels that a run adds in half a lane. Lanes repeat the sums."""
+
+    def write(b: Any, values: Value) -> Value:
+        vectors, size = split(b, values), 4 * RUN_STEPS // LANES
+        runs = (vectors[at : at + size] for at in range(0, len(vectors), size))
+        sums = [functools.reduce(b.fadd, run) for run in runs]
+        for apart in (1, 4, 8):
+            sums = [b.fadd(x, _exchanged(b, x, apart)) for x in sums]
+        return join(b, sums)
+
+    return TileType(tile.rows * tile.columns * LANES // (4 * RUN_STEPS), 1), write

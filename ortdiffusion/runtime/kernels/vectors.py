@@ -3,6 +3,7 @@
 A lane of a tile may hold a *word*: four int8, two int16 or bf16, or a sum of their products.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ from ortdiffusion.runtime.kernels.language import (
     call_named,
     pointer,
 )
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, LANES, VECTOR_BYTES, Mode
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, LANES, RUN_STEPS, VECTOR_BYTES, Mode
 from ortdiffusion.runtime.kernels.tiles import (
     FLOATS,
     INTS,
@@ -216,6 +217,53 @@ def load_activations(mode: ModeType, address: Any) -> Typed:
 
 
 @builtin
+def load_as_words(mode: ModeType, address: Any, stride: Any, rows: Any, count: Any) -> Typed:
+    """Make words of `depth` rows of 16 int8 or bf16. Beyond `rows` and `count` they are zeros."""
+    depth = mode.mode.depth
+    kind = ir.VectorType(ir.IntType(32 // depth), LANES)
+
+    def write(b: Any, _: Value, address: Value, stride: Value, rows: Value, count: Value) -> Value:
+        places = [pointer(b, b.add(address, b.mul(stride, I64(n))), kind) for n in range(depth)]
+        result = cgutils.alloca_once(b, INTS)
+
+        def keep(lines: list[Value]) -> None:
+            parts = (b.shl(b.zext(x, INTS), INTS(32 // depth * n)) for n, x in enumerate(lines))
+            b.store(functools.reduce(b.or_, parts), result)
+
+        def masked(row: int) -> Value:
+            limit = b.select(b.icmp_signed(">", rows, I64(row)), b.trunc(count, I32), I32(0))
+            mask = b.icmp_signed("<", INTS(list(range(LANES))), splat(b, limit))
+            name = f"llvm.masked.load.v16{kind.element}.p0"
+            return call_named(b, name, kind, places[row], I32(1), mask, kind(None))
+
+        limits = (b.icmp_signed(">=", x, I64(n)) for x, n in ((rows, depth), (count, LANES)))
+        with b.if_else(b.and_(*limits), likely=True) as (then, otherwise):
+            with then:
+                keep([b.load(place, align=1) for place in places])
+            with otherwise:
+                keep(list(map(masked, range(depth))))
+        return join(b, [b.load(result)])
+
+    return VECTOR, write
+
+
+@builtin
+def block_levels(words: TileType, width: Any) -> Typed:
+    """Return the levels of so many bits in a vector of MatMulNBits' words, less their middle."""
+    if not isinstance(width, types.Literal):
+        return None
+    bits = width.literal_value
+
+    def write(b: Any, tile: Value, _: Value) -> Value:
+        middles = sum(1 << at for at in range(bits - 1, 32, bits)) - (1 << 32)
+        signed = b.xor(b.bitcast(*split(b, tile), INTS), INTS(middles))
+        highest = (b.shl(signed, INTS(32 - bits - at)) for at in range(0, 32, bits))
+        return join(b, [b.sitofp(b.ashr(x, INTS(32 - bits)), FLOATS) for x in highest])
+
+    return TileType(32 // bits, 1), write
+
+
+@builtin
 def to_floats(mode: ModeType, sums: TileType) -> Typed:
     """Return the sums that `dot` made, as floats."""
 
@@ -246,25 +294,43 @@ def dot(mode: ModeType, sums: TileType, rows: Any, offset: Any, columns: Any, st
     `rows` is an address for each row, or one for consecutive words, and `offset` is added to it.
     The columns' vectors lie `stride` apart. In int8 the rows are unsigned, or in attention the
     columns, and no two neighbours of the signed side may add up to more than 127.
+
+    Sums in int16 take a whole run of consecutive words, and wrap around.
     """
+    widens = mode.mode.widens_bf16
+    multiply_add = _add_pairs if sums.is_int16 else _multiply_add
 
     def write(b: Any, _: Value, tile: Value, *arguments: Value) -> Value:
         addresses, offset, first, stride = arguments
         starts = row_starts(b, sums, addresses, _opaque(b, mode.mode, offset))
-        places = pointers(b, TileType(sums.columns, 1), _opaque(b, mode.mode, first), stride)
-        totals = split(b, tile)
-        for half in range(2 if mode.mode.widens_bf16 else 1):
+        first, totals = _opaque(b, mode.mode, first), split(b, tile)
+        for word in range(RUN_STEPS if sums.is_int16 else 2 if widens else 1):
+            own = first if widens else b.add(first, I64(word * VECTOR_BYTES))
+            places = pointers(b, TileType(sums.columns, 1), own, stride)
             right = [b.bitcast(b.load(place, align=1), INTS) for place in places]
-            if mode.mode.widens_bf16:
-                right = [_widened(b, words, half) for words in right]
+            if widens:
+                right = [_widened(b, words, word) for words in right]
             for row, start in enumerate(starts):
-                left = splat(b, b.load(pointer(b, start, I32, 4 * half), align=1))
+                left = splat(b, b.load(pointer(b, start, I32, 4 * word), align=1))
                 for n, vector in enumerate(right, row * sums.columns):
-                    totals[n] = _multiply_add(b, mode.mode, totals[n], left, vector)
+                    totals[n] = multiply_add(b, mode.mode, totals[n], left, vector)
                 _finish_first(b, mode.mode, totals[row * sums.columns :][: sums.columns])
         return join(b, totals)
 
     return sums, write
+
+
+@builtin
+def add_run(mode: ModeType, address: Any, stride: Any, run: TileType) -> Typed:
+    """Add a run's int16 sums to a tile of int32 in memory."""
+
+    def write(b: Any, _: Value, address: Value, stride: Value, tile: Value) -> None:
+        for place, shorts in zip(pointers(b, run, address, stride), split(b, tile), strict=True):
+            total = b.load(place, align=1)
+            total = _by_register(b, mode.mode, _int16_dot, total, shorts, INTS(0x10001))
+            b.store(b.bitcast(total, FLOATS), place, align=1)
+
+    return types.void, write
 
 
 def _opaque(b: Any, mode: Mode, integer: Value) -> Value:
@@ -293,10 +359,29 @@ def _multiply_add(b: Any, mode: Mode, total: Value, left: Value, right: Value) -
         return b.fadd(total, product, flags=["contract"])
     if mode.format == BFLOAT16:
         return call_named(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, left, right)
-    operands = (b.bitcast(total, INTS), *((right, left) if mode.is_attention else (left, right)))
-    registers = zip(*(_registers(b, mode, operand) for operand in operands), strict=True)
-    sums = [(_int8_dot if mode.is_int8 else _int16_dot)(b, mode, *three) for three in registers]
-    return shuffle(b, sums[0], sums[-1], range(LANES))
+    operands = (right, left) if mode.is_attention else (left, right)
+    return _by_register(b, mode, _int8_dot if mode.is_int8 else _int16_dot, total, *operands)
+
+
+def _add_pairs(b: Any, mode: Mode, *operands: Value) -> Value:
+    def add(b: Any, mode: Mode, total: Value, unsigned: Value, signed: Value) -> Value:
+        return b.bitcast(b.add(recast(b, total, I16), _pairs(b, unsigned, signed)), total.type)
+
+    return _by_register(b, mode, add, *operands)
+
+
+def _by_register(b: Any, mode: Mode, operation: Callable[..., Value], *vectors: Value) -> Value:
+    registers = zip(*(_registers(b, mode, b.bitcast(x, INTS)) for x in vectors), strict=True)
+    results = [operation(b, mode, *operands) for operands in registers]
+    return shuffle(b, results[0], results[-1], range(LANES))
+
+
+def _pairs(b: Any, unsigned: Value, signed: Value) -> Value:
+    """Return the sum of each two neighbouring products, in int16."""
+    lanes = unsigned.type.count
+    name = "llvm.x86." + ("avx512.pmaddubs.w.512" if lanes == LANES else "avx2.pmadd.ub.sw")
+    operands = (recast(b, x, I8) for x in (unsigned, signed))
+    return call_named(b, name, ir.VectorType(I16, 2 * lanes), *operands)
 
 
 def _int8_dot(b: Any, mode: Mode, total: Value, unsigned: Value, signed: Value) -> Value:
@@ -309,10 +394,7 @@ def _int8_dot(b: Any, mode: Mode, total: Value, unsigned: Value, signed: Value) 
     if mode.instructions.has_vnni:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * kind.count}"
         return call_named(b, name, kind, total, unsigned, signed)
-    name = "llvm.x86." + ("avx512.pmaddubs.w.512" if kind.count == LANES else "avx2.pmadd.ub.sw")
-    shorts = ir.VectorType(I16, 2 * kind.count)
-    pairs = call_named(b, name, shorts, *(recast(b, x, I8) for x in (unsigned, signed)))
-    return _int16_dot(b, mode, total, pairs, shorts(1))
+    return _int16_dot(b, mode, total, _pairs(b, unsigned, signed), kind(0x10001))
 
 
 def _int16_dot(b: Any, mode: Mode, total: Value, *words: Value) -> Value:

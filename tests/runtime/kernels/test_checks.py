@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8
-from ortdiffusion.runtime.kernels.signatures import LAYER_ATTRIBUTES, LayerInput
+from ortdiffusion.runtime.kernels.signatures import LAYER_ATTRIBUTES, AttentionInput, LayerInput
 from tests.support import kernels as k
+from tests.support import matrices as m
 
 NAMES = [name.lower() for name in LayerInput.__members__]
 NUMBERS = [0, 1, 2, 3, 5, 16, -1, -3, 31, 32, 2**31, 2**32 + 1, 2**62, 2**63 - 1, -(2**63)]
@@ -42,16 +43,22 @@ def damaged(rng, x):
 
 
 def damaged_operator(rng, instructions):
-    is_layer = rng.random() < 0.8
-    if is_layer:
-        inputs, attributes, _ = k.random_layer(rng, rng.choice([INT8, BFLOAT16, FLOAT]))
+    operator = rng.choice(["Layer"] * 7 + ["Attention"] * 2 + ["RotaryNorm"])
+    if operator == "Layer":
+        if rng.random() < 0.5:
+            inputs, attributes, _ = k.random_layer(rng, rng.choice([INT8, BFLOAT16, FLOAT]))
+        else:
+            inputs, attributes, _ = m.random_linear(rng, rng.choice(list(m.LAYOUTS)))
         attributes, names = LAYER_ATTRIBUTES | attributes, NAMES
         if attributes["groups"] and rng.random() < 0.5:
             inputs["moments"] = k.noise(rng, len(inputs["x"]), 2, 1 + 2 * inputs["x"].shape[-1])
     else:
-        (tokens, heads, _), names = k.random_attention(rng), NAMES[:3]
-        inputs, attributes = dict(zip(names, tokens, strict=True)), {"num_heads": heads}
-        attributes["format"] = int(rng.choice([INT8, BFLOAT16]))
+        (q, key, v), heads, more, attributes = m.random_placed_attention(rng)
+        names = ["x", *(name.lower() for name in AttentionInput.__members__)]
+        del names[1], names[4 if operator == "RotaryNorm" else len(names) :]
+        inputs = {"x": q, "keys": key, "values": v} | more
+        inputs = {name: inputs[name] for name in names if inputs[name] is not None}
+        attributes |= {"num_heads": heads, "format": int(rng.choice([INT8, BFLOAT16, FLOAT]))}
     attributes["threads"] = 2
     for _ in range(rng.integers(4)):
         name, setting = rng.choice(list(inputs)), rng.choice(list(attributes))
@@ -67,7 +74,7 @@ def damaged_operator(rng, instructions):
             case _:
                 inputs[name] = damaged(rng, inputs[name])
     given = [inputs.get(name) for name in names]
-    return k.Operator("Layer" if is_layer else "Attention", given, attributes, instructions, 2)
+    return k.Operator(str(operator), given, attributes, instructions, 2)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -11,8 +11,8 @@ import transformers
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.errors import InputError, ModelError
-from ortdiffusion.export.layers import Layers, Module
-from ortdiffusion.export.layers.rotary import Rotate, Rotation, angles_at, grid_angles, signed
+from ortdiffusion.export.layers import Layers, Module, Rotate
+from ortdiffusion.export.layers.rotary import Rotation, angles_at, grid_angles, signed
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.blocks import feed_forward
 from ortdiffusion.export.networks.network import Network

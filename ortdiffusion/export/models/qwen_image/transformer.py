@@ -16,8 +16,8 @@ import torch
 from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21KVCache
 
 from ortdiffusion.arrays import Tensors
-from ortdiffusion.export.layers import Layers, Module
-from ortdiffusion.export.layers.rotary import Rotate, axis_frequencies, grid_angles, pair_rotation
+from ortdiffusion.export.layers import Layers, Module, Rotate
+from ortdiffusion.export.layers.rotary import axis_frequencies, grid_angles, pair_rotation
 from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.reference import (
     Calls,

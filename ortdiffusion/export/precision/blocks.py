@@ -1,0 +1,103 @@
+"""int8 and int4 weights in blocks that each have a scale, as `MatMulNBits` takes them."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ortdiffusion.arrays import Array
+from ortdiffusion.export.layers import ModuleWeights
+from ortdiffusion.export.precision.calibrated import TINY
+from ortdiffusion.export.precision.converted import (
+    WEIGHT_LENGTH,
+    Float16Matmul,
+    Matrix,
+    ReducedMatmul,
+    channel_sizes,
+    reciprocal,
+)
+from ortdiffusion.export.precision.rotated import ELEMENTS_AT_A_TIME, rotated, row_steps, with_signs
+from ortdiffusion.onnxgraph import CONTRIB_DOMAIN
+from ortdiffusion.onnxgraph.builder import FLOAT, FLOAT16, UINT8
+from ortdiffusion.onnxgraph.layouts import to_blocks
+
+# As `accuracy_level`. In int8 they get a scale for each block too.
+_FP32_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4
+
+
+class BlockMatmul(ReducedMatmul):
+    """Weights in blocks. If activations are rounded too, the kernels round the weights to int8."""
+
+    def __init__(
+        self, parameters: ModuleWeights, bits: int, block: int, rounds_activations: bool = True
+    ) -> None:
+        super().__init__(parameters)
+        self.bits, self.block, self._rounds_activations = bits, block, rounds_activations
+
+    def matrix(self, name: str, inputs: int, outputs: int) -> Matrix:
+        blocks = math.ceil(inputs / self.block)
+        return Matrix(
+            balance=self.piece(name, ".balance", (inputs,), FLOAT),
+            weight=self.piece(name, "", (outputs, blocks, self.block * self.bits // 8), UINT8),
+            scales=self.piece(name, ".scales", (outputs, blocks), FLOAT),
+            steps=self.piece(name, ".steps", (outputs,), FLOAT) if self._rounds_activations else "",
+            bits=self.bits,
+        )
+
+    def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
+        matrix = self.matrix(name, inputs, outputs)
+        x = self.op("Mul", x, matrix.balance)
+        return self.block_multiply(x, matrix.weight, matrix.scales, inputs, outputs)
+
+    def block_multiply(self, x: str, levels: str, scales: str, inputs: int, outputs: int) -> str:
+        return self.op(
+            "MatMulNBits",
+            *(x, levels, scales),
+            domain=CONTRIB_DOMAIN,
+            K=inputs,
+            N=outputs,
+            bits=self.bits,
+            block_size=self.block,
+            accuracy_level=_INT8_ACTIVATIONS if self._rounds_activations else _FP32_ACTIVATIONS,
+        )
+
+    def convert(self, weight: Array) -> dict[str, Array]:
+        values = torch.from_numpy(weight)
+        balance = with_signs(channel_sizes(values))
+        evenly = reciprocal(balance)
+        chunks = values.split(max(ELEMENTS_AT_A_TIME // values.shape[1], 1))
+        levels, scales, steps = map(
+            np.concatenate, zip(*(self._round(chunk * evenly) for chunk in chunks), strict=True)
+        )
+        return {"": levels, ".scales": scales, ".steps": steps, ".balance": balance.numpy()}
+
+    def _round(self, rows: Tensor) -> tuple[Array, Array]:
+        if missing := -rows.shape[1] % self.block:
+            rows = torch.nn.functional.pad(rows, (0, missing))
+        blocks = rows.unflatten(1, (-1, self.block))
+        low, high = blocks.amin(2), blocks.amax(2)
+        # The largest weight takes the lowest level, which has no positive twin.
+        zero = 1 << (self.bits - 1)
+        scales = torch.where(-low > high, low, high) / -zero
+        blocks.mul_(reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
+        steps = row_steps(rotated(((blocks - zero) * scales[..., None]).flatten(1)))
+        return to_blocks(blocks.to(torch.uint8).numpy(), self.bits), scales.numpy(), steps.numpy()
+
+
+class CudaBlockMatmul(BlockMatmul, Float16Matmul):
+    """The same weights with fp16 activations, which CUDA needs to reach its tensor cores."""
+
+    table_type = ReducedMatmul.table_type
+
+    def block_multiply(self, x: str, levels: str, scales: str, inputs: int, outputs: int) -> str:
+        op = self.op
+        # A row is longest if every level is at its extreme. This is worked out while loading.
+        longest_block = math.sqrt(self.block) * 2 ** (self.bits - 1)
+        lengths = op("Max", self.graph.reduce("ReduceL2", scales, [1]), TINY)
+        row_divisors = op("Mul", lengths, longest_block / WEIGHT_LENGTH)
+        half_scales = op("Cast", op("Div", scales, row_divisors), to=FLOAT16)
+
+        half, divisor = self.normalised(x, [-1])
+        y = op("Cast", super().block_multiply(half, levels, half_scales, inputs, outputs), to=FLOAT)
+        return op("Mul", op("Mul", y, divisor), op("Reshape", row_divisors, [outputs]))
