@@ -1,51 +1,46 @@
-"""The measurements behind int4's validation bound, on a trained language model.
+"""What int4 costs a trained language model, beside the noise that its validation bound comes from.
 
 python -m benchmarks.int4 HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import sys
 
-import numpy as np
 import torch
 import transformers
 
-from ortdiffusion.export.layers import Module, ModuleWeights
-from ortdiffusion.export.precision.converted import BlockMatmul
+from ortdiffusion.export.measure.int4 import CALIBRATION_PROMPTS
+from ortdiffusion.export.precision.rounding import round_blocks
+from ortdiffusion.export.precision.sketches import Sketch, sketching
 from ortdiffusion.export.reference.examples import PROMPTS
 from ortdiffusion.export.reference.in_torch import weight_noise
-from ortdiffusion.onnxgraph.builder import Graph
-
-
-def round_weights(model: Module, layers: list[str]) -> None:
-    """Replace these layers' weights by what their int4 stands for."""
-    quantiser = BlockMatmul(
-        ModuleWeights(Graph("int4", 20, True), model, lambda name: np.empty(0)), 4, 32
-    )
-    for weight in (model.get_submodule(name).weight for name in layers):
-        pieces = quantiser.convert(weight.numpy())
-        levels = np.stack([pieces[""] & 15, pieces[""] >> 4], -1).astype(np.float32) - 8
-        blocks = levels.reshape(*pieces[".scales"].shape, -1) * pieces[".scales"][..., None]
-        weight.copy_(torch.from_numpy(blocks.reshape(weight.shape) * pieces[".balance"]))
 
 
 def main(name: str) -> None:
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    model = getattr(model, "encoder", model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    layers = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
+    layers = {n: m.weight for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
 
-    def states() -> list[torch.Tensor]:
-        rows = (tokenizer(prompt, return_tensors="pt") for prompt in PROMPTS)
-        return [model(**row, output_hidden_states=True).hidden_states[-2][0] for row in rows]
+    def states(prompts: tuple[str, ...] = PROMPTS) -> torch.Tensor:
+        rows = (tokenizer(prompt, return_tensors="pt") for prompt in prompts)
+        runs = (model(**row, output_hidden_states=True) for row in rows)
+        return torch.cat([run.hidden_states[-1 if "t5" in name else -2][0] for run in runs])
 
-    exact = states()
+    def show(label: str) -> None:
+        shares = (states() - exact).norm(dim=1) / exact.norm(dim=1)  # as validation weighs tokens
+        print(f"{label:15} {shares.square().mean().sqrt():.1%}")
+
+    exact, sketches = states(), dict[str, Sketch]()
     with weight_noise(model, layers):
-        noisy = states()
-    round_weights(model, layers)
-    for prompt, right, *others in zip(PROMPTS, exact, noisy, states(), strict=True):
-        # Tokens are weighed alike, as validation does.
-        shares = ((each - right).norm(dim=1) / right.norm(dim=1) for each in others)
-        noise, int4 = (float(each.square().mean().sqrt()) for each in shares)
-        print(f"{prompt:45} int4 {int4:.1%}, noise {noise:.1%}, ratio {int4 / noise:.2f}")
+        show("noise")
+    with sketching(model, layers, sketches):
+        states(CALIBRATION_PROMPTS)
+    originals = {layer: weight.clone() for layer, weight in layers.items()}
+    for label, known in ("uncalibrated", {}), ("calibrated", sketches):
+        for layer, weight in layers.items():
+            levels, scales, balance = round_blocks(originals[layer], 4, 32, known.get(layer))
+            weight.copy_((levels * scales[..., None]).flatten(1)[:, : len(balance)] * balance)
+        show(label)
 
 
 if __name__ == "__main__":

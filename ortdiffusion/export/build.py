@@ -7,6 +7,7 @@ from pathlib import Path
 from ortdiffusion.export import measure
 from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
+from ortdiffusion.export.measure.int4 import with_sketches
 from ortdiffusion.export.measure.int8 import calibrate
 from ortdiffusion.export.options import ExportOptions
 from ortdiffusion.export.plan import make_plan
@@ -43,6 +44,7 @@ def build_export(
         for name in parts_read(plan):
             contents.networks[name].check_weights()
 
+        plan = with_sketches(plan)
         runs = measure.record_runs(plan, scratch)
         int8 = Int8Writer(plan, calibrate(plan, runs), staging)
         peaks = measure_peaks(plan, scratch, runs)

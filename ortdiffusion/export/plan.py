@@ -16,11 +16,12 @@ from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.options import WIDE_QDQ_OPSET, ExportOptions
 from ortdiffusion.export.precision.calibrated import Scheme
 from ortdiffusion.export.precision.methods import Measuring, Method
+from ortdiffusion.export.precision.sketches import Sketch
 from ortdiffusion.export.sources.source import Source
 from ortdiffusion.export.targets import ORT, TARGETS, Target
 from ortdiffusion.manifest import Cfg, Manifest, Recipe, StaticSizes, computed_precision
 from ortdiffusion.messages import Message, option, warn
-from ortdiffusion.onnxgraph.builder import INT8, Graph
+from ortdiffusion.onnxgraph.builder import INT8, UINT8, Graph
 from ortdiffusion.onnxgraph.files import PROTOBUF_LIMIT
 from ortdiffusion.request import check_side
 from ortdiffusion.runtime import kernels
@@ -57,6 +58,7 @@ class PartPlan:
     has_stages: bool = False
     takes_adapters: bool = False
     scheme: Scheme | None = None  # once it is calibrated
+    sketches: dict[str, Sketch] | None = None  # likewise, in int4
 
     @property
     def method(self) -> Method:
@@ -224,6 +226,8 @@ def build_graph(plan: Plan, part: PartPlan, row: Target, sizes: Sizes | None = N
     matmul = method.matmul
     if method.measuring == "calibration":
         matmul = partial(matmul, scheme=part.scheme or Scheme(kinds={}, ranges={}, share=0))
+    elif method.measuring == "inputs":
+        matmul = partial(matmul, sketches=part.sketches)
     kind = row.cpu_layers if row.cpu_layers and method.providers == ["cpu"] else row.layers
     layers = partial(kind, matmul=matmul, area=math.prod(network.sample_size(1)))
     return network.build(graph, sizes or _exported_sizes(plan, part), layers)
@@ -233,6 +237,12 @@ def qdq_candidates(network: Network, method: Method) -> list[str]:
     """Return the layers that calibration may choose to write as QDQ."""
     weights = _unmeasured_graph(network, method).weights.items()
     return [name.removesuffix(".weight") for name, weight in weights if weight.dtype == INT8]
+
+
+def layers_in_blocks(plan: Plan, part: PartPlan) -> dict[str, int]:
+    """Return the size of the blocks of each layer of an int4 part."""
+    weights = build_graph(plan, part, plan.target).weights.items()
+    return {n.removesuffix(".weight"): 2 * w.shape[-1] for n, w in weights if w.dtype == UINT8}
 
 
 def example_sizes(plan: Plan, part: PartPlan) -> Sizes:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ortdiffusion.errors import ExportError, size_text
 from ortdiffusion.export.measure import helper_parts, recorded_bytes
 from ortdiffusion.export.measure.fp16_peaks import measuring_parts
+from ortdiffusion.export.measure.int4 import sketched_parts
 from ortdiffusion.export.plan import (
     Plan,
     at_precision,
@@ -34,7 +35,8 @@ class Requirement(NamedTuple):
 def parts_read(plan: Plan) -> list[str]:
     """Return the parts being exported, and those that supply their real inputs."""
     recipe = plan.contents.recipe
-    roles = {plan.parts[name].network.role for name in plan.parts_needing("calibration")}
+    calibrated = (*plan.parts_needing("calibration"), *sketched_parts(plan))
+    roles = {plan.parts[name].network.role for name in calibrated}
     others = recipe.needs if recipe and "step" in roles else []
     return list(dict.fromkeys([*plan.parts, *helper_parts(plan), *measuring_parts(plan), *others]))
 

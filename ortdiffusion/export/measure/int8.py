@@ -244,12 +244,12 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> list[list[Case]]:
     latents, calls = None, []
     with denoiser.watch.running():
         for number, spacing in enumerate(_SPACINGS):
-            latents, cases = run(number, _scheduler(plan, spacing, is_late=number > 0), latents)
+            latents, cases = run(number, calibration_scheduler(plan, number > 0, spacing), latents)
             calls += [case.inputs for case in cases]
     picked = [calls[n] for n in np.linspace(0, len(calls) - 1, _PROBE_ROWS).astype(int)]
     probe = {name: _stack([call[name][-1] for call in picked]) for name in calls[0]}
     denoiser.choose(probe, progress, probing)
-    scheduler = _scheduler(plan, _HELD_OUT_SPACING, is_late=False)
+    scheduler = calibration_scheduler(plan, is_late=False)
     return [run(number, scheduler, None)[1] for number in range(len(_SPACINGS), len(requests))]
 
 
@@ -319,7 +319,7 @@ def _stack(rows: list[Array]) -> Array:
     return np.stack([row[common] for row in rows])
 
 
-def _scheduler(plan: Plan, spacing: str, is_late: bool) -> Any:
+def calibration_scheduler(plan: Plan, is_late: bool, spacing: str = _HELD_OUT_SPACING) -> Any:
     choice = plan.contents.scheduler
     assert choice
     if choice.is_few_step:  # which knows only its own timesteps

@@ -1,10 +1,10 @@
 """int8 and int4 weights in blocks that each have a scale, as `MatMulNBits` takes them."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers import ModuleWeights
@@ -14,10 +14,14 @@ from ortdiffusion.export.precision.converted import (
     Float16Matmul,
     Matrix,
     ReducedMatmul,
-    channel_sizes,
-    reciprocal,
 )
-from ortdiffusion.export.precision.rotated import ELEMENTS_AT_A_TIME, rotated, row_steps, with_signs
+from ortdiffusion.export.precision.rotated import (
+    in_chunks,
+    rotated,
+    row_steps,
+)
+from ortdiffusion.export.precision.rounding import round_blocks
+from ortdiffusion.export.precision.sketches import Sketch
 from ortdiffusion.onnxgraph import CONTRIB_DOMAIN
 from ortdiffusion.onnxgraph.builder import FLOAT, FLOAT16, UINT8
 from ortdiffusion.onnxgraph.layouts import to_blocks
@@ -30,10 +34,16 @@ class BlockMatmul(ReducedMatmul):
     """Weights in blocks. If activations are rounded too, the kernels round the weights to int8."""
 
     def __init__(
-        self, parameters: ModuleWeights, bits: int, block: int, rounds_activations: bool = True
+        self,
+        parameters: ModuleWeights,
+        bits: int,
+        block: int,
+        rounds_activations: bool = True,
+        sketches: Mapping[str, Sketch] | None = None,
     ) -> None:
         super().__init__(parameters)
         self.bits, self.block, self._rounds_activations = bits, block, rounds_activations
+        self._sketches = sketches or {}  # by layer
 
     def matrix(self, name: str, inputs: int, outputs: int) -> Matrix:
         blocks = math.ceil(inputs / self.block)
@@ -62,27 +72,23 @@ class BlockMatmul(ReducedMatmul):
             accuracy_level=_INT8_ACTIVATIONS if self._rounds_activations else _FP32_ACTIVATIONS,
         )
 
-    def convert(self, weight: Array) -> dict[str, Array]:
-        values = torch.from_numpy(weight)
-        balance = with_signs(channel_sizes(values))
-        evenly = reciprocal(balance)
-        chunks = values.split(max(ELEMENTS_AT_A_TIME // values.shape[1], 1))
-        levels, scales, steps = map(
-            np.concatenate, zip(*(self._round(chunk * evenly) for chunk in chunks), strict=True)
+    def pieces_of(self, name: str) -> dict[str, Array]:
+        return self.convert(
+            self.parameters.read(name), self._sketches.get(name.removesuffix(".weight"))
         )
-        return {"": levels, ".scales": scales, ".steps": steps, ".balance": balance.numpy()}
 
-    def _round(self, rows: Tensor) -> tuple[Array, Array]:
-        if missing := -rows.shape[1] % self.block:
-            rows = torch.nn.functional.pad(rows, (0, missing))
-        blocks = rows.unflatten(1, (-1, self.block))
-        low, high = blocks.amin(2), blocks.amax(2)
-        # The largest weight takes the lowest level, which has no positive twin.
-        zero = 1 << (self.bits - 1)
-        scales = torch.where(-low > high, low, high) / -zero
-        blocks.mul_(reciprocal(scales)[..., None]).add_(zero).round_().clamp_(0, 2 * zero - 1)
-        steps = row_steps(rotated(((blocks - zero) * scales[..., None]).flatten(1)))
-        return to_blocks(blocks.to(torch.uint8).numpy(), self.bits), scales.numpy(), steps.numpy()
+    def convert(self, weight: Array, sketch: Sketch | None = None) -> dict[str, Array]:
+        levels, scales, balance = round_blocks(
+            torch.from_numpy(weight), self.bits, self.block, sketch
+        )
+        unsigned = levels.numpy().view(np.uint8) + np.uint8(1 << (self.bits - 1))
+        pieces = {"": to_blocks(unsigned, self.bits), ".scales": scales.numpy()}
+        if self._rounds_activations:
+            chunks = in_chunks(levels)
+            pairs = zip(chunks, scales[..., None].split(len(chunks[0])), strict=True)
+            steps = [row_steps(rotated((rows * own).flatten(1))) for rows, own in pairs]
+            pieces[".steps"] = torch.cat(steps).numpy()
+        return pieces | {".balance": balance.numpy()}
 
 
 class CudaBlockMatmul(BlockMatmul, Float16Matmul):

@@ -18,7 +18,8 @@ from ortdiffusion.runtime.engine.providers import PROVIDERS
 
 # "peaks" are each value's largest magnitude, which `fp16.to_fp16` converts a graph by.
 # "calibration" on real steps gives a `Scheme`, which the matmul writer is made with.
-Measuring: TypeAlias = Literal["peaks", "calibration"]
+# "inputs" of its layers, from real steps if there are any, give it `sketches`.
+Measuring: TypeAlias = Literal["peaks", "calibration", "inputs"]
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ def in_blocks(
         partial(writer, bits=bits, block=block, rounds_activations=rounds_activations)
         for writer in (blocks.BlockMatmul, blocks.CudaBlockMatmul, kernels.KernelBlocks)
     )
-    by_target |= {"cuda": Method(cuda), KERNELS_VARIANT: Method(on_kernels)}
-    return Method(usual, by_target=by_target)
+    measuring: Measuring | None = "inputs" if bits == 4 else None
+    by_target |= {"cuda": Method(cuda, measuring), KERNELS_VARIANT: Method(on_kernels)}
+    return Method(usual, measuring, by_target=by_target)
 
 
 FP32_ONLY = {"fp32": Method(size=_uniform_size(4))}
@@ -94,7 +96,7 @@ CALIBRATED = PACKED | {
         is_packed=True,
     )
 }
-# For networks whose work is nearly all in linear layers. Only QDQ needs measuring.
+# For networks whose work is nearly all in linear layers. Only QDQ and int4 are measured.
 LARGE_ENCODER = FP32_ONLY | {
     "fp16": Method(converted.Float16Matmul),
     "bf16": Method(

@@ -22,9 +22,14 @@ from ortdiffusion.onnxgraph.builder import FLOAT, INT8, UINT8
 from ortdiffusion.onnxgraph.layouts import hadamard, pieces_shape, to_pieces
 from ortdiffusion.runtime.kernels.modes import LONGEST_WEIGHTS, ROTATED, ROUNDING_LENGTH, RUN_STEPS
 
-ELEMENTS_AT_A_TIME = 1 << 19  # stays in the cache
+_ELEMENTS_AT_A_TIME = 1 << 19  # stays in the cache
 _HADAMARD = hadamard()
 _ZERO = np.uint8(MIDDLE)
+
+
+def in_chunks(weight: Tensor) -> Sequence[Tensor]:
+    """Return a weight's rows, a few at a time."""
+    return list(weight.split(max(_ELEMENTS_AT_A_TIME // weight[0].numel(), 1)))
 
 
 def rotated(rows: Tensor) -> Tensor:
@@ -72,7 +77,7 @@ class RotatedInt8Matmul(ReducedMatmul):
             steps = row_steps(rows := rotated(rows))
             return rows.div_(steps[:, None]).round_().to(torch.int8).numpy(), steps.numpy()
 
-        chunks = torch.from_numpy(weight).split(max(ELEMENTS_AT_A_TIME // weight.shape[1], 1))
+        chunks = in_chunks(torch.from_numpy(weight))
         levels, steps = map(np.concatenate, zip(*map(rounded, chunks), strict=True))
         return {"": to_pieces(levels), ".steps": to_pieces(steps[:, None])[:, 0]}
 

@@ -25,7 +25,7 @@ from ortdiffusion.export.layers import Module
 from ortdiffusion.export.networks.loading import load_reference
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.text_encoder import tokenizer_name
-from ortdiffusion.export.plan import PartPlan, Plan, build_graph, example_sizes
+from ortdiffusion.export.plan import PartPlan, Plan, example_sizes, layers_in_blocks
 from ortdiffusion.export.reference import ProgressLog, examples
 from ortdiffusion.export.reference.examples import HELD_OUT, Fields, example_inputs, vae_inputs
 from ortdiffusion.manifest import (
@@ -35,7 +35,6 @@ from ortdiffusion.manifest import (
     VAE_ENCODER,
     LatentSpace,
 )
-from ortdiffusion.onnxgraph.builder import UINT8
 from ortdiffusion.runtime.engine.machine import release_memory
 
 # glibc's parameters, with their defaults.
@@ -279,10 +278,8 @@ def _cases(plan: Plan, part: PartPlan, module: Module, real: Tensors) -> list[Ca
     inputs = example_inputs(plan, part, real)
     noisy = None
     if part.precision == "int4":
-        weights = build_graph(plan, part, plan.target).weights
-        packed = {name: weight for name, weight in weights.items() if weight.dtype == UINT8}
-        (block,) = {2 * weight.shape[-1] for weight in packed.values()}
-        with weight_noise(module, [name.removesuffix(".weight") for name in packed], block):
+        layers = layers_in_blocks(plan, part)
+        with weight_noise(module, layers, max(layers.values())):
             noisy = run(inputs)
     calls = part.network.reference.checked_calls(inputs, run(inputs))
     cases = [Case(part.name, GRAPH_FILE, given, expected, noisy) for given, expected in calls]

@@ -1,0 +1,63 @@
+"""Sketching the real inputs of the layers that become int4, in a few small runs in torch."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from ortdiffusion.export.layers import Module
+from ortdiffusion.export.measure.int8 import calibration_scheduler
+from ortdiffusion.export.networks.loading import load_streaming
+from ortdiffusion.export.plan import Plan, layers_in_blocks
+from ortdiffusion.export.precision.sketches import Sketch, sketching
+from ortdiffusion.export.reference import ProgressLog, in_torch
+from ortdiffusion.export.reference.examples import STEPS, example_request
+from ortdiffusion.runtime.engine.machine import release_memory
+
+log = logging.getLogger(__name__)
+
+# Long, since a text encoder sees no other tokens than these.
+CALIBRATION_PROMPTS = (
+    "A watercolour of a lighthouse on a cliff at dusk, with gulls and a stormy sea. In front, two "
+    "children fly a red kite in a field of wheat, and an elderly fisherman mends his net. Soft "
+    "light, loose brushwork, as in a picture book.",
+    'Street photograph, 35mm, bokeh: a cyclist passes a noodle shop whose sign says "OPEN LATE", '
+    "beside a poster of a spaceship landing in a desert canyon, isometric 3D render, pastel "
+    "colours, highly detailed. 一只猫坐在窗边，桌上有茶和鲜花。",  # noqa: RUF001
+)
+
+
+def sketched_parts(plan: Plan) -> list[str]:
+    """Return the int4 parts that can be run. One without its model is rounded unmeasured."""
+    return plan.parts_needing("inputs") if plan.contents.family and plan.contents.recipe else []
+
+
+def with_sketches(plan: Plan) -> Plan:
+    """Return the plan with a sketch of each int4 layer's inputs."""
+    sketches = {name: dict[str, Sketch]() for name in sketched_parts(plan)}
+    if not (sketches and plan.contents.recipe):
+        return plan
+    log.info("Calibrating int4 on real inputs")
+    usual = example_request(plan.contents.recipe, None, quick=True) | {"guidance": 0}
+    usual["steps"] = len(plan.contents.recipe.training.fixed_times or ()) or STEPS
+    requests = [
+        usual | {"prompt": prompt, "seed": n} for n, prompt in enumerate(CALIBRATION_PROMPTS, 1)
+    ]
+    with torch.no_grad(), ExitStack() as hooks:
+
+        def watch(name: str, module: Module, calls: int = len(requests)) -> None:
+            if name in sketches:
+                layers = layers_in_blocks(plan, plan.parts[name])
+                hooks.enter_context(sketching(module, layers, sketches[name]))
+                hooks.enter_context(ProgressLog(f"Running the {name}").following(module, 1, calls))
+
+        embeddings = in_torch.reference_embeddings(plan, requests, watch)
+        if (denoiser := plan.contents.denoiser) and denoiser.part in sketches:
+            watch(denoiser.part, module := load_streaming(denoiser), len(requests) * usual["steps"])
+            for number, (request, prompt) in enumerate(zip(requests, embeddings, strict=True)):
+                scheduler = calibration_scheduler(plan, is_late=number > 0)
+                in_torch.reference_latents(plan, module, request, prompt, scheduler)
+    release_memory()
+    parts = {name: replace(plan.parts[name], sketches=own) for name, own in sketches.items()}
+    return replace(plan, parts=plan.parts | parts)
