@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from ortdiffusion.export.measure.int4 import CALIBRATION_PROMPTS
+from ortdiffusion.export.precision.rotated import rotated
 from ortdiffusion.export.precision.rounding import round_blocks
 from ortdiffusion.export.precision.sketches import Sketch, sketching
 from ortdiffusion.export.reference.examples import PROMPTS
@@ -39,7 +40,8 @@ def main(name: str) -> None:
     for label, known in ("uncalibrated", {}), ("calibrated", sketches):
         for layer, weight in layers.items():
             levels, scales, balance = round_blocks(originals[layer], 4, 32, known.get(layer))
-            weight.copy_((levels * scales[..., None]).flatten(1)[:, : len(balance)] * balance)
+            rows = rotated((levels * scales[..., None]).flatten(1))
+            weight.copy_(rows[:, : len(balance)] * balance)
         show(label)
 
 

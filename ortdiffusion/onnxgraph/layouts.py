@@ -29,12 +29,18 @@ STRIP = 16  # outputs, which lie together in a packed weight
 _PIECE_OUTPUTS = 256  # of a rotated weight
 FROM_PACKED = (0, 3, 2, 4, 1)  # to the order of torch's layout
 HALVES = (".values", ".gate")  # the suffixes of a GEGLU's two halves
+ROTATED_BALANCE = ".rotated_balance"  # the suffix that tells a weight in blocks which is rotated
 TAPS = {(row, column): f".{row}{column}" for row in range(3) for column in range(3)}
 # A parameter's name, and the suffix of one of its pieces.
 _PIECE = re.compile(r"(.+\.(?:weight|bias))(\.values|\.gate|\.\d+)?")
 # The vectors that a rounded layer keeps beside its weight, and each one's power in that weight.
 _OUTPUT_FACTORS = ("weight_steps{half}", "weight.scale", "output_steps", "output_ranges")
-_INPUT_FACTORS = {"balance": 1, "weight.balance": 1, "input_steps": -1}
+_INPUT_FACTORS = {
+    "balance": 1,
+    "weight.balance": 1,
+    f"weight{ROTATED_BALANCE}": 1,
+    "input_steps": -1,
+}
 
 
 class StoredWeights:
@@ -151,7 +157,8 @@ def _from_blocks(stored: StoredPieces, name: str, inputs: int, bits: int) -> Arr
     if bits == 4:
         levels = np.stack([levels & 15, levels >> 4], axis=-1).reshape(*levels.shape[:2], -1)
     blocks = (levels.astype(np.float32) - middle) * _floats(stored, f"{name}.scales")[..., None]
-    return np.reshape(blocks, (len(blocks), -1))[:, :inputs]
+    rows = np.reshape(blocks, (len(blocks), -1))
+    return (_unrotated(rows) if name + ROTATED_BALANCE in stored else rows)[:, :inputs]
 
 
 @functools.cache
@@ -186,15 +193,18 @@ def _rotated_pieces(stored: StoredPieces, name: str) -> list[Array]:
     return pieces
 
 
+def _unrotated(rows: Array) -> Array:
+    rotation = hadamard().astype(np.float32)
+    return np.reshape(rows.reshape(-1, len(rotation)) @ rotation, rows.shape)
+
+
 def _from_rotated(stored: StoredPieces, name: str, outputs: int, inputs: int) -> Array:
-    rotation, whole = hadamard().astype(np.float32), np.hstack(_rotated_pieces(stored, name))
-    groups = whole[:, :outputs].reshape(-1, len(rotation), outputs)
-    columns = (rotation @ groups).reshape(-1, outputs)[:inputs]
+    rows = _unrotated(np.hstack(_rotated_pieces(stored, name)).T[:outputs])[:, :inputs]
     # Layers that read one value share the balance of the first of them.
     names = list(stored)
     earlier = reversed(names[: names.index(name if name in stored else f"{name}.0")])
     balance = next((other for other in earlier if other.endswith(".balance")), f"{name}.balance")
-    weight: Array = columns.T * _floats(stored, balance)
+    weight: Array = rows * _floats(stored, balance)
     return weight
 
 

@@ -51,12 +51,13 @@ def random_matrix(rng, outputs, inputs, layout, prefix=""):
     values, given = noise(rng, outputs, inputs) / inputs**0.5, {"bias": noise(rng, outputs)}
     if bits:
         block, middle = rng.choice([16, 32, 64, 128]), 1 << (bits - 1)
-        levels = rng.integers(2 * middle, size=(outputs, -(-inputs // block), block))
+        stored = inputs + -inputs % (ROTATED if bits == 4 else block)
+        levels = rng.integers(2 * middle, size=(outputs, stored // block, block))
         given["scales"] = noise(rng, *levels.shape[:2]) / np.float32(middle * inputs**0.5)
         given["weight"] = to_blocks(levels.astype(np.uint8), bits)
         values = ((levels - middle) * given["scales"][..., None]).reshape(outputs, -1)
     if is_int8:
-        values = rotated(values)
+        values = values if bits == 4 else rotated(values)
         peaks = np.abs(np.hstack([values, values[:, 0::2] + values[:, 1::2]])).max(1)
         steps = np.maximum(peaks / 127, longest_run(values) / (LONGEST_WEIGHTS - ROUNDING_LENGTH))
         given["steps"] = steps = steps.astype(np.float32)

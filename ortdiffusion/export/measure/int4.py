@@ -17,7 +17,8 @@ from ortdiffusion.runtime.engine.machine import release_memory
 
 log = logging.getLogger(__name__)
 
-# Long, since a text encoder sees no other tokens than these.
+_DENOISER_RUNS = 2  # with the first prompts
+# Long and unlike each other, since a text encoder sees no other tokens.
 CALIBRATION_PROMPTS = (
     "A watercolour of a lighthouse on a cliff at dusk, with gulls and a stormy sea. In front, two "
     "children fly a red kite in a field of wheat, and an elderly fisherman mends his net. Soft "
@@ -25,6 +26,11 @@ CALIBRATION_PROMPTS = (
     'Street photograph, 35mm, bokeh: a cyclist passes a noodle shop whose sign says "OPEN LATE", '
     "beside a poster of a spaceship landing in a desert canyon, isometric 3D render, pastel "
     "colours, highly detailed. 一只猫坐在窗边，桌上有茶和鲜花。",  # noqa: RUF001
+    "portrait of a smiling girl, freckles, soft window light, detailed skin, 85mm, best quality",
+    "Macro shot of a dew drop on a spider's web, black and white",
+    "Turn the kitchen in this picture into a tiny wooden toy, and keep everything else the same.",
+    "fantasy castle above the clouds, dragon, concept art, dramatic lighting, wide angle, 4k",
+    "Make a flat vector logo for a bakery: a golden loaf, three stars and bold round letters.",
 )
 
 
@@ -54,10 +60,12 @@ def with_sketches(plan: Plan) -> Plan:
 
         embeddings = in_torch.reference_embeddings(plan, requests, watch)
         if (denoiser := plan.contents.denoiser) and denoiser.part in sketches:
-            watch(denoiser.part, module := load_streaming(denoiser), len(requests) * usual["steps"])
-            for number, (request, prompt) in enumerate(zip(requests, embeddings, strict=True)):
+            watch(
+                denoiser.part, module := load_streaming(denoiser), _DENOISER_RUNS * usual["steps"]
+            )
+            for number, request in enumerate(requests[:_DENOISER_RUNS]):
                 scheduler = calibration_scheduler(plan, is_late=number > 0)
-                in_torch.reference_latents(plan, module, request, prompt, scheduler)
+                in_torch.reference_latents(plan, module, request, embeddings[number], scheduler)
     release_memory()
     parts = {name: replace(plan.parts[name], sketches=own) for name, own in sketches.items()}
     return replace(plan, parts=plan.parts | parts)

@@ -18,13 +18,15 @@ from ortdiffusion.export.precision.converted import (
 from ortdiffusion.export.precision.rotated import (
     in_chunks,
     rotated,
+    rotated_groups,
     row_steps,
 )
 from ortdiffusion.export.precision.rounding import round_blocks
 from ortdiffusion.export.precision.sketches import Sketch
 from ortdiffusion.onnxgraph import CONTRIB_DOMAIN
 from ortdiffusion.onnxgraph.builder import FLOAT, FLOAT16, UINT8
-from ortdiffusion.onnxgraph.layouts import to_blocks
+from ortdiffusion.onnxgraph.layouts import ROTATED_BALANCE, to_blocks
+from ortdiffusion.runtime.kernels.modes import ROTATED
 
 # As `accuracy_level`. In int8 they get a scale for each block too.
 _FP32_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4
@@ -44,11 +46,16 @@ class BlockMatmul(ReducedMatmul):
         super().__init__(parameters)
         self.bits, self.block, self._rounds_activations = bits, block, rounds_activations
         self._sketches = sketches or {}  # by layer
+        self._is_rotated = bits == 4
+        self._balance = ROTATED_BALANCE if self._is_rotated else ".balance"
+
+    def _stored_inputs(self, inputs: int) -> int:
+        return inputs + -inputs % ROTATED * self._is_rotated
 
     def matrix(self, name: str, inputs: int, outputs: int) -> Matrix:
-        blocks = math.ceil(inputs / self.block)
+        blocks = math.ceil(self._stored_inputs(inputs) / self.block)
         return Matrix(
-            balance=self.piece(name, ".balance", (inputs,), FLOAT),
+            balance=self.piece(name, self._balance, (inputs,), FLOAT),
             weight=self.piece(name, "", (outputs, blocks, self.block * self.bits // 8), UINT8),
             scales=self.piece(name, ".scales", (outputs, blocks), FLOAT),
             steps=self.piece(name, ".steps", (outputs,), FLOAT) if self._rounds_activations else "",
@@ -61,11 +68,15 @@ class BlockMatmul(ReducedMatmul):
         return self.block_multiply(x, matrix.weight, matrix.scales, inputs, outputs)
 
     def block_multiply(self, x: str, levels: str, scales: str, inputs: int, outputs: int) -> str:
+        stored = self._stored_inputs(inputs)
+        if self._is_rotated:
+            groups = rotated_groups(self.graph, x, inputs)
+            x = self.graph.reshape(groups, self.graph.shape(x, 0, -1), stored)
         return self.op(
             "MatMulNBits",
             *(x, levels, scales),
             domain=CONTRIB_DOMAIN,
-            K=inputs,
+            K=stored,
             N=outputs,
             bits=self.bits,
             block_size=self.block,
@@ -86,9 +97,10 @@ class BlockMatmul(ReducedMatmul):
         if self._rounds_activations:
             chunks = in_chunks(levels)
             pairs = zip(chunks, scales[..., None].split(len(chunks[0])), strict=True)
-            steps = [row_steps(rotated((rows * own).flatten(1))) for rows, own in pairs]
+            exact = ((rows * own).flatten(1) for rows, own in pairs)
+            steps = [row_steps(rows if self._is_rotated else rotated(rows)) for rows in exact]
             pieces[".steps"] = torch.cat(steps).numpy()
-        return pieces | {".balance": balance.numpy()}
+        return pieces | {self._balance: balance.numpy()}
 
 
 class CudaBlockMatmul(BlockMatmul, Float16Matmul):

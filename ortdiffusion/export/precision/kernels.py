@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ortdiffusion.export.precision.int8_layers import CalibratedMatmul
 from ortdiffusion.export.precision.rotated import RotatedInt8Matmul
 from ortdiffusion.onnxgraph import KERNELS_DOMAIN
 from ortdiffusion.onnxgraph.builder import BFLOAT16, FLOAT, INT8
-from ortdiffusion.runtime.kernels.modes import ATTENTION_BLOCK, INSTRUCTION_SETS, Mode
+from ortdiffusion.runtime.kernels.modes import ATTENTION_BLOCK, INSTRUCTION_SETS, INT16, Mode
 
 _NARROW_LEVELS = Mode(INSTRUCTION_SETS["avx2"]).signed_levels
 
@@ -114,8 +114,6 @@ class KernelMatmul(CalibratedMatmul):
 class KernelLinears(ReducedMatmul):
     """A writer of a transformer's layers, over the matrices that another writer stores."""
 
-    attention_format: ClassVar[int] = BFLOAT16
-
     @abstractmethod
     def matrix(self, name: str, inputs: int, outputs: int) -> Matrix: ...
 
@@ -142,9 +140,7 @@ class KernelLinears(ReducedMatmul):
     def attention(
         self, query: str, key: str, value: str, heads: int, width: int, bias: str | None = None
     ) -> str:
-        import os
-
-        format = FLOAT if self.graph.in_precise_scope else int(os.environ.get("AF", BFLOAT16))
+        format = FLOAT if self.graph.in_precise_scope else INT16
         return _attention(self, (query, key, value, bias or ""), heads, format)
 
 

@@ -18,7 +18,7 @@ from ortdiffusion.export.precision.calibrated import MIDDLE, TINY, unsaturated_s
 from ortdiffusion.export.precision.converted import Matrix, ReducedMatmul, channel_sizes, reciprocal
 from ortdiffusion.export.precision.int8_layers import token_steps
 from ortdiffusion.onnxgraph import CONTRIB_DOMAIN
-from ortdiffusion.onnxgraph.builder import FLOAT, INT8, UINT8
+from ortdiffusion.onnxgraph.builder import FLOAT, INT8, UINT8, Graph
 from ortdiffusion.onnxgraph.layouts import hadamard, pieces_shape, to_pieces
 from ortdiffusion.runtime.kernels.modes import LONGEST_WEIGHTS, ROTATED, ROUNDING_LENGTH, RUN_STEPS
 
@@ -36,6 +36,16 @@ def rotated(rows: Tensor) -> Tensor:
     """Return a weight's rows, filled up with zeros to whole groups, with each group rotated."""
     rows = torch.nn.functional.pad(rows, (0, -rows.shape[1] % ROTATED))
     return (rows.reshape(-1, ROTATED) @ torch.tensor(_HADAMARD).float()).view(rows.shape)
+
+
+def rotated_groups(graph: Graph, x: str, channels: int) -> str:
+    """Write the nodes that rotate tokens likewise. The result has a row for each group."""
+    op, matrix = graph.op, graph.constant(_HADAMARD)
+    if missing := -channels % ROTATED:
+        x = op("Pad", op("Reshape", x, [-1, channels]), [0, 0, 0, missing])
+    if graph.dtypes[x] != FLOAT:
+        matrix = op("Cast", matrix, to=graph.dtypes[x])
+    return op("MatMul", op("Reshape", x, [-1, ROTATED]), matrix)
 
 
 def row_steps(rows: Tensor) -> Tensor:
@@ -110,11 +120,8 @@ class RotatedInt8Matmul(ReducedMatmul):
     def _quantise(self, x: str, balance: str) -> tuple[str, str]:
         """Return the tokens as rotated rows of uint8, and each one's step."""
         op, (inputs,) = self.op, self.graph.weights[balance].shape
-        rows, padded = op("Mul", x, balance), inputs + -inputs % ROTATED
-        if padded > inputs:
-            rows = op("Pad", op("Reshape", rows, [-1, inputs]), [0, 0, 0, padded - inputs])
-        groups = op("MatMul", op("Reshape", rows, [-1, ROTATED]), _HADAMARD)
-        rows = op("Reshape", groups, [-1, padded])
+        groups = rotated_groups(self.graph, op("Mul", x, balance), inputs)
+        rows = op("Reshape", groups, [-1, inputs + -inputs % ROTATED])
         steps = token_steps(self.graph, rows, 1)
         flat_steps = op("Reshape", steps, [-1])
         zeros = op("Expand", _ZERO, self.graph.shape(flat_steps))

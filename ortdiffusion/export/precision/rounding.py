@@ -9,15 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ortdiffusion.export.precision.calibrated import TINY
 from ortdiffusion.export.precision.converted import channel_sizes, reciprocal
-from ortdiffusion.export.precision.rotated import in_chunks, with_signs
+from ortdiffusion.export.precision.rotated import in_chunks, rotated, with_signs
 from ortdiffusion.export.precision.sketches import Sketch
+from ortdiffusion.runtime.kernels.modes import ROTATED
 
 _STRETCHES = (0.92, 1.0, 1.08)  # of the scale that just holds a block's largest weight
-# A channel that matters more gets finer steps, by this power of its share (AWQ, Lin et al. 2024).
-_EMPHASIS, _LEAST_SHARE, _MOST_SHARE = 0.3, 0.25, 16
-_DAMPING = 0.3  # how much every channel is taken to vary by itself, whatever the sketch saw
+_LEAST_USUAL = (
+    1e-10  # a usual channel's variance, as a share of the largest, that float64 can solve for
+)
+_DAMPING = 0.6  # how much every channel is taken to vary by itself, whatever the sketch saw
 
 
 class Blocks(NamedTuple):
@@ -27,18 +28,40 @@ class Blocks(NamedTuple):
 
 
 def round_blocks(weight: Tensor, bits: int, block: int, sketch: Sketch | None = None) -> Blocks:
+    """Round a weight. Four bits are rotated, so that other channels can make up for an outlier."""
     balance, middle = with_signs(channel_sizes(weight)), 1 << (bits - 1)
-    if sketch is not None and (shares := sketch.squares.sqrt() * balance.abs()).median() > TINY:
-        balance /= (shares / shares.median()).clamp(_LEAST_SHARE, _MOST_SHARE) ** _EMPHASIS
-        return Blocks(*_with_feedback(weight, balance, middle, block, sketch), balance)
+
+    def even(rows: Tensor) -> Tensor:
+        rows = rows * reciprocal(balance)
+        return rotated(rows) if bits == 4 else _padded(rows, block)
 
     def nearest(rows: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = _padded(rows * reciprocal(balance), block).unflatten(1, (-1, block))
+        blocks = even(rows).unflatten(1, (-1, block))
         scales = _scales(blocks, 2, middle)
         return _levels(blocks * reciprocal(scales), middle).to(torch.int8), scales[..., 0]
 
+    if sketch is not None and (covariance := _covariance(sketch, balance)):
+        columns = torch.empty(covariance[0].shape[1], len(weight))
+        chunks = in_chunks(weight)
+        for rows, to in zip(chunks, columns.T.split(len(chunks[0])), strict=True):
+            to.copy_(even(rows))
+        return Blocks(*_with_feedback(columns, *covariance, middle, block), balance)
     levels, scales = map(torch.cat, zip(*map(nearest, in_chunks(weight)), strict=True))
     return Blocks(levels, scales, balance)
+
+
+def _covariance(sketch: Sketch, balance: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Return `directions` and `own` for the rotated inputs, unless nearly all of those are zero.
+
+    Their covariance is taken as `directions.T @ directions + diag(own)`.
+    """
+    squares = sketch.squares * balance.double() ** 2
+    if not (usual := squares.median()) > _LEAST_USUAL * squares.max():
+        return None
+    directions = (sketch.directions.double() * balance / usual.sqrt()).float()
+    rest = _padded((squares / usual - directions.square().sum(0)).clamp(min=0), ROTATED)
+    own = rest.view(-1, ROTATED).mean(1).repeat_interleave(ROTATED)
+    return rotated(directions).double(), own + _DAMPING * (1 + own.mean())
 
 
 def _padded(values: Tensor, block: int) -> Tensor:
@@ -66,27 +89,18 @@ def _scales(blocks: Tensor, axis: int, middle: int) -> Tensor:
 
 
 def _with_feedback(
-    weight: Tensor, balance: Tensor, middle: int, block: int, sketch: Sketch
+    columns: Tensor, directions: Tensor, own: Tensor, middle: int, block: int
 ) -> tuple[Tensor, Tensor]:
-    """Return the levels and scales. The inputs' covariance is `directions.T @ directions + own`.
+    """Return the levels and scales of an [inputs, outputs] weight.
 
-    Its inverse is never formed. By Woodbury's identity, `gram` gives it for the channels to come.
+    By Woodbury's identity, `gram` stands for the inverse covariance of the channels still to come.
     """
-    directions, squares = (
-        sketch.directions.double() * balance,
-        sketch.squares * balance.double() ** 2,
-    )
-    own = (squares - directions.square().sum(0)).clamp(min=0)
-    own = _padded(own, block) + _DAMPING * (squares.median() + own.mean())
-    # On a scale that fp32 holds, whatever the weights' size.
-    directions, own = _padded(directions, block) / own.median().sqrt(), own / own.median()
     gram = torch.eye(len(directions)) + (directions / own) @ directions.T
-    drift = torch.zeros(len(directions), len(weight))  # of each output along each direction
-    levels = torch.empty(len(weight), len(own) // block, block, dtype=torch.int8)
-    scales, evenly = torch.empty(levels.shape[:2]), reciprocal(balance)
-    for number in range(levels.shape[1]):
+    drift = torch.zeros(len(directions), columns.shape[1])  # of each output along each direction
+    levels = torch.empty(columns.shape[1], len(own) // block, block, dtype=torch.int8)
+    scales = torch.empty(levels.shape[:2])
+    for number, exact in enumerate(columns.split(block)):
         these = slice(number * block, (number + 1) * block)
-        exact = _padded(weight[:, these] * evenly[these], block).T.contiguous()
         weighted = directions[:, these] / own[these]
         gains = torch.linalg.solve(gram, weighted)
         inverse = torch.diag(1 / own[these]) - weighted.T @ gains

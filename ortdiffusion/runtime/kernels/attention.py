@@ -2,7 +2,7 @@
 
 The softmax is computed as the keys go by (Dao et al. 2022). Queries lie along a vector's lanes, so
 nothing is summed across them. Before they are rounded, queries, keys and values lose their means,
-which are often most of their size and can be accounted for exactly (Zhang et al. 2024). In int8
+which are often most of their size and can be accounted for exactly (Zhang et al. 2024). In integers
 each query and key has its own scale, and each block of keys its own for the values and weights.
 """
 
@@ -38,6 +38,7 @@ from ortdiffusion.runtime.kernels.modes import (
     BFLOAT16,
     FLOAT,
     INT8,
+    INT16,
     LANES,
     MIDDLE,
     PANEL_BYTES,
@@ -65,6 +66,7 @@ from ortdiffusion.runtime.kernels.vectors import dot, exp2, exp2_levels, to_floa
 
 _SAMPLES = 63  # tokens that stand for all. With 64 they could lie in one column of the image.
 _CACHED_BYTES = 1 << 19  # if all heads' keys and values take no more, a task does every head
+_WEIGHT_LEVELS, _VALUE_LEVELS = 16000, 2047.0  # in int16, so that a block's sum fits in int32
 _HIDDEN = -1e30  # the least bias. A block of infinite ones would have no peak.
 
 
@@ -76,6 +78,7 @@ class Job:
     y: Address
     heads: int  # of the queries, several of which may share their keys and values
     depth: int
+    int16_levels: float  # of queries and keys, so that a score fits in int32
     bias: Address  # [images, heads, queries, keys], with these strides. One that is shared has 0.
     bias_image_bytes: int
     bias_head_bytes: int
@@ -164,16 +167,18 @@ def _as_lanes(
 
 
 @kernel
-def _round(mode: Mode, x: Address, rows: int, zero: int, to: Address) -> Tile:
+def _round(mode: Mode, x: Address, rows: int, most: float, zero: int, to: Address) -> Tile:
     """Pack vectors as words, and return each lane's step, or NaN if some of it isn't finite.
 
-    With a `zero`, int8 levels are unsigned.
+    `most` is the largest level in int16. With a `zero`, int8 levels are unsigned.
     """
     peaks, poison = zeros(1, 1) + TINY, zeros(1, 1)
     for row in range(rows):
         values = load(x + row * VECTOR_BYTES, LANES)
         peaks, poison = maximum(maximum(values, 0 - values), peaks), poison + values * 0
-    steps = peaks / (127 if zero else mode.signed_levels) if mode.is_int8 else zeros(1, 1) + 1
+    if mode.is_int8:
+        most = 127 if zero else mode.signed_levels
+    steps = peaks / most if mode.is_integer else zeros(1, 1) + 1
     per_step = 1 / steps
     for row in range(0, rows, 4):
         levels = load_tile(zeros(4, 1), x + row * VECTOR_BYTES, VECTOR_BYTES)
@@ -193,7 +198,7 @@ def _pack_keys(mode: Mode, job: Job, head: int, own: Address, scratch: Address) 
         keys = range(key, min(key + LANES, count))
         _as_lanes(job, job.keys, head, keys, key_mean, scratch, zero_words + PANEL_BYTES)
         words = own + job.key_words + key // LANES * (rows // mode.depth) * VECTOR_BYTES
-        steps = _round(mode, scratch, rows, plain(0), words)
+        steps = _round(mode, scratch, rows, job.int16_levels, plain(0), words)
         from_mean, from_zero = zeros(1, 1), zeros(1, 1)
         for channel in range(job.depth):
             mean = read_float(query_mean + 4 * channel)
@@ -229,7 +234,7 @@ def _pack_task(mode: Mode, job: Job, head: int, scratch: Address) -> None:
             _centre(job, values + first * stride, stride, len(block), value_mean, channel, scratch)
             place = first // _BLOCK * channels + channel
             words = own + job.value_words + 4 * place * (_BLOCK // mode.depth)
-            steps = _round(mode, scratch, round_up(len(block), 4), plain(0), words)
+            steps = _round(mode, scratch, round_up(len(block), 4), _VALUE_LEVELS, plain(0), words)
             store(own + job.value_steps + 4 * place, LANES, steps)
     for at in range(value_mean, value_mean + 4 * channels, VECTOR_BYTES):
         store(at, LANES, load(at, LANES) + poison)  # a key that isn't finite spoils every output
@@ -250,7 +255,7 @@ def _score(mode: Mode, job: Job, part: Part, keys: range) -> Tile:
             at = step * VECTOR_BYTES
             tile = dot(mode, tile, words, at, queries + at, steps * VECTOR_BYTES)
         tile = to_floats(mode, tile)
-        if mode.is_int8:
+        if mode.is_integer:
             tile = tile * load_column(like, terms, 0) + load_column(like, terms, VECTOR_BYTES)
         tile = tile * load_tile(line, scales, 0) + load_column(like, terms, 2 * VECTOR_BYTES)
         store_tile(scores + (key - keys.start) * line_bytes, line_bytes, tile)
@@ -286,6 +291,8 @@ def _weigh(mode: Mode, part: Part, count: int, peaks: Tile) -> Tile:
     for key in range(0, count, 4):
         tile = load_tile(zeros(4, mode.strips), scores + key * line_bytes, line_bytes) - peaks
         weights = exp2_levels(mode, tile) if mode.is_int8 else exp2(mode, tile, 3)
+        if mode.is_integer and not mode.is_int8:
+            weights *= _WEIGHT_LEVELS
         store_tile(scores + key // mode.depth * line_bytes, line_bytes, to_words(mode, weights))
     totals = zeros(1, mode.strips)
     for step in range(round_up(count, 4) // mode.depth):
@@ -319,7 +326,7 @@ def _pack_queries(mode: Mode, job: Job, part: Part, head: int, own: range) -> No
         queries = range(start, min(start + LANES, own.stop))
         _as_lanes(job, job.queries, head, queries, part.packed + job.means, part.sums, part.placed)
         words = part.queries + strip * (rows // mode.depth) * VECTOR_BYTES
-        steps = _round(mode, part.sums, rows, plain(MIDDLE), words)
+        steps = _round(mode, part.sums, rows, job.int16_levels, plain(MIDDLE), words)
         store(part.scales + strip * VECTOR_BYTES, LANES, steps * (LOG2_E / sqrt(job.depth)))
 
 
@@ -427,8 +434,9 @@ def attention(mode: Mode, info: Address, context: Address) -> Address:
     job.heads, format = integer(call, text("num_heads")), integer(call, text("format"))
     fits = job.heads > 0 and width % job.heads == 0
     require(call, fits, text("The heads don't divide the channels."))
-    require(call, format in (INT8, BFLOAT16, FLOAT), text("The format is unknown."))
+    require(call, format in (INT8, INT16, BFLOAT16, FLOAT), text("The format is unknown."))
     job.depth = width // job.heads
+    job.int16_levels = sqrt(2**30 / (job.depth + 1))
     read_tokens(call, job.queries, queries, job.depth)
     read_tokens(call, job.keys, keys, job.depth)
     read_tokens(call, job.values, values, job.depth)
@@ -441,6 +449,8 @@ def attention(mode: Mode, info: Address, context: Address) -> Address:
     job.y = output(call, plain(Output.Y), queries.rank, (images, job.queries.count, width, width))
     if call.status == 0 and format == INT8:
         _run(mode.int8, call, job, images)
+    elif call.status == 0 and format == INT16:
+        _run(mode.int16, call, job, images)
     elif call.status == 0 and format == BFLOAT16:
         _run(mode.bf16, call, job, images)
     elif call.status == 0:

@@ -5,8 +5,10 @@ them. There are three layouts:
 
 - int8 is [pieces of the outputs, inputs, outputs of a piece].
 - bf16 is [inputs, outputs].
-- MatMulNBits' uint8 is [outputs, blocks, bytes of a block]. It is rounded again to bf16, or, if each
-  output has a step, rotated and rounded to int8.
+- MatMulNBits' uint8 is [outputs, blocks, bytes of a block]. It is rounded again: to int8 if each output
+  has a step, and otherwise to bf16.
+
+In int8 the inputs are rotated. Blocks of eight bits aren't stored so, and are rotated here.
 """
 
 from ortdiffusion.runtime.kernels.calls import Call, floats, integer, require, tensor, vector
@@ -53,6 +55,13 @@ def _tail(call: Call, index: int, first: int, count: int) -> Address:
 
 
 @kernel
+def _blocks(job: Product, bits: int, block: int) -> int:
+    channels = job.source.channels
+    count: int = pieces(round_up(channels, ROTATED) if bits == 4 else channels, block)
+    return count
+
+
+@kernel
 def read(call: Call, job: Product, weights: Weights, index: int, attribute: Address) -> None:
     """Read a matrix and the inputs that follow it. The attribute has its first output."""
     weight, channels, is_int8 = tensor(call, index), job.source.channels, job.format == INT8
@@ -67,7 +76,8 @@ def read(call: Call, job: Product, weights: Weights, index: int, attribute: Addr
         bits = weights.bits = integer(call, text("bits"))
         block = width * (2 if bits == 4 else 1)
         fits = weight.rank == 3 and bits in (4, 8) and block >= _LEAST_BLOCK
-        fits = fits and ROTATED % block == 0 and middle == pieces(channels, block)
+        fits = fits and ROTATED % block == 0 and middle == _blocks(job, bits, block)
+        fits = fits and (is_int8 or bits == 8)
     elif is_int8:
         outputs = outer * width
         fits = weight.dtype == INT8 and weight.rank == 3 and middle == 4 * job.steps
@@ -115,35 +125,41 @@ def _transpose(first: Address, stride: int, rows: int, count: int, to: Address) 
 
 
 @kernel
-def _widen(weights: Weights, words: Address, scales: Address, factor: Tile, to: Address) -> None:
-    """Write one rotation's weights as floats, with a vector for each input."""
-    block = weights.width * (2 if weights.bits == 4 else 1)
+def _from_four_bits(
+    mode: Mode, block: int, words: Address, scales: Address, factor: Tile, to: Address
+) -> None:
+    """Make the words of one rotation's weights."""
     for number in range(ROTATED // block):
         scale = load(scales + number * VECTOR_BYTES, LANES) * factor
-        for channel in range(number * block, (number + 1) * block, 8):
-            own = words + channel * weights.bits // 32 * VECTOR_BYTES
-            if weights.bits == 4:
-                levels = block_levels(load(own, LANES), 4)
-            else:
-                later = load(own + VECTOR_BYTES, LANES)
-                levels = stacked(block_levels(load(own, LANES), 8), block_levels(later, 8))
-            store_tile(to + channel * VECTOR_BYTES, VECTOR_BYTES, levels * scale)
+        for word in range(number * block // 8, (number + 1) * block // 8):
+            levels = block_levels(load(words + word * VECTOR_BYTES, LANES), 4)
+            store_tile(to + 2 * word * VECTOR_BYTES, VECTOR_BYTES, to_words(mode, levels * scale))
 
 
 @kernel
-def _rotate_and_round(mode: Mode, floats: Address, to: Address) -> None:
-    """Make words of one rotation's weights. Only int8 is rotated."""
-    four, eight = zeros(4, 1), zeros(8, 1)
-    if mode.is_int8:
-        for apart in (32, 8):
-            for group in range(ROTATED // 4):
-                at = floats + (group + 3 * (group & -apart)) * VECTOR_BYTES
-                stride = apart * VECTOR_BYTES
-                store_tile(at, stride, butterflies(load_tile(four, at, stride)))
-    for channel in range(0, ROTATED, 8):
-        tile = load_tile(eight, floats + channel * VECTOR_BYTES, VECTOR_BYTES)
-        words = to_words(mode, butterflies(tile) if mode.is_int8 else tile)
-        store_tile(to + channel // mode.depth * VECTOR_BYTES, VECTOR_BYTES, words)
+def _from_eight_bits(
+    mode: Mode, block: int, words: Address, scales: Address, factor: Tile, to: Address
+) -> None:
+    """Make the words of one rotation's weights, by way of floats that follow `words`."""
+    four, floats = zeros(4, 1), words + _WORDS_BYTES
+    for number in range(ROTATED // block):
+        scale = load(scales + number * VECTOR_BYTES, LANES) * factor
+        for channel in range(number * block, (number + 1) * block, 8):
+            own = words + channel // 4 * VECTOR_BYTES
+            first, second = load(own, LANES), load(own + VECTOR_BYTES, LANES)
+            tile = stacked(block_levels(first, 8), block_levels(second, 8)) * scale
+            tile = butterflies(tile) if mode.is_int8 else tile
+            store_tile(floats + channel * VECTOR_BYTES, VECTOR_BYTES, tile)
+    for apart in (8, 32):
+        for group in range(ROTATED // 4 if mode.is_int8 else 0):
+            at, stride = (
+                floats + (group + 3 * (group & -apart)) * VECTOR_BYTES,
+                apart * VECTOR_BYTES,
+            )
+            store_tile(at, stride, butterflies(load_tile(four, at, stride)))
+    for channel in range(0, ROTATED, 4):
+        tile = load_tile(four, floats + channel * VECTOR_BYTES, VECTOR_BYTES)
+        store_tile(to + channel // mode.depth * VECTOR_BYTES, VECTOR_BYTES, to_words(mode, tile))
 
 
 @kernel
@@ -157,17 +173,13 @@ def _pack_blocks(
     scratch: Address,
 ) -> None:
     """Pack a matrix that has a row of blocks for each output."""
-    bits, floats, scales = (
-        weights.bits,
-        scratch + _WORDS_BYTES,
-        scratch + _WORDS_BYTES + _FLOATS_BYTES,
-    )
-    block, start, stop = (
-        8 * weights.width // bits,
+    bits, scales = weights.bits, scratch + _WORDS_BYTES + _FLOATS_BYTES
+    start, stop, block = (
         steps.start * mode.depth,
         steps.stop * mode.depth,
+        8 * weights.width // bits,
     )
-    blocks = pieces(job.source.channels, block)
+    blocks = _blocks(job, bits, block)
     row_words = blocks * weights.width // 4
     for strip, output in enumerate(range(outputs.start, outputs.stop, LANES)):
         row, rows = weights.first + output, outputs.stop - output
@@ -176,17 +188,18 @@ def _pack_blocks(
             _transpose(at, 4 * blocks, rows, blocks - first, scales + own * LANES * VECTOR_BYTES)
         factor = zeros(1, 1) + 1
         if mode.is_int8:
-            factor = ROTATED**-0.5 / load(weights.steps + 4 * output, rows)
+            factor = (1 if bits == 4 else ROTATED**-0.5) / load(weights.steps + 4 * output, rows)
         for channel in range(start, stop, ROTATED):
             for square in range(bits // 4):
                 word = channel * bits // 32 + square * LANES
                 at, own = weights.address + 4 * (row * row_words + word), square * LANES
                 _transpose(at, 4 * row_words, rows, row_words - word, scratch + own * VECTOR_BYTES)
-            _widen(
-                weights, scratch, scales + (channel - start) // block * VECTOR_BYTES, factor, floats
-            )
-            step = (channel - start) // mode.depth
-            _rotate_and_round(mode, floats, to + strip * STRIP_BYTES + step * VECTOR_BYTES)
+            own_scales = scales + (channel - start) // block * VECTOR_BYTES
+            words = to + strip * STRIP_BYTES + (channel - start) // mode.depth * VECTOR_BYTES
+            if bits == 4:
+                _from_four_bits(mode.int8, block, scratch, own_scales, factor, words)
+            else:
+                _from_eight_bits(mode, block, scratch, own_scales, factor, words)
 
 
 @kernel

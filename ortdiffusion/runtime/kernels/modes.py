@@ -82,6 +82,11 @@ class Mode:
         return replace(self, format=FLOAT if is_slower else BFLOAT16)
 
     @property
+    def int16(self) -> "Mode":
+        """The mode for attention in int16, or in bf16 where that is as fast."""
+        return replace(self, format=BFLOAT16 if self.instructions.has_bf16 else INT16)
+
+    @property
     def fp32(self) -> "Mode":
         return replace(self, format=FLOAT, is_matrix=False)
 

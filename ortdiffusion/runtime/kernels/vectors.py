@@ -159,6 +159,8 @@ def to_words(mode: ModeType, tile: TileType) -> Typed:
         if depth == 4:
             levels = [_rounded(b, row) for row in rows]
             return zipped(b, [zipped(b, levels[at : at + 2], I8, 0) for at in (0, 2)], I16, 0)
+        if mode.mode.is_integer:
+            return zipped(b, [_rounded(b, row) for row in rows], I16, 0)
         if mode.mode.widens_bf16:
             return zipped(b, [_nearest_bf16(b, row) for row in rows], I16, 1)
         if depth == 2:

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from ortdiffusion.onnxgraph.layouts import to_pieces
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, LONGEST_WEIGHTS
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, INT16, LONGEST_WEIGHTS
 from tests.support import kernels as k
 from tests.support import matrices as m
 from tests.support.kernels import noise
 from tests.support.measures import relative_error
 
 LAYOUTS = pytest.mark.parametrize("layout", m.LAYOUTS)
-ATTENTION_BOUNDS = {INT8: 0.03, BFLOAT16: 0.008, FLOAT: 2e-4}
+ATTENTION_BOUNDS = {INT8: 0.03, INT16: 0.008, BFLOAT16: 0.008, FLOAT: 2e-4}
 
 
 @LAYOUTS
@@ -70,7 +70,7 @@ def test_heads_are_normed_and_rotated(instructions):
         assert relative_error(y, m.placed(*inputs, **rotary)) < 1e-6, seed
 
 
-@pytest.mark.parametrize("format", ATTENTION_BOUNDS, ids=["int8", "bf16", "fp32"])
+@pytest.mark.parametrize("format", ATTENTION_BOUNDS, ids=["int8", "int16", "bf16", "fp32"])
 def test_attention_takes_rotations_masks_and_shared_heads(instructions, format):
     for seed in range(30):
         rng = np.random.default_rng(seed)
