@@ -36,6 +36,7 @@ from ortdiffusion.messages import Message, as_flag, worded
 from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine import machine, providers, selection
 from ortdiffusion.runtime.engine.providers import AUTO_ORDER, PROVIDERS, Provider
+from ortdiffusion.runtime.kernels.modes import Library
 from ortdiffusion.runtime.library import DEMO, DEMO_FOLDER, local_exports
 
 _STORED_IMAGE = DEMO_FOLDER / VALIDATION_IMAGE
@@ -239,7 +240,7 @@ def _run_check(pipeline: Pipeline, check: str, findings: Findings) -> None:
 def _check_kernels(findings: Findings) -> None:
     """Say whether bf16 and int8 run on the CPU kernels, and compare those with plain operators."""
     try:
-        instructions, reason = kernels.loaded()
+        instructions, reason = min(map(kernels.loaded, Library), key=lambda c: bool(c.instructions))
     except OrtDiffusionError as error:
         instructions, reason = None, error.template
         findings.faults.append("fails")

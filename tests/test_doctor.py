@@ -74,7 +74,7 @@ def test_the_kernels_are_checked_against_plain_operators(monkeypatch):
     monkeypatch.setattr(check, "to_packed", lambda weight: to_packed(weight[:, ::-1]))
     doctor._check_kernels(findings)
     assert findings.faults == ["has wrong kernels"] and "--no-kernels" in findings.details[1][1]
-    monkeypatch.setattr(kernels, "loaded", lambda: kernels.Choice(None, "Numba isn't installed."))
+    monkeypatch.setattr(kernels, "loaded", lambda _: kernels.Choice(None, "Numba isn't installed."))
     doctor._check_kernels(findings)
     assert findings.details[2][1].endswith("the plain graph. Numba isn't installed.")
 

@@ -15,6 +15,7 @@ from benchmarks.speed.report import Figures, report
 from ortdiffusion.files import CACHE_VARIABLE
 from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine.machine import instruction_sets, processor_name
+from ortdiffusion.runtime.kernels.modes import Library
 from ortdiffusion.runtime.sampling.forecast import LEAST_STEPS
 
 _SHORT_STEPS = 3
@@ -59,7 +60,8 @@ def compare(arguments: argparse.Namespace, job: Job) -> None:
     for name in names:
         if ENGINES[name].prepare:
             measure([sys.executable, *child, "--prepare", name])
-    instructions = kernels.loaded().instructions  # compiled now, as the peers' models are
+    for library in Library:  # compiled now, as the peers' models are
+        instructions = kernels.loaded(library).instructions
     rounds: dict[str, list[Figures]] = {name: [] for name in names}
     rates = []
     for number in range(arguments.rounds):

@@ -127,7 +127,7 @@ class Model:
         branches = self.adapters.sizes(part, fixed=provider.compiles)
         edits = self._edits if described.role == "step" else ()
         is_written = f"{part}/{variant_of(file, KERNELS_VARIANT)}" in self.manifest.files
-        has_kernels = is_written and self.pool.runs_kernels()
+        has_kernels = is_written and self.pool.runs_kernels(described)
         is_adapted = bool(branches or edits)
         file = file_to_open(self.manifest, part, file, provider, is_adapted, has_kernels)
         records = (self.manifest.files.get(f"{part}/{name}") for name in (file, DATA_FILE))

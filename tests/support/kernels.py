@@ -22,6 +22,7 @@ from ortdiffusion.runtime.kernels.modes import (
     PLAIN,
     UINT8,
     WINOGRAD_PIXELS,
+    Library,
 )
 from ortdiffusion.runtime.kernels.signatures import (
     DOMAIN,
@@ -37,7 +38,7 @@ _GUARD, _FILL = 4096, 0xA5
 
 def require_kernels():
     """Return the instruction set that the kernels run with, or skip the test if there is none."""
-    instructions, reason = kernels.loaded()
+    instructions, reason = kernels.available()
     if not instructions:
         (pytest.fail if os.environ.get("ORTDIFFUSION_REQUIRE_KERNELS") else pytest.skip)(reason)
     return instructions
@@ -46,7 +47,9 @@ def require_kernels():
 class Operator:
     """A session of one node. `inputs` are arrays by position, with None for an absent one."""
 
-    def __init__(self, name, inputs, attributes, instructions, threads=2):
+    def __init__(
+        self, name, inputs, attributes, instructions, threads=2, library=Library.CONVOLUTIONS
+    ):
         from ortdiffusion.runtime.kernels import loading
 
         self.feeds = {f"in{n}": before_a_gap(x) for n, x in enumerate(inputs) if x is not None}
@@ -66,7 +69,7 @@ class Operator:
         model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
         options = onnxruntime().SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
-        loading.register(options, instructions)
+        loading.register(options, instructions, library)
         self.session = onnxruntime().InferenceSession(
             model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
@@ -122,10 +125,10 @@ def _type_of(x):
     return helper.np_dtype_to_tensor_dtype(x.dtype)
 
 
-def layer(inputs, attributes, instructions, threads=2):
+def layer(inputs, attributes, instructions, threads=2, library=Library.CONVOLUTIONS):
     """Return a `Layer`, whose inputs are named in lower case."""
     given = [inputs.get(name.lower()) for name in LayerInput.__members__]
-    return Operator("Layer", given, LAYER_ATTRIBUTES | attributes, instructions, threads)
+    return Operator("Layer", given, LAYER_ATTRIBUTES | attributes, instructions, threads, library)
 
 
 def attention(q, k, v, heads, format, instructions, threads=2, rotary=ROTARY_ATTRIBUTES, **more):
@@ -133,7 +136,11 @@ def attention(q, k, v, heads, format, instructions, threads=2, rotary=ROTARY_ATT
     inputs = {"queries": q, "keys": k, "values": v} | more
     given = [inputs.get(name.lower()) for name in AttentionInput.__members__]
     attributes = {"num_heads": heads, "format": format} | rotary
-    return Operator("Attention", given, attributes, instructions, threads)
+    return Operator("Attention", given, attributes, instructions, threads, library_with(format))
+
+
+def library_with(attention_format):
+    return next(library for library in Library if attention_format in library.attention_formats)
 
 
 def random_weight(rng, shape, format, prefix=""):

@@ -1,5 +1,7 @@
 """A transformer's layers for the CPU kernels, and the same sums in numpy."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 
@@ -12,7 +14,9 @@ from ortdiffusion.runtime.kernels.modes import (
     ROTATED,
     ROUNDING_LENGTH,
     RUN_STEPS,
+    Library,
 )
+from tests.support import kernels
 from tests.support.kernels import awkward, noise, random_operand, rounded, with_ending
 
 # The bits of each one's blocks, if it has those, and whether its products are in int8.
@@ -23,6 +27,9 @@ LAYOUTS = {
     "int8-blocks": (8, True),
     "int8-blocks-as-bf16": (8, False),
 }
+
+
+layer = partial(kernels.layer, library=Library.TRANSFORMERS)
 
 
 def rotated(x):

@@ -30,6 +30,7 @@ from ortdiffusion.errors import (
     SetupError,
     first_line,
 )
+from ortdiffusion.manifest import Part
 from ortdiffusion.messages import option
 from ortdiffusion.runtime import kernels
 from ortdiffusion.runtime.engine import binding
@@ -111,12 +112,12 @@ class SessionPool:
     def expects_kernels(self) -> bool:
         return self._wants_kernels and kernels.available().instructions is not None
 
-    def runs_kernels(self) -> bool:
-        """Return whether graphs for the CPU kernels are taken. This compiles them if need be."""
+    def runs_kernels(self, part: Part) -> bool:
+        """Return whether a part's graphs for the CPU kernels are taken. This may compile those."""
         if not self._wants_kernels:
             return False
         with self.graph_lock:
-            return kernels.loaded().instructions is not None
+            return kernels.loaded(kernels.library_for(part)).instructions is not None
 
     @property
     def loaded(self) -> list[Path]:

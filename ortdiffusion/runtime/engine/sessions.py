@@ -143,9 +143,10 @@ class SessionFactory:
         """Give the options the CPU kernels, and return the change that makes a graph call them."""
         from ortdiffusion.runtime.kernels import fusion, loading
 
-        instructions = kernels.loaded().instructions
+        library = kernels.library_for(graph.part)
+        instructions = kernels.loaded(library).instructions
         assert instructions is not None
-        loading.register(options, instructions)
+        loading.register(options, instructions, library)
         threads = self.threads or os.cpu_count() or 1
         return partial(fusion.fuse, threads=threads, is_vae=graph.is_vae)
 

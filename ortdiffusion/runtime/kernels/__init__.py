@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortdiffusion.errors import SetupError, first_line, suggestion
-from ortdiffusion.runtime.kernels.modes import INSTRUCTION_SETS, PLAIN, InstructionSet
+from ortdiffusion.manifest import Part
+from ortdiffusion.runtime.kernels.modes import INSTRUCTION_SETS, PLAIN, InstructionSet, Library
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +31,18 @@ class Choice(NamedTuple):
     reason: str = ""
 
 
+def library_for(part: Part) -> Library:
+    return Library.CONVOLUTIONS if part.is_packed else Library.TRANSFORMERS
+
+
 def available() -> Choice:
     """Return whether the kernels are installed and faster on this CPU. Nothing is compiled."""
     return _available(os.environ.get(INSTRUCTIONS_VARIABLE, ""))
 
 
-def loaded() -> Choice:
+def loaded(library: Library) -> Choice:
     """Return what `available` does, once the kernels are compiled and loaded."""
-    return _loaded(available())
+    return _loaded(available(), library)
 
 
 @functools.cache
@@ -65,7 +70,7 @@ def _available(wanted: str) -> Choice:
 
 
 @functools.cache
-def _loaded(choice: Choice) -> Choice:
+def _loaded(choice: Choice, library: Library) -> Choice:
     if not choice.instructions:
         if choice.reason != _TOO_SLOW:
             log.info(_UNUSED, choice.reason)
@@ -73,7 +78,7 @@ def _loaded(choice: Choice) -> Choice:
     from ortdiffusion.runtime.kernels.loading import load
 
     try:
-        load(choice.instructions)
+        load(choice.instructions, library)
     except MemoryError:
         raise
     except Exception as error:  # Numba's, LLVM's and ONNX Runtime's share no base class

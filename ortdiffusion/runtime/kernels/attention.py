@@ -35,10 +35,6 @@ from ortdiffusion.runtime.kernels.language import (
 )
 from ortdiffusion.runtime.kernels.modes import ATTENTION_BLOCK as _BLOCK
 from ortdiffusion.runtime.kernels.modes import (
-    BFLOAT16,
-    FLOAT,
-    INT8,
-    INT16,
     LANES,
     MIDDLE,
     PANEL_BYTES,
@@ -110,7 +106,7 @@ class Part:
 
 @kernel
 def _own_head(job: Job, tokens: Tokens, head: int) -> tuple[int, int]:
-    """Return the image and head of these tokens that a head reads. Those count through the batch."""
+    """Return the image and head of the tokens that a head, counted through the batch, reads."""
     image, own = divmod(head, job.heads)
     return image, own * tokens.heads // job.heads
 
@@ -422,8 +418,10 @@ def _read_bias(call: Call, job: Job, images: int) -> None:
 
 
 @kernel
-def attention(mode: Mode, info: Address, context: Address) -> Address:
-    """Run the operator on [batch, tokens, heads * depth], and return its status."""
+def attention(
+    formats: tuple[int, int], first: Mode, second: Mode, info: Address, context: Address
+) -> Address:
+    """Run the operator in the mode for one of two formats, and return its status."""
     call: Call = new(Call)
     job: Job = new(Job)
     begin(call, info, context)
@@ -434,7 +432,7 @@ def attention(mode: Mode, info: Address, context: Address) -> Address:
     job.heads, format = integer(call, text("num_heads")), integer(call, text("format"))
     fits = job.heads > 0 and width % job.heads == 0
     require(call, fits, text("The heads don't divide the channels."))
-    require(call, format in (INT8, INT16, BFLOAT16, FLOAT), text("The format is unknown."))
+    require(call, format in formats, text("The format is unknown."))
     job.depth = width // job.heads
     job.int16_levels = sqrt(2**30 / (job.depth + 1))
     read_tokens(call, job.queries, queries, job.depth)
@@ -447,12 +445,8 @@ def attention(mode: Mode, info: Address, context: Address) -> Address:
     read_rotation(call, job.keys, plain(AttentionInput.KEY_GAIN), images)
     _read_bias(call, job, images)
     job.y = output(call, plain(Output.Y), queries.rank, (images, job.queries.count, width, width))
-    if call.status == 0 and format == INT8:
-        _run(mode.int8, call, job, images)
-    elif call.status == 0 and format == INT16:
-        _run(mode.int16, call, job, images)
-    elif call.status == 0 and format == BFLOAT16:
-        _run(mode.bf16, call, job, images)
+    if call.status == 0 and format == formats[0]:
+        _run(first, call, job, images)
     elif call.status == 0:
-        _run(mode.fp32, call, job, images)
+        _run(second, call, job, images)
     return call.status

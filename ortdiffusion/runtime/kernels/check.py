@@ -10,22 +10,55 @@ import onnxruntime
 from ortdiffusion.arrays import Array, relative_error
 from ortdiffusion.onnxgraph import CONTRIB_DOMAIN, KERNELS_DOMAIN, reading
 from ortdiffusion.onnxgraph.builder import BFLOAT16, INT8, Graph, numpy_type
-from ortdiffusion.onnxgraph.layouts import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, to_packed
+from ortdiffusion.onnxgraph.layouts import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, hadamard, to_packed
 from ortdiffusion.runtime.kernels import loading
 from ortdiffusion.runtime.kernels.fusion import fuse
-from ortdiffusion.runtime.kernels.modes import InstructionSet
+from ortdiffusion.runtime.kernels.modes import INT16, ROTATED, InstructionSet, Library
 
 # By format: its name, and the largest relative error that rounding explains.
 FORMATS = {INT8: ("int8", 0.03), BFLOAT16: ("bf16", 0.01)}
 _SHAPE, _GROUPS, _HEADS = (2, 9, 7, 80), 4, 2
-_CHANNELS = _SHAPE[-1]
+_CHANNELS, _TOKENS = _SHAPE[-1], (2, 70, ROTATED)
 _LEVELS, _STEP = 63, 2.0**-10  # such weights are exact in both formats
 
 
 def error_of(instructions: InstructionSet, format: int) -> float:
-    """Return the kernels' relative error in a norm, two convolutions and attention."""
+    """Return the kernels' worst relative error in one format."""
+    return max(_convolution_error(instructions, format), _transformer_error(instructions, format))
+
+
+def _convolution_error(instructions: InstructionSet, format: int) -> float:
+    """Return the error in a norm, two convolutions and attention."""
     x = np.random.default_rng(0).standard_normal(_SHAPE, np.float32)
-    return relative_error(*(_run(_graph(own), x, instructions) for own in (format, None)))
+    runs = (_run(_graph(own), x, instructions, Library.CONVOLUTIONS) for own in (format, None))
+    return relative_error(*runs)
+
+
+def _transformer_error(instructions: InstructionSet, format: int) -> float:
+    """Return likewise for a transformer's norm, linear layer and attention."""
+    x = np.random.default_rng(0).standard_normal(_TOKENS, np.float32)
+    return relative_error(
+        *(_run(_block(own), x, instructions, Library.TRANSFORMERS) for own in (format, None))
+    )
+
+
+def _block(format: int | None) -> Graph:
+    graph, rng, width = Graph("check", 20, fused=True), np.random.default_rng(1), _TOKENS[-1]
+    op, x = graph.op, graph.input("x", _TOKENS)
+    y = op("LayerNormalization", x, rng.uniform(0.5, 1, width), epsilon=1e-5)
+    levels = rng.integers(-_LEVELS // 2, _LEVELS // 2, (width, width))
+    weight = hadamard() @ levels * _STEP  # which int8 stores rotated, as these levels
+    attention: dict[str, Any] = {"num_heads": _HEADS, "domain": CONTRIB_DOMAIN}
+    if format:
+        inputs: list[Any] = [weight.astype(numpy_type(BFLOAT16))]
+        if format == INT8:
+            inputs = [levels.astype(np.int8)[None], "", np.ones(width), np.full(width, _STEP)]
+        y = op("Linear", y, *inputs, domain=KERNELS_DOMAIN, channels=width)
+        attention |= {"domain": KERNELS_DOMAIN, "format": INT16}
+    else:
+        y = op("MatMul", y, weight)
+    graph.output("y", op("MultiHeadAttention", y, y, y, **attention), _TOKENS)
+    return graph
 
 
 def _graph(format: int | None) -> Graph:
@@ -66,9 +99,9 @@ def _packed_conv(graph: Graph, x: str, levels: Array, format: int, sides: Any) -
     return graph.op("PackedConv", x, *inputs, sides, domain=KERNELS_DOMAIN, **settings)
 
 
-def _run(graph: Graph, x: Array, instructions: InstructionSet) -> Array:
+def _run(graph: Graph, x: Array, instructions: InstructionSet, library: Library) -> Array:
     options = onnxruntime.SessionOptions()
-    loading.register(options, instructions)
+    loading.register(options, instructions, library)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "check.onnx")).write_bytes(graph.to_model().SerializeToString())
         with reading(path) as file:

@@ -8,23 +8,30 @@ from llvmlite import binding as llvm
 from ortdiffusion.runtime.kernels import language
 from ortdiffusion.runtime.kernels.attention import attention
 from ortdiffusion.runtime.kernels.calls import api
+from ortdiffusion.runtime.kernels.convolution import convolution
 from ortdiffusion.runtime.kernels.language import Address, callback, read_int
-from ortdiffusion.runtime.kernels.layer import layer
-from ortdiffusion.runtime.kernels.modes import InstructionSet, Mode
+from ortdiffusion.runtime.kernels.matmuls import matmul
+from ortdiffusion.runtime.kernels.modes import InstructionSet, Library, Mode, attention_mode
 from ortdiffusion.runtime.kernels.rotary import rotary_norm
 from ortdiffusion.runtime.kernels.signatures import ANSWERS, API_SYMBOL, FIRST_ANSWER
 
 
-def compile_operators(instructions: InstructionSet, machine: llvm.TargetMachine) -> bytes:
+def compile_operators(
+    instructions: InstructionSet, library: Library, machine: llvm.TargetMachine
+) -> bytes:
     """Return an object file with each operator's function, and those that describe them."""
     config = numba.config
     if config.DISABLE_JIT or config.CPU_NAME or config.CPU_FEATURES is not None:
         raise ValueError("NUMBA_DISABLE_JIT, NUMBA_CPU_NAME or NUMBA_CPU_FEATURES is set")
-    for_layers, for_attention = Mode(instructions), Mode(instructions, is_attention=True)
+    is_matrix, formats = library == Library.TRANSFORMERS, library.attention_formats
+    mode, layer = Mode(instructions, is_matrix=is_matrix), matmul if is_matrix else convolution
+    first, second = (attention_mode(instructions, format) for format in formats)
     symbols = {
-        "Layer": callback(lambda info, context: layer(for_layers, info, context)),
-        "Attention": callback(lambda info, context: attention(for_attention, info, context)),
-        "RotaryNorm": callback(lambda info, context: rotary_norm(for_layers, info, context)),
+        "Layer": callback(lambda info, context: layer(mode, info, context)),
+        "Attention": callback(
+            lambda info, context: attention(formats, first, second, info, context)
+        ),
+        "RotaryNorm": callback(lambda info, context: rotary_norm(mode.fp32, info, context)),
         "CreateKernelV2": callback(lambda op, _, info, to: api("CopyKernelInfo", info, to)),
         **{name: callback(_answer(n, each)) for n, (name, each) in enumerate(ANSWERS.items())},
     }

@@ -67,7 +67,7 @@ class _Layer:
     attributes: dict[str, Any]
 
     def takes(self, index: LayerInput) -> bool:
-        """Return whether this input can be added. Inputs are numbered in the order that they act."""
+        """Return whether this input can be added. Inputs act in the order of their numbers."""
         if index < _I.WEIGHT:
             return max(self.inputs) < index and not self.attributes.get("groups")
         return _I.WEIGHT <= max(self.inputs) < index
@@ -251,7 +251,7 @@ class _Fusion:
     def _with_operand(
         self, value: str, operand: str, output: str, *indices: LayerInput
     ) -> _Layer | None:
-        """Return the layer that makes a value, with an operand as the first of these that it takes."""
+        """Return the layer that makes a value, with the operand as the first input that it takes."""
         if layer := self._open_layer(value):
             for index in filter(layer.takes, indices):
                 return layer.continued(output, {index: operand})

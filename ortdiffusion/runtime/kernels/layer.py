@@ -1,11 +1,9 @@
-"""The `Layer` operator: checking its inputs, and dividing its work into tasks."""
+"""What every `Layer` has: its input and ending, their checks, and its memory."""
 
-from ortdiffusion.runtime.kernels import matmuls, matrices, norms, products, upsampling, winograd
+from ortdiffusion.runtime.kernels import norms
 from ortdiffusion.runtime.kernels.calls import (
-    MOST_AXES,
     Call,
     Tensor,
-    begin,
     floats,
     in_parallel,
     integer,
@@ -21,36 +19,23 @@ from ortdiffusion.runtime.kernels.calls import (
 from ortdiffusion.runtime.kernels.language import (
     Address,
     kernel,
-    new,
     pieces,
-    read_int,
     round_up,
     text,
     write_float,
     write_int,
 )
 from ortdiffusion.runtime.kernels.modes import (
-    BFLOAT16,
-    FLOAT,
     INT8,
-    INT64,
-    LANES,
     PANEL,
-    PANEL_BYTES,
     ROTATED,
-    VECTOR_BYTES,
     Mode,
 )
 from ortdiffusion.runtime.kernels.norms import Map, Operand, Source
-from ortdiffusion.runtime.kernels.products import Product, Weights
+from ortdiffusion.runtime.kernels.products import Product
 from ortdiffusion.runtime.kernels.signatures import MOST_RESERVED, Activation, LayerInput, Output
 
-_LARGEST_KERNEL = 31
-_LEAST_TASKS = 96  # of a product, if it has enough panels, so that threads finish together
 _TASK_VALUES = 1 << 15  # that are rounded in one task
-_CACHED_WEIGHT_BYTES = 1 << 22  # which stay in the last cache while each block reads them
-_CACHED_VALUES = 40_000  # of a block's input, which stay in the second cache
-_TILE_HEIGHTS = 30  # a multiple of each
 
 
 @kernel
@@ -64,7 +49,9 @@ def _read_map(call: Call, map: Map, x: Tensor, moments: Tensor) -> None:
 
 
 @kernel
-def _read_source(call: Call, source: Source, x: Tensor) -> None:
+def read_source(call: Call, source: Source) -> Tensor:
+    """Read all that comes before the product, and return the first input."""
+    x = floats(call, plain(LayerInput.X))
     x2, gains = floats(call, plain(LayerInput.X2)), floats(call, plain(LayerInput.GAIN))
     require(call, 2 <= x.rank <= 4, text("The input must have two to four axes."))
     fits = x2.rank == x.rank > 2 and x2.shape[:2] == x.shape[:2]
@@ -87,53 +74,13 @@ def _read_source(call: Call, source: Source, x: Tensor) -> None:
     fits = source.groups > 0 and channels % source.groups == 0 and gains.size != 0
     require(call, source.groups == 0 or fits, text("The groups don't divide a norm's channels."))
     require(call, not (source.is_layer_norm and x2.size), text("A layer norm takes one map."))
+    return x
 
 
 @kernel
-def _depth(job: Product) -> int:
-    return 4 if job.format == INT8 else 2 if job.format == BFLOAT16 else 1
-
-
-@kernel
-def _read_weights(call: Call, job: Product, weights: Weights, index: int) -> None:
-    """Read a weight, and the bias, steps and sums that follow it among the inputs."""
-    weight, outputs, taps = tensor(call, index), job.y.channels, job.window.size**2
-    depth = _depth(job)
-    job.steps, strips = pieces(job.source.channels, depth), pieces(outputs, LANES)
-    fits = weight.dtype == job.format and weight.shape == (strips, taps, job.steps, LANES, depth)
-    require(call, weight.size == 0 or fits, text("The weight doesn't fit the input and outputs."))
-    weights.address, weights.strip_bytes = weight.address, taps * job.steps * VECTOR_BYTES
-    has_bias = weight.size != 0 and tensor(call, index + 1).size != 0
-    has_levels = weight.dtype == INT8
-    weights.bias = vector(call, index + 1, outputs * has_bias)
-    weights.steps = vector(call, index + 2, outputs * has_levels)
-    weights.sums = vector(call, index + 3, taps * strips * LANES * has_levels)
-
-
-@kernel
-def _read_geometry(call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
-    size, stride = integer(call, text("kernel")), integer(call, text("stride"))
-    before, after = integer(call, text("pad_before")), integer(call, text("pad_after"))
-    fits = 1 <= size <= _LARGEST_KERNEL and 1 <= stride <= _LARGEST_KERNEL
-    fits = fits and 0 <= before < size and 0 <= after < size
-    require(call, fits, text("The kernel's size, stride or padding is impossible."))
-    require(call, x.rank == 4 or size * stride == 1, text("A convolution needs four axes."))
-    height, width = (x.shape[1], x.shape[2]) if x.rank == 4 else (1, job.source.pixels)
-    window = job.window
-    window.size, window.stride, window.padding = size, stride, before
-    job.source_height, job.source_width = height, width
-    job.height = window.height = (height + before + after - size) // stride + 1
-    job.width = window.width = (width + before + after - size) // stride + 1
-    if sides.size:
-        fits = sides.dtype == INT64 and sides.size == 2 and job.format != FLOAT
-        fits = fits and size == 3 and stride == before == after == 1
-        require(call, fits, text("Only a padded 3 x 3 convolution in bf16 or int8 upsamples."))
-        if call.status == 0:
-            job.height, job.width = read_int(sides.address), read_int(sides.address + 8)
-        fits = 0 <= 2 * height - job.height <= 1 and 0 <= 2 * width - job.width <= 1
-        require(call, fits, text("An upsampled side must be twice the input's, or one less."))
-    require(call, job.height > 0 and job.width > 0, text("The map is smaller than the kernel."))
-    job.y.pixels = job.height * job.width
+def read_outputs(call: Call, job: Product) -> None:
+    job.y.channels, job.threads = integer(call, text("channels")), call.threads
+    require(call, job.y.channels > 0, text("The number of outputs is impossible."))
 
 
 @kernel
@@ -159,8 +106,10 @@ def _read_operand(
 
 
 @kernel
-def _read_ending(call: Call, job: Product, x: Tensor) -> bool:
-    """Read all that follows the sums, and return whether there is anything."""
+def read_ending(call: Call, job: Product, x: Tensor) -> bool:
+    """Read the balance and all that follows the sums. Return whether anything does."""
+    is_balanced = job.format == INT8 or job.weights.scales != 0
+    job.source.balance = vector(call, plain(LayerInput.BALANCE), job.source.channels * is_balanced)
     job.images, job.activation = x.shape[0], integer(call, text("activation"))
     require(call, 0 <= job.activation <= Activation.SILU, text("The activation is unknown."))
     given = 0
@@ -178,54 +127,13 @@ def _read_ending(call: Call, job: Product, x: Tensor) -> bool:
 
 
 @kernel
-def _read_product(mode: Mode, call: Call, job: Product, x: Tensor, sides: Tensor) -> None:
-    job.y.channels = integer(call, text("channels"))
-    fits = job.format in (INT8, BFLOAT16, FLOAT)
-    require(call, fits and job.y.channels > 0, text("The weight's type or outputs are impossible."))
-    _read_geometry(call, job, x, sides)
-    if job.is_matrix:
-        require(call, x.rank < 4, text("A matrix takes tokens, and not a map."))
-        matrices.read(call, job, job.weights, plain(LayerInput.WEIGHT), text("first"))
-        matrices.read(call, job, job.gate, plain(LayerInput.GATE_WEIGHT), text("gate_first"))
-    else:
-        _read_weights(call, job, job.weights, plain(LayerInput.WEIGHT))
-        _read_weights(call, job, job.gate, plain(LayerInput.GATE_WEIGHT))
-    is_balanced = job.format == INT8 or job.weights.scales != 0
-    job.source.balance = vector(call, plain(LayerInput.BALANCE), job.source.channels * is_balanced)
-    keeps_moments = integer(call, text("keeps_moments")) != 0
-    is_fused = _read_ending(call, job, x) or keeps_moments
-    require(call, not (sides.size and is_fused), text("Nothing fuses with an upsampler's output."))
-    job.threads = call.threads
-    if job.is_matrix:
-        require(call, not keeps_moments, text("A matrix keeps no moments."))
-        matmuls.divide(job)
-    elif not sides.size and winograd.suits(mode, job):
-        job.y.slots = winograd.divide(job) * keeps_moments
-    else:
-        _divide(call, job, sides.size != 0)
-        job.y.slots = (job.y.pixels // job.block_pixels + 2) * keeps_moments
+def size_rows(mode: Mode, source: Source) -> None:
+    padded = round_up(source.channels, ROTATED if mode.is_matrix else PANEL)
+    source.row_bytes = norms.HEADER_BYTES + mode.activation_bytes * padded
 
 
 @kernel
-def _divide(call: Call, job: Product, upsamples: bool) -> None:
-    """Choose the tasks. Only the blocks affect the result, so only they ignore the threads."""
-    source, total, most = job.source, job.images * job.y.pixels, products.BLOCK_PIXELS
-    panels = pieces(job.y.channels, PANEL)
-    is_matmul = job.window.size == job.window.stride == 1 and job.images == source.images
-    weight_bytes = panels * job.steps * PANEL_BYTES * (2 if job.gate.address else 1)
-    is_light = is_matmul and weight_bytes <= _CACHED_WEIGHT_BYTES
-    if is_light:  # so memory is its limit, and the block's input and output should stay cached
-        most = min(max(_CACHED_VALUES // source.channels, 2 * _TILE_HEIGHTS), most)
-    even = pieces(total, pieces(total, most - most % _TILE_HEIGHTS))
-    job.block_pixels = pieces(even, _TILE_HEIGHTS) * _TILE_HEIGHTS
-    job.blocks = upsampling.patches(job) if upsamples else pieces(total, job.block_pixels)
-    job.rounds_own = is_light and job.blocks >= 8 * call.threads
-    groups = 1 if job.rounds_own else pieces(_LEAST_TASKS, job.blocks)
-    job.task_panels, job.gate_offset = max(panels // groups, 1), products.SUMS_BYTES
-
-
-@kernel
-def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) -> None:
+def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, scratch: int) -> None:
     """Allocate the outputs and the workspace, and work out a group norm's affine."""
     source, y = job.source, job.y
     sides = (job.height, job.width) if x.rank == 4 else (y.pixels, y.channels)
@@ -234,22 +142,11 @@ def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, upsamples: bool) -
     shape = (job.images, y.slots, 1 + 2 * y.channels, y.slots)
     y.moments = output(call, plain(Output.MOMENTS), plain(3), shape)
 
-    if job.format:
-        padded = round_up(source.channels, ROTATED if job.is_matrix else PANEL)
-        size = mode.bf16.activation_bytes if job.format == BFLOAT16 else 4 // _depth(job)
-        source.row_bytes = norms.HEADER_BYTES + size * padded
     rows = 1 + (0 if job.rounds_own else source.images * source.pixels)  # the first is padding
     slots = pieces(source.pixels, norms.MOMENT_PIXELS) if source.groups else 0
     affine = rows * source.row_bytes
     moments = affine + 8 * source.images * source.channels
     size = moments + 8 * source.images * slots * (1 + source.channels)
-    scratch = upsampling.SCRATCH_BYTES if upsamples else products.scratch_bytes(job)
-    if job.is_matrix:
-        scratch = matmuls.scratch_bytes(job)
-    elif job.is_winograd and job.format == INT8:
-        scratch = winograd.scratch_bytes(mode.int8, job)
-    elif job.is_winograd:
-        scratch = winograd.scratch_bytes(mode.bf16, job)
     reserve = integer(call, text("reserve"))
     require(call, 0 <= reserve <= MOST_RESERVED, text("The reserve is impossible."))
     size += reserve * source.images * source.pixels
@@ -280,49 +177,13 @@ def _prepare_norm(mode: Mode, call: Call, source: Source, moments: Address, slot
 
 
 @kernel
-def _workers(mode: Mode, job: Product, upsamples: bool) -> tuple[Address, Address]:
-    """Return those that round the input and that multiply it."""
-    rounding = worker(mode, norms.round_task, job.source)
-    if job.is_matrix:
-        if mode.is_int8:
-            rounding = worker(mode.for_matrices, norms.round_task, job.source)
-        return rounding, worker(mode.for_matrices, matmuls.matmul_task, job)
-    if upsamples:
-        return rounding, worker(mode, upsampling.upsampled_task, job)
-    if job.is_winograd:
-        return rounding, worker(mode, winograd.winograd_task, job)
-    return rounding, worker(mode, products.product_task, job)
-
-
-@kernel
-def layer(mode: Mode, info: Address, context: Address) -> Address:
-    """Run the operator, and return its status."""
-    call: Call = new(Call)
-    job: Product = new(Product)
-    begin(call, info, context)
-    x, sides = floats(call, plain(LayerInput.X)), tensor(call, plain(LayerInput.SIDES))
-    source = job.source
-    _read_source(call, source, x)
-    weight = tensor(call, plain(LayerInput.WEIGHT))
-    job.format, job.is_matrix = weight.dtype, weight.size != 0 and weight.rank < MOST_AXES
-    if job.is_matrix:
-        job.format = INT8 if tensor(call, plain(LayerInput.WEIGHT_STEPS)).size else BFLOAT16
-    if job.format:
-        _read_product(mode, call, job, x, sides)
-    else:
-        require(call, source.gains != 0, text("A layer needs a weight or a norm."))
-        job.images, job.height, job.width = x.shape[0], x.shape[1], x.shape[2]
-        job.y.channels, job.y.pixels = source.channels, source.pixels
+def run(
+    mode: Mode, call: Call, job: Product, x: Tensor, plan: tuple[int, Address, Address]
+) -> Address:
+    """Return the status of a layer that has been read. `plan` has its scratch and two workers."""
+    source, (scratch, rounding, multiplying) = job.source, plan
     if call.status == 0:
-        _prepare(mode, call, job, x, sides.size != 0)
-
-    if job.format == INT8:
-        rounding, multiplying = _workers(mode.int8, job, sides.size != 0)
-    elif job.format == BFLOAT16:
-        rounding, multiplying = _workers(mode.bf16, job, sides.size != 0)
-    else:
-        rounding = worker(mode, norms.round_task, source)
-        multiplying = worker(mode, products.product_task, job)
+        _prepare(mode, call, job, x, scratch)
     if not job.rounds_own:
         tasks = pieces(source.images * source.pixels, source.task_pixels)
         in_parallel(call, rounding, source, tasks)
@@ -330,3 +191,13 @@ def layer(mode: Mode, info: Address, context: Address) -> Address:
         groups = pieces(pieces(job.y.channels, PANEL), job.task_panels)
         in_parallel(call, multiplying, job, job.blocks * groups)
     return call.status
+
+
+@kernel
+def run_norm(mode: Mode, call: Call, job: Product, x: Tensor) -> Address:
+    """Return the status of a layer that has no weight."""
+    source = job.source
+    require(call, source.gains != 0, text("A layer needs a weight or a norm."))
+    job.images, job.height, job.width = x.shape[0], x.shape[1], x.shape[2]
+    job.y.channels, job.y.pixels = source.channels, source.pixels
+    return run(mode, call, job, x, (plain(0), worker(mode, norms.round_task, source), plain(0)))

@@ -18,7 +18,13 @@ from llvmlite import binding as llvm
 from ortdiffusion.errors import WriteError
 from ortdiffusion.files import CACHE_VARIABLE, cache_root, written_whole
 from ortdiffusion.runtime.kernels import HOOK
-from ortdiffusion.runtime.kernels.modes import FLOAT, INSTRUCTION_SETS, UINT8, InstructionSet
+from ortdiffusion.runtime.kernels.modes import (
+    FLOAT,
+    INSTRUCTION_SETS,
+    UINT8,
+    InstructionSet,
+    Library,
+)
 from ortdiffusion.runtime.kernels.signatures import (
     ANSWERS,
     API,
@@ -45,26 +51,26 @@ def runnable() -> list[InstructionSet]:
     return [row for row in INSTRUCTION_SETS.values() if all(map(features.get, row.features))]
 
 
-def register(options: Any, instructions: InstructionSet) -> None:
+def register(options: Any, instructions: InstructionSet, library: Library) -> None:
     """Give a session's options the operators."""
-    domain = load(instructions)
+    domain = load(instructions, library)
     _through_hook(options, lambda native, base: _call("AddCustomOpDomain", native, domain))
 
 
-def load(instructions: InstructionSet) -> int:
+def load(instructions: InstructionSet, library: Library) -> int:
     """Return the address of the operators' domain. The first call on a machine compiles them."""
     with _lock:
-        return _domain(instructions)
+        return _domain(instructions, library)
 
 
 @functools.cache
-def _domain(instructions: InstructionSet) -> int:
+def _domain(instructions: InstructionSet, library: Library) -> int:
     for name, address in _api().items():
         llvm.add_symbol(API_SYMBOL.format(name), address)
     llvm.check_jit_execution()  # which a system's policy may forbid
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    code = _object_file(instructions)
+    code = _object_file(instructions, library)
     empty = llvm.parse_assembly("", llvm.create_context())
     engine = llvm.create_mcjit_compiler(empty, _machine(instructions))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -84,22 +90,22 @@ def _machine(instructions: InstructionSet) -> llvm.TargetMachine:
     return target.create_target_machine(instructions.cpu, features, opt=3, jit=True)
 
 
-def _object_file(instructions: InstructionSet) -> bytes:
+def _object_file(instructions: InstructionSet, library: Library) -> bytes:
     """Return the compiled code. Numba's own cache would miss a change in a kernel's other files."""
     key = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
     # A frozen app has its sources in its executable.
     for source in sorted(Path(__file__).parent.glob("*.py")) or [Path(sys.executable)]:
         key.update(source.read_bytes())
-    name = f"kernels/{instructions.name}-{key.hexdigest()[:32]}"
+    name = f"kernels/{instructions.name}-{library}-{key.hexdigest()[:32]}"
     with suppress(OSError, RuntimeError):  # the latter if there is no home folder
         content = (cache_root() / name).read_bytes()
         checksum, code = content[: key.digest_size], content[key.digest_size :]
         if hashlib.sha256(code).digest() == checksum:
             return code
-    log.info("Compiling the kernels for this CPU, which is done once.")
+    log.info("Compiling the kernels of %s for this CPU, which is done once.", library)
     from ortdiffusion.runtime.kernels.compiling import compile_operators
 
-    code = compile_operators(instructions, _machine(instructions))
+    code = compile_operators(instructions, library, _machine(instructions))
     try:
         (path := cache_root() / name).parent.mkdir(parents=True, exist_ok=True)
         with written_whole(path) as file:

@@ -1,11 +1,11 @@
-"""The products of a transformer's tokens with a matrix that no cache holds.
+"""The `Layer` operator of transformers: tokens times a matrix that no cache holds.
 
 A task takes a block of one image's tokens, and 256 outputs. It packs a *chunk* of the matrix's
 inputs at a time, which stays in the second cache while each tile of tokens, in the first, meets it.
 """
 
-from ortdiffusion.runtime.kernels import matrices
-from ortdiffusion.runtime.kernels.calls import plain
+from ortdiffusion.runtime.kernels import layer, matrices, norms
+from ortdiffusion.runtime.kernels.calls import Call, begin, plain, require, tensor, worker
 from ortdiffusion.runtime.kernels.language import (
     Address,
     kernel,
@@ -15,10 +15,13 @@ from ortdiffusion.runtime.kernels.language import (
     read_int,
     record,
     round_up,
+    text,
     write_int,
 )
 from ortdiffusion.runtime.kernels.matrices import CHUNK_STEPS, STRIP_BYTES
 from ortdiffusion.runtime.kernels.modes import (
+    BFLOAT16,
+    INT8,
     LANES,
     MIDDLE,
     PANEL,
@@ -30,6 +33,7 @@ from ortdiffusion.runtime.kernels.modes import (
 )
 from ortdiffusion.runtime.kernels.norms import STEP_AT, operand_at
 from ortdiffusion.runtime.kernels.products import SPARE_ROWS, Product, Weights, finish
+from ortdiffusion.runtime.kernels.signatures import LayerInput
 from ortdiffusion.runtime.kernels.tiles import (
     as_int16,
     load,
@@ -68,7 +72,7 @@ class Task:
 
 
 @kernel
-def divide(job: Product) -> None:
+def _divide(job: Product) -> None:
     """Choose the tasks. No token's result depends on them."""
     tokens, groups = job.y.pixels, job.images * pieces(job.y.channels, _OUTPUTS)
     wanted = min(pieces(_TASKS_A_THREAD * job.threads, groups), tokens // _LEAST_TOKENS)
@@ -76,11 +80,6 @@ def divide(job: Product) -> None:
     job.block_pixels = pieces(even, _TILE_HEIGHTS) * _TILE_HEIGHTS
     job.blocks, job.task_panels = job.images * pieces(tokens, job.block_pixels), _OUTPUTS // PANEL
     job.gate_offset = 4 * _OUTPUTS * job.block_pixels
-
-
-@kernel
-def scratch_bytes(job: Product) -> int:
-    return _FIXED_BYTES + 2 * job.gate_offset + 8 * (job.block_pixels + SPARE_ROWS)
 
 
 @kernel
@@ -176,7 +175,7 @@ def _multiply(mode: Mode, job: Product, task: Task, weights: Weights, is_gate: b
 
 
 @kernel
-def matmul_task(mode: Mode, job: Product, number: int, scratch: Address) -> None:
+def _task(mode: Mode, job: Product, number: int, scratch: Address) -> None:
     task: Task = new(Task)
     source = job.source
     # Consecutive tasks share their tokens, which then stay in the last cache.
@@ -196,3 +195,31 @@ def matmul_task(mode: Mode, job: Product, number: int, scratch: Address) -> None
         write_int(task.table + 8 * row, source.rows + own * source.row_bytes)
     for is_gate in range(job.gate.address != 0, -1, -1):
         _multiply(mode, job, task, job.gate if is_gate else job.weights, is_gate != 0)
+
+
+@kernel
+def _plan(mode: Mode, job: Product) -> tuple[int, Address, Address]:
+    layer.size_rows(mode, job.source)
+    scratch = _FIXED_BYTES + 2 * job.gate_offset + 8 * (job.block_pixels + SPARE_ROWS)
+    return scratch, worker(mode, norms.round_task, job.source), worker(mode, _task, job)
+
+
+@kernel
+def matmul(mode: Mode, info: Address, context: Address) -> Address:
+    """Run the operator, and return its status."""
+    call: Call = new(Call)
+    job: Product = new(Product)
+    begin(call, info, context)
+    x = layer.read_source(call, job.source)
+    if not tensor(call, plain(LayerInput.WEIGHT)).size:
+        return layer.run_norm(mode.fp32, call, job, x)
+    require(call, x.rank < 4, text("A matrix takes tokens, and not a map."))
+    is_int8 = tensor(call, plain(LayerInput.WEIGHT_STEPS)).size != 0
+    job.format, job.y.pixels = INT8 if is_int8 else BFLOAT16, job.source.pixels
+    layer.read_outputs(call, job)
+    matrices.read(call, job, job.weights, plain(LayerInput.WEIGHT), text("first"))
+    matrices.read(call, job, job.gate, plain(LayerInput.GATE_WEIGHT), text("gate_first"))
+    layer.read_ending(call, job, x)
+    _divide(job)
+    plan = _plan(mode.int8, job) if is_int8 else _plan(mode.bf16, job)
+    return layer.run(mode.fp32, call, job, x, plan)

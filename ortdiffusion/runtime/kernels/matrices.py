@@ -5,8 +5,8 @@ them. There are three layouts:
 
 - int8 is [pieces of the outputs, inputs, outputs of a piece].
 - bf16 is [inputs, outputs].
-- MatMulNBits' uint8 is [outputs, blocks, bytes of a block]. It is rounded again: to int8 if each output
-  has a step, and otherwise to bf16.
+- MatMulNBits' uint8 is [outputs, blocks, bytes of a block]. It is rounded again: to int8 if each
+  output has a step, and otherwise to bf16.
 
 In int8 the inputs are rotated. Blocks of eight bits aren't stored so, and are rotated here.
 """

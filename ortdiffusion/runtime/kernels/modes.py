@@ -1,6 +1,7 @@
 """The instruction sets and number formats that a kernel is compiled for."""
 
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
 LANES = 16  # of a vector, whatever the CPU's registers hold
 VECTOR_BYTES = 4 * LANES
@@ -21,6 +22,17 @@ MIDDLE = 128  # the unsigned level of zero
 # 16 products, and its sum fits because neither factor's 16 levels are longer than these.
 RUN_STEPS, LONGEST_WEIGHTS, LONGEST_ACTIVATIONS = 8, 160, 204
 ROUNDING_LENGTH = 2  # the most that rounding adds to that length
+
+
+class Library(StrEnum):
+    """The operators for one kind of network. Each is compiled when it is first needed."""
+
+    CONVOLUTIONS = "convolutions"
+    TRANSFORMERS = "transformers"
+
+    @property
+    def attention_formats(self) -> tuple[int, int]:
+        return (INT8, BFLOAT16) if self == Library.CONVOLUTIONS else (INT16, FLOAT)
 
 
 @dataclass(frozen=True)
@@ -77,14 +89,7 @@ class Mode:
 
     @property
     def bf16(self) -> "Mode":
-        """The mode for bf16. Attention has no weights to stay small, so it may take fp32."""
-        is_slower = self.is_attention and not self.instructions.has_bf16
-        return replace(self, format=FLOAT if is_slower else BFLOAT16)
-
-    @property
-    def int16(self) -> "Mode":
-        """The mode for attention in int16, or in bf16 where that is as fast."""
-        return replace(self, format=BFLOAT16 if self.instructions.has_bf16 else INT16)
+        return replace(self, format=BFLOAT16)
 
     @property
     def fp32(self) -> "Mode":
@@ -93,10 +98,6 @@ class Mode:
     @property
     def for_layers(self) -> "Mode":
         return replace(self, is_attention=False)
-
-    @property
-    def for_matrices(self) -> "Mode":
-        return replace(self, is_matrix=True)
 
     @property
     def sums_runs(self) -> bool:
@@ -170,3 +171,9 @@ class Mode:
     def signed_levels(self) -> int:
         """The largest int8 that may be multiplied. Without VNNI, pairs are summed in 16 bits."""
         return 63 if self.instructions.sums_pairs else 127
+
+
+def attention_mode(instructions: InstructionSet, format: int) -> Mode:
+    """Return the mode for a format. Attention has no weights, so it may take a faster one."""
+    faster = {INT16: BFLOAT16} if instructions.has_bf16 else {BFLOAT16: FLOAT}
+    return Mode(instructions, faster.get(format, format), is_attention=True)

@@ -107,7 +107,6 @@ class Product:
     rounds_own: int
     threads: int
     is_winograd: int
-    is_matrix: int
 
 
 @record

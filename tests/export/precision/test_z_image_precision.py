@@ -16,7 +16,7 @@ from ortdiffusion.export import ExportOptions, export_model
 from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
 from ortdiffusion.export.plan import build_graph, make_plan
-from ortdiffusion.export.precision import converted
+from ortdiffusion.export.precision import rotated, rounding
 from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.export.sources.source import open_folder
 from ortdiffusion.manifest import Manifest
@@ -271,5 +271,6 @@ def test_outliers_anywhere_cost_no_more_than_a_fixed_share(precision, bound, tmp
         x[0, rng.choice(inputs)] *= 1000
         weight[:, 5], weight[7] = 0, 0
         assert max(matmul_errors(precision, weight, x, tmp_path)) < bound
-    monkeypatch.setattr(converted, "channel_sizes", lambda weight: torch.ones(weight.shape[1]))
+    for module in rotated, rounding:
+        monkeypatch.setattr(module, "channel_sizes", lambda weight: torch.ones(weight.shape[1]))
     assert max(matmul_errors(precision, weight, x, tmp_path)) > 2 * bound, "without the balancing"

@@ -5,7 +5,7 @@ import torch
 
 from ortdiffusion.errors import ExportError
 from ortdiffusion.export import export_model
-from ortdiffusion.export.precision.converted import BlockMatmul
+from ortdiffusion.export.precision import blocks
 from ortdiffusion.export.reference.in_torch import INT4_NOISE, weight_noise
 from ortdiffusion.manifest import Manifest
 from tests.support.graphs import matmul_errors
@@ -29,12 +29,7 @@ def test_the_noise_is_as_large_as_real_rounding(tmp_path, method, block):
 def test_a_quantiser_that_loses_one_bit_is_refused(z_image, monkeypatch):
     sound = Manifest.read(export_model(z_image, "sound", **OPTIONS)).validation
     assert sound.graph_errors["transformer"] > 0.05
-    rounding = BlockMatmul._round
-
-    def coarser(matmul, rows):
-        levels, scales = rounding(matmul, rows)
-        return levels & 0xEE, scales
-
-    monkeypatch.setattr(BlockMatmul, "_round", coarser)
+    packing = blocks.to_blocks
+    monkeypatch.setattr(blocks, "to_blocks", lambda levels, bits: packing(levels, bits) & 0xEE)
     with pytest.raises(ExportError, match=r"by [2-4]\.\de-01, and the bound for int4 is [12]\."):
         export_model(z_image, "coarse", **OPTIONS)

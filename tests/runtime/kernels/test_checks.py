@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, Library
 from ortdiffusion.runtime.kernels.signatures import LAYER_ATTRIBUTES, AttentionInput, LayerInput
 from tests.support import kernels as k
 from tests.support import matrices as m
@@ -44,8 +44,9 @@ def damaged(rng, x):
 
 def damaged_operator(rng, instructions):
     operator = rng.choice(["Layer"] * 7 + ["Attention"] * 2 + ["RotaryNorm"])
+    library = list(Library)[rng.integers(len(Library))]
     if operator == "Layer":
-        if rng.random() < 0.5:
+        if library == Library.CONVOLUTIONS:
             inputs, attributes, _ = k.random_layer(rng, rng.choice([INT8, BFLOAT16, FLOAT]))
         else:
             inputs, attributes, _ = m.random_linear(rng, rng.choice(list(m.LAYOUTS)))
@@ -58,7 +59,7 @@ def damaged_operator(rng, instructions):
         del names[1], names[4 if operator == "RotaryNorm" else len(names) :]
         inputs = {"x": q, "keys": key, "values": v} | more
         inputs = {name: inputs[name] for name in names if inputs[name] is not None}
-        attributes |= {"num_heads": heads, "format": int(rng.choice([INT8, BFLOAT16, FLOAT]))}
+        attributes |= {"num_heads": heads, "format": int(rng.choice(library.attention_formats))}
     attributes["threads"] = 2
     for _ in range(rng.integers(4)):
         name, setting = rng.choice(list(inputs)), rng.choice(list(attributes))
@@ -74,7 +75,7 @@ def damaged_operator(rng, instructions):
             case _:
                 inputs[name] = damaged(rng, inputs[name])
     given = [inputs.get(name) for name in names]
-    return k.Operator(str(operator), given, attributes, instructions, 2)
+    return k.Operator(str(operator), given, attributes, instructions, 2, library)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

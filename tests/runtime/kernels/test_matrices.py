@@ -20,10 +20,10 @@ def test_linear_layers_match_numpy(instructions, layout):
         inputs, attributes, expected = m.random_linear(
             np.random.default_rng(seed), layout, instructions
         )
-        y = k.layer(inputs, attributes, instructions, threads=5).run_guarded()["y"]
+        y = m.layer(inputs, attributes, instructions, threads=5).run_guarded()["y"]
         assert y.shape == expected.shape, seed
         assert relative_error(y, expected) < 1.5e-3, seed
-        assert np.array_equal(y, k.layer(inputs, attributes, instructions, 1).run()["y"]), seed
+        assert np.array_equal(y, m.layer(inputs, attributes, instructions, 1).run()["y"]), seed
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -33,7 +33,7 @@ def test_the_largest_sums_of_a_run_do_not_overflow(instructions, sign):
     x = sign * m.rotated(levels[:1]).astype(np.float32)
     inputs = {"x": x, "balance": np.ones(4096, np.float32), "weight": to_pieces(levels)}
     inputs["weight_steps"] = np.ones(16, np.float32)
-    y = k.layer(inputs, {"channels": 16}, instructions).run()["y"]
+    y = m.layer(inputs, {"channels": 16}, instructions).run()["y"]
     np.testing.assert_allclose(y, m.rotated(x) @ levels.T, rtol=0.015)
 
 
@@ -44,7 +44,7 @@ def test_a_value_that_is_not_finite_spoils_just_its_token(instructions, layout, 
     inputs = m.random_matrix(rng, 21, 137, layout)[0] | {"x": noise(rng, 2, 9, 137)}
     inputs |= {"balance": np.ones(137, np.float32)} if bits or is_int8 else {}
     inputs["x"][1, 8, 136] = value
-    y = k.layer(inputs, {"channels": 21, "bits": bits}, instructions).run_guarded()["y"]
+    y = m.layer(inputs, {"channels": 21, "bits": bits}, instructions).run_guarded()["y"]
     assert not np.isfinite(y[1, 8]).any() and np.isfinite(y).sum() == y.size - 21
 
 
@@ -52,7 +52,7 @@ def test_a_norm_alone_is_modulated_and_added(instructions):
     rng = np.random.default_rng(0)
     (x, stream), gain, gate = noise(rng, 2, 2, 50, 200), noise(rng, 200), noise(rng, 2, 1, 200)
     inputs = {"x": x, "gain": gain, "factor": gate, "term": stream}
-    y = k.layer(inputs, {"rms": 1, "epsilon": 0.1}, instructions).run_guarded()["y"]
+    y = m.layer(inputs, {"rms": 1, "epsilon": 0.1}, instructions).run_guarded()["y"]
     normal = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + 0.1)
     assert relative_error(y, stream + normal * gain * gate) < 1e-6
 

@@ -209,7 +209,8 @@ def test_cached_code_needs_no_numba_and_fp32_no_compiler_at_all(folder):
 def test_a_damaged_cache_is_never_run(folder, fastest):
     """Numba is set not to compile, so that what is left is the plain graph."""
     shutil.copytree(cache_root() / "kernels", "cache/kernels")
-    code = f"p = Pipeline({str(folder)!r}, provider='cpu'); print(p._pool.runs_kernels())"
+    code = f"p = Pipeline({str(folder)!r}, provider='cpu'); print("
+    code += "p._pool.runs_kernels(p._model.manifest.parts['unet']))"
     variables = {CACHE_VARIABLE: "cache", "NUMBA_DISABLE_JIT": 1}
     assert in_new_process(code, **variables)[0] == "True"
     for path in Path("cache/kernels").glob(f"{fastest.name}-*"):
