@@ -70,6 +70,9 @@ bench: .venv/bench-installed .venv-openvino/installed $(BENCH_MODEL) $(BENCH_TAE
 	$(DEV)/python -m benchmarks.controlnet $(BENCH_MODEL) $(BENCH_CONTROLNET) $(BENCH_WORK)
 	rm -rf $(BENCH_WORK)
 
+models/%-shallow: models/%-random
+	$(DEV)/python -m benchmarks.shallow $< $@
+
 models/%-random: | .venv/installed
 	@test -d "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" || { echo "Set BENCH_MODEL, BENCH_TAESD and BENCH_CONTROLNET to diffusers folders, or ORTDIFFUSION_TEST_DATA as docs/development.md says."; exit 2; }
 	rm -rf $@.partial

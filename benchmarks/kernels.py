@@ -57,9 +57,7 @@ def transformer_rates(instructions: InstructionSet) -> dict[str, int]:
         }
         for count in _TOKENS:
             given["x"] = given["addend"] = noise(rng, 1, count, _WIDTH)
-            operator = matrices.layer(
-                given, {"channels": _WIDTH, "bits": bits}, instructions, threads
-            )
+            operator = matrices.layer(given, {"channels": _WIDTH}, instructions, threads)
             found[f"{layout}, {count} tokens"] = _rate(2 * count * _WIDTH**2, operator)
     tokens = noise(rng, 3, 1, _TOKENS[0], _WIDTH)
     operator = attention(*tokens, _WIDTH // 128, INT16, instructions, threads)

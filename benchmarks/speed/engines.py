@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.speed import intel, ours, plain, sdcpp, stock
+from benchmarks.speed import intel, intel_klein, ours, plain, sdcpp, stock
 from benchmarks.speed.job import Draw, Job
 
 _SD, _UNETS, _Z_IMAGE, _KLEIN = ("sd",), ("sd", "sdxl"), ("z-image",), ("flux2",)
@@ -50,18 +50,24 @@ ENGINES = {
     "ours-int8-fast": _ours("int8", 8, _SD, fast=True),
     "ours-int8": _ours("int8", 8, _ALL),
     "openvino-int8": _openvino("int8", 8),
-    "ours-int8-plain": _ours("int8", 8, _SD, kernels=False),
+    **{
+        f"openvino-dynamic-{group}": Engine(
+            partial(intel_klein.open_graph, group), (), 8, intel_klein.convert, step_families=_KLEIN
+        )
+        for group in (32, 128)  # its default, and a faster one
+    },
+    "ours-int8-plain": _ours("int8", 8, _SD + _KLEIN, kernels=False),
     "ours-int8-openvino": _ours("int8", 8, _SD, "openvino"),
     "ours-fp32-openvino": _ours("fp32", 16, _SD, "openvino"),
-    "ours-bf16": _ours("bf16", 16, _UNETS),
+    "ours-bf16": _ours("bf16", 16, _ALL),
     "openvino-bf16": _openvino("bf16", 16),
-    "diffusers-bf16": Engine(partial(stock.open_pipeline, "bfloat16"), _ALL, 16),
+    "diffusers-bf16": Engine(partial(stock.open_pipeline, "bfloat16"), _ALL, 16, stock.encode),
     "ours-int4": _ours("int4", 4, _Z_IMAGE + _KLEIN),
     "sd.cpp-f16": Engine(sdcpp.open_model, _SD, 16, is_slow=True),
     "sd.cpp-q8": Engine(sdcpp.open_model, _Z_IMAGE, 8, sdcpp.convert, is_slow=True),
     "plain-export": Engine(plain.open_graphs, _SD, 32, plain.export, is_slow=True),
     "diffusers-fp32": Engine(
-        partial(stock.open_pipeline, "float32"), _UNETS + _KLEIN, 32, is_slow=True
+        partial(stock.open_pipeline, "float32"), _ALL, 32, stock.encode, is_slow=True
     ),
     "ours-cuda": _ours("fp16", 16, _UNETS, "cuda"),
     "diffusers-fp16": Engine(_ON_GPU, _UNETS, 16, on_gpu=True),

@@ -1,10 +1,11 @@
 """diffusers."""
 
-import gc
 import time
 from typing import Any
 
 from benchmarks.speed.job import NEGATIVE, PROMPT, Draw, Drawing, Job
+
+_ENCODED_APART, _PROMPTS = ("flux2", "z-image"), "prompts.pt"
 
 
 def load(job: Job, dtype: str = "float32", **parts: Any) -> Any:
@@ -32,16 +33,25 @@ def load(job: Job, dtype: str = "float32", **parts: Any) -> Any:
     return pipeline
 
 
-def _embeddings(job: Job) -> dict[str, Any]:
-    """Encode the prompts once. That counts as loading, so only the steps compare fairly."""
+def encode(job: Job) -> None:
+    """Save a transformer's encoded prompts. Its two large networks don't fit together in fp32."""
     import torch
 
-    pipeline = load(job, transformer=None)
-    texts = zip(
-        ("prompt_embeds", "negative_prompt_embeds"), (PROMPT, NEGATIVE)[: job.rows], strict=False
+    if job.family in _ENCODED_APART and not (job.work / _PROMPTS).exists():
+        pipeline = load(job, transformer=None)
+        with torch.no_grad():
+            rows = [pipeline.encode_prompt(text, "cpu")[0] for text in (PROMPT, NEGATIVE)]
+        torch.save(rows, job.work / _PROMPTS)
+
+
+def embeddings(job: Job, dtype: str = "float32") -> dict[str, Any]:
+    """Return what `encode` saved. Only the steps then compare fairly."""
+    import torch
+
+    rows = torch.utils._pytree.tree_map(
+        lambda x: x.to(getattr(torch, dtype)), torch.load(job.work / _PROMPTS)
     )
-    with torch.no_grad():
-        return {name: pipeline.encode_prompt(text)[0] for name, text in texts}
+    return dict(zip(("prompt_embeds", "negative_prompt_embeds")[: job.rows], rows, strict=False))
 
 
 def open_pipeline(dtype: str, job: Job, on_gpu: bool = False, compiled: bool = False) -> Draw:
@@ -49,10 +59,8 @@ def open_pipeline(dtype: str, job: Job, on_gpu: bool = False, compiled: bool = F
 
     prompts: dict[str, Any] = {"prompt": PROMPT, "negative_prompt": NEGATIVE}
     left_out = {}
-    if job.family == "flux2":  # its two large networks don't fit in 24 GiB together in fp32
-        prompts, left_out = _embeddings(job), {"text_encoder": None}
-        prompts = {name: each.to(getattr(torch, dtype)) for name, each in prompts.items()}
-    gc.collect()
+    if job.family in _ENCODED_APART:
+        prompts, left_out = embeddings(job, dtype), {"text_encoder": None}
     pipeline = load(job, dtype, **left_out).to("cuda" if on_gpu else "cpu")
     if compiled:
         pipeline.unet = torch.compile(pipeline.unet, mode="reduce-overhead", fullgraph=True)

@@ -176,6 +176,11 @@ def write_full_size(configs, folder):
         write_network(folder, read_json(configs / "config.json"))
         return
     copy_configs(configs, folder)
+    if configs.name == "flux2-klein":  # whose vocabulary is Z-Image's
+        for name in ("vocab.json", "merges.txt"):
+            shutil.copyfile(
+                configs.parent / "z-image-turbo/tokenizer" / name, folder / "tokenizer" / name
+            )
     if (configs / "transformer").is_dir():
         for seed, part in enumerate(("text_encoder", "transformer")):
             config = read_json(folder / part / "config.json")

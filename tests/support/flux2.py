@@ -83,8 +83,6 @@ def write_published(model_configs, folder):
 def write_full_size(model_configs, folder):
     """The 4B model with random weights, which take 16 GB."""
     checkpoints.write_full_size(model_configs / "flux2-klein", folder)
-    shutil.rmtree(folder / "tokenizer")
-    copy_tokenizer(model_configs, folder / "tokenizer")
     return folder
 
 

@@ -10,6 +10,7 @@ from ortdiffusion.export.layers import Layers
 from ortdiffusion.export.precision.methods import LARGE_DENOISER, LARGE_ENCODER, in_blocks
 from ortdiffusion.onnxgraph.builder import Graph
 from ortdiffusion.onnxgraph.files import store_weights, write_graph
+from ortdiffusion.onnxgraph.wiring import all_nodes
 from ortdiffusion.runtime.engine.machine import usable_threads
 from tests.support.measures import relative_error
 
@@ -19,7 +20,7 @@ def load_graph(folder, part, file="model.onnx"):
 
 
 def operators(model):
-    return {node.op_type for node in model.graph.node}
+    return {node.op_type for node in all_nodes(model.graph.node)}
 
 
 def shapes(values):

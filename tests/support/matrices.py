@@ -24,8 +24,7 @@ LAYOUTS = {
     "bf16": (0, False),
     "int8": (0, True),
     "int4-blocks": (4, True),
-    "int8-blocks": (8, True),
-    "int8-blocks-as-bf16": (8, False),
+    "int8-blocks": (8, False),
 }
 
 
@@ -57,8 +56,8 @@ def random_matrix(rng, outputs, inputs, layout, prefix=""):
     bits, is_int8 = LAYOUTS[layout]
     values, given = noise(rng, outputs, inputs) / inputs**0.5, {"bias": noise(rng, outputs)}
     if bits:
-        block, middle = rng.choice([16, 32, 64, 128]), 1 << (bits - 1)
-        stored = inputs + -inputs % (ROTATED if bits == 4 else block)
+        block, middle = rng.choice([8, 16, 32, 64]) * 8 // bits, 1 << (bits - 1)
+        stored = inputs + -inputs % (ROTATED * 4 // bits)
         levels = rng.integers(2 * middle, size=(outputs, stored // block, block))
         given["scales"] = noise(rng, *levels.shape[:2]) / np.float32(middle * inputs**0.5)
         given["weight"] = to_blocks(levels.astype(np.uint8), bits)
@@ -86,7 +85,7 @@ def random_linear(rng, layout, instructions=PLAIN):
     sizes = [rng.integers(1, most if rng.random() < 0.3 else 150) for most in (1500, 2000, 700)]
     tokens, inputs, outputs = map(int, sizes)
     x = awkward(rng, *([rng.integers(1, 4), tokens] if rng.random() < 0.8 else [3]), inputs)
-    given, attributes, z = {"x": x}, {"channels": outputs, "bits": bits}, x.astype(float)
+    given, attributes, z = {"x": x}, {"channels": outputs}, x.astype(float)
     if rng.random() < 0.6:
         given["gain"], is_rms = noise(rng, inputs), int(rng.integers(2))
         attributes |= {"epsilon": 1e-2, "rms": is_rms}

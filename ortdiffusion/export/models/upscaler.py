@@ -24,6 +24,7 @@ from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, unit_pixels
 from ortdiffusion.export.options import ExportOptions
+from ortdiffusion.export.precision.methods import FLOATS, PACKED
 from ortdiffusion.export.sources.checkpoint import Checkpoint, kind_among
 from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.source import Component
@@ -130,6 +131,8 @@ class UpscalerNetwork(Network):
 
     role = "upscale"
     is_convolutional = True
+    methods = FLOATS | PACKED
+    bf16_bound = 0.01  # about 45 dB. Nothing follows that would hide its errors.
     reference = TorchReference(
         lambda module, inputs: {"upscaled": module(inputs["image"])}, {"image": unit_pixels}
     )

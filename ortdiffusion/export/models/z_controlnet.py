@@ -89,7 +89,10 @@ class ZControlBlocks(_Share, TransformerBlocks):
     role = "control"
     # QDQ's ranges would have to be measured on a transformer's steps, so only weights are rounded.
     methods = LARGE_DENOISER | {
-        "int8": replace(LARGE_DENOISER["int8"], by_target=LARGE_ENCODER["int8"].by_target)
+        "int8": replace(
+            _INT8,
+            by_target={**_INT8.by_target, "portable": LARGE_ENCODER["int8"].for_target("portable")},
+        )
     }
 
     def __init__(self, component: Component, name: str) -> None:

@@ -55,6 +55,8 @@ class Network(ABC):
     # How it is written at each precision that it can have.
     methods: Mapping[str, Method] = FLOATS
     fp16_limit: ClassVar[float] = SAFE_PEAK  # for the measured peak of a value that is held in fp16
+    # `auto` may take packed bf16 for fp32, so a graph whose error is beyond this becomes fp32.
+    bf16_bound: ClassVar[float] = 0.035
     kept_from_fp16: ClassVar[tuple[str, ...]] = ()  # how the names of such layers start
     # Whether fp32 may not fit in memory. It then defaults to int8, and its reference streams.
     is_large: ClassVar[bool] = False

@@ -17,7 +17,6 @@ from ortdiffusion.export.precision.converted import (
 )
 from ortdiffusion.export.precision.rotated import (
     in_chunks,
-    rotated,
     rotated_groups,
     row_steps,
 )
@@ -33,7 +32,10 @@ _FP32_ACTIVATIONS, _INT8_ACTIVATIONS = 1, 4
 
 
 class BlockMatmul(ReducedMatmul):
-    """Weights in blocks. If activations are rounded too, the kernels round the weights to int8."""
+    """Weights in blocks. The kernels multiply four bits as int8, and eight as bf16.
+
+    An encoder in eight bits would have over half as much error again in the kernels' int8.
+    """
 
     def __init__(
         self,
@@ -58,8 +60,7 @@ class BlockMatmul(ReducedMatmul):
             balance=self.piece(name, self._balance, (inputs,), FLOAT),
             weight=self.piece(name, "", (outputs, blocks, self.block * self.bits // 8), UINT8),
             scales=self.piece(name, ".scales", (outputs, blocks), FLOAT),
-            steps=self.piece(name, ".steps", (outputs,), FLOAT) if self._rounds_activations else "",
-            bits=self.bits,
+            steps=self.piece(name, ".steps", (outputs,), FLOAT) if self._is_rotated else "",
         )
 
     def reduced_multiply(self, x: str, name: str, inputs: int, outputs: int) -> str:
@@ -94,11 +95,10 @@ class BlockMatmul(ReducedMatmul):
         )
         unsigned = levels.numpy().view(np.uint8) + np.uint8(1 << (self.bits - 1))
         pieces = {"": to_blocks(unsigned, self.bits), ".scales": scales.numpy()}
-        if self._rounds_activations:
+        if self._is_rotated:
             chunks = in_chunks(levels)
             pairs = zip(chunks, scales[..., None].split(len(chunks[0])), strict=True)
-            exact = ((rows * own).flatten(1) for rows, own in pairs)
-            steps = [row_steps(rows if self._is_rotated else rotated(rows)) for rows in exact]
+            steps = [row_steps((rows * own).flatten(1)) for rows, own in pairs]
             pieces[".steps"] = torch.cat(steps).numpy()
         return pieces | {self._balance: balance.numpy()}
 

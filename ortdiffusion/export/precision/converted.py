@@ -34,7 +34,6 @@ class Matrix(NamedTuple):
     balance: str = ""
     steps: str = ""
     scales: str = ""
-    bits: int | None = None
 
 
 class ReducedMatmul(Matmul, ABC):

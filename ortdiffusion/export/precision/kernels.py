@@ -134,7 +134,6 @@ class KernelLinears(ReducedMatmul):
                 domain=KERNELS_DOMAIN,
                 first=first,
                 channels=stop - first,
-                bits=matrix.bits,
             )
 
     def attention(

@@ -58,8 +58,6 @@ EXPECTED_PSNR = {"fp32": 50.0, "fp16": 25.0, "bf16": 20.0, "int8": 20.0, "int4":
 _FLAT_DEVIATION = 0.5  # of 255 levels
 # For the median call of each held-out run. They are few, so this leaves a margin to 4% for others.
 HELD_OUT_BOUND = 0.035
-# `auto` may take the CPU's bf16 for fp32, so it is held closer. A part beyond this becomes fp32.
-PACKED_BF16_BOUND = 0.035
 _KEEP_HINT = f"Nothing was published; {option('keep_failed', True)} keeps the files to inspect."
 _REMEDIES = {
     "fp32": f"{option('provider', 'cpu')} or {option('slim', False)}",
@@ -270,7 +268,7 @@ def _are_within_bounds(
         precision = plan.parts[part].precision
         case = next(case for case in reference.cases if case.part == part)
         is_packed_bf16 = precision == "bf16" and plan.parts[part].has_packed_bf16
-        bound = PACKED_BF16_BOUND if is_packed_bf16 else ERROR_BOUNDS[precision]
+        bound = plan.parts[part].network.bf16_bound if is_packed_bf16 else ERROR_BOUNDS[precision]
         if case.noisy:
             bound = min(bound, INT4_MARGIN * max(_output_errors(plan, case, case.noisy)))
         log.info("%s in %s: relative error %.1e (bound %.1e)", part, precision, error, bound)

@@ -251,7 +251,7 @@ class _Fusion:
     def _with_operand(
         self, value: str, operand: str, output: str, *indices: LayerInput
     ) -> _Layer | None:
-        """Return the layer that makes a value, with the operand as the first input that it takes."""
+        """Return the layer that makes a value, with the operand in the first place it allows."""
         if layer := self._open_layer(value):
             for index in filter(layer.takes, indices):
                 return layer.continued(output, {index: operand})

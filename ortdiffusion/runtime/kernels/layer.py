@@ -128,7 +128,7 @@ def read_ending(call: Call, job: Product, x: Tensor) -> bool:
 
 @kernel
 def size_rows(mode: Mode, source: Source) -> None:
-    padded = round_up(source.channels, ROTATED if mode.is_matrix else PANEL)
+    padded = round_up(source.channels, ROTATED if mode.is_matrix and mode.is_int8 else PANEL)
     source.row_bytes = norms.HEADER_BYTES + mode.activation_bytes * padded
 
 

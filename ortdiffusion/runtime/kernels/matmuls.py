@@ -18,7 +18,7 @@ from ortdiffusion.runtime.kernels.language import (
     text,
     write_int,
 )
-from ortdiffusion.runtime.kernels.matrices import CHUNK_STEPS, STRIP_BYTES
+from ortdiffusion.runtime.kernels.matrices import CHUNK_STEPS, SQUARE_STEPS, STRIP_BYTES
 from ortdiffusion.runtime.kernels.modes import (
     BFLOAT16,
     INT8,
@@ -26,7 +26,6 @@ from ortdiffusion.runtime.kernels.modes import (
     MIDDLE,
     PANEL,
     PANEL_BYTES,
-    ROTATED,
     RUN_STEPS,
     VECTOR_BYTES,
     Mode,
@@ -165,7 +164,7 @@ def _add_chunk(mode: Mode, job: Product, task: Task, steps: range, is_gate: bool
 @kernel
 def _multiply(mode: Mode, job: Product, task: Task, weights: Weights, is_gate: bool) -> None:
     chunks, outputs = pieces(job.steps, CHUNK_STEPS), range(task.output, task.output + task.outputs)
-    size = round_up(pieces(job.steps, chunks), ROTATED // mode.depth)
+    size = round_up(pieces(job.steps, chunks), SQUARE_STEPS)
     for chunk in range(pieces(job.steps, size)):
         steps = range(chunk * size, min((chunk + 1) * size, job.steps))
         matrices.pack(mode, job, weights, outputs, steps, task.packed, task.packing)

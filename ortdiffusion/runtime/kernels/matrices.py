@@ -5,10 +5,8 @@ them. There are three layouts:
 
 - int8 is [pieces of the outputs, inputs, outputs of a piece].
 - bf16 is [inputs, outputs].
-- MatMulNBits' uint8 is [outputs, blocks, bytes of a block]. It is rounded again: to int8 if each
-  output has a step, and otherwise to bf16.
-
-In int8 the inputs are rotated. Blocks of eight bits aren't stored so, and are rotated here.
+- MatMulNBits' uint8 is [outputs, blocks, bytes of a block]. Levels of four bits are scaled to int8,
+  by each output's step, and those of eight bits to bf16. Either way, a word holds two steps.
 """
 
 from ortdiffusion.runtime.kernels.calls import Call, floats, integer, require, tensor, vector
@@ -17,18 +15,14 @@ from ortdiffusion.runtime.kernels.modes import (
     BFLOAT16,
     INT8,
     LANES,
-    ROTATED,
     UINT8,
     VECTOR_BYTES,
     Mode,
 )
 from ortdiffusion.runtime.kernels.products import Product, Weights
 from ortdiffusion.runtime.kernels.tiles import (
-    Tile,
-    butterflies,
     load,
     load_tile,
-    stacked,
     store,
     store_tile,
     transposed,
@@ -38,9 +32,8 @@ from ortdiffusion.runtime.kernels.vectors import block_levels, load_as_words, to
 
 CHUNK_STEPS = 192  # at most. With 256 outputs, they fill under half of a second cache.
 STRIP_BYTES = (CHUNK_STEPS + 1) * VECTOR_BYTES  # so that strips fall in different sets of a cache
-_WORDS_BYTES, _FLOATS_BYTES = 2 * LANES * VECTOR_BYTES, ROTATED * VECTOR_BYTES  # of one rotation
-_LEAST_BLOCK = 16
-SCRATCH_BYTES = _WORDS_BYTES + _FLOATS_BYTES + 4 * CHUNK_STEPS // _LEAST_BLOCK * VECTOR_BYTES
+_SQUARE_BYTES, SQUARE_STEPS = LANES * VECTOR_BYTES, 2 * LANES  # of a strip's words in blocks
+SCRATCH_BYTES = _SQUARE_BYTES * (1 + CHUNK_STEPS // SQUARE_STEPS)  # a square, and the scales
 _MOST_INT8_CHANNELS = 1 << 16  # whose products can be summed in int32
 _ROWS_AHEAD = 32
 
@@ -55,17 +48,10 @@ def _tail(call: Call, index: int, first: int, count: int) -> Address:
 
 
 @kernel
-def _blocks(job: Product, bits: int, block: int) -> int:
-    channels = job.source.channels
-    count: int = pieces(round_up(channels, ROTATED) if bits == 4 else channels, block)
-    return count
-
-
-@kernel
 def read(call: Call, job: Product, weights: Weights, index: int, attribute: Address) -> None:
     """Read a matrix and the inputs that follow it. The attribute has its first output."""
     weight, channels, is_int8 = tensor(call, index), job.source.channels, job.format == INT8
-    job.steps = round_up(channels, ROTATED) // (4 if is_int8 else 2)
+    job.steps = round_up(pieces(channels, 4 if is_int8 else 2), SQUARE_STEPS)
     if not weight.size:
         return
     first, count, width = integer(call, attribute), job.y.channels, weight.channels
@@ -73,11 +59,7 @@ def read(call: Call, job: Product, weights: Weights, index: int, attribute: Addr
     outer, middle, scales = weight.shape[0], weight.shape[1], 0
     if weight.dtype == UINT8:
         outputs, scales = outer, outer * middle
-        bits = weights.bits = integer(call, text("bits"))
-        block = width * (2 if bits == 4 else 1)
-        fits = weight.rank == 3 and bits in (4, 8) and block >= _LEAST_BLOCK
-        fits = fits and ROTATED % block == 0 and middle == _blocks(job, bits, block)
-        fits = fits and (is_int8 or bits == 8)
+        fits = weight.rank == 3 and width in (8, 16, 32, 64) and middle * width == 2 * job.steps
     elif is_int8:
         outputs = outer * width
         fits = weight.dtype == INT8 and weight.rank == 3 and middle == 4 * job.steps
@@ -125,44 +107,6 @@ def _transpose(first: Address, stride: int, rows: int, count: int, to: Address) 
 
 
 @kernel
-def _from_four_bits(
-    mode: Mode, block: int, words: Address, scales: Address, factor: Tile, to: Address
-) -> None:
-    """Make the words of one rotation's weights."""
-    for number in range(ROTATED // block):
-        scale = load(scales + number * VECTOR_BYTES, LANES) * factor
-        for word in range(number * block // 8, (number + 1) * block // 8):
-            levels = block_levels(load(words + word * VECTOR_BYTES, LANES), 4)
-            store_tile(to + 2 * word * VECTOR_BYTES, VECTOR_BYTES, to_words(mode, levels * scale))
-
-
-@kernel
-def _from_eight_bits(
-    mode: Mode, block: int, words: Address, scales: Address, factor: Tile, to: Address
-) -> None:
-    """Make the words of one rotation's weights, by way of floats that follow `words`."""
-    four, floats = zeros(4, 1), words + _WORDS_BYTES
-    for number in range(ROTATED // block):
-        scale = load(scales + number * VECTOR_BYTES, LANES) * factor
-        for channel in range(number * block, (number + 1) * block, 8):
-            own = words + channel // 4 * VECTOR_BYTES
-            first, second = load(own, LANES), load(own + VECTOR_BYTES, LANES)
-            tile = stacked(block_levels(first, 8), block_levels(second, 8)) * scale
-            tile = butterflies(tile) if mode.is_int8 else tile
-            store_tile(floats + channel * VECTOR_BYTES, VECTOR_BYTES, tile)
-    for apart in (8, 32):
-        for group in range(ROTATED // 4 if mode.is_int8 else 0):
-            at, stride = (
-                floats + (group + 3 * (group & -apart)) * VECTOR_BYTES,
-                apart * VECTOR_BYTES,
-            )
-            store_tile(at, stride, butterflies(load_tile(four, at, stride)))
-    for channel in range(0, ROTATED, 4):
-        tile = load_tile(four, floats + channel * VECTOR_BYTES, VECTOR_BYTES)
-        store_tile(to + channel // mode.depth * VECTOR_BYTES, VECTOR_BYTES, to_words(mode, tile))
-
-
-@kernel
 def _pack_blocks(
     mode: Mode,
     job: Product,
@@ -173,33 +117,29 @@ def _pack_blocks(
     scratch: Address,
 ) -> None:
     """Pack a matrix that has a row of blocks for each output."""
-    bits, scales = weights.bits, scratch + _WORDS_BYTES + _FLOATS_BYTES
-    start, stop, block = (
-        steps.start * mode.depth,
-        steps.stop * mode.depth,
-        8 * weights.width // bits,
-    )
-    blocks = _blocks(job, bits, block)
-    row_words = blocks * weights.width // 4
+    row_bytes, block_steps = 2 * job.steps, weights.width // 2
+    blocks, scales = job.steps // block_steps, scratch + _SQUARE_BYTES
+    own_blocks, first_block = len(steps) // block_steps, steps.start // block_steps
     for strip, output in enumerate(range(outputs.start, outputs.stop, LANES)):
         row, rows = weights.first + output, outputs.stop - output
-        for own, first in enumerate(range(start // block, stop // block, LANES)):
-            at = weights.scales + 4 * (row * blocks + first)
-            _transpose(at, 4 * blocks, rows, blocks - first, scales + own * LANES * VECTOR_BYTES)
-        factor = zeros(1, 1) + 1
-        if mode.is_int8:
-            factor = (1 if bits == 4 else ROTATED**-0.5) / load(weights.steps + 4 * output, rows)
-        for channel in range(start, stop, ROTATED):
-            for square in range(bits // 4):
-                word = channel * bits // 32 + square * LANES
-                at, own = weights.address + 4 * (row * row_words + word), square * LANES
-                _transpose(at, 4 * row_words, rows, row_words - word, scratch + own * VECTOR_BYTES)
-            own_scales = scales + (channel - start) // block * VECTOR_BYTES
-            words = to + strip * STRIP_BYTES + (channel - start) // mode.depth * VECTOR_BYTES
-            if bits == 4:
-                _from_four_bits(mode.int8, block, scratch, own_scales, factor, words)
-            else:
-                _from_eight_bits(mode, block, scratch, own_scales, factor, words)
+        for block in range(0, own_blocks, LANES):
+            at = weights.scales + 4 * (row * blocks + first_block + block)
+            _transpose(at, 4 * blocks, rows, own_blocks - block, scales + block * VECTOR_BYTES)
+        per_step = 1 / load(weights.steps + 4 * output, rows) if mode.is_int8 else zeros(1, 1) + 1
+        scale, factor, left = scales, per_step, 0
+        for step in range(steps.start, steps.stop, SQUARE_STEPS):
+            at = weights.address + row * row_bytes + 2 * step
+            _transpose(at, row_bytes, rows, plain(LANES), scratch)
+            own = to + strip * STRIP_BYTES + (step - steps.start) * VECTOR_BYTES
+            for word in range(LANES):
+                if left == 0:
+                    factor, left = load(scale, LANES) * per_step, block_steps
+                    scale += VECTOR_BYTES
+                levels = block_levels(mode, load(scratch + word * VECTOR_BYTES, LANES))
+                store_tile(
+                    own + 2 * word * VECTOR_BYTES, VECTOR_BYTES, to_words(mode, levels * factor)
+                )
+                left -= 2
 
 
 @kernel

@@ -263,7 +263,7 @@ def _rotate_and_round(
 def _round(mode: Mode, source: Source, x: Address, row: Address, scratch: Address) -> None:
     channels, balance = source.channels, source.balance
     if not mode.is_int8:
-        for channel in range(0, (source.row_bytes - HEADER_BYTES) // mode.activation_bytes, PANEL):
+        for channel in range(0, channels, PANEL):
             y = _load_ahead(x + 4 * channel, channels - channel)
             if balance:
                 y *= load_panel(balance + 4 * channel, channels - channel)

@@ -66,7 +66,6 @@ class Weights:
     first: int  # the first of its outputs that this layer makes
     width: int  # its last axis
     scales: Address  # of its blocks, if it has those
-    bits: int  # of their levels
 
 
 @record

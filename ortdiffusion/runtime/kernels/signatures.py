@@ -109,7 +109,6 @@ LAYER_ATTRIBUTES = {
     "silu": 0,
     "first": 0,  # of a matrix's outputs
     "gate_first": 0,
-    "bits": 0,  # of a matrix in blocks
     "activation": 0,
     "keeps_moments": 0,
     "reserve": 0,  # further bytes of workspace for each pixel, which are never touched

@@ -320,21 +320,9 @@ def neighbours(vector: TileType) -> Typed:
     return vector, lambda b, tile: join(b, [_exchanged(b, *split(b, tile), 1)])
 
 
-def _butterflies(b: Any, xs: list[Value]) -> Value:
-    for apart in (1 << n for n in range(len(xs).bit_length() - 1)):
-        xs = [(b.fsub if n & apart else b.fadd)(xs[n ^ apart], x) for n, x in enumerate(xs)]
-    return join(b, xs)
-
-
-@builtin
-def butterflies(tile: TileType) -> Typed:
-    """Multiply a tile's vectors by Sylvester's Hadamard matrix, of ones and minus ones."""
-    return tile, lambda b, values: _butterflies(b, split(b, values))
-
-
 @builtin
 def hadamard(tile: TileType) -> Typed:
-    """Multiply all of a tile's numbers, in order, by that matrix."""
+    """Multiply all of a tile's numbers, in order, by Sylvester's matrix of ones and minus ones."""
 
     def write(b: Any, values: Value) -> Value:
         xs = split(b, values)
@@ -343,7 +331,9 @@ def hadamard(tile: TileType) -> Typed:
             signed = (b.fmul(x, signs, flags=["contract"]) for x in xs)
             others = (_exchanged(b, x, apart) for x in xs)
             xs = [b.fadd(*pair, flags=["contract"]) for pair in zip(signed, others, strict=True)]
-        return _butterflies(b, xs)
+        for apart in (1 << n for n in range(len(xs).bit_length() - 1)):
+            xs = [(b.fsub if n & apart else b.fadd)(xs[n ^ apart], x) for n, x in enumerate(xs)]
+        return join(b, xs)
 
     return tile, write
 

@@ -250,13 +250,11 @@ def load_as_words(mode: ModeType, address: Any, stride: Any, rows: Any, count: A
 
 
 @builtin
-def block_levels(words: TileType, width: Any) -> Typed:
-    """Return the levels of so many bits in a vector of MatMulNBits' words, less their middle."""
-    if not isinstance(width, types.Literal):
-        return None
-    bits = width.literal_value
+def block_levels(mode: ModeType, words: TileType) -> Typed:
+    """Return the two steps of levels in a vector of MatMulNBits' words, less their middle."""
+    bits = 16 // mode.mode.depth
 
-    def write(b: Any, tile: Value, _: Value) -> Value:
+    def write(b: Any, _: Value, tile: Value) -> Value:
         middles = sum(1 << at for at in range(bits - 1, 32, bits)) - (1 << 32)
         signed = b.xor(b.bitcast(*split(b, tile), INTS), INTS(middles))
         highest = (b.shl(signed, INTS(32 - bits - at)) for at in range(0, 32, bits))

@@ -160,7 +160,9 @@ def test_the_preset_of_schnell_exports_in_int8_and_takes_no_guidance(small, hub,
     status, _, messages = cli("export", "flux-schnell", "--provider", "cpu", "--no-slim")
     assert status == 0 and "text_encoder_2 in int8: relative error" in messages
     weights = load_graph(Path("models/flux-schnell"), "transformer").graph.initializer
-    floats = {each.name for each in weights if each.name.endswith("linear.weight")}
+    floats = {
+        w.name for w in weights if w.name.endswith("linear.weight") and w.data_type == w.FLOAT
+    }
     assert floats == {"norm_out.linear.weight"}, "the blocks' modulations are quantised"
     nodes = load_graph(Path("models/flux-schnell"), "text_encoder_2").graph.node
     levels = {a.i for node in nodes for a in node.attribute if a.name == "accuracy_level"}

@@ -11,15 +11,18 @@ import ortdiffusion
 from ortdiffusion.errors import InputError, ModelError
 from ortdiffusion.export import export_model
 from ortdiffusion.manifest import GRAPH_FILE, Manifest
+from ortdiffusion.onnxgraph import reading
 from ortdiffusion.runtime.inspector import Inspector
+from ortdiffusion.runtime.kernels.fusion import fuse
 from tests.support import upscalers
+from tests.support.kernels import require_kernels
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import read_shapes
 from tests.support.pictures import photo
 from tests.support.reading import checked
 from tests.support.upscalers import compact, esrgan, save, with_old_names, with_trunk_names
 
-QUICK = {"slim": False, "validate": "none", "provider": "cpu"}
+QUICK = {"slim": False, "validate": "none", "provider": "cpu", "precision": "fp32"}
 IMAGES = np.random.default_rng(0).random((2, 3, 12, 20), np.float32)
 OLD_FORMAT = {"_use_new_zipfile_serialization": False}
 
@@ -125,7 +128,9 @@ def test_fp16_survives_activations_past_its_range(make, webgpu, tmp_path):
     for kind in ("weight", "bias"):
         weights[f"{large}.{kind}"][:4] *= 3e5
     weights[f"{after}.weight"][:, :4] /= 3e5
-    folder = export_model(save(tmp_path / "a.pth", weights), "export", precision="fp16", **QUICK)
+    folder = export_model(
+        save(tmp_path / "a.pth", weights), "export", **QUICK | {"precision": "fp16"}
+    )
     part = Manifest.read(folder).parts["upscaler"]
     assert (part.precision, part.nodes_kept_in_fp32 > 0) == ("fp16", True)
     assert 1e-5 < error_of(folder, weights, webgpu) < 5e-3
@@ -218,8 +223,39 @@ def test_other_networks_are_refused_with_the_cause(weights, message, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"precision": "int8"}, "Use fp32 or fp16"), ({"static": True}, "no effect on this upscaler")],
+    [
+        ({"precision": "int8"}, "Use fp32 or fp16 or bf16"),
+        ({"static": True}, "no effect on this upscaler"),
+    ],
 )
 def test_options_that_dont_apply_are_refused(small, options, message):
     with pytest.raises(InputError, match=message):
         export_model(small(upscalers.write), "export", **QUICK | options)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [esrgan(features=32, growth=16), esrgan(blocks=1, unshuffle=2), compact(8, features=32)],
+    ids=["x4", "x2", "compact"],
+)
+def test_the_cpu_takes_bf16_on_the_kernels_and_stays_within_45_db(weights, tmp_path):
+    require_kernels()
+    folder = export_model(save(tmp_path / "a.pth", weights), "export", provider="cpu")
+    assert Manifest.read(folder).parts["upscaler"].precision == "bf16"
+    image, graph = photo(70, 45), folder / "upscaler/model.kernels.onnx"
+    expected = upscalers.upscale(weights, image)
+    assert 45 < psnr(ortdiffusion.upscale(image, folder, provider="cpu").image, expected) < 70
+    with reading(graph) as file:
+        fuse(file, threads=1)
+        assert not {"LeakyRelu", "PRelu"} & {node.op_type for node in file.model.graph.node}
+
+
+def test_an_upscaler_that_bf16_would_harm_is_written_in_fp32(tmp_path, caplog):
+    weights = compact(features=32)
+    weights["body.0.bias"] += 300  # which the next layer takes away again
+    weights["body.2.weight"] -= weights["body.2.weight"].mean(1, keepdim=True)
+    folder = export_model(
+        save(tmp_path / "a.pth", weights), "export", provider="cpu", precision="bf16"
+    )
+    assert Manifest.read(folder).parts["upscaler"].precision == "fp32"
+    assert "bf16 isn't exact enough" in caplog.text

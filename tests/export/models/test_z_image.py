@@ -237,7 +237,7 @@ def test_a_checkpoint_and_a_tiny_vae_replace_graphs(z_image, folder, tmp_path):
         ({"static": True, "frames": 3, "f_patch_size": 2}, "multiple of"),
         ({"precision": "int4", "target": "portable"}, "conflicts"),
         ({"precision": "int4", "only": "vae_decoder"}, "model's vae_decoder. Use fp32"),
-        ({"precision": "bf16", "provider": "cpu"}, "runs on cuda"),
+        ({"precision": "bf16", "provider": "cpu", "target": "portable"}, "runs on cuda"),
         ({"precision": "bf16", "io_dtype": "native"}, "conflicts"),
         ({"only": "unet"}, "has no unet"),
     ],

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from ortdiffusion import Pipeline
-from ortdiffusion.errors import SetupError
 from ortdiffusion.export import ExportOptions, export_model
 from ortdiffusion.export.contents import read_contents
 from ortdiffusion.export.measure.fp16_peaks import measure_peaks
@@ -176,10 +175,8 @@ def test_an_fp16_vae_is_measured_on_pictures(z_image, tmp_path, caplog):
 def test_bf16_through_an_emulation(z_image, exported):
     folder = export_model(z_image, "out", precision="bf16", validate="none")
     manifest = Manifest.read(folder)
-    assert manifest.providers == ["cuda", "tensorrt"]
+    assert manifest.providers == ["cpu", "cuda", "tensorrt"]
     assert lycoris.read_back_error(folder, z_image) < 0.005
-    with pytest.raises(SetupError, match="runs on cuda, tensorrt, not on cpu"):
-        Pipeline(folder, provider="cpu")
     rng = np.random.default_rng(0)
     latents, embeds = (rng.standard_normal(s, np.float32) for s in ((1, 16, 1, 6, 6), (1, 9, 32)))
     inputs = {"latent_model_input": latents, "prompt_embeds": embeds, "timestep": np.float32([0.3])}
@@ -199,9 +196,8 @@ def test_quantised_exports_survive_outliers(inflated, exported, precision, bound
     assert manifest.validation.graph_errors["transformer"] > 1e-3, "it reports the cost"
     assert manifest.parts["vae_decoder"].precision == "fp32"
     graph = load_graph(folder, "transformer").graph
-    matmul, providers = {"int8": ("MatMulIntegerToFloat", 1), "int4": ("MatMulNBits", 7)}[precision]
-    assert len(manifest.providers) == providers
-    quantised = [node.input[1] for node in graph.node if node.op_type == matmul]
+    assert len(manifest.providers) == {"int8": 1, "int4": 7}[precision]
+    quantised = [w.name for w in graph.initializer if w.data_type in (w.INT8, w.UINT8) and w.dims]
     assert len(quantised) == 4 * 7
     assert all(".attention." in name or ".feed_forward." in name for name in quantised)
     stored = (folder / "transformer" / "model.onnx.data").stat().st_size

@@ -44,7 +44,7 @@ def test_a_value_that_is_not_finite_spoils_just_its_token(instructions, layout, 
     inputs = m.random_matrix(rng, 21, 137, layout)[0] | {"x": noise(rng, 2, 9, 137)}
     inputs |= {"balance": np.ones(137, np.float32)} if bits or is_int8 else {}
     inputs["x"][1, 8, 136] = value
-    y = m.layer(inputs, {"channels": 21, "bits": bits}, instructions).run_guarded()["y"]
+    y = m.layer(inputs, {"channels": 21}, instructions).run_guarded()["y"]
     assert not np.isfinite(y[1, 8]).any() and np.isfinite(y).sum() == y.size - 21
 
 

@@ -1,0 +1,74 @@
+"""Each large transformer on the CPU kernels, beside its plain graph and fp32."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ortdiffusion import Pipeline
+from ortdiffusion.errors import SetupError
+from ortdiffusion.manifest import MANIFEST_FILE
+from ortdiffusion.onnxgraph import reading
+from ortdiffusion.runtime.kernels.fusion import fuse
+from tests.support import flux, flux2, qwen_image
+from tests.support.kernels import require_kernels
+from tests.support.measures import relative_error
+from tests.support.paths import edit_json, read_json
+from tests.support.runs import watch
+
+REQUEST = {"seed": 1, "steps": 2, "width": 96, "height": 64}
+QUICK = {"validate": "none", "slim": False}
+BLOCKS = ("transformer_blocks.", "single_transformer_blocks.", "layers.", "noise_refiner.")
+WRITERS = {
+    "z-image": "z-image",
+    "flux": flux.write,
+    "flux2": flux2.write,
+    "qwen-image": qwen_image.write,
+}
+
+
+@pytest.fixture(scope="module", params=WRITERS)
+def source(request, small):
+    require_kernels()
+    return small(WRITERS[request.param])
+
+
+def latents(folder, **setup):
+    with Pipeline(folder, provider="cpu", **setup) as pipe:
+        runs = watch(pipe)
+        result = pipe.generate("Draw a dog", **REQUEST)
+    return result.latents, {graph.partition("/")[0] for graph, _ in runs if "kernels" in graph}
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.01), ("int8", 0.03), ("int4", 0.2)])
+def test_both_graphs_are_near_fp32(source, exported, precision, bound):
+    exact, _ = latents(exported(source, precision="fp32", **QUICK))
+    folder = exported(source, precision=precision, **QUICK)
+    (plain, none), (fused, parts) = latents(folder, kernels=False), latents(folder)
+    assert not none and "transformer" in parts and any("text_encoder" in part for part in parts)
+    assert max(relative_error(plain, exact), relative_error(fused, exact)) < bound
+    assert relative_error(fused, plain) < 0.03, "they have the same weights"
+    assert (fused == latents(folder, threads=5)[0]).all()
+
+
+def test_nothing_passes_over_the_tokens_between_a_blocks_layers(source, exported):
+    folder = exported(source, precision="int8", **QUICK)
+    with reading(folder / "transformer/model.kernels.onnx") as file:
+        fuse(file, threads=1)
+        nodes = list(file.model.graph.node)
+    made = {node.output[0] for node in nodes if node.op_type in ("Layer", "Attention")}
+    readers = (n for n in nodes if made & set(n.input) and n.name.startswith(BLOCKS))
+    assert {node.op_type for node in readers} <= {
+        *("Layer", "Attention", "RotaryNorm"),
+        *("Concat", "Slice", "Shape"),  # of two streams, a cache or the modulations
+    }
+
+
+def test_bf16_from_before_the_kernels_is_still_refused_on_the_cpu(z_image, exported):
+    folder = shutil.copytree(exported(z_image, precision="bf16", **QUICK), "old")
+    parts = read_json(Path(folder, MANIFEST_FILE))["parts"]
+    edit_json(
+        Path(folder, MANIFEST_FILE), parts={n: p | {"providers": {}} for n, p in parts.items()}
+    )
+    with pytest.raises(SetupError, match="runs on cuda, tensorrt, not on cpu"):
+        Pipeline(folder, provider="cpu")
