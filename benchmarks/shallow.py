@@ -15,6 +15,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 _SHARE = 0.2
 # The config's key for each stack of blocks.
@@ -22,8 +23,6 @@ _STACKS = {
     "transformer_blocks": "num_layers",
     "single_transformer_blocks": "num_single_layers",
     "layers": "n_layers",
-    "noise_refiner": "n_refiner_layers",
-    "context_refiner": "n_refiner_layers",
 }
 
 
@@ -37,7 +36,7 @@ def main(source: Path, folder: Path) -> None:
         block = re.match(r"(\w+)\.(\d+)\.", name)
         return not block or block[1] not in _STACKS or int(block[2]) < config[_STACKS[block[1]]]
 
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in (source / "transformer").glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             tensors |= {name: file.get_tensor(name) for name in filter(is_kept, file.keys())}

@@ -340,12 +340,10 @@ def _suits_bf16(plan: Plan, existing: Manifest | None) -> bool:
         return False
     if not (any(part.has_packed_bf16 for part in plan.parts.values()) and runs_kernels(plan)):
         return False
-    # An upscaler's convolutions are too narrow for the plain graph's Winograd, but not the kernels'.
-    instructions, roles = (
-        kernels.available().instructions,
-        {p.network.role for p in plan.parts.values()},
-    )
-    return instructions is not None and (instructions.has_bf16 or roles == {"upscale"})
+    if any(part.network.role == "upscale" for part in plan.parts.values()):
+        return True  # only the kernels have Winograd's method for such narrow layers
+    instructions = kernels.available().instructions
+    return instructions is not None and instructions.has_bf16
 
 
 def _choose_precision(plan: Plan, existing: Manifest | None) -> str:

@@ -26,7 +26,12 @@ from ortdiffusion.export.networks.transformer import (
 )
 from ortdiffusion.export.networks.vae import KL_16_SCALE, KL_16_SHIFT
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.precision.methods import LARGE_DENOISER, LARGE_ENCODER, in_blocks
+from ortdiffusion.export.precision.methods import (
+    LARGE_DENOISER,
+    LARGE_ENCODER,
+    WEIGHT_ONLY,
+    in_blocks,
+)
 from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.presets import FLUX_DEV_LICENCE
@@ -41,8 +46,7 @@ _LEAST_LENGTH = 3  # of T5's tokens, that a manifest may state
 # In T5, the errors of hundreds of equal padding tokens add up. int8 activations or int4 weights
 # would leave little of a short prompt.
 _T5_METHODS = {name: method for name, method in LARGE_ENCODER.items() if name != "int4"}
-_PORTABLE = _T5_METHODS["int8"].by_target["portable"]
-_T5_METHODS["int8"] = in_blocks(8, 64, rounds_activations=False, portable=_PORTABLE)
+_T5_METHODS["int8"] = in_blocks(8, 64, rounds_activations=False, portable=WEIGHT_ONLY)
 _DEV_LAYERS = 19
 _GELU = "gelu_pytorch_tanh"
 # Only the pipeline's class tells Kontext from dev.

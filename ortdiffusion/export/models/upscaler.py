@@ -206,7 +206,8 @@ class Compact(UpscalerNetwork):
         for layer in self.skeleton.body:
             if isinstance(layer, torch.nn.PReLU):
                 with layers.inside(layer):
-                    x = op("PRelu", x, layers.parameter(layer, "weight", 3 - layers.channel_axis))
+                    slopes, axes = layers.parameter(layer, "weight"), 3 - layers.channel_axis
+                    x = op("PRelu", x, op("Reshape", slopes, [-1, *[1] * axes]))
             else:
                 x = layers.conv(layer, x)
         # Shuffled into pixels, these copies of each colour are the nearest-neighbour enlargement.

@@ -4,7 +4,6 @@ Each is an embedder for the hint, and stacks of blocks that run at each step. Th
 values that the transformer's own layers make, so they hold none of those.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -22,7 +21,12 @@ from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, constant, normal
 from ortdiffusion.export.networks.transformer import TransformerBlocks
 from ortdiffusion.export.options import ExportOptions
-from ortdiffusion.export.precision.methods import FP32_ONLY, LARGE_DENOISER, LARGE_ENCODER
+from ortdiffusion.export.precision.methods import (
+    FP32_ONLY,
+    LARGE_DENOISER,
+    WEIGHT_ONLY,
+    rotated_int8,
+)
 from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.matching import Alias
 from ortdiffusion.export.sources.source import Component
@@ -88,12 +92,7 @@ class ZControlBlocks(_Share, TransformerBlocks):
 
     role = "control"
     # QDQ's ranges would have to be measured on a transformer's steps, so only weights are rounded.
-    methods = LARGE_DENOISER | {
-        "int8": replace(
-            _INT8,
-            by_target={**_INT8.by_target, "portable": LARGE_ENCODER["int8"].for_target("portable")},
-        )
-    }
+    methods = LARGE_DENOISER | {"int8": rotated_int8(portable=WEIGHT_ONLY)}
 
     def __init__(self, component: Component, name: str) -> None:
         super().__init__(component, name)

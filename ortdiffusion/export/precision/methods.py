@@ -67,10 +67,18 @@ def in_blocks(
     return Method(usual, measuring, by_target=by_target)
 
 
+def rotated_int8(portable: Method) -> Method:
+    """Return the int8 that is fastest on the CPU. CUDA takes blocks in its place."""
+    by_target = {"cuda": in_blocks(8, 64).for_target("cuda"), "portable": portable}
+    by_target[KERNELS_VARIANT] = Method(kernels.KernelRotatedInt8)
+    return Method(RotatedInt8Matmul, providers=["cpu"], by_target=by_target)
+
+
 FP32_ONLY = {"fp32": Method(size=_uniform_size(4))}
 FLOATS = FP32_ONLY | {"fp16": Method(measuring="peaks", size=_uniform_size(2))}
 _QDQ = Method(QdqMatmul, "calibration")
 _UNFUSED = Method(UnfusedMatmul, "calibration", providers=["openvino"])
+WEIGHT_ONLY = Method(converted.WeightOnlyMatmul)
 _ABSENT = Method(size=_uniform_size(0))
 # For convolutional networks. Without the CPU kernels, it is computed in fp32.
 PACKED = {
@@ -108,18 +116,8 @@ LARGE_ENCODER = FP32_ONLY | {
             KERNELS_VARIANT: Method(kernels.KernelBFloat16),
         },
     ),
-    "int8": in_blocks(8, 64, portable=Method(converted.WeightOnlyMatmul)),
+    "int8": in_blocks(8, 64, portable=WEIGHT_ONLY),
     "int4": in_blocks(4, 32),
 }
-# A denoiser runs at every step, so it takes the int8 that is fastest on the CPU.
-LARGE_DENOISER = LARGE_ENCODER | {
-    "int8": Method(
-        RotatedInt8Matmul,
-        providers=["cpu"],
-        by_target={
-            "cuda": LARGE_ENCODER["int8"].for_target("cuda"),
-            "portable": _QDQ,
-            KERNELS_VARIANT: Method(kernels.KernelRotatedInt8),
-        },
-    )
-}
+# A denoiser runs at every step, so its speed counts for more.
+LARGE_DENOISER = LARGE_ENCODER | {"int8": rotated_int8(portable=_QDQ)}

@@ -9,7 +9,7 @@ them. There are three layouts:
   by each output's step, and those of eight bits to bf16. Either way, a word holds two steps.
 """
 
-from ortdiffusion.runtime.kernels.calls import Call, floats, integer, require, tensor, vector
+from ortdiffusion.runtime.kernels.calls import Call, floats, integer, plain, require, tensor, vector
 from ortdiffusion.runtime.kernels.language import Address, kernel, pieces, prefetch, round_up, text
 from ortdiffusion.runtime.kernels.modes import (
     BFLOAT16,

@@ -317,7 +317,7 @@ def _exchanged(b: Any, vector: Value, distance: int) -> Value:
 @builtin
 def neighbours(vector: TileType) -> Typed:
     """Return a vector with the two lanes of each pair exchanged."""
-    return vector, lambda b, tile: join(b, [_exchanged(b, *split(b, tile), 1)])
+    return vector, lambda b, tile: join(b, [_exchanged(b, split(b, tile)[0], 1)])
 
 
 @builtin
