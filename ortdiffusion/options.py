@@ -453,7 +453,7 @@ GROUPS = {
         "kernels": Option(
             "Kernels",
             bool,
-            "Run bf16 and int8 on ortdiffusion's own CPU kernels, where they are faster.",
+            "Run bf16, int8 and int4 on ortdiffusion's own CPU kernels, where they are faster.",
             scope="pipeline",
         ),
     },

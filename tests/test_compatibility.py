@@ -136,6 +136,17 @@ def test_packed_weights_of_format_6_draw_their_image_in_either_graph(cli, flag):
     assert psnr(Image.open("again.png"), Image.open("packed.png")) >= 40
 
 
+@pytest.mark.parametrize("flag", ["--kernels", "--no-kernels"])
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_transformers_of_format_6_draw_their_image_in_either_graph(cli, precision, flag):
+    with tarfile.open(FIXTURES / "format-6-transformers.tar.xz") as archive:
+        archive.extractall(filter="data")
+    assert cli("info", precision, "--verify")[0] == 0
+    flags = ("-m", precision, "--provider", "cpu", flag, "-o", "again.png")
+    assert cli("generate", "--from", f"{precision}.png", *flags)[0] == 0
+    assert psnr(Image.open("again.png"), Image.open(f"{precision}.png")) >= 40
+
+
 def test_a_format_1_batch_resumes(stored, cli):
     before = snapshot(Path("batch/images")), results("batch")
     status, _, messages = cli("batch", "prompts.csv", "-o", "batch", "-m", "format-1")

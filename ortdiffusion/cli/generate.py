@@ -90,7 +90,7 @@ def generate(
         raise Exit(FLAGGED_STATUS)
 
 
-@flags.with_flags(flags.shared_flags(["provider", "threads"]))
+@flags.with_flags(flags.shared_flags(["provider", "threads", "kernels"]))
 def upscale(
     image: Annotated[Path, Argument(help="The image to enlarge.")],
     model: Annotated[

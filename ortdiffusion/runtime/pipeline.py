@@ -61,7 +61,7 @@ class Pipeline:
 
     `model` and `refiner` are each a folder, a name under `models/`, a hub id or "demo".
     `low_memory` holds one graph at a time; None turns it on if they don't fit together.
-    `kernels=False` runs bf16 and int8 on ONNX Runtime's own operators, which are slower on a CPU.
+    `kernels=False` runs bf16 and integers on ONNX Runtime's operators, which are slower on a CPU.
     Prompts can name the LoRAs in `lora_folder` in tags, and the embeddings in `embedding_folder`.
     For a hub id, `revision` is `model`'s branch, tag or commit, `on_download` is called with the
     bytes done and the total, and setting `cancel` stops the download with `CancelledError`.
@@ -116,6 +116,7 @@ class Pipeline:
         if low_memory is None:
             self._pool.low_memory = not fit_together(models)
         self._model, self._models, self._threads = models[0], models, threads
+        self._kernels = kernels
         self._fingerprints = fingerprints_of(models[:1])  # which every request's record has
         checkers = [partial(is_flagged, owner, part) for owner, part in distinct_checkers(models)]
         self._filters: list[Filter] = [*checkers, *own_filters]
@@ -138,6 +139,11 @@ class Pipeline:
     @property
     def threads(self) -> int | None:
         return self._threads
+
+    @property
+    def kernels(self) -> bool:
+        """Whether the CPU kernels are allowed."""
+        return self._kernels
 
     @property
     def is_loaded(self) -> bool:

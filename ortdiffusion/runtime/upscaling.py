@@ -77,6 +77,7 @@ def upscale(
     *,
     provider: str = "auto",
     threads: int | None = None,
+    kernels: bool = True,
     on_progress: Callable[[int, int], object] | None = None,
     cancel: threading.Event | None = None,
     image_format: str = "png",
@@ -97,7 +98,7 @@ def upscale(
         originals = read_frames(original)
         metadata = Metadata.of(originals[0])
     check_format_holds(originals, image_format)
-    upscaler = _open(locate(model, cancel=cancel), provider, threads)
+    upscaler = _open(locate(model, cancel=cancel), provider, threads, kernels)
     scale = _scale_of(upscaler)
     _check_size(originals[0], scale)
     _check_animation_size(originals[0], len(originals), scale)
@@ -154,7 +155,7 @@ def resized_latents(model: Model, latents: Array, size: Size) -> Array:
     return squares.reshape(1, channels, height, width)
 
 
-def _open(folder: Path, provider: str, threads: int | None) -> Model:
+def _open(folder: Path, provider: str, threads: int | None, kernels: bool) -> Model:
     manifest = read_manifest(folder)
     if manifest.kind != "upscaler":
         raise ModelError(
@@ -164,7 +165,9 @@ def _open(folder: Path, provider: str, threads: int | None) -> Model:
     if provider == "auto":
         provider = manifest.packed_for or provider
     chosen = start_provider(provider, providers_for(manifest.parts.values()), {}, for_qdq=False)
-    model = Model(folder, manifest, SessionPool(chosen, threads, low_memory=False))
+    model = Model(
+        folder, manifest, SessionPool(chosen, threads, low_memory=False, allows_kernels=kernels)
+    )
     check_runs_here(model)
     return model
 

@@ -356,7 +356,9 @@ class UpscaleTask:
         if name != LANCZOS:
             folder = find_installed("upscaler", name)
             like = models.named(None).pipeline
-            hardware: dict[str, Any] = {"provider": like.provider, "threads": like.threads}
+            hardware: dict[str, Any] = {
+                name: getattr(like, name) for name in ("provider", "threads", "kernels")
+            }
             result = upscale(
                 self.upload, folder, on_progress=job.advance, cancel=job.cancel, **hardware
             )

@@ -34,10 +34,19 @@ def test_taps_and_channels_last():
         assert np.array_equal(restored(pieces, weight.shape), weight)
 
 
-def test_a_rotated_weight_in_uneven_pieces():
+@pytest.mark.parametrize("layout", ["whole", "a tensor for each piece", "blocks"])
+def test_a_rotated_weight_in_uneven_pieces(layout):
     rng = np.random.default_rng(0)
-    levels, steps = rng.integers(-127, 127, (5, 128), np.int8), rng.random(5, np.float32)
+    levels, steps = rng.integers(-8, 8, (300, 128), np.int8), rng.random(300, np.float32)
     balance = rng.random(100, np.float32)
     expected = (levels * steps[:, None] @ layouts.hadamard())[:, :100] * balance
-    pieces = {".balance": balance} | layouts.to_rotated(levels, steps, outputs_at_once=2)
-    np.testing.assert_allclose(restored(pieces, [5, 100]), expected, atol=1e-3)
+    pieces = {".balance": balance}
+    if layout == "whole":
+        pieces |= {"": layouts.to_pieces(levels), ".steps": layouts.to_pieces(steps[:, None])[:, 0]}
+    elif layout == "blocks":
+        blocks = layouts.to_blocks((levels + 8).astype(np.uint8)[:, None], 4)
+        pieces = {".rotated_balance": balance, "": blocks, ".scales": steps[:, None]}
+    else:  # as formats 1 to 5 have it
+        for at in (0, 256):
+            pieces |= {f".{at}": levels[at:][:256].T, f".{at}.scales": steps[at:][:256]}
+    np.testing.assert_allclose(restored(pieces, [300, 100], 4), expected, atol=1e-3)

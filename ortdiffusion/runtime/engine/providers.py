@@ -67,11 +67,11 @@ class Provider:
 
     def can_run(self, precision: str, target: str, only: Collection[str] | None = None) -> bool:
         """Return whether a graph runs here. `only` names the providers with its operators."""
+        if target == "cuda" and self.name != "cuda":
+            return False
         if only is not None:
             return self.name in only
-        if is_qdq(precision, target):  # which is standard ONNX
-            return True
-        return precision in ("auto", *self.precisions) and (target != "cuda" or self.name == "cuda")
+        return is_qdq(precision, target) or precision in ("auto", *self.precisions)
 
 
 # A compiler takes standard operators and static shapes, and may choose its own precision.

@@ -244,7 +244,10 @@ def test_the_cpu_takes_bf16_on_the_kernels_and_stays_within_45_db(weights, tmp_p
     assert Manifest.read(folder).parts["upscaler"].precision == "bf16"
     image, graph = photo(70, 45), folder / "upscaler/model.kernels.onnx"
     expected = upscalers.upscale(weights, image)
-    assert 45 < psnr(ortdiffusion.upscale(image, folder, provider="cpu").image, expected) < 70
+    fused = ortdiffusion.upscale(image, folder, provider="cpu").image
+    assert psnr(fused, expected) > 45
+    plain = ortdiffusion.upscale(image, folder, provider="cpu", kernels=False).image
+    assert psnr(plain, expected) > psnr(fused, expected), "only its weights are rounded"
     with reading(graph) as file:
         fuse(file, threads=1)
         assert not {"LeakyRelu", "PRelu"} & {node.op_type for node in file.model.graph.node}
