@@ -7,7 +7,7 @@ import logging
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 _WORD = ctypes.c_size_t
 _ANY_TYPE, _REQUIRED, _OPTIONAL = 0, 0, 1
+_WAIT_SECONDS = 180
 _lock = threading.RLock()  # the hook has one target
 _kept: list[object] = []  # what ONNX Runtime has pointers into
 
@@ -97,11 +98,28 @@ def _object_file(instructions: InstructionSet, library: Library) -> bytes:
     for source in sorted(Path(__file__).parent.glob("*.py")) or [Path(sys.executable)]:
         key.update(source.read_bytes())
     name = f"kernels/{instructions.name}-{library}-{key.hexdigest()[:32]}"
+    return _cached(name) or _compiled_once(instructions, library, name)
+
+
+def _cached(name: str) -> bytes | None:
     with suppress(OSError, RuntimeError):  # the latter if there is no home folder
-        content = (cache_root() / name).read_bytes()
-        checksum, code = content[: key.digest_size], content[key.digest_size :]
-        if hashlib.sha256(code).digest() == checksum:
-            return code
+        content, size = (cache_root() / name).read_bytes(), hashlib.sha256().digest_size
+        if hashlib.sha256(content[size:]).digest() == content[:size]:
+            return content[size:]
+    return None
+
+
+def _compiled_once(instructions: InstructionSet, library: Library, name: str) -> bytes:
+    """Compile the code, or wait for another process that is doing so, such as a batch's worker."""
+    import filelock
+
+    with ExitStack() as held:
+        with suppress(OSError, RuntimeError):  # a timeout too
+            held.enter_context(filelock.FileLock(cache_root() / f"{name}.lock", _WAIT_SECONDS))
+        return _cached(name) or _compiled(instructions, library, name)
+
+
+def _compiled(instructions: InstructionSet, library: Library, name: str) -> bytes:
     log.info("Compiling the kernels of %s for this CPU, which is done once.", library)
     from ortdiffusion.runtime.kernels.compiling import compile_operators
 

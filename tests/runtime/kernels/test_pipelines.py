@@ -10,6 +10,7 @@ import tarfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ from ortdiffusion.onnxgraph.builder import pb
 from ortdiffusion.runtime import kernels, vae
 from ortdiffusion.runtime.engine import machine, selection
 from ortdiffusion.runtime.kernels.fusion import fuse
-from ortdiffusion.runtime.kernels.modes import INT8
+from ortdiffusion.runtime.kernels.modes import INT8, Library
 from tests.support import kernels as k
 from tests.support.measures import psnr, relative_error
 from tests.support.paths import FIXTURES, SUNSET
@@ -216,3 +217,17 @@ def test_a_damaged_cache_is_never_run(folder, fastest):
     for path in Path("cache/kernels").glob(f"{fastest.name}-*"):
         path.write_bytes(path.read_bytes()[:-1])
     assert in_new_process(code, **variables)[0] == "False"
+
+
+def test_a_process_waits_for_the_code_that_another_is_compiling(fastest, monkeypatch):
+    from ortdiffusion.runtime.kernels import compiling, loading
+
+    calls = []
+    monkeypatch.setenv(CACHE_VARIABLE, "cache")
+    monkeypatch.setattr(loading, "_machine", lambda instructions: None)
+    monkeypatch.setattr(
+        compiling, "compile_operators", lambda *_: calls.append(time.sleep(0.3)) or b"code"
+    )
+    with ThreadPoolExecutor(3) as pool:
+        codes = list(pool.map(loading._object_file, [fastest] * 3, [Library.TRANSFORMERS] * 3))
+    assert (codes, len(calls)) == ([b"code"] * 3, 1)
