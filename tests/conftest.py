@@ -135,6 +135,11 @@ def auto_without_bf16():
         yield usual
 
 
+@pytest.fixture
+def real_auto(auto_without_bf16, monkeypatch):
+    monkeypatch.setattr("ortdiffusion.export.plan._suits_bf16", auto_without_bf16)
+
+
 @pytest.fixture(scope="session")
 def small(tmp_path_factory, auto_without_bf16):
     """small(name): a small checkpoint with random weights, laid out like the published one.

@@ -229,6 +229,7 @@ def build_graph(plan: Plan, part: PartPlan, row: Target, sizes: Sizes | None = N
     elif method.measuring == "inputs":
         matmul = partial(matmul, sketches=part.sketches)
     kind = row.cpu_layers if row.cpu_layers and method.providers == ["cpu"] else row.layers
+    kind = row.packed_layers if row.packed_layers and part.method.is_packed else kind
     layers = partial(kind, matmul=matmul, area=math.prod(network.sample_size(1)))
     return network.build(graph, sizes or _exported_sizes(plan, part), layers)
 

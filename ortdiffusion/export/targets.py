@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from ortdiffusion.export.layers import Layers
-from ortdiffusion.export.layers.kernels import KernelLayers
+from ortdiffusion.export.layers.kernels import KernelLayers, MatrixKernelLayers
 from ortdiffusion.export.layers.tuned import CpuLayers, CudaLayers, TunedLayers
 from ortdiffusion.export.passes import with_plain_upsamplers
 from ortdiffusion.manifest import KERNELS_VARIANT, PRECISIONS
@@ -24,6 +24,7 @@ class Target:
     layers: type[Layers]
     _: KW_ONLY
     cpu_layers: type[Layers] | None = None  # in place of `layers`, if only the CPU runs the method
+    packed_layers: type[Layers] | None = None  # likewise, if the method's weights are packed
     passes: tuple[Callable[[Graph], None], ...] = ()  # which change the finished graph in place
     precisions: tuple[str, ...] = PRECISIONS
     variants: tuple["Target", ...] = ()
@@ -48,7 +49,13 @@ _VARIANTS = (
     Target("unfused", TunedLayers, is_fused=False),
     Target("cpu", CpuLayers, precisions=("fp32", "bf16")),
     Target("cuda", TunedLayers, passes=(with_plain_upsamplers,), provider="cuda", for_cuda=True),
-    Target(KERNELS_VARIANT, KernelLayers, provider="cpu", needs_kernels=True),
+    Target(
+        KERNELS_VARIANT,
+        MatrixKernelLayers,
+        packed_layers=KernelLayers,
+        provider="cpu",
+        needs_kernels=True,
+    ),
 )
 ORT = Target("ort", TunedLayers, cpu_layers=CpuLayers, variants=_VARIANTS)
 CUDA = Target("cuda", CudaLayers, for_cuda=True)

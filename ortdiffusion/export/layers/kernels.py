@@ -49,6 +49,12 @@ class KernelLayers(ChannelsLastLayers):
                 activation=int(silu),
             )
 
+
+class MatrixKernelLayers(Layers):
+    """A transformer's layers. Any convolution stays ONNX Runtime's."""
+
+    matmul: Any  # a `KernelLinears`
+
     def split_linear(self, module: Module, x: str, widths: Sequence[int]) -> list[str]:
         """Write a node for each piece, so that what follows it can be fused."""
         if self.graph.in_precise_scope or any(width % STRIP for width in widths):

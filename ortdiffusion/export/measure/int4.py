@@ -41,15 +41,15 @@ def sketched_parts(plan: Plan) -> list[str]:
 
 def with_sketches(plan: Plan) -> Plan:
     """Return the plan with a sketch of each int4 layer's inputs."""
-    sketches = {name: dict[str, Sketch]() for name in sketched_parts(plan)}
-    if not (sketches and plan.contents.recipe):
+    sketches, recipe = {n: dict[str, Sketch]() for n in sketched_parts(plan)}, plan.contents.recipe
+    if not (sketches and recipe):
         return plan
     log.info("Calibrating int4 on real inputs")
-    usual = example_request(plan.contents.recipe, None, quick=True) | {"guidance": 0}
-    usual["steps"] = len(plan.contents.recipe.training.fixed_times or ()) or STEPS
-    requests = [
-        usual | {"prompt": prompt, "seed": n} for n, prompt in enumerate(CALIBRATION_PROMPTS, 1)
-    ]
+    steps = len(recipe.training.fixed_times or ()) or STEPS
+    usual = example_request(recipe, None, quick=True) | {"steps": steps}
+    if not recipe.conditioning.has_guidance_built_in:
+        usual["guidance"] = 0  # which halves the work
+    requests = [usual | {"prompt": p, "seed": n} for n, p in enumerate(CALIBRATION_PROMPTS, 1)]
     with torch.no_grad(), ExitStack() as hooks:
 
         def watch(name: str, module: Module, calls: int = len(requests)) -> None:
@@ -60,9 +60,8 @@ def with_sketches(plan: Plan) -> Plan:
 
         embeddings = in_torch.reference_embeddings(plan, requests, watch)
         if (denoiser := plan.contents.denoiser) and denoiser.part in sketches:
-            watch(
-                denoiser.part, module := load_streaming(denoiser), _DENOISER_RUNS * usual["steps"]
-            )
+            module = load_streaming(denoiser)
+            watch(denoiser.part, module, _DENOISER_RUNS * steps)
             for number, request in enumerate(requests[:_DENOISER_RUNS]):
                 scheduler = calibration_scheduler(plan, is_late=number > 0)
                 in_torch.reference_latents(plan, module, request, embeddings[number], scheduler)

@@ -15,9 +15,8 @@ from ortdiffusion.export.precision.sketches import Sketch
 from ortdiffusion.runtime.kernels.modes import ROTATED
 
 _STRETCHES = (0.92, 1.0, 1.08)  # of the scale that just holds a block's largest weight
-_LEAST_USUAL = (
-    1e-10  # a usual channel's variance, as a share of the largest, that float64 can solve for
-)
+# A usual channel's variance, as a share of the largest, below which float64 couldn't solve for it.
+_LEAST_USUAL = 1e-10
 _DAMPING = 0.6  # how much every channel is taken to vary by itself, whatever the sketch saw
 
 
@@ -116,10 +115,8 @@ def _with_feedback(
 def _in_turn(units: Tensor, inverse: Tensor, middle: int) -> Tensor:
     """Round a block's [channels, outputs] in place, passing each channel's error to later ones."""
     factor = torch.linalg.cholesky(inverse, upper=True)
-    shares, errors = (
-        (factor / factor.diag()[:, None]).T.float().contiguous(),
-        torch.empty_like(units),
-    )
+    shares = (factor / factor.diag()[:, None]).T.float().contiguous()
+    errors = torch.empty_like(units)
     for channel, (row, error) in enumerate(zip(units, errors, strict=True)):
         torch.addmv(row, errors[:channel].T, shares[channel, :channel], out=row)
         error.copy_(row)

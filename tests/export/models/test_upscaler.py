@@ -238,7 +238,7 @@ def test_options_that_dont_apply_are_refused(small, options, message):
     [esrgan(features=32, growth=16), esrgan(blocks=1, unshuffle=2), compact(8, features=32)],
     ids=["x4", "x2", "compact"],
 )
-def test_the_cpu_takes_bf16_on_the_kernels_and_stays_within_45_db(weights, tmp_path):
+def test_the_cpu_takes_bf16_on_the_kernels_and_stays_within_45_db(weights, real_auto, tmp_path):
     require_kernels()
     folder = export_model(save(tmp_path / "a.pth", weights), "export", provider="cpu")
     assert Manifest.read(folder).parts["upscaler"].precision == "bf16"
@@ -250,7 +250,8 @@ def test_the_cpu_takes_bf16_on_the_kernels_and_stays_within_45_db(weights, tmp_p
     assert psnr(plain, expected) > psnr(fused, expected), "only its weights are rounded"
     with reading(graph) as file:
         fuse(file, threads=1)
-        assert not {"LeakyRelu", "PRelu"} & {node.op_type for node in file.model.graph.node}
+        unfused = [node.name for node in file.model.graph.node if "Relu" in node.op_type]
+    assert all(name.startswith("conv_up") for name in unfused)
 
 
 def test_an_upscaler_that_bf16_would_harm_is_written_in_fp32(tmp_path, caplog):

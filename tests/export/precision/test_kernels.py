@@ -8,7 +8,7 @@ import torch
 from diffusers.models.attention_processor import Attention
 
 from ortdiffusion import Pipeline, Request
-from ortdiffusion.export import export_model, plan, validate
+from ortdiffusion.export import export_model, validate
 from ortdiffusion.export.precision.kernels import simulate_attention
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.runtime import kernels
@@ -30,11 +30,6 @@ BF16_ERROR = 0.01  # of the latents after those steps
 @pytest.fixture(autouse=True)
 def instructions():
     return require_kernels()
-
-
-@pytest.fixture
-def real_auto(auto_without_bf16, monkeypatch):
-    monkeypatch.setattr(plan, "_suits_bf16", auto_without_bf16)
 
 
 def latents(folder, kernels=True, **options):
