@@ -12,7 +12,7 @@ from ortdiffusion.onnxgraph.layouts import STRIP
 
 
 class KernelLayers(ChannelsLastLayers):
-    matmul: Any  # from `precision.kernels`, which module needs torch
+    matmul: Any  # a `KernelMatmul`, whose module needs torch
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
