@@ -30,6 +30,8 @@ class Sketch:
         sample = (sample / sample.norm(dim=1, keepdim=True).clamp(min=TINY)).nan_to_num()
         self.squares += sample.square().sum(0)
         rows = torch.cat([self.directions.float(), sample])
+        if len(rows) > rows.shape[1]:  # fewer rows have the same sum, and are quicker to solve
+            rows = torch.linalg.qr(rows.double(), mode="r").R.float()
         mixtures = torch.linalg.eigh((rows @ rows.T).double()).eigenvectors[:, -_RANK:]
         self.directions = (mixtures.T.float() @ rows).bfloat16()
 
