@@ -121,7 +121,8 @@ Z_EXPORTS = [HALF, {"precision": "bf16"}, {"precision": "int4"}, FOR_CUDA | {"pr
 @pytest.mark.parametrize("options", Z_EXPORTS, ids=str)
 def test_z_images_products_are_in_16_bits_and_its_sizes_stay_put(card, z_image, unproven, options):
     image, step = follow(card, unproven(z_image, **options), width=80)
-    assert step["cublasGemmEx"] == 3 * 7, "the products of its three blocks, and not cublasSgemm"
+    products = 3 * 7 * (2 if options["precision"] == "int4" else 1)  # which rotates each input
+    assert step["cublasGemmEx"] == products, "the products of its three blocks, and not cublasSgemm"
     if options["precision"].startswith("int"):
         assert kernels(step, "Dequantize") == kernels(step, "BitsKernel<__half") != []
         assert kernels(step, "flash_fwd")
