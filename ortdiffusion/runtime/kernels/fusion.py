@@ -74,7 +74,7 @@ class _Layer:
 
     @property
     def is_bare(self) -> bool:
-        """Whether it is a product, and nothing follows that."""
+        """Whether the layer is a product with no activation, gate or operand after it."""
         return self.takes(_I.GATE_WEIGHT) and not self.attributes.get("activation")
 
     def continued(self, output: str, inputs: dict[LayerInput, str], **attributes: Any) -> _Layer:

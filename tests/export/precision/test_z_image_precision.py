@@ -20,6 +20,7 @@ from ortdiffusion.export.precision.methods import LARGE_DENOISER
 from ortdiffusion.export.sources.source import open_folder
 from ortdiffusion.manifest import Manifest
 from ortdiffusion.onnxgraph.builder import FLOAT
+from ortdiffusion.onnxgraph.wiring import all_nodes
 from ortdiffusion.runtime.engine.providers import PROVIDERS
 from ortdiffusion.runtime.engine.selection import open_session
 from tests.support import lycoris, oracle
@@ -196,7 +197,9 @@ def test_quantised_exports_survive_outliers(inflated, exported, precision, bound
     assert manifest.validation.graph_errors["transformer"] > 1e-3, "it reports the cost"
     assert manifest.parts["vae_decoder"].precision == "fp32"
     graph = load_graph(folder, "transformer").graph
-    assert len(manifest.providers) == {"int8": 1, "int4": 7}[precision]
+    matmul, providers = {"int8": ("MatMulIntegerToFloat", 1), "int4": ("MatMulNBits", 7)}[precision]
+    assert len(manifest.providers) == providers
+    assert sum(node.op_type == matmul for node in all_nodes(graph.node)) == 4 * 7
     quantised = [w.name for w in graph.initializer if w.data_type in (w.INT8, w.UINT8) and w.dims]
     assert len(quantised) == 4 * 7
     assert all(".attention." in name or ".feed_forward." in name for name in quantised)
