@@ -7,7 +7,7 @@ export HF_HUB_DISABLE_TELEMETRY ?= 1
 # Packages are installed uncompiled, so without this every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-studies test-cuda test-full lint demo-export bench node-client trained-t5 published-vaes
+.PHONY: demo test test-quick test-studies test-cuda test-arm test-full lint demo-export bench node-client trained-t5 published-vaes
 
 demo: .venv-demo/installed
 	$(DEMO)/ortdiffusion generate "Draw a dog" --steps 20 -m demo
@@ -50,6 +50,10 @@ models/published-vaes/downloaded: | .venv/installed
 test-cuda: test-cuda-oldest test-cuda-newest
 test-cuda-%: .venv/installed
 	OMP_NUM_THREADS=1 $(DEV)/python tests/cuda/dry_run.py --wheel $* pytest -q tests/cuda
+
+# The kernels for ARM, under qemu-user: see docs/internals/kernels.md.
+test-arm: .venv/installed
+	tests/arm/run -q tests/runtime/kernels/test_values.py tests/runtime/kernels/test_matrices.py -k "not plain"
 
 # Full-size models with random weights: see docs/development.md for what it takes.
 test-full: .venv/installed

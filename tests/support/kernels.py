@@ -23,6 +23,7 @@ from ortdiffusion.runtime.kernels.modes import (
     UINT8,
     WINOGRAD_PIXELS,
     Library,
+    Mode,
 )
 from ortdiffusion.runtime.kernels.signatures import (
     DOMAIN,
@@ -192,20 +193,22 @@ def convolved(x, weight, stride=1, before=0, after=0):
 
 
 def convolved_as_kernels(x, weight, stride, before, after, format, instructions):
-    """Return an ungated layer's sums, by Winograd's method wherever the kernels use that."""
-    y = convolved(x, weight, stride, before, after)
-    suits = format == BFLOAT16 or (format == INT8 and not instructions.has_vnni)
+    """Return an ungated layer's sums, with its input and Winograd's terms rounded as they are."""
+    y = convolved(rounded(x, format), weight, stride, before, after)
+    suits = format == BFLOAT16 or (format == INT8 and not instructions.has_int8_dot)
     if (
         suits
         and weight.shape[2:] == (3, 3)
         and stride == 1
         and y[0, ..., 0].size >= WINOGRAD_PIXELS
     ):
-        return _by_winograd(x, weight, before, after, format, instructions)
+        if Mode(instructions, format).widens_bf16:  # nothing is rounded
+            return convolved(x, weight, stride, before, after)
+        return _by_winograd(rounded(x, format), weight, before, after, format)
     return y
 
 
-def _by_winograd(x, weight, before, after, format, instructions):
+def _by_winograd(x, weight, before, after, format):
     """Return F(2 x 2, 3 x 3) from its matrices, with each transform rounded as the kernels do."""
     b = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
     g = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
@@ -218,8 +221,7 @@ def _by_winograd(x, weight, before, after, format, instructions):
         steps = abs(b) @ ranges @ abs(b.T) / INT16_LEVELS + 1e-30
         pixels = (pixels / steps).round() * steps
     else:
-        pixels = rounded(pixels, BFLOAT16 if instructions.has_bf16 else FLOAT)
-        weights = rounded(weights, BFLOAT16)
+        pixels, weights = rounded(pixels, BFLOAT16), rounded(weights, BFLOAT16)
     squares = a @ np.einsum("nhwikl,oikl->nhwokl", pixels, weights, optimize=True) @ a.T
     y = squares.transpose(0, 1, 4, 2, 5, 3).reshape(len(x), 2 * squares.shape[1], -1, len(weight))
     return y[:, : padded.shape[1] - 3, : padded.shape[2] - 3]
@@ -282,7 +284,6 @@ def random_layer(rng, format, instructions=PLAIN):
     if format == INT8:
         given["balance"] = rng.uniform(0.3, 3, inputs).astype(np.float32)
         z = z * given["balance"]
-    z = rounded(z, format)
     if kind == "upsampled":
         height, width = given["sides"] = 2 * np.array(sides) - rng.integers(2, size=2)
         z = z.repeat(2, 1).repeat(2, 2)[:, :height, :width]
@@ -299,7 +300,7 @@ def random_layer(rng, format, instructions=PLAIN):
             return (
                 convolved_as_kernels(z, weight, stride, before, after, format, instructions) + bias
             )
-        return convolved(z, weight, stride, before, after) + bias
+        return convolved(rounded(z, format), weight, stride, before, after) + bias
 
     y = product("")
     if kind == "upsampled":

@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 # A shared library. With this suffix, tools that freeze an app collect it with the package's data.
 HOOK = Path(__file__).with_name("hook.native")
 INSTRUCTIONS_VARIABLE = "ORTDIFFUSION_INSTRUCTIONS"  # takes the place of the fastest set
+_PROCESSORS = ("x86_64", "amd64", "aarch64", "arm64")
 _UNUSED = "The CPU kernels aren't used, so this is slower. %s"
-_TOO_SLOW = "They need AVX2 to be faster than ONNX Runtime's own operators."
+_TOO_SLOW = "They need AVX2, or ARM's dot products, to be faster than ONNX Runtime's own operators."
 
 
 class Choice(NamedTuple):
@@ -47,7 +48,7 @@ def loaded(library: Library) -> Choice:
 
 @functools.cache
 def _available(wanted: str) -> Choice:
-    if not wanted and platform.machine().lower() not in ("x86_64", "amd64"):
+    if not wanted and platform.machine().lower() not in _PROCESSORS:
         return Choice(None, _TOO_SLOW)
     if not importlib.util.find_spec("numba"):
         return Choice(None, "Numba isn't installed. Run `pip install numba`.")

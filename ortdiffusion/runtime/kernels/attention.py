@@ -36,7 +36,6 @@ from ortdiffusion.runtime.kernels.language import (
 from ortdiffusion.runtime.kernels.modes import ATTENTION_BLOCK as _BLOCK
 from ortdiffusion.runtime.kernels.modes import (
     LANES,
-    MIDDLE,
     PANEL_BYTES,
     VECTOR_BYTES,
     Mode,
@@ -189,7 +188,7 @@ def _pack_keys(mode: Mode, job: Job, head: int, own: Address, scratch: Address) 
     count, rows, channels = job.keys.count, round_up(job.depth, 4), round_up(job.depth, LANES)
     query_mean, key_mean, poison = own + job.means, own + job.means + 4 * channels, zeros(1, 1)
     zero_words = scratch + channels * VECTOR_BYTES
-    store_tile(zero_words, VECTOR_BYTES, to_words(mode, zeros(4, 1) + MIDDLE))
+    store_tile(zero_words, VECTOR_BYTES, to_words(mode, zeros(4, 1) + mode.middle))
     for key in range(0, count, LANES):
         keys = range(key, min(key + LANES, count))
         _as_lanes(job, job.keys, head, keys, key_mean, scratch, zero_words + PANEL_BYTES)
@@ -322,7 +321,7 @@ def _pack_queries(mode: Mode, job: Job, part: Part, head: int, own: range) -> No
         queries = range(start, min(start + LANES, own.stop))
         _as_lanes(job, job.queries, head, queries, part.packed + job.means, part.sums, part.placed)
         words = part.queries + strip * (rows // mode.depth) * VECTOR_BYTES
-        steps = _round(mode, part.sums, rows, job.int16_levels, plain(MIDDLE), words)
+        steps = _round(mode, part.sums, rows, job.int16_levels, plain(mode.middle), words)
         store(part.scales + strip * VECTOR_BYTES, LANES, steps * (LOG2_E / sqrt(job.depth)))
 
 

@@ -14,6 +14,7 @@ from ortdiffusion.runtime.kernels.matmuls import matmul
 from ortdiffusion.runtime.kernels.modes import InstructionSet, Library, Mode, attention_mode
 from ortdiffusion.runtime.kernels.rotary import rotary_norm
 from ortdiffusion.runtime.kernels.signatures import ANSWERS, API_SYMBOL, FIRST_ANSWER
+from ortdiffusion.runtime.kernels.vectors import SDOT, SDOT_STAND_IN
 
 
 def compile_operators(
@@ -23,6 +24,7 @@ def compile_operators(
     config = numba.config
     if config.DISABLE_JIT or config.CPU_NAME or config.CPU_FEATURES is not None:
         raise ValueError("NUMBA_DISABLE_JIT, NUMBA_CPU_NAME or NUMBA_CPU_FEATURES is set")
+    llvm.add_symbol(SDOT_STAND_IN, 1)  # Numba links its own copy of the code, which never runs
     is_matrix, formats = library == Library.TRANSFORMERS, library.attention_formats
     mode, layer = Mode(instructions, is_matrix=is_matrix), matmul if is_matrix else convolution
     first, second = (attention_mode(instructions, format) for format in formats)
@@ -61,7 +63,10 @@ def _answer(number: int, is_indexed: bool) -> Callable[..., int]:
 def _linked(symbols: dict[str, str]) -> llvm.ModuleRef:
     """Return all callbacks in one module, which shows only these, each under its key."""
     context = llvm.create_context()
-    module, *others = (llvm.parse_assembly(c.inspect_llvm(), context) for c in language.callbacks)
+    texts = (
+        callback.inspect_llvm().replace(SDOT_STAND_IN, SDOT) for callback in language.callbacks
+    )
+    module, *others = (llvm.parse_assembly(text, context) for text in texts)
     for other in others:
         module.link_in(other)
     names = {symbol: name for name, symbol in symbols.items()}

@@ -99,7 +99,9 @@ def _read_product(mode: Mode, call: Call, job: Product, x: Tensor, sides: Tensor
     is_fused = layer.read_ending(call, job, x) or keeps_moments
     require(call, not (sides.size and is_fused), text("Nothing fuses with an upsampler's output."))
     if not sides.size and winograd.suits(mode, job):
-        job.y.slots = winograd.divide(job) * keeps_moments
+        is_int8 = job.format == INT8
+        slots = winograd.divide(mode.int8, job) if is_int8 else winograd.divide(mode.bf16, job)
+        job.y.slots = slots * keeps_moments
     else:
         _divide(call, job, sides.size != 0)
         job.y.slots = (job.y.pixels // job.block_pixels + 2) * keeps_moments
@@ -132,6 +134,7 @@ def _plan(mode: Mode, job: Product, upsamples: bool) -> tuple[int, Address, Addr
         return upsampling.SCRATCH_BYTES, rounding, worker(mode, upsampling.upsampled_task, job)
     if job.is_winograd:
         scratch = winograd.scratch_bytes(mode, job)
+        rounding = worker(mode.before_terms, norms.round_task, job.source)
         return scratch, rounding, worker(mode, winograd.winograd_task, job)
     return products.scratch_bytes(job), rounding, worker(mode, products.product_task, job)
 

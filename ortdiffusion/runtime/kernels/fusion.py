@@ -199,6 +199,8 @@ class _Fusion:
         joined = self._standard(layer.inputs[_I.X], "Concat")
         if not joined or len(joined.input) != 2 or _settings(joined)["axis"] != 3 - takes_tokens:
             return layer
+        if any(node and node.op_type == "Concat" for node in self._readers[joined.output[0]]):
+            return layer  # the joined map is made anyway
         return layer.continued(layer.output, _named((_I.X, _I.X2), joined))
 
     def _sum(self, node: pb.NodeProto) -> _Layer | pb.NodeProto | None:

@@ -133,6 +133,12 @@ def size_rows(mode: Mode, source: Source) -> None:
 
 
 @kernel
+def _shares_rows(job: Product) -> bool:
+    """Return whether the whole input is rounded before any of it is multiplied."""
+    return not (job.rounds_own or job.reads_input)
+
+
+@kernel
 def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, scratch: int) -> None:
     """Allocate the outputs and the workspace, and work out a group norm's affine."""
     source, y = job.source, job.y
@@ -142,7 +148,7 @@ def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, scratch: int) -> N
     shape = (job.images, y.slots, 1 + 2 * y.channels, y.slots)
     y.moments = output(call, plain(Output.MOMENTS), plain(3), shape)
 
-    rows = 1 + (0 if job.rounds_own else source.images * source.pixels)  # the first is padding
+    rows = 1 + _shares_rows(job) * source.images * source.pixels  # the first is padding
     slots = pieces(source.pixels, norms.MOMENT_PIXELS) if source.groups else 0
     affine = rows * source.row_bytes
     moments = affine + 8 * source.images * source.channels
@@ -184,7 +190,7 @@ def run(
     source, (scratch, rounding, multiplying) = job.source, plan
     if call.status == 0:
         _prepare(mode, call, job, x, scratch)
-    if not job.rounds_own:
+    if _shares_rows(job):
         tasks = pieces(source.images * source.pixels, source.task_pixels)
         in_parallel(call, rounding, source, tasks)
     if job.format:

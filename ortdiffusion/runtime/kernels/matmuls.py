@@ -23,7 +23,6 @@ from ortdiffusion.runtime.kernels.modes import (
     BFLOAT16,
     INT8,
     LANES,
-    MIDDLE,
     PANEL,
     PANEL_BYTES,
     RUN_STEPS,
@@ -125,7 +124,7 @@ def _scale_tile(mode: Mode, task: Task, table: Address, strip: int, sums: Addres
     """Turn a tile's finished int32 sums into floats."""
     like = zeros(mode.rows, mode.strips)
     tile = to_floats(mode, load_tile(like, sums, PANEL_BYTES))
-    if not mode.sums_runs:
+    if mode.middle and not mode.sums_runs:
         tile -= to_floats(mode, load_row(like, task.offsets + strip * _RUNS_BYTES, _RUNS_BYTES))
     store_tile(sums, PANEL_BYTES, tile * load_column(like, load_addresses(like, table), STEP_AT))
 
@@ -168,7 +167,7 @@ def _multiply(mode: Mode, job: Product, task: Task, weights: Weights, is_gate: b
     for chunk in range(pieces(job.steps, size)):
         steps = range(chunk * size, min((chunk + 1) * size, job.steps))
         matrices.pack(mode, job, weights, outputs, steps, task.packed, task.packing)
-        if mode.is_int8:
+        if mode.is_int8 and mode.middle:
             _note_offsets(mode, task, steps)
         _add_chunk(mode, job, task, steps, is_gate)
 
@@ -187,7 +186,7 @@ def _task(mode: Mode, job: Product, number: int, scratch: Address) -> None:
     task.packed = task.packing + matrices.SCRATCH_BYTES
     task.offsets, task.sums = task.packed + _STRIPS * STRIP_BYTES, scratch + _FIXED_BYTES
     task.table = task.sums + 2 * job.gate_offset
-    store_tile(task.middles, 0, to_words(mode.int8, zeros(4, 1) + MIDDLE))
+    store_tile(task.middles, 0, to_words(mode.int8, zeros(4, 1) + mode.middle))
     first = (task.image if source.images > 1 else 0) * source.pixels + task.first
     for row in range(task.tokens + SPARE_ROWS):
         own = first + min(row, task.tokens - 1)

@@ -43,13 +43,14 @@ class InstructionSet:
     cpu: str
     features: tuple[str, ...]
     register_lanes: int  # or 0, if LLVM is left to choose the instructions
-    has_vnni: bool = False
+    has_int8_dot: bool = False  # which sums four products at once, as VNNI does
     has_bf16: bool = False
+    is_arm: bool = False
 
     @property
     def sums_pairs(self) -> bool:
         """Whether its only int8 product sums two neighbours, in 16 bits."""
-        return bool(self.register_lanes) and not self.has_vnni
+        return bool(self.register_lanes) and not self.has_int8_dot
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -58,11 +59,12 @@ _VNNI = (*_AVX512, "avx512vnni")
 _BF16 = (*_VNNI, "avx512vbmi", "avx512bf16")
 PLAIN = InstructionSet("plain", "", (), 0)
 _ROWS = (  # from the fastest
-    InstructionSet("avx512-bf16", "x86-64-v4", _BF16, 16, has_vnni=True, has_bf16=True),
-    InstructionSet("avx512-vnni", "x86-64-v4", _VNNI, 16, has_vnni=True),
-    InstructionSet("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), 8, has_vnni=True),
+    InstructionSet("avx512-bf16", "x86-64-v4", _BF16, 16, has_int8_dot=True, has_bf16=True),
+    InstructionSet("avx512-vnni", "x86-64-v4", _VNNI, 16, has_int8_dot=True),
+    InstructionSet("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), 8, has_int8_dot=True),
     InstructionSet("avx512", "x86-64-v4", _AVX512, 16),
     InstructionSet("avx2", "x86-64-v3", _AVX2, 8),
+    InstructionSet("neon-dot", "generic", ("dotprod",), 4, has_int8_dot=True, is_arm=True),
     PLAIN,
 )
 INSTRUCTION_SETS = {row.name: row for row in _ROWS}
@@ -85,7 +87,22 @@ class Mode:
     @property
     def of_terms(self) -> "Mode":
         """The mode for Winograd's products, for which int8 has too few bits."""
-        return replace(self, format=INT16) if self.is_int8 else self
+        return replace(self, format=INT16) if self.is_int8 else self.before_terms
+
+    @property
+    def before_terms(self) -> "Mode":
+        """The mode that rounds the pixels for Winograd's method."""
+        return self.fp32 if self.widens_bf16 else self
+
+    @property
+    def square_side(self) -> int:
+        """The side of Winograd's squares of outputs."""
+        return 4 if self.widens_bf16 else 2
+
+    @property
+    def block_squares(self) -> int:
+        """The most squares in a task. Each task transforms the weights again."""
+        return 48 if self.widens_bf16 else 132
 
     @property
     def bf16(self) -> "Mode":
@@ -117,8 +134,18 @@ class Mode:
         return self.format in (INT8, INT16)
 
     @property
-    def has_vnni(self) -> bool:
-        return self.instructions.has_vnni
+    def has_int8_dot(self) -> bool:
+        return self.instructions.has_int8_dot
+
+    @property
+    def lowest_level(self) -> int:
+        """Of an int8 activation. x86 multiplies unsigned by signed, and ARM signed by signed."""
+        return -MIDDLE if self.instructions.is_arm else 0
+
+    @property
+    def middle(self) -> int:
+        """The level of zero, for activations that lie evenly about it."""
+        return self.lowest_level + MIDDLE
 
     @property
     def depth(self) -> int:
@@ -128,11 +155,6 @@ class Mode:
     def widens_bf16(self) -> bool:
         """Whether bf16 is multiplied as fp32. Activations are then rounded, but stay that wide."""
         return self.format == BFLOAT16 and not self.instructions.has_bf16
-
-    @property
-    def of_activations(self) -> "Mode":
-        """The mode whose words a row of activations consists of."""
-        return self.fp32 if self.widens_bf16 else self
 
     @property
     def step_bytes(self) -> int:
@@ -176,4 +198,6 @@ class Mode:
 def attention_mode(instructions: InstructionSet, format: int) -> Mode:
     """Return the mode for a format. Attention has no weights, so it may take a faster one."""
     faster = {INT16: BFLOAT16} if instructions.has_bf16 else {BFLOAT16: FLOAT}
+    if instructions.is_arm:  # which has no product of int16 pairs
+        faster[INT16] = FLOAT
     return Mode(instructions, faster.get(format, format), is_attention=True)

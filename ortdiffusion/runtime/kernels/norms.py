@@ -17,7 +17,6 @@ from ortdiffusion.runtime.kernels.language import (
 )
 from ortdiffusion.runtime.kernels.modes import (
     LONGEST_ACTIVATIONS,
-    MIDDLE,
     PANEL,
     PANEL_BYTES,
     ROTATED,
@@ -255,7 +254,7 @@ def _rotate_and_round(
     step = max(lane_maximum(peaks) / 127, longest, TINY)
     write_float(row + STEP_AT, step + lane_sum(sums) * 0)  # NaN, which no level could show
     for channel in range(0, round_up(channels, ROTATED), PANEL):
-        levels = load_panel(scratch + 4 * channel, PANEL) * (1 / step) + MIDDLE
+        levels = load_panel(scratch + 4 * channel, PANEL) * (1 / step) + mode.middle
         store_activations(mode, row + channel, 0, levels)
 
 
@@ -281,11 +280,20 @@ def _round(mode: Mode, source: Source, x: Address, row: Address, scratch: Addres
     low = lane_minimum(lows)
     step = max(lane_maximum(highs) * 1.0 - low, TINY) / 255
     write_float(row + STEP_AT, step + lane_sum(sums) * 0)  # NaN, which no level could show
-    write_float(row + LOW_AT, low)
+    write_float(row + LOW_AT, low - mode.lowest_level * step)
     per_step = 1 / step
     for channel in range(0, channels, PANEL):
         levels = (load_panel(scratch + 4 * channel, PANEL) - low) * per_step
+        if mode.lowest_level:
+            levels += mode.lowest_level
         store_activations(mode, row + channel, 0, levels)
+
+
+@kernel
+def is_changed(source: Source) -> bool:
+    """Return whether anything is done to the input before it is rounded."""
+    operands = source.gains or source.factor.address or source.term.address
+    return bool(operands or source.has_silu or source.second.channels)
 
 
 @kernel
@@ -293,11 +301,10 @@ def round_pixels(
     mode: Mode, source: Source, pixels: range, rows: Address, scratch: Address
 ) -> None:
     """Write some pixels' rows. Without `row_bytes` they are the norm's own output, in floats."""
-    is_changed = source.gains or source.has_silu or source.second.channels
-    is_changed = is_changed or source.factor.address or source.term.address
+    needs_transform = is_changed(source)
     for pixel in pixels:
         x = source.first.address + 4 * pixel * source.channels
-        if is_changed:
+        if needs_transform:
             x = scratch if source.row_bytes else rows + 4 * pixel * source.channels
             _transform(mode.fp32, source, pixel, x)
         if source.row_bytes:

@@ -106,6 +106,7 @@ class Product:
     rounds_own: int
     threads: int
     is_winograd: int
+    reads_input: int  # as it is, so no rows are made
 
 
 @record
@@ -260,11 +261,13 @@ def finish(
 
 
 @kernel
-def fill_tables(job: Product, tables: Address, rows: Address, first: int, count: int) -> None:
+def fill_tables(
+    job: Product, tables: Address, rows: Address, row_bytes: int, first: int, count: int
+) -> None:
     """Write, for each tap, the address of the row that each of these places reads."""
     source, window, padding = job.source, job.window, padding_row(job.source)
     size, stride = window.size, window.stride
-    row_bytes, width, done = source.row_bytes, job.source_width, 0
+    width, done = job.source_width, 0
     while done < count:  # a run of places in one row
         image, pixel = divmod(first + done, window.height * window.width)
         row, column = divmod(pixel, window.width)
@@ -300,7 +303,7 @@ def product_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
         channels = source.first.channels
         sums.x = source.first.address + 4 * (first + job.threads * job.block_pixels) * channels
         sums.x_lines = pieces(channels, outputs)
-    fill_tables(job, sums.tables, rows, first, sums.pixels)
+    fill_tables(job, sums.tables, rows, source.row_bytes, first, sums.pixels)
     first_panel = group * job.task_panels
     for panel in range(first_panel, min(first_panel + job.task_panels, pieces(outputs, PANEL))):
         output = sums.first_output = panel * PANEL

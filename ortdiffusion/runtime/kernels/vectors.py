@@ -41,6 +41,9 @@ from ortdiffusion.runtime.kernels.tiles import (
     split,
 )
 
+# Numba compiles for the features that LLVM detects, and those leave out ARM's dot product. So
+# kernels call a stand-in, which `compiling` renames.
+SDOT, SDOT_STAND_IN = "llvm.aarch64.neon.sdot.v4i32.v16i8", "ortdiffusion_sdot"
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _HIGH_HALF = -(1 << 16)
 _TO_BF16 = "llvm.x86.avx512bf16.cvtne{}ps2bf16.512"  # of one vector, or of 2
@@ -86,14 +89,15 @@ def exp2(mode: ModeType, tile: TileType, degree: Any) -> Typed:
 
 @builtin
 def exp2_levels(mode: ModeType, tile: TileType) -> Typed:
-    """Return 254 * 2 ** x for x up to 0, to within 1. So it can be rounded to uint8."""
+    """Return `top * 2 ** x` for x up to 0, to within 1. So it can be rounded to a level."""
+    top = mode.mode.lowest_level + 254
 
     def power(b: Any, x: Value) -> Value:
         if mode.mode.instructions.register_lanes == LANES:
-            return _by_scalef(b, 254 * np.polynomial.Chebyshev.interpolate(np.exp2, 2, [0, 1]), x)
+            return _by_scalef(b, top * np.polynomial.Chebyshev.interpolate(np.exp2, 2, [0, 1]), x)
         # Squaring a 16th root takes fewer instructions than splitting off the exponent.
         xs = np.linspace(_BELOW_LEVELS, 0)
-        root = np.polynomial.Chebyshev.fit(xs, (254 * 2**xs) ** (1 / 16), 2, w=2 ** (0.7 * xs))
+        root = np.polynomial.Chebyshev.fit(xs, (top * 2**xs) ** (1 / 16), 2, w=2 ** (0.7 * xs))
         y = _polynomial(b, root, larger(b, FLOATS(_BELOW_LEVELS), x))
         for _ in range(4):
             y = b.fmul(y, y, flags=["contract"])
@@ -293,7 +297,8 @@ def dot(mode: ModeType, sums: TileType, rows: Any, offset: Any, columns: Any, st
 
     `rows` is an address for each row, or one for consecutive words, and `offset` is added to it.
     The columns' vectors lie `stride` apart. In int8 the rows are unsigned, or in attention the
-    columns, and no two neighbours of the signed side may add up to more than 127.
+    columns, and no two neighbours of the signed side may add up to more than 127. On ARM both
+    sides are signed.
 
     Sums in int16 take a whole run of consecutive words, and wrap around.
     """
@@ -347,7 +352,7 @@ def _registers(b: Any, mode: Mode, vector: Value) -> list[Value]:
 
 def _finish_first(b: Any, mode: Mode, vectors: list[Value]) -> None:
     """Make LLVM compute `vectors` before any later load, or it would load first and spill."""
-    if mode.instructions.register_lanes:
+    if mode.instructions.register_lanes and not mode.instructions.is_arm:
         values = [register for vector in vectors for register in _registers(b, mode, vector)]
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
         b.asm(kind, "", ",".join("v" * len(values)), values, side_effect=True)
@@ -373,7 +378,10 @@ def _add_pairs(b: Any, mode: Mode, *operands: Value) -> Value:
 def _by_register(b: Any, mode: Mode, operation: Callable[..., Value], *vectors: Value) -> Value:
     registers = zip(*(_registers(b, mode, b.bitcast(x, INTS)) for x in vectors), strict=True)
     results = [operation(b, mode, *operands) for operands in registers]
-    return shuffle(b, results[0], results[-1], range(LANES))
+    while len(results) > 1:
+        pairs = zip(results[::2], results[1::2], strict=True)
+        results = [shuffle(b, low, high, range(2 * low.type.count)) for low, high in pairs]
+    return results[0]
 
 
 def _pairs(b: Any, unsigned: Value, signed: Value) -> Value:
@@ -391,7 +399,11 @@ def _int8_dot(b: Any, mode: Mode, total: Value, unsigned: Value, signed: Value) 
             first = b.and_(b.lshr(unsigned, kind(shift)), kind(255))
             total = b.add(total, b.mul(first, b.ashr(b.shl(signed, kind(24 - shift)), kind(24))))
         return total
-    if mode.instructions.has_vnni:
+    if mode.instructions.is_arm:
+        return call_named(
+            b, SDOT_STAND_IN, kind, total, recast(b, signed, I8), recast(b, unsigned, I8)
+        )
+    if mode.instructions.has_int8_dot:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * kind.count}"
         return call_named(b, name, kind, total, unsigned, signed)
     return _int16_dot(b, mode, total, _pairs(b, unsigned, signed), kind(0x10001))
@@ -399,7 +411,7 @@ def _int8_dot(b: Any, mode: Mode, total: Value, unsigned: Value, signed: Value) 
 
 def _int16_dot(b: Any, mode: Mode, total: Value, *words: Value) -> Value:
     kind = total.type
-    if not mode.instructions.register_lanes:
+    if mode.instructions.is_arm or not mode.instructions.register_lanes:
         for shift in (0, 16):
             total = b.add(total, b.mul(*(b.ashr(b.shl(x, kind(shift)), kind(16)) for x in words)))
         return total

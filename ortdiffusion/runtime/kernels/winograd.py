@@ -1,12 +1,14 @@
-"""A 3 x 3 convolution by Winograd's F(2 x 2, 3 x 3) (Lavin and Gray 2016).
+"""A 3 x 3 convolution by Winograd's method (Lavin and Gray 2016).
 
 A *square* of 2 x 2 outputs takes 16 products of transformed pixels and weights, in place of 36.
 A task transforms both for itself, so an export stores only the usual weights. It takes a block of
 *runs*, each of which is some squares side by side.
 
 An int8 layer's terms are int16. Those of its weights are exact, and those of its pixels nearly so.
+Where bf16 is multiplied as fp32 anyway, a square is 4 x 4, and takes 36 products in place of 144.
 """
 
+from ortdiffusion.runtime.kernels import transforms_2x2, transforms_4x4
 from ortdiffusion.runtime.kernels.language import (
     Address,
     kernel,
@@ -24,6 +26,7 @@ from ortdiffusion.runtime.kernels.modes import (
     WINOGRAD_PIXELS,
     Mode,
 )
+from ortdiffusion.runtime.kernels.norms import is_changed
 from ortdiffusion.runtime.kernels.products import (
     SPARE_ROWS,
     TABLE_BYTES,
@@ -36,45 +39,41 @@ from ortdiffusion.runtime.kernels.products import (
     panel_address,
     prefetch_outputs,
 )
-from ortdiffusion.runtime.kernels.transforms import (
-    TERMS,
-    transform_pixels,
-    transform_sums,
-    transform_weights,
-)
 
-_RUN_SQUARES, _BLOCK_SQUARES = 32, 132  # at most
-_TERM_BYTES = (_BLOCK_SQUARES + SPARE_ROWS) * PANEL_BYTES  # of sums
-_LINE_BYTES = 2 * _RUN_SQUARES * PANEL_BYTES  # of sums, for one row of a run's pixels
-_FIXED_BYTES = TERMS * (TABLE_BYTES + _TERM_BYTES) + 2 * _LINE_BYTES
+_RUN_PIXELS = 64  # across, at most
+_LINE_BYTES = _RUN_PIXELS * PANEL_BYTES  # of sums, for one row of a run's pixels
+_LINES_BYTES = 4 * _LINE_BYTES + transforms_4x4.SCRATCH_BYTES
 _TASKS_A_THREAD = 4
+_PREFETCHES = 4  # of each row of a block's outputs, each during one of the last terms
 
 
 @kernel
 def suits(mode: Mode, job: Product) -> bool:
-    """Return whether this method is faster. With VNNI, int8 has twice the rate of int16."""
+    """Return whether this method is faster. With its own products, int8 has twice int16's rate."""
     is_3x3 = job.window.size == 3 and job.window.stride == 1
-    is_faster = job.format == BFLOAT16 or (job.format == INT8 and not mode.has_vnni)
+    is_faster = job.format == BFLOAT16 or (job.format == INT8 and not mode.has_int8_dot)
     return is_3x3 and is_faster and job.y.pixels >= WINOGRAD_PIXELS and not job.gate.address
 
 
 @kernel
 def _runs_across(job: Product) -> int:
-    count: int = pieces(job.window.width, _RUN_SQUARES)
+    count: int = pieces(job.window.width * job.window.stride, _RUN_PIXELS)
     return count
 
 
 @kernel
-def divide(job: Product) -> int:
+def divide(mode: Mode, job: Product) -> int:
     """Make the window's places squares, and choose the tasks. Return the slots of moments."""
-    window, job.is_winograd = job.window, 1
-    window.size, window.stride = 4, 2
-    window.height, window.width = pieces(job.height, 2), pieces(job.width, 2)
+    window, job.is_winograd, side = job.window, 1, mode.square_side
+    window.size, window.stride = side + 2, side
+    window.height, window.width = pieces(job.height, side), pieces(job.width, side)
     across = _runs_across(job)
-    most_runs = _BLOCK_SQUARES // pieces(window.width, across)
+    most_runs = mode.block_squares // pieces(window.width, across)
     job.blocks = pieces(job.images * window.height * across, most_runs)
     groups = pieces(_TASKS_A_THREAD * job.threads, job.blocks)
     job.task_panels = max(pieces(job.y.channels, PANEL) // groups, 1)
+    is_whole = job.source.channels % LANES == 0
+    job.reads_input = mode.widens_bf16 and is_whole and not is_changed(job.source)
     return job.height * across
 
 
@@ -88,6 +87,12 @@ def _apart(size: int) -> int:
     """Return a stride for arrays of this size, at which they fall in different sets of a cache."""
     stride: int = round_up(size, 2 * PANEL_BYTES) + PANEL_BYTES
     return stride
+
+
+@kernel
+def _sums_apart(mode: Mode) -> int:
+    """Return the stride of the terms' sums, each of which has a panel for each square."""
+    return (mode.block_squares + SPARE_ROWS) * PANEL_BYTES
 
 
 @kernel
@@ -105,50 +110,64 @@ def _row_bytes(mode: Mode, job: Product) -> int:
 
 @kernel
 def scratch_bytes(mode: Mode, job: Product) -> int:
-    rows, weights = _BLOCK_SQUARES * _row_bytes(mode, job), 4 * _strip_bytes(mode, job)
-    return _FIXED_BYTES + TERMS * (_apart(rows) + _apart(weights))
+    rows, weights = mode.block_squares * _row_bytes(mode, job), 4 * _strip_bytes(mode, job)
+    each = TABLE_BYTES + _sums_apart(mode) + _apart(rows) + _apart(weights)
+    return _LINES_BYTES + job.window.size**2 * each
 
 
 @kernel
 def _finish_run(
     mode: Mode, job: Product, run: int, terms: Address, lines: Address, output: int
 ) -> None:
-    """Turn a run's terms into the sums of its two rows of pixels, and finish those."""
-    first, across = _first_square(job, run), _runs_across(job)
-    squares = _first_square(job, run + 1) - first
+    """Turn a run's terms into the sums of its rows of pixels, and finish those."""
+    first, across, side = _first_square(job, run), _runs_across(job), mode.square_side
+    squares, apart = _first_square(job, run + 1) - first, _sums_apart(mode)
     for square in range(squares):
-        to = lines + 2 * square * PANEL_BYTES
-        transform_sums(terms + square * PANEL_BYTES, _TERM_BYTES, to, to + _LINE_BYTES)
+        own, to = terms + square * PANEL_BYTES, lines + side * square * PANEL_BYTES
+        if mode.widens_bf16:
+            outputs, scratch = job.y.channels - output, lines + 4 * _LINE_BYTES
+            transforms_4x4.transform_sums(own, apart, outputs, to, _LINE_BYTES, scratch)
+        else:
+            transforms_2x2.transform_sums(own, apart, to, to + _LINE_BYTES)
     image, top, left = _corner(job, first)
-    for row in range(top, min(top + 2, job.height)):
+    for row in range(top, min(top + side, job.height)):
         start, slot = row * job.width, row * across + run % across
-        pixels = range(start + left, start + min(left + 2 * squares, job.width))
-        finish(mode, job, lines + (row - top) * _LINE_BYTES, image, slot, pixels, output)
+        pixels = range(start + left, start + min(left + side * squares, job.width))
+        finish(mode.fp32, job, lines + (row - top) * _LINE_BYTES, image, slot, pixels, output)
 
 
 @kernel
 def _corner(job: Product, square: int) -> tuple[int, int, int]:
     """Return the image, row and column of a square's first pixel."""
-    image, own = divmod(square, job.window.height * job.window.width)
-    return image, own // job.window.width * 2, own % job.window.width * 2
+    window = job.window
+    image, own = divmod(square, window.height * window.width)
+    return image, own // window.width * window.stride, own % window.width * window.stride
 
 
 @kernel
 def winograd_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
     group, block = divmod(task, job.blocks)
+    source, side, count = job.source, mode.square_side, (mode.square_side + 2) ** 2
     all_runs = job.images * job.window.height * _runs_across(job)
     runs = range(all_runs * block // job.blocks, all_runs * (block + 1) // job.blocks)
     first, row_bytes = _first_square(job, runs.start), _row_bytes(mode, job)
     squares = _first_square(job, runs.stop) - first
-    lines, terms = scratch, scratch + 2 * _LINE_BYTES
-    tables, rows = terms + TERMS * _TERM_BYTES, scratch + _FIXED_BYTES
+    lines, terms = scratch, scratch + _LINES_BYTES
+    tables = terms + count * _sums_apart(mode)
+    rows = tables + count * TABLE_BYTES
     rows_apart, weights_apart = _apart(squares * row_bytes), _apart(4 * _strip_bytes(mode, job))
-    transformed = rows + TERMS * rows_apart
+    transformed = rows + count * rows_apart
 
-    fill_tables(job, tables, job.source.rows, first, squares)
+    if job.reads_input:
+        fill_tables(job, tables, source.first.address, 4 * source.channels, first, squares)
+    else:
+        fill_tables(job, tables, source.rows, source.row_bytes, first, squares)
     for square in range(squares):
         table, to = tables + 8 * square, rows + square * row_bytes + mode.is_int8 * VECTOR_BYTES
-        transform_pixels(mode.of_activations, table, job.source.channels, to, rows_apart, lines)
+        if mode.widens_bf16:
+            transforms_4x4.transform_pixels(table, source.channels, to, rows_apart, lines)
+        else:
+            transforms_2x2.transform_pixels(mode, table, source.channels, to, rows_apart, lines)
     sums: Sums = new(Sums)
     weights: Weights = new(Weights)
     sums.pixels, sums.taps, sums.x_lines = squares, 1, pieces(row_bytes, PANEL_BYTES)
@@ -158,19 +177,22 @@ def winograd_task(mode: Mode, job: Product, task: int, scratch: Address) -> None
         output = sums.first_output = panel * PANEL
         for strip in range(pieces(min(job.y.channels - output, PANEL), LANES)):
             taps = panel_address(job.weights, output + strip * LANES)
-            to = transformed + strip * weights.strip_bytes
-            transform_weights(mode, taps, job.steps * VECTOR_BYTES, to, weights_apart)
-        for term in range(TERMS):
+            to, size = transformed + strip * weights.strip_bytes, job.steps * VECTOR_BYTES
+            if mode.widens_bf16:
+                transforms_4x4.transform_weights(mode.bf16, taps, size, to, weights_apart, lines)
+            else:
+                transforms_2x2.transform_weights(mode, taps, size, to, weights_apart)
+        for term in range(count):
             own, sums.y = transformed + term * weights_apart, 0
             weights.address = own - output // LANES * weights.strip_bytes
-            sums.address, sums.tables = terms + term * _TERM_BYTES, tables + term * TABLE_BYTES
-            sums.next_weights = own + weights_apart
-            sums.x = rows + (term + 1) % TERMS * rows_apart
-            if term >= TERMS // 2:  # the last terms prefetch the outputs, a quarter in each two
-                image, top, left = _corner(job, first + squares * (term // 2 - 4) // 4)
-                pixel = image * job.y.pixels + (top + term % 2) * job.width + left
-                prefetch_outputs(job, sums, pixel)
+            sums.address = terms + term * _sums_apart(mode)
+            sums.tables, sums.next_weights = tables + term * TABLE_BYTES, own + weights_apart
+            sums.x = rows + (term + 1) % count * rows_apart
+            part, line = divmod(term - count + _PREFETCHES * side, side)
+            if part >= 0:
+                image, top, left = _corner(job, first + squares * part // _PREFETCHES)
+                prefetch_outputs(job, sums, image * job.y.pixels + (top + line) * job.width + left)
             add_panel(mode.of_terms, job, weights, sums)
         for run in runs:
             own = terms + (_first_square(job, run) - first) * PANEL_BYTES
-            _finish_run(mode.fp32, job, run, own, lines, output)
+            _finish_run(mode, job, run, own, lines, output)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ortdiffusion.onnxgraph.layouts import to_packed
-from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, INT16_LEVELS
+from ortdiffusion.runtime.kernels.modes import BFLOAT16, FLOAT, INT8, INT16_LEVELS, Mode
 from tests.support import kernels as k
 from tests.support.kernels import noise, random_attention, random_layer
 from tests.support.measures import relative_error
@@ -52,6 +52,7 @@ def test_winograd_matches_numpy_and_is_near_the_direct_sums(instructions, format
         rng = np.random.default_rng(seed)
         images, sides = rng.integers(1, 4), rng.permutation(rng.integers(3, [12, 200]))
         (inputs, outputs), (before, after) = rng.integers(1, 150, 2), rng.integers(3, size=2)
+        inputs += -inputs % 16 * (seed % 3 == 0)  # which may be read without a copy
         given, weight = k.random_weight(rng, (outputs, inputs, 3, 3), format)
         x = k.rounded(k.awkward(rng, images, *sides, inputs).astype(float), format)
         expected = k.convolved_as_kernels(x, weight, 1, before, after, format, instructions)
@@ -89,7 +90,13 @@ def test_a_huge_pixel_costs_only_the_outputs_that_read_it_their_precision(instru
     before = k.layer(inputs, attributes, instructions).run()["y"]
     inputs["x"][0, 4, 7] *= 1e6
     after = k.layer(inputs, attributes, instructions).run()["y"]
-    after[0, 3:6, 6:9] = before[0, 3:6, 6:9]
+    rows, columns = slice(3, 6), slice(6, 9)
+    if Mode(instructions, format).square_side == 4:  # whose terms mix a square's pixels, in fp32
+        rows, columns = slice(0, 8), slice(4, 12)
+        far = np.ones((12, 12), bool)
+        far[3:6, 6:9] = False
+        assert abs(after - before)[0, far].max() < 1e-5 * abs(after).max()
+    after[0, rows, columns] = before[0, rows, columns]
     assert np.array_equal(after, before)
 
 
@@ -121,7 +128,7 @@ def test_a_norm_takes_the_moments_that_its_inputs_layers_kept(instructions):
 @FORMATS
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("height", [6, 10], ids=["direct", "winograd"])
-def test_a_value_that_is_not_finite_spoils_just_the_pixels_that_read_it(
+def test_a_value_that_is_not_finite_spoils_just_the_pixels_or_squares_that_read_it(
     instructions, format, value, height
 ):
     rng = np.random.default_rng(0)
@@ -130,7 +137,10 @@ def test_a_value_that_is_not_finite_spoils_just_the_pixels_that_read_it(
     inputs["x"][1, 0, 3, 36] = value
     attributes = {"channels": 21, "kernel": 3, "pad_before": 1, "pad_after": 1}
     is_finite = np.isfinite(k.layer(inputs, attributes, instructions).run_guarded()["y"])
-    assert not is_finite[1, :2, 2:5].any() and is_finite.sum() == is_finite.size - 6 * 21
+    assert not is_finite[1, :2, 2:5].any()
+    has_wide_squares = height == 10 and Mode(instructions, format).square_side == 4
+    is_finite[np.s_[1, :4] if has_wide_squares else np.s_[1, :2, 2:5]] = True
+    assert is_finite.all()
 
 
 @FORMATS

@@ -16,8 +16,6 @@ from ortdiffusion.runtime.kernels.vectors import (
     to_words,
 )
 
-TERMS = 16
-
 
 @kernel
 def _step(entry: Address) -> Tile:
@@ -84,7 +82,7 @@ def transform_pixels(
         _store_terms(mode, own, stride, scratch, _pixels_along(mode, table, channel) - c)
         d = _pixels_along(mode, table + 12 * TABLE_BYTES, channel)
         _store_terms(mode, own + 12 * stride, stride, scratch + 12 * VECTOR_BYTES, b - d)
-    for term in range(TERMS):
+    for term in range(16):
         write_int(table + term * TABLE_BYTES, to + term * stride)
 
 
