@@ -151,7 +151,7 @@ def at_precision(plan: Plan, precision: str) -> Plan:
     for name, part in plan.parts.items():
         is_large_int4 = precision == "int4" and part.network.is_large  # whose fp32 might not fit
         fallback = "int8" if is_large_int4 else "fp32"
-        if precision == "int8" and part.has_packed_bf16:  # such as TAESD
+        if precision in ("int8", "int4") and part.has_packed_bf16:  # such as TAESD
             fallback = "bf16"
         own = precision if precision in part.weight_bytes else fallback
         parts[name] = replace(part, precision=own)
@@ -308,13 +308,11 @@ def _weight_bytes(plan: Plan, part: str) -> dict[str, int]:
         or (network.role == "vae" and plan.options.only == part)
         or "base" in network.own_options
     )
-    # Packed weights are for the CPU, and a transformer's bf16 runs on CUDA too.
-    can_pack = not plan.target.for_cuda and not any(n.is_large for n in contents.networks.values())
 
     def applies(method: Method) -> bool:
         if method.measuring == "calibration":
             return can_calibrate
-        return can_pack or not method.is_packed
+        return not (method.is_packed and plan.target.for_cuda)
 
     methods = _methods(network, plan.target).items()
     sizes = {precision: _size(network, method) for precision, method in methods if applies(method)}

@@ -143,8 +143,11 @@ def to_packed(weight: Array) -> Array:
 
 
 def _from_packed(packed: Array, outputs: int, inputs: int) -> Array:
+    """Return [outputs, inputs, taps] in float32. Whole words are moved, which is much faster."""
     strips, taps = packed.shape[:2]
-    return packed.transpose(FROM_PACKED).reshape(strips * STRIP, -1, taps)[:outputs, :inputs]
+    words = np.ascontiguousarray(packed.view(np.uint32).transpose(0, 3, 1, 2, 4))
+    rows = words.view(packed.dtype).reshape(strips * STRIP, taps, -1)[:outputs, :, :inputs]
+    return rows.astype(np.float32).transpose(0, 2, 1)
 
 
 def to_blocks(levels: Array, bits: int) -> Array:
@@ -215,10 +218,10 @@ def _with_factors(
     name, (outputs, inputs) = f"{layer}.weight{half}", sides
     if f"{name}.scales" in stored:
         weight = _from_blocks(stored, name, inputs, bits)
+    elif len(stored[name].shape) == len(FROM_PACKED):
+        weight = _from_packed(stored[name].load(), outputs, inputs)
     elif (weight := _floats(stored, name)).ndim == 2:  # as MatMul takes it
         weight = weight.T
-    elif weight.ndim == len(FROM_PACKED):
-        weight = _from_packed(weight, outputs, inputs)
     elif weight.shape[1] != inputs:
         weight = weight.transpose(TO_CHANNELS_FIRST)
     trailing = [1] * (weight.ndim - 2)

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import os
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
@@ -22,7 +23,8 @@ from ortdiffusion.options import MAX_SIDE
 from ortdiffusion.request import Request
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
-_LARGE_AREA = 4096 * 4096
+# A photograph's file is about as small as with Pillow's defaults, in a quarter and half the time.
+_FAST_OPTIONS = {"PNG": {"compress_type": zlib.Z_RLE}, "WEBP": {"method": 2}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,8 +134,7 @@ def encoded(
     elif image_format == "WEBP" and metadata and is_for(metadata.profile, b"GRAY"):
         images, metadata = list(map(in_srgb, images)), Metadata(metadata.texts)  # it has only RGB
     options = metadata.save_options(image_format) if metadata else {}
-    if image_format == "WEBP" and image.width * image.height > _LARGE_AREA:
-        options["method"] = 2  # the slower ones would take another gigabyte
+    options |= _FAST_OPTIONS.get(image_format, {})
     if len(frames) > 1:
         options |= {"save_all": True, "append_images": images[1:], "loop": frames[0].info["loop"]}
         options["duration"] = [frame.info["duration"] for frame in frames]

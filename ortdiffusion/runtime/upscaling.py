@@ -240,21 +240,23 @@ def _in_tiles(
 
 
 def _run_rgb(model: Model, levels: Array) -> Array:
-    values = _network(model, levels / np.float32(255))
-    return np.asarray((values.clip(0, 1) * 255).round(), np.uint8)
+    planes = _network(model, levels / np.float32(255))
+    planes *= 255
+    return np.stack(list(np.rint(planes, out=planes).astype(np.uint8)), axis=-1)
 
 
 def _run_grey(black: float, white: float, model: Model, levels: Array) -> Array:
     """Enlarge 16-bit grey. The network sees its range as the full one, as it was trained on."""
     shares = ((levels.astype(np.float32) - black) / (white - black)).repeat(3, axis=2)
-    values = _network(model, shares).clip(0, 1) @ _LUMA
+    values = np.tensordot(_LUMA, _network(model, shares), 1)
     return np.asarray((black + values * (white - black)).round(), np.uint16)
 
 
 def _network(model: Model, shares: Array) -> Array:
+    """Return the enlarged colours' planes, from 0 to 1."""
     image = shares.transpose(2, 0, 1)[None]
     large: Array = model.run(_part(model), {"image": image})["upscaled"][0]
-    return large.transpose(1, 2, 0)
+    return np.clip(large, 0, 1, out=large)
 
 
 def _scale_of(model: Model) -> int:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
@@ -191,3 +192,15 @@ def test_the_examples(example, printed):
     )
     assert output.split() == printed.split()
     assert len(list(Path().glob("*.png"))) == 1
+
+
+def test_unloading_frees_the_sessions_without_walking_an_applications_objects(demo, monkeypatch):
+    demo.generate("Draw a dog", steps=1)
+    sessions = [weakref.ref(own._session) for own in demo._pool._sessions.values()]
+    monkeypatch.setattr(gc, "collect", lambda: pytest.fail("it collected garbage"))
+    gc.disable()
+    try:
+        demo.unload()
+        assert sessions and not any(session() for session in sessions)
+    finally:
+        gc.enable()

@@ -23,6 +23,7 @@ Read: TypeAlias = Callable[..., Array]  # a parameter's values by name, as `Netw
 Rotate: TypeAlias = Callable[[str], str]  # of [batch, tokens, heads, width]
 
 _MASKED = -1e9
+LEAST_LENGTH = 1e-12  # as in torch's `normalize`
 
 
 class ModuleWeights:
@@ -276,6 +277,20 @@ class Layers(ModuleWeights):
             with self.graph.scope(precise=True):
                 normal = self._over_rms(x, epsilon)
             return self.op("Mul", normal, weight)
+
+    def pixel_norm(self, module: Module, x: str) -> str:
+        """Write an RMS norm over each pixel's channels, as Wan's VAE has."""
+        op, gain = self.op, self.pixel_gain(module, 3 - self.channel_axis)
+        with self.inside(module):
+            # Not ReduceL2, which the CPU is slow at along any axis but the last.
+            squares = self.graph.reduce("ReduceSum", op("Mul", x, x), [self.channel_axis])
+            lengths = op("Max", op("Sqrt", squares), LEAST_LENGTH)
+            return op("Mul", op("Mul", x, op("Div", math.sqrt(len(module.gamma)), lengths)), gain)
+
+    def pixel_gain(self, module: Module, trailing_axes: int) -> str:
+        name, gain = self.take(module, "gamma")
+        shape = (gain.shape[0], *[1] * trailing_axes)
+        return self.graph.weight(name, gain.mapped(lambda v: v.reshape(shape), shape=shape))
 
     def rotary_norm(self, norm: Module, x: str, rotate: Rotate, heads: int, width: int) -> str:
         """Return queries or keys with each head normed, and rotated to its token's position."""

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from ortdiffusion.export.layers import Layers, Module, Rotate, epsilon_of
+from ortdiffusion.export.layers import LEAST_LENGTH, Layers, Module, Rotate, epsilon_of
 from ortdiffusion.export.layers.rotary import Rotation
 from ortdiffusion.export.layers.tuned import ChannelsLastLayers
-from ortdiffusion.onnxgraph import KERNELS_DOMAIN
+from ortdiffusion.onnxgraph import KERNELS_DOMAIN, RMS_NORM
 from ortdiffusion.onnxgraph.layouts import STRIP
 
 
@@ -48,6 +48,12 @@ class KernelLayers(ChannelsLastLayers):
                 epsilon=float(module.eps),
                 activation=int(silu),
             )
+
+    def pixel_norm(self, module: Module, x: str) -> str:
+        gain, epsilon = self.pixel_gain(module, 2), LEAST_LENGTH**2 / len(module.gamma)
+        with self.inside(module):
+            gain = self.op("Reshape", gain, [-1])
+            return self.op(RMS_NORM, x, gain, axis=-1, epsilon=epsilon, stash_type=1)
 
 
 class MatrixKernelLayers(Layers):

@@ -210,14 +210,15 @@ def swap_halves(values: Array) -> Array:
 
 def magnitude_gains(weight: Array, term: Term, magnitudes: Array, on_inputs: bool) -> Array:
     """Return DoRA's gains (Liu et al. 2024): magnitude / |weight + term|, by output or input."""
-    if isinstance(term, Factors) and weight.flags.f_contiguous:
-        # An export's weights are transposed, and the sum is faster if both lie the same way.
-        change = (term.down.T @ term.up.T).T
+    if isinstance(term, Factors) and not on_inputs:
+        # |w + u @ down|^2 = |w|^2 + (2 w @ down.T + u @ down @ down.T) . u, with no dense term.
+        rows, (down, up) = weight.reshape(len(weight), -1), term
+        crossed = 2 * (rows @ down.T) + up @ (down @ down.T)
+        squares = np.einsum("oi,oi->o", rows, rows) + np.einsum("or,or->o", crossed, up)
     else:
-        change = term.dense()
-    total = change.reshape(weight.shape) + weight
-    total = total.reshape(*weight.shape[:2], -1)
-    lengths = np.sqrt(np.einsum("oik,oik->i" if on_inputs else "oik,oik->o", total, total))
+        total = (term.dense().reshape(weight.shape) + weight).reshape(*weight.shape[:2], -1)
+        squares = np.einsum("oik,oik->i" if on_inputs else "oik,oik->o", total, total)
+    lengths = np.sqrt(squares.clip(0))
     gains: Array = np.divide(magnitudes, lengths, out=np.ones_like(lengths), where=lengths > 0)
     return gains
 

@@ -178,10 +178,13 @@ class SessionPool:
         paths = [path for path, session in self._sessions.items() if unwanted(session.graph)]
         if paths:
             with self.graph_lock:
-                for path in paths:
-                    del self._sessions[path]
+                sessions = [weakref.ref(self._sessions.pop(path)) for path in paths]
                 binding.shrink()
-            release_memory()
+            # Collecting garbage walks all of an application's objects, which can take a second.
+            if self.provider.name == "cpu" and not any(session() for session in sessions):
+                trim_heap()
+            else:
+                release_memory()
 
     def _is_peak(self, graph: GraphFile, inputs: Values) -> bool:
         """Return whether a run is the peak of an image's memory, as a VAE's gigabytes are.

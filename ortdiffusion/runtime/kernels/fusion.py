@@ -69,7 +69,8 @@ class _Layer:
     def takes(self, index: LayerInput) -> bool:
         """Return whether this input can be added. Inputs act in the order of their numbers."""
         if index < _I.WEIGHT:
-            return max(self.inputs) < index and not self.attributes.get("groups")
+            is_ended = self.attributes.get("groups") or self.attributes.get("silu")
+            return max(self.inputs) < index and not is_ended
         return _I.WEIGHT <= max(self.inputs) < index
 
     @property
@@ -231,6 +232,8 @@ class _Fusion:
 
     def _activated(self, x: str, output: str, kind: Activation, readers: int = 1) -> _Layer | None:
         layer = self._open_layer(x, readers)
+        if layer and kind == Activation.SILU and layer.takes(_I.BALANCE):  # a norm
+            return layer.continued(output, {}, silu=1)
         return layer.continued(output, {}, activation=kind) if layer and layer.is_bare else None
 
     def _gated(self, first: str, second: str, output: str) -> _Layer | None:

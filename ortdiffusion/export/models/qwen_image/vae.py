@@ -1,6 +1,5 @@
 """Qwen-Image 2.1's VAE: a video VAE that sees one frame, in RGBA."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,14 +10,13 @@ from ortdiffusion.export.layers import Layers, Module
 from ortdiffusion.export.networks import Sizes
 from ortdiffusion.export.networks.reference import TorchTensors
 from ortdiffusion.export.networks.vae import Vae, VaeDecoder, VaeEncoder
-from ortdiffusion.export.precision.methods import FP32_ONLY
+from ortdiffusion.export.precision.methods import FP32_ONLY, PACKED
 from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.matching import Alias, replaced
 from ortdiffusion.export.sources.presets import QWEN_IMAGE_LICENCE
 from ortdiffusion.export.sources.source import Component
 
 _RGBA = 4
-_LEAST_LENGTH = 1e-12  # as in torch's `normalize`
 _WAN_NAMES = {
     ".norm1.": ".residual.0.",
     ".conv1.": ".residual.2.",
@@ -98,13 +96,14 @@ class QwenImageVae(Vae):
 
     def attention(self, layers: Layers, module: Module, x: str) -> str:
         with layers.inside(module):
-            h = layers.to_tokens(_norm(layers, module.norm, x), module.dim)
+            h = layers.to_tokens(layers.pixel_norm(module.norm, x), module.dim)
             query, key, value = layers.chunks(layers.linear(module.to_qkv, h), [module.dim] * 3)
             h = layers.linear(module.proj, layers.attention(query, key, value, 1, module.dim))
             return layers.op("Add", x, layers.to_map(h, module.dim, layers.sides(x)))
 
 
 class QwenImageVaeDecoder(QwenImageVae, VaeDecoder):
+    methods = FP32_ONLY | PACKED
     reference = replace(VaeDecoder.reference, run=_run_decoder)
 
     def decode(self, layers: Layers, x: str) -> str:
@@ -144,20 +143,8 @@ class QwenImageVaeEncoder(QwenImageVae, VaeEncoder):
         layers.graph.output("latent_sample", mean, sizes.latents(self.channels))
 
 
-def _norm(layers: Layers, module: Module, x: str) -> str:
-    """Write an RMS norm over each pixel's channels."""
-    op, (name, gain) = layers.op, layers.take(module, "gamma")
-    shape = (gain.shape[0], *[1] * (3 - layers.channel_axis))
-    gain = gain.mapped(lambda values: values.reshape(shape), shape=shape)
-    with layers.inside(module):
-        # Not ReduceL2, which the CPU is slow at along any axis but the last.
-        squares = layers.graph.reduce("ReduceSum", op("Mul", x, x), [layers.channel_axis])
-        factor = op("Div", math.sqrt(shape[0]), op("Max", op("Sqrt", squares), _LEAST_LENGTH))
-        return op("Mul", op("Mul", x, factor), layers.graph.weight(name, gain))
-
-
 def _normed_conv(layers: Layers, norm: Module, conv: Module, x: str) -> str:
-    return layers.conv(conv, layers.activation("silu", _norm(layers, norm, x)))
+    return layers.conv(conv, layers.activation("silu", layers.pixel_norm(norm, x)))
 
 
 def _repeated(layers: Layers, shortcut: Module, x: str) -> str:

@@ -1,0 +1,1 @@
+"""Everything that a user waits for, beside diffusers or plain torch."""
