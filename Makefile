@@ -7,7 +7,7 @@ export HF_HUB_DISABLE_TELEMETRY ?= 1
 # Packages are installed uncompiled, so without this every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-studies test-cuda test-arm test-full lint demo-export bench node-client trained-t5 published-vaes
+.PHONY: demo test test-quick test-studies test-cuda test-arm test-full lint demo-export bench bench-waits node-client trained-t5 published-vaes
 
 demo: .venv-demo/installed
 	$(DEMO)/ortdiffusion generate "Draw a dog" --steps 20 -m demo
@@ -62,23 +62,24 @@ test-full: .venv/installed
 # BENCH_MODEL is a diffusers folder. By default it is made from SD 1.5's configs, with random weights.
 BENCH_MODEL ?= models/sd15-random
 BENCH_TAESD ?= models/taesd-random
-BENCH_CONTROLNET ?= models/controlnet-sd15-canny-random
 BENCH_WORK := models/.bench
 SPEED = $(DEV)/python -m benchmarks.speed $(BENCH_MODEL) --openvino-python .venv-openvino/bin/python --work $(BENCH_WORK)
-bench: .venv/bench-installed .venv-openvino/installed $(BENCH_MODEL) $(BENCH_TAESD) $(BENCH_CONTROLNET)
+bench: .venv/bench-installed .venv-openvino/installed $(BENCH_MODEL) $(BENCH_TAESD)
 	rm -rf $(BENCH_WORK)
 	$(DEV)/python -m benchmarks.start
 	$(SPEED) $(BENCH_FLAGS)
 	$(SPEED) --steps 4 --guidance 1 --taesd $(BENCH_TAESD) --output samples/bench/few-steps $(BENCH_FLAGS)
-	$(DEV)/python -m benchmarks.lora $(BENCH_WORK)/fp32
-	$(DEV)/python -m benchmarks.controlnet $(BENCH_MODEL) $(BENCH_CONTROLNET) $(BENCH_WORK)
+	rm -rf $(BENCH_WORK)
+
+bench-waits: .venv/bench-installed
+	$(DEV)/python -m benchmarks.waits $(BENCH_WORK) $(BENCH_FLAGS)
 	rm -rf $(BENCH_WORK)
 
 models/%-shallow: models/%-random
 	$(DEV)/python -m benchmarks.shallow $< $@
 
 models/%-random: | .venv/installed
-	@test -d "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" || { echo "Set BENCH_MODEL, BENCH_TAESD and BENCH_CONTROLNET to diffusers folders, or ORTDIFFUSION_TEST_DATA as docs/development.md says."; exit 2; }
+	@test -d "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" || { echo "Set BENCH_MODEL and BENCH_TAESD to diffusers folders, or ORTDIFFUSION_TEST_DATA as docs/development.md says."; exit 2; }
 	rm -rf $@.partial
 	$(DEV)/python -m tests.support.checkpoints "$(ORTDIFFUSION_TEST_DATA)/model-configs/$*" $@.partial
 	mv $@.partial $@

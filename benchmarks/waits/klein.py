@@ -1,4 +1,4 @@
-"""FLUX.2-klein in int8, with a fifth of its transformer's blocks: its prompt, references and LoRAs."""
+"""FLUX.2-klein in int8, with a fifth of its blocks: its prompt, a reference and a LoRA."""
 
 import shutil
 from functools import partial

@@ -12,7 +12,7 @@ from ortdiffusion.export.networks.loading import load_streaming
 from ortdiffusion.export.plan import Plan, layers_in_blocks
 from ortdiffusion.export.precision.sketches import Sketch, sketching
 from ortdiffusion.export.reference import ProgressLog, in_torch
-from ortdiffusion.export.reference.examples import STEPS, example_request
+from ortdiffusion.export.reference.examples import example_request, measured_steps
 from ortdiffusion.runtime.engine.machine import release_memory
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def with_sketches(plan: Plan) -> Plan:
     if not (sketches and recipe):
         return plan
     log.info("Calibrating int4 on real inputs")
-    steps = len(recipe.training.fixed_times or ()) or STEPS
+    steps = measured_steps(recipe)
     usual = example_request(recipe, None, quick=True) | {"steps": steps}
     if not recipe.conditioning.has_guidance_built_in:
         usual["guidance"] = 0  # which halves the work

@@ -215,7 +215,7 @@ def _calibrate_denoiser(plan: Plan, denoiser: Selection) -> list[list[Case]]:
     base = example_request(plan.contents.recipe, plan.static, quick=False)
     if network.is_large and not plan.static:
         base |= {side: min(base[side], _LARGE_MODEL_SIDE) for side in ("width", "height")}
-    base["steps"] = len(plan.contents.recipe.training.fixed_times or ()) or examples.STEPS
+    base["steps"] = examples.measured_steps(plan.contents.recipe)
     requests = examples.calibration_requests(plan, base, len(_SPACINGS), _HELD_OUT_IMAGES)
     embeddings = in_torch.reference_embeddings(plan, requests)
     release_memory()

@@ -13,6 +13,7 @@ from diffusers.models.attention_processor import Attention
 from torch import Tensor
 
 from ortdiffusion.export.layers import Module
+from ortdiffusion.runtime.kernels.modes import MIDDLE
 
 Kind: TypeAlias = Literal["conv", "row-conv", "fixed", "per-token", "widened", "attention"]
 
@@ -35,7 +36,7 @@ _KERNEL_KINDS: dict[Kind, str] = {
     "attention": r".*\.attn1",
 }
 CONVOLUTIONS = ("conv", "row-conv")
-MIDDLE, LEVELS = 128, 127  # of uint8, and to either side of it
+LEVELS = 127  # to either side of the middle
 LEAST_IMAGE_SCALE = 0.7  # a SiLU's negative side doesn't shrink with its peaks
 _SILU_LOW = -0.2785
 # For the ranges that can't be found at run time. Less clipped trained models on new prompts.

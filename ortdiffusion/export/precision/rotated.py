@@ -14,13 +14,19 @@ from torch import Tensor
 
 from ortdiffusion.arrays import Array
 from ortdiffusion.export.layers import Module, ModuleWeights
-from ortdiffusion.export.precision.calibrated import MIDDLE, TINY, unsaturated_steps
+from ortdiffusion.export.precision.calibrated import TINY, unsaturated_steps
 from ortdiffusion.export.precision.converted import Matrix, ReducedMatmul, channel_sizes, reciprocal
 from ortdiffusion.export.precision.int8_layers import token_steps
 from ortdiffusion.onnxgraph import CONTRIB_DOMAIN
 from ortdiffusion.onnxgraph.builder import FLOAT, INT8, UINT8, Graph
 from ortdiffusion.onnxgraph.layouts import hadamard, pieces_shape, to_pieces
-from ortdiffusion.runtime.kernels.modes import LONGEST_WEIGHTS, ROTATED, ROUNDING_LENGTH, RUN_STEPS
+from ortdiffusion.runtime.kernels.modes import (
+    LONGEST_WEIGHTS,
+    MIDDLE,
+    ROTATED,
+    ROUNDING_LENGTH,
+    RUN_STEPS,
+)
 
 _ELEMENTS_AT_A_TIME = 1 << 19  # stays in the cache
 _HADAMARD = hadamard()

@@ -90,6 +90,11 @@ HELD_OUT = (
 )
 
 
+def measured_steps(recipe: Recipe) -> int:
+    """Return the steps of a run that is measured. A model with fixed times has only its own."""
+    return len(recipe.training.fixed_times or ()) or STEPS
+
+
 def example_request(recipe: Recipe, static: StaticSizes | None, quick: bool) -> Fields:
     """Return the model's defaults as a request. A quick one is smaller, if they are large."""
     defaults = recipe.defaults

@@ -24,25 +24,19 @@ _LEVELS, _STEP = 63, 2.0**-10  # such weights are exact in both formats
 
 def error_of(instructions: InstructionSet, format: int) -> float:
     """Return the kernels' worst relative error in one format."""
-    return max(_convolution_error(instructions, format), _transformer_error(instructions, format))
-
-
-def _convolution_error(instructions: InstructionSet, format: int) -> float:
-    """Return the error in a norm, two convolutions and attention."""
-    x = np.random.default_rng(0).standard_normal(_SHAPE, np.float32)
-    runs = (_run(_graph(own), x, instructions, Library.CONVOLUTIONS) for own in (format, None))
-    return relative_error(*runs)
-
-
-def _transformer_error(instructions: InstructionSet, format: int) -> float:
-    """Return likewise for a transformer's norm, linear layer and attention."""
-    x = np.random.default_rng(0).standard_normal(_TOKENS, np.float32)
-    return relative_error(
-        *(_run(_block(own), x, instructions, Library.TRANSFORMERS) for own in (format, None))
-    )
+    cases = {Library.CONVOLUTIONS: (_convolutions, _SHAPE), Library.TRANSFORMERS: (_block, _TOKENS)}
+    errors = []
+    for library, (build, shape) in cases.items():
+        x = np.random.default_rng(0).standard_normal(shape, np.float32)
+        own, plain = (
+            _run(graph, x, instructions, library) for graph in (build(format), build(None))
+        )
+        errors.append(relative_error(own, plain))
+    return max(errors)
 
 
 def _block(format: int | None) -> Graph:
+    """Return a transformer's norm, linear layer and attention, as `_convolutions` does."""
     graph, rng, width = Graph("check", 20, fused=True), np.random.default_rng(1), _TOKENS[-1]
     op, x = graph.op, graph.input("x", _TOKENS)
     y = op("LayerNormalization", x, rng.uniform(0.5, 1, width), epsilon=1e-5)
@@ -61,8 +55,8 @@ def _block(format: int | None) -> Graph:
     return graph
 
 
-def _graph(format: int | None) -> Graph:
-    """Return the layers in a format of the kernels, or else in standard operators."""
+def _convolutions(format: int | None) -> Graph:
+    """Return a norm, two convolutions and attention: in a format, or else in standard operators."""
     graph, rng = Graph("check", 20, fused=True), np.random.default_rng(1)
     op, x = graph.op, graph.input("x", _SHAPE)
     gain, shift = rng.uniform(0.5, 1, (2, _CHANNELS))
