@@ -372,7 +372,8 @@ def _add_pairs(b: Any, mode: Mode, *operands: Value) -> Value:
     def add(b: Any, mode: Mode, total: Value, unsigned: Value, signed: Value) -> Value:
         return b.bitcast(b.add(recast(b, total, I16), _pairs(b, unsigned, signed)), total.type)
 
-    return _by_register(b, mode, add, *operands)
+    # Numba compiles both branches of `if mode.sums_runs`, and ARM's LLVM refuses x86's products.
+    return _by_register(b, mode, add, *operands) if mode.instructions.sums_pairs else operands[0]
 
 
 def _by_register(b: Any, mode: Mode, operation: Callable[..., Value], *vectors: Value) -> Value:
