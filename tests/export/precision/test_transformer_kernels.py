@@ -7,8 +7,10 @@ import pytest
 
 from ortdiffusion import Pipeline
 from ortdiffusion.errors import SetupError
+from ortdiffusion.export.networks.network import Network
 from ortdiffusion.manifest import MANIFEST_FILE
-from ortdiffusion.onnxgraph import reading
+from ortdiffusion.onnxgraph import RMS_NORM, reading
+from ortdiffusion.runtime import vae
 from ortdiffusion.runtime.kernels.fusion import fuse
 from tests.support import flux, flux2, qwen_image
 from tests.support.kernels import require_kernels
@@ -45,10 +47,22 @@ def test_both_graphs_are_near_fp32(source, exported, precision, bound):
     exact, _ = latents(exported(source, precision="fp32", **QUICK))
     folder = exported(source, precision=precision, **QUICK)
     (plain, none), (fused, parts) = latents(folder, kernels=False), latents(folder)
-    assert not none and "transformer" in parts and any("text_encoder" in part for part in parts)
+    assert not none and {"transformer", "vae_decoder"} <= parts
+    assert any("text_encoder" in part for part in parts)
     assert max(relative_error(plain, exact), relative_error(fused, exact)) < bound
     assert relative_error(fused, plain) < 0.03, "they have the same weights"
     assert (fused == latents(folder, threads=5)[0]).all()
+
+
+def test_the_decoder_is_near_fp32_and_its_norms_are_fused(source, exported):
+    folders = [exported(source, precision=name, **QUICK) for name in ("int8", "fp32")]
+    with Pipeline(folders[0], provider="cpu") as own, Pipeline(folders[1], provider="cpu") as exact:
+        values = exact.generate("Draw a dog", **REQUEST).latents
+        pixels = [vae.decode(pipe._model, values) for pipe in (own, exact)]
+    assert 1e-5 < relative_error(*pixels) < Network.bf16_bound
+    with reading(folders[0] / "vae_decoder/model.kernels.onnx") as file:
+        fuse(file, threads=1)
+        assert not {node.op_type for node in file.model.graph.node} & {"Sigmoid", "Conv", RMS_NORM}
 
 
 def test_nothing_passes_over_the_tokens_between_a_blocks_layers(source, exported):

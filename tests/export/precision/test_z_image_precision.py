@@ -195,7 +195,7 @@ def test_quantised_exports_survive_outliers(inflated, exported, precision, bound
     assert lycoris.read_back_error(folder, inflated) < bound
     manifest = Manifest.read(folder)
     assert manifest.validation.graph_errors["transformer"] > 1e-3, "it reports the cost"
-    assert manifest.parts["vae_decoder"].precision == "fp32"
+    assert manifest.parts["vae_decoder"].precision == "bf16"
     graph = load_graph(folder, "transformer").graph
     matmul, providers = {"int8": ("MatMulIntegerToFloat", 1), "int4": ("MatMulNBits", 7)}[precision]
     assert len(manifest.providers) == providers
