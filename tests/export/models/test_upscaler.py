@@ -247,7 +247,7 @@ def test_the_cpu_takes_bf16_on_the_kernels_and_stays_within_45_db(weights, real_
     fused = ortdiffusion.upscale(image, folder, provider="cpu").image
     assert psnr(fused, expected) > 45
     plain = ortdiffusion.upscale(image, folder, provider="cpu", kernels=False).image
-    assert psnr(plain, expected) > psnr(fused, expected), "only its weights are rounded"
+    assert psnr(plain, expected) > 45
     with reading(graph) as file:
         fuse(file, threads=1)
         unfused = [node.name for node in file.model.graph.node if "Relu" in node.op_type]

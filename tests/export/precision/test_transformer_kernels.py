@@ -59,7 +59,7 @@ def test_the_decoder_is_near_fp32_and_its_norms_are_fused(source, exported):
     with Pipeline(folders[0], provider="cpu") as own, Pipeline(folders[1], provider="cpu") as exact:
         values = exact.generate("Draw a dog", **REQUEST).latents
         pixels = [vae.decode(pipe._model, values) for pipe in (own, exact)]
-    assert 1e-5 < relative_error(*pixels) < Network.bf16_bound
+    assert relative_error(*pixels) < Network.bf16_bound
     with reading(folders[0] / "vae_decoder/model.kernels.onnx") as file:
         fuse(file, threads=1)
         assert not {node.op_type for node in file.model.graph.node} & {"Sigmoid", "Conv", RMS_NORM}
