@@ -1,7 +1,9 @@
-"""Real-ESRGAN x4plus and the compact upscaler. Only our times include loading the network."""
+"""Real-ESRGAN x4plus and the compact upscaler. Each time includes reading the weights."""
 
 from functools import partial
 from pathlib import Path
+
+from PIL import Image
 
 import ortdiffusion
 from benchmarks.waits.timing import Places, Rows, command_seconds, warm_seconds
@@ -54,8 +56,11 @@ def peer(places: Places) -> Rows:
     from tests.support import upscalers
     from tests.support.measures import psnr
 
+    def upscale(file: Path, image: Image.Image) -> object:
+        return upscalers.upscale(torch.load(file), image)
+
     for name, sides in _SIDES.items():
-        plain = partial(upscalers.upscale, torch.load(places.work / f"{name}.pth"))
+        plain = partial(upscale, places.work / f"{name}.pth")
         image = photo(sides[0], sides[0])
         own = ortdiffusion.upscale(image, places.work / name, provider="cpu").image
         print(f"{name} agrees with torch at {psnr(own, plain(image)):.0f} dB")

@@ -87,12 +87,14 @@ def peer(places: Places) -> Rows:
     dtype = start_peer()
 
     def load(name: str) -> Any:
-        return diffusers.AutoModel.from_pretrained(places.work / f"{name}-vae", dtype=dtype)
+        return diffusers.AutoModel.from_pretrained(f"{places.work}/{name}-vae", dtype=dtype)
 
     for name in _CONFIGS:
         module = load(name)
         for row, part, _, values in _cases(places, name):
             x = torch.from_numpy(values[:, :, None] if name == "Qwen-Image" else values).to(dtype)
+            if (name, part) == ("klein", VAE_DECODER):  # our graph unpacks its latents itself
+                x = torch.pixel_shuffle(x, 2)
             yield (
                 row,
                 warm_seconds(partial(module.decode if part == VAE_DECODER else module.encode, x)),

@@ -199,12 +199,13 @@ class VaeEncoder(Vae):
     methods = FLOATS | PACKED
     foreign_prefixes = ("decoder.", "post_quant_conv.")
     reference = TorchReference(_run_encoder, {"sample": uniform(-1, 1)})
+    upcasts: ClassVar[bool] = True  # if its config doesn't say
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
         # It needs fp32's precision, and not only its range: SDXL's is off by 3% in bf16, and on
-        # WebGPU by 8% in fp16. A subclass's config may have no default for the key.
-        if self.config.get("force_upcast", True) and not self.is_tiny:
+        # WebGPU by 8% in fp16.
+        if self.config.get("force_upcast", self.upcasts) and not self.is_tiny:
             self.methods = FP32_ONLY
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:

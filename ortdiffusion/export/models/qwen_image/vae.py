@@ -45,7 +45,7 @@ def _run_encoder(module: Module, inputs: TorchTensors) -> TorchTensors:
 class QwenImageVae(Vae):
     class_names = ("AutoencoderKLQwenImage21",)
     licence = QWEN_IMAGE_LICENCE
-    methods = FP32_ONLY
+    methods = FP32_ONLY | PACKED
     free_keys = (
         "attn_scales base_dim decoder_base_dim dim_mult dropout latents_mean latents_std "
         "num_res_blocks scale_factor_temporal temperal_downsample z_dim"
@@ -103,7 +103,6 @@ class QwenImageVae(Vae):
 
 
 class QwenImageVaeDecoder(QwenImageVae, VaeDecoder):
-    methods = FP32_ONLY | PACKED
     reference = replace(VaeDecoder.reference, run=_run_decoder)
 
     def decode(self, layers: Layers, x: str) -> str:
@@ -126,6 +125,7 @@ class QwenImageVaeEncoder(QwenImageVae, VaeEncoder):
     """The encoder gives only the mean, since its pipeline never samples."""
 
     reference = replace(VaeEncoder.reference, run=_run_encoder)
+    upcasts = False  # its pipeline runs it in the transformer's type
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         encoder = self.skeleton.encoder
