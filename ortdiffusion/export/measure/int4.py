@@ -50,13 +50,15 @@ def with_sketches(plan: Plan) -> Plan:
     if not recipe.conditioning.has_guidance_built_in:
         usual["guidance"] = 0  # which halves the work
     requests = [usual | {"prompt": p, "seed": n} for n, p in enumerate(CALIBRATION_PROMPTS, 1)]
+    if all(plan.parts[name].network.role != "prompt" for name in sketches):
+        requests = requests[:_DENOISER_RUNS]
     with torch.no_grad(), ExitStack() as hooks:
 
         def watch(name: str, module: Module, calls: int = len(requests)) -> None:
             if name in sketches:
                 layers = layers_in_blocks(plan, plan.parts[name])
                 hooks.enter_context(sketching(module, layers, sketches[name]))
-                hooks.enter_context(ProgressLog(f"Running the {name}").following(module, 1, calls))
+            hooks.enter_context(ProgressLog(f"Running the {name}").following(module, 1, calls))
 
         embeddings = in_torch.reference_embeddings(plan, requests, watch)
         if (denoiser := plan.contents.denoiser) and denoiser.part in sketches:
