@@ -51,7 +51,8 @@ def ours(places: Places) -> Rows:
 
 def peer(places: Places) -> Rows:
     start_peer()
-    job, pipelines = Job(places.work / "klein", places.work, _SIDE, 1, decodes=False), []
+    job = Job(places.work / "klein", places.work, _SIDE, 1, decodes=False)
+    pipelines: list[Any] = []
     embeds = {}
 
     def encode() -> None:

@@ -1,6 +1,7 @@
 """Saving a photograph, beside Pillow's own `save` at the same quality."""
 
 import itertools
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from ortdiffusion.runtime.results import save_image
 def prepare(places: Places) -> None:
     from skimage import data
 
-    Image.fromarray(data.astronaut()).save(places.work / "photo.png")
+    shutil.copyfile(Path(data.__file__).with_name("astronaut.png"), places.work / "photo.png")
 
 
 def _rows(places: Places, save: Callable[[Image.Image, Path], object]) -> Rows:

@@ -28,7 +28,8 @@ from benchmarks.waits.timing import (
 from ortdiffusion import Pipeline
 from tests.support.pictures import photo
 
-_SIDE, _TINY, _STEPS = 256, {"width": 64, "height": 64}, 2
+_SIDE, _STEPS = 256, 2
+_TINY: dict[str, Any] = {"width": 64, "height": 64}
 _SIZE: dict[str, Any] = {"width": _SIDE, "height": _SIDE}
 _ADAPTERS = {
     "LoRA": ("lora", 32),
@@ -83,7 +84,10 @@ def ours(places: Places) -> Rows:
     )
     with serving([str(export)]) as (url, _):
         fields = {"steps": _STEPS, "sampler": "euler", **_SIZE}
-        ask = lambda: draw(url, 1, export.name, fields | {"prompt": next(PROMPTS)})  # noqa: E731
+
+        def ask() -> str:
+            return draw(url, 1, export.name, fields | {"prompt": next(PROMPTS)})
+
         ask()
         yield "SD: an image by the server", warm_seconds(ask)
 

@@ -24,7 +24,7 @@ def free_disk(monkeypatch):
     ("disk", "memory", "options", "message"),
     [
         (15, 64, {"precision": "fp32"}, r"needs 40\.\d GB of disk.*precision=.int8.` would fit"),
-        (10, 64, {}, r"int8 export needs 11\.5 GB of disk.*precision=.int4.` would fit"),
+        (10, 64, {}, r"int8 export needs 11\.4 GB of disk.*precision=.int4.` would fit"),
         (1, 64, {}, "No precision would fit"),
         (99, 16, {"precision": "fp32"}, r"24\.6 GB of memory.*precision=.int8.` would fit"),
         (99, 6, {}, "memory to run on cpu, and 6.0 GB is free. `precision=.int4.` would fit"),

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import gc
-import importlib
 import math
 import os
 import platform
@@ -41,10 +40,7 @@ def processor_name() -> str:
 
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
-    found = set(_cpuinfo("flags").split())
-    with suppress(ImportError, AttributeError):
-        features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-        found |= {name for name, is_there in features.items() if is_there}
+    found = {*_cpuinfo("flags").split(), *kernels.numpy_features()}
     return tuple(dict.fromkeys(label for name, label in _SETS.items() if name in found))
 
 

@@ -8,6 +8,7 @@ import importlib.util
 import logging
 import os
 import platform
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,14 @@ class Choice(NamedTuple):
 
     instructions: InstructionSet | None
     reason: str = ""
+
+
+def numpy_features() -> list[str]:
+    """Return this CPU's features by numpy's names, or none if numpy no longer shows them."""
+    with suppress(ImportError, AttributeError):
+        features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+        return [name for name, is_there in features.items() if is_there]
+    return []
 
 
 def library_for(part: Part) -> Library:

@@ -17,8 +17,7 @@ from llvmlite import binding as llvm
 
 from ortdiffusion.errors import WriteError
 from ortdiffusion.files import CACHE_VARIABLE, cache_root, written_whole
-from ortdiffusion.runtime.engine.machine import instruction_sets
-from ortdiffusion.runtime.kernels import HOOK
+from ortdiffusion.runtime.kernels import HOOK, numpy_features
 from ortdiffusion.runtime.kernels.modes import (
     FLOAT,
     INSTRUCTION_SETS,
@@ -50,7 +49,7 @@ def runnable() -> list[InstructionSet]:
     features: dict[str, bool] = {}
     with suppress(RuntimeError):  # LLVM can't tell on some systems
         features = llvm.get_host_cpu_features()
-    features["dotprod"] = "dot product" in instruction_sets()  # which LLVM doesn't detect
+    features["dotprod"] = "ASIMDDP" in numpy_features()  # which LLVM doesn't detect
     return [row for row in INSTRUCTION_SETS.values() if all(map(features.get, row.features))]
 
 
