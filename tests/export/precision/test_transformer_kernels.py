@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ortdiffusion import Pipeline
@@ -63,6 +64,17 @@ def test_the_decoder_is_near_fp32_and_its_norms_are_fused(source, exported):
     with reading(folders[0] / "vae_decoder/model.kernels.onnx") as file:
         fuse(file, threads=1)
         assert not {node.op_type for node in file.model.graph.node} & {"Sigmoid", "Conv", RMS_NORM}
+
+
+def test_the_decoder_runs_in_tiles(source, exported, monkeypatch):
+    pixels = []
+    for precision in ("int8", "fp32"):
+        with Pipeline(exported(source, precision=precision, **QUICK), provider="cpu") as pipe:
+            shape = (1, pipe._model.recipe.latents.channels, 30, 14)
+            values = np.random.default_rng(0).standard_normal(shape, np.float32)
+            monkeypatch.setattr(vae, "_first_tile", lambda *_: 16)
+            pixels.append(vae.decode(pipe._model, values))
+    assert relative_error(*pixels) < Network.bf16_bound
 
 
 def test_nothing_passes_over_the_tokens_between_a_blocks_layers(source, exported):
