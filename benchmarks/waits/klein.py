@@ -60,9 +60,8 @@ def peer(places: Places) -> Rows:
 
     assert stock.load(job, transformer=None, text_encoder=None)  # which imports all that it needs
     loading = seconds(lambda: pipelines.append(stock.load(job, peer_dtype(), transformer=None)))
-    encoding = seconds(encode)
-    yield "Qwen3: loading, and 512 tokens", loading + encoding
-    yield "Qwen3: 512 tokens", encoding
+    yield "Qwen3: loading, and 512 tokens", loading + seconds(encode)
+    yield "Qwen3: 512 tokens", seconds(encode)
     pipelines.clear()  # both networks don't fit together in fp32
     step = partial(peer_step, stock.load(job, peer_dtype(), text_encoder=None), **embeds, **_SIZE)
     yield from dict.fromkeys(("klein: a step", "klein: a step with a LoRA"), step()).items()

@@ -38,17 +38,13 @@ def open_export(folder: Path) -> Model:
 
 
 def prepare(places: Places) -> None:
-    from ortdiffusion.errors import InputError
     from tests.support.checkpoints import write_network
 
     places.export("sd15-int8", sd.source_of(places), precision="int8")
     for name, config in _CONFIGS.items():
         source = places.made(f"{name}-vae", partial(write_network, config=places.config(config)))
         for part in (VAE_DECODER, VAE_ENCODER) * (name != "SD"):
-            try:
-                places.export(f"{name}-{part}", source, only=part, precision="bf16")
-            except InputError:  # such a part stays in fp32 in a whole model too
-                places.export(f"{name}-{part}", source, only=part, precision="fp32")
+            places.export(f"{name}-{part}", source, only=part, precision="bf16")
 
 
 def _cases(places: Places, name: str) -> Iterator[tuple[str, str, Model, Array]]:

@@ -57,16 +57,22 @@ class PartPlan:
     cfg: Cfg = "host"
     has_stages: bool = False
     takes_adapters: bool = False
+    is_beside_packed: bool = False  # whether the export's precision is one that the kernels run
     scheme: Scheme | None = None  # once it is calibrated
     sketches: dict[str, Sketch] | None = None  # likewise, in int4
 
     @property
     def method(self) -> Method:
-        return self.methods[self.precision]
+        method = self.methods[self.precision]
+        return (self.is_beside_packed and method.beside_packed) or method
 
     @property
     def has_packed_bf16(self) -> bool:
         return "bf16" in self.weight_bytes and self.methods["bf16"].is_packed
+
+    @property
+    def has_packed_fp32(self) -> bool:
+        return "fp32" in self.methods and self.methods["fp32"].beside_packed is not None
 
     @property
     def stored_bytes(self) -> int:
@@ -147,14 +153,14 @@ def make_plan(
 
 def at_precision(plan: Plan, precision: str) -> Plan:
     """Return the plan at this precision. A part that lacks it gets a more exact one."""
-    parts = {}
+    parts, is_packed = {}, plan.target.has_kernels and precision not in ("fp32", "fp16")
     for name, part in plan.parts.items():
         is_large_int4 = precision == "int4" and part.network.is_large  # whose fp32 might not fit
         fallback = "int8" if is_large_int4 else "fp32"
         if precision in ("int8", "int4") and part.has_packed_bf16:  # such as TAESD
             fallback = "bf16"
         own = precision if precision in part.weight_bytes else fallback
-        parts[name] = replace(part, precision=own)
+        parts[name] = replace(part, precision=own, is_beside_packed=is_packed)
     return replace(plan, precision=precision, parts=parts)
 
 
@@ -213,8 +219,8 @@ def variants_of(plan: Plan, part: PartPlan) -> list[Target]:
 
 def runs_kernels(plan: Plan) -> bool:
     """Return whether the plan's provider would run its packed parts on the CPU kernels, here."""
-    is_written = any(row.needs_kernels for row in plan.target.variants)
-    return is_written and plan.provider.name == "cpu" and bool(kernels.available().instructions)
+    is_offered = plan.target.has_kernels and plan.provider.name == "cpu"
+    return is_offered and bool(kernels.available().instructions)
 
 
 def build_graph(plan: Plan, part: PartPlan, row: Target, sizes: Sizes | None = None) -> Graph:
@@ -337,7 +343,8 @@ def _suits_bf16(plan: Plan, existing: Manifest | None) -> bool:
     """Return whether `auto` takes the kernels' bf16. A lone graph is most often for other tools."""
     if plan.options.only and not (existing and any(p.is_packed for p in existing.parts.values())):
         return False
-    if not (any(part.has_packed_bf16 for part in plan.parts.values()) and runs_kernels(plan)):
+    can_pack = any(part.has_packed_bf16 or part.has_packed_fp32 for part in plan.parts.values())
+    if not (can_pack and runs_kernels(plan)):
         return False
     if any(part.network.role == "upscale" for part in plan.parts.values()):
         return True  # only the kernels have Winograd's method for such narrow layers
@@ -349,6 +356,8 @@ def _choose_precision(plan: Plan, existing: Manifest | None) -> str:
     precision = plan.target.plain_precision(plan.options.precision, plan.provider)
     parts, is_add_on = plan.parts.values(), plan.contents.add_on is not None
     offered = {name for part in parts for name in part.weight_bytes}
+    if plan.target.has_kernels and any(part.has_packed_fp32 for part in parts):
+        offered.add("bf16")
     if plan.options.precision == "auto":
         is_large = any(part.network.is_large for part in parts)
         if is_large and precision == "fp32" and not plan.target.is_standard:
@@ -404,8 +413,9 @@ def _advise(plan: Plan) -> None:
             "differ from those of other exports.",
             "prompt_length",
         )
-    if options.only and plan.precision == "fp16" and plan.parts[options.only].precision == "fp32":
-        warn(f"The {options.only} stays in fp32, since fp16 may not be exact enough.", "precision")
+    if options.only and plan.precision != plan.parts[options.only].precision == "fp32":
+        reason = f"since {plan.precision} may not be exact enough"
+        warn(f"The {options.only} stays in fp32, {reason}.", "precision")
 
 
 def _bake_loras(contents: Contents, options: ExportOptions) -> None:

@@ -37,6 +37,10 @@ class Target:
     # Whether it is for other compilers: one whole graph, and int8 as QDQ with fixed ranges.
     is_standard: bool = False
 
+    @property
+    def has_kernels(self) -> bool:
+        return any(row.needs_kernels for row in self.variants)
+
     def plain_precision(self, precision: str, provider: Provider) -> str:
         """Return the precision, with `auto` as it is for a model that fits without quantisation."""
         if precision != "auto":

@@ -11,7 +11,7 @@ from ortdiffusion.export.networks import Sizes, blocks
 from ortdiffusion.export.networks.network import Network
 from ortdiffusion.export.networks.reference import TorchReference, TorchTensors, uniform
 from ortdiffusion.export.precision.fp16 import SAFE_PEAK_AT_ANY_SIZE
-from ortdiffusion.export.precision.methods import CALIBRATED, FLOATS, FP32_ONLY, PACKED
+from ortdiffusion.export.precision.methods import CALIBRATED, EXACT, FLOATS, PACKED
 from ortdiffusion.export.sources.checkpoint import Checkpoint
 from ortdiffusion.export.sources.matching import Alias, replaced
 from ortdiffusion.export.sources.source import Component
@@ -206,7 +206,7 @@ class VaeEncoder(Vae):
         # It needs fp32's precision, and not only its range: SDXL's is off by 3% in bf16, and on
         # WebGPU by 8% in fp16.
         if self.config.get("force_upcast", self.upcasts) and not self.is_tiny:
-            self.methods = FP32_ONLY
+            self.methods = EXACT
 
     def emit(self, layers: Layers, sizes: Sizes) -> None:
         x = self.encode(layers, layers.graph.input("sample", sizes.pixels(3, self.downscale)))

@@ -111,6 +111,13 @@ class KernelMatmul(CalibratedMatmul):
         return self.op("PackedConv", x, *inputs, domain=KERNELS_DOMAIN, **attributes)
 
 
+class KernelFloats(KernelMatmul):
+    """A writer of the same nodes, with every layer in fp32."""
+
+    def is_exact(self, layer: str) -> bool:
+        return True
+
+
 class KernelLinears(ReducedMatmul):
     """A writer of a transformer's layers, over the matrices that another writer stores."""
 

@@ -10,7 +10,7 @@ from ortdiffusion.export.layers import Matmul, Module
 from ortdiffusion.export.precision import blocks, converted, kernels
 from ortdiffusion.export.precision.calibrated import candidates
 from ortdiffusion.export.precision.int8_layers import CalibratedMatmul
-from ortdiffusion.export.precision.packed import PackedMatmul, Shapes, packed_bytes
+from ortdiffusion.export.precision.packed import PackedFloats, PackedMatmul, Shapes, packed_bytes
 from ortdiffusion.export.precision.qdq import QdqMatmul, UnfusedMatmul
 from ortdiffusion.export.precision.rotated import RotatedInt8Matmul
 from ortdiffusion.manifest import KERNELS_VARIANT
@@ -35,6 +35,7 @@ class Method:
     # What replaces it in a row of targets.py, by the row's name. A variant's has the same weights.
     by_target: Mapping[str, "Method"] = field(default_factory=dict)
     is_packed: bool = False  # whether its weights are stored as the CPU kernels read them
+    beside_packed: "Method | None" = None  # what replaces it if the other parts run on the kernels
 
     @property
     def has_kernels(self) -> bool:
@@ -89,6 +90,11 @@ PACKED = {
         is_packed=True,
     )
 }
+_PACKED_FLOATS = Method(
+    PackedFloats, by_target={KERNELS_VARIANT: Method(kernels.KernelFloats)}, is_packed=True
+)
+# For a convolutional network that must stay in fp32, where Winograd's method still gains.
+EXACT = {"fp32": Method(size=_uniform_size(4), beside_packed=_PACKED_FLOATS)}
 # For networks of diffusers' resnet and attention blocks.
 CALIBRATED = PACKED | {
     "int8": Method(

@@ -96,3 +96,10 @@ class PackedMatmul(Matmul):
 
     def _as_floats(self, values: str) -> str:
         return values if self.graph.dtypes[values] == FLOAT else self.op("Cast", values, to=FLOAT)
+
+
+class PackedFloats(PackedMatmul):
+    """Layers whose weights are packed, and not rounded."""
+
+    def type_of(self, name: str, shape: Sequence[int]) -> int | None:
+        return super().type_of(name, shape) and FLOAT

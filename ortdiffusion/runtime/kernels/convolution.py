@@ -99,8 +99,12 @@ def _read_product(mode: Mode, call: Call, job: Product, x: Tensor, sides: Tensor
     is_fused = layer.read_ending(call, job, x) or keeps_moments
     require(call, not (sides.size and is_fused), text("Nothing fuses with an upsampler's output."))
     if not sides.size and winograd.suits(mode, job):
-        is_int8 = job.format == INT8
-        slots = winograd.divide(mode.int8, job) if is_int8 else winograd.divide(mode.bf16, job)
+        if job.format == INT8:
+            slots = winograd.divide(mode.int8, job)
+        elif job.format == BFLOAT16:
+            slots = winograd.divide(mode.bf16, job)
+        else:
+            slots = winograd.divide(mode, job)
         job.y.slots = slots * keeps_moments
     else:
         _divide(call, job, sides.size != 0)
@@ -126,17 +130,24 @@ def _divide(call: Call, job: Product, upsamples: bool) -> None:
 
 
 @kernel
-def _plan(mode: Mode, job: Product, upsamples: bool) -> tuple[int, Address, Address]:
+def _plan(mode: Mode, job: Product) -> tuple[int, Address, Address]:
     """Return each thread's scratch, and the workers that round the input and that multiply it."""
-    rounding = worker(mode, norms.round_task, job.source)
     layer.size_rows(mode, job.source)
+    if job.is_winograd:
+        rounding = worker(mode.before_terms, norms.round_task, job.source)
+        scratch = winograd.scratch_bytes(mode, job)
+        return scratch, rounding, worker(mode, winograd.winograd_task, job)
+    rounding = worker(mode, norms.round_task, job.source)
+    return products.scratch_bytes(job), rounding, worker(mode, products.product_task, job)
+
+
+@kernel
+def _plan_rounded(mode: Mode, job: Product, upsamples: bool) -> tuple[int, Address, Address]:
+    """Return likewise for int8 or bf16, the only formats that upsample."""
+    scratch, rounding, multiplying = _plan(mode, job)
     if upsamples:
         return upsampling.SCRATCH_BYTES, rounding, worker(mode, upsampling.upsampled_task, job)
-    if job.is_winograd:
-        scratch = winograd.scratch_bytes(mode, job)
-        rounding = worker(mode.before_terms, norms.round_task, job.source)
-        return scratch, rounding, worker(mode, winograd.winograd_task, job)
-    return products.scratch_bytes(job), rounding, worker(mode, products.product_task, job)
+    return scratch, rounding, multiplying
 
 
 @kernel
@@ -151,11 +162,9 @@ def convolution(mode: Mode, info: Address, context: Address) -> Address:
         return layer.run_norm(mode, call, job, x)
     _read_product(mode, call, job, x, sides)
     if job.format == INT8:
-        plan = _plan(mode.int8, job, sides.size != 0)
+        plan = _plan_rounded(mode.int8, job, sides.size != 0)
     elif job.format == BFLOAT16:
-        plan = _plan(mode.bf16, job, sides.size != 0)
+        plan = _plan_rounded(mode.bf16, job, sides.size != 0)
     else:
-        layer.size_rows(mode, job.source)
-        rounding = worker(mode, norms.round_task, job.source)
-        plan = products.scratch_bytes(job), rounding, worker(mode, products.product_task, job)
+        plan = _plan(mode, job)
     return layer.run(mode, call, job, x, plan)

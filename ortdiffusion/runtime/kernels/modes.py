@@ -76,7 +76,7 @@ class Mode:
 
     instructions: InstructionSet
     format: int = FLOAT
-    is_narrow: bool = False  # for the last outputs of a layer, which don't fill a tile
+    most_strips: int = 4  # fewer for the last outputs of a layer, which don't fill a tile
     is_attention: bool = False
     is_matrix: bool = False  # for a transformer's weights, which aren't stored packed
 
@@ -97,12 +97,12 @@ class Mode:
     @property
     def square_side(self) -> int:
         """The side of Winograd's squares of outputs."""
-        return 4 if self.widens_bf16 else 2
+        return 4 if self.multiplies_floats else 2
 
     @property
     def block_squares(self) -> int:
         """The most squares in a task. Each task transforms the weights again."""
-        return 48 if self.widens_bf16 else 132
+        return 48 if self.multiplies_floats else 132
 
     @property
     def bf16(self) -> "Mode":
@@ -123,7 +123,13 @@ class Mode:
 
     @property
     def narrow(self) -> "Mode":
-        return replace(self, is_narrow=self.strips > 1)
+        return replace(self, most_strips=1) if self.strips > 1 else self
+
+    @property
+    def half(self) -> "Mode":
+        """The mode for 32 outputs. Only bf16 has many such layers, which are ESRGAN's."""
+        is_needed = self.strips > 1 and self.format == BFLOAT16
+        return replace(self, most_strips=2) if is_needed else self.narrow
 
     @property
     def is_int8(self) -> bool:
@@ -157,6 +163,10 @@ class Mode:
         return self.format == BFLOAT16 and not self.instructions.has_bf16
 
     @property
+    def multiplies_floats(self) -> bool:
+        return self.format == FLOAT or self.widens_bf16
+
+    @property
     def step_bytes(self) -> int:
         """The bytes of `depth` activations."""
         return 8 if self.widens_bf16 else 4
@@ -182,7 +192,7 @@ class Mode:
     @property
     def strips(self) -> int:
         """The width of that tile, in vectors."""
-        return 4 if self.instructions.register_lanes == LANES and not self.is_narrow else 1
+        return self.most_strips if self.instructions.register_lanes == LANES else 1
 
     @property
     def chunk_vectors(self) -> int:

@@ -140,7 +140,7 @@ def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: 
     tiles = pieces(sums.pixels, mode.rows)
     strip_bytes, row_bytes = weights.strip_bytes, 4 * outputs
     strips = weights.address + output // LANES * strip_bytes
-    is_last = output + mode.strips * LANES >= sums.first_output + PANEL
+    is_last = output + mode.strips * LANES >= min(sums.first_output + PANEL, outputs)
     following = sums.next_weights if is_last else strips + mode.strips * strip_bytes
     shift = 4 * (output - sums.first_output)
     chunk = pieces(steps, pieces(steps * mode.strips, mode.chunk_vectors))
@@ -193,9 +193,13 @@ def _add_strips(mode: Mode, job: Product, weights: Weights, sums: Sums, output: 
 def add_panel(mode: Mode, job: Product, weights: Weights, sums: Sums) -> None:
     output, stop = sums.first_output, min(sums.first_output + PANEL, job.y.channels)
     while output < stop:
-        if pieces(stop - output, LANES) >= mode.strips:
+        strips = pieces(stop - output, LANES)
+        if strips >= mode.strips:
             _add_strips(mode, job, weights, sums, output)
             output += mode.strips * LANES
+        elif strips >= mode.half.strips:
+            _add_strips(mode.half, job, weights, sums, output)
+            output += mode.half.strips * LANES
         else:
             _add_strips(mode.narrow, job, weights, sums, output)
             output += LANES

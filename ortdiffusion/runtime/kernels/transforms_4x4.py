@@ -81,19 +81,19 @@ def transform_weights(
     mode: Mode, strip: Address, tap_bytes: int, to: Address, stride: int, scratch: Address
 ) -> None:
     """Write a strip's weights for each term. A vector of bf16 words gives two of floats."""
-    pair, rows = 2 * VECTOR_BYTES, scratch + 3 * _ROW_BYTES
+    size, rows = mode.depth * VECTOR_BYTES, scratch + 3 * _ROW_BYTES
     for at in range(0, tap_bytes, VECTOR_BYTES):
         for tap in range(9):
             weights = load_words(mode, strip + at + tap * tap_bytes)
-            store_tile(scratch + tap * pair, VECTOR_BYTES, weights)
-        for half in (0, VECTOR_BYTES):
+            store_tile(scratch + tap * size, VECTOR_BYTES, weights)
+        for half in range(0, size, VECTOR_BYTES):
             for row in range(3):
-                terms = _weight_terms(scratch + 3 * row * pair + half, pair)
+                terms = _weight_terms(scratch + 3 * row * size + half, size)
                 store_tile(rows + row * _ROW_BYTES + half, PANEL_BYTES, terms)
         for column in range(6):
-            for half in (0, VECTOR_BYTES):
+            for half in range(0, size, VECTOR_BYTES):
                 terms = _weight_terms(rows + column * PANEL_BYTES + half, _ROW_BYTES)
-                store_tile(to + column * stride + 2 * at + half, 6 * stride, terms)
+                store_tile(to + column * stride + mode.depth * at + half, 6 * stride, terms)
 
 
 @kernel

@@ -359,7 +359,7 @@ def _finish_first(b: Any, mode: Mode, vectors: list[Value]) -> None:
 
 
 def _multiply_add(b: Any, mode: Mode, total: Value, left: Value, right: Value) -> Value:
-    if mode.format == FLOAT or mode.widens_bf16:
+    if mode.multiplies_floats:
         product = b.fmul(b.bitcast(left, FLOATS), b.bitcast(right, FLOATS), flags=["contract"])
         return b.fadd(total, product, flags=["contract"])
     if mode.format == BFLOAT16:

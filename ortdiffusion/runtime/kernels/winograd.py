@@ -5,7 +5,7 @@ A task transforms both for itself, so an export stores only the usual weights. I
 *runs*, each of which is some squares side by side.
 
 An int8 layer's terms are int16. Those of its weights are exact, and those of its pixels nearly so.
-Where bf16 is multiplied as fp32 anyway, a square is 4 x 4, and takes 36 products in place of 144.
+In fp32, and where bf16 is multiplied as that, a square is 4 x 4: 36 products in place of 144.
 """
 
 from ortdiffusion.runtime.kernels import transforms_2x2, transforms_4x4
@@ -17,7 +17,7 @@ from ortdiffusion.runtime.kernels.language import (
     round_up,
 )
 from ortdiffusion.runtime.kernels.modes import (
-    BFLOAT16,
+    FLOAT,
     INT8,
     LANES,
     PANEL,
@@ -51,8 +51,9 @@ _PREFETCHES = 4  # of each row of a block's outputs, each during one of the last
 def suits(mode: Mode, job: Product) -> bool:
     """Return whether this method is faster. With its own products, int8 has twice int16's rate."""
     is_3x3 = job.window.size == 3 and job.window.stride == 1
-    is_faster = job.format == BFLOAT16 or (job.format == INT8 and not mode.has_int8_dot)
-    return is_3x3 and is_faster and job.y.pixels >= WINOGRAD_PIXELS and not job.gate.address
+    is_slower = job.format == INT8 and mode.has_int8_dot
+    is_slower = is_slower or (job.format == FLOAT and job.source.channels < LANES)
+    return is_3x3 and not is_slower and job.y.pixels >= WINOGRAD_PIXELS and not job.gate.address
 
 
 @kernel
@@ -73,7 +74,7 @@ def divide(mode: Mode, job: Product) -> int:
     groups = pieces(_TASKS_A_THREAD * job.threads, job.blocks)
     job.task_panels = max(pieces(job.y.channels, PANEL) // groups, 1)
     is_whole = job.source.channels % LANES == 0
-    job.reads_input = mode.widens_bf16 and is_whole and not is_changed(job.source)
+    job.reads_input = mode.multiplies_floats and is_whole and not is_changed(job.source)
     return job.height * across
 
 
@@ -124,7 +125,7 @@ def _finish_run(
     squares, apart = _first_square(job, run + 1) - first, _sums_apart(mode)
     for square in range(squares):
         own, to = terms + square * PANEL_BYTES, lines + side * square * PANEL_BYTES
-        if mode.widens_bf16:
+        if mode.multiplies_floats:
             outputs, scratch = job.y.channels - output, lines + 4 * _LINE_BYTES
             transforms_4x4.transform_sums(own, apart, outputs, to, _LINE_BYTES, scratch)
         else:
@@ -164,7 +165,7 @@ def winograd_task(mode: Mode, job: Product, task: int, scratch: Address) -> None
         fill_tables(job, tables, source.rows, source.row_bytes, first, squares)
     for square in range(squares):
         table, to = tables + 8 * square, rows + square * row_bytes + mode.is_int8 * VECTOR_BYTES
-        if mode.widens_bf16:
+        if mode.multiplies_floats:
             transforms_4x4.transform_pixels(table, source.channels, to, rows_apart, lines)
         else:
             transforms_2x2.transform_pixels(mode, table, source.channels, to, rows_apart, lines)
@@ -178,8 +179,8 @@ def winograd_task(mode: Mode, job: Product, task: int, scratch: Address) -> None
         for strip in range(pieces(min(job.y.channels - output, PANEL), LANES)):
             taps = panel_address(job.weights, output + strip * LANES)
             to, size = transformed + strip * weights.strip_bytes, job.steps * VECTOR_BYTES
-            if mode.widens_bf16:
-                transforms_4x4.transform_weights(mode.bf16, taps, size, to, weights_apart, lines)
+            if mode.multiplies_floats:
+                transforms_4x4.transform_weights(mode, taps, size, to, weights_apart, lines)
             else:
                 transforms_2x2.transform_weights(mode, taps, size, to, weights_apart)
         for term in range(count):
