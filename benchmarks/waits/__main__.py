@@ -15,6 +15,8 @@ from pathlib import Path
 
 from benchmarks.waits import exporting, klein, saving, sd, t5, upscalers, vaes
 from benchmarks.waits.timing import Places
+from ortdiffusion.runtime import kernels
+from ortdiffusion.runtime.kernels.modes import Library
 
 # Each has `prepare`, and the two sides.
 GROUPS = {
@@ -33,6 +35,8 @@ def in_process(group: str, function: str, places: Places) -> dict[str, float]:
 
 def compare(groups: list[str], rounds: int, places: Places) -> None:
     times: dict[str, dict[str, list[float]]] = {side: defaultdict(list) for side in SIDES}
+    for library in Library:  # compiled now, which happens once on a machine
+        kernels.loaded(library)
     for group in groups:
         in_process(group, "prepare", places)
         for number in range(rounds):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ortdiffusion.onnxgraph import KERNELS_DOMAIN
+
 if TYPE_CHECKING:
     from onnx import AttributeProto, GraphProto, NodeProto
 
@@ -54,6 +56,8 @@ def inputs_of(node: NodeProto) -> list[str]:
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
+    if node.domain.startswith(KERNELS_DOMAIN):  # such nodes have many attributes, and no graph
+        return []
     return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
 
 

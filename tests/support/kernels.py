@@ -19,6 +19,7 @@ from ortdiffusion.runtime.kernels.modes import (
     FLOAT,
     INT8,
     INT16_LEVELS,
+    LANES,
     PLAIN,
     UINT8,
     WINOGRAD_PIXELS,
@@ -35,6 +36,7 @@ from ortdiffusion.runtime.kernels.signatures import (
 )
 
 _GUARD, _FILL = 4096, 0xA5
+_MAPS = ("x", "x2", "x3", "x4", "x5")
 
 
 def require_kernels():
@@ -192,7 +194,7 @@ def convolved(x, weight, stride=1, before=0, after=0):
     return np.tensordot(windows[:, ::stride, ::stride], weight, ([3, 4, 5], [1, 2, 3]))
 
 
-def convolved_as_kernels(x, weight, stride, before, after, format, instructions):
+def convolved_as_kernels(x, weight, stride, before, after, format, instructions, is_copied=True):
     """Return an ungated layer's sums, with its input and Winograd's terms rounded as they are."""
     y = convolved(rounded(x, format), weight, stride, before, after)
     suits = format == BFLOAT16 or (format == INT8 and not instructions.has_int8_dot)
@@ -204,7 +206,8 @@ def convolved_as_kernels(x, weight, stride, before, after, format, instructions)
     ):
         if Mode(instructions, format).widens_bf16:  # nothing is rounded
             return convolved(x, weight, stride, before, after)
-        return _by_winograd(rounded(x, format), weight, before, after, format)
+        x = rounded(x, format) if is_copied or format == INT8 else x
+        return _by_winograd(x, weight, before, after, format)
     return y
 
 
@@ -254,6 +257,17 @@ def awkward(rng, *shape):
     return x
 
 
+def in_maps(rng, x, unit):
+    """Return a layer's inputs that join to this map. Their channels are multiples of `unit`."""
+    cuts = rng.permutation(range(unit, x.shape[-1], unit))[: rng.integers(1, len(_MAPS))]
+    return dict(zip(_MAPS, np.split(x, sorted(cuts), -1), strict=False))
+
+
+def needs_copy(given):
+    """Return whether Winograd's method must copy a layer's input, and can't read it in place."""
+    return "gain" in given or any(given[name].shape[-1] % LANES for name in given.keys() & _MAPS)
+
+
 def random_layer(rng, format, instructions=PLAIN):
     """Return the inputs and attributes of a layer with random parts, and its exact output."""
     images, inputs, outputs = rng.integers(1, 4), rng.integers(1, 150), rng.integers(1, 150)
@@ -267,8 +281,8 @@ def random_layer(rng, format, instructions=PLAIN):
         size, stride = int(rng.choice([1, 2, 3, 3, 5])), int(rng.integers(1, 3))
         before, after = map(int, rng.integers(size, size=2))
         sides = np.maximum(sides, size)
-    groups = int(rng.choice([0, 1, 3, 8]))
-    inputs = -(-inputs // (groups or 1)) * (groups or 1)
+    groups, unit = int(rng.choice([0, 1, 3, 8])), int(rng.choice([1, LANES]))  # of a map's channels
+    inputs += -inputs % math.lcm(groups or 1, unit)
     x = awkward(rng, images, *sides, inputs)
     given, z = {"x": x}, x.astype(float)
     attributes = {"channels": int(outputs), "kernel": size, "stride": stride}
@@ -279,8 +293,8 @@ def random_layer(rng, format, instructions=PLAIN):
         attributes |= {"groups": groups, "epsilon": 1e-2, "silu": int(rng.integers(2))}
         z = normalised(z, given["gain"], given["shift"], groups, 1e-2)
         z = z * (1 + np.tanh(z / 2)) / 2 if attributes["silu"] else z
-    if is_map and inputs > 1 and (groups or "gain" not in given) and rng.random() < 0.5:
-        given["x"], given["x2"] = np.split(x, [rng.integers(1, inputs)], -1)
+    if is_map and (groups or "gain" not in given) and rng.random() < 0.5:
+        given |= in_maps(rng, x, unit)
     if format == INT8:
         given["balance"] = rng.uniform(0.3, 3, inputs).astype(np.float32)
         z = z * given["balance"]
@@ -297,8 +311,9 @@ def random_layer(rng, format, instructions=PLAIN):
         given.update(own)
         bias = own.get(f"{prefix}bias", 0)
         if kind == "conv" and not is_gated:
+            geometry, is_copied = (stride, before, after), needs_copy(given)
             return (
-                convolved_as_kernels(z, weight, stride, before, after, format, instructions) + bias
+                convolved_as_kernels(z, weight, *geometry, format, instructions, is_copied) + bias
             )
         return convolved(rounded(z, format), weight, stride, before, after) + bias
 

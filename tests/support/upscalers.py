@@ -85,6 +85,10 @@ def save(path, content, **options):
     return path
 
 
+def load(path, dtype):
+    return {name: tensor.to(getattr(torch, dtype)) for name, tensor in torch.load(path).items()}
+
+
 def write(folder):
     """A Real-ESRGAN that enlarges by four, from `esrgan()`."""
     return save(folder / "small-x4.pth", {"params_ema": esrgan()})
@@ -143,7 +147,7 @@ def upscale(weights, image, upsampler=2):
     x = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 255
     x = torch.nn.functional.pad(x, (0, -image.width % factor, 0, -image.height % factor), "reflect")
     with torch.no_grad():
-        y = run(weights, x, upsampler)
+        y = run(weights, x.to(next(iter(weights.values())).dtype), upsampler).float()
     scale = y.shape[-1] // x.shape[-1]
     y = y[0, :, : image.height * scale, : image.width * scale].clamp(0, 1)
     return Image.fromarray((y * 255).round().byte().permute(1, 2, 0).numpy())

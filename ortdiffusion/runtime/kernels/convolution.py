@@ -133,6 +133,8 @@ def _divide(call: Call, job: Product, upsamples: bool) -> None:
 def _plan(mode: Mode, job: Product) -> tuple[int, Address, Address]:
     """Return each thread's scratch, and the workers that round the input and that multiply it."""
     layer.size_rows(mode, job.source)
+    if job.reads_input:  # for the row of padding
+        layer.size_rows(mode.fp32, job.source)
     if job.is_winograd:
         rounding = worker(mode.before_terms, norms.round_task, job.source)
         scratch = winograd.scratch_bytes(mode, job)

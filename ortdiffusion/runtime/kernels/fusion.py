@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ortdiffusion.onnxgraph import KERNELS_DOMAIN, RMS_NORM, STANDARD_DOMAINS
@@ -19,6 +20,7 @@ from ortdiffusion.onnxgraph.wiring import Wiring, attributes_of, inputs_of
 from ortdiffusion.runtime.kernels.signatures import (
     DOMAIN,
     LAYER_ATTRIBUTES,
+    MOST_MAPS,
     MOST_RESERVED,
     ROTARY_ATTRIBUTES,
     Activation,
@@ -196,13 +198,13 @@ class _Fusion:
         return layer.continued(layer.output, inputs, **norm.attributes)
 
     def _joining(self, layer: _Layer, takes_tokens: bool = False) -> _Layer:
-        """Return the layer, reading two inputs itself if it takes their joined channels."""
-        joined = self._standard(layer.inputs[_I.X], "Concat")
-        if not joined or len(joined.input) != 2 or _settings(joined)["axis"] != 3 - takes_tokens:
-            return layer
-        if any(node and node.op_type == "Concat" for node in self._readers[joined.output[0]]):
-            return layer  # the joined map is made anyway
-        return layer.continued(layer.output, _named((_I.X, _I.X2), joined))
+        """Return the layer, reading its inputs itself if it takes their joined channels."""
+        maps = [layer.inputs[_I.X]]
+        while len(maps) < MOST_MAPS and (joined := self._standard(maps[0], "Concat")):
+            if len(joined.input) != 2 or _settings(joined)["axis"] != 3 - takes_tokens:
+                break
+            maps[:1] = joined.input
+        return layer.continued(layer.output, dict(zip(LayerInput, maps, strict=False)))
 
     def _sum(self, node: pb.NodeProto) -> _Layer | pb.NodeProto | None:
         first, second = node.input
@@ -289,9 +291,16 @@ class _Fusion:
     def _operator(
         self, name: str, inputs: list[str], output: str, attributes: dict[str, Any], outputs: int
     ) -> pb.NodeProto:
-        node = make_node(name, inputs, output, DOMAIN, **attributes | {"threads": self._threads})
+        node = make_node(name, inputs, output, DOMAIN)
+        node.MergeFromString(_serialised(**attributes, threads=self._threads))
         node.output.extend(_further_output(output, Output(n)) for n in range(1, outputs))
         return node
+
+
+@lru_cache(256, typed=True)
+def _serialised(**attributes: Any) -> bytes:
+    """Return a node that has only these attributes, which many layers share."""
+    return pb.NodeProto(attribute=make_node("", [], "", **attributes).attribute).SerializeToString()
 
 
 def _further_output(first: str, index: Output) -> str:

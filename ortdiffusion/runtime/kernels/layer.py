@@ -33,33 +33,50 @@ from ortdiffusion.runtime.kernels.modes import (
 )
 from ortdiffusion.runtime.kernels.norms import Map, Operand, Source
 from ortdiffusion.runtime.kernels.products import Product
-from ortdiffusion.runtime.kernels.signatures import MOST_RESERVED, Activation, LayerInput, Output
+from ortdiffusion.runtime.kernels.signatures import (
+    MOST_MAPS,
+    MOST_RESERVED,
+    Activation,
+    LayerInput,
+    Output,
+)
 
 _TASK_VALUES = 1 << 15  # that are rounded in one task
 
 
 @kernel
-def _read_map(call: Call, map: Map, x: Tensor, moments: Tensor) -> None:
+def _add_map(call: Call, source: Source, first: Tensor, x: Tensor) -> None:
+    fits = x.rank == first.rank > 2 and x.shape[:2] == first.shape[:2]
+    fits = fits and (x.rank == 3 or x.shape[2] == first.shape[2])
+    require(call, source.maps == 0 or fits, text("The maps to join differ in shape."))
+    map = norms.map_at(source, source.maps)
     map.address, map.channels = x.address, x.channels
     map.pixels = x.size // (x.shape[0] * x.channels)
+    source.maps += 1
+    source.channels += x.channels
+
+
+@kernel
+def _read_moments(call: Call, map: Map, images: int, index: int) -> None:
+    moments = floats(call, index)
     map.moments, map.slots = moments.address, moments.shape[1]
-    fits = moments.rank == 3 and moments.shape[0] == x.shape[0]
-    fits = fits and moments.channels == 1 + 2 * x.channels
+    fits = moments.rank == 3 and moments.shape[0] == images
+    fits = fits and moments.channels == 1 + 2 * map.channels
     require(call, moments.size == 0 or fits, text("The moments don't fit their map."))
 
 
 @kernel
 def read_source(call: Call, source: Source) -> Tensor:
     """Read all that comes before the product, and return the first input."""
-    x = floats(call, plain(LayerInput.X))
-    x2, gains = floats(call, plain(LayerInput.X2)), floats(call, plain(LayerInput.GAIN))
+    x, gains = floats(call, plain(LayerInput.X)), floats(call, plain(LayerInput.GAIN))
     require(call, 2 <= x.rank <= 4, text("The input must have two to four axes."))
-    fits = x2.rank == x.rank > 2 and x2.shape[:2] == x.shape[:2]
-    fits = fits and (x.rank == 3 or x2.shape[2] == x.shape[2])
-    require(call, x2.size == 0 or fits, text("The maps to join differ in shape."))
-    _read_map(call, source.first, x, floats(call, plain(LayerInput.MOMENTS)))
-    _read_map(call, source.second, x2, floats(call, plain(LayerInput.MOMENTS2)))
-    channels = source.channels = x.channels + x2.channels
+    for index in range(MOST_MAPS):
+        own = floats(call, index)
+        if own.size or index == 0:
+            _add_map(call, source, x, own)
+    _read_moments(call, source.first, x.shape[0], plain(LayerInput.MOMENTS))
+    _read_moments(call, source.second, x.shape[0], plain(LayerInput.MOMENTS2))
+    channels = source.channels
     source.images, source.pixels = x.shape[0], source.first.pixels
     source.task_pixels = pieces(_TASK_VALUES, channels)
     source.gains = vector(call, plain(LayerInput.GAIN), channels if gains.size else 0)
@@ -73,7 +90,7 @@ def read_source(call: Call, source: Source) -> Tensor:
     _read_operand(call, source.term, plain(LayerInput.TERM), shape, x.rank)
     fits = source.groups > 0 and channels % source.groups == 0 and gains.size != 0
     require(call, source.groups == 0 or fits, text("The groups don't divide a norm's channels."))
-    require(call, not (source.is_layer_norm and x2.size), text("A layer norm takes one map."))
+    require(call, not source.is_layer_norm or source.maps == 1, text("A layer norm takes one map."))
     return x
 
 
@@ -152,7 +169,7 @@ def _prepare(mode: Mode, call: Call, job: Product, x: Tensor, scratch: int) -> N
     slots = pieces(source.pixels, norms.MOMENT_PIXELS) if source.groups else 0
     affine = rows * source.row_bytes
     moments = affine + 8 * source.images * source.channels
-    size = moments + 8 * source.images * slots * (1 + source.channels)
+    size = moments + 4 * source.images * slots * (source.maps + 2 * source.channels)
     reserve = integer(call, text("reserve"))
     require(call, 0 <= reserve <= MOST_RESERVED, text("The reserve is impossible."))
     size += reserve * source.images * source.pixels
@@ -173,8 +190,9 @@ def _prepare_norm(mode: Mode, call: Call, source: Source, moments: Address, slot
     """Work out a group norm's affine, after measuring each map that came without its moments."""
     if not source.groups:
         return
-    for map in (source.first, source.second):
-        if map.channels and not map.moments:
+    for index in range(source.maps):
+        map = norms.map_at(source, index)
+        if not map.moments:
             map.moments, map.slots = moments, slots
             moments += 4 * source.images * slots * (1 + 2 * map.channels)
             in_parallel(call, worker(mode, norms.measure_task, map), map, source.images * slots)

@@ -7,10 +7,12 @@ import math
 
 from ortdiffusion.runtime.kernels.language import (
     Address,
+    address_of,
     kernel,
     prefetch,
     read_float,
     record,
+    record_at,
     round_up,
     sqrt,
     write_float,
@@ -81,6 +83,10 @@ class Source:
 
     first: Map
     second: Map
+    third: Map
+    fourth: Map
+    fifth: Map
+    maps: int  # how many of them are given
     images: int
     pixels: int  # of an image
     channels: int
@@ -98,6 +104,13 @@ class Source:
     balance: Address
     rows: Address
     row_bytes: int  # with the header
+
+
+@kernel
+def map_at(source: Source, number: int) -> Map:
+    first = address_of(source.first)
+    map: Map = record_at(Map, first + number * (address_of(source.second) - first))
+    return map
 
 
 @kernel
@@ -165,12 +178,14 @@ def _sums(map: Map, image: int, first: int, stop: int) -> tuple[float, float]:
 def affine_task(mode: Mode, source: Source, task: int, scratch: Address) -> None:
     """Turn one group's moments into a factor and a term for each of its channels."""
     image, group = divmod(task, source.groups)
-    size, before = source.channels // source.groups, source.first.channels
+    size, before, total, squares = source.channels // source.groups, 0, 0.0, 0.0
     first, stop, count = group * size, (group + 1) * size, size * source.pixels
-    total, squares = _sums(source.first, image, first, stop)
-    more_total, more_squares = _sums(source.second, image, first - before, stop - before)
-    mean = (total + more_total) / count
-    variance = abs((squares + more_squares) / count - mean * mean)
+    for number in range(source.maps):
+        map = map_at(source, number)
+        own_total, own_squares = _sums(map, image, first - before, stop - before)
+        total, squares, before = total + own_total, squares + own_squares, before + map.channels
+    mean = total / count
+    variance = abs(squares / count - mean * mean)
     factors = source.affine + 8 * image * source.channels
     for channel in range(first, stop):
         factor = read_float(source.gains + 4 * channel) / sqrt(variance + source.epsilon)
@@ -199,15 +214,17 @@ def standardise(x: Address, channels: int, epsilon: float, is_rms: int) -> tuple
 def _transform(mode: Mode, source: Source, pixel: int, to: Address) -> None:
     """Write one pixel's floats, after its norm, modulation and SiLU."""
     gains, shifts, has_silu, mean, scale = source.gains, source.shifts, source.has_silu, 0.0, 1.0
-    x, count = source.first.address + 4 * pixel * source.first.channels, source.first.channels
-    image, own = divmod(pixel, source.pixels)
+    (image, own), start = divmod(pixel, source.pixels), 0
     factor, term = operand_at(source.factor, image, own), operand_at(source.term, image, own)
     if source.is_layer_norm:
-        mean, scale = standardise(x, count, source.epsilon, source.is_rms)
+        x = source.first.address + 4 * pixel * source.channels
+        mean, scale = standardise(x, source.channels, source.epsilon, source.is_rms)
     elif source.groups:
         gains = source.affine + 8 * image * source.channels
         shifts = gains + 4 * source.channels
-    for start in (0, count):  # the first map's channels, and then the second's
+    for number in range(source.maps):
+        map = map_at(source, number)
+        x, count = map.address + 4 * pixel * map.channels, map.channels
         for channel in range(0, count, PANEL):
             left, at = count - channel, 4 * (start + channel)
             y = _load_ahead(x + 4 * channel, left)
@@ -222,8 +239,7 @@ def _transform(mode: Mode, source: Source, pixel: int, to: Address) -> None:
             if has_silu:
                 y = y / (1 + exp2(mode, y * -LOG2_E, 4))
             store(to + at, left, y)
-        count = source.second.channels
-        x = source.second.address + 4 * pixel * count
+        start += count
 
 
 @kernel
@@ -291,9 +307,8 @@ def _round(mode: Mode, source: Source, x: Address, row: Address, scratch: Addres
 
 @kernel
 def is_changed(source: Source) -> bool:
-    """Return whether anything is done to the input before it is rounded."""
-    operands = source.gains or source.factor.address or source.term.address
-    return bool(operands or source.has_silu or source.second.channels)
+    """Return whether anything is done to the input's values before they are rounded."""
+    return bool(source.gains or source.factor.address or source.term.address or source.has_silu)
 
 
 @kernel
@@ -301,7 +316,7 @@ def round_pixels(
     mode: Mode, source: Source, pixels: range, rows: Address, scratch: Address
 ) -> None:
     """Write some pixels' rows. Without `row_bytes` they are the norm's own output, in floats."""
-    needs_transform = is_changed(source)
+    needs_transform = is_changed(source) or source.maps > 1
     for pixel in pixels:
         x = source.first.address + 4 * pixel * source.channels
         if needs_transform:

@@ -35,7 +35,7 @@ API_SYMBOL = "ortdiffusion_{}"  # by which compiled code calls each of them
 class LayerInput(IntEnum):
     """The inputs of `Layer`, all optional but the first. Maps have their channels last.
 
-    `z = silu(norm(concat(x, x2)) * factor + term)`
+    `z = silu(norm(concat(x, ..., x5)) * factor + term)`
     `y = rectified(product(z) * activation(gate's product(z)) * multiplier + addend + addend2)`
 
     Without a gate, the activation applies to the product. Without a weight, `z` is the result.
@@ -43,28 +43,34 @@ class LayerInput(IntEnum):
 
     X = 0
     X2 = 1
-    GAIN = 2  # of the norm
-    SHIFT = 3
-    MOMENTS = 4  # of x, from the layer that made it
-    MOMENTS2 = 5
-    FACTOR = 6
-    TERM = 7
-    BALANCE = 8  # multiplies each input channel of a rounded product
-    WEIGHT = 9
-    BIAS = 10
-    WEIGHT_STEPS = 11  # in int8: each output's step size
-    WEIGHT_SUMS = 12  # in packed int8: the sum of each tap's levels, for each output
-    WEIGHT_SCALES = 13  # of a matrix's blocks
-    GATE_WEIGHT = 14
-    GATE_BIAS = 15
-    GATE_STEPS = 16
-    GATE_SUMS = 17
-    GATE_SCALES = 18
-    MULTIPLIER = 19
-    ADDEND = 20
-    ADDEND2 = 21
-    SLOPES = 22  # of the rectifier, below zero
-    SIDES = 23  # to upsample to, before the product
+    X3 = 2
+    X4 = 3
+    X5 = 4
+    GAIN = 5  # of the norm
+    SHIFT = 6
+    MOMENTS = 7  # of x, from the layer that made it
+    MOMENTS2 = 8
+    FACTOR = 9
+    TERM = 10
+    BALANCE = 11  # multiplies each input channel of a rounded product
+    WEIGHT = 12
+    BIAS = 13
+    WEIGHT_STEPS = 14  # in int8: each output's step size
+    WEIGHT_SUMS = 15  # in packed int8: the sum of each tap's levels, for each output
+    WEIGHT_SCALES = 16  # of a matrix's blocks
+    GATE_WEIGHT = 17
+    GATE_BIAS = 18
+    GATE_STEPS = 19
+    GATE_SUMS = 20
+    GATE_SCALES = 21
+    MULTIPLIER = 22
+    ADDEND = 23
+    ADDEND2 = 24
+    SLOPES = 25  # of the rectifier, below zero
+    SIDES = 26  # to upsample to, before the product
+
+
+MOST_MAPS = LayerInput.X5 + 1  # as many as a dense block of ESRGAN joins
 
 
 class Activation(IntEnum):

@@ -4,8 +4,14 @@ Each applies one formula along the rows, and again along the columns, which give
 method's halves are left to the sums, so that integer weights stay whole.
 """
 
-from ortdiffusion.runtime.kernels.language import Address, kernel, read_float, read_int, write_int
-from ortdiffusion.runtime.kernels.modes import INT16_LEVELS, PANEL_BYTES, VECTOR_BYTES, Mode
+from ortdiffusion.runtime.kernels.language import Address, kernel, read_float, read_int
+from ortdiffusion.runtime.kernels.modes import (
+    BFLOAT16,
+    INT16_LEVELS,
+    PANEL_BYTES,
+    VECTOR_BYTES,
+    Mode,
+)
 from ortdiffusion.runtime.kernels.norms import LOW_AT, STEP_AT, TINY
 from ortdiffusion.runtime.kernels.products import TABLE_BYTES
 from ortdiffusion.runtime.kernels.tiles import Tile, load_tile, stacked, store_tile, zeros
@@ -55,35 +61,42 @@ def _pixels_along(mode: Mode, table: Address, channel: int) -> Tile:
 
 
 @kernel
-def _store_terms(mode: Mode, to: Address, stride: int, per_steps: Address, terms: Tile) -> None:
+def _store_terms(
+    mode: Mode, given: Mode, to: Address, stride: int, per_steps: Address, terms: Tile
+) -> None:
     if mode.is_int8:
-        levels = terms * load_tile(terms, per_steps, VECTOR_BYTES)
-        store_activations(mode.of_terms, to, stride, levels)
-    else:
+        terms *= load_tile(terms, per_steps, VECTOR_BYTES)
+    if given.format == BFLOAT16:  # whose rows are loaded as words
         store_tile(to, stride, to_words(mode, terms))
+    else:
+        store_activations(mode.of_terms, to, stride, terms)
 
 
 @kernel
 def transform_pixels(
-    mode: Mode, table: Address, channels: int, to: Address, stride: int, scratch: Address
+    mode: Mode,
+    given: Mode,
+    table: Address,
+    channels: int,
+    to: Address,
+    stride: int,
+    scratch: Address,
 ) -> None:
-    """Write a square's row for each term, and put those in its pixels' place in the tables.
+    """Write a square's row for each term, from rows in the `given` format.
 
     In int16, the vector before each row is its header.
     """
     if mode.is_int8:
         _choose_steps(table, to, stride, scratch)
-    for channel in range(0, channels, mode.loaded_channels):
-        own = to + channel * mode.of_terms.activation_bytes
-        b = _pixels_along(mode, table + 4 * TABLE_BYTES, channel)
-        c = _pixels_along(mode, table + 8 * TABLE_BYTES, channel)
-        _store_terms(mode, own + 4 * stride, stride, scratch + 4 * VECTOR_BYTES, b + c)
-        _store_terms(mode, own + 8 * stride, stride, scratch + 8 * VECTOR_BYTES, c - b)
-        _store_terms(mode, own, stride, scratch, _pixels_along(mode, table, channel) - c)
-        d = _pixels_along(mode, table + 12 * TABLE_BYTES, channel)
-        _store_terms(mode, own + 12 * stride, stride, scratch + 12 * VECTOR_BYTES, b - d)
-    for term in range(16):
-        write_int(table + term * TABLE_BYTES, to + term * stride)
+    for channel in range(0, channels, given.loaded_channels):
+        own, steps = to + channel * mode.of_terms.activation_bytes, 4 * VECTOR_BYTES
+        b = _pixels_along(given, table + 4 * TABLE_BYTES, channel)
+        c = _pixels_along(given, table + 8 * TABLE_BYTES, channel)
+        _store_terms(mode, given, own + 4 * stride, stride, scratch + steps, b + c)
+        _store_terms(mode, given, own + 8 * stride, stride, scratch + 2 * steps, c - b)
+        _store_terms(mode, given, own, stride, scratch, _pixels_along(given, table, channel) - c)
+        d = _pixels_along(given, table + 12 * TABLE_BYTES, channel)
+        _store_terms(mode, given, own + 12 * stride, stride, scratch + 3 * steps, b - d)
 
 
 @kernel

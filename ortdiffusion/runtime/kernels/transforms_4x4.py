@@ -4,7 +4,7 @@ Its 36 terms magnify rounding errors too much for anything but fp32. They don't 
 so each transform goes along the rows into `scratch`, and from there along the columns.
 """
 
-from ortdiffusion.runtime.kernels.language import Address, kernel, pieces, read_int, write_int
+from ortdiffusion.runtime.kernels.language import Address, kernel, pieces, read_int
 from ortdiffusion.runtime.kernels.modes import LANES, PANEL, PANEL_BYTES, VECTOR_BYTES, Mode
 from ortdiffusion.runtime.kernels.products import TABLE_BYTES
 from ortdiffusion.runtime.kernels.tiles import Tile, load_tile, stacked, store_tile, zeros
@@ -32,7 +32,7 @@ def _pixel_terms(a: Tile, b: Tile, c: Tile, d: Tile, e: Tile, f: Tile) -> Tile:
 def transform_pixels(
     table: Address, channels: int, to: Address, stride: int, scratch: Address
 ) -> None:
-    """Write a square's row for each term, and put those in its pixels' place in the tables."""
+    """Write a square's row for each term."""
     for panel in range(pieces(channels, PANEL)):
         start, vectors = panel * PANEL_BYTES, pieces(min(channels - panel * PANEL, PANEL), LANES)
         for row in range(6):
@@ -58,8 +58,6 @@ def transform_pixels(
                     _at(y + 2 * _ROW_BYTES),
                 )
                 store_tile(to + column * stride + start + at, 6 * stride, terms)
-    for term in range(36):
-        write_int(table + term * TABLE_BYTES, to + term * stride)
 
 
 @kernel

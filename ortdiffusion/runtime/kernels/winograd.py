@@ -14,7 +14,9 @@ from ortdiffusion.runtime.kernels.language import (
     kernel,
     new,
     pieces,
+    record,
     round_up,
+    write_int,
 )
 from ortdiffusion.runtime.kernels.modes import (
     FLOAT,
@@ -26,7 +28,7 @@ from ortdiffusion.runtime.kernels.modes import (
     WINOGRAD_PIXELS,
     Mode,
 )
-from ortdiffusion.runtime.kernels.norms import is_changed
+from ortdiffusion.runtime.kernels.norms import is_changed, map_at
 from ortdiffusion.runtime.kernels.products import (
     SPARE_ROWS,
     TABLE_BYTES,
@@ -45,6 +47,16 @@ _LINE_BYTES = _RUN_PIXELS * PANEL_BYTES  # of sums, for one row of a run's pixel
 _LINES_BYTES = 4 * _LINE_BYTES + transforms_4x4.SCRATCH_BYTES
 _TASKS_A_THREAD = 4
 _PREFETCHES = 4  # of each row of a block's outputs, each during one of the last terms
+
+
+@record
+class Terms:
+    """A block's transformed pixels, as [terms, squares, channels]."""
+
+    rows: Address
+    squares: int
+    row_bytes: int
+    apart: int  # from one term to the next
 
 
 @kernel
@@ -73,8 +85,9 @@ def divide(mode: Mode, job: Product) -> int:
     job.blocks = pieces(job.images * window.height * across, most_runs)
     groups = pieces(_TASKS_A_THREAD * job.threads, job.blocks)
     job.task_panels = max(pieces(job.y.channels, PANEL) // groups, 1)
-    is_whole = job.source.channels % LANES == 0
-    job.reads_input = mode.multiplies_floats and is_whole and not is_changed(job.source)
+    job.reads_input = not (mode.is_int8 or is_changed(job.source))
+    for number in range(job.source.maps):
+        job.reads_input &= map_at(job.source, number).channels % LANES == 0
     return job.height * across
 
 
@@ -146,9 +159,47 @@ def _corner(job: Product, square: int) -> tuple[int, int, int]:
 
 
 @kernel
+def _transform_pixels(
+    mode: Mode, given: Mode, terms: Terms, tables: Address, channels: range, scratch: Address
+) -> None:
+    """Write some channels of the terms' rows, from the pixels that the tables have."""
+    for square in range(terms.squares):
+        table, to = tables + 8 * square, terms.rows + square * terms.row_bytes
+        to += channels.start * mode.of_terms.activation_bytes
+        if mode.multiplies_floats:
+            transforms_4x4.transform_pixels(table, len(channels), to, terms.apart, scratch)
+        else:
+            transforms_2x2.transform_pixels(
+                mode, given, table, len(channels), to, terms.apart, scratch
+            )
+
+
+@kernel
+def _write_terms(
+    mode: Mode, job: Product, terms: Terms, tables: Address, first: int, scratch: Address
+) -> None:
+    """Write the terms' rows from a square on, and then a table of them for each term."""
+    source, start = job.source, 0
+    if not job.reads_input:
+        fill_tables(job, tables, source.rows, source.row_bytes, first, terms.squares)
+        _transform_pixels(mode, mode, terms, tables, range(source.channels), scratch)
+    for number in range(source.maps * job.reads_input):
+        map = map_at(source, number)
+        fill_tables(job, tables, map.address, 4 * map.channels, first, terms.squares)
+        _transform_pixels(
+            mode, mode.fp32, terms, tables, range(start, start + map.channels), scratch
+        )
+        start += map.channels
+    for term in range(job.window.size**2):
+        table, rows = tables + term * TABLE_BYTES, terms.rows + term * terms.apart
+        for square in range(terms.squares):
+            write_int(table + 8 * square, rows + square * terms.row_bytes)
+
+
+@kernel
 def winograd_task(mode: Mode, job: Product, task: int, scratch: Address) -> None:
     group, block = divmod(task, job.blocks)
-    source, side, count = job.source, mode.square_side, (mode.square_side + 2) ** 2
+    side, count = mode.square_side, (mode.square_side + 2) ** 2
     all_runs = job.images * job.window.height * _runs_across(job)
     runs = range(all_runs * block // job.blocks, all_runs * (block + 1) // job.blocks)
     first, row_bytes = _first_square(job, runs.start), _row_bytes(mode, job)
@@ -159,16 +210,10 @@ def winograd_task(mode: Mode, job: Product, task: int, scratch: Address) -> None
     rows_apart, weights_apart = _apart(squares * row_bytes), _apart(4 * _strip_bytes(mode, job))
     transformed = rows + count * rows_apart
 
-    if job.reads_input:
-        fill_tables(job, tables, source.first.address, 4 * source.channels, first, squares)
-    else:
-        fill_tables(job, tables, source.rows, source.row_bytes, first, squares)
-    for square in range(squares):
-        table, to = tables + 8 * square, rows + square * row_bytes + mode.is_int8 * VECTOR_BYTES
-        if mode.multiplies_floats:
-            transforms_4x4.transform_pixels(table, source.channels, to, rows_apart, lines)
-        else:
-            transforms_2x2.transform_pixels(mode, table, source.channels, to, rows_apart, lines)
+    pixels: Terms = new(Terms)
+    pixels.rows, pixels.squares = rows + mode.is_int8 * VECTOR_BYTES, squares
+    pixels.row_bytes, pixels.apart = row_bytes, rows_apart
+    _write_terms(mode, job, pixels, tables, first, lines)
     sums: Sums = new(Sums)
     weights: Weights = new(Weights)
     sums.pixels, sums.taps, sums.x_lines = squares, 1, pieces(row_bytes, PANEL_BYTES)

@@ -247,10 +247,11 @@ def test_the_cpu_takes_bf16_on_the_kernels_and_stays_within_45_db(weights, real_
     fused = ortdiffusion.upscale(image, folder, provider="cpu").image
     assert psnr(fused, expected) > 45
     plain = ortdiffusion.upscale(image, folder, provider="cpu", kernels=False).image
-    assert psnr(plain, expected) > 45
+    assert psnr(plain, expected) > max(psnr(fused, expected) - 0.1, 45), "it rounds only weights"
     with reading(graph) as file:
         fuse(file, threads=1)
         unfused = [node.name for node in file.model.graph.node if "Relu" in node.op_type]
+        assert "Concat" not in {node.op_type for node in file.model.graph.node}
     assert all(name.startswith("conv_up") for name in unfused)
 
 

@@ -11,7 +11,7 @@ from ortdiffusion import Pipeline, Request
 from ortdiffusion.export import export_model, validate
 from ortdiffusion.export.precision.kernels import simulate_attention
 from ortdiffusion.manifest import Manifest
-from ortdiffusion.runtime import kernels
+from ortdiffusion.runtime import kernels, vae
 from ortdiffusion.runtime.engine.providers import providers_for
 from ortdiffusion.runtime.kernels.modes import INSTRUCTION_SETS, INT8
 from tests.support import controlnets, ip_adapters, lycoris
@@ -20,7 +20,8 @@ from tests.support.environments import draw_on
 from tests.support.kernels import attention, require_kernels
 from tests.support.measures import draw_subjects, median_psnr, psnr, relative_error
 from tests.support.paths import DEMO_SOURCE, SUNSET
-from tests.support.pictures import photo
+from tests.support.pictures import as_pixels, photo
+from tests.support.runs import whole_and_tiled
 
 QUICK = {"slim": False, "validate": "none"}
 SMALL = {"width": 72, "height": 56, "steps": 3, "seed": 0, "guidance": 2}
@@ -139,6 +140,22 @@ def test_a_single_part_follows_the_export_that_it_joins(
         small("sd15"), "out", only="vae_decoder", force=True, provider="cpu", **QUICK
     )
     assert Manifest.read(folder).parts["vae_decoder"].precision == precision
+
+
+def test_an_encoder_that_needs_fp32_runs_on_the_kernels_beside_packed_parts(
+    small, exported, monkeypatch
+):
+    means, pixels = [], as_pixels(photo(200, 136))
+    for precision, has_kernels in ("fp32", True), ("bf16", False), ("bf16", True):
+        folder = exported(small("sdxl"), precision=precision, **QUICK)
+        with Pipeline(folder, provider="cpu", kernels=has_kernels) as pipe:
+            assert pipe._model.manifest.parts["vae_encoder"].precision == "fp32"
+            means.append(vae.encode(pipe._model, pixels).mean)
+            (graph,) = pipe._pool.loaded
+            assert (".kernels." in graph.name) == (precision == "bf16" and has_kernels)
+    assert max(relative_error(mean, means[0]) for mean in means[1:]) < 1e-4
+    with Pipeline(folder, provider="cpu") as pipe:
+        assert whole_and_tiled(pipe._model, pixels, monkeypatch, 0.01)[0] < 1e-4
 
 
 def test_a_part_that_bf16_would_harm_is_written_in_fp32(small, caplog):

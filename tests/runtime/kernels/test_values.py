@@ -43,7 +43,7 @@ def test_layers_match_numpy(instructions, format):
             check_moments(outputs)
 
 
-@ROUNDED
+@FORMATS
 def test_winograd_matches_numpy_and_is_near_the_direct_sums(instructions, format):
     """These maps are wide or tall enough for several runs and blocks."""
     # In int16, a term of an outlier that lies between two levels may go either way.
@@ -52,12 +52,14 @@ def test_winograd_matches_numpy_and_is_near_the_direct_sums(instructions, format
         rng = np.random.default_rng(seed)
         images, sides = rng.integers(1, 4), rng.permutation(rng.integers(3, [12, 200]))
         (inputs, outputs), (before, after) = rng.integers(1, 150, 2), rng.integers(3, size=2)
-        inputs += -inputs % 16 * (seed % 3 == 0)  # which may be read without a copy
+        unit = 1 if seed % 3 else 16  # whole vectors of channels are read without a copy
+        inputs += -inputs % unit
         given, weight = k.random_weight(rng, (outputs, inputs, 3, 3), format)
         x = k.rounded(k.awkward(rng, images, *sides, inputs).astype(float), format)
         expected = k.convolved_as_kernels(x, weight, 1, before, after, format, instructions)
         given |= {"balance": np.ones(inputs, np.float32)} if format == INT8 else {}
-        given |= {"x": x.astype(np.float32), "addend": noise(rng, *expected.shape)}
+        given |= k.in_maps(rng, x.astype(np.float32), unit) if seed % 2 else {"x": np.float32(x)}
+        given["addend"] = noise(rng, *expected.shape)
         attributes = {"channels": outputs, "kernel": 3, "pad_before": before, "pad_after": after}
         attributes = {name: int(value) for name, value in attributes.items()} | {"keeps_moments": 1}
         made = k.layer(given, attributes, instructions, threads=5).run_guarded()
