@@ -292,7 +292,7 @@ class _Fusion:
         self, name: str, inputs: list[str], output: str, attributes: dict[str, Any], outputs: int
     ) -> pb.NodeProto:
         node = make_node(name, inputs, output, DOMAIN)
-        node.MergeFromString(_serialised(**attributes, threads=self._threads))
+        node.MergeFromString(_serialised(**attributes | {"threads": self._threads}))
         node.output.extend(_further_output(output, Output(n)) for n in range(1, outputs))
         return node
 
