@@ -300,7 +300,8 @@ class _Fusion:
 @lru_cache(256, typed=True)
 def _serialised(**attributes: Any) -> bytes:
     """Return a node that has only these attributes, which many layers share."""
-    return pb.NodeProto(attribute=make_node("", [], "", **attributes).attribute).SerializeToString()
+    node = pb.NodeProto(attribute=make_node("", [], "", **attributes).attribute)
+    return bytes(node.SerializeToString())
 
 
 def _further_output(first: str, index: Output) -> str:
