@@ -157,9 +157,10 @@ def test_the_newer_families_fit_in_8_gb(model_configs, family, precision):
     assert generate(512, *size, "--low-memory").resident_gb < 8
 
 
-def test_2048_decodes_in_under_6_gb(model_configs, small):
+def test_2048_decodes_in_under_6_gb(model_configs, small, monkeypatch):
     # The real VAE behind a small denoiser, which has no attention at full resolution.
     source = shutil.copytree(small("sdxl"), "source")
     write_network(Path(source, "vae"), read_json(model_configs / "sdxl" / "vae" / "config.json"))
     run("export", source, "--provider", "cpu", "--validate", "none")
+    monkeypatch.setenv("ORTDIFFUSION_MEMORY_GB", "6")  # with more, it keeps more maps, for speed
     assert generate(2048, "--width", 2048, "--height", 2048, "--steps", 1).resident_gb < 6
